@@ -1,0 +1,1 @@
+"""optiframe for JAX, optax and flax."""

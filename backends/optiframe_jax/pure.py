@@ -1,0 +1,90 @@
+"""The optimizer's state on JAX, and pure functions over it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from optiframe.chain import Counters, ListStore, Plan, progress, run_step
+from optiframe.driver import check_shape
+from optiframe.ops import Array
+from optiframe.rules import Slots
+from optiframe_jax.ops import JaxOps
+
+
+class OptiframeState(NamedTuple):
+    """Arrays only. Slots are keyed by parameter name, and `lr` is the nominal rate."""
+
+    counters: Counters
+    slots: dict[str, Slots]
+    lr: Array
+
+
+def init(plan: Plan, params: Sequence[Array]) -> OptiframeState:
+    xp = JaxOps()
+    counters = {
+        name: jnp.array(value, xp.integer if isinstance(value, int) else xp.wide)
+        for name, value in plan.first_counters().items()
+    }
+    slots = {}
+    for index, (info, param) in enumerate(zip(plan.infos, map(jnp.asarray, params), strict=True)):
+        if plan.cohort_of[index] and not jnp.issubdtype(param.dtype, jnp.floating):
+            raise TypeError(
+                f"{info.name} has dtype {param.dtype}; only real floating point is supported"
+            )
+        if own := plan.first_slots(xp, index, param):
+            slots[info.name] = own
+    return OptiframeState(counters, slots, jnp.array(plan.nominal_lr, xp.wide))
+
+
+def step(
+    plan: Plan,
+    params: Sequence[Array],
+    grads: Sequence[Array | None],
+    state: OptiframeState,
+    active: Array = True,
+) -> tuple[ListStore, OptiframeState, Array]:
+    """The new parameters and their changes, the new state, and whether the update was skipped."""
+    slots = [state.slots.get(info.name, {}) for info in plan.infos]
+    for index, (info, grad) in enumerate(zip(plan.infos, grads, strict=True)):
+        if grad is not None:
+            check_shape(info, jnp.shape(grad), None, "gradient")
+        if slots[index].keys() != plan.slots(index).keys():
+            raise ValueError(
+                f"the state of {info.name} was made for other parameters or another spec"
+            )
+    store = ListStore(
+        [jnp.asarray(p) for p in params], [{n: jnp.asarray(x) for n, x in s.items()} for s in slots]
+    )
+    grads = [None if g is None else jnp.asarray(g) for g in grads]
+    old = {name: jnp.asarray(value) for name, value in state.counters.items()}
+    tick = run_step(JaxOps(), plan, store, grads, old, jnp.asarray(state.lr), active)
+    new_slots = {info.name: own for info, own in zip(plan.infos, store.slots, strict=True) if own}
+    return store, OptiframeState(_merged(old, tick.counters), new_slots, state.lr), tick.skips
+
+
+def advance(state: OptiframeState, amounts: Mapping[str, Array]) -> OptiframeState:
+    return state._replace(
+        counters=_merged(state.counters, progress.advanced(state.counters, amounts))
+    )
+
+
+def averages(plan: Plan, params: Sequence[Array], state: OptiframeState) -> list[Array]:
+    xp = JaxOps()
+    return [
+        xp.copy(plan.averaged(xp, index, jnp.asarray(param), state.slots.get(info.name, {})))
+        for index, (info, param) in enumerate(zip(plan.infos, params, strict=True))
+    ]
+
+
+def resync(plan: Plan, params: Sequence[Array], state: OptiframeState) -> OptiframeState:
+    xp, slots = JaxOps(), dict(state.slots)
+    for index, (info, param) in enumerate(zip(plan.infos, params, strict=True)):
+        for name in plan.following(index):
+            slots[info.name] = slots[info.name] | {name: xp.copy(xp.widen(jnp.asarray(param)))}
+    return state._replace(slots=slots)
+
+
+def _merged(old: Counters, changed: Counters) -> Counters:
+    """With unchanged dtypes, which `scan` and buffer donation insist on."""
+    return old | {name: jnp.asarray(value, old[name].dtype) for name, value in changed.items()}

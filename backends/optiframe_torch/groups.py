@@ -1,0 +1,82 @@
+"""Reads the hyperparameters that hosts and schedulers write into `param_groups`."""
+
+import copy
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from optiframe.chain import Plan, progress
+from optiframe.chain.plan import HostGroup
+from optiframe.errors import SpecError
+from optiframe.fields import NonNegative, plain, read, read_options
+from optiframe.params import ParamInfo
+from optiframe.schedules import nominal
+from optiframe.spec import Spec
+from optiframe.spec.stages import read_weight_decay
+
+Group = dict[str, Any]
+_CHAIN_KEYS = (
+    "maximize",
+    "decoupled_weight_decay",
+    "clip_norm",
+    "clip_value",
+    "lookahead",
+    "moving_average",
+    "accumulate",
+)
+
+
+def defaults(spec: Spec) -> Group:
+    decay = nominal(spec.weight_decay.value) if spec.weight_decay else 0.0
+    return {"lr": nominal(spec.lr), **msgspec.structs.asdict(spec.rule), "weight_decay": decay}
+
+
+def read_group(spec: Spec, group: Mapping[str, Any], path: str) -> HostGroup:
+    for key in _CHAIN_KEYS:
+        if group.get(key):
+            raise SpecError(f"{path}.{key}: cannot be set for one param group; put it in the spec.")
+    progress.checked_rate(group["lr"])
+    options = plain({key: group[key] for key in spec.rule.__struct_fields__})
+    rule = read_options(type(spec.rule), options, path, spec.name)
+    where = f"{path}.weight_decay"
+    value, decay = read(plain(group["weight_decay"]), NonNegative, where), spec.weight_decay
+    size = len(group["params"])
+    if decay is None:
+        return HostGroup(size, rule, read_weight_decay(value, rule, where))
+    if isinstance(decay.value, float):
+        return HostGroup(size, rule, msgspec.structs.replace(decay, value=value))
+    # Like the rate: the written value replaces the peak, and the schedule keeps its shape.
+    return HostGroup(size, rule, decay, value / peak if (peak := nominal(decay.value)) else 1.0)
+
+
+class GroupReader:
+    """Gives the plan and rates for the groups as they are now, cheaply if nothing changed."""
+
+    def __init__(self, spec: Spec, infos: list[ParamInfo]) -> None:
+        self._spec, self._infos = spec, infos
+        self._settings_of = operator.itemgetter("weight_decay", *spec.rule.__struct_fields__)
+        self._settings: list[Any] | None = None
+        self._rates: list[float] | None = None
+        self._watch = progress.RateWatch(spec)
+
+    def plan(self, groups: Sequence[Group]) -> Plan:
+        settings = [(len(group["params"]), self._settings_of(group)) for group in groups]
+        if settings != self._settings:
+            hosts = [read_group(self._spec, g, f"param_groups[{i}]") for i, g in enumerate(groups)]
+            if sum(host.size for host in hosts) != len(self._infos):
+                raise ValueError("parameters were added or removed by hand; use add_param_group")
+            self._plan = Plan(self._spec, self._infos, hosts)
+            self._settings = copy.deepcopy(settings)
+        return self._plan
+
+    def rates(self, groups: Sequence[Group]) -> list[float]:
+        rates = [float(group["lr"]) for group in groups]
+        if rates != self._rates:
+            for rate in rates:
+                progress.checked_rate(rate)
+            if self._rates is not None and rates[: len(self._rates)] != self._rates:
+                self._watch.changed()
+            self._rates = rates
+        return rates

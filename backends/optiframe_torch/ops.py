@@ -1,0 +1,70 @@
+"""The array interface on torch. No operation here waits for a device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from optiframe.ops import Array, Ops, known
+
+
+class TorchOps(Ops):
+    lib = torch
+    integer = torch.int64
+
+    def __init__(self, device: torch.device, vmapped: bool = False) -> None:
+        self.wide = torch.float32 if device.type == "mps" else torch.float64
+        self._vmapped = vmapped
+
+    def where(self, condition: Array, a: Array, b: Array) -> Array:
+        if known(condition):
+            return a if condition else b
+        if known(a) and known(b):
+            a = self.constant(a, self.wide, condition)
+        device = (b if known(a) else a).device
+        return torch.where(condition.to(device), a, b)
+
+    def sum_squares(self, x: Array) -> Array:
+        flat = x.reshape(-1)
+        return torch.dot(flat, flat)
+
+    def sum(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
+        return x.sum() if axis is None else x.sum(axis, keepdim=True)
+
+    def transpose(self, x: Array, axes: Sequence[int] = (1, 0)) -> Array:
+        return x.permute(*axes)
+
+    def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
+        return x.index_select(axis, indices)
+
+    def cond(self, condition: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        # The one exception: asking the device is cheaper than a needless matrix decomposition.
+        return super().cond(condition if self._vmapped else bool(condition), then, otherwise)
+
+    def constant(self, value: Any, dtype: Any, like: Array = None) -> Array:
+        device = getattr(like, "device", None)
+        if known(value):
+            return torch.full((), value, dtype=dtype, device=device)
+        return torch.tensor(value, dtype=dtype).to(device, non_blocking=True)
+
+    def astype(self, x: Array, dtype: Any) -> Array:
+        return x.to(dtype)
+
+    def cast(self, x: Array, like: Array) -> Array:
+        return x if known(x) else x.to(like.device, like.dtype)
+
+    def full(self, shape: Sequence[int] | None, value: float, like: Array) -> Array:
+        if shape is None:
+            return torch.full_like(like, value)
+        return torch.full(tuple(shape), value, dtype=like.dtype, device=like.device)
+
+    def copy(self, x: Array) -> Array:
+        return x.detach().clone()
+
+    def call(self, function: Callable[[Any], Any], index: Array) -> Array:
+        if known(index):
+            return float(function(index))
+        return self.constant(super().call(function, index.cpu().numpy()), self.wide, index)
+
+    def _apply(self, name: str, *args: Array) -> Array:
+        return getattr(torch, "pow" if name == "power" else name)(*args)

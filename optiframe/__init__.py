@@ -1,0 +1,63 @@
+"""Write an optimizer once; get the same numbers on torch, Keras/TensorFlow and optax."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from optiframe.errors import CheckpointError, NonFiniteError, OptiframeWarning, SpecError
+from optiframe.native import to_keras, to_optax, to_torch
+from optiframe.optimizer import Optimizer
+from optiframe.rules import Rule, Slot, register_rule
+from optiframe.spec import Spec
+from optiframe.spec.files import presets
+
+if TYPE_CHECKING:
+    from optiframe.approximators import Approximator, Ensemble
+    from optiframe.dialects import from_native, to_stock
+    from optiframe.parity import check_parity
+    from optiframe.transformer import DecisionTransformer, Episodes
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Approximator",
+    "CheckpointError",
+    "DecisionTransformer",
+    "Ensemble",
+    "Episodes",
+    "NonFiniteError",
+    "OptiframeWarning",
+    "Optimizer",
+    "Rule",
+    "Slot",
+    "Spec",
+    "SpecError",
+    "check_parity",
+    "from_native",
+    "presets",
+    "register_rule",
+    "to_keras",
+    "to_optax",
+    "to_stock",
+    "to_torch",
+]
+
+# Imported on first use, so that `import optiframe` stays quick.
+_LAZY = {
+    "Approximator": "approximators",
+    "Ensemble": "approximators",
+    "DecisionTransformer": "transformer",
+    "Episodes": "transformer",
+    "from_native": "dialects",
+    "to_stock": "dialects",
+    "check_parity": "parity",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"optiframe.{_LAZY[name]}"), name)
+    raise AttributeError(f"module 'optiframe' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,5 @@
+import sys
+
+from optiframe.cli import main
+
+sys.exit(main())

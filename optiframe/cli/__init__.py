@@ -1,0 +1,29 @@
+"""The `optiframe` command. Each module here is a subcommand, with `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+import optiframe
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit with 0 on success, 1 for a failed check and 2 for bad input."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    parser = argparse.ArgumentParser(prog="optiframe", description=optiframe.__doc__)
+    parser.add_argument("--version", action="version", version=optiframe.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for found in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{found.name}")
+        command = commands.add_parser(found.name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except (ValueError, ImportError, OSError) as error:
+        print(f"optiframe: {error}", file=sys.stderr)
+        return 2

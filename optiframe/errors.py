@@ -1,0 +1,32 @@
+"""The errors and warnings that optiframe raises."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SpecError(ValueError):
+    """A spec is invalid, or cannot be expressed where it was asked for."""
+
+
+class CheckpointError(ValueError):
+    """Saved state is damaged or does not fit this optimizer. Nothing was changed."""
+
+
+class NonFiniteError(FloatingPointError):
+    """A gradient was NaN or infinite under `on_nonfinite: raise`. The update was not applied."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(message or NON_FINITE_MESSAGE)
+
+
+class OptiframeWarning(UserWarning):
+    """Training goes on, but probably not as intended."""
+
+
+NON_FINITE_MESSAGE = "the gradient is not finite; the update was not applied (on_nonfinite: raise)"
+
+
+def suggestion(word: object, choices: Iterable[str]) -> str:
+    """Return a sentence with the nearest valid spelling, or "" if none is near."""
+    near = difflib.get_close_matches(str(word).lower(), list(choices), n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""

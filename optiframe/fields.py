@@ -1,0 +1,218 @@
+"""Typed reading of spec values, with errors that give the path, the value and what is allowed."""
+
+import functools
+import math
+import numbers
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, inspect
+
+from optiframe.errors import SpecError, suggestion
+
+Positive = Annotated[float, Meta(gt=0)]
+NonNegative = Annotated[float, Meta(ge=0)]
+Beta = Annotated[float, Meta(ge=0, lt=1)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+PositiveCount = Annotated[int, Meta(ge=1, le=2**53)]
+Period = Annotated[int, Meta(ge=1, lt=2**31)]
+
+MAX_DEPTH = 32
+MAX_VALUES = 50_000
+_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+T = TypeVar("T", bound="Options")
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    """A frozen block of typed settings."""
+
+    def check(self) -> None:
+        """Raise `ValueError` if the settings contradict each other."""
+
+    def to_data(self) -> dict[str, Any]:
+        return {name: to_data(getattr(self, name)) for name in self.__struct_fields__}
+
+
+def to_data(value: Any) -> Any:
+    """Plain JSON data for a setting."""
+    if isinstance(value, Options):
+        return value.to_data()
+    return [to_data(item) for item in value] if isinstance(value, tuple) else value
+
+
+def plain(data: Any) -> Any:
+    """Copy any Mapping or sequence into dicts, lists and Python numbers, within size limits."""
+    budget = MAX_VALUES
+
+    def copy(value: Any, depth: int) -> Any:
+        nonlocal budget
+        budget -= 1
+        if budget < 0:
+            raise SpecError(f"the spec expands to more than {MAX_VALUES} values")
+        if depth > MAX_DEPTH:
+            raise SpecError(f"the spec is nested deeper than {MAX_DEPTH} levels")
+        if isinstance(value, Mapping):
+            return {key: copy(value[key], depth + 1) for key in value}
+        if isinstance(value, Sequence) and not isinstance(value, (str, bytes)):
+            return [copy(item, depth + 1) for item in value]
+        if hasattr(value, "tolist") and not callable(value):
+            return copy(value.tolist(), depth)
+        return value
+
+    return copy(data, 0)
+
+
+def join(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def invalid(path: str, value: Any, allowed: str, hint: str = "") -> SpecError:
+    shown = repr(value)
+    shown = shown if len(shown) <= 80 else shown[:77] + "..."
+    return SpecError(f"{path or 'spec'}: got {shown}, expected {allowed}.{hint}")
+
+
+def squash(name: str) -> str:
+    """The form in which names are compared: `AdamW`, `adam_w` and `adamw` are one name."""
+    return re.sub(r"[-_\s]", "", name).lower()
+
+
+def choose(value: Any, choices: Iterable[str], path: str) -> str:
+    """The one of `choices` that `value` spells."""
+    choices = list(choices)
+    for choice in choices:
+        if isinstance(value, str) and squash(value) == squash(choice):
+            return choice
+    raise invalid(path, value, "one of " + ", ".join(choices), suggestion(value, choices))
+
+
+def rename(data: Mapping[str, Any], aliases: Mapping[str, str], path: str) -> dict[str, Any]:
+    """Replace alternative spellings of keys; a key given under two spellings is an error."""
+    result: dict[str, Any] = {}
+    spelled: dict[str, str] = {}
+    for key, value in data.items():
+        name = aliases.get(key, key)
+        if name in result:
+            raise SpecError(f"{join(path, name)}: given twice, as {spelled[name]!r} and {key!r}.")
+        result[name], spelled[name] = value, key
+    return result
+
+
+def refuse_unknown(data: Mapping[str, Any], allowed: Iterable[str], path: str, owner: str) -> None:
+    allowed = list(allowed)
+    for key, value in data.items():
+        if key not in allowed:
+            expected = f"no such key: {owner} takes {', '.join(allowed)}"
+            raise invalid(join(path, key), value, expected, suggestion(key, allowed))
+
+
+def read(value: Any, kind: Any, path: str) -> Any:
+    """Convert `value` to the annotated type `kind`."""
+    return _read(value, _type_info(kind), path)
+
+
+def read_options(cls: type[T], data: Any, path: str, owner: str = "", **ready: Any) -> T:
+    """Build `cls` from a dict. `ready` holds the fields that the caller has read itself."""
+    owner = owner or path
+    if not isinstance(data, Mapping):
+        raise invalid(path, data, f"a dict with the keys {', '.join(cls.__struct_fields__)}")
+    refuse_unknown(data, cls.__struct_fields__, path, owner)
+    values = dict(ready)
+    for field in fields_of(cls):
+        if field.name in ready:
+            continue
+        if field.name in data:
+            values[field.name] = read(data[field.name], field.type, join(path, field.name))
+        elif field.required:
+            allowed = describe(_type_info(field.type))
+            raise SpecError(f"{join(path, field.name)}: missing; {owner} needs {allowed}.")
+    options = cls(**values)
+    try:
+        options.check()
+    except ValueError as error:
+        raise SpecError(f"{path or owner}: {error}.") from None
+    return options
+
+
+fields_of = functools.cache(msgspec.structs.fields)
+_type_info = functools.cache(inspect.type_info)
+
+
+def _read(value: Any, info: inspect.Type, path: str) -> Any:
+    hint = ""
+    match info:
+        case inspect.UnionType(types=types):  # Only `X | None` occurs.
+            other = next(item for item in types if not isinstance(item, inspect.NoneType))
+            return None if value is None else _read(value, other, path)
+        case inspect.Metadata(type=inner):
+            return _read(value, inner, path)
+        case inspect.LiteralType(values=values) if isinstance(values[0], str):
+            return choose(value, map(str, values), path)
+        case inspect.LiteralType(values=values) if type(value) is int and value in values:
+            return value
+        case inspect.FloatType() | inspect.IntType():
+            number = _number(value)
+            if number is not None and _within(number, info):
+                if isinstance(info, inspect.FloatType):
+                    return float(number)
+                if number == int(number):
+                    return int(number)
+            if isinstance(value, str) and "," in value:
+                hint = " Write numbers with a decimal point and no comma."
+        case inspect.BoolType():
+            if isinstance(value, bool):
+                return value
+            if isinstance(value, str) and value.strip().lower() in ("true", "false"):
+                return value.strip().lower() == "true"
+        case inspect.StrType() if isinstance(value, str):
+            return value
+        case inspect.VarTupleType(item_type=item) if isinstance(value, (list, tuple)):
+            return tuple(_read(x, item, f"{path}[{i}]") for i, x in enumerate(value))
+        case inspect.TupleType(item_types=items):
+            if isinstance(value, (list, tuple)) and len(value) == len(items):
+                return tuple(_read(x, items[i], f"{path}[{i}]") for i, x in enumerate(value))
+            hint = " Write a list in square brackets." if isinstance(value, str) else ""
+    raise invalid(path, value, describe(info), hint)
+
+
+def _number(value: Any) -> float | None:
+    if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
+        value = float(value)  # YAML 1.1 reads 1e-3 as a string.
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return None
+    try:
+        return float(value) if math.isfinite(value) else None
+    except OverflowError:
+        return None
+
+
+_BOUNDS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
+
+
+def _within(number: float, info: inspect.Type) -> bool:
+    limits = ((name, getattr(info, name)) for name in _BOUNDS)
+    return all(limit is None or getattr(number, f"__{name}__")(limit) for name, limit in limits)
+
+
+def describe(info: inspect.Type) -> str:
+    match info:
+        case inspect.FloatType() | inspect.IntType():
+            noun = "a finite number" if isinstance(info, inspect.FloatType) else "a whole number"
+            limits = ((sign, getattr(info, name)) for name, sign in _BOUNDS.items())
+            bounds = [f"{sign} {limit}" for sign, limit in limits if limit not in (None, 2**53)]
+            return f"{noun} {' and '.join(bounds)}".strip()
+        case inspect.TupleType(item_types=items):
+            return f"a list of {len(items)} values, each {describe(items[0])}"
+        case inspect.VarTupleType(item_type=item):
+            return f"a list of values, each {describe(item)}"
+        case inspect.LiteralType(values=values):
+            return "one of " + ", ".join(map(str, values))
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.StrType():
+            return "a string"
+    return "a value"

@@ -1,0 +1,171 @@
+"""The step and state API that is the same on every framework."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from optiframe import backends, state
+from optiframe.chain import progress
+from optiframe.driver import Driver, check_shape
+from optiframe.params import ParamInfo
+from optiframe.spec import Spec, SpecLike
+
+
+class Optimizer:
+    """An optimizer for a torch module, a Keras model, a flax NNX model or a tree of arrays.
+
+    Models and the tensors and variables of torch and TensorFlow are updated in place. NumPy and
+    JAX arrays are left alone: use what `step` returns, or `params`.
+
+    With `members=n`, every parameter has a leading axis of n independent models, each with its
+    own counters, norms and decision to skip.
+    """
+
+    def __init__(self, spec: SpecLike, params: Any, *, members: int | None = None) -> None:
+        self._start(spec, params, members, None)
+
+    @classmethod
+    def _described(
+        cls, spec: SpecLike, params: Any, infos: Sequence[ParamInfo], members: int | None = None
+    ) -> "Optimizer":
+        """For arrays that were taken out of their layers: `infos` follows the leaves' order."""
+        optimizer = cls.__new__(cls)
+        optimizer._start(spec, params, members, infos)
+        return optimizer
+
+    def _start(
+        self, spec: SpecLike, params: Any, members: int | None, infos: Sequence[ParamInfo] | None
+    ) -> None:
+        if members is not None and (type(members) is not int or members < 1):
+            raise ValueError(f"members: got {members!r}, expected a whole number >= 1")
+        if isinstance(params, Iterator):
+            params = list(params)
+        self.spec = Spec(spec)
+        self.backend, module = backends.detect(params)
+        create = module.ReferenceDriver if self.backend == "numpy" else module.part("driver").create
+        self._driver: Driver = create(self.spec, params, members, infos)
+        if not self._driver.plan.infos:
+            raise ValueError("there are no parameters to optimize")
+        self._swapped = False
+        self._started = False
+
+    def step(self, grads: Any = None, *, active: Sequence[bool] | None = None) -> Any:
+        """Apply gradients shaped like the parameters, and return the parameters.
+
+        For a model, `grads` is a dict by name or a list; torch may omit it and use `.grad`.
+        A parameter whose gradient is None is left alone, as is a member that is not `active`.
+        """
+        self._require_training_weights("step")
+        mask = None if active is None else np.asarray(active, bool)
+        if mask is not None and mask.shape != (self._driver.members,):
+            raise ValueError(f"active needs one flag per member, got shape {mask.shape}")
+        self._follow_until_started()
+        self._driver.step(grads, mask)
+        return self._driver.params
+
+    def minimize(self, loss_fn: Callable[..., Any], *args: Any, return_deltas: bool = False) -> Any:
+        """Differentiate `loss_fn(params, *args)` and step. Return the loss from before the step.
+
+        With `return_deltas`, return the loss and how each parameter changed.
+        """
+        self._require_training_weights("minimize")
+        driver = self._driver
+        loss, grads = driver.differentiate(loss_fn, args)
+        before = driver.arrays() if return_deltas else []
+        self._follow_until_started()
+        driver.step(grads, None)
+        if not return_deltas:
+            return loss
+        pairs = zip(driver.arrays(), before, strict=True)
+        return loss, driver.shaped([after - earlier for after, earlier in pairs])
+
+    @property
+    def params(self) -> Any:
+        """The model, or the current tree of arrays. After setting it, call `resync`."""
+        return self._driver.params
+
+    @params.setter
+    def params(self, values: Any) -> None:
+        driver = self._driver
+        arrays = driver.flatten(values)
+        for info, array in zip(driver.plan.infos, arrays, strict=True):
+            if array is None:
+                raise ValueError(f"the new parameters lack {info.name}")
+            check_shape(info, np.shape(array), driver.members, "new value")
+        driver.assign(arrays)
+
+    @property
+    def average(self) -> Any:
+        """A copy of the averaged weights: a tree like the parameters, or a dict by name."""
+        self._require_training_weights("average")
+        self._driver.plan.require_average()
+        self._follow_until_started()
+        return self._driver.shaped(self._driver.averages())
+
+    @property
+    def native(self) -> Any:
+        """The torch optimizer, Keras optimizer or optax transformation; None on NumPy."""
+        return self._driver.native
+
+    @property
+    def lr(self) -> float:
+        """The nominal rate. Setting it replaces a schedule's peak and keeps its shape."""
+        return self._driver.get_rate()
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self._driver.set_rate(progress.checked_rate(rate))
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """Updates done and skipped, and the last update's rate and gradient norm."""
+        values = progress.metrics(dict(self._driver.counters()))
+        return {name: progress.to_python(value) for name, value in values.items()}
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[Any]:
+        """Swap the averaged weights in. The training weights come back bit for bit."""
+        self._driver.plan.require_average()
+        if self._swapped:
+            yield self.params
+            return
+        self._follow_until_started()
+        with self._driver.averaged():
+            self._swapped = True
+            try:
+                yield self.params
+            finally:
+                self._swapped = False
+
+    def advance(self, *, timesteps: int = 0, episodes: int = 0, tokens: int = 0) -> None:
+        """Add to the counts that schedules may use as their unit."""
+        self._driver.advance({"timesteps": timesteps, "episodes": episodes, "tokens": tokens})
+
+    def resync(self) -> None:
+        """Restart the slow weights and the average from weights that were set from outside."""
+        self._require_training_weights("resync")
+        self._driver.resync()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all state as plain data and NumPy arrays, keyed by parameter name."""
+        self._follow_until_started()
+        return state.export_state(self._driver)
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Continue from `state_dict()`. Everything is checked before anything changes."""
+        self._require_training_weights("load_state_dict")
+        state.import_state(self._driver, saved)
+
+    def _require_training_weights(self, action: str) -> None:
+        if self._swapped:
+            raise RuntimeError(f"{action} cannot be used inside `with optimizer.averaged()`")
+
+    def _follow_until_started(self) -> None:
+        """Weights loaded between construction and the first step are the initial weights."""
+        average = self.spec.moving_average
+        if not (self._started or self._swapped or (average and average.starts_at_zero)):
+            self._started = bool(np.any(self.metrics["step"]))  # The native optimizer may have run.
+            if not self._started:
+                self._driver.resync()

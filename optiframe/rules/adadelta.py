@@ -1,0 +1,29 @@
+"""Adadelta."""
+
+from typing import ClassVar
+
+from optiframe.fields import Fraction, Positive
+from optiframe.ops import Array, Ops
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, blend, register_rule
+
+
+@register_rule("adadelta")
+class Adadelta(Rule):
+    """v = rho v + (1 - rho) g^2;  u = g sqrt((x + eps)/(v + eps));  x = rho x + (1 - rho) u^2;
+    p -= lr u.
+
+    Zeiler 2012, "ADADELTA: An Adaptive Learning Rate Method".
+    """
+
+    default_lr: ClassVar = 1.0
+
+    rho: Fraction = 0.9
+    eps: Positive = 1e-6
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        return {"square_avg": Slot(), "acc_delta": Slot()}
+
+    def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        v = blend(s["square_avg"], g * g, self.rho)
+        u = g * xp.sqrt((s["acc_delta"] + self.eps) / (v + self.eps))
+        return -k["lr"] * u, {"square_avg": v, "acc_delta": blend(s["acc_delta"], u * u, self.rho)}

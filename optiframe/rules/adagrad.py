@@ -1,0 +1,39 @@
+"""Adagrad."""
+
+from typing import ClassVar, Literal
+
+from optiframe.fields import NonNegative
+from optiframe.ops import Array, Ops
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+
+
+def root(xp: Ops, square: Array, eps: float, mode: str) -> Array:
+    """sqrt(square + eps) if `mode` is "inside", else sqrt(square) + eps."""
+    return xp.sqrt(square + eps) if mode == "inside" else xp.sqrt(square) + eps
+
+
+@register_rule("adagrad")
+class Adagrad(Rule):
+    """v += g^2;  p -= lr g / (D (1 + lr_decay (t - 1))).
+
+    D = sqrt(v) + eps (`eps_mode: outside`; torch) or sqrt(v + eps) (`inside`; Keras 3, optax).
+    Duchi, Hazan and Singer 2011, "Adaptive Subgradient Methods for Online Learning and Stochastic
+    Optimization".
+    """
+
+    default_lr: ClassVar = 1e-2
+
+    eps: NonNegative = 1e-10
+    eps_mode: Literal["outside", "inside"] = "outside"
+    initial_accumulator_value: NonNegative = 0.0
+    lr_decay: NonNegative = 0.0
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        return {"sum": Slot(self.initial_accumulator_value)}
+
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        return {"size": -lr / (1 + self.lr_decay * (t - 1))}
+
+    def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        v = s["sum"] + g * g
+        return k["size"] * g / root(xp, v, self.eps, self.eps_mode), {"sum": v}

@@ -1,0 +1,36 @@
+"""Adamax."""
+
+from typing import ClassVar, Literal
+
+from optiframe.fields import Beta, NonNegative
+from optiframe.ops import Array, Ops
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, blend, register_rule
+
+
+@register_rule("adamax")
+class Adamax(Rule):
+    """Adam with the infinity norm: m = b1 m + (1 - b1) g;  p -= lr m / ((1 - b1^t) D).
+
+    u = max(b2 u, |g| + eps),  D = u        (`eps_mode: inside`; torch, optax)
+    u = max(b2 u, |g|),        D = u + eps  (`eps_mode: outside`; Keras)
+
+    Kingma and Ba 2015, "Adam: A Method for Stochastic Optimization", section 7.1.
+    """
+
+    default_lr: ClassVar = 2e-3
+
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: NonNegative = 1e-8
+    eps_mode: Literal["inside", "outside"] = "inside"
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        return {"exp_avg": Slot(), "exp_inf": Slot()}
+
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        return {"size": -lr / bias_correction(xp, self.betas[0], t)}
+
+    def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        inside = self.eps_mode == "inside"
+        m = blend(s["exp_avg"], g, self.betas[0])
+        u = xp.maximum(self.betas[1] * s["exp_inf"], xp.abs(g) + self.eps if inside else xp.abs(g))
+        return k["size"] * m / (u if inside else u + self.eps), {"exp_avg": m, "exp_inf": u}

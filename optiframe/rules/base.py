@@ -1,0 +1,122 @@
+"""What an update rule is, and the registry of rules."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+
+from optiframe.fields import Options, squash
+from optiframe.ops import Array, Ops
+from optiframe.params import ParamInfo
+
+Scalars = dict[str, Array]
+Slots = dict[str, Array]
+
+
+class Slot(NamedTuple):
+    """An array of state that a rule keeps for each parameter."""
+
+    start: float | Literal["param"] = 0.0
+    """Every element's first value, or "param" for a copy of the parameter."""
+    shape: tuple[int, ...] | None = None
+    """None for the parameter's shape."""
+
+
+class Rule(Options, frozen=True):
+    """An update rule: its annotated fields are its spec keys, and its methods are pure.
+
+    `scalars` runs once per update and `update` once per parameter. Either may branch in Python on
+    `self`, but only with `xp.where` on its arguments, which may be traced.
+    """
+
+    name: ClassVar[str]
+    default_lr: ClassVar[float] = 1e-3
+    default_decay: ClassVar[float] = 0.0
+    decay_mode: ClassVar[str | None] = None
+    """What a bare `weight_decay` number means; None if libraries disagree."""
+    own_decay: ClassVar[str | None] = None
+    """A decay mode that `update` applies itself, reading `k["weight_decay"]`."""
+    carried: ClassVar[dict[str, float]] = {}
+    """Scalars kept between updates, with first values. `scalars` gets and returns them by name."""
+    canonical: ClassVar[bool] = False
+    """`update` sees kernels as (outputs, inputs, *window) on every framework."""
+    lazy: ClassVar[bool] = False
+    """Rows without a gradient are left alone."""
+    requires: ClassVar[tuple[str, ...]] = ()
+    """Chain stages that are part of the rule, and so are on by default."""
+    refuses: ClassVar[dict[str, str]] = {}
+    """Chain stages that make no sense with the rule, each with the reason."""
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        """The state for a parameter of this canonical shape."""
+        return {}
+
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        """The numbers that all elements share at update t = 1, 2, ..."""
+        return {"lr": lr}
+
+    def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        """The change to add to `p` and the new slots, from the gradient, slots and scalars."""
+        raise NotImplementedError
+
+    def for_param(self, info: ParamInfo) -> "Rule":
+        """The rule that updates this parameter."""
+        return self
+
+    def evaluation(self, xp: Ops, p: Array, s: Slots) -> Array | None:
+        """The weights to evaluate with, if the rule keeps an average of its own."""
+        return None
+
+    def to_data(self) -> dict[str, Any]:
+        return {"name": self.name, **super().to_data()}
+
+
+RULES: dict[str, type[Rule]] = {}
+R = TypeVar("R", bound=type[Rule])
+
+CHAIN_KEYS = (
+    "lr",
+    "clip_norm",
+    "clip_value",
+    "weight_decay",
+    "decoupled_weight_decay",
+    "lookahead",
+    "moving_average",
+    "groups",
+    "accumulate",
+    "on_nonfinite",
+    "maximize",
+)
+_RESERVED = {*CHAIN_KEYS, "name", "dialect", "format", "learning_rate", "params"}
+
+
+def register_rule(name: str) -> Callable[[R], R]:
+    """Class decorator that makes a `Rule` available to specs as `name`."""
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        raise ValueError(f"register_rule takes a lower-case name such as 'my_rule', got {name!r}")
+
+    def register(cls: R) -> R:
+        if not (isinstance(cls, type) and issubclass(cls, Rule)) or cls.update is Rule.update:
+            raise TypeError(f"{cls!r} must subclass optiframe.Rule and define update()")
+        if clashes := _RESERVED.intersection(cls.__struct_fields__):
+            raise ValueError(f"the option names {sorted(clashes)} belong to the chain")
+        for taken, other in RULES.items():
+            # Running a notebook cell again may replace its own class.
+            same = (other.__module__, other.__qualname__) == (cls.__module__, cls.__qualname__)
+            if squash(taken) == squash(name) and not same:
+                raise ValueError(f"the rule name {name!r} is taken by {other.__qualname__}")
+        cls.name = name
+        RULES[name] = cls
+        return cls
+
+    return register
+
+
+def bias_correction(xp: Ops, beta: float, t: Array) -> Array:
+    """1 - beta^t, in a form that keeps its digits in float32."""
+    return -xp.expm1(t * math.log(beta)) if beta else 1.0
+
+
+def blend(average: Array, value: Array, beta: float) -> Array:
+    """One step of an exponential moving average."""
+    return beta * average + (1 - beta) * value

@@ -1,0 +1,46 @@
+"""FTRL-Proximal."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from optiframe.fields import NonNegative
+from optiframe.ops import Array, Ops
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+
+
+@register_rule("ftrl")
+class Ftrl(Rule):
+    """Follow the regularized leader, which recomputes p rather than stepping from it.
+
+    q = -lr_power,  v' = v + g^2,  z += g + 2 l2_shrinkage p - (v'^q - v^q) p / lr
+    p = -sign(z) max(|z| - l1, 0) / ((v'^q + beta)/lr + 2 l2)
+
+    The equations divide by lr, so an update at rate 0 changes nothing.
+    McMahan et al. 2013, "Ad Click Prediction: a View from the Trenches"; defaults from Keras.
+    """
+
+    lr_power: Annotated[float, Meta(le=0)] = -0.5
+    initial_accumulator_value: NonNegative = 0.1
+    l1: NonNegative = 0.0
+    l2: NonNegative = 0.0
+    l2_shrinkage: NonNegative = 0.0
+    beta: NonNegative = 0.0
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        return {"accumulator": Slot(self.initial_accumulator_value), "linear": Slot()}
+
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        return {"lr": lr, "per_lr": 1 / xp.where(lr > 0, lr, 1.0)}
+
+    def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        v = s["accumulator"] + g * g
+        before, after = (xp.power(x, -self.lr_power) for x in (s["accumulator"], v))
+        z = s["linear"] + g + (2 * self.l2_shrinkage - (after - before) * k["per_lr"]) * p
+        curvature = (after + self.beta) * k["per_lr"] + 2 * self.l2
+        excess = xp.maximum(xp.abs(z) - self.l1, 0.0)
+        target = -xp.sign(z) * excess / xp.where(curvature > 0, curvature, 1.0)
+        moving = k["lr"] > 0
+        slots = {"accumulator": v, "linear": z}
+        change = xp.where(moving, target, p) - p
+        return change, {name: xp.where(moving, slots[name], s[name]) for name in slots}

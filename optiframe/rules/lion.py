@@ -1,0 +1,27 @@
+"""Lion."""
+
+from typing import ClassVar
+
+from optiframe.fields import Beta
+from optiframe.ops import Array, Ops
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, blend, register_rule
+
+
+@register_rule("lion")
+class Lion(Rule):
+    """p -= lr sign(b1 m + (1 - b1) g), then m = b2 m + (1 - b2) g.
+
+    Chen et al. 2023, "Symbolic Discovery of Optimization Algorithms".
+    """
+
+    default_lr: ClassVar = 1e-4
+    decay_mode: ClassVar = "decoupled"
+
+    betas: tuple[Beta, Beta] = (0.9, 0.99)
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        return {"exp_avg": Slot()}
+
+    def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        direction = xp.sign(blend(s["exp_avg"], g, self.betas[0]))
+        return -k["lr"] * direction, {"exp_avg": blend(s["exp_avg"], g, self.betas[1])}

@@ -1,0 +1,75 @@
+"""Rectified Adam and Ranger."""
+
+import bisect
+import functools
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta
+
+from optiframe.ops import NUMPY, Array, Ops
+from optiframe.rules.adam import MomentRule
+from optiframe.rules.base import Scalars, Slots, bias_correction, register_rule
+
+
+def _length(xp: Ops, beta: float, t: Array) -> Array:
+    """r(t), the length of the simple moving average that v resembles."""
+    correction = bias_correction(xp, beta, t)
+    return 2 / (1 - beta) - 1 - 2 * t * (1 - correction) / correction
+
+
+@functools.lru_cache
+def _first_rectified(beta: float, threshold: float) -> float:
+    # r(t) is a small difference of large numbers, so float32 could cross the threshold at another
+    # update. Finding that update once in float64 makes all backends switch together.
+    updates = range(1, 2**31)
+    return 1.0 + bisect.bisect_right(updates, threshold, key=lambda t: _length(NUMPY, beta, t))
+
+
+@register_rule("radam")
+class RAdam(MomentRule):
+    """Adam with its variance rectified, with m, c1, c2 and D as in `MomentRule`.
+
+    R = 2/(1 - b2) - 1,  r = R - 2 t b2^t / c2,  M = m/c1
+    p -= lr M                                            while r <= threshold
+    p -= lr (M/D) sqrt((r-4)(r-2) R / ((R-4)(R-2) r))    afterwards
+
+    `nesterov` (optax) uses M = b1 m / (1 - b1^(t+1)) + (1 - b1) g / c1.
+    Liu et al. 2020, "On the Variance of the Adaptive Learning Rate and Beyond".
+    """
+
+    eps_mode: Literal["outside", "raw"] = "raw"
+    threshold: Annotated[float, Meta(ge=4)] = 5.0
+    nesterov: bool = False
+
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        b1, b2 = self.betas
+        rectified = t >= _first_rectified(b2, self.threshold)
+        limit = max(2 / (1 - b2) - 1, 4.000001)  # A shorter average is never rectified.
+        r = xp.maximum(_length(xp, b2, t), 4.0)
+        ratio = (r - 4) * (r - 2) * (limit / ((limit - 4) * (limit - 2))) / r
+        size = -lr * xp.where(rectified, xp.sqrt(ratio), 1.0)
+        k = self.denominator_scalars(xp, t)
+        k["rectified"] = xp.where(rectified, 1.0, 0.0)
+        k["of_moment"] = size / bias_correction(xp, b1, t)
+        if self.nesterov:
+            k["of_gradient"] = (1 - b1) * k["of_moment"]
+            k["of_moment"] = size * b1 / bias_correction(xp, b1, t + 1)
+        return k
+
+    def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        m, denominator, slots = self.moments(xp, g, s, k)
+        step = k["of_moment"] * m
+        if self.nesterov:
+            step = step + k["of_gradient"] * g
+        return xp.where(k["rectified"] > 0, step / denominator, step), slots
+
+
+@register_rule("ranger")
+class Ranger(RAdam):
+    """radam inside lookahead.
+
+    Wright 2019, "Ranger"; Zhang et al. 2019, "Lookahead Optimizer: k steps forward, 1 step back".
+    """
+
+    decay_mode: ClassVar = "decoupled"
+    requires: ClassVar = ("lookahead",)

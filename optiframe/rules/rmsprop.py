@@ -1,0 +1,52 @@
+"""RMSprop."""
+
+from typing import ClassVar, Literal
+
+from optiframe.fields import Beta, NonNegative
+from optiframe.ops import Array, Ops
+from optiframe.rules.adagrad import root
+from optiframe.rules.base import Scalars, Slot, Slots, bias_correction, blend, register_rule
+from optiframe.rules.sgd import MomentumRule
+
+
+@register_rule("rmsprop")
+class RMSprop(MomentumRule):
+    """v = alpha v + (1 - alpha) g^2, then momentum (`MomentumRule`) on u = g/D.
+
+    D = sqrt(v) + eps (`eps_mode: outside`; torch) or sqrt(v + eps) (`inside`; Keras 3, optax).
+    `centered` keeps a = alpha a + (1 - alpha) g and uses v - a^2 for v. From optax: v starts at
+    `initial_scale`, and `bias_correction` divides v and a by 1 - alpha^t.
+    Tieleman and Hinton 2012, lecture 6.5; Graves 2013, "Generating Sequences With Recurrent
+    Neural Networks".
+    """
+
+    default_lr: ClassVar = 1e-2
+
+    alpha: Beta = 0.99
+    eps: NonNegative = 1e-8
+    eps_mode: Literal["outside", "inside"] = "outside"
+    centered: bool = False
+    initial_scale: NonNegative = 0.0
+    bias_correction: bool = False
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        mean = {"grad_avg": Slot()} if self.centered else {}
+        return {"square_avg": Slot(self.initial_scale), **mean, **super().slots(shape)}
+
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        if not self.bias_correction:
+            return {"lr": lr}
+        return {"lr": lr, "debias": 1 / bias_correction(xp, self.alpha, t)}
+
+    def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        def debiased(x: Array) -> Array:
+            return x * k["debias"] if self.bias_correction else x
+
+        slots = {"square_avg": blend(s["square_avg"], g * g, self.alpha)}
+        square = debiased(slots["square_avg"])
+        if self.centered:
+            slots["grad_avg"] = blend(s["grad_avg"], g, self.alpha)
+            mean = debiased(slots["grad_avg"])
+            square = xp.maximum(square - mean * mean, 0.0)  # Rounding can take it below 0.
+        change, momentum = self.descend(g / root(xp, square, self.eps, self.eps_mode), s, k["lr"])
+        return change, slots | momentum

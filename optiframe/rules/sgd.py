@@ -1,0 +1,72 @@
+"""Stochastic gradient descent, and the momentum that RMSprop shares."""
+
+from typing import ClassVar
+
+from optiframe.fields import Fraction, NonNegative
+from optiframe.ops import Array, Ops
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+
+
+class MomentumRule(Rule):
+    """Heavy-ball momentum on a direction u, in the two forms that libraries use.
+
+    B = momentum B + u;     p -= lr B      (torch)
+    B = momentum B + lr u;  p -= B         (`lr_in_momentum`; Keras)
+
+    With `nesterov`, the step is the next B computed from the same u.
+    """
+
+    momentum: NonNegative = 0.0
+    nesterov: bool = False
+    lr_in_momentum: bool = False
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        return {"momentum_buffer": Slot()} if self.momentum else {}
+
+    def descend(self, u: Array, s: Slots, lr: Array) -> tuple[Array, Slots]:
+        if not self.momentum:
+            return -lr * u, {}
+        if self.lr_in_momentum:
+            u = lr * u
+        buffer = self.momentum * s["momentum_buffer"] + u
+        step = self.momentum * buffer + u if self.nesterov else buffer
+        return -step if self.lr_in_momentum else -lr * step, {"momentum_buffer": buffer}
+
+    def check(self) -> None:
+        if self.nesterov and not self.momentum:
+            raise ValueError("nesterov needs a momentum above 0")
+
+
+@register_rule("sgd")
+class SGD(MomentumRule):
+    """Momentum on u = (1 - dampening) g, where the first update is not dampened.
+
+    Polyak 1964; Sutskever et al. 2013, "On the importance of initialization and momentum in deep
+    learning".
+    """
+
+    dampening: Fraction = 0.0
+
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        if not self.dampening:
+            return {"lr": lr}
+        return {"lr": lr, "gain": xp.where(t > 1, 1 - self.dampening, 1.0)}
+
+    def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        return self.descend(k["gain"] * g if self.dampening else g, s, k["lr"])
+
+    def check(self) -> None:
+        super().check()
+        if self.dampening and (self.nesterov or not self.momentum):
+            raise ValueError("dampening needs a momentum above 0, and excludes nesterov")
+
+
+@register_rule("sgdw")
+class SGDW(SGD):
+    """sgd after decoupled decay, p *= 1 - lr weight_decay.
+
+    Loshchilov and Hutter 2019, "Decoupled Weight Decay Regularization".
+    """
+
+    decay_mode: ClassVar = "decoupled"
+    default_decay: ClassVar = 1e-2

@@ -1,0 +1,19 @@
+"""Schedules: pure functions of a count, written once for every backend."""
+
+from optiframe.schedules import curves, noise
+from optiframe.schedules.base import KINDS, UNITS, Clock, Function, Schedule
+from optiframe.schedules.reading import Value, evaluate, nominal, read_value
+
+__all__ = [
+    "KINDS",
+    "UNITS",
+    "Clock",
+    "Function",
+    "Schedule",
+    "Value",
+    "curves",
+    "evaluate",
+    "noise",
+    "nominal",
+    "read_value",
+]

@@ -1,0 +1,238 @@
+"""The deterministic schedules. In each equation, n counts from the end of the warm-up."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta
+
+from optiframe.fields import Count, NonNegative, Positive, PositiveCount
+from optiframe.ops import Array, Ops
+from optiframe.schedules.base import Clock, Schedule, kind
+
+
+def half_cosine(xp: Ops, x: Array) -> Array:
+    """C(x) = (1 + cos(pi x)) / 2, which falls from 1 at x = 0 to 0 at x = 1."""
+    return 0.5 + 0.5 * xp.cos(math.pi * x)
+
+
+def periods(xp: Ops, n: Array, period: int, whole: bool) -> Array:
+    # The half keeps a boundary in place when a compiler divides by multiplying with 1/period.
+    return xp.floor((n + 0.5) / period) if whole else n / period
+
+
+class FromPeak(Schedule, frozen=True, kw_only=True):
+    peak: float
+
+    @property
+    def nominal(self) -> float:
+        return self.peak
+
+
+class Spanning(FromPeak, frozen=True, kw_only=True):
+    """A curve that lasts `steps` counts, the warm-up included: T = steps - warmup_steps."""
+
+    steps: PositiveCount
+
+    @property
+    def span(self) -> int:
+        return self.steps - self.warmup_steps
+
+    def check(self) -> None:
+        super().check()
+        if self.span <= 0:
+            raise ValueError(
+                f"steps ({self.steps}) includes the warm-up, so it must be above "
+                f"warmup_steps ({self.warmup_steps})"
+            )
+
+
+class Ending(Spanning, frozen=True, kw_only=True):
+    end: float = 0.0
+
+    @property
+    def nominal(self) -> float:
+        return self.peak or self.end
+
+    def levels(self) -> Iterator[float]:
+        yield from (self.peak, self.end)
+
+    def remaining(self, xp: Ops, n: Array, span: Array) -> Array:
+        return xp.maximum(span - n, 0.0) / span
+
+
+@kind("constant")
+class Constant(FromPeak, frozen=True, kw_only=True):
+    """peak"""
+
+    def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
+        return self.peak
+
+
+@kind("linear")
+class Linear(Ending, frozen=True, kw_only=True):
+    """end + (peak - end) max(1 - n/T, 0)"""
+
+    def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
+        return self.end + (self.peak - self.end) * self.remaining(xp, n, float(self.span))
+
+
+@kind("polynomial")
+class Polynomial(Ending, frozen=True, kw_only=True):
+    """end + (peak - end) max(1 - n/T, 0)^power; `cycle` stretches T to its next multiple."""
+
+    power: Positive = 1.0
+    cycle: bool = False
+
+    def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
+        span = float(self.span)
+        if self.cycle:
+            span = span * (1 + periods(xp, xp.maximum(n - 1, 0.0), self.span, whole=True))
+        left = xp.power(self.remaining(xp, n, span), self.power)
+        return self.end + (self.peak - self.end) * left
+
+
+@kind("exponential")
+class Exponential(FromPeak, frozen=True, kw_only=True):
+    """peak rate^(n/period); `staircase` rounds the exponent down."""
+
+    rate: Positive
+    period: PositiveCount = 1
+    staircase: bool = False
+
+    def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
+        return self.peak * _grown(xp, self.rate, periods(xp, n, self.period, self.staircase))
+
+
+def _grown(xp: Ops, rate: float, times: Array) -> Array:
+    # A rate such as 0.99999 loses most of its meaning when rounded to float32; its log does not.
+    return xp.exp(xp.minimum(times * math.log(rate), 700.0))
+
+
+@kind("step")
+class Step(FromPeak, frozen=True, kw_only=True):
+    """After each period, multiply by `gamma`, or add it if `mode` is additive."""
+
+    gamma: float
+    period: PositiveCount = 1
+    mode: Literal["multiplicative", "additive"] = "multiplicative"
+
+    def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
+        done = periods(xp, n, self.period, whole=True)
+        if self.mode == "additive":
+            return self.peak + self.gamma * done
+        return self.peak * _grown(xp, self.gamma, done)
+
+    def check(self) -> None:
+        super().check()
+        if self.mode == "multiplicative" and self.gamma <= 0:
+            raise ValueError(f"a multiplicative gamma must be above 0, got {self.gamma}")
+
+
+@kind("inverse_time")
+class InverseTime(FromPeak, frozen=True, kw_only=True):
+    """peak / (1 + rate n/period); `staircase` rounds n/period down."""
+
+    rate: NonNegative
+    period: PositiveCount = 1
+    staircase: bool = False
+
+    def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
+        return self.peak / (1 + self.rate * periods(xp, n, self.period, self.staircase))
+
+
+@kind("piecewise")
+class Piecewise(Schedule, frozen=True, kw_only=True):
+    """values[i + 1] from boundaries[i] on. Boundaries count the warm-up too."""
+
+    aliases: ClassVar[dict[str, str]] = {}
+
+    boundaries: tuple[Count, ...]
+    values: tuple[float, ...]
+
+    @property
+    def nominal(self) -> float:
+        return max(self.values)
+
+    def levels(self) -> Iterator[float]:
+        yield from self.values
+
+    def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
+        value = self.values[0]
+        for boundary, later in zip(self.boundaries, self.values[1:], strict=True):
+            value = xp.where(n + self.warmup_steps >= boundary, later, value)
+        return value
+
+    def check(self) -> None:
+        super().check()
+        if len(self.values) != len(self.boundaries) + 1:
+            raise ValueError(
+                f"{len(self.boundaries)} boundaries need {len(self.boundaries) + 1} values, "
+                f"got {len(self.values)}"
+            )
+        if any(a >= b for a, b in itertools.pairwise(self.boundaries)):
+            raise ValueError(f"boundaries must increase, got {list(self.boundaries)}")
+        if self.boundaries and self.boundaries[0] < self.warmup_steps:
+            raise ValueError(f"the boundary {self.boundaries[0]} lies inside the warm-up")
+
+
+@kind("cosine")
+class Cosine(Ending, frozen=True, kw_only=True):
+    """end + (peak - end) C(n/T). After T it stays at `end`, or rises again without `hold`."""
+
+    hold: bool = True
+
+    def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
+        x = xp.minimum(n / self.span, 1.0) if self.hold else n / self.span
+        return self.end + (self.peak - self.end) * half_cosine(xp, x)
+
+
+@kind("cosine_restarts")
+class CosineRestarts(FromPeak, frozen=True, kw_only=True):
+    """Cosine cycles; cycle i lasts period period_factor^i and has its height times peak_factor^i.
+
+    Loshchilov and Hutter 2017, "SGDR: Stochastic Gradient Descent with Warm Restarts".
+    """
+
+    period: PositiveCount
+    end: float = 0.0
+    period_factor: Annotated[float, Meta(ge=1)] = 1.0
+    peak_factor: Positive = 1.0
+
+    def levels(self) -> Iterator[float]:
+        yield from (self.peak, self.end)
+
+    def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
+        growth = self.period_factor
+        if growth == 1:
+            cycle = periods(xp, n, self.period, whole=True)
+            x = (n - cycle * self.period) / self.period
+        else:
+            # Rounding may put a count that is on a restart just before it: nudge it forward.
+            nudged = n + (0.5 if growth.is_integer() else 1e-3)
+            cycle = xp.floor(xp.log(1 + nudged / self.period * (growth - 1)) / math.log(growth))
+            length = xp.power(growth, cycle)
+            x = (n / self.period - (length - 1) / (growth - 1)) / length
+        height = (self.peak - self.end) * _grown(xp, self.peak_factor, cycle)
+        return self.end + height * half_cosine(xp, x)
+
+
+@kind("linear_cosine")
+class LinearCosine(Spanning, frozen=True, kw_only=True):
+    """peak ((alpha + 1 - x) C(2 periods x) + beta) with x = min(n/T, 1).
+
+    Bello et al. 2017, "Neural Optimizer Search with Reinforcement Learning".
+    """
+
+    periods: NonNegative = 0.5
+    alpha: float = 0.0
+    beta: float = 0.001
+
+    def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
+        return self.shifted(xp, n, 0.0)
+
+    def shifted(self, xp: Ops, n: Array, noise: Array) -> Array:
+        x = xp.minimum(n / self.span, 1.0)
+        wave = half_cosine(xp, 2 * self.periods * x)
+        return self.peak * ((self.alpha + 1 - x + noise) * wave + self.beta)

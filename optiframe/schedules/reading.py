@@ -1,0 +1,53 @@
+"""Settings that are a number or a schedule."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from optiframe.errors import SpecError
+from optiframe.fields import choose, invalid, join, read, rename
+from optiframe.ops import Array, Ops
+from optiframe.schedules.base import KINDS, Clock, Function, Schedule
+
+Value = float | Schedule
+
+_SHORTHANDS: dict[str, tuple[str, dict[str, Any]]] = {
+    "staircase": ("exponential", {"staircase": True})
+}
+
+
+def read_value(data: Any, limits: Any, path: str, levels: Any = None) -> Value:
+    """Read a number of the annotated type `limits`, a schedule or a callable.
+
+    A schedule's stated values must fit `levels`, which defaults to `limits`.
+    """
+    if isinstance(data, Schedule):
+        return data
+    if callable(data):
+        return Function(function=data, path=path)
+    if not isinstance(data, Mapping):
+        return float(read(data, limits, path))
+    if "schedule" not in data:
+        raise invalid(path, data, f"a number, or a dict with 'schedule': {', '.join(KINDS)}")
+    options = dict(data)
+    name = choose(options.pop("schedule"), [*KINDS, *_SHORTHANDS], join(path, "schedule"))
+    name, implied = _SHORTHANDS.get(name, (name, {}))
+    schedule = KINDS[name].read(rename(implied | options, KINDS[name].aliases, path), path)
+    for level in (*schedule.levels(), schedule.warmup_start):
+        level = level if schedule.min is None else max(level, schedule.min)
+        level = level if schedule.max is None else min(level, schedule.max)
+        try:
+            read(level, levels or limits, path)
+        except SpecError as error:
+            raise SpecError(f"{error} The schedule reaches that value.") from None
+    return schedule
+
+
+def nominal(value: Value) -> float:
+    return value.nominal if isinstance(value, Schedule) else value
+
+
+def evaluate(xp: Ops, value: Value, clock: Callable[[str], Clock]) -> Array:
+    """The current value of a setting that cannot be negative; `clock` gives a unit's count."""
+    if isinstance(value, float):
+        return value
+    return xp.maximum(value.at(xp, clock(value.unit)), 0.0)

@@ -1,0 +1,122 @@
+"""Spec files and presets. Reading is bounded in size and never runs code."""
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from optiframe.atomic import replacing
+from optiframe.errors import SpecError, suggestion
+from optiframe.fields import MAX_DEPTH, plain, squash
+from optiframe.rules import RULES
+
+MAX_BYTES = 1_000_000
+_ENDINGS = (".json", ".yaml", ".yml", ".toml")
+_PACKAGE = Path(__file__).parent.parent
+# A wheel has the presets inside the package; a checkout has them beside it.
+PRESETS = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"
+
+
+def presets() -> list[str]:
+    """The names of the ready specs."""
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+def resolve(source: str | os.PathLike[str]) -> Any:
+    """The data behind a preset's name, a rule's name or a path."""
+    if isinstance(source, str):
+        for name in presets():
+            if squash(name) == squash(source):
+                return read(PRESETS / f"{name}.yaml")
+        if squash(source) in map(squash, RULES):
+            return {"name": source}
+        if re.fullmatch(r"[\w-]+", source) and not os.path.isfile(source):
+            raise SpecError(
+                f"{source!r} is not a file, a rule or a preset ({', '.join(presets())})."
+                + suggestion(source, [*presets(), *RULES])
+            )
+    return read(source)
+
+
+def read(path: str | os.PathLike[str]) -> Any:
+    """Parse a JSON, YAML or TOML file into plain data. Other endings are read as YAML."""
+    try:
+        with open(path, "rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+        if len(raw) > MAX_BYTES:
+            raise SpecError("the file is larger than 1 MB, which no spec needs")
+        text = _decode(raw)
+        data = _parse(text, Path(path).suffix.lower()) if text.strip() else None
+        if data is None:
+            raise SpecError("the file is empty")
+        return plain(data)
+    except OSError as error:
+        raise SpecError(f"{path}: cannot be read: {error.strerror}") from error
+    except RecursionError:
+        raise SpecError(f"{path}: the spec is nested deeper than {MAX_DEPTH} levels") from None
+    except (ValueError, msgspec.DecodeError) as error:
+        raise SpecError(f"{path}: {error}") from None
+
+
+def write(data: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    text = dumps(data, Path(path).suffix.lower())
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def dumps(data: Mapping[str, Any], ending: str) -> str:
+    if ending not in _ENDINGS:
+        raise SpecError(f"a spec file must end in one of {', '.join(_ENDINGS)}, got {ending!r}")
+    if ending == ".json":
+        return json.dumps(data, indent=2) + "\n"
+    if ending == ".toml":
+        return msgspec.toml.encode(_without_nulls(data)).decode()
+    from optiframe.spec import strict_yaml
+
+    return strict_yaml.dumps(data)
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = raw.decode("utf-16")
+    else:
+        try:
+            text = raw.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise SpecError(f"byte {error.start} is not UTF-8; save the file as UTF-8") from None
+    # Text pasted from a web page is indented with no-break spaces.
+    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
+
+
+def _parse(text: str, ending: str) -> Any:
+    if ending == ".toml":
+        return msgspec.toml.decode(text)
+    if ending == ".json":
+        try:
+            return json.loads(text, object_pairs_hook=_unique)
+        except json.JSONDecodeError as error:
+            raise SpecError(f"not valid JSON: {error}") from None
+    from optiframe.spec import strict_yaml  # PyYAML is slow to import.
+
+    return strict_yaml.loads(text)
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    data: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in data:
+            raise SpecError(f"duplicate key {key!r}")
+        data[key] = value
+    return data
+
+
+def _without_nulls(data: Any) -> Any:
+    """TOML has no null. Every setting that can be null defaults to it, so leaving it out is safe."""
+    if isinstance(data, Mapping):
+        return {key: _without_nulls(value) for key, value in data.items() if value is not None}
+    return [_without_nulls(item) for item in data] if isinstance(data, list) else data

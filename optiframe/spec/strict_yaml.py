@@ -1,0 +1,66 @@
+"""Safe YAML without its traps: duplicate keys, octal and base-60 numbers, and alias bombs."""
+
+import re
+from typing import Any
+
+import yaml
+
+from optiframe.errors import SpecError
+from optiframe.fields import MAX_DEPTH, MAX_VALUES
+
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Loader(_SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise SpecError(
+                        f"duplicate key {key.value!r} on line {key.start_mark.line + 1}"
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        if re.fullmatch(r"[-+]?\d[\d_]*", node.value):
+            return int(node.value.replace("_", ""))
+        if node.tag.endswith("float") and ":" not in node.value:
+            return self.construct_yaml_float(node)
+        return node.value
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+
+
+def loads(text: str) -> Any:
+    try:
+        _check_size(text)
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise SpecError("not valid YAML: " + " ".join(str(error).split())) from None
+
+
+def dumps(data: Any) -> str:
+    return yaml.safe_dump(data, sort_keys=False)
+
+
+def _check_size(text: str) -> None:
+    """Measure the document as its aliases would expand it, before anything is built."""
+    total = 0
+    sizes: dict[str | None, int] = {}
+    unclosed: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _SafeLoader):
+        if isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = unclosed.pop()
+            sizes[anchor] = total - start
+            continue
+        if isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, total))
+        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(unclosed) > MAX_DEPTH:
+            raise SpecError(f"the spec is nested deeper than {MAX_DEPTH} levels")
+        if total > MAX_VALUES:
+            raise SpecError(f"the spec, with its aliases, expands to more than {MAX_VALUES} values")

@@ -1,0 +1,29 @@
+import importlib
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+import pytest
+
+import support
+
+
+@pytest.fixture(params=support.BACKENDS)
+def backend(request):
+    """Each declared backend. One that cannot be imported fails the test; none is skipped."""
+    importlib.import_module(request.param)
+    return request.param
+
+
+@pytest.fixture(params=[name for name in support.BACKENDS if name != "numpy"])
+def framework(request):
+    importlib.import_module(request.param)
+    return request.param
+
+
+@pytest.fixture
+def float64():
+    """JAX in x64 mode and Keras with floatx float64, for this test only."""
+    with support.precision(64):
+        yield

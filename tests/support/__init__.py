@@ -1,0 +1,76 @@
+"""Helpers for writing one test that runs on every backend."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import optiframe
+
+ROOT = Path(__file__).parents[2]
+BACKENDS = os.environ.get("OPTIFRAME_TEST_BACKENDS", "numpy,torch,keras,jax").split(",")
+
+
+@contextlib.contextmanager
+def precision(bits):
+    """Set the frameworks' global precision, and put back what was there."""
+    with contextlib.ExitStack() as stack:
+        if "jax" in BACKENDS or os.environ.get("KERAS_BACKEND") == "jax":
+            import jax
+
+            stack.callback(jax.config.update, "jax_enable_x64", jax.config.jax_enable_x64)
+            jax.config.update("jax_enable_x64", bits == 64)
+        if "keras" in BACKENDS:
+            import keras
+
+            stack.callback(keras.backend.set_floatx, keras.backend.floatx())
+            keras.backend.set_floatx(f"float{bits}")
+        yield
+
+
+def native(backend, array, dtype="float64"):
+    """`array` as a parameter of the backend."""
+    array = np.array(array, np.float64)
+    if backend == "numpy":
+        return array
+    if backend == "torch":
+        import torch
+
+        return torch.nn.Parameter(torch.tensor(array).to(getattr(torch, dtype)))
+    if backend == "jax":
+        import jax.numpy as jnp
+
+        return jnp.asarray(array, dtype)
+    import keras
+
+    if keras.__version__.startswith("3"):
+        return keras.Variable(array, dtype=dtype)
+    import tensorflow as tf
+
+    return tf.Variable(tf.cast(array, dtype))
+
+
+def to_numpy(value):
+    """A float64 copy of any backend's array or variable, or of a dict of them."""
+    if isinstance(value, dict):
+        return {name: to_numpy(item) for name, item in value.items()}
+    if hasattr(value, "assign") and not callable(value.value):
+        value = value.value
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+        value = value.detach().double()
+    return np.array(value.numpy() if hasattr(value, "numpy") else value, np.float64)
+
+
+def make(backend, spec, params, dtype="float64", **options):
+    """An `optiframe.Optimizer` over a dict of values. JAX needs the `float64` fixture."""
+    params = {name: native(backend, value, dtype) for name, value in params.items()}
+    return optiframe.Optimizer(spec, params, **options)
+
+
+def run(optimizer, grads):
+    """Step through dicts of gradients, and return the parameters as NumPy."""
+    for grad in grads:
+        optimizer.step({n: None if g is None else np.array(g, float) for n, g in grad.items()})
+    return to_numpy(optimizer.params)
