@@ -1,0 +1,66 @@
+"""optiframe against optax under `jit`, with donated buffers."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from timing import interleaved, print_table
+from workloads import ADAMW, CHAIN, MODELS, SECONDS, arrays, checked
+
+import optiframe
+
+
+def runner(step, carry, shapes):
+    grads = [jnp.array(x) for x in arrays(shapes, 1)]
+    compiled = jax.jit(step, donate_argnums=0)
+
+    def run():
+        nonlocal carry
+        carry = jax.block_until_ready(compiled(carry, grads))
+
+    return run
+
+
+def fresh(shapes):
+    return [jnp.array(x) for x in arrays(shapes, 0)]
+
+
+def plain(tx, shapes):
+    def step(carry, grads):
+        params, state = carry
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = fresh(shapes)
+    return runner(step, (params, tx.init(params)), shapes)
+
+
+def stock_chain(shapes):
+    inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3, weight_decay=0.01))
+    # optax.lookahead does not hand the parameters to the inner transformation; AdamW needs them.
+    def step(carry, grads):
+        params, state, average = carry
+        fast = optax.GradientTransformation(inner.init, lambda g, s, _=None: inner.update(g, s, params.fast))
+        updates, state = optax.lookahead(fast, 6, 0.5).update(grads, state, params)
+        params = optax.apply_updates(params, updates)
+        return params, state, optax.incremental_update(params.fast, average, 0.01)
+
+    params = optax.LookaheadParams(fresh(shapes), fresh(shapes))
+    return runner(step, (params, optax.lookahead(inner, 6, 0.5).init(params), fresh(shapes)), shapes)
+
+
+def row(label, spec, stock):
+    yield label
+    for size, shapes in MODELS.items():
+        ours = {"ours": spec, "checked": checked(spec)}
+        candidates = {name: plain(optiframe.to_optax(s), shapes) for name, s in ours.items()}
+        t = interleaved(candidates | {"stock": stock(shapes)}, SECONDS[size])
+        yield f"{t['stock'] / t['ours']:.2f} ({t['stock'] / t['checked']:.2f}), {t['ours'] * 1e6:,.0f} µs"
+
+
+def main():
+    adamw = row("AdamW", ADAMW, lambda shapes: plain(optax.adamw(1e-3, weight_decay=0.01), shapes))
+    print_table(["JAX against optax", *MODELS], [adamw, row("chain", CHAIN, stock_chain)])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""Timing and tables that all benchmarks share."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+BURST = 6
+"""Calls in a row. One lookahead period, so that each burst holds exactly one sync."""
+
+
+def interleaved(candidates: dict[str, Callable], seconds: float) -> dict[str, float]:
+    """Median seconds per call. The candidates take turns, so that noise hits them alike."""
+    for call in candidates.values():
+        for _ in range(BURST):
+            call()
+    samples = {name: [] for name in candidates}
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline or any(len(times) < 3 for times in samples.values()):
+        for name, call in candidates.items():
+            start = time.perf_counter()
+            for _ in range(BURST):
+                call()
+            samples[name].append((time.perf_counter() - start) / BURST)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

@@ -1,0 +1,30 @@
+"""The parameter shapes and specs that the optimizer benchmarks use."""
+
+import numpy as np
+
+
+def _transformer(width: int, layers: int, tokens: int) -> list[tuple[int, ...]]:
+    block = [(3 * width, width), (3 * width,), (width, width), (width,)]
+    block += [(4 * width, width), (4 * width,), (width, 4 * width), (width,)] + [(width,)] * 4
+    return [(tokens, width), *block * layers, (width,), (width,)]
+
+
+MODELS = {
+    "small": [(256, 17), (256,), (256, 256), (256,), (6, 256), (6,)],  # 6 tensors, 72k
+    "medium": _transformer(128, 3, 1000),  # 39 tensors, 0.7M
+    "large": _transformer(512, 8, 8000),  # 99 tensors, 29M
+}
+SECONDS = {"small": 0.5, "medium": 1.0, "large": 3.0}
+
+ADAMW = {"name": "adamw", "lr": 1e-3, "weight_decay": 0.01, "on_nonfinite": "ignore"}
+CHAIN = ADAMW | {"clip_norm": 1.0, "lookahead": True, "moving_average": {"decay": 0.99}}
+
+
+def checked(spec: dict) -> dict:
+    """The spec with the default, which looks for non-finite gradients."""
+    return spec | {"on_nonfinite": "skip"}
+
+
+def arrays(shapes: list[tuple[int, ...]], seed: int) -> list[np.ndarray]:
+    rng = np.random.default_rng(seed)
+    return [0.02 * rng.standard_normal(shape, np.float32) for shape in shapes]
