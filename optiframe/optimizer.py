@@ -8,6 +8,8 @@ import numpy as np
 
 from optiframe import backends, state
 from optiframe.chain import progress
+from optiframe.checkpoint import file
+from optiframe.checkpoint.names import Names
 from optiframe.driver import Driver, check_shape
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec, SpecLike
@@ -148,15 +150,33 @@ class Optimizer:
         self._require_training_weights("resync")
         self._driver.resync()
 
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of all state as plain data and NumPy arrays, keyed by parameter name."""
-        self._follow_until_started()
-        return state.export_state(self._driver)
+    def state_dict(self, *, params: bool = False) -> dict[str, Any]:
+        """A copy of all state as plain data and NumPy arrays, keyed by parameter name.
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Continue from `state_dict()`. Everything is checked before anything changes."""
-        self._require_training_weights("load_state_dict")
-        state.import_state(self._driver, saved)
+        With `params`, it holds the parameters too, and loading it sets them.
+        """
+        if params:
+            self._require_training_weights("params=True")
+        self._follow_until_started()
+        return state.export_state(self._driver, self.backend, params)
+
+    def load_state_dict(self, saved: Mapping[str, Any], *, names: Names | None = None) -> None:
+        """Continue from any backend's `state_dict()`. All is checked before anything changes.
+
+        Equal architectures are matched layer by layer. `names` maps the saved name of a
+        parameter or layer to its name here, wherever that is not enough.
+        """
+        self._require_training_weights("loading")
+        state.import_state(self._driver, self.backend, saved, names)
+        self._started = False
+
+    def save(self, path: file.PathLike, *, params: bool = False) -> None:
+        """Write `state_dict()` as one safetensors file. A failure leaves the old file whole."""
+        file.write(path, "optimizer", self.state_dict(params=params), {})
+
+    def load(self, path: file.PathLike, *, names: Names | None = None) -> None:
+        """Continue from a file that `save` wrote on any backend; see `load_state_dict`."""
+        self.load_state_dict(file.read(path, "optimizer")[0], names=names)
 
     def _require_training_weights(self, action: str) -> None:
         if self._swapped:

@@ -3,19 +3,32 @@
 Slots are keyed by parameter name and held in the canonical layout.
 """
 
+import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from optiframe.chain import Plan
+from optiframe.checkpoint.fitting import Entry, entries_for
+from optiframe.checkpoint.names import Names
 from optiframe.driver import Driver, Snapshot
-from optiframe.errors import CheckpointError
+from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
 from optiframe.ops import NUMPY
 from optiframe.params import ParamInfo
 from optiframe.schedules.base import LIMB
+from optiframe.spec import Spec
 
 FORMAT = 1
+
+# These options change what a slot's numbers mean, but not its name or shape.
+_SLOT_MEANING = ("lr_in_momentum", "amsgrad_mode")
+
+
+class _Checked(NamedTuple):
+    snapshot: Snapshot
+    rate: float
+    values: list[np.ndarray] | None
 
 
 def to_canonical(info: ParamInfo, x: np.ndarray, members: int | None) -> np.ndarray:
@@ -30,7 +43,7 @@ def from_canonical(info: ParamInfo, x: np.ndarray, members: int | None) -> np.nd
     return np.stack([info.from_canonical(NUMPY, member) for member in x])
 
 
-def export_state(driver: Driver) -> dict[str, Any]:
+def export_state(driver: Driver, backend: str, with_params: bool = False) -> dict[str, Any]:
     plan, snapshot = driver.plan, driver.snapshot()
     counters = {name: x for name, x in snapshot.counters.items() if "@" not in name}
     for unit in plan.units:
@@ -47,28 +60,49 @@ def export_state(driver: Driver) -> dict[str, Any]:
             "rule": cohort and cohort.rule.name,
             "role": info.role,
             "shape": list(info.canonical_shape),
+            "axes": None if info.bare else list(info.axes),
             "slots": slots,
         }
+    if with_params:
+        for info, array in zip(plan.infos, driver.arrays(), strict=True):
+            params[info.name]["value"] = to_canonical(info, driver.to_numpy(array), driver.members)
     rate = driver.get_rate()
     return {
         "format": FORMAT,
+        "backend": backend,
+        "spec": _spec_data(plan.spec),
         "written_lr": None if np.float32(rate) == np.float32(plan.nominal_lr) else rate,
         "counters": {name: x.tolist() for name, x in counters.items()},
         "params": params,
     }
 
 
-def import_state(driver: Driver, saved: Mapping[str, Any]) -> None:
+def _spec_data(spec: Spec) -> dict[str, Any] | None:
     try:
-        snapshot, rate = checked_state(driver, saved)
+        return spec.to_dict()
+    except SpecError:  # It holds a Python callable.
+        return None
+
+
+def import_state(
+    driver: Driver, backend: str, saved: Mapping[str, Any], names: Names | None = None
+) -> None:
+    if not isinstance(names, Mapping | None):
+        raise TypeError(f"names: got a {type(names).__name__}, expected {{saved name: name here}}")
+    try:
+        checked = _checked(driver, backend, saved, names)
     except (KeyError, TypeError, AttributeError) as error:
         raise CheckpointError(f"this is not an optiframe state dict: {error!r}") from error
-    driver.restore(snapshot)
-    driver.set_rate(rate)
+    if checked.values is not None:
+        driver.assign(checked.values)
+    driver.restore(checked.snapshot)
+    driver.set_rate(checked.rate)
 
 
-def checked_state(driver: Driver, saved: Mapping[str, Any]) -> tuple[Snapshot, float]:
-    """The snapshot and rate in `saved`, or a `CheckpointError` that says why it does not fit."""
+def _checked(
+    driver: Driver, backend: str, saved: Mapping[str, Any], names: Names | None
+) -> _Checked:
+    """What `saved` holds, in the driver's layout, or a `CheckpointError` if it does not fit."""
     if saved["format"] > FORMAT:
         raise CheckpointError(
             f"the state has format {saved['format']}, but this optiframe reads up to {FORMAT}; "
@@ -76,34 +110,75 @@ def checked_state(driver: Driver, saved: Mapping[str, Any]) -> tuple[Snapshot, f
         )
     plan, members = driver.plan, driver.members
     lead = () if members is None else (members,)
-    _same_names("the parameters", saved["params"], [info.name for info in plan.infos])
-    counters = _checked_counters(plan, saved["counters"], lead)
-    all_slots = []
-    for index, (info, cohort) in enumerate(zip(plan.infos, plan.cohort_of, strict=True)):
-        entry, declared = saved["params"][info.name], plan.slots(index)
-        rule = cohort and cohort.rule.name
-        if entry["rule"] != rule:
-            raise CheckpointError(
-                f"{info.name} was saved with the rule {entry['rule'] or 'frozen'}, "
-                f"but this optimizer has {rule or 'frozen'}"
-            )
-        _same_shape(info.name, tuple(entry["shape"]), info.canonical_shape)
-        carried = cohort.rule.carried if cohort else {}
-        _same_names(f"the slots of {info.name}", entry["slots"], [*declared, *carried])
-        slots = {}
-        for name, value in entry["slots"].items():
-            shape = declared[name].shape if name in declared else ()
-            expected = lead + (info.canonical_shape if shape is None else shape)
-            value = _numbers(f"the slot {name} of {info.name}", value, expected)
-            if cohort and name in carried:
-                counters[f"{name}@{cohort.key}"] = value.astype(np.float64)
-            else:
-                slots[name] = from_canonical(info, value, members) if shape is None else value
+    entries = entries_for(plan, backend, saved, names)
+    _same_members(np.shape(saved["counters"]["step"]), lead)
+    all_slots, carried = [], {}
+    for index, (entry, cohort) in enumerate(zip(entries, plan.cohort_of, strict=True)):
+        slots = _checked_slots(plan, index, entry, members)
+        if cohort:
+            for name in cohort.rule.carried:
+                carried[f"{name}@{cohort.key}"] = slots.pop(name).astype(np.float64)
         all_slots.append(slots)
+    counters = _checked_counters(plan, saved["counters"], lead) | carried
     rate = plan.nominal_lr if saved["written_lr"] is None else saved["written_lr"]
     if not 0 <= rate < np.inf:
         raise CheckpointError(f"the saved rate is {rate!r}")
-    return Snapshot(counters, all_slots), float(rate)
+    values = None
+    if any("value" in entry for entry in entries):
+        values = [
+            from_canonical(i, _numbers(i.name, e["value"], lead + i.canonical_shape), members)
+            for i, e in zip(plan.infos, entries, strict=True)
+        ]
+    _compare_specs(saved["spec"], _spec_data(plan.spec))
+    return _Checked(Snapshot(counters, all_slots), float(rate), values)
+
+
+def _checked_slots(
+    plan: Plan, index: int, entry: Entry, members: int | None
+) -> dict[str, np.ndarray]:
+    """One parameter's slots, and the scalars that its rule carries."""
+    info, cohort, declared = plan.infos[index], plan.cohort_of[index], plan.slots(index)
+    rule = cohort and cohort.rule.name
+    if entry["rule"] != rule:
+        raise CheckpointError(
+            f"{info.name} was saved with the rule {entry['rule'] or 'frozen'}, "
+            f"but this optimizer has {rule or 'frozen'}"
+        )
+    _same_shape(info.name, tuple(entry["shape"]), info.canonical_shape)
+    carried = cohort.rule.carried if cohort else {}
+    _same_names(f"the slots of {info.name}", entry["slots"], [*declared, *carried])
+    lead = () if members is None else (members,)
+    slots = {}
+    for name, value in entry["slots"].items():
+        shape = declared[name].shape if name in declared else ()
+        expected = lead + (info.canonical_shape if shape is None else shape)
+        value = _numbers(f"the slot {name} of {info.name}", value, expected)
+        slots[name] = from_canonical(info, value, members) if shape is None else value
+    return slots
+
+
+def _compare_specs(theirs: Mapping[str, Any] | None, ours: Mapping[str, Any] | None) -> None:
+    if theirs is None or ours is None:
+        return
+    changes = {
+        key: f"{key} was {theirs[key]} and is now {value}"
+        for key, value in ours.items()
+        if key != "format" and theirs.get(key, value) != value
+    }
+    for key in filter(changes.__contains__, _SLOT_MEANING):
+        raise CheckpointError(f"{changes[key]}, which gives the saved slots another meaning")
+    if changes:
+        warnings.warn(
+            f"the run goes on under another spec: {'; '.join(changes.values())}",
+            OptiframeWarning,
+            stacklevel=2,
+        )
+
+
+def _same_members(saved: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if saved != expected:
+        theirs, ours = (f"{x[0]} members" if x else "a single model" for x in (saved, expected))
+        raise CheckpointError(f"the state is that of {theirs}, but this optimizer has {ours}")
 
 
 def _checked_counters(

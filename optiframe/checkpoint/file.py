@@ -1,0 +1,131 @@
+"""One safetensors file with a JSON header and a checksum.
+
+The header may hold NumPy arrays at any depth, so a `state_dict()` can be put in it as it is. They
+are stored as tensors named by their path, and `read` puts them back. Tuples come back as lists.
+"""
+
+import json
+import math
+import os
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from optiframe import atomic
+from optiframe.errors import CheckpointError
+from optiframe.spec import Spec
+
+FORMAT = 1
+PathLike = str | os.PathLike[str]
+
+_ARRAY, _FLOAT = "$array", "$float"
+
+
+def write(
+    path: PathLike, kind: str, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
+) -> None:
+    """Write the file, or raise and leave what was at `path` whole."""
+    tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    text = json.dumps(_encoded(header, "", tensors), allow_nan=False)
+    metadata = {
+        "optiframe": str(FORMAT),
+        "kind": kind,
+        "header": text,
+        "crc32": _checksum(text, tensors),
+    }
+    with atomic.replacing(path) as scratch:
+        scratch.touch()
+        mode = scratch.stat().st_mode  # safetensors would make the file private to its owner.
+        try:
+            safetensors.numpy.save_file(tensors, scratch, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"cannot write {os.fspath(path)}: {error}") from error
+        scratch.chmod(mode)
+
+
+def read(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The header and arrays that `write` was given, after checking the whole file."""
+    where = os.fspath(path)
+    with open(where, "rb"):  # Python's errors for a missing file or a folder are the clearer.
+        pass
+    try:
+        with safetensors.safe_open(where, "numpy") as file:
+            metadata = file.metadata() or {}
+            _check_kind(where, metadata, kind)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise CheckpointError(
+            f"{where} is truncated, corrupted or not a safetensors file ({error})"
+        ) from error
+    text = metadata.get("header", "")
+    if metadata.get("crc32") != _checksum(text, tensors):
+        raise CheckpointError(f"{where} is corrupted: its content does not match its checksum")
+    try:
+        return _decoded(json.loads(text), tensors), tensors
+    except (KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{where} has a corrupted header ({error!r})") from error
+
+
+def read_spec(path: PathLike) -> Spec:
+    """The spec of the optimizer that saved this file."""
+    spec = read(path, "optimizer")[0].get("spec")
+    if spec is None:
+        raise CheckpointError(f"{os.fspath(path)} has no spec: it held a Python callable")
+    return Spec(spec)
+
+
+def _check_kind(where: str, metadata: Mapping[str, str], kind: str) -> None:
+    version = metadata.get("optiframe", "")
+    if not version.isdecimal():
+        raise CheckpointError(f"{where} is a safetensors file, but optiframe did not write it")
+    if int(version) > FORMAT:
+        raise CheckpointError(
+            f"{where} has format {version}, but this optiframe reads up to {FORMAT}; "
+            "upgrade optiframe"
+        )
+    if metadata.get("kind") != kind:
+        raise CheckpointError(f"{where} holds a saved {metadata.get('kind')}, not a saved {kind}")
+
+
+def _checksum(text: str, tensors: Mapping[str, np.ndarray]) -> str:
+    crc = zlib.crc32(text.encode())
+    for name, array in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), crc)
+        crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, crc)
+    return f"{crc:08x}"
+
+
+def _encoded(value: Any, path: str, tensors: dict[str, np.ndarray]) -> Any:
+    """`value` as strict JSON data. Its arrays are added to `tensors`."""
+    if isinstance(value, np.ndarray):
+        name = path[1:]
+        while name in tensors:
+            name += "'"
+        tensors[name] = np.asarray(value, order="C")
+        return {_ARRAY: name}
+    if isinstance(value, Mapping):
+        return {key: _encoded(item, f"{path}/{key}", tensors) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_encoded(item, f"{path}/{i}", tensors) for i, item in enumerate(value)]
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {_FLOAT: str(value)}
+    return value
+
+
+def _decoded(value: Any, tensors: dict[str, np.ndarray]) -> Any:
+    """The inverse of `_encoded`. The arrays that it uses are taken out of `tensors`."""
+    if isinstance(value, list):
+        return [_decoded(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {_ARRAY}:
+        return tensors.pop(value[_ARRAY])
+    if value.keys() == {_FLOAT}:
+        return float(value[_FLOAT])
+    return {key: _decoded(item, tensors) for key, item in value.items()}
