@@ -7,7 +7,7 @@ TEST_ENV = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 .PHONY: demo test lint test-legacy test-hosts bench
 
 demo: .venv/.installed
-	.venv/bin/optiframe parity gpt2
+	.venv/bin/optiframe parity ranger
 
 test: .venv/.installed
 	$(TEST_ENV) .venv/bin/pytest -n 2 --dist worksteal $(PYTEST_FLAGS)

@@ -36,16 +36,21 @@ def plain(tx, shapes):
 
 def stock_chain(shapes):
     inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3, weight_decay=0.01))
+
     # optax.lookahead does not hand the parameters to the inner transformation; AdamW needs them.
     def step(carry, grads):
         params, state, average = carry
-        fast = optax.GradientTransformation(inner.init, lambda g, s, _=None: inner.update(g, s, params.fast))
+        fast = optax.GradientTransformation(
+            inner.init, lambda g, s, _=None: inner.update(g, s, params.fast)
+        )
         updates, state = optax.lookahead(fast, 6, 0.5).update(grads, state, params)
         params = optax.apply_updates(params, updates)
         return params, state, optax.incremental_update(params.fast, average, 0.01)
 
     params = optax.LookaheadParams(fresh(shapes), fresh(shapes))
-    return runner(step, (params, optax.lookahead(inner, 6, 0.5).init(params), fresh(shapes)), shapes)
+    return runner(
+        step, (params, optax.lookahead(inner, 6, 0.5).init(params), fresh(shapes)), shapes
+    )
 
 
 def row(label, spec, stock):

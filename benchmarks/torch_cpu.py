@@ -79,7 +79,11 @@ def bandwidth():
     shapes = MODELS["large"]
     count = sum(torch.Size(shape).numel() for shape in shapes)
     a, b = torch.ones(2 * count), torch.ones(2 * count)
-    candidates = {"a += b": lambda: a.add_(b), "AdamW": ours(ADAMW, shapes), "chain": ours(CHAIN, shapes)}
+    candidates = {
+        "a += b": lambda: a.add_(b),
+        "AdamW": ours(ADAMW, shapes),
+        "chain": ours(CHAIN, shapes),
+    }
     # Reads plus writes of float32 per parameter; lookahead touches its copy every sixth step.
     accesses = {"a += b": 6, "AdamW": 7, "chain": 10 + 2 / 6}
     for name, seconds in interleaved(candidates, 3.0).items():

@@ -110,6 +110,26 @@ class Ops:
     def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
         return self.lib.take(x, indices, axis=axis)
 
+    def add_product(self, beta: float, x: Array, alpha: float, a: Array, b: Array) -> Array:
+        """beta x + alpha a @ b"""
+        return beta * x + alpha * (a @ b)
+
+    def argsort(self, x: Array) -> Array:
+        return self.lib.argsort(x)
+
+    def eigh(self, x: Array) -> tuple[Array, Array]:
+        """A symmetric matrix's eigenvalues, and its eigenvectors as columns."""
+        values, vectors = self.lib.linalg.eigh(x)
+        return values, vectors
+
+    def orthonormal(self, x: Array) -> Array:
+        """Q of the QR decomposition."""
+        return self.lib.linalg.qr(x)[0]
+
+    def to_bfloat16(self, x: Array) -> Array:
+        """`x` in bfloat16. NumPy has no such type, so the reference stays exact."""
+        return self.astype(x, self.lib.bfloat16) if hasattr(self.lib, "bfloat16") else x
+
     def cond(self, condition: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """Like `where` for costly branches, each of which returns a tuple of arrays."""
         if known(condition):

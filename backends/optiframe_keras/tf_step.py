@@ -67,7 +67,9 @@ class TfStepper:
             lambda v: None if v is None else tf_variable(v), held
         )
         self._compiled: dict[Any, Callable[..., Array]] = {}
-        self._has_callable = any(isinstance(s, Function) for _, s in state.spec.schedules())
+        has_callable = any(isinstance(s, Function) for _, s in state.spec.schedules())
+        decomposes = any(cohort.rule.decomposes for cohort in state.plan.cohorts)
+        self._suits_xla = not (has_callable or decomposes)
         self._specs = [tf.TensorSpec(v.shape, v.dtype) for v in self._variables.params]
         self._whole = Part()
 
@@ -130,7 +132,7 @@ class TfStepper:
             if g is not None
             for x in ((g.indices, g.values) if isinstance(g, tf.IndexedSlices) else (g,))
         ]
-        inputs += [] if active is None else [tf.constant(active)]
+        inputs += [] if active is None else [tf.convert_to_tensor(active)]
         try:
             if key not in self._compiled:
                 self._compiled[key] = self._compile(
@@ -181,8 +183,7 @@ class TfStepper:
             ]
             return self._step(variables, given, next(rest, True), part)
 
-        # XLA would compile again for each number of rows, and cannot call Python.
-        jit = not (any(sparse) or self._has_callable)
+        jit = self._suits_xla and not any(sparse)  # XLA would compile for each number of rows.
         function = tf.function(
             step, input_signature=signature, jit_compile=jit or None, autograph=False
         )

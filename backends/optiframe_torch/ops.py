@@ -37,6 +37,9 @@ class TorchOps(Ops):
     def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
         return x.index_select(axis, indices)
 
+    def add_product(self, beta: float, x: Array, alpha: float, a: Array, b: Array) -> Array:
+        return torch.addmm(x, a, b, beta=beta, alpha=alpha)
+
     def cond(self, condition: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         # The one exception: asking the device is cheaper than a needless matrix decomposition.
         return super().cond(condition if self._vmapped else bool(condition), then, otherwise)

@@ -162,8 +162,7 @@ class Plan:
 
     @property
     def has_average(self) -> bool:
-        rules = (type(cohort.rule) for cohort in self.cohorts)
-        own = any(rule.evaluation is not Rule.evaluation for rule in rules)
+        own = any(cohort.rule.keeps_average for cohort in self.cohorts)
         return own or self.spec.moving_average is not None
 
     def require_average(self) -> None:

@@ -40,6 +40,8 @@ class Rule(Options, frozen=True):
     """Scalars kept between updates, with first values. `scalars` gets and returns them by name."""
     canonical: ClassVar[bool] = False
     """`update` sees kernels as (outputs, inputs, *window) on every framework."""
+    decomposes: ClassVar[bool] = False
+    """`update` calls `xp.eigh`, which TensorFlow's XLA only approximates."""
     lazy: ClassVar[bool] = False
     """Rows without a gradient are left alone."""
     requires: ClassVar[tuple[str, ...]] = ()
@@ -66,6 +68,10 @@ class Rule(Options, frozen=True):
     def evaluation(self, xp: Ops, p: Array, s: Slots) -> Array | None:
         """The weights to evaluate with, if the rule keeps an average of its own."""
         return None
+
+    @property
+    def keeps_average(self) -> bool:
+        return type(self).evaluation is not Rule.evaluation
 
     def to_data(self) -> dict[str, Any]:
         return {"name": self.name, **super().to_data()}

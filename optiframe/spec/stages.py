@@ -141,6 +141,9 @@ def check_decay_mode(decay: WeightDecay | None, rule: Rule, path: str) -> None:
     if decay and decay.mode == "in_trust_ratio" and rule.own_decay != decay.mode:
         allowed = f"decoupled, unscaled or l2, since {rule.name} has no trust ratio"
         raise invalid(join(path, "mode"), decay.mode, allowed)
+    if decay and decay.mode == "unscaled" and rule.keeps_average:
+        allowed = f"decoupled or l2, since unscaled decay would bypass {rule.name}'s own average"
+        raise invalid(join(path, "mode"), decay.mode, allowed)
 
 
 def read_lookahead(data: Any, path: str = "lookahead") -> Lookahead | None:

@@ -19,7 +19,30 @@ ARRAY, SCALAR, CONSTANT, SEGMENT = LEAVES = ("array", "scalar", "constant", "seg
 PARAM, GRADIENT = 0, 1
 """The first two arrays; the slots follow."""
 OPERATIONS = frozenset(
-    ["add", "sub", "mul", "div", "neg", "lt", "le", "gt", "ge", "sqrt", "abs", "sign", "exp", "log", "cos", "floor", "power", "maximum", "minimum", "where", "logical_and", "logical_not"]
+    [
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "neg",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "sqrt",
+        "abs",
+        "sign",
+        "exp",
+        "log",
+        "cos",
+        "floor",
+        "power",
+        "maximum",
+        "minimum",
+        "where",
+        "logical_and",
+        "logical_not",
+    ]
 )
 
 
@@ -126,7 +149,8 @@ class Graph(Ops):
         raise NotElementwise
 
     widen = cast = copy = _same
-    sum = reshape = transpose = take = cond = _unsupported
+    sum = reshape = transpose = take = cond = constant = astype = to_bfloat16 = _unsupported
+    argsort = eigh = orthonormal = _unsupported
 
 
 def needed(nodes: Sequence[Node], outputs: Sequence[int]) -> list[int]:

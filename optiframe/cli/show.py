@@ -1,0 +1,77 @@
+"""Print a spec's resolved chain, in the order in which it runs."""
+
+import argparse
+import json
+from typing import Any
+
+import numpy as np
+
+from optiframe.ops import NUMPY
+from optiframe.plotting import Panel, save_plot
+from optiframe.schedules import Clock, Schedule, evaluate
+from optiframe.spec import Spec
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("spec", help="a spec file, a preset or a rule")
+    parser.add_argument("--json", action="store_true", help="print the whole spec as JSON")
+    parser.add_argument("--plot", metavar="FILE", help="draw the schedules")
+    parser.add_argument(
+        "--steps", type=int, help="how far to draw; default: each schedule's length"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    spec = Spec(args.spec)
+    if args.steps is not None and (args.steps < 1 or not args.plot):
+        raise ValueError("--steps takes a number >= 1, and needs --plot")
+    print(json.dumps(spec.to_dict(), indent=2) if args.json else _chain(spec))
+    if args.plot:
+        values: dict[str, Any] = {"lr": spec.lr} | dict(spec.schedules())
+        save_plot(args.plot, [_panel(name, value, args.steps) for name, value in values.items()])
+    return 0
+
+
+def _chain(spec: Spec) -> str:
+    data, rule = spec.to_dict(), spec.rule.to_data()
+    stages = {
+        "accumulate": spec.accumulate > 1 and spec.accumulate,
+        **{
+            key: data[key]
+            for key in ("on_nonfinite", "maximize", "clip_norm", "clip_value", "weight_decay")
+        },
+        rule.pop("name"): rule or "no options",
+        "lookahead": data["lookahead"],
+        "moving_average": data["moving_average"],
+    }
+    steps = [(name, value) for name, value in stages.items() if value]
+    rows = [(f"{number}. {name}", value) for number, (name, value) in enumerate(steps, 1)]
+    rows += [("lr", data["lr"]), *(("group", group) for group in data["groups"])]
+    width = max(len(label) for label, _ in rows)
+    return "\n".join(f"{label:<{width}}  {_text(value, top=True)}" for label, value in rows)
+
+
+def _text(value: Any, top: bool = False) -> str:
+    if isinstance(value, dict):
+        pairs = ", ".join(
+            f"{key}: {_text(item)}" for key, item in value.items() if item is not None
+        )
+        return pairs if top else f"{{{pairs}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_text, value))}]"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _panel(name: str, value: float | Schedule, steps: int | None) -> Panel:
+    length = max(
+        getattr(value, "steps", 0),
+        8 * getattr(value, "period", 0),
+        2 * max(getattr(value, "boundaries", ()), default=0),
+        2 * getattr(value, "warmup_steps", 0),
+    )
+    counts = np.unique(np.linspace(0, steps or max(1.1 * length, 100), 1000).astype(int)).tolist()
+
+    def at(count: int) -> float:
+        return float(evaluate(NUMPY, value, lambda unit: Clock(count)))
+
+    return Panel(name, getattr(value, "unit", "updates"), counts, {name: list(map(at, counts))})

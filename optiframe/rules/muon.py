@@ -1,0 +1,87 @@
+"""Muon."""
+
+import math
+from typing import Annotated, ClassVar, Literal
+
+import msgspec
+from msgspec import Meta
+
+from optiframe.fields import Beta, NonNegative, Positive
+from optiframe.ops import Array, Ops
+from optiframe.params import ParamInfo
+from optiframe.rules.adam import AdamW
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, blend, register_rule
+
+
+@register_rule("muon")
+class Muon(Rule):
+    """Momentum, orthogonalized, on kernels; adamw on every other role.
+
+    m = momentum m + (1 - momentum) g;  u = momentum m + (1 - momentum) g if nesterov, else m
+    X = u/|u| as a matrix (outputs, the rest); ns_steps times: A = X X', X = a X + (b A + c A^2) X
+    p -= lr scale X
+
+    scale is 0.2 sqrt(max(rows, columns)), which lets adamw share the rate (Liu et al. 2025, "Muon
+    is Scalable for LLM Training"), or with `adjust_lr: original`, sqrt(max(1, outputs/inputs)).
+    Jordan et al. 2024, "Muon: An optimizer for hidden layers in neural networks".
+    """
+
+    decay_mode: ClassVar = "decoupled"
+    default_decay: ClassVar = 0.1
+    canonical: ClassVar = True
+
+    momentum: Beta = 0.95
+    nesterov: bool = True
+    bias_correction: bool = False
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    ns_steps: Annotated[int, Meta(ge=1, lt=100)] = 5
+    ns_precision: Literal["full", "bfloat16"] = "full"
+    eps: Positive = 1e-7
+    eps_mode: Literal["clamp", "add"] = "clamp"
+    adjust_lr: Literal["match_rms_adamw", "original", "none"] = "match_rms_adamw"
+    bare_outputs: Literal["first", "last"] = "first"
+    adamw_betas: tuple[Beta, Beta] = (0.9, 0.999)
+    adamw_eps: NonNegative = 1e-8
+
+    def for_param(self, info: ParamInfo) -> Rule:
+        if info.role != "kernel":
+            return AdamW(betas=self.adamw_betas, eps=self.adamw_eps)
+        return self if info.bare else msgspec.structs.replace(self, bare_outputs="first")
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        return {"momentum_buffer": Slot()}
+
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        mu = self.momentum
+        of_moment, of_gradient = (mu, 1 - mu) if self.nesterov else (1.0, 0.0)
+        if self.bias_correction:
+            of_moment = of_moment / bias_correction(xp, mu, t + int(self.nesterov))
+            of_gradient = of_gradient / bias_correction(xp, mu, t)
+        return {"lr": lr, "of_moment": of_moment, "of_gradient": of_gradient}
+
+    def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        m = blend(s["momentum_buffer"], g, self.momentum)
+        shape, first = tuple(g.shape), self.bare_outputs == "first"
+        outputs = shape[0] if first else shape[-1]
+        inputs = math.prod(shape) // outputs
+        u = k["of_moment"] * m + k["of_gradient"] * g
+        x = xp.reshape(u, (outputs, inputs) if first else (inputs, outputs))
+        scale = {
+            "match_rms_adamw": 0.2 * math.sqrt(max(outputs, inputs)),
+            "original": math.sqrt(max(1, outputs / inputs)),
+            "none": 1.0,
+        }[self.adjust_lr]
+        direction = xp.reshape(xp.cast(self._orthogonalized(xp, x), g), shape)
+        return -scale * k["lr"] * direction, {"momentum_buffer": m}
+
+    def _orthogonalized(self, xp: Ops, x: Array) -> Array:
+        norm = xp.norm(x)
+        x = x / (xp.maximum(norm, self.eps) if self.eps_mode == "clamp" else norm + self.eps)
+        x = xp.to_bfloat16(x) if self.ns_precision == "bfloat16" else x
+        a, b, c = self.ns_coefficients
+        tall = x.shape[0] > x.shape[1]  # Multiply on the side where the Gram matrix is smaller.
+        for _ in range(self.ns_steps):
+            gram = xp.transpose(x) @ x if tall else x @ xp.transpose(x)
+            factor = xp.add_product(b, gram, c, gram, gram)
+            x = xp.add_product(a, x, 1.0, *((x, factor) if tall else (factor, x)))
+        return x

@@ -1,0 +1,104 @@
+"""SOAP."""
+
+import math
+from typing import ClassVar
+
+import numpy as np
+
+from optiframe.fields import Beta, Count, NonNegative, Period
+from optiframe.ops import Array, Ops
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, blend, register_rule
+
+
+@register_rule("soap")
+class Soap(Rule):
+    """Adam in the eigenbasis Q of Shampoo's preconditioners L, one for each axis of a tensor.
+
+    m = b1 m + (1 - b1) g;  v = b2 v + (1 - b2) (Q'g)^2;  p -= lr Q (Q'm/c1) / ((sqrt(v) + eps)/sqrt(c2))
+    L = shampoo_beta L + (1 - shampoo_beta) g g'
+
+    The first update only finds Q; every `precondition_frequency` updates, one power iteration
+    refreshes it. Where L has low rank, rounding alone would choose Q, differently on each
+    framework. So L gains a fixed diagonal of `damping` times its mean eigenvalue; the paper has 0.
+    Vyas et al. 2024, "SOAP: Improving and Stabilizing Shampoo using Adam".
+    """
+
+    default_lr: ClassVar = 3e-3
+    default_decay: ClassVar = 1e-2
+    decay_mode: ClassVar = "decoupled"
+    own_decay: ClassVar = "decoupled"
+    canonical: ClassVar = True
+    decomposes: ClassVar = True
+
+    betas: tuple[Beta, Beta] = (0.95, 0.95)
+    eps: NonNegative = 1e-8
+    shampoo_beta: Beta | None = None
+    precondition_frequency: Period = 10
+    max_precondition_dim: Count = 10_000
+    damping: NonNegative = 1e-3
+
+    def _axes(self, shape: tuple[int, ...]) -> list[int]:
+        return [i for i, n in enumerate(shape) if len(shape) > 1 and n <= self.max_precondition_dim]
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        squares = {i: Slot(shape=(shape[i], shape[i])) for i in self._axes(shape)}
+        matrices = {f"{name}{i}": slot for i, slot in squares.items() for name in ("gram", "basis")}
+        return {"exp_avg": Slot(), "exp_avg_sq": Slot(), **matrices}
+
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        live, n = xp.where(t > 1, 1.0, 0.0), xp.maximum(t - 1, 1.0)
+        c1, c2 = (bias_correction(xp, beta, n) for beta in self.betas)
+        refresh = xp.where(n % self.precondition_frequency < 0.5, live, 0.0)
+        return {"live": live, "refresh": refresh, "lr": live * lr, "size": -lr * xp.sqrt(c2) / c1}
+
+    def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        bases = {i: s[f"basis{i}"] for i in self._axes(tuple(g.shape))}
+        b1, b2 = self.betas
+        m = b1 * s["exp_avg"] + (1 - b1) * k["live"] * g
+        rotated = _rotate(xp, g, bases)
+        v = b2 * s["exp_avg_sq"] + (1 - b2) * k["live"] * (rotated * rotated)
+        root = xp.sqrt(v) + (self.eps + (1 - k["live"]))  # At first, m = v = 0 and eps may be 0.
+        back = {i: xp.transpose(basis) for i, basis in bases.items()}
+        step = k["size"] * _rotate(xp, _rotate(xp, m, bases) / root, back)
+        slots = {"exp_avg": m}
+        beta = b2 if self.shampoo_beta is None else self.shampoo_beta
+        for i, basis in bases.items():
+            others = [axis for axis in range(len(g.shape)) if axis != i]
+            rows = xp.reshape(xp.transpose(g, [i, *others]), (g.shape[i], -1))
+            gram = slots[f"gram{i}"] = blend(s[f"gram{i}"], rows @ xp.transpose(rows), beta)
+            slots[f"basis{i}"], v = self._refreshed(xp, gram, basis, v, i, k["refresh"] > 0)
+        return step - k["lr"] * k["weight_decay"] * (p + step), slots | {"exp_avg_sq": v}
+
+    def _refreshed(
+        self, xp: Ops, gram: Array, basis: Array, v: Array, axis: int, due: Array
+    ) -> Array:
+        """The new basis, and v with its entries in that basis's order."""
+        size = gram.shape[0]
+
+        def damped() -> Array:
+            ramp = xp.constant(np.diag(np.linspace(2, 1, size)), gram.dtype, gram)
+            mean = xp.sum(xp.where(ramp > 0, gram, 0.0)) / size
+            # A skipped update is computed too, and decompositions refuse NaN.
+            usable = xp.both(mean > 0, xp.isfinite(mean))
+            return xp.where(usable, gram / mean + self.damping * ramp, ramp)
+
+        def first() -> tuple[Array, Array]:
+            values, vectors = xp.eigh(damped())
+            return xp.take(vectors, xp.argsort(-values), 1), v
+
+        def iterated() -> tuple[Array, Array]:
+            product = damped() @ basis
+            order = xp.argsort(-xp.sum(basis * product, 0)[0])
+            return xp.orthonormal(xp.take(product, order, 1)), xp.take(v, order, axis)
+
+        unset = xp.norm(basis[0]) <= 0
+        return xp.cond(unset, first, lambda: xp.cond(due, iterated, lambda: (basis, v)))
+
+
+def _rotate(xp: Ops, x: Array, bases: dict[int, Array]) -> Array:
+    """Multiply each axis by its basis. Each axis in turn moves from the front to the back."""
+    shape = tuple(x.shape)
+    for axis, size in enumerate(shape if bases else ()):
+        x = xp.transpose(xp.reshape(x, (size, math.prod(shape) // size)))
+        x = x @ bases[axis] if axis in bases else x
+    return xp.reshape(x, shape)
