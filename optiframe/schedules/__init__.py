@@ -1,6 +1,6 @@
 """Schedules: pure functions of a count, written once for every backend."""
 
-from optiframe.schedules import curves, noise
+from optiframe.schedules import composite, curves, noise
 from optiframe.schedules.base import KINDS, UNITS, Clock, Function, Schedule
 from optiframe.schedules.reading import Value, evaluate, nominal, read_value
 
@@ -11,6 +11,7 @@ __all__ = [
     "Function",
     "Schedule",
     "Value",
+    "composite",
     "curves",
     "evaluate",
     "noise",

@@ -105,7 +105,29 @@ def _read_fields(source: Any) -> dict[str, Any]:
     version = read(data.pop("format", FORMAT), Period, "format")
     if version > FORMAT:
         raise invalid("format", version, f"at most {FORMAT}", " Upgrade optiframe to read it.")
-    return _read_native(data)
+    dialect = data.pop("dialect", None)
+    if dialect is not None:
+        return _read_dialect(dialect, data)
+    try:
+        return _read_native(data)
+    except SpecError as error:
+        from optiframe.dialects import registry
+
+        if (likely := registry.guess(data)) is None:
+            raise
+        title = registry.DIALECTS[likely].title
+        raise SpecError(f"{error} If it is written for {title}, add dialect: {likely}.") from None
+
+
+def _read_dialect(name: Any, data: dict[str, Any]) -> dict[str, Any]:
+    from optiframe.dialects import registry  # Most specs never need the tables.
+
+    dialect = registry.load(name)
+    native = dialect.read(data)
+    try:
+        return _read_native(native)
+    except SpecError as error:
+        raise SpecError(dialect.in_own_words(str(error), data)) from None
 
 
 def _read_native(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,166 @@
+"""Where two specs' arithmetic differs, in words for a person who ports by hand."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from optiframe.dialects import curves
+from optiframe.fields import to_data
+from optiframe.schedules import Function, Schedule, Value
+from optiframe.spec import Spec
+from optiframe.spec.stages import MovingAverage
+
+_FAMILIES = {"adamw": "adam", "sgdw": "sgd", "ranger": "radam"}
+
+_MEANINGS: dict[tuple[str, Any], str] = {
+    ("eps_mode", "outside"): "epsilon is added to the finished denominator",
+    ("eps_mode", "raw"): "epsilon is added before bias correction, so it is larger early on",
+    ("eps_mode", "inside"): "epsilon goes inside the root or the maximum",
+    ("amsgrad_mode", "raw"): "the maximum is taken before bias correction",
+    ("amsgrad_mode", "corrected"): "the maximum is taken after bias correction",
+    ("lr_in_momentum", True): "the rate is folded into the momentum buffer",
+    ("lr_in_momentum", False): "the rate multiplies the momentum buffer",
+    ("constant_momentum", True): "the momentum is beta 1 throughout",
+    ("constant_momentum", False): "the momentum warms up",
+    ("weight_decay.mode", "l2"): "the decay is added to the gradient",
+    ("weight_decay.mode", "decoupled"): "weights shrink by the rate times the decay",
+    ("weight_decay.mode", "unscaled"): "weights shrink by the decay, whatever the rate",
+    ("weight_decay.mode", "in_trust_ratio"): "the decay is inside the trust ratio",
+    ("moving_average.init", "params"): "it starts from the initial weights",
+    ("moving_average.init", "first"): "it starts from the weights after the first update",
+    ("moving_average.init", "zero"): "it starts from zero",
+}
+
+
+class Difference(NamedTuple):
+    """A setting of the wanted spec, and what a library does in its place."""
+
+    path: str
+    wanted: Any
+    got: Any
+    harmless: str = ""
+    """The condition under which the updates are equal all the same, if it holds."""
+
+    def describe(self, library: str) -> str:
+        if isinstance(self.wanted, Function):
+            return f"{self.path}: a Python callable is not one of the schedules of {library}"
+        if isinstance(self.wanted, Schedule):
+            unit = "" if self.wanted.unit == "updates" else f" over {self.wanted.unit}"
+            return f"{self.path}: {library} has no equal of this {self.wanted.kind} schedule{unit}"
+        if self.got is None:
+            return f"{self.path}: {library} has none{_ADVICE.get(self.path, '')}"
+        text = (
+            f"{self.path}: {self._show(self.wanted)} here, but {self._show(self.got)} in {library}"
+        )
+        return f"{text}; the updates are equal {self.harmless}" if self.harmless else text
+
+    def _show(self, value: Any) -> str:
+        if isinstance(value, Schedule):
+            return f"a {value.kind} schedule"
+        shown = "off" if value is None else str(to_data(value))
+        shown = shown.lower() if isinstance(value, bool) else shown
+        meaning = _MEANINGS.get((self.path, value))
+        return f"{shown} ({meaning})" if meaning else shown
+
+
+_ADVICE = {
+    "groups": " in a config; to_stock makes them for torch and optax, given the parameters",
+    "weight_decay.exclude": " of this form in a config; to_stock needs the parameters to apply it",
+    "accumulate": " that counts as a spec does, beside the other settings",
+    "moving_average": " that can be part of this optimizer",
+}
+_CONSTANT = "as long as the rate never changes"
+
+
+def family(rule: str) -> str:
+    """The name of a rule's arithmetic, whatever stages its own name implies."""
+    return _FAMILIES.get(rule, rule)
+
+
+def between(wanted: Spec, got: Spec) -> list[Difference]:
+    found = [
+        *_rule(wanted, got),
+        *_fields("", {"lr": wanted.lr}, {"lr": got.lr}),
+        *_decay(wanted, got),
+    ]
+    for stage in ("clip_norm", "clip_value", "lookahead", "moving_average"):
+        a, b = getattr(wanted, stage), getattr(got, stage)
+        if a is None or b is None or stage == "clip_value":
+            lacking = {stage: True if a is not None and b is None else a}
+            found += _fields("", lacking, {stage: b})
+        else:
+            found += _fields(f"{stage}.", _settings(a), _settings(b))
+    if wanted.groups != got.groups:
+        found.append(Difference("groups", bool(wanted.groups) or None, bool(got.groups) or None))
+    if wanted.accumulate != got.accumulate:
+        found.append(Difference("accumulate", wanted.accumulate, None))
+    if wanted.maximize != got.maximize:
+        found.append(Difference("maximize", wanted.maximize, None))
+    stops = got.on_nonfinite == "raise"
+    if wanted.on_nonfinite != (stock := "raise" if stops else "ignore"):
+        harmless = "" if wanted.on_nonfinite == "raise" else "while the gradients are finite"
+        found.append(Difference("on_nonfinite", wanted.on_nonfinite, stock, harmless))
+    return found
+
+
+def _settings(block: Any) -> dict[str, Any]:
+    settings = {name: getattr(block, name) for name in block.__struct_fields__}
+    if isinstance(block, MovingAverage) and (block.start_step or block.init == "first"):
+        settings["init"] = "first"  # A start step overwrites whatever the average began with.
+        if not (block.dynamic_decay or block.equal_weight):
+            settings["start_step"] = max(block.start_step, 1)
+    return settings
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, (Schedule, float)) and isinstance(b, (Schedule, float)):
+        if isinstance(a, float) and isinstance(b, float):
+            return math.isclose(a, b, rel_tol=1e-12)
+        return curves.same(a, b)
+    return bool(a == b)
+
+
+def _fields(prefix: str, wanted: dict[str, Any], got: dict[str, Any]) -> Iterator[Difference]:
+    for name, value in wanted.items():
+        if not _equal(value, got.get(name)):
+            yield Difference(prefix + name, value, got.get(name))
+
+
+def _rule(wanted: Spec, got: Spec) -> Iterator[Difference]:
+    a, b = _settings(wanted.rule), _settings(got.rule)
+    idle = {
+        "eps_mode": a.get("eps") == 0,
+        "amsgrad_mode": not (a.get("amsgrad") and b.get("amsgrad")),
+        "lr_in_momentum": not a.get("momentum"),
+        "momentum_decay": a.get("constant_momentum") or b.get("constant_momentum"),
+    }
+    for difference in _fields("", a, b):
+        if difference.path == "lr_in_momentum" and curves.is_constant(wanted.lr):
+            difference = difference._replace(harmless=_CONSTANT)
+        if not idle.get(difference.path):
+            yield difference
+
+
+def _shrink(spec: Spec) -> Value:
+    assert spec.weight_decay
+    value = spec.weight_decay.value
+    return curves.times(value, spec.lr) if spec.weight_decay.mode == "decoupled" else value
+
+
+def _decay(wanted: Spec, got: Spec) -> Iterator[Difference]:
+    a, b = (
+        s.weight_decay if s.weight_decay and s.weight_decay.value else None for s in (wanted, got)
+    )
+    if a is None or b is None:
+        if a or b:
+            yield Difference("weight_decay", a and a.mode, b and b.mode)
+        return
+    if a.mode == b.mode:
+        yield from _fields("weight_decay.", {"value": a.value}, {"value": b.value})
+    else:
+        convertible = {a.mode, b.mode} == {"decoupled", "unscaled"}
+        equal = convertible and _equal(_shrink(wanted), _shrink(got))
+        harmless = "with the converted value, unless the rate is set from outside" if equal else ""
+        yield Difference("weight_decay.mode", a.mode, b.mode, harmless)
+    if set(a.exclude) != set(b.exclude):
+        yield Difference("weight_decay.exclude", a.exclude, b.exclude or None)

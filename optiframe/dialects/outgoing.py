@@ -1,0 +1,147 @@
+"""From a spec to a library's own optimizer.
+
+A dialect only proposes a config. Reading it back and comparing the two specs decides whether it
+is exact, so the way out cannot disagree with the way in.
+"""
+
+import copy
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from optiframe import backends
+from optiframe.chain import Plan
+from optiframe.dialects import curves, differences, registry
+from optiframe.dialects.differences import Difference
+from optiframe.dialects.table import Data, Dialect
+from optiframe.errors import OptiframeWarning, SpecError
+from optiframe.params import ParamInfo
+from optiframe.schedules import Function, nominal
+from optiframe.spec import Spec, SpecLike
+
+_BUILDERS = {
+    "torch": ("torch", "stock"),
+    "keras": ("keras", "stock"),
+    "keras2": ("keras", "stock_legacy"),
+    "tfa": ("keras", "stock_legacy"),
+    "optax": ("jax", "stock"),
+}
+
+
+class Translation(NamedTuple):
+    """A library's nearest config for a spec."""
+
+    config: Data
+    lacks: list[str]
+    """Why it is not exact; empty if it is."""
+    notes: list[str]
+    """Differences in arithmetic that do not show with these settings."""
+
+
+def to_stock(spec: SpecLike, library: str, params: Any = None) -> Any:
+    """The optimizer of a spec, made of one library's own classes alone.
+
+    `library` is "torch", "keras", "keras2" or "tfa" (both may use Addons), or "optax"; for
+    "tensorforce" and "d3rlpy" the result is a config. torch needs `params`, a module or its
+    parameters; the others need the model only to select parameters. Raises `SpecError` with what
+    the library lacks if its updates would not be the spec's.
+    """
+    spec, dialect = Spec(spec), registry.load(library, "library")
+    if dialect.name in _BUILDERS:
+        backend, part = _BUILDERS[dialect.name]
+        return backends.load(backend).part(part).build(spec, params)
+    config = exact(spec, dialect.name)
+    for caveat in dialect.caveats(spec):
+        warnings.warn(caveat, OptiframeWarning, stacklevel=2)
+    return config
+
+
+def exact(spec: Spec, library: str) -> Data:
+    """The library's config for a spec, or an error that lists what the library lacks."""
+    dialect = registry.DIALECTS[library]
+    translation = translate(spec, dialect)
+    if translation.lacks:
+        raise lacking(dialect.title, translation.lacks)
+    return translation.config
+
+
+def lacking(title: str, reasons: Iterable[str]) -> SpecError:
+    return SpecError(
+        f"{title} cannot run this spec exactly:" + "".join(f"\n- {r}." for r in reasons)
+    )
+
+
+def translate(spec: Spec, dialect: Dialect) -> Translation:
+    """Raises `SpecError` only if the library has nothing near the spec's rule."""
+    wanted = differences.family(spec.name)
+    names = [n for n, entry in dialect.entries.items() if differences.family(entry.rule) == wanted]
+    if not names:
+        raise lacking(dialect.title, [f"name: {dialect.title} has no {spec.name}"])
+    names.sort(key=lambda name: dialect.entries[name].rule != spec.name)
+    # A callable cannot be written; proposing its nominal value lets the comparison say so.
+    proposed = changed(spec, lr=nominal(spec.lr)) if isinstance(spec.lr, Function) else spec
+    attempts: list[tuple[Data, str, list[Difference]]] = []
+    failure = None
+    for name in names:
+        try:
+            config = dialect.propose(proposed, name)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", OptiframeWarning)
+                got = Spec({"dialect": dialect.name, **config})
+        except SpecError as error:
+            failure = failure or error
+        else:
+            attempts.append((config, name, differences.between(spec, got)))
+    if not attempts:
+        raise lacking(dialect.title, [str(failure).rstrip(".")])
+    config, name, found = min(attempts, key=_distance)
+    owner = f"{dialect.title}'s {name}".replace("s's", "s'")
+    lacks = [d.describe(owner) for d in found if not d.harmless]
+    return Translation(config, lacks, [d.describe(owner) for d in found if d.harmless])
+
+
+def _distance(attempt: tuple[Data, str, list[Difference]]) -> tuple[int, int, bool]:
+    config, _, found = attempt
+    extra_stage = isinstance(config.get("weight_decay"), dict)
+    return sum(not d.harmless for d in found), len(found), extra_stage
+
+
+def changed(spec: Spec, **fields: Any) -> Spec:
+    result = copy.copy(spec)
+    result.__dict__.update(fields)
+    return result
+
+
+def excluding(spec: Spec, selectors: Sequence[str] = ()) -> Spec:
+    """The spec with other selectors, or none, exempt from weight decay."""
+    decay = spec.weight_decay
+    return changed(spec, weight_decay=decay and replace(decay, exclude=tuple(selectors)))
+
+
+def split(spec: Spec, infos: Sequence[ParamInfo]) -> list[tuple[Spec, list[int]]]:
+    """Specs without groups or exclusions, each with its parameters. Frozen ones are left out."""
+    plan = Plan(spec, infos)
+    plan.check_selectors()
+    parts: dict[Any, list[int]] = {}
+    for cohort, indices in plan.cohorts.items():
+        parts.setdefault((cohort.rule, cohort.lr_scale, cohort.decay), []).extend(indices)
+    return [
+        (
+            excluding(
+                changed(
+                    spec, rule=rule, lr=curves.scaled(spec.lr, scale), weight_decay=decay, groups=()
+                )
+            ),
+            sorted(indices),
+        )
+        for (rule, scale, decay), indices in parts.items()
+    ]
+
+
+def undecayed(spec: Spec, infos: Sequence[ParamInfo]) -> list[int]:
+    """The positions of the parameters that `weight_decay.exclude` selects."""
+    plan = Plan(changed(spec, groups=()), infos)
+    plan.check_selectors()
+    return [i for i, cohort in enumerate(plan.cohort_of) if cohort and cohort.decay is None]

@@ -1,0 +1,243 @@
+"""What a dialect is: a table of a library's optimizers, read in one direction or the other."""
+
+import dataclasses
+import inspect
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from optiframe.dialects import curves
+from optiframe.errors import SpecError
+from optiframe.fields import choose, invalid, join, read, refuse_unknown, rename, squash, to_data
+from optiframe.rules.base import CHAIN_KEYS
+from optiframe.schedules import KINDS, Schedule, Value, nominal
+from optiframe.spec import Spec
+
+Data = dict[str, Any]
+REQUIRED: Any = object()
+
+
+class Key(NamedTuple):
+    """A keyword, its default in the library, and the spec's option that it sets.
+
+    A target such as "betas[0]" is one item of a list. Without a target, a hook reads the keyword.
+    """
+
+    default: Any
+    target: str | None = None
+
+
+class Only(NamedTuple):
+    """A keyword that a spec can follow at its default alone."""
+
+    default: Any
+    reason: str
+
+
+HINT = Key(None)
+"""A keyword that chooses a code path or a label, and has no say in the arithmetic."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One of a library's optimizers."""
+
+    rule: str
+    lr: Any
+    keys: Mapping[str, Key | Only]
+    fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The rule's options for which the library has no keyword."""
+    decay: str | None = None
+    """The mode of the keyword whose target is `weight_decay`."""
+    adjust: tuple[Callable[[Data, Data], None], ...] = ()
+    """Hooks for what the table cannot say: each reads the keywords and edits the spec's data."""
+    propose: Callable[[Spec], Data] | None = None
+    """The keywords that `adjust` reads, for a spec."""
+
+    def plus(
+        self, keys: Mapping[str, Key | Only], *adjust: Callable[[Data, Data], None]
+    ) -> "Entry":
+        return dataclasses.replace(self, keys={**keys, **self.keys}, adjust=self.adjust + adjust)
+
+
+class Dialect:
+    """A library's tables. A subclass adds the shape of its configs and its stages."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    entries: ClassVar[Mapping[str, Entry]]
+    schedules: ClassVar[Mapping[str, Callable[..., Any]]] = {}
+    """Functions with the library's keywords and defaults, which return a spec's data."""
+    refused: ClassVar[Mapping[str, str]] = {}
+    """Names that the library has and a spec cannot follow, each with the reason."""
+    rate_key: ClassVar[str] = "learning_rate"
+
+    # Reading.
+    def read(self, config: Mapping[str, Any]) -> Data:
+        """The data of the spec that `config` stands for."""
+        data = self.flatten(dict(config))
+        data = rename(data, dict.fromkeys(("lr", "learning_rate"), self.rate_key), "")
+        name = self.find(data.pop("name", None), self.entries, "name")
+        entry, owner = self.entries[name], f"{self.title}'s {name}"
+        beside = [key for key in CHAIN_KEYS if key not in entry.keys and key != "lr"]
+        refuse_unknown(data, [self.rate_key, *entry.keys, *beside], "", owner)
+        chain = self.read_chain({key: data.pop(key) for key in beside if key in data})
+        if chain.get("decoupled_weight_decay") is not None:
+            data.setdefault("weight_decay", None)
+
+        rate = data.get(self.rate_key, entry.lr)
+        if rate is REQUIRED:
+            raise SpecError(f"{self.rate_key}: missing; {owner} has no default.")
+        native = {"name": entry.rule, "lr": self.read_value(rate, self.rate_key), **entry.fixed}
+        given = {key: _keyword(data, key, row, owner) for key, row in entry.keys.items()}
+        for key, row in entry.keys.items():
+            if isinstance(row, Key) and row.target == "weight_decay":
+                native["weight_decay"] = self.read_decay(given[key], entry.decay, key)
+            elif isinstance(row, Key) and row.target and given[key] is not None:
+                option, index = _split(row.target)
+                native[option] = (
+                    given[key] if index is None else [*native.get(option, ()), given[key]]
+                )
+        for hook in entry.adjust:
+            hook(given, native)
+        for key, value in chain.items():
+            if key == "groups":
+                value = value if not native.get(key) else [*native[key], *(value or ())]
+            elif native.get(key) is not None and key != "on_nonfinite":
+                raise SpecError(f"{key}: given twice, also by a keyword of {owner}.")
+            native[key] = value
+        return native
+
+    def flatten(self, config: Data) -> Data:
+        """`name` and the keywords side by side, however the library nests them."""
+        return config
+
+    def read_chain(self, chain: Data) -> Data:
+        """The chain's keys that stand beside the library's own."""
+        return chain
+
+    def find(self, name: Any, choices: Mapping[str, Any], path: str) -> str:
+        if name is None:
+            raise SpecError(f"{path}: missing; {self.title} has {', '.join(choices)}.")
+        for known, reason in self.refused.items():
+            if isinstance(name, str) and squash(known) == squash(name):
+                raise SpecError(f"{path}: {self.title}'s {known} cannot be a spec: {reason}.")
+        return choose(name, choices, path)
+
+    def read_value(self, value: Any, path: str) -> Any:
+        """A number, a spec's own schedule, or one of the library's."""
+        if callable(value) and _takes_nothing(value):
+            raise SpecError(f"{path}: a callable must take the number of updates done.")
+        if not isinstance(value, Mapping) or is_own_schedule(value):
+            return value
+        name, keywords = self.schedule_call(dict(value), path)
+        function = self.schedules[self.find(name, self.schedules, join(path, "name"))]
+        return curves.call(function, keywords, path, f"{self.title}'s {name}", dialect=self)
+
+    def schedule_call(self, data: Data, path: str) -> tuple[Any, Data]:
+        """The name and keywords of one of the library's schedules."""
+        return data.pop("name" if "name" in data else "schedule", None), data
+
+    def read_decay(self, value: Any, mode: str | None, path: str) -> Data | None:
+        if isinstance(value, Mapping) and value.keys() <= {"value", "mode", "exclude"}:
+            block = {"mode": mode, **value}
+            return block | {"value": self.read_value(block.get("value"), join(path, "value"))}
+        if value is None or (value == 0 and value is not False):
+            return None
+        return {"value": self.read_value(value, path), "mode": mode}
+
+    def in_own_words(self, message: str, config: Mapping[str, Any]) -> str:
+        """An error about a spec's option, reworded to name the library's keyword."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Reading has already given them.
+            data = self.flatten(dict(config))
+        keys = self.entries[self.find(data.get("name"), self.entries, "name")].keys
+        words = {row.target: key for key, row in keys.items() if isinstance(row, Key)}
+        words["lr"] = "learning_rate" if "learning_rate" in data else "lr"
+        path, colon, rest = message.partition(":")
+        path = path.removesuffix(".value")
+        return words[path] + colon + rest if path in words else message
+
+    # Writing. A proposal may leave out what the library lacks: it is read back and compared.
+    def propose(self, spec: Spec, name: str) -> Data:
+        """The library's config that comes nearest to `spec` with the optimizer `name`."""
+        entry = self.entries[name]
+        keywords = {self.rate_key: self.write_value(spec.lr)}
+        for key, row in entry.keys.items():
+            if not isinstance(row, Key) or not row.target:
+                continue
+            option, index = _split(row.target)
+            if option == "weight_decay":
+                value = self.write_decay(curves.decay_as(spec, entry.decay))
+            else:
+                value = to_data(getattr(spec.rule, option, getattr(spec, option, row.default)))
+                value = value if index is None else value[index]
+            if value or row.default or (value is not None and option == "eps"):
+                keywords[key] = value
+        if entry.propose:
+            keywords |= entry.propose(spec)
+        return self.assemble(spec, name, keywords)
+
+    def assemble(self, spec: Spec, name: str, keywords: Data) -> Data:
+        """Add the stages, and give the config the library's shape."""
+        raise NotImplementedError
+
+    def write_value(self, value: Value) -> Any:
+        """The library's schedule with the same values, or else the nominal number."""
+        if isinstance(value, Schedule):
+            for candidate in self.spell(value):
+                if curves.reads_as(lambda c=candidate: self.read_value(c, ""), value):
+                    return candidate
+        return nominal(value)
+
+    def write_decay(self, value: Value) -> Any:
+        return nominal(value)
+
+    def spell(self, schedule: Schedule) -> Iterator[Data]:
+        """Schedules of the library that may equal this one."""
+        yield from ()
+
+    def caveats(self, spec: Spec) -> Iterator[str]:
+        """Defects of the library that the config for this spec runs into."""
+        yield from ()
+
+
+def is_own_schedule(data: Mapping[str, Any]) -> bool:
+    return squash(str(data.get("schedule"))) in map(squash, [*KINDS, "staircase"])
+
+
+def _keyword(data: Data, key: str, row: Key | Only, owner: str) -> Any:
+    value = data.get(key, row.default)
+    if value is REQUIRED:
+        raise SpecError(f"{key}: missing; {owner} has no default.")
+    if isinstance(row, Only):
+        if value != row.default:
+            raise invalid(key, value, repr(row.default), f" {row.reason}.")
+    elif type(row.default) in (bool, float) and row.target != "weight_decay":
+        return read(value, type(row.default), key)
+    return value
+
+
+def _split(target: str) -> tuple[str, int | None]:
+    item = re.fullmatch(r"(\w+)\[(\d)\]", target)
+    return (item[1], int(item[2])) if item else (target, None)
+
+
+def _takes_nothing(function: Callable[..., Any]) -> bool:
+    try:
+        return not inspect.signature(function).parameters
+    except ValueError:
+        return False
+
+
+def drop_idle_momentum(given: Data, native: Data) -> None:
+    """Without momentum the library skips `nesterov`, where a spec would refuse it."""
+    if not read(native.get("momentum", 0.0), float, "momentum"):
+        native.pop("nesterov", None)
+
+
+def set_once(native: Data, stage: str, value: Any, key: str) -> None:
+    if native.get(stage) is not None:
+        raise SpecError(f"{key}: a spec has one {stage} stage, and another keyword has set it.")
+    native[stage] = value

@@ -1,0 +1,125 @@
+"""Schedules made of other schedules. The parts share the outer schedule's unit."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple, cast
+
+from optiframe.fields import Count, NonNegative, invalid, join, read_options
+from optiframe.ops import NUMPY, Array, Ops
+from optiframe.schedules.base import Clock, Schedule, kind
+from optiframe.schedules.reading import Value, nominal, read_value
+
+
+class _PartClock(NamedTuple):
+    """Stands in for a `Clock`, with the count that a part sees."""
+
+    low: Array
+    count: Array
+
+    def value(self, xp: Ops) -> Array:
+        return self.count
+
+
+def _read_part(data: Any, path: str) -> Value:
+    part = read_value(data, NonNegative, path)
+    if isinstance(part, Schedule) and part.unit != "updates":
+        raise invalid(join(path, "unit"), part.unit, "none: set it on the outer schedule")
+    return part
+
+
+class Composite(Schedule, frozen=True, kw_only=True):
+    aliases: ClassVar[dict[str, str]] = {}
+
+    of: tuple[Value, ...]
+
+    @classmethod
+    def read(cls, data: dict[str, Any], path: str) -> Schedule:
+        parts, where = data.get("of"), join(path, "of")
+        if not isinstance(parts, (list, tuple)) or not parts:
+            raise invalid(where, parts, "a list of numbers and schedules")
+        parts = tuple(_read_part(part, f"{where}[{i}]") for i, part in enumerate(parts))
+        return read_options(cls, data, path, f"the {cls.kind} schedule", of=parts)
+
+    def part_at(self, xp: Ops, part: Value, n: Array, clock: Clock, start: int = 0) -> Array:
+        """The value of a part that begins `start` counts after the warm-up."""
+        if not isinstance(part, Schedule):
+            return part
+        low = xp.maximum(clock.low + (self.offset - self.warmup_steps - start), 0)
+        return part.at(xp, cast(Clock, _PartClock(low, xp.maximum(n - start, 0.0))))
+
+
+@kind("sequence")
+class Sequence(Composite, frozen=True, kw_only=True):
+    """of[i + 1] from boundaries[i] on. Each part counts from 0, as do the boundaries."""
+
+    boundaries: tuple[Count, ...]
+
+    @property
+    def nominal(self) -> float:
+        return max(map(nominal, self.of))
+
+    def levels(self) -> Iterator[float]:
+        for part in self.of:
+            yield from part.levels() if isinstance(part, Schedule) else (part,)
+
+    def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
+        value = self.part_at(xp, self.of[0], n, clock)
+        for start, part in zip(self.boundaries, self.of[1:], strict=True):
+            value = xp.where(n >= start, self.part_at(xp, part, n, clock, start), value)
+        return value
+
+    def check(self) -> None:
+        super().check()
+        if len(self.of) != len(self.boundaries) + 1:
+            raise ValueError(
+                f"{len(self.of)} parts need {len(self.of) - 1} boundaries, "
+                f"got {len(self.boundaries)}"
+            )
+        if any(a >= b for a, b in itertools.pairwise(self.boundaries)):
+            raise ValueError(f"boundaries must increase, got {list(self.boundaries)}")
+
+
+@kind("product")
+class Product(Composite, frozen=True, kw_only=True):
+    """of[0] of[1] ..."""
+
+    @property
+    def nominal(self) -> float:
+        return math.prod(map(nominal, self.of))
+
+    def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
+        return math.prod(self.part_at(xp, part, n, clock) for part in self.of)
+
+
+@kind("transformed")
+class Transformed(Product, frozen=True, kw_only=True):
+    """With y the product of the parts: 1 - y if `complement`, then 1/y if `inverse`, times scale."""
+
+    complement: bool = False
+    inverse: bool = False
+    scale: NonNegative = 1.0
+
+    @property
+    def nominal(self) -> float:
+        if self.inverse:
+            return self.scale / self._first()
+        return self.scale * (1.0 if self.complement else super().nominal)
+
+    def _before_inverse(self, xp: Ops, n: Array, clock: Clock) -> Array:
+        y = super().curve(xp, n, clock)
+        return 1 - y if self.complement else y
+
+    def _first(self) -> float:
+        return float(self._before_inverse(NUMPY, 0.0, Clock(0)))
+
+    def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
+        y = self._before_inverse(xp, n, clock)
+        return self.scale / xp.maximum(y, 1e-30) if self.inverse else self.scale * y
+
+    def check(self) -> None:
+        super().check()
+        curves = [part for part in self.of if isinstance(part, Schedule)]
+        ends_at_zero = not self.complement and any(0 in part.levels() for part in curves)
+        if self.inverse and (self._first() <= 0 or ends_at_zero):
+            raise ValueError("inverse needs a curve that stays above 0")
