@@ -111,7 +111,7 @@ class TfStepper:
         if isinstance(grad, tf.IndexedSlices):
             if takes_rows(self._plan, index) and self._state.members is None:
                 return grad
-            shape = tf.constant(self._specs[index].shape, tf.int64)
+            shape = tf.constant(self._specs[index].shape.as_list(), tf.int64)
             return tf.convert_to_tensor(tf.IndexedSlices(grad.values, grad.indices, shape))
         return grad if tf.is_tensor(grad) else tf.convert_to_tensor(grad, self._specs[index].dtype)
 
