@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import msgspec
 
 from optiframe.chain import Plan, progress
 from optiframe.chain.plan import HostGroup
-from optiframe.errors import SpecError
+from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.fields import NonNegative, plain, read, read_options
 from optiframe.params import ParamInfo
 from optiframe.schedules import nominal
@@ -49,6 +50,19 @@ def read_group(spec: Spec, group: Mapping[str, Any], path: str) -> HostGroup:
         return HostGroup(size, rule, msgspec.structs.replace(decay, value=value))
     # Like the rate: the written value replaces the peak, and the schedule keeps its shape.
     return HostGroup(size, rule, decay, value / peak if (peak := nominal(decay.value)) else 1.0)
+
+
+def warn_if_decay_is_replaced(spec: Spec, groups: Sequence[Group]) -> None:
+    """transformers' Trainer, for one, puts its own decay into every group, and 0 by default."""
+    ours, theirs = defaults(spec)["weight_decay"], [group["weight_decay"] for group in groups]
+    left_to_groups = ours == spec.rule.default_decay and any(theirs)
+    if ours and ours not in theirs and not left_to_groups:
+        warnings.warn(
+            f"every param group sets its own weight_decay ({theirs}), which replaces the spec's "
+            f"{ours:g}. Pass the model instead of groups, or give them the spec's value.",
+            OptiframeWarning,
+            stacklevel=4,
+        )
 
 
 class GroupReader:

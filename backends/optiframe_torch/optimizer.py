@@ -56,6 +56,7 @@ class Optimizer(torch.optim.Optimizer):
         ]
         self._engine = Engine(spec, self._infos, members)
         self._plan().check_selectors()
+        groups.warn_if_decay_is_replaced(spec, self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         params = param_group["params"]
