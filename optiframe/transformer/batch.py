@@ -1,0 +1,109 @@
+"""Windows of consecutive steps, as the model trains on them and predicts from them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optiframe.transformer.config import Config
+
+Observations = np.ndarray | tuple[np.ndarray, ...]
+
+
+class Batch(NamedTuple):
+    """Windows in the environment's own units. Each array starts with the axes (window, step).
+
+    Timesteps count from 1. `masks` is true at real steps; what the padding holds is never read.
+    """
+
+    observations: Observations
+    actions: np.ndarray
+    returns_to_go: np.ndarray
+    timesteps: np.ndarray
+    masks: np.ndarray
+
+
+def parts_of(observations: Any) -> tuple[Any, ...]:
+    return observations if isinstance(observations, tuple) else (observations,)
+
+
+def joined(parts: Sequence[np.ndarray], as_tuple: bool) -> Observations:
+    return tuple(parts) if as_tuple else parts[0]
+
+
+def mapped(function: Callable[[Any], Any], batch: Batch) -> Batch:
+    """`function` applied to every array."""
+    parts = [function(part) for part in parts_of(batch.observations)]
+    return Batch(joined(parts, isinstance(batch.observations, tuple)), *map(function, batch[1:]))
+
+
+def without_padding(batch: Batch) -> Batch:
+    """Zeros in the padding. The arrays are changed in place."""
+    padding = ~batch.masks
+    for array in (*parts_of(batch.observations), *batch[1:4]):
+        array[padding] = 0
+    return batch
+
+
+def numbers(value: Any, what: str, hint: str = "") -> np.ndarray:
+    """`value` as an array of real numbers."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{what}: ragged, since its rows differ in shape.{hint}") from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{what}: expected an array of numbers, got {value!r:.60}.{hint}")
+    return array
+
+
+def require_finite(array: np.ndarray, what: str) -> None:
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        index = np.argwhere(~np.isfinite(array))[0].tolist()
+        raise ValueError(f"{what}: holds {array[tuple(index)]} at index {index}")
+
+
+def checked(batch: Batch, config: Config) -> Batch:
+    """A copy of a user's batch that is known to fit the model, left-padded to the context."""
+    if not isinstance(batch, Batch):
+        raise TypeError(f"expected an optiframe.transformer.Batch, got a {type(batch).__name__}")
+    masks = numbers(batch.masks, "masks")
+    if masks.ndim != 2 or not 1 <= masks.shape[1] <= config.context_size:
+        raise ValueError(
+            f"masks: got shape {masks.shape}, expected (windows, steps) with at most "
+            f"context_size ({config.context_size}) steps"
+        )
+    if not (masks.any() and np.isin(masks, (0, 1)).all()):
+        raise ValueError("masks: expected only 0 and 1, with at least one real step")
+    masks = masks.astype(bool)
+    parts = parts_of(batch.observations)
+    if len(parts) != len(config.observation_shapes):
+        expected = len(config.observation_shapes)
+        raise ValueError(f"observations: got {len(parts)} arrays, expected {expected}")
+
+    def real_steps(value: Any, what: str, shape: tuple[int, ...] = ()) -> np.ndarray:
+        array = numbers(value, what).copy()
+        if array.shape != masks.shape + shape:
+            raise ValueError(f"{what}: got shape {array.shape}, expected {masks.shape + shape}")
+        array[~masks] = 0
+        require_finite(array, what)
+        return array
+
+    pairs = zip(parts, config.observation_shapes, strict=True)
+    batch = Batch(
+        joined([real_steps(x, "observations", shape) for x, shape in pairs], config.is_tuple),
+        real_steps(batch.actions, "actions", config.action_shape),
+        real_steps(batch.returns_to_go, "returns_to_go"),
+        real_steps(batch.timesteps, "timesteps"),
+        masks,
+    )
+    require_indices(batch.timesteps[masks], "timesteps", 1, config.max_timestep)
+    if config.discrete:
+        require_indices(batch.actions, "actions", 0, config.action_size - 1)
+    missing = config.context_size - masks.shape[1]
+    return mapped(lambda x: np.pad(x, [(0, 0), (missing, 0)] + [(0, 0)] * (x.ndim - 2)), batch)
+
+
+def require_indices(array: np.ndarray, what: str, low: int, high: int) -> None:
+    wrong = array[(array < low) | (array > high) | (array % 1 != 0)]
+    if wrong.size:
+        raise ValueError(f"{what}: got {wrong[0]}, expected whole numbers from {low} to {high}")

@@ -1,0 +1,209 @@
+"""Recorded episodes, held once end to end, and windows sampled from them."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from optiframe.fields import Period, read
+from optiframe.transformer.batch import (
+    Batch,
+    Observations,
+    joined,
+    numbers,
+    parts_of,
+    require_finite,
+    require_indices,
+    without_padding,
+)
+
+_KEYS = ("observations", "actions", "rewards")
+_TUPLE_HINT = " Give tuple observations as a tuple with one array for each part."
+
+
+class Episodes:
+    """Episodes, each a dict of `observations`, `actions` and `rewards` with one row per step.
+
+    Observations are an array, or a tuple of arrays. Integer actions are discrete, and
+    `n_actions` says how many there are if the data lacks the last one. The arrays are copied.
+    """
+
+    def __init__(
+        self, episodes: Iterable[Mapping[str, Any]], *, n_actions: int | None = None
+    ) -> None:
+        if isinstance(episodes, Mapping):
+            raise TypeError("expected a list of episodes; for flat arrays use Episodes.from_arrays")
+        columns = [_columns(episode, f"episode {i}") for i, episode in enumerate(episodes)]
+        if not columns:
+            raise ValueError("there are no episodes")
+        layouts = [_layout(observations, actions) for observations, actions, _ in columns]
+        for index, layout in enumerate(layouts):
+            if layout != layouts[0]:
+                raise ValueError(f"episode {index} has {layout}, but episode 0 has {layouts[0]}")
+        observations, actions, rewards = zip(*columns, strict=True)
+        parts = [np.concatenate(part) for part in zip(*map(parts_of, observations), strict=True)]
+        self.observations = joined(parts, isinstance(observations[0], tuple))
+        self.actions = np.concatenate(actions)
+        self.lengths = np.array([len(x) for x in rewards])
+        self.returns_to_go = np.concatenate(
+            [np.cumsum(x[::-1], dtype=float)[::-1] for x in rewards]
+        )
+        self.timesteps = np.concatenate([np.arange(1, n + 1, dtype=np.int32) for n in self.lengths])
+        self.returns = self.returns_to_go[self.timesteps == 1]
+        self.discrete = self.actions.dtype.kind != "f"
+        self.action_size = self._action_size(read(n_actions, Period | None, "n_actions"))
+        for array in self._arrays():
+            array.flags.writeable = False
+
+    @classmethod
+    def from_arrays(
+        cls,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        terminals: Any,
+        timeouts: Any = None,
+        *,
+        n_actions: int | None = None,
+    ) -> "Episodes":
+        """Split flat arrays after each terminal or timeout. Steps left over are an episode too."""
+        episode = dict(zip(_KEYS, (observations, actions, rewards), strict=True))
+        observations, actions, rewards = _columns(episode, "the arrays")
+        ends = _flags(terminals, "terminals", len(rewards))
+        if timeouts is not None:
+            ends |= _flags(timeouts, "timeouts", len(rewards))
+        bounds = [0, *(np.flatnonzero(ends[:-1]) + 1), len(rewards)]
+        as_tuple = isinstance(observations, tuple)
+        episodes = (
+            {
+                "observations": joined([x[rows] for x in parts_of(observations)], as_tuple),
+                "actions": actions[rows],
+                "rewards": rewards[rows],
+            }
+            for rows in itertools.starmap(slice, itertools.pairwise(bounds))
+        )
+        return cls(episodes, n_actions=n_actions)
+
+    @classmethod
+    def from_minari(cls, dataset: Any) -> "Episodes":
+        """Read a `minari.MinariDataset`, or the local dataset with this id."""
+        if isinstance(dataset, str):
+            import minari
+
+            dataset = minari.load_dataset(dataset)
+
+        def converted(episode: Any) -> dict[str, Any]:
+            observations = episode.observations
+            if not isinstance(observations, Mapping):  # Minari keeps the final observation too.
+                parts = [part[:-1] for part in parts_of(observations)]
+                observations = joined(parts, isinstance(observations, tuple))
+            return dict(zip(_KEYS, (observations, episode.actions, episode.rewards), strict=True))
+
+        episodes = map(converted, dataset.iterate_episodes())
+        return cls(episodes, n_actions=getattr(dataset.action_space, "n", None))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Episodes: {len(self)} episodes, {len(self.actions)} steps, "
+            f"returns {self.returns.min():g} to {self.returns.max():g}>"
+        )
+
+    def sample(
+        self, batch_size: int, context_size: int, seed: int | np.random.Generator | None = None
+    ) -> Batch:
+        """Windows that end at steps drawn uniformly from all episodes."""
+        ends = np.random.default_rng(seed).integers(len(self.actions), size=batch_size)
+        return self.windows(ends, context_size)
+
+    def windows(self, ends: Any, context_size: int) -> Batch:
+        """The windows that end at these rows, zero-padded on the left at an episode's start."""
+        if context_size < 1:
+            raise ValueError(f"context_size: got {context_size!r}, expected a whole number >= 1")
+        ends, offsets = np.asarray(ends)[:, None], np.arange(1 - context_size, 1)
+        timesteps = self.timesteps[ends] + offsets
+        masks = timesteps > 0
+        rows = ends + offsets * masks
+        parts = [part.take(rows, axis=0) for part in parts_of(self.observations)]
+        observations = joined(parts, isinstance(self.observations, tuple))
+        actions, returns = self.actions.take(rows, axis=0), self.returns_to_go.take(rows)
+        return without_padding(Batch(observations, actions, returns, timesteps, masks))
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        """Tells a resumed run whether it has the data that it started with."""
+        digest = hashlib.sha256()
+        for array in self._arrays():
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+    def _arrays(self) -> list[np.ndarray]:
+        return [*parts_of(self.observations), self.actions, self.returns_to_go, self.timesteps]
+
+    def _action_size(self, n_actions: int | None) -> int:
+        if not self.discrete:
+            if n_actions is not None:
+                raise ValueError("n_actions is for discrete actions, but these are floating point")
+            return self.actions.shape[1]
+        n_actions = n_actions or max(int(self.actions.max()), 0) + 1
+        require_indices(self.actions, "actions", 0, n_actions - 1)
+        return n_actions
+
+
+def _columns(episode: Mapping[str, Any], where: str) -> tuple[Observations, np.ndarray, np.ndarray]:
+    """One episode's observations, actions and rewards, checked."""
+    if not isinstance(episode, Mapping):
+        raise TypeError(f"{where} is a {type(episode).__name__}, expected a dict of {_KEYS}")
+    if missing := [key for key in _KEYS if key not in episode]:
+        raise ValueError(f"{where} lacks {missing}; it has {list(episode)}")
+    given = episode["observations"]
+    parts = [numbers(x, f"{where}, observations", _TUPLE_HINT) for x in parts_of(given)]
+    actions, rewards = (numbers(episode[key], f"{where}, {key}") for key in _KEYS[1:])
+    if rewards.shape[1:] == (1,):
+        rewards = rewards[:, 0]
+    if rewards.ndim != 1:
+        raise ValueError(f"{where}, rewards: got shape {rewards.shape}, expected (steps,)")
+    named = [*(("observations", part) for part in parts), ("actions", actions)]
+    if not (parts and rewards.size):
+        raise ValueError(f"{where} is empty")
+    for name, array in [*named, ("rewards", rewards)]:
+        if array.shape[:1] != rewards.shape or not array.size:
+            final = name == "observations" and array.shape[:1] == (len(rewards) + 1,)
+            hint = _TUPLE_HINT if isinstance(given, tuple) else ""
+            raise ValueError(
+                f"{where} is ragged: it has {len(rewards)} rewards, but {name} of shape "
+                f"{array.shape}." + (" Leave out the final observation." if final else hint)
+            )
+        require_finite(array, f"{where}, {name}")
+    return joined(parts, isinstance(given, tuple)), _actions(actions, where), rewards
+
+
+def _actions(actions: np.ndarray, where: str) -> np.ndarray:
+    """Discrete actions as (steps,) and continuous ones as (steps, size)."""
+    if actions.dtype.kind == "f" and actions.ndim <= 2:
+        return actions.reshape(len(actions), -1)
+    if actions.dtype.kind != "f" and actions.size == len(actions):
+        return actions.reshape(-1).astype(np.int64)
+    raise ValueError(
+        f"{where}, actions: got {actions.dtype} of shape {actions.shape}, expected one integer "
+        "per step (discrete) or one vector of floats per step (continuous)"
+    )
+
+
+def _layout(observations: Observations, actions: np.ndarray) -> str:
+    shapes = [part.shape[1:] for part in parts_of(observations)]
+    shown = shapes if isinstance(observations, tuple) else shapes[0]
+    kind = f"actions of {actions.shape[1]} floats" if actions.ndim == 2 else "discrete actions"
+    return f"observations of shape {shown} and {kind}"
+
+
+def _flags(value: Any, what: str, steps: int) -> np.ndarray:
+    flags = numbers(value, what).reshape(-1)
+    if len(flags) != steps or not np.isin(flags, (0, 1)).all():
+        raise ValueError(f"{what}: expected {steps} flags of 0 or 1, one for each step")
+    return flags.astype(bool)

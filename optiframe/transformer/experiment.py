@@ -1,0 +1,90 @@
+"""The experiment folder: a run's config, and its metrics as CSV and for TensorBoard."""
+
+import csv
+import json
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TextIO
+
+from optiframe.atomic import replacing
+from optiframe.transformer.saving import last_checkpoint
+
+Row = dict[str, float]
+TIMINGS = ("time_sample", "time_update", "time_evaluate", "time_total")
+_CONFIG = "config.json"
+_TABLES = {
+    "metrics.csv": ("epoch", "step", "loss", "lr", "grad_norm", "skipped", "return"),
+    "timings.csv": ("epoch", "step", *TIMINGS),
+}
+
+
+def holds_run(folder: Path) -> bool:
+    names = (_CONFIG, *_TABLES)
+    return any((folder / name).exists() for name in names) or bool(last_checkpoint(folder))
+
+
+def first_step(folder: Path) -> int:
+    """The model's step when the run in `folder` began."""
+    try:
+        return int(json.loads((folder / _CONFIG).read_text())["run"]["first_step"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        raise FileExistsError(f"{folder} holds files that are not this model's run") from None
+
+
+class Experiment:
+    def __init__(
+        self,
+        folder: Path,
+        config: Mapping[str, Any],
+        history: Iterable[Row],
+        step: int,
+        tensorboard: bool,
+    ) -> None:
+        """Start from `history`, dropping what a killed run wrote after its checkpoint at `step`."""
+        self._folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+        self._events = _Events(folder / "tensorboard", step) if tensorboard else None
+        with replacing(folder / _CONFIG) as scratch:
+            scratch.write_text(json.dumps(config, indent=2) + "\n")
+        for name in _TABLES:
+            with replacing(folder / name) as scratch, scratch.open("w", newline="") as file:
+                _writer(file, name).writeheader()
+                _writer(file, name).writerows(history)
+
+    def log(self, row: Row) -> None:
+        for name in _TABLES:
+            with (self._folder / name).open("a", newline="") as file:
+                _writer(file, name).writerow(row)
+        if self._events:
+            self._events.log(row)
+
+
+def _writer(file: TextIO, table: str) -> csv.DictWriter:
+    return csv.DictWriter(file, _TABLES[table], extrasaction="ignore")
+
+
+class _Events:
+    """An event file, through the tensorboard package alone: its own writer imports TensorFlow."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._event, self._writer = Event, RecordWriter
+        folder.mkdir(exist_ok=True)
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}"
+        self._append(file_version="brain.Event:2")
+        # Tells TensorBoard to forget what earlier files hold from this step on.
+        self._append(step=step + 1, session_log={"status": SessionLog.START})
+
+    def log(self, row: Row) -> None:
+        scalars = [
+            {"tag": name, "simple_value": value} for name, value in row.items() if name != "step"
+        ]
+        self._append(step=row["step"], summary={"value": scalars})
+
+    def _append(self, **fields: Any) -> None:
+        event = self._event(wall_time=time.time(), **fields)
+        with self._path.open("ab") as file:
+            self._writer(file).write(event.SerializeToString())

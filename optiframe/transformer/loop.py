@@ -1,0 +1,221 @@
+"""`fit`: epochs of updates, with evaluation, logs and checkpoints, from the start or resumed."""
+
+import contextlib
+import dataclasses
+import importlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tqdm.auto import tqdm
+
+from optiframe.chain import Plan
+from optiframe.errors import CheckpointError
+from optiframe.fields import Period, read
+from optiframe.params import ParamInfo
+from optiframe.transformer import experiment, saving
+from optiframe.transformer.episodes import Episodes
+from optiframe.transformer.evaluation import check_environment
+from optiframe.transformer.experiment import TIMINGS, Experiment, Row
+from optiframe.transformer.rollout import Sampler, finite, make_sampler
+
+if TYPE_CHECKING:
+    from optiframe.transformer.model import DecisionTransformer
+
+_NEEDS = {
+    "eval_env": ("eval_target_return", "eval_action_sampler", "eval_averaged"),
+    "folder": ("checkpoint_interval", "resume", "tensorboard"),
+}
+
+
+class Options(NamedTuple):
+    """The arguments of `DecisionTransformer.fit`."""
+
+    n_steps: int
+    n_steps_per_epoch: int
+    eval_env: Any
+    eval_target_return: Any
+    eval_episodes: int
+    eval_action_sampler: str | Sampler | None
+    eval_averaged: bool
+    folder: Any
+    checkpoint_interval: int | None
+    resume: bool
+    tensorboard: bool
+    logger: Callable[..., Any] | None
+    callback: Callable[..., Any] | None
+    show_progress: bool
+
+    def checked(self) -> "Options":
+        given = {n for n, value in self._asdict().items() if not (value is None or value is False)}
+        for needed, names in _NEEDS.items():
+            for name in given.intersection(names) if needed not in given else ():
+                raise ValueError(f"{name} needs {needed}")
+        if "eval_env" in given and "eval_target_return" not in given:
+            raise ValueError("eval_env needs eval_target_return, the return to ask the model for")
+        for name in given.intersection(("logger", "callback")):
+            if not callable(getattr(self, name)):
+                raise TypeError(f"{name}: got {getattr(self, name)!r}, expected a function")
+        if self.tensorboard:
+            importlib.import_module("tensorboard")
+        counts = ["n_steps", "n_steps_per_epoch", "eval_episodes"]
+        counts += ["checkpoint_interval"] * (self.checkpoint_interval is not None)
+        values = {name: read(getattr(self, name), Period, name) for name in counts}
+        if "eval_env" in given:
+            values["eval_target_return"] = finite(self.eval_target_return, "eval_target_return")
+        return self._replace(folder=Path(self.folder) if "folder" in given else None, **values)
+
+
+@dataclasses.dataclass
+class Run:
+    """What a checkpoint holds beside the model."""
+
+    first_step: int
+    data: str
+    """The data's fingerprint."""
+    history: list[Row] = dataclasses.field(default_factory=list)
+    sums: Row = dataclasses.field(default_factory=lambda: dict.fromkeys(("loss", *TIMINGS), 0.0))
+    """Of the epoch in progress."""
+
+    @property
+    def epoch_start(self) -> int:
+        return int(self.history[-1]["step"]) if self.history else self.first_step
+
+    @contextlib.contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.sums[name] += time.perf_counter() - start
+
+
+def fit(model: "DecisionTransformer", data: Episodes, options: Options) -> list[Row]:
+    run = _start(model, data, options)
+    learner, folder = model._built.learner, options.folder
+    writes = learner.rank == 0
+    learner.barrier()  # Every rank has looked at the folder before one of them changes it.
+    loggers = [options.logger] if writes and options.logger else []
+    if writes and folder:
+        described = _described(model, run, options)
+        files = Experiment(folder, described, run.history, model.step, options.tensorboard)
+        loggers.insert(0, files.log)
+    interval = options.checkpoint_interval or options.n_steps_per_epoch
+    done, hidden = model.step - run.first_step, not (writes and options.show_progress)
+    with tqdm(total=options.n_steps, initial=done, unit="step", disable=hidden) as bar:
+        while done < options.n_steps:
+            with run.timing("time_total"):
+                _step(model, data, run, options, bar)
+            done += 1
+            last = done == options.n_steps
+            if last or done % options.n_steps_per_epoch == 0:
+                row = _end_epoch(model, run, options)
+                for log in loggers:
+                    log(dict(row))
+            if writes and folder and (last or done % interval == 0):
+                saving.write(saving.checkpoint_path(folder, model.step), model._saved(vars(run)))
+    learner.barrier()  # No rank goes on before the last checkpoint is there.
+    return run.history
+
+
+def _step(
+    model: "DecisionTransformer", data: Episodes, run: Run, options: Options, bar: Any
+) -> None:
+    with run.timing("time_sample"):
+        batch = model._sample(data)
+    with run.timing("time_update"):
+        run.sums["loss"] += model._update(batch)
+    epoch = len(run.history) + 1
+    if not bar.disable:
+        shown = f"epoch={epoch}, loss={run.sums['loss'] / (model.step - run.epoch_start):.4g}"
+        if run.history and "return" in run.history[-1]:
+            shown += f", return={run.history[-1]['return']:.4g}"
+        bar.set_postfix_str(shown, refresh=False)
+        bar.update()
+    if options.callback:
+        options.callback(model, epoch, model.step)
+
+
+def _end_epoch(model: "DecisionTransformer", run: Run, options: Options) -> Row:
+    metrics = model.optimizer.metrics
+    row: Row = {"epoch": len(run.history) + 1, "step": model.step}
+    row["loss"] = run.sums["loss"] / (model.step - run.epoch_start)
+    row |= {name: metrics[name] for name in ("lr", "grad_norm", "skipped")}
+    if options.eval_env is not None:
+        with run.timing("time_total"), run.timing("time_evaluate"):
+            returns = model.evaluate(
+                options.eval_env,
+                options.eval_target_return,
+                options.eval_episodes,
+                options.eval_action_sampler,
+                averaged=options.eval_averaged,
+            )
+        row["return"] = float(returns.mean())
+    row |= {name: run.sums[name] for name in TIMINGS}
+    run.history.append(row)
+    run.sums = dict.fromkeys(run.sums, 0.0)
+    return row
+
+
+def _start(model: "DecisionTransformer", data: Episodes, options: Options) -> Run:
+    """Check all that can be checked, then build the model or load it from its checkpoint."""
+    config, scalers = model._prepared(data)
+    spec, folder, saved = model._spec_for(options.n_steps), options.folder, None
+    if options.eval_env is not None:
+        check_environment(options.eval_env, config, scalers)
+        make_sampler(options.eval_action_sampler, config.discrete, config.seed)
+        if options.eval_averaged:
+            Plan(spec, [ParamInfo.of_bare("any", (1, 1))]).require_average()
+    if folder:
+        spec.to_dict()  # A spec that cannot be saved fails now, not at the first checkpoint.
+    if folder and experiment.holds_run(folder):
+        if not options.resume:
+            raise FileExistsError(f"{folder} holds a run: pass resume=True, or another folder")
+        if saving.last_checkpoint(folder):
+            saved = saving.read(folder)
+        elif experiment.first_step(folder) != model.step:
+            raise CheckpointError(
+                f"the run in {folder} has no checkpoint yet, and this model has moved on from "
+                "where that run began: make the model anew"
+            )
+    if saved is not None:
+        run = _resumed(saved, config.to_data() | {"optimizer": spec.to_dict()}, data, options)
+        model._restore(saved)
+        return run
+    if model._held is None:
+        model._build(config, scalers, options.n_steps)
+    return Run(model.step, data._fingerprint if folder else "")
+
+
+def _resumed(saved: saving.Saved, ours: dict[str, Any], data: Episodes, options: Options) -> Run:
+    problem = f"cannot resume the run in {options.folder}: "
+    if saved.run is None:
+        raise CheckpointError(problem + "its last checkpoint was not written by fit")
+    run = Run(**saved.run)
+    if run.data != data._fingerprint:
+        raise CheckpointError(problem + "it was trained on other data")
+    changes = list(_changes(saved.config.to_data() | {"optimizer": saved.spec.to_dict()}, ours))
+    if changes:
+        hint = ". To train on in another way, load the model and fit it in a new folder"
+        raise CheckpointError(problem + "; ".join(changes) + hint)
+    if (done := saved.step - run.first_step) > options.n_steps:
+        raise CheckpointError(problem + f"it has had {done} steps, more than n_steps")
+    return run
+
+
+def _changes(before: Any, now: Any, path: str = "") -> Iterator[str]:
+    if isinstance(before, dict) and isinstance(now, dict):
+        for key in before | now:
+            yield from _changes(before.get(key), now.get(key), f"{path}.{key}")
+    elif before != now:
+        yield f"{path[1:]} was {before} and is now {now}"
+
+
+def _described(model: "DecisionTransformer", run: Run, options: Options) -> dict[str, Any]:
+    numbers = ("n_steps", "n_steps_per_epoch", "eval_target_return", "eval_episodes")
+    return {
+        "format": saving.FORMAT,
+        "backend": model.backend,
+        "model": model.config.to_data() | {"reward_scale": model._built.scalers.reward_scale},
+        "optimizer": model.optimizer.spec.to_dict(),
+        "run": {"first_step": run.first_step} | {name: getattr(options, name) for name in numbers},
+    }

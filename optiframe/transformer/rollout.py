@@ -1,0 +1,131 @@
+"""Acting step by step: the history of one episode, and how outputs become actions."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from optiframe.fields import Positive, choose, read
+from optiframe.transformer.batch import (
+    mapped,
+    numbers,
+    parts_of,
+    require_finite,
+    require_indices,
+)
+from optiframe.transformer.config import Config
+from optiframe.transformer.learner import example_inputs
+
+if TYPE_CHECKING:
+    from optiframe.transformer.model import DecisionTransformer
+
+Sampler = Callable[[np.ndarray], Any]
+
+
+class SoftmaxSampler:
+    """Draws a discrete action from softmax(logits / temperature), with its own generator."""
+
+    def __init__(self, temperature: float = 1.0, seed: int | None = None) -> None:
+        self.temperature = read(temperature, Positive, "temperature")
+        self._rng = np.random.default_rng(seed)
+
+    def __call__(self, logits: np.ndarray) -> int:
+        # The largest logit after adding Gumbel noise has that distribution, and cannot overflow.
+        return int(np.argmax(logits / self.temperature + self._rng.gumbel(size=len(logits))))
+
+
+def make_sampler(choice: str | Sampler | None, discrete: bool, seed: int) -> Sampler:
+    if callable(choice):
+        return choice
+    if choice is None:
+        choice = "softmax" if discrete else "identity"
+    name = choose(choice, ("identity", "greedy", "softmax"), "action_sampler")
+    if (name == "identity") == discrete:
+        kind, fitting = (
+            ("discrete", "greedy or softmax") if discrete else ("continuous", "identity")
+        )
+        raise ValueError(f"action_sampler: got {name!r}, but {kind} actions need {fitting}")
+    if name == "softmax":
+        return SoftmaxSampler(seed=seed)
+    return np.argmax if name == "greedy" else np.asarray
+
+
+def finite(value: Any, what: str) -> float:
+    try:
+        number = float(np.reshape(value, ()))
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"{what}: got {value!r}, expected a finite number")
+    return number
+
+
+def observation_parts(observation: Any, config: Config) -> list[np.ndarray]:
+    given = parts_of(observation) if config.is_tuple else [observation]
+    parts = [numbers(part, "observation") for part in given]
+    shapes = [part.shape for part in parts]
+    if shapes != list(config.observation_shapes):
+        raise ValueError(
+            f"observation: got the shapes {shapes}, but the data's are "
+            f"{list(config.observation_shapes)}"
+        )
+    for part in parts:
+        require_finite(part, "observation")
+    return parts
+
+
+class StatefulWrapper:
+    """A policy that remembers the episode so far. It reads the model's current weights.
+
+    `target_return` may be set; it counts from the next `reset`.
+    """
+
+    def __init__(
+        self, model: "DecisionTransformer", target_return: float, sampler: Sampler, averaged: bool
+    ) -> None:
+        if averaged:
+            model.optimizer._driver.plan.require_average()
+        self._model, self._sampler, self._averaged = model, sampler, averaged
+        self.target_return = target_return
+        self.reset()
+
+    def reset(self) -> None:
+        """Start a new episode."""
+        self._remaining = finite(self.target_return, "target_return")
+        self._timestep = 0
+        self._window = mapped(
+            lambda x: np.zeros(x.shape, float if x.dtype.kind == "f" else x.dtype),
+            example_inputs(self._model.config),
+        )
+
+    def predict(self, observation: Any, reward: float = 0.0) -> Any:
+        """The next action, given the reward for the previous one; 0 at an episode's start."""
+        model, config = self._model, self._model.config
+        parts = observation_parts(observation, config)
+        remaining = self._remaining - finite(reward, "reward")
+        timestep = min(self._timestep + 1, config.max_timestep)
+        # A new window, so that a call that fails leaves the history as it was.
+        window = mapped(lambda x: np.concatenate([x[:, 1:], x[:, :1]], axis=1), self._window)
+        arrays = (*parts_of(window.observations), *window[1:])
+        for array, value in zip(arrays, (*parts, 0, remaining, timestep, True), strict=True):
+            array[0, -1] = value
+        with model.optimizer.averaged() if self._averaged else contextlib.nullcontext():
+            outputs = model._predict(window)[0, -1]
+        action = _checked_action(self._sampler(outputs), config)
+        window.actions[0, -1] = action
+        self._window, self._remaining, self._timestep = window, remaining, timestep
+        return action
+
+
+def _checked_action(sampled: Any, config: Config) -> Any:
+    what = "the sampled action"
+    action = numbers(sampled, what)
+    if action.shape != config.action_shape:
+        raise ValueError(f"{what}: got shape {action.shape}, expected {config.action_shape}")
+    require_finite(action, what)
+    if not config.discrete:
+        return action
+    require_indices(action, what, 0, config.action_size - 1)
+    return int(action)
