@@ -8,7 +8,7 @@ import numpy as np
 
 from optiframe import backends, state
 from optiframe.chain import progress
-from optiframe.checkpoint import file
+from optiframe.checkpoint import adoption, file
 from optiframe.checkpoint.names import Names
 from optiframe.driver import Driver, check_shape
 from optiframe.params import ParamInfo
@@ -178,14 +178,28 @@ class Optimizer:
         """Continue from a file that `save` wrote on any backend; see `load_state_dict`."""
         self.load_state_dict(file.read(path, "optimizer")[0], names=names)
 
+    def adopt(self, stock: Any, *, step: int | None = None) -> None:
+        """Take over the state of a stock torch or Keras optimizer, or an optax state, in mid-run.
+
+        The hyperparameters come from the spec. `step` is the number of updates so far, for a
+        stock optimizer that keeps no count, or one for each parameter.
+        """
+        self._require_training_weights("adopt")
+        if self.backend == "numpy":
+            raise TypeError(
+                "adopt on the stock optimizer's own framework, then load the state here"
+            )
+        read = backends.load(self.backend).part("adopt").read_stock
+        adoption.adopt(self._driver, read(stock, self._driver), step)
+        self._started = False
+
     def _require_training_weights(self, action: str) -> None:
         if self._swapped:
             raise RuntimeError(f"{action} cannot be used inside `with optimizer.averaged()`")
 
     def _follow_until_started(self) -> None:
         """Weights loaded between construction and the first step are the initial weights."""
-        average = self.spec.moving_average
-        if not (self._started or self._swapped or (average and average.starts_at_zero)):
+        if not (self._started or self._swapped):
             self._started = bool(np.any(self.metrics["step"]))  # The native optimizer may have run.
             if not self._started:
-                self._driver.resync()
+                state.start_from_current_weights(self._driver)

@@ -43,8 +43,11 @@ def from_canonical(info: ParamInfo, x: np.ndarray, members: int | None) -> np.nd
     return np.stack([info.from_canonical(NUMPY, member) for member in x])
 
 
-def export_state(driver: Driver, backend: str, with_params: bool = False) -> dict[str, Any]:
-    plan, snapshot = driver.plan, driver.snapshot()
+def export_state(
+    driver: Driver, backend: str, with_params: bool = False, plan: Plan | None = None
+) -> dict[str, Any]:
+    """`plan` is the driver's, unless the caller knows the parameters' names and layouts better."""
+    plan, snapshot = plan or driver.plan, driver.snapshot()
     counters = {name: x for name, x in snapshot.counters.items() if "@" not in name}
     for unit in plan.units:
         counters[unit] = counters[unit] + counters.pop(f"{unit}_high").astype(np.int64) * LIMB
@@ -85,22 +88,35 @@ def _spec_data(spec: Spec) -> dict[str, Any] | None:
 
 
 def import_state(
-    driver: Driver, backend: str, saved: Mapping[str, Any], names: Names | None = None
+    driver: Driver,
+    backend: str,
+    saved: Mapping[str, Any],
+    names: Names | None = None,
+    plan: Plan | None = None,
 ) -> None:
     if not isinstance(names, Mapping | None):
         raise TypeError(f"names: got a {type(names).__name__}, expected {{saved name: name here}}")
     try:
-        checked = _checked(driver, backend, saved, names)
+        checked = _checked(plan or driver.plan, driver.members, backend, saved, names)
     except (KeyError, TypeError, AttributeError) as error:
         raise CheckpointError(f"this is not an optiframe state dict: {error!r}") from error
     if checked.values is not None:
         driver.assign(checked.values)
     driver.restore(checked.snapshot)
     driver.set_rate(checked.rate)
+    if not checked.snapshot.counters["step"].any():
+        start_from_current_weights(driver)
+
+
+def start_from_current_weights(driver: Driver) -> None:
+    """Before the first update, the initial weights are whatever the parameters hold now."""
+    average = driver.plan.spec.moving_average
+    if not (average and average.starts_at_zero):
+        driver.resync()
 
 
 def _checked(
-    driver: Driver, backend: str, saved: Mapping[str, Any], names: Names | None
+    plan: Plan, members: int | None, backend: str, saved: Mapping[str, Any], names: Names | None
 ) -> _Checked:
     """What `saved` holds, in the driver's layout, or a `CheckpointError` if it does not fit."""
     if saved["format"] > FORMAT:
@@ -108,7 +124,6 @@ def _checked(
             f"the state has format {saved['format']}, but this optiframe reads up to {FORMAT}; "
             "upgrade optiframe"
         )
-    plan, members = driver.plan, driver.members
     lead = () if members is None else (members,)
     entries = entries_for(plan, backend, saved, names)
     _same_members(np.shape(saved["counters"]["step"]), lead)
@@ -199,7 +214,10 @@ def _checked_counters(
 
 
 def _numbers(what: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:  # Ragged lists.
+        array = np.array(None)
     if array.dtype.kind not in "fiu":
         raise CheckpointError(f"{what} does not hold numbers")
     _same_shape(what, array.shape, shape)

@@ -1,5 +1,6 @@
-"""Checkpoint files, and matching saved state to an optimizer on any framework."""
+"""Checkpoint files, and fitting saved state to an optimizer on any framework."""
 
 from optiframe.checkpoint.file import read_spec
+from optiframe.checkpoint.native import adopt, load, save
 
-__all__ = ["read_spec"]
+__all__ = ["adopt", "load", "read_spec", "save"]

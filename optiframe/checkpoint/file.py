@@ -80,7 +80,7 @@ def read_spec(path: PathLike) -> Spec:
 
 def _check_kind(where: str, metadata: Mapping[str, str], kind: str) -> None:
     version = metadata.get("optiframe", "")
-    if not version.isdecimal():
+    if not version.isdecimal() or int(version) < 1:
         raise CheckpointError(f"{where} is a safetensors file, but optiframe did not write it")
     if int(version) > FORMAT:
         raise CheckpointError(

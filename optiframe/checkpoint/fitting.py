@@ -50,7 +50,8 @@ def _check_layout(source: str, entry: Entry, info: ParamInfo, same_backend: bool
                 f"{source} was saved with shape {shape} and {info.name} has shape "
                 f"{info.canonical_shape}, but only one of them belongs to a known layer, whose "
                 "kernel counts as (outputs, inputs, *window). Give the axes that turn the first "
-                f"into the second, as for numpy.transpose: names={{{source!r}: ({info.name!r}, axes)}}"
+                "into the second, as for numpy.transpose: "
+                f"names={{{source!r}: ({info.name!r}, axes)}}"
             )
 
 

@@ -6,7 +6,6 @@ which torch or Keras declared them. What is still open then is an error.
 """
 
 import collections
-import os
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -44,8 +43,8 @@ class Side(NamedTuple):
 
 class _Layer(NamedTuple):
     name: str
-    path: tuple[tuple[str, int], ...]
-    """The name's parts as words and numbers: `blocks.0.fc1` and `blocks_0/fc_1` are one path."""
+    path: tuple[str | int, ...]
+    """Words and numbers in turn: `blocks.0.fc1` and `blocks_0/fc_1` are (blocks, 0, fc, 1)."""
     params: dict[tuple[str, tuple[int, ...]], str]
     """Parameter names by kind and shape."""
 
@@ -122,12 +121,12 @@ def _layers_by_kind(side: Side) -> dict[frozenset, list[_Layer]]:
     return kinds
 
 
-def _path(name: str) -> tuple[tuple[str, int], ...]:
+def _path(name: str) -> tuple[str | int, ...]:
     name = "/".join(part for part in re.split(r"[./]", name) if part not in _WRAPPERS)
-    path = []
+    path: list[str | int] = []
     for part in re.sub(r"(?<=\D)/(?=\d+(/|$))", "_", name.lower()).split("/"):
         word = part.rstrip("0123456789")
-        path.append((word.rstrip("_"), int(part[len(word) :] or 0)))
+        path += [word.rstrip("_"), int(part[len(word) :] or 0)]
     return tuple(path)
 
 
@@ -165,7 +164,8 @@ class _Pairing:
 
 
 def _without_common_start(layers: list[_Layer]) -> list[_Layer]:
-    common = len(os.path.commonprefix([layer.path for layer in layers]))  # type: ignore[type-var]
+    columns = list(zip(*(layer.path for layer in layers), strict=False))
+    common = next((i for i, parts in enumerate(columns) if len(set(parts)) > 1), len(columns))
     return [layer._replace(path=layer.path[common:]) for layer in layers]
 
 
@@ -178,15 +178,15 @@ def _by_first_part(layers: list[_Layer]) -> dict[tuple, list[_Layer]]:
 
 def _numbered(layers: list[_Layer]) -> bool:
     """Whether the names differ in their numbers, and only in them."""
-    words = {tuple(word for word, _ in layer.path) for layer in layers}
+    words = {tuple(x if isinstance(x, str) else 0 for x in layer.path) for layer in layers}
     return len(words) == 1 and len({layer.path for layer in layers}) == len(layers)
 
 
 def _partly_renamed(pairs: list[tuple[_Layer, _Layer]]) -> bool:
     """Some names stayed and others changed: that is an edited model, not another naming."""
 
-    def last_word(layer: _Layer) -> str:
-        return _path(layer.name)[-1][0]
+    def last_word(layer: _Layer) -> str | int:
+        return _path(layer.name)[-2]
 
     stayed = any(a.name == b.name for a, b in pairs)
     return stayed and any(last_word(a) != last_word(b) for a, b in pairs)

@@ -1,0 +1,169 @@
+"""Reading the state of Keras's and Addons' optimizers, and driving an existing one of ours."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optiframe.checkpoint.adoption import ADAM, RADAM, SGD, Held, Stock, counterparts
+from optiframe.checkpoint.native import Attached
+from optiframe.errors import CheckpointError
+from optiframe_keras.describe import describe, layer_types
+from optiframe_keras.driver import KerasDriver
+from optiframe_keras.state import StateMethods, read, to_numpy
+
+
+class _Kind(NamedTuple):
+    rules: tuple[str, ...]
+    slots: dict[str, tuple[str, ...]]
+    """For each of our slots: OptimizerV2's name for it, then the later optimizers' attributes."""
+
+
+_MOMENTS = {
+    "exp_avg": ("m", "_momentums"),
+    "exp_avg_sq": ("v", "_velocities"),
+    "max_exp_avg_sq": ("vhat", "_velocity_hats"),
+}
+_KINDS = {
+    "SGD": _Kind(SGD, {"momentum_buffer": ("momentum", "momentums")}),
+    "Adam": _Kind(ADAM, _MOMENTS),
+    "AdamW": _Kind(ADAM, _MOMENTS),
+    "Nadam": _Kind(("nadam",), _MOMENTS),
+    "RectifiedAdam": _Kind(RADAM, _MOMENTS),
+    "Lamb": _Kind(("lamb",), _MOMENTS),
+    "LAMB": _Kind(("lamb",), _MOMENTS),
+    "Lion": _Kind(("lion",), {"exp_avg": ("", "_momentums", "momentums")}),
+    "Adamax": _Kind(("adamax",), {"exp_avg": ("m", "_m"), "exp_inf": ("v", "_u")}),
+    "Adafactor": _Kind(("adafactor",), {"variance": ("", "_v"), "r": ("", "_r"), "c": ("", "_c")}),
+    "Adagrad": _Kind(("adagrad",), {"sum": ("accumulator", "_accumulators")}),
+    "Adadelta": _Kind(
+        ("adadelta",),
+        {
+            "square_avg": ("accum_grad", "_accumulated_grads"),
+            "acc_delta": ("accum_var", "_accumulated_delta_vars"),
+        },
+    ),
+    "RMSprop": _Kind(
+        ("rmsprop",),
+        {
+            "square_avg": ("rms", "_velocities"),
+            "grad_avg": ("mg", "_average_gradients"),
+            "momentum_buffer": ("momentum", "_momentums"),
+        },
+    ),
+    "Ftrl": _Kind(
+        ("ftrl",),
+        {"accumulator": ("accumulator", "_accumulators"), "linear": ("linear", "_linears")},
+    ),
+}
+_CHAIN = {
+    "slow": ("slow",),
+    "average": ("average", "_model_variables_moving_average"),
+    "accumulated": ("", "_accumulated_gradients"),
+}
+_FACTORS = {"r": -1, "c": -2}
+_WRAPPERS = ("Lookahead", "MovingAverage")
+_OPTIONS = {"momentum_buffer": {"lr_in_momentum": True}, "max_exp_avg_sq": {"amsgrad_mode": "raw"}}
+
+
+def read_stock(stock: Any, driver: KerasDriver) -> Stock:
+    layers = list(_unwrapped(stock))
+    inner, name = layers[-1], type(layers[-1]).__name__
+    kind = next((c.__name__ for c in type(inner).__mro__ if c.__name__ in _KINDS), None)
+    if kind is None or not hasattr(inner, "apply_gradients"):
+        raise CheckpointError(f"cannot adopt a {name} on Keras; expected {', '.join(_KINDS)}")
+    rules, names = _KINDS[kind]
+    every = getattr(inner, "gradient_accumulation_steps", None) or 1
+    # Addons' wrappers count for the optimizer inside them.
+    calls = int(_value(inner._iterations if every > 1 else layers[0].iterations))
+    params = driver.native._held.params
+    if not calls:
+        return Stock(name, [Held(rules) for _ in params], {0})
+    if theirs := getattr(inner, "_trainable_variables", None):
+        params = counterparts(params, list(theirs), inner._var_key, _value, name)
+    result = Stock(name, [], {calls // every}, calls % every)
+    for param in params:
+        if param is None or not _optimizes(inner, param):
+            result.held.append(None)
+            continue
+        slots = _slots(inner, param, names)
+        for layer in layers:
+            slots |= _slots(layer, param, _CHAIN)
+        if kind == "SGD" and "momentum_buffer" in slots:
+            slots["momentum_buffer"] *= -1  # Keras keeps the change to add.
+            if not hasattr(inner, "get_slot") and not inner.momentum:
+                del slots["momentum_buffer"]  # Keras 2 makes it even if it has no use for it.
+        if kind == "Nadam":
+            slots["mu_product"] = _value(
+                getattr(inner, "_m_cache" if hasattr(inner, "get_slot") else "_u_product")
+            )
+        factors = {axis: slots.pop(name) for name, axis in _FACTORS.items() if name in slots}
+        if factors and len(param.shape) > 1:
+            del slots["variance"]  # Keras keeps both forms for every variable, and uses one.
+        else:
+            factors = {}
+        options = {key: x for slot in slots for key, x in _OPTIONS.get(slot, {}).items()}
+        result.held.append(Held(rules, slots, options, factors))
+    return result
+
+
+def _unwrapped(stock: Any) -> Iterator[Any]:
+    """Addons' wrappers, outermost first, then the optimizer. Loss scaling holds nothing of ours."""
+    stock = getattr(stock, "inner_optimizer", stock)
+    yield stock
+    if type(stock).__name__ in _WRAPPERS:
+        yield from _unwrapped(stock._optimizer)
+
+
+def _value(variable: Any) -> np.ndarray:
+    return to_numpy(read(variable))
+
+
+def _index(stock: Any, param: Any) -> int | None:
+    # No generation after OptimizerV2 has a public way from a variable to its slots.
+    keras_3 = hasattr(stock, "_trainable_variables_indices")
+    indices = stock._trainable_variables_indices if keras_3 else stock._index_dict
+    return indices.get(stock._var_key(param))
+
+
+def _optimizes(stock: Any, param: Any) -> bool:
+    if not hasattr(stock, "get_slot"):
+        return _index(stock, param) is not None
+    try:
+        return all(stock.get_slot(param, name) is not None for name in stock.get_slot_names())
+    except KeyError:
+        return False
+
+
+def _slots(stock: Any, param: Any, names: dict[str, tuple[str, ...]]) -> dict[str, np.ndarray]:
+    if hasattr(stock, "get_slot"):
+        kept = {slot: old for slot, (old, *_) in names.items() if old in stock.get_slot_names()}
+        return {slot: _value(stock.get_slot(param, old)) for slot, old in kept.items()}
+    return {
+        slot: _value(getattr(stock, attribute)[_index(stock, param)])
+        for slot, (_, *attributes) in names.items()
+        for attribute in attributes
+        if getattr(stock, attribute, None)
+    }
+
+
+def attach(optimizer: Any, model: Any, state: None) -> Attached:
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if not isinstance(optimizer, StateMethods):
+        raise TypeError(f"expected the result of to_keras, got a {type(optimizer).__name__}")
+    held, is_model = optimizer._held, hasattr(model, "trainable_variables")
+    if held.swapped:
+        raise RuntimeError("checkpoints cannot be used inside `with optimizer.averaged()`")
+    variables = list(model.trainable_variables if is_model else model)
+    if not variables:
+        raise ValueError("the model has no trainable variables; build it, or call it once, first")
+    optimizer.build(variables)  # type: ignore[attr-defined]
+    infos = held.plan.infos
+    if is_model:
+        described = dict(
+            zip(map(held._key, variables), describe(variables, layer_types(model)), strict=True)
+        )
+        if not any(held._key(param) in described for param in held.params):
+            raise ValueError("this optimizer does not train this model")
+        infos = [described.get(held._key(p), i) for p, i in zip(held.params, infos, strict=True)]
+    return Attached(KerasDriver(optimizer, model, framework=""), infos)  # It never differentiates.
