@@ -11,6 +11,7 @@ from optiframe.ops import Array, Ops
 from optiframe.params import ParamInfo
 from optiframe.rules.adam import AdamW
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, blend, register_rule
+from optiframe.rules.nadam import NAdam
 
 
 @register_rule("muon")
@@ -23,6 +24,8 @@ class Muon(Rule):
 
     scale is 0.2 sqrt(max(rows, columns)), which lets adamw share the rate (Liu et al. 2025, "Muon
     is Scalable for LLM Training"), or with `adjust_lr: original`, sqrt(max(1, outputs/inputs)).
+    `orthogonalize` can go by rank instead of role: all `matrices` (torch, optax), or those that are
+    no embedding (`hidden_matrices`; Keras).
     Jordan et al. 2024, "Muon: An optimizer for hidden layers in neural networks".
     """
 
@@ -42,11 +45,20 @@ class Muon(Rule):
     bare_outputs: Literal["first", "last"] = "first"
     adamw_betas: tuple[Beta, Beta] = (0.9, 0.999)
     adamw_eps: NonNegative = 1e-8
+    adamw_eps_mode: Literal["outside", "raw"] = "outside"
+    adamw_nesterov: bool = False
+    orthogonalize: Literal["kernels", "matrices", "hidden_matrices"] = "kernels"
 
     def for_param(self, info: ParamInfo) -> Rule:
-        if info.role != "kernel":
-            return AdamW(betas=self.adamw_betas, eps=self.adamw_eps)
-        return self if info.bare else msgspec.structs.replace(self, bare_outputs="first")
+        matrix = len(info.shape) == 2
+        hidden = matrix and info.role != "embedding" and "embedding" not in info.name.lower()
+        chosen = {"kernels": info.role == "kernel", "matrices": matrix, "hidden_matrices": hidden}
+        if not chosen[self.orthogonalize]:
+            rest = NAdam(constant_momentum=True) if self.adamw_nesterov else AdamW()
+            options = {"eps": self.adamw_eps, "eps_mode": self.adamw_eps_mode}
+            return msgspec.structs.replace(rest, betas=self.adamw_betas, **options)
+        unoriented = info.bare or info.role != "kernel"
+        return self if unoriented else msgspec.structs.replace(self, bare_outputs="first")
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         return {"momentum_buffer": Slot()}
