@@ -29,7 +29,7 @@ def build(spec: Spec, params: Any) -> Any:
         config = configs[0] if configs else {}
     else:
         config = outgoing.exact(outgoing.excluding(spec), "optax")
-        selective = spec.weight_decay and spec.weight_decay.exclude
+        selective = spec.weight_decay and spec.weight_decay.value and spec.weight_decay.exclude
         mask = (lambda tree: _decayed(spec, tree)) if selective else None
         rule = _rule(config, mask(params) if mask and params is not None else mask)
 
@@ -70,6 +70,9 @@ def _rule(config: Mapping[str, Any], mask: Any) -> Any:
     make = getattr(optax, name, None) or getattr(optax.contrib, name)
     if not isinstance(keywords.get("weight_decay"), Mapping):
         masks = {key: mask for key in own if key.endswith("mask") and mask is not None}
+        if mask is not None and (not masks or name == "muon"):
+            reason = f"weight_decay.exclude: optax's {name} has no mask for all of its decay"
+            raise outgoing.lacking("optax", [reason])
         return make(**keywords, **masks)
     block = keywords.pop("weight_decay")
     rule = make(**keywords, **({"weight_decay": 0.0} if "weight_decay" in own else {}))

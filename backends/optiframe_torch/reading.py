@@ -60,8 +60,10 @@ def _config(optimizer: Any, scheduler: Any, number: int) -> dict[str, Any]:
     group = optimizer.param_groups[number]
     # Hosts keep notes of their own in param groups, which torch does not read.
     config = {key: group[key] for key in optimizer.defaults if key in group}
-    if type(optimizer) is torch.optim.SparseAdam:
+    if not config.get("differentiable"):
         config.pop("differentiable", None)  # Added to every optimizer that is loaded or copied.
+    if type(optimizer).__name__ == "Adafactor" and config["eps"][0] is None:
+        config["eps"] = (torch.finfo(group["params"][0].dtype).eps, config["eps"][1])
     config["lr"] = float(group["lr"] if scheduler is None else group.get("initial_lr", group["lr"]))
     if scheduler is not None:
         config["lr_scheduler"] = _scheduler_config(scheduler, number)

@@ -1,14 +1,16 @@
 """Builds a spec from torch.optim's own classes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.optim import lr_scheduler
 
 from optiframe.dialects import outgoing, torch_schedulers
 from optiframe.params import ParamInfo
+from optiframe.rules.muon import Muon
 from optiframe.spec import Spec
 from optiframe_torch.reading import infos_of
 
@@ -22,7 +24,9 @@ def build(spec: Spec, params: Any) -> torch.optim.Optimizer:
     parts = outgoing.split(spec, list(infos.values()))
     if not parts:
         raise ValueError("there are no parameters to optimize")
-    configs = [outgoing.exact(part, "torch") for part, _ in parts]
+    configs = [
+        outgoing.exact(_resolved(part, [tensors[i] for i in at]), "torch") for part, at in parts
+    ]
     names = list(dict.fromkeys(config["name"] for config in configs))
     if len(names) > 1:
         reason = f"groups: a torch optimizer is of one class, and these need {' and '.join(names)}"
@@ -46,6 +50,16 @@ def build(spec: Spec, params: Any) -> torch.optim.Optimizer:
     if scheduler := next((c["lr_scheduler"] for c in configs if "lr_scheduler" in c), None):
         _attach_scheduler(optimizer, _scheduler(optimizer, scheduler))
     return optimizer
+
+
+def _resolved(part: Spec, params: Sequence[Tensor]) -> Spec:
+    """Once Muon's parameters are known, how it chose them and treats the others is moot."""
+    if not isinstance(part.rule, Muon):
+        return part
+    if any(param.ndim != 2 for param in params):
+        raise outgoing.lacking("torch", ["name: torch's Muon takes matrices only"])
+    others = {key: getattr(Muon(), key) for key in Muon.__struct_fields__ if "adamw_" in key}
+    return outgoing.changed(part, rule=replace(part.rule, orthogonalize="matrices", **others))
 
 
 def _describe(params: Any) -> dict[Tensor, ParamInfo]:

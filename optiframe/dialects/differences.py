@@ -133,9 +133,12 @@ def _rule(wanted: Spec, got: Spec) -> Iterator[Difference]:
         "amsgrad_mode": not (a.get("amsgrad") and b.get("amsgrad")),
         "lr_in_momentum": not a.get("momentum"),
         "momentum_decay": a.get("constant_momentum") or b.get("constant_momentum"),
+        "bare_outputs": a.get("adjust_lr") != "original",
     }
     for difference in _fields("", a, b):
-        if difference.path == "lr_in_momentum" and curves.is_constant(wanted.lr):
+        if difference.path in ("lr_in_momentum", "weight_lr_power") and curves.is_constant(
+            wanted.lr
+        ):
             difference = difference._replace(harmless=_CONSTANT)
         if not idle.get(difference.path):
             yield difference

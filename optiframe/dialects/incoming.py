@@ -63,7 +63,7 @@ def _from_config(config: dict[str, Any], lr: float | None) -> Spec:
     if dialect is None:
         raise SpecError(
             "this dict is no serialized Keras optimizer or d3rlpy factory. For a library's "
-            f"keywords, write Spec({{'dialect': ..., ...}}) with one of {', '.join(registry.DIALECTS)}."
+            f"keywords, use Spec with a dialect: {', '.join(registry.DIALECTS)}."
         )
     if lr is not None and dialect != "d3rlpy":
         raise SpecError("lr: only a d3rlpy factory takes it; this optimizer has a rate of its own.")

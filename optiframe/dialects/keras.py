@@ -3,10 +3,19 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from optiframe.dialects import curves
 from optiframe.dialects.keras_configs import KerasFamily
-from optiframe.dialects.table import HINT, Data, Entry, Key, Only, drop_idle_momentum
+from optiframe.dialects.table import (
+    HINT,
+    Data,
+    Entry,
+    Key,
+    Only,
+    drop_idle_momentum,
+    require_one_decay,
+)
 from optiframe.errors import SpecError
-from optiframe.fields import NonNegative, read
+from optiframe.fields import Beta, Count, NonNegative, invalid, read
 from optiframe.schedules import nominal
 from optiframe.spec import Spec
 
@@ -52,12 +61,93 @@ CLASSIC = {
 }
 """The optimizers that Keras 2 has too."""
 
+
+def _muon(given: Data, native: Data) -> None:
+    require_one_decay(given, "adam_weight_decay")
+    if given["rms_rate"] not in (0.2, None):
+        raise invalid("rms_rate", given["rms_rate"], "0.2 or null")
+    native["adjust_lr"] = "match_rms_adamw" if given["rms_rate"] else "none"
+    native["orthogonalize"] = "hidden_matrices" if given["exclude_embeddings"] else "matrices"
+    # Keras sums the gradients where a spec averages them, and adds 1e-7 to the norm of that sum.
+    native["eps"] = 1e-7 * (1 - read(given["momentum"], Beta, "momentum"))
+    if patterns := read(given["exclude_layers"] or [], tuple[str, ...], "exclude_layers"):
+        adam = {"betas": native["adamw_betas"], "eps": given["epsilon"], "eps_mode": "raw"}
+        match = [f"re:{pattern}" for pattern in patterns]
+        native["groups"] = [{"match": match, "rule": {"name": "adam", **adam}}]
+
+
+def _propose_muon(spec: Spec) -> Data:
+    rule = spec.rule.to_data()
+    return {
+        "adam_weight_decay": nominal(curves.decay_as(spec, "decoupled")),
+        "rms_rate": None if rule["adjust_lr"] == "none" else 0.2,
+        "exclude_embeddings": rule["orthogonalize"] != "matrices",
+    }
+
+
+def _schedule_free_warmup(given: Data, native: Data) -> None:
+    if steps := read(given["warmup_steps"], Count, "warmup_steps"):
+        native["lr"] = curves.shaped(
+            native["lr"],
+            lambda peak: curves.curve("constant", peak=peak, warmup_steps=steps, offset=1),
+            "learning_rate",
+        )
+
+
 _LATER = {
     "AdamW": Entry(
         "adamw", 1e-3, ADAM | {"weight_decay": Key(4e-3, "weight_decay")}, {"eps_mode": "raw"}
     ),
     "Lion": Entry("lion", 1e-3, BETAS | {"beta_2": Key(0.99, "betas[1]")}),
     "Lamb": Entry("lamb", 1e-3, BETAS | EPSILON),
+    "Adafactor": Entry(
+        "adafactor",
+        1e-3,
+        {
+            "beta_2_decay": Key(-0.8, "beta2_decay"),
+            "epsilon_1": Key(1e-30, "eps[0]"),
+            "epsilon_2": Key(1e-3, "eps[1]"),
+            "clip_threshold": Key(1.0, "d"),
+            "relative_step": HINT,  # Keras caps the rate at 1/sqrt(t) either way.
+        },
+        {"eps_mode": "add", "param_scale": "after_decay", "factored_axes": "channels"},
+    ),
+    "Muon": Entry(
+        "muon",
+        1e-3,
+        {
+            "adam_beta_1": Key(0.9, "adamw_betas[0]"),
+            "adam_beta_2": Key(0.999, "adamw_betas[1]"),
+            "epsilon": Key(1e-7, "adamw_eps"),
+            "weight_decay": Key(4e-3, "weight_decay"),
+            "adam_weight_decay": Key(4e-3, optional=True),
+            "adam_lr_ratio": Only(1, "Use groups with lr_scale"),
+            "muon_a": Key(3.4445, "ns_coefficients[0]"),
+            "muon_b": Key(-4.775, "ns_coefficients[1]"),
+            "muon_c": Key(2.0315, "ns_coefficients[2]"),
+            "momentum": Key(0.95, "momentum"),
+            "ns_steps": Key(5, "ns_steps"),
+            "nesterov": Key(True, "nesterov"),
+            "rms_rate": Key(0.2, optional=True),
+            "exclude_embeddings": Key(True),
+            "exclude_layers": Key(None),
+        },
+        {"eps_mode": "add", "adamw_eps_mode": "raw"},
+        adjust=(_muon,),
+        propose=_propose_muon,
+    ),
+    "ScheduleFreeAdamW": Entry(
+        "schedule_free_adamw",
+        2.5e-3,
+        {
+            **BETAS,
+            "epsilon": Key(1e-8, "eps"),
+            "warmup_steps": Key(0),
+            "weight_decay": Only(None, "Keras decays the training weights and not their average"),
+        },
+        {"weight_lr_power": 0.0},
+        adjust=(_schedule_free_warmup,),
+    ),
 }
 
 _BASE: dict[str, Key | Only] = {

@@ -26,6 +26,8 @@ class Key(NamedTuple):
 
     default: Any
     target: str | None = None
+    optional: bool = False
+    """Null is allowed, although the default is a number."""
 
 
 class Only(NamedTuple):
@@ -214,6 +216,8 @@ def _keyword(data: Data, key: str, row: Key | Only, owner: str) -> Any:
     if isinstance(row, Only):
         if value != row.default:
             raise invalid(key, value, repr(row.default), f" {row.reason}.")
+    elif value is None and row.optional:
+        return None
     elif type(row.default) in (bool, float) and row.target != "weight_decay":
         return read(value, type(row.default), key)
     return value
@@ -235,6 +239,15 @@ def drop_idle_momentum(given: Data, native: Data) -> None:
     """Without momentum the library skips `nesterov`, where a spec would refuse it."""
     if not read(native.get("momentum", 0.0), float, "momentum"):
         native.pop("nesterov", None)
+
+
+def require_one_decay(given: Data, key: str) -> None:
+    """The libraries' Muon has a second decay, `key`, for the parameters that it leaves to Adam."""
+    if not isinstance(decay := given["weight_decay"], Mapping):
+        first, second = (read(x or 0.0, float, key) for x in (decay, given[key]))
+        if first != second:
+            hint = " To spare some parameters, write weight_decay: {value: ..., exclude: [...]}."
+            raise invalid(key, second, f"{first}, since a spec's muon has one decay", hint)
 
 
 def set_once(native: Data, stage: str, value: Any, key: str) -> None:

@@ -36,6 +36,20 @@ def _propose_decoupled(spec: Spec) -> Data:
     return {"weight_decay": value, "decoupled_weight_decay": True}
 
 
+def _adafactor_eps(given: Data, native: Data) -> None:
+    if isinstance(eps := given["eps"], (list, tuple)) and eps and eps[0] is None:
+        native["eps"] = [2.0**-23, *eps[1:]]  # torch takes the dtype's epsilon; this is float32's.
+
+
+def _muon_scale(given: Data, native: Data) -> None:
+    native["adjust_lr"] = "original" if given["adjust_lr_fn"] is None else given["adjust_lr_fn"]
+
+
+def _propose_muon(spec: Spec) -> Data:
+    original = spec.rule.to_data()["adjust_lr"] == "original"
+    return {"adjust_lr_fn": "original" if original else "match_rms_adamw"}
+
+
 def _entry(rule: str, lr: float, keys: Mapping[str, Key | Only], **more: Any) -> Entry:
     shared: dict[str, Key | Only] = {
         "weight_decay": Key(0.0, "weight_decay"),
@@ -88,6 +102,25 @@ ENTRIES = {
         "adagrad", 1e-2, _same(lr_decay=0.0, initial_accumulator_value=0.0, eps=1e-10)
     ),
     "RMSprop": _entry("rmsprop", 1e-2, _same(alpha=0.99, eps=1e-8, momentum=0.0, centered=False)),
+    "Adafactor": Entry(
+        "adafactor",
+        1e-2,
+        _same(beta2_decay=-0.8, eps=(None, 1e-3), d=1.0, weight_decay=0.0, maximize=False)
+        | {"foreach": HINT, "lr_scheduler": Key(None)},
+        decay="decoupled",
+        adjust=(_adafactor_eps, _schedule),
+    ),
+    "Muon": Entry(
+        "muon",
+        1e-3,
+        _same(weight_decay=0.1, momentum=0.95, nesterov=True, eps=1e-7, ns_steps=5)
+        | _same(ns_coefficients=(3.4445, -4.775, 2.0315))
+        | {"adjust_lr_fn": Key(None), "lr_scheduler": Key(None)},
+        {"ns_precision": "bfloat16", "orthogonalize": "matrices"},
+        "decoupled",
+        (_muon_scale, _schedule),
+        _propose_muon,
+    ),
     "SparseAdam": Entry(
         "lazyadam",
         1e-3,

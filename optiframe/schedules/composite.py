@@ -94,7 +94,7 @@ class Product(Composite, frozen=True, kw_only=True):
 
 @kind("transformed")
 class Transformed(Product, frozen=True, kw_only=True):
-    """With y the product of the parts: 1 - y if `complement`, then 1/y if `inverse`, times scale."""
+    """The parts' product y; then 1 - y if `complement`, 1/y if `inverse`, and times `scale`."""
 
     complement: bool = False
     inverse: bool = False
