@@ -52,6 +52,9 @@ class Ops:
     integer: Any = np.int64
     """The dtype of counters. Code may rely on 32 bits only."""
 
+    fuses = False
+    """A compiler will fuse the operations, and reuse the slots' memory if it can."""
+
     # Element-wise. A rule that keeps to these and `norm` can be compiled to one pass.
     sqrt = _unary("sqrt", math.sqrt)
     abs = _unary("abs", abs)

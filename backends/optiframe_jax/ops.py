@@ -14,6 +14,7 @@ class JaxOps(Ops):
     """Scalars are float64 in x64 mode and float32 otherwise, so make one for each trace."""
 
     lib = jnp
+    fuses = True
 
     def __init__(self) -> None:
         self.wide = jax.dtypes.canonicalize_dtype(jnp.float64)
@@ -23,6 +24,10 @@ class JaxOps(Ops):
         if known(condition):
             return then() if condition else otherwise()
         return jax.lax.cond(condition, then, otherwise)
+
+    def sum_squares(self, x: Array) -> Array:
+        # XLA would share `x * x` with a rule's own, and so write it to memory.
+        return jnp.sum(jnp.square(jax.lax.optimization_barrier(x)))
 
     def full(self, shape: Sequence[int] | None, value: float, like: Array) -> Array:
         if shape is None:

@@ -12,6 +12,7 @@ _RENAMED = {"isfinite": "is_finite", "power": "pow"}
 
 class TfOps(Ops):
     lib = tf
+    fuses = True
     wide = tf.float64
     integer = tf.int64
 
@@ -22,6 +23,10 @@ class TfOps(Ops):
 
     def sum(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         return tf.reduce_sum(x, axis, keepdims=axis is not None)
+
+    def sum_squares(self, x: Array) -> Array:
+        # XLA would share `x * x` with a rule's own, and so write it to memory.
+        return tf.reduce_sum(tf.square(tf.abs(x)))
 
     def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
         return tf.gather(x, indices, axis=axis)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from optiframe import trees
 from optiframe.chain import Counters, Plan, progress
-from optiframe.driver import Driver, Snapshot, member_shape
+from optiframe.driver import Driver, Snapshot, check_shape, member_shape
 from optiframe.params import ParamInfo, describe_by_name
 from optiframe.spec import Spec
 from optiframe_torch import sharding
@@ -61,6 +61,9 @@ class TorchDriver(Driver):
         if grads is not None:
             grads = trees.align(grads, [info.name for info in self.native._infos])
             grads = [_as_tensor(g, p) for g, p in zip(grads, self.native._params(), strict=True)]
+            for info, grad in zip(self.native._infos, grads, strict=True):
+                if grad is not None:
+                    check_shape(info, grad.shape, self.members, "gradient")
         elif all(p.grad is None for p in self.native._params()):
             raise ValueError(
                 "no parameter has a .grad: call backward() first, or pass the gradients"

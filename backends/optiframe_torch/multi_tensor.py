@@ -4,7 +4,6 @@ Small tensors are packed into one vector, so a step launches a few operations pe
 than per tensor, and temporaries stay the size of a bucket or of one large tensor.
 """
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from optiframe.chain import Cohort, Plan, Rows, Tick, elementwise
 from optiframe.chain.elementwise import Moved
 from optiframe.chain.step import takes_rows, update_rows, with_own_clip
 from optiframe.chain.tick import Events
-from optiframe.ops import Array, known
+from optiframe.ops import NUMPY, Array, Ops, known
 from optiframe.rules import Scalars, Slots
 from optiframe_torch import fused, sharding
 from optiframe_torch.ops import TorchOps
@@ -27,7 +26,7 @@ BUCKET_ELEMENTS = {"cpu": 2**17}
 DEVICE_BUCKET_ELEMENTS = 2**24
 
 
-def usable_gradient(
+def _usable_gradient(
     plan: Plan, index: int, param: Tensor, grad: Tensor, stacked: bool
 ) -> Tensor | Rows:
     if grad.layout == torch.strided:
@@ -38,7 +37,7 @@ def usable_gradient(
     return grad.to_dense()
 
 
-def square_sums(grads: Sequence[Tensor | Rows], stacked: bool) -> list[Tensor]:
+def _square_sums(grads: Sequence[Tensor | Rows], stacked: bool) -> list[Tensor]:
     """Each gradient's sum of squares, over all shards; one for each member if stacked."""
     values = [g.values if isinstance(g, Rows) else g for g in grads]
     shards = [sharding.local(g) for g in values]
@@ -53,26 +52,41 @@ def square_sums(grads: Sequence[Tensor | Rows], stacked: bool) -> list[Tensor]:
     return sharding.summed_over_shards([xp.sum_squares(xp.widen(g)) for g in shards], values)
 
 
-@dataclasses.dataclass
 class MultiTensor:
     """One step's updates. It is also the `Store` through which sparse rows are written."""
 
-    plan: Plan
-    params: Sequence[Tensor]
-    grads: dict[int, Tensor | Rows]
-    state: Any
-    members: int | None
-    slots: dict[int, Slots] = dataclasses.field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        for i in self.grads:
-            entry = self.state[self.params[i]]
-            entry.update(fitted := fitted_slots(self.plan, i, self.params[i], entry, self.members))
-            self.slots[i] = {name: x for name, x in fitted.items() if name != "accumulated"}
-
-    def update(
-        self, cohort: Cohort, indices: list[int], tick: Tick, k: Scalars, squares: dict[int, Any]
+    @torch.no_grad()
+    def __init__(
+        self,
+        plan: Plan,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        indices: Sequence[int],
+        state: Any,
+        members: int | None,
+        scalar_ops: Ops,
     ) -> None:
+        self.plan, self.params, self.members = plan, params, members
+        stacked = members is not None
+        self.grads = {i: _usable_gradient(plan, i, params[i], grads[i], stacked) for i in indices}
+        self.slots: dict[int, Slots] = {}
+        for i in indices:
+            entry = state[params[i]]
+            entry.update(fitted := fitted_slots(plan, i, params[i], entry, members))
+            self.slots[i] = {name: x for name, x in fitted.items() if name != "accumulated"}
+        self.square_sum: Array = 0.0
+        self._squares: dict[int, Array] = {}
+        if plan.needs_norm:
+            sums = _square_sums(list(self.grads.values()), stacked)
+            device = next((x.device for x in sums if not x.is_cpu), sums[0].device)
+            every = torch.stack([x.to(device) for x in sums]).to(TorchOps(device).wide)
+            if scalar_ops is NUMPY:
+                every = every.numpy() if stacked else every.tolist()
+            self.square_sum = sum(every) if isinstance(every, list) else every.sum(0)
+            self._squares = dict(zip(indices, every, strict=True))
+
+    @torch.no_grad()
+    def update(self, cohort: Cohort, indices: list[int], tick: Tick, k: Scalars) -> None:
         plan = self.plan
         traced = traced_chain(plan, indices[0])
         local = traced is not None and not traced.program.sums and self.members is None
@@ -80,7 +94,7 @@ class MultiTensor:
         packable: dict[Any, list[int]] = {}
         for i in indices:
             param, grad = self.params[i], self.grads[i]
-            own = with_own_clip(plan, tick, k, squares.get(i))
+            own = with_own_clip(plan, tick, k, self._squares.get(i))
             if isinstance(grad, Rows):
                 update_rows(TorchOps(param.device), plan, cohort, i, self, grad, own, tick)
             elif not local or per_tensor or elementwise.has_lazy_rows(cohort, plan.infos[i]):
@@ -118,12 +132,10 @@ class MultiTensor:
         k: Scalars,
         flags: Sequence[Array],
     ) -> tuple[Tensor, Slots]:
-        param, _, slots = arrays
         applies, *events = flags
         moved = elementwise.update(
-            xp, self.plan.spec, cohort, self.plan.infos[index], *arrays, k, Events(*events)
+            xp, self.plan.spec, cohort, self.plan.infos[index], *arrays, k, Events(*events), applies
         )
-        moved = elementwise.only_if(xp, applies, moved._replace(change=0.0), param, slots)
         return moved.param, moved.slots
 
     def _update_packed(

@@ -15,6 +15,7 @@ from optiframe.spec import Spec, SpecLike
 from optiframe_torch import groups, loading, route
 from optiframe_torch.describe import describe_module
 from optiframe_torch.engine import Engine, ensure_counters, find_counters
+from optiframe_torch.hooks import unwrapped_unless_observed
 from optiframe_torch.ops import TorchOps
 from optiframe_torch.slots import fitted_slots
 
@@ -87,6 +88,7 @@ class Optimizer(torch.optim.Optimizer):
                 ParamInfo.of_bare(name, param.shape, named=bool(names) and not nameless)
             )
 
+    @unwrapped_unless_observed
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:

@@ -116,7 +116,6 @@ class Route:
         members: int | None,
     ) -> None:
         self._params, self._members = params, members
-        self._identities = list(map(id, params))
         self._absent = [g is None for g in grads]
         why = reasons(plan, params, grads, members is not None)
         self.parts: list[tuple[Cohort, list[Launch], list[int]]] = []
@@ -140,19 +139,23 @@ class Route:
         self.launches = [launch for _, launches, _ in self.parts for launch in launches]
         self.rest = [i for _, _, rest in self.parts for i in rest]
         self._obstacles = self._current_obstacles(grads)
+        self._entries = [state[params[i]] for i in self.rest] + list(
+            state.values()
+        )  # Pins their ids.
+        self._identities = _identities(params, state)
 
     def _current_obstacles(self, grads: Sequence[Any]) -> list[str | None]:
         return [_obstacle(self._params[i], grads[i], self._members is not None) for i in self.rest]
 
     def bind(self, params: list[Tensor], grads: Sequence[Any], state: Any) -> bool:
-        if list(map(id, params)) != self._identities or [g is None for g in grads] != self._absent:
+        if (
+            _identities(params, state) != self._identities
+            or [g is None for g in grads] != self._absent
+        ):
             return False
         if self.rest and self._current_obstacles(grads) != self._obstacles:
             return False
-        for launch in self.launches:
-            if not launch.bind(grads, state):
-                return False
-        return True
+        return False not in [launch.bind(grads) for launch in self.launches]
 
     def retune(self, old: Plan, new: Plan) -> bool:
         """Follow a change of hyperparameters, such as OneCycleLR makes at every step."""
@@ -161,6 +164,10 @@ class Route:
         pairs = zip(new.cohorts, self.parts, strict=True)
         self.parts = [(cohort, launches, rest) for cohort, (_, launches, rest) in pairs]
         return all(launch.retune(traced_chain(new, launch.indices[0])) for launch in self.launches)
+
+
+def _identities(params: list[Tensor], state: Any) -> list[int]:
+    return [*map(id, params), *map(id, state.values())]
 
 
 def check_gradient(name: str, param: Tensor, grad: Tensor) -> None:

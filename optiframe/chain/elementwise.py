@@ -1,22 +1,38 @@
-"""The chain's arithmetic on one parameter. A backend may trace it or run it as it stands."""
+"""The chain's arithmetic on one parameter. A backend may trace it or run it as it stands.
+
+`applies` is False, or an array that may be, for an update that is skipped or still accumulating.
+"""
 
 from typing import NamedTuple
 
+from optiframe.chain.graph import ARRAY, Graph, NotElementwise
 from optiframe.chain.plan import Cohort, first_value
 from optiframe.chain.tick import Events
 from optiframe.ops import Array, Ops, known, known_zero
 from optiframe.params import ParamInfo
-from optiframe.rules import Scalars, Slots
+from optiframe.rules import Rule, Scalars, Slots
 from optiframe.spec import Spec
 
 
 class Moved(NamedTuple):
     param: Array
-    """The new value, in the stored dtype."""
+    """In the stored dtype."""
     change: Array
-    """What was added before rounding, for optax."""
     slots: Slots
     """The slots that changed."""
+
+
+class Descent(NamedTuple):
+    """A parameter as it is stored, a change that is yet to be added, and the new slots."""
+
+    stored: Array
+    change: Array
+    slots: Slots
+
+    def param(self, xp: Ops) -> Array:
+        if known_zero(self.change):
+            return self.stored
+        return xp.cast(xp.widen(self.stored) + self.change, self.stored)
 
 
 def update(
@@ -29,28 +45,39 @@ def update(
     slots: Slots,
     k: Scalars,
     events: Events,
+    applies: Array,
 ) -> Moved:
     """The whole chain for a dense gradient."""
-    moved = descend(xp, cohort, info, stored, g, slots, k)
+    if known_zero(applies):
+        return Moved(stored, xp.full(None, 0.0, xp.widen(stored)), {})
+    moves = applies
     if has_lazy_rows(cohort, info):
         rows = tuple(range(1, len(info.shape)))
         absent = (xp.sum(xp.abs(g), rows) if rows else xp.abs(g)) <= 0
-        moved = only_if(xp, xp.logical_not(absent), moved, stored, slots)
-    return follow(xp, spec, cohort, info, moved, slots, k, events)
+        moves = xp.both(applies, xp.logical_not(absent))
+    descent = descend(xp, cohort, info, stored, g, slots, k, moves)
+    return follow(xp, spec, cohort, info, descent, slots, k, events, applies)
 
 
 def has_lazy_rows(cohort: Cohort, info: ParamInfo) -> bool:
     """Whether all-zero rows of a dense gradient count as absent.
 
     They do in tables. In a dense layer a zero row is a dead unit, and frameworks disagree on
-    which axis holds the rows.
+    which axis holds the rows. In a vector, a zero is a gradient like any other.
     """
-    return cohort.rule.lazy and bool(info.shape) and (info.bare or info.role == "embedding")
+    return cohort.rule.lazy and len(info.shape) > 1 and (info.bare or info.role == "embedding")
 
 
 def descend(
-    xp: Ops, cohort: Cohort, info: ParamInfo, stored: Array, g: Array, slots: Slots, k: Scalars
-) -> Moved:
+    xp: Ops,
+    cohort: Cohort,
+    info: ParamInfo,
+    stored: Array,
+    g: Array,
+    slots: Slots,
+    k: Scalars,
+    applies: Array = True,
+) -> Descent:
     """Clip, L2 term, decoupled decay and the rule."""
     p = xp.widen(stored)
     g = xp.cast(g, p)
@@ -62,31 +89,86 @@ def descend(
     if not known_zero(k.get("l2_decay", 0)):
         g = g + k["l2_decay"] * p
     if known_zero(k.get("shrink", 0)):
-        change, new = _apply_rule(xp, cohort, info, p, g, slots, k)
+        change, new = _apply_rule(xp, cohort.rule, info, p, g, slots, k, applies)
     else:
         decay = k["shrink"] * p
-        change, new = _apply_rule(xp, cohort, info, p + decay, g, slots, k)
+        change, new = _apply_rule(xp, cohort.rule, info, p + decay, g, slots, k, applies)
         change = change + decay
-    return Moved(xp.cast(p + change, stored), change, new)
+    return Descent(stored, xp.where(applies, change, 0.0), new)
 
 
 def _apply_rule(
-    xp: Ops, cohort: Cohort, info: ParamInfo, p: Array, g: Array, slots: Slots, k: Scalars
+    xp: Ops,
+    rule: Rule,
+    info: ParamInfo,
+    p: Array,
+    g: Array,
+    slots: Slots,
+    k: Scalars,
+    applies: Array,
 ) -> tuple[Array, Slots]:
-    rule = cohort.rule
     declared = rule.slots(info.canonical_shape)
     own = {name: slots[name] for name in declared}
+    if xp.fuses and not (known(applies) or rule.canonical):
+        try:
+            return _masked_early(xp, rule, p, g, own, k, applies)
+        except NotElementwise:
+            pass
     turned = [name for name, slot in declared.items() if rule.canonical and slot.shape is None]
     if rule.canonical:
         p, g = info.to_canonical(xp, p), info.to_canonical(xp, g)
         own |= {name: info.to_canonical(xp, own[name]) for name in turned}
-    change, new = rule.update(xp, p, g, own, k)
-    if new.keys() != declared.keys():
-        raise TypeError(f"{rule.name}.update returned the slots {list(new)}, not {list(declared)}")
+    change, new = _checked_update(xp, rule, p, g, own, k)
     if rule.canonical:
         change = info.from_canonical(xp, change)
         new = new | {name: info.from_canonical(xp, new[name]) for name in turned}
+    return change, {name: xp.where(applies, value, slots[name]) for name, value in new.items()}
+
+
+def _checked_update(
+    xp: Ops, rule: Rule, p: Array, g: Array, own: Slots, k: Scalars
+) -> tuple[Array, Slots]:
+    change, new = rule.update(xp, p, g, own, k)
+    if new.keys() != own.keys():
+        raise TypeError(f"{rule.name}.update returned the slots {list(new)}, not {list(own)}")
     return change, new
+
+
+def _masked_early(
+    xp: Ops, rule: Rule, p: Array, g: Array, own: Slots, k: Scalars, applies: Array
+) -> tuple[Array, Slots]:
+    """The rule, with the change computed from each slot as it will be stored.
+
+    If the change read the slots' unmasked values, XLA would compute them a second time from the
+    old ones, and copy every slot to keep those alive.
+    """
+    graph, inputs = Graph(), {}
+
+    def symbol(value: Array) -> Array:
+        made = graph.symbol(ARRAY, len(inputs))
+        inputs[made.number] = value
+        return made
+
+    symbols = [{name: symbol(x) for name, x in table.items()} for table in (own, k)]
+    change, new = _checked_update(graph, rule, symbol(p), symbol(g), *symbols)
+    numbers = {name: graph.lift(x).number for name, x in new.items()}
+    old = {number: own[name] for name, number in numbers.items()}
+    done: dict[int, Array] = {}
+
+    def masked(number: int, value: Array) -> Array:
+        if number not in old:
+            return value
+        done[id(old[number])] = xp.where(applies, value, old[number])
+        return done[id(old[number])]
+
+    change, *values = graph.replay(
+        xp, inputs, [graph.lift(change).number, *numbers.values()], masked
+    )
+    # A slot that is an input, or the same node as another slot, is still unmasked.
+    return change, {
+        name: value if done.get(id(own[name])) is value else xp.where(applies, value, own[name])
+        for name, value in zip(numbers, values, strict=True)
+    }
 
 
 def follow(
@@ -94,43 +176,34 @@ def follow(
     spec: Spec,
     cohort: Cohort,
     info: ParamInfo,
-    moved: Moved,
+    descent: Descent,
     slots: Slots,
     k: Scalars,
     events: Events,
+    applies: Array = True,
 ) -> Moved:
-    """Lookahead and the moving average."""
-    stored, change, new = moved.param, moved.change, dict(moved.slots)
+    """Lookahead and the moving average. Each reads only final values, so XLA copies nothing."""
+    new = dict(descent.slots)
 
-    def jump(condition: Array, target: Array) -> tuple[Array, Array]:
-        return (
-            xp.where(condition, xp.cast(target, stored), stored),
-            xp.where(condition, change + (target - xp.widen(stored)), change),
-        )
+    def jump(condition: Array, target: Array) -> Descent:
+        change = xp.where(condition, target - xp.widen(descent.stored), descent.change)
+        return descent._replace(change=change)
 
-    if spec.lookahead and not known_zero(events.sync):
-        slow = slots["slow"] + spec.lookahead.step_size * (xp.widen(stored) - slots["slow"])
-        new["slow"] = xp.where(events.sync, slow, slots["slow"])
-        stored, change = jump(events.sync, slow)
+    sync = xp.both(events.sync, applies)
+    if spec.lookahead and not known_zero(sync):
+        gap = xp.widen(descent.param(xp)) - slots["slow"]
+        new["slow"] = xp.where(sync, slots["slow"] + spec.lookahead.step_size * gap, slots["slow"])
+        descent = jump(sync, new["slow"])
         if spec.lookahead.reset_state:
             for name, slot in cohort.rule.slots(info.canonical_shape).items():
-                start = first_value(xp, slot, stored)
-                new[name] = xp.where(events.sync, start, new.get(name, slots[name]))
+                start = first_value(xp, slot, descent.param(xp))
+                new[name] = xp.where(sync, start, new.get(name, slots[name]))
+    param = descent.param(xp)
     if spec.moving_average:
-        p = xp.widen(stored)
-        weight = xp.cast(k["average_weight"], p)
+        p = xp.widen(param)
+        weight = xp.cast(xp.where(applies, k["average_weight"], 0.0), p)
         new["average"] = slots["average"] + weight * (p - slots["average"])
-        if not known_zero(events.overwrite):
-            stored, change = jump(events.overwrite, new["average"])
-    return Moved(stored, change, new)
-
-
-def only_if(xp: Ops, condition: Array, moved: Moved, stored: Array, slots: Slots) -> Moved:
-    """`moved` where the condition holds, and no change elsewhere."""
-    if known(condition):
-        return moved if condition else Moved(stored, xp.full(None, 0.0, moved.change), {})
-    return Moved(
-        xp.where(condition, moved.param, stored),
-        xp.where(condition, moved.change, 0.0),
-        {name: xp.where(condition, value, slots[name]) for name, value in moved.slots.items()},
-    )
+        if not known_zero(overwrite := xp.both(events.overwrite, applies)):
+            descent = jump(overwrite, new["average"])
+            param = descent.param(xp)
+    return Moved(param, descent.change, new)

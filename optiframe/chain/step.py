@@ -86,14 +86,18 @@ def run_step(
                 continue
             stored, slots = store.read(index)
             applies = xp.both(tick.applies, seen[index] > 0) if accumulating else tick.applies
-            if known_zero(applies):
-                moved = Moved(stored, xp.full(None, 0.0, xp.widen(stored)), {})
-            else:
-                info = plan.infos[index]
-                moved = elementwise.update(
-                    xp, plan.spec, cohort, info, stored, g, slots, own, tick.events
-                )
-                moved = elementwise.only_if(xp, applies, moved, stored, slots)
+            moved = elementwise.update(
+                xp,
+                plan.spec,
+                cohort,
+                plan.infos[index],
+                stored,
+                g,
+                slots,
+                own,
+                tick.events,
+                applies,
+            )
             if accumulating:
                 for name, value in (("accumulated", g), ("seen", seen[index])):
                     moved.slots[name] = xp.where(tick.due, xp.full(None, 0.0, value), value)
@@ -114,14 +118,18 @@ def update_rows(
 ) -> None:
     """Descend in the given rows only. Lookahead and the average concern every row."""
     info, spec = plan.infos[index], plan.spec
+    if known_zero(tick.applies):
+        return
     stored, slots = store.read(index, g.indices)
-    moved = elementwise.descend(xp, cohort, info, stored, g.values, slots, k)
-    store.write(index, elementwise.only_if(xp, tick.applies, moved, stored, slots), g.indices)
+    descent = elementwise.descend(xp, cohort, info, stored, g.values, slots, k, tick.applies)
+    store.write(index, Moved(descent.param(xp), descent.change, descent.slots), g.indices)
     if spec.moving_average or not known_zero(tick.events.sync):
         stored, slots = store.read(index)
-        moved = Moved(stored, 0.0, {})
-        moved = elementwise.follow(xp, spec, cohort, info, moved, slots, k, tick.events)
-        store.write(index, elementwise.only_if(xp, tick.applies, moved, stored, slots))
+        still = elementwise.Descent(stored, 0.0, {})
+        moved = elementwise.follow(
+            xp, spec, cohort, info, still, slots, k, tick.events, tick.applies
+        )
+        store.write(index, moved)
 
 
 def _accumulate(xp: Ops, slots: Slots, g: Array | None, active: Array) -> tuple[Array, Array]:

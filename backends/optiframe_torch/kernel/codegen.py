@@ -11,7 +11,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from optiframe_torch.kernel.trace import ARRAY, CONSTANT, SCALAR, SEGMENT, Program, needed
+from optiframe.chain.graph import ARRAY, CONSTANT, SCALAR, SEGMENT, needed
+from optiframe_torch.kernel.trace import Program
 
 JOB = (
     "next",
@@ -26,7 +27,7 @@ JOB = (
     SEGMENT,
     "segments",
 )
-"""The words of a job. The pointer, scalar and segment tables have one row per column of a program."""
+"""The words of a job. The pointer, scalar and segment tables have one row for each leaf."""
 CHUNK = ("tensor", "member", "part", "start", "stop")
 
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}

@@ -1,5 +1,6 @@
 """The tables that point a compiled kernel at a list of tensors."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from optiframe_torch.kernel.trace import GRADIENT, GRADIENT_SQUARES, Traced
 CHUNK_ELEMENTS = 32_768
 PARALLEL_ELEMENTS = 50_000
 _SKIP = -1
+_ADDRESS = Tensor.data_ptr
+_KIND = operator.attrgetter("__class__", "is_cpu", "dtype", "nbytes")
 
 
 class Launch:
@@ -38,8 +41,11 @@ class Launch:
         slots = [[state[p][name] for p in self._params] for name in traced.slots]
         # Aliases keep the memory alive whatever happens to `.data`, so no address is ever stale.
         self._pinned = [[x.detach() for x in column] for column in (self._params, *slots)]
-        self._written = [x for column in (self._params, *slots) for x in column]
-        self._signature = self._sign([grads[i] for i in indices], state)
+        self._entries = [state[p] for p in self._params for _ in traced.slots]
+        self._slot_names = traced.slots * len(indices)
+        contiguous = all(p.is_contiguous() for p in self._params)
+        self._layout = Tensor.is_contiguous if contiguous else lambda x: (x.shape, x.stride())
+        self._signature = self._sign([grads[i] for i in indices])
         addresses = [[x.data_ptr() for x in column] for column in self._pinned]
         self._pointers = np.array([addresses[0], *addresses], np.uint64)
         self._gradient_pointers = self._pointers[GRADIENT]
@@ -82,35 +88,24 @@ class Launch:
         self._sums_kernel = codegen.kernel(program, element, True) if program.sums else None
         self._update_kernel = codegen.kernel(program, element, False)
 
-    def _sign(self, grads: Sequence[Tensor], state: Mapping[Tensor, Any]) -> list[Any]:
-        signature: list[Any] = [
-            (
-                p.data_ptr(),
-                p.shape,
-                p.stride(),
-                p.dtype,
-                type(g),
-                g.shape,
-                g.stride(),
-                g.dtype,
-                g.is_cpu,
-            )
-            for p, g in zip(self._params, grads, strict=True)
+    def _sign(self, grads: list[Tensor]) -> list[Any]:
+        """What must not change, one C loop per property: this runs on every step."""
+        tensors = self._params + grads
+        return [
+            list(map(_ADDRESS, self._params)),
+            list(map(_ADDRESS, map(operator.getitem, self._entries, self._slot_names))),
+            list(map(self._layout, tensors)),
+            list(map(_KIND, grads)),
         ]
-        names = self.traced.slots
-        signature += [
-            own[name].data_ptr() for own in map(state.__getitem__, self._params) for name in names
-        ]
-        return signature
 
-    def bind(self, grads: Sequence[Tensor], state: Mapping[Tensor, Any]) -> bool:
+    def bind(self, grads: Sequence[Tensor]) -> bool:
         """Point at this step's gradients. False if anything moved or changed its layout."""
-        grads = [grads[i] for i in self.indices]
+        grads = list(map(grads.__getitem__, self.indices))
         try:
-            if self._sign(grads, state) != self._signature:
+            if self._sign(grads) != self._signature:
                 return False
-            self._gradient_pointers[:] = addresses = [g.data_ptr() for g in grads]
-        except (KeyError, RuntimeError):  # A slot is gone, or a gradient has become sparse.
+            self._gradient_pointers[:] = addresses = list(map(_ADDRESS, grads))
+        except (KeyError, RuntimeError, TypeError):  # A slot is gone, or a gradient became sparse.
             return False
         return all(addresses)
 
@@ -150,7 +145,7 @@ class Launch:
             for row in range(len(self._sums)):
                 self._segments[row + 1] = self._per_tensor(row).ravel()
         self._run(self._update_kernel)
-        torch.autograd.graph.increment_version(self._written)
+        torch.autograd.graph.increment_version(self._params)
 
     def _per_tensor(self, row: int) -> np.ndarray:
         return np.add.reduceat(self._sums[row], self._first_chunks).reshape(len(self.indices), -1)

@@ -1,0 +1,12 @@
+"""Runs the named benchmarks, or all, each in its own process so that no thread pools compete."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ALL = ["torch_cpu", "keras_cpu", "jax_cpu", "new_rules", "ensemble", "decision_transformer"]
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ALL:
+        print(f"\n## {name}", flush=True)
+        subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)
