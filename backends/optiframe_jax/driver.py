@@ -67,7 +67,10 @@ class JaxDriver(Driver):
         return [jnp.asarray(leaf) for leaf in jax.tree.leaves(self._tree())]
 
     def _set(self, leaves: Sequence[Array]) -> None:
-        self.params = self.shaped(leaves)
+        if hasattr(self.params, "assign_leaves"):  # An approximator's view of its network.
+            self.params.assign_leaves(leaves)
+        else:
+            self.params = self.shaped(leaves)
 
     def step(self, grads: Any, active: np.ndarray | None) -> None:
         if grads is None:
