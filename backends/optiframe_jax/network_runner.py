@@ -1,0 +1,185 @@
+"""Runs and trains networks whose variables hold JAX arrays. A step is one compiled call."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optiframe.approximators.adapter import Batch, Math, Parts, Runner, Task, leaves
+from optiframe.ops import Array
+from optiframe.spec import Spec
+
+
+class Cell:
+    """Holds an array as an NNX variable does."""
+
+    def __init__(self, value: Array) -> None:
+        self._value = value
+
+    def get_value(self) -> Array:
+        return self._value
+
+    def set_value(self, value: Array) -> None:
+        self._value = value
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.get_value().shape)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Cells(Mapping[str, Array]):
+    """A tree of the cells' current values, which the optimizer updates in place."""
+
+    def __init__(self, cells: Mapping[str, Cell]) -> None:
+        self._cells = cells
+
+    def __getitem__(self, name: str) -> Array:
+        return self._cells[name].get_value()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._cells)
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    def assign_leaves(self, values: Sequence[Array]) -> None:
+        for cell, value in zip(self._cells.values(), values, strict=True):
+            cell.set_value(value)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], tuple[str, ...]]:
+        return [(jax.tree_util.DictKey(name), x) for name, x in self.items()], tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: Sequence[str], values: Sequence[Array]) -> "Cells":
+        return cls({name: Cell(value) for name, value in zip(names, values, strict=True)})
+
+
+def _values(cells: Sequence[Cell]) -> list[Array]:
+    return [cell.get_value() for cell in cells]
+
+
+class JaxRunner(Runner):
+    math = Math(
+        jnp.where,
+        jax.nn.softplus,
+        jax.nn.log_softmax,
+        lambda labels, logits: jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype),
+        lambda kind, x, axes: getattr(jnp, kind)(x, axes),
+    )
+
+    def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
+        super().__init__(parts, members, spec)
+        self._driver: Any = self.optimizer._driver
+        # The optimizer's state is ours to donate; the user may still hold the parameters.
+        self._steps = functools.cache(
+            lambda task: jax.jit(functools.partial(self._step, task), donate_argnums=0)
+        )
+        self._run = jax.jit(self._shared, static_argnums=0)
+        self._jacobian = jax.jit(self._per_sample, static_argnums=0)
+
+    @staticmethod
+    def stack(variables: Sequence[Cell]) -> Cell:
+        return Cell(jnp.asarray(np.stack(_values(variables))))
+
+    @staticmethod
+    def read(variable: Any) -> np.ndarray:
+        array = np.array(variable if isinstance(variable, jax.Array) else variable.get_value())
+        return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+    @staticmethod
+    def write(variable: Cell, value: np.ndarray) -> None:
+        variable.set_value(jnp.asarray(np.array(value, variable.get_value().dtype)))
+
+    @staticmethod
+    def is_native(x: Any) -> bool:
+        return isinstance(x, jax.Array)
+
+    def optimized(self, variables: dict[str, Cell]) -> Cells:
+        return Cells(variables)
+
+    def exposed(self) -> list[Array]:
+        return _values(self.params)
+
+    def vectorise(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
+        return jax.vmap(task)(params, buffers, batch)
+
+    def loop(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
+        return jax.lax.map(lambda own: task(*own), (params, buffers, batch))
+
+    def run(
+        self,
+        task: Task,
+        batch: Batch,
+        idx: int | None,
+        *,
+        averaged: bool = False,
+        differentiable: bool = False,
+    ) -> Any:
+        params = _values(self.params)
+        if averaged:
+            pairs = zip(self.averages(), self.trained, strict=True)
+            params = self.with_trained(params, [x.astype(params[i].dtype) for x, i in pairs])
+        return self._run(task, params, _values(self.buffers), batch, idx)
+
+    def _shared(self, task: Task, params: Any, buffers: Any, batch: Batch, idx: Any) -> Any:
+        def member(params: Any, buffers: Any, own: Batch) -> Any:
+            return task(params, buffers, batch._replace(seed=own.seed))
+
+        return self.over_members(member, params, buffers, Batch((), (), (), batch.seed), idx)
+
+    def probe(self, task: Task, batch: Batch) -> None:
+        arguments = (_values(self.params), _values(self.buffers), batch)
+        jax.eval_shape(lambda *traced: self.over_members(task, *traced, 0), *arguments)
+
+    def train(self, task: Task, batch: Batch, idx: int | None, active: np.ndarray | None) -> Array:
+        driver = self._driver
+        self.optimizer._follow_until_started()
+        driver.state, trained, buffers, result = self._steps(task)(
+            driver.state, _values(self.params), _values(self.buffers), batch, idx, active
+        )
+        driver.params.assign_leaves(trained)
+        for cell, value in zip(self.buffers, buffers, strict=True):
+            cell.set_value(value)
+        if self.optimizer.spec.on_nonfinite == "raise":
+            self.losses([result])
+        return result
+
+    def _step(
+        self, task: Task, state: Any, params: Any, buffers: Any, batch: Batch, idx: Any, active: Any
+    ) -> Any:
+        def member(params: Any, buffers: Any, batch: Batch) -> Any:
+            def loss(trained: list[Array]) -> Any:
+                return task(self.with_trained(params, trained), buffers, batch)
+
+            return jax.value_and_grad(loss, has_aux=True)([params[i] for i in self.trained])
+
+        (loss, changed), grads = self.over_members(member, params, buffers, batch, idx)
+        trained = [params[i] for i in self.trained]
+        # One member's results are handed to all, and `active` keeps them from the others.
+        grads = [jnp.broadcast_to(g, p.shape) for g, p in zip(grads, trained, strict=True)]
+        if active is not None:
+            changed = [
+                jnp.where(active.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+                for new, old in zip(changed, buffers, strict=True)
+            ]
+        trained, state, skipped = self._driver.pure_step(trained, grads, state, active)
+        count = jnp.max(skipped * state.counters["skipped"])
+        return state, trained, changed, jnp.append(loss, count)
+
+    def jacobian(self, task: Task, batch: Batch, idx: int | None) -> list[np.ndarray]:
+        found = self._jacobian(task, _values(self.params), _values(self.buffers), batch, idx or 0)
+        return [self.read(x) for x in found]
+
+    def _per_sample(self, task: Task, params: Any, buffers: Any, batch: Batch, idx: Any) -> Any:
+        def member(params: Any, buffers: Any, batch: Batch) -> Any:
+            def outputs(params: Any, sample: Sequence[Array]) -> Array:
+                one = batch._replace(inputs=tuple(x[None] for x in sample))
+                return jnp.concatenate([x.ravel() for x in leaves(task(params, buffers, one))])
+
+            return jax.vmap(jax.jacrev(outputs), (None, 0))(params, batch.inputs)
+
+        return self.over_members(member, params, buffers, batch, idx)

@@ -1,0 +1,197 @@
+"""Runs and trains networks whose variables are torch tensors."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optiframe.approximators.adapter import Batch, Math, Runner, Task, leaves, mapped
+
+
+def _reduce(kind: str, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    if kind == "std":
+        return x.std(axes, correction=0)
+    return getattr(x, {"min": "amin", "max": "amax"}.get(kind, kind))(axes)
+
+
+def _one_hot(labels: Tensor, logits: Tensor) -> Tensor:
+    return (labels[..., None] == torch.arange(logits.shape[-1], device=logits.device)).to(logits)
+
+
+@contextlib.contextmanager
+def forked_rng(device: torch.device) -> Iterator[None]:
+    """Leave the global generators as they were."""
+    state = torch.get_rng_state()
+    module = None if device.type == "cpu" else torch.get_device_module(device)
+    device_state = module and module.get_rng_state(device)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(state)
+        if module:
+            module.set_rng_state(device_state, device)
+
+
+def seed_rng(device: torch.device, seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+class TorchRunner(Runner):
+    """Vectorises the forward pass only; an ordinary backward pass follows."""
+
+    math = Math(
+        torch.where,
+        lambda x: -torch.nn.functional.logsigmoid(-x),  # softplus turns linear too early.
+        lambda x: torch.log_softmax(x, -1),
+        _one_hot,
+        _reduce,
+    )
+    _fitting = False
+
+    @staticmethod
+    def stack(variables: Sequence[Tensor]) -> Tensor:
+        stacked = torch.stack([variable.detach() for variable in variables])
+        if isinstance(variables[0], torch.nn.Parameter):
+            return torch.nn.Parameter(stacked, variables[0].requires_grad)
+        return stacked
+
+    @staticmethod
+    def read(variable: Tensor) -> np.ndarray:
+        x = variable.detach()
+        return np.array((x.float() if x.dtype == torch.bfloat16 else x).cpu().numpy())
+
+    @staticmethod
+    def write(variable: Tensor, value: np.ndarray) -> None:
+        variable.detach().copy_(torch.from_numpy(np.array(value)))
+
+    @staticmethod
+    def is_native(x: Any) -> bool:
+        return isinstance(x, Tensor)
+
+    @contextlib.contextmanager
+    def fitting(self) -> Iterator[None]:
+        with forked_rng(self.params[0].device), torch.enable_grad():
+            self._fitting = True
+            try:
+                yield
+            finally:
+                self._fitting = False
+
+    def _convert(self, batch: Batch) -> Batch:
+        like = self.params[self.trained[0]]
+
+        def tensor(x: Any) -> Tensor:
+            if isinstance(x, np.ndarray):  # torch shares only memory that it could write to.
+                x = torch.from_numpy(x if x.flags.c_contiguous and x.flags.writeable else x.copy())
+            return x.to(like) if x.is_floating_point() else x.to(like.device)
+
+        inputs, targets, weights = (tuple(map(tensor, arrays)) for arrays in batch[:3])
+        return Batch(inputs, targets, weights, batch.seed)
+
+    def _seeded(self, batch: Batch, seed: Any) -> Batch:
+        if self._fitting:
+            seed_rng(self.params[0].device, int(seed))
+        return Batch(*batch[:3], int(seed))
+
+    def over_members(self, task: Task, params: Any, buffers: Any, batch: Batch, idx: Any) -> Any:
+        if self.members is None or idx is not None:
+            batch = self._seeded(batch, batch.seed)
+        return super().over_members(task, params, buffers, batch, idx)
+
+    def vectorise(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
+        seed = self._seeded(batch, batch.seed.max()).seed
+        # Flat arguments, since vmap is slow at taking nested ones apart.
+        groups = (params, [buffer.clone() for buffer in buffers], *batch[:3])
+
+        def member(*flat: Tensor) -> Any:
+            rest = iter(flat)
+            own = [tuple(next(rest) for _ in group) for group in groups]
+            return task(own[0], own[1], Batch(own[2], own[3], own[4], seed))
+
+        return torch.vmap(member, randomness="different")(*(x for group in groups for x in group))
+
+    def loop(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
+        rows, results = [param.unbind() for param in params], []
+        for i, seed in enumerate(batch.seed):
+            inputs, targets, weights = (tuple(x[i] for x in arrays) for arrays in batch[:3])
+            own = self._seeded(Batch(inputs, targets, weights, None), seed)
+            results.append(task([row[i] for row in rows], [b[i].clone() for b in buffers], own))
+        return mapped(lambda *members: torch.stack(members), *results)
+
+    def run(
+        self,
+        task: Task,
+        batch: Batch,
+        idx: int | None,
+        *,
+        averaged: bool = False,
+        differentiable: bool = False,
+    ) -> Any:
+        params, batch = self.params, self._convert(batch)
+        if averaged:
+            pairs = zip(self.averages(), self.trained, strict=True)
+            params = self.with_trained(params, [x.to(params[i].dtype) for x, i in pairs])
+        if self.members is not None and idx is None:
+            shared = mapped(lambda x: x.expand(self.members, *x.shape), batch[:3])
+            batch = Batch(*shared, batch.seed)
+        with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
+            return self.over_members(task, params, self.buffers, batch, idx)
+
+    def probe(self, task: Task, batch: Batch) -> None:
+        buffers = [buffer.clone() for buffer in self.buffers]
+        with torch.no_grad(), forked_rng(self.params[0].device):
+            self.over_members(task, self.params, buffers, self._convert(batch), 0)
+
+    def train(self, task: Task, batch: Batch, idx: int | None, active: np.ndarray | None) -> Tensor:
+        params = [self.params[i] for i in self.trained]
+        learning = [param for param in params if param.requires_grad]
+        if not learning:
+            raise ValueError("all parameters of the network are frozen")
+        # One member's layers would change a view of the stack in place, which autograd forbids.
+        buffers = self.buffers if idx is None else [buffer.clone() for buffer in self.buffers]
+        loss, buffers = self.over_members(task, self.params, buffers, self._convert(batch), idx)
+        found = iter(torch.autograd.grad(loss, learning, torch.ones_like(loss), allow_unused=True))
+        grads = [next(found) if param.requires_grad else None for param in params]
+        active = None if active is None or active.all() else active
+        if self.members is not None:  # The optimizer's kernel needs the layout of the parameter.
+            grads = [g if g is None else g.to_dense().contiguous() for g in grads]
+        self.optimizer.step(grads, active=active)
+        for old, new in zip(self.buffers, buffers, strict=True):
+            if active is not None:
+                flags = torch.as_tensor(active, device=old.device)
+                new = torch.where(flags.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+            if new is not old:
+                old.detach().copy_(new.detach())
+        return loss.detach()
+
+    def losses(self, results: Sequence[Tensor]) -> np.ndarray:
+        return self.read(torch.stack(list(results))).reshape(len(results), -1)
+
+    def jacobian(self, task: Task, batch: Batch, idx: int | None) -> list[np.ndarray]:
+        params, buffers = (
+            [x.detach() if idx is None else x.detach()[idx] for x in group]
+            for group in (self.params, self.buffers)
+        )
+
+        def outputs(params: list[Tensor], sample: Sequence[Tensor]) -> Tensor:
+            one = Batch(tuple(x[None] for x in sample), (), (), int(batch.seed))
+            return torch.cat([x.reshape(-1) for x in leaves(task(params, buffers, one))])
+
+        inputs = self._convert(batch).inputs
+        try:
+            per_sample = torch.vmap(torch.func.jacrev(outputs), (None, 0), randomness="different")
+            return [self.read(x) for x in per_sample(params, inputs)]
+        except RuntimeError:  # Some layer has no rule for vmap.
+            rows = [
+                torch.autograd.functional.jacobian(
+                    lambda *params, sample=sample: outputs(list(params), sample), tuple(params)
+                )
+                for sample in zip(*inputs, strict=True)
+            ]
+        return [self.read(torch.stack(column)) for column in zip(*rows, strict=True)]

@@ -1,0 +1,457 @@
+"""`Approximator` and `Ensemble`."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from optiframe.approximators import building, data, saving
+from optiframe.approximators import weights as stored
+from optiframe.approximators.adapter import Batch, Options, Parts, Runner, mapped
+from optiframe.approximators.building import Draft, Example
+from optiframe.approximators.losses import Shape, read_loss
+from optiframe.approximators.tasks import Forward, Objective, Rehearsal, refusal
+from optiframe.approximators.training import Fit, History, Settings, Streams
+from optiframe.chain import progress
+from optiframe.checkpoint import file
+from optiframe.errors import CheckpointError
+from optiframe.optimizer import Optimizer
+from optiframe.spec import Spec, SpecLike
+
+PREDICTIONS = ("all", "mean", "min", "max", "sum", "std")
+_KIND = "approximator"
+
+
+class Approximator:
+    """A regressor around a torch module, a Keras 3 model, or a flax linen or NNX module.
+
+    `make_network()` returns a fresh network; if it has a parameter named `seed`, it is given one.
+    `loss` is a name or a function of the outputs and the targets, and a `batch_size` of 0 is the
+    full batch. `input_shape` is one sample's shape, or a list of them for several inputs.
+    """
+
+    _members: int | None = None
+    _bootstrap = False
+
+    def __init__(
+        self,
+        make_network: Callable[..., Any],
+        *,
+        optimizer: SpecLike | None = None,
+        loss: str | Callable[..., Any] = "mse",
+        batch_size: int = 0,
+        n_fit_targets: int = 1,
+        input_shape: Sequence[Any] | None = None,
+        reinitialize: bool = False,
+        seed: Any = None,
+        quiet: bool | None = None,
+    ) -> None:
+        self._make_network = make_network
+        self._spec = Spec({"name": "adam"} if optimizer is None else optimizer)
+        self._loss = read_loss(loss)
+        self._batch_size = data.whole("batch_size", batch_size, 0)
+        self._n_fit_targets = data.whole("n_fit_targets", n_fit_targets, 1)
+        self._shapes = None if input_shape is None else data.read_input_shapes(input_shape)
+        self._reinitialize, self._quiet = reinitialize, quiet
+        self._streams = Streams(
+            self._member_seeds(np.random.randint(2**31) if seed is None else seed)
+        )
+        self._example: Example | None = None
+        self._rate: float | None = None
+        self._loss_fit = np.full(self._members or 1, np.nan)
+        self.history: History | None = None
+        """The losses of the last fit."""
+        if self._shapes is not None:
+            self._example = tuple(np.zeros([1] + [n or 1 for n in x], "f") for x in self._shapes)
+        self._start([self._streams.draw_seed(i) for i in range(self._members or 1)])
+
+    def _member_seeds(self, seed: Any) -> list[int]:
+        return [data.whole("seed", seed, 0)]
+
+    def _start(self, network_seeds: list[int]) -> None:
+        self._network_seeds = network_seeds
+        self._drafts = [Draft(self._make_network, seed) for seed in network_seeds]
+        self.backend = self._drafts[0].backend
+        self._built: Runner | None = None
+        self._output_shapes: dict[Any, list[Shape]] = {}
+        self._build(self._example)
+
+    def _build(self, example: Example | None) -> None:
+        parts = [part for draft in self._drafts if (part := draft.take_apart(example))]
+        if len(parts) == len(self._drafts):
+            building.check_members(parts)
+            self._built = parts[0].runner(parts, self._members, self._spec)
+            self._drafts, self._example = [], example
+            if self._rate is not None:
+                self._built.optimizer.lr = self._rate
+
+    @property
+    def _runner(self) -> Runner:
+        if self._built is None:
+            raise RuntimeError(
+                "this network has no weights until it has seen an input: "
+                "pass input_shape, or call fit or predict first"
+            )
+        return self._built
+
+    def fit(
+        self,
+        *arrays: Any,
+        n_epochs: int | None = None,
+        weights: Any = None,
+        validation_split: float = 0.0,
+        epsilon: float | None = None,
+        patience: int | None = None,
+        restore_best: bool = False,
+        reinitialize: bool | None = None,
+        idx: int | None = None,
+        network_kwargs: Mapping[str, Any] | None = None,
+        quiet: bool | None = None,
+    ) -> History:
+        """Train on inputs followed by `n_fit_targets` targets, and return the losses by epoch.
+
+        The last `validation_split` of the rows are held out. With `epsilon` or `patience`, a
+        member stops once `patience` epochs in a row have not lowered its validation loss (or
+        else its training loss) by more than `epsilon`; `n_epochs` then defaults to no limit,
+        and otherwise to 1. `restore_best` ends on the weights of the epoch with the lowest loss.
+        """
+        stops = epsilon is not None or patience is not None
+        if n_epochs is not None or not stops:
+            n_epochs = data.whole("n_epochs", 1 if n_epochs is None else n_epochs, 1)
+        if stops:
+            patience = data.whole("patience", 1 if patience is None else patience, 1)
+        epsilon = 0.0 if epsilon is None else data.below("epsilon", epsilon, math.inf)
+        quiet = self._quiet if quiet is None else quiet
+        settings = Settings(
+            self._batch_size, self._bootstrap, n_epochs, epsilon, patience, restore_best, quiet
+        )
+        share, idx = data.below("validation_split", validation_split, 1), self._member(idx)
+
+        given = data.read_data(arrays, self._n_fit_targets, weights)
+        runner = self._runner_for(given.inputs)
+        runner.optimizer._require_training_weights("fit")
+        options = _options(network_kwargs)
+        objective = Objective(runner.parts.call, options, runner.math, self._loss, True)
+        training, validation = self._prepared(given, objective).split(share)
+        self._example = self._example or _example_of(given.inputs)
+        if self._reinitialize if reinitialize is None else reinitialize:
+            self.reinitialize(idx=idx)
+
+        history = Fit(runner, objective, self._streams, settings, idx).run(training, validation)
+        counts = np.reshape(history.n_epochs, -1)
+        last = history.loss.reshape(-1, len(counts))[counts - 1, np.arange(len(counts))]
+        self._loss_fit, self.history = np.where(counts, last, self._loss_fit), history
+        return history
+
+    def _prepared(self, given: data.Data, objective: Objective) -> data.Data:
+        runner = self._runner
+        cast = data.cast_data(given, runner.dtype)
+        kinds = tuple((x.shape[1:], x.dtype) for x in (*cast.inputs, *cast.targets))
+        key = (kinds, cast.weights is None, objective.options)
+        if key not in self._output_shapes:
+            inputs, targets, shares = cast.rows(np.arange(2) % cast.size)
+            weighted = () if shares is None else (shares.astype(runner.dtype),)
+            rehearsal = Rehearsal(objective)
+            runner.probe(rehearsal, Batch(inputs, targets, weighted, np.int32(0)))
+            self._output_shapes[key] = rehearsal.shapes
+        targets = self._loss.prepare(self._output_shapes[key], cast.targets, runner.dtype)
+        return cast._replace(targets=targets)
+
+    def _runner_for(self, inputs: Sequence[Any]) -> Runner:
+        if self._shapes is not None:
+            data.check_input_shapes(inputs, self._shapes)
+        if self._built is None:
+            self._build(_example_of(inputs))
+        return self._runner
+
+    def predict(
+        self,
+        *inputs: Any,
+        averaged: bool = False,
+        batched: bool | None = None,
+        network_kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """The outputs in evaluation mode, for one sample or a batch.
+
+        NumPy gives NumPy; if any input is the framework's tensor, so are the outputs, and they
+        are differentiable. `averaged` uses the optimizer's averaged weights.
+        """
+        return self._predict(inputs, None, "all", averaged, batched, network_kwargs)
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return self.predict(*inputs, **options)
+
+    def _predict(
+        self,
+        inputs: Sequence[Any],
+        idx: int | None,
+        prediction: str,
+        averaged: bool,
+        batched: bool | None,
+        network_kwargs: Mapping[str, Any] | None,
+        native: bool = False,
+    ) -> Any:
+        batch, single = self._read_inputs(inputs, batched, idx)
+        runner = self._runner
+        native = native or any(map(runner.is_native, batch.inputs))
+        if averaged:
+            runner.optimizer._driver.plan.require_average()
+        task = Forward(runner.parts.call, _options(network_kwargs))
+        try:
+            outputs = runner.run(task, batch, idx, averaged=averaged, differentiable=native)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise refusal(batch.inputs, error) from error
+        stacked = self._members is not None and idx is None
+
+        def finish(output: Any) -> Any:
+            if single:
+                output = output[:, 0] if stacked else output[0]
+            if stacked and prediction != "all":
+                output = runner.math.reduce(prediction, output, (0,))
+            return output if native else runner.read(output)
+
+        return mapped(finish, outputs)
+
+    def _read_inputs(
+        self, inputs: Sequence[Any], batched: bool | None, idx: int | None
+    ) -> tuple[Batch, bool]:
+        """The inputs as a batch, and whether they were one sample."""
+        if not inputs:
+            raise TypeError("at least one input is needed")
+        arrays = [
+            x if self._is_native(x) else data.numeric(f"input {i}", x) for i, x in enumerate(inputs)
+        ]
+        single = self._is_one_sample(arrays[0]) if batched is None else not batched
+        arrays = [x[None] for x in arrays] if single else arrays
+        data.check_lengths({f"input {i}": x for i, x in enumerate(arrays)})
+        runner = self._runner_for(arrays)
+        cast = [data.as_dtype(x, runner.dtype) if isinstance(x, np.ndarray) else x for x in arrays]
+        return Batch(tuple(cast), (), (), runner.fresh_seed(idx)), single
+
+    def _is_native(self, x: Any) -> bool:
+        if self._built is not None:
+            return self._built.is_native(x)
+        return hasattr(x, "shape") and not isinstance(x, (np.ndarray, np.generic))
+
+    def _is_one_sample(self, first: Any) -> bool:
+        if self._example is not None:
+            return len(first.shape) < self._example[0].ndim
+        # No shape is known yet: a vector of floats is one sample, and one of indices a batch.
+        return len(first.shape) < 1 + ("float" in str(first.dtype))
+
+    def diff(
+        self,
+        *inputs: Any,
+        batched: bool | None = None,
+        idx: int | None = None,
+        network_kwargs: Mapping[str, Any] | None = None,
+    ) -> np.ndarray:
+        """The Jacobian with respect to the flat weights, as (outputs, weights).
+
+        A batch adds a leading axis of samples, and an ensemble one of members before that.
+        """
+        idx = self._member(idx)
+        arrays = [data.numeric(f"input {i}", x) for i, x in enumerate(inputs)]
+        batch, single = self._read_inputs(arrays, batched, 0)
+        runner = self._runner
+        task = Forward(runner.parts.call, _options(network_kwargs))
+
+        def of(member: int | None) -> np.ndarray:
+            jacobian = stored.flatten(runner.parts.infos, runner.jacobian(task, batch, member))
+            return jacobian[0] if single else jacobian
+
+        if self._members is None or idx is not None:
+            return of(idx)
+        return np.stack([of(member) for member in range(self._members)])
+
+    @property
+    def network(self) -> Any:
+        """The network that is trained. A linen module holds no weights: see `parameters`."""
+        return self._runner.parts.network
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._runner.optimizer
+
+    @property
+    def loss_fit(self) -> Any:
+        """The training loss of the last epoch, per member in an ensemble; NaN before a fit."""
+        return self._loss_fit.copy() if self._members else float(self._loss_fit[0])
+
+    def set_learning_rate(self, rate: float) -> None:
+        """Replace the nominal rate. A schedule keeps its shape."""
+        self._rate = progress.checked_rate(rate)
+        if self._built is not None:
+            self._built.optimizer.lr = rate
+
+    def parameters(self) -> list[Any]:
+        """The framework's own parameters in the order of the flat weights; stacked if several."""
+        return self._runner.exposed()
+
+    @property
+    def weights_size(self) -> int:
+        """The number of weights in one network, frozen ones included."""
+        return sum(math.prod(info.shape) for info in self._runner.parts.infos)
+
+    def get_weights(self, *, averaged: bool = False, idx: int | None = None) -> np.ndarray:
+        """A flat copy, laid out alike on every framework; one row per member in an ensemble."""
+        runner, idx = self._runner, self._member(idx)
+        params = (
+            runner.with_trained(runner.params, runner.averages()) if averaged else runner.params
+        )
+        flat = stored.flatten(runner.parts.infos, [runner.read(x) for x in params])
+        return flat if idx is None else flat[idx]
+
+    def set_weights(self, weights: Any, *, idx: int | None = None) -> None:
+        """The inverse of `get_weights`. Lookahead and the average restart from the new weights."""
+        runner, chosen = self._runner, self._chosen(idx)
+        flat = data.as_dtype(data.numeric("weights", weights), runner.dtype)
+        whole = (self._members, self.weights_size) if self._members else (self.weights_size,)
+        expected = whole if idx is None else whole[1:]
+        if flat.shape != expected:
+            raise ValueError(f"weights: got the shape {flat.shape}, expected {expected}")
+        flat = np.broadcast_to(data.finite("weights", flat), whole)
+        stored.write(runner, stored.unflatten(runner, flat), chosen)
+        stored.resync(runner, chosen)
+
+    def reinitialize(self, *, idx: int | None = None) -> None:
+        """Take the weights and buffers of a fresh network, and reset the optimizer."""
+        runner, chosen = self._runner, self._chosen(idx)
+        fresh: list[Parts] = []
+        for member in np.flatnonzero(chosen):
+            draft = Draft(self._make_network, self._streams.draw_seed(member))
+            parts = draft.take_apart(self._example)
+            if parts is None or building.layout(parts) != building.layout(runner.parts):
+                raise ValueError("make_network now gives a network with other shapes")
+            if parts.params[0] is runner.parts.params[0]:
+                raise ValueError("make_network must return a fresh network each time")
+            fresh.append(parts)
+        stored.write(runner, stored.values_of(fresh, self._members), chosen)
+        stored.reset_optimizer(runner, chosen)
+
+    def _member(self, idx: int | None) -> int | None:
+        if idx is None:
+            return None
+        if self._members is None:
+            raise ValueError("idx picks a member of an Ensemble, but this is a single network")
+        if data.whole("idx", idx, -self._members) >= self._members:
+            raise IndexError(f"idx: got {idx}, but there are {self._members} members")
+        return int(idx) % self._members
+
+    def _chosen(self, idx: int | None) -> np.ndarray:
+        every = np.arange(self._members or 1)
+        return every >= 0 if idx is None else every == self._member(idx)
+
+    def save(self, path: file.PathLike) -> None:
+        """Write the weights, buffers, optimizer and random state as one safetensors file."""
+        file.write(path, _KIND, self._export(), {})
+
+    def load(self, path: file.PathLike, *, names: Mapping[str, str] | None = None) -> None:
+        """Continue from a file that `save` wrote. A file that does not fit changes nothing.
+
+        `names` maps saved layers or parameters to those here, as in `Optimizer.load`.
+        """
+        try:
+            self._import(file.read(path, _KIND)[0], names)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise CheckpointError(f"this is not a saved approximator: {error!r}") from error
+
+    def _export(self) -> dict[str, Any]:
+        return saving.export(self._runner, self.backend) | {
+            "random": saving.export_streams(self._streams),
+            "example": saving.export_example(self._example),
+            "loss_fit": self._loss_fit,
+        }
+
+    def _import(self, saved: Mapping[str, Any], names: Mapping[str, str] | None) -> None:
+        saving.check_header(saved, self._members)
+        streams, loss_fit = saving.import_streams(saved["random"]), np.array(saved["loss_fit"])
+        example = saving.import_example(saved["example"])
+        if self._built is None:
+            self._build(example)
+        saving.restore(self._runner, self.backend, saved, names)
+        self._streams, self._loss_fit = streams, loss_fit
+        self._example = self._example or example
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy builds its own network and compiled steps, and loads this one's state."""
+        rebuilt = ("_built", "_drafts", "_output_shapes")
+        state = {name: value for name, value in vars(self).items() if name not in rebuilt}
+        return state | {"_saved": self._built and self._export()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saved = state.pop("_saved")
+        vars(self).update(state)
+        self._start(self._network_seeds)
+        if saved:
+            self._import(saved, None)
+
+
+class Ensemble(Approximator):
+    """`n_models` independent networks that train in one pass and with one optimizer step.
+
+    `prediction` is what `predict` gives by default. With `bootstrap`, each member trains on its
+    own resample of the rows. `seed` is one number, or one for each member, which then starts and
+    shuffles as an `Approximator` with that seed does. The other options are `Approximator`'s.
+    """
+
+    def __init__(
+        self,
+        make_network: Callable[..., Any],
+        n_models: int,
+        *,
+        prediction: str = "all",
+        bootstrap: bool = False,
+        **options: Any,
+    ) -> None:
+        self._members = self.n_models = data.whole("n_models", n_models, 1)
+        self._prediction = data.one_of("prediction", prediction, PREDICTIONS)
+        self._bootstrap = bootstrap
+        super().__init__(make_network, **options)
+
+    def _member_seeds(self, seed: Any) -> list[int]:
+        if np.ndim(seed) == 0:
+            sequence = np.random.SeedSequence(data.whole("seed", seed, 0))
+            return list(sequence.generate_state(self.n_models).tolist())
+        if len(seed) != self.n_models:
+            raise ValueError(f"seed: got {len(seed)} seeds for {self.n_models} members")
+        return [data.whole("seed", own, 0) for own in seed]
+
+    def __len__(self) -> int:
+        return self.n_models
+
+    def predict(
+        self,
+        *inputs: Any,
+        prediction: str | None = None,
+        idx: int | None = None,
+        averaged: bool = False,
+        batched: bool | None = None,
+        network_kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """As `Approximator.predict`: one member's outputs, all members', or a statistic of them."""
+        if idx is not None and prediction is not None:
+            raise ValueError("pass idx for one member or prediction for all, not both")
+        prediction = self._prediction if prediction is None else prediction
+        data.one_of("prediction", prediction, PREDICTIONS)
+        return self._predict(
+            inputs, self._member(idx), prediction, averaged, batched, network_kwargs
+        )
+
+    @property
+    def network(self) -> Any:
+        raise AttributeError("an Ensemble holds stacked parameters, not networks: see parameters()")
+
+    @property
+    def vectorised(self) -> bool:
+        """False once the members have had to run in a loop."""
+        return self._runner.vectorised
+
+
+def _options(network_kwargs: Mapping[str, Any] | None) -> Options:
+    return tuple(sorted(network_kwargs.items())) if network_kwargs else ()
+
+
+def _example_of(inputs: Sequence[Any]) -> Example:
+    return tuple(np.zeros_like(data.numeric("input", x[:1])) for x in inputs)

@@ -1,0 +1,235 @@
+"""The fit loop. A single network counts as one member here."""
+
+import dataclasses
+import itertools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from optiframe.approximators import weights
+from optiframe.approximators.adapter import Batch, Runner
+from optiframe.approximators.data import Data
+from optiframe.approximators.tasks import Objective
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    """The losses of one fit, by epoch.
+
+    An ensemble adds an axis of members, with NaN where a member did not train.
+    """
+
+    loss: np.ndarray
+    validation_loss: np.ndarray | None
+    n_epochs: Any
+    """How many epochs ran; for an ensemble, one count per member."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """How long to train, and on which rows."""
+
+    batch_size: int
+    bootstrap: bool
+    n_epochs: int | None
+    epsilon: float
+    patience: int | None
+    restore_best: bool
+    quiet: bool | None
+
+
+class Streams:
+    """Each member's source of shuffles, dropout masks and fresh weights."""
+
+    def __init__(self, seeds: Sequence[int]) -> None:
+        self.seeds = list(seeds)
+        self.generators = [np.random.Generator(np.random.PCG64(seed)) for seed in seeds]
+
+    def draw_seed(self, member: int) -> int:
+        return int(self.generators[member].integers(2**31))
+
+    def resample(self, member: int, size: int) -> np.ndarray:
+        """A bootstrap sample. It is the same in every fit, or fits would average it away."""
+        return np.random.default_rng([self.seeds[member], size]).integers(size, size=size)
+
+
+class Fit:
+    """One call of `fit`. Arrays over members cover those that run: all of them, or `idx`."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        objective: Objective,
+        streams: Streams,
+        settings: Settings,
+        idx: int | None,
+    ) -> None:
+        self._runner, self._objective, self._streams = runner, objective, streams
+        self._settings, self._idx = settings, idx
+        self._members = list(range(runner.members or 1)) if idx is None else [idx]
+        self._stacked = runner.members is not None and idx is None
+        self._running = np.ones(len(self._members), bool)
+
+    def run(self, training: Data, validation: Data | None) -> History:
+        settings, runner = self._settings, self._runner
+        spans = self._spans(training.size)
+        losses, validation_losses = [], []
+        counts = np.zeros(len(self._members), int)
+        watch = _Watch(settings, len(self._members))
+        best = weights.read_all(runner) if settings.restore_best else []
+        epochs = itertools.count() if settings.n_epochs is None else range(settings.n_epochs)
+        with runner.fitting(), _Bar(settings, len(spans)) as bar:
+            for _ in epochs:
+                losses.append(self._train_epoch(training, spans, bar))
+                if validation is not None:
+                    validation_losses.append(self._validate(validation))
+                counts += self._running
+                watched = (validation_losses or losses)[-1]
+                bar.end_epoch(watched[self._running])
+                if settings.restore_best and (lowest := watch.is_lowest(watched)).any():
+                    pairs = zip(weights.read_all(runner), best, strict=True)
+                    best = [weights.merged(new, old, self._spread(lowest)) for new, old in pairs]
+                if settings.patience is not None:
+                    self._running &= watch.has_patience(watched)
+                    if not self._running.any():
+                        break
+        if settings.restore_best and (past := watch.is_past_lowest(counts)).any():
+            weights.write(runner, best, self._spread(past))
+            weights.resync(runner, self._spread(past))
+        return History(
+            self._table(losses),
+            self._table(validation_losses) if validation_losses else None,
+            self._spread(counts) if runner.members else int(counts[0]),
+        )
+
+    def _spans(self, size: int) -> list[slice]:
+        starts = list(range(0, size, self._settings.batch_size or size))
+        if self._runner.buffers and len(starts) > 1 and size - starts[-1] == 1 < starts[1]:
+            starts.pop()  # One row has no batch statistics, so it joins the batch before it.
+        return [slice(*span) for span in itertools.pairwise([*starts, size])]
+
+    def _draw_epoch(self, size: int, n_batches: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each member's order of rows, and a seed for each of its batches."""
+        order = np.zeros((len(self._members), size), np.intp)
+        seeds = np.zeros((n_batches, len(self._members)), np.int32)
+        for row, member in enumerate(self._members):
+            if self._running[row]:
+                generator = self._streams.generators[member]
+                resampled = self._settings.bootstrap
+                order[row] = self._streams.resample(member, size) if resampled else np.arange(size)
+                if n_batches > 1:
+                    generator.shuffle(order[row])
+                seeds[:, row] = generator.random(n_batches) * 2**31
+        return (order, seeds) if self._stacked else (order[0], seeds[:, 0])
+
+    def _train_epoch(self, data: Data, spans: Sequence[slice], bar: "_Bar") -> np.ndarray:
+        runner = self._runner
+        order, seeds = self._draw_epoch(data.size, len(spans))
+        as_given = len(spans) == 1 and not (self._stacked or self._settings.bootstrap)
+        active = self._spread(self._running) if runner.members else None
+        results, masses = [], []
+        for span, seed in zip(spans, seeds, strict=True):
+            rows = data if as_given else data.rows(order[..., span])
+            batch, mass = self._batch(rows, span, seed)
+            bar.advance()
+            if batch.weights:  # Rows without weight teach nothing, and must not cause decay.
+                learning = self._running & (mass > 0)
+                if not learning.any():
+                    continue
+                active = self._spread(learning) if runner.members else None
+            results.append(runner.train(self._objective, batch, self._idx, active))
+            masses.append(mass)
+        return self._mean(runner.losses(results) if results else np.zeros((0, 1)), masses)
+
+    def _validate(self, data: Data) -> np.ndarray:
+        objective = dataclasses.replace(self._objective, training=False)
+        runner, losses, masses = self._runner, [], []
+        for span in self._spans(data.size):
+            seed = np.zeros(len(self._members) if self._stacked else (), np.int32)
+            batch, mass = self._batch(data.rows(span), span, seed)
+            loss, _ = runner.run(objective, batch, self._idx)
+            losses.append(runner.read(loss).reshape(-1))
+            masses.append(mass)
+        return self._mean(np.array(losses, np.float64), masses)
+
+    def _batch(self, rows: Data, span: slice, seed: Any) -> tuple[Batch, Any]:
+        """The batch, and how much it counts in the epoch's loss."""
+        if rows.weights is None:
+            return Batch(rows.inputs, rows.targets, (), seed), span.stop - span.start
+        mass = rows.weights.sum(-1, keepdims=True)
+        shares = (rows.weights / np.where(mass > 0, mass, 1)).astype(self._runner.dtype)
+        return Batch(rows.inputs, rows.targets, (shares,), seed), mass.reshape(-1)
+
+    def _mean(self, losses: np.ndarray, masses: Sequence[Any]) -> np.ndarray:
+        shares = np.array(masses, np.float64).reshape(len(losses), -1 if masses else 1)
+        with np.errstate(invalid="ignore"):
+            return np.where(self._running, (losses * shares).sum(0) / shares.sum(0), np.nan)
+
+    def _spread(self, values: np.ndarray, fill: Any = 0) -> np.ndarray:
+        """From the members that run to all members, along the last axis."""
+        if self._idx is None:
+            return values
+        every = np.full((*values.shape[:-1], self._runner.members), fill, values.dtype)
+        every[..., self._members] = values
+        return every
+
+    def _table(self, rows: Sequence[np.ndarray]) -> np.ndarray:
+        table = np.array(rows)
+        return self._spread(table, np.nan) if self._runner.members else table[:, 0]
+
+
+class _Watch:
+    """Follows each member's watched loss. NaN, as after a stop, is never an improvement."""
+
+    def __init__(self, settings: Settings, count: int) -> None:
+        self._settings, self._epoch = settings, 0
+        self._to_beat, self._lowest = np.full((2, count), np.inf)
+        self._failures, self._lowest_epoch = np.zeros((2, count), int)
+
+    def has_patience(self, losses: np.ndarray) -> np.ndarray:
+        improved = losses < self._to_beat - self._settings.epsilon
+        self._to_beat = np.where(improved, losses, self._to_beat)
+        self._failures = np.where(improved, 0, self._failures + 1)
+        return np.less(self._failures, self._settings.patience or 0)
+
+    def is_lowest(self, losses: np.ndarray) -> np.ndarray:
+        self._epoch += 1
+        lowest = losses < self._lowest
+        self._lowest[lowest], self._lowest_epoch[lowest] = losses[lowest], self._epoch
+        return lowest
+
+    def is_past_lowest(self, n_epochs: np.ndarray) -> np.ndarray:
+        return self._lowest_epoch < n_epochs
+
+
+class _Bar:
+    """Counts batches. By default it shows only on a terminal, once a fit has taken a second."""
+
+    def __init__(self, settings: Settings, n_batches: int) -> None:
+        total = None if settings.n_epochs is None else settings.n_epochs * n_batches
+        self._bar, self._epochs = None, itertools.count(1)
+        if settings.quiet is False or (settings.quiet is None and total != 1 and _on_terminal()):
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(total=total, desc="fit", unit="batch", delay=settings.quiet is None)
+
+    def __enter__(self) -> "_Bar":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def advance(self) -> None:
+        if self._bar is not None:
+            self._bar.update()
+
+    def end_epoch(self, losses: np.ndarray) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix(epoch=next(self._epochs), loss=losses.mean(), refresh=False)
+
+
+def _on_terminal() -> bool:
+    return bool(sys.stderr and sys.stderr.isatty())

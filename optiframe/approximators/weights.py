@@ -1,0 +1,92 @@
+"""A runner's variables as NumPy arrays, and the optimizer state that follows them.
+
+`chosen` has one flag for each member; a single network counts as one member.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from optiframe.approximators.adapter import Parts, Runner
+from optiframe.params import ParamInfo
+from optiframe.state import from_canonical, to_canonical
+
+
+def flatten(infos: Sequence[ParamInfo], arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Join parameters in their canonical layout along the last axis. Leading axes stay."""
+    flat = []
+    for info, array in zip(infos, arrays, strict=True):
+        lead = array.ndim - len(info.shape)
+        turned = array.transpose(*range(lead), *(lead + axis for axis in info.axes))
+        flat.append(turned.reshape(*array.shape[:lead], math.prod(info.shape)))
+    return np.concatenate(flat, -1)
+
+
+def unflatten(runner: Runner, flat: np.ndarray) -> list[np.ndarray]:
+    infos = runner.parts.infos
+    ends = np.cumsum([math.prod(info.shape) for info in infos])
+    return [
+        from_canonical(info, x.reshape(flat.shape[:-1] + info.canonical_shape), runner.members)
+        for info, x in zip(infos, np.split(flat, ends[:-1], -1), strict=True)
+    ]
+
+
+def canonical(runner: Runner) -> list[np.ndarray]:
+    pairs = zip(runner.parts.infos, runner.params, strict=True)
+    return [to_canonical(info, runner.read(x), runner.members) for info, x in pairs]
+
+
+def read_all(runner: Runner) -> list[np.ndarray]:
+    """The parameters and then the buffers."""
+    return [runner.read(variable) for variable in (*runner.params, *runner.buffers)]
+
+
+def values_of(parts: Sequence[Parts], members: int | None) -> list[np.ndarray]:
+    """What `read_all` would give for these networks."""
+    every = [[p.runner.read(x) for x in (*p.params, *p.buffers.values())] for p in parts]
+    return every[0] if members is None else [np.stack(x) for x in zip(*every, strict=True)]
+
+
+def merged(new: np.ndarray, old: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    if chosen.all():
+        return new
+    return np.where(chosen.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+
+
+def write(runner: Runner, values: Sequence[np.ndarray], chosen: np.ndarray) -> None:
+    """Set the parameters and, if `values` goes on, the buffers."""
+    runner.optimizer._require_training_weights("setting weights")
+    for variable, value in zip((*runner.params, *runner.buffers), values, strict=False):
+        runner.write(
+            variable, value if chosen.all() else merged(value, runner.read(variable), chosen)
+        )
+
+
+def resync(runner: Runner, chosen: np.ndarray) -> None:
+    """Restart these members' slow weights and averages from their weights."""
+    if chosen.all():
+        runner.optimizer.resync()
+        return
+    driver = runner.optimizer._driver
+    snapshot = driver.snapshot()
+    for index, slots in enumerate(snapshot.slots):
+        for name in driver.plan.following(index):
+            param = runner.read(runner.params[runner.trained[index]])
+            slots[name] = merged(param, slots[name], chosen)
+    driver.restore(snapshot)
+
+
+def reset_optimizer(runner: Runner, chosen: np.ndarray) -> None:
+    """In place, so that compiled steps stay valid. A written rate is kept."""
+    driver = runner.optimizer._driver
+    snapshot = driver.snapshot()
+    for name, start in driver.plan.first_counters().items():
+        old = snapshot.counters[name]
+        snapshot.counters[name] = merged(np.full_like(old, start), old, chosen)
+    for index, slots in enumerate(snapshot.slots):
+        param = runner.read(runner.params[runner.trained[index]])
+        for name, slot in driver.plan.slots(index).items():
+            first = param if slot.start == "param" else np.full_like(slots[name], slot.start)
+            slots[name] = merged(first, slots[name], chosen)
+    driver.restore(snapshot)
