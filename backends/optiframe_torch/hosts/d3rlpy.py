@@ -1,0 +1,78 @@
+"""A d3rlpy optimizer factory for any spec.
+
+Importing this module registers it, which a process must do before it loads a saved algorithm.
+"""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from d3rlpy.models.torch.parameters import Parameter
+from d3rlpy.optimizers import LRSchedulerFactory, OptimizerFactory
+from d3rlpy.optimizers.optimizers import register_optimizer_factory
+from torch import Tensor, nn
+
+from optiframe.params import ParamInfo
+from optiframe.spec import Spec, SpecLike
+from optiframe_torch.describe import describe_module
+from optiframe_torch.optimizer import Optimizer
+
+__all__ = ["SpecFactory"]
+
+
+@dataclasses.dataclass(init=False)
+class SpecFactory(OptimizerFactory):
+    """Makes the optimizers of a d3rlpy algorithm from a spec.
+
+    The algorithm's learning rate replaces the spec's nominal rate. The spec is kept as plain data
+    with every default spelled out, so a saved algorithm does not depend on a file or a preset.
+    """
+
+    spec: dict[str, Any] = dataclasses.field(kw_only=True)
+
+    def __init__(
+        self,
+        spec: SpecLike,
+        clip_grad_norm: float | None = None,
+        lr_scheduler_factory: LRSchedulerFactory | None = None,
+    ) -> None:
+        super().__init__(clip_grad_norm, lr_scheduler_factory)
+        self.spec = Spec(spec).to_dict()
+
+    def create_optimizer(
+        self, named_modules: Iterable[tuple[str, nn.Module]], lr: float
+    ) -> Optimizer:
+        described = _describe(_one_model(module for _, module in named_modules))
+        named = [(info.name, param) for param, info in described.items()]
+        optimizer = Optimizer.__new__(Optimizer)
+        optimizer._start(named, lr, Spec(self.spec), described, None)
+        return optimizer
+
+    @staticmethod
+    def get_type() -> str:
+        return "optiframe"
+
+
+def _one_model(modules: Iterable[nn.Module]) -> nn.Module:
+    """d3rlpy may list several networks, whose names can coincide, so those get numbered."""
+    roots: list[nn.Module] = []
+    seen: set[nn.Module] = set()
+    for module in modules:
+        if module not in seen:
+            roots.append(module)
+            seen.update(module.modules())
+    return roots[0] if len(roots) == 1 else nn.ModuleList(roots)
+
+
+def _describe(model: nn.Module) -> dict[Tensor, ParamInfo]:
+    """d3rlpy keeps position tables, temperatures and log deviations as matrices with no layer."""
+    described = describe_module(model)
+    for path, module in model.named_modules():
+        for leaf, param in module.named_parameters(recurse=False):
+            if isinstance(module, Parameter) or leaf == "_logstd":
+                role = "embedding" if "embed" in path.rpartition(".")[2] else "other"
+                described[param] = ParamInfo.of_layer(described[param].name, param.shape, role)
+    return described
+
+
+register_optimizer_factory(SpecFactory)

@@ -1,0 +1,55 @@
+import importlib
+
+import numpy as np
+
+import optiframe
+import optiframe_keras
+from support.hosts import Outcome
+
+_RNG = np.random.default_rng(0)
+X, Y = _RNG.integers(10, size=(16, 2)), _RNG.normal(size=(16, 1)).astype("float32")
+
+
+class Keras3:
+    STOCK = {"name": "adam", "lr": 0.01, "eps": 1e-7, "eps_mode": "raw"}
+    UPDATES = 16
+    package, class_name, file = "keras", "Optimizer", "model.keras"
+
+    @property
+    def keras(self):
+        return importlib.import_module(self.package)
+
+    def run(self, spec, folder=None):
+        keras, layers = self.keras, self.keras.layers
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential(
+            [keras.Input([2]), layers.Embedding(10, 3), layers.Flatten(), layers.Dense(1)]
+        )
+        if spec is None:
+            model.compile(keras.optimizers.Adam(0.01), "mse")
+        else:
+            model.compile(optiframe.to_keras(spec, legacy=self.package != "keras"), "mse")
+        self.fit(model)
+        if folder:
+            model.save(folder / self.file)
+        return self.fit(model)
+
+    def resume(self, spec, folder):
+        getattr(optiframe_keras, self.class_name)  # Registers the class.
+        return self.fit(self.keras.models.load_model(folder / self.file))
+
+    def fit(self, model):
+        callbacks = [
+            self.keras.callbacks.LearningRateScheduler(lambda epoch, lr: lr * 0.9),
+            self.keras.callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=1, min_delta=1e9),
+        ]
+        model.fit(X, Y, batch_size=4, epochs=2, shuffle=False, verbose=0, callbacks=callbacks)
+        return Outcome(model.trainable_variables, [model.optimizer])
+
+
+class TfKeras(Keras3):
+    package, class_name = "tf_keras", "LegacyOptimizer"
+
+
+class TfKerasH5(TfKeras):
+    file = "model.h5"

@@ -1,0 +1,74 @@
+import lightning
+import torch
+
+import optiframe
+from support.hosts import Outcome
+
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, spec):
+        super().__init__()
+        torch.manual_seed(0)
+        self.spec = spec
+        self.net = torch.nn.Sequential(
+            torch.nn.Linear(4, 8), torch.nn.LayerNorm(8), torch.nn.Linear(8, 1)
+        )
+
+    def training_step(self, batch, index):
+        return torch.nn.functional.mse_loss(self.net(batch[:, :4]), batch[:, 4:])
+
+    def configure_optimizers(self):
+        if self.spec is None:
+            return torch.optim.AdamW(self.parameters(), lr=0.01)
+        return optiframe.to_torch(self.spec, self)
+
+
+class ManualModel(Model):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, index))
+        self.optimizers().step()
+
+
+def loader():
+    data = torch.randn(32, 5, generator=torch.Generator().manual_seed(0))
+    return torch.utils.data.DataLoader(data, batch_size=4)
+
+
+class Automatic:
+    STOCK = {"name": "adamw", "lr": 0.01}
+    UPDATES = 8
+    model = Model
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0}
+
+    def fit(self, spec, epochs, checkpoint=None):
+        model = self.model(spec)
+        trainer = lightning.Trainer(
+            max_epochs=epochs,
+            accelerator="cpu",
+            enable_checkpointing=False,
+            **QUIET,
+            **self.options,
+        )
+        trainer.fit(model, loader(), ckpt_path=checkpoint)
+        return trainer, Outcome(list(model.parameters()), trainer.optimizers)
+
+    def run(self, spec, folder=None):
+        if folder:
+            self.fit(spec, 1)[0].save_checkpoint(folder / "model.ckpt")
+        return self.fit(spec, 2)[1]
+
+    def resume(self, spec, folder):
+        return self.fit(spec, 2, folder / "model.ckpt")[1]
+
+
+class Manual(Automatic):
+    UPDATES = 16
+    model = ManualModel
+    options = {}
