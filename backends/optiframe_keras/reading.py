@@ -1,10 +1,13 @@
 """Reads a stock Keras 3, Keras 2 or Addons optimizer into a spec."""
 
 import re
+import sys
+import warnings
 from typing import Any
 
 from optiframe.dialects import keras_configs, tfa
-from optiframe.errors import SpecError
+from optiframe.dialects.keras import ALIASED_SLOT
+from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.spec import Spec
 from optiframe_keras.describe import raw_name
 
@@ -17,6 +20,9 @@ def read(optimizer: Any, scheduler: None, model: Any) -> Spec:
         return own
     config = _serialize(optimizer)
     spec = Spec({"dialect": keras_configs.library_of(config), **config})
+    if spec.name == "schedule_free_adamw" and sys.modules["keras"].backend.backend() != "jax":
+        message = f"{ALIASED_SLOT}. The spec does as it is written."
+        warnings.warn(message, OptiframeWarning, stacklevel=3)
     exclude = _excluded(optimizer, model)
     if not (exclude and spec.weight_decay):
         return spec
@@ -39,13 +45,13 @@ def _serialize(optimizer: Any) -> dict[str, Any]:
     inner = getattr(optimizer, "_optimizer", None)  # Of Addons' wrappers.
     inner = None if inner is None else _serialize(inner)
     # Keras 2 would write a callable's present value, as if it were a constant.
-    rates = (getattr(optimizer, "_learning_rate", None), *getattr(optimizer, "_hyper", {}).values())
-    for rate in rates:
+    rates = {"learning_rate": getattr(optimizer, "_learning_rate", None)}
+    for key, rate in {**rates, **getattr(optimizer, "_hyper", {})}.items():
         if callable(rate) and not keras_configs.is_stock(type(rate)):
             name = getattr(rate, "__name__", type(rate).__name__)
             raise SpecError(
-                f"learning_rate: {name} is Python code, not one of Keras's schedules. Write the "
-                "spec with `dialect`, and as its `lr` a schedule or a function of the count."
+                f"{key}: {name} is Python code, not one of Keras's schedules. Write the "
+                "spec with `dialect`, and give it a schedule or a function of the count."
             )
     config = dict(optimizer.get_config())
     if inner:

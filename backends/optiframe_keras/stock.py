@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from optiframe.dialects import outgoing
+from optiframe.dialects.keras import ALIASED_SLOT
 from optiframe.spec import Spec
 from optiframe_keras.describe import describe, layer_types
 
@@ -15,6 +16,8 @@ def build(spec: Spec, model: Any) -> Any:
         raise ImportError(f"Keras {keras.__version__} is installed: use to_stock(spec, 'keras2')")
     exempt = undecayed(spec, model)
     config = outgoing.exact(spec if model is None else outgoing.excluding(spec), "keras")
+    if spec.name == "schedule_free_adamw" and keras.backend.backend() != "jax":
+        raise outgoing.lacking("Keras", [f"name: {ALIASED_SLOT}"])
     optimizer = keras.optimizers.deserialize(config)
     if exempt:
         optimizer.exclude_from_weight_decay(var_list=exempt)

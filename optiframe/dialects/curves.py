@@ -12,7 +12,7 @@ from optiframe.errors import SpecError
 from optiframe.fields import NonNegative, join, read, refuse_unknown
 from optiframe.ops import NUMPY
 from optiframe.schedules import Clock, Function, Schedule, Value, evaluate, read_value
-from optiframe.schedules.composite import Composite, Product, Sequence
+from optiframe.schedules.composite import Product, Sequence
 from optiframe.schedules.curves import Constant, FromPeak, Linear, Piecewise, Spanning
 from optiframe.spec import Spec
 
@@ -165,14 +165,13 @@ def pieces(value: Value) -> list[tuple[int, Schedule]]:
         return [(0, ramp), *rest] if length else rest
     if isinstance(value, Sequence):
         starts = [0, *value.boundaries]
+        bounds = {key: x for key in ("min", "max") if (x := getattr(value, key)) is not None}
         return [
-            (start + within, piece)
+            (start + within, replace(piece, **bounds))
             for start, stop, part in zip(starts, [*starts[1:], math.inf], value.of, strict=True)
             for within, piece in pieces(part)
             if start + within < stop
         ]
-    if isinstance(value, Composite) and len(value.of) == 1 and type(value) is Product:
-        return pieces(value.of[0])
     return [(0, value)]
 
 

@@ -1,6 +1,6 @@
 """Keras 3, and the optimizers of TensorFlow 2.11 to 2.15 that it grew from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from optiframe.dialects import curves
@@ -19,6 +19,10 @@ from optiframe.fields import Beta, Count, NonNegative, invalid, read
 from optiframe.schedules import nominal
 from optiframe.spec import Spec
 
+ALIASED_SLOT = (
+    "except on its JAX backend, Keras's ScheduleFreeAdamW overwrites the previous z before it "
+    "reads it, and so trains as if beta_1 were 1"
+)
 CLIPS = ("clipnorm", "global_clipnorm", "clipvalue")
 BETAS = {"beta_1": Key(0.9, "betas[0]"), "beta_2": Key(0.999, "betas[1]")}
 EPSILON = {"epsilon": Key(1e-7, "eps")}
@@ -211,6 +215,10 @@ class Keras(KerasFamily):
     title = "Keras"
     entries: ClassVar = {name: _with_base(entry) for name, entry in (CLASSIC | _LATER).items()}
     refused: ClassVar = {"MultiOptimizer": "write its optimizers as the groups of one spec"}
+
+    def caveats(self, spec: Spec) -> Iterator[str]:
+        if spec.name == "schedule_free_adamw":
+            yield ALIASED_SLOT
 
     def assemble(self, spec: Spec, name: str, keywords: Data) -> Data:
         keywords |= write_clips(spec)

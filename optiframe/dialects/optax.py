@@ -100,9 +100,11 @@ def _schedule_free_rate(given: Data, native: Data) -> None:
         )
 
 
-def _schedule_free(rule: str, lr: float, keys: Mapping[str, Key | Only]) -> Entry:
+def _schedule_free(
+    rule: str, lr: float, decay: float | None, keys: Mapping[str, Key | Only]
+) -> Entry:
     shared: dict[str, Key | Only] = {
-        "weight_decay": Key(None, "weight_decay"),
+        "weight_decay": Key(decay, "weight_decay"),
         "weight_lr_power": Key(2.0, "weight_lr_power"),
         "warmup_steps": Key(None),
         "state_dtype": _DTYPE,
@@ -232,8 +234,10 @@ ENTRIES = {
         adjust=(_muon,),
         propose=_propose_muon,
     ),
-    "schedule_free_adamw": _schedule_free("schedule_free_adamw", 2.5e-3, _BETAS | _EPS),
-    "schedule_free_sgd": _schedule_free("schedule_free_sgd", 1.0, {"b1": Key(0.9, "momentum")}),
+    "schedule_free_adamw": _schedule_free("schedule_free_adamw", 2.5e-3, 0.0, _BETAS | _EPS),
+    "schedule_free_sgd": _schedule_free(
+        "schedule_free_sgd", 1.0, None, {"b1": Key(0.9, "momentum")}
+    ),
 }
 _OWN_DECAY = ("lamb", "adafactor", "muon", "schedule_free_adamw", "schedule_free_sgd")
 

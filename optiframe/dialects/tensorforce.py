@@ -17,8 +17,8 @@ from optiframe.dialects.table import (
     set_once,
 )
 from optiframe.errors import SpecError
-from optiframe.fields import choose, invalid, join, read, rename
-from optiframe.schedules import Schedule, nominal
+from optiframe.fields import NonNegative, Positive, choose, join, read, rename
+from optiframe.schedules import Schedule, nominal, read_value
 from optiframe.schedules.composite import Transformed
 from optiframe.spec import Spec
 
@@ -119,8 +119,8 @@ def read_parameter(value: Any, path: str) -> Any:
 def _stages(given: Data, native: Data) -> None:
     native["on_nonfinite"] = "raise"
     limit = read_parameter(given[_CLIP], _CLIP)
-    if limit == 0:
-        raise invalid(_CLIP, given[_CLIP], "a number above 0", " 0 would stop all learning.")
+    if limit is not None:
+        read_value(limit, Positive, _CLIP, levels=NonNegative)  # 0 would stop all learning.
     if limit is not None and not (isinstance(limit, float) and limit >= _UNCLIPPED):
         set_once(native, "clip_norm", limit, _CLIP)
     if given[_DECAY]:

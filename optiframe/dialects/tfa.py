@@ -16,6 +16,7 @@ from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.fields import Count, Fraction, NonNegative, invalid, read, rename, squash
 from optiframe.rules.base import CHAIN_KEYS
 from optiframe.schedules import Value, nominal
+from optiframe.schedules.curves import Linear
 from optiframe.spec import Spec
 
 EXTENDED = "OptimizerWithDecoupledWeightDecay"
@@ -85,6 +86,14 @@ def _built_in_schedule(given: Data, native: Data) -> None:
     native["lr"] = curves.shaped(native["lr"], shape, "learning_rate")
 
 
+def _propose_built_in(spec: Spec) -> Data:
+    lr = spec.lr
+    if not (isinstance(lr, Linear) and lr.offset == 1):
+        return {}
+    shape = {"total_steps": lr.steps, "warmup_proportion": lr.warmup_steps / lr.steps}
+    return {"learning_rate": lr.peak, **shape, "min_lr": lr.end}
+
+
 def _decaying(entry: Entry, default: Any = None, mode: str = "unscaled") -> Entry:
     keys = {"weight_decay": Key(default, "weight_decay"), _EXCLUDE: Key(None)}
     return replace(entry.plus(keys, _exclude), decay=mode, propose=_propose_exclude)
@@ -112,6 +121,7 @@ _OWN = {
         {"eps_mode": "outside"},
         "decoupled",
         (_built_in_schedule,),
+        _propose_built_in,
     ),
     "LAMB": replace(
         _decaying(_LAMB, 0.0, "in_trust_ratio").plus({}, _unadapted), propose=_propose_lamb

@@ -72,4 +72,6 @@ def check(case, step, params, key="checkpoints"):
     """Compare with the record, if this update has one."""
     if expected := case.get(key, {}).get(str(step)):
         values = np.concatenate([np.ravel(params[name]) for name in "wb"])
-        np.testing.assert_allclose(values, expected, rtol=0, atol=case["atol"], err_msg=f"{key} {step}")
+        np.testing.assert_allclose(
+            values, expected, rtol=0, atol=case["atol"], err_msg=f"{key} {step}"
+        )
