@@ -28,5 +28,7 @@ NON_FINITE_MESSAGE = "the gradient is not finite; the update was not applied (on
 
 def suggestion(word: object, choices: Iterable[str]) -> str:
     """Return a sentence with the nearest valid spelling, or "" if none is near."""
-    near = difflib.get_close_matches(str(word).lower(), list(choices), n=1)
+    typed = str(word).lower()
+    near = difflib.get_close_matches(typed, list(choices), n=3)
+    near.sort(key=lambda choice: sorted(choice) != sorted(typed))  # Swapped letters come first.
     return f" Did you mean {near[0]!r}?" if near else ""

@@ -55,7 +55,7 @@ class Ops:
     fuses = False
     """A compiler will fuse the operations, and reuse the slots' memory if it can."""
 
-    # Element-wise. A rule that keeps to these and `norm` can be compiled to one pass.
+    # Element-wise. A rule that keeps to these, `norm` and `rms` can be compiled to one pass.
     sqrt = _unary("sqrt", math.sqrt)
     abs = _unary("abs", abs)
     sign = _unary("sign", lambda x: float((x > 0) - (x < 0)))
@@ -92,9 +92,19 @@ class Ops:
             return a if b else False
         return self._apply("logical_and", a, b)
 
+    def lerp(self, a: Array, b: Array, weight: Array) -> Array:
+        return a + weight * (b - a)
+
+    def add_scaled(self, a: Array, b: Array, scale: Array) -> Array:
+        return a + scale * b
+
     def norm(self, x: Array) -> Array:
         """The 2-norm over all elements."""
         return self.sqrt(self.sum_squares(x))
+
+    def rms(self, x: Array) -> Array:
+        """The root of the mean square over all elements."""
+        return self.norm(x) / math.sqrt(math.prod(x.shape))
 
     # Shapes and linear algebra.
     def sum_squares(self, x: Array) -> Array:
@@ -103,6 +113,10 @@ class Ops:
     def sum(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         """The sum of all elements, or along `axis`, which is kept with length 1."""
         return self.lib.sum(x, axis=axis, keepdims=axis is not None)
+
+    def mean(self, x: Array, axis: int) -> Array:
+        """The mean along `axis`, which is kept with length 1."""
+        return self.sum(x, axis) / x.shape[axis]
 
     def reshape(self, x: Array, shape: Sequence[int]) -> Array:
         return self.lib.reshape(x, tuple(shape))

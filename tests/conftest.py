@@ -27,3 +27,15 @@ def float64():
     """JAX in x64 mode and Keras with floatx float64, for this test only."""
     with support.precision(64):
         yield
+
+
+@pytest.fixture
+def without_llvmlite(monkeypatch):
+    """torch takes its multi-tensor path, as when llvmlite is not installed."""
+    monkeypatch.setattr("optiframe_torch.route._launcher", lambda: None)
+
+
+@pytest.fixture
+def as_on_a_device(monkeypatch):
+    """torch treats CPU tensors as it treats a GPU's: counters and flags stay in tensors."""
+    monkeypatch.setattr("optiframe_torch.route.on_host", lambda param: False)

@@ -80,7 +80,7 @@ class TfStepper:
         part: Part | None = None,
         reduce: bool = True,
     ) -> None:
-        """`grads` has an entry for each variable. Under a strategy they are summed over replicas."""
+        """`grads` has an entry for each variable. A strategy sums them over its replicas."""
         grads = [self._usable(index, grad) for index, grad in enumerate(grads)]
         part = part or self._whole
         if not tf.distribute.has_strategy():
@@ -94,12 +94,17 @@ class TfStepper:
             grads = [None if grad is None else next(summed) for grad in grads]
 
         def on_every_replica(strategy: Any, grads: list[Array]) -> None:
-            def run(_: Any, variables: Variables, grads: list[Array]) -> Array:
-                return self._run(variables, grads, active, part)
+            copies = strategy.experimental_local_results
+            rates = [id(rate) for rate in copies(self._variables.rate)]
 
-            strategy.extended.update(
-                self._variables.rate, run, (self._variables, grads), group=False
-            )
+            def run(rate: Any, grads: list[Array]) -> Array:
+                def own(variable: Any) -> Any:
+                    return None if variable is None else copies(variable)[rates.index(id(rate))]
+
+                return self._run(tf.nest.map_structure(own, self._variables), grads, active, part)
+
+            run = tf.autograph.experimental.do_not_convert(run)
+            strategy.extended.update(self._variables.rate, run, (grads,), group=False)
 
         # As Keras does it: strategies that use collectives cannot merge inside a conditional.
         merge = tf.__internal__.distribute.interim.maybe_merge_call
@@ -120,10 +125,13 @@ class TfStepper:
         raises = self._plan.spec.on_nonfinite == "raise"
         if raises and not eager and tf.__internal__.get_enclosing_xla_context() is not None:
             raise SpecError(
-                "on_nonfinite: XLA drops assertions, so 'raise' needs jit_compile=False; or use 'skip'."
+                "on_nonfinite: XLA drops assertions, so 'raise' needs jit_compile=False. "
+                "Otherwise use 'skip'."
             )
+        # A new shape compiles anew, which is where shapes are checked.
         kinds = tuple(
-            None if g is None else (g.dtype, isinstance(g, tf.IndexedSlices)) for g in grads
+            None if g is None else (g.dtype, isinstance(g, tf.IndexedSlices), _dims(g))
+            for g in grads
         )
         key = (id(variables.rate), kinds, active is None, part)
         inputs = [
@@ -133,15 +141,11 @@ class TfStepper:
             for x in ((g.indices, g.values) if isinstance(g, tf.IndexedSlices) else (g,))
         ]
         inputs += [] if active is None else [tf.convert_to_tensor(active)]
-        try:
-            if key not in self._compiled:
-                self._compiled[key] = self._compile(
-                    variables, grads, inputs, active is not None, part
-                )
-            skipped = self._compiled[key](*inputs)
-        except (TypeError, ValueError, tf.errors.InvalidArgumentError):
-            self._check_shapes(grads)  # Too slow for every step, but it names the cause.
-            raise
+        step = self._compiled.get(key)
+        if step is None:
+            masked = active is not None
+            step = self._compiled[key] = self._compile(variables, grads, inputs, masked, part)
+        skipped = step(*inputs)
         if self._plan.spec.on_nonfinite != "ignore":
             if eager and (count := int(skipped.numpy())):
                 progress.report_skip(self._plan, count)
@@ -235,6 +239,10 @@ class TfStepper:
         for index, (param, own) in enumerate(zip(params, slots, strict=True)):
             variables.write(index, Moved(param, None, own))
         return changed, skips
+
+
+def _dims(grad: Array) -> Any:
+    return None if isinstance(grad, tf.IndexedSlices) or not grad.shape else tuple(grad.shape)
 
 
 def _distinct(indices: Array, values: Array) -> Rows:

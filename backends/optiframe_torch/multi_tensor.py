@@ -98,7 +98,11 @@ class MultiTensor:
             if isinstance(grad, Rows):
                 update_rows(TorchOps(param.device), plan, cohort, i, self, grad, own, tick)
             elif not local or per_tensor or elementwise.has_lazy_rows(cohort, plan.infos[i]):
-                self._update_whole(cohort, i, tick, own)
+                by_shard = traced is not None and self.members is None and not cohort.rule.lazy
+                if by_shard and sharding.is_sharded(param):
+                    self._update_shard(cohort, i, tick, own)
+                else:
+                    self._update_whole(cohort, i, tick, own)
             else:
                 packable.setdefault((param.device, param.dtype, grad.dtype), []).append(i)
         for alike in packable.values():
@@ -158,28 +162,49 @@ class MultiTensor:
                 targets, [x.view_as(t) for x, t in zip(pieces, targets, strict=True)]
             )
 
-    def _update_whole(self, cohort: Cohort, index: int, tick: Tick, k: Scalars) -> None:
-        target, slots = self.params[index], self.slots[index]
-        whole = sharding.whole
-        arrays = (whole(target), whole(self.grads[index]), {n: whole(x) for n, x in slots.items()})
-        flags = (tick.applies, *tick.events)
-        if self.members is None:
-            param, new = self._moved(TorchOps(target.device), cohort, index, arrays, k, flags)
-        else:
-            xp = TorchOps(target.device, vmapped=True)
-            values = {**k, **dict(enumerate(flags))}
-            varying = {n: _per_member(x, target, xp) for n, x in values.items() if not known(x)}
-
-            def member(arrays: Any, varying: dict[Any, Tensor]) -> tuple[Tensor, Slots]:
-                own = values | varying
-                return self._moved(
-                    xp, cohort, index, arrays, {n: own[n] for n in k}, [own[n] for n in range(3)]
-                )
-
-            param, new = torch.func.vmap(member)(arrays, varying)
+    def _update_shard(self, cohort: Cohort, index: int, tick: Tick, k: Scalars) -> None:
+        """For a rule that needs only norms of the whole tensor, so that nothing is gathered."""
+        target, grad = sharding.local(self.params[index]), sharding.local(self.grads[index])
+        slots = {name: sharding.local(x) for name, x in self.slots[index].items()}
+        xp, flags = sharding.ShardOps(self.params[index]), (tick.applies, *tick.events)
+        param, new = self._moved(xp, cohort, index, (target, grad, slots), k, flags)
         results = [(slots[name], value) for name, value in new.items()] + [(target, param)]
         for place, value in _unaliased(results, [target, *slots.values()]):
-            place.copy_(sharding.placed_like(value, place))
+            place.copy_(value)
+
+    def _update_whole(self, cohort: Cohort, index: int, tick: Tick, k: Scalars) -> None:
+        target, slots = self.params[index], self.slots[index]
+        arrays = (target, self.grads[index], slots)
+        if sharded := sharding.is_sharded(target):
+            whole = sharding.whole
+            arrays = (whole(target), whole(arrays[1]), {n: whole(x) for n, x in slots.items()})
+        if self.members is None:
+            flags = (tick.applies, *tick.events)
+            param, new = self._moved(TorchOps(target.device), cohort, index, arrays, k, flags)
+        else:
+            param, new = self._moved_members(cohort, index, arrays, k, tick)
+        results = [(slots[name], x) for name, x in new.items() if x is not slots[name]]
+        for place, value in _unaliased([*results, (target, param)], [target, *slots.values()]):
+            place.copy_(sharding.placed_like(value, place) if sharded else value)
+
+    def _moved_members(
+        self,
+        cohort: Cohort,
+        index: int,
+        arrays: tuple[Tensor, Tensor, Slots],
+        k: Scalars,
+        tick: Tick,
+    ) -> tuple[Tensor, Slots]:
+        xp = TorchOps(arrays[0].device, vmapped=True)
+        values = {**k, **dict(enumerate((tick.applies, *tick.events)))}
+        varying = {n: _per_member(x, arrays[0], xp) for n, x in values.items() if not known(x)}
+
+        def one(arrays: Any, varying: dict[Any, Tensor]) -> tuple[Tensor, Slots]:
+            own = values | varying
+            flags = [own[position] for position in range(3)]
+            return self._moved(xp, cohort, index, arrays, {n: own[n] for n in k}, flags)
+
+        return torch.func.vmap(one)(arrays, varying)
 
     def read(self, index: int, rows: Array = None) -> tuple[Array, Slots]:
         param, slots = self.params[index], self.slots[index]

@@ -15,6 +15,7 @@ class TorchOps(Ops):
     def __init__(self, device: torch.device, vmapped: bool = False) -> None:
         self.wide = torch.float32 if device.type == "mps" else torch.float64
         self._vmapped = vmapped
+        self._eager_cpu = device.type == "cpu" and not vmapped
 
     def where(self, condition: Array, a: Array, b: Array) -> Array:
         if known(condition):
@@ -24,12 +25,27 @@ class TorchOps(Ops):
         device = (b if known(a) else a).device
         return torch.where(condition.to(device), a, b)
 
+    # These two save passes over memory, which nothing fuses away on this path.
+    def lerp(self, a: Array, b: Array, weight: Array) -> Array:
+        return torch.lerp(a, b, weight)
+
+    def add_scaled(self, a: Array, b: Array, scale: Array) -> Array:
+        return torch.add(a, b, alpha=scale) if known(scale) else torch.addcmul(a, b, scale)
+
+    def norm(self, x: Array) -> Array:
+        square = self.sum_squares(x)
+        # On the CPU a Python number is free to read, and far quicker to compute with.
+        return self.sqrt(square.item() if self._eager_cpu else square)
+
     def sum_squares(self, x: Array) -> Array:
         flat = x.reshape(-1)
         return torch.dot(flat, flat)
 
     def sum(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         return x.sum() if axis is None else x.sum(axis, keepdim=True)
+
+    def mean(self, x: Array, axis: int) -> Array:
+        return x.mean(axis, keepdim=True)
 
     def transpose(self, x: Array, axes: Sequence[int] = (1, 0)) -> Array:
         return x.permute(*axes)
@@ -68,6 +84,9 @@ class TorchOps(Ops):
         if known(index):
             return float(function(index))
         return self.constant(super().call(function, index.cpu().numpy()), self.wide, index)
+
+    def maximum(self, a: Array, b: Array) -> Array:
+        return a.clamp(min=b) if known(b) and not known(a) else super().maximum(a, b)
 
     def _apply(self, name: str, *args: Array) -> Array:
         return getattr(torch, "pow" if name == "power" else name)(*args)

@@ -34,6 +34,7 @@ def on_host(param: Tensor) -> bool:
     return bool(param.is_cpu)
 
 
+@functools.lru_cache(maxsize=256)
 def traced_chain(plan: Plan, index: int) -> Traced | None:
     cohort = plan.cohort_of[index]
     assert cohort is not None

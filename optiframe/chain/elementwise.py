@@ -87,13 +87,13 @@ def descend(
     if "clip_value" in k:
         g = xp.maximum(xp.minimum(g, k["clip_value"]), -k["clip_value"])
     if not known_zero(k.get("l2_decay", 0)):
-        g = g + k["l2_decay"] * p
+        g = xp.add_scaled(g, p, k["l2_decay"])
     if known_zero(k.get("shrink", 0)):
         change, new = _apply_rule(xp, cohort.rule, info, p, g, slots, k, applies)
     else:
-        decay = k["shrink"] * p
-        change, new = _apply_rule(xp, cohort.rule, info, p + decay, g, slots, k, applies)
-        change = change + decay
+        decayed = xp.add_scaled(p, p, k["shrink"]) if cohort.rule.reads_param else p
+        change, new = _apply_rule(xp, cohort.rule, info, decayed, g, slots, k, applies)
+        change = xp.add_scaled(change, p, k["shrink"])
     return Descent(stored, xp.where(applies, change, 0.0), new)
 
 
@@ -151,6 +151,8 @@ def _masked_early(
 
     symbols = [{name: symbol(x) for name, x in table.items()} for table in (own, k)]
     change, new = _checked_update(graph, rule, symbol(p), symbol(g), *symbols)
+    if graph.sums:
+        raise NotElementwise
     numbers = {name: graph.lift(x).number for name, x in new.items()}
     old = {number: own[name] for name, number in numbers.items()}
     done: dict[int, Array] = {}
@@ -202,7 +204,7 @@ def follow(
     if spec.moving_average:
         p = xp.widen(param)
         weight = xp.cast(xp.where(applies, k["average_weight"], 0.0), p)
-        new["average"] = slots["average"] + weight * (p - slots["average"])
+        new["average"] = xp.lerp(slots["average"], p, weight)
         if not known_zero(overwrite := xp.both(events.overwrite, applies)):
             descent = jump(overwrite, new["average"])
             param = descent.param(xp)

@@ -95,6 +95,9 @@ class Graph(Ops):
         self.sums.append(square)
         return self.symbol(SEGMENT, len(self.sums))
 
+    def rms(self, x: Array) -> Array:
+        return self.sqrt(self.sum_squares(x) / self.sum_squares(self.where(x > 0, 1.0, 1.0)))
+
     def replay(
         self,
         xp: Ops,
@@ -104,12 +107,10 @@ class Graph(Ops):
     ) -> list[Array]:
         """Compute nodes with `xp`. Whatever reads a node reads `adjust(number, value)` instead."""
         nodes, values = list(self.nodes), dict(inputs)
-        for number in needed(nodes, [*outputs, *self.sums]):
+        for number in needed(nodes, outputs):
             name, *operands = nodes[number]
             if name == CONSTANT:
                 values[number] = self.constants[operands[0]]
-            elif name == SEGMENT:
-                values[number] = xp.sum(values[self.sums[operands[0] - 1]])
             elif name not in LEAVES:
                 function = OPERATORS.get(name) or getattr(xp, name.replace("logical_and", "both"))
                 values[number] = adjust(number, function(*(values[n] for n in operands)))
@@ -131,7 +132,7 @@ class Graph(Ops):
         raise NotElementwise
 
     widen = cast = copy = _same
-    sum = reshape = transpose = take = cond = constant = astype = to_bfloat16 = _unsupported
+    sum = mean = reshape = transpose = take = cond = constant = astype = to_bfloat16 = _unsupported
     argsort = eigh = orthonormal = _unsupported
 
 

@@ -68,6 +68,7 @@ class Plan:
         self.units = [unit for unit in UNITS[1:] if unit in used]
         self.needs_norm = spec.clip_norm is not None or spec.on_nonfinite != "ignore"
         self.nominal_lr = nominal(spec.lr)
+        self._slots: dict[int, dict[str, Slot]] = {}
 
     def _resolve(self, info: ParamInfo, number: int, host: HostGroup) -> Cohort | None:
         rule, decay, decay_scale = host.rule, host.decay, host.decay_scale
@@ -117,6 +118,11 @@ class Plan:
 
     def slots(self, index: int) -> dict[str, Slot]:
         """All state of one parameter: the rule's, then the chain's."""
+        if index not in self._slots:
+            self._slots[index] = self._declare_slots(index)
+        return self._slots[index]
+
+    def _declare_slots(self, index: int) -> dict[str, Slot]:
         cohort = self.cohort_of[index]
         if cohort is None:
             return {}

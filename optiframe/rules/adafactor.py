@@ -1,6 +1,5 @@
 """Adafactor."""
 
-import math
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
@@ -39,8 +38,10 @@ class Adafactor(Rule):
     min_factored_size: Count = 0
 
     def for_param(self, info: ParamInfo) -> Rule:
-        unknown = info.bare and self.factored_axes == "channels"
-        return msgspec.structs.replace(self, factored_axes="last") if unknown else self
+        rule = self
+        if info.bare and self.factored_axes == "channels":
+            rule = msgspec.structs.replace(self, factored_axes="last")
+        return rule if rule._axes(info.canonical_shape) else _Whole(**msgspec.structs.asdict(self))
 
     def _axes(self, shape: tuple[int, ...]) -> dict[str, int]:
         """For each factor, the axis that it averages over. Empty if v is kept whole."""
@@ -65,25 +66,33 @@ class Adafactor(Rule):
         return {"size": -size, "weight": xp.power(t, self.beta2_decay)}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
-        shape, clamp, eps = tuple(g.shape), self.eps_mode == "clamp", self.eps[0]
-        axes, square = self._axes(shape), g * g
-        means = {name: xp.sum(square, axis) / shape[axis] for name, axis in axes.items()}
+        clamp, eps = self.eps_mode == "clamp", self.eps[0]
+        axes, square = self._axes(tuple(g.shape)) if self.canonical else {}, g * g
+        means = {name: xp.mean(square, axis) for name, axis in axes.items()}
         slots = {
-            name: (1 - k["weight"]) * s[name] + k["weight"] * (mean if clamp else mean + eps)
+            name: xp.lerp(s[name], mean if clamp else mean + eps, k["weight"])
             for name, mean in (means or {"variance": square}).items()
         }
         if axes:
-            mean = xp.sum(slots["row_var"], axes["col_var"]) / shape[axes["col_var"]]
+            mean = xp.mean(slots["row_var"], axes["col_var"])
             # Roots first: they are cheaper on the factors, and tiny factors would underflow.
             rows = xp.sqrt(slots["row_var"] / (xp.maximum(mean, eps) if clamp else mean))
             root = rows * xp.sqrt(slots["col_var"])
         else:
             root = xp.sqrt(slots["variance"])
         u = g / (xp.maximum(root, eps) if clamp else root)
-        count = math.sqrt(math.prod(shape))
-        size = k["size"] / xp.maximum(xp.norm(u) / (count * self.d), 1.0)
+        size = k["size"] / xp.maximum(xp.rms(u) / self.d, 1.0)
         if self.param_scale != "none":
             kept = 1 + k.get("shrink", 0.0) if self.param_scale == "before_decay" else 1.0
-            rms = xp.norm(p) / (count * xp.maximum(xp.abs(kept), 1e-30))
+            rms = xp.rms(p) / xp.maximum(xp.abs(kept), 1e-30)
             size = size * xp.maximum(rms, self.eps[1])
         return size * u, slots
+
+
+class _Whole(Adafactor):
+    """For a parameter that is not factored, where the rule is element-wise."""
+
+    canonical: ClassVar = False
+
+    def _axes(self, shape: tuple[int, ...]) -> dict[str, int]:
+        return {}

@@ -40,6 +40,8 @@ class Rule(Options, frozen=True):
     """Scalars kept between updates, with first values. `scalars` gets and returns them by name."""
     canonical: ClassVar[bool] = False
     """`update` sees kernels as (outputs, inputs, *window) on every framework."""
+    reads_param: ClassVar[bool] = True
+    """False spares the chain decaying `p` for an `update` that ignores it."""
     decomposes: ClassVar[bool] = False
     """`update` calls `xp.eigh`, which TensorFlow's XLA only approximates."""
     lazy: ClassVar[bool] = False

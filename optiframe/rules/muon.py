@@ -10,7 +10,7 @@ from optiframe.fields import Beta, NonNegative, Positive
 from optiframe.ops import Array, Ops
 from optiframe.params import ParamInfo
 from optiframe.rules.adam import AdamW
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, blend, register_rule
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, register_rule
 from optiframe.rules.nadam import NAdam
 
 
@@ -32,6 +32,7 @@ class Muon(Rule):
     decay_mode: ClassVar = "decoupled"
     default_decay: ClassVar = 0.1
     canonical: ClassVar = True
+    reads_param: ClassVar = False
 
     momentum: Beta = 0.95
     nesterov: bool = True
@@ -69,26 +70,27 @@ class Muon(Rule):
         if self.bias_correction:
             of_moment = of_moment / bias_correction(xp, mu, t + int(self.nesterov))
             of_gradient = of_gradient / bias_correction(xp, mu, t)
-        return {"lr": lr, "of_moment": of_moment, "of_gradient": of_gradient}
+        total = of_moment + of_gradient  # u is normalized, so its scale matters only beside eps.
+        return {"lr": lr, "of_gradient": of_gradient / total, "eps": self.eps / total}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
-        m = blend(s["momentum_buffer"], g, self.momentum)
+        m = xp.lerp(s["momentum_buffer"], g, 1 - self.momentum)
         shape, first = tuple(g.shape), self.bare_outputs == "first"
         outputs = shape[0] if first else shape[-1]
         inputs = math.prod(shape) // outputs
-        u = k["of_moment"] * m + k["of_gradient"] * g
+        u = xp.lerp(m, g, k["of_gradient"]) if self.nesterov else m
         x = xp.reshape(u, (outputs, inputs) if first else (inputs, outputs))
         scale = {
             "match_rms_adamw": 0.2 * math.sqrt(max(outputs, inputs)),
             "original": math.sqrt(max(1, outputs / inputs)),
             "none": 1.0,
         }[self.adjust_lr]
-        direction = xp.reshape(xp.cast(self._orthogonalized(xp, x), g), shape)
+        direction = xp.reshape(xp.cast(self._orthogonalized(xp, x, k["eps"]), g), shape)
         return -scale * k["lr"] * direction, {"momentum_buffer": m}
 
-    def _orthogonalized(self, xp: Ops, x: Array) -> Array:
+    def _orthogonalized(self, xp: Ops, x: Array, eps: Array) -> Array:
         norm = xp.norm(x)
-        x = x / (xp.maximum(norm, self.eps) if self.eps_mode == "clamp" else norm + self.eps)
+        x = x / (xp.maximum(norm, eps) if self.eps_mode == "clamp" else norm + eps)
         x = xp.to_bfloat16(x) if self.ns_precision == "bfloat16" else x
         a, b, c = self.ns_coefficients
         tall = x.shape[0] > x.shape[1]  # Multiply on the side where the Gram matrix is smaller.

@@ -43,12 +43,13 @@ class ScheduleFree(Rule):
         weight = xp.power(t, self.r) * xp.power(max_lr, self.weight_lr_power)
         total = carried["weight_sum"] + weight
         c = weight / xp.where(total > 0, total, 1.0)  # A warm-up from 0 starts with no weight.
-        size = lr * (self.interpolation * (1 - c) - 1)
+        size = -lr * (1 - c) * (1 - self.interpolation)
         return {"max_lr": max_lr, "weight_sum": total, "lr": lr, "c": c, "size": size}
 
     def move(self, p: Array, u: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         u = u + k["weight_decay"] * p
-        return k["c"] * (s["z"] - p) + k["size"] * u, {"z": s["z"] - k["lr"] * u}
+        z = s["z"] - k["lr"] * u
+        return k["c"] * (z - p) + k["size"] * u, {"z": z}
 
     def evaluation(self, xp: Ops, p: Array, s: Slots) -> Array:
         return p + (1 - 1 / self.interpolation) * (s["z"] - p)

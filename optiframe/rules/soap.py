@@ -3,11 +3,13 @@
 import math
 from typing import ClassVar
 
+import msgspec
 import numpy as np
 
 from optiframe.fields import Beta, Count, NonNegative, Period
 from optiframe.ops import Array, Ops
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, blend, register_rule
+from optiframe.params import ParamInfo
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, register_rule
 
 
 @register_rule("soap")
@@ -40,6 +42,11 @@ class Soap(Rule):
     def _axes(self, shape: tuple[int, ...]) -> list[int]:
         return [i for i, n in enumerate(shape) if len(shape) > 1 and n <= self.max_precondition_dim]
 
+    def for_param(self, info: ParamInfo) -> Rule:
+        return (
+            self if self._axes(info.canonical_shape) else _Unrotated(**msgspec.structs.asdict(self))
+        )
+
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         squares = {i: Slot(shape=(shape[i], shape[i])) for i in self._axes(shape)}
         matrices = {f"{name}{i}": slot for i, slot in squares.items() for name in ("gram", "basis")}
@@ -52,22 +59,25 @@ class Soap(Rule):
         return {"live": live, "refresh": refresh, "lr": live * lr, "size": -lr * xp.sqrt(c2) / c1}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
-        bases = {i: s[f"basis{i}"] for i in self._axes(tuple(g.shape))}
+        bases = {int(name[5:]): s[name] for name in sorted(s) if name.startswith("basis")}
         b1, b2 = self.betas
-        m = b1 * s["exp_avg"] + (1 - b1) * k["live"] * g
+        m = xp.lerp(s["exp_avg"], g, (1 - b1) * k["live"])
         rotated = _rotate(xp, g, bases)
-        v = b2 * s["exp_avg_sq"] + (1 - b2) * k["live"] * (rotated * rotated)
+        v = xp.lerp(s["exp_avg_sq"], rotated * rotated, (1 - b2) * k["live"])
         root = xp.sqrt(v) + (self.eps + (1 - k["live"]))  # At first, m = v = 0 and eps may be 0.
         back = {i: xp.transpose(basis) for i, basis in bases.items()}
-        step = k["size"] * _rotate(xp, _rotate(xp, m, bases) / root, back)
+        step = _rotate(xp, _rotate(xp, m, bases) / root, back)
         slots = {"exp_avg": m}
         beta = b2 if self.shampoo_beta is None else self.shampoo_beta
         for i, basis in bases.items():
             others = [axis for axis in range(len(g.shape)) if axis != i]
             rows = xp.reshape(xp.transpose(g, [i, *others]), (g.shape[i], -1))
-            gram = slots[f"gram{i}"] = blend(s[f"gram{i}"], rows @ xp.transpose(rows), beta)
+            gram = slots[f"gram{i}"] = xp.add_product(
+                beta, s[f"gram{i}"], 1 - beta, rows, xp.transpose(rows)
+            )
             slots[f"basis{i}"], v = self._refreshed(xp, gram, basis, v, i, k["refresh"] > 0)
-        return step - k["lr"] * k["weight_decay"] * (p + step), slots | {"exp_avg_sq": v}
+        decay = k["lr"] * k["weight_decay"]  # The authors decay after the step.
+        return xp.add_scaled(k["size"] * (1 - decay) * step, p, -decay), slots | {"exp_avg_sq": v}
 
     def _refreshed(
         self, xp: Ops, gram: Array, basis: Array, v: Array, axis: int, due: Array
@@ -95,10 +105,22 @@ class Soap(Rule):
         return xp.cond(unset, first, lambda: xp.cond(due, iterated, lambda: (basis, v)))
 
 
+class _Unrotated(Soap):
+    """For a parameter without preconditioners, where the rule is element-wise."""
+
+    canonical: ClassVar = False
+    decomposes: ClassVar = False
+
+    def _axes(self, shape: tuple[int, ...]) -> list[int]:
+        return []
+
+
 def _rotate(xp: Ops, x: Array, bases: dict[int, Array]) -> Array:
     """Multiply each axis by its basis. Each axis in turn moves from the front to the back."""
+    if not bases:
+        return x
     shape = tuple(x.shape)
-    for axis, size in enumerate(shape if bases else ()):
+    for axis, size in enumerate(shape):
         x = xp.transpose(xp.reshape(x, (size, math.prod(shape) // size)))
         x = x @ bases[axis] if axis in bases else x
     return xp.reshape(x, shape)
