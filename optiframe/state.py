@@ -51,7 +51,7 @@ def export_state(
     counters = {name: x for name, x in snapshot.counters.items() if "@" not in name}
     for unit in plan.units:
         counters[unit] = counters[unit] + counters.pop(f"{unit}_high").astype(np.int64) * LIMB
-    params = {}
+    params: dict[str, dict[str, Any]] = {}
     for index, (info, cohort) in enumerate(zip(plan.infos, plan.cohort_of, strict=True)):
         slots = dict(snapshot.slots[index])
         for name, slot in plan.slots(index).items():

@@ -88,6 +88,23 @@ def test_torch_muon_keeps_its_momentum():
     np.testing.assert_allclose(slots["momentum_buffer"], 0.5 * draw(1)["kernel"].T)
 
 
+def test_torch_sparse_adam():
+    table = torch.nn.Embedding(3, 2, sparse=True).double()
+    stock = torch.optim.SparseAdam(table.parameters(), LR)
+
+    def step(table, optimizer, rows):
+        table.zero_grad()
+        table(torch.tensor(rows)).square().sum().backward()
+        optimizer.step()
+
+    step(table, stock, [0, 1])
+    optimizer = optiframe.Optimizer({"name": "lazyadam", "lr": LR}, twin := copy.deepcopy(table))
+    optimizer.adopt(stock)
+    step(table, stock, [1, 2])
+    step(twin, optimizer, [1, 2])
+    torch.testing.assert_close(twin.weight, table.weight, rtol=0, atol=1e-12)
+
+
 def test_a_schedule_needs_the_count_that_torch_sgd_lacks():
     params = torch_params()
     stock = torch.optim.SGD(params.values(), lr=LR, momentum=0.5)
@@ -249,6 +266,11 @@ OPTAX_CASES = {
         ADAFACTOR | {"relative_step": False},
     ),
     "ademamix": (optax.contrib.ademamix(LR), {"name": "ademamix"}),
+    "muon": (
+        optax.contrib.muon(LR, nesterov=False),
+        {"name": "muon", "weight_decay": 0, "nesterov": False, "bias_correction": True}
+        | {"eps": 1e-8, "eps_mode": "add", "adjust_lr": "original"},
+    ),
     "injected": (optax.inject_hyperparams(optax.adam)(LR), {"name": "adam"}),
     "scheduled": (
         optax.chain(optax.clip(1.0), optax.sgd(lambda n: LR * 0.5**n, 0.5)),

@@ -76,12 +76,12 @@ def test_all_state_passes_through_every_backend(members, path):
     assert part.lr == 0.05
 
 
-@pytest.mark.parametrize("rule", ["adamw", "soap"])
-def test_a_network_goes_from_every_framework_to_every_other(rule, path):
-    spec = convnets.FULL_CHAIN | {"name": rule}
+def test_a_network_goes_from_every_framework_to_every_other(path):
+    spec = convnets.FULL_CHAIN | {"name": "soap"}  # Its slots follow each axis of a kernel.
     runs = {name: convnets.Run(name, spec) for name in ("torch", "jax", "keras")}
     whole = convnets.Run("torch", spec)
-    for source, target in itertools.pairwise(["torch", "jax", "keras", "torch", "keras", "jax", "torch"]):
+    route = ["torch", "jax", "keras", "torch", "keras", "jax", "torch"]
+    for source, target in itertools.pairwise(route):
         runs[source].train(1).optimizer.save(path, params=True)
         runs[target].optimizer.load(path)
     moved, whole = runs["torch"].optimizer, whole.train(6).optimizer

@@ -14,7 +14,7 @@ from optiframe.driver import Driver, Snapshot, check_shape
 from optiframe.ops import Array
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec
-from optiframe_jax import pure, transformation
+from optiframe_jax import pure, sharding, transformation
 from optiframe_jax.describe import describe, named_leaves
 from optiframe_jax.pure import OptiframeState
 
@@ -37,7 +37,8 @@ class JaxDriver(Driver):
         plan.check_selectors()
         self._watch = progress.RateWatch(spec)
         self._rate = plan.nominal_lr
-        self.state: OptiframeState = self._per_member(lambda p: pure.init(plan, p))(self._leaves())
+        first = self._per_member(lambda p: pure.init(plan, p))(self._leaves())
+        self.state: OptiframeState = sharding.beside(first, self._leaves())
         # The state is ours to donate; the user may still hold the parameters.
         self._compiled_step = jax.jit(self.pure_step, donate_argnums=2)
 

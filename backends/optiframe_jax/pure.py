@@ -1,7 +1,7 @@
 """The optimizer's state on JAX, and pure functions over it."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -9,6 +9,7 @@ from optiframe.chain import Counters, ListStore, Plan, progress, run_step
 from optiframe.driver import check_shape
 from optiframe.ops import Array
 from optiframe.rules import Slots
+from optiframe_jax import sharding
 from optiframe_jax.ops import JaxOps
 
 
@@ -45,6 +46,28 @@ def step(
     active: Array = True,
 ) -> tuple[ListStore, OptiframeState, Array]:
     """The new parameters and their changes, the new state, and whether the update was skipped."""
+    mesh = sharding.explicit_mesh(params) if any(c.rule.canonical for c in plan.cohorts) else None
+    if mesh is None:
+        return _step(plan, params, grads, state, active)
+
+    def as_trees(*args: Any) -> Any:
+        store, state, skipped = _step(plan, *args)
+        return store.params, store.changes, state, jnp.asarray(skipped)
+
+    automatic = sharding.automatic(as_trees, mesh, (list(params), list(params), state, False))
+    params, changes, state, skipped = automatic(params, grads, state, active)
+    store = ListStore(params, [state.slots.get(info.name, {}) for info in plan.infos])
+    store.changes = changes
+    return store, state, skipped
+
+
+def _step(
+    plan: Plan,
+    params: Sequence[Array],
+    grads: Sequence[Array | None],
+    state: OptiframeState,
+    active: Array,
+) -> tuple[ListStore, OptiframeState, Array]:
     slots = [state.slots.get(info.name, {}) for info in plan.infos]
     for index, (info, grad) in enumerate(zip(plan.infos, grads, strict=True)):
         if grad is not None:

@@ -1,6 +1,6 @@
 """Reading the state of Keras's and Addons' optimizers, and driving an existing one of ours."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from optiframe_keras.state import StateMethods, read, to_numpy
 
 class _Kind(NamedTuple):
     rules: tuple[str, ...]
-    slots: dict[str, tuple[str, ...]]
+    slots: Mapping[str, tuple[str, ...]]
     """For each of our slots: OptimizerV2's name for it, then the later optimizers' attributes."""
 
 
@@ -63,7 +63,10 @@ _CHAIN = {
 }
 _FACTORS = {"r": -1, "c": -2}
 _WRAPPERS = ("Lookahead", "MovingAverage")
-_OPTIONS = {"momentum_buffer": {"lr_in_momentum": True}, "max_exp_avg_sq": {"amsgrad_mode": "raw"}}
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "momentum_buffer": {"lr_in_momentum": True},
+    "max_exp_avg_sq": {"amsgrad_mode": "raw"},
+}
 
 
 def read_stock(stock: Any, driver: KerasDriver) -> Stock:
@@ -135,7 +138,7 @@ def _optimizes(stock: Any, param: Any) -> bool:
         return False
 
 
-def _slots(stock: Any, param: Any, names: dict[str, tuple[str, ...]]) -> dict[str, np.ndarray]:
+def _slots(stock: Any, param: Any, names: Mapping[str, tuple[str, ...]]) -> dict[str, np.ndarray]:
     if hasattr(stock, "get_slot"):
         kept = {slot: old for slot, (old, *_) in names.items() if old in stock.get_slot_names()}
         return {slot: _value(stock.get_slot(param, old)) for slot, old in kept.items()}

@@ -10,6 +10,7 @@ from optiframe.checkpoint.native import Attached
 from optiframe.driver import Driver
 from optiframe.errors import CheckpointError
 from optiframe.rules import RULES
+from optiframe_torch import sharding
 from optiframe_torch.describe import describe_module
 from optiframe_torch.driver import TorchDriver
 from optiframe_torch.optimizer import Optimizer
@@ -31,7 +32,10 @@ _RULES = {
 }
 _UNCOUNTED = ("SGD", "Muon")
 _FACTORS = {"row_var": -1, "col_var": -2}
-_OPTIONS = {"momentum_buffer": {"lr_in_momentum": False}, "max_exp_avg_sq": {"amsgrad_mode": "raw"}}
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "momentum_buffer": {"lr_in_momentum": False},
+    "max_exp_avg_sq": {"amsgrad_mode": "raw"},
+}
 
 
 def read_stock(stock: Any, driver: Driver) -> Stock:
@@ -81,6 +85,7 @@ def attach(optimizer: Any, model: Any, state: None) -> Attached:
     driver = _GroupedDriver(optimizer, model)
     infos = driver.plan.infos
     if isinstance(model, torch.nn.Module):
+        sharding.reshard(sharding.fsdp_modules(model))
         described, params = describe_module(model), optimizer._params()
         if not any(param in described for param in params):
             raise ValueError("this optimizer does not train this model")

@@ -46,6 +46,7 @@ def create(
             raise ValueError("a tensor appears twice in the parameters; pass tied weights once")
     native = Optimizer.__new__(Optimizer)
     native._start([(info.name, p) for p, info in described.items()], None, spec, described, members)
+    native._fsdp_modules = sharding.fsdp_modules(params)
     return TorchDriver(native, params)
 
 
@@ -98,6 +99,7 @@ class TorchDriver(Driver):
         params = self.native._params()
         pairs = zip(arrays, params, strict=True)
         assign(params, [sharding.placed_like(_as_tensor(x, p), p) for x, p in pairs])
+        sharding.reshard(self.native._fsdp_modules)
 
     def averages(self) -> list[Tensor]:
         return [average.clone() for average in self.native._averages()]

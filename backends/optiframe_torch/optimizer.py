@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 from optiframe.chain import Plan, progress
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec, SpecLike
-from optiframe_torch import groups, loading, route
+from optiframe_torch import groups, loading, route, sharding
 from optiframe_torch.describe import describe_module
 from optiframe_torch.engine import Engine, ensure_counters, find_counters
 from optiframe_torch.hooks import unwrapped_unless_observed
@@ -28,10 +28,12 @@ class Optimizer(torch.optim.Optimizer):
     writing `param_groups[i]["lr"]`. `weight_decay` and the rule's options may be written too.
     """
 
+    _fsdp_modules: Sequence[Any] = ()
+
     def __init__(self, params: Any, lr: float | None = None, *, spec: SpecLike) -> None:
         described: dict[Tensor, ParamInfo] = {}
         if isinstance(params, torch.nn.Module):
-            described = describe_module(params)
+            described, self._fsdp_modules = describe_module(params), sharding.fsdp_modules(params)
             params = [(info.name, param) for param, info in described.items()]
         elif isinstance(params, Mapping):
             params = list(params.items())
@@ -146,9 +148,11 @@ class Optimizer(torch.optim.Optimizer):
         self._engine.swapped = True
         try:
             assign(params, self._averages())
+            sharding.reshard(self._fsdp_modules)
             yield
         finally:
             assign(params, training)
+            sharding.reshard(self._fsdp_modules)
             self._engine.swapped = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -214,6 +218,10 @@ def _as_plain_data(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         for key, entry in saved["state"].items()
         if entry
     }
+    if saved["state"]:  # torch.distributed.checkpoint wants an entry for all parameters or none.
+        plan = optimizer._plan()
+        for index in (i for i in range(len(plan.infos)) if not plan.slots(i)):
+            saved["state"].setdefault(index, {})
     for group in saved["param_groups"]:
         group.update({name: plain(value) for name, value in group.items()})
         group[loading.STAMP] = loading.stamp(optimizer.spec)

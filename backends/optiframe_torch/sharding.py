@@ -1,11 +1,14 @@
 """DTensor parameters: local shards for element-wise work, whole tensors for the rest."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from optiframe_torch.ops import TorchOps
 
 
 def _dtensor() -> Any:
@@ -34,6 +37,18 @@ def placed_like(x: Tensor, like: Tensor) -> Tensor:
     return x if x.placements == like.placements else x.redistribute(placements=like.placements)
 
 
+def fsdp_modules(model: Any) -> list[Any]:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    return [module for module in modules if isinstance(module, kind)]
+
+
+def reshard(modules: Sequence[Any]) -> None:
+    """After a forward pass, FSDP2 may go on using gathered weights although the shards changed."""
+    for module in modules:
+        module.reshard()
+
+
 def summed_over_shards(values: Sequence[Tensor], owners: Sequence[Tensor]) -> list[Tensor]:
     """Turn a sum over each owner's local shard into its global sum, one collective per layout."""
     totals = list(values)
@@ -50,3 +65,17 @@ def summed_over_shards(values: Sequence[Tensor], owners: Sequence[Tensor]) -> li
         for position, total in zip(positions, summed, strict=True):
             totals[position] = total
     return totals
+
+
+class ShardOps(TorchOps):
+    """Operations on the local shards of one parameter, whose norms are those of the whole."""
+
+    def __init__(self, param: Tensor) -> None:
+        super().__init__(param.device)
+        self._param = param
+
+    def sum_squares(self, x: Tensor) -> Tensor:
+        return summed_over_shards([super().sum_squares(x)], [self._param])[0]
+
+    def rms(self, x: Tensor) -> Tensor:
+        return self.norm(x) / math.sqrt(self._param.numel())

@@ -1,0 +1,129 @@
+"""DDP and FSDP2 on two gloo processes."""
+
+import datetime
+from collections import OrderedDict
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.debug import CommDebugMode
+
+import optiframe
+import support
+from optiframe import checkpoint
+from support import devices, pages
+
+
+def network():
+    fc1, fc2 = nn.Linear(*devices.WIDTHS[:2]), nn.Linear(*devices.WIDTHS[1:])
+    return nn.Sequential(OrderedDict(fc1=fc1, tanh=nn.Tanh(), fc2=fc2)).double()
+
+
+def train(model, optimizer, calls, rows=slice(None)):
+    fc1 = getattr(model, "module", model).fc1
+    for call in calls:
+        x, y, poison = devices.batch(call)
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(torch.tensor(x[rows])), torch.tensor(y[rows])).backward()
+        grad = fc1.bias.grad
+        if not hasattr(grad, "to_local"):
+            grad[-1] += poison
+        elif dist.get_rank() == 1:
+            grad.to_local()[-1] += poison
+        optimizer.step()
+
+
+def save_sharded(model, optimizer, folder):
+    weights, state = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder)
+
+
+def load_sharded(model, optimizer, folder):
+    weights, state = get_state_dict(model, optimizer)
+    saved = {"model": weights, "optimizer": state}
+    dcp.load(saved, checkpoint_id=folder)
+    set_state_dict(
+        model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
+    )
+
+
+def run(engine, case, mesh):
+    def build():
+        model = network()
+        if engine == "ddp":
+            model = nn.parallel.DistributedDataParallel(model)
+        else:
+            for module in (model.fc1, model):
+                fully_shard(module, mesh=mesh)
+        return model, optiframe.to_torch(devices.SPECS[case], model)
+
+    rows = slice(dist.get_rank(), None, 2)
+    model, optimizer = build()
+    checkpoint.load(f"{case}-start", optimizer, model)
+    train(model, optimizer, devices.FIRST, rows)
+    checkpoint.save(f"{engine}-{case}-middle", optimizer, model, params=True)
+    save_sharded(model, optimizer, f"{engine}-{case}-dcp")
+    dist.barrier()
+    for route in ("dcp", "middle", "unbroken"):
+        if route == "unbroken":
+            resumed = model, optimizer
+        elif route == "dcp":
+            load_sharded(*(resumed := build()), f"{engine}-{case}-dcp")
+        else:
+            resumed = build()
+            checkpoint.load(f"{engine}-{case}-middle", *resumed[::-1])
+        train(*resumed, devices.REST, rows)
+        if "moving_average" in devices.SPECS[case]:
+            check_averaged(*resumed)
+        if engine == "fsdp":
+            check_sharded(resumed[1])
+        name = f"{engine}-{case}-{route}-end-{dist.get_rank()}"
+        checkpoint.save(name, *resumed[::-1], params=True)
+    if engine == "fsdp" and case in ("adamw", "lamb", "sgd"):
+        with CommDebugMode() as traffic:
+            optimizer.step()
+        assert {op.__name__ for op in traffic.get_comm_counts()} == {"all_reduce"}
+
+
+@torch.no_grad()
+def check_averaged(model, optimizer):
+    x = torch.tensor(devices.batch(0)[0])
+    before = model(x)
+    with optimizer.averaged():
+        averaged = model(x)
+    assert torch.equal(model(x), before)
+    whole = network()
+    with optimizer.averaged():
+        for target, param in zip(whole.parameters(), model.parameters(), strict=True):
+            target.copy_(param.full_tensor() if hasattr(param, "full_tensor") else param)
+    assert torch.equal(whole(x), averaged) and not torch.equal(averaged, before)
+    model(x)  # Saving comes next, and must cope with gathered weights.
+
+
+def check_sharded(optimizer):
+    for param in optimizer.param_groups[0]["params"]:
+        for name, slot in optimizer.state[param].items():
+            if torch.is_tensor(slot) and not name.startswith(("gram", "basis", "row_", "col_")):
+                assert (slot.placements, slot.device_mesh) == (param.placements, param.device_mesh)
+
+
+def main(rank):
+    rendezvous, patience = Path("rendezvous").absolute().as_uri(), datetime.timedelta(minutes=5)
+    dist.init_process_group("gloo", rendezvous, patience, world_size=2, rank=rank)
+    mesh = init_device_mesh("cpu", (2,))
+    for engine in ("ddp", "fsdp"):
+        for case in devices.SPECS:
+            run(engine, case, mesh)
+    for _, title, _, code in pages.blocks(support.ROOT / "docs" / "distributed.md"):
+        if title == "train.py":
+            exec(code, {})
+    assert not dist.is_initialized()  # The manual's script ends the group.
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")

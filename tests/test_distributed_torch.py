@@ -1,0 +1,43 @@
+"""DDP and FSDP2 against the single-device run on the whole batch."""
+
+import sys
+
+import pytest
+
+import optiframe
+from support import devices
+
+pytestmark = [
+    pytest.mark.parametrize("case", devices.SPECS),
+    pytest.mark.parametrize("engine", ["ddp", "fsdp"]),
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    return devices.launch(
+        "torch_ranks", tmp_path_factory.mktemp("torch"), GLOO_SOCKET_IFNAME=loopback
+    )
+
+
+def test_each_rank_ends_as_one_device_does_also_after_resuming(folder, engine, case):
+    for route in ("unbroken", "dcp", "middle"):
+        for rank in (0, 1):
+            devices.assert_is_the_whole_run(case, folder / f"{engine}-{case}-{route}-end-{rank}")
+
+
+def test_the_portable_file_resumes_on_one_device(folder, engine, case):
+    devices.assert_is_the_whole_run(case, folder / f"{engine}-{case}-middle", devices.REST)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_distributed_checkpoint_resumes_on_one_device(folder, engine, case, tmp_path):
+    from support.devices import torch_ranks
+
+    model = torch_ranks.network()
+    optimizer = optiframe.to_torch(devices.SPECS[case], model)
+    torch_ranks.load_sharded(model, optimizer, folder / f"{engine}-{case}-dcp")
+    torch_ranks.train(model, optimizer, devices.REST)
+    optiframe.checkpoint.save(tmp_path / "end", optimizer, model, params=True)
+    devices.assert_is_the_whole_run(case, tmp_path / "end")
