@@ -42,7 +42,7 @@ def record_cartpole(seed: int) -> optiframe.Episodes:
 
 
 def record_pendulum(seed: int) -> optiframe.Episodes:
-    """A few episodes that swing the pendulum up and hold it, and many that only damp it."""
+    """100 episodes of a swing-up controller, with from none to all of its torques random."""
     env, rng = gymnasium.make("Pendulum-v1"), np.random.default_rng(seed)
 
     def swing_up(cos: float, sin: float, speed: float) -> float:
@@ -50,30 +50,30 @@ def record_pendulum(seed: int) -> optiframe.Episodes:
             return -10 * np.arctan2(sin, cos) - 2 * speed
         return speed * (15 * (1 - cos) - speed**2 / 2)  # Pump in the energy that the top needs.
 
-    def damp(cos: float, sin: float, speed: float) -> float:
-        return -speed
+    def noisy(share: float) -> Callable[[np.ndarray], np.ndarray]:
+        return lambda obs: (
+            rng.uniform(-2, 2, 1) if rng.random() < share else np.clip([swing_up(*obs)], -2, 2)
+        )
 
-    def noisy(controller: Callable[..., float]) -> Callable[[np.ndarray], np.ndarray]:
-        return lambda obs: np.clip(controller(*obs) + rng.normal(0, 0.3, 1), -2, 2)
-
-    mix = [swing_up] * 30 + [damp] * 70
-    return optiframe.Episodes(play(env, noisy(c), int(rng.integers(2**31))) for c in mix)
+    shares = np.linspace(0, 1, 100)
+    return optiframe.Episodes(play(env, noisy(share), int(rng.integers(2**31))) for share in shares)
 
 
 class Task(NamedTuple):
     record: Callable[[int], optiframe.Episodes]
+    n_steps: int
     sampler: str
     targets: list[int]
 
 
 TASKS = {
-    "CartPole-v1": Task(record_cartpole, "greedy", [40, 100, 200, 300, 400, 500]),
-    "Pendulum-v1": Task(record_pendulum, "identity", [-1900, -1500, -1000, -500, -150]),
+    "CartPole-v1": Task(record_cartpole, 1000, "greedy", [40, 100, 200, 300, 400, 500]),
+    "Pendulum-v1": Task(record_pendulum, 5000, "identity", [-1100, -900, -700, -400, -200]),
 }
 
 
 def train(
-    data: optiframe.Episodes, backend: str, seed: int, n_steps: int = 1000, **options: Any
+    data: optiframe.Episodes, backend: str, seed: int, n_steps: int, **options: Any
 ) -> optiframe.DecisionTransformer:
     model = optiframe.DecisionTransformer(
         backend, lr=1e-3, max_timestep=500, seed=seed, **SMALL_MODEL
@@ -102,7 +102,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--backend", choices=["torch", "keras", "jax"], default="torch")
     parser.add_argument("--env", choices=list(TASKS), default="CartPole-v1")
-    parser.add_argument("--steps", type=int, default=1000, help="training steps")
+    parser.add_argument("--steps", type=int, help="default: 1000 for CartPole, 5000 for Pendulum")
     parser.add_argument("--episodes", type=int, default=10, help="rollouts for each target")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", default="returns.png", help="where the plot goes")
@@ -111,7 +111,7 @@ def main(argv: list[str] | None = None) -> None:
     task, env = TASKS[args.env], gymnasium.make(args.env)
     data = task.record(args.seed)
     print(data)
-    model = train(data, args.backend, args.seed, args.steps)
+    model = train(data, args.backend, args.seed, args.steps or task.n_steps)
     achieved = {}
     for target in task.targets:
         achieved[target] = model.evaluate(env, target, args.episodes, task.sampler)

@@ -165,9 +165,9 @@ def _children(layer: Any) -> Iterator[tuple[str, Any]]:
         return
     # On torch, a layer is a module, which keeps the layers that it is given in `_modules`.
     attributes = vars(layer) | vars(layer).get("_modules", {})
-    for name, value in attributes.items():
-        if name in ("_layers", "_modules", "_torch_params"):
-            continue
+    # Private lists come last: Keras and TensorFlow hold every layer a second time in theirs.
+    for name in sorted(attributes, key=lambda n: (n[0] == "_", not hasattr(attributes[n], "call"))):
+        value = attributes[name]
         if isinstance(value, keras.Layer):
             yield name.strip("_").removesuffix("_dense"), value
         elif isinstance(value, (list, tuple, dict)):

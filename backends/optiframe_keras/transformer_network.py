@@ -13,6 +13,11 @@ from optiframe.transformer.config import Config
 from optiframe.transformer.learner import NORM_EPSILON, OBSERVATION_TOKENS
 
 
+def _gelu(x: Array) -> Array:
+    """TensorFlow's own rounds the square root of 2 to float32, whatever the dtype."""
+    return x * (1 + ops.erf(x * 2**-0.5)) / 2
+
+
 class Layers:
     """Makes layers that start at zero, since the core draws the weights."""
 
@@ -20,7 +25,8 @@ class Layers:
         self._width, self._dtype = config.width, config.dtype
 
     def dense(self, outputs: int, activation: str | None = None) -> layers.Dense:
-        return layers.Dense(outputs, activation, kernel_initializer="zeros", dtype=self._dtype)
+        function = _gelu if activation == "gelu" else activation
+        return layers.Dense(outputs, function, kernel_initializer="zeros", dtype=self._dtype)
 
     def embedding(self, rows: int) -> layers.Embedding:
         return layers.Embedding(rows, self._width, "zeros", dtype=self._dtype)

@@ -27,6 +27,7 @@ NetworkFactory = Callable[[Config], Any]
 NORM_EPSILON = 1e-5
 OBSERVATION_TOKENS = slice(1, None, 3)
 """Actions are read there, so the last block computes no other token's output."""
+_TOKEN_BIASES = ("return_to_go.bias", "observation.bias", "action.bias")
 _WEIGHT_NAMES = ("kernel", "embedding", "embeddings", "scale", "gamma")
 _LEAF_NAMES = dict.fromkeys(_WEIGHT_NAMES, "weight") | {"beta": "bias"}
 
@@ -69,16 +70,30 @@ class Learner(abc.ABC):
         """Wait for the other processes."""
 
     def initialize(self, rng: np.random.Generator) -> None:
-        """GPT-2's initial weights. Drawn here, so that a seed means the same on every backend."""
-        weights = {}
-        for info in sorted(self.optimizer._driver.plan.infos, key=lambda info: info.name):
-            if info.role in ("kernel", "embedding"):
-                value = rng.normal(0.0, 0.02, info.canonical_shape)
-            else:  # A norm's scale, or a bias.
-                value = np.full(info.canonical_shape, float(info.name.endswith("weight")))
-            weights[info.name] = info.from_canonical(NUMPY, value)
+        """Draw the built-in network's weights here, so that a seed means the same everywhere."""
+        infos = sorted(self.optimizer._driver.plan.infos, key=lambda info: info.name)
+        weights = {i.name: i.from_canonical(NUMPY, _initial_value(i, rng)) for i in infos}
         self.optimizer.params = weights
         self.optimizer.resync()
+
+
+def _initial_value(info: ParamInfo, rng: np.random.Generator) -> np.ndarray:
+    shape = info.canonical_shape
+    if info.name == "timestep.weight":
+        # Slow waves. What a return-to-go means depends on the time, and with independent rows
+        # each timestep would have to learn that alone.
+        times, half_turns = np.linspace(0, 1, shape[0]), np.linspace(0.5, 4, shape[1])
+        phases = rng.uniform(0, 2 * np.pi, shape[1])
+        return 0.4 * np.cos(np.pi * np.outer(times, half_turns) + phases)
+    if info.name == "slot.weight":
+        return rng.normal(0.0, 0.02, shape)
+    if info.role == "kernel":  # The variance of torch's default.
+        return rng.normal(0.0, (3 * shape[1]) ** -0.5, shape)
+    # A norm follows these tokens. Without a bias it would leave only the direction of an
+    # observation and the sign of a return.
+    if info.role == "embedding" or info.name in _TOKEN_BIASES:
+        return rng.normal(0.0, 3**-0.5, shape)
+    return np.full(shape, float(info.name.endswith("weight")))  # A norm's scale, or a bias.
 
 
 def portable(infos: Sequence[ParamInfo]) -> list[ParamInfo]:

@@ -57,7 +57,7 @@ class Scalers(NamedTuple):
         return cls(
             tuple(map(Scaler.fitted, kinds, parts)),
             None if data.discrete else Scaler.fitted(config.action_scaler, data.actions),
-            config.reward_scale or 1 / (float(np.abs(data.returns_to_go).max()) or 1.0),
+            config.reward_scale or 1 / (float(np.sqrt(np.mean(data.returns_to_go**2))) or 1.0),
         )
 
     def inputs(self, batch: Batch, config: Config) -> Batch:
