@@ -81,5 +81,5 @@ def _excluded(optimizer: Any, model: Any) -> list[str]:
         start = r"(?<![^/.])"
         inside = re.sub(r"(?<![\[\\])\^", lambda _: start, pattern.pattern)
         selectors.append(f"re:{start}(?=[^/.]*$).*({inside})")
-    names = getattr(optimizer, "_exclude_from_weight_decay_names", None)  # TensorFlow 2.11 to 2.15.
-    return selectors + [f"re:{name}" for name in names or ()]
+    older = getattr(optimizer, "_exclude_from_weight_decay_names", None)  # TensorFlow 2.11 to 2.15.
+    return selectors + [f"re:{name}" for name in older or ()]

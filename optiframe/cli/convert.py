@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from optiframe.errors import SpecError
+from optiframe.fields import invalid
 from optiframe.spec import Spec, files
 
 _OWN = "optiframe"
@@ -30,10 +31,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from optiframe.dialects import outgoing, registry
 
-    spec = _read(args.file, args.source)
+    spec, source = _read(args.file, args.source)
     if args.target == _OWN:
         return _emit(spec.to_dict(), args.output)
     dialect = registry.DIALECTS[args.target]
+    if source != _OWN:
+        # A foreign config has its library's habit, which is worth a note and no more.
+        habits = ["raise" if name == "tensorforce" else "ignore" for name in (source, args.target)]
+        if habits[0] != habits[1]:
+            print("note: only Tensorforce stops at a non-finite gradient.", file=sys.stderr)
+        spec = outgoing.changed(spec, on_nonfinite=habits[1])
     try:
         config, lacks, notes = outgoing.translate(spec, dialect)
     except SpecError as error:
@@ -53,14 +60,17 @@ def run(args: argparse.Namespace) -> int:
     return _emit(config, args.output)
 
 
-def _read(file: str, source: str | None) -> Spec:
+def _read(file: str, source: str | None) -> tuple[Spec, str]:
+    """The file's spec, and the library that it is written for."""
     data = files.resolve(file)
-    if isinstance(data, Mapping) and source is not None:
+    if not isinstance(data, Mapping):
+        raise invalid(file, data, "a dict of an optimizer's settings")
+    if source is not None:
         if data.get("dialect", source) != source:
             raise SpecError(f"{file}: its dialect is {data['dialect']!r}, but --from is {source!r}")
         data = data if source == _OWN else {**data, "dialect": source}
     try:
-        return Spec(data) if isinstance(data, Mapping) else Spec(file)
+        return Spec(data), data.get("dialect") or _OWN
     except SpecError as error:
         raise SpecError(f"{file}: {error}") from None
 

@@ -1,5 +1,6 @@
 """d3rlpy's optimizer factories, which wrap torch.optim. The rate is the algorithm's."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -136,7 +137,7 @@ class D3rlpy(Dialect):
                 {"type": "cosine_annealing", "params": cosine},
                 {"type": "warmup", "params": {"warmup_steps": s["warmup_steps"] - s["offset"] + 1}},
             ):
-                if curves.reads_as(lambda c=candidate: _read_scheduler(c, lr), spec.lr):
+                if curves.reads_as(functools.partial(_read_scheduler, candidate, lr), spec.lr):
                     scheduler = candidate
         clip = spec.clip_norm and nominal(spec.clip_norm.value)
         params = {"clip_grad_norm": clip, _SCHEDULER: scheduler, **keywords}

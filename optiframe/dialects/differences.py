@@ -52,7 +52,11 @@ class Difference(NamedTuple):
         text = (
             f"{self.path}: {self._show(self.wanted)} here, but {self._show(self.got)} in {library}"
         )
-        return f"{text}; the updates are equal {self.harmless}" if self.harmless else text
+        if self.harmless:
+            return f"{text}; the updates are equal {self.harmless}"
+        if self.path in ("clip_norm.eps", "on_nonfinite"):  # Slight enough to just accept.
+            return f"{text}; set it to {self.got} in the spec to accept that"
+        return text
 
     def _show(self, value: Any) -> str:
         if isinstance(value, Schedule):
@@ -65,7 +69,8 @@ class Difference(NamedTuple):
 
 _ADVICE = {
     "groups": " in a config; to_stock makes them for torch and optax, given the parameters",
-    "weight_decay.exclude": " of this form in a config; to_stock needs the parameters to apply it",
+    "weight_decay.exclude": " of this form in its config; given the model, "
+    "to_stock applies it for torch, Keras and optax",
     "accumulate": " that counts as a spec does, beside the other settings",
     "moving_average": " that can be part of this optimizer",
 }

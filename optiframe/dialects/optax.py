@@ -45,7 +45,7 @@ def _adam(rule: str, plain: str) -> Entry:
         nadam = {"name": "nadam", "constant_momentum": True}
         native |= nadam if given["nesterov"] else {"name": plain}
 
-    keys = {**_MOMENTS, "mu_dtype": _DTYPE, "nesterov": Key(rule == "nadam")}
+    keys: dict[str, Key | Only] = {**_MOMENTS, "mu_dtype": _DTYPE, "nesterov": Key(rule == "nadam")}
     return _entry(rule, keys, adjust=(choose,))
 
 

@@ -97,15 +97,16 @@ def translate(spec: Spec, dialect: Dialect) -> Translation:
     if not attempts:
         raise lacking(dialect.title, [str(failure).rstrip(".")])
     config, name, found = min(attempts, key=_distance)
-    owner = f"{dialect.title}'s {name}".replace("s's", "s'")
+    owner = f"{dialect.title}'s {name}".replace("Addons's", "Addons'")
     lacks = [d.describe(owner) for d in found if not d.harmless]
     return Translation(config, lacks, [d.describe(owner) for d in found if d.harmless])
 
 
-def _distance(attempt: tuple[Data, str, list[Difference]]) -> tuple[int, int, bool]:
+def _distance(attempt: tuple[Data, str, list[Difference]]) -> tuple[int, int, int, bool]:
     config, _, found = attempt
     extra_stage = isinstance(config.get("weight_decay"), dict)
-    return sum(not d.harmless for d in found), len(found), extra_stage
+    missing = sum(d.got is None for d in found)
+    return sum(not d.harmless for d in found), missing, len(found), extra_stage
 
 
 def changed(spec: Spec, **fields: Any) -> Spec:

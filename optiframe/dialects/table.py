@@ -1,6 +1,7 @@
 """What a dialect is: a table of a library's optimizers, read in one direction or the other."""
 
 import dataclasses
+import functools
 import inspect
 import re
 import warnings
@@ -189,7 +190,7 @@ class Dialect:
         """The library's schedule with the same values, or else the nominal number."""
         if isinstance(value, Schedule):
             for candidate in self.spell(value):
-                if curves.reads_as(lambda c=candidate: self.read_value(c, ""), value):
+                if curves.reads_as(functools.partial(self.read_value, candidate, ""), value):
                     return candidate
         return nominal(value)
 

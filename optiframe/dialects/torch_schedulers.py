@@ -98,7 +98,12 @@ _ABSOLUTE: dict[str, Callable[..., Any]] = {
     "CosineAnnealingWarmRestarts": _restarts,
     "LambdaLR": _lambda,
 }
-SCHEDULERS = _FACTORS | _ABSOLUTE | {"SequentialLR": _sequential, "ChainedScheduler": _chained}
+SCHEDULERS: dict[str, Callable[..., Any]] = {
+    **_FACTORS,
+    **_ABSOLUTE,
+    "SequentialLR": _sequential,
+    "ChainedScheduler": _chained,
+}
 _REFUSED = {
     "ReduceLROnPlateau": "it follows a metric",
     "OneCycleLR": "it also moves the momentum, in phases of fractional length",
@@ -155,7 +160,7 @@ def write(schedule: Schedule) -> tuple[float, Data] | None:
         alone = calls[0][1]
         if curves.reads_as(lambda: read(alone, lr, ""), schedule):
             return lr, alone
-    config = {"name": "SequentialLR", "schedulers": [call for _, call in calls]}
+    config: Data = {"name": "SequentialLR", "schedulers": [call for _, call in calls]}
     config["milestones"] = [start for start, _ in calls[1:]]
     config = calls[0][1] if len(calls) == 1 else config
     return (lr, config) if curves.reads_as(lambda: read(config, lr, ""), schedule) else None

@@ -20,8 +20,8 @@ def convert(tmp_path, capsys):
 
 
 def test_an_exact_port_spells_out_the_defaults_that_differ(convert):
-    status, config, _ = convert("name: AdamW\nlr: 3e-4", "--from", "torch", "--to", "optax")
-    assert status == 0
+    status, config, err = convert("name: AdamW\nlr: 3e-4", "--from", "torch", "--to", "optax")
+    assert (status, err) == (0, "")
     shared = {"learning_rate": 3e-4, "b1": 0.9, "b2": 0.999, "eps": 1e-8, "weight_decay": 0.01}
     assert config == {"name": "adamw", **shared}
 
@@ -44,6 +44,12 @@ def test_differences_that_do_not_show_yet_are_noted(convert):
     assert "note: weight_decay.mode: unscaled" in err
     _, _, err = convert("name: SGD\nmomentum: 0.9", "--from", "keras", "--to", "torch")
     assert "as long as the rate never changes" in err
+
+
+def test_tensorforces_implied_clipping_is_written_out(convert):
+    status, config, err = convert("type: adam", "--from", "tensorforce", "--to", "keras")
+    assert (status, config["config"]["global_clipnorm"]) == (0, 1.0)
+    assert "non-finite" in err
 
 
 def test_the_default_target_is_a_spec_and_a_file_can_be_written(convert, tmp_path):

@@ -1,6 +1,9 @@
 """The Keras dialect against the installed Keras 3, and Keras 2's against tf_keras."""
 
 import json
+import os
+import subprocess
+import sys
 
 import keras
 import numpy as np
@@ -10,7 +13,7 @@ from keras.optimizers import schedules
 import optiframe
 from optiframe import SpecError, from_native, to_stock
 from optiframe.dialects import registry
-from support import native, to_numpy
+from support import ROOT, to_numpy
 from support.dialects import assert_table_matches, distance, rates
 from support.problem import draw, relative_error
 from support.stock import keras_run
@@ -62,25 +65,28 @@ def test_keywords_live_optimizers_and_configs_follow_keras_and_go_back(name, key
     assert distance(spec, keras_run(stock), steps=12) < (1e-6 if name in ROUNDED else 1e-12)
 
 
-def test_schedule_free_follows_keras_where_keras_does_not_alias_its_slot():
-    def build():
-        return keras.optimizers.ScheduleFreeAdamW(**MOMENTS, warmup_steps=5)
+ON_JAX = f"""
+import keras, optiframe
+from support.dialects import distance
+from support.stock import keras_run
+keras.backend.set_floatx("float64")
+stock = keras.optimizers.ScheduleFreeAdamW(**{MOMENTS}, warmup_steps=5)
+assert distance(optiframe.from_native(stock), keras_run(stock), steps=8) < 1e-12
+"""
 
-    def stateless(start, grads):  # As Keras steps on JAX.
-        stock, variables = build(), [native("keras", value) for value in start.values()]
-        stock.build(variables)
-        params, state = ([keras.ops.copy(v) for v in vs] for vs in (variables, stock.variables))
-        for grad in grads:
-            tensors = [keras.ops.array(g, "float64") for g in grad.values()]
-            params, state = stock.stateless_apply(state, tensors, params)
-        return dict(zip(start, map(to_numpy, params), strict=True))
 
+def test_schedule_free_follows_keras_on_jax():
+    settings = {"KERAS_BACKEND": "jax", "JAX_ENABLE_X64": "1", "PYTHONPATH": str(ROOT / "tests")}
+    subprocess.run([sys.executable, "-c", ON_JAX], env=os.environ | settings, check=True)
+
+
+def test_the_defect_of_schedule_free_on_tensorflow_is_told():
+    stock = keras.optimizers.ScheduleFreeAdamW(**MOMENTS)
     with pytest.warns(optiframe.OptiframeWarning, match="as if beta_1 were 1"):
-        spec = from_native(build())
-    assert distance(spec, stateless, steps=8) < 1e-12
-    assert distance(spec.to_dict() | {"betas": [1 - 1e-9, 0.9375]}, keras_run(build())) < 1e-8
+        spec = from_native(stock)
+    assert distance(spec.to_dict() | {"betas": [1 - 1e-9, 0.9375]}, keras_run(stock)) < 1e-8
     with pytest.raises(SpecError, match="as if beta_1 were 1"):
-        to_stock(spec.to_dict() | {"lr": 0.1}, "keras")
+        to_stock(spec, "keras")
 
 
 @pytest.mark.parametrize(

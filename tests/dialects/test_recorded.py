@@ -1,15 +1,44 @@
-"""Every recorded trajectory, from its library's own keywords, on every backend."""
+"""The recorded trajectories, each from its library's own keywords, on every backend.
+
+Keras and JAX compile each case anew, so by default they run the cases that between them use every
+option. OPTIFRAME_TEST_ALL_RECORDED=1 runs them all.
+"""
+
+import os
 
 import pytest
 
 import optiframe
-from support import make, recorded, to_numpy
+from support import BACKENDS, make, recorded, to_numpy
 
 pytestmark = pytest.mark.usefixtures("float64")
-every_case = pytest.mark.parametrize("case", recorded.CASES, ids=recorded.label)
 
 
-@every_case
+def features(data, path):
+    """Each choice in a spec, and whether each number is 0."""
+    for key, value in data.items():
+        if isinstance(value, dict):
+            yield from features(value, f"{key}/{value.get('schedule')}")
+        else:
+            yield path, key, value if isinstance(value, str) else bool(value)
+
+
+def runs():
+    covered = set()
+    for case in reversed(recorded.CASES):  # Each library's richest cases come last.
+        spec = optiframe.Spec(recorded.spec_of(case))
+        new = set(features(spec.to_dict(), spec.name)) - covered
+        covered |= new
+        for backend in BACKENDS:
+            if (
+                new
+                or backend in ("numpy", "torch")
+                or os.environ.get("OPTIFRAME_TEST_ALL_RECORDED")
+            ):
+                yield pytest.param(case, backend, id=f"{backend}-{recorded.label(case)}")
+
+
+@pytest.mark.parametrize(("case", "backend"), list(runs()))
 def test_the_trajectory_is_reproduced(case, backend):
     optimizer = make(backend, recorded.spec_of(case), recorded.START)
     for step, grad in enumerate(recorded.gradients(case), 1):
