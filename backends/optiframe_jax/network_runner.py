@@ -1,16 +1,20 @@
-"""Runs and trains networks whose variables hold JAX arrays. A step is one compiled call."""
+"""Runs and trains networks whose variables hold JAX arrays."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optiframe.approximators.adapter import Batch, Math, Parts, Runner, Task, leaves
+from optiframe.approximators.adapter import Batch, Math, Parts, Runner, Step, Task, leaves
 from optiframe.ops import Array
 from optiframe.spec import Spec
+
+CHUNK = 16
+"""Steps per compiled call, where an epoch has as many: a call costs as much as a small step."""
 
 
 class Cell:
@@ -62,6 +66,16 @@ def _values(cells: Sequence[Cell]) -> list[Array]:
     return [cell.get_value() for cell in cells]
 
 
+def _chunks(steps: Iterable[Step], size: int) -> Iterator[tuple[Step, bool]]:
+    """Runs of `size` steps with equal shapes as one stacked step, and the rest one by one."""
+    for _, alike in itertools.groupby(steps, lambda step: step.batch.inputs[0].shape):
+        while run := list(itertools.islice(alike, size)):
+            if len(run) == size > 1:
+                yield jax.tree.map(lambda *arrays: np.array(arrays), *run), True
+            else:
+                yield from ((step, False) for step in run)
+
+
 class JaxRunner(Runner):
     math = Math(
         jnp.where,
@@ -76,7 +90,9 @@ class JaxRunner(Runner):
         self._driver: Any = self.optimizer._driver
         # The optimizer's state is ours to donate; the user may still hold the parameters.
         self._steps = functools.cache(
-            lambda task: jax.jit(functools.partial(self._step, task), donate_argnums=0)
+            lambda task, scanned: jax.jit(
+                functools.partial(self._scan if scanned else self._step, task), donate_argnums=0
+            )
         )
         self._run = jax.jit(self._shared, static_argnums=0)
         self._jacobian = jax.jit(self._per_sample, static_argnums=0)
@@ -135,22 +151,38 @@ class JaxRunner(Runner):
         arguments = (_values(self.params), _values(self.buffers), batch)
         jax.eval_shape(lambda *traced: self.over_members(task, *traced, 0), *arguments)
 
-    def train(self, task: Task, batch: Batch, idx: int | None, active: np.ndarray | None) -> Array:
-        driver = self._driver
+    def train(self, task: Task, steps: Iterable[Step], idx: int | None) -> np.ndarray:
+        driver, results = self._driver, []
+        raises = self.optimizer.spec.on_nonfinite == "raise"
         self.optimizer._follow_until_started()
-        driver.state, trained, buffers, result = self._steps(task)(
-            driver.state, _values(self.params), _values(self.buffers), batch, idx, active
-        )
-        driver.params.assign_leaves(trained)
-        for cell, value in zip(self.buffers, buffers, strict=True):
-            cell.set_value(value)
-        if self.optimizer.spec.on_nonfinite == "raise":
-            self.losses([result])
-        return result
+        for given, scanned in _chunks(steps, 1 if raises else CHUNK):
+            driver.state, trained, buffers, result = self._steps(task, scanned)(
+                driver.state, _values(self.params), _values(self.buffers), given, idx
+            )
+            driver.params.assign_leaves(trained)
+            for cell, value in zip(self.buffers, buffers, strict=True):
+                cell.set_value(value)
+            if raises:
+                self.unpack([result])
+            results.append(result)
+        return self.unpack(results)
 
-    def _step(
-        self, task: Task, state: Any, params: Any, buffers: Any, batch: Batch, idx: Any, active: Any
+    def _scan(
+        self, task: Task, state: Any, params: Any, buffers: Any, steps: Step, idx: Any
     ) -> Any:
+        def body(carry: Any, step: Step) -> Any:
+            state, trained, buffers = carry
+            every = self.with_trained(params, trained)
+            *carry, result = self._step(task, state, every, buffers, step, idx)
+            return carry, result
+
+        start = [state, [params[i] for i in self.trained], buffers]
+        carry, results = jax.lax.scan(body, start, steps)
+        return *carry, results
+
+    def _step(self, task: Task, state: Any, params: Any, buffers: Any, step: Step, idx: Any) -> Any:
+        batch, active = step
+
         def member(params: Any, buffers: Any, batch: Batch) -> Any:
             def loss(trained: list[Array]) -> Any:
                 return task(self.with_trained(params, trained), buffers, batch)
@@ -161,6 +193,7 @@ class JaxRunner(Runner):
         trained = [params[i] for i in self.trained]
         # One member's results are handed to all, and `active` keeps them from the others.
         grads = [jnp.broadcast_to(g, p.shape) for g, p in zip(grads, trained, strict=True)]
+        changed = [new.astype(old.dtype) for new, old in zip(changed, buffers, strict=True)]
         if active is not None:
             changed = [
                 jnp.where(active.reshape(-1, *[1] * (old.ndim - 1)), new, old)

@@ -1,13 +1,13 @@
 """Runs and trains networks whose variables are `tf.Variable`s. A step is one compiled call."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from optiframe.approximators.adapter import Batch, Math, Parts, Runner, Task, leaves
+from optiframe.approximators.adapter import Batch, Math, Parts, Runner, Step, Task, leaves
 from optiframe.ops import Array
 from optiframe.spec import Spec
 from optiframe_keras.state import to_numpy
@@ -29,8 +29,9 @@ class TfRunner(Runner):
     def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
         super().__init__(parts, members, spec)
         # XLA cannot raise or call Python, so such an optimizer steps outside the compiled call.
-        suits_xla = self.optimizer.native._stepper._suits_xla
-        self._steps_inside = suits_xla and spec.on_nonfinite != "raise"
+        stepper = self.optimizer.native._stepper
+        self._steps_inside = stepper._suits_xla and spec.on_nonfinite != "raise"
+        self._suits_xla = True
         self._steps: dict[Any, Callable[..., Any]] = {}
         # Not XLA, which would compile again for each number of rows.
         self._functions = functools.cache(
@@ -43,7 +44,9 @@ class TfRunner(Runner):
     def stack(variables: Sequence[tf.Variable]) -> tf.Variable:
         return tf.Variable(tf.stack(variables), trainable=variables[0].trainable)
 
-    read = staticmethod(to_numpy)
+    @staticmethod
+    def read(variable: Any) -> np.ndarray:
+        return to_numpy(variable.numpy())
 
     @staticmethod
     def write(variable: tf.Variable, value: np.ndarray) -> None:
@@ -90,29 +93,44 @@ class TfRunner(Runner):
     def probe(self, task: Task, batch: Batch) -> None:
         self.over_members(task, _values(self.params), _values(self.buffers), _tensors(batch), 0)
 
-    def train(self, task: Task, batch: Batch, idx: int | None, active: np.ndarray | None) -> Array:
+    def train(self, task: Task, steps: Iterable[Step], idx: int | None) -> np.ndarray:
         self.optimizer._follow_until_started()
+        return self.unpack([self._call(task, batch, idx, active) for batch, active in steps])
+
+    def _call(self, task: Task, batch: Batch, idx: int | None, active: np.ndarray | None) -> Array:
         given = (batch, None if idx is None else np.int32(idx), active)
         flat = [*batch.inputs, *batch.targets, *batch.weights, batch.seed, *given[1:]]
         flat = [x for x in flat if x is not None]
         key = (task, idx is None, bool(batch.weights), *[(x.shape, x.dtype) for x in flat])
-        if key not in self._steps:
-            self._steps[key] = self._compile(task, given, flat)
-        result = self._steps[key](*map(tf.constant, flat))
+        tensors = list(map(tf.constant, flat))
+        if key in self._steps:
+            result = self._steps[key](*tensors)
+        else:
+            self._steps[key], result = self._first_call(task, given, tensors)
         if self._steps_inside:
             return result
         self.optimizer.step(result[1], active=active)
         return result[0]
 
-    def _compile(self, task: Task, given: Any, flat: Sequence[np.ndarray]) -> Callable[..., Any]:
-        """A concrete function of flat arguments, which is the quickest kind to call."""
+    def _first_call(self, task: Task, given: Any, tensors: list[Array]) -> tuple[Any, Any]:
+        """A concrete function of flat arguments, the quickest kind to call, and its result."""
 
-        def step(*tensors: Array) -> Any:
-            rest = iter(tensors)
+        def step(*flat: Array) -> Any:
+            rest = iter(flat)
             return self._step(task, *tf.nest.map_structure(lambda x: _next_if(x, rest), given))
 
-        function = tf.function(step, jit_compile=True, autograph=False)
-        return function.get_concrete_function(*[tf.TensorSpec(x.shape, x.dtype) for x in flat])
+        def traced(jit: bool) -> Any:
+            function = tf.function(step, jit_compile=jit, autograph=False)
+            return function.get_concrete_function(*tensors)
+
+        if self._suits_xla:
+            function = traced(True)
+            try:
+                return function, function(*tensors)
+            except tf.errors.InvalidArgumentError:  # It did not compile, so nothing has run.
+                self._suits_xla = False
+        function = traced(False)
+        return function, function(*tensors)
 
     def _step(self, task: Task, batch: Batch, idx: Any, active: Any) -> Any:
         def member(params: Any, buffers: Any, batch: Batch) -> Any:
@@ -147,7 +165,7 @@ class TfRunner(Runner):
 
     def jacobian(self, task: Task, batch: Batch, idx: int | None) -> list[np.ndarray]:
         found = self._functions(self._per_sample, task)(*_tensors((batch, idx or 0)))
-        return [to_numpy(x) for x in found]
+        return [self.read(x) for x in found]
 
     def _per_sample(self, task: Task, batch: Batch, idx: Any) -> Any:
         def member(params: Any, buffers: Any, batch: Batch) -> Any:

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optiframe.approximators.adapter import Batch, Called, Options, Parts
+from optiframe.approximators.adapter import Batch, Called, Options, Parts, Task
 from optiframe.approximators.building import Example
+from optiframe.spec import Spec
 from optiframe_torch.describe import describe_module
 from optiframe_torch.network_runner import TorchRunner, forked_rng, seed_rng
+from optiframe_torch.network_vmap import add_shortcuts
 
 
 def accepts(network: Any) -> bool:
@@ -85,6 +87,20 @@ class ModuleCall:
 
 
 class ModuleRunner(TorchRunner):
+    def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
+        super().__init__(parts, members, spec)
+        self._shortcuts = [] if members is None else add_shortcuts(self.parts.network)
+
+    def vectorise(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
+        try:
+            return super().vectorise(task, params, buffers, batch)
+        except RuntimeError as error:
+            if not self._shortcuts or "view" not in str(error):
+                raise
+        while self._shortcuts:
+            del self._shortcuts.pop().forward
+        return super().vectorise(task, params, buffers, batch)
+
     @contextlib.contextmanager
     def fitting(self) -> Iterator[None]:
         try:

@@ -1,20 +1,21 @@
 """Runs and trains networks whose variables are torch tensors."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from optiframe.approximators.adapter import Batch, Math, Runner, Task, leaves, mapped
+from optiframe.approximators.adapter import Batch, Math, Runner, Step, Task, leaves, mapped
+from optiframe_torch.network_vmap import vmap
 
 
 def _reduce(kind: str, x: Tensor, axes: tuple[int, ...]) -> Tensor:
     if kind == "std":
         return x.std(axes, correction=0)
-    return getattr(x, {"min": "amin", "max": "amax"}.get(kind, kind))(axes)
+    return getattr(x, f"a{kind}" if kind in ("min", "max") else kind)(axes)
 
 
 def _one_hot(labels: Tensor, logits: Tensor) -> Tensor:
@@ -82,16 +83,21 @@ class TorchRunner(Runner):
                 yield
             finally:
                 self._fitting = False
+                for param in self.params:
+                    param.grad = None
 
     def _convert(self, batch: Batch) -> Batch:
         like = self.params[self.trained[0]]
+        device, dtype = like.device, like.dtype
 
         def tensor(x: Any) -> Tensor:
             if isinstance(x, np.ndarray):  # torch shares only memory that it could write to.
-                x = torch.from_numpy(x if x.flags.c_contiguous and x.flags.writeable else x.copy())
-            return x.to(like) if x.is_floating_point() else x.to(like.device)
+                x = torch.from_numpy(x if x.flags.carray else x.copy())
+            if x.dtype is not dtype and x.is_floating_point():
+                x = x.to(dtype)
+            return x if x.device == device else x.to(device)
 
-        inputs, targets, weights = (tuple(map(tensor, arrays)) for arrays in batch[:3])
+        inputs, targets, weights = [tuple(map(tensor, arrays)) for arrays in batch[:3]]
         return Batch(inputs, targets, weights, batch.seed)
 
     def _seeded(self, batch: Batch, seed: Any) -> Batch:
@@ -105,16 +111,12 @@ class TorchRunner(Runner):
         return super().over_members(task, params, buffers, batch, idx)
 
     def vectorise(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
-        seed = self._seeded(batch, batch.seed.max()).seed
-        # Flat arguments, since vmap is slow at taking nested ones apart.
-        groups = (params, [buffer.clone() for buffer in buffers], *batch[:3])
+        seed = self._seeded(batch, np.bitwise_xor.reduce(batch.seed)).seed
 
-        def member(*flat: Tensor) -> Any:
-            rest = iter(flat)
-            own = [tuple(next(rest) for _ in group) for group in groups]
-            return task(own[0], own[1], Batch(own[2], own[3], own[4], seed))
+        def member(params: Any, buffers: Any, inputs: Any, targets: Any, weights: Any) -> Any:
+            return task(params, buffers, Batch(inputs, targets, weights, seed))
 
-        return torch.vmap(member, randomness="different")(*(x for group in groups for x in group))
+        return vmap(member, (params, [buffer.clone() for buffer in buffers], *batch[:3]))
 
     def loop(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
         rows, results = [param.unbind() for param in params], []
@@ -141,27 +143,30 @@ class TorchRunner(Runner):
             shared = mapped(lambda x: x.expand(self.members, *x.shape), batch[:3])
             batch = Batch(*shared, batch.seed)
         with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
-            return self.over_members(task, params, self.buffers, batch, idx)
+            return mapped(
+                Tensor.contiguous, self.over_members(task, params, self.buffers, batch, idx)
+            )
 
     def probe(self, task: Task, batch: Batch) -> None:
         buffers = [buffer.clone() for buffer in self.buffers]
         with torch.no_grad(), forked_rng(self.params[0].device):
             self.over_members(task, self.params, buffers, self._convert(batch), 0)
 
-    def train(self, task: Task, batch: Batch, idx: int | None, active: np.ndarray | None) -> Tensor:
-        params = [self.params[i] for i in self.trained]
-        learning = [param for param in params if param.requires_grad]
-        if not learning:
-            raise ValueError("all parameters of the network are frozen")
+    def train(self, task: Task, steps: Iterable[Step], idx: int | None) -> np.ndarray:
+        losses = [self._step(task, batch, idx, active) for batch, active in steps]
+        return self.read(torch.stack(losses)).reshape(len(losses), -1)
+
+    def _step(self, task: Task, batch: Batch, idx: int | None, active: np.ndarray | None) -> Tensor:
         # One member's layers would change a view of the stack in place, which autograd forbids.
         buffers = self.buffers if idx is None else [buffer.clone() for buffer in self.buffers]
         loss, buffers = self.over_members(task, self.params, buffers, self._convert(batch), idx)
-        found = iter(torch.autograd.grad(loss, learning, torch.ones_like(loss), allow_unused=True))
-        grads = [next(found) if param.requires_grad else None for param in params]
+        if not loss.requires_grad:
+            raise ValueError("the loss depends on no parameter that requires a gradient")
+        for param in self.params:
+            param.grad = None
+        loss.backward(torch.ones_like(loss) if loss.ndim else None)
         active = None if active is None or active.all() else active
-        if self.members is not None:  # The optimizer's kernel needs the layout of the parameter.
-            grads = [g if g is None else g.to_dense().contiguous() for g in grads]
-        self.optimizer.step(grads, active=active)
+        self.optimizer.step(active=active)
         for old, new in zip(self.buffers, buffers, strict=True):
             if active is not None:
                 flags = torch.as_tensor(active, device=old.device)
@@ -169,9 +174,6 @@ class TorchRunner(Runner):
             if new is not old:
                 old.detach().copy_(new.detach())
         return loss.detach()
-
-    def losses(self, results: Sequence[Tensor]) -> np.ndarray:
-        return self.read(torch.stack(list(results))).reshape(len(results), -1)
 
     def jacobian(self, task: Task, batch: Batch, idx: int | None) -> list[np.ndarray]:
         params, buffers = (

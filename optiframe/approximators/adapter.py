@@ -13,7 +13,7 @@ import contextlib
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +51,12 @@ class Batch(NamedTuple):
     weights: tuple[Array, ...]
     """Empty, or one array that sums to 1."""
     seed: Array
+
+
+class Step(NamedTuple):
+    batch: Batch
+    active: np.ndarray | None
+    """For an ensemble, which members learn from the batch."""
 
 
 class Called(NamedTuple):
@@ -146,8 +152,11 @@ class Runner(abc.ABC):
         """Run or trace `task` on one member, for the sake of its checks. Change nothing."""
 
     @abc.abstractmethod
-    def train(self, task: Task, batch: Batch, idx: int | None, active: np.ndarray | None) -> Array:
-        """Descend on `task`, which returns a loss and new buffers. Don't wait for the result."""
+    def train(self, task: Task, steps: Iterable[Step], idx: int | None) -> np.ndarray:
+        """Descend on `task`, which returns a loss and new buffers, once for each of `steps`.
+
+        Return the losses as (steps, members that ran). There is at least one step.
+        """
 
     @abc.abstractmethod
     def jacobian(self, task: Task, batch: Batch, idx: int | None) -> list[np.ndarray]:
@@ -168,13 +177,13 @@ class Runner(abc.ABC):
         """The context of a whole fit."""
         return contextlib.nullcontext()
 
-    def losses(self, results: Sequence[Array]) -> np.ndarray:
-        """The losses in the results of `train`, as (steps, members that ran).
+    def unpack(self, results: Sequence[Array]) -> np.ndarray:
+        """The losses in the results of compiled steps, one row for each step.
 
-        A compiled step cannot warn, so it ends its result with the count of skipped updates if
-        it skipped one, and otherwise with 0.
+        A compiled step cannot warn, so it ends its row with the count of skipped updates if it
+        skipped one, and otherwise with 0.
         """
-        table = np.array([np.asarray(result) for result in results], np.float64)
+        table = np.vstack([np.asarray(result) for result in results])
         for count in table[table[:, -1] > 0, -1]:
             progress.report_skip(self.optimizer._driver.plan, int(count))
         return table[:, :-1]
@@ -228,6 +237,8 @@ def leaves(outputs: Any) -> list[Array]:
 
 def mapped(function: Callable[..., Array], outputs: Any, *more: Any) -> Any:
     """`function` of each array in `outputs` and those in the same place in `more`."""
+    if hasattr(outputs, "shape"):
+        return function(outputs, *more)
     if isinstance(outputs, Mapping):
         return {key: mapped(function, outputs[key], *(x[key] for x in more)) for key in outputs}
     if isinstance(outputs, (list, tuple)):

@@ -1,6 +1,7 @@
 """`Approximator` and `Ensemble`."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -195,12 +196,13 @@ class Approximator:
         batch, single = self._read_inputs(inputs, batched, idx)
         runner = self._runner
         native = native or any(map(runner.is_native, batch.inputs))
-        if averaged:
-            runner.optimizer._driver.plan.require_average()
         task = Forward(runner.parts.call, _options(network_kwargs))
         try:
             outputs = runner.run(task, batch, idx, averaged=averaged, differentiable=native)
-        except (RuntimeError, TypeError, ValueError) as error:
+        except Exception as error:
+            pairs = zip(batch.inputs, self._example or (), strict=False)
+            if all(tuple(x.shape[1:]) == known.shape[1:] for x, known in pairs):
+                raise
             raise refusal(batch.inputs, error) from error
         stacked = self._members is not None and idx is None
 
@@ -324,7 +326,7 @@ class Approximator:
             parts = draft.take_apart(self._example)
             if parts is None or building.layout(parts) != building.layout(runner.parts):
                 raise ValueError("make_network now gives a network with other shapes")
-            if parts.params[0] is runner.parts.params[0]:
+            if all(map(operator.is_, parts.params, runner.parts.params)):
                 raise ValueError("make_network must return a fresh network each time")
             fresh.append(parts)
         stored.write(runner, stored.values_of(fresh, self._members), chosen)

@@ -3,13 +3,13 @@
 import dataclasses
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from optiframe.approximators import weights
-from optiframe.approximators.adapter import Batch, Runner
+from optiframe.approximators.adapter import Batch, Runner, Step
 from optiframe.approximators.data import Data
 from optiframe.approximators.tasks import Objective
 
@@ -92,7 +92,7 @@ class Fit:
                     pairs = zip(weights.read_all(runner), best, strict=True)
                     best = [weights.merged(new, old, self._spread(lowest)) for new, old in pairs]
                 if settings.patience is not None:
-                    self._running &= watch.has_patience(watched)
+                    self._running = self._running & watch.has_patience(watched)
                     if not self._running.any():
                         break
         if settings.restore_best and (past := watch.is_past_lowest(counts)).any():
@@ -125,23 +125,28 @@ class Fit:
         return (order, seeds) if self._stacked else (order[0], seeds[:, 0])
 
     def _train_epoch(self, data: Data, spans: Sequence[slice], bar: "_Bar") -> np.ndarray:
-        runner = self._runner
+        masses: list[Any] = []
+        steps = self._steps(data, spans, masses, bar)
+        first = next(steps, None)
+        if first is None:  # A bootstrap sample may hold only rows without weight.
+            return np.full(len(self._members), np.nan)
+        losses = self._runner.train(self._objective, itertools.chain([first], steps), self._idx)
+        return self._mean(losses, masses)
+
+    def _steps(
+        self, data: Data, spans: Sequence[slice], masses: list[Any], bar: "_Bar"
+    ) -> Iterator[Step]:
+        """One epoch. How much each step counts in the epoch's loss is added to `masses`."""
         order, seeds = self._draw_epoch(data.size, len(spans))
         as_given = len(spans) == 1 and not (self._stacked or self._settings.bootstrap)
-        active = self._spread(self._running) if runner.members else None
-        results, masses = [], []
         for span, seed in zip(spans, seeds, strict=True):
-            rows = data if as_given else data.rows(order[..., span])
-            batch, mass = self._batch(rows, span, seed)
+            batch, mass = self._batch(data if as_given else data.rows(order[..., span]), span, seed)
+            # Rows without weight teach nothing, and must not cause decay.
+            learning = self._running & (mass > 0) if batch.weights else self._running
+            if not batch.weights or learning.any():
+                masses.append(mass)
+                yield Step(batch, self._spread(learning) if self._runner.members else None)
             bar.advance()
-            if batch.weights:  # Rows without weight teach nothing, and must not cause decay.
-                learning = self._running & (mass > 0)
-                if not learning.any():
-                    continue
-                active = self._spread(learning) if runner.members else None
-            results.append(runner.train(self._objective, batch, self._idx, active))
-            masses.append(mass)
-        return self._mean(runner.losses(results) if results else np.zeros((0, 1)), masses)
 
     def _validate(self, data: Data) -> np.ndarray:
         objective = dataclasses.replace(self._objective, training=False)
@@ -163,7 +168,7 @@ class Fit:
         return Batch(rows.inputs, rows.targets, (shares,), seed), mass.reshape(-1)
 
     def _mean(self, losses: np.ndarray, masses: Sequence[Any]) -> np.ndarray:
-        shares = np.array(masses, np.float64).reshape(len(losses), -1 if masses else 1)
+        shares = np.array(masses, np.float64).reshape(len(losses), -1)
         with np.errstate(invalid="ignore"):
             return np.where(self._running, (losses * shares).sum(0) / shares.sum(0), np.nan)
 

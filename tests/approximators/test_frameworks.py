@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import optiframe
 import support
 from optiframe import Approximator, Ensemble, NonFiniteError, OptiframeWarning
-from support.networks import data, derivative, forward, mlp, some_weights
+from support.networks import KINDS, data, derivative, forward, mlp, some_weights
 
 CHAIN = {
     "name": "lamb",
@@ -20,6 +20,10 @@ CHAIN = {
     "moving_average": {"decay": 0.8},
 }
 SGD = {"name": "sgd", "lr": 0.1}
+# linen and NNX differ in how they are taken apart, and not in how they are run.
+once_per_framework = pytest.mark.parametrize(
+    "kind", [kind for kind in KINDS if kind != "nnx"], indirect=True
+)
 X, Y = data(16)
 START = some_weights(32)
 
@@ -42,6 +46,7 @@ def test_predictions_and_jacobians(kind):
         close(model.diff(x), derivative(lambda w, x=x: forward(w, x), START))
 
 
+@once_per_framework
 def test_native_tensors_stay_differentiable(kind):
     model = Ensemble(mlp(kind), 2, input_shape=(3,), prediction="sum")
     start = some_weights(2, 32)
@@ -115,6 +120,7 @@ def batches_of_seed(seed, n_epochs):
 
 
 @pytest.mark.filterwarnings("ignore:skipped an update", "ignore:overflow")
+@once_per_framework
 def test_an_ensemble_equals_members_trained_apart(kind):
     """Member 1's gradients are huge and clipped; member 2's overflow and are skipped."""
     seeds, make = [11, 12, 13], mlp(kind)
@@ -160,7 +166,15 @@ def test_batch_norm_learns_in_fit_only_and_idx_fits_one_member(kind):
         close(model.predict(X), expected, 1e-6)  # NNX keeps its statistics in float32.
     close(model.predict(X, idx=1), expected[1], 1e-6)
 
+    model.fit(X, Y)  # Now all at once: each member gathers its own statistics.
+    model.set_weights(start)
+    share = np.reshape([0.5, 0.75, 0.5], (3, 1, 1))
+    variance = 1 - share + share * hidden.var(1, ddof=kind == "torch", keepdims=True)
+    expected = (hidden - share * hidden.mean(1, keepdims=True)) / np.sqrt(variance + 1e-5)
+    close(model.predict(X), expected, 1e-6)
 
+
+@pytest.mark.filterwarnings("ignore:the learning rate is scheduled twice")
 def test_dropout_masks_differ_by_member_and_step_and_a_fit_resumes_exactly(kind, tmp_path):
     make = mlp(kind, dropout=0.5, batch_norm=True)
     model = Ensemble(make, 2, optimizer=CHAIN, input_shape=(3,), seed=0)
@@ -202,6 +216,7 @@ def test_reinitialize_equals_a_new_model_and_the_network_is_the_one_trained(kind
             close(support.to_numpy(model.network(x)), new.predict(X, averaged=True), 1e-6)
 
 
+@once_per_framework
 def test_raise_stops_at_the_first_bad_gradient(kind):
     model = Approximator(mlp(kind), optimizer=SGD | {"on_nonfinite": "raise"}, input_shape=(3,))
     model.set_weights(START)
@@ -228,6 +243,7 @@ def test_a_file_from_torch_continues_here(kind, tmp_path):
     assert not np.allclose(twin.get_weights(), model.get_weights())
 
 
+@once_per_framework
 def test_all_named_losses_and_reductions(kind):
     """Evaluated as a step at rate 0, against formulas."""
     out, labels = forward(START, X), np.arange(16) % 2
