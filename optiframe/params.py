@@ -50,18 +50,20 @@ class ParamInfo:
         canonical = tuple(math.prod(shape[axis] for axis in group) for group in layout)
         return cls(name, shape, role, axes, canonical)
 
+    @property
+    def _turned_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in self.axes)
+
     def to_canonical(self, xp: Ops, x: Array) -> Array:
         if self.axes != tuple(sorted(self.axes)):
             x = xp.transpose(x, self.axes)
         return (
-            x
-            if len(self.canonical_shape) == len(self.shape)
-            else xp.reshape(x, self.canonical_shape)
+            x if self._turned_shape == self.canonical_shape else xp.reshape(x, self.canonical_shape)
         )
 
     def from_canonical(self, xp: Ops, x: Array) -> Array:
-        if len(self.canonical_shape) != len(self.shape):
-            x = xp.reshape(x, [self.shape[axis] for axis in self.axes])
+        if self._turned_shape != self.canonical_shape:
+            x = xp.reshape(x, self._turned_shape)
         if self.axes == tuple(sorted(self.axes)):
             return x
         return xp.transpose(x, [self.axes.index(axis) for axis in range(len(self.axes))])
