@@ -67,7 +67,7 @@ class Optimizer(torch.optim.Optimizer):
             params = [params] if isinstance(params, Tensor) else list(params)
         start = len(self._infos)
         nameless = (
-            self.param_groups
+            len(self.param_groups) > 0
             and "param_names" in self.param_groups[0]
             and not any(isinstance(p, tuple) for p in params)
         )
