@@ -188,7 +188,8 @@ def spell(schedule: Schedule) -> Iterator[Data]:
 
 def _spell_piece(part: Schedule) -> Data:
     s = part.to_data()
-    first = {"init_value": curves.value_at(part, 0)}
+    plain = "peak" in s and not s["offset"]  # Evaluating it would add rounding noise.
+    first = {"init_value": s["peak"] if plain else curves.value_at(part, 0)}
     match s["schedule"]:
         case "linear" | "polynomial":
             shape = {"end_value": s["end"], "transition_steps": s["steps"] - s["offset"]}
