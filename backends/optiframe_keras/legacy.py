@@ -83,6 +83,7 @@ class LegacyOptimizer(StateMethods, keras.optimizers.legacy.Optimizer, _SavedWit
         if self._held.params:
             return
         variables = list(variables)
+        loaded = len(self._weights)  # The rate and the counters, which may have moved on since.
         with tf.init_scope():
             self._held.bind(variables, _infos or describe(variables, self._layer_types), _key)
             self._track_state()
@@ -90,7 +91,7 @@ class LegacyOptimizer(StateMethods, keras.optimizers.legacy.Optimizer, _SavedWit
             self._wrapped_stepper = TfStepper(self._held)
             if self._waiting:
                 saved, self._waiting = self._waiting, []
-                _load(self._weights, saved)
+                _load(self._weights[loaded:], saved)
 
     def _add(self, name: str, shape: tuple[int, ...], dtype: str, fill: float, param: Any) -> Any:
         dtype = "int64" if dtype == "int" else dtype
@@ -187,8 +188,7 @@ class LegacyOptimizer(StateMethods, keras.optimizers.legacy.Optimizer, _SavedWit
         return self._resource_apply_dense(tf.IndexedSlices(grad, indices), var)
 
     def save_own_variables(self, store: Any) -> None:
-        values = self.get_weights()
-        for position, value in enumerate(values + self._waiting[len(values) :]):
+        for position, value in enumerate(self.get_weights() + self._waiting):
             store[str(position)] = value
 
     def load_own_variables(self, store: Any) -> None:
@@ -198,7 +198,7 @@ class LegacyOptimizer(StateMethods, keras.optimizers.legacy.Optimizer, _SavedWit
             _load(self._weights, saved)
         elif saved:
             _load(self._weights, saved[: len(self._weights)])
-            self._waiting = saved if len(saved) > len(self._weights) else []
+            self._waiting = saved[len(self._weights) :]
 
     def get_config(self) -> dict[str, Any]:
         return {

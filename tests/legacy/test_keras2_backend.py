@@ -237,6 +237,7 @@ def test_saved_weights_resume_in_an_unbuilt_optimizer_and_survive_being_saved_ag
         loaded = compiled(create(FULL_CHAIN))
         loaded.load_weights(tmp_path / name)
         loaded.save_weights(tmp_path / name)
+    loaded.optimizer.lr = model.optimizer.lr = 0.05
     assert_close(fit(loaded), fit(model), 0)
 
 

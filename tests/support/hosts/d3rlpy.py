@@ -1,3 +1,4 @@
+# ruff: noqa: RUF012
 import d3rlpy
 import numpy as np
 

@@ -1,3 +1,4 @@
+# ruff: noqa: RUF012
 import jax
 import numpy as np
 import optax

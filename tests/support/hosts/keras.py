@@ -1,3 +1,4 @@
+# ruff: noqa: RUF012
 import importlib
 
 import numpy as np
@@ -7,7 +8,9 @@ import optiframe_keras
 from support.hosts import Outcome
 
 _RNG = np.random.default_rng(0)
-X, Y = _RNG.integers(10, size=(16, 2)), _RNG.normal(size=(16, 1)).astype("float32")
+# No batch repeats a row of the embedding: Keras 3's Adam would square those before it sums them.
+X = np.concatenate([_RNG.permutation(10)[:8].reshape(4, 2) for _ in range(4)])
+Y = _RNG.normal(size=(16, 1)).astype("float32")
 
 
 class Keras3:

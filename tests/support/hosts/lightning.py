@@ -1,3 +1,4 @@
+# ruff: noqa: RUF012
 import lightning
 import torch
 

@@ -1,3 +1,4 @@
+# ruff: noqa: RUF012
 import gymnasium
 import stable_baselines3
 

@@ -1,3 +1,4 @@
+# ruff: noqa: RUF012
 import tensorflow as tf
 from tf_agents.agents import DqnAgent, PPOClipAgent
 from tf_agents.environments import suite_gym, tf_py_environment

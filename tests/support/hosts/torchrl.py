@@ -1,3 +1,4 @@
+# ruff: noqa: RUF012
 import torch
 from torchrl.checkpoint import Checkpoint
 from torchrl.collectors import Collector

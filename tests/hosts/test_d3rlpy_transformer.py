@@ -1,0 +1,71 @@
+"""The Decision Transformer's windows, network and rollout against d3rlpy's own."""
+
+import d3rlpy
+import numpy as np
+import torch
+
+import optiframe
+from support import transformer as dt
+
+EPISODES = dt.episodes(discrete=False)
+EPISODES = [episode | {"actions": episode["actions"] / 2} for episode in EPISODES]
+THEIRS = [
+    d3rlpy.dataset.Episode(e["observations"], e["actions"], e["rewards"][:, None], terminated=True)
+    for e in EPISODES
+]
+OURS = optiframe.Episodes(EPISODES)
+NAMES = {
+    "_encoder._layers.0": "observation",
+    "_rtg_embed": "return_to_go",
+    "_action_embed": "action",
+    "_position_encoding._embed": "timestep",
+    "_embed_ln": "embedding_norm",
+    "_gpt2._transformer": "blocks",
+    "_gpt2._layer_norm": "final_norm",
+    "_attention._q": "query",
+    "_attention._k": "key",
+    "_attention._v": "value",
+    "_attention._proj": "out",
+    "_layer_norm1": "attention_norm",
+    "_layer_norm2": "mlp_norm",
+    "_mlp._l1": "expand",
+    "_mlp._l2": "contract",
+    "_output": "head",
+}
+
+
+def test_every_window_is_d3rlpys():
+    slicer = d3rlpy.dataset.BasicTrajectorySlicer()
+    windows = [slicer(episode, end, 4) for episode in THEIRS for end in range(episode.size())]
+    batch = OURS.windows(range(len(windows)), 4)
+    for name, ours in batch._asdict().items():
+        theirs = np.reshape([getattr(window, name) for window in windows], ours.shape)
+        np.testing.assert_allclose(ours, theirs, atol=1e-5, err_msg=name)
+
+
+def test_with_equal_weights_a_rollout_is_d3rlpys():
+    """Without padding in the window, which d3rlpy attends to and optiframe does not."""
+    raw = {"observation_scaler": None, "action_scaler": None, "reward_scale": 1}
+    model = dt.built(OURS, layers=2, **raw)
+    weights = dt.scramble(model)
+    peer = d3rlpy.algos.DecisionTransformerConfig(
+        context_size=4,
+        max_timestep=12,
+        num_layers=2,
+        num_heads=2,
+        encoder_factory=d3rlpy.models.VectorEncoderFactory([8], exclude_last_activation=True),
+    ).create("cpu:0")
+    peer.build_with_dataset(d3rlpy.dataset.create_infinite_replay_buffer(THEIRS))
+    network = peer.impl.modules.transformer.eval()
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.LayerNorm):
+            layer.eps = 1e-5
+    for name, param in network.named_parameters():
+        for theirs, ours in NAMES.items():
+            name = name.replace(theirs, ours)
+        param.data = torch.tensor(weights.pop(name), dtype=torch.float32)
+    assert not weights
+    ours, theirs = model.as_stateful_wrapper(3), peer.as_stateful_wrapper(3)
+    for observation, reward in zip(EPISODES[4]["observations"], np.arange(12) / 9, strict=True):
+        expected = theirs.predict(observation.astype("f4"), reward)
+        np.testing.assert_allclose(ours.predict(observation, reward), expected, atol=1e-5)
