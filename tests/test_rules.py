@@ -179,6 +179,7 @@ CONTEXT = {
     "dampening": {"momentum": 0.5},
     "lr_in_momentum": {"momentum": 0.5},
     "bare_outputs": {"adjust_lr": "original"},
+    "adamw_eps_mode": {"adamw_eps": 0.1},
     "param_scale": {"weight_decay": 0.1},
 }
 VALUES = {

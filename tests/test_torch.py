@@ -83,6 +83,7 @@ def test_groups_and_added_groups_keep_their_settings():
         ({"weight_decay": 0.1}, "ambiguous"),
         ({"maximize": True}, "put it in the spec"),
         ({"eps": -1}, "eps: got -1"),
+        ({"momentum": 0.9}, "adam has no such option"),
     ],
 )
 def test_a_group_setting_that_cannot_be_honoured_is_refused(group, message):

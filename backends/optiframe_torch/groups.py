@@ -28,6 +28,9 @@ _CHAIN_KEYS = (
     "accumulate",
 )
 
+# Groups may carry any key of the host's own, so only torch's usual options are checked.
+_RULE_KEYS = ("momentum", "dampening", "nesterov", "betas", "eps", "amsgrad", "rho", "centered")
+
 
 def defaults(spec: Spec) -> Group:
     decay = nominal(spec.weight_decay.value) if spec.weight_decay else 0.0
@@ -38,6 +41,9 @@ def read_group(spec: Spec, group: Mapping[str, Any], path: str) -> HostGroup:
     for key in _CHAIN_KEYS:
         if group.get(key):
             raise SpecError(f"{path}.{key}: cannot be set for one param group; put it in the spec.")
+    for key in _RULE_KEYS:
+        if key in group and key not in spec.rule.__struct_fields__:
+            raise SpecError(f"{path}.{key}: {spec.name} has no such option.")
     progress.checked_rate(group["lr"])
     options = plain({key: group[key] for key in spec.rule.__struct_fields__})
     rule = read_options(type(spec.rule), options, path, spec.name)
