@@ -96,6 +96,11 @@ def import_state(
 ) -> None:
     if not isinstance(names, Mapping | None):
         raise TypeError(f"names: got a {type(names).__name__}, expected {{saved name: name here}}")
+    if isinstance(saved, Mapping) and "param_groups" in saved:
+        raise CheckpointError(
+            "this is a torch optimizer's state dict: load it into that optimizer (ours is "
+            "`.native`), and if it is a stock one, pass it to `adopt`"
+        )
     try:
         checked = _checked(plan or driver.plan, driver.members, backend, saved, names)
     except (KeyError, TypeError, AttributeError) as error:

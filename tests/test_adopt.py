@@ -120,6 +120,17 @@ def test_a_schedule_needs_the_count_that_torch_sgd_lacks():
     assert_goes_on(optimizer, torch_steps(stock, params, AFTER, scheduler))
 
 
+def test_from_native_and_adopt_continue_groups_and_a_scheduler():
+    params = torch_params()
+    groups = [{"params": [pair], "lr": LR * (i + 1)} for i, pair in enumerate(params.items())]
+    stock = torch.optim.AdamW(groups)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(stock, 10)
+    twin = copy.deepcopy(torch_steps(stock, params, BEFORE, scheduler))
+    optimizer = optiframe.Optimizer(optiframe.from_native(stock, scheduler), twin)
+    optimizer.adopt(stock)
+    assert_goes_on(optimizer, torch_steps(stock, params, AFTER, scheduler))
+
+
 def test_the_same_parameters_in_another_order_and_new_stages_start_here():
     params = torch_params()
     stock = torch.optim.Adam(reversed(params.values()))
@@ -227,7 +238,8 @@ def test_keras(generation, name, options, spec):
 def test_keras_fit_goes_on():
     x = np.random.default_rng(0).normal(size=(8, 2))
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, dtype="float64")])
-    model.compile(stock := keras.optimizers.Adam(LR), "mse")
+    stock = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(LR))
+    model.compile(stock, "mse")
     model.fit(x, x, epochs=3, verbose=0)
     twin = keras.models.clone_model(model)
     twin.set_weights(model.get_weights())

@@ -106,6 +106,41 @@ def test_a_square_kernel_is_transposed(path):
     np.testing.assert_array_equal(dense.kernel.numpy(), [[-0.5, -1.5], [-1, -2]])
 
 
+def test_depthwise_convolutions_and_norm_layers_keep_their_function(path):
+    import keras
+    import torch
+    from flax import nnx
+
+    layers, rngs = keras.layers, nnx.Rngs(0)
+    source = torch.nn.Sequential(
+        torch.nn.BatchNorm1d(2), torch.nn.Conv1d(2, 4, 2, groups=2), torch.nn.GroupNorm(2, 4)
+    ).eval()
+    torch.manual_seed(0)
+    for param in source.parameters():
+        torch.nn.init.normal_(param)
+    optiframe.Optimizer("adam", source).save(path, params=True)
+    in_keras = keras.Sequential(
+        [
+            keras.Input((5, 2)),
+            layers.BatchNormalization(epsilon=1e-5),
+            layers.DepthwiseConv1D(2, depth_multiplier=2),
+            layers.GroupNormalization(2, epsilon=1e-5),
+        ]
+    )
+    in_nnx = nnx.Sequential(
+        nnx.BatchNorm(2, use_running_average=True, rngs=rngs),
+        nnx.Conv(2, 4, 2, padding="VALID", feature_group_count=2, rngs=rngs),
+        nnx.GroupNorm(4, 2, epsilon=1e-5, rngs=rngs),
+    )
+    x = np.random.default_rng(0).normal(size=(3, 5, 2)).astype(np.float32)
+    expected = to_numpy(source(torch.tensor(x).mT).mT)
+    for model in (in_keras, in_nnx):
+        optimizer = optiframe.Optimizer("adam", model)
+        optimizer.load(path)
+        np.testing.assert_allclose(model(x), expected, atol=1e-5)
+        optimizer.save(path, params=True)
+
+
 def test_lookahead_resumes_between_syncs(backend, path):
     spec = {"name": "sgd", "lr": 1, "lookahead": {"period": 2, "step_size": 0.5}}
     first = make(backend, spec, {"w": 0})
@@ -173,6 +208,7 @@ def damaged(saved, *keys, value=None):
         (["counters", "step"], -1, "the counter step is -1"),
         (["counters", "step"], [1, 1], "2 members, but this optimizer has a single model"),
         (["counters"], None, "not an optiframe state dict"),
+        (["param_groups"], [], "torch optimizer's state dict"),
         (["written_lr"], -1, "rate is -1"),
         (["spec", "amsgrad_mode"], "corrected", "another meaning"),
     ],
