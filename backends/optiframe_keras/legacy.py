@@ -31,11 +31,12 @@ _CLIPPING = {"clipnorm": "clip_norm", "global_clipnorm": "clip_norm", "clipvalue
 
 # A `.keras` or `.weights.h5` file silently leaves out every object that is not a layer, a metric,
 # a loss or a new-style optimizer. Of these, only a loss brings no behaviour with it.
-_SavedWithModel = keras.losses.Loss
+_SavedWithModel: Any = keras.losses.Loss
+_OptimizerV2: Any = keras.optimizers.legacy.Optimizer
 
 
 @keras.utils.register_keras_serializable("optiframe")
-class LegacyOptimizer(StateMethods, keras.optimizers.legacy.Optimizer, _SavedWithModel):
+class LegacyOptimizer(StateMethods, _OptimizerV2, _SavedWithModel):
     """A Keras 2 optimizer for any spec. It is bound to the first variables that it sees.
 
     `learning_rate` is the nominal rate: callbacks may write it, and a schedule in the spec keeps
