@@ -114,14 +114,22 @@ def test_a_torch_gru_runs_in_a_loop_with_one_notice():
     assert_allclose(ensemble.predict(SEQUENCES[:2]) - before, expected, atol=1e-13)
 
 
-def test_a_keras_gru():
+def test_a_keras_gru_which_xla_cannot_compile_once_vectorised():
     import keras
+    import tensorflow as tf
 
     def make():
         return keras.Sequential([keras.Input((4, 3)), keras.layers.GRU(2)])
 
-    ensemble = equals_a_member_trained_apart(make, SEQUENCES, 1e-5)
-    assert np.abs(ensemble.diff(SEQUENCES[0], idx=0)).max() > 0
+    ensemble, network = Ensemble(make, 2, optimizer=SGD), make()
+    weights = ensemble.parameters()
+    network.set_weights([x.numpy()[1] for x in weights])
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean((network(SEQUENCES) - Y.astype("f")) ** 2)
+    ensemble.fit(SEQUENCES, Y)
+    grads = tape.gradient(loss, network.weights)
+    for ours, start, grad in zip(weights, network.weights, grads, strict=True):
+        assert_allclose(ours.numpy()[1], start.numpy() - 0.1 * grad.numpy(), atol=1e-6)
 
 
 def test_a_jax_callback_runs_in_a_loop():
@@ -230,7 +238,8 @@ for model in (ensemble, apart):
 assert losses[2] < losses[0]
 np.testing.assert_allclose(ensemble.predict(x)[1], apart.predict(x), atol=1e-5)
 np.testing.assert_allclose(apart.network.predict(x, verbose=0), apart.predict(x), atol=1e-5)
-noisy = optiframe.Ensemble(lambda: make(0.5), 2, optimizer={"name": "sgd", "lr": 0}, input_shape=[3])
+still = {"name": "sgd", "lr": 0}
+noisy = optiframe.Ensemble(lambda: make(0.5), 2, optimizer=still, input_shape=[3])
 noisy.set_weights(np.tile(noisy.get_weights(idx=0), (2, 1)))
 assert len(np.unique(noisy.fit(x, x[:, [0, 1, 2, 0]], n_epochs=2).loss)) == 4
 """
