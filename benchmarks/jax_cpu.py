@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import optax
-from timing import interleaved, print_table
+from timing import cell, interleaved, print_table
 from workloads import ADAMW, CHAIN, MODELS, SECONDS, arrays, checked
 
 import optiframe
@@ -59,7 +59,7 @@ def row(label, spec, stock):
         ours = {"ours": spec, "checked": checked(spec)}
         candidates = {name: plain(optiframe.to_optax(s), shapes) for name, s in ours.items()}
         t = interleaved(candidates | {"stock": stock(shapes)}, SECONDS[size])
-        yield f"{t['stock'] / t['ours']:.2f} ({t['stock'] / t['checked']:.2f}), {t['ours'] * 1e6:,.0f} µs"
+        yield cell(t["stock"], t)
 
 
 def main():

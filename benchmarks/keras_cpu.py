@@ -2,7 +2,7 @@
 
 import keras
 import tensorflow as tf
-from timing import interleaved, print_table
+from timing import cell, interleaved, print_table
 from workloads import ADAMW, MODELS, SECONDS, arrays, checked
 
 import optiframe
@@ -35,7 +35,7 @@ def row(mode):
             "checked": optiframe.to_keras(checked(ADAMW)),
         }
         t = interleaved({n: stepper(o, shapes, mode) for n, o in optimizers.items()}, SECONDS[size])
-        yield f"{t['stock'] / t['ours']:.2f} ({t['stock'] / t['checked']:.2f}), {t['ours'] * 1e6:,.0f} µs"
+        yield cell(t["stock"], t)
 
 
 def main():

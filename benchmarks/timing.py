@@ -24,6 +24,12 @@ def interleaved(candidates: dict[str, Callable], seconds: float) -> dict[str, fl
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def cell(peer: float, times: dict[str, float]) -> str:
+    """The peer's time over ours, the same with the non-finite check on, and our time."""
+    ours = times["ours"]
+    return f"{peer / ours:.2f} ({peer / times['checked']:.2f}), {ours * 1e6:,.0f} µs"
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
     for row in rows:

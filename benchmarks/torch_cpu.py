@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import torch
-from timing import interleaved, print_table
+from timing import cell, interleaved, print_table
 from workloads import ADAMW, CHAIN, MODELS, SECONDS, arrays, checked
 
 import optiframe
@@ -58,7 +58,7 @@ def compare(spec, make_peers):
         mine = {"ours": ours(spec, shapes), "checked": ours(checked(spec), shapes)}
         times = interleaved(mine | peers, SECONDS[size])
         best = min(times[name] for name in peers)
-        yield f"{best / times['ours']:.2f} ({best / times['checked']:.2f}), {times['ours'] * 1e6:,.0f} µs"
+        yield cell(best, times)
 
 
 def stock_modes(cls, spec, has_fused):

@@ -31,6 +31,8 @@ class Driver(abc.ABC):
 
     native: Any
     members: int | None
+    finds_initial_weights = False
+    """The first update itself fills the slow weights and the average from the parameters."""
     params: Any
     """The parameters as the user holds them: a model, or a tree of arrays."""
 

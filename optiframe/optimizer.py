@@ -51,9 +51,9 @@ class Optimizer:
         if not self._driver.plan.infos:
             raise ValueError("there are no parameters to optimize")
         self._swapped = False
-        self._started = False
+        self._started = self._driver.finds_initial_weights
 
-    def step(self, grads: Any = None, *, active: Sequence[bool] | None = None) -> Any:
+    def step(self, grads: Any = None, *, active: Sequence[bool] | np.ndarray | None = None) -> Any:
         """Apply gradients shaped like the parameters, and return the parameters.
 
         For a model, `grads` is a dict by name or a list; torch may omit it and use `.grad`.

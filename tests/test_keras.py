@@ -1,4 +1,4 @@
-"""The Keras 3 optimizer, on whichever backend Keras has. One test reruns this file on the others."""
+"""The Keras 3 optimizer, on whichever backend Keras has. One test reruns this on the others."""
 
 import os
 import subprocess
@@ -90,6 +90,12 @@ def test_state_loaded_before_the_optimizer_is_built_is_kept(tmp_path):
     model.save_weights(path)
     fresh = network(to_keras(CHAIN))
     fresh.load_weights(path)
+    with (
+        pytest.raises(RuntimeError, match="does not know its variables"),
+        fresh.optimizer.averaged(),
+    ):
+        pass
+    fresh.optimizer.learning_rate = model.optimizer.learning_rate = 0.05
     np.testing.assert_array_equal(fit(fresh, 1), fit(model, 1))
     other = network(to_keras("adam"))
     other.optimizer.build(other.trainable_variables)

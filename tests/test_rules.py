@@ -30,7 +30,17 @@ def difference(spec, stock):
     [
         *(
             (cls, {})
-            for cls in "SGD Adam AdamW Adamax NAdam RAdam Adadelta Adagrad RMSprop".split()
+            for cls in [
+                "SGD",
+                "Adam",
+                "AdamW",
+                "Adamax",
+                "NAdam",
+                "RAdam",
+                "Adadelta",
+                "Adagrad",
+                "RMSprop",
+            ]
         ),
         ("SGD", {"momentum": 0.9, "dampening": 0.3}),
         ("SGD", {"momentum": 0.9, "nesterov": True, "maximize": True}),

@@ -59,7 +59,8 @@ def test_a_saved_spec_of_format_1_opens_whole():
         ("a.json", b"\xef\xbb\xbf" + json.dumps({"$schema": "x", **CLEAN}).encode()),
         (
             "a.toml",
-            b'\xef\xbb\xbfname = "AdamW"\r\nlr = 1e-3\r\nbetas = [0.9, 0.95]\r\naccumulate = 10\r\n',
+            b'\xef\xbb\xbfname = "AdamW"\r\nlr = 1e-3\r\n'
+            b"betas = [0.9, 0.95]\r\naccumulate = 10\r\n",
         ),
     ],
 )

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import optiframe
 from optiframe import to_keras
 from support import make
 from support.problem import FULL_CHAIN, draw, relative_error
@@ -48,6 +49,13 @@ def test_a_gradient_tape_loop_traces_once(mode):
         relative_error({n: v.numpy() for n, v in variables.items()}, reference.params, start)
         < 1e-10
     )
+
+
+def test_the_common_api_runs_inside_a_graph():
+    params = {"w": tf.Variable(1.0)}
+    optimizer = optiframe.Optimizer({"name": "sgd", "lr": 0.25, "lookahead": {"period": 2}}, params)
+    step = tf.function(lambda: optimizer.minimize(lambda params: params["w"] ** 2))
+    assert [float(step()) for _ in range(3)] == [1, 0.25, 0.625**2]
 
 
 def lookup_step(optimizer, table):
@@ -96,7 +104,7 @@ def test_raise_works_in_a_graph_and_is_refused_under_xla():
     with pytest.raises(tf.errors.InvalidArgumentError, match="not finite"):
         MODES["graph"](step)()
     assert variable.numpy() == 1
-    with pytest.raises(Exception, match="SpecError.*XLA drops assertions"):  # AutoGraph wraps it.
+    with pytest.raises(Exception, match=r"SpecError.*XLA drops assertions"):  # AutoGraph wraps it.
         MODES["xla"](step)()
 
 

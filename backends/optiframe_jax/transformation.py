@@ -104,7 +104,8 @@ def _require_no_params(plan: Plan, state: OptiframeState) -> None:
             tainted.update(map(id, equation.outvars))
     if not tainted.isdisjoint(map(id, jaxpr.outvars)):
         raise ValueError(
-            f"this optiframe spec ({plan.spec.name}) reads the parameters: call update(grads, state, params)"
+            f"this optiframe spec ({plan.spec.name}) reads the parameters: "
+            "call update(grads, state, params)"
         )
 
 

@@ -70,6 +70,8 @@ def create(
 
 
 class KerasDriver(Driver):
+    finds_initial_weights = True
+
     def __init__(self, native: Any, params: Any, framework: str) -> None:
         self.native, self.params, self._framework = native, params, framework
         self._held: State = native._held

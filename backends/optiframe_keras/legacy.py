@@ -1,6 +1,5 @@
 """The OptimizerV2 that runs a spec, for Keras 2 (TensorFlow 2.15) and tf_keras."""
 
-import contextlib
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -59,7 +58,6 @@ class LegacyOptimizer(StateMethods, _OptimizerV2, _SavedWithModel):
         self._layer_types = None if _layer_types is None else tuple(_layer_types)
         self._expects_state = _expects_state
         self._ends: tuple[int, ...] = ()
-        self._waiting: list[np.ndarray] = []
         # Apart from the step counter, since wrappers replace it and loss scaling adds to it.
         self.iterations = self._own_iterations = self._add("iter", (), "int", 0, None)
         self._held = State(Spec(spec), TfOps, "float64", self._add, _members)
@@ -90,8 +88,8 @@ class LegacyOptimizer(StateMethods, _OptimizerV2, _SavedWithModel):
             self._track_state()
             self._stepper = TfStepper(self._held, self._own_iterations)
             self._wrapped_stepper = TfStepper(self._held)
-            if self._waiting:
-                saved, self._waiting = self._waiting, []
+            if self._held.waiting:
+                saved, self._held.waiting = self._held.waiting, []
                 _load(self._weights[loaded:], saved)
 
     def _add(self, name: str, shape: tuple[int, ...], dtype: str, fill: float, param: Any) -> Any:
@@ -138,15 +136,6 @@ class LegacyOptimizer(StateMethods, _OptimizerV2, _SavedWithModel):
         for name, variable in named.items():
             self._track_trackable(variable, name, overwrite=True)
 
-    def averaged(self) -> contextlib.AbstractContextManager[None]:
-        """Swap the averaged weights in. The training weights come back bit for bit."""
-        if not self._held.params and self._started():
-            raise RuntimeError(
-                "the optimizer was loaded but does not know its variables yet; "
-                "call optimizer.build(model.trainable_variables) first"
-            )
-        return super().averaged()
-
     def apply_gradients(
         self,
         grads_and_vars: Iterable[tuple[Array, Any]],
@@ -189,7 +178,7 @@ class LegacyOptimizer(StateMethods, _OptimizerV2, _SavedWithModel):
         return self._resource_apply_dense(tf.IndexedSlices(grad, indices), var)
 
     def save_own_variables(self, store: Any) -> None:
-        for position, value in enumerate(self.get_weights() + self._waiting):
+        for position, value in enumerate(self.get_weights() + self._held.waiting):
             store[str(position)] = value
 
     def load_own_variables(self, store: Any) -> None:
@@ -199,7 +188,7 @@ class LegacyOptimizer(StateMethods, _OptimizerV2, _SavedWithModel):
             _load(self._weights, saved)
         elif saved:
             _load(self._weights, saved[: len(self._weights)])
-            self._waiting = saved[len(self._weights) :]
+            self._held.waiting = saved[len(self._weights) :]
 
     def get_config(self) -> dict[str, Any]:
         return {

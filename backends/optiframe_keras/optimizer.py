@@ -1,7 +1,8 @@
 """The Keras 3 optimizer that runs a spec, on any of Keras's backends."""
 
+import contextlib
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -40,6 +41,12 @@ def _framework() -> tuple[Callable[[], Ops], str, Callable[[State], Any]]:
     raise RuntimeError(f"Keras cannot train on its {backend} backend")
 
 
+def _outside_graphs() -> contextlib.AbstractContextManager[Any]:
+    if keras.backend.backend() == "tensorflow":
+        return importlib.import_module("tensorflow").init_scope()
+    return contextlib.nullcontext()
+
+
 @keras.saving.register_keras_serializable("optiframe")
 class Optimizer(StateMethods, keras.optimizers.Optimizer):
     """A Keras 3 optimizer for any spec.
@@ -67,7 +74,6 @@ class Optimizer(StateMethods, keras.optimizers.Optimizer):
             self._held.counters["step"] = self.iterations
         self._held.add_counters()
         self._layer_types = None if _layer_types is None else tuple(_layer_types)
-        self._waiting: Callable[[], Mapping[str, Any]] | None = None
         if learning_rate is not None:
             self.learning_rate = learning_rate
 
@@ -91,19 +97,16 @@ class Optimizer(StateMethods, keras.optimizers.Optimizer):
     def build(self, variables: Sequence[Any], _infos: Sequence[ParamInfo] | None = None) -> None:
         if self.built:
             return
-        variables = list(variables)
+        variables, early = list(variables), len(self.variables)
         infos = _infos or describe(variables, self._layer_types)
         self._held.bind(variables, infos, self._var_key)
         super().build(variables)
         self._stepper = _framework()[2](self._held)
         self._constrained = any(variable.constraint is not None for variable in variables)
-        if self._waiting:
-            store, self._waiting = self._waiting(), None
-            if keras.backend.backend() == "tensorflow":
-                with importlib.import_module("tensorflow").init_scope():
-                    self.load_own_variables(store)
-            else:
-                self.load_own_variables(store)
+        if waiting := self._held.waiting:
+            self._held.waiting = []
+            with _outside_graphs():
+                self._assign_saved(waiting, self.variables[early:])
 
     def apply(
         self, grads: Sequence[Array], trainable_variables: Sequence[Any] | None = None
@@ -143,18 +146,18 @@ class Optimizer(StateMethods, keras.optimizers.Optimizer):
 
     def load_own_variables(self, store: Any) -> None:
         """Keras would only warn of a mismatch, and drop the state of an unbuilt optimizer."""
-        values = {key: np.array(store[key]) for key in store.keys()}  # noqa: SIM118  An HDF5 group.
-        if not self.built and len(values) > len(self.variables):
-            self._waiting = lambda: values
-            return
-        saved = [values[str(i)] for i in range(len(values))]
-        shapes = [tuple(variable.shape) for variable in self.variables]
-        if [value.shape for value in saved] != shapes:
+        saved = [np.array(store[str(i)]) for i in range(len(store.keys()))]
+        present = len(saved) if self.built else len(self.variables)
+        self._assign_saved(saved[:present], self.variables)
+        self._held.waiting = saved[present:]
+
+    def _assign_saved(self, saved: Sequence[np.ndarray], variables: Sequence[Any]) -> None:
+        if [value.shape for value in saved] != [tuple(variable.shape) for variable in variables]:
             raise CheckpointError(
-                f"the saved optimizer has {len(saved)} variables that do not fit this one's "
-                f"{len(shapes)}. To take only the model's weights, load them before compile()."
+                "the saved optimizer's variables do not fit this one's. "
+                "To take only the model's weights, load them before compile()."
             )
-        for variable, value in zip(self.variables, saved, strict=True):
+        for variable, value in zip(variables, saved, strict=True):
             variable.assign(value)
 
     def get_config(self) -> dict[str, Any]:

@@ -53,6 +53,8 @@ class State:
         self.slots: list[dict[str, Any]] = []
         self.counters: dict[str, Any] = {}
         self.rate = add("learning_rate", (), wide, self.plan.nominal_lr, None)
+        self.waiting: list[np.ndarray] = []
+        """Loaded values for the variables that `bind` will create."""
         self.swapped = False
         self._watch = progress.RateWatch(spec)
 
@@ -173,6 +175,11 @@ class State:
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
+        if not self.params and np.any(self.metrics()["step"]):
+            raise RuntimeError(
+                "the optimizer was loaded but does not know its variables yet; "
+                "call optimizer.build(model.trainable_variables) first"
+            )
         plan = self.plan if self.params else Plan(self.spec, [ParamInfo.of_bare("", ())])
         plan.require_average()
         if self.swapped:

@@ -106,5 +106,6 @@ def _reorder(saved: Group, group: Group) -> None:
         for a, b in zip(theirs, ours, strict=True)
     ):
         raise CheckpointError(
-            f"the saved parameters {sorted(set(theirs) - set(ours))} do not match {sorted(set(ours) - set(theirs))}"
+            f"the saved parameters {sorted(set(theirs) - set(ours))} "
+            f"do not match {sorted(set(ours) - set(theirs))}"
         )

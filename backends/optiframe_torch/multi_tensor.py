@@ -196,7 +196,8 @@ class MultiTensor:
         tick: Tick,
     ) -> tuple[Tensor, Slots]:
         xp = TorchOps(arrays[0].device, vmapped=True)
-        values = {**k, **dict(enumerate((tick.applies, *tick.events)))}
+        values: dict[Any, Array] = dict(enumerate((tick.applies, *tick.events)))
+        values.update(k)
         varying = {n: _per_member(x, arrays[0], xp) for n, x in values.items() if not known(x)}
 
         def one(arrays: Any, varying: dict[Any, Tensor]) -> tuple[Tensor, Slots]:

@@ -18,7 +18,7 @@ def work_dtype(param: Tensor) -> torch.dtype:
 
 
 def tensor_slots(plan: Plan, index: int) -> dict[str, Slot]:
-    """The slots held as tensors. `seen` is a Python number, so that reading it waits for nothing."""
+    """The slots held as tensors. `seen` is a Python number, so reading it waits for nothing."""
     return {name: slot for name, slot in plan.slots(index).items() if name != "seen"}
 
 

@@ -142,7 +142,8 @@ def _masked_early(
     If the change read the slots' unmasked values, XLA would compute them a second time from the
     old ones, and copy every slot to keep those alive.
     """
-    graph, inputs = Graph(), {}
+    graph = Graph()
+    inputs: dict[int, Array] = {}
 
     def symbol(value: Array) -> Array:
         made = graph.symbol(ARRAY, len(inputs))

@@ -37,7 +37,9 @@ class Symbol:
 
     def __pow__(self, exponent: Array) -> Array:
         return (
-            self * self if known(exponent) and exponent == 2 else self.graph.power(self, exponent)
+            self.graph.apply("mul", self, self)
+            if known(exponent) and exponent == 2
+            else self.graph.power(self, exponent)
         )
 
     def __bool__(self) -> NoReturn:
@@ -87,7 +89,7 @@ class Graph(Ops):
             raise NotElementwise
         return self.symbol(name, *(self.lift(arg).number for arg in args))
 
-    def sum_squares(self, x: Array) -> Symbol:
+    def sum_squares(self, x: Array) -> Array:
         square = (x * x).number
         nodes = list(self.nodes)
         if any(nodes[n][0] == SEGMENT and nodes[n][1] for n in needed(nodes, [square])):

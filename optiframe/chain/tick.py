@@ -38,8 +38,9 @@ class Tick:
         self._xp, self._plan, self._old, self._rates = xp, plan, counters, rates
         spec = plan.spec
         step = self._inner = counters["step"]
-        new = self.counters = {}
+        self.counters: Counters = {}
         """The counters that this call changes; `scalars` adds what rules carry."""
+        new = self.counters
 
         self.due = is_due(xp, plan, counters, active)
         if spec.accumulate > 1:

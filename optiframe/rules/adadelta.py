@@ -8,7 +8,7 @@ from optiframe.rules.base import Rule, Scalars, Slot, Slots, blend, register_rul
 
 
 @register_rule("adadelta")
-class Adadelta(Rule):
+class Adadelta(Rule, frozen=True):
     """v = rho v + (1 - rho) g^2;  u = g sqrt((x + eps)/(v + eps));  x = rho x + (1 - rho) u^2;
     p -= lr u.
 

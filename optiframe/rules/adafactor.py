@@ -12,7 +12,7 @@ from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("adafactor")
-class Adafactor(Rule):
+class Adafactor(Rule, frozen=True):
     """Adam's second moment, kept for a matrix as its row and column means R and C.
 
     R, C move to the means of g^2 with weight t^beta2_decay;  v = R C / mean(R);  u = g/sqrt(v)
@@ -89,7 +89,7 @@ class Adafactor(Rule):
         return size * u, slots
 
 
-class _Whole(Adafactor):
+class _Whole(Adafactor, frozen=True):
     """For a parameter that is not factored, where the rule is element-wise."""
 
     canonical: ClassVar = False

@@ -13,7 +13,7 @@ def root(xp: Ops, square: Array, eps: float, mode: str) -> Array:
 
 
 @register_rule("adagrad")
-class Adagrad(Rule):
+class Adagrad(Rule, frozen=True):
     """v += g^2;  p -= lr g / (D (1 + lr_decay (t - 1))).
 
     D = sqrt(v) + eps (`eps_mode: outside`; torch) or sqrt(v + eps) (`inside`; Keras 3, optax).

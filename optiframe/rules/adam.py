@@ -7,7 +7,7 @@ from optiframe.ops import Array, Ops
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, blend, register_rule
 
 
-class MomentRule(Rule):
+class MomentRule(Rule, frozen=True):
     """The two moments and the denominator D that the Adam family shares.
 
     m = b1 m + (1 - b1) g,  v = b2 v + (1 - b2) g^2,  c1 = 1 - b1^t,  c2 = 1 - b2^t
@@ -52,7 +52,7 @@ class MomentRule(Rule):
 
 
 @register_rule("adam")
-class Adam(MomentRule):
+class Adam(MomentRule, frozen=True):
     """p -= lr (m/c1) / D, with m, c1 and D as in `MomentRule`.
 
     Kingma and Ba 2015, "Adam: A Method for Stochastic Optimization".
@@ -69,7 +69,7 @@ class Adam(MomentRule):
 
 
 @register_rule("adamw")
-class AdamW(Adam):
+class AdamW(Adam, frozen=True):
     """adam after decoupled decay, p *= 1 - lr weight_decay.
 
     Loshchilov and Hutter 2019, "Decoupled Weight Decay Regularization".
@@ -80,7 +80,7 @@ class AdamW(Adam):
 
 
 @register_rule("lazyadam")
-class LazyAdam(Adam):
+class LazyAdam(Adam, frozen=True):
     """adam in which p, m and v change only in the rows that have a gradient; t stays global.
 
     The rule of torch's SparseAdam and of TensorFlow Addons' LazyAdam.

@@ -8,7 +8,7 @@ from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, bl
 
 
 @register_rule("adamax")
-class Adamax(Rule):
+class Adamax(Rule, frozen=True):
     """Adam with the infinity norm: m = b1 m + (1 - b1) g;  p -= lr m / ((1 - b1^t) D).
 
     u = max(b2 u, |g| + eps),  D = u        (`eps_mode: inside`; torch, optax)

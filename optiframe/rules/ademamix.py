@@ -10,7 +10,7 @@ from optiframe.rules.base import Scalars, Slot, Slots, bias_correction, register
 
 
 @register_rule("ademamix")
-class AdEMAMix(MomentRule):
+class AdEMAMix(MomentRule, frozen=True):
     """Adam with a second, slow first moment, with m, c1 and D as in `MomentRule`.
 
     s = beta3 s + (1 - beta3) g;  p -= lr (m/c1 + alpha s) / D

@@ -10,7 +10,7 @@ from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("ftrl")
-class Ftrl(Rule):
+class Ftrl(Rule, frozen=True):
     """Follow the regularized leader, which recomputes p rather than stepping from it.
 
     q = -lr_power,  v' = v + g^2,  z += g + 2 l2_shrinkage p - (v'^q - v^q) p / lr

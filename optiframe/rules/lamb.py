@@ -9,7 +9,7 @@ from optiframe.rules.base import Scalars, Slots, bias_correction, register_rule
 
 
 @register_rule("lamb")
-class Lamb(MomentRule):
+class Lamb(MomentRule, frozen=True):
     """u = (m/c1)/D + weight_decay p;  p -= lr u |p|/|u|, with m, c1 and D as in `MomentRule`.
 
     Norms are per tensor, and their ratio is 1 if either is 0. Keras 3 decays outside u, which is

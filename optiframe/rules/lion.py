@@ -8,7 +8,7 @@ from optiframe.rules.base import Rule, Scalars, Slot, Slots, blend, register_rul
 
 
 @register_rule("lion")
-class Lion(Rule):
+class Lion(Rule, frozen=True):
     """p -= lr sign(b1 m + (1 - b1) g), then m = b2 m + (1 - b2) g.
 
     Chen et al. 2023, "Symbolic Discovery of Optimization Algorithms".

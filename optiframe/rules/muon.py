@@ -15,7 +15,7 @@ from optiframe.rules.nadam import NAdam
 
 
 @register_rule("muon")
-class Muon(Rule):
+class Muon(Rule, frozen=True):
     """Momentum, orthogonalized, on kernels; adamw on every other role.
 
     m = momentum m + (1 - momentum) g;  u = momentum m + (1 - momentum) g if nesterov, else m

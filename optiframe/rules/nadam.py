@@ -9,7 +9,7 @@ from optiframe.rules.base import Scalars, Slots, register_rule
 
 
 @register_rule("nadam")
-class NAdam(MomentRule):
+class NAdam(MomentRule, frozen=True):
     """Adam with Nesterov momentum, with m and D as in `MomentRule`.
 
     mu(t) = b1 (1 - 0.96^(momentum_decay t) / 2),  P(t) = mu(1) ... mu(t)

@@ -26,7 +26,7 @@ def _first_rectified(beta: float, threshold: float) -> float:
 
 
 @register_rule("radam")
-class RAdam(MomentRule):
+class RAdam(MomentRule, frozen=True):
     """Adam with its variance rectified, with m, c1, c2 and D as in `MomentRule`.
 
     R = 2/(1 - b2) - 1,  r = R - 2 t b2^t / c2,  M = m/c1
@@ -65,7 +65,7 @@ class RAdam(MomentRule):
 
 
 @register_rule("ranger")
-class Ranger(RAdam):
+class Ranger(RAdam, frozen=True):
     """radam inside lookahead.
 
     Wright 2019, "Ranger"; Zhang et al. 2019, "Lookahead Optimizer: k steps forward, 1 step back".

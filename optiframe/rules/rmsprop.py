@@ -10,7 +10,7 @@ from optiframe.rules.sgd import MomentumRule
 
 
 @register_rule("rmsprop")
-class RMSprop(MomentumRule):
+class RMSprop(MomentumRule, frozen=True):
     """v = alpha v + (1 - alpha) g^2, then momentum (`MomentumRule`) on u = g/D.
 
     D = sqrt(v) + eps (`eps_mode: outside`; torch) or sqrt(v + eps) (`inside`; Keras 3, optax).

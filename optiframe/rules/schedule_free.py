@@ -11,7 +11,7 @@ from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, bl
 Interpolation = Annotated[float, Meta(gt=0, lt=1)]
 
 
-class ScheduleFree(Rule):
+class ScheduleFree(Rule, frozen=True):
     """Steps z along a direction u, averages it into x, and trains at p = (1 - b) z + b x.
 
     z -= lr (u + weight_decay p);  x += c (z - x),  c = w / sum(w),  w = t^r max(lr)^weight_lr_power
@@ -56,7 +56,7 @@ class ScheduleFree(Rule):
 
 
 @register_rule("schedule_free_sgd")
-class ScheduleFreeSGD(ScheduleFree):
+class ScheduleFreeSGD(ScheduleFree, frozen=True):
     """`ScheduleFree` with u = g and b = momentum."""
 
     default_lr: ClassVar = 1.0
@@ -72,7 +72,7 @@ class ScheduleFreeSGD(ScheduleFree):
 
 
 @register_rule("schedule_free_adamw")
-class ScheduleFreeAdamW(ScheduleFree):
+class ScheduleFreeAdamW(ScheduleFree, frozen=True):
     """`ScheduleFree` with b = b1, v = b2 v + (1 - b2) g^2 and u = g / (sqrt(v/c2) + eps)."""
 
     default_lr: ClassVar = 2.5e-3

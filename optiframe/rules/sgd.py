@@ -7,7 +7,7 @@ from optiframe.ops import Array, Ops
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 
 
-class MomentumRule(Rule):
+class MomentumRule(Rule, frozen=True):
     """Heavy-ball momentum on a direction u, in the two forms that libraries use.
 
     B = momentum B + u;     p -= lr B      (torch)
@@ -38,7 +38,7 @@ class MomentumRule(Rule):
 
 
 @register_rule("sgd")
-class SGD(MomentumRule):
+class SGD(MomentumRule, frozen=True):
     """Momentum on u = (1 - dampening) g, where the first update is not dampened.
 
     Polyak 1964; Sutskever et al. 2013, "On the importance of initialization and momentum in deep
@@ -62,7 +62,7 @@ class SGD(MomentumRule):
 
 
 @register_rule("sgdw")
-class SGDW(SGD):
+class SGDW(SGD, frozen=True):
     """sgd after decoupled decay, p *= 1 - lr weight_decay.
 
     Loshchilov and Hutter 2019, "Decoupled Weight Decay Regularization".

@@ -13,10 +13,11 @@ from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, re
 
 
 @register_rule("soap")
-class Soap(Rule):
+class Soap(Rule, frozen=True):
     """Adam in the eigenbasis Q of Shampoo's preconditioners L, one for each axis of a tensor.
 
-    m = b1 m + (1 - b1) g;  v = b2 v + (1 - b2) (Q'g)^2;  p -= lr Q (Q'm/c1) / ((sqrt(v) + eps)/sqrt(c2))
+    m = b1 m + (1 - b1) g;  v = b2 v + (1 - b2) (Q'g)^2
+    p -= lr Q (Q'm/c1) / ((sqrt(v) + eps)/sqrt(c2))
     L = shampoo_beta L + (1 - shampoo_beta) g g'
 
     The first update only finds Q; every `precondition_frequency` updates, one power iteration
@@ -105,7 +106,7 @@ class Soap(Rule):
         return xp.cond(unset, first, lambda: xp.cond(due, iterated, lambda: (basis, v)))
 
 
-class _Unrotated(Soap):
+class _Unrotated(Soap, frozen=True):
     """For a parameter without preconditioners, where the rule is element-wise."""
 
     canonical: ClassVar = False

@@ -116,7 +116,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _without_nulls(data: Any) -> Any:
-    """TOML has no null. Every setting that can be null defaults to it, so leaving it out is safe."""
+    """TOML has no null. Each setting that can be null defaults to it, so it can be left out."""
     if isinstance(data, Mapping):
         return {key: _without_nulls(value) for key, value in data.items() if value is not None}
     return [_without_nulls(item) for item in data] if isinstance(data, list) else data

@@ -51,7 +51,8 @@ class Launch:
         self._gradient_pointers = self._pointers[GRADIENT]
 
         count = members or 1
-        chunks, first_chunks = [], []
+        chunks: list[tuple[int, ...]] = []
+        first_chunks: list[int] = []
         for tensor, param in enumerate(self._params):
             size = param.numel() // count
             for member in range(count):
