@@ -148,8 +148,8 @@ class JaxRunner(Runner):
         return self.over_members(member, params, buffers, Batch((), (), (), batch.seed), idx)
 
     def probe(self, task: Task, batch: Batch) -> None:
-        arguments = (_values(self.params), _values(self.buffers), batch)
-        jax.eval_shape(lambda *traced: self.over_members(task, *traced, 0), *arguments)
+        first_member = functools.partial(self.over_members, task, idx=0)
+        jax.eval_shape(first_member, _values(self.params), _values(self.buffers), batch)
 
     def train(self, task: Task, steps: Iterable[Step], idx: int | None) -> np.ndarray:
         driver, results = self._driver, []

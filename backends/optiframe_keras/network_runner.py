@@ -99,7 +99,7 @@ class TfRunner(Runner):
 
     def _call(self, task: Task, batch: Batch, idx: int | None, active: np.ndarray | None) -> Array:
         given = (batch, None if idx is None else np.int32(idx), active)
-        flat = [*batch.inputs, *batch.targets, *batch.weights, batch.seed, *given[1:]]
+        flat: list[Any] = [*batch.inputs, *batch.targets, *batch.weights, batch.seed, *given[1:]]
         flat = [x for x in flat if x is not None]
         key = (task, idx is None, bool(batch.weights), *[(x.shape, x.dtype) for x in flat])
         tensors = list(map(tf.constant, flat))

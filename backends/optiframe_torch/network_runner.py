@@ -140,8 +140,8 @@ class TorchRunner(Runner):
             pairs = zip(self.averages(), self.trained, strict=True)
             params = self.with_trained(params, [x.to(params[i].dtype) for x, i in pairs])
         if self.members is not None and idx is None:
-            shared = mapped(lambda x: x.expand(self.members, *x.shape), batch[:3])
-            batch = Batch(*shared, batch.seed)
+            inputs, targets, weights = mapped(lambda x: x.expand(self.members, *x.shape), batch[:3])
+            batch = Batch(inputs, targets, weights, batch.seed)
         with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
             return mapped(
                 Tensor.contiguous, self.over_members(task, params, self.buffers, batch, idx)

@@ -321,7 +321,7 @@ class Approximator:
         """Take the weights and buffers of a fresh network, and reset the optimizer."""
         runner, chosen = self._runner, self._chosen(idx)
         fresh: list[Parts] = []
-        for member in np.flatnonzero(chosen):
+        for member in np.flatnonzero(chosen).tolist():
             draft = Draft(self._make_network, self._streams.draw_seed(member))
             parts = draft.take_apart(self._example)
             if parts is None or building.layout(parts) != building.layout(runner.parts):

@@ -176,7 +176,7 @@ class Fit:
         """From the members that run to all members, along the last axis."""
         if self._idx is None:
             return values
-        every = np.full((*values.shape[:-1], self._runner.members), fill, values.dtype)
+        every = np.full((*values.shape[:-1], self._runner.members or 1), fill, values.dtype)
         every[..., self._members] = values
         return every
 
