@@ -283,8 +283,8 @@ class DecisionTransformer:
         self.step += 1
         if self.step - 1 == self._recipe_steps:
             warnings.warn(
-                f"the default optimizer's schedule ended after {self._recipe_steps} steps; training "
-                "goes on at a tenth of the peak rate. Set model.optimizer.lr to change the peak.",
+                f"the default optimizer's schedule ended after {self._recipe_steps} steps, so "
+                "training goes on at a tenth of the peak rate, which is model.optimizer.lr",
                 OptiframeWarning,
                 stacklevel=3,
             )
