@@ -50,7 +50,7 @@ class Block(nn.Module):
         normed = self.attention_norm(x)
         query = heads(self.query(normed[:, self.asked].contiguous()))
         key, value = heads(self.key(normed)), heads(self.value(normed))
-        scores = query @ key.mT * query.shape[-1] ** -0.5 + hidden[:, :, self.asked]
+        scores = hidden[:, :, self.asked].add(query @ key.mT, alpha=query.shape[-1] ** -0.5)
         attended = self.attention_dropout(scores.softmax(-1)) @ value
         x = x[:, self.asked] + self.dropout(self.out(attended.transpose(1, 2).flatten(2)))
         return x + self.dropout(self.contract(self.activation(self.expand(self.mlp_norm(x)))))
@@ -94,7 +94,7 @@ class Network(nn.Module):
         token = torch.arange(x.shape[1], device=x.device)
         # Padding sees itself, since a softmax over nothing is NaN.
         visible = (token[:, None] > token) & masks[:, None, None, token // 3]
-        hidden = (visible | (token[:, None] == token)).to(x.dtype).log()
+        hidden = torch.where(visible | (token[:, None] == token), 0.0, -math.inf).to(x.dtype)
         for block in self.blocks:
             x = block(x, hidden)
         outputs = self.head(self.final_norm(x))

@@ -44,7 +44,6 @@ def test_every_window_is_d3rlpys():
 
 
 def test_with_equal_weights_a_rollout_is_d3rlpys():
-    """Without padding in the window, which d3rlpy attends to and optiframe does not."""
     raw = {"observation_scaler": None, "action_scaler": None, "reward_scale": 1}
     model = dt.built(OURS, layers=2, **raw)
     weights = dt.scramble(model)
