@@ -71,7 +71,9 @@ from support.dialects import distance
 from support.stock import keras_run
 keras.backend.set_floatx("float64")
 stock = keras.optimizers.ScheduleFreeAdamW(**{MOMENTS}, warmup_steps=5)
-assert distance(optiframe.from_native(stock), keras_run(stock), steps=8) < 1e-12
+# On JAX, Keras adds and divides in float32 whatever the operands are.
+assert keras.ops.add(*[keras.ops.ones(1, "float64")] * 2).dtype == "float32"
+assert distance(optiframe.from_native(stock), keras_run(stock), steps=8) < 1e-5
 """
 
 
