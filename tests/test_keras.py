@@ -73,6 +73,20 @@ def test_a_saved_model_continues_exactly(wrap, tmp_path):
     np.testing.assert_array_equal(fit(loaded, 2), fit(model, 2))
 
 
+def test_a_model_saved_in_format_1_continues():
+    saved, unbroken = (
+        keras.saving.load_model(support.ROOT / "tests/data/model_format_1.keras"),
+        network(to_keras(CHAIN)),
+    )
+    unbroken.set_weights(
+        [
+            np.full_like(x, 0.5) * np.cos(np.arange(x.size)).reshape(x.shape)
+            for x in unbroken.get_weights()
+        ]
+    )
+    np.testing.assert_allclose(fit(saved, 2), fit(unbroken, 5), atol=1e-5)
+
+
 def test_loss_scaling_is_undone_before_clipping():
     spec = {"name": "sgd", "lr": 0.1, "clip_norm": 1.0}
     scaled = [

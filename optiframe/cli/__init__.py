@@ -13,6 +13,7 @@ import optiframe
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit with 0 on success, 1 for a failed check and 2 for bad input."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Its banner ignores the log level.
     parser = argparse.ArgumentParser(prog="optiframe", description=optiframe.__doc__)
     parser.add_argument("--version", action="version", version=optiframe.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
