@@ -79,6 +79,7 @@ def _chunks(steps: Iterable[Step], size: int) -> Iterator[tuple[Step, bool]]:
 class JaxRunner(Runner):
     math = Math(
         jnp.where,
+        lambda x, like: x.astype(like.dtype),
         jax.nn.softplus,
         jax.nn.log_softmax,
         lambda labels, logits: jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype),

@@ -20,6 +20,7 @@ def _values(variables: Sequence[tf.Variable]) -> list[Array]:
 class TfRunner(Runner):
     math = Math(
         tf.where,
+        lambda x, like: tf.cast(x, like.dtype),
         tf.nn.softplus,
         tf.nn.log_softmax,
         lambda labels, logits: tf.one_hot(labels, logits.shape[-1], dtype=logits.dtype),

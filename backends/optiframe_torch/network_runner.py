@@ -48,6 +48,7 @@ class TorchRunner(Runner):
 
     math = Math(
         torch.where,
+        Tensor.type_as,
         lambda x: -torch.nn.functional.logsigmoid(-x),  # softplus turns linear too early.
         lambda x: torch.log_softmax(x, -1),
         _one_hot,

@@ -35,6 +35,7 @@ class Math(NamedTuple):
     """What losses and predictions need beyond Python's operators."""
 
     where: Callable[[Array, Array, Array], Array]
+    cast_like: Callable[[Array, Array], Array]
     softplus: Callable[[Array], Array]
     log_softmax: Callable[[Array], Array]
     one_hot: Callable[[Array, Array], Array]

@@ -35,7 +35,7 @@ class Objective:
     ) -> tuple[Array, list[Array]]:
         outputs, buffers, penalty = self.call(params, buffers, batch, self.training, self.options)
         loss = self.loss(self.math, _batched(outputs, batch), batch.targets, batch.weights)
-        return (loss if penalty is None else loss + penalty), buffers
+        return (loss if penalty is None else loss + self.math.cast_like(penalty, loss)), buffers
 
 
 class Rehearsal:

@@ -193,7 +193,7 @@ def test_keras_losses_regularizers_and_constraints():
     def make(**options):
         inputs = [keras.Input((2,)), keras.Input((1,))]
         joined = keras.layers.Concatenate()(inputs)
-        return keras.Model(inputs, keras.layers.Dense(2, **options)(joined))
+        return keras.Model(inputs, keras.layers.Dense(2, dtype="float64", **options)(joined))
 
     model = Approximator(
         lambda: make(kernel_regularizer=keras.regularizers.L2(0.5)),
