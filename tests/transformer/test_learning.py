@@ -18,7 +18,7 @@ def test_cartpole_lasts_as_long_as_it_is_asked_to(framework):
 
 def test_the_example_follows_its_targets_on_pendulum(tmp_path, capsys):
     plot = tmp_path / "returns.png"
-    example.main(["--env", "Pendulum-v1", "--episodes", "5", "--out", str(plot)])
+    example.main(["--env", "Pendulum-v1", "--out", str(plot)])
     achieved = dict(re.findall(r"target +(\S+): achieved +(\S+)", capsys.readouterr().out))
     for target in (-1100, -700, -200):  # The data's returns span about -1400 to 0.
         assert abs(float(achieved[str(target)]) - target) < 200
