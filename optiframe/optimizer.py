@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from optiframe import backends, state
+from optiframe import backends
 from optiframe.chain import progress
-from optiframe.checkpoint import adoption, file
+from optiframe.checkpoint import adoption, file, state
 from optiframe.checkpoint.names import Names
 from optiframe.driver import Driver, check_shape
 from optiframe.params import ParamInfo

@@ -33,7 +33,9 @@ def test_parity_fails_past_the_tolerance(capsys):
 
 @pytest.mark.parametrize("name", ["muon", "soap", "adafactor", "lazyadam", "schedule_free_adamw"])
 def test_rules_that_depend_on_layout_agree_on_a_real_network(name):
-    assert len(optiframe.check_parity(name, steps=25).differences) == 3
+    # SOAP divides rounding errors by eps along the blank pixels; see docs/spec.md.
+    spec = {"name": name, "eps": 1e-5} if name == "soap" else name
+    assert len(optiframe.check_parity(spec, steps=25).differences) == 3
 
 
 def test_parity_does_not_pass_on_a_network_that_stood_still():

@@ -130,7 +130,7 @@ def test_averaged_evaluation_after_fit():
 def test_the_common_api_differentiates_a_model():
     model, spec = network(None), {"name": "sgd", "lr": 0.1}
     optiframe.Optimizer(spec, model).minimize(
-        lambda m: keras.ops.mean(keras.ops.square(m(X[:4]) - Y[:4]))
+        lambda m: keras.ops.mean(keras.losses.mean_squared_error(Y[:4], m(X[:4])))
     )
     stock = network(keras.optimizers.SGD(0.1))
     stock.train_on_batch(X[:4], Y[:4])

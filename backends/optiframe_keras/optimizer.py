@@ -79,10 +79,12 @@ class Optimizer(StateMethods, keras.optimizers.Optimizer):
 
     def _add(self, name: str, shape: tuple[int, ...], dtype: str, fill: float, param: Any) -> Any:
         def initializer(shape: Any, dtype: Any = None) -> Any:
-            return np.full(shape, fill, "int64" if dtype == "int" else dtype)
+            return np.full(shape, fill, dtype)
 
         layout = getattr(param, "_layout", None)  # Sharded like its parameter.
         variable = self.add_variable(shape, initializer, dtype, "only_first_replica", layout, name)
+        if fill and keras.backend.backend() == "torch":
+            variable.assign(initializer(shape, variable.dtype))  # It starts rounded to float32.
         self._owned.append(variable)
         return variable
 

@@ -20,6 +20,8 @@ def network(weights: task.Weights, dtype: str) -> Iterator[tuple[Any, Callable[.
             raise ValueError(
                 f"Keras on {framework} computes its layers in float32: check with dtype float32"
             )
+        if hasattr(keras, "config"):
+            keras.config.dtype_policy()  # Keras caches it on first use, which must not be ours.
         stack.callback(keras.backend.set_floatx, keras.backend.floatx())
         keras.backend.set_floatx(dtype)
         options = {"kernel_initializer": "zeros", "dtype": dtype}

@@ -11,8 +11,8 @@ from optiframe.approximators.adapter import Runner
 from optiframe.approximators.building import Example
 from optiframe.approximators.training import Streams
 from optiframe.checkpoint.names import Param, Side, match
+from optiframe.checkpoint.state import from_canonical
 from optiframe.errors import CheckpointError
-from optiframe.state import from_canonical
 
 FORMAT = 1
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from optiframe.approximators.adapter import Parts, Runner
+from optiframe.checkpoint.state import from_canonical, to_canonical
 from optiframe.params import ParamInfo
-from optiframe.state import from_canonical, to_canonical
 
 
 def flatten(infos: Sequence[ParamInfo], arrays: Sequence[np.ndarray]) -> np.ndarray:

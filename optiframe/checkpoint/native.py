@@ -4,11 +4,11 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import optiframe.state
 from optiframe import backends
 from optiframe.chain import Plan
 from optiframe.checkpoint import adoption, file
 from optiframe.checkpoint.names import Names
+from optiframe.checkpoint.state import export_state, import_state
 from optiframe.driver import Driver
 from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
@@ -32,7 +32,7 @@ def save(
     With optax, `model` is the parameters or an NNX model, and `state` the optimizer's state.
     """
     backend, attached = _attach(optimizer, model, state)
-    saved = optiframe.state.export_state(attached.driver, backend, params, _described(attached))
+    saved = export_state(attached.driver, backend, params, _described(attached))
     file.write(path, "optimizer", saved, {})
 
 
@@ -47,7 +47,7 @@ def load(
     """Read a file as `Optimizer.load` does. With optax, return the new `(model, state)`."""
     saved = file.read(path, "optimizer")[0]
     backend, attached = _attach(optimizer, model, state)
-    optiframe.state.import_state(attached.driver, backend, saved, names, _described(attached))
+    import_state(attached.driver, backend, saved, names, _described(attached))
     return attached.result()
 
 

@@ -27,6 +27,9 @@ def precision(bits):
 
             stack.callback(keras.backend.set_floatx, keras.backend.floatx())
             keras.backend.set_floatx(f"float{bits}")
+            if keras.__version__.startswith("3"):  # Layers read a policy that caches floatx.
+                stack.callback(keras.config.set_dtype_policy, "float32")
+                keras.config.set_dtype_policy(f"float{bits}")
         yield
 
 
