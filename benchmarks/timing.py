@@ -1,5 +1,6 @@
 """Timing and tables that all benchmarks share."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -14,9 +15,11 @@ def interleaved(candidates: dict[str, Callable], seconds: float) -> dict[str, fl
         for _ in range(BURST):
             call()
     samples = {name: [] for name in candidates}
+    order = random.Random(0)
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline or any(len(times) < 3 for times in samples.values()):
-        for name, call in candidates.items():
+        # Whoever follows a heavy candidate finds cold caches, so the order changes each round.
+        for name, call in order.sample(list(candidates.items()), len(candidates)):
             start = time.perf_counter()
             for _ in range(BURST):
                 call()

@@ -195,7 +195,9 @@ class TfStepper:
 
     def _step(self, variables: Variables, grads: list[Array], active: Array, part: Part) -> Array:
         """Returns the number of skipped updates if this one was skipped, and otherwise 0."""
-        counters = {name: variable.read_value() for name, variable in variables.counters.items()}
+        # Each variable that the step touches adds to the cost of calling it.
+        unused = () if self._plan.needs_norm else ("skipped", "grad_norm")
+        counters = {n: x.read_value() for n, x in variables.counters.items() if n not in unused}
         for index, name in self._state.copies() if part.first else ():
             slot, unstarted = variables.slots[index][name], tf.reduce_all(counters["step"] < 1)
             slot.assign(tf.where(unstarted, _XP.widen(variables.params[index].read_value()), slot))

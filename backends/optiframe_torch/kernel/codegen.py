@@ -30,6 +30,8 @@ JOB = (
 """The words of a job. The pointer, scalar and segment tables have one row for each leaf."""
 CHUNK = ("tensor", "member", "part", "start", "stop")
 
+PREFETCH_BYTES = 1024
+
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTRINSICS = {"abs": "fabs", "power": "pow"} | {
     n: n for n in ("sqrt", "exp", "log", "cos", "floor")
@@ -134,6 +136,10 @@ class _Writer:
             fits = self.emit(f"icmp sle i64 %{at}.next, {self.chunk['stop']}")
             self.lines += [f"br i1 {fits}, label %{at}.body, label %{at}.end", f"{at}.body:"]
             places = {c: self.address(self.element, base, index) for c, base in bases.items()}
+            for place in places.values() if width > 1 else ():
+                ahead = self.address("i8", place, PREFETCH_BYTES)
+                self.lines.append(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 3, i32 1)")
+                self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
             flags: set[str] = set()
             for number in order:
                 name, *operands = nodes[number]

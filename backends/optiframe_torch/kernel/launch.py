@@ -13,7 +13,8 @@ from optiframe.rules import Scalars
 from optiframe_torch.kernel import codegen, threads
 from optiframe_torch.kernel.trace import GRADIENT, GRADIENT_SQUARES, Traced
 
-CHUNK_ELEMENTS = 32_768
+CHUNK_ELEMENTS = (2**15, 2**18)
+"""Long chunks stream best, but there must be enough of them to share among threads."""
 PARALLEL_ELEMENTS = 50_000
 _SKIP = -1
 _ADDRESS = Tensor.data_ptr
@@ -50,7 +51,8 @@ class Launch:
         self._pointers = np.array([addresses[0], *addresses], np.uint64)
         self._gradient_pointers = self._pointers[GRADIENT]
 
-        count = members or 1
+        count, total = members or 1, sum(p.numel() for p in self._params)
+        length = int(np.clip(2 ** (total // 64).bit_length(), *CHUNK_ELEMENTS))
         chunks: list[tuple[int, ...]] = []
         first_chunks: list[int] = []
         for tensor, param in enumerate(self._params):
@@ -58,10 +60,10 @@ class Launch:
             for member in range(count):
                 part, stop = len(first_chunks), (member + 1) * size
                 first_chunks.append(len(chunks))
-                for start in range(member * size, stop, CHUNK_ELEMENTS):
-                    chunks.append((tensor, member, part, start, min(start + CHUNK_ELEMENTS, stop)))
+                for start in range(member * size, stop, length):
+                    chunks.append((tensor, member, part, start, min(start + length, stop)))
         self._chunks, self._first_chunks = np.array(chunks, np.int64), np.array(first_chunks)
-        self._parallel = sum(p.numel() for p in self._params) >= PARALLEL_ELEMENTS
+        self._parallel = total >= PARALLEL_ELEMENTS
 
         program = traced.program
         self._sums = np.zeros((max(len(program.sums), 1), len(chunks)))
