@@ -3,7 +3,8 @@
 `model` is the interface, `training` the one fit loop, and `adapter` what each backend supplies.
 """
 
-from optiframe.approximators.model import Approximator, Ensemble
+from optiframe.approximators.ensemble import Ensemble
+from optiframe.approximators.model import Approximator
 from optiframe.approximators.mushroom import MushroomApproximator
 from optiframe.approximators.training import History
 

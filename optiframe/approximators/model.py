@@ -1,4 +1,4 @@
-"""`Approximator` and `Ensemble`."""
+"""`Approximator`, which also runs the members of an `Ensemble`."""
 
 import math
 import operator
@@ -20,7 +20,6 @@ from optiframe.errors import CheckpointError
 from optiframe.optimizer import Optimizer
 from optiframe.spec import Spec, SpecLike
 
-PREDICTIONS = ("all", "mean", "min", "max", "sum", "std")
 _KIND = "approximator"
 
 
@@ -388,67 +387,6 @@ class Approximator:
         self._start(self._network_seeds)
         if saved:
             self._import(saved, None)
-
-
-class Ensemble(Approximator):
-    """`n_models` independent networks that train in one pass and with one optimizer step.
-
-    `prediction` is what `predict` gives by default. With `bootstrap`, each member trains on its
-    own resample of the rows. `seed` is one number, or one for each member, which then starts and
-    shuffles as an `Approximator` with that seed does. The other options are `Approximator`'s.
-    """
-
-    def __init__(
-        self,
-        make_network: Callable[..., Any],
-        n_models: int,
-        *,
-        prediction: str = "all",
-        bootstrap: bool = False,
-        **options: Any,
-    ) -> None:
-        self._members = self.n_models = data.whole("n_models", n_models, 1)
-        self._prediction = data.one_of("prediction", prediction, PREDICTIONS)
-        self._bootstrap = bootstrap
-        super().__init__(make_network, **options)
-
-    def _member_seeds(self, seed: Any) -> list[int]:
-        if np.ndim(seed) == 0:
-            sequence = np.random.SeedSequence(data.whole("seed", seed, 0))
-            return list(sequence.generate_state(self.n_models).tolist())
-        if len(seed) != self.n_models:
-            raise ValueError(f"seed: got {len(seed)} seeds for {self.n_models} members")
-        return [data.whole("seed", own, 0) for own in seed]
-
-    def __len__(self) -> int:
-        return self.n_models
-
-    def predict(
-        self,
-        *inputs: Any,
-        prediction: str | None = None,
-        idx: int | None = None,
-        averaged: bool = False,
-        batched: bool | None = None,
-        network_kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        """As `Approximator.predict`: one member's outputs, all members', or a statistic of them."""
-        if idx is not None and prediction is not None:
-            raise ValueError("pass idx for one member or prediction for all, not both")
-        prediction = self._prediction if prediction is None else prediction
-        data.one_of("prediction", prediction, PREDICTIONS)
-        return self._predict(
-            inputs, self._member(idx), prediction, averaged, batched, network_kwargs
-        )
-
-    @property
-    def network(self) -> Any:
-        raise AttributeError("an Ensemble holds stacked parameters, not networks: see parameters()")
-
-    @property
-    def vectorised(self) -> bool:
-        """False once the members have had to run in a loop."""
-        return self._runner.vectorised
 
 
 def _options(network_kwargs: Mapping[str, Any] | None) -> Options:

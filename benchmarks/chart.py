@@ -1,0 +1,32 @@
+"""Draws docs/images/performance.png from the torch table in docs/performance.md."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from workloads import MODELS
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def main():
+    table = (DOCS / "performance.md").read_text().partition("| torch | against |")[2]
+    rows = [line.split(" | ") for line in table.partition("\n\n")[0].splitlines()[2:]]
+    labels = [
+        f"{row[0].lstrip('| ')}\n({row[1].replace('its fastest', 'fastest')})" for row in rows
+    ]
+    ratios = np.array([[float(re.match(r"[\d.]+", cell)[0]) for cell in row[2:]] for row in rows])
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for column, size in enumerate(MODELS):
+        axes.bar(np.arange(len(rows)) + 0.27 * (column - 1), ratios[:, column], 0.27, label=size)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xticks(range(len(rows)), labels, fontsize=8)
+    axes.set(ylabel="times as fast as torch.optim", title="One step on the CPU")
+    axes.legend(title="model")
+    figure.savefig(DOCS / "images/performance.png", dpi=90)
+
+
+if __name__ == "__main__":
+    main()
