@@ -151,6 +151,23 @@ def test_groups(backend):
     assert [result[name] for name in names] == pytest.approx([-0.05, -0.1, 1, -1.1, -0.1])
 
 
+@pytest.mark.parametrize(
+    ("spec", "group", "expected"),
+    [
+        ({"decoupled_weight_decay": {"value": 0.1, "exclude": "bias"}}, {"weight_decay": 0.5}, 0.5),
+        ({}, {"rule": "adamw"}, 1),
+        (
+            {"weight_decay": {"value": 0.1, "mode": "l2"}},
+            {"rule": "adamw", "weight_decay": 0.25},
+            0.75,
+        ),
+    ],
+)
+def test_whose_weight_decay_a_group_has(spec, group, expected):
+    optimizer = make("numpy", sgd(groups=[{"match": "bias", **group}], **spec), {"b": [1]})
+    assert run(optimizer, [{"b": [0]}])["b"] == expected
+
+
 def test_a_pattern_that_matches_nothing_is_reported(backend):
     with pytest.warns(optiframe.OptiframeWarning, match="'biases' matches no.*Did you mean 'bias'"):
         make(backend, {"name": "adamw", "weight_decay": {"exclude": "biases"}}, {"w": [0]})

@@ -81,6 +81,16 @@ def test_inside_a_chain():
     assert ours.average(ours.resync(state, {"w": jnp.array(7.0)}), params)["w"] == 7
 
 
+def test_weights_loaded_after_init_are_the_initial_ones():
+    tx = to_optax({"name": "sgd", "lookahead": {"period": 1}, "moving_average": True})
+    state, params = tx.init({"w": jnp.zeros(())}), {"w": jnp.array(10.0)}
+    assert tx.average(state, params)["w"] == 10
+    params, state = stepper(tx)((params, state), {"w": jnp.zeros(())})[0]
+    assert params["w"] == tx.average(state, params)["w"] == 10
+    with pytest.raises(ValueError, match="lack"):
+        tx.average(state, {"params": params})
+
+
 def test_params_may_be_left_out_only_if_unused():
     params = {"w": jnp.ones(2)}
     adam = to_optax({"name": "adam", "lr": 1, "eps": 0, "clip_norm": 1})

@@ -279,6 +279,27 @@ def test_a_rule_that_stores_its_inputs(backend):
         del RULES["delayed"]
 
 
+def test_a_rule_with_a_flag_and_with_slots_for_some_shapes(backend):
+    class Late(optiframe.Rule):
+        def slots(self, shape):
+            return {"m": optiframe.Slot()} if len(shape) > 1 else {}
+
+        def scalars(self, xp, t, lr, carried):
+            return {"late": t > 1}
+
+        def update(self, xp, p, g, s, k):
+            slots = {name: x + g for name, x in s.items()}
+            return xp.where(k["late"], -slots.get("m", g), 0.0), slots
+
+    optiframe.register_rule("late")(Late)
+    try:
+        start = {"b": [0], "w": [[0]]}
+        result = run(make(backend, "late", start), [{"b": [1], "w": [[1]]}] * 3)
+        assert (result["b"].item(), result["w"].item()) == (-2, -5)
+    finally:
+        del RULES["late"]
+
+
 @pytest.mark.parametrize("name", ["adam", "adam_w", "My Rule"])
 def test_a_bad_or_taken_name_is_refused(name):
     with pytest.raises(ValueError, match=r"taken|lower-case"):

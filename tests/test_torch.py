@@ -228,6 +228,31 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(other, message):
     assert optimizer.state_dict() == before
 
 
+def test_emptying_one_entry_keeps_the_count():
+    params = [weight(), weight()]
+    optimizer = to_torch("adam", params)
+    optimizer.step()
+    optimizer.state[params[0]].clear()
+    optimizer.step()
+    assert optimizer.metrics["step"] == 2
+
+
+def test_state_loads_after_an_option_was_turned_off():
+    optimizer = to_torch({"name": "sgd", "momentum": 0.9}, [weight()])
+    optimizer.step()
+    optimizer.param_groups[0]["momentum"] = 0
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.metrics["step"] == 1
+
+
+def test_parameters_that_share_memory_each_get_their_update():
+    first = nn.Parameter(torch.zeros(2, 3))
+    second = nn.Parameter(first.data.t())
+    first.grad, second.grad = torch.ones(2, 3), torch.full((3, 2), 2.0)
+    to_torch({"name": "sgd", "lr": 1}, [first, second]).step()
+    assert first.unique().tolist() == [-3]
+
+
 def test_emptying_the_state_restarts_the_optimizer():
     param = weight()
     optimizer = to_torch({"name": "adam", "lr": 1, "eps": 0}, [param])
@@ -242,7 +267,7 @@ def test_the_gpt_recipe_finds_roles_in_real_layers():
     layers = {
         "head": nn.Linear(4, 9, bias=False),
         "tokens": nn.Embedding(9, 4),
-        "conv": nn.Conv1d(4, 4, 3),
+        "conv": type("NormedConv", (nn.Conv1d,), {})(4, 4, 3),
         "gru": nn.GRU(4, 4),
         "attention": nn.MultiheadAttention(4, 2, add_bias_kv=True),
         "norm": nn.LayerNorm((2, 4)),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from optiframe.chain import Counters, ListStore, Plan, progress, run_step
@@ -79,11 +80,25 @@ def _step(
     store = ListStore(
         [jnp.asarray(p) for p in params], [{n: jnp.asarray(x) for n, x in s.items()} for s in slots]
     )
+    _fill_copies(plan, store, state.counters["step"] < 1)
     grads = [None if g is None else jnp.asarray(g) for g in grads]
     old = {name: jnp.asarray(value) for name, value in state.counters.items()}
     tick = run_step(JaxOps(), plan, store, grads, old, jnp.asarray(state.lr), active)
     new_slots = {info.name: own for info, own in zip(plan.infos, store.slots, strict=True) if own}
     return store, OptiframeState(_merged(old, tick.counters), new_slots, state.lr), tick.skips
+
+
+def _fill_copies(plan: Plan, store: ListStore, unstarted: Array) -> None:
+    """Weights may be loaded after `init`, so the first update takes its copies anew."""
+    places = plan.copies()
+    held = [store.slots[index][name] for index, name in places]
+
+    def fresh() -> list[Array]:
+        return [store.params[i].astype(x.dtype) for (i, _), x in zip(places, held, strict=True)]
+
+    values = jax.lax.cond(unstarted, fresh, lambda: held) if places else []
+    for (index, name), value in zip(places, values, strict=True):
+        store.slots[index][name] = value
 
 
 def advance(state: OptiframeState, amounts: Mapping[str, Array]) -> OptiframeState:
@@ -93,19 +108,30 @@ def advance(state: OptiframeState, amounts: Mapping[str, Array]) -> OptiframeSta
 
 
 def averages(plan: Plan, params: Sequence[Array], state: OptiframeState) -> list[Array]:
-    xp = JaxOps()
-    return [
-        xp.copy(plan.averaged(xp, index, jnp.asarray(param), state.slots.get(info.name, {})))
-        for index, (info, param) in enumerate(zip(plan.infos, params, strict=True))
-    ]
+    _require_all_params(plan, state)
+    xp, started, values = JaxOps(), jnp.any(state.counters["step"] > 0), []
+    for index, (info, param) in enumerate(zip(plan.infos, map(jnp.asarray, params), strict=True)):
+        slots = dict(state.slots.get(info.name, {}))
+        for name in slots:
+            if plan.slots(index)[name].start == "param":
+                slots[name] = jnp.where(started, slots[name], param)
+        values.append(xp.copy(plan.averaged(xp, index, param, slots)))
+    return values
 
 
 def resync(plan: Plan, params: Sequence[Array], state: OptiframeState) -> OptiframeState:
+    _require_all_params(plan, state)
     xp, slots = JaxOps(), dict(state.slots)
     for index, (info, param) in enumerate(zip(plan.infos, params, strict=True)):
-        for name in plan.following(index):
+        for name in plan.following(index) if info.name in slots else ():
             slots[info.name] = slots[info.name] | {name: xp.copy(xp.widen(jnp.asarray(param)))}
     return state._replace(slots=slots)
+
+
+def _require_all_params(plan: Plan, state: OptiframeState) -> None:
+    """Further parameters are fine: `optax.partition` gives them to other transformations."""
+    if missing := sorted(state.slots.keys() - {info.name for info in plan.infos}):
+        raise ValueError(f"the parameters lack {missing}; pass the tree that `init` was given")
 
 
 def _merged(old: Counters, changed: Counters) -> Counters:

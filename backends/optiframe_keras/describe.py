@@ -30,7 +30,8 @@ def describe(variables: Sequence[Any], types: Sequence[str] | None = None) -> li
     if types is not None and len(types) != len(variables):
         raise ValueError(
             f"the optimizer was made for a model with {len(types)} trainable variables, "
-            f"but it is built with {len(variables)}"
+            f"but it is built with {len(variables)}. "
+            "After freezing layers, make a new optimizer, or load with compile=False."
         )
     infos: dict[str, ParamInfo] = {}
     for position, variable in enumerate(variables):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from optiframe.chain import progress
 from optiframe.ops import Array
@@ -19,11 +18,7 @@ class JaxStepper:
         self._compiled = jax.jit(self._step)
 
     def _step(self, params: list[Array], grads: list[Array], held: pure.OptiframeState) -> Any:
-        plan = self._state.plan
-        for index, name in self._state.copies():
-            slots = held.slots[plan.infos[index].name]
-            slots[name] = jnp.where(held.counters["step"] < 1, params[index], slots[name])
-        store, held, skipped = pure.step(plan, params, grads, held)
+        store, held, skipped = pure.step(self._state.plan, params, grads, held)
         return store.params, store.slots, held.counters, skipped
 
     def apply(self, grads: Sequence[Array]) -> None:

@@ -19,6 +19,16 @@ if not keras.__version__.startswith("3"):
     raise ImportError(f"Keras {keras.__version__} is installed: use to_keras(spec, legacy=True)")
 
 
+_IN_THE_SPEC = {
+    "clipnorm": "clip_norm",
+    "global_clipnorm": "clip_norm",
+    "clipvalue": "clip_value",
+    "weight_decay": "weight_decay",
+    "use_ema": "moving_average",
+    "gradient_accumulation_steps": "accumulate",
+}
+
+
 def _framework() -> tuple[Callable[[], Ops], str, Callable[[State], Any]]:
     """The array operations, the dtype of scalars and the stepper for Keras's backend."""
     backend, load = keras.backend.backend(), importlib.import_module
@@ -87,6 +97,11 @@ class Optimizer(StateMethods, keras.optimizers.Optimizer):
             variable.assign(initializer(shape, variable.dtype))  # It starts rounded to float32.
         self._owned.append(variable)
         return variable
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _IN_THE_SPEC and value not in (None, False):
+            raise SpecError(f"{name}: put {_IN_THE_SPEC[name]} in the spec instead.")
+        super().__setattr__(name, value)
 
     @property
     def learning_rate(self) -> Any:
@@ -157,7 +172,8 @@ class Optimizer(StateMethods, keras.optimizers.Optimizer):
         if [value.shape for value in saved] != [tuple(variable.shape) for variable in variables]:
             raise CheckpointError(
                 "the saved optimizer's variables do not fit this one's. "
-                "To take only the model's weights, load them before compile()."
+                "That happens with another spec, or if layers were frozen since it was built. To "
+                "take only the weights, load them before compile(), or with compile=False."
             )
         for variable, value in zip(variables, saved, strict=True):
             variable.assign(value)

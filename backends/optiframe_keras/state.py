@@ -119,15 +119,9 @@ class State:
             ordered[position] = grad
         return ordered
 
-    def copies(self) -> Iterator[tuple[int, str]]:
-        """The slots that the first update fills from their parameter."""
-        for index in range(len(self.params)):
-            slots = self.plan.slots(index).items()
-            yield from ((index, name) for name, slot in slots if slot.start == "param")
-
     def fill_copies_if_unstarted(self) -> None:
         if not np.any(to_numpy(read(self.counters["step"]))):
-            for index, name in self.copies():
+            for index, name in self.plan.copies():
                 self._copy_param(index, name)
 
     def _copy_param(self, index: int, name: str) -> None:

@@ -21,6 +21,9 @@ class TfOps(Ops):
             return then() if condition else otherwise()
         return tf.cond(condition, then, otherwise)
 
+    def where(self, condition: Array, a: Array, b: Array) -> Array:
+        return super().where(condition if known(condition) else tf.cast(condition, tf.bool), a, b)
+
     def sum(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         return tf.reduce_sum(x, axis, keepdims=axis is not None)
 

@@ -198,7 +198,7 @@ class TfStepper:
         # Each variable that the step touches adds to the cost of calling it.
         unused = () if self._plan.needs_norm else ("skipped", "grad_norm")
         counters = {n: x.read_value() for n, x in variables.counters.items() if n not in unused}
-        for index, name in self._state.copies() if part.first else ():
+        for index, name in self._plan.copies() if part.first else ():
             slot, unstarted = variables.slots[index][name], tf.reduce_all(counters["step"] < 1)
             slot.assign(tf.where(unstarted, _XP.widen(variables.params[index].read_value()), slot))
         rate = variables.rate.read_value()

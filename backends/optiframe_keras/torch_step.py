@@ -17,7 +17,7 @@ class TorchStepper:
         self._engine = Engine(state.spec, state.plan.infos, None)
         self._group = groups.defaults(state.spec)
         self._entries: list[dict[str, Any]] = [{} for _ in state.params]
-        self._has_copies = any(state.copies())
+        self._has_copies = bool(state.plan.copies())
 
     @torch.no_grad()
     def apply(self, grads: Sequence[Array]) -> None:

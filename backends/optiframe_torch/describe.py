@@ -29,12 +29,17 @@ def _describe(name: str, leaf: str, layer: nn.Module, shape: Sequence[int]) -> P
     if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)):
         return ParamInfo.of_layer(name, shape, "embedding")
     # By name, since libraries define norm layers of their own.
-    if any("Norm" in kind for kind in kinds) and leaf in (
-        "weight",
-        "bias",
-        "scale",
-        "gamma",
-        "beta",
+    if (
+        any("Norm" in kind for kind in kinds)
+        and not isinstance(layer, _LAYERS + _COMPOUND)
+        and leaf
+        in (
+            "weight",
+            "bias",
+            "scale",
+            "gamma",
+            "beta",
+        )
     ):
         return ParamInfo.of_layer(name, shape, "norm")
     inputs_first = isinstance(layer, _TRANSPOSED) or kinds[0] == "Conv1D"  # Of transformers' GPT-2.

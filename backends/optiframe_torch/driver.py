@@ -135,10 +135,12 @@ class TorchDriver(Driver):
         return np.array((array.float() if array.dtype == torch.bfloat16 else array).cpu().numpy())
 
     def snapshot(self) -> Snapshot:
-        plan, all_slots = self.plan, []
+        plan, all_slots, started = self.plan, [], self.counters()["step"].any()
         for index, param in enumerate(self.native._params()):
             entry = self.native.state.get(param, {})
             fitted = fitted_slots(plan, index, param, entry, self.members)
+            if "average" in fitted and "average" not in entry and started:
+                fitted["average"] = param.detach().to(work_dtype(param))  # It never had a gradient.
             slots = {name: self.to_numpy(value) for name, value in fitted.items()}
             if "seen" in plan.slots(index):
                 slots["seen"] = np.full(

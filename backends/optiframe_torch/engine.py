@@ -51,6 +51,7 @@ class Engine:
         self._plan: Plan | None = None
         self._route: route.Route | None = None
         self._counters: Counters | None = None
+        self._last: Counters = {}
         self._xp = NUMPY
         self._lock = threading.Lock()  # Kernels release the GIL, and their tables are shared.
 
@@ -105,8 +106,9 @@ class Engine:
                 for launch in launches:
                     launch.update(tick, k, per_tensor)
                 if rest:
-                    fallback.update(cohort, rest, tick, k)
+                    fallback.update(cohort, rest, tick, k, path.overlapping)
         counters.update(tick.counters)
+        self._last = counters.copy()
         if accumulating:
             accumulation.clear(params, state, tick.due)
         # Asking a device whether it skipped would stall it, so only `raise` does.
@@ -124,6 +126,12 @@ class Engine:
                 self._route = None
         else:
             self._route = None
+            if counters is None and self._last and any(state.values()):
+                # Only the entry that held the counters was reset, not the optimizer.
+                kept = {
+                    name: self._last[name] for name in plan.first_counters() if name in self._last
+                }
+                ensure_counters(plan, params, state).update(kept)
         self._plan, self._counters = plan, ensure_counters(plan, params, state)
         return self._counters
 

@@ -86,7 +86,9 @@ class MultiTensor:
             self._squares = dict(zip(indices, every, strict=True))
 
     @torch.no_grad()
-    def update(self, cohort: Cohort, indices: list[int], tick: Tick, k: Scalars) -> None:
+    def update(
+        self, cohort: Cohort, indices: list[int], tick: Tick, k: Scalars, overlapping: set[int]
+    ) -> None:
         plan = self.plan
         traced = traced_chain(plan, indices[0])
         local = traced is not None and not traced.program.sums and self.members is None
@@ -97,6 +99,8 @@ class MultiTensor:
             own = with_own_clip(plan, tick, k, self._squares.get(i))
             if isinstance(grad, Rows):
                 update_rows(TorchOps(param.device), plan, cohort, i, self, grad, own, tick)
+            elif i in overlapping:  # In a bucket, the last write would undo the others.
+                self._update_whole(cohort, i, tick, own)
             elif not local or per_tensor or elementwise.has_lazy_rows(cohort, plan.infos[i]):
                 by_shard = traced is not None and self.members is None and not cohort.rule.lazy
                 if by_shard and sharding.is_sharded(param):

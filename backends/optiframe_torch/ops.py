@@ -23,7 +23,7 @@ class TorchOps(Ops):
         if known(a) and known(b):
             a = self.constant(a, self.wide, condition)
         device = (b if known(a) else a).device
-        return torch.where(condition.to(device), a, b)
+        return torch.where(condition.to(device, torch.bool), a, b)
 
     # These two save passes over memory, which nothing fuses away on this path.
     def lerp(self, a: Array, b: Array, weight: Array) -> Array:

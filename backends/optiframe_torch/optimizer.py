@@ -71,9 +71,7 @@ class Optimizer(torch.optim.Optimizer):
             and "param_names" in self.param_groups[0]
             and not any(isinstance(p, tuple) for p in params)
         )
-        if (
-            nameless
-        ):  # torch wants names for all groups or none, and a module gave us names unasked.
+        if nameless:  # torch wants names for all groups or none, and a module gives names unasked.
             params = [(str(start + i), param) for i, param in enumerate(params)]
         group = param_group | {"params": params}
         groups.read_group(
@@ -213,13 +211,14 @@ def _as_plain_data(optimizer: Optimizer, saved: dict[str, Any]) -> None:
             return torch.tensor(value)
         return value.item() if isinstance(value, np.generic) else value
 
+    plan = optimizer._plan()
+    counters = plan.first_counters()  # Other names are left from options that have since changed.
     saved["state"] = {
-        key: {name: plain(value) for name, value in entry.items()}
+        key: {n: plain(x) for n, x in entry.items() if n in counters or n in plan.slots(key)}
         for key, entry in saved["state"].items()
         if entry
     }
     if saved["state"]:  # torch.distributed.checkpoint wants an entry for all parameters or none.
-        plan = optimizer._plan()
         for index in (i for i in range(len(plan.infos)) if not plan.slots(i)):
             saved["state"].setdefault(index, {})
     for group in saved["param_groups"]:

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +44,7 @@ def traced_chain(plan: Plan, index: int) -> Traced | None:
     scalars = Tick(
         NUMPY, plan, plan.first_counters(), [1.0] * (cohort.host_group + 1), 1.0
     ).scalars(cohort)
-    return trace(plan.spec, cohort, tuple(scalars), tuple(slots))
+    return trace(plan.spec, cohort, tuple(scalars), tuple(slots), plan.infos[index].canonical_shape)
 
 
 def _is_dense(x: Tensor) -> bool:
@@ -77,8 +77,15 @@ def _obstacle(param: Tensor, grad: Tensor | None, stacked: bool) -> str | None:
     return None
 
 
-def _overlapping(tensors: Mapping[int, Tensor]) -> set[int]:
-    spans = sorted((x.data_ptr(), x.data_ptr() + x.nbytes, i) for i, x in tensors.items())
+def _overlapping(tensors: Sequence[Tensor]) -> set[int]:
+    def end(x: Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return int(x.data_ptr() + (last + 1) * x.itemsize)
+
+    plain = [
+        (i, x) for i, x in enumerate(tensors) if type(x) in _PLAIN and x.layout == torch.strided
+    ]
+    spans = sorted((x.data_ptr(), end(x), i) for i, x in plain if x.numel() and x.data_ptr())
     reaches = itertools.accumulate(((stop, i) for _, stop, i in spans), max)
     pairs = zip(reaches, spans[1:], strict=False)
     return {n for (reach, i), (start, _, j) in pairs if start < reach for n in (i, j)}
@@ -100,8 +107,8 @@ def reasons(
                 found[i] = found[i] or f"other parameters are on {elsewhere}"
             if not found[i] and _launcher() is None:
                 found[i] = "llvmlite is not installed"
-    for i in _overlapping({i: params[i] for i, reason in found.items() if reason is None}):
-        found[i] = "it shares memory with another parameter"
+    for i in _overlapping(params).intersection(found):
+        found[i] = found[i] or "it shares memory with another parameter"
     return found
 
 
@@ -140,9 +147,9 @@ class Route:
         self.launches = [launch for _, launches, _ in self.parts for launch in launches]
         self.rest = [i for _, _, rest in self.parts for i in rest]
         self._obstacles = self._current_obstacles(grads)
-        self._entries = [state[params[i]] for i in self.rest] + list(
-            state.values()
-        )  # Pins their ids.
+        self.overlapping = _overlapping(params)
+        # Holding the entries keeps their ids from being reused.
+        self._entries = [state[params[i]] for i in self.rest] + list(state.values())
         self._identities = _identities(params, state)
 
     def _current_obstacles(self, grads: Sequence[Any]) -> list[str | None]:

@@ -37,6 +37,8 @@ class Cohort:
     lr_scale: float
     decay: WeightDecay | None
     decay_scale: float
+    slot_layout: tuple[tuple[str, bool], ...]
+    """The rule's slots, and whether each is shaped like the parameter."""
 
     @property
     def decay_mode(self) -> str:
@@ -90,7 +92,8 @@ class Plan:
             raise SpecError(
                 f"groups: {info.name} gets {rule.name}, which has no in_trust_ratio decay."
             )
-        return Cohort(f"{rule.name}{key}", number, rule, lr_scale, decay, decay_scale)
+        layout = tuple((n, s.shape is None) for n, s in rule.slots(info.canonical_shape).items())
+        return Cohort(f"{rule.name}{key}", number, rule, lr_scale, decay, decay_scale, layout)
 
     def check_selectors(self) -> None:
         """Refuse patterns that cannot work here, and warn of those that select nothing."""
@@ -174,6 +177,13 @@ class Plan:
     def require_average(self) -> None:
         if not self.has_average:
             raise SpecError("there are no averaged weights: add moving_average to the spec.")
+
+    def copies(self) -> list[tuple[int, str]]:
+        """The slots that the first update fills from their parameter, by index and name."""
+        every = (
+            (i, name, slot) for i in range(len(self.infos)) for name, slot in self.slots(i).items()
+        )
+        return [(index, name) for index, name, slot in every if slot.start == "param"]
 
     def following(self, index: int) -> list[str]:
         """The slots that restart from the parameter when it is set from outside."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta
 
 from optiframe.errors import SpecError
@@ -186,16 +187,18 @@ def _read_group(data: Any, main: Rule, inherit: WeightDecay | None, path: str) -
     rule = data.get("rule")
     if rule is not None:
         rule = read_rule(rule if isinstance(rule, Mapping) else {"name": rule}, join(path, "rule"))
+    match = read_selectors(data["match"], join(path, "match"))
     decay = None
     where = join(path, "weight_decay")
     if data.get("weight_decay") is not None:
+        if inherit:  # What the group itself names or selects is not taken from the spec.
+            mode = rule.decay_mode if rule and rule.decay_mode else inherit.mode
+            exclude = tuple(selector for selector in inherit.exclude if selector not in match)
+            inherit = msgspec.structs.replace(inherit, mode=mode, exclude=exclude)
         decay = read_weight_decay(data["weight_decay"], rule or main, where, inherit=inherit)
         decay = decay or WeightDecay(value=0.0, mode="decoupled")
     elif rule and inherit:
         check_decay_mode(inherit, rule, where)
-    elif rule and rule.default_decay:
-        decay = read_weight_decay(rule.default_decay, rule, where)
-    match = read_selectors(data["match"], join(path, "match"))
     return read_options(Group, data, path, match=match, weight_decay=decay, rule=rule)
 
 

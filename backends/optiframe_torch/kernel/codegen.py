@@ -202,6 +202,10 @@ class _Writer:
             flags.add(result := self.emit(instruction))
             return result
 
+        conditions = {"where": 1, "logical_not": 1, "logical_and": 2}.get(name, 0)
+        for i, arg in enumerate(args[:conditions]):
+            if arg not in flags:  # A flag among the scalars arrives as 0 or 1.
+                args[i] = flag(f"fcmp une {kind} {arg}, zeroinitializer")
         if name == "logical_and":
             return flag(f"and {mask} {args[0]}, {args[1]}")
         if name == "logical_not":

@@ -36,7 +36,11 @@ class Traced:
 
 @functools.lru_cache(maxsize=256)
 def trace(
-    spec: Spec, cohort: Cohort, scalars: tuple[str, ...], slots: tuple[str, ...]
+    spec: Spec,
+    cohort: Cohort,
+    scalars: tuple[str, ...],
+    slots: tuple[str, ...],
+    shape: tuple[int, ...],
 ) -> Traced | None:
     """The cohort's chain as a program, or None if its rule is not element-wise."""
     if cohort.rule.canonical:
@@ -47,7 +51,7 @@ def trace(
     k = {name: graph.symbol(SCALAR, column) for column, name in enumerate(scalars, 1)}
     if spec.clip_norm and spec.clip_norm.per_tensor:
         k["gradient_scale"] = graph.symbol(SEGMENT, 0)
-    info = ParamInfo.of_bare("", (1,))
+    info = ParamInfo.of_bare("", shape)
     syncs = [False, True] if spec.lookahead else [False]
     overwrites = (
         [False, True] if spec.moving_average and spec.moving_average.overwrite_every else [False]
