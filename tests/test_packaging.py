@@ -51,7 +51,15 @@ def test_one_extra_works_without_the_others(name):
     }
     code = f"""
 import sys
-sys.modules.update(dict.fromkeys({sorted(EVERY - FRAMEWORKS[name])}))
+from importlib.machinery import PathFinder
+
+class Blind(PathFinder):
+    @classmethod
+    def find_spec(cls, name, *args):
+        hidden = {sorted(EVERY - FRAMEWORKS[name])}
+        return None if name in hidden else super().find_spec(name, *args)
+
+sys.meta_path[sys.meta_path.index(PathFinder)] = Blind
 import optiframe
 print(*optiframe.check_parity("sac", steps=3).differences)
 for call in {[call for other, call in calls.items() if other != name]}:
