@@ -14,7 +14,7 @@ MODELS = {
     "medium": _transformer(128, 3, 1000),  # 39 tensors, 0.7M
     "large": _transformer(512, 8, 8000),  # 99 tensors, 29M
 }
-SECONDS = {"small": 0.5, "medium": 1.0, "large": 3.0}
+SECONDS = {"small": 1.0, "medium": 1.5, "large": 3.0}
 
 ADAMW = {"name": "adamw", "lr": 1e-3, "weight_decay": 0.01, "on_nonfinite": "ignore"}
 CHAIN = ADAMW | {"clip_norm": 1.0, "lookahead": True, "moving_average": {"decay": 0.99}}

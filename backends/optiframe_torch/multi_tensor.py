@@ -66,7 +66,7 @@ class MultiTensor:
         members: int | None,
         scalar_ops: Ops,
     ) -> None:
-        self.plan, self.params, self.members = plan, params, members
+        self.plan, self.params, self.members, self._state = plan, params, members, state
         stacked = members is not None
         self.grads = {i: _usable_gradient(plan, i, params[i], grads[i], stacked) for i in indices}
         self.slots: dict[int, Slots] = {}
@@ -179,6 +179,18 @@ class MultiTensor:
     def _update_whole(self, cohort: Cohort, index: int, tick: Tick, k: Scalars) -> None:
         target, slots = self.params[index], self.slots[index]
         arrays = (target, self.grads[index], slots)
+        spec, plain = self.plan.spec, self.members is None and not sharding.is_sharded(target)
+        if plain and not (spec.lookahead or spec.moving_average or cohort.rule.lazy):
+            xp, info = TorchOps(target.device), self.plan.infos[index]
+            _, change, new = elementwise.descend(xp, cohort, info, *arrays, k, tick.applies)
+            # Taking a fresh tensor as the slot spares a copy. Anything else may alias an input.
+            inputs = set(map(id, (target, arrays[1], *slots.values())))
+            for name, x in new.items():
+                fresh = x is slots[name] or (id(x) not in inputs and not x._is_view())
+                self._state[target][name] = x if fresh else x.clone()
+                inputs.add(id(x))
+            target.add_(change)
+            return
         if sharded := sharding.is_sharded(target):
             whole = sharding.whole
             arrays = (whole(target), whole(arrays[1]), {n: whole(x) for n, x in slots.items()})

@@ -16,8 +16,8 @@ from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, re
 class Soap(Rule, frozen=True):
     """Adam in the eigenbasis Q of Shampoo's preconditioners L, one for each axis of a tensor.
 
-    m = b1 m + (1 - b1) g;  v = b2 v + (1 - b2) (Q'g)^2
-    p -= lr Q (Q'm/c1) / ((sqrt(v) + eps)/sqrt(c2))
+    m = b1 m + (1 - b1) Q'g;  v = b2 v + (1 - b2) (Q'g)^2
+    p -= lr Q (m/c1) / ((sqrt(v) + eps)/sqrt(c2))
     L = shampoo_beta L + (1 - shampoo_beta) g g'
 
     The first update only finds Q; every `precondition_frequency` updates, one power iteration
@@ -62,28 +62,27 @@ class Soap(Rule, frozen=True):
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         bases = {int(name[5:]): s[name] for name in sorted(s) if name.startswith("basis")}
         b1, b2 = self.betas
-        m = xp.lerp(s["exp_avg"], g, (1 - b1) * k["live"])
         rotated = _rotate(xp, g, bases)
+        m = xp.lerp(s["exp_avg"], rotated, (1 - b1) * k["live"])
         v = xp.lerp(s["exp_avg_sq"], rotated * rotated, (1 - b2) * k["live"])
         root = xp.sqrt(v) + (self.eps + (1 - k["live"]))  # At first, m = v = 0 and eps may be 0.
-        back = {i: xp.transpose(basis) for i, basis in bases.items()}
-        step = _rotate(xp, _rotate(xp, m, bases) / root, back)
-        slots = {"exp_avg": m}
+        step = _rotate(xp, m / root, {i: xp.transpose(basis) for i, basis in bases.items()})
+        slots = {}
         beta = b2 if self.shampoo_beta is None else self.shampoo_beta
         for i, basis in bases.items():
             others = [axis for axis in range(len(g.shape)) if axis != i]
             rows = xp.reshape(xp.transpose(g, [i, *others]), (g.shape[i], -1))
-            gram = slots[f"gram{i}"] = xp.add_product(
-                beta, s[f"gram{i}"], 1 - beta, rows, xp.transpose(rows)
-            )
-            slots[f"basis{i}"], v = self._refreshed(xp, gram, basis, v, i, k["refresh"] > 0)
+            gram = xp.add_product(beta, s[f"gram{i}"], 1 - beta, rows, xp.transpose(rows))
+            basis, m, v = self._refreshed(xp, gram, basis, m, v, i, k["refresh"] > 0)
+            slots |= {f"gram{i}": gram, f"basis{i}": basis}
         decay = k["lr"] * k["weight_decay"]  # The authors decay after the step.
-        return xp.add_scaled(k["size"] * (1 - decay) * step, p, -decay), slots | {"exp_avg_sq": v}
+        change = xp.add_scaled(k["size"] * (1 - decay) * step, p, -decay)
+        return change, slots | {"exp_avg": m, "exp_avg_sq": v}
 
     def _refreshed(
-        self, xp: Ops, gram: Array, basis: Array, v: Array, axis: int, due: Array
+        self, xp: Ops, gram: Array, basis: Array, m: Array, v: Array, axis: int, due: Array
     ) -> Array:
-        """The new basis, and v with its entries in that basis's order."""
+        """The new basis, with m turned into it and v's entries put in its order."""
         size = gram.shape[0]
 
         def damped() -> Array:
@@ -93,17 +92,18 @@ class Soap(Rule, frozen=True):
             usable = xp.both(mean > 0, xp.isfinite(mean))
             return xp.where(usable, gram / mean + self.damping * ramp, ramp)
 
-        def first() -> tuple[Array, Array]:
+        def first() -> tuple[Array, ...]:
             values, vectors = xp.eigh(damped())
-            return xp.take(vectors, xp.argsort(-values), 1), v
+            return xp.take(vectors, xp.argsort(-values), 1), m, v
 
-        def iterated() -> tuple[Array, Array]:
+        def iterated() -> tuple[Array, ...]:
             product = damped() @ basis
             order = xp.argsort(-xp.sum(basis * product, 0)[0])
-            return xp.orthonormal(xp.take(product, order, 1)), xp.take(v, order, axis)
+            new = xp.orthonormal(xp.take(product, order, 1))
+            return new, _rotate(xp, m, {axis: xp.transpose(basis) @ new}), xp.take(v, order, axis)
 
         unset = xp.norm(basis[0]) <= 0
-        return xp.cond(unset, first, lambda: xp.cond(due, iterated, lambda: (basis, v)))
+        return xp.cond(unset, first, lambda: xp.cond(due, iterated, lambda: (basis, m, v)))
 
 
 class _Unrotated(Soap, frozen=True):
