@@ -67,7 +67,7 @@ class Soap(Rule, frozen=True):
         v = xp.lerp(s["exp_avg_sq"], rotated * rotated, (1 - b2) * k["live"])
         root = xp.sqrt(v) + (self.eps + (1 - k["live"]))  # At first, m = v = 0 and eps may be 0.
         step = _rotate(xp, m / root, {i: xp.transpose(basis) for i, basis in bases.items()})
-        slots = {}
+        slots: Slots = {}
         beta = b2 if self.shampoo_beta is None else self.shampoo_beta
         for i, basis in bases.items():
             others = [axis for axis in range(len(g.shape)) if axis != i]
