@@ -104,6 +104,8 @@ def test_state_loaded_before_the_optimizer_is_built_is_kept(tmp_path):
     model.save_weights(path)
     fresh = network(to_keras(CHAIN))
     fresh.load_weights(path)
+    fresh.save_weights(path)  # What is still waiting for its variables is saved too.
+    fresh.load_weights(path)
     with (
         pytest.raises(RuntimeError, match="does not know its variables"),
         fresh.optimizer.averaged(),

@@ -161,6 +161,11 @@ class Optimizer(StateMethods, keras.optimizers.Optimizer):
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         raise SpecError("weight_decay.exclude: list the roles or name patterns there, in the spec.")
 
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        for position, value in enumerate(self._held.waiting, len(self.variables)):
+            store[str(position)] = value
+
     def load_own_variables(self, store: Any) -> None:
         """Keras would only warn of a mismatch, and drop the state of an unbuilt optimizer."""
         saved = [np.array(store[str(i)]) for i in range(len(store.keys()))]

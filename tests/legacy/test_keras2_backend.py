@@ -246,8 +246,8 @@ def test_a_loaded_optimizer_asks_for_its_variables_before_it_swaps_averages_in(t
     fit(model)
     model.save(tmp_path / "model.keras")
     loaded = keras.models.load_model(tmp_path / "model.keras")
-    with pytest.raises(RuntimeError, match=r"optimizer\.build"):
-        loaded.optimizer.averaged()
+    with pytest.raises(RuntimeError, match=r"optimizer\.build"), loaded.optimizer.averaged():
+        pass
     loaded.optimizer.build(loaded.trainable_variables)
     with loaded.optimizer.averaged(), model.optimizer.averaged():
         assert_close(loaded.get_weights(), model.get_weights(), 0)
