@@ -168,7 +168,7 @@ class Optimizer:
         """
         self._require_training_weights("loading")
         state.import_state(self._driver, self.backend, saved, names)
-        self._started = False
+        self._started = self._driver.finds_initial_weights
 
     def save(self, path: file.PathLike, *, params: bool = False) -> None:
         """Write `state_dict()` as one safetensors file. A failure leaves the old file whole."""

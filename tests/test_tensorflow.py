@@ -54,6 +54,7 @@ def test_a_gradient_tape_loop_traces_once(mode):
 def test_the_common_api_runs_inside_a_graph():
     params = {"w": tf.Variable(1.0)}
     optimizer = optiframe.Optimizer({"name": "sgd", "lr": 0.25, "lookahead": {"period": 2}}, params)
+    optimizer.load_state_dict(optimizer.state_dict())
     step = tf.function(lambda: optimizer.minimize(lambda params: params["w"] ** 2))
     assert [float(step()) for _ in range(3)] == [1, 0.25, 0.625**2]
 
