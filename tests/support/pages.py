@@ -16,12 +16,12 @@ import support
 from optiframe.cli import main
 
 PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
-_BLOCK = re.compile(r"^```(\w+)([^\n]*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```(\w+)([^\n]*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def blocks(page, env="main"):
     text = page.read_text()
-    for match in _BLOCK.finditer(text):
+    for match in BLOCK.finditer(text):
         language, rest, code = match.groups()
         attributes = dict(item.split("=") for item in shlex.split(rest))
         if attributes.get("env", "main") == env:

@@ -126,3 +126,57 @@ def reference(w, config, observations, actions, returns, timesteps):
             tokens[i] = x + linear(f"{block}.contract", expanded)
     outputs = np.array([linear("head", norm("final_norm", x)) for x in tokens[1::3]])
     return outputs if config.discrete else np.tanh(outputs)
+
+
+def torch_network(config, normed=True):
+    from torch import nn
+
+    class Policy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.hidden, self.dropout = nn.LazyLinear(config.width), nn.Dropout(0.3)
+            self.norm = nn.BatchNorm1d(config.width) if normed else nn.Identity()
+            self.head = nn.Linear(config.width, config.action_size)
+
+        def forward(self, inputs):
+            x = self.norm(self.hidden(inputs["observations"]).mT).mT
+            return self.head(self.dropout(x.relu()))
+
+    return Policy()
+
+
+def keras_network(config, normed=True):
+    import keras
+
+    class Policy(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.hidden, self.dropout = keras.layers.Dense(config.width), keras.layers.Dropout(0.3)
+            self.norm = keras.Sequential([keras.layers.BatchNormalization()]) if normed else None
+            self.head = keras.layers.Dense(config.action_size)
+
+        def call(self, inputs):
+            x = self.hidden(inputs["observations"])
+            return self.head(self.dropout(keras.ops.relu(self.norm(x) if normed else x)))
+
+    return Policy()
+
+
+def jax_network(config, normed=True):
+    from flax import nnx
+
+    class Policy(nnx.Module):
+        def __init__(self, rngs):
+            self.hidden = nnx.Linear(*config.observation_shapes[0], config.width, rngs=rngs)
+            self.norm = nnx.BatchNorm(config.width, rngs=rngs) if normed else None
+            self.dropout = nnx.Dropout(0.3, rngs=rngs)
+            self.head = nnx.Linear(config.width, config.action_size, rngs=rngs)
+
+        def __call__(self, inputs):
+            x = self.hidden(inputs["observations"])
+            return self.head(self.dropout(nnx.relu(self.norm(x) if normed else x)))
+
+    return Policy(nnx.Rngs(config.seed))
+
+
+NETWORKS = {"torch": torch_network, "keras": keras_network, "jax": jax_network}
