@@ -18,7 +18,7 @@ lint: .venv/.installed
 	.venv/bin/mypy
 
 test-legacy: .venv-legacy/.installed
-	OPTIFRAME_TEST_BACKENDS=numpy,keras .venv-legacy/bin/pytest tests/legacy $(PYTEST_FLAGS)
+	OPTIFRAME_TEST_BACKENDS=numpy,keras .venv-legacy/bin/pytest tests/legacy tests/conformance/test_life.py $(PYTEST_FLAGS)
 
 test-hosts: .venv-hosts/.installed .venv-legacy/.installed
 	$(TEST_ENV) .venv-hosts/bin/pytest -n 2 --dist worksteal tests/hosts $(PYTEST_FLAGS)

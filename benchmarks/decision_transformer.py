@@ -39,7 +39,7 @@ def random_episodes(discrete: bool, count: int = 200, size: int = 4) -> list[dic
 def ours(episodes: list[dict], sizes: dict) -> Callable[[], object]:
     data, model = optiframe.Episodes(episodes), optiframe.DecisionTransformer("torch", **sizes)
     model.build(data, n_steps=100_000)
-    return lambda: model._update(model._sample(data))
+    return lambda: model._trainer.update(model._trainer.sample(data))
 
 
 def theirs(episodes: list[dict], discrete: bool, sizes: dict) -> Callable[[], object]:

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from optiframe import backend, reference
 from optiframe.errors import CheckpointError, NonFiniteError, OptiframeWarning, SpecError
 from optiframe.native import to_keras, to_optax, to_torch
 from optiframe.optimizer import Optimizer
@@ -53,10 +54,16 @@ _LAZY = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name in _LAZY:
-        return getattr(importlib.import_module(f"optiframe.{_LAZY[name]}"), name)
-    raise AttributeError(f"module 'optiframe' has no attribute {name!r}")
+# The layers below do not import these two, which are built on them.
+backend.register(reference.NumpyBackend())
+Spec.dialects = lambda: importlib.import_module("optiframe.dialects.registry").READER
+
+if not TYPE_CHECKING:  # A type checker would take any name for an export.
+
+    def __getattr__(name: str) -> Any:
+        if name in _LAZY:
+            return getattr(importlib.import_module(f"optiframe.{_LAZY[name]}"), name)
+        raise AttributeError(f"module 'optiframe' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from optiframe.base.ops import to_numpy
 from optiframe.errors import suggestion
 
 
 def as_numbers(value: Any, what: str) -> Any:
     """A finite float, or a float64 array, from a number or any framework's tensor or variable."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu().double()
     try:
-        array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
-        if array.dtype.kind not in "fiu" and array.dtype.name != "bfloat16":
+        array = to_numpy(value)
+        if array.dtype.kind not in "fiu":
             raise TypeError
     except (TypeError, ValueError):
         raise TypeError(f"{what} is {value!r}, expected a number or a tensor") from None

@@ -26,6 +26,13 @@ class OptiframeWarning(UserWarning):
 NON_FINITE_MESSAGE = "the gradient is not finite; the update was not applied (on_nonfinite: raise)"
 
 
+def not_installed(package: str, extra: str) -> ImportError:
+    return ImportError(
+        f"{package} is not installed. In your clone of optiframe, run: pip install '.[{extra}]' "
+        f"(or from anywhere: pip install 'optiframe[{extra}] @ git+<repository URL>')"
+    )
+
+
 def suggestion(word: object, choices: Iterable[str]) -> str:
     """Return a sentence with the nearest valid spelling, or "" if none is near."""
     typed = str(word).lower()

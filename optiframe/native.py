@@ -1,14 +1,17 @@
-"""From a spec to a framework's own kind of optimizer."""
+"""From a spec to a framework's own kind of optimizer.
+
+The core imports no backend, so the results' types are in `native.pyi`.
+"""
 
 from typing import Any
 
-from optiframe import backends
+from optiframe import backend
 from optiframe.spec import Spec, SpecLike
 
 
 def to_torch(spec: SpecLike, model_or_params: Any) -> Any:
     """A `torch.optim.Optimizer` for a module, (named) parameters, or a list of group dicts."""
-    return backends.load("torch").part("optimizer").Optimizer(model_or_params, spec=spec)
+    return backend.load("torch").native(Spec(spec), model_or_params)
 
 
 def to_keras(spec: SpecLike, model: Any = None, *, legacy: bool = False) -> Any:
@@ -18,9 +21,9 @@ def to_keras(spec: SpecLike, model: Any = None, *, legacy: bool = False) -> Any:
     layers, which matters for transposed or depthwise convolutions that were renamed.
     """
     spec = Spec(spec)
-    return backends.load("keras").part("legacy" if legacy else "optimizer").create(spec, model)
+    return backend.load("keras").native(spec, model, legacy=legacy)
 
 
 def to_optax(spec: SpecLike) -> Any:
     """An optax transformation over ordinary parameters."""
-    return backends.load("jax").part("transformation").create(Spec(spec))
+    return backend.load("jax").native(Spec(spec), None)

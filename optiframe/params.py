@@ -3,10 +3,12 @@
 import fnmatch
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from optiframe.ops import Array, Ops
+from optiframe.base.fields import invalid, read
+from optiframe.base.ops import Array, Ops
 
 ROLES = ("kernel", "bias", "norm", "embedding", "other")
 
@@ -69,6 +71,14 @@ class ParamInfo:
         return xp.transpose(x, [self.axes.index(axis) for axis in range(len(self.axes))])
 
 
+class Described(NamedTuple):
+    """Arrays that were taken out of their layers, with what the layers told of each leaf."""
+
+    tree: Any
+    infos: Sequence[ParamInfo]
+    members: int | None = None
+
+
 _ATTENTION_INPUTS = ("query", "key", "value")
 _ATTENTION_OUTPUTS = ("out", "attention_output")
 
@@ -104,6 +114,47 @@ def describe_by_name(name: str, shape: Sequence[int], layer_type: str = "") -> P
     else:
         layout = [[-1], [-2], *window]
     return ParamInfo.of_layer(name, shape, "kernel", layout)
+
+
+def member_shape(name: str, shape: Sequence[int], members: int | None) -> tuple[int, ...]:
+    """One member's shape, given a parameter that may be stacked for an ensemble."""
+    shape = tuple(shape)
+    if members is None:
+        return shape
+    if shape[:1] != (members,):
+        raise ValueError(f"{name} has shape {shape}, but {members} members need that leading axis")
+    return shape[1:]
+
+
+def check_shape(info: ParamInfo, shape: Sequence[Any], members: int | None, what: str) -> None:
+    expected = info.shape if members is None else (members, *info.shape)
+    shape = tuple(shape)
+    if len(shape) != len(expected) or any(
+        a not in (None, b) for a, b in zip(shape, expected, strict=True)
+    ):
+        raise ValueError(f"the {what} of {info.name} has shape {shape}, expected {expected}")
+
+
+def describe_leaves(leaves: Mapping[str, Any], members: int | None) -> list[ParamInfo]:
+    shapes = {
+        name: member_shape(name, getattr(x, "shape", ()), members) for name, x in leaves.items()
+    }
+    return [describe_by_name(name, shape) for name, shape in shapes.items()]
+
+
+def read_selectors(data: Any, path: str) -> tuple[str, ...]:
+    selectors: tuple[str, ...] = read(
+        [data] if isinstance(data, str) else data, tuple[str, ...], path
+    )
+    for selector in selectors:
+        if selector.startswith("re:"):
+            try:
+                re.compile(selector[3:])
+            except re.error as error:
+                raise invalid(path, selector, f"a regular expression ({error})") from None
+        elif "," in selector or not selector.strip():
+            raise invalid(path, selector, "one role or name pattern", " List several in [ ].")
+    return selectors
 
 
 def selects(selector: str, info: ParamInfo) -> bool:

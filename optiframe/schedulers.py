@@ -12,11 +12,11 @@ from typing import Any, Literal
 import numpy as np
 
 from optiframe.attribute import Attribute, as_numbers
+from optiframe.base import versions
+from optiframe.base.fields import Count, Positive, PositiveCount, invalid, plain, read, squash
+from optiframe.base.ops import NUMPY
 from optiframe.errors import CheckpointError, SpecError
-from optiframe.fields import Count, Positive, PositiveCount, invalid, plain, read, squash
-from optiframe.ops import NUMPY
 from optiframe.schedules import KINDS, Clock, Schedule, curves, read_value
-from optiframe.schedules.base import LIMB
 
 __all__ = ["LambdaScheduler", "LinearScheduler", "Scheduler", "SchedulerList", "StepScheduler"]
 
@@ -72,8 +72,7 @@ class _Base(abc.ABC):
         version, name, count, initial = _fields(
             state_dict, "format", "param_name", "count", "initial"
         )
-        if version != _FORMAT:
-            raise CheckpointError(f"the scheduler's state has format {version}; upgrade optiframe")
+        versions.readable(version, _FORMAT, "the scheduler's state")
         if name != self._attribute.name:
             raise CheckpointError(f"the state is that of {name}, not of {self._attribute.name}")
         try:
@@ -248,7 +247,7 @@ def _read_schedule(source: Any, initial: Any) -> Schedule:
 
 
 def _evaluate(schedule: Schedule, count: int) -> Any:
-    return schedule.at(NUMPY, Clock(count % LIMB, count // LIMB))
+    return schedule.at(NUMPY, Clock(count))
 
 
 def _fields(state: Any, *keys: str) -> list[Any]:

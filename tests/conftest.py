@@ -32,10 +32,10 @@ def float64():
 @pytest.fixture
 def without_llvmlite(monkeypatch):
     """torch takes its multi-tensor path, as when llvmlite is not installed."""
-    monkeypatch.setattr("optiframe_torch.route._launcher", lambda: None)
+    monkeypatch.setattr("optiframe_torch.step.route.launcher", lambda: None)
 
 
 @pytest.fixture
 def as_on_a_device(monkeypatch):
     """torch treats CPU tensors as it treats a GPU's: counters and flags stay in tensors."""
-    monkeypatch.setattr("optiframe_torch.route.on_host", lambda param: False)
+    monkeypatch.setattr("optiframe_torch.ops.on_host", lambda tensors: False)

@@ -27,7 +27,7 @@ def python(code):
 
 def test_the_core_loads_no_framework():
     code = (
-        "import sys, numpy, optiframe; from optiframe import *; optiframe.backends.installed();"
+        "import sys, numpy, optiframe; from optiframe import *; optiframe.backend.installed();"
         "Optimizer('gpt2', {'kernel': numpy.ones((2, 2))}); print(*sys.modules)"
     )
     assert EVERY.isdisjoint(python(code).split())

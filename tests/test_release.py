@@ -8,7 +8,7 @@ import pytest
 import support
 from support import pages, release
 
-RESULTS = json.loads((release.FOLDER / "results.json").read_text())
+RESULTS = release.results()
 
 
 @pytest.mark.filterwarnings("error::optiframe.errors.OptiframeWarning")

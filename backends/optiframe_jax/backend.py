@@ -1,20 +1,74 @@
-"""The JAX backend's entry point. Importing it does not import JAX."""
+"""The JAX backend. Importing it does not import JAX."""
 
-import importlib
+import contextlib
 import sys
-from types import ModuleType
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-FRAMEWORKS = ("jax", "optax")
-EXTRA = "jax"
+import numpy as np
+
+from optiframe.backend import Attached, Backend, Driver
+from optiframe.backend.stock import Stock
+from optiframe.errors import SpecError
+from optiframe.params import ParamInfo
+from optiframe.spec import Spec
 
 
-def part(name: str) -> ModuleType:
-    return importlib.import_module(f"optiframe_jax.{name}")
+class JaxBackend(Backend):
+    name = extra = "jax"
+    requires = ("jax", "optax")
+    libraries = packages = ("optax",)
+
+    def handles(self, params: Any) -> bool:
+        jax = sys.modules.get("jax")
+        if isinstance(params, getattr(sys.modules.get("flax.nnx"), "Module", ())):
+            return True
+        return jax is not None and any(isinstance(x, jax.Array) for x in jax.tree.leaves(params))
+
+    def driver(
+        self, spec: Spec, params: Any, members: int | None, infos: Sequence[ParamInfo] | None
+    ) -> Driver:
+        from optiframe_jax.driver import JaxDriver
+
+        return JaxDriver(spec, params, members, infos)
+
+    def native(self, spec: Spec, model: Any, **options: Any) -> Any:
+        from optiframe_jax import transformation
+
+        return transformation.create(spec)
+
+    def attach(self, optimizer: Any, model: Any, state: Any) -> Attached:
+        from optiframe_jax import driver
+
+        return driver.attach(optimizer, model, state)
+
+    def read_stock(self, stock: Any, driver: Driver) -> Stock:
+        from optiframe_jax.interop import adopt
+
+        return adopt.read_stock(stock, driver)
+
+    def read_spec(self, optimizer: Any, scheduler: Any, model: Any) -> Spec:
+        raise SpecError(
+            "an optax transformation is a pair of closures, which cannot be read. Write the call "
+            "that made it: {'dialect': 'optax', 'name': 'adamw', 'learning_rate': 1e-3, ...}."
+        )
+
+    def build_stock(self, spec: Spec, library: str, params: Any) -> Any:
+        from optiframe_jax.interop import stock
+
+        return stock.build(spec, params)
+
+    def parity_network(
+        self, weights: Mapping[str, np.ndarray], dtype: str
+    ) -> contextlib.AbstractContextManager[Any]:
+        from optiframe_jax.networks import parity
+
+        return parity.network(weights, dtype)
+
+    def networks(self) -> object:
+        from optiframe_jax.networks.adapter import FlaxNetworks
+
+        return FlaxNetworks()
 
 
-def handles(params: Any) -> bool:
-    jax = sys.modules.get("jax")
-    if isinstance(params, getattr(sys.modules.get("flax.nnx"), "Module", ())):
-        return True
-    return jax is not None and any(isinstance(x, jax.Array) for x in jax.tree.leaves(params))
+BACKEND = JaxBackend()

@@ -1,21 +1,25 @@
 """Names, roles and layouts of the leaves of a JAX tree."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from optiframe.driver import member_shape
-from optiframe.params import ParamInfo, describe_by_name
+from optiframe.params import ParamInfo, describe_by_name, member_shape
+
+
+def name_of(path: Sequence[Any]) -> str:
+    # NNX shows `.value` at the end of a path in `init` but not in `update`.
+    if len(path) > 1 and path[-1] == jax.tree_util.GetAttrKey("value"):
+        path = path[:-1]
+    return str(jax.tree_util.keystr(path, simple=True, separator="/") or "param")
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
     """The leaves by name, in JAX's order. None is no leaf, so a missing gradient has no name."""
     leaves = {}
     for path, leaf in jax.tree_util.tree_flatten_with_path(tree)[0]:
-        # NNX shows `.value` at the end of a path in `init` but not in `update`.
-        if len(path) > 1 and path[-1] == jax.tree_util.GetAttrKey("value"):
-            path = path[:-1]
-        name = jax.tree_util.keystr(path, simple=True, separator="/") or "param"
+        name = name_of(path)
         if name in leaves:
             raise ValueError(f"two parameters are both named {name!r}")
         leaves[name] = leaf

@@ -1,163 +1,125 @@
 """`optiframe.Optimizer` on JAX, for a tree of arrays or an NNX model."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optiframe import trees
-from optiframe.chain import Counters, Plan, progress
-from optiframe.driver import Driver, Snapshot, check_shape
-from optiframe.ops import Array
+from optiframe.backend import Attached, Driver
+from optiframe.base import trees
+from optiframe.base.ops import Array
+from optiframe.chain import Plan, State
+from optiframe.chain.storage import ArrayStorage
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec
-from optiframe_jax import pure, sharding, transformation
+from optiframe_jax import ops, pure, transformation
 from optiframe_jax.describe import describe, named_leaves
-from optiframe_jax.pure import OptiframeState
+from optiframe_jax.step import executor, sharding
 
 
-def create(
-    spec: Spec, params: Any, members: int | None, infos: Sequence[ParamInfo] | None
-) -> Driver:
-    is_model = isinstance(params, getattr(sys.modules.get("flax.nnx"), "Module", ()))
-    return (NnxDriver if is_model else JaxDriver)(spec, params, members, infos)
+def _nnx(params: Any) -> Any:
+    """flax's `nnx` if `params` is a model of its, or else None."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx if isinstance(params, getattr(nnx, "Module", ())) else None
+
+
+def _arrays(params: Any) -> Any:
+    nnx = _nnx(params)
+    return nnx.state(params, nnx.Param) if nnx else params
+
+
+class JaxStorage(ArrayStorage):
+    """An NNX model's `nnx.Param`s change in place. A tree is replaced."""
+
+    like = staticmethod(ops.like)
+
+    def read_params(self) -> list[Array]:
+        return [jnp.asarray(leaf) for leaf in jax.tree.leaves(_arrays(self.tree))]
+
+    def replace_params(self, arrays: Sequence[Array]) -> None:
+        if hasattr(self.tree, "assign_leaves"):  # A network adapter's view of its variables.
+            self.tree.assign_leaves(arrays)
+        elif nnx := _nnx(self.tree):
+            nnx.update(self.tree, jax.tree.structure(_arrays(self.tree)).unflatten(arrays))
+        else:
+            self.tree = jax.tree.structure(self.tree).unflatten(arrays)
 
 
 class JaxDriver(Driver):
+    storage: JaxStorage
+
     def __init__(
         self, spec: Spec, params: Any, members: int | None, infos: Sequence[ParamInfo] | None
     ) -> None:
-        self.params, self.members = params, members
-        self.native = transformation.create(spec)
-        self._names = list(named_leaves(self._tree()))
-        self._plan = plan = Plan(spec, infos or describe(self._tree(), members))
+        self.native, leaves = transformation.create(spec), named_leaves(_arrays(params))
+        plan = Plan(spec, infos or describe(_arrays(params), members))
         plan.check_selectors()
-        self._watch = progress.RateWatch(spec)
-        self._rate = plan.nominal_lr
-        first = self._per_member(lambda p: pure.init(plan, p))(self._leaves())
-        self.state: OptiframeState = sharding.beside(first, self._leaves())
+        self._names, arrays = list(leaves), list(map(jnp.asarray, leaves.values()))
+        state = sharding.beside(executor.first_state(plan, arrays, members), arrays)
+        self.storage = JaxStorage(ops.JaxOps(), plan, params, members, state)
         # The state is ours to donate; the user may still hold the parameters.
         self._compiled_step = jax.jit(self.pure_step, donate_argnums=2)
 
     @property
-    def plan(self) -> Plan:
-        return self._plan
+    def params(self) -> Any:
+        return self.storage.tree
 
-    def pure_step(
-        self, params: list[Array], grads: list[Any], state: OptiframeState, active: Array
-    ) -> Any:
-        """New parameters, new state and the skip flag; for use inside a larger compiled step."""
+    def pure_step(self, params: Any, grads: Any, state: State, rate: Array, active: Array) -> Any:
+        """New parameters, new state and what `report_skip` takes; for a larger compiled step."""
 
-        def one(params: Any, grads: Any, state: OptiframeState, active: Array) -> Any:
+        def one(params: Any, grads: Any, state: State, active: Array) -> Any:
             enabled = True if active is None else active
-            store, state, skipped = pure.step(self._plan, params, grads, state, enabled)
-            return store.params, state, jnp.asarray(skipped)
+            new = executor.step(self.plan, params, grads, state, rate, enabled)
+            return new.params, new.state, new.skipped
 
-        return self._per_member(one)(params, grads, state, active)
+        every = one if self.storage.members is None else jax.vmap(one)
+        params, state, skipped = every(params, grads, state, active)
+        return params, state, jnp.max(skipped)
 
-    def _per_member(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return function if self.members is None else jax.vmap(function)
-
-    def _tree(self) -> Any:
-        return self.params
-
-    def _leaves(self) -> list[Array]:
-        return [jnp.asarray(leaf) for leaf in jax.tree.leaves(self._tree())]
-
-    def _set(self, leaves: Sequence[Array]) -> None:
-        if hasattr(self.params, "assign_leaves"):  # An approximator's view of its network.
-            self.params.assign_leaves(leaves)
-        else:
-            self.params = self.shaped(leaves)
-
-    def step(self, grads: Any, active: np.ndarray | None) -> None:
-        if grads is None:
-            raise TypeError("step needs the gradients; only torch keeps them on the parameters")
-        grads = self.flatten(grads)
-        for info, grad in zip(self._plan.infos, grads, strict=True):
-            if grad is not None:
-                check_shape(info, np.shape(grad), self.members, "gradient")
-        leaves, self.state, skipped = self._compiled_step(self._leaves(), grads, self.state, active)
-        self._set(leaves)
-        if self._plan.spec.on_nonfinite != "ignore" and np.any(np.asarray(skipped)):
-            progress.report_skip(self._plan, int(self.state.counters["skipped"].max()))
-
-    def flatten(self, tree: Any) -> list[Array]:
-        by_position = isinstance(tree, list) and not any(
-            isinstance(x, (dict, list, tuple)) for x in tree
+    def step(self, grads: Sequence[Any] | None, active: np.ndarray | None) -> None:
+        storage = self.storage
+        params, storage.state, skipped = self._compiled_step(
+            storage.read_params(), grads, storage.state, storage.rate, active
         )
-        return trees.align(tree if by_position else named_leaves(tree), self._names)
+        storage.replace_params(params)
+        ops.report_skip(self.plan, skipped)
 
-    def differentiate(self, loss_fn: Callable[..., Array], args: Sequence[Any]) -> tuple[Any, Any]:
-        (_, loss), grads = jax.value_and_grad(_summed(loss_fn), has_aux=True)(self.params, *args)
-        return loss, grads
-
-    def arrays(self) -> list[Array]:
-        return self._leaves()
-
-    def assign(self, arrays: Sequence[Array]) -> None:
-        self._set([_like(new, old) for new, old in zip(arrays, self._leaves(), strict=True)])
-
-    def averages(self) -> list[Array]:
-        return pure.averages(self._plan, self._leaves(), self.state)
+    def flatten(self, tree: Any, what: str) -> list[Array]:
+        flat = isinstance(tree, list) and not any(isinstance(x, (dict, list, tuple)) for x in tree)
+        return trees.align(tree if flat else named_leaves(tree), self._names, what)
 
     def shaped(self, arrays: Sequence[Array]) -> Any:
+        if _nnx(self.params):
+            return dict(zip(self._names, arrays, strict=True))
         return jax.tree.structure(self.params).unflatten(arrays)
 
-    def counters(self) -> Counters:
-        return self.state.counters
-
-    def advance(self, amounts: Mapping[str, int]) -> None:
-        self.state = pure.advance(self.state, amounts)
-
-    def resync(self) -> None:
-        self.state = pure.resync(self._plan, self._leaves(), self.state)
-
-    def get_rate(self) -> float:
-        return self._rate
-
-    def set_rate(self, rate: float) -> None:
-        if rate != self._rate:
-            self._watch.changed()
-        self._rate, self.state = rate, self.native.with_lr(self.state, rate)
-
-    def snapshot(self) -> Snapshot:
-        counters, slots, _ = jax.tree.map(np.array, self.state)
-        return Snapshot(counters, [slots.get(info.name, {}) for info in self._plan.infos])
-
-    def restore(self, snapshot: Snapshot) -> None:
-        slots = {
-            info.name: own
-            for info, own in zip(self._plan.infos, snapshot.slots, strict=True)
-            if own
-        }
-        self.state = jax.tree.map(
-            _like, OptiframeState(snapshot.counters, slots, self.state.lr), self.state
-        )
-
-
-class NnxDriver(JaxDriver):
-    """Optimizes the model's `nnx.Param`s in place."""
-
-    def _tree(self) -> Any:
-        nnx = sys.modules["flax.nnx"]
-        return nnx.state(self.params, nnx.Param)
-
-    def _set(self, leaves: Sequence[Array]) -> None:
-        sys.modules["flax.nnx"].update(
-            self.params, jax.tree.structure(self._tree()).unflatten(leaves)
-        )
-
     def differentiate(self, loss_fn: Callable[..., Array], args: Sequence[Any]) -> tuple[Any, Any]:
-        differentiated = sys.modules["flax.nnx"].value_and_grad(_summed(loss_fn), has_aux=True)
+        differentiated = (_nnx(self.params) or jax).value_and_grad(_summed(loss_fn), has_aux=True)
         (_, loss), grads = differentiated(self.params, *args)
         return loss, grads
 
-    def shaped(self, arrays: Sequence[Array]) -> Any:
-        return dict(zip(self._names, arrays, strict=True))
+
+def attach(optimizer: Any, model: Any, state: Any) -> Attached:
+    if not isinstance(optimizer, transformation.Transformation):
+        raise TypeError(f"expected the result of to_optax, got a {type(optimizer).__name__}")
+    if state is None:
+        raise TypeError("an optax transformation holds no state: pass it as state=")
+    driver, old = JaxDriver(optimizer.spec, model, None, None), transformation.find(state)
+    storage, plan = driver.storage, driver.plan
+    held, names = pure.unpack(plan, old), {info.name for info in plan.infos}
+    shapes = [jax.tree.map(np.shape, x) for x in (held, storage.state)]
+    if shapes[0] != shapes[1] or not names.issuperset(pure.by_name(old)):
+        raise ValueError("the state was made for other parameters or another spec")
+    storage.state, storage.rate = held, float(old.lr)
+
+    def result() -> tuple[Any, Any]:
+        new = pure.pack(plan, storage.state, old)._replace(lr=ops.like(storage.rate, old.lr))
+        return driver.params, transformation.replace(state, new)
+
+    return Attached(driver, plan.infos, result)
 
 
 def _summed(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
@@ -166,9 +128,3 @@ def _summed(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]
         return jnp.sum(loss), loss
 
     return summed
-
-
-def _like(new: Array, old: Array) -> Array:
-    """A copy of `new` with the dtype of `old` and, if `old` is committed, its sharding."""
-    copy = jnp.array(new, old.dtype, copy=True)
-    return jax.device_put(copy, old.sharding) if old.committed else copy

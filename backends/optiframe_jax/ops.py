@@ -1,13 +1,15 @@
 """The array interface on JAX."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from optiframe.errors import NonFiniteError
-from optiframe.ops import NUMPY, Array, Ops, known
+from optiframe.base.ops import NUMPY, Array, Ops, known
+from optiframe.chain import Plan, progress
 
 
 class JaxOps(Ops):
@@ -19,11 +21,10 @@ class JaxOps(Ops):
     def __init__(self) -> None:
         self.wide = jax.dtypes.canonicalize_dtype(jnp.float64)
         self.integer = jax.dtypes.canonicalize_dtype(jnp.int64)
+        self.narrow = self.integer.itemsize < 8
 
-    def cond(self, condition: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        if known(condition):
-            return then() if condition else otherwise()
-        return jax.lax.cond(condition, then, otherwise)
+    def branch(self, flag: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        return jax.lax.cond(flag, then, otherwise)
 
     def sum_squares(self, x: Array) -> Array:
         # XLA would share `x * x` with a rule's own, and so write it to memory.
@@ -42,10 +43,8 @@ class JaxOps(Ops):
             return float(function(index))
         try:
             return jnp.asarray(function(index), self.wide)
-        except (
-            jax.errors.JAXTypeError,
-            jax.errors.JAXIndexError,
-        ):  # Plain Python: ask it at run time.
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            # The function is plain Python, so it is called when the compiled step runs.
             return jax.pure_callback(
                 lambda n: NUMPY.call(function, n).astype(self.wide),
                 jax.ShapeDtypeStruct(index.shape, self.wide),
@@ -54,14 +53,19 @@ class JaxOps(Ops):
             )
 
 
-def raise_if(failed: Array) -> None:
-    """Raise now if `failed` is known, or else when the compiled step runs."""
+def report_skip(plan: Plan, skipped: Array) -> None:
+    """While tracing, a warning is not worth a call to the host in each step; an error is."""
+    if not isinstance(skipped, jax.core.Tracer):
+        progress.report_skip(
+            plan, 0 if plan.spec.on_nonfinite == "ignore" else int(np.asarray(skipped).max())
+        )
+    elif plan.spec.on_nonfinite == "raise":
+        report = functools.partial(report_skip, plan)
+        jax.lax.cond(skipped > 0, lambda: jax.debug.callback(report, skipped), lambda: None)
 
-    def check(failed: Any) -> None:
-        if failed:
-            raise NonFiniteError
 
-    if isinstance(failed, jax.core.Tracer):
-        jax.lax.cond(failed, lambda: jax.debug.callback(check, failed), lambda: None)
-    else:
-        check(failed)
+def like(new: Array, old: Array) -> Array:
+    """A copy of `new` with the dtype of `old` and, if `old` is committed, its sharding."""
+    copy = jnp.array(new, jnp.result_type(old), copy=True)
+    placed = not isinstance(old, jax.core.Tracer) and getattr(old, "committed", False)
+    return jax.device_put(copy, old.sharding) if placed else copy

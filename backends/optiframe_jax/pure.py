@@ -1,139 +1,232 @@
-"""The optimizer's state on JAX, and pure functions over it."""
+"""The state of the optax transformation, and how it maps to the core's.
 
-from collections.abc import Mapping, Sequence
+Its three fields and its `counters` are those of format 1, since flax insists on that.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 
-from optiframe.chain import Counters, ListStore, Plan, progress, run_step
-from optiframe.driver import check_shape
-from optiframe.ops import Array
+from optiframe.base.ops import Array
+from optiframe.chain import Counters, Plan, State
+from optiframe.chain.plan import SEEN
+from optiframe.checkpoint import migrations
+from optiframe.errors import CheckpointError
 from optiframe.rules import Slots
-from optiframe_jax import sharding
-from optiframe_jax.ops import JaxOps
+from optiframe_jax.describe import name_of, named_leaves
+from optiframe_jax.ops import JaxOps, like
+from optiframe_jax.step.executor import first_state
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class ParamStates(Mapping[str, Slots]):
+    """What each parameter keeps. It reads as {parameter's name: {slot: array}}."""
+
+    trees: dict[str, Any]
+    """For each slot that is shaped like its parameter, a tree shaped like the parameters."""
+    others: dict[str, Slots]
+    """For every parameter, by name, its slots of other shapes."""
+    tallies: dict[str, Array]
+    """Vectors over the sorted names, and the scalars of `migrations.ADDED_COUNTERS`."""
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self.others) if isinstance(self.others, Mapping) else []
+
+    def by_name(self) -> dict[str, Slots]:
+        """As format 1 held them."""
+        slots = {name: dict(self.others[name]) for name in self.names}
+        for slot, tree in self.trees.items():
+            for name, leaf in named_leaves(tree).items():
+                slots[name][slot] = leaf
+        for position, found in enumerate(slots.values()):
+            if "accumulated" in found:
+                found[SEEN] = jax.tree.leaves(self.tallies[SEEN])[0][..., position]
+        return {name: found for name, found in slots.items() if found}
+
+    def with_slots(self, slots: Mapping[str, Slots]) -> "ParamStates":
+        def new(name: str, slot: str, old: Array) -> Array:
+            return slots.get(name, {}).get(slot, old)
+
+        trees = {
+            slot: jax.tree.map_with_path(lambda at, x, slot=slot: new(name_of(at), slot, x), tree)
+            for slot, tree in self.trees.items()
+        }
+        others = {n: {s: new(n, s, x) for s, x in self.others[n].items()} for n in self.names}
+        return ParamStates(trees, others if self.names else self.others, self.tallies)
+
+    def __getitem__(self, name: str) -> Slots:
+        return self.by_name()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.by_name())
+
+    def __len__(self) -> int:
+        return len(self.by_name())
 
 
 class OptiframeState(NamedTuple):
-    """Arrays only. Slots are keyed by parameter name, and `lr` is the nominal rate."""
+    """Arrays only. `lr` is the nominal rate. In a pickle of format 1, `slots` is a plain dict."""
 
     counters: Counters
-    slots: dict[str, Slots]
+    slots: Any
     lr: Array
 
 
-def init(plan: Plan, params: Sequence[Array]) -> OptiframeState:
-    xp = JaxOps()
-    counters = {
-        name: jnp.array(value, xp.integer if isinstance(value, int) else xp.wide)
-        for name, value in plan.first_counters().items()
+def init(plan: Plan, params: Any) -> OptiframeState:
+    leaves, structure = jax.tree.flatten(params)
+    state, lr = first_state(plan, leaves), jnp.array(plan.nominal_lr, JaxOps().wide)
+    shaped = [{n for n, x in plan.slots(i).items() if x.shape is None} for i in range(len(leaves))]
+    trees = {
+        slot: structure.unflatten(
+            slots[slot] if slot in names else optax.MaskedNode()
+            for slots, names in zip(state.slots, shaped, strict=True)
+        )
+        for slot in _usual_slots(plan).union(*shaped)
     }
-    slots = {}
-    for index, (info, param) in enumerate(zip(plan.infos, map(jnp.asarray, params), strict=True)):
-        if plan.cohort_of[index] and not jnp.issubdtype(param.dtype, jnp.floating):
-            raise TypeError(
-                f"{info.name} has dtype {param.dtype}; only real floating point is supported"
-            )
-        if own := plan.first_slots(xp, index, param):
-            slots[info.name] = own
-    return OptiframeState(counters, slots, jnp.array(plan.nominal_lr, xp.wide))
+    if not leaves:  # optax finds the trees by passing none. One leaf can stand for any subtree.
+        return OptiframeState(jnp.zeros(0), ParamStates(trees, *jnp.zeros((2, 0))), lr)
+    others = {
+        info.name: {name: x for name, x in slots.items() if name not in names}
+        for info, slots, names in zip(plan.infos, state.slots, shaped, strict=True)
+    }
+    counters, added = migrations.split_counters(plan, state.counters, state.tallies)
+    order = sorted(range(len(leaves)), key=lambda index: plan.infos[index].name)
+    tallies = {name: _taken(column, order) for name, column in state.tallies.items()}
+    slots = ParamStates(trees, others, jax.tree.map(jnp.copy, tallies | added))
+    return OptiframeState(counters, slots, lr)
 
 
-def step(
-    plan: Plan,
-    params: Sequence[Array],
-    grads: Sequence[Array | None],
-    state: OptiframeState,
-    active: Array = True,
-) -> tuple[ListStore, OptiframeState, Array]:
-    """The new parameters and their changes, the new state, and whether the update was skipped."""
-    mesh = sharding.explicit_mesh(params) if any(c.rule.canonical for c in plan.cohorts) else None
-    if mesh is None:
-        return _step(plan, params, grads, state, active)
-
-    def as_trees(*args: Any) -> Any:
-        store, state, skipped = _step(plan, *args)
-        return store.params, store.changes, state, jnp.asarray(skipped)
-
-    automatic = sharding.automatic(as_trees, mesh, (list(params), list(params), state, False))
-    params, changes, state, skipped = automatic(params, grads, state, active)
-    store = ListStore(params, [state.slots.get(info.name, {}) for info in plan.infos])
-    store.changes = changes
-    return store, state, skipped
+def _usual_slots(plan: Plan) -> set[str]:
+    """The trees that a spec has whatever the parameters, as far as samples can tell."""
+    rules = filter(None, (plan.spec.rule, *(group.rule for group in plan.spec.groups)))
+    infos = Plan.of_samples(plan.spec).infos
+    every = [rule.for_param(info).slots(info.shape) for rule in rules for info in infos]
+    every += [stage.slots() for stage in plan.stages]
+    return {name for slots in every for name, slot in slots.items() if slot.shape is None}
 
 
-def _step(
-    plan: Plan,
-    params: Sequence[Array],
-    grads: Sequence[Array | None],
-    state: OptiframeState,
-    active: Array,
-) -> tuple[ListStore, OptiframeState, Array]:
-    slots = [state.slots.get(info.name, {}) for info in plan.infos]
-    for index, (info, grad) in enumerate(zip(plan.infos, grads, strict=True)):
-        if grad is not None:
-            check_shape(info, jnp.shape(grad), None, "gradient")
+def by_name(state: OptiframeState) -> dict[str, Slots]:
+    return state.slots.by_name() if isinstance(state.slots, ParamStates) else state.slots
+
+
+def run_counters(state: OptiframeState) -> Counters:
+    tallies = getattr(state.slots, "tallies", {})
+    return state.counters | {"step_high": tallies.get("step_high", 0)}
+
+
+def unpack(plan: Plan, state: OptiframeState) -> State:
+    """The state of the plan's parameters, which may be only some of them."""
+    xp, named = JaxOps(), by_name(state)
+    slots = [dict(named.get(info.name, {})) for info in plan.infos]
+    seen = [found.pop(SEEN, 0.0) for found in slots]
+    for index, info in enumerate(plan.infos):
         if slots[index].keys() != plan.slots(index).keys():
             raise ValueError(
                 f"the state of {info.name} was made for other parameters or another spec"
             )
-    store = ListStore(
-        [jnp.asarray(p) for p in params], [{n: jnp.asarray(x) for n, x in s.items()} for s in slots]
+    counters = {name: jnp.asarray(x) for name, x in run_counters(state).items()}
+    if (positions := _positions(plan, state)) is not None:
+        held = state.slots.tallies
+        tallies, as_of = {n: _taken(held[n], positions) for n in plan.first_columns}, held["as_of"]
+    else:
+        tallies, as_of = {name: jnp.asarray(x) for name, x in plan.first_columns.items()}, -1
+        tallies |= {SEEN: jnp.stack(jnp.broadcast_arrays(*seen), -1)} if SEEN in tallies else {}
+    tallies = migrations.current_tallies(xp, plan, counters, tallies, as_of)
+    counters = {name: x for name, x in counters.items() if "@" not in name}
+    return State(slots, counters, tallies)
+
+
+def pack(plan: Plan, new: State, old: OptiframeState) -> OptiframeState:
+    """`old` with new values. It keeps its format, since `scan` and `cond` insist on that."""
+    counters, added = migrations.split_counters(plan, new.counters, new.tallies)
+    slots: Any = {
+        info.name: found for info, found in zip(plan.infos, new.slots, strict=True) if found
+    }
+    if not isinstance(old.slots, ParamStates):
+        for index in plan.trained if SEEN in new.tallies else ():
+            name = plan.infos[index].name
+            seen = new.tallies[SEEN][..., index].astype(old.slots[name][SEEN].dtype)
+            slots[name] = slots[name] | {SEEN: seen}
+        return OptiframeState(old.counters | counters, old.slots | slots, old.lr)
+    slots = old.slots.with_slots(slots)
+    if (positions := _positions(plan, old)) is not None:
+        tallies = slots.tallies | jax.tree.map(jnp.copy, added)
+        for name, column in new.tallies.items():
+            whole = positions == list(range(len(slots.names)))
+            tallies[name] = (
+                column if whole else jnp.asarray(tallies[name]).at[..., positions].set(column)
+            )
+        slots = dataclasses.replace(slots, tallies=tallies)
+    counters = {name: counters.get(name, x) for name, x in old.counters.items()}
+    return OptiframeState(counters, slots, old.lr)
+
+
+def _positions(plan: Plan, state: OptiframeState) -> list[int] | None:
+    """Where the parameters are in the tallies. A rule without slots may be given any others."""
+    names = state.slots.names if isinstance(state.slots, ParamStates) else ()
+    found = {name: position for position, name in enumerate(names)}
+    known = found.keys() >= {info.name for info in plan.infos}
+    return [found[info.name] for info in plan.infos] if known else None
+
+
+def _taken(column: Array, positions: Sequence[int]) -> Array:
+    whole = list(positions) == list(range(column.shape[-1]))
+    return jnp.asarray(column if whole else column[..., np.array(positions)])
+
+
+def _from_format_1(fresh: ParamStates, saved: Mapping[str, Slots]) -> ParamStates:
+    ours, theirs = ({n: set(x) for n, x in slots.items()} for slots in (fresh.by_name(), saved))
+    if differing := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+        raise CheckpointError(f"the saved slots of {differing} do not fit this optimizer")
+    new = {"as_of": -jnp.ones_like(jax.tree.leaves(fresh.tallies["as_of"])[0])}
+    if SEEN in fresh.tallies:
+        seen = (jax.tree.leaves(saved.get(name, {}).get(SEEN, 0.0))[0] for name in fresh.names)
+        new[SEEN] = jnp.stack(jnp.broadcast_arrays(*seen), -1)
+    tallies = {n: jax.tree.map(lambda x, n=n: like(new[n], x), fresh.tallies[n]) for n in new}
+    arrays = jax.tree.map(
+        lambda x: jax.tree.leaves(x)[0], saved, is_leaf=lambda x: hasattr(x, "shape")
     )
-    _fill_copies(plan, store, state.counters["step"] < 1)
-    grads = [None if g is None else jnp.asarray(g) for g in grads]
-    old = {name: jnp.asarray(value) for name, value in state.counters.items()}
-    tick = run_step(JaxOps(), plan, store, grads, old, jnp.asarray(state.lr), active)
-    new_slots = {info.name: own for info, own in zip(plan.infos, store.slots, strict=True) if own}
-    return store, OptiframeState(_merged(old, tick.counters), new_slots, state.lr), tick.skips
+    return dataclasses.replace(fresh.with_slots(arrays), tallies=fresh.tallies | tallies)
 
 
-def _fill_copies(plan: Plan, store: ListStore, unstarted: Array) -> None:
-    """Weights may be loaded after `init`, so the first update takes its copies anew."""
-    places = plan.copies()
-    held = [store.slots[index][name] for index, name in places]
+def migrate(saved: Any, fresh: Any) -> Any:
+    """`fresh` with the values that `saved` has under the same names, in either format."""
 
-    def fresh() -> list[Array]:
-        return [store.params[i].astype(x.dtype) for (i, _), x in zip(places, held, strict=True)]
+    def ours(node: Any) -> bool:
+        return isinstance(node, ParamStates)
 
-    values = jax.lax.cond(unstarted, fresh, lambda: held) if places else []
-    for (index, name), value in zip(places, values, strict=True):
-        store.slots[index][name] = value
+    def fill(path: Any, leaf: Array) -> Array:
+        found = arrays.get(name := name_of(path), arrays.get(f"{name}/value"))  # As NNX saves it.
+        if found is None or np.shape(found) != np.shape(leaf):
+            raise CheckpointError(f"the saved state has no {name} of shape {np.shape(leaf)}")
+        return like(found, leaf)
 
-
-def advance(state: OptiframeState, amounts: Mapping[str, Array]) -> OptiframeState:
-    return state._replace(
-        counters=_merged(state.counters, progress.advanced(state.counters, amounts))
+    arrays = named_leaves(saved)
+    if any("tallies/as_of" in name for name in arrays):
+        return jax.tree.map_with_path(fill, fresh)
+    old = jax.tree.map(lambda x: x.by_name() if ours(x) else x, fresh, is_leaf=ours)
+    old = jax.tree.map_with_path(fill, old)
+    return jax.tree.map(
+        lambda x, y: _from_format_1(x, y) if ours(x) else y, fresh, old, is_leaf=ours
     )
 
 
-def averages(plan: Plan, params: Sequence[Array], state: OptiframeState) -> list[Array]:
-    _require_all_params(plan, state)
-    xp, started, values = JaxOps(), jnp.any(state.counters["step"] > 0), []
-    for index, (info, param) in enumerate(zip(plan.infos, map(jnp.asarray, params), strict=True)):
-        slots = dict(state.slots.get(info.name, {}))
-        for name in slots:
-            if plan.slots(index)[name].start == "param":
-                slots[name] = jnp.where(started, slots[name], param)
-        values.append(xp.copy(plan.averaged(xp, index, param, slots)))
-    return values
+with contextlib.suppress(ImportError):
+    from flax import serialization
 
+    def _restore(target: ParamStates, saved: dict[str, Any]) -> ParamStates:
+        if "as_of" not in saved.get("tallies", ()):
+            return _from_format_1(target, saved)
+        return ParamStates(**serialization.from_state_dict(vars(target), saved))
 
-def resync(plan: Plan, params: Sequence[Array], state: OptiframeState) -> OptiframeState:
-    _require_all_params(plan, state)
-    xp, slots = JaxOps(), dict(state.slots)
-    for index, (info, param) in enumerate(zip(plan.infos, params, strict=True)):
-        for name in plan.following(index) if info.name in slots else ():
-            slots[info.name] = slots[info.name] | {name: xp.copy(xp.widen(jnp.asarray(param)))}
-    return state._replace(slots=slots)
-
-
-def _require_all_params(plan: Plan, state: OptiframeState) -> None:
-    """Further parameters are fine: `optax.partition` gives them to other transformations."""
-    if missing := sorted(state.slots.keys() - {info.name for info in plan.infos}):
-        raise ValueError(f"the parameters lack {missing}; pass the tree that `init` was given")
-
-
-def _merged(old: Counters, changed: Counters) -> Counters:
-    """With unchanged dtypes, which `scan` and buffer donation insist on."""
-    return old | {name: jnp.asarray(value, old[name].dtype) for name, value in changed.items()}
+    serialization.register_serialization_state(
+        ParamStates, lambda states: serialization.to_state_dict(vars(states)), _restore
+    )

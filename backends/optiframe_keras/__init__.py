@@ -4,22 +4,29 @@
 before it loads a saved model. For Keras 2 and tf_keras, import `LegacyOptimizer`.
 """
 
+import importlib
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from optiframe import backends
+from optiframe.backend import load
+
+if TYPE_CHECKING:
+    from optiframe_keras.legacy import LegacyOptimizer
+    from optiframe_keras.optimizer import Optimizer
 
 __all__ = ["LegacyOptimizer", "Optimizer"]
 
 _MODULES = {"Optimizer": "optimizer", "LegacyOptimizer": "legacy"}
 
+if not TYPE_CHECKING:
 
-def __getattr__(name: str) -> Any:
-    # Finding backends imports this package, which must not import a framework.
-    if name in _MODULES:
-        return getattr(backends.load("keras").part(_MODULES[name]), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        # Finding backends imports this package, which must not import a framework.
+        if name in _MODULES:
+            with load("keras").importing():
+                return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 if getattr(sys.modules.get("keras"), "__version__", "").startswith("3"):
-    import optiframe_keras.optimizer  # noqa: F401  Keras is loaded anyway, so register at once.
+    importlib.import_module(f"{__name__}.optimizer")  # Keras is loaded anyway, so register now.

@@ -1,39 +1,88 @@
-"""The Keras backend's entry point. Importing it imports neither Keras nor TensorFlow."""
+"""The Keras backend. Importing it imports neither Keras nor TensorFlow."""
 
-import importlib
-import sys
-from types import ModuleType
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from optiframe import backends, trees
+import numpy as np
 
-FRAMEWORKS = ("keras",)
-EXTRA = "tensorflow"
-
-
-def part(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(f"optiframe_keras.{name}")
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] == "tensorflow":
-            raise backends.not_installed("tensorflow", EXTRA) from error
-        raise
+from optiframe.backend import Attached, Backend, Driver
+from optiframe.backend.stock import Stock
+from optiframe.base import trees
+from optiframe.errors import not_installed
+from optiframe.params import ParamInfo
+from optiframe.spec import Spec
+from optiframe_keras.describe import loaded_classes
 
 
-def loaded_classes(*paths: str) -> tuple[type, ...]:
-    """Those of the named classes whose package is already imported."""
-    found = []
-    for path in paths:
-        package, *names = path.split(".")
-        value: Any = sys.modules.get(package)
-        for name in names:
-            value = getattr(value, name, None)
-        found.append(value)
-    return tuple(filter(None, found))
+class KerasBackend(Backend):
+    name, requires, extra = "keras", ("keras",), "tensorflow"
+    priority = 1  # A Keras model on torch is also a torch module.
+    libraries = ("keras", "keras2", "tfa")
+    packages = ("keras", "tf_keras", "tensorflow")
+
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[None]:
+        """Keras runs on TensorFlow unless told otherwise, and does not install it."""
+        try:
+            yield
+        except ModuleNotFoundError as error:
+            if (error.name or "").partition(".")[0] == "tensorflow":
+                raise not_installed("tensorflow", self.extra) from error
+            raise
+
+    def handles(self, params: Any) -> bool:
+        classes = loaded_classes(
+            "keras.layers.Layer", "keras.Variable", "tensorflow.Module", "tensorflow.Variable"
+        )
+        return any(isinstance(leaf, classes) for leaf in trees.flatten(params).values())
+
+    def driver(
+        self, spec: Spec, params: Any, members: int | None, infos: Sequence[ParamInfo] | None
+    ) -> Driver:
+        from optiframe_keras.driver import KerasDriver
+
+        return KerasDriver(spec, params, members, infos)
+
+    def native(self, spec: Spec, model: Any, **options: Any) -> Any:
+        with self.importing():
+            from optiframe_keras import driver
+
+            return driver.create_native(spec, model, options["legacy"])
+
+    def attach(self, optimizer: Any, model: Any, state: Any) -> Attached:
+        from optiframe_keras import driver
+
+        return driver.attach(optimizer, model, state)
+
+    def read_stock(self, stock: Any, driver: Driver) -> Stock:
+        from optiframe_keras.interop import adopt
+
+        return adopt.read_stock(stock, driver)
+
+    def read_spec(self, optimizer: Any, scheduler: Any, model: Any) -> Spec:
+        from optiframe_keras.interop import reading
+
+        return reading.read(optimizer, scheduler, model)
+
+    def build_stock(self, spec: Spec, library: str, params: Any) -> Any:
+        with self.importing():
+            from optiframe_keras.interop import stock, stock_legacy
+
+        return (stock if library == "keras" else stock_legacy).build(spec, params)
+
+    def parity_network(
+        self, weights: Mapping[str, np.ndarray], dtype: str
+    ) -> contextlib.AbstractContextManager[Any]:
+        with self.importing():
+            from optiframe_keras.networks import parity
+
+        return parity.network(weights, dtype)
+
+    def networks(self) -> object:
+        from optiframe_keras.networks.adapter import KerasNetworks
+
+        return KerasNetworks()
 
 
-def handles(params: Any) -> bool:
-    classes = loaded_classes(
-        "keras.layers.Layer", "keras.Variable", "tensorflow.Module", "tensorflow.Variable"
-    )
-    return any(isinstance(leaf, classes) for leaf in trees.flatten(params).values())
+BACKEND = KerasBackend()

@@ -1,10 +1,23 @@
 """Names, roles and layouts of Keras and TensorFlow variables."""
 
 import dataclasses
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from optiframe.params import ParamInfo, describe_by_name
+
+
+def loaded_classes(*paths: str) -> tuple[type, ...]:
+    """Those of the named classes whose package is already imported."""
+    found = []
+    for path in paths:
+        package, *names = path.split(".")
+        value: Any = sys.modules.get(package)
+        for name in names:
+            value = getattr(value, name, None)
+        found.append(value)
+    return tuple(filter(None, found))
 
 
 def raw_name(variable: Any) -> str:

@@ -1,97 +1,106 @@
 """`optiframe.Optimizer` on a Keras model, a `tf.Module`, or a tree of their variables."""
 
-import contextlib
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
-from optiframe import trees
-from optiframe.chain import Plan
-from optiframe.driver import Driver, Snapshot, member_shape
-from optiframe.ops import Array
-from optiframe.params import ParamInfo, describe_by_name
+from optiframe.backend import Attached, Driver
+from optiframe.base import trees
+from optiframe.base.ops import Array
+from optiframe.params import ParamInfo, describe_leaves
 from optiframe.spec import Spec
-from optiframe_keras.backend import loaded_classes, part
-from optiframe_keras.describe import describe, layer_types
-from optiframe_keras.state import State, dtype_name, read, to_numpy
+from optiframe_keras.describe import describe, layer_types, loaded_classes
+from optiframe_keras.methods import SpecMethods
+from optiframe_keras.step.storage import KerasStorage
 
 
-def create(
-    spec: Spec, params: Any, members: int | None, infos: Sequence[ParamInfo] | None
-) -> Driver:
-    keras = importlib.import_module("keras")
-    legacy = keras.__version__.startswith("2") or isinstance(
-        params, loaded_classes("tf_keras.layers.Layer")
-    )
-    framework = "tensorflow" if legacy else keras.backend.backend()
-    if hasattr(params, "trainable_variables"):
-        variables = list(params.trainable_variables)
-        infos = describe(variables, layer_types(params))
-        if not variables:
-            raise ValueError(
-                "the model has no trainable variables; build it, or call it once, first"
-            )
-    else:
-        leaves = trees.flatten(params)
-        variables = list(leaves.values())
-        for name, leaf in leaves.items():
-            if not hasattr(leaf, "assign"):
-                raise TypeError(
-                    f"{name} is a {type(leaf).__name__}; pass one model, or only variables"
-                )
-        if (
-            infos is None
-            and isinstance(params, list)
-            and members is None
-            and len(params) == len(leaves)
-        ):
-            infos = describe(variables)
-        infos = infos or [
-            describe_by_name(n, member_shape(n, x.shape, members)) for n, x in leaves.items()
-        ]
-    if framework != "tensorflow" and isinstance(
-        variables[0], loaded_classes("tensorflow.Variable")
-    ):
-        raise TypeError(
-            f"tf.Variables need KERAS_BACKEND=tensorflow, but Keras runs on {framework}"
-        )
-    if members is not None and (
-        framework != "tensorflow" or hasattr(params, "trainable_variables")
-    ):
-        raise ValueError(
-            "members needs a dict of stacked tf.Variables, torch tensors or JAX arrays"
-        )
-    cls = part("legacy").LegacyOptimizer if legacy else part("optimizer").Optimizer
-    native = cls(spec, _members=members)
-    native.build(variables, infos)
-    return KerasDriver(native, params, framework)
+def create_native(spec: Spec, model: Any, legacy: bool, members: int | None = None) -> Any:
+    if legacy:  # Each of the two modules needs its own generation of Keras.
+        from optiframe_keras import legacy as keras_2
+
+        return keras_2.create(spec, model, members)
+    from optiframe_keras import optimizer
+
+    return optimizer.create(spec, model, members)
+
+
+def _is_model(params: Any) -> bool:
+    return hasattr(params, "trainable_variables")
+
+
+def _trainable(model: Any) -> list[Any]:
+    if variables := list(model.trainable_variables if _is_model(model) else model):
+        return variables
+    raise ValueError("the model has no trainable variables; build it, or call it once, first")
+
+
+def _variables(params: Any, members: int | None) -> tuple[list[Any], list[ParamInfo]]:
+    if _is_model(params):
+        return _trainable(params), describe(_trainable(params), layer_types(params))
+    leaves = trees.flatten(params)
+    for name, leaf in leaves.items():
+        if not hasattr(leaf, "assign"):
+            raise TypeError(f"{name} is a {type(leaf).__name__}; pass one model, or only variables")
+    flat = isinstance(params, list) and members is None and len(params) == len(leaves)
+    return list(leaves.values()), describe(params) if flat else describe_leaves(leaves, members)
 
 
 class KerasDriver(Driver):
-    finds_initial_weights = True
+    storage: KerasStorage
 
-    def __init__(self, native: Any, params: Any, framework: str) -> None:
-        self.native, self.params, self._framework = native, params, framework
-        self._held: State = native._held
-        self.members = self._held.members
+    def __init__(
+        self,
+        spec: Spec,
+        params: Any,
+        members: int | None,
+        infos: Sequence[ParamInfo] | None,
+        positions: Sequence[int] | None = None,
+        native: Any = None,
+    ) -> None:
+        """For a copy, `positions` picks from a model's weights. `native` is built already."""
+        legacy = keras.__version__.startswith("2")
+        legacy |= isinstance(params, loaded_classes("tf_keras.layers.Layer"))
+        self._framework = "tensorflow" if legacy else keras.backend.backend()
+        if native is None:
+            if positions is None:
+                variables, described = _variables(params, members)
+                infos = infos or described
+            else:
+                variables = list(map(_weights(params).__getitem__, positions))
+            on_tensorflow = self._framework == "tensorflow"
+            if not on_tensorflow and isinstance(
+                variables[0], loaded_classes("tensorflow.Variable")
+            ):
+                raise TypeError(
+                    "tf.Variables need KERAS_BACKEND=tensorflow, "
+                    f"but Keras runs on {self._framework}"
+                )
+            if members is not None and (not on_tensorflow or _is_model(params)):
+                raise ValueError(
+                    "members needs a dict of stacked tf.Variables, torch tensors or JAX arrays"
+                )
+            native = create_native(spec, None, legacy, members)
+            native.build(variables, infos)
+        self.native, self.params, self.storage = native, params, native.storage
 
-    @property
-    def plan(self) -> Plan:
-        return self._held.plan
+    def __reduce__(self) -> tuple[Any, ...]:
+        cls, arguments, saved = super().__reduce__()
+        if not _is_model(self.params):
+            return cls, arguments, saved
+        found = {id(variable): position for position, variable in enumerate(_weights(self.params))}
+        return cls, (*arguments, [found[id(x)] for x in self.storage.params]), saved
 
-    def step(self, grads: Any, active: np.ndarray | None) -> None:
-        if grads is None:
-            raise TypeError("step needs the gradients; only torch keeps them on the parameters")
-        grads = trees.align(grads, [info.name for info in self.plan.infos])
+    def step(self, grads: Sequence[Any] | None, active: np.ndarray | None) -> None:
         if active is not None:
-            self.native._stepper.apply(grads, active)
-        elif any(grad is not None for grad in grads):
-            self.native.apply_gradients(zip(grads, self._held.params, strict=True))
+            self.native.stepper.apply(grads, active)
+        elif grads and any(grad is not None for grad in grads):
+            self.native.apply_gradients(zip(grads, self.storage.params, strict=True))
 
     def differentiate(self, loss_fn: Callable[..., Array], args: Sequence[Any]) -> tuple[Any, Any]:
-        lib, variables = importlib.import_module(self._framework), self._held.params
+        lib, variables = importlib.import_module(self._framework), self.storage.params
         if self._framework == "tensorflow":
             with lib.GradientTape() as tape:
                 loss = loss_fn(self.params, *args)
@@ -107,69 +116,35 @@ class KerasDriver(Driver):
 
         def pure(values: list[Array]) -> tuple[Array, Any]:
             mapping = list(zip(variables, values, strict=True))
-            with importlib.import_module("keras").StatelessScope(mapping) as scope:
+            with keras.StatelessScope(mapping) as scope:
                 loss = loss_fn(self.params, *args)
             return loss.sum(), (loss, [scope.get_current_value(other) for other in others])
 
-        grads, (loss, updated) = lib.grad(pure, has_aux=True)(self.arrays())
+        grads, (loss, updated) = lib.grad(pure, has_aux=True)(self.storage.read_params())
         for variable, value in zip(others, updated, strict=True):
             if value is not None:
                 variable.assign(value)
         return loss, grads
 
-    def arrays(self) -> list[Array]:
-        return [self._held.xp().copy(read(variable)) for variable in self._held.params]
 
-    def assign(self, arrays: Sequence[Array]) -> None:
-        for variable, array in zip(self._held.params, arrays, strict=True):
-            _assign(variable, array)
-
-    def averages(self) -> list[Array]:
-        return self._held.averages()
-
-    def averaged(self) -> contextlib.AbstractContextManager[None]:
-        return self._held.averaged()
-
-    def shaped(self, arrays: Sequence[Array]) -> Any:
-        if hasattr(self.params, "trainable_variables"):
-            return {info.name: x for info, x in zip(self.plan.infos, arrays, strict=True)}
-        return trees.unflatten(self.params, arrays)
-
-    def counters(self) -> dict[str, np.ndarray]:
-        return _copies(self._held.counters)
-
-    def advance(self, amounts: Mapping[str, int]) -> None:
-        self._held.advance(amounts)
-
-    def resync(self) -> None:
-        self._held.resync()
-
-    def get_rate(self) -> float:
-        return float(to_numpy(read(self._held.rate)))
-
-    def set_rate(self, rate: float) -> None:
-        self._held.set_rate(rate)
-
-    def to_numpy(self, array: Array) -> np.ndarray:
-        return to_numpy(array)
-
-    def snapshot(self) -> Snapshot:
-        self._held.fill_copies_if_unstarted()
-        return Snapshot(self.counters(), [_copies(slots) for slots in self._held.slots])
-
-    def restore(self, snapshot: Snapshot) -> None:
-        held = [self._held.counters, *self._held.slots]
-        for variables, values in zip(held, [snapshot.counters, *snapshot.slots], strict=True):
-            for name, variable in variables.items():
-                _assign(variable, values[name])
-        _assign(self.native.iterations, np.asarray(snapshot.counters["step"].max()))
+def _weights(model: Any) -> list[Any]:
+    """All of them, in an order that freezing a layer does not change, and that a copy has too."""
+    return list(getattr(model, "weights", None) or model.variables)
 
 
-def _copies(variables: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    return {name: to_numpy(read(variable)) for name, variable in variables.items()}
-
-
-def _assign(variable: Any, value: Array) -> None:
-    if isinstance(value, np.ndarray) and dtype_name(variable) != "bfloat16":
-        value = np.array(value, dtype_name(variable), order="C")
-    variable.assign(value)
+def attach(optimizer: Any, model: Any, state: Any) -> Attached:
+    if state is not None:
+        raise TypeError("state= is for optax; a keras optimizer holds its own state")
+    native: Any = getattr(optimizer, "inner_optimizer", optimizer)
+    if not issubclass(type(native), SpecMethods):
+        raise TypeError(f"expected the result of to_keras, got a {type(native).__name__}")
+    storage, variables = native.storage, _trainable(model)
+    native.build(variables)
+    infos = storage.plan.infos
+    if _is_model(model):
+        keys, ours = map(storage.key, variables), list(map(storage.key, storage.params))
+        described = dict(zip(keys, describe(variables, layer_types(model)), strict=True))
+        if described.keys().isdisjoint(ours):
+            raise ValueError("this optimizer does not train this model")
+        infos = list(map(described.get, ours, infos))
+    return Attached(KerasDriver(native.spec, model, None, None, native=native), infos)

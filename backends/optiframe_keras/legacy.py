@@ -7,14 +7,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from optiframe.base.ops import Array
+from optiframe.chain import life
+from optiframe.chain.plan import SEEN
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
-from optiframe.ops import Array
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec, SpecLike
+from optiframe.stages import ClipNorm, ClipValue, Lookahead, Maximize, MovingAverage, WeightDecay
 from optiframe_keras.describe import describe, layer_types
-from optiframe_keras.state import State, StateMethods
-from optiframe_keras.tf_ops import TfOps
-from optiframe_keras.tf_step import Part, TfStepper
+from optiframe_keras.methods import SpecMethods, constrain, warn_if_averaged
+from optiframe_keras.ops import TfOps
+from optiframe_keras.step.on_tensorflow import Part, TfStepper
+from optiframe_keras.step.storage import KerasStorage
 
 if tuple(map(int, tf.__version__.split(".")[:2])) <= (2, 15):
     keras = tf.keras
@@ -26,7 +30,9 @@ else:
             f"legacy=True needs Keras 2: pip install tf_keras~={tf.__version__}"
         ) from error
 
-_CLIPPING = {"clipnorm": "clip_norm", "global_clipnorm": "clip_norm", "clipvalue": "clip_value"}
+_TALLY = "tally_"
+_PIECEMEAL = (Maximize, ClipNorm, ClipValue, WeightDecay, Lookahead, MovingAverage)
+"""The stages that can run on one variable at a time."""
 
 # A `.keras` or `.weights.h5` file silently leaves out every object that is not a layer, a metric,
 # a loss or a new-style optimizer. Of these, only a loss brings no behaviour with it.
@@ -35,7 +41,7 @@ _OptimizerV2: Any = keras.optimizers.legacy.Optimizer
 
 
 @keras.utils.register_keras_serializable("optiframe")
-class LegacyOptimizer(StateMethods, _OptimizerV2, _SavedWithModel):
+class LegacyOptimizer(SpecMethods, _OptimizerV2, _SavedWithModel):
     """A Keras 2 optimizer for any spec. It is bound to the first variables that it sees.
 
     `learning_rate` is the nominal rate: callbacks may write it, and a schedule in the spec keeps
@@ -59,50 +65,70 @@ class LegacyOptimizer(StateMethods, _OptimizerV2, _SavedWithModel):
         self._expects_state = _expects_state
         self._ends: tuple[int, ...] = ()
         # Apart from the step counter, since wrappers replace it and loss scaling adds to it.
-        self.iterations = self._own_iterations = self._add("iter", (), "int", 0, None)
-        self._held = State(Spec(spec), TfOps, "float64", self._add, _members)
-        self._held.add_counters()
-        self._hyper["learning_rate"] = self._held.rate
+        self.iterations = iterations = self._add("iter", (), "int", 0, None)
+        self.storage = KerasStorage(Spec(spec), TfOps, "float64", self._add, _members)
+        self.storage.iterations = iterations
+        self._hyper["learning_rate"] = self.storage.rate
         self._track_state()
         if learning_rate is not None:
             self.learning_rate = learning_rate
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _CLIPPING and value is not None:
-            raise SpecError(f"{name}: put {_CLIPPING[name]} in the spec instead.")
-        super().__setattr__(name, value)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        life.require_training_weights(self.storage, "copying or pickling")
+        return super().__deepcopy__(memo)
 
     def _set_hyper(self, name: str, value: Any) -> None:
         if name != "learning_rate":
             raise SpecError(f"{name}: set it in the spec.")
-        self._held.set_rate(value)
+        self.storage.write_rates([value])
 
-    def build(self, variables: Sequence[Any], _infos: Sequence[ParamInfo] | None = None) -> None:
+    def build(self, variables: Sequence[Any], infos: Sequence[ParamInfo] | None = None) -> None:
         """Bind the optimizer to `variables` and create its state."""
-        if self._held.params:
+        if self.storage.params:
             return
         variables = list(variables)
         loaded = len(self._weights)  # The rate and the counters, which may have moved on since.
         with tf.init_scope():
-            self._held.bind(variables, _infos or describe(variables, self._layer_types), _key)
+            infos = infos or describe(variables, self._layer_types)
+            self.storage.bind(variables, infos, _key, self._add_tally)
             self._track_state()
-            self._stepper = TfStepper(self._held, self._own_iterations)
-            self._wrapped_stepper = TfStepper(self._held)
-            if self._held.waiting:
-                saved, self._held.waiting = self._held.waiting, []
-                _load(self._weights[loaded:], saved)
+            self.stepper = TfStepper(self.storage)
+            if self.storage.waiting:
+                saved, self.storage.waiting = self.storage.waiting, []
+                self._load(self._weights[loaded:], saved)
+
+    def _add_tally(self, param: Any, name: str, first: float) -> Any:
+        return self.add_slot(param, _TALLY + name, _filled(first), self.storage.lead)
+
+    def add_slot(
+        self, var: Any, slot_name: str, initializer: Any = "zeros", shape: Any = None
+    ) -> Any:
+        """A tally is a slot too, but OptimizerV2 would give it the variable's dtype."""
+        if not slot_name.startswith(_TALLY):
+            return super().add_slot(var, slot_name, initializer, shape)
+        slots = self._slots.setdefault(_key(var), {})
+        if slot_name not in slots:
+            first = initializer(shape=shape, dtype=tf.float64)
+            first = getattr(first, "wrapped_value", first)  # If it comes from a checkpoint.
+            slots[slot_name] = self._variable(f"{_key(var)}/{slot_name}", first)
+            self._slot_names += [] if slot_name in self._slot_names else [slot_name]
+            self._restore_slot_variable(slot_name, var, slots[slot_name])
+        return slots[slot_name]
 
     def _add(self, name: str, shape: tuple[int, ...], dtype: str, fill: float, param: Any) -> Any:
         dtype = "int64" if dtype == "int" else dtype
         if param is not None and param.dtype == dtype:
             # Checkpoints tie such a slot to its variable, in whatever order the variables come.
             slot, _, index = name.rpartition("_")
-            # A variable that is new since the checkpoint has missed the update that fills copies.
-            late = self._started() and self._held.plan.slots(int(index))[slot].start == "param"
+            # Format 1 cannot tell that a variable is new since then, and has no copies yet.
+            late = self._started() and self.storage.plan.slots(int(index))[slot].start == "param"
             return self.add_slot(param, slot, param.read_value() if late else _filled(fill))
+        return self._variable(name, np.full(shape, fill, dtype))
+
+    def _variable(self, name: str, value: Any) -> Any:
         with tf.init_scope(), self._distribution_strategy_scope(), tf.name_scope(self._name):
             return tf.Variable(
-                np.full(shape, fill, dtype),
+                value,
                 trainable=False,
                 name=name,
                 aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
@@ -110,7 +136,7 @@ class LegacyOptimizer(StateMethods, _OptimizerV2, _SavedWithModel):
 
     def _started(self) -> bool:
         with tf.init_scope():
-            return bool(np.any(self._held.counters["step"].numpy()))
+            return bool(np.any(self.storage.counts.counters["step"].numpy()))
 
     def _warn_if_restarted(self) -> None:
         if self._expects_state and not self._started():
@@ -125,14 +151,25 @@ class LegacyOptimizer(StateMethods, _OptimizerV2, _SavedWithModel):
 
     def _track_state(self) -> None:
         """Put the state in the fixed order of `weights`, and tell checkpoints about all of it."""
-        held = self._held
-        named = {"iter": self._own_iterations, "learning_rate": held.rate, **held.counters}
-        self._weights[:] = [*named.values(), *(x for own in held.slots for x in own.values())]
+        storage = self.storage
+        seen = storage.counts.tallies.get(SEEN, [None] * len(storage.params))
+        slots = [
+            held | ({} if x is None else {SEEN: x})
+            for held, x in zip(storage.slots, seen, strict=True)
+        ]
+        named = {
+            "iter": storage.iterations,
+            "learning_rate": storage.rate,
+            **storage.counts.counters,
+        }
+        added = set(map(id, storage.added))
+        every = [*named.values(), *(x for held in slots for x in held.values())]
+        self._weights[:] = [x for x in every if id(x) not in added] + storage.added
         # By age, not by position: TF-Agents' PPO takes its variables from a set.
-        by_age = sorted(zip(held.params, held.slots, strict=True), key=lambda x: _age(x[0]))
-        for rank, (param, own) in enumerate(by_age):
+        by_age = sorted(zip(storage.params, slots, strict=True), key=lambda x: _age(x[0]))
+        for rank, (param, held) in enumerate(by_age):
             tied = self._slots.get(_key(param), {})
-            named |= {f"{name}_{rank}": x for name, x in own.items() if name not in tied}
+            named |= {f"{name}_{rank}": x for name, x in held.items() if name not in tied}
         for name, variable in named.items():
             self._track_trackable(variable, name, overwrite=True)
 
@@ -149,52 +186,67 @@ class LegacyOptimizer(StateMethods, _OptimizerV2, _SavedWithModel):
         self._warn_if_restarted()
         present = self._transform_gradients([pair for pair in pairs if pair[0] is not None])
         variables = [variable for _, variable in present]
-        grads = self._held.in_order([grad for grad, _ in present], variables)
-        self._stepper.apply(grads, reduce=experimental_aggregate_gradients)
-        for variable in variables:
-            if variable.constraint is not None and self._trains(variable):
-                variable.assign(variable.constraint(variable))
+        grads = self.storage.in_order([grad for grad, _ in present], variables)
+        self.stepper.apply(grads, reduce=experimental_aggregate_gradients)
+        constrain(self.storage, grads)
         return self.iterations if tf.executing_eagerly() else tf.no_op()
 
     def _trains(self, variable: Any) -> bool:
-        return self._held.plan.cohort_of[self._held.position(variable)] is not None
+        return self.storage.plan.cohort_of[self.storage.position(variable)] is not None
 
     # Addons' wrappers skip `apply_gradients`: they call `_create_slots` on every step, and then
     # one of the two methods below for each variable.
     def _create_slots(self, var_list: Sequence[Any]) -> None:
         self.build(var_list)
-        positions = tuple(map(self._held.position, filter(self._trains, var_list)))
+        positions = tuple(map(self.storage.position, filter(self._trains, var_list)))
         self._ends = positions[:1] + positions[-1:]
 
     def _resource_apply_dense(self, grad: Array, var: Any) -> Any:
         _check_piecemeal(self.spec)
         self._warn_if_restarted()
         if self._trains(var):
-            part = Part(*(self._held.position(var) == end for end in self._ends))
-            self._wrapped_stepper.apply(self._held.in_order([grad], [var]), part=part)
+            position = self.storage.position(var)
+            part = Part(position, *(position == end for end in self._ends))
+            self.stepper.apply(self.storage.in_order([grad], [var]), part=part)
         return tf.no_op()
 
     def _resource_apply_sparse(self, grad: Array, var: Any, indices: Array) -> Any:
         return self._resource_apply_dense(tf.IndexedSlices(grad, indices), var)
 
     def save_own_variables(self, store: Any) -> None:
-        for position, value in enumerate(self.get_weights() + self._held.waiting):
+        warn_if_averaged(self.storage)
+        for position, value in enumerate(self.get_weights() + self.storage.waiting):
             store[str(position)] = value
 
     def load_own_variables(self, store: Any) -> None:
         """Keras loads before the optimizer is built, so the slots may have to wait for `build`."""
         saved = [np.array(store[str(position)]) for position in range(len(store.keys()))]
-        if saved and self._held.params:
-            _load(self._weights, saved)
+        if saved and self.storage.params:
+            self._load(self._weights, saved)
         elif saved:
-            _load(self._weights, saved[: len(self._weights)])
-            self._held.waiting = saved[len(self._weights) :]
+            self._load(self._weights, saved[: len(self._weights)])
+            self.storage.waiting = saved[len(self._weights) :]
+
+    def _load(self, variables: Sequence[Any], saved: Sequence[np.ndarray]) -> None:
+        saved = self.storage.completed(saved, variables)
+        expected = [(tuple(x.shape), x.dtype.name) for x in variables]
+        if [(x.shape, x.dtype.name) for x in saved] != expected:
+            raise CheckpointError(
+                f"the saved optimizer has {len(saved)} variables that do not fit this one's "
+                f"{len(variables)}. To take only the model's weights, load them before compile()."
+            )
+        for variable, value in zip(variables, saved, strict=True):
+            for replica in tf.distribute.get_strategy().experimental_local_results(variable):
+                replica.assign(value)
+
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        super().set_weights(self.storage.completed(weights, self._weights))
 
     def get_config(self) -> dict[str, Any]:
         return {
             "name": self._name,
             "spec": self.spec.to_dict(),
-            "learning_rate": float(self._held.rate.numpy()),
+            "learning_rate": float(self.storage.rate.numpy()),
             "_layer_types": self._layer_types and list(self._layer_types),
             "_expects_state": self._started(),
         }
@@ -217,28 +269,17 @@ def _age(variable: Any) -> str:
     return _key(variable).rpartition("_")[2].zfill(20)  # The id ends in a running number.
 
 
-def _load(variables: Sequence[Any], saved: Sequence[np.ndarray]) -> None:
-    expected = [(tuple(x.shape), x.dtype.name) for x in variables]
-    if [(x.shape, x.dtype.name) for x in saved] != expected:
-        raise CheckpointError(
-            f"the saved optimizer has {len(saved)} variables that do not fit this one's "
-            f"{len(variables)}. To take only the model's weights, load them before compile()."
-        )
-    for variable, value in zip(variables, saved, strict=True):
-        for replica in tf.distribute.get_strategy().experimental_local_results(variable):
-            replica.assign(value)
-
-
 def _check_piecemeal(spec: Spec) -> None:
     """Refuse what cannot work when a wrapper hands the gradients over one by one."""
     advice = "Drop the wrapper, and put lookahead or moving_average in the spec."
     if tf.distribute.has_strategy():
         raise RuntimeError(f"this wrapper cannot run a spec under tf.distribute. {advice}")
-    if spec.accumulate > 1 or (spec.clip_norm and not spec.clip_norm.per_tensor):
-        raise SpecError(
-            f"{'accumulate' if spec.accumulate > 1 else 'clip_norm'}: needs all gradients at "
-            f"once, but this wrapper hands them over one by one. {advice}"
-        )
+    for stage in spec.stages():
+        if type(stage) not in _PIECEMEAL or stage.needs_norm() == "global":
+            raise SpecError(
+                f"{stage.key}: needs all gradients at once, but this wrapper hands them over one "
+                f"by one. {advice}"
+            )
     if spec.on_nonfinite != "ignore":
         warnings.warn(
             "inside this wrapper, non-finite gradients are caught per variable, not per step. "
@@ -248,5 +289,6 @@ def _check_piecemeal(spec: Spec) -> None:
         )
 
 
-def create(spec: Spec, model: Any) -> LegacyOptimizer:
-    return LegacyOptimizer(spec, _layer_types=None if model is None else layer_types(model) or None)
+def create(spec: Spec, model: Any, members: int | None) -> LegacyOptimizer:
+    types = None if model is None else layer_types(model) or None
+    return LegacyOptimizer(spec, _layer_types=types, _members=members)

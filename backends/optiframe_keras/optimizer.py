@@ -1,6 +1,7 @@
 """The Keras 3 optimizer that runs a spec, on any of Keras's backends."""
 
 import contextlib
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,46 +9,37 @@ from typing import Any
 import keras
 import numpy as np
 
+from optiframe.base.ops import Array, Ops
 from optiframe.errors import CheckpointError, SpecError
-from optiframe.ops import Array, Ops
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec, SpecLike
 from optiframe_keras.describe import describe, layer_types
-from optiframe_keras.state import State, StateMethods, read, to_numpy
+from optiframe_keras.methods import SpecMethods, constrain, warn_if_averaged
+from optiframe_keras.step.storage import KerasStorage
 
 if not keras.__version__.startswith("3"):
     raise ImportError(f"Keras {keras.__version__} is installed: use to_keras(spec, legacy=True)")
 
 
-_IN_THE_SPEC = {
-    "clipnorm": "clip_norm",
-    "global_clipnorm": "clip_norm",
-    "clipvalue": "clip_value",
-    "weight_decay": "weight_decay",
-    "use_ema": "moving_average",
-    "gradient_accumulation_steps": "accumulate",
-}
-
-
-def _framework() -> tuple[Callable[[], Ops], str, Callable[[State], Any]]:
+def _framework() -> tuple[Callable[[], Ops], str, Callable[[KerasStorage], Any]]:
     """The array operations, the dtype of scalars and the stepper for Keras's backend."""
-    backend, load = keras.backend.backend(), importlib.import_module
+    backend = keras.backend.backend()
     if backend == "tensorflow":
-        return (
-            load("optiframe_keras.tf_ops").TfOps,
-            "float64",
-            load("optiframe_keras.tf_step").TfStepper,
-        )
+        from optiframe_keras.ops import TfOps
+        from optiframe_keras.step.on_tensorflow import TfStepper
+
+        return TfOps, "float64", TfStepper
     if backend == "jax":
-        ops = load("optiframe_jax.ops").JaxOps
-        return ops, ops().wide.name, load("optiframe_keras.jax_step").JaxStepper
+        from optiframe_jax.ops import JaxOps
+        from optiframe_keras.step.on_jax import JaxStepper
+
+        return JaxOps, JaxOps().wide.name, JaxStepper
     if backend == "torch":
-        xp = load("optiframe_torch.ops").TorchOps(keras.ops.zeros(()).device)
-        return (
-            lambda: xp,
-            str(xp.wide).removeprefix("torch."),
-            load("optiframe_keras.torch_step").TorchStepper,
-        )
+        from optiframe_keras.step.on_torch import TorchStepper
+        from optiframe_torch.ops import TorchOps
+
+        ops = functools.partial(TorchOps, keras.ops.zeros(()).device)
+        return ops, str(ops().wide).removeprefix("torch."), TorchStepper
     raise RuntimeError(f"Keras cannot train on its {backend} backend")
 
 
@@ -58,7 +50,7 @@ def _outside_graphs() -> contextlib.AbstractContextManager[Any]:
 
 
 @keras.saving.register_keras_serializable("optiframe")
-class Optimizer(StateMethods, keras.optimizers.Optimizer):
+class Optimizer(SpecMethods, keras.optimizers.Optimizer):
     """A Keras 3 optimizer for any spec.
 
     `learning_rate` is the nominal rate: callbacks may write it, and a schedule in the spec keeps
@@ -79,49 +71,41 @@ class Optimizer(StateMethods, keras.optimizers.Optimizer):
         super().__init__(learning_rate=float, name=name, loss_scale_factor=loss_scale_factor)
         xp, wide, _ = _framework()
         self._owned: list[Any] = []  # tf.train.Checkpoint finds variables through attributes.
-        self._held = State(Spec(spec), xp, wide, self._add, _members)
-        if _members is None:
-            self._held.counters["step"] = self.iterations
-        self._held.add_counters()
+        step = self.iterations if _members is None else None
+        self.storage = KerasStorage(Spec(spec), xp, wide, self._add, _members, step)
         self._layer_types = None if _layer_types is None else tuple(_layer_types)
         if learning_rate is not None:
             self.learning_rate = learning_rate
 
-    def _add(self, name: str, shape: tuple[int, ...], dtype: str, fill: float, param: Any) -> Any:
+    def _add(self, name: str, shape: tuple[int, ...], dtype: str, fill: Any, param: Any) -> Any:
         def initializer(shape: Any, dtype: Any = None) -> Any:
             return np.full(shape, fill, dtype)
 
         layout = getattr(param, "_layout", None)  # Sharded like its parameter.
         variable = self.add_variable(shape, initializer, dtype, "only_first_replica", layout, name)
-        if fill and keras.backend.backend() == "torch":
+        if np.any(fill) and keras.backend.backend() == "torch":
             variable.assign(initializer(shape, variable.dtype))  # It starts rounded to float32.
         self._owned.append(variable)
         return variable
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _IN_THE_SPEC and value not in (None, False):
-            raise SpecError(f"{name}: put {_IN_THE_SPEC[name]} in the spec instead.")
-        super().__setattr__(name, value)
-
     @property
     def learning_rate(self) -> Any:
-        return self._held.rate
+        return self.storage.rate
 
     @learning_rate.setter
     def learning_rate(self, value: Any) -> None:
-        self._held.set_rate(value)
+        self.storage.write_rates([value])
 
-    def build(self, variables: Sequence[Any], _infos: Sequence[ParamInfo] | None = None) -> None:
+    def build(self, variables: Sequence[Any], infos: Sequence[ParamInfo] | None = None) -> None:
         if self.built:
             return
         variables, early = list(variables), len(self.variables)
-        infos = _infos or describe(variables, self._layer_types)
-        self._held.bind(variables, infos, self._var_key)
+        self.storage.bind(variables, infos or describe(variables, self._layer_types), self._var_key)
         super().build(variables)
-        self._stepper = _framework()[2](self._held)
+        self.stepper = _framework()[2](self.storage)
         self._constrained = any(variable.constraint is not None for variable in variables)
-        if waiting := self._held.waiting:
-            self._held.waiting = []
+        if waiting := self.storage.waiting:
+            self.storage.waiting = []
             with _outside_graphs():
                 self._assign_saved(waiting, self.variables[early:])
 
@@ -137,16 +121,12 @@ class Optimizer(StateMethods, keras.optimizers.Optimizer):
             raise ValueError(
                 "pass the variables with the gradients, or call build(variables) first"
             )
-        grads = self._held.in_order(grads, trainable_variables or self._held.params)
+        grads = self.storage.in_order(grads, trainable_variables or self.storage.params)
         if self.loss_scale_factor is not None:
             grads = [g if g is None else keras.ops.divide(g, self.loss_scale_factor) for g in grads]
-        self._stepper.apply(grads)
+        self.stepper.apply(grads)
         if self._constrained:
-            for variable, grad, cohort in zip(
-                self._held.params, grads, self._held.plan.cohort_of, strict=True
-            ):
-                if cohort and grad is not None and variable.constraint is not None:
-                    variable.assign(variable.constraint(variable))
+            constrain(self.storage, grads)
 
     def stateless_apply(
         self, optimizer_variables: Any, grads: Any, trainable_variables: Any
@@ -162,8 +142,9 @@ class Optimizer(StateMethods, keras.optimizers.Optimizer):
         raise SpecError("weight_decay.exclude: list the roles or name patterns there, in the spec.")
 
     def save_own_variables(self, store: Any) -> None:
+        warn_if_averaged(self.storage)
         super().save_own_variables(store)
-        for position, value in enumerate(self._held.waiting, len(self.variables)):
+        for position, value in enumerate(self.storage.waiting, len(self.variables)):
             store[str(position)] = value
 
     def load_own_variables(self, store: Any) -> None:
@@ -171,9 +152,13 @@ class Optimizer(StateMethods, keras.optimizers.Optimizer):
         saved = [np.array(store[str(i)]) for i in range(len(store.keys()))]
         present = len(saved) if self.built else len(self.variables)
         self._assign_saved(saved[:present], self.variables)
-        self._held.waiting = saved[present:]
+        self.storage.waiting = saved[present:]
+
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        super().set_weights(self.storage.completed(weights, self.variables))
 
     def _assign_saved(self, saved: Sequence[np.ndarray], variables: Sequence[Any]) -> None:
+        saved = self.storage.completed(saved, variables)
         if [value.shape for value in saved] != [tuple(variable.shape) for variable in variables]:
             raise CheckpointError(
                 "the saved optimizer's variables do not fit this one's. "
@@ -187,11 +172,12 @@ class Optimizer(StateMethods, keras.optimizers.Optimizer):
         return {
             "name": self.name,
             "spec": self.spec.to_dict(),
-            "learning_rate": float(to_numpy(read(self.learning_rate))),
+            "learning_rate": self.storage.read_rates()[0],
             "loss_scale_factor": self.loss_scale_factor,
             "_layer_types": self._layer_types and list(self._layer_types),
         }
 
 
-def create(spec: Spec, model: Any) -> Optimizer:
-    return Optimizer(spec, _layer_types=None if model is None else layer_types(model) or None)
+def create(spec: Spec, model: Any, members: int | None) -> Optimizer:
+    types = None if model is None else layer_types(model) or None
+    return Optimizer(spec, _layer_types=types, _members=members)

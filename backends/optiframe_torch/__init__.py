@@ -1,8 +1,9 @@
 """optiframe for torch."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from optiframe import backends
+from optiframe.backend import load
 
 if TYPE_CHECKING:
     from optiframe_torch.optimizer import Optimizer
@@ -10,8 +11,11 @@ if TYPE_CHECKING:
 __all__ = ["Optimizer"]
 
 
-def __getattr__(name: str) -> Any:
-    # Finding backends imports this package, which must not import torch.
-    if name == "Optimizer":
-        return backends.load("torch").part("optimizer").Optimizer
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # Finding backends imports this package, which must not import torch.
+        if name == "Optimizer":
+            load("torch")
+            return importlib.import_module("optiframe_torch.optimizer").Optimizer
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

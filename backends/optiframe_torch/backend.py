@@ -1,21 +1,77 @@
-"""The torch backend's entry point. Importing it does not import torch."""
+"""The torch backend. Importing it does not import torch."""
 
-import importlib
+import contextlib
 import sys
-from types import ModuleType
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from optiframe import trees
+import numpy as np
 
-FRAMEWORKS = ("torch",)
-EXTRA = "torch"
+from optiframe.backend import Attached, Backend, Driver
+from optiframe.backend.stock import Stock
+from optiframe.base import trees
+from optiframe.params import ParamInfo
+from optiframe.spec import Spec
 
 
-def part(name: str) -> ModuleType:
-    return importlib.import_module(f"optiframe_torch.{name}")
+class TorchBackend(Backend):
+    name = extra = "torch"
+    requires = libraries = packages = ("torch",)
+
+    def handles(self, params: Any) -> bool:
+        torch, leaves = sys.modules.get("torch"), trees.flatten(params).values()
+        return torch is not None and any(
+            isinstance(x, (torch.nn.Module, torch.Tensor)) for x in leaves
+        )
+
+    def driver(
+        self, spec: Spec, params: Any, members: int | None, infos: Sequence[ParamInfo] | None
+    ) -> Driver:
+        from optiframe_torch import driver
+
+        return driver.create(spec, params, members, infos)
+
+    def native(self, spec: Spec, model: Any, **options: Any) -> Any:
+        from optiframe_torch.optimizer import Optimizer
+
+        return Optimizer(model, spec=spec)
+
+    def attach(self, optimizer: Any, model: Any, state: Any) -> Attached:
+        from optiframe_torch import driver
+
+        return driver.attach(optimizer, model, state)
+
+    def read_stock(self, stock: Any, driver: Driver) -> Stock:
+        from optiframe_torch.interop import adopt
+
+        return adopt.read_stock(stock, driver)
+
+    def read_spec(self, optimizer: Any, scheduler: Any, model: Any) -> Spec:
+        from optiframe_torch.interop import reading
+
+        return reading.read(optimizer, scheduler, model)
+
+    def selectors(self, params: Sequence[Any], model: Any) -> list[str]:
+        from optiframe_torch.interop import reading
+
+        return reading.selectors(params, reading.infos_of(model))
+
+    def build_stock(self, spec: Spec, library: str, params: Any) -> Any:
+        from optiframe_torch.interop import stock
+
+        return stock.build(spec, params)
+
+    def parity_network(
+        self, weights: Mapping[str, np.ndarray], dtype: str
+    ) -> contextlib.AbstractContextManager[Any]:
+        from optiframe_torch.networks import parity
+
+        return parity.network(weights, dtype)
+
+    def networks(self) -> object:
+        from optiframe_torch.networks.adapter import TorchNetworks
+
+        return TorchNetworks()
 
 
-def handles(params: Any) -> bool:
-    torch = sys.modules.get("torch")
-    leaves = trees.flatten(params).values()
-    return torch is not None and any(isinstance(x, (torch.nn.Module, torch.Tensor)) for x in leaves)
+BACKEND = TorchBackend()

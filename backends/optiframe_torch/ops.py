@@ -1,11 +1,26 @@
 """The array interface on torch. No operation here waits for a device."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from optiframe.ops import Array, Ops, known
+from optiframe.base.ops import NUMPY, Array, Ops, known
+
+_IS_CPU = operator.attrgetter("is_cpu")
+
+
+def on_host(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether Python can read results without waiting for a device."""
+    return all(map(_IS_CPU, tensors))
+
+
+def scalar_ops(params: Sequence[torch.Tensor]) -> Ops:
+    """Scalars are Python numbers on the CPU, and stay on the device elsewhere."""
+    device = next((p.device for p in params if not on_host([p])), None)
+    return NUMPY if device is None else TorchOps(device)
 
 
 class TorchOps(Ops):
@@ -56,15 +71,17 @@ class TorchOps(Ops):
     def add_product(self, beta: float, x: Array, alpha: float, a: Array, b: Array) -> Array:
         return torch.addmm(x, a, b, beta=beta, alpha=alpha)
 
-    def cond(self, condition: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    def branch(self, flag: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         # The one exception: asking the device is cheaper than a needless matrix decomposition.
-        return super().cond(condition if self._vmapped else bool(condition), then, otherwise)
+        if self._vmapped:
+            return super().branch(flag, then, otherwise)
+        return then() if flag else otherwise()
 
     def constant(self, value: Any, dtype: Any, like: Array = None) -> Array:
         device = getattr(like, "device", None)
         if known(value):
             return torch.full((), value, dtype=dtype, device=device)
-        return torch.tensor(value, dtype=dtype).to(device, non_blocking=True)
+        return torch.tensor(np.array(value), dtype=dtype).to(device, non_blocking=True)
 
     def astype(self, x: Array, dtype: Any) -> Array:
         return x.to(dtype)

@@ -2,22 +2,23 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from optiframe.chain import Plan, progress
-from optiframe.params import ParamInfo
+from optiframe.base import trees, versions
+from optiframe.chain import life, progress
+from optiframe.checkpoint import migrations
+from optiframe.params import Described, ParamInfo
 from optiframe.spec import Spec, SpecLike
-from optiframe_torch import groups, loading, route, sharding
 from optiframe_torch.describe import describe_module
-from optiframe_torch.engine import Engine, ensure_counters, find_counters
 from optiframe_torch.hooks import unwrapped_unless_observed
-from optiframe_torch.ops import TorchOps
-from optiframe_torch.slots import fitted_slots
+from optiframe_torch.step import groups, loading, route, sharding
+from optiframe_torch.step.storage import TorchStorage
+
+_PICKLED = ("spec", "_infos", "_members", "_format")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -28,44 +29,30 @@ class Optimizer(torch.optim.Optimizer):
     writing `param_groups[i]["lr"]`. `weight_decay` and the rule's options may be written too.
     """
 
-    _fsdp_modules: Sequence[Any] = ()
-
     def __init__(self, params: Any, lr: float | None = None, *, spec: SpecLike) -> None:
-        described: dict[Tensor, ParamInfo] = {}
-        if isinstance(params, torch.nn.Module):
-            described, self._fsdp_modules = describe_module(params), sharding.fsdp_modules(params)
+        self.spec, described, members = Spec(spec), {}, None
+        if isinstance(params, Described):
+            described = dict(zip(trees.flatten(params.tree).values(), params.infos, strict=True))
+            members = params.members
+        elif isinstance(params, torch.nn.Module):
+            described = describe_module(params)
+        self.storage = TorchStorage(self, self.spec, members)
+        self.storage.described.update(described)
+        self.storage.fsdp_modules = sharding.fsdp_modules(params)
+        if isinstance(params, (Described, torch.nn.Module)):
             params = [(info.name, param) for param, info in described.items()]
-        elif isinstance(params, Mapping):
-            params = list(params.items())
-        self._start(params, lr, Spec(spec), described, None)
-
-    def _start(
-        self,
-        params: Any,
-        lr: float | None,
-        spec: Spec,
-        described: Mapping[Tensor, ParamInfo],
-        members: int | None,
-    ) -> None:
-        self.spec, self._members = spec, members
-        self._infos: list[ParamInfo] = []
-        self._engine = Engine(spec, self._infos, members)
-        defaults = groups.defaults(spec)
+        defaults = groups.defaults(self.spec)
         if lr is not None:
             defaults["lr"] = progress.checked_rate(lr)
-        super().__init__(params, defaults)
-        self._infos[:] = [
-            described.get(p, info) for p, info in zip(self._params(), self._infos, strict=True)
-        ]
-        self._engine = Engine(spec, self._infos, members)
-        self._plan().check_selectors()
-        groups.warn_if_decay_is_replaced(spec, self.param_groups)
+        super().__init__(list(params.items()) if isinstance(params, Mapping) else params, defaults)
+        self.storage.plan.check_selectors()
+        groups.warn_if_decay_is_replaced(self.spec, self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         params = param_group["params"]
         if not isinstance(params, set):
             params = [params] if isinstance(params, Tensor) else list(params)
-        start = len(self._infos)
+        start = sum(len(group["params"]) for group in self.param_groups)
         nameless = (
             len(self.param_groups) > 0
             and "param_names" in self.param_groups[0]
@@ -83,33 +70,39 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(group)
         names = group.get("param_names")
         for i, param in enumerate(tensors):
-            name = names[i] if names else str(start + i)
-            self._infos.append(
-                ParamInfo.of_bare(name, param.shape, named=bool(names) and not nameless)
-            )
+            name, named = names[i] if names else str(start + i), bool(names) and not nameless
+            self.storage.described.setdefault(param, ParamInfo.of_bare(name, param.shape, named))
+        if any(self.state.values()):
+            self.storage.entries()
 
     @unwrapped_unless_observed
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        grads: Sequence[Tensor | None] | None = None,
+        active: Any = True,
+    ) -> Any:
+        """`grads` and `active` come from `optiframe.Optimizer`, which calls this so hooks run."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        run = self._engine.step
+        run = self.storage.step
         if torch.compiler.is_compiling():
             run = torch.compiler.disable(run)
-        run(self.param_groups, self.state, *self._engine.given)
+        run(grads, active)
         return loss
 
     @property
     def metrics(self) -> dict[str, Any]:
         """Updates done and skipped, and the last update's rate and gradient norm."""
-        counters = find_counters(self._params(), self.state) or self._plan().first_counters()
-        return {name: progress.to_python(x) for name, x in progress.metrics(counters).items()}
+        return life.metrics(self.storage)
 
     def paths(self) -> dict[str, str]:
         """For each parameter, the path that the next step takes, and why if it is the slow one."""
-        plan, params = self._plan(), self._params()
-        why = route.reasons(plan, params, [p.grad for p in params], self._members is not None)
+        plan, params = self.storage.plan, self.storage.params
+        why = route.reasons(plan, params, [p.grad for p in params], bool(self.storage.members))
         paths = {
             i: f"multi-tensor: {reason}" if reason else "one-pass" for i, reason in why.items()
         }
@@ -117,110 +110,61 @@ class Optimizer(torch.optim.Optimizer):
 
     def advance(self, *, timesteps: int = 0, episodes: int = 0, tokens: int = 0) -> None:
         """Add to the counts that schedules may use as their unit."""
-        counters = ensure_counters(self._plan(), self._params(), self.state)
         amounts = {"timesteps": timesteps, "episodes": episodes, "tokens": tokens}
-        counters.update(
-            progress.advanced(counters, {n: progress.to_python(x) for n, x in amounts.items()})
-        )
+        life.advance(self.storage, {name: progress.to_python(x) for name, x in amounts.items()})
 
-    @torch.no_grad()
     def resync(self) -> None:
         """Restart the slow weights and the average from weights that were set from outside."""
-        if self._engine.swapped:
-            raise RuntimeError("resync cannot be used inside `with optimizer.averaged()`")
-        plan = self._plan()
-        for index, param in enumerate(self._params()):
-            entry = self.state.get(param, {})
-            for name in filter(entry.__contains__, plan.following(index)):
-                entry[name].copy_(param)
+        life.resync(self.storage)
 
-    @contextlib.contextmanager
-    def averaged(self) -> Iterator[None]:
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
         """Swap the averaged weights in. The training weights come back bit for bit."""
-        self._plan().require_average()
-        if self._engine.swapped:
-            yield
-            return
-        params = self._params()
-        training = [param.detach().clone() for param in params]
-        self._engine.swapped = True
-        try:
-            assign(params, self._averages())
-            sharding.reshard(self._fsdp_modules)
-            yield
-        finally:
-            assign(params, training)
-            sharding.reshard(self._fsdp_modules)
-            self._engine.swapped = False
+        return life.averaged(self.storage)
 
     def state_dict(self) -> dict[str, Any]:
-        with self.register_state_dict_post_hook(_as_plain_data, prepend=True):
+        def as_plain_data(_: Any, saved: dict[str, Any]) -> None:
+            loading.as_plain_data(saved, self.storage)
+
+        self.storage.entries()
+        with self.register_state_dict_post_hook(as_plain_data, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load by name where there are names, keeping float32 slots, or change nothing."""
 
-        def prepare(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            return loading.prepare(saved, self.spec, self.param_groups, self._infos, self._members)
+        def prepare(_: Any, saved: dict[str, Any]) -> Any:
+            return loading.prepare(saved, self.param_groups, self.storage)
 
         with self.register_load_state_dict_pre_hook(prepare):
             super().load_state_dict(state_dict)
+        self.storage.entries()
 
     def __getstate__(self) -> dict[str, Any]:
-        infos = [dataclasses.asdict(info) for info in self._infos]
+        life.require_training_weights(self.storage, "copying or pickling")
+        self.storage.entries()
         try:
             spec: Any = self.spec.to_dict()  # Data, so that a pickle outlives our inner classes.
         except ValueError:
             spec = self.spec
-        return super().__getstate__() | {"spec": spec, "_infos": infos, "_members": self._members}
+        infos = [dataclasses.asdict(info) for info in self.storage.plan.infos]
+        ours = {"spec": spec, "_infos": infos, "_members": self.storage.members}
+        return super().__getstate__() | ours | {"_format": migrations.FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """torch calls this for a pickle, and with no `spec` at the end of `load_state_dict`."""
         entries = state["state"]
         for param, entry in entries.items():
             entries[param] = entry.entry if isinstance(entry, loading.Shielded) else entry
-        super().__setstate__(state)
+        super().__setstate__({name: x for name, x in state.items() if name not in _PICKLED})
         if "spec" in state:
+            version = versions.readable(state.get("_format", 1), migrations.FORMAT, "the pickle")
             self.spec = Spec(state["spec"])
-            self._infos = [ParamInfo(**info) for info in state["_infos"]]
-            self._engine = Engine(self.spec, self._infos, self._members)
-
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
-
-    def _plan(self) -> Plan:
-        return self._engine.groups.plan(self.param_groups)
-
-    def _averages(self) -> Iterator[Tensor]:
-        plan = self._plan()
-        for index, param in enumerate(self._params()):
-            entry, param = self.state.get(param, {}), param.detach()
-            started = any(name in entry for name in plan.slots(index))
-            slots = fitted_slots(plan, index, param, entry, self._members) if started else {}
-            yield plan.averaged(TorchOps(param.device), index, param, slots)
-
-
-@torch.no_grad()
-def assign(params: list[Tensor], values: Any) -> None:
-    for param, value in zip(params, values, strict=True):
-        param.copy_(value)
-
-
-def _as_plain_data(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    def plain(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            return torch.tensor(value)
-        return value.item() if isinstance(value, np.generic) else value
-
-    plan = optimizer._plan()
-    counters = plan.first_counters()  # Other names are left from options that have since changed.
-    saved["state"] = {
-        key: {n: plain(x) for n, x in entry.items() if n in counters or n in plan.slots(key)}
-        for key, entry in saved["state"].items()
-        if entry
-    }
-    if saved["state"]:  # torch.distributed.checkpoint wants an entry for all parameters or none.
-        for index in (i for i in range(len(plan.infos)) if not plan.slots(i)):
-            saved["state"].setdefault(index, {})
-    for group in saved["param_groups"]:
-        group.update({name: plain(value) for name, value in group.items()})
-        group[loading.STAMP] = loading.stamp(optimizer.spec)
+            storage = self.storage = TorchStorage(self, self.spec, state["_members"])
+            params = [param for group in self.param_groups for param in group["params"]]
+            for param, info in zip(params, state["_infos"], strict=True):
+                storage.described[param] = ParamInfo(**info)
+            plan = storage.plan
+            if version == 1:
+                upgraded = loading.upgraded(plan, [entries.get(param, {}) for param in params])
+                entries.update(zip(params, upgraded, strict=True))
+            storage.entries()

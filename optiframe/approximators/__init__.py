@@ -1,6 +1,6 @@
 """Regressors around a torch module, a Keras model or a flax module.
 
-`model` is the interface, `training` the one fit loop, and `adapter` what each backend supplies.
+`model` is the interface and `training` the one fit loop, over the adapter in `optiframe.networks`.
 """
 
 from optiframe.approximators.ensemble import Ensemble

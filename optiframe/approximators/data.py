@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optiframe.base.ops import to_numpy
 from optiframe.errors import suggestion
 
 InputShapes = tuple[tuple[int | None, ...], ...]
@@ -47,16 +48,10 @@ class Data(NamedTuple):
 
 def numeric(name: str, value: Any) -> np.ndarray:
     """`value` as an array, without a copy where that can be done."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = value.float() if "bfloat16" in str(value.dtype) else value
-        value = value.numpy()
     try:
-        array = np.asarray(value)
+        array = to_numpy(value)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from error
-    if array.dtype.name == "bfloat16":
-        return array.astype(np.float32)
     if array.dtype.kind not in "fiub":
         raise TypeError(f"{name} must be an array of real numbers, got {type(value).__name__}")
     return array

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from optiframe.approximators import data
 from optiframe.approximators.model import Approximator
 
@@ -19,6 +17,8 @@ class Ensemble(Approximator):
     shuffles as an `Approximator` with that seed does. The other options are `Approximator`'s.
     """
 
+    n_models: int
+
     def __init__(
         self,
         make_network: Callable[..., Any],
@@ -28,18 +28,10 @@ class Ensemble(Approximator):
         bootstrap: bool = False,
         **options: Any,
     ) -> None:
-        self._members = self.n_models = data.whole("n_models", n_models, 1)
+        self.n_models = data.whole("n_models", n_models, 1)
         self._prediction = data.one_of("prediction", prediction, PREDICTIONS)
-        self._bootstrap = bootstrap
+        self.bootstrap = bootstrap
         super().__init__(make_network, **options)
-
-    def _member_seeds(self, seed: Any) -> list[int]:
-        if np.ndim(seed) == 0:
-            sequence = np.random.SeedSequence(data.whole("seed", seed, 0))
-            return list(sequence.generate_state(self.n_models).tolist())
-        if len(seed) != self.n_models:
-            raise ValueError(f"seed: got {len(seed)} seeds for {self.n_models} members")
-        return [data.whole("seed", own, 0) for own in seed]
 
     def __len__(self) -> int:
         return self.n_models
@@ -58,9 +50,7 @@ class Ensemble(Approximator):
             raise ValueError("pass idx for one member or prediction for all, not both")
         prediction = self._prediction if prediction is None else prediction
         data.one_of("prediction", prediction, PREDICTIONS)
-        return self._predict(
-            inputs, self._member(idx), prediction, averaged, batched, network_kwargs
-        )
+        return self.outputs(inputs, idx, prediction, averaged, batched, network_kwargs)
 
     @property
     def network(self) -> Any:
@@ -69,4 +59,4 @@ class Ensemble(Approximator):
     @property
     def vectorised(self) -> bool:
         """False once the members have had to run in a loop."""
-        return self._runner.vectorised
+        return self.runner.vectorised

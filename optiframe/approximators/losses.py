@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from optiframe.approximators.adapter import Math, leaves
+from optiframe.base.ops import Array
 from optiframe.errors import suggestion
-from optiframe.ops import Array
+from optiframe.networks.runner import Math, leaves
+from optiframe.networks.runner import cross_entropy as _cross_entropy  # Pickles know it so.
 
 Shape = tuple[int, ...]
 
@@ -24,15 +25,6 @@ def _mae(_: Math, output: Array, target: Array) -> Array:
 def _huber(math: Math, output: Array, target: Array) -> Array:
     error = abs(output - target)
     return math.where(error < 1, 0.5 * error**2, error - 0.5)
-
-
-def _cross_entropy(math: Math, logits: Array, target: Array) -> Array:
-    rank = len(logits.shape)
-    if len(target.shape) < rank:
-        target = math.one_hot(target, logits)
-    # A masked class has the logit -inf, and 0 * inf is NaN.
-    terms = target * math.where(target > 0, math.log_softmax(logits), target)
-    return -math.reduce("sum", terms, (rank - 1,))
 
 
 def _binary_cross_entropy(math: Math, logits: Array, target: Array) -> Array:

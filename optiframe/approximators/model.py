@@ -7,16 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from optiframe.approximators import building, data, saving
+from optiframe.approximators import data, saving
 from optiframe.approximators import weights as stored
-from optiframe.approximators.adapter import Batch, Options, Parts, Runner, mapped
-from optiframe.approximators.building import Draft, Example
 from optiframe.approximators.losses import Shape, read_loss
 from optiframe.approximators.tasks import Forward, Objective, Rehearsal, refusal
 from optiframe.approximators.training import Fit, History, Settings, Streams
-from optiframe.chain import progress
+from optiframe.base.trees import mapped
+from optiframe.chain import life, progress
 from optiframe.checkpoint import file
 from optiframe.errors import CheckpointError
+from optiframe.networks import building
+from optiframe.networks.adapter import Example
+from optiframe.networks.building import Draft
+from optiframe.networks.runner import Batch, Keywords, Parts, Runner
 from optiframe.optimizer import Optimizer
 from optiframe.spec import Spec, SpecLike
 
@@ -31,8 +34,8 @@ class Approximator:
     full batch. `input_shape` is one sample's shape, or a list of them for several inputs.
     """
 
-    _members: int | None = None
-    _bootstrap = False
+    n_models: int | None = None
+    bootstrap = False
 
     def __init__(
         self,
@@ -54,20 +57,17 @@ class Approximator:
         self._n_fit_targets = data.whole("n_fit_targets", n_fit_targets, 1)
         self._shapes = None if input_shape is None else data.read_input_shapes(input_shape)
         self._reinitialize, self._quiet = reinitialize, quiet
-        self._streams = Streams(
-            self._member_seeds(np.random.randint(2**31) if seed is None else seed)
+        self._streams = Streams.of(
+            np.random.randint(2**31) if seed is None else seed, self.n_models
         )
         self._example: Example | None = None
         self._rate: float | None = None
-        self._loss_fit = np.full(self._members or 1, np.nan)
+        self._loss_fit = np.full(self.n_models or 1, np.nan)
         self.history: History | None = None
         """The losses of the last fit."""
         if self._shapes is not None:
             self._example = tuple(np.zeros([1] + [n or 1 for n in x], "f") for x in self._shapes)
-        self._start([self._streams.draw_seed(i) for i in range(self._members or 1)])
-
-    def _member_seeds(self, seed: Any) -> list[int]:
-        return [data.whole("seed", seed, 0)]
+        self._start([self._streams.draw_seed(i) for i in range(self.n_models or 1)])
 
     def _start(self, network_seeds: list[int]) -> None:
         self._network_seeds = network_seeds
@@ -81,13 +81,13 @@ class Approximator:
         parts = [part for draft in self._drafts if (part := draft.take_apart(example))]
         if len(parts) == len(self._drafts):
             building.check_members(parts)
-            self._built = parts[0].runner(parts, self._members, self._spec)
+            self._built = parts[0].runner(parts, self.n_models, self._spec)
             self._drafts, self._example = [], example
             if self._rate is not None:
                 self._built.optimizer.lr = self._rate
 
     @property
-    def _runner(self) -> Runner:
+    def runner(self) -> Runner:
         if self._built is None:
             raise RuntimeError(
                 "this network has no weights until it has seen an input: "
@@ -124,13 +124,13 @@ class Approximator:
         epsilon = 0.0 if epsilon is None else data.below("epsilon", epsilon, math.inf)
         quiet = self._quiet if quiet is None else quiet
         settings = Settings(
-            self._batch_size, self._bootstrap, n_epochs, epsilon, patience, restore_best, quiet
+            self._batch_size, self.bootstrap, n_epochs, epsilon, patience, restore_best, quiet
         )
         share, idx = data.below("validation_split", validation_split, 1), self._member(idx)
 
         given = data.read_data(arrays, self._n_fit_targets, weights)
         runner = self._runner_for(given.inputs)
-        runner.optimizer._require_training_weights("fit")
+        runner.require_training_weights("fit")
         options = _options(network_kwargs)
         objective = Objective(runner.parts.call, options, runner.math, self._loss, True)
         training, validation = self._prepared(given, objective).split(share)
@@ -145,7 +145,7 @@ class Approximator:
         return history
 
     def _prepared(self, given: data.Data, objective: Objective) -> data.Data:
-        runner = self._runner
+        runner = self.runner
         cast = data.cast_data(given, runner.dtype)
         kinds = tuple((x.shape[1:], x.dtype) for x in (*cast.inputs, *cast.targets))
         key = (kinds, cast.weights is None, objective.options)
@@ -163,7 +163,7 @@ class Approximator:
             data.check_input_shapes(inputs, self._shapes)
         if self._built is None:
             self._build(_example_of(inputs))
-        return self._runner
+        return self.runner
 
     def predict(
         self,
@@ -177,12 +177,12 @@ class Approximator:
         NumPy gives NumPy; if any input is the framework's tensor, so are the outputs, and they
         are differentiable. `averaged` uses the optimizer's averaged weights.
         """
-        return self._predict(inputs, None, "all", averaged, batched, network_kwargs)
+        return self.outputs(inputs, None, "all", averaged, batched, network_kwargs)
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         return self.predict(*inputs, **options)
 
-    def _predict(
+    def outputs(
         self,
         inputs: Sequence[Any],
         idx: int | None,
@@ -192,8 +192,10 @@ class Approximator:
         network_kwargs: Mapping[str, Any] | None,
         native: bool = False,
     ) -> Any:
+        """`predict` for ensembles and MushroomRL too. `native` asks for the framework's tensors."""
+        idx = self._member(idx)
         batch, single = self._read_inputs(inputs, batched, idx)
-        runner = self._runner
+        runner = self.runner
         native = native or any(map(runner.is_native, batch.inputs))
         task = Forward(runner.parts.call, _options(network_kwargs))
         try:
@@ -203,7 +205,7 @@ class Approximator:
             if all(tuple(x.shape[1:]) == known.shape[1:] for x, known in pairs):
                 raise
             raise refusal(batch.inputs, error) from error
-        stacked = self._members is not None and idx is None
+        stacked = self.n_models is not None and idx is None
 
         def finish(output: Any) -> Any:
             if single:
@@ -255,30 +257,30 @@ class Approximator:
         idx = self._member(idx)
         arrays = [data.numeric(f"input {i}", x) for i, x in enumerate(inputs)]
         batch, single = self._read_inputs(arrays, batched, 0)
-        runner = self._runner
+        runner = self.runner
         task = Forward(runner.parts.call, _options(network_kwargs))
 
         def of(member: int | None) -> np.ndarray:
             jacobian = stored.flatten(runner.parts.infos, runner.jacobian(task, batch, member))
             return jacobian[0] if single else jacobian
 
-        if self._members is None or idx is not None:
+        if self.n_models is None or idx is not None:
             return of(idx)
-        return np.stack([of(member) for member in range(self._members)])
+        return np.stack([of(member) for member in range(self.n_models)])
 
     @property
     def network(self) -> Any:
         """The network that is trained. A linen module holds no weights: see `parameters`."""
-        return self._runner.parts.network
+        return self.runner.parts.network
 
     @property
     def optimizer(self) -> Optimizer:
-        return self._runner.optimizer
+        return self.runner.optimizer
 
     @property
     def loss_fit(self) -> Any:
         """The training loss of the last epoch, per member in an ensemble; NaN before a fit."""
-        return self._loss_fit.copy() if self._members else float(self._loss_fit[0])
+        return self._loss_fit.copy() if self.n_models else float(self._loss_fit[0])
 
     def set_learning_rate(self, rate: float) -> None:
         """Replace the nominal rate. A schedule keeps its shape."""
@@ -288,16 +290,16 @@ class Approximator:
 
     def parameters(self) -> list[Any]:
         """The framework's own parameters in the order of the flat weights; stacked if several."""
-        return self._runner.exposed()
+        return self.runner.exposed()
 
     @property
     def weights_size(self) -> int:
         """The number of weights in one network, frozen ones included."""
-        return sum(math.prod(info.shape) for info in self._runner.parts.infos)
+        return sum(math.prod(info.shape) for info in self.runner.parts.infos)
 
     def get_weights(self, *, averaged: bool = False, idx: int | None = None) -> np.ndarray:
         """A flat copy, laid out alike on every framework; one row per member in an ensemble."""
-        runner, idx = self._runner, self._member(idx)
+        runner, idx = self.runner, self._member(idx)
         params = (
             runner.with_trained(runner.params, runner.averages()) if averaged else runner.params
         )
@@ -306,19 +308,19 @@ class Approximator:
 
     def set_weights(self, weights: Any, *, idx: int | None = None) -> None:
         """The inverse of `get_weights`. Lookahead and the average restart from the new weights."""
-        runner, chosen = self._runner, self._chosen(idx)
+        runner, chosen = self.runner, self._chosen(idx)
         flat = data.as_dtype(data.numeric("weights", weights), runner.dtype)
-        whole = (self._members, self.weights_size) if self._members else (self.weights_size,)
+        whole = (self.n_models, self.weights_size) if self.n_models else (self.weights_size,)
         expected = whole if idx is None else whole[1:]
         if flat.shape != expected:
             raise ValueError(f"weights: got the shape {flat.shape}, expected {expected}")
         flat = np.broadcast_to(data.finite("weights", flat), whole)
         stored.write(runner, stored.unflatten(runner, flat), chosen)
-        stored.resync(runner, chosen)
+        life.resync(runner.optimizer.driver.storage, chosen)
 
     def reinitialize(self, *, idx: int | None = None) -> None:
         """Take the weights and buffers of a fresh network, and reset the optimizer."""
-        runner, chosen = self._runner, self._chosen(idx)
+        runner, chosen = self.runner, self._chosen(idx)
         fresh: list[Parts] = []
         for member in np.flatnonzero(chosen).tolist():
             draft = Draft(self._make_network, self._streams.draw_seed(member))
@@ -328,20 +330,20 @@ class Approximator:
             if all(map(operator.is_, parts.params, runner.parts.params)):
                 raise ValueError("make_network must return a fresh network each time")
             fresh.append(parts)
-        stored.write(runner, stored.values_of(fresh, self._members), chosen)
-        stored.reset_optimizer(runner, chosen)
+        stored.write(runner, stored.values_of(fresh, self.n_models), chosen)
+        life.reset(runner.optimizer.driver.storage, chosen)
 
     def _member(self, idx: int | None) -> int | None:
         if idx is None:
             return None
-        if self._members is None:
+        if self.n_models is None:
             raise ValueError("idx picks a member of an Ensemble, but this is a single network")
-        if data.whole("idx", idx, -self._members) >= self._members:
-            raise IndexError(f"idx: got {idx}, but there are {self._members} members")
-        return int(idx) % self._members
+        if data.whole("idx", idx, -self.n_models) >= self.n_models:
+            raise IndexError(f"idx: got {idx}, but there are {self.n_models} members")
+        return int(idx) % self.n_models
 
     def _chosen(self, idx: int | None) -> np.ndarray:
-        every = np.arange(self._members or 1)
+        every = np.arange(self.n_models or 1)
         return every >= 0 if idx is None else every == self._member(idx)
 
     def save(self, path: file.PathLike) -> None:
@@ -359,19 +361,19 @@ class Approximator:
             raise CheckpointError(f"this is not a saved approximator: {error!r}") from error
 
     def _export(self) -> dict[str, Any]:
-        return saving.export(self._runner, self.backend) | {
+        return saving.export(self.runner, self.backend) | {
             "random": saving.export_streams(self._streams),
             "example": saving.export_example(self._example),
             "loss_fit": self._loss_fit,
         }
 
     def _import(self, saved: Mapping[str, Any], names: Mapping[str, str] | None) -> None:
-        saving.check_header(saved, self._members)
+        saving.check_header(saved, self.n_models)
         streams, loss_fit = saving.import_streams(saved["random"]), np.array(saved["loss_fit"])
         example = saving.import_example(saved["example"])
         if self._built is None:
             self._build(example)
-        saving.restore(self._runner, self.backend, saved, names)
+        saving.restore(self.runner, self.backend, saved, names)
         self._streams, self._loss_fit = streams, loss_fit
         self._example = self._example or example
 
@@ -379,17 +381,22 @@ class Approximator:
         """A copy builds its own network and compiled steps, and loads this one's state."""
         rebuilt = ("_built", "_drafts", "_output_shapes")
         state = {name: value for name, value in vars(self).items() if name not in rebuilt}
-        return state | {"_saved": self._built and self._export()}
+        built = self._built
+        return state | {"_saved": built and self._export(), "_frozen": built and built.frozen}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        saved = state.pop("_saved")
+        saved, frozen = state.pop("_saved"), state.pop("_frozen", None)
+        if "_bootstrap" in state:  # Its name in format 1.
+            state["bootstrap"] = state.pop("_bootstrap")
         vars(self).update(state)
         self._start(self._network_seeds)
         if saved:
             self._import(saved, None)
+        if frozen is not None:
+            self.runner.freeze(frozen)
 
 
-def _options(network_kwargs: Mapping[str, Any] | None) -> Options:
+def _options(network_kwargs: Mapping[str, Any] | None) -> Keywords:
     return tuple(sorted(network_kwargs.items())) if network_kwargs else ()
 
 

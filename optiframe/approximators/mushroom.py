@@ -58,7 +58,7 @@ class MushroomApproximator:
         if not output_tensor:
             args = tuple(numeric(f"input {i}", x) for i, x in enumerate(args))
         batched = np.ndim(args[0]) > self._sample_rank
-        return self.model._predict(args, None, "all", False, batched, kwargs, output_tensor)
+        return self.model.outputs(args, None, "all", False, batched, kwargs, output_tensor)
 
     def fit(
         self,

@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 
 from optiframe.approximators import weights
-from optiframe.approximators.adapter import Runner
-from optiframe.approximators.building import Example
 from optiframe.approximators.training import Streams
+from optiframe.base import versions
 from optiframe.checkpoint.names import Param, Side, match
 from optiframe.checkpoint.state import from_canonical
 from optiframe.errors import CheckpointError
+from optiframe.networks.adapter import Example
+from optiframe.networks.runner import Runner
 
 FORMAT = 1
 
 
 def export(runner: Runner, backend: str) -> dict[str, Any]:
     """The weights, the buffers and the optimizer."""
-    runner.optimizer._require_training_weights("saving")
+    runner.require_training_weights("saving")
     params = {
         info.name: {"role": info.role, "bare": info.bare, "value": value}
         for info, value in zip(runner.parts.infos, weights.canonical(runner), strict=True)
@@ -36,11 +37,7 @@ def export(runner: Runner, backend: str) -> dict[str, Any]:
 
 
 def check_header(saved: Mapping[str, Any], members: int | None) -> None:
-    if saved["format"] > FORMAT:
-        raise CheckpointError(
-            f"the model was saved in format {saved['format']}, but this optiframe reads up to "
-            f"{FORMAT}; upgrade optiframe"
-        )
+    versions.readable(saved["format"], FORMAT, "the saved model")
     if saved["members"] != members:
         theirs, ours = (
             f"an ensemble of {n}" if n else "a single network" for n in (saved["members"], members)

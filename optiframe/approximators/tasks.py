@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from optiframe.approximators.adapter import Batch, Called, Math, Options, leaves, mapped
 from optiframe.approximators.losses import CustomLoss, NamedLoss, Shape
-from optiframe.ops import Array
+from optiframe.base.ops import Array
+from optiframe.base.trees import mapped
+from optiframe.networks.runner import Batch, Called, Keywords, Math, leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Forward:
     """The outputs in evaluation mode."""
 
     call: Callable[..., Called]
-    options: Options
+    options: Keywords
 
     def __call__(self, params: Sequence[Array], buffers: Sequence[Array], batch: Batch) -> Any:
         return _batched(self.call(params, buffers, batch, False, self.options).outputs, batch)
@@ -25,7 +26,7 @@ class Objective:
     """The loss and the new buffers."""
 
     call: Callable[..., Called]
-    options: Options
+    options: Keywords
     math: Math
     loss: NamedLoss | CustomLoss
     training: bool

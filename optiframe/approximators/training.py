@@ -1,5 +1,6 @@
 """The fit loop. A single network counts as one member here."""
 
+import contextlib
 import dataclasses
 import itertools
 import sys
@@ -9,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from optiframe.approximators import weights
-from optiframe.approximators.adapter import Batch, Runner, Step
-from optiframe.approximators.data import Data
+from optiframe.approximators.data import Data, whole
 from optiframe.approximators.tasks import Objective
+from optiframe.chain import life
+from optiframe.networks.runner import Batch, Runner, Step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +49,18 @@ class Streams:
         self.seeds = list(seeds)
         self.generators = [np.random.Generator(np.random.PCG64(seed)) for seed in seeds]
 
+    @classmethod
+    def of(cls, seed: Any, members: int | None) -> "Streams":
+        """From one seed, or in an ensemble also from one for each member."""
+        if members is None:
+            return cls([whole("seed", seed, 0)])
+        if np.ndim(seed) == 0:
+            sequence = np.random.SeedSequence(whole("seed", seed, 0))
+            return cls(sequence.generate_state(members).tolist())
+        if len(seed) != members:
+            raise ValueError(f"seed: got {len(seed)} seeds for {members} members")
+        return cls([whole("seed", x, 0) for x in seed])
+
     def draw_seed(self, member: int) -> int:
         return int(self.generators[member].integers(2**31))
 
@@ -80,7 +94,8 @@ class Fit:
         watch = _Watch(settings, len(self._members))
         best = weights.read_all(runner) if settings.restore_best else []
         epochs = itertools.count() if settings.n_epochs is None else range(settings.n_epochs)
-        with runner.fitting(), _Bar(settings, len(spans)) as bar:
+        with runner.fitting(), _Bar(settings, len(spans)) as bar, contextlib.ExitStack() as stack:
+            stack.callback(runner.rest)
             for _ in epochs:
                 losses.append(self._train_epoch(training, spans, bar))
                 if validation is not None:
@@ -97,7 +112,7 @@ class Fit:
                         break
         if settings.restore_best and (past := watch.is_past_lowest(counts)).any():
             weights.write(runner, best, self._spread(past))
-            weights.resync(runner, self._spread(past))
+            life.resync(runner.optimizer.driver.storage, self._spread(past))
         return History(
             self._table(losses),
             self._table(validation_losses) if validation_losses else None,

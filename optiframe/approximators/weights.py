@@ -1,4 +1,4 @@
-"""A runner's variables as NumPy arrays, and the optimizer state that follows them.
+"""A runner's variables as NumPy arrays.
 
 `chosen` has one flag for each member; a single network counts as one member.
 """
@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from optiframe.approximators.adapter import Parts, Runner
 from optiframe.checkpoint.state import from_canonical, to_canonical
+from optiframe.networks.runner import Parts, Runner
 from optiframe.params import ParamInfo
 
 
@@ -56,37 +56,8 @@ def merged(new: np.ndarray, old: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 def write(runner: Runner, values: Sequence[np.ndarray], chosen: np.ndarray) -> None:
     """Set the parameters and, if `values` goes on, the buffers."""
-    runner.optimizer._require_training_weights("setting weights")
+    runner.require_training_weights("setting weights")
     for variable, value in zip((*runner.params, *runner.buffers), values, strict=False):
         runner.write(
             variable, value if chosen.all() else merged(value, runner.read(variable), chosen)
         )
-
-
-def resync(runner: Runner, chosen: np.ndarray) -> None:
-    """Restart these members' slow weights and averages from their weights."""
-    if chosen.all():
-        runner.optimizer.resync()
-        return
-    driver = runner.optimizer._driver
-    snapshot = driver.snapshot()
-    for index, slots in enumerate(snapshot.slots):
-        for name in driver.plan.following(index):
-            param = runner.read(runner.params[runner.trained[index]])
-            slots[name] = merged(param, slots[name], chosen)
-    driver.restore(snapshot)
-
-
-def reset_optimizer(runner: Runner, chosen: np.ndarray) -> None:
-    """In place, so that compiled steps stay valid. A written rate is kept."""
-    driver = runner.optimizer._driver
-    snapshot = driver.snapshot()
-    for name, start in driver.plan.first_counters().items():
-        old = snapshot.counters[name]
-        snapshot.counters[name] = merged(np.full_like(old, start), old, chosen)
-    for index, slots in enumerate(snapshot.slots):
-        param = runner.read(runner.params[runner.trained[index]])
-        for name, slot in driver.plan.slots(index).items():
-            first = param if slot.start == "param" else np.full_like(slots[name], slot.start)
-            slots[name] = merged(first, slots[name], chosen)
-    driver.restore(snapshot)

@@ -1,11 +1,23 @@
-"""The chain: accumulate, check finite, clip, L2 term, decay, rule, lookahead, average.
+"""The chain of stages around a rule, and the life of its state.
 
-`Plan` resolves a spec against a list of parameters, `Tick` does one call's scalar work,
-`elementwise` holds the arithmetic on arrays, and `run_step` joins them for any array library.
+`plan` resolves a spec against parameters. `step` runs one call: `scalars` does its scalar work, and
+an `executor` runs the arithmetic of `elementwise`. `life` is all that happens to the state between
+steps, wherever a backend's `storage` keeps it.
 """
 
+from optiframe.chain.executor import ArrayExecutor, Executor, Rows
 from optiframe.chain.plan import Cohort, Counters, Plan
-from optiframe.chain.step import ListStore, Rows, Store, run_step
-from optiframe.chain.tick import Tick
+from optiframe.chain.step import run_step
+from optiframe.chain.storage import State, Storage
 
-__all__ = ["Cohort", "Counters", "ListStore", "Plan", "Rows", "Store", "Tick", "run_step"]
+__all__ = [
+    "ArrayExecutor",
+    "Cohort",
+    "Counters",
+    "Executor",
+    "Plan",
+    "Rows",
+    "State",
+    "Storage",
+    "run_step",
+]

@@ -1,20 +1,29 @@
 """A spec resolved against a list of parameters: who gets which rule, and what state there is."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.errors import OptiframeWarning, SpecError, suggestion
-from optiframe.ops import NUMPY, Array, Ops
 from optiframe.params import ROLES, ParamInfo, selects
-from optiframe.rules import Rule, Slot, Slots
+from optiframe.rules import Rule, Scalars, Slot
 from optiframe.schedules import UNITS, Clock, evaluate, nominal
 from optiframe.spec import Spec
-from optiframe.spec.stages import WeightDecay
+from optiframe.stages import STAGES, Stage
+from optiframe.stages.decay import NO_DECAY, WeightDecay
 
 Counters = dict[str, Array]
+"""The run's numbers, by name. In an ensemble, each has an axis of members."""
+
+STEP, STARTED, SINCE_RESET, SEEN = TALLIES = ("step", "has_started", "steps_since_reset", "seen")
+"""The chain's tallies, which are numbers that each parameter keeps: its updates; whether its copies
+have been taken; its updates since the rule restarted; and the gradients in its sum."""
 
 
 class HostGroup(NamedTuple):
@@ -23,28 +32,58 @@ class HostGroup(NamedTuple):
     size: int
     rule: Rule
     decay: WeightDecay | None
-    decay_scale: float = 1.0
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Cohort:
-    """Parameters that share all per-step scalars."""
+    """Parameters with the same chain and settings. Those of equal count share all scalars."""
 
     key: str
-    """Names the rule's carried scalars in the counters."""
+    """Format 1 kept the rule's carried scalars under this name."""
     host_group: int
     rule: Rule
     lr_scale: float
     decay: WeightDecay | None
-    decay_scale: float
-    slot_layout: tuple[tuple[str, bool], ...]
-    """The rule's slots, and whether each is shaped like the parameter."""
+    stages: tuple[Stage, ...]
+    copies: tuple[str, ...]
+    """The slots that a parameter's first update fills from the parameter."""
 
-    @property
-    def decay_mode(self) -> str:
-        """The decay that the chain applies, where "own" leaves it to the rule."""
-        mode = self.decay.mode if self.decay else "decoupled"
-        return "own" if mode == self.rule.own_decay else mode
+    def having(self, method: str) -> tuple[Stage, ...]:
+        """The stages that do something in this method."""
+        idle = getattr(Stage, method)
+        return tuple(stage for stage in self.stages if getattr(type(stage), method) is not idle)
+
+    @functools.cached_property
+    def scalar_stages(self) -> tuple[Stage, ...]:
+        return self.having("param_scalars")
+
+    @functools.cached_property
+    def restart_period(self) -> int | None:
+        return next(filter(None, (stage.restart_period() for stage in self.stages)), None)
+
+    @functools.cached_property
+    def carried(self) -> dict[str, str]:
+        """For each scalar that the rule carries, the name of its tally."""
+        return {name: f"rule_{name}" if name in TALLIES else name for name in self.rule.carried}
+
+    @functools.cached_property
+    def first_tallies(self) -> Scalars:
+        """Python ints for counts and floats for the rest."""
+        slots = {name for stage in self.stages for name in stage.slots()}
+        kept = {
+            STEP: True,
+            STARTED: self.copies or "average" in slots or self.rule.keeps_average,
+            SINCE_RESET: self.restart_period,
+            SEEN: "accumulated" in slots,
+        }
+        first: Scalars = {name: 0.0 if name == SEEN else 0 for name in kept if kept[name]}
+        return first | {self.carried[name]: float(x) for name, x in self.rule.carried.items()}
+
+    def counts_after(self, xp: Ops, done: Array) -> Scalars:
+        """The counts of a parameter that took part in each of a run's `done` updates."""
+        counts = {STEP: done, STARTED: xp.count(done > 0)}
+        counts[SINCE_RESET] = done % (self.restart_period or 1)
+        return {name: value for name, value in counts.items() if name in self.first_tallies}
 
 
 class Plan:
@@ -53,36 +92,43 @@ class Plan:
     def __init__(
         self, spec: Spec, infos: Sequence[ParamInfo], hosts: Sequence[HostGroup] | None = None
     ) -> None:
-        self.spec = spec
-        self.infos = list(infos)
+        self.spec, self.infos, self.stages = spec, list(infos), spec.stages()
         hosts = hosts or [HostGroup(len(infos), spec.rule, spec.weight_decay)]
-        owners = [number for number, host in enumerate(hosts) for _ in range(host.size)]
+        self.host_group_of = [number for number, host in enumerate(hosts) for _ in range(host.size)]
+        self._made: dict[Any, Cohort] = {}
         self.cohort_of = [
             self._resolve(info, number, hosts[number])
-            for info, number in zip(infos, owners, strict=True)
+            for info, number in zip(infos, self.host_group_of, strict=True)
         ]
         """Each parameter's cohort; None if it is frozen."""
         self.cohorts: dict[Cohort, list[int]] = {}
+        self.trained: list[int] = []
         for index, cohort in enumerate(self.cohort_of):
             if cohort is not None:
                 self.cohorts.setdefault(cohort, []).append(index)
+                self.trained.append(index)
         used = {schedule.unit for _, schedule in spec.schedules()}
         self.units = [unit for unit in UNITS[1:] if unit in used]
-        self.needs_norm = spec.clip_norm is not None or spec.on_nonfinite != "ignore"
+        norms = {stage.needs_norm() for stage in self.stages} - {None}
+        self.needs_norm = bool(norms) or spec.on_nonfinite != "ignore"
+        self.needs_tensor_norms = "per_tensor" in norms
         self.nominal_lr = nominal(spec.lr)
         self._slots: dict[int, dict[str, Slot]] = {}
 
+    @classmethod
+    def of_samples(cls, spec: Spec) -> "Plan":
+        """For questions that come before the parameters do: one array of each low rank."""
+        return cls(spec, [ParamInfo.of_bare(str(rank), (2,) * rank) for rank in range(3)])
+
     def _resolve(self, info: ParamInfo, number: int, host: HostGroup) -> Cohort | None:
-        rule, decay, decay_scale = host.rule, host.decay, host.decay_scale
+        rule, decay = host.rule, host.decay
         lr_scale, frozen, key = 1.0, False, str(number)
         for position, group in enumerate(self.spec.groups):
             if any(selects(selector, info) for selector in group.match):
                 key += f"g{position}"
-                rule = group.rule or rule
+                rule, decay = group.rule or rule, group.weight_decay or decay
                 lr_scale = lr_scale if group.lr_scale is None else group.lr_scale
                 frozen = frozen if group.frozen is None else group.frozen
-                if group.weight_decay:
-                    decay, decay_scale = group.weight_decay, 1.0
         if frozen:
             return None
         rule = rule.for_param(info)
@@ -92,8 +138,16 @@ class Plan:
             raise SpecError(
                 f"groups: {info.name} gets {rule.name}, which has no in_trust_ratio decay."
             )
-        layout = tuple((n, s.shape is None) for n, s in rule.slots(info.canonical_shape).items())
-        return Cohort(f"{rule.name}{key}", number, rule, lr_scale, decay, decay_scale, layout)
+        slots = rule.slots(info.canonical_shape)
+        kind = (key, rule, decay, *((name, x.start, x.shape is None) for name, x in slots.items()))
+        if kind not in self._made:
+            by_key = {stage.key: stage for stage in (*self.stages, decay or NO_DECAY)}
+            stages = tuple(by_key[stage.key] for stage in STAGES if stage.key in by_key)
+            copies = [name for name, slot in _with_stages(slots, stages) if slot.start == "param"]
+            self._made[kind] = Cohort(
+                f"{rule.name}{key}", number, rule, lr_scale, decay, stages, tuple(copies)
+            )
+        return self._made[kind]
 
     def check_selectors(self) -> None:
         """Refuse patterns that cannot work here, and warn of those that select nothing."""
@@ -120,79 +174,54 @@ class Plan:
             )
 
     def slots(self, index: int) -> dict[str, Slot]:
-        """All state of one parameter: the rule's, then the chain's."""
-        if index not in self._slots:
-            self._slots[index] = self._declare_slots(index)
-        return self._slots[index]
-
-    def _declare_slots(self, index: int) -> dict[str, Slot]:
+        """The arrays that one parameter keeps: the rule's, then the stages'."""
         cohort = self.cohort_of[index]
-        if cohort is None:
-            return {}
-        slots = dict(cohort.rule.slots(self.infos[index].canonical_shape))
-        if clashes := {"slow", "average", "accumulated", "seen", "step"}.intersection(slots):
-            raise SpecError(
-                f"{cohort.rule.name}: the slot names {sorted(clashes)} are the chain's."
-            )
-        if self.spec.lookahead:
-            slots["slow"] = Slot("param")
-        if average := self.spec.moving_average:
-            slots["average"] = Slot(0.0 if average.starts_at_zero else "param")
-        if self.spec.accumulate > 1:
-            slots["accumulated"], slots["seen"] = Slot(), Slot(shape=())
-        return slots
+        if cohort is not None and index not in self._slots:
+            of_rule = cohort.rule.slots(self.infos[index].canonical_shape)
+            every = _with_stages(of_rule, cohort.stages)
+            names = [*dict(every[len(of_rule) :]), *cohort.first_tallies]
+            if clashes := sorted(of_rule.keys() & names):
+                raise SpecError(f"{cohort.rule.name}: the slot names {clashes} are the chain's.")
+            self._slots[index] = dict(every)
+        return self._slots.get(index, {})
 
-    def first_slots(self, xp: Ops, index: int, param: Array) -> Slots:
-        """Fresh state for a parameter. It shares no memory with the parameter."""
-        return {name: first_value(xp, slot, param) for name, slot in self.slots(index).items()}
+    def first_tallies(self, index: int) -> Scalars:
+        cohort = self.cohort_of[index]
+        return {STEP: 0} if cohort is None else cohort.first_tallies
+
+    @functools.cached_property
+    def first_columns(self) -> dict[str, np.ndarray]:
+        """For each tally, its first value for every parameter; 0 where one does not keep it."""
+        rows = [self.first_tallies(index) for index in range(len(self.infos))]
+        kinds = {name: type(x) for row in ({STEP: 0}, *rows) for name, x in row.items()}
+        return {n: np.array([row.get(n, 0) for row in rows], kind) for n, kind in kinds.items()}
 
     def first_counters(self) -> Counters:
-        """Python ints for counts and floats for the rest."""
+        """Python ints for counts and floats for the rest. A `_high` is a `Clock`'s second half."""
         counters: Counters = {"step": 0, "skipped": 0}
         if self.spec.accumulate > 1:
             counters["pending"] = 0
         for unit in self.units:
             counters[unit] = counters[f"{unit}_high"] = 0
         counters["last_lr"] = evaluate(NUMPY, self.spec.lr, lambda unit: Clock(0))
-        counters["grad_norm"] = 0.0 if self.needs_norm else math.nan
-        for cohort in self.cohorts:
-            for name, start in cohort.rule.carried.items():
-                counters[f"{name}@{cohort.key}"] = float(start)
-        return counters
+        return counters | {"grad_norm": 0.0 if self.needs_norm else math.nan, "step_high": 0}
 
-    def averaged(self, xp: Ops, index: int, param: Array, slots: Slots) -> Array:
-        """A parameter's value for evaluation, in at least float32."""
+    def takes_rows(self, index: int) -> bool:
+        """Whether a sparse gradient may stay sparse. Otherwise the backend makes it dense."""
         cohort = self.cohort_of[index]
-        param = xp.widen(param)
-        if cohort is None or not slots:
-            return param
-        own = cohort.rule.evaluation(xp, param, slots)
-        return slots.get("average", param) if own is None else own
+        return cohort is not None and cohort.rule.lazy and self.spec.accumulate == 1
 
     @property
     def has_average(self) -> bool:
-        own = any(cohort.rule.keeps_average for cohort in self.cohorts)
-        return own or self.spec.moving_average is not None
+        of_rule = any(cohort.rule.keeps_average for cohort in self.cohorts)
+        return of_rule or self.spec.moving_average is not None
 
     def require_average(self) -> None:
         if not self.has_average:
             raise SpecError("there are no averaged weights: add moving_average to the spec.")
 
-    def copies(self) -> list[tuple[int, str]]:
-        """The slots that the first update fills from their parameter, by index and name."""
-        every = (
-            (i, name, slot) for i in range(len(self.infos)) for name, slot in self.slots(i).items()
-        )
-        return [(index, name) for index, name, slot in every if slot.start == "param"]
 
-    def following(self, index: int) -> list[str]:
-        """The slots that restart from the parameter when it is set from outside."""
-        slots = self.slots(index).items()
-        return [name for name, slot in slots if slot.start == "param" or name == "average"]
-
-
-def first_value(xp: Ops, slot: Slot, param: Array) -> Array:
-    param = xp.widen(param)
-    if slot.start == "param":
-        return xp.copy(param)
-    return xp.full(slot.shape, float(slot.start), param)
+def _with_stages(slots: dict[str, Slot], stages: Sequence[Stage]) -> list[tuple[str, Slot]]:
+    # Keras saves by position, and format 1 has the sum last.
+    ordered = sorted(stages, key=lambda stage: stage.key == "accumulate")
+    return [*slots.items(), *(item for stage in ordered for item in stage.slots().items())]

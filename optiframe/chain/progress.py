@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.chain.plan import Counters, Plan
 from optiframe.errors import NonFiniteError, OptiframeWarning
-from optiframe.ops import Array
 from optiframe.schedules import UNITS, Schedule
-from optiframe.schedules.base import LIMB
+from optiframe.schedules.clock import INT32_MAX, LIMB, Clock
 from optiframe.spec import Spec
 
 
@@ -27,15 +27,22 @@ def advanced(counters: Counters, amounts: Mapping[str, Array]) -> Counters:
                 raise ValueError(f"{unit} must be a whole number >= 0, got {amount!r}")
             amount = math.floor(amount)
         if unit in counters:
-            low = counters[unit] + amount % LIMB
-            changed[unit] = low % LIMB
-            changed[f"{unit}_high"] = counters[f"{unit}_high"] + amount // LIMB + low // LIMB
+            clock = Clock(counters[unit], counters[f"{unit}_high"])
+            changed[unit], changed[f"{unit}_high"] = clock.plus(amount)
     return changed
 
 
-def metrics(counters: Counters) -> dict[str, Array]:
-    names = {"step": "step", "lr": "last_lr", "grad_norm": "grad_norm", "skipped": "skipped"}
-    return {shown: counters[name] for shown, name in names.items()}
+def updates_done(xp: Ops, counters: Counters) -> Array:
+    """As one integer, which with 32 bits stops at its largest value."""
+    low, high = counters["step"], counters["step_high"]
+    if known_zero(high):
+        return low
+    return xp.where(high > 0, INT32_MAX, low) if xp.narrow else low + high * LIMB
+
+
+def metrics(xp: Ops, counters: Counters) -> dict[str, Array]:
+    names = {"lr": "last_lr", "grad_norm": "grad_norm", "skipped": "skipped"}
+    return {"step": updates_done(xp, counters)} | {n: counters[key] for n, key in names.items()}
 
 
 def to_python(value: Any) -> Any:
@@ -52,7 +59,9 @@ def checked_rate(value: Any) -> float:
 
 
 def report_skip(plan: Plan, skipped: int) -> None:
-    """Tell the user that an update was skipped, the `skipped`-th so far."""
+    """Tell the user that an update was skipped, the `skipped`-th so far; 0 if it was not."""
+    if not skipped:
+        return
     if plan.spec.on_nonfinite == "raise":
         raise NonFiniteError
     if skipped & (skipped - 1) == 0:  # Powers of two: a run that is stuck keeps saying so.

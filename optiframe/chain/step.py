@@ -1,140 +1,110 @@
-"""One call of an optimizer, for any array library, eager or traced."""
+"""One call of an optimizer, on any backend, eager or traced."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from optiframe.chain import elementwise
-from optiframe.chain.elementwise import Moved
-from optiframe.chain.plan import Cohort, Counters, Plan
-from optiframe.chain.tick import Tick
-from optiframe.ops import Array, Ops, known_zero
-from optiframe.rules import Scalars, Slots
+import numpy as np
 
+from optiframe.base.ops import Array, Ops, known_zero
+from optiframe.chain.executor import ArrayExecutor, Executor, Gradients
+from optiframe.chain.plan import SEEN, Counters, Plan
+from optiframe.chain.scalars import StepScalars
+from optiframe.chain.storage import State
+from optiframe.chain.tallies import Table, Vectors
 
-class Rows(NamedTuple):
-    """A sparse gradient: distinct row numbers and those rows' values."""
-
-    indices: Array
-    values: Array
-
-
-class Store(Protocol):
-    """Where parameters and slots live. `rows` is given only for a `Rows` gradient."""
-
-    def read(self, index: int, rows: Array = None) -> tuple[Array, Slots]: ...
-
-    def write(self, index: int, moved: Moved, rows: Array = None) -> None: ...
-
-
-class ListStore:
-    """A store for pure functions: it collects new arrays and changes none."""
-
-    def __init__(self, params: Sequence[Array], slots: Sequence[Slots]) -> None:
-        self.params, self.slots = list(params), list(slots)
-        self.changes: list[Array] = [None] * len(params)
-
-    def read(self, index: int, rows: Array = None) -> tuple[Array, Slots]:
-        return self.params[index], self.slots[index]
-
-    def write(self, index: int, moved: Moved, rows: Array = None) -> None:
-        self.params[index], self.changes[index] = moved.param, moved.change
-        self.slots[index] = self.slots[index] | moved.slots
-
-
-def takes_rows(plan: Plan, index: int) -> bool:
-    """Whether a sparse gradient may stay sparse. Otherwise the backend makes it dense."""
-    cohort = plan.cohort_of[index]
-    return cohort is not None and cohort.rule.lazy and plan.spec.accumulate == 1
+_SUM = "accumulated"
 
 
 def run_step(
+    plan: Plan,
+    executor: Executor,
+    grads: Gradients,
+    counters: Counters,
+    rates: Sequence[Array],
+    active: Array = True,
+) -> tuple[Counters, Array]:
+    """Accumulate, decide whether to skip, and update the executor's arrays and tallies.
+
+    `active` is False for a member of an ensemble that sits this call out. Returns the counters that
+    change, and for `report_skip`, the number of skipped updates if this is one, or else 0.
+    """
+    xp, tallies, calls = executor.xp, executor.tallies, plan.spec.accumulate
+    if known_zero(active) or all(grads[index] is None for index in plan.trained):
+        return {}, 0
+    due, changed = active, {}
+    if calls > 1:
+        grads = _accumulate(plan, executor, grads, active)
+        due = xp.both(active, counters["pending"] >= calls - 1)
+        changed["pending"] = (counters["pending"] + xp.count(active)) % calls
+        if known_zero(due):
+            return changed, 0
+
+    cohorts = executor.prepare(grads)
+    square_sum = executor.square_sum() if plan.needs_norm else 0.0
+    step = StepScalars(xp, plan, counters, rates, square_sum, due)
+    if step.applies is not False:
+        for cohort, present in cohorts:
+            for indices, old in tallies.groups(present):
+                scalars = step.of_params(cohort, old)
+                executor.update(cohort, indices, scalars)
+                tallies.write(indices, scalars.tallies)
+            if cohort.carried and plan.spec.count == "shared":  # These go on without a gradient.
+                for indices, old in tallies.groups(sorted({*plan.cohorts[cohort]} - {*present})):
+                    tallies.write(indices, step.of_params(cohort, old, present=False).tallies)
+        executor.finish()
+
+    if calls > 1:
+        summed = [index for index in plan.trained if grads[index] is not None]
+        executor.clear(_SUM, summed, due)
+        for indices, old in tallies.groups(summed):
+            tallies.write(indices, {SEEN: xp.where(due, 0.0, old[SEEN])})
+    skipped = 0 if step.skips is False else xp.count(step.skips) * step.counters["skipped"]
+    return step.counters | changed, skipped
+
+
+def _accumulate(plan: Plan, executor: Executor, grads: Gradients, active: Array) -> Gradients:
+    """Add the gradients to their sums, and return the sums that may hold any."""
+    xp, tallies = executor.xp, executor.tallies
+    executor.add(_SUM, grads, active)
+    for indices, old in tallies.groups([i for i in plan.trained if grads[i] is not None]):
+        tallies.write(indices, {SEEN: old[SEEN] + xp.real(xp.count(active))})
+    sums: list[Array] = [None] * len(grads)
+    for indices, old in tallies.groups(plan.trained):
+        for index in () if known_zero(old[SEEN]) else indices:
+            sums[index] = executor.slot(_SUM, index)
+    return sums
+
+
+class Stepped(NamedTuple):
+    params: list[Array]
+    changes: list[Array]
+    """What was added to each parameter before rounding; None if it was left alone."""
+    state: State
+    skipped: Array
+
+
+def pure_step(
     xp: Ops,
     plan: Plan,
-    store: Store,
-    grads: Sequence[Array | Rows | None],
-    counters: Counters,
+    params: Sequence[Array],
+    grads: Gradients,
+    state: State,
     rate: Array,
     active: Array = True,
-) -> Tick:
-    """Update `store` from one gradient per parameter. The new counters are in the result."""
-    accumulating = plan.spec.accumulate > 1
-    if all(g is None for g in grads):
-        active = False
-    sums: dict[int, Array] = {}
-    seen: dict[int, Array] = {}
-    for index, g in enumerate(grads):
-        if plan.cohort_of[index] is None:
-            continue
-        if accumulating:
-            sums[index], seen[index] = _accumulate(xp, store.read(index)[1], g, active)
-        elif g is not None:
-            sums[index] = g
+) -> Stepped:
+    """`run_step` as a function of one model's arrays, for a framework to compile or vectorise."""
+    readable = isinstance(state.counters["step"], np.ndarray)
+    old = {name: x.item() if readable else x for name, x in state.counters.items()}
+    tallies = Table(state.tallies) if readable else Vectors(xp, state.tallies)
+    executor = ArrayExecutor(xp, plan, params, state.slots, tallies)
+    changed, skipped = run_step(plan, executor, grads, old, [rate], active)
 
-    squares = {}
-    if plan.needs_norm:
-        values = {i: g.values if isinstance(g, Rows) else g for i, g in sums.items()}
-        squares = {i: xp.real(xp.sum_squares(xp.widen(g))) for i, g in values.items()}
-    tick = Tick(xp, plan, counters, [rate], sum(squares.values(), 0.0), active)
+    def like(old: dict[str, Array], new: dict[str, Array]) -> dict[str, Array]:
+        return old | {name: xp.convert(x, old[name]) for name, x in new.items()}
 
-    for cohort, indices in plan.cohorts.items():
-        k = tick.scalars(cohort)
-        for index in filter(sums.__contains__, indices):
-            g = sums[index]
-            own = with_own_clip(plan, tick, k, squares.get(index))
-            if isinstance(g, Rows):
-                update_rows(xp, plan, cohort, index, store, g, own, tick)
-                continue
-            stored, slots = store.read(index)
-            applies = xp.both(tick.applies, seen[index] > 0) if accumulating else tick.applies
-            moved = elementwise.update(
-                xp,
-                plan.spec,
-                cohort,
-                plan.infos[index],
-                stored,
-                g,
-                slots,
-                own,
-                tick.events,
-                applies,
-            )
-            if accumulating:
-                for name, value in (("accumulated", g), ("seen", seen[index])):
-                    moved.slots[name] = xp.where(tick.due, xp.full(None, 0.0, value), value)
-            store.write(index, moved)
-    return tick
-
-
-def with_own_clip(plan: Plan, tick: Tick, k: Scalars, square_sum: Array) -> Scalars:
-    """`k` for one tensor: per-tensor clipping scales each gradient by its own norm."""
-    clip = plan.spec.clip_norm
-    return (
-        k | {"gradient_scale": tick.gradient_scale(square_sum)} if clip and clip.per_tensor else k
+    counters, columns = (
+        like(state.counters, changed),
+        like(state.tallies, tallies.columns()),
     )
-
-
-def update_rows(
-    xp: Ops, plan: Plan, cohort: Cohort, index: int, store: Store, g: Rows, k: Scalars, tick: Tick
-) -> None:
-    """Descend in the given rows only. Lookahead and the average concern every row."""
-    info, spec = plan.infos[index], plan.spec
-    if known_zero(tick.applies):
-        return
-    stored, slots = store.read(index, g.indices)
-    descent = elementwise.descend(xp, cohort, info, stored, g.values, slots, k, tick.applies)
-    store.write(index, Moved(descent.param(xp), descent.change, descent.slots), g.indices)
-    if spec.moving_average or not known_zero(tick.events.sync):
-        stored, slots = store.read(index)
-        still = elementwise.Descent(stored, 0.0, {})
-        moved = elementwise.follow(
-            xp, spec, cohort, info, still, slots, k, tick.events, tick.applies
-        )
-        store.write(index, moved)
-
-
-def _accumulate(xp: Ops, slots: Slots, g: Array | None, active: Array) -> tuple[Array, Array]:
-    """The running sum, and how many gradients it holds."""
-    total, seen = slots["accumulated"], slots["seen"]
-    if g is None:
-        return total, seen
-    return xp.where(active, total + xp.cast(g, total), total), xp.where(active, seen + 1, seen)
+    new = State(executor.slots, counters, columns)
+    return Stepped(executor.params, executor.changes, new, xp.convert(skipped, counters["step"]))

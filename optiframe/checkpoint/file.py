@@ -15,7 +15,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from optiframe import atomic
+from optiframe.base import atomic, versions
 from optiframe.errors import CheckpointError
 from optiframe.spec import Spec
 
@@ -38,13 +38,10 @@ def write(
         "crc32": _checksum(text, tensors),
     }
     with atomic.replacing(path) as scratch:
-        scratch.touch()
-        mode = scratch.stat().st_mode  # safetensors would make the file private to its owner.
         try:
             safetensors.numpy.save_file(tensors, scratch, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(f"cannot write {os.fspath(path)}: {error}") from error
-        scratch.chmod(mode)
 
 
 def read(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -82,11 +79,7 @@ def _check_kind(where: str, metadata: Mapping[str, str], kind: str) -> None:
     version = metadata.get("optiframe", "")
     if not version.isdecimal() or int(version) < 1:
         raise CheckpointError(f"{where} is a safetensors file, but optiframe did not write it")
-    if int(version) > FORMAT:
-        raise CheckpointError(
-            f"{where} has format {version}, but this optiframe reads up to {FORMAT}; "
-            "upgrade optiframe"
-        )
+    versions.readable(version, FORMAT, where)
     if metadata.get("kind") != kind:
         raise CheckpointError(f"{where} holds a saved {metadata.get('kind')}, not a saved {kind}")
 

@@ -1,27 +1,15 @@
 """The portable file, and adoption, for what `to_torch`, `to_keras` and `to_optax` return."""
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from optiframe import backends
-from optiframe.chain import Plan
+from optiframe import backend as backends
+from optiframe.backend import Attached, Backend
+from optiframe.chain import Plan, life
 from optiframe.checkpoint import adoption, file
 from optiframe.checkpoint.names import Names
 from optiframe.checkpoint.state import export_state, import_state
-from optiframe.driver import Driver
 from optiframe.errors import CheckpointError
-from optiframe.params import ParamInfo
-
-
-class Attached(NamedTuple):
-    """A driver around an existing optimizer. Each backend's `adopt.attach` makes one."""
-
-    driver: Driver
-    infos: Sequence[ParamInfo]
-    """As the model describes them; the optimizer may have been given bare parameters."""
-    result: Callable[[], Any] = lambda: None
-    """What the caller gets back where nothing changes in place."""
 
 
 def save(
@@ -32,7 +20,7 @@ def save(
     With optax, `model` is the parameters or an NNX model, and `state` the optimizer's state.
     """
     backend, attached = _attach(optimizer, model, state)
-    saved = export_state(attached.driver, backend, params, _described(attached))
+    saved = export_state(attached.driver.storage, backend.name, params, _described(attached))
     file.write(path, "optimizer", saved, {})
 
 
@@ -47,7 +35,7 @@ def load(
     """Read a file as `Optimizer.load` does. With optax, return the new `(model, state)`."""
     saved = file.read(path, "optimizer")[0]
     backend, attached = _attach(optimizer, model, state)
-    import_state(attached.driver, backend, saved, names, _described(attached))
+    import_state(attached.driver.storage, backend.name, saved, names, _described(attached))
     return attached.result()
 
 
@@ -56,18 +44,15 @@ def adopt(
 ) -> Any:
     """Take over `stock` as `Optimizer.adopt` does. With optax, return the new `(model, state)`."""
     backend, attached = _attach(optimizer, model, state)
-    read = backends.load(backend).part("adopt").read_stock
-    adoption.adopt(attached.driver, read(stock, attached.driver), step)
+    adoption.adopt(attached.driver.storage, backend.read_stock(stock, attached.driver), step)
     return attached.result()
 
 
-def _attach(optimizer: Any, model: Any, state: Any) -> tuple[str, Attached]:
-    backend, module = backends.detect(model)
-    if backend == "numpy":
-        raise TypeError("pass the model, or the framework's own arrays, that the optimizer trains")
-    if state is not None and backend != "jax":
-        raise TypeError(f"state= is for optax; a {backend} optimizer holds its own state")
-    return backend, module.part("adopt").attach(optimizer, model, state)
+def _attach(optimizer: Any, model: Any, state: Any) -> tuple[Backend, Attached]:
+    backend = backends.detect(model)
+    attached = backend.attach(optimizer, model, state)
+    life.require_training_weights(attached.driver.storage, "checkpoints")
+    return backend, attached
 
 
 def _described(attached: Attached) -> Plan:

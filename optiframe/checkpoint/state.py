@@ -9,25 +9,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optiframe.chain import Plan
+from optiframe.base.ops import NUMPY
+from optiframe.chain import Plan, Storage, life
+from optiframe.chain.plan import STEP
+from optiframe.checkpoint import migrations
 from optiframe.checkpoint.fitting import Entry, entries_for
 from optiframe.checkpoint.names import Names
-from optiframe.driver import Driver, Snapshot
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
-from optiframe.ops import NUMPY
 from optiframe.params import ParamInfo
-from optiframe.schedules.base import LIMB
 from optiframe.spec import Spec
-
-FORMAT = 1
 
 # These options change what a slot's numbers mean, but not its name or shape.
 _SLOT_MEANING = ("lr_in_momentum", "amsgrad_mode")
 
 
 class _Checked(NamedTuple):
-    snapshot: Snapshot
-    rate: float
+    snapshot: life.Snapshot
+    rates: list[float]
     values: list[np.ndarray] | None
 
 
@@ -44,38 +42,39 @@ def from_canonical(info: ParamInfo, x: np.ndarray, members: int | None) -> np.nd
 
 
 def export_state(
-    driver: Driver, backend: str, with_params: bool = False, plan: Plan | None = None
+    storage: Storage, backend: str, with_params: bool = False, plan: Plan | None = None
 ) -> dict[str, Any]:
-    """`plan` is the driver's, unless the caller knows the parameters' names and layouts better."""
-    plan, snapshot = plan or driver.plan, driver.snapshot()
-    counters = {name: x for name, x in snapshot.counters.items() if "@" not in name}
-    for unit in plan.units:
-        counters[unit] = counters[unit] + counters.pop(f"{unit}_high").astype(np.int64) * LIMB
+    """`plan` is the storage's, unless the caller knows the parameters' names and layouts better."""
+    if with_params:
+        life.require_training_weights(storage, "params=True")
+    plan, snapshot, members = plan or storage.plan, life.snapshot(storage), storage.members
+    rates = [
+        None if np.float32(x) == np.float32(plan.nominal_lr) else x for x in storage.read_rates()
+    ]
     params: dict[str, dict[str, Any]] = {}
     for index, (info, cohort) in enumerate(zip(plan.infos, plan.cohort_of, strict=True)):
-        slots = dict(snapshot.slots[index])
+        slots, tallies = snapshot.slots[index], snapshot.tallies[index].items()
         for name, slot in plan.slots(index).items():
             if slot.shape is None:
-                slots[name] = to_canonical(info, slots[name], driver.members)
-        if cohort:  # Cohorts depend on the host, so what a rule carries is saved per parameter.
-            slots |= {n: snapshot.counters[f"{n}@{cohort.key}"] for n in cohort.rule.carried}
+                slots[name] = to_canonical(info, slots[name], members)
         params[info.name] = {
             "rule": cohort and cohort.rule.name,
             "role": info.role,
             "shape": list(info.canonical_shape),
             "axes": None if info.bare else list(info.axes),
-            "slots": slots,
+            "counts": {name: x.tolist() for name, x in tallies if x.dtype.kind == "i"},
+            "slots": slots | {name: x for name, x in tallies if x.dtype.kind == "f"},
         }
-    if with_params:
-        for info, array in zip(plan.infos, driver.arrays(), strict=True):
-            params[info.name]["value"] = to_canonical(info, driver.to_numpy(array), driver.members)
-    rate = driver.get_rate()
+        if len(rates) > 1:
+            params[info.name]["written_lr"] = rates[plan.host_group_of[index]]
+    for info, array in zip(plan.infos, storage.read_params(), strict=True) if with_params else ():
+        params[info.name]["value"] = to_canonical(info, storage.to_numpy(array), members)
     return {
-        "format": FORMAT,
+        "format": migrations.FORMAT,
         "backend": backend,
         "spec": _spec_data(plan.spec),
-        "written_lr": None if np.float32(rate) == np.float32(plan.nominal_lr) else rate,
-        "counters": {name: x.tolist() for name, x in counters.items()},
+        "written_lr": rates[0],
+        "counters": {name: x.tolist() for name, x in snapshot.counters.items()},
         "params": params,
     }
 
@@ -88,12 +87,13 @@ def _spec_data(spec: Spec) -> dict[str, Any] | None:
 
 
 def import_state(
-    driver: Driver,
+    storage: Storage,
     backend: str,
     saved: Mapping[str, Any],
     names: Names | None = None,
     plan: Plan | None = None,
 ) -> None:
+    life.require_training_weights(storage, "loading")
     if not isinstance(names, Mapping | None):
         raise TypeError(f"names: got a {type(names).__name__}, expected {{saved name: name here}}")
     if isinstance(saved, Mapping) and "param_groups" in saved:
@@ -102,47 +102,27 @@ def import_state(
             "`.native`), and if it is a stock one, pass it to `adopt`"
         )
     try:
-        checked = _checked(plan or driver.plan, driver.members, backend, saved, names)
+        checked = _checked(
+            storage, plan or storage.plan, backend, migrations.portable(saved), names
+        )
     except (KeyError, TypeError, AttributeError) as error:
         raise CheckpointError(f"this is not an optiframe state dict: {error!r}") from error
     if checked.values is not None:
-        driver.assign(checked.values)
-    driver.restore(checked.snapshot)
-    driver.set_rate(checked.rate)
-    if not checked.snapshot.counters["step"].any():
-        start_from_current_weights(driver)
-
-
-def start_from_current_weights(driver: Driver) -> None:
-    """Before the first update, the initial weights are whatever the parameters hold now."""
-    average = driver.plan.spec.moving_average
-    if not (average and average.starts_at_zero):
-        driver.resync()
+        storage.write_params(checked.values)
+    life.restore(storage, checked.snapshot)
+    storage.write_rates(checked.rates)
 
 
 def _checked(
-    plan: Plan, members: int | None, backend: str, saved: Mapping[str, Any], names: Names | None
+    storage: Storage, plan: Plan, backend: str, saved: Mapping[str, Any], names: Names | None
 ) -> _Checked:
-    """What `saved` holds, in the driver's layout, or a `CheckpointError` if it does not fit."""
-    if saved["format"] > FORMAT:
-        raise CheckpointError(
-            f"the state has format {saved['format']}, but this optiframe reads up to {FORMAT}; "
-            "upgrade optiframe"
-        )
-    lead = () if members is None else (members,)
+    """What `saved` holds, in the storage's layout, or a `CheckpointError` if it does not fit."""
+    members, lead = storage.members, storage.lead
     entries = entries_for(plan, backend, saved, names)
     _same_members(np.shape(saved["counters"]["step"]), lead)
-    all_slots, carried = [], {}
-    for index, (entry, cohort) in enumerate(zip(entries, plan.cohort_of, strict=True)):
-        slots = _checked_slots(plan, index, entry, members)
-        if cohort:
-            for name in cohort.rule.carried:
-                carried[f"{name}@{cohort.key}"] = slots.pop(name).astype(np.float64)
-        all_slots.append(slots)
-    counters = _checked_counters(plan, saved["counters"], lead) | carried
-    rate = plan.nominal_lr if saved["written_lr"] is None else saved["written_lr"]
-    if not 0 <= rate < np.inf:
-        raise CheckpointError(f"the saved rate is {rate!r}")
+    pairs = [_checked_entry(plan, index, entry, members) for index, entry in enumerate(entries)]
+    counters = _checked_counters(plan, saved["counters"], lead)
+    snapshot = life.Snapshot(counters, [slots for slots, _ in pairs], [x for _, x in pairs])
     values = None
     if any("value" in entry for entry in entries):
         values = [
@@ -150,13 +130,42 @@ def _checked(
             for i, e in zip(plan.infos, entries, strict=True)
         ]
     _compare_specs(saved["spec"], _spec_data(plan.spec))
-    return _Checked(Snapshot(counters, all_slots), float(rate), values)
+    return _Checked(snapshot, _group_rates(storage, saved["written_lr"], entries), values)
 
 
-def _checked_slots(
+def _group_rates(storage: Storage, first: float | None, entries: list[Entry]) -> list[float]:
+    """Each group gets the rate of its parameters. Groups keep their ratios to a single rate."""
+    plan, ratios = storage.plan, storage.rate_ratios()
+    by_group: list[list[float]] = [[] for _ in ratios]
+    for entry, group in zip(entries, plan.host_group_of, strict=True):
+        rate = entry.get("written_lr", first)
+        if not (rate is None or 0 <= rate < np.inf):
+            raise CheckpointError(f"the saved rate is {rate!r}")
+        by_group[group].append(plan.nominal_lr if rate is None else float(rate))
+    if not any("written_lr" in entry for entry in entries):
+        rate = next(found[0] for found in by_group if found)
+        return (
+            ratios
+            if rate == ratios[0]
+            else [rate * (x / ratios[0] if ratios[0] else 1) for x in ratios]
+        )
+    for found in filter(lambda found: len(set(found)) > 1, by_group):
+        warnings.warn(
+            f"parameters that were saved with the rates {sorted(set(found))} share one rate here, "
+            f"and go on at {found[0]}. To keep them apart, give the spec groups with lr_scale.",
+            OptiframeWarning,
+            stacklevel=2,
+        )
+    return [
+        found[0] if found else old
+        for found, old in zip(by_group, storage.read_rates(), strict=True)
+    ]
+
+
+def _checked_entry(
     plan: Plan, index: int, entry: Entry, members: int | None
-) -> dict[str, np.ndarray]:
-    """One parameter's slots, and the scalars that its rule carries."""
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """One parameter's slots and tallies."""
     info, cohort, declared = plan.infos[index], plan.cohort_of[index], plan.slots(index)
     rule = cohort and cohort.rule.name
     if entry["rule"] != rule:
@@ -165,16 +174,20 @@ def _checked_slots(
             f"but this optimizer has {rule or 'frozen'}"
         )
     _same_shape(info.name, tuple(entry["shape"]), info.canonical_shape)
-    carried = cohort.rule.carried if cohort else {}
-    _same_names(f"the slots of {info.name}", entry["slots"], [*declared, *carried])
+    reals = [name for name, x in plan.first_tallies(index).items() if isinstance(x, float)]
+    _same_names(f"the slots of {info.name}", entry["slots"], [*declared, *reals])
     lead = () if members is None else (members,)
-    slots = {}
+    slots: dict[str, np.ndarray] = {}
     for name, value in entry["slots"].items():
         shape = declared[name].shape if name in declared else ()
         expected = lead + (info.canonical_shape if shape is None else shape)
         value = _numbers(f"the slot {name} of {info.name}", value, expected)
         slots[name] = from_canonical(info, value, members) if shape is None else value
-    return slots
+    counts = {n: _count(f"the {n} of {info.name}", x, lead) for n, x in entry["counts"].items()}
+    # A count that the saved spec had no use for follows from the parameter's updates.
+    derived = cohort.counts_after(NUMPY, counts[STEP]) if cohort else {}
+    tallies: dict[str, Any] = {name: counts.get(name, value) for name, value in derived.items()}
+    return slots, tallies | {name: slots.pop(name) for name in reals}
 
 
 def _compare_specs(theirs: Mapping[str, Any] | None, ours: Mapping[str, Any] | None) -> None:
@@ -204,18 +217,24 @@ def _same_members(saved: tuple[int, ...], expected: tuple[int, ...]) -> None:
 def _checked_counters(
     plan: Plan, saved: Mapping[str, Any], lead: tuple[int, ...]
 ) -> dict[str, np.ndarray]:
-    first = {n: x for n, x in plan.first_counters().items() if "@" not in n and "_high" not in n}
+    first = life.whole_counters(plan)
     _same_names("the counters", saved, list(first))
     counters = {}
     for name, start in first.items():
-        value = _numbers(f"the counter {name}", saved[name], lead)
-        limit = {"pending": plan.spec.accumulate}.get(name, 2**60 if name in plan.units else 2**31)
-        if isinstance(start, int) and not np.all((value >= 0) & (value < limit) & (value % 1 == 0)):
-            raise CheckpointError(f"the counter {name} is {saved[name]}, not in 0..{limit - 1}")
-        counters[name] = value.astype(type(start))
-    for unit in plan.units:
-        counters[f"{unit}_high"], counters[unit] = map(np.asarray, divmod(counters[unit], LIMB))
+        what, limit = f"the counter {name}", plan.spec.accumulate if name == "pending" else 2**60
+        counters[name] = (
+            _count(what, saved[name], lead, limit)
+            if isinstance(start, int)
+            else _numbers(what, saved[name], lead)
+        )
     return counters
+
+
+def _count(what: str, saved: Any, shape: tuple[int, ...], limit: int = 2**60) -> np.ndarray:
+    value = _numbers(what, saved, shape)
+    if not np.all((value >= 0) & (value < limit) & (value % 1 == 0)):
+        raise CheckpointError(f"{what} is {saved}, not in 0..{limit - 1}")
+    return value.astype(np.int64)
 
 
 def _numbers(what: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:

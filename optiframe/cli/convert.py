@@ -5,8 +5,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from optiframe.base.fields import invalid
 from optiframe.errors import SpecError
-from optiframe.fields import invalid
 from optiframe.spec import Spec, files
 
 _OWN = "optiframe"

@@ -6,8 +6,8 @@ import json
 
 import numpy as np
 
+from optiframe.base.plotting import Panel, save_plot
 from optiframe.parity import measure
-from optiframe.plotting import Panel, save_plot
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from optiframe.ops import NUMPY
-from optiframe.plotting import Panel, save_plot
+from optiframe.base.ops import NUMPY
+from optiframe.base.plotting import Panel, save_plot
 from optiframe.schedules import Clock, Schedule, evaluate
 from optiframe.spec import Spec
+from optiframe.stages import Stage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,19 +35,18 @@ def run(args: argparse.Namespace) -> int:
 
 def _chain(spec: Spec) -> str:
     data, rule = spec.to_dict(), spec.rule.to_data()
-    stages = {
-        "accumulate": spec.accumulate > 1 and spec.accumulate,
-        **{
-            key: data[key]
-            for key in ("on_nonfinite", "maximize", "clip_norm", "clip_value", "weight_decay")
-        },
-        rule.pop("name"): rule or "no options",
-        "lookahead": data["lookahead"],
-        "moving_average": data["moving_average"],
-    }
-    steps = [(name, value) for name, value in stages.items() if value]
-    rows = [(f"{number}. {name}", value) for number, (name, value) in enumerate(steps, 1)]
-    rows += [("lr", data["lr"]), *(("group", group) for group in data["groups"])]
+    names = [stage.key for stage in spec.stages()]
+    later = [stage.key for stage in spec.stages() if type(stage).after_rule is not Stage.after_rule]
+    earlier = [name for name in names if name not in later]
+    earlier.insert(spec.accumulate > 1, "on_nonfinite")
+    stages = {name: data[name] for name in earlier} | {rule.pop("name"): rule or "no options"}
+    stages |= {name: data[name] for name in later}
+    rows = [(f"{number}. {name}", value) for number, (name, value) in enumerate(stages.items(), 1)]
+    rows += [
+        ("lr", data["lr"]),
+        ("count", spec.count),
+        *(("group", group) for group in data["groups"]),
+    ]
     width = max(len(label) for label, _ in rows)
     return "\n".join(f"{label:<{width}}  {_text(value, top=True)}" for label, value in rows)
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from optiframe.base.fields import NonNegative, join, read, refuse_unknown
+from optiframe.base.ops import NUMPY
 from optiframe.errors import SpecError
-from optiframe.fields import NonNegative, join, read, refuse_unknown
-from optiframe.ops import NUMPY
 from optiframe.schedules import Clock, Function, Schedule, Value, evaluate, read_value
 from optiframe.schedules.composite import Product, Sequence
 from optiframe.schedules.curves import Constant, FromPeak, Linear, Piecewise, Spanning

@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from optiframe.base.fields import Options, to_data
+from optiframe.base.ops import NUMPY
 from optiframe.dialects import curves
-from optiframe.fields import to_data
 from optiframe.schedules import Function, Schedule, Value
 from optiframe.spec import Spec
-from optiframe.spec.stages import MovingAverage
+from optiframe.stages import STAGES
+from optiframe.stages.average import MovingAverage
 
 _FAMILIES = {"adamw": "adam", "sgdw": "sgd", "ranger": "radam"}
 
@@ -88,24 +90,33 @@ def between(wanted: Spec, got: Spec) -> list[Difference]:
         *_fields("", {"lr": wanted.lr}, {"lr": got.lr}),
         *_decay(wanted, got),
     ]
-    for stage in ("clip_norm", "clip_value", "lookahead", "moving_average"):
-        a, b = getattr(wanted, stage), getattr(got, stage)
-        if a is None or b is None or stage == "clip_value":
-            lacking = {stage: True if a is not None and b is None else a}
-            found += _fields("", lacking, {stage: b})
+    for kind in STAGES:  # All of them, so that one that the library lacks is never left out.
+        key, a, b = kind.key, getattr(wanted, kind.key), getattr(got, kind.key)
+        if key == "weight_decay" or kind.of(a) is kind.of(b) is None:
+            continue
+        if isinstance(a, Options) and isinstance(b, Options) and not isinstance(a, Schedule):
+            found += _fields(f"{key}.", _settings(a), _settings(b))
+        elif kind.of(b) is None:
+            found.append(Difference(key, True, None))
         else:
-            found += _fields(f"{stage}.", _settings(a), _settings(b))
+            found += _fields("", {key: a}, {key: b})
     if wanted.groups != got.groups:
         found.append(Difference("groups", bool(wanted.groups) or None, bool(got.groups) or None))
-    if wanted.accumulate != got.accumulate:
-        found.append(Difference("accumulate", wanted.accumulate, None))
-    if wanted.maximize != got.maximize:
-        found.append(Difference("maximize", wanted.maximize, None))
+    if wanted.count != got.count and _reads_count(wanted):
+        harmless = "while every parameter has a gradient in every update"
+        found.append(Difference("count", wanted.count, got.count, harmless))
     stops = got.on_nonfinite == "raise"
     if wanted.on_nonfinite != (stock := "raise" if stops else "ignore"):
         harmless = "" if wanted.on_nonfinite == "raise" else "while the gradients are finite"
         found.append(Difference("on_nonfinite", wanted.on_nonfinite, stock, harmless))
     return found
+
+
+def _reads_count(spec: Spec) -> bool:
+    """Whether a parameter that joins late gets other numbers under the two ways to count."""
+    rule = spec.rule
+    first, later = (rule.scalars(NUMPY, t, 1.0, dict(rule.carried)) for t in (1.0, 1e6))
+    return bool(first != later or rule.carried or spec.moving_average or spec.groups)
 
 
 def _settings(block: Any) -> dict[str, Any]:

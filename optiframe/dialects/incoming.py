@@ -4,13 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from optiframe import backends
-from optiframe.dialects import keras_configs, registry
+from optiframe.backend import registry as backends
+from optiframe.base.fields import plain
+from optiframe.dialects import registry
+from optiframe.dialects.libraries import keras_configs
 from optiframe.errors import SpecError
-from optiframe.fields import plain
 from optiframe.spec import Spec, files
 
-_READERS = {"torch": "torch", "keras": "keras", "tf_keras": "keras", "tensorflow": "keras"}
+NO_SCHEDULER = "scheduler: only a stock torch optimizer is read together with one."
 
 
 def from_native(
@@ -28,26 +29,21 @@ def from_native(
     if isinstance(optimizer, (str, os.PathLike)):
         optimizer = files.read(optimizer)
     packages = [cls.__module__.partition(".")[0] for cls in type(optimizer).__mro__]
-    own = getattr(optimizer, "spec", None)
-    backend = next((_READERS[package] for package in packages if package in _READERS), None)
-    if scheduler is not None and (backend != "torch" or isinstance(own, Spec)):
-        raise SpecError("scheduler: only a stock torch optimizer is read together with one.")
-    if "d3rlpy" in packages and not isinstance(own, Spec):
+    spec = getattr(optimizer, "spec", None)
+    readers = (b for package in packages for b in backends.every() if package in b.packages)
+    backend = None if isinstance(spec, Spec) else next(readers, None)
+    if scheduler is not None and backend is None:
+        raise SpecError(NO_SCHEDULER)
+    if "d3rlpy" in packages and not isinstance(spec, Spec):
         return _from_factory(optimizer, model, lr)
     if isinstance(optimizer, Mapping):
         return _from_config(plain(optimizer), lr)
     if lr is not None:
         raise SpecError("lr: only a d3rlpy factory takes it; this optimizer has a rate of its own.")
-    if isinstance(own, Spec):
-        return own
-    if backend is not None:
-        spec: Spec = backends.load(backend).part("reading").read(optimizer, scheduler, model)
+    if isinstance(spec, Spec):
         return spec
-    if "optax" in packages:
-        raise SpecError(
-            "an optax transformation is a pair of closures, which cannot be read. Write the call "
-            "that made it: {'dialect': 'optax', 'name': 'adamw', 'learning_rate': 1e-3, ...}."
-        )
+    if backend is not None:
+        return backends.load(backend.name).read_spec(optimizer, scheduler, model)
     raise TypeError(
         "from_native takes a torch, Keras or Addons optimizer, a d3rlpy factory or a serialized "
         f"config, not a {type(optimizer).__name__}"
@@ -83,9 +79,6 @@ def _from_factory(factory: Any, model: Any, lr: float | None) -> Spec:
         return spec
     # Which layers GPTAdamW decays is a matter of their classes, so it is asked.
     groups = factory.create_optimizer(model.named_modules(), 1.0).param_groups
-    reading = backends.load("torch").part("reading")
     data = spec.to_dict()
-    data["weight_decay"]["exclude"] = reading.selectors(
-        groups[1]["params"], reading.infos_of(model)
-    )
+    data["weight_decay"]["exclude"] = backends.detect(model).selectors(groups[1]["params"], model)
     return Spec(data)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from optiframe import backends
+from optiframe.backend import registry as backends
 from optiframe.chain import Plan
 from optiframe.dialects import curves, differences, registry
 from optiframe.dialects.differences import Difference
@@ -20,14 +20,6 @@ from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import ParamInfo
 from optiframe.schedules import Function, nominal
 from optiframe.spec import Spec, SpecLike
-
-_BUILDERS = {
-    "torch": ("torch", "stock"),
-    "keras": ("keras", "stock"),
-    "keras2": ("keras", "stock_legacy"),
-    "tfa": ("keras", "stock_legacy"),
-    "optax": ("jax", "stock"),
-}
 
 
 class Translation(NamedTuple):
@@ -49,9 +41,9 @@ def to_stock(spec: SpecLike, library: str, params: Any = None) -> Any:
     the library lacks if its updates would not be the spec's.
     """
     spec, dialect = Spec(spec), registry.load(library, "library")
-    if dialect.name in _BUILDERS:
-        backend, part = _BUILDERS[dialect.name]
-        return backends.load(backend).part(part).build(spec, params)
+    for backend in backends.every():
+        if dialect.name in backend.libraries:
+            return backends.load(backend.name).build_stock(spec, dialect.name, params)
     config = exact(spec, dialect.name)
     for caveat in dialect.caveats(spec):
         warnings.warn(caveat, OptiframeWarning, stacklevel=2)

@@ -1,14 +1,23 @@
 """The dialects by name, and guessing which one a dict is written in."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from optiframe.dialects import d3rlpy, keras, keras2, keras_configs, optax, tensorforce, tfa, torch
+from optiframe.base.fields import choose, squash
+from optiframe.dialects.libraries import (
+    d3rlpy,
+    keras,
+    keras2,
+    keras_configs,
+    optax,
+    tensorforce,
+    tfa,
+    torch,
+)
 from optiframe.dialects.table import Dialect
 from optiframe.errors import SpecError
-from optiframe.fields import choose, squash
 from optiframe.rules import RULES
-from optiframe.rules.base import CHAIN_KEYS
+from optiframe.spec import chain_keys
 
 DIALECTS: dict[str, Dialect] = {
     cls.name: cls()
@@ -47,7 +56,7 @@ def guess(data: Mapping[str, Any]) -> str | None:
         return by_shape(data)
     name = squash(str(data["name"]))
     rule = next((cls for known, cls in RULES.items() if squash(known) == name), None)
-    native = {"name", "learning_rate", *CHAIN_KEYS, *(rule.__struct_fields__ if rule else ())}
+    native = {"name", "learning_rate", *chain_keys(), *(rule.__struct_fields__ if rule else ())}
 
     def score(dialect: Dialect) -> int:
         try:
@@ -59,3 +68,26 @@ def guess(data: Mapping[str, Any]) -> str | None:
 
     best = max(DIALECTS.values(), key=score)
     return best.name if score(best) else None
+
+
+class _Reader:
+    """The `Dialects` of `Spec`."""
+
+    def read(self, name: Any, data: dict[str, Any], parse: Callable[[Any], Any]) -> Any:
+        dialect = load(name)
+        native = dialect.read(data)
+        try:
+            return parse(native)
+        except SpecError as error:
+            raise SpecError(dialect.in_own_words(str(error), data)) from None
+
+    def hint(self, data: Mapping[str, Any]) -> str:
+        likely = guess(data)
+        return (
+            f" If it is written for {DIALECTS[likely].title}, add dialect: {likely}."
+            if likely
+            else ""
+        )
+
+
+READER = _Reader()

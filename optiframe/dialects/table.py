@@ -8,12 +8,20 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
+from optiframe.base.fields import (
+    choose,
+    invalid,
+    join,
+    read,
+    refuse_unknown,
+    rename,
+    squash,
+    to_data,
+)
 from optiframe.dialects import curves
 from optiframe.errors import SpecError
-from optiframe.fields import choose, invalid, join, read, refuse_unknown, rename, squash, to_data
-from optiframe.rules.base import CHAIN_KEYS
 from optiframe.schedules import KINDS, Schedule, Value, nominal
-from optiframe.spec import Spec
+from optiframe.spec import Spec, chain_keys
 
 Data = dict[str, Any]
 REQUIRED: Any = object()
@@ -75,6 +83,8 @@ class Dialect:
     refused: ClassVar[Mapping[str, str]] = {}
     """Names that the library has and a spec cannot follow, each with the reason."""
     rate_key: ClassVar[str] = "learning_rate"
+    count: ClassVar[str] = "shared"
+    """Whether the library counts updates for each parameter."""
 
     # Reading.
     def read(self, config: Mapping[str, Any]) -> Data:
@@ -83,7 +93,7 @@ class Dialect:
         data = rename(data, dict.fromkeys(("lr", "learning_rate"), self.rate_key), "")
         name = self.find(data.pop("name", None), self.entries, "name")
         entry, owner = self.entries[name], f"{self.title}'s {name}"
-        beside = [key for key in CHAIN_KEYS if key not in entry.keys and key != "lr"]
+        beside = [key for key in chain_keys() if key not in entry.keys and key != "lr"]
         refuse_unknown(data, [self.rate_key, *entry.keys, *beside], "", owner)
         chain = self.read_chain({key: data.pop(key) for key in beside if key in data})
         if chain.get("decoupled_weight_decay") is not None:
@@ -110,7 +120,7 @@ class Dialect:
             elif native.get(key) is not None and key != "on_nonfinite":
                 raise SpecError(f"{key}: given twice, also by a keyword of {owner}.")
             native[key] = value
-        return native
+        return {"count": self.count} | native
 
     def flatten(self, config: Data) -> Data:
         """`name` and the keywords side by side, however the library nests them."""

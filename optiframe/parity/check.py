@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from optiframe import backends as registry
-from optiframe.ops import NUMPY
+from optiframe import backend as registry
+from optiframe.base.ops import NUMPY
+from optiframe.errors import not_installed
 from optiframe.optimizer import Optimizer
 from optiframe.parity import task
 from optiframe.spec import Spec, SpecLike
@@ -80,30 +81,30 @@ def measure(
         raise ValueError(f"expected steps >= 1 and a tolerance >= 0, got {steps} and {tolerance}")
     names = [backends] if isinstance(backends, str) else backends or registry.installed()
     if not names:
-        raise registry.not_installed("torch, TensorFlow or JAX", "all")
-    modules = {name: registry.load(name).part("parity") for name in names}
-    reference = _train(task, spec, steps, "float64")
+        raise not_installed("torch, TensorFlow or JAX", "all")
+    networks = {name: registry.load(name).parity_network for name in names}
+    reference = _train(task.network, spec, steps, "float64")
     travelled = np.linalg.norm(reference.ends[0] - reference.start)
     if not 0 < travelled < math.inf:
         outcome = "did not move" if travelled == 0 else "diverged"
         raise ValueError(f"the weights {outcome} in {steps} steps, so there is nothing to compare")
     losses, differences = {"numpy": reference.losses}, {}
-    for name, module in modules.items():
-        run = _train(module, spec, steps, dtype)
+    for name, network in networks.items():
+        run = _train(network, spec, steps, dtype)
         distances = np.linalg.norm(np.array(run.ends) - reference.ends, axis=1)
         losses[name], differences[name] = run.losses, float(distances.max() / travelled)
     return Report(dtype, TOLERANCES[dtype] if tolerance is None else tolerance, losses, differences)
 
 
-def _train(module: Any, spec: Spec, steps: int, dtype: str) -> _Run:
-    with module.network(task.initial_weights(0), dtype) as (params, loss_fn):
+def _train(network: Callable[..., Any], spec: Spec, steps: int, dtype: str) -> _Run:
+    with network(task.initial_weights(0), dtype) as (params, loss_fn):
         optimizer = Optimizer(spec, params)
         start, losses = _flat_weights(optimizer), []
         for x, y in task.batches(steps, 0):
             losses.append(float(optimizer.minimize(loss_fn, x.astype(dtype), y.astype(dtype))))
             optimizer.advance(timesteps=len(x), episodes=1, tokens=len(x))
         ends = [_flat_weights(optimizer)]
-        if optimizer._driver.plan.has_average:
+        if optimizer.driver.plan.has_average:
             with optimizer.averaged():
                 ends.append(_flat_weights(optimizer))
     return _Run(losses, start, ends)
@@ -111,8 +112,8 @@ def _train(module: Any, spec: Spec, steps: int, dtype: str) -> _Run:
 
 def _flat_weights(optimizer: Optimizer) -> np.ndarray:
     """All weights in one order and layout, whatever the framework calls and stores them."""
-    driver, pieces = optimizer._driver, {}
-    for info, array in zip(driver.plan.infos, driver.arrays(), strict=True):
+    storage, pieces = optimizer.driver.storage, {}
+    for info, array in zip(storage.plan.infos, storage.read_params(), strict=True):
         layer, leaf = info.name.replace(".", "/").split("/")[-2:]
-        pieces[layer, leaf in ("bias", "beta")] = info.to_canonical(NUMPY, driver.to_numpy(array))
+        pieces[layer, leaf in ("bias", "beta")] = info.to_canonical(NUMPY, storage.to_numpy(array))
     return np.concatenate([pieces[key].ravel() for key in sorted(pieces)], dtype=np.float64)

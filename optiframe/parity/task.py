@@ -6,7 +6,7 @@ E. Alpaydin and C. Kaynak (UCI Machine Learning Repository, CC BY 4.0), as sciki
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 
 PIXELS, WIDTH, CLASSES, BATCH = 64, 32, 10, 64
 NORM_EPS = 2.0**-10  # Exact in float32, to which some frameworks round it.
-Weights = dict[str, np.ndarray]
+Weights = Mapping[str, np.ndarray]
 
 
 def initial_weights(seed: int) -> Weights:

@@ -2,8 +2,8 @@
 
 from typing import ClassVar
 
-from optiframe.fields import Fraction, Positive
-from optiframe.ops import Array, Ops
+from optiframe.base.fields import Fraction, Positive
+from optiframe.base.ops import Array, Ops
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, blend, register_rule
 
 

@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar, Literal
 import msgspec
 from msgspec import Meta
 
-from optiframe.fields import Count, NonNegative, Positive
-from optiframe.ops import Array, Ops
+from optiframe.base.fields import Count, NonNegative, Positive
+from optiframe.base.ops import Array, Ops
 from optiframe.params import ParamInfo
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 

@@ -2,8 +2,8 @@
 
 from typing import ClassVar, Literal
 
-from optiframe.fields import Beta, NonNegative
-from optiframe.ops import Array, Ops
+from optiframe.base.fields import Beta, NonNegative
+from optiframe.base.ops import Array, Ops
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, blend, register_rule
 
 
@@ -81,7 +81,7 @@ class AdamW(Adam, frozen=True):
 
 @register_rule("lazyadam")
 class LazyAdam(Adam, frozen=True):
-    """adam in which p, m and v change only in the rows that have a gradient; t stays global.
+    """adam in which p, m and v change only in the rows that have a gradient; all share t.
 
     The rule of torch's SparseAdam and of TensorFlow Addons' LazyAdam.
     """

@@ -2,8 +2,8 @@
 
 from typing import ClassVar, Literal
 
-from optiframe.fields import Beta, NonNegative
-from optiframe.ops import Array, Ops
+from optiframe.base.fields import Beta, NonNegative
+from optiframe.base.ops import Array, Ops
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, blend, register_rule
 
 

@@ -3,8 +3,8 @@
 import math
 from typing import ClassVar
 
-from optiframe.fields import Beta, Count, NonNegative
-from optiframe.ops import Array, Ops
+from optiframe.base.fields import Beta, Count, NonNegative
+from optiframe.base.ops import Array, Ops
 from optiframe.rules.adam import MomentRule
 from optiframe.rules.base import Scalars, Slot, Slots, bias_correction, register_rule
 

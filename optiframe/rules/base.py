@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
-from optiframe.fields import Options, squash
-from optiframe.ops import Array, Ops
+from optiframe.base.fields import Options, squash
+from optiframe.base.ops import Array, Ops
 from optiframe.params import ParamInfo
 
 Scalars = dict[str, Array]
@@ -20,6 +20,14 @@ class Slot(NamedTuple):
     """Every element's first value, or "param" for a copy of the parameter."""
     shape: tuple[int, ...] | None = None
     """None for the parameter's shape."""
+
+    def first_value(self, xp: Ops, param: Array, members: int | None = None) -> Array:
+        """It shares no memory with the parameter, which may be stacked for an ensemble."""
+        param = xp.widen(param)
+        if self.start == "param":
+            return xp.copy(param)
+        shape = self.shape if self.shape is None or members is None else (members, *self.shape)
+        return xp.full(shape, float(self.start), param)
 
 
 class Rule(Options, frozen=True):
@@ -59,6 +67,10 @@ class Rule(Options, frozen=True):
         """The numbers that all elements share at update t = 1, 2, ..."""
         return {"lr": lr}
 
+    def periodic_scalars(self, xp: Ops, done: Array) -> Scalars:
+        """Further scalars from t - 1 as an integer, since a float32 t skips numbers past 2^24."""
+        return {}
+
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         """The change to add to `p` and the new slots, from the gradient, slots and scalars."""
         raise NotImplementedError
@@ -82,20 +94,12 @@ class Rule(Options, frozen=True):
 RULES: dict[str, type[Rule]] = {}
 R = TypeVar("R", bound=type[Rule])
 
-CHAIN_KEYS = (
-    "lr",
-    "clip_norm",
-    "clip_value",
-    "weight_decay",
-    "decoupled_weight_decay",
-    "lookahead",
-    "moving_average",
-    "groups",
-    "accumulate",
-    "on_nonfinite",
-    "maximize",
-)
-_RESERVED = {*CHAIN_KEYS, "name", "dialect", "format", "learning_rate", "params"}
+# Keys that the spec has gained since are not here: a rule with such an option keeps it.
+_RESERVED = {
+    *("name", "dialect", "format", "params", "lr", "learning_rate", "groups", "on_nonfinite"),
+    *("accumulate", "maximize", "clip_norm", "clip_value", "lookahead", "moving_average"),
+    *("weight_decay", "decoupled_weight_decay"),
+}
 
 
 def register_rule(name: str) -> Callable[[R], R]:

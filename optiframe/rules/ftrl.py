@@ -4,8 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from optiframe.fields import NonNegative
-from optiframe.ops import Array, Ops
+from optiframe.base.fields import NonNegative
+from optiframe.base.ops import Array, Ops
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 
 

@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar, Literal
 import msgspec
 from msgspec import Meta
 
-from optiframe.fields import Beta, NonNegative, Positive
-from optiframe.ops import Array, Ops
+from optiframe.base.fields import Beta, NonNegative, Positive
+from optiframe.base.ops import Array, Ops
 from optiframe.params import ParamInfo
 from optiframe.rules.adam import AdamW
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, register_rule

@@ -2,8 +2,8 @@
 
 from typing import ClassVar
 
-from optiframe.fields import NonNegative
-from optiframe.ops import Array, Ops
+from optiframe.base.fields import NonNegative
+from optiframe.base.ops import Array, Ops
 from optiframe.rules.adam import MomentRule
 from optiframe.rules.base import Scalars, Slots, register_rule
 

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
-from optiframe.ops import NUMPY, Array, Ops
+from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.rules.adam import MomentRule
 from optiframe.rules.base import Scalars, Slots, bias_correction, register_rule
 

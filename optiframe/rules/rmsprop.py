@@ -2,8 +2,8 @@
 
 from typing import ClassVar, Literal
 
-from optiframe.fields import Beta, NonNegative
-from optiframe.ops import Array, Ops
+from optiframe.base.fields import Beta, NonNegative
+from optiframe.base.ops import Array, Ops
 from optiframe.rules.adagrad import root
 from optiframe.rules.base import Scalars, Slot, Slots, bias_correction, blend, register_rule
 from optiframe.rules.sgd import MomentumRule

@@ -4,8 +4,8 @@ from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
-from optiframe.fields import Beta, NonNegative
-from optiframe.ops import Array, Ops
+from optiframe.base.fields import Beta, NonNegative
+from optiframe.base.ops import Array, Ops
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, blend, register_rule
 
 Interpolation = Annotated[float, Meta(gt=0, lt=1)]

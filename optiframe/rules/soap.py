@@ -6,8 +6,8 @@ from typing import ClassVar
 import msgspec
 import numpy as np
 
-from optiframe.fields import Beta, Count, NonNegative, Period
-from optiframe.ops import Array, Ops
+from optiframe.base.fields import Beta, Count, NonNegative, Period
+from optiframe.base.ops import Array, Ops
 from optiframe.params import ParamInfo
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, register_rule
 
@@ -56,8 +56,11 @@ class Soap(Rule, frozen=True):
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         live, n = xp.where(t > 1, 1.0, 0.0), xp.maximum(t - 1, 1.0)
         c1, c2 = (bias_correction(xp, beta, n) for beta in self.betas)
-        refresh = xp.where(n % self.precondition_frequency < 0.5, live, 0.0)
-        return {"live": live, "refresh": refresh, "lr": live * lr, "size": -lr * xp.sqrt(c2) / c1}
+        return {"live": live, "lr": live * lr, "size": -lr * xp.sqrt(c2) / c1}
+
+    def periodic_scalars(self, xp: Ops, done: Array) -> Scalars:
+        due = xp.both(done > 0, done % self.precondition_frequency < 1)
+        return {"refresh": xp.where(due, 1.0, 0.0)}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         bases = {int(name[5:]): s[name] for name in sorted(s) if name.startswith("basis")}

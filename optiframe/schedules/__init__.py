@@ -1,7 +1,8 @@
 """Schedules: pure functions of a count, written once for every backend."""
 
 from optiframe.schedules import composite, curves, noise
-from optiframe.schedules.base import KINDS, UNITS, Clock, Function, Schedule
+from optiframe.schedules.base import KINDS, UNITS, Function, Schedule
+from optiframe.schedules.clock import Clock
 from optiframe.schedules.reading import Value, evaluate, nominal, read_value
 
 __all__ = [

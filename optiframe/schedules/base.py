@@ -1,24 +1,14 @@
 """What all schedules share: the unit, warm-up and bounds."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
+from optiframe.base.fields import Count, Options, read_options
+from optiframe.base.ops import Array, Ops
 from optiframe.errors import SpecError
-from optiframe.fields import Count, Options, read_options
-from optiframe.ops import Array, Ops
+from optiframe.schedules.clock import LIMB, Clock
 
 UNITS = ("updates", "timesteps", "episodes", "tokens")
-LIMB = 2**30
-
-
-class Clock(NamedTuple):
-    """A count held as `high * LIMB + low`, since JAX has only 32-bit integers by default."""
-
-    low: Array
-    high: Array = 0
-
-    def value(self, xp: Ops) -> Array:
-        return xp.real(self.high) * float(LIMB) + xp.real(self.low)
 
 
 class Schedule(Options, frozen=True, kw_only=True):
@@ -35,7 +25,7 @@ class Schedule(Options, frozen=True, kw_only=True):
     unit: Literal["updates", "timesteps", "episodes", "tokens"] = "updates"
 
     def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
-        """The value `n` counts after the warm-up; `clock` is the exact count, for seeding."""
+        """The value `n` counts after the warm-up; `clock` is the exact count, warm-up included."""
         raise NotImplementedError
 
     @property
@@ -47,12 +37,16 @@ class Schedule(Options, frozen=True, kw_only=True):
         """Values that the curve is told to reach, for range checks."""
         yield self.nominal
 
+    def after_warmup(self, xp: Ops, clock: Clock) -> Clock:
+        """`n` of `curve`, exactly."""
+        return clock.since(xp, self.warmup_steps - self.offset)
+
     def at(self, xp: Ops, clock: Clock) -> Array:
-        n = clock.value(xp) + self.offset
-        if self.warmup_steps:
-            value = self.curve(xp, xp.maximum(n - self.warmup_steps, 0.0), clock)
-            ramp = self.warmup_start + (value - self.warmup_start) * (n / self.warmup_steps)
-            value = xp.where(n < self.warmup_steps, ramp, value)
+        n, warmup = clock.value(xp) + float(self.offset), float(self.warmup_steps)
+        if warmup:
+            value = self.curve(xp, xp.maximum(n - warmup, 0.0), clock)
+            ramp = self.warmup_start + (value - self.warmup_start) * (n / warmup)
+            value = xp.where(n < warmup, ramp, value)
         else:
             value = self.curve(xp, n, clock)
         if self.min is not None:
@@ -97,7 +91,7 @@ class Function(Schedule, frozen=True, kw_only=True):
     path: str
 
     def at(self, xp: Ops, clock: Clock) -> Array:
-        return xp.call(self.function, clock.low)
+        return xp.call(self.function, clock.low + clock.high * LIMB)
 
     @property
     def nominal(self) -> float:

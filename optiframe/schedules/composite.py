@@ -3,22 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar
 
-from optiframe.fields import Count, NonNegative, invalid, join, read_options
-from optiframe.ops import NUMPY, Array, Ops
-from optiframe.schedules.base import Clock, Schedule, kind
+from optiframe.base.fields import Count, NonNegative, invalid, join, read_options
+from optiframe.base.ops import NUMPY, Array, Ops
+from optiframe.schedules.base import Schedule, kind
+from optiframe.schedules.clock import Clock
 from optiframe.schedules.reading import Value, nominal, read_value
-
-
-class _PartClock(NamedTuple):
-    """Stands in for a `Clock`, with the count that a part sees."""
-
-    low: Array
-    count: Array
-
-    def value(self, xp: Ops) -> Array:
-        return self.count
 
 
 def _read_part(data: Any, path: str) -> Value:
@@ -41,12 +32,11 @@ class Composite(Schedule, frozen=True, kw_only=True):
         parts = tuple(_read_part(part, f"{where}[{i}]") for i, part in enumerate(parts))
         return read_options(cls, data, path, f"the {cls.kind} schedule", of=parts)
 
-    def part_at(self, xp: Ops, part: Value, n: Array, clock: Clock, start: int = 0) -> Array:
+    def part_at(self, xp: Ops, part: Value, clock: Clock, start: int = 0) -> Array:
         """The value of a part that begins `start` counts after the warm-up."""
         if not isinstance(part, Schedule):
             return part
-        low = xp.maximum(clock.low + (self.offset - self.warmup_steps - start), 0)
-        return part.at(xp, cast(Clock, _PartClock(low, xp.maximum(n - start, 0.0))))
+        return part.at(xp, self.after_warmup(xp, clock).since(xp, start))
 
 
 @kind("sequence")
@@ -64,9 +54,10 @@ class Sequence(Composite, frozen=True, kw_only=True):
             yield from part.levels() if isinstance(part, Schedule) else (part,)
 
     def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
-        value = self.part_at(xp, self.of[0], n, clock)
+        value = self.part_at(xp, self.of[0], clock)
         for start, part in zip(self.boundaries, self.of[1:], strict=True):
-            value = xp.where(n >= start, self.part_at(xp, part, n, clock, start), value)
+            begun = self.after_warmup(xp, clock).reached(xp, start)
+            value = xp.where(begun, self.part_at(xp, part, clock, start), value)
         return value
 
     def check(self) -> None:
@@ -89,7 +80,7 @@ class Product(Composite, frozen=True, kw_only=True):
         return math.prod(map(nominal, self.of))
 
     def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
-        return math.prod(self.part_at(xp, part, n, clock) for part in self.of)
+        return math.prod(self.part_at(xp, part, clock) for part in self.of)
 
 
 @kind("transformed")

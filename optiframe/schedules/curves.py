@@ -7,19 +7,15 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
-from optiframe.fields import Count, NonNegative, Positive, PositiveCount
-from optiframe.ops import Array, Ops
-from optiframe.schedules.base import Clock, Schedule, kind
+from optiframe.base.fields import Count, NonNegative, Positive, PositiveCount
+from optiframe.base.ops import Array, Ops
+from optiframe.schedules.base import Schedule, kind
+from optiframe.schedules.clock import Clock
 
 
 def half_cosine(xp: Ops, x: Array) -> Array:
     """C(x) = (1 + cos(pi x)) / 2, which falls from 1 at x = 0 to 0 at x = 1."""
     return 0.5 + 0.5 * xp.cos(math.pi * x)
-
-
-def periods(xp: Ops, n: Array, period: int, whole: bool) -> Array:
-    # The half keeps a boundary in place when a compiler divides by multiplying with 1/period.
-    return xp.floor((n + 0.5) / period) if whole else n / period
 
 
 class FromPeak(Schedule, frozen=True, kw_only=True):
@@ -29,6 +25,9 @@ class FromPeak(Schedule, frozen=True, kw_only=True):
     def nominal(self) -> float:
         return self.peak
 
+    def in_periods(self, xp: Ops, n: Array, clock: Clock, period: int, whole: bool) -> Array:
+        return self.after_warmup(xp, clock).periods(xp, period)[0] if whole else n / float(period)
+
 
 class Spanning(FromPeak, frozen=True, kw_only=True):
     """A curve that lasts `steps` counts, the warm-up included: T = steps - warmup_steps."""
@@ -36,8 +35,8 @@ class Spanning(FromPeak, frozen=True, kw_only=True):
     steps: PositiveCount
 
     @property
-    def span(self) -> int:
-        return self.steps - self.warmup_steps
+    def span(self) -> float:
+        return float(self.steps - self.warmup_steps)
 
     def check(self) -> None:
         super().check()
@@ -58,8 +57,8 @@ class Ending(Spanning, frozen=True, kw_only=True):
     def levels(self) -> Iterator[float]:
         yield from (self.peak, self.end)
 
-    def remaining(self, xp: Ops, n: Array, span: Array) -> Array:
-        return xp.maximum(span - n, 0.0) / span
+    def remaining(self, xp: Ops, n: Array) -> Array:
+        return xp.maximum(self.span - n, 0.0) / self.span
 
 
 @kind("constant")
@@ -75,7 +74,7 @@ class Linear(Ending, frozen=True, kw_only=True):
     """end + (peak - end) max(1 - n/T, 0)"""
 
     def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
-        return self.end + (self.peak - self.end) * self.remaining(xp, n, float(self.span))
+        return self.end + (self.peak - self.end) * self.remaining(xp, n)
 
 
 @kind("polynomial")
@@ -86,11 +85,12 @@ class Polynomial(Ending, frozen=True, kw_only=True):
     cycle: bool = False
 
     def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
-        span = float(self.span)
+        span, left = self.span, self.remaining(xp, n)
         if self.cycle:
-            span = span * (1 + periods(xp, xp.maximum(n - 1, 0.0), self.span, whole=True))
-        left = xp.power(self.remaining(xp, n, span), self.power)
-        return self.end + (self.peak - self.end) * left
+            before = self.after_warmup(xp, clock).since(xp, 1)
+            done, rest = before.periods(xp, int(span))
+            left = xp.maximum(span - rest - xp.minimum(n, 1.0), 0.0) / (span * (1 + done))
+        return self.end + (self.peak - self.end) * xp.power(left, self.power)
 
 
 @kind("exponential")
@@ -102,7 +102,8 @@ class Exponential(FromPeak, frozen=True, kw_only=True):
     staircase: bool = False
 
     def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
-        return self.peak * _grown(xp, self.rate, periods(xp, n, self.period, self.staircase))
+        done = self.in_periods(xp, n, clock, self.period, self.staircase)
+        return self.peak * _grown(xp, self.rate, done)
 
 
 def _grown(xp: Ops, rate: float, times: Array) -> Array:
@@ -119,7 +120,7 @@ class Step(FromPeak, frozen=True, kw_only=True):
     mode: Literal["multiplicative", "additive"] = "multiplicative"
 
     def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
-        done = periods(xp, n, self.period, whole=True)
+        done = self.in_periods(xp, n, clock, self.period, whole=True)
         if self.mode == "additive":
             return self.peak + self.gamma * done
         return self.peak * _grown(xp, self.gamma, done)
@@ -139,7 +140,8 @@ class InverseTime(FromPeak, frozen=True, kw_only=True):
     staircase: bool = False
 
     def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
-        return self.peak / (1 + self.rate * periods(xp, n, self.period, self.staircase))
+        done = self.in_periods(xp, n, clock, self.period, self.staircase)
+        return self.peak / (1 + self.rate * done)
 
 
 @kind("piecewise")
@@ -159,9 +161,9 @@ class Piecewise(Schedule, frozen=True, kw_only=True):
         yield from self.values
 
     def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
-        value = self.values[0]
+        value, elapsed = self.values[0], self.after_warmup(xp, clock)
         for boundary, later in zip(self.boundaries, self.values[1:], strict=True):
-            value = xp.where(n + self.warmup_steps >= boundary, later, value)
+            value = xp.where(elapsed.reached(xp, boundary - self.warmup_steps), later, value)
         return value
 
     def check(self) -> None:
@@ -204,16 +206,16 @@ class CosineRestarts(FromPeak, frozen=True, kw_only=True):
         yield from (self.peak, self.end)
 
     def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
-        growth = self.period_factor
+        growth, period = self.period_factor, float(self.period)
         if growth == 1:
-            cycle = periods(xp, n, self.period, whole=True)
-            x = (n - cycle * self.period) / self.period
+            cycle, rest = self.after_warmup(xp, clock).periods(xp, self.period)
+            x = rest / period
         else:
             # Rounding may put a count that is on a restart just before it: nudge it forward.
             nudged = n + (0.5 if growth.is_integer() else 1e-3)
-            cycle = xp.floor(xp.log(1 + nudged / self.period * (growth - 1)) / math.log(growth))
+            cycle = xp.floor(xp.log(1 + nudged / period * (growth - 1)) / math.log(growth))
             length = xp.power(growth, cycle)
-            x = (n / self.period - (length - 1) / (growth - 1)) / length
+            x = (n / period - (length - 1) / (growth - 1)) / length
         height = (self.peak - self.end) * _grown(xp, self.peak_factor, cycle)
         return self.end + height * half_cosine(xp, x)
 

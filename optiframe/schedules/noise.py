@@ -7,9 +7,10 @@ from typing import Annotated, ClassVar, Literal
 import numpy as np
 from msgspec import Meta
 
-from optiframe.fields import Count, NonNegative
-from optiframe.ops import Array, Ops, known
-from optiframe.schedules.base import LIMB, Clock, Schedule, kind
+from optiframe.base.fields import Count, NonNegative
+from optiframe.base.ops import Array, Ops, known
+from optiframe.schedules.base import Schedule, kind
+from optiframe.schedules.clock import LIMB, Clock
 from optiframe.schedules.curves import LinearCosine
 
 _HALF = 2**15
@@ -46,7 +47,7 @@ class NoisyLinearCosine(LinearCosine, frozen=True, kw_only=True):
     seed: Count = 0
 
     def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
-        age = 1 + xp.minimum(n, float(self.span))
+        age = 1 + xp.minimum(n, self.span)
         spread = xp.sqrt(self.initial_variance / xp.power(age, self.variance_decay))
         return self.shifted(xp, n, spread * normal(xp, clock.low, self.seed))
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from optiframe.base.fields import choose, invalid, join, read, rename
+from optiframe.base.ops import Array, Ops
 from optiframe.errors import SpecError
-from optiframe.fields import choose, invalid, join, read, rename
-from optiframe.ops import Array, Ops
-from optiframe.schedules.base import KINDS, Clock, Function, Schedule
+from optiframe.schedules.base import KINDS, Function, Schedule
+from optiframe.schedules.clock import Clock
 
 Value = float | Schedule
 

@@ -1,5 +1,5 @@
 """Specs: reading, checking and writing an optimizer's description."""
 
-from optiframe.spec.spec import FORMAT, Spec, SpecLike
+from optiframe.spec.spec import FORMAT, Spec, SpecLike, chain_keys
 
-__all__ = ["FORMAT", "Spec", "SpecLike"]
+__all__ = ["FORMAT", "Spec", "SpecLike", "chain_keys"]

@@ -1,6 +1,6 @@
 """Spec files and presets. Reading is bounded in size and never runs code."""
 
-import codecs
+import io
 import json
 import os
 import re
@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from optiframe.atomic import replacing
+from optiframe.base.atomic import replacing
+from optiframe.base.fields import MAX_DEPTH, plain, squash
 from optiframe.errors import SpecError, suggestion
-from optiframe.fields import MAX_DEPTH, plain, squash
 from optiframe.rules import RULES
 
 MAX_BYTES = 1_000_000
@@ -50,13 +50,16 @@ def read(path: str | os.PathLike[str]) -> Any:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise SpecError("the file is larger than 1 MB, which no spec needs")
-        text = _decode(raw)
-        data = _parse(text, Path(path).suffix.lower()) if text.strip() else None
+        # Text pasted from a web page is indented with no-break spaces.
+        raw = raw.replace("\N{NO-BREAK SPACE}".encode(), b" ")
+        data = _parse(raw, Path(path).suffix.lower()) if raw.strip() else None
         if data is None:
             raise SpecError("the file is empty")
         return plain(data)
     except OSError as error:
         raise SpecError(f"{path}: cannot be read: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise SpecError(f"{path}: {error}; save the file as UTF-8") from None
     except RecursionError:
         raise SpecError(f"{path}: the spec is nested deeper than {MAX_DEPTH} levels") from None
     except (ValueError, msgspec.DecodeError) as error:
@@ -81,29 +84,17 @@ def dumps(data: Mapping[str, Any], ending: str) -> str:
     return strict_yaml.dumps(data)
 
 
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise SpecError(f"byte {error.start} is not UTF-8; save the file as UTF-8") from None
-    # Text pasted from a web page is indented with no-break spaces.
-    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
-
-
-def _parse(text: str, ending: str) -> Any:
+def _parse(raw: bytes, ending: str) -> Any:
     if ending == ".toml":
-        return msgspec.toml.decode(text)
+        return msgspec.toml.decode(io.TextIOWrapper(io.BytesIO(raw), "utf-8-sig").read())
     if ending == ".json":
         try:
-            return json.loads(text, object_pairs_hook=_unique)
+            return json.loads(raw, object_pairs_hook=_unique)
         except json.JSONDecodeError as error:
             raise SpecError(f"not valid JSON: {error}") from None
     from optiframe.spec import strict_yaml  # PyYAML is slow to import.
 
-    return strict_yaml.loads(text)
+    return strict_yaml.loads(raw)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

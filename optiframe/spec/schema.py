@@ -5,12 +5,15 @@ from typing import Any
 
 import msgspec
 
-from optiframe.fields import NonNegative, Options, Period, fields_of, to_data
+from optiframe.base.fields import NonNegative, Options, Period, fields_of, to_data
 from optiframe.rules import RULES, Rule
-from optiframe.rules.base import CHAIN_KEYS
 from optiframe.schedules import KINDS, Schedule, Value
-from optiframe.spec import stages
-from optiframe.spec.spec import FORMAT
+from optiframe.spec.groups import Group
+from optiframe.spec.spec import CHOICES, FORMAT, chain_keys
+from optiframe.stages.average import MovingAverage
+from optiframe.stages.clip import ClipNorm
+from optiframe.stages.decay import WeightDecay
+from optiframe.stages.lookahead import Lookahead
 
 Schema = dict[str, Any]
 _OFF = {"enum": [None, False]}
@@ -31,7 +34,7 @@ def _field(kind: Any) -> Schema:
         tuple[Schedule, ...]: {"type": "array", "items": _ref("schedule")},
         tuple[Value, ...]: {"type": "array", "items": _ref("value")},
         tuple[str, ...]: {"type": ["string", "array"], "items": {"type": "string"}},
-        stages.WeightDecay | None: _ref("weight_decay"),
+        WeightDecay | None: _ref("weight_decay"),
         Rule | None: _either({"type": ["string", "null"]}, _ref("rule")),
     }
     return special.get(kind) or msgspec.json.schema(kind)
@@ -77,18 +80,18 @@ def build() -> Schema:
         "format": {"const": FORMAT},
         "lr": _ref("value"),
         "learning_rate": _ref("value"),
-        "clip_norm": _either(limit, _block(stages.ClipNorm)),
+        "clip_norm": _either(limit, _block(ClipNorm)),
         "clip_value": limit,
         "weight_decay": _ref("weight_decay"),
         "decoupled_weight_decay": _ref("weight_decay"),
-        "lookahead": _either(switch, _block(stages.Lookahead)),
-        "moving_average": _either(switch, _block(stages.MovingAverage)),
-        "groups": {"type": ["array", "null"], "items": _block(stages.Group)},
+        "lookahead": _either(switch, _block(Lookahead)),
+        "moving_average": _either(switch, _block(MovingAverage)),
+        "groups": {"type": ["array", "null"], "items": _block(Group)},
         "accumulate": _field(Period),
-        "on_nonfinite": {"enum": ["skip", "raise", "ignore"], "default": "skip"},
+        **{key: {"enum": list(choices), "default": choices[0]} for key, choices in CHOICES.items()},
         "maximize": {"type": "boolean", "default": False},
     }
-    assert set(CHAIN_KEYS) <= set(chain)
+    assert set(chain_keys()) <= set(chain)
     shipped = {
         name: cls for name, cls in sorted(RULES.items()) if cls.__module__.startswith("optiframe.")
     }
@@ -105,7 +108,7 @@ def build() -> Schema:
         "$defs": {
             "value": _either(_field(NonNegative), _ref("schedule")),
             "schedule": _by_tag("schedule", schedules | {"staircase": schedules["exponential"]}),
-            "weight_decay": _either(_OFF, _ref("value"), _block(stages.WeightDecay, optional=True)),
+            "weight_decay": _either(_OFF, _ref("value"), _block(WeightDecay, optional=True)),
             "rule": _by_tag("name", open_blocks),
         },
     }

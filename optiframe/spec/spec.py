@@ -2,22 +2,54 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, Union
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Protocol, Union
 
+from optiframe.base.fields import (
+    NonNegative,
+    Options,
+    Period,
+    choose,
+    invalid,
+    plain,
+    read,
+    rename,
+    to_data,
+)
 from optiframe.errors import SpecError
-from optiframe.fields import NonNegative, Period, invalid, plain, read, rename, to_data
-from optiframe.rules.base import CHAIN_KEYS, Rule
+from optiframe.rules import Rule
 from optiframe.schedules import Schedule, Value, read_value
-from optiframe.spec import files, stages
+from optiframe.spec import files
+from optiframe.spec.groups import Group, read_groups, read_rule
+from optiframe.stages import STAGES, Stage
+from optiframe.stages.average import MovingAverage
+from optiframe.stages.clip import ClipNorm
+from optiframe.stages.decay import WeightDecay
+from optiframe.stages.lookahead import Lookahead
 
 FORMAT = 1
 SpecLike = Union["Spec", Mapping[str, Any], str, os.PathLike[str]]
 
-_ALIASES = {"learning_rate": "lr"}
+CHOICES = {"on_nonfinite": ("skip", "raise", "ignore"), "count": ("per_parameter", "shared")}
+"""The settings of the step itself. Each defaults to its first choice."""
 
 
-@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Dialects(Protocol):
+    """Reads other libraries' configs. It is built on specs, so the package hands it to `Spec`."""
+
+    def read(self, name: Any, data: dict[str, Any], parse: Callable[[Any], Any]) -> Any:
+        """`parse` of a spec's data that equals `data` in this dialect."""
+
+    def hint(self, data: Mapping[str, Any]) -> str:
+        """A sentence that names the dialect that `data` seems to be in, or ""."""
+
+
+def chain_keys() -> tuple[str, ...]:
+    """The keys that stand beside a rule's name and options."""
+    of_stages = (key for stage in STAGES for key in (stage.key, *stage.shorthands))
+    return ("lr", *of_stages, "groups", *CHOICES)
+
+
 class Spec:
     """An optimizer, checked and with every default filled in.
 
@@ -25,29 +57,32 @@ class Spec:
     of a rule, or another spec. It raises `SpecError` for anything that it cannot honour.
     """
 
+    dialects: ClassVar[Callable[[], Dialects]]
+
     rule: Rule
     lr: Value
-    clip_norm: stages.ClipNorm | None
-    clip_value: Value | None
-    weight_decay: stages.WeightDecay | None
-    lookahead: stages.Lookahead | None
-    moving_average: stages.MovingAverage | None
-    groups: tuple[stages.Group, ...]
     accumulate: int
-    on_nonfinite: str
     maximize: bool
+    clip_norm: ClipNorm | None
+    clip_value: Value | None
+    weight_decay: WeightDecay | None
+    lookahead: Lookahead | None
+    moving_average: MovingAverage | None
+    groups: tuple[Group, ...]
+    on_nonfinite: str
+    count: str
 
     def __init__(self, source: SpecLike) -> None:
         if isinstance(source, Spec):
-            self.__dict__.update(source.__dict__)
+            vars(self).update(vars(source))
         elif isinstance(source, (str, os.PathLike)):
             data = files.resolve(source)
             try:
-                self.__dict__.update(_read_fields(data))
+                vars(self).update(_read_fields(data))
             except SpecError as error:
                 raise SpecError(f"{os.fspath(source)}: {error}") from None
         else:
-            self.__dict__.update(_read_fields(source))
+            vars(self).update(_read_fields(source))
         self._check_stages()
 
     @classmethod
@@ -61,25 +96,36 @@ class Spec:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data with every default spelled out; `Spec` reads it back unchanged."""
-        chain = {f.name: to_data(getattr(self, f.name)) for f in dataclasses.fields(self)}
-        return {"format": FORMAT, **chain.pop("rule"), **chain}
+        chain = {key: to_data(value) for key, value in vars(self).items()}
+        rule = chain.pop("rule")
+        return {"format": FORMAT, **rule, **chain} | rule
 
     @property
     def name(self) -> str:
         return self.rule.name
 
+    def stages(self) -> list[Stage]:
+        """Those that are on, in the order in which they run."""
+        every = (kind.of(getattr(self, kind.key)) for kind in STAGES)
+        return [stage for stage in every if stage is not None]
+
     def schedules(self) -> Iterator[tuple[str, Schedule]]:
         """Each scheduled setting, with its path."""
-        values = {
-            "lr": self.lr,
-            "clip_norm": self.clip_norm and self.clip_norm.value,
-            "clip_value": self.clip_value,
-            "weight_decay": self.weight_decay and self.weight_decay.value,
-            "moving_average.decay": self.moving_average and self.moving_average.decay,
-        }
-        for i, group in enumerate(self.groups):
-            values[f"groups[{i}].weight_decay"] = group.weight_decay and group.weight_decay.value
-        return ((path, value) for path, value in values.items() if isinstance(value, Schedule))
+        for key, value in vars(self).items():
+            yield from _schedules(key, value)
+
+    def __eq__(self, other: object) -> bool:
+        return vars(self) == vars(other) if isinstance(other, Spec) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(frozenset(vars(self).items()))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """A key that is newer than the pickle gets its default."""
+        vars(self).update(_read_native({"name": "sgd"}) | fields)
 
     def __repr__(self) -> str:
         try:
@@ -97,6 +143,17 @@ class Spec:
                     raise SpecError(f"{stage}: cannot be combined with {rule.name}: {reason}.")
 
 
+def _schedules(path: str, value: Any) -> Iterator[tuple[str, Schedule]]:
+    if isinstance(value, Schedule):
+        yield path.removesuffix(".value"), value
+    elif isinstance(value, Options):
+        for name in value.__struct_fields__:
+            yield from _schedules(f"{path}.{name}", getattr(value, name))
+    elif isinstance(value, tuple):
+        for position, item in enumerate(value):
+            yield from _schedules(f"{path}[{position}]", item)
+
+
 def _read_fields(source: Any) -> dict[str, Any]:
     if not isinstance(source, Mapping):
         raise invalid("", source, "a dict such as {'name': 'adam'}, a path or a preset name")
@@ -105,64 +162,24 @@ def _read_fields(source: Any) -> dict[str, Any]:
     version = read(data.pop("format", FORMAT), Period, "format")
     if version > FORMAT:
         raise invalid("format", version, f"at most {FORMAT}", " Upgrade optiframe to read it.")
-    dialect = data.pop("dialect", None)
-    if dialect is not None:
-        return _read_dialect(dialect, data)
+    if (dialect := data.pop("dialect", None)) is not None:
+        return dict(Spec.dialects().read(dialect, data, _read_native))
     try:
         return _read_native(data)
     except SpecError as error:
-        from optiframe.dialects import registry
-
-        if (likely := registry.guess(data)) is None:
-            raise
-        title = registry.DIALECTS[likely].title
-        raise SpecError(f"{error} If it is written for {title}, add dialect: {likely}.") from None
-
-
-def _read_dialect(name: Any, data: dict[str, Any]) -> dict[str, Any]:
-    from optiframe.dialects import registry  # Most specs never need the tables.
-
-    dialect = registry.load(name)
-    native = dialect.read(data)
-    try:
-        return _read_native(native)
-    except SpecError as error:
-        raise SpecError(dialect.in_own_words(str(error), data)) from None
+        raise SpecError(f"{error}{Spec.dialects().hint(data)}") from None
 
 
 def _read_native(data: Mapping[str, Any]) -> dict[str, Any]:
-    data = rename(data, _ALIASES, "")
-    rule = stages.read_rule(data, "", CHAIN_KEYS)
+    data = rename(data, {"learning_rate": "lr"}, "")
+    rule = read_rule(data, "", chain_keys())
+    # A user's rule may have had an option before the chain had a key of that name.
+    data = {key: value for key, value in data.items() if key not in rule.__struct_fields__}
     data = dict.fromkeys(rule.requires, True) | data
-    decay = _read_decay(data, rule)
-    clip_value = data.get("clip_value")
-    on_nonfinite = data.get("on_nonfinite", "skip")
-    return {
-        "rule": rule,
-        "lr": read_value(data.get("lr", rule.default_lr), NonNegative, "lr"),
-        "clip_norm": stages.read_clip_norm(data.get("clip_norm")),
-        "clip_value": None
-        if stages.is_off(clip_value)
-        else stages.read_limit(clip_value, "clip_value"),
-        "weight_decay": decay,
-        "lookahead": stages.read_lookahead(data.get("lookahead")),
-        "moving_average": stages.read_moving_average(data.get("moving_average")),
-        "groups": stages.read_groups(data.get("groups"), rule, decay),
-        "accumulate": read(data.get("accumulate", 1), Period, "accumulate"),
-        "on_nonfinite": read(on_nonfinite, Literal["skip", "raise", "ignore"], "on_nonfinite"),
-        "maximize": read(data.get("maximize", False), bool, "maximize"),
-    }
-
-
-def _read_decay(data: Mapping[str, Any], rule: Rule) -> stages.WeightDecay | None:
-    shorthand = data.get("decoupled_weight_decay")
-    if stages.is_off(shorthand):
-        return stages.read_weight_decay(
-            data.get("weight_decay", rule.default_decay), rule, "weight_decay"
-        )
-    if data.get("weight_decay") is not None:
-        raise SpecError(
-            "decoupled_weight_decay: it is shorthand for weight_decay with mode: decoupled, "
-            "so give only one of the two."
-        )
-    return stages.read_weight_decay(shorthand, rule, "decoupled_weight_decay", mode="decoupled")
+    lr = read_value(data.get("lr", rule.default_lr), NonNegative, "lr")
+    fields: dict[str, Any] = {"rule": rule, "lr": lr}
+    fields |= {stage.key: stage.read(data, rule) for stage in STAGES}
+    fields["groups"] = read_groups(data.get("groups"), rule, fields["weight_decay"])
+    for key, choices in CHOICES.items():
+        fields[key] = choose(data.get(key, choices[0]), choices, key)
+    return fields

@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
+from optiframe.base.fields import MAX_DEPTH, MAX_VALUES
 from optiframe.errors import SpecError
-from optiframe.fields import MAX_DEPTH, MAX_VALUES
 
 _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -35,10 +35,12 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 
 
-def loads(text: str) -> Any:
+def loads(raw: bytes) -> Any:
     try:
-        _check_size(text)
-        return yaml.load(text, _Loader)
+        _check_size(raw)
+        return yaml.load(raw, _Loader)
+    except yaml.reader.ReaderError as error:
+        raise SpecError(f"byte {error.position}: {error.reason}; save the file as UTF-8") from None
     except yaml.YAMLError as error:
         raise SpecError("not valid YAML: " + " ".join(str(error).split())) from None
 
@@ -47,12 +49,12 @@ def dumps(data: Any) -> str:
     return yaml.safe_dump(data, sort_keys=False)
 
 
-def _check_size(text: str) -> None:
+def _check_size(raw: bytes) -> None:
     """Measure the document as its aliases would expand it, before anything is built."""
     total = 0
     sizes: dict[str | None, int] = {}
     unclosed: list[tuple[str | None, int]] = []
-    for event in yaml.parse(text, _SafeLoader):
+    for event in yaml.parse(raw, _SafeLoader):
         if isinstance(event, yaml.CollectionEndEvent):
             anchor, start = unclosed.pop()
             sizes[anchor] = total - start

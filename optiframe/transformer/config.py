@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from optiframe.fields import Beta, Count, Options, Period, Positive
+from optiframe.base.fields import Beta, Count, Options, Period, Positive
 from optiframe.spec import Spec
 
 DEFAULT_LR = 6e-4

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from optiframe.fields import Period, read
+from optiframe.base.fields import Period, read
 from optiframe.transformer.batch import (
     Batch,
     Observations,
@@ -135,7 +135,7 @@ class Episodes:
         return without_padding(Batch(observations, actions, returns, timesteps, masks))
 
     @functools.cached_property
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         """Tells a resumed run whether it has the data that it started with."""
         digest = hashlib.sha256()
         for array in self._arrays():

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
-from optiframe.atomic import replacing
+from optiframe.base.atomic import replacing
 from optiframe.transformer.saving import last_checkpoint
 
 Row = dict[str, float]

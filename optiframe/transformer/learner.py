@@ -1,6 +1,6 @@
-"""What a backend implements so that the Decision Transformer can train its framework's network.
+"""The Decision Transformer's network and loss, on the adapter that the approximators use too.
 
-A backend's `part("transformer")` has a `Learner`. Its built-in network is the same everywhere:
+Each backend writes the built-in network in its own layers. It is the same everywhere:
 
     tokens  = dropout(norm(return, observation, action of each step, + position))
     block   : x += dropout(attention(norm(x)));  x += dropout(mlp(norm(x)))
@@ -9,18 +9,18 @@ A backend's `part("transformer")` has a `Learner`. Its built-in network is the s
 Chen et al. 2021, "Decision Transformer: Reinforcement Learning via Sequence Modeling".
 """
 
-import abc
 import dataclasses
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from optiframe.ops import NUMPY
-from optiframe.optimizer import Optimizer
+from optiframe.base.ops import NUMPY, Array
+from optiframe.networks import runner
+from optiframe.networks.adapter import Networks
 from optiframe.params import ParamInfo
-from optiframe.transformer.batch import Batch
+from optiframe.spec import Spec
+from optiframe.transformer.batch import Batch, joined, mapped, parts_of
 from optiframe.transformer.config import Config
 
 NetworkFactory = Callable[[Config], Any]
@@ -32,49 +32,90 @@ _WEIGHT_NAMES = ("kernel", "embedding", "embeddings", "scale", "gamma")
 _LEAF_NAMES = dict.fromkeys(_WEIGHT_NAMES, "weight") | {"beta": "bias"}
 
 
-class Learner(abc.ABC):
-    """A network and its optimizer, made by `Learner(config, spec, factory, device)`.
+class Learner:
+    """A network and its optimizer. Inputs arrive scaled, as NumPy arrays."""
 
-    The factory is None for the built-in network. Inputs arrive scaled, as NumPy arrays.
-    """
+    def __init__(
+        self,
+        networks: Networks,
+        config: Config,
+        spec: Spec,
+        factory: NetworkFactory | None,
+        device: Any,
+    ) -> None:
+        self._config, self._index_dtype = config, networks.index_dtype
+        make, example = factory or networks.transformer, self._typed(example_inputs(config))
+        parts, self._untrained, self.view, self.processes = networks.standalone(
+            lambda: make(config), (example._asdict(),), config.seed, config.dtype, device
+        )
+        self.runner = parts.runner(
+            [dataclasses.replace(parts, infos=portable(parts.infos))], None, spec
+        )
+        self.runner.fixed_shapes, self.optimizer = True, self.runner.optimizer
 
-    _network: Any
-    optimizer: Optimizer
-    rank = 0
-    world_size = 1
-
-    @property
-    def network(self) -> Any:
-        return self._network
-
-    @abc.abstractmethod
     def update(self, inputs: Batch, weights: np.ndarray, seed: int) -> float:
         """Step on the weighted sum of each step's loss, and return that sum.
 
-        A step's loss is the cross-entropy, or the squared error summed over the action. `seed`
-        alone decides the dropout, so that a checkpoint needs no framework's random state.
+        `seed` alone decides the dropout, so that a checkpoint needs no framework's random state.
         """
+        self.runner.require_training_weights("update")
+        batch = runner.Batch(self._flat(inputs), (), (weights,), np.int32(seed))
+        with self.runner.fitting():
+            loss = self.runner.train(self._loss, [runner.Step(batch, None)], None)
+        for constrain in self.runner.parts.constraints.values():
+            constrain()
+        return self.processes.mean(loss.item())
 
-    @abc.abstractmethod
     def forward(self, inputs: Batch) -> np.ndarray:
         """The outputs in evaluation mode: (window, step, action)."""
+        batch = runner.Batch(self._flat(inputs), (), (), np.int32(0))
+        return self.runner.read(self.runner.run(self._outputs, batch, None))
 
-    @abc.abstractmethod
     def buffers(self) -> dict[str, np.ndarray]:
         """The network's state that is not trained, such as running statistics."""
+        return {name: self.runner.read(x) for name, x in self._untrained().items()}
 
-    @abc.abstractmethod
-    def set_buffers(self, buffers: Mapping[str, np.ndarray]) -> None: ...
-
-    def barrier(self) -> None:  # noqa: B027  A single process has nothing to wait for.
-        """Wait for the other processes."""
+    def set_buffers(self, buffers: Mapping[str, np.ndarray]) -> None:
+        for name, variable in self._untrained().items():
+            self.runner.write(variable, buffers[name])
 
     def initialize(self, rng: np.random.Generator) -> None:
         """Draw the built-in network's weights here, so that a seed means the same everywhere."""
-        infos = sorted(self.optimizer._driver.plan.infos, key=lambda info: info.name)
+        infos = sorted(self.optimizer.driver.plan.infos, key=lambda info: info.name)
         weights = {i.name: i.from_canonical(NUMPY, _initial_value(i, rng)) for i in infos}
         self.optimizer.params = weights
         self.optimizer.resync()
+
+    def _typed(self, inputs: Batch) -> Batch:
+        return mapped(lambda x: x.astype(self._index_dtype) if x.dtype.kind == "i" else x, inputs)
+
+    def _flat(self, inputs: Batch) -> tuple[np.ndarray, ...]:
+        inputs = self._typed(inputs)
+        return (*parts_of(inputs.observations), *inputs[1:])
+
+    def _call(
+        self, params: Any, buffers: Any, batch: runner.Batch, training: bool
+    ) -> runner.Called:
+        *observations, actions, returns, timesteps, masks = batch.inputs
+        named = Batch(
+            joined(observations, self._config.is_tuple), actions, returns, timesteps, masks
+        )
+        batch = batch._replace(inputs=(named._asdict(),))
+        return self.runner.parts.call(params, buffers, batch, training, ())
+
+    def _outputs(self, params: Any, buffers: Any, batch: runner.Batch) -> Array:
+        return self._call(params, buffers, batch, False).outputs
+
+    def _loss(self, params: Any, buffers: Any, batch: runner.Batch) -> tuple[Array, list[Array]]:
+        """A step's loss is the cross-entropy, or the squared error summed over the action."""
+        math, actions = self.runner.math, batch.inputs[-4]
+        outputs, buffers, penalty = self._call(params, buffers, batch, True)
+        if self._config.discrete:
+            losses = runner.cross_entropy(math, outputs, actions)
+        else:
+            losses = math.reduce("sum", (outputs - actions) ** 2, (2,))
+        loss = math.reduce("sum", losses * batch.weights[0], (0, 1))
+        return (loss if penalty is None else loss + math.cast_like(penalty, loss)), buffers
 
 
 def _initial_value(info: ParamInfo, rng: np.random.Generator) -> np.ndarray:
@@ -120,15 +161,3 @@ def example_inputs(config: Config) -> Batch:
         np.ones(lead, np.int32),
         np.ones(lead, bool),
     )
-
-
-def launched_processes() -> int:
-    """How many processes torchrun, or a launcher like it, has started."""
-    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
-
-
-def refuse_torch_options(backend: str, device: Any) -> None:
-    if device is not None:
-        raise ValueError(f"device is for the torch backend; {backend} uses its default device")
-    if launched_processes() > 1:
-        raise ValueError(f"only the torch backend trains in several processes, not {backend}")

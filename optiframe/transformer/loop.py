@@ -6,22 +6,19 @@ import importlib
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
+from optiframe.base.fields import Period, read
 from optiframe.chain import Plan
 from optiframe.errors import CheckpointError
-from optiframe.fields import Period, read
-from optiframe.params import ParamInfo
 from optiframe.transformer import experiment, saving
 from optiframe.transformer.episodes import Episodes
 from optiframe.transformer.evaluation import check_environment
 from optiframe.transformer.experiment import TIMINGS, Experiment, Row
 from optiframe.transformer.rollout import Sampler, finite, make_sampler
-
-if TYPE_CHECKING:
-    from optiframe.transformer.model import DecisionTransformer
+from optiframe.transformer.trainer import Trainer
 
 _NEEDS = {
     "eval_env": ("eval_target_return", "eval_action_sampler", "eval_averaged"),
@@ -29,7 +26,7 @@ _NEEDS = {
 }
 
 
-class Options(NamedTuple):
+class FitOptions(NamedTuple):
     """The arguments of `DecisionTransformer.fit`."""
 
     n_steps: int
@@ -47,7 +44,7 @@ class Options(NamedTuple):
     callback: Callable[..., Any] | None
     show_progress: bool
 
-    def checked(self) -> "Options":
+    def checked(self) -> "FitOptions":
         given = {n for n, value in self._asdict().items() if not (value is None or value is False)}
         for needed, names in _NEEDS.items():
             for name in given.intersection(names) if needed not in given else ():
@@ -89,56 +86,55 @@ class Run:
         self.sums[name] += time.perf_counter() - start
 
 
-def fit(model: "DecisionTransformer", data: Episodes, options: Options) -> list[Row]:
-    run = _start(model, data, options)
-    learner, folder = model._built.learner, options.folder
-    writes = learner.rank == 0
-    learner.barrier()  # Every rank has looked at the folder before one of them changes it.
+def fit(model: Any, trainer: Trainer, data: Episodes, options: FitOptions) -> list[Row]:
+    """`model` is what the user holds: it goes to the callback, and evaluates."""
+    run = _start(trainer, data, options)
+    processes, folder = trainer.built.learner.processes, options.folder
+    writes = processes.rank == 0
+    processes.barrier()  # Every rank has looked at the folder before one of them changes it.
     loggers = [options.logger] if writes and options.logger else []
     if writes and folder:
-        described = _described(model, run, options)
-        files = Experiment(folder, described, run.history, model.step, options.tensorboard)
+        described = _described(trainer, run, options)
+        files = Experiment(folder, described, run.history, trainer.step, options.tensorboard)
         loggers.insert(0, files.log)
     interval = options.checkpoint_interval or options.n_steps_per_epoch
-    done, hidden = model.step - run.first_step, not (writes and options.show_progress)
+    done, hidden = trainer.step - run.first_step, not (writes and options.show_progress)
     with tqdm(total=options.n_steps, initial=done, unit="step", disable=hidden) as bar:
         while done < options.n_steps:
             with run.timing("time_total"):
-                _step(model, data, run, options, bar)
+                _step(trainer, data, run, bar)
+                if options.callback:
+                    options.callback(model, len(run.history) + 1, trainer.step)
             done += 1
             last = done == options.n_steps
             if last or done % options.n_steps_per_epoch == 0:
-                row = _end_epoch(model, run, options)
+                row = _end_epoch(model, trainer, run, options)
                 for log in loggers:
                     log(dict(row))
             if writes and folder and (last or done % interval == 0):
-                saving.write(saving.checkpoint_path(folder, model.step), model._saved(vars(run)))
-    learner.barrier()  # No rank goes on before the last checkpoint is there.
+                saving.write(saving.checkpoint_path(folder, trainer.step), trainer.saved(vars(run)))
+    processes.barrier()  # No rank goes on before the last checkpoint is there.
     return run.history
 
 
-def _step(
-    model: "DecisionTransformer", data: Episodes, run: Run, options: Options, bar: Any
-) -> None:
+def _step(trainer: Trainer, data: Episodes, run: Run, bar: Any) -> None:
     with run.timing("time_sample"):
-        batch = model._sample(data)
+        batch = trainer.sample(data)
     with run.timing("time_update"):
-        run.sums["loss"] += model._update(batch)
+        run.sums["loss"] += trainer.update(batch)
     epoch = len(run.history) + 1
     if not bar.disable:
-        shown = f"epoch={epoch}, loss={run.sums['loss'] / (model.step - run.epoch_start):.4g}"
+        shown = f"epoch={epoch}, loss={run.sums['loss'] / (trainer.step - run.epoch_start):.4g}"
         if run.history and "return" in run.history[-1]:
             shown += f", return={run.history[-1]['return']:.4g}"
         bar.set_postfix_str(shown, refresh=False)
         bar.update()
-    if options.callback:
-        options.callback(model, epoch, model.step)
 
 
-def _end_epoch(model: "DecisionTransformer", run: Run, options: Options) -> Row:
-    metrics = model.optimizer.metrics
-    row: Row = {"epoch": len(run.history) + 1, "step": model.step}
-    row["loss"] = run.sums["loss"] / (model.step - run.epoch_start)
+def _end_epoch(model: Any, trainer: Trainer, run: Run, options: FitOptions) -> Row:
+    metrics = trainer.built.learner.optimizer.metrics
+    row: Row = {"epoch": len(run.history) + 1, "step": trainer.step}
+    row["loss"] = run.sums["loss"] / (trainer.step - run.epoch_start)
     row |= {name: metrics[name] for name in ("lr", "grad_norm", "skipped")}
     if options.eval_env is not None:
         with run.timing("time_total"), run.timing("time_evaluate"):
@@ -156,15 +152,15 @@ def _end_epoch(model: "DecisionTransformer", run: Run, options: Options) -> Row:
     return row
 
 
-def _start(model: "DecisionTransformer", data: Episodes, options: Options) -> Run:
+def _start(trainer: Trainer, data: Episodes, options: FitOptions) -> Run:
     """Check all that can be checked, then build the model or load it from its checkpoint."""
-    config, scalers = model._prepared(data)
-    spec, folder, saved = model._spec_for(options.n_steps), options.folder, None
+    config, scalers = trainer.prepared(data)
+    spec, folder, saved = trainer.spec_for(options.n_steps), options.folder, None
     if options.eval_env is not None:
         check_environment(options.eval_env, config, scalers)
         make_sampler(options.eval_action_sampler, config.discrete, config.seed)
         if options.eval_averaged:
-            Plan(spec, [ParamInfo.of_bare("any", (1, 1))]).require_average()
+            Plan.of_samples(spec).require_average()
     if folder:
         spec.to_dict()  # A spec that cannot be saved fails now, not at the first checkpoint.
     if folder and experiment.holds_run(folder):
@@ -172,26 +168,26 @@ def _start(model: "DecisionTransformer", data: Episodes, options: Options) -> Ru
             raise FileExistsError(f"{folder} holds a run: pass resume=True, or another folder")
         if saving.last_checkpoint(folder):
             saved = saving.read(folder)
-        elif experiment.first_step(folder) != model.step:
+        elif experiment.first_step(folder) != trainer.step:
             raise CheckpointError(
                 f"the run in {folder} has no checkpoint yet, and this model has moved on from "
                 "where that run began: make the model anew"
             )
     if saved is not None:
         run = _resumed(saved, config.to_data() | {"optimizer": spec.to_dict()}, data, options)
-        model._restore(saved)
+        trainer.restore(saved)
         return run
-    if model._held is None:
-        model._build(config, scalers, options.n_steps)
-    return Run(model.step, data._fingerprint if folder else "")
+    if trainer.held is None:
+        trainer.build(config, scalers, options.n_steps)
+    return Run(trainer.step, data.fingerprint if folder else "")
 
 
-def _resumed(saved: saving.Saved, ours: dict[str, Any], data: Episodes, options: Options) -> Run:
+def _resumed(saved: saving.Saved, ours: dict[str, Any], data: Episodes, options: FitOptions) -> Run:
     problem = f"cannot resume the run in {options.folder}: "
     if saved.run is None:
         raise CheckpointError(problem + "its last checkpoint was not written by fit")
     run = Run(**saved.run)
-    if run.data != data._fingerprint:
+    if run.data != data.fingerprint:
         raise CheckpointError(problem + "it was trained on other data")
     changes = list(_changes(saved.config.to_data() | {"optimizer": saved.spec.to_dict()}, ours))
     if changes:
@@ -210,12 +206,13 @@ def _changes(before: Any, now: Any, path: str = "") -> Iterator[str]:
         yield f"{path[1:]} was {before} and is now {now}"
 
 
-def _described(model: "DecisionTransformer", run: Run, options: Options) -> dict[str, Any]:
+def _described(trainer: Trainer, run: Run, options: FitOptions) -> dict[str, Any]:
     numbers = ("n_steps", "n_steps_per_epoch", "eval_target_return", "eval_episodes")
     return {
         "format": saving.FORMAT,
-        "backend": model.backend,
-        "model": model.config.to_data() | {"reward_scale": model._built.scalers.reward_scale},
-        "optimizer": model.optimizer.spec.to_dict(),
+        "backend": trainer.backend,
+        "model": trainer.built.config.to_data()
+        | {"reward_scale": trainer.built.scalers.reward_scale},
+        "optimizer": trainer.built.learner.optimizer.spec.to_dict(),
         "run": {"first_step": run.first_step} | {name: getattr(options, name) for name in numbers},
     }

@@ -3,11 +3,11 @@
 import contextlib
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from optiframe.fields import Positive, choose, read
+from optiframe.base.fields import Positive, choose, read
 from optiframe.transformer.batch import (
     mapped,
     numbers,
@@ -17,9 +17,7 @@ from optiframe.transformer.batch import (
 )
 from optiframe.transformer.config import Config
 from optiframe.transformer.learner import example_inputs
-
-if TYPE_CHECKING:
-    from optiframe.transformer.model import DecisionTransformer
+from optiframe.transformer.trainer import Trainer
 
 Sampler = Callable[[np.ndarray], Any]
 
@@ -83,10 +81,10 @@ class StatefulWrapper:
     """
 
     def __init__(
-        self, model: "DecisionTransformer", target_return: float, sampler: Sampler, averaged: bool
+        self, model: Trainer, target_return: float, sampler: Sampler, averaged: bool
     ) -> None:
         if averaged:
-            model.optimizer._driver.plan.require_average()
+            model.built.learner.optimizer.driver.plan.require_average()
         self._model, self._sampler, self._averaged = model, sampler, averaged
         self.target_return = target_return
         self.reset()
@@ -97,12 +95,12 @@ class StatefulWrapper:
         self._timestep = 0
         self._window = mapped(
             lambda x: np.zeros(x.shape, float if x.dtype.kind == "f" else x.dtype),
-            example_inputs(self._model.config),
+            example_inputs(self._model.built.config),
         )
 
     def predict(self, observation: Any, reward: float = 0.0) -> Any:
         """The next action, given the reward for the previous one; 0 at an episode's start."""
-        model, config = self._model, self._model.config
+        model, config = self._model, self._model.built.config
         parts = observation_parts(observation, config)
         remaining = self._remaining - finite(reward, "reward")
         timestep = min(self._timestep + 1, config.max_timestep)
@@ -111,8 +109,9 @@ class StatefulWrapper:
         arrays = (*parts_of(window.observations), *window[1:])
         for array, value in zip(arrays, (*parts, 0, remaining, timestep, True), strict=True):
             array[0, -1] = value
-        with model.optimizer.averaged() if self._averaged else contextlib.nullcontext():
-            outputs = model._predict(window)[0, -1]
+        optimizer = model.built.learner.optimizer
+        with optimizer.averaged() if self._averaged else contextlib.nullcontext():
+            outputs = model.predict(window)[0, -1]
         action = _checked_action(self._sampler(outputs), config)
         window.actions[0, -1] = action
         self._window, self._remaining, self._timestep = window, remaining, timestep

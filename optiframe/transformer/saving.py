@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optiframe.base import versions
+from optiframe.base.fields import Count, read_options
+from optiframe.base.fields import read as read_value
 from optiframe.checkpoint import file
 from optiframe.errors import CheckpointError
-from optiframe.fields import Count, read_options
-from optiframe.fields import read as read_value
 from optiframe.spec import Spec
 from optiframe.transformer.config import Config
 from optiframe.transformer.scalers import Scaler, Scalers
@@ -84,15 +85,11 @@ def read(path: file.PathLike) -> Saved:
             raise FileNotFoundError(f"the folder {os.fspath(path)} holds no checkpoint")
         path = last
     header, _ = file.read(path, _KIND)
+    versions.readable(header.pop("format", None), FORMAT, os.fspath(path))
     try:
-        if (version := header.pop("format")) <= FORMAT:
-            return _parsed(header)
+        return _parsed(header)
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{os.fspath(path)} has a damaged header ({error!r})") from error
-    raise CheckpointError(
-        f"{os.fspath(path)} has format {version}, but this optiframe reads up to {FORMAT}; "
-        "upgrade optiframe"
-    )
 
 
 def _parsed(header: dict[str, Any]) -> Saved:

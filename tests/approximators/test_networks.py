@@ -11,7 +11,7 @@ from torch import nn
 
 import support
 from optiframe import Approximator, Ensemble, OptiframeWarning
-from optiframe_torch import network_vmap
+from optiframe_torch.networks import vmap as network_vmap
 from support.networks import data, forward, mlp, some_weights
 
 X, Y = data(8)

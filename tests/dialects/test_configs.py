@@ -178,6 +178,7 @@ def test_an_addons_config_is_read_without_importing_any_framework():
     printed = subprocess.run([sys.executable, "-c", code, SAVED], capture_output=True, check=True)
     lr = {"schedule": "linear", "peak": 1e-3, "end": 1e-5, "steps": 10000}
     expected = {"name": "radam", "eps": 1e-7, "eps_mode": "outside", "lookahead": True}
+    expected["count"] = "shared"
     expected["lr"] = lr | {"warmup_steps": 1000, "offset": 1}
     assert Spec(json.loads(printed.stdout)) == Spec(expected)
 
@@ -339,3 +340,12 @@ def test_from_native_says_what_it_takes():
         from_native(SAVED, lr=0.1)
     with pytest.raises(SpecError, match=r"^library: .*Did you mean 'optax'"):
         to_stock("adam", "optex")
+
+
+@pytest.mark.parametrize(
+    "dialect", ["torch", "d3rlpy", "keras", "keras2", "tfa", "optax", "tensorforce"]
+)
+def test_a_dialect_counts_as_its_library_does_unless_told(dialect):
+    config = {"dialect": dialect, "name": "adam", "lr": 0.1}
+    counts = ["per_parameter", "shared"][:: 1 if dialect in ("torch", "d3rlpy") else -1]
+    assert [Spec(config).count, Spec(config | {"count": counts[1]}).count] == counts

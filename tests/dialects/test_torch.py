@@ -321,3 +321,32 @@ def test_groups_that_torch_cannot_hold_are_refused(spec, message):
 
 def test_our_own_optimizer_gives_its_spec():
     assert from_native(optiframe.to_torch("lion", network())) == optiframe.Spec("lion")
+
+
+@pytest.mark.parametrize("path", [None, "without_llvmlite", "as_on_a_device"])
+@pytest.mark.parametrize(("name", "keywords"), [*CALLS, ("Muon", {}), ("SparseAdam", {"lr": 0.1})])
+def test_random_absent_gradients_follow_torch(name, keywords, path, request):
+    if path:
+        request.getfixturevalue(path)
+    start, grads = draw(40, {"a": (4, 3), "b": (4, 3), "c": (3, 5), "d": (2, 2)})
+    present = np.random.default_rng(0).random((40, 4)) < [0.9, 0.5, 0.2, 0.7]
+    present[:25, 3] = False
+
+    def train(build):
+        params = [native("torch", value) for value in start.values()]
+        optimizer = build(params)
+        for grad, flags in zip(grads, present, strict=True):
+            for param, value, flag in zip(params, grad.values(), flags, strict=True):
+                value = (
+                    torch.tensor(value).to_sparse(1) if "Sparse" in name else torch.tensor(value)
+                )
+                param.grad = value if flag else None
+            optimizer.step()
+        return params
+
+    spec = {"dialect": "torch", "name": name, **keywords}
+    ours = train(lambda params: optiframe.to_torch(spec, params))
+    theirs = train(lambda params: getattr(torch.optim, name)(params, **keywords))
+    # Muon rounds to bfloat16, and the fused kernel counts in float32.
+    tolerance = 3e-4 if name == "Muon" else 1e-7 if keywords.get("fused") else 1e-12
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)

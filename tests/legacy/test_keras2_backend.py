@@ -13,6 +13,7 @@ import optiframe
 import support
 from optiframe.errors import CheckpointError, OptiframeWarning
 from optiframe.rules import RULES
+from support import release
 from support.hosts import FULL_CHAIN
 
 RNG = np.random.default_rng(0)
@@ -312,3 +313,25 @@ def test_a_wrapper_warns_that_it_cannot_skip_a_whole_step():
     with warnings.catch_warnings():
         warnings.simplefilter("error", OptiframeWarning)
         run(tfa.optimizers.Lookahead(create(NADAM)), variables(), GRADS[:1])
+
+
+def test_counts_follow_their_variables_through_a_checkpoint(tmp_path):
+    grads = [grad | {"dense/bias": None} for grad in GRADS[:3]] + GRADS[3:]
+    params, optimizer = variables(), create(NADAM)
+    optimizer.build(params.values())
+    run(optimizer, {"dense/kernel": params["dense/kernel"]}, GRADS[:3])
+    path = tf.train.Checkpoint(params=params, optimizer=optimizer).write(str(tmp_path / "saved"))
+    again, resumed = {"head": tf.Variable(0.0)} | dict(reversed(variables().items())), create(NADAM)
+    tf.train.Checkpoint(params=again, optimizer=resumed).read(path)
+    result = run(resumed, again, [grad | {"head": 1.0} for grad in GRADS[3:]])
+    alone = support.run(support.make("numpy", NADAM, {"head": 0}), [{"head": 1}] * 5)
+    assert_close(result.pop("head"), alone["head"], 1e-6)
+    assert_close(result, reference(NADAM, grads))
+
+
+@pytest.mark.parametrize("name", ["keras2-checkpoint", "keras2-mixed-checkpoint"])
+def test_a_checkpoint_of_format_1_continues(name):
+    case = release.RUNS[name]
+    saved = case.load(release.FOLDER / name)
+    case.train(saved, release.AFTER)
+    assert_close(case.result(saved), np.array(release.results()[name]))

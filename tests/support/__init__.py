@@ -38,6 +38,8 @@ def native(backend, array, dtype="float64"):
     array = np.array(array, np.float64)
     if backend == "numpy":
         return array
+    if backend == "cells":
+        return sys.modules["support.cells"].Cell(array)
     if backend == "torch":
         import torch
 

@@ -325,6 +325,43 @@ class Orbax(Optax):
             return self.ours.migrate(checkpointer.restore(path), fresh)
 
 
+class NnxOrbax(Orbax):
+    def start(self):
+        from flax import nnx
+
+        self.ours, model = optiframe.to_optax(self.spec), networks.mlp("nnx")(0)
+        return model, nnx.Optimizer(model, self.ours, wrt=nnx.Param)
+
+    def train(self, run, calls):
+        import jax
+        from flax import nnx
+
+        model, optimizer = run
+        for _ in range(calls):
+            grads = jax.tree.map(lambda x: jax.numpy.sin(3 * x), nnx.state(model, nnx.Param))
+            optimizer.update(model, grads)
+
+    def save(self, run, path):
+        from flax import nnx
+
+        super().save({"model": nnx.state(run[0], nnx.Param), "optimizer": nnx.state(run[1])}, path)
+
+    def load(self, path):
+        from flax import nnx
+
+        model, optimizer = self.start()
+        with importlib.import_module("orbax.checkpoint").StandardCheckpointer() as checkpointer:
+            saved = checkpointer.restore(path)
+        nnx.update(model, self.ours.migrate(saved["model"], nnx.state(model, nnx.Param)))
+        return model, self.ours.migrate(saved["optimizer"], optimizer)
+
+    def result(self, run):
+        from flax import nnx
+
+        params = nnx.state(run[0], nnx.Param)
+        return super().result({"params": params, "state": run[1].opt_state})
+
+
 def torch_network():
     """A pickle names the function that makes its network."""
     return networks.mlp("torch", dropout=0.2, batch_norm=True)()
@@ -419,6 +456,7 @@ RUNS = {
     "optax.msgpack": FlaxBytes(),
     "optax-mixed.msgpack": FlaxBytes(MIXED),
     "optax-orbax": Orbax(),
+    "nnx-orbax": NnxOrbax(),
     "approximator.pickle": ApproximatorPickle(DAMPED),
     "ensemble-torch.safetensors": EnsembleFile(DAMPED, kind="torch"),
     "ensemble-jax.safetensors": EnsembleFile(DAMPED, kind="nnx", needs="jax", tolerance=1e-6),
@@ -473,6 +511,10 @@ def programs(page):
     return "\n".join(match[0] for match in pages.BLOCK.finditer(page.read_text())) + "\n"
 
 
+def results():
+    return json.loads((FOLDER / "results.json").read_text())
+
+
 def _write_json(name, table):
     rows = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in table.items())
     (FOLDER / name).write_text("{\n" + ",\n".join(rows) + "\n}\n")
@@ -480,8 +522,7 @@ def _write_json(name, table):
 
 def record(names):
     (FOLDER / "programs").mkdir(parents=True, exist_ok=True)
-    file = FOLDER / "results.json"
-    results = json.loads(file.read_text()) if file.exists() else {}
+    ends = results()
     for name in names or RUNS:
         case = RUNS[name]
         with support.precision(32 if case.tolerance == 1e-5 else 64):
@@ -489,12 +530,13 @@ def record(names):
             case.train(run, BEFORE)
             case.save(run, FOLDER / name)
             case.train(run, AFTER)
-            results[name] = case.result(run).tolist()
-        _write_json("results.json", results)
-    _write_json("signatures.json", signatures())
-    for page in pages.PAGES:
-        if "```python" in page.read_text():
-            (FOLDER / "programs" / page.name).write_text(programs(page))
+            ends[name] = case.result(run).tolist()
+        _write_json("results.json", ends)
+    if not names:
+        _write_json("signatures.json", signatures())
+        for page in pages.PAGES:
+            if "```python" in page.read_text():
+                (FOLDER / "programs" / page.name).write_text(programs(page))
 
 
 if __name__ == "__main__":

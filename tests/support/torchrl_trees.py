@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import torchrl
 
-from optiframe import atomic
+from optiframe.base import atomic
 
 
 def load():

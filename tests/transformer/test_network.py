@@ -134,7 +134,7 @@ def test_what_the_padding_holds_changes_nothing(framework, case):
     np.testing.assert_array_equal(model.predict(batch)[real], expected[real])
 
     # `predict` clears the padding, so the network is also shown garbage directly.
-    _, scalers, learner = model._built
+    _, scalers, learner = model._trainer.built
     inputs = scalers.inputs(CASES[case][0].windows([0, 1, 2, 3, 11, 12], 4), model.config)
     clean = learner.forward(inputs)
     for array in (*parts_of(inputs.observations), *inputs[1:4]):
@@ -146,7 +146,7 @@ def test_what_the_padding_holds_changes_nothing(framework, case):
 def test_each_dropout_acts_in_training_only(framework, kind):
     model, batch = make(framework, "discrete", **{kind: 0.5}), CASES["discrete"][0].sample(6, 4, 0)
     undropped, _ = worked(model, "discrete", dt.scramble(model), batch)
-    network, inputs = model.network, model._built.scalers.inputs(batch, model.config)
+    network, inputs = model.network, model._trainer.built.scalers.inputs(batch, model.config)
     if framework == "torch":
         inputs = mapped(importlib.import_module("torch").from_numpy, inputs)
 
@@ -164,7 +164,7 @@ def test_each_dropout_acts_in_training_only(framework, kind):
 def test_dropout_keeps_the_mean_and_drops_its_share():
     import torch
 
-    from optiframe_torch.transformer_network import Dropout
+    from optiframe_torch.networks.transformer_layers import Dropout
 
     with torch.random.fork_rng():
         torch.manual_seed(0)
@@ -191,7 +191,7 @@ def test_the_default_optimizer_is_the_gpt_recipe():
     for step in range(40):
         batch = data.sample(6, 4, step)
         model.update(batch)
-        inputs = mapped(torch.from_numpy, model._built.scalers.inputs(batch, model.config))
+        inputs = mapped(torch.from_numpy, model._trainer.built.scalers.inputs(batch, model.config))
         logits = network(inputs._asdict())[inputs.masks]
         stock.zero_grad()
         torch.nn.functional.cross_entropy(logits, inputs.actions[inputs.masks].long()).backward()

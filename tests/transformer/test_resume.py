@@ -1,5 +1,7 @@
+import copy
 import csv
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -240,3 +242,18 @@ batch = data.sample(6, 4, seed=0)
 np.testing.assert_allclose(ours.predict(batch), theirs.predict(batch), atol=1e-4)
 """
     assert exit_codes(python(code, KERAS_BACKEND=keras_backend)) == [0]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_goes_on_alone(framework, clone):
+    model = dt.model(framework, dt.ADAM | {"moving_average": True}, network=dt.NETWORKS[framework])
+    dt.fit(model, DATA, 2)
+    if framework == "torch":
+        model.network.hidden.requires_grad_(False)
+    twin = clone(model)
+    dt.fit(twin, DATA, 2)
+    assert (model.step, twin.step) == (2, 4)
+    dt.fit(model, DATA, 2)
+    dt.assert_same_weights(twin, model)
+    with model.optimizer.averaged(), pytest.raises(RuntimeError, match="inside"):
+        clone(model)

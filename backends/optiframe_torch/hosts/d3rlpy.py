@@ -12,7 +12,7 @@ from d3rlpy.optimizers import LRSchedulerFactory, OptimizerFactory
 from d3rlpy.optimizers.optimizers import register_optimizer_factory
 from torch import Tensor, nn
 
-from optiframe.params import ParamInfo
+from optiframe.params import Described, ParamInfo
 from optiframe.spec import Spec, SpecLike
 from optiframe_torch.describe import describe_module
 from optiframe_torch.optimizer import Optimizer
@@ -43,10 +43,7 @@ class SpecFactory(OptimizerFactory):
         self, named_modules: Iterable[tuple[str, nn.Module]], lr: float
     ) -> Optimizer:
         described = _describe(_one_model(module for _, module in named_modules))
-        named = [(info.name, param) for param, info in described.items()]
-        optimizer = Optimizer.__new__(Optimizer)
-        optimizer._start(named, lr, Spec(self.spec), described, None)
-        return optimizer
+        return Optimizer(Described(list(described), list(described.values())), lr, spec=self.spec)
 
     @staticmethod
     def get_type() -> str:

@@ -14,7 +14,7 @@ import pytest
 
 import optiframe
 import support
-from optiframe.trees import flatten
+from optiframe.base.trees import flatten
 
 CHAIN = {
     "lr": {"schedule": "cosine", "peak": 0.05, "steps": 10},

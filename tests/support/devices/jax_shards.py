@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import optiframe
 from optiframe import checkpoint
-from optiframe.trees import flatten
+from optiframe.base.trees import flatten
 from support import devices
 
 CASES = [
@@ -74,7 +74,8 @@ def run_explicit(case, mesh):
         for call in calls:
             grads = gradients(jax.device_get(optimizer.params), *devices.batch(call))
             optimizer.step(sharded(mesh, grads))
-        check_sharded(optimizer.params, optimizer._driver.state.slots)
+        slots = zip(flatten(optimizer.params), optimizer.driver.storage.state.slots, strict=True)
+        check_sharded(optimizer.params, dict(slots))
         optimizer.save(f"explicit-{case}-{stage}", params=True)
         optimizer.load(f"explicit-{case}-{stage}")
 

@@ -108,7 +108,7 @@ def check_averaged(model, optimizer):
 def check_sharded(optimizer):
     for param in optimizer.param_groups[0]["params"]:
         for name, slot in optimizer.state[param].items():
-            if torch.is_tensor(slot) and not name.startswith(("gram", "basis", "row_", "col_")):
+            if getattr(slot, "ndim", 0) and not name.startswith(("gram", "basis", "row_", "col_")):
                 assert (slot.placements, slot.device_mesh) == (param.placements, param.device_mesh)
 
 

@@ -1,0 +1,187 @@
+"""flax modules, linen and NNX, as functions of their variables."""
+
+import functools
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optiframe.base.ops import Array
+from optiframe.networks.adapter import Example, Networks, Standalone
+from optiframe.networks.building import require_one_process
+from optiframe.networks.runner import Batch, Called, Keywords, Parts
+from optiframe.params import ParamInfo
+from optiframe_jax.describe import describe
+from optiframe_jax.networks.runner import Cell, JaxRunner
+
+# What each conventional argument of `__call__` is during training.
+_MODE_FLAGS = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
+
+
+def _is(network: Any, package: str) -> bool:
+    return isinstance(network, getattr(sys.modules.get(package), "Module", ()))
+
+
+class FlaxNetworks(Networks):
+    def accepts(self, network: Any) -> bool:
+        return _is(network, "flax.linen") or _is(network, "flax.nnx")
+
+    def take_apart(self, network: Any, example: Example | None, seed: int) -> Parts | None:
+        if _is(network, "flax.nnx"):
+            return _nnx_parts(network)
+        return None if example is None else _linen_parts(network, example, seed)
+
+    def standalone(
+        self, make: Callable[[], Any], example: Example, seed: int, dtype: str, device: Any
+    ) -> Standalone:
+        from flax import nnx
+
+        require_one_process("jax", device)
+        if dtype == "float64" and not jax.config.jax_enable_x64:
+            raise ValueError("dtype: float64 needs jax.config.update('jax_enable_x64', True)")
+        if not isinstance(network := make(), nnx.Module):
+            raise TypeError(f"network: got {type(network)}, expected a flax NNX module")
+        parts, state = _nnx_parts(network), nnx.to_flat_state(nnx.state(network))
+        bare = [path for path, x in state if not isinstance(x, nnx.Variable)]
+        untrained = parts.buffers | {
+            "/".join(map(str, path)): _Bare(network, path) for path in bare
+        }
+        return Standalone(parts, lambda: untrained, lambda: nnx.clone(network))
+
+    def transformer(self, config: Any) -> Any:
+        from optiframe_jax.networks import transformer_layers  # It needs flax.
+
+        return transformer_layers.Network(config)
+
+
+class _Bare:
+    """An array that an NNX module holds outside any variable, as a cell."""
+
+    def __init__(self, network: Any, path: Sequence[Any]) -> None:
+        owner, key = _at(network, path[:-1]), path[-1]
+        write = operator.setitem if isinstance(key, int) or isinstance(owner, Mapping) else setattr
+        self.get_value = functools.partial(_child, owner, key)
+        self.set_value = functools.partial(write, owner, key)
+
+
+def _mode(network: Any, training: bool) -> dict[str, bool]:
+    names = inspect.signature(network.__call__).parameters
+    return {name: value == training for name, value in _MODE_FLAGS.items() if name in names}
+
+
+def _describe(params: Mapping[str, Cell]) -> list[ParamInfo]:
+    infos = {info.name: info for info in describe({n: x.get_value() for n, x in params.items()})}
+    return [infos[name] for name in params]
+
+
+def _linen_parts(network: Any, example: Example, seed: int) -> Parts:
+    from flax import traverse_util
+
+    # Outside jit, `init` keeps the order in which the layers declared their variables.
+    inputs = [jnp.asarray(x) for x in example]
+    variables = network.init(jax.random.key(seed), *inputs, **_mode(network, False))
+    cells = {path: Cell(x) for path, x in traverse_util.flatten_dict(variables).items()}
+    param_paths = [path for path in cells if path[0] == "params"]
+    buffer_paths = [path for path in cells if path[0] != "params"]
+    collections = sorted({path[0] for path in buffer_paths})
+
+    def call(
+        params: Sequence[Array],
+        buffers: Sequence[Array],
+        batch: Batch,
+        training: bool,
+        options: Keywords,
+    ) -> Called:
+        flat = dict(zip(param_paths + buffer_paths, [*params, *buffers], strict=True))
+        outputs, changed = network.apply(
+            traverse_util.unflatten_dict(flat),
+            *batch.inputs,
+            rngs={"params": jax.random.key(batch.seed)},  # Every other stream falls back on it.
+            mutable=collections if training else [],
+            **_mode(network, training) | dict(options),
+        )
+        flat |= traverse_util.flatten_dict(changed)
+        return Called(outputs, [flat[path] for path in buffer_paths])
+
+    params = {"/".join(path[1:]): cells[path] for path in param_paths}
+    buffers = {
+        "/".join([*path[1:-1], f"{path[0]}:{path[-1]}"]): cells[path] for path in buffer_paths
+    }
+    trainable = [True] * len(params)
+    return Parts(
+        JaxRunner, network, _describe(params), list(params.values()), trainable, buffers, call
+    )
+
+
+def _nnx_parts(network: Any) -> Parts:
+    from flax import nnx
+
+    network.eval()
+    graph, state = nnx.split(network)
+    found = dict(nnx.to_flat_state(state))
+    paths = sorted(found, key=lambda path: list(_declared_positions(network, path)))
+    noise = [path for path in paths if isinstance(found[path], nnx.RngKey)]
+    held = [p for p in paths if isinstance(found[p], nnx.Variable)]
+    param_paths = [path for path in held if isinstance(found[path], nnx.Param)]
+    buffer_paths = [p for p in held if not isinstance(found[p], (nnx.Param, nnx.RngState))]
+
+    def call(
+        params: Sequence[Array],
+        buffers: Sequence[Array],
+        batch: Batch,
+        training: bool,
+        options: Keywords,
+    ) -> Called:
+        values = dict(zip(param_paths + buffer_paths, [*params, *buffers], strict=True))
+        for number, path in enumerate(noise):
+            values[path] = jax.random.fold_in(jax.random.key(batch.seed), number)
+        given = {
+            path: x.replace(values[path]) if path in values else x for path, x in found.items()
+        }
+        given |= {path: _at(network, path) for path in found.keys() - held}  # These may be loaded.
+        module = nnx.merge(graph, nnx.from_flat_state(given), copy=True)
+        module.train() if training else module.eval()
+        outputs = module(*batch.inputs, **_mode(module, training) | dict(options))
+        after = dict(nnx.to_flat_state(nnx.state(module)))
+        return Called(outputs, [after[path].get_value() for path in buffer_paths])
+
+    params, buffers = (
+        {"/".join(map(str, path)): _at(network, path) for path in group}
+        for group in (param_paths, buffer_paths)
+    )
+    trainable = [True] * len(params)
+    return Parts(
+        JaxRunner, network, _describe(params), list(params.values()), trainable, buffers, call
+    )
+
+
+def _child(node: Any, key: Any) -> Any:
+    return (
+        getattr(node, key) if isinstance(key, str) and not isinstance(node, Mapping) else node[key]
+    )
+
+
+def _at(node: Any, path: Sequence[Any]) -> Any:
+    for key in path:
+        node = _child(node, key)
+    return node
+
+
+def _declared_positions(node: Any, path: Sequence[Any]) -> Iterator[int]:
+    """NNX sorts attributes by name, but the flat weights follow the order of declaration."""
+    for key in path:
+        if isinstance(key, int) and not isinstance(node, Mapping):
+            yield key
+        else:
+            yield list(node if isinstance(node, Mapping) else vars(node)).index(key)
+        node = _child(node, key)

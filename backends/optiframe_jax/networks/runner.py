@@ -1,0 +1,218 @@
+"""Runs and trains networks whose variables hold JAX arrays."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optiframe.base.ops import Array
+from optiframe.networks.runner import Batch, Math, Parts, Runner, Step, Task, leaves
+from optiframe.spec import Spec
+
+CHUNK = 16
+"""Steps per compiled call, where an epoch has as many: a call costs as much as a small step."""
+
+
+class Cell:
+    """Holds an array as an NNX variable does."""
+
+    def __init__(self, value: Array) -> None:
+        self._value = value
+
+    def get_value(self) -> Array:
+        return self._value
+
+    def set_value(self, value: Array) -> None:
+        self._value = value
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.get_value().shape)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Cells(Mapping[str, Array]):
+    """A tree of the cells' current values, which the optimizer updates in place."""
+
+    def __init__(self, cells: Mapping[str, Cell]) -> None:
+        self._cells = cells
+
+    def __getitem__(self, name: str) -> Array:
+        return self._cells[name].get_value()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._cells)
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    def assign_leaves(self, values: Sequence[Array]) -> None:
+        for cell, value in zip(self._cells.values(), values, strict=True):
+            cell.set_value(value)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], tuple[str, ...]]:
+        return [(jax.tree_util.DictKey(name), x) for name, x in self.items()], tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: Sequence[str], values: Sequence[Array]) -> "Cells":
+        return cls({name: Cell(value) for name, value in zip(names, values, strict=True)})
+
+
+def _values(cells: Sequence[Cell]) -> list[Array]:
+    return [cell.get_value() for cell in cells]
+
+
+def _chunks(steps: Iterable[Step], size: int) -> Iterator[tuple[Step, bool]]:
+    """Runs of `size` steps with equal shapes as one stacked step, and the rest one by one."""
+    for _, alike in itertools.groupby(steps, lambda step: step.batch.inputs[0].shape):
+        while run := list(itertools.islice(alike, size)):
+            if len(run) == size > 1:
+                yield jax.tree.map(lambda *arrays: np.array(arrays), *run), True
+            else:
+                yield from ((step, False) for step in run)
+
+
+class JaxRunner(Runner):
+    math = Math(
+        jnp.where,
+        lambda x, like: x.astype(like.dtype),
+        jax.nn.softplus,
+        jax.nn.log_softmax,
+        lambda labels, logits: jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype),
+        lambda kind, x, axes: getattr(jnp, kind)(x, axes),
+    )
+
+    def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
+        super().__init__(parts, members, spec)
+        self._driver: Any = self.optimizer.driver
+        # The optimizer's state is ours to donate; the user may still hold the parameters.
+        self._steps = functools.cache(
+            lambda task, scanned: jax.jit(
+                functools.partial(self._scan if scanned else self._step, task), donate_argnums=0
+            )
+        )
+        self._run = jax.jit(self._shared, static_argnums=0)
+        self._jacobian = jax.jit(self._per_sample, static_argnums=0)
+
+    @staticmethod
+    def stack(variables: Sequence[Cell]) -> Cell:
+        return Cell(jnp.asarray(np.stack(_values(variables))))
+
+    @staticmethod
+    def read(variable: Any) -> np.ndarray:
+        return Runner.read(variable if isinstance(variable, jax.Array) else variable.get_value())
+
+    @staticmethod
+    def write(variable: Cell, value: np.ndarray) -> None:
+        variable.set_value(jnp.asarray(np.array(value, variable.get_value().dtype)))
+
+    @staticmethod
+    def is_native(x: Any) -> bool:
+        return isinstance(x, jax.Array)
+
+    def optimized(self, variables: dict[str, Cell]) -> Cells:
+        return Cells(variables)
+
+    def exposed(self) -> list[Array]:
+        return _values(self.params)
+
+    def vectorise(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
+        return jax.vmap(task)(params, buffers, batch)
+
+    def loop(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
+        return jax.lax.map(lambda own: task(*own), (params, buffers, batch))
+
+    def run(
+        self,
+        task: Task,
+        batch: Batch,
+        idx: int | None,
+        *,
+        averaged: bool = False,
+        differentiable: bool = False,
+    ) -> Any:
+        params = _values(self.params)
+        if averaged:
+            pairs = zip(self.averages(), self.trained, strict=True)
+            params = self.with_trained(params, [x.astype(params[i].dtype) for x, i in pairs])
+        return self._run(task, params, _values(self.buffers), batch, idx)
+
+    def _shared(self, task: Task, params: Any, buffers: Any, batch: Batch, idx: Any) -> Any:
+        def member(params: Any, buffers: Any, own: Batch) -> Any:
+            return task(params, buffers, batch._replace(seed=own.seed))
+
+        return self.over_members(member, params, buffers, Batch((), (), (), batch.seed), idx)
+
+    def probe(self, task: Task, batch: Batch) -> None:
+        first_member = functools.partial(self.over_members, task, idx=0)
+        jax.eval_shape(first_member, _values(self.params), _values(self.buffers), batch)
+
+    def train(self, task: Task, steps: Iterable[Step], idx: int | None) -> np.ndarray:
+        storage, results = self._driver.storage, []
+        raises = self.optimizer.spec.on_nonfinite == "raise"
+        for given, scanned in _chunks(steps, 1 if raises else CHUNK):
+            storage.state, trained, buffers, result = self._steps(task, scanned)(
+                storage.state, _values(self.params), _values(self.buffers), given, idx, storage.rate
+            )
+            storage.replace_params(trained)
+            for cell, value in zip(self.buffers, buffers, strict=True):
+                cell.set_value(value)
+            if raises:
+                self.unpack([result])
+            results.append(result)
+        return self.unpack(results)
+
+    def _scan(
+        self, task: Task, state: Any, params: Any, buffers: Any, steps: Step, idx: Any, rate: Array
+    ) -> Any:
+        def body(carry: Any, step: Step) -> Any:
+            state, trained, buffers = carry
+            every = self.with_trained(params, trained)
+            *carry, result = self._step(task, state, every, buffers, step, idx, rate)
+            return carry, result
+
+        start = [state, [params[i] for i in self.trained], buffers]
+        carry, results = jax.lax.scan(body, start, steps)
+        return *carry, results
+
+    def _step(
+        self, task: Task, state: Any, params: Any, buffers: Any, step: Step, idx: Any, rate: Array
+    ) -> Any:
+        batch, active = step
+
+        def member(params: Any, buffers: Any, batch: Batch) -> Any:
+            def loss(trained: list[Array]) -> Any:
+                return task(self.with_trained(params, trained), buffers, batch)
+
+            return jax.value_and_grad(loss, has_aux=True)([params[i] for i in self.trained])
+
+        (loss, changed), grads = self.over_members(member, params, buffers, batch, idx)
+        trained = [params[i] for i in self.trained]
+        # One member's results are handed to all, and `active` keeps them from the others.
+        grads = [jnp.broadcast_to(g, p.shape) for g, p in zip(grads, trained, strict=True)]
+        changed = [new.astype(old.dtype) for new, old in zip(changed, buffers, strict=True)]
+        if active is not None:
+            changed = [
+                jnp.where(active.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+                for new, old in zip(changed, buffers, strict=True)
+            ]
+        trained, state, skipped = self._driver.pure_step(trained, grads, state, rate, active)
+        return state, trained, changed, jnp.append(loss, skipped)
+
+    def jacobian(self, task: Task, batch: Batch, idx: int | None) -> list[np.ndarray]:
+        found = self._jacobian(task, _values(self.params), _values(self.buffers), batch, idx or 0)
+        return [self.read(x) for x in found]
+
+    def _per_sample(self, task: Task, params: Any, buffers: Any, batch: Batch, idx: Any) -> Any:
+        def member(params: Any, buffers: Any, batch: Batch) -> Any:
+            def outputs(params: Any, sample: Sequence[Array]) -> Array:
+                one = batch._replace(inputs=tuple(x[None] for x in sample))
+                return jnp.concatenate([x.ravel() for x in leaves(task(params, buffers, one))])
+
+            return jax.vmap(jax.jacrev(outputs), (None, 0))(params, batch.inputs)
+
+        return self.over_members(member, params, buffers, batch, idx)

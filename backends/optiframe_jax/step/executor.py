@@ -1,0 +1,49 @@
+"""The core's step and first state on JAX's arrays, for a caller to compile."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optiframe.base.ops import Array
+from optiframe.chain import Plan, State
+from optiframe.chain.step import Stepped, pure_step
+from optiframe.params import check_shape
+from optiframe_jax.ops import JaxOps
+from optiframe_jax.step import sharding
+
+
+def first_state(plan: Plan, params: Sequence[Array], members: int | None = None) -> State:
+    params = list(map(jnp.asarray, params))
+    for index in plan.trained:
+        if not jnp.issubdtype(params[index].dtype, jnp.floating):
+            raise TypeError(
+                f"{plan.infos[index].name} has dtype {params[index].dtype}; "
+                "only real floating point is supported"
+            )
+    return State.first(JaxOps(), plan, params, members)
+
+
+def step(
+    plan: Plan,
+    params: Sequence[Array],
+    grads: Sequence[Any],
+    state: State,
+    rate: Array,
+    active: Array = True,
+) -> Stepped:
+    """For one model."""
+    for info, grad in zip(plan.infos, grads, strict=True):
+        if grad is not None:
+            check_shape(info, jnp.shape(grad), None, "gradient")
+    xp, arrays = JaxOps(), jax.tree.map(jnp.asarray, (list(params), list(grads), state, rate))
+    xp.narrow = arrays[2].counters["step"].dtype.itemsize < 8  # Keras's has 32 bits in any mode.
+
+    arrays = (*arrays[:3], arrays[3].astype(xp.wide))  # A Python number would have a weak type.
+    run = functools.partial(pure_step, xp, plan, active=active)
+    mesh = sharding.explicit_mesh(params) if any(c.rule.canonical for c in plan.cohorts) else None
+    if mesh is None:
+        return run(*arrays)
+    return sharding.automatic(run, mesh, Stepped(arrays[0], arrays[0], arrays[2], 0))(*arrays)

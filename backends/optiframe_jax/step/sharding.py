@@ -1,0 +1,46 @@
+"""Parameters on a mesh. Element-wise work follows their sharding by itself; the rest is here."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from optiframe.base.ops import Array
+
+
+def explicit_mesh(arrays: Sequence[Array]) -> Any:
+    """The mesh that any of `arrays` is split over by its type, or None."""
+    shardings = (jax.typeof(x).sharding for x in arrays)
+    return next((s.mesh for s in shardings if any(s.spec)), None)
+
+
+def automatic(function: Callable[..., Any], mesh: Any, like: Any) -> Callable[..., Any]:
+    """`function` with the compiler choosing inside. Its results are sharded as `like` is.
+
+    On explicit axes, JAX refuses to choose how a matrix product is sharded.
+    """
+
+    def sharding(x: Array) -> NamedSharding:
+        return NamedSharding(mesh, PartitionSpec(*jax.typeof(x).sharding.spec))
+
+    def call(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(function, out_sharding=jax.tree.map(sharding, like))(
+                *args
+            )
+
+    return jax.jit(call)
+
+
+def beside(state: Any, params: Sequence[Array]) -> Any:
+    """`state` with its unplaced arrays replicated on the parameters' mesh, if they have one.
+
+    Left to itself, XLA may split such an array, and then cannot reuse its memory for the result.
+    """
+    shardings = (x.sharding for x in params if not isinstance(x, jax.core.Tracer))
+    mesh = next((s.mesh for s in shardings if isinstance(s, NamedSharding)), None)
+    if mesh is None:
+        return state
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    return jax.tree.map(lambda x: x if x.committed else jax.device_put(x, everywhere), state)

@@ -1,0 +1,1 @@
+"""Reading, building and adopting the stock optimizers of Keras."""

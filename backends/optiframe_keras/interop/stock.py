@@ -1,0 +1,36 @@
+"""Builds a spec from Keras 3's own classes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from optiframe.dialects import outgoing
+from optiframe.dialects.libraries.keras import ALIASED_SLOT
+from optiframe.spec import Spec
+from optiframe_keras.describe import describe, layer_types
+
+
+def build(spec: Spec, model: Any) -> Any:
+    if not keras.__version__.startswith("3"):
+        raise ImportError(f"Keras {keras.__version__} is installed: use to_stock(spec, 'keras2')")
+    exempt = undecayed(spec, model)
+    config = outgoing.exact(spec if model is None else outgoing.excluding(spec), "keras")
+    if spec.name == "schedule_free_adamw" and keras.backend.backend() != "jax":
+        raise outgoing.lacking("Keras", [f"name: {ALIASED_SLOT}"])
+    optimizer = keras.optimizers.deserialize(config)
+    if exempt:
+        optimizer.exclude_from_weight_decay(var_list=exempt)
+    return optimizer
+
+
+def undecayed(spec: Spec, model: Any) -> Sequence[Any]:
+    """The variables, of a model or a list, that the spec exempts from weight decay."""
+    if model is None or not (spec.weight_decay and spec.weight_decay.exclude):
+        return []
+    layered = hasattr(model, "trainable_variables")
+    variables = list(model.trainable_variables if layered else model)
+    if not variables:
+        raise ValueError("the model has no trainable variables yet: build it first")
+    infos = describe(variables, layer_types(model) if layered else None)
+    return [variables[i] for i in outgoing.undecayed(spec, infos)]

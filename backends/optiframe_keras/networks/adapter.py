@@ -1,0 +1,148 @@
+"""Keras 3 models as functions of their weights, on whichever framework Keras runs."""
+
+import contextlib
+import inspect
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+
+from optiframe.base.ops import Array
+from optiframe.base.trees import mapped
+from optiframe.networks.adapter import Example, Networks, Standalone
+from optiframe.networks.building import require_one_process
+from optiframe.networks.runner import Batch, Called, Keywords, Parts, Runner
+from optiframe.params import describe_by_name
+from optiframe_keras.describe import describe, raw_name
+from optiframe_keras.networks.names import named_weights
+
+_DRAWS_PER_GENERATOR = 2**16
+
+
+class KerasNetworks(Networks):
+    def accepts(self, network: Any) -> bool:
+        return isinstance(network, keras.layers.Layer) and hasattr(network, "stateless_call")
+
+    @contextlib.contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Initializers without a seed take one from Python's generator."""
+        state = random.getstate()
+        random.seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(state)
+
+    def take_apart(self, network: Any, example: Example | None, seed: int) -> Parts | None:
+        if not (network.built and network.weights):
+            if example is None:
+                return None
+            network(*_arguments(network, mapped(keras.ops.convert_to_tensor, example)))
+        return _parts(network)[0]
+
+    def standalone(
+        self, make: Callable[[], Any], example: Example, seed: int, dtype: str, device: Any
+    ) -> Standalone:
+        require_one_process("keras", device)
+        if dtype == "float64" and (framework := keras.backend.backend()) != "tensorflow":
+            raise ValueError(f"dtype: Keras rounds float64 to float32 on its {framework} backend")
+        with self.seeded(seed):
+            if not self.accepts(network := make()):
+                raise TypeError(f"network: got {type(network)}, expected a Keras model")
+            inputs = mapped(lambda x: keras.ops.convert_to_tensor(x, x.dtype.name), example)
+            network(*inputs, training=False)
+        (parts, params), found = _parts(network), list(named_weights(network, "", set()))
+        infos = {
+            id(x): describe_by_name(name, x.shape, type(layer).__name__) for name, x, layer in found
+        }
+        parts.infos = [infos[id(variable)] for variable in params]
+        trained = set(map(id, network.trainable_weights))
+        untrained = {name: _held(x) for name, x, _ in found if id(x) not in trained}
+        return Standalone(parts, lambda: untrained, lambda: network)
+
+    def transformer(self, config: Any) -> Any:
+        from optiframe_keras.networks import transformer_layers  # It needs Keras 3.
+
+        return transformer_layers.Network(config)
+
+
+class _Cell:
+    """A Keras variable as the JAX runner reads and writes it."""
+
+    def __init__(self, variable: Any) -> None:
+        self.get_value, self.set_value = lambda: variable.value, variable.assign
+        self.shape = variable.shape
+
+
+def _held(variable: Any) -> Any:
+    return _Cell(variable) if keras.backend.backend() == "jax" else variable.value
+
+
+def _parts(network: Any) -> tuple[Parts, list[Any]]:
+    """With the Keras variables of its parameters."""
+    # `trainable = False` leaves a kernel among its layer's trainable variables, unlike a moving
+    # mean. Keras has no public way to tell the two apart, or to list the layers of a layer.
+    owners = {
+        id(variable): type(layer).__name__
+        for layer in network._flatten_layers()
+        for variable in layer._trainable_variables
+    }
+    params = [variable for variable in network.weights if id(variable) in owners]
+    buffers = [variable for variable in network.weights if id(variable) not in owners]
+    weights = set(map(id, network.weights))
+    noise = [v for v in network.variables if id(v) not in weights and "seed_generator" in v.name]
+
+    def call(
+        values: Sequence[Array],
+        statistics: Sequence[Array],
+        batch: Batch,
+        training: bool,
+        options: Keywords,
+    ) -> Called:
+        mapping = list(zip([*params, *buffers], [*values, *statistics], strict=True))
+        for number, state in enumerate(noise):
+            pair = (batch.seed, number * _DRAWS_PER_GENERATOR)
+            mapping.append((state, keras.ops.stack([keras.ops.cast(x, state.dtype) for x in pair])))
+        with keras.StatelessScope(mapping, collect_losses=True) as scope:
+            arguments = _arguments(network, batch.inputs)
+            outputs = network(*arguments, training=training, **dict(options))
+            penalties = [keras.ops.sum(loss) for loss in network.losses]
+        changed = [scope.get_current_value(variable) for variable in buffers]
+        return Called(outputs, changed, sum(penalties) if penalties else None)
+
+    return Parts(
+        _runner(),
+        network,
+        describe(params, [owners[id(variable)] for variable in params]),
+        list(map(_held, params)),
+        [variable.trainable for variable in params],
+        {f"{raw_name(variable)}:{i}": _held(variable) for i, variable in enumerate(buffers)},
+        call,
+        {
+            x.path: lambda x=x: x.assign(x.constraint(x))
+            for x in params
+            if x.constraint and x.trainable
+        },
+    ), params
+
+
+def _runner() -> type[Runner]:
+    if keras.backend.backend() == "jax":
+        from optiframe_jax.networks.runner import JaxRunner
+
+        return JaxRunner
+    if keras.backend.backend() == "torch":
+        from optiframe_torch.networks.runner import TorchRunner
+
+        return TorchRunner
+    from optiframe_keras.networks.runner import TfRunner
+
+    return TfRunner
+
+
+def _arguments(network: Any, inputs: Sequence[Array]) -> Sequence[Any]:
+    """Several inputs go in as one list, unless `call` names a parameter for each."""
+    names = list(inspect.signature(network.call).parameters)
+    separate = len(names) > 1 and names[1] not in ("training", "mask", "kwargs")
+    return inputs if len(inputs) == 1 or separate else [list(inputs)]

@@ -1,0 +1,63 @@
+"""The array interface on TensorFlow."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from optiframe.base.ops import NUMPY, Array, Ops, known
+
+_RENAMED = {"isfinite": "is_finite", "power": "pow"}
+
+
+class TfOps(Ops):
+    lib = tf
+    fuses = True
+    wide = tf.float64
+    integer = tf.int64
+
+    def branch(self, flag: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        return tf.cond(flag, then, otherwise)
+
+    def where(self, condition: Array, a: Array, b: Array) -> Array:
+        return super().where(condition if known(condition) else tf.cast(condition, tf.bool), a, b)
+
+    def sum(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
+        return tf.reduce_sum(x, axis, keepdims=axis is not None)
+
+    def sum_squares(self, x: Array) -> Array:
+        # XLA would share `x * x` with a rule's own, and so write it to memory.
+        return tf.reduce_sum(tf.square(tf.abs(x)))
+
+    def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
+        return tf.gather(x, indices, axis=axis)
+
+    def constant(self, value: Any, dtype: Any, like: Array = None) -> Array:
+        return tf.constant(value, dtype)
+
+    def astype(self, x: Array, dtype: Any) -> Array:
+        return tf.cast(x, dtype)
+
+    def full(self, shape: Sequence[int] | None, value: float, like: Array) -> Array:
+        return tf.fill(tf.shape(like) if shape is None else shape, tf.constant(value, like.dtype))
+
+    def copy(self, x: Array) -> Array:
+        return tf.identity(x)
+
+    def widen(self, x: Array) -> Array:
+        return x if x.dtype.size >= 4 else tf.cast(x, tf.float32)
+
+    def call(self, function: Callable[[Any], Any], index: Array) -> Array:
+        if known(index):
+            return float(function(index))
+        try:
+            value = function(tf.cast(index, self.wide))
+        except (TypeError, NotImplementedError):  # It is plain Python, so call it as the step runs.
+            value = tf.numpy_function(
+                lambda n: NUMPY.call(function, n), [index], self.wide, stateful=False
+            )
+            return tf.ensure_shape(value, index.shape)
+        return self.constant(value, self.wide) if known(value) else tf.cast(value, self.wide)
+
+    def _apply(self, name: str, *args: Array) -> Array:
+        return getattr(tf if name == "where" else tf.math, _RENAMED.get(name, name))(*args)

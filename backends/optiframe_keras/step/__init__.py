@@ -1,0 +1,1 @@
+"""Where the state lives on Keras, and what runs the step there."""

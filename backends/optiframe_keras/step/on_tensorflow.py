@@ -1,0 +1,264 @@
+"""One step on `tf.Variable`s, compiled by XLA as a whole, in eager code and in graphs alike."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from optiframe.base.ops import Array
+from optiframe.chain import ArrayExecutor, Counters, Plan, Rows, State, progress, run_step
+from optiframe.chain.step import pure_step
+from optiframe.chain.tallies import Columns, Vectors
+from optiframe.errors import NON_FINITE_MESSAGE, SpecError
+from optiframe.params import check_shape
+from optiframe.rules import Slots
+from optiframe.schedules import Function
+from optiframe_keras.ops import TfOps
+from optiframe_keras.step.storage import KerasStorage
+from optiframe_keras.step.variables import Counts
+
+_XP = TfOps()
+
+
+class Variables(NamedTuple):
+    """One replica's."""
+
+    params: list[Any]
+    slots: list[dict[str, Any]]
+    counts: Counts
+    rate: Any
+    iterations: Any
+
+
+class InPlace(ArrayExecutor):
+    """Its `params` and `slots` are variables."""
+
+    def read(self, index: int, rows: Array = None) -> tuple[Array, Slots]:
+        def value(variable: Any) -> Array:
+            return variable.read_value() if rows is None else variable.sparse_read(rows)
+
+        return value(self.params[index]), {name: value(x) for name, x in self.slots[index].items()}
+
+    def write(self, index: int, param: Array | None, slots: Slots, rows: Array = None) -> None:
+        pairs = [(self.slots[index][name], value) for name, value in slots.items()]
+        for variable, value in pairs if param is None else [*pairs, (self.params[index], param)]:
+            if rows is None:
+                variable.assign(value, read_value=False)
+            else:
+                variable.scatter_update(tf.IndexedSlices(value, rows))
+
+
+class Part(NamedTuple):
+    """A call that is for one variable, as Addons' wrappers make, and its place in the step."""
+
+    only: int
+    first: bool
+    last: bool
+
+
+def tf_variable(variable: Any) -> Any:
+    return (
+        variable
+        if isinstance(variable, tf.Variable) or callable(variable.value)
+        else variable.value
+    )
+
+
+class TfStepper:
+    def __init__(self, storage: KerasStorage) -> None:
+        self._members, self._plan = storage.members, storage.plan
+        held = Variables(
+            storage.params, storage.slots, storage.counts, storage.rate, storage.iterations
+        )
+        self._variables = tf.nest.map_structure(
+            lambda v: None if v is None else tf_variable(v), held
+        )
+        self._compiled: dict[Any, Callable[..., Array]] = {}
+        has_callable = any(isinstance(s, Function) for _, s in storage.plan.spec.schedules())
+        decomposes = any(cohort.rule.decomposes for cohort in storage.plan.cohorts)
+        self.suits_xla = not (has_callable or decomposes)
+        self._specs = [tf.TensorSpec(v.shape, v.dtype) for v in self._variables.params]
+
+    def apply(
+        self,
+        grads: Sequence[Array],
+        active: Array = None,
+        part: Part | None = None,
+        reduce: bool = True,
+    ) -> Array:
+        """`grads` has an entry for each variable. A strategy sums them over its replicas.
+
+        Outside a strategy, the result is what `report_skip` takes.
+        """
+        grads = [self._usable(index, grad) for index, grad in enumerate(grads)]
+        if not tf.distribute.has_strategy():
+            return self._run(self._variables, grads, active, part)
+        if tf.distribute.in_cross_replica_context():
+            raise RuntimeError("apply the gradients inside strategy.run")
+        if reduce:
+            present = [grad for grad in grads if grad is not None]
+            summed = iter(tf.distribute.get_replica_context().all_reduce("sum", present))
+            grads = [None if grad is None else next(summed) for grad in grads]
+
+        def on_every_replica(strategy: Any, grads: list[Array]) -> None:
+            copies = strategy.experimental_local_results
+            rates = [id(rate) for rate in copies(self._variables.rate)]
+
+            def run(rate: Any, grads: list[Array]) -> Array:
+                def local(variable: Any) -> Any:
+                    return None if variable is None else copies(variable)[rates.index(id(rate))]
+
+                return self._run(tf.nest.map_structure(local, self._variables), grads, active, part)
+
+            run = tf.autograph.experimental.do_not_convert(run)
+            strategy.extended.update(self._variables.rate, run, (grads,), group=False)
+
+        # As Keras does it: strategies that use collectives cannot merge inside a conditional.
+        merge = tf.__internal__.distribute.interim.maybe_merge_call
+        merge(on_every_replica, tf.distribute.get_strategy(), grads)
+        return None
+
+    def _usable(self, index: int, grad: Array) -> Array:
+        if grad is None or self._plan.cohort_of[index] is None:
+            return None
+        if isinstance(grad, tf.IndexedSlices):
+            if self._plan.takes_rows(index) and self._members is None:
+                return grad
+            shape = tf.constant(self._specs[index].shape.as_list(), tf.int64)
+            return tf.convert_to_tensor(tf.IndexedSlices(grad.values, grad.indices, shape))
+        return grad if tf.is_tensor(grad) else tf.convert_to_tensor(grad, self._specs[index].dtype)
+
+    def _run(
+        self, variables: Variables, grads: list[Array], active: Array, part: Part | None
+    ) -> Array:
+        eager = tf.executing_eagerly()
+        raises = self._plan.spec.on_nonfinite == "raise"
+        if raises and not eager and tf.__internal__.get_enclosing_xla_context() is not None:
+            raise SpecError(
+                "on_nonfinite: XLA drops assertions, so 'raise' needs jit_compile=False. "
+                "Otherwise use 'skip'."
+            )
+        # A new shape compiles anew, which is where shapes are checked.
+        kinds = tuple(
+            None if g is None else (g.dtype, isinstance(g, tf.IndexedSlices), _dims(g))
+            for g in grads
+        )
+        key = (id(variables.rate), kinds, active is None, part)
+        inputs = [
+            x
+            for g in grads
+            if g is not None
+            for x in ((g.indices, g.values) if isinstance(g, tf.IndexedSlices) else (g,))
+        ]
+        inputs += [] if active is None else [tf.convert_to_tensor(active)]
+        step = self._compiled.get(key)
+        if step is None:
+            masked = active is not None
+            step = self._compiled[key] = self._compile(variables, grads, inputs, masked, part)
+        skipped = step(*inputs)
+        if self._plan.spec.on_nonfinite != "ignore":
+            if eager and (count := int(skipped.numpy())):
+                progress.report_skip(self._plan, count)
+            elif raises and not eager:
+                tf.debugging.Assert(skipped < 1, [NON_FINITE_MESSAGE])
+        return skipped
+
+    def _check_shapes(self, grads: Sequence[Array]) -> None:
+        for info, grad in zip(self._plan.infos, grads, strict=True):
+            if (
+                grad is not None
+                and not isinstance(grad, tf.IndexedSlices)
+                and grad.shape.rank is not None
+            ):
+                check_shape(info, grad.shape, self._members, "gradient")
+
+    def _compile(
+        self,
+        variables: Variables,
+        grads: list[Array],
+        inputs: list[Array],
+        masked: bool,
+        part: Part | None,
+    ) -> Callable[..., Array]:
+        self._check_shapes(grads)
+        sparse = [None if g is None else isinstance(g, tf.IndexedSlices) for g in grads]
+        shapes = []
+        for spec, is_sparse in zip(self._specs, sparse, strict=True):
+            if is_sparse is not None:
+                shapes += [[None], [None, *spec.shape[1:]]] if is_sparse else [spec.shape]
+        shapes += [[self._members]] * masked
+        signature = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=True)]
+
+        def step(*flat: Array) -> Array:
+            rest = iter(flat)
+            given = [
+                None if s is None else _distinct(next(rest), next(rest)) if s else next(rest)
+                for s in sparse
+            ]
+            return self._step(variables, given, next(rest, True), part)
+
+        jit = self.suits_xla and not any(sparse)  # XLA would compile for each number of rows.
+        function = tf.function(
+            step, input_signature=signature, jit_compile=jit or None, autograph=False
+        )
+        return function.get_concrete_function()
+
+    def _step(
+        self, variables: Variables, grads: list[Array], active: Array, part: Part | None
+    ) -> Array:
+        plan, counts, only = self._plan, variables.counts, part and part.only
+        if not plan.needs_norm:  # Each variable that the step touches adds to the cost of a call.
+            used = {n: x for n, x in counts.counters.items() if n not in ("skipped", "grad_norm")}
+            counts = counts._replace(counters=used)
+        if part and part.first:
+            _assign(counts.writes(plan, *counts.read(_XP, plan)))
+        (counters, columns), rates = counts.read(_XP, plan, only), [variables.rate.read_value()]
+        executor = InPlace(_XP, plan, variables.params, variables.slots, Vectors(_XP, columns))
+        if self._members is None:
+            changed, skipped = run_step(plan, executor, grads, counters, rates, active)
+            counters, columns = counters | changed, executor.tallies.columns()
+        else:
+            state = State([], counters, columns)
+            counters, columns, skipped = _step_members(
+                plan, executor, grads, state, rates[0], active
+            )
+        _assign(counts.writes(plan, counters, columns, only))
+        if part and part.last:
+            _assign(Counts(counts.counters, {}).writes(plan, counters, counts.read(_XP, plan)[1]))
+        elif not part and variables.iterations is not None:
+            _assign([(variables.iterations, tf.reduce_max(counters["step"]))])
+        return tf.reduce_max(tf.cast(skipped, tf.int64))
+
+
+def _assign(pairs: Sequence[tuple[Any, Array]]) -> None:
+    for variable, value in pairs:
+        variable.assign(_XP.convert(value, variable), read_value=False)
+
+
+def _step_members(
+    plan: Plan, executor: InPlace, grads: list[Array], state: State, rate: Array, active: Array
+) -> tuple[Counters, Columns, Array]:
+    def member(arrays: Any) -> Any:
+        stored, present, counters, columns, enabled = arrays
+        params, slots = map(list, zip(*stored, strict=True))
+        given = list(map(present.get, range(len(grads))))
+        new = pure_step(_XP, plan, params, given, State(slots, counters, columns), rate, enabled)
+        return new.params, new.state, new.skipped
+
+    stored = [executor.read(index) for index in range(len(grads))]
+    present = {index: grad for index, grad in enumerate(grads) if grad is not None}
+    enabled = tf.broadcast_to(active, state.counters["step"].shape)
+    arrays = (stored, present, state.counters, state.tallies, enabled)
+    params, (slots, counters, columns), skipped = tf.vectorized_map(member, arrays)
+    for index in plan.trained:
+        executor.write(index, params[index], slots[index])
+    return counters, columns, skipped
+
+
+def _dims(grad: Array) -> Any:
+    return None if isinstance(grad, tf.IndexedSlices) or not grad.shape else tuple(grad.shape)
+
+
+def _distinct(indices: Array, values: Array) -> Rows:
+    rows, positions = tf.unique(indices)
+    return Rows(rows, tf.math.unsorted_segment_sum(values, positions, tf.shape(rows)[0]))

@@ -1,0 +1,196 @@
+"""An optimizer's state in Keras's or TensorFlow's variables."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from optiframe.base.ops import Array, Ops
+from optiframe.chain import Counters, Plan, Storage, life, progress
+from optiframe.chain.plan import SEEN
+from optiframe.chain.tallies import Columns
+from optiframe.checkpoint import migrations
+from optiframe.params import ParamInfo
+from optiframe.rules import Slots
+from optiframe.spec import Spec
+from optiframe_keras.step.variables import Counts, dtype_name, read
+
+AddVariable = Callable[[str, tuple[int, ...], str, Any, Any], Any]
+"""Makes a variable from its name, shape, dtype, fill value and the parameter it belongs to."""
+
+
+class KerasStorage(Storage):
+    """A plain object, since Keras would wrap dicts and lists that an optimizer holds itself.
+
+    Keras saves variables by position, so those of format 1 are made first, and in its order.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        ops: Callable[[], Ops],
+        wide: str,
+        add: AddVariable,
+        members: int | None,
+        step: Any = None,
+    ) -> None:
+        """`step` is a variable that the optimizer has for the count already."""
+        self.members, self._ops, self._wide, self._add = members, ops, wide, add
+        self.plan = Plan(spec, [])
+        self.params: list[Any] = []
+        self.slots: list[dict[str, Any]] = []
+        self.counts = Counts({} if step is None else {"step": step}, {})
+        self.rate = add("learning_rate", (), wide, self.plan.nominal_lr, None)
+        self.iterations: Any = None
+        """Follows the count, if the optimizer has such a variable apart from it."""
+        self.added: list[Any] = []
+        """The variables that format 1 lacks."""
+        self.waiting: list[np.ndarray] = []
+        """Loaded values for the variables that `bind` will create."""
+        self._watch = progress.RateWatch(spec)
+        self._add_counters(
+            {n: x for n, x in self.plan.first_counters().items() if n != "step_high"}
+        )
+
+    @property
+    def xp(self) -> Ops:  # type: ignore[override]
+        xp = self._ops()
+        xp.narrow = dtype_name(self.counts.counters["step"]) == "int32"
+        return xp
+
+    def _add_counters(self, first: Counters) -> list[Any]:
+        for name, value in first.items():
+            if name not in self.counts.counters:
+                dtype = "int" if type(value) is int else self._wide
+                variable = self._add(name.replace("@", "_"), self.lead, dtype, value, None)
+                self.counts.counters[name] = variable
+        return [self.counts.counters[name] for name in first]
+
+    def bind(
+        self,
+        params: Sequence[Any],
+        infos: Sequence[ParamInfo],
+        key: Callable[[Any], Any],
+        add_tally: Callable[[Any, str, float], Any] | None = None,
+    ) -> None:
+        """With `add_tally`, each parameter has variables of its own for its tallies."""
+        plan = Plan(self.plan.spec, infos)
+        plan.check_selectors()
+        positions = {key(param): index for index, param in enumerate(params)}
+        if len(positions) != len(params):
+            raise ValueError("a variable is listed twice; pass tied weights once")
+        for info, param in zip(infos, params, strict=True):
+            if "float" not in dtype_name(param) or getattr(param, "overwrite_with_gradient", False):
+                raise TypeError(f"{info.name} is not an ordinary floating-point variable")
+        self.plan, self.params, self.key, self._positions = plan, list(params), key, positions
+        self._add_counters(
+            migrations.split_counters(plan, plan.first_counters(), plan.first_columns)[0]
+        )
+        seen: list[Any] = [None] * len(params)
+        for index, param in enumerate(params):
+            dtype = "float64" if dtype_name(param) == "float64" else "float32"
+            self.slots.append({})
+            for name, slot in plan.slots(index).items():
+                shape = tuple(param.shape) if slot.shape is None else self.lead + slot.shape
+                fill = 0.0 if slot.start == "param" else float(slot.start)
+                owner = param if slot.shape is None else None
+                self.slots[index][name] = self._add(f"{name}_{index}", shape, dtype, fill, owner)
+            if SEEN in plan.first_tallies(index):
+                seen[index] = self._add(f"{SEEN}_{index}", self.lead, dtype, 0.0, None)
+
+        self.added = self._add_counters(dict.fromkeys(migrations.ADDED_COUNTERS, 0))
+        for name, first in plan.first_columns.items():
+            if name == SEEN:
+                self.counts.tallies[name] = seen
+            elif add_tally:
+                pairs = zip(params, first.tolist(), strict=True)
+                self.counts.tallies[name] = [add_tally(param, name, x) for param, x in pairs]
+                self.added += self.counts.tallies[name]
+            else:
+                dtype, shape = (
+                    "int" if first.dtype.kind == "i" else self._wide,
+                    self.lead + first.shape,
+                )
+                self.counts.tallies[name] = self._add(f"tally_{name}", shape, dtype, first, None)
+                self.added.append(self.counts.tallies[name])
+
+    def completed(self, saved: Sequence[np.ndarray], variables: Sequence[Any]) -> list[np.ndarray]:
+        """The values for `variables`, which end with `added`, from those of either format."""
+        if not self.added or len(saved) != len(variables) - len(self.added):
+            return list(saved)
+        as_of = self.counts.counters["as_of"]
+        return [*saved, *(np.full(x.shape, -(x is as_of), dtype_name(x)) for x in self.added)]
+
+    def position(self, variable: Any) -> int:
+        position = self._positions.get(self.key(variable))
+        if position is None:
+            raise ValueError(
+                f"{variable.name} is not one of the variables that this optimizer was built with. "
+                "Make one optimizer per model, or call build() with all variables first."
+            )
+        return position
+
+    def in_order(self, grads: Sequence[Array], variables: Sequence[Any]) -> list[Array]:
+        """One gradient for each bound variable, None where none was given."""
+        if len(grads) != len(variables):
+            raise ValueError(f"got {len(grads)} gradients for {len(variables)} variables")
+        life.require_training_weights(self, "step")
+        if all(grad is None for grad in grads):
+            raise ValueError("no gradients provided for any variable")
+        if len(variables) == len(self.params) and all(
+            a is b for a, b in zip(variables, self.params, strict=True)
+        ):
+            return list(grads)
+        ordered: list[Array] = [None] * len(self.params)
+        for grad, variable in zip(grads, variables, strict=True):
+            position = self.position(variable)
+            if ordered[position] is not None:
+                raise ValueError(f"{variable.name} is listed twice; sum its gradients first")
+            ordered[position] = grad
+        return ordered
+
+    def assign(self, variable: Any, value: Array) -> None:
+        xp = self.xp
+        variable.assign(xp.copy(xp.convert(value, read(variable))))
+
+    def read_params(self) -> list[Array]:
+        return list(map(read, self.params))
+
+    def write_params(self, values: Sequence[Array]) -> None:
+        for variable, value in zip(self.params, values, strict=True):
+            self.assign(variable, value)
+
+    def read_slots(self, index: int) -> Slots:
+        return {name: read(variable) for name, variable in self.slots[index].items()}
+
+    def write_slots(self, index: int, slots: Slots) -> None:
+        for name, value in slots.items():
+            self.assign(self.slots[index][name], value)
+
+    def read_counters(self) -> Counters:
+        return {name: read(variable) for name, variable in self.counts.counters.items()}
+
+    def write_counters(self, counters: Counters) -> None:
+        for name, value in counters.items():
+            self.assign(self.counts.counters[name], value)
+        if "step" in counters and self.iterations is not None:
+            self.assign(self.iterations, np.max(counters["step"]))
+
+    def read_tallies(self) -> Columns:
+        return self.counts.read(self.xp, self.plan)[1]
+
+    def write_tallies(self, columns: Columns) -> None:
+        counters = {name: read(self.counts.counters[name]) for name in ("step", "step_high")}
+        for variable, value in self.counts.writes(self.plan, counters, columns):
+            self.assign(variable, value)
+
+    def read_rates(self) -> list[float]:
+        return [float(self.to_numpy(read(self.rate)))]
+
+    def write_rates(self, rates: Sequence[Any]) -> None:
+        if callable(rates[0]):
+            raise TypeError("put the schedule in the spec's lr; learning_rate takes a number")
+        rate = progress.checked_rate(rates[0])
+        if np.float32(rate) != np.float32(self.read_rates()[0]):
+            self._watch.changed()
+        self.rate.assign(np.array(rate, self._wide))

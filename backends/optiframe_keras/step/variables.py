@@ -1,0 +1,62 @@
+"""The variables that hold the counters and tallies, in either generation of Keras."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from optiframe.base.ops import Array, Ops
+from optiframe.chain import Counters, Plan
+from optiframe.chain.tallies import Columns
+from optiframe.checkpoint import migrations
+
+
+def dtype_name(variable: Any) -> str:
+    return str(getattr(variable.dtype, "name", variable.dtype))
+
+
+def read(variable: Any) -> Array:
+    """The current value of a Keras 3 variable or a `tf.Variable`."""
+    value = variable.value
+    value = value() if callable(value) else value
+    if hasattr(value, "read_value"):
+        return value.read_value()
+    return value.detach() if hasattr(value, "detach") else value
+
+
+class Counts(NamedTuple):
+    """`only` is the one parameter that a call concerns, if a wrapper hands them over one by one."""
+
+    counters: dict[str, Any]
+    """Format 1's, and `migrations.ADDED_COUNTERS` once the optimizer is built."""
+    tallies: dict[str, Any]
+    """One vector, which a step reads faster, or a list of each parameter's variable or None."""
+
+    def read(
+        self, xp: Ops, plan: Plan, only: int | None = None, read: Callable[[Any], Array] = read
+    ) -> tuple[Counters, Columns]:
+        counters, columns = {name: read(x) for name, x in self.counters.items()}, {}
+        for name, held in self.tallies.items():
+            if isinstance(held, list):
+                like = counters["step" if plan.first_columns[name].dtype.kind == "i" else "last_lr"]
+                wanted = held if only is None else held[only : only + 1]
+                values = [like * 0 if x is None else xp.cast(read(x), like) for x in wanted]
+                columns[name] = xp.lib.stack(values * (len(held) // len(wanted)), -1)
+            else:
+                columns[name] = read(held)
+        if columns:
+            columns = migrations.current_tallies(xp, plan, counters, columns, counters.pop("as_of"))
+        return {name: x for name, x in counters.items() if "@" not in name}, columns
+
+    def writes(
+        self, plan: Plan, counters: Counters, columns: Columns, only: int | None = None
+    ) -> list[tuple[Any, Array]]:
+        """Each variable with its new value."""
+        old, added = migrations.split_counters(plan, counters, columns)
+        values = (old | added).items() if only is None else ()
+        pairs = [(self.counters[name], x) for name, x in values if name in self.counters]
+        for name, held in self.tallies.items():
+            if isinstance(held, list):
+                places = enumerate(held) if only is None else [(only, held[only])]
+                pairs += [(x, columns[name][..., i]) for i, x in places if x is not None]
+            else:
+                pairs.append((held, columns[name]))
+        return pairs

@@ -1,0 +1,149 @@
+"""Reads a stock torch optimizer, with its param groups and scheduler, into a spec."""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optiframe.dialects.libraries import torch_schedulers
+from optiframe.errors import SpecError
+from optiframe.params import ROLES, ParamInfo
+from optiframe.spec import Spec
+from optiframe_torch.describe import describe_module
+
+# Without its layer, a parameter's rank is all that tells its role.
+_BY_RANK = {"kernel": ["kernel", "embedding"], "bias": ["bias", "norm"], "other": ["other"]}
+
+
+def read(optimizer: Any, scheduler: Any, model: Any) -> Spec:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"from_native takes an optimizer, not a {type(optimizer).__name__}")
+    _require_stock(optimizer)
+    if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
+        raise SpecError("scheduler: it does not belong to this optimizer.")
+    numbers = [i for i, group in enumerate(optimizer.param_groups) if group["params"]]
+    groups = [optimizer.param_groups[i] for i in numbers]
+    configs = [_config(optimizer, scheduler, i) for i in numbers]
+    specs = [Spec(config) for config in configs]
+    infos = infos_of(model) if model is not None else _bare_infos(groups)
+
+    # The main settings are those of a group that has a rate to scale, and of matrices if any.
+    main = max(
+        range(len(groups)),
+        key=lambda i: (configs[i]["lr"] > 0, any(p.ndim > 1 for p in groups[i]["params"])),
+    )
+    overrides = []
+    for group, config, spec in zip(groups, configs, specs, strict=True):
+        if override := _override(config, spec, configs[main], specs[main]):
+            overrides.append({"match": selectors(group["params"], infos), **override})
+    held = {p for group in groups for p in group["params"]}
+    if held - infos.keys():
+        raise SpecError("model: the optimizer has parameters that this model lacks.")
+    if idle := [p for p in infos if p.requires_grad and p not in held]:
+        overrides.append({"match": selectors(idle, infos), "frozen": True})
+    return Spec(configs[main] | {"groups": overrides})
+
+
+def _require_stock(instance: Any) -> None:
+    cls = type(instance)
+    if not cls.__module__.startswith("torch.optim"):
+        raise SpecError(
+            f"{cls.__module__}.{cls.__name__} is not one of torch.optim's own classes, so its "
+            "arithmetic is not known."
+        )
+
+
+def _config(optimizer: Any, scheduler: Any, number: int) -> dict[str, Any]:
+    group = optimizer.param_groups[number]
+    # Hosts keep notes of their own in param groups, which torch does not read.
+    config = {key: group[key] for key in optimizer.defaults if key in group}
+    if not config.get("differentiable"):
+        config.pop("differentiable", None)  # Added to every optimizer that is loaded or copied.
+    if type(optimizer).__name__ == "Adafactor" and config["eps"][0] is None:
+        config["eps"] = (torch.finfo(group["params"][0].dtype).eps, config["eps"][1])
+    config["lr"] = float(group["lr"] if scheduler is None else group.get("initial_lr", group["lr"]))
+    if scheduler is not None:
+        config["lr_scheduler"] = _scheduler_config(scheduler, number)
+    return {"dialect": "torch", "name": type(optimizer).__name__, **config}
+
+
+def _scheduler_config(scheduler: Any, number: int) -> dict[str, Any]:
+    _require_stock(scheduler)
+    name = type(scheduler).__name__
+    config: dict[str, Any] = {"name": name}
+    row = torch_schedulers.SCHEDULERS.get(name)
+    for key, parameter in inspect.signature(row).parameters.items() if row else ():
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            continue
+        if key == "schedulers":
+            config[key] = [_scheduler_config(part, number) for part in scheduler._schedulers]
+        elif key == "milestones":
+            sequential = name == "SequentialLR"
+            config[key] = [
+                *(scheduler._milestones if sequential else scheduler.milestones.elements())
+            ]
+        else:
+            config[key] = (
+                scheduler.lr_lambdas[number] if key == "lr_lambda" else getattr(scheduler, key)
+            )
+    return config
+
+
+def _override(
+    config: Mapping[str, Any], spec: Spec, main_config: Mapping[str, Any], main: Spec
+) -> dict[str, Any]:
+    if spec.maximize != main.maximize:
+        raise SpecError("maximize: differs between the param groups; a spec has one direction.")
+    scheduler = config.get("lr_scheduler")
+    if scheduler != main_config.get("lr_scheduler"):
+        raise SpecError("lr_lambda: differs between the param groups; a spec has one schedule.")
+    override: dict[str, Any] = {}
+    if config["lr"] != main_config["lr"]:
+        if torch_schedulers.floors(scheduler):
+            raise SpecError(
+                "eta_min: one floor under param groups of different rates gives each its own "
+                "curve, but a spec scales one curve."
+            )
+        override["lr_scale"] = config["lr"] / main_config["lr"]
+    if spec.rule != main.rule:
+        override["rule"] = spec.rule.to_data()
+    if spec.weight_decay != main.weight_decay or "rule" in override:
+        override["weight_decay"] = spec.weight_decay.to_data() if spec.weight_decay else 0.0
+    return override
+
+
+def infos_of(model: Any) -> dict[Tensor, ParamInfo]:
+    if isinstance(model, torch.nn.Module):
+        return describe_module(model)
+    return {param: ParamInfo.of_bare(name, param.shape) for name, param in dict(model).items()}
+
+
+def _bare_infos(groups: Sequence[Mapping[str, Any]]) -> dict[Tensor, ParamInfo]:
+    infos = {}
+    for group in groups:
+        for i, param in enumerate(group["params"]):
+            name = group["param_names"][i] if "param_names" in group else ""
+            infos[param] = ParamInfo.of_bare(name, param.shape, named=bool(name))
+    return infos
+
+
+def selectors(params: Sequence[Tensor], infos: Mapping[Tensor, ParamInfo]) -> list[str]:
+    """What selects exactly these parameters: roles, which carry to other frameworks, or names."""
+    chosen = set(params)
+    if chosen - infos.keys():
+        raise SpecError("model: the optimizer has parameters that this model lacks.")
+    roles = {infos[param].role for param in chosen}
+    named = all(infos[param].named for param in chosen)
+    bare = all(info.bare for info in infos.values())
+    if chosen == {p for p, info in infos.items() if info.role in roles} and not (bare and named):
+        roles_in_order = [role for role in ROLES if role in roles]
+        return [r for role in roles_in_order for r in _BY_RANK[role]] if bare else roles_in_order
+    if not named:
+        raise SpecError(
+            "param_groups: they differ, and a spec selects parameters by role or name, which "
+            "these lack. Pass model=..., or give the optimizer named parameters."
+        )
+    return [f"re:^{re.escape(infos[param].name)}$".replace(r"\.", "[./]") for param in params]

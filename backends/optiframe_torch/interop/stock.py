@@ -1,0 +1,120 @@
+"""Builds a spec from torch.optim's own classes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+from torch.optim import lr_scheduler
+
+from optiframe.dialects import outgoing
+from optiframe.dialects.libraries import torch_schedulers
+from optiframe.params import ParamInfo
+from optiframe.rules.muon import Muon
+from optiframe.spec import Spec
+from optiframe_torch.interop.reading import infos_of
+
+_OUTSIDE = ("name", "lr_scheduler", "clip_norm", "clip_value")
+
+
+def build(spec: Spec, params: Any) -> torch.optim.Optimizer:
+    """Clipping and the scheduler, `optimizer.scheduler`, run as hooks of `step`."""
+    infos = _describe(params)
+    tensors = list(infos)
+    parts = outgoing.split(spec, list(infos.values()))
+    if not parts:
+        raise ValueError("there are no parameters to optimize")
+    configs = [
+        outgoing.exact(_resolved(part, [tensors[i] for i in at]), "torch") for part, at in parts
+    ]
+    names = list(dict.fromkeys(config["name"] for config in configs))
+    if len(names) > 1:
+        reason = f"groups: a torch optimizer is of one class, and these need {' and '.join(names)}"
+        raise outgoing.lacking("torch", [reason])
+    if len({tuple(torch_schedulers.floors(config.get("lr_scheduler"))) for config in configs}) > 1:
+        reason = "groups: lr_scale scales the schedule's end, but eta_min is one for all groups"
+        raise outgoing.lacking("torch", [reason])
+
+    settings = [{k: v for k, v in config.items() if k not in _OUTSIDE} for config in configs]
+    settings = [{k: tuple(v) if isinstance(v, list) else v for k, v in s.items()} for s in settings]
+    cls = getattr(torch.optim, names[0])
+    if len(parts) == 1:
+        optimizer = cls([tensors[i] for i in parts[0][1]], **settings[0])
+    else:
+        named = all(info.named for info in infos.values())
+        items = [(info.name, param) if named else param for param, info in infos.items()]
+        members = ([items[i] for i in indices] for _, indices in parts)
+        optimizer = cls([{"params": m, **s} for m, s in zip(members, settings, strict=True)])
+    if spec.clip_norm or spec.clip_value:
+        _attach_clipping(optimizer, configs[0].get("clip_norm"), configs[0].get("clip_value"))
+    if scheduler := next((c["lr_scheduler"] for c in configs if "lr_scheduler" in c), None):
+        _attach_scheduler(optimizer, _scheduler(optimizer, scheduler))
+    return optimizer
+
+
+def _resolved(part: Spec, params: Sequence[Tensor]) -> Spec:
+    """Once Muon's parameters are known, how it chose them and treats the others is moot."""
+    if not isinstance(part.rule, Muon):
+        return part
+    if any(param.ndim != 2 for param in params):
+        raise outgoing.lacking("torch", ["name: torch's Muon takes matrices only"])
+    others = {key: getattr(Muon(), key) for key in Muon.__struct_fields__ if "adamw_" in key}
+    return outgoing.changed(part, rule=replace(part.rule, orthogonalize="matrices", **others))
+
+
+def _describe(params: Any) -> dict[Tensor, ParamInfo]:
+    if params is None or isinstance(params, Tensor):
+        raise TypeError("to_stock(spec, 'torch', params) needs a module or its parameters")
+    if isinstance(params, (torch.nn.Module, Mapping)):
+        return infos_of(params)
+    items = list(params)
+    if any(isinstance(item, Mapping) for item in items):
+        raise TypeError("to_stock makes the param groups itself: write them as the spec's groups")
+    if all(isinstance(item, tuple) for item in items):
+        return infos_of(items)
+    return {p: ParamInfo.of_bare(str(i), p.shape, named=False) for i, p in enumerate(items)}
+
+
+def _scheduler(optimizer: Any, config: Mapping[str, Any]) -> Any:
+    keywords = {key: value for key, value in config.items() if key != "name"}
+    if "schedulers" in keywords:
+        keywords["schedulers"] = [_scheduler(optimizer, part) for part in keywords["schedulers"]]
+    return getattr(lr_scheduler, config["name"])(optimizer, **keywords)
+
+
+def _attach_scheduler(optimizer: Any, scheduler: Any) -> None:
+    def save(_: Any, state: dict[str, Any]) -> None:
+        state["scheduler"] = scheduler.state_dict()
+
+    def load(_: Any, state: dict[str, Any]) -> None:
+        if "scheduler" in state:
+            scheduler.load_state_dict(state["scheduler"])
+
+    optimizer.scheduler = scheduler
+    optimizer.register_step_post_hook(lambda *_: scheduler.step())
+    optimizer.register_state_dict_post_hook(save)
+    optimizer.register_load_state_dict_pre_hook(load)
+
+
+def _attach_clipping(optimizer: Any, norm: float | None, value: float | None) -> None:
+    def clip() -> None:
+        params = [p for group in optimizer.param_groups for p in group["params"]]
+        if norm:
+            torch.nn.utils.clip_grad_norm_(params, norm)
+        if value and any(p.grad is not None for p in params):
+            torch.nn.utils.clip_grad_value_(params, value)
+
+    def before_step(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            return clip()
+
+        def then_clip() -> Any:  # The gradients do not exist until the closure has run.
+            loss = closure()
+            clip()
+            return loss
+
+        return args[:1], {"closure": then_clip}
+
+    optimizer.register_step_pre_hook(before_step)

@@ -1,0 +1,142 @@
+"""torch modules as functions of their parameters."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from optiframe.base.trees import mapped
+from optiframe.networks.adapter import Example, Networks, Standalone
+from optiframe.networks.runner import Batch, Called, Keywords, Parts, Task
+from optiframe.spec import Spec
+from optiframe_torch.describe import describe_module
+from optiframe_torch.networks import distributed, transformer_layers
+from optiframe_torch.networks.runner import TorchRunner, forked_rng, seed_rng
+from optiframe_torch.networks.vmap import add_shortcuts
+
+
+class TorchNetworks(Networks):
+    index_dtype = np.int64
+
+    def accepts(self, network: Any) -> bool:
+        return isinstance(network, nn.Module)
+
+    @contextlib.contextmanager
+    def seeded(self, seed: int, device: Any = None) -> Iterator[None]:
+        device = device or torch.get_default_device()
+        with forked_rng(device):
+            seed_rng(device, seed)
+            yield
+
+    def take_apart(self, network: nn.Module, example: Example | None, seed: int) -> Parts | None:
+        network.eval()
+        lazy = [p for p in (*network.parameters(), *network.buffers()) if nn.parameter.is_lazy(p)]
+        if lazy:
+            if example is None:
+                return None
+            inputs = mapped(lambda x: torch.as_tensor(x, device=lazy[0].device), example)
+            with torch.no_grad():
+                network(
+                    *mapped(lambda x: x.to(lazy[0].dtype) if x.is_floating_point() else x, inputs)
+                )
+        described = describe_module(network)
+        params, buffers = list(described), dict(network.named_buffers())
+        # A parameter is frozen for as long as it does not require a gradient.
+        trainable = [param.is_floating_point() for param in params]
+        call = ModuleCall(network, [*params, *buffers.values()], len(params))
+        return Parts(
+            ModuleRunner, network, list(described.values()), params, trainable, buffers, call
+        )
+
+    def standalone(
+        self, make: Callable[[], Any], example: Example, seed: int, dtype: str, device: Any
+    ) -> Standalone:
+        device = torch.device(device or "cpu")
+        with self.seeded(seed, device):
+            if not self.accepts(network := make()):
+                raise TypeError(f"network: got {type(network)}, expected a torch module")
+            parts = self.take_apart(network.to(device, getattr(torch, dtype)), example, seed)
+        assert parts is not None
+        trained, processes = distributed.joined(network, device)
+
+        def call(_: Any, __: Any, batch: Batch, training: bool, keywords: Keywords) -> Called:
+            """Nothing is stacked, so the module keeps its own tensors, which DDP insists on."""
+            if network.training != training:
+                network.train(training)
+            return Called((trained if training else network)(*batch.inputs, **dict(keywords)), [])
+
+        def untrained() -> dict[str, Tensor]:
+            persistent = network.state_dict()
+            return {name: x for name, x in network.named_buffers() if name in persistent}
+
+        parts = dataclasses.replace(parts, buffers={}, call=call)
+        return Standalone(parts, untrained, lambda: network, processes)
+
+    def transformer(self, config: Any) -> nn.Module:
+        return transformer_layers.Network(config)
+
+
+class ModuleCall:
+    """Calls a module with other tensors in the place of its own.
+
+    `torch.func.functional_call` does the same, but looks every place up again on each call, which
+    takes as long as a small network's forward pass.
+    """
+
+    def __init__(self, module: nn.Module, tensors: Sequence[Tensor], n_params: int) -> None:
+        self._module, self._own, self._n_params = module, list(tensors), n_params
+        positions = {id(tensor): index for index, tensor in enumerate(tensors)}
+        self._places = [
+            (table, name, positions[id(tensor)])
+            for layer in module.modules()
+            for table in (layer._parameters, layer._buffers)
+            for name, tensor in table.items()
+            if tensor is not None
+        ]
+        self._buffer_places = [place for place in self._places if place[2] >= n_params]
+
+    def __call__(
+        self,
+        params: Sequence[Tensor],
+        buffers: Sequence[Tensor],
+        batch: Batch,
+        training: bool,
+        options: Keywords,
+    ) -> Called:
+        module, given, new = self._module, [*params, *buffers], list(buffers)
+        if module.training != training:
+            module.train(training)
+        try:
+            for table, name, index in self._places:
+                table[name] = given[index]
+            outputs = module(*batch.inputs, **dict(options))
+            for table, name, index in self._buffer_places:  # A layer may have replaced one.
+                new[index - self._n_params] = table[name]
+        finally:
+            for table, name, index in self._places:
+                table[name] = self._own[index]
+        return Called(outputs, new)
+
+
+class ModuleRunner(TorchRunner):
+    def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
+        super().__init__(parts, members, spec)
+        self._shortcuts = [] if members is None else add_shortcuts(self.parts.network)
+
+    def vectorise(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
+        try:
+            return super().vectorise(task, params, buffers, batch)
+        except RuntimeError as error:
+            if not self._shortcuts or "view" not in str(error):
+                raise
+        while self._shortcuts:
+            del self._shortcuts.pop().forward
+        return super().vectorise(task, params, buffers, batch)
+
+    def rest(self) -> None:
+        super().rest()
+        self.parts.network.eval()

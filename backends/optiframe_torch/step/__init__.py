@@ -1,0 +1,1 @@
+"""Where the state lives on torch, and what runs the step there."""

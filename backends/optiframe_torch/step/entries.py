@@ -1,0 +1,158 @@
+"""The counts in `optimizer.state`, where hosts read, write, copy and delete them.
+
+A parameter's tallies are tensors in its entry, as with a stock optimizer. All are views of one
+table, so a step advances them at once. The run's counters are a dict in one of the entries, so that
+they go wherever `state` goes.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optiframe.base.ops import NUMPY, Ops, known
+from optiframe.chain import Counters, Plan, progress
+from optiframe.chain.tallies import Columns, Table
+from optiframe.rules import Scalars
+from optiframe_torch import ops
+
+RUN = "run_counters"
+
+
+class DeviceTable(Table):
+    """Tallies that Python must not read. Those that were equal and have moved alike still are."""
+
+    def __init__(self, columns: Columns, xp: Ops, device: torch.device) -> None:
+        super().__init__(columns)
+        self._xp, self._labels = xp, list[Any](map(repr, self.rows.tolist()))
+        self._places: dict[tuple[int, ...], Any] = {}
+        self.rows = torch.tensor(self.rows, dtype=xp.wide, device=device)
+        self._version = self.rows._version
+
+    @property
+    def edited(self) -> bool:
+        return bool(self.rows._version != self._version)
+
+    def groups(self, indices: Sequence[int]) -> Sequence[tuple[Sequence[int], Scalars]]:
+        alike: dict[Any, list[int]] = {}
+        for index in indices:
+            alike.setdefault(self._labels[index], []).append(index)
+        return [
+            (group, dict(zip(self.positions, self.rows[group[0]].clone(), strict=True)))
+            for group in alike.values()
+        ]
+
+    def write(self, indices: Sequence[int], values: Scalars) -> None:
+        super().write(indices, {n: self._xp.convert(x, self.rows) for n, x in values.items()})
+        self._version, label = self.rows._version, object()
+        for index in indices:
+            self._labels[index] = label
+
+    def place(self, indices: Sequence[int]) -> Any:
+        if (key := tuple(indices)) not in self._places:
+            place = super().place(indices)
+            is_slice = isinstance(place, slice)
+            self._places[key] = place if is_slice else self._xp.constant(place, None, self.rows)
+        return self._places[key]
+
+
+class Entries:
+    """Follows whatever a host has done to `state`. It keeps no entry or slot alive."""
+
+    def __init__(self, members: int | None) -> None:
+        self._lead = () if members is None else (members,)
+        self.counters: Counters = {}
+        self._plan: Plan | None = None
+        self._layout: Any = None
+        self._addresses: list[int] = []
+
+    def read(self, plan: Plan, params: list[Tensor], state: Any) -> list[dict[str, Any]]:
+        """Each parameter's entry. Afterwards `xp`, `counters` and `tallies` are current."""
+        if plan is not self._plan and _layout(plan) == self._layout:
+            self._plan = plan
+        if plan is self._plan and (params is self._params and list(map(id, state)) == self._keys):
+            entries = list(map(list(state.values()).__getitem__, self._positions))
+            views = map(operator.getitem, map(entries.__getitem__, self._owners), self._names)
+            try:
+                if (
+                    list(map(Tensor.data_ptr, views)) == self._addresses
+                    and entries[self._holder][RUN] is self.counters
+                    and ops.on_host(params) == (self.xp is NUMPY)
+                    and not (isinstance(self.tallies, DeviceTable) and self.tallies.edited)
+                ):
+                    return entries
+            except (KeyError, TypeError):  # A count was deleted, or replaced by a number.
+                pass
+        entries = [state.get(param, {}) for param in params]
+        return self.write(plan, params, state, self._columns(plan, entries))
+
+    def write(
+        self, plan: Plan, params: list[Tensor], state: Any, columns: Columns
+    ) -> list[dict[str, Any]]:
+        """Put these tallies and the run's counters into the entries, and return the entries."""
+        xp = self.xp = ops.scalar_ops(params)
+        self._device = next((p.device for p in params if not p.is_cpu), params[0].device)
+        self.counters = self._run_counters(plan, state)
+        # Unless the device decides on a skip, the counts never depend on it.
+        on_host = xp is NUMPY or (plan.spec.on_nonfinite == "ignore" and not self._lead)
+        self.tallies = Table(columns) if on_host else DeviceTable(columns, xp, self._device)
+        entries = [state.setdefault(param, {}) for param in params]
+        places = [(i, name) for i in range(len(params)) for name in plan.first_tallies(i)]
+        for index, name in places:
+            view = self.tallies.rows[index, self.tallies.positions[name], ...]
+            entries[index][name] = torch.from_numpy(view) if on_host else view
+        for entry in state.values():
+            entry.pop(RUN, None)
+        self._holder = holder(params)
+        entries[self._holder][RUN] = self.counters
+        self._plan, self._layout, self._params = plan, _layout(plan), params
+        self._owners, self._names = zip(*places, strict=True)
+        self._addresses = [entries[index][name].data_ptr() for index, name in places]
+        self._keys = list(map(id, state))
+        position = {key: number for number, key in enumerate(self._keys)}
+        self._positions = [position[id(param)] for param in params]
+        return entries
+
+    def _columns(self, plan: Plan, entries: Sequence[dict[str, Any]]) -> Columns:
+        first = plan.first_columns.items()
+        columns = {name: np.tile(x.astype(float), (*self._lead, 1)) for name, x in first}
+        for index, entry in enumerate(entries):
+            for name, start in plan.first_tallies(index).items():
+                if entry.get(name) is not None and not getattr(entry[name], "is_meta", False):
+                    value = np.squeeze(progress.to_python(entry[name]))
+                    if isinstance(start, int) and not np.all((value >= 0) & (value % 1 == 0)):
+                        what = f"the {name} of {plan.infos[index].name}"
+                        raise ValueError(f"{what} is {value}, expected a whole number >= 0")
+                    columns[name][..., index] = value
+        return columns
+
+    def _run_counters(self, plan: Plan, state: Any) -> Counters:
+        """An empty `state` is a new run, and a replaced one brings its own. Otherwise only some
+        entries were edited, and the run goes on, whichever of them held its counters."""
+        entries, ours = [entry for entry in state.values() if entry], set(self._addresses)
+        steps = (entry.get("step") for entry in entries)
+        edited = any(isinstance(x, Tensor) and x.data_ptr() in ours for x in steps)
+        brought = next((entry[RUN] for entry in entries if RUN in entry), self.counters)
+        held = self.counters if edited else brought if entries else {}
+        return {name: self.counter(held.get(name, x)) for name, x in plan.first_counters().items()}
+
+    def counter(self, value: Any) -> Any:
+        """A counter where the step reads it. A Python number serves anywhere."""
+        if self.xp is NUMPY or not isinstance(value, Tensor):
+            value = progress.to_python(value)
+        if self.xp is NUMPY or known(value):
+            return value
+        value = torch.as_tensor(value)
+        return value.to(self._device, self.xp.wide if value.is_floating_point() else torch.int64)
+
+
+def holder(params: Sequence[Tensor]) -> int:
+    """Whose entry has the counters: torch.distributed.checkpoint restores only those that train."""
+    return next((index for index, param in enumerate(params) if param.requires_grad), 0)
+
+
+def _layout(plan: Plan) -> list[Any]:
+    return [plan.first_tallies(index) for index in range(len(plan.infos))]

@@ -1,0 +1,75 @@
+"""Hands a cohort to torch's fused Adam kernel where the spec is exactly what it computes."""
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from optiframe.base.ops import known
+from optiframe.chain import Cohort
+from optiframe.chain.scalars import ParamScalars
+from optiframe.rules.adam import Adam, AdamW
+from optiframe.stages.decay import NO_DECAY, WeightDecay
+from optiframe.stages.maximize import Maximize
+
+# All that the kernel computes. Anything else is declined.
+_DEVICES = ("cpu", "cuda", "xpu")
+_STAGES = (WeightDecay, Maximize)
+_DECAY_MODES = ("decoupled", "l2")
+_OPTIONS = ("betas", "eps", "amsgrad")
+
+
+def accepts(cohort: Cohort) -> bool:
+    rule, decay = cohort.rule, cohort.decay or NO_DECAY
+    return (
+        type(rule) in (Adam, AdamW)
+        and rule == type(rule)(**{name: getattr(rule, name) for name in _OPTIONS})
+        and all(type(stage) in _STAGES for stage in cohort.stages)
+        and decay.mode in _DECAY_MODES
+        and known(decay.value)
+    )
+
+
+def update(
+    cohort: Cohort,
+    scalars: ParamScalars,
+    params: list[Tensor],
+    grads: list[Tensor],
+    slots: dict[str, list[Tensor]],
+) -> bool:
+    """Update the tensors and return True, or leave them and return False."""
+    rule, decay, first = cohort.rule, cohort.decay or NO_DECAY, params[0]
+    if not (
+        isinstance(rule, Adam)
+        and accepts(cohort)
+        and first.device.type in _DEVICES
+        and first.dtype == grads[0].dtype == torch.float32
+        and all(x.is_contiguous() for column in (params, grads, *slots.values()) for x in column)
+    ):
+        return False
+
+    def on_device(value: float | Tensor) -> Tensor:
+        if isinstance(value, Tensor):
+            return value.to(first.device, torch.float32)
+        return torch.full((), value, dtype=torch.float32, device=first.device)
+
+    applies = scalars.flags["applies"]
+    adam(
+        params,
+        grads,
+        slots["exp_avg"],
+        slots["exp_avg_sq"],
+        slots.get("max_exp_avg_sq", []),
+        list(on_device(scalars.t - 1).repeat(len(params)).unbind()),
+        fused=True,
+        found_inf=None if known(applies) else on_device(~applies),
+        decoupled_weight_decay=decay.mode == "decoupled",
+        amsgrad=rule.amsgrad,
+        beta1=rule.betas[0],
+        beta2=rule.betas[1],
+        lr=scalars.lr if known(scalars.lr) else on_device(scalars.lr),
+        weight_decay=decay.value,
+        eps=rule.eps,
+        maximize=Maximize() in cohort.stages,
+    )
+    torch.autograd.graph.increment_version(params)
+    return True

@@ -1,0 +1,70 @@
+"""What a backend gives so that `optiframe.Optimizer` can drive its framework."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from optiframe.base import trees
+from optiframe.base.ops import Array
+from optiframe.chain import Plan, Storage, life
+from optiframe.params import check_shape
+
+
+class Driver(abc.ABC):
+    """One framework's optimizer with its parameters. Lists follow the order of `plan.infos`.
+
+    To be copied and pickled, a subclass takes the arguments of `Backend.driver`.
+    """
+
+    storage: Storage
+    native: Any = None
+    params: Any
+    """As the user holds them: a model, or a tree of arrays."""
+
+    @property
+    def plan(self) -> Plan:
+        return self.storage.plan
+
+    @abc.abstractmethod
+    def step(self, grads: Sequence[Array | None] | None, active: np.ndarray | None) -> None:
+        """Call `run_step` with an executor, and then `report_skip`.
+
+        `grads` is None only if the framework keeps gradients on the parameters.
+        """
+
+    @abc.abstractmethod
+    def differentiate(self, loss_fn: Callable[..., Array], args: Sequence[Any]) -> tuple[Any, Any]:
+        """`loss_fn(params, *args)`, and the gradients of its sum as `Optimizer.step` takes them."""
+
+    def shaped(self, arrays: Sequence[Array]) -> Any:
+        """`arrays` as a tree like the parameters; for a model, a dict by name."""
+        if not all(hasattr(leaf, "shape") for leaf in trees.flatten(self.params).values()):
+            return {info.name: x for info, x in zip(self.plan.infos, arrays, strict=True)}
+        return trees.unflatten(self.params, arrays)
+
+    def flatten(self, tree: Any, what: str) -> list[Array]:
+        """The inverse of `shaped`, with None for what `tree` lacks."""
+        return trees.align(tree, [info.name for info in self.plan.infos], what)
+
+    def gradients(self, tree: Any) -> list[Array | None] | None:
+        """What a user passes to `step`, checked and in order."""
+        if tree is None:
+            raise TypeError("step needs the gradients; only torch keeps them on the parameters")
+        grads = self.flatten(tree, "gradients")
+        for info, grad in zip(self.plan.infos, grads, strict=True):
+            if grad is not None and not hasattr(grad, "dense_shape"):
+                check_shape(info, np.shape(grad), self.storage.members, "gradient")
+        return grads
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is built anew on the copied parameters, since compiled steps hold the old ones."""
+        storage = self.storage
+        life.require_training_weights(storage, "copying or pickling")
+        saved = {"snapshot": tuple(life.snapshot(storage)), "rates": storage.read_rates()}
+        return type(self), (self.plan.spec, self.params, storage.members, self.plan.infos), saved
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        life.restore(self.storage, life.Snapshot(*saved["snapshot"]))
+        self.storage.write_rates(saved["rates"])

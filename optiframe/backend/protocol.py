@@ -1,0 +1,87 @@
+"""All that the core asks of a framework."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+import numpy as np
+
+from optiframe.backend.driver import Driver
+from optiframe.backend.stock import Stock
+from optiframe.params import ParamInfo
+from optiframe.spec import Spec
+
+
+class Attached(NamedTuple):
+    """A driver around an optimizer that exists already."""
+
+    driver: Driver
+    infos: Sequence[ParamInfo]
+    """As the model describes them; the optimizer may have been given bare parameters."""
+    result: Callable[[], Any] = lambda: None
+    """What the caller gets back where nothing changes in place."""
+
+
+class Backend(Protocol):
+    """A framework. It imports nothing heavy until a method other than `handles` is called.
+
+    `handles` and `driver` give `optiframe.Optimizer`, with checkpoints. Each further method adds
+    the feature that its docstring names, and a subclass that leaves it out refuses that feature.
+    """
+
+    name: str
+    requires: tuple[str, ...] = ()
+    """The packages that it imports, the framework first."""
+    extra: str = ""
+    """optiframe's extra that installs them."""
+    priority: int = 0
+    """Backends are asked from the highest down, since a model may belong to two frameworks."""
+    libraries: tuple[str, ...] = ()
+    """The dialects whose optimizers `build_stock` makes."""
+    packages: tuple[str, ...] = ()
+    """The packages whose optimizers `read_spec` reads."""
+
+    def handles(self, params: Any) -> bool:
+        """Whether this model or tree is the framework's. Look only at what is imported already."""
+
+    def driver(
+        self, spec: Spec, params: Any, members: int | None, infos: Sequence[ParamInfo] | None
+    ) -> Driver:
+        """Storage, an executor and autodiff. `infos`, if given, describes the leaves of a tree."""
+
+    def native(self, spec: Spec, model: Any, **options: Any) -> Any:
+        """The framework's own kind of optimizer."""
+        self._lacks("an optimizer class of its own")
+
+    def attach(self, optimizer: Any, model: Any, state: Any) -> Attached:
+        """For `optiframe.checkpoint` on what `native` made."""
+        raise TypeError("pass the model, or the framework's own arrays, that the optimizer trains")
+
+    def read_stock(self, stock: Any, driver: Driver) -> Stock:
+        """For `adopt`."""
+        raise TypeError("adopt on the stock optimizer's own framework, then load the state here")
+
+    def read_spec(self, optimizer: Any, scheduler: Any, model: Any) -> Spec:
+        """For `from_native`."""
+        self._lacks("optimizers to read")
+
+    def selectors(self, params: Sequence[Any], model: Any) -> list[str]:
+        """For `from_native` on a host's factory: what selects just these of the model's arrays."""
+        self._lacks("optimizers to read")
+
+    def build_stock(self, spec: Spec, library: str, params: Any) -> Any:
+        """For `to_stock`."""
+        self._lacks("optimizers to build")
+
+    def parity_network(
+        self, weights: Mapping[str, np.ndarray], dtype: str
+    ) -> contextlib.AbstractContextManager[tuple[Any, Callable[..., Any]]]:
+        """For `check_parity`: the network of `parity.task`, and its loss."""
+        self._lacks("a parity network")
+
+    def networks(self) -> object:
+        """For approximators and the transformer: a `Networks` of `optiframe.networks`, or None."""
+        return None
+
+    def _lacks(self, what: str) -> NoReturn:
+        raise TypeError(f"the {self.name} backend does not have {what}")

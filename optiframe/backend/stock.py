@@ -1,0 +1,63 @@
+"""A stock optimizer's state, as a backend reads it for the core to adopt."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from optiframe.errors import CheckpointError
+
+ADAM = ("adam", "adamw", "lazyadam")
+SGD = ("sgd", "sgdw")
+RADAM = ("radam", "ranger")
+
+
+@dataclasses.dataclass
+class Held:
+    """What a stock optimizer holds for one parameter, under our names for it."""
+
+    rules: tuple[str, ...]
+    """The rules that can continue from it."""
+    slots: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """With the scalars that the rule carries. Empty if the parameter was never updated."""
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The values that the rule's options need for these slots to mean the same."""
+    factors: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    """Adafactor's two means, by the stored axis that each is taken over, and so lacks."""
+    step: int | None = None
+    """Its own count of updates, if the stock optimizer keeps one for each parameter."""
+
+
+@dataclasses.dataclass
+class Stock:
+    """A stock optimizer's state."""
+
+    name: str
+    held: list[Held | None]
+    """In the order of the plan; None for a parameter that the stock optimizer does not have."""
+    steps: set[int]
+    """Every count of updates that it keeps: none, one, or one for each parameter."""
+    pending: int = 0
+    skipped: int = 0
+    since_sync: int | None = None
+
+
+def counterparts(
+    ours: Sequence[Any],
+    theirs: Sequence[Any],
+    key: Callable[[Any], Any],
+    value: Callable[[Any], np.ndarray],
+    name: str,
+) -> list[Any]:
+    """For each of our parameters the stock optimizer's, or None: itself, or else an exact copy."""
+    by_key = {key(param): param for param in theirs}
+    if any(key(param) in by_key for param in ours):
+        return [by_key.get(key(param)) for param in ours]
+    if len(ours) == len(theirs) and all(
+        np.array_equal(value(a), value(b)) for a, b in zip(ours, theirs, strict=True)
+    ):
+        return list(theirs)
+    raise CheckpointError(
+        f"{name} optimizes other parameters. Adopt it for the same model, or for an exact copy."
+    )

@@ -1,0 +1,1 @@
+"""What all else rests on: the array interface, trees, typed fields and files."""

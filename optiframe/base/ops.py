@@ -1,0 +1,235 @@
+"""The array interface that rules, schedules and the chain are written against.
+
+Arithmetic and comparisons use Python's operators; all else is a method of `Ops`. Each method
+also takes plain Python numbers and then answers with one, so a value that is known before a
+step is traced stays known, and a branch on it costs nothing.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+Array = Any
+"""An array of the running framework, a symbol that is being traced, or a Python number."""
+
+_PLAIN = frozenset((bool, int, float))
+
+
+def known(value: Array) -> bool:
+    """Whether `value` is a Python number, on which Python may branch."""
+    return type(value) in _PLAIN
+
+
+def known_zero(value: Array) -> bool:
+    """Whether `value` is certain to be 0 or False."""
+    return type(value) in _PLAIN and not value
+
+
+def to_numpy(value: Array) -> np.ndarray:
+    """Any framework's array or variable in NumPy, maybe without a copy; bfloat16 as float32."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if "bfloat16" in str(value.dtype) else value
+    array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def _unary(name: str, plain: Callable[[Any], Any]) -> Callable[["Ops", Array], Array]:
+    def method(self: "Ops", x: Array) -> Array:
+        return plain(x) if type(x) in _PLAIN else self._apply(name, x)
+
+    return method
+
+
+def _binary(name: str, plain: Callable[[Any, Any], Any]) -> Callable[["Ops", Array, Array], Array]:
+    def method(self: "Ops", a: Array, b: Array) -> Array:
+        if type(a) in _PLAIN and type(b) in _PLAIN:
+            return plain(a, b)
+        return self._apply(name, *self._lift_pair(a, b))
+
+    return method
+
+
+class Ops:
+    """Array operations, here on NumPy. A backend overrides what its framework spells otherwise."""
+
+    lib: Any = np
+    wide: Any = np.float64
+    """The dtype of per-step scalars."""
+    integer: Any = np.int64
+    """The dtype of counters. Code may rely on 32 bits only."""
+
+    narrow = False
+    """`wide` and `integer` have only 32 bits."""
+    fuses = False
+    """A compiler will fuse the operations, and reuse the slots' memory if it can."""
+
+    # Element-wise. A rule that keeps to these, `norm` and `rms` can be compiled to one pass.
+    sqrt = _unary("sqrt", math.sqrt)
+    abs = _unary("abs", abs)
+    sign = _unary("sign", lambda x: float((x > 0) - (x < 0)))
+    exp = _unary("exp", math.exp)
+    expm1 = _unary("expm1", math.expm1)
+    log = _unary("log", math.log)
+    cos = _unary("cos", math.cos)
+    floor = _unary("floor", lambda x: float(math.floor(x)))
+    isfinite = _unary("isfinite", math.isfinite)
+    logical_not = _unary("logical_not", lambda x: not x)
+    maximum = _binary("maximum", max)
+    minimum = _binary("minimum", min)
+
+    def power(self, base: Array, exponent: Array) -> Array:
+        if known(base) and known(exponent):
+            try:
+                return float(base) ** exponent
+            except OverflowError:
+                return math.inf
+        if known(exponent) and exponent == 0.5:
+            return self.sqrt(base)
+        return self._apply("power", *self._lift_pair(base, exponent))
+
+    def where(self, condition: Array, a: Array, b: Array) -> Array:
+        if type(condition) in _PLAIN:
+            return a if condition else b
+        return self._apply("where", condition, *self._lift_pair(a, b))
+
+    def both(self, a: Array, b: Array) -> Array:
+        """Logical and."""
+        if type(a) in _PLAIN:
+            return b if a else False
+        if type(b) in _PLAIN:
+            return a if b else False
+        return self._apply("logical_and", a, b)
+
+    def lerp(self, a: Array, b: Array, weight: Array) -> Array:
+        return a + weight * (b - a)
+
+    def add_scaled(self, a: Array, b: Array, scale: Array) -> Array:
+        return a + scale * b
+
+    def norm(self, x: Array) -> Array:
+        """The 2-norm over all elements."""
+        return self.sqrt(self.sum_squares(x))
+
+    def rms(self, x: Array) -> Array:
+        """The root of the mean square over all elements."""
+        return self.norm(x) / math.sqrt(math.prod(x.shape))
+
+    # Shapes and linear algebra.
+    def sum_squares(self, x: Array) -> Array:
+        return self.sum(x * x)
+
+    def sum(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
+        """The sum of all elements, or along `axis`, which is kept with length 1."""
+        return self.lib.sum(x, axis=axis, keepdims=axis is not None)
+
+    def mean(self, x: Array, axis: int) -> Array:
+        """The mean along `axis`, which is kept with length 1."""
+        return self.sum(x, axis) / x.shape[axis]
+
+    def reshape(self, x: Array, shape: Sequence[int]) -> Array:
+        return self.lib.reshape(x, tuple(shape))
+
+    def transpose(self, x: Array, axes: Sequence[int] = (1, 0)) -> Array:
+        return self.lib.transpose(x, tuple(axes))
+
+    def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
+        return self.lib.take(x, indices, axis=axis)
+
+    def add_product(self, beta: float, x: Array, alpha: float, a: Array, b: Array) -> Array:
+        """beta x + alpha a @ b"""
+        return beta * x + alpha * (a @ b)
+
+    def argsort(self, x: Array) -> Array:
+        return self.lib.argsort(x)
+
+    def eigh(self, x: Array) -> tuple[Array, Array]:
+        """A symmetric matrix's eigenvalues, and its eigenvectors as columns."""
+        values, vectors = self.lib.linalg.eigh(x)
+        return values, vectors
+
+    def orthonormal(self, x: Array) -> Array:
+        """Q of the QR decomposition."""
+        return self.lib.linalg.qr(x)[0]
+
+    def to_bfloat16(self, x: Array) -> Array:
+        """`x` in bfloat16. NumPy has no such type, so the reference stays exact."""
+        return self.astype(x, self.lib.bfloat16) if hasattr(self.lib, "bfloat16") else x
+
+    def cond(self, condition: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """Like `where` for costly branches, each of which returns a tuple of arrays."""
+        if known(condition):
+            return then() if condition else otherwise()
+        if not len(condition.shape):
+            return self.branch(condition, then, otherwise)
+        return Ops.branch(self, condition, then, otherwise)
+
+    def branch(self, flag: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """`cond` on an array. A framework that can run only one of the branches overrides this."""
+        pairs = zip(then(), otherwise(), strict=True)
+        return tuple(self.where(flag, a, b) for a, b in pairs)
+
+    # Types and ensembles. Rules do not need these.
+    def select(self, flags: Array, a: Array, b: Array) -> Array:
+        """`where` with one flag for each member of an ensemble, or one for the whole array."""
+        if isinstance(flags, (np.ndarray, np.bool_)):
+            if flags.all() or not flags.any():
+                return a if flags.all() else b
+            flags = self.constant(flags, None, b)
+        if not known(flags) and len(flags.shape):
+            flags = self.reshape(flags, (-1, *[1] * (len(b.shape) - 1)))
+        return self.where(flags, a, b)
+
+    def constant(self, value: Any, dtype: Any, like: Array = None) -> Array:
+        """An array holding `value`, on the device of `like`."""
+        return self.lib.asarray(value, dtype=dtype)
+
+    def astype(self, x: Array, dtype: Any) -> Array:
+        return x.astype(dtype)
+
+    def full(self, shape: Sequence[int] | None, value: float, like: Array) -> Array:
+        """An array with the dtype and device of `like`, and its shape if `shape` is None."""
+        return self.lib.full_like(like, value, shape=shape)
+
+    def copy(self, x: Array) -> Array:
+        return self.lib.array(x, copy=True)
+
+    def widen(self, x: Array) -> Array:
+        """`x` in the dtype that updates are computed in: its own, but at least float32."""
+        return x if x.dtype.itemsize >= 4 else self.astype(x, self.lib.float32)
+
+    def cast(self, x: Array, like: Array) -> Array:
+        return x if known(x) else self.astype(x, like.dtype)
+
+    def convert(self, x: Any, like: Array) -> Array:
+        """A number, or NumPy's or this framework's array, as an array with the dtype of `like`."""
+        plain = known(x) or isinstance(x, (np.ndarray, np.generic))
+        return self.constant(x, like.dtype, like) if plain else self.cast(x, like)
+
+    def real(self, x: Array) -> Array:
+        """A counter or other scalar as a wide float."""
+        return float(x) if type(x) in _PLAIN else self.astype(x, self.wide)
+
+    def count(self, flag: Array) -> Array:
+        """A flag or a whole number as an integer."""
+        return int(flag) if type(flag) in _PLAIN else self.astype(flag, self.integer)
+
+    def call(self, function: Callable[[Any], Any], index: Array) -> Array:
+        """Evaluate a user's schedule."""
+        if known(index):
+            return float(function(index))
+        return np.vectorize(lambda n: float(function(int(n))))(index)
+
+    def _apply(self, name: str, *args: Array) -> Array:
+        return getattr(self.lib, name)(*args)
+
+    def _lift_pair(self, a: Array, b: Array) -> tuple[Array, Array]:
+        """Give Python numbers the other operand's dtype, which frameworks do not agree on."""
+        if known(a):
+            a = self.constant(a, self.wide if known(b) else b.dtype, b)
+        return a, self.constant(b, a.dtype, a) if known(b) else b
+
+
+NUMPY = Ops()

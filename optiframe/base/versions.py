@@ -1,0 +1,15 @@
+"""The check that a saved object's format is one that this release reads."""
+
+from optiframe.errors import CheckpointError
+
+
+def readable(version: object, newest: int, what: str) -> int:
+    """`version` as a number. `what` names the saved object in the error."""
+    if not str(version).isdecimal() or int(str(version)) < 1:
+        raise CheckpointError(f"{what} is damaged: its format is {version!r}")
+    if int(str(version)) > newest:
+        raise CheckpointError(
+            f"{what} has format {version}, but this optiframe reads up to {newest}; "
+            "upgrade optiframe"
+        )
+    return int(str(version))

@@ -1,0 +1,158 @@
+"""What runs a step's arithmetic on arrays, and the executor that any array library can use."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from optiframe.base.ops import Array, Ops, known_zero
+from optiframe.chain import elementwise
+from optiframe.chain.plan import Cohort, Plan
+from optiframe.chain.scalars import ParamScalars
+from optiframe.chain.tallies import Tallies, is_vector
+from optiframe.rules import Scalars, Slots
+from optiframe.stages import ParamUpdate
+from optiframe.stages.base import Flags
+
+
+class Rows(NamedTuple):
+    """A sparse gradient: distinct row numbers and those rows' values."""
+
+    indices: Array
+    values: Array
+
+
+Gradients = Sequence[Array | Rows | None]
+"""One for each parameter of the plan."""
+
+
+class Executor(Protocol):
+    """It decides nothing: `run_step` calls these methods, in this order, with all the numbers.
+
+    An executor that is not made from `elementwise` must list the stages that it computes, and
+    leave any other cohort to one that is.
+    """
+
+    xp: Ops
+    """For scalars."""
+    tallies: Tallies
+
+    def add(self, slot: str, grads: Gradients, active: Array) -> None:
+        """Add each gradient of a trained parameter to this slot, where `active`."""
+
+    def slot(self, slot: str, index: int) -> Array | None:
+        """None if it has not been made yet."""
+
+    def prepare(self, grads: Gradients) -> Sequence[tuple[Cohort, Sequence[int]]]:
+        """Take the gradients to update with. List each cohort, and its parameters that have one."""
+
+    def square_sum(self) -> Array:
+        """Over those gradients."""
+
+    def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
+        """Run the chain on these parameters, now or in `finish`."""
+
+    def finish(self) -> None: ...
+
+    def clear(self, slot: str, indices: Sequence[int], due: Array) -> None:
+        """Set this slot to zero, where `due`."""
+
+
+class ArrayExecutor:
+    """Uses `xp`'s operations, a parameter at a time. It collects new arrays and changes none.
+
+    A subclass that overrides `read` and `write` works in place. Only there may gradients be `Rows`.
+    """
+
+    def __init__(
+        self, xp: Ops, plan: Plan, params: Sequence[Array], slots: Sequence[Slots], tallies: Tallies
+    ) -> None:
+        self.xp, self.plan, self.tallies = xp, plan, tallies
+        self.params, self.slots = list(params), list(slots)
+        self.changes: list[Array] = [None] * len(params)
+        self.grads: Gradients = ()
+        self.squares: dict[int, Array] = {}
+
+    def read(self, index: int, rows: Array = None) -> tuple[Array, Slots]:
+        return self.params[index], self.slots[index]
+
+    def write(self, index: int, param: Array | None, slots: Slots, rows: Array = None) -> None:
+        self.params[index] = self.params[index] if param is None else param
+        self.slots[index] = self.slots[index] | slots
+
+    def add(self, slot: str, grads: Gradients, active: Array) -> None:
+        for index in self.plan.trained:
+            if grads[index] is not None:
+                total = self.slot(slot, index)
+                added = self.xp.where(active, total + self.xp.cast(grads[index], total), total)
+                self.write(index, None, {slot: added})
+
+    def slot(self, slot: str, index: int) -> Array:
+        return self.read(index)[1][slot]
+
+    def prepare(self, grads: Gradients) -> Sequence[tuple[Cohort, Sequence[int]]]:
+        self.grads, cohorts = grads, self.plan.cohorts.items()
+        return [(cohort, [i for i in every if grads[i] is not None]) for cohort, every in cohorts]
+
+    def square_sum(self) -> Array:
+        xp = self.xp
+        for index in self.plan.trained:
+            if (g := self.grads[index]) is not None:
+                values = g.values if isinstance(g, Rows) else g
+                self.squares[index] = xp.real(xp.sum_squares(xp.widen(values)))
+        return sum(self.squares.values(), 0.0)
+
+    def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
+        flags = dict(scalars.flags)
+        self._start(cohort, indices, flags.pop("first", False))
+        for position, index in enumerate(indices):
+            k, own_flags = _picked(scalars.k, position), _picked(flags, position)
+            self.update_one(self.xp, cohort, index, k, own_flags)
+
+    def update_one(self, xp: Ops, cohort: Cohort, index: int, k: Scalars, flags: Flags) -> None:
+        g, info, k = self.grads[index], self.plan.infos[index], self.with_norm(k, index)
+        if isinstance(g, Rows):  # The rule runs in these rows only; what follows concerns all.
+            p, s = self.read(index, g.indices)
+            u = elementwise.descend(xp, cohort, info, p, g.values, s, k, flags["applies"])
+            self.write(index, u.param(xp), u.new, g.indices)
+            if not cohort.having("after_rule"):
+                return
+            u = ParamUpdate(cohort.rule, info, *self.read(index), {})
+            elementwise.after_rule(xp, cohort, u, k, flags)
+        else:
+            p, s = self.read(index)
+            u = elementwise.update(xp, cohort, info, p, g, s, k, flags)
+        self.changes[index] = u.change
+        self.write(index, None if known_zero(u.change) else u.param(xp), u.new)
+
+    def with_norm(self, k: Scalars, index: int) -> Scalars:
+        if not self.plan.needs_tensor_norms:
+            return k
+        return k | {"tensor_norm": self.xp.sqrt(self.squares[index])}
+
+    def _start(self, cohort: Cohort, indices: Sequence[int], first: Array) -> None:
+        """Behind a branch: within the chain, XLA would have to keep a copy of each old weight."""
+        if known_zero(first):
+            return
+        xp, held = self.xp, [self.read(index) for index in indices]
+
+        def copies(first: Array) -> tuple[Array, ...]:
+            flags = [first[i] if is_vector(first) else first for i in range(len(held))]
+            pairs = zip(held, flags, strict=True)
+            every = [s | elementwise.started(xp, cohort, p, s, flag) for (p, s), flag in pairs]
+            return tuple(s[name] for s in every for name in cohort.copies)
+
+        any_first = xp.sum(xp.count(first)) > 0 if is_vector(first) else first
+        values = iter(xp.cond(any_first, lambda: copies(first), lambda: copies(False)))
+        for index in indices:
+            self.write(index, None, {name: next(values) for name in cohort.copies})
+
+    def finish(self) -> None:
+        pass
+
+    def clear(self, slot: str, indices: Sequence[int], due: Array) -> None:
+        for index in indices:
+            total = self.slot(slot, index)
+            self.write(index, None, {slot: self.xp.where(due, self.xp.full(None, 0, total), total)})
+
+
+def _picked(values: Scalars, position: int) -> Scalars:
+    return {name: x[position] if is_vector(x) else x for name, x in values.items()}

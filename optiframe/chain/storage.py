@@ -1,0 +1,155 @@
+"""Where an optimizer's arrays are kept: what a backend gives so that the core can manage them."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optiframe.base import trees
+from optiframe.base.ops import Array, Ops, to_numpy
+from optiframe.chain.plan import Counters, Plan
+from optiframe.chain.progress import RateWatch
+from optiframe.chain.tallies import Columns
+from optiframe.rules import Slots
+
+
+class Storage(abc.ABC):
+    """Plain reading and writing, in the order of `plan.infos`. `life` decides what to write.
+
+    In an ensemble, all but the rates have a leading axis of members. A write takes NumPy's or the
+    framework's arrays, of any dtype, for some or all names, and shares no memory with them.
+    """
+
+    plan: Plan
+    xp: Ops
+    members: int | None = None
+    swapped = False
+    """The averaged weights are in the parameters."""
+
+    @abc.abstractmethod
+    def read_params(self) -> list[Array]: ...
+
+    @abc.abstractmethod
+    def write_params(self, values: Sequence[Array]) -> None: ...
+
+    @abc.abstractmethod
+    def read_slots(self, index: int) -> Slots: ...
+
+    @abc.abstractmethod
+    def write_slots(self, index: int, slots: Slots) -> None: ...
+
+    @abc.abstractmethod
+    def read_counters(self) -> Counters: ...
+
+    @abc.abstractmethod
+    def write_counters(self, counters: Counters) -> None: ...
+
+    @abc.abstractmethod
+    def read_tallies(self) -> Columns: ...
+
+    @abc.abstractmethod
+    def write_tallies(self, columns: Columns) -> None:
+        """Always all of them."""
+
+    @abc.abstractmethod
+    def read_rates(self) -> list[float]:
+        """Each host group's nominal rate."""
+
+    @abc.abstractmethod
+    def write_rates(self, rates: Sequence[float]) -> None: ...
+
+    def rate_ratios(self) -> list[float]:
+        """What the groups' rates are in proportion to."""
+        return self.read_rates()
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        """A copy of the whole array; bfloat16 comes as float32."""
+        return np.array(to_numpy(array))
+
+    @property
+    def lead(self) -> tuple[int, ...]:
+        return () if self.members is None else (self.members,)
+
+
+class State(NamedTuple):
+    """All but the rate, as arrays that a framework can trace, and map over members."""
+
+    slots: list[Slots]
+    counters: Counters
+    tallies: Columns
+
+    @classmethod
+    def first(
+        cls, xp: Ops, plan: Plan, params: Sequence[Array], members: int | None = None
+    ) -> "State":
+        def array(value: Any) -> Array:
+            value = np.full(
+                np.shape(value) if members is None else (members, *np.shape(value)), value
+            )
+            return xp.constant(value, xp.integer if value.dtype.kind == "i" else xp.wide)
+
+        slots = [
+            {name: slot.first_value(xp, param, members) for name, slot in plan.slots(index).items()}
+            for index, param in enumerate(params)
+        ]
+        counters, tallies = (
+            {name: array(value) for name, value in values.items()}
+            for values in (plan.first_counters(), plan.first_columns)
+        )
+        return cls(slots, counters, tallies)
+
+
+class ArrayStorage(Storage):
+    """For arrays that are replaced and never changed: a tree of parameters, and a `State`."""
+
+    def __init__(
+        self, xp: Ops, plan: Plan, tree: Any, members: int | None = None, state: State | None = None
+    ) -> None:
+        self.xp, self.plan, self.tree, self.members = xp, plan, tree, members
+        self.state = state or State.first(xp, plan, self.read_params(), members)
+        self.rate = plan.nominal_lr
+        self._watch = RateWatch(plan.spec)
+
+    def like(self, new: Array, old: Array) -> Array:
+        """A copy of `new` that can take the place of `old`."""
+        return self.xp.copy(self.xp.convert(new, old))
+
+    def _merged(self, old: dict[str, Array], new: dict[str, Array]) -> dict[str, Array]:
+        return old | {name: self.like(value, old[name]) for name, value in new.items()}
+
+    def read_params(self) -> list[Array]:
+        return list(trees.flatten(self.tree).values())
+
+    def replace_params(self, arrays: Sequence[Array]) -> None:
+        """Keep these very arrays."""
+        self.tree = trees.unflatten(self.tree, arrays)
+
+    def write_params(self, values: Sequence[Array]) -> None:
+        self.replace_params(list(map(self.like, values, self.read_params())))
+
+    def read_slots(self, index: int) -> Slots:
+        return self.state.slots[index]
+
+    def write_slots(self, index: int, slots: Slots) -> None:
+        self.state.slots[index] = self._merged(self.state.slots[index], slots)
+
+    def read_counters(self) -> Counters:
+        return self.state.counters
+
+    def write_counters(self, counters: Counters) -> None:
+        self.state = self.state._replace(counters=self._merged(self.state.counters, counters))
+
+    def read_tallies(self) -> Columns:
+        return self.state.tallies
+
+    def write_tallies(self, columns: Columns) -> None:
+        self.state = self.state._replace(tallies=self._merged(self.state.tallies, columns))
+
+    def read_rates(self) -> list[float]:
+        return [self.rate]
+
+    def write_rates(self, rates: Sequence[float]) -> None:
+        if rates[0] != self.rate:
+            self._watch.changed()
+        (self.rate,) = rates

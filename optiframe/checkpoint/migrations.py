@@ -1,0 +1,106 @@
+"""From each earlier format of the optimizer's state to today's, wherever that state was saved.
+
+Format 1 had one count for all parameters, and kept what a rule carries among the run's counters,
+as `name@cohort`. In format 2 both are tallies of each parameter.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from optiframe.base import versions
+from optiframe.base.ops import NUMPY, Array, Ops
+from optiframe.chain import Cohort, Counters, Plan, progress
+from optiframe.chain.plan import SEEN, STEP
+from optiframe.chain.tallies import Columns
+from optiframe.errors import CheckpointError
+from optiframe.rules import Scalars
+from optiframe.schedules.clock import LIMB
+
+FORMAT = 2
+
+
+def portable(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What `Optimizer.state_dict` gave."""
+    if versions.readable(saved["format"], FORMAT, "the state") == FORMAT:
+        return saved
+    counts = {STEP: saved["counters"]["step"]}
+    return {**saved, "params": {n: {**x, "counts": counts} for n, x in saved["params"].items()}}
+
+
+def tallies(xp: Ops, cohort: Cohort, counters: Counters) -> Scalars:
+    """Those of a cohort's parameters that format 1 kept among the counters."""
+    carried = {
+        tally: counters.get(f"{name}@{cohort.key}", cohort.first_tallies[tally])
+        for name, tally in cohort.carried.items()
+    }
+    return cohort.counts_after(xp, progress.updates_done(xp, {"step_high": 0} | counters)) | carried
+
+
+# Keras and flax restore into the arrays that they find, by position or name, and tell nobody. So
+# those states keep all of format 1's counters, and add to them.
+ADDED_COUNTERS = ("step_high", "as_of")
+"""`as_of` is the run's count when the tallies were written."""
+
+
+def split_counters(plan: Plan, counters: Counters, columns: Columns) -> tuple[Counters, Counters]:
+    """Format 1's counters, and the added ones."""
+    old = {name: x for name, x in counters.items() if name != "step_high"}
+    for cohort, indices in plan.cohorts.items():
+        old |= {f"{n}@{cohort.key}": columns[x][..., indices[0]] for n, x in cohort.carried.items()}
+    return old, {"step_high": counters["step_high"], "as_of": counters["step"]}
+
+
+def current_tallies(
+    xp: Ops, plan: Plan, counters: Counters, held: Columns, as_of: Array
+) -> Columns:
+    """`held`, unless the counters were set without it: then all parameters have the run's count."""
+    columns, stale = dict(held), counters["step"] != as_of
+    for cohort, indices in plan.cohorts.items():
+        inside = np.isin(np.arange(len(plan.infos)), indices)
+        for name, value in tallies(xp, cohort, counters).items():
+            old = columns[name]
+            chosen = xp.both(stale[..., None], xp.constant(inside, None, old))
+            columns[name] = xp.where(chosen, xp.convert(value, old)[..., None], old)
+    return columns
+
+
+def entries(
+    plan: Plan, saved: Sequence[Mapping[str, Any]]
+) -> tuple[Counters | None, list[dict[str, Any]]]:
+    """The run's counters and each parameter's state, from dicts of which one held the counters.
+
+    That is a torch optimizer's `state`, where a parameter without slots has had no gradient.
+    """
+    counters = next((dict(entry) for entry in saved if "step" in entry), None)
+    if counters is None:
+        if any(saved):
+            raise CheckpointError("the saved state has slots but no step counter")
+        return None, [{} for _ in saved]
+    first, result = plan.first_counters(), []
+    counters = {n: progress.to_python(x) for n, x in counters.items() if n in first or "@" in n}
+    for index, (entry, cohort) in enumerate(zip(saved, plan.cohort_of, strict=True)):
+        result.append({name: x for name, x in entry.items() if name not in counters})
+        if cohort and (result[-1] or not plan.slots(index)):
+            result[-1] |= tallies(NUMPY, cohort, counters)
+    return {name: counters.get(name, x) for name, x in first.items()}, result
+
+
+def reference_driver(saved: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments and the state of a NumPy driver, from the attributes in its pickle."""
+
+    def joined(dicts: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+        return {n: np.array([x[n] for x in dicts] if members else dicts[0][n]) for n in dicts[0]}
+
+    plan, members = Plan(saved["_plan"].spec, saved["_plan"].infos), saved["members"]
+    counters = joined(saved["_counters"])
+    slots = [joined(of_members) for of_members in zip(*saved["_slots"], strict=True)]
+    kept = [tallies(NUMPY, cohort, counters) if cohort else {} for cohort in plan.cohort_of]
+    for of_param, old in zip(kept, slots, strict=True):
+        of_param |= {SEEN: old.pop(SEEN)} if SEEN in old else {}
+    for unit in plan.units:
+        counters[unit] += counters.pop(f"{unit}_high") * LIMB
+    run = {name: x for name, x in counters.items() if "@" not in name}
+    state = {"snapshot": (run, slots, kept), "rates": [saved["_rate"]]}
+    return (plan.spec, saved["params"], members, plan.infos), state

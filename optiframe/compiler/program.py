@@ -1,0 +1,54 @@
+"""Element-wise arithmetic as a program for a code generator."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from optiframe.base.ops import Array, Ops
+from optiframe.compiler.graph import ARRAY, SCALAR, Graph, Node, NotElementwise
+
+Named = dict[str, Array]
+Arithmetic = Callable[[Ops, Named, Named], Callable[[Named], Named]]
+"""Takes arrays and scalars, does what no flag changes, and returns the rest: a function from flags
+to the arrays' new values."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Structure alone. It holds no hyperparameter's value, so it keys the compiled code."""
+
+    nodes: tuple[Node, ...]
+    stores: tuple[tuple[tuple[int, int], ...], ...]
+    """For each mode, the pairs (array, node) to write. Flag i adds 2^i to the mode."""
+    sums: tuple[int, ...]
+    """Nodes to sum over each tensor first."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    """A program, the names of its inputs in the order of their columns, and its constants."""
+
+    program: Program
+    arrays: tuple[str, ...]
+    scalars: tuple[str, ...]
+    flags: tuple[str, ...]
+    constants: tuple[float, ...] = dataclasses.field(compare=False)
+
+
+def record(
+    arithmetic: Arithmetic, arrays: Sequence[str], scalars: Sequence[str], flags: Sequence[str]
+) -> Recording | None:
+    """None if the arithmetic is not element-wise."""
+    graph, stores = Graph(), []
+    inputs = [
+        {name: graph.symbol(table, column) for column, name in enumerate(names)}
+        for table, names in ((ARRAY, arrays), (SCALAR, scalars))
+    ]
+    try:
+        finish = arithmetic(graph, *inputs)
+        for mode in range(2 ** len(flags)):
+            new = finish({name: bool(mode >> bit & 1) for bit, name in enumerate(flags)})
+            stores.append(tuple((arrays.index(n), graph.lift(x).number) for n, x in new.items()))
+    except NotElementwise:
+        return None
+    program = Program(tuple(graph.nodes), tuple(stores), tuple(graph.sums))
+    return Recording(program, tuple(arrays), tuple(scalars), tuple(flags), tuple(graph.constants))

@@ -1,0 +1,106 @@
+"""Serialized Keras objects, {"class_name": ..., "config": ...}, read without Keras."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from optiframe.base.fields import invalid, join
+from optiframe.dialects.libraries import keras_schedules
+from optiframe.dialects.table import Data, Dialect
+from optiframe.errors import SpecError
+from optiframe.schedules import Schedule
+
+_PACKAGES = ("keras", "tf_keras", "tensorflow", "tensorflow_addons")
+_ENVELOPE = (
+    "class_name",
+    "config",
+    "module",
+    "registered_name",
+    "build_config",
+    "shared_object_id",
+)
+
+
+def is_stock(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in _PACKAGES
+
+
+def unpack(data: Mapping[str, Any], path: str = "") -> Data:
+    """The class's name under `name`, beside the config and any keys outside it."""
+    if "class_name" not in data:
+        name = data.get("name")
+        if not isinstance(name, str):
+            return dict(data)
+        # `get_config()` has only the instance's name, which Keras derives from the class's.
+        return {**data, "name": re.sub(r"_\d+$", "", name.rpartition(".")[2])}
+    config, name = data.get("config", {}), str(data["class_name"])
+    if not isinstance(config, Mapping):
+        raise invalid(join(path, "config"), config, "a dict of keywords")
+    package, _, name = name.rpartition(">")
+    module, registered = str(data.get("module")), data.get("registered_name")
+    foreign = module.partition(".")[0] not in _PACKAGES and (registered or data.get("module"))
+    if (foreign and not str(registered).startswith("Addons>")) or package not in (
+        "",
+        "Addons",
+        "Custom",
+    ):
+        raise SpecError(
+            f"{join(path, 'class_name')}: {data['class_name']} is a custom class, "
+            "whose arithmetic is not known."
+        )
+    beside = {key: value for key, value in data.items() if key not in _ENVELOPE}
+    return {**{key: _as_typed(value) for key, value in config.items()}, **beside, "name": name}
+
+
+def _as_typed(value: Any) -> Any:
+    """0.001 for the 0.0010000000474974513 that comes back from a float32 variable."""
+    if isinstance(value, float) and abs(value) < 1e38:
+        short = float(f"{value:.6g}")
+        return short if float(np.float32(short)) == value else value
+    return value
+
+
+def library_of(data: Mapping[str, Any]) -> str:
+    """The dialect of a serialized optimizer, or of what `get_config()` returns."""
+    config = data.get("config", data)
+    config = config if isinstance(config, Mapping) else {}
+    labels = " ".join(str(data.get(key)) for key in ("module", "class_name", "registered_name"))
+    if isinstance(inner := config.get("inner_optimizer"), Mapping):
+        return library_of(inner)
+    if re.search("addons|OptimizerWithDecoupled", labels, re.IGNORECASE) or "optimizer" in config:
+        return "tfa"
+    if "use_ema" in config:
+        return "keras"
+    if "legacy" in labels or "decay" in config:
+        return "tfa" if "weight_decay" in config else "keras2"
+    name = str(data.get("class_name", config.get("name")))
+    return "tfa" if name in ("RectifiedAdam", "LazyAdam", "SGDW", "LAMB") else "keras"
+
+
+class KerasFamily(Dialect):
+    """What the dialects of Keras 2, Keras 3 and Addons share."""
+
+    schedules = keras_schedules.SCHEDULES | keras_schedules.RETIRED
+
+    def flatten(self, config: Data) -> Data:
+        data = unpack(config)
+        if isinstance(data.get("inner_optimizer"), Mapping):
+            # A LossScaleOptimizer undoes its own scaling; `compile` adds it again where needed.
+            beside = {k: v for k, v in config.items() if "config" in config and k not in _ENVELOPE}
+            return self.flatten({**data["inner_optimizer"], **beside})
+        return data
+
+    def read_value(self, value: Any, path: str) -> Any:
+        if hasattr(value, "get_config") and is_stock(type(value)):
+            value = {"class_name": type(value).__name__, "config": value.get_config()}
+        return super().read_value(value, path)
+
+    def schedule_call(self, data: Data, path: str) -> tuple[Any, Data]:
+        return super().schedule_call(unpack(data, path), path)
+
+    def spell(self, schedule: Schedule) -> Iterator[Data]:
+        for name, config in keras_schedules.spell(schedule):
+            if name in keras_schedules.SCHEDULES:
+                yield {"module": "keras.optimizers.schedules", "class_name": name, "config": config}

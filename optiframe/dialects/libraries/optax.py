@@ -1,0 +1,296 @@
+"""optax. Its transformations are closures, so a config names the function that makes one."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from optiframe.base.fields import Count, NonNegative, invalid, read, rename
+from optiframe.dialects import curves
+from optiframe.dialects.libraries import optax_schedules
+from optiframe.dialects.table import (
+    HINT,
+    REQUIRED,
+    Data,
+    Dialect,
+    Entry,
+    Key,
+    Only,
+    drop_idle_momentum,
+    require_one_decay,
+)
+from optiframe.errors import SpecError
+from optiframe.schedules import Schedule, nominal
+from optiframe.spec import Spec
+
+_DTYPE = Only(None, "State is kept in the parameter's dtype, and in at least float32")
+_MASK = Only(None, "Write weight_decay: {value: ..., exclude: [...]} with roles or names")
+_BETAS = {"b1": Key(0.9, "betas[0]"), "b2": Key(0.999, "betas[1]")}
+_EPS = {"eps": Key(1e-8, "eps")}
+_MOMENTS = {**_BETAS, **_EPS, "eps_root": Key(0.0, "eps_root")}
+_MOMENTUM = {"momentum": Key(None, "momentum"), "nesterov": Key(False, "nesterov")}
+
+
+def _entry(rule: str, keys: Mapping[str, Key | Only], **more: Any) -> Entry:
+    return Entry(rule, REQUIRED, keys, **more)
+
+
+def _decaying(entry: Entry, default: float, mode: str = "decoupled", mask: str = "mask") -> Entry:
+    keys = {**entry.keys, "weight_decay": Key(default, "weight_decay"), mask: _MASK}
+    return replace(entry, keys=keys, decay=mode)
+
+
+def _adam(rule: str, plain: str) -> Entry:
+    """`nesterov` is all that tells adam from nadam."""
+
+    def choose(given: Data, native: Data) -> None:
+        nadam = {"name": "nadam", "constant_momentum": True}
+        native |= nadam if given["nesterov"] else {"name": plain}
+
+    keys: dict[str, Key | Only] = {**_MOMENTS, "mu_dtype": _DTYPE, "nesterov": Key(rule == "nadam")}
+    return _entry(rule, keys, adjust=(choose,))
+
+
+def _epsilon_place(given: Data, native: Data) -> None:
+    native["eps_mode"] = "inside" if given["eps_in_sqrt"] else "outside"
+
+
+def _adafactor(given: Data, native: Data) -> None:
+    native["beta2_decay"] = -given["decay_rate"]
+    native["eps"] = [given["eps"], 1e-3]
+    native["d"] = _UNCLIPPED if given["clipping_threshold"] is None else given["clipping_threshold"]
+    native["param_scale"] = "before_decay" if given["multiply_by_parameter_scale"] else "none"
+    native["factored_axes"] = "largest" if given["factored"] else "none"
+
+
+def _propose_adafactor(spec: Spec) -> Data:
+    rule = spec.rule.to_data()
+    return {
+        "min_dim_size_to_factor": rule["min_factored_size"],
+        "decay_rate": -rule["beta2_decay"],
+        "eps": rule["eps"][0],
+        "clipping_threshold": None if rule["d"] == _UNCLIPPED else rule["d"],
+        "multiply_by_parameter_scale": rule["param_scale"] != "none",
+        "factored": rule["factored_axes"] != "none",
+    }
+
+
+def _muon(given: Data, native: Data) -> None:
+    require_one_decay(given, "adam_weight_decay")
+    if given["consistent_rms"] not in (0.2, None):
+        raise invalid("consistent_rms", given["consistent_rms"], "0.2 or null")
+    native["adjust_lr"] = "match_rms_adamw" if given["consistent_rms"] else "original"
+    native |= {"adamw_eps": given["eps"], "adamw_nesterov": given["nesterov"]}
+
+
+def _propose_muon(spec: Spec) -> Data:
+    separate = spec.weight_decay and spec.weight_decay.mode == "l2"
+    return {
+        "adam_weight_decay": 0.0 if separate else nominal(curves.decay_as(spec, "decoupled")),
+        "consistent_rms": 0.2 if spec.rule.to_data()["adjust_lr"] == "match_rms_adamw" else None,
+    }
+
+
+def _schedule_free_rate(given: Data, native: Data) -> None:
+    if steps := read(given["warmup_steps"], Count | None, "warmup_steps"):
+        peak = read(native["lr"], NonNegative, "learning_rate")
+        native["lr"] = curves.curve("constant", peak=peak, warmup_steps=steps)
+    if given["weight_lr_power"] and (isinstance(native["lr"], Mapping) or callable(native["lr"])):
+        raise SpecError(
+            f"{'warmup_steps' if steps else 'learning_rate'}: optax weights its average by the "
+            "next update's rate, so a rate that varies is exact only with weight_lr_power: 0."
+        )
+
+
+def _schedule_free(
+    rule: str, lr: float, decay: float | None, keys: Mapping[str, Key | Only]
+) -> Entry:
+    shared: dict[str, Key | Only] = {
+        "weight_decay": Key(decay, "weight_decay"),
+        "weight_lr_power": Key(2.0, "weight_lr_power"),
+        "warmup_steps": Key(None),
+        "state_dtype": _DTYPE,
+    }
+    return Entry(rule, lr, {**keys, **shared}, decay="decoupled", adjust=(_schedule_free_rate,))
+
+
+_UNCLIPPED = 1e30
+_CORRECTED = Only(True, "Both moments are always corrected")
+ENTRIES = {
+    "sgd": _entry("sgd", {**_MOMENTUM, "accumulator_dtype": _DTYPE}, adjust=(drop_idle_momentum,)),
+    "adam": _adam("adam", "adam"),
+    "adamw": _decaying(_adam("adamw", "adamw"), 1e-4),
+    "nadam": _adam("nadam", "adam"),
+    "nadamw": _decaying(_adam("nadam", "adamw"), 1e-4),
+    "amsgrad": _entry(
+        "adam",
+        {
+            **_MOMENTS,
+            "mu_dtype": _DTYPE,
+            "bias_correction_mu": _CORRECTED,
+            "bias_correction_nu": _CORRECTED,
+        },
+        fixed={"amsgrad": True, "amsgrad_mode": "corrected"},
+    ),
+    "adamax": _entry("adamax", _BETAS | _EPS),
+    "adamaxw": _decaying(_entry("adamax", _BETAS | _EPS), 1e-4),
+    "radam": _entry(
+        "radam",
+        _MOMENTS | {"threshold": Key(5.0, "threshold"), "nesterov": Key(False, "nesterov")},
+        fixed={"eps_mode": "outside"},
+    ),
+    "adadelta": _decaying(
+        _entry("adadelta", {"rho": Key(0.9, "rho"), "eps": Key(1e-6, "eps")}),
+        0.0,
+        "l2",
+        "weight_decay_mask",
+    ),
+    "adagrad": _entry(
+        "adagrad",
+        {
+            "initial_accumulator_value": Key(0.1, "initial_accumulator_value"),
+            "eps": Key(1e-7, "eps"),
+        },
+        fixed={"eps_mode": "inside"},
+    ),
+    "rmsprop": _entry(
+        "rmsprop",
+        {
+            "decay": Key(0.9, "alpha"),
+            **_EPS,
+            "initial_scale": Key(0.0, "initial_scale"),
+            "eps_in_sqrt": Key(True),
+            "centered": Key(False, "centered"),
+            **_MOMENTUM,
+            "bias_correction": Key(False, "bias_correction"),
+        },
+        fixed={"lr_in_momentum": True},
+        adjust=(drop_idle_momentum, _epsilon_place),
+        propose=lambda spec: {"eps_in_sqrt": spec.rule.to_data()["eps_mode"] == "inside"},
+    ),
+    "lion": _decaying(
+        _entry("lion", {**_BETAS, "b2": Key(0.99, "betas[1]"), "mu_dtype": _DTYPE}), 1e-3
+    ),
+    "lamb": _decaying(_entry("lamb", _MOMENTS | {"eps": Key(1e-6, "eps")}), 0.0, "in_trust_ratio"),
+    "adafactor": Entry(
+        "adafactor",
+        1.0,
+        {
+            "min_dim_size_to_factor": Key(128, "min_factored_size"),
+            "decay_rate": Key(0.8),
+            "eps": Key(1e-30),
+            "clipping_threshold": Key(1.0, optional=True),
+            "multiply_by_parameter_scale": Key(True),
+            "factored": Key(True),
+            "weight_decay_rate": Key(None, "weight_decay"),
+            "weight_decay_mask": _MASK,
+            "decay_offset": Only(0, "The count is part of the state"),
+            "momentum": Only(None, "A spec's adafactor has no momentum"),
+            "dtype_momentum": HINT,
+        },
+        {"eps_mode": "add", "relative_step": False},
+        "unscaled",
+        (_adafactor,),
+        _propose_adafactor,
+    ),
+    "ademamix": _decaying(
+        _entry(
+            "ademamix",
+            {
+                **_MOMENTS,
+                "b3": Key(0.9999, "beta3"),
+                "alpha": Key(5.0, "alpha"),
+                "mu_dtype": _DTYPE,
+            },
+        ),
+        0.0,
+    ),
+    "muon": _entry(
+        "muon",
+        {
+            "ns_coeffs": Key((3.4445, -4.775, 2.0315), "ns_coefficients"),
+            "ns_steps": Key(5, "ns_steps"),
+            "beta": Key(0.95, "momentum"),
+            **_EPS,
+            "nesterov": Key(True, "nesterov"),
+            "weight_decay": Key(0.0, "weight_decay"),
+            "adam_b1": Key(0.9, "adamw_betas[0]"),
+            "adam_b2": Key(0.999, "adamw_betas[1]"),
+            "adam_weight_decay": Key(0.0),
+            "consistent_rms": Key(None),
+            "adam_eps_root": Only(0.0, "Use a group with the rule nadam"),
+            "adam_learning_rate": Only(None, "Use groups with lr_scale"),
+            "adaptive": Only(False, "A spec's muon does not scale by the dual norm"),
+            "preconditioning": Only("frobenius", "A spec's muon has no other"),
+            "muon_weight_dimension_numbers": Only(None, "Layouts come from the parameters' names"),
+            "weight_decay_mask": _MASK,
+            "mu_dtype": _DTYPE,
+        },
+        fixed={
+            "bias_correction": True,
+            "eps_mode": "add",
+            "bare_outputs": "last",
+            "orthogonalize": "matrices",
+        },
+        decay="decoupled",
+        adjust=(_muon,),
+        propose=_propose_muon,
+    ),
+    "schedule_free_adamw": _schedule_free("schedule_free_adamw", 2.5e-3, 0.0, _BETAS | _EPS),
+    "schedule_free_sgd": _schedule_free(
+        "schedule_free_sgd", 1.0, None, {"b1": Key(0.9, "momentum")}
+    ),
+}
+_OWN_DECAY = ("lamb", "adafactor", "muon", "schedule_free_adamw", "schedule_free_sgd")
+
+
+class Optax(Dialect):
+    name = "optax"
+    title = "optax"
+    entries = ENTRIES
+    schedules: ClassVar = optax_schedules.SCHEDULES
+
+    def flatten(self, config: Data) -> Data:
+        if isinstance(config.get("name"), str):
+            config["name"] = config["name"].removeprefix("optax.").removeprefix("contrib.")
+        return config
+
+    def read_chain(self, chain: Data) -> Data:
+        if isinstance(block := chain.get("lookahead"), Mapping):
+            aliases = {"sync_period": "period", "slow_step_size": "step_size"}
+            chain["lookahead"] = rename(block, aliases, "lookahead")
+        if isinstance(block := chain.get("moving_average"), Mapping) and "debias" in block:
+            chain["moving_average"] = {"init": "zero", **block}  # The keyword of `optax.ema`.
+        if isinstance(block := chain.get("weight_decay"), Mapping) and "mode" in block:
+            chain["weight_decay"] = self.read_decay(block, None, "weight_decay")
+        return chain
+
+    def spell(self, schedule: Schedule) -> Iterator[Data]:
+        return optax_schedules.spell(schedule)
+
+    def assemble(self, spec: Spec, name: str, keywords: Data) -> Data:
+        entry, decay, ahead = self.entries[name], spec.weight_decay, spec.lookahead
+        # A block stands for `add_decayed_weights`. Where the decay is woven into the rule, it
+        # can only go first, as an L2 term.
+        separable = decay and (decay.mode == "l2" or entry.rule not in _OWN_DECAY)
+        if (
+            decay
+            and decay.value
+            and separable
+            and (decay.mode != entry.decay or not isinstance(decay.value, float))
+        ):
+            restarts = ahead and ahead.reset_state  # That would restart the decay's schedule too.
+            value = nominal(decay.value) if restarts else self.write_value(decay.value)
+            keywords.pop("weight_decay_rate", None)
+            keywords["weight_decay"] = {"value": value, "mode": decay.mode}
+        if spec.maximize:
+            keywords["maximize"] = True
+        if spec.clip_norm:
+            keywords["clip_norm"] = nominal(spec.clip_norm.value)
+        if spec.clip_value:
+            keywords["clip_value"] = nominal(spec.clip_value)
+        if ahead:
+            keywords["lookahead"] = {"sync_period": ahead.period, "slow_step_size": ahead.step_size}
+            keywords["lookahead"]["reset_state"] = ahead.reset_state
+        elif spec.accumulate > 1:  # MultiSteps cannot carry lookahead's pair of parameters.
+            keywords["accumulate"] = spec.accumulate
+        return {"name": name, **keywords}

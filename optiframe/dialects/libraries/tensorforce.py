@@ -1,0 +1,233 @@
+"""Tensorforce 0.5.5's TFOptimizer, which wraps the optimizers of Keras 2 and Addons."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from optiframe.base.fields import NonNegative, Positive, choose, join, read, rename
+from optiframe.dialects import curves
+from optiframe.dialects.curves import curve
+from optiframe.dialects.libraries import keras2, keras_schedules, tfa
+from optiframe.dialects.table import (
+    HINT,
+    Data,
+    Dialect,
+    Entry,
+    Key,
+    Only,
+    is_own_schedule,
+    set_once,
+)
+from optiframe.errors import SpecError
+from optiframe.schedules import Schedule, nominal, read_value
+from optiframe.schedules.composite import Transformed
+from optiframe.spec import Spec
+
+_UNCLIPPED = 1e30
+"""Tensorforce 0.5.5 always clips; no float32 gradient with a finite norm reaches this limit."""
+_CLIP, _DECAY = "gradient_norm_clipping", "decoupled_weight_decay"
+_META = "It asks for a meta-optimizer, which needs the loss where a spec gets gradients"
+_CONTAINERS = ("tf_optimizer", "default", "meta_optimizer_wrapper", "optimizer_wrapper")
+_DECAYS = {
+    "cosine": "CosineDecay",
+    "cosine_restarts": "CosineDecayRestarts",
+    "exponential": "ExponentialDecay",
+    "inverse_time": "InverseTimeDecay",
+    "linear_cosine": "LinearCosineDecay",
+    "linear_cosine_noisy": "NoisyLinearCosineDecay",
+    "polynomial": "PolynomialDecay",
+    "linear": "PolynomialDecay",
+}
+_KERAS_WORDS = {
+    "initial_learning_rate": "initial_value",
+    "end_learning_rate": "final_value",
+    "first_decay_steps": "decay_steps",
+}
+_KERAS = keras_schedules.SCHEDULES | keras_schedules.RETIRED
+
+
+def _unit(data: Data, path: str) -> str:
+    return choose(data.pop("unit", None), ("timesteps", "episodes", "updates"), join(path, "unit"))
+
+
+def _decaying(data: Data, path: str) -> Data:
+    unit, decay = _unit(data, path), choose(data.pop("decay", None), _DECAYS, join(path, "decay"))
+    after = {
+        "complement": read(data.pop("increasing", False), bool, join(path, "increasing")),
+        "inverse": read(data.pop("inverse", False), bool, join(path, "inverse")),
+        "scale": read(data.pop("scale", 1.0), float, join(path, "scale")),
+    }
+    if _DECAYS[decay] == "PolynomialDecay" and "final_value" not in data:
+        raise SpecError(f"{join(path, 'final_value')}: missing; a {decay} decay needs it.")
+    words = {ours: theirs for theirs, ours in _KERAS_WORDS.items()}
+    words["decay_steps"] = "first_decay_steps" if decay == "cosine_restarts" else "decay_steps"
+    keywords = rename(data, words | {"num_steps": words["decay_steps"]}, path)
+    try:
+        shape = curves.call(_KERAS[_DECAYS[decay]], keywords, path, f"the {decay} decay")
+    except SpecError as error:
+        message = str(error)
+        for theirs, ours in _KERAS_WORDS.items():
+            message = message.replace(theirs, ours)
+        raise SpecError(message) from None
+    if after != {"complement": False, "inverse": False, "scale": 1.0}:
+        shape = curve("transformed", of=[shape], **after)
+    return {**shape, "unit": unit}
+
+
+def _constant(value: float) -> float:
+    return value
+
+
+def _uniform(minval: float = 0.0, maxval: float = 1.0) -> Data:
+    return curve("random", low=minval, high=maxval)
+
+
+def _normal(mean: float = 0.0, stddev: float = 1.0) -> Data:
+    return curve("random", distribution="normal", mean=mean, std=stddev)
+
+
+def _process(
+    theta: float = 0.15, sigma: float = 0.3, mu: float = 0.0, absolute: bool = False
+) -> Data:
+    return curve("ornstein_uhlenbeck", theta=theta, sigma=sigma, mean=mu, absolute=absolute)
+
+
+def read_parameter(value: Any, path: str) -> Any:
+    """A number, or one of Tensorforce's parameter modules."""
+    if not isinstance(value, Mapping) or is_own_schedule(value):
+        return value
+    data = {key: item for key, item in value.items() if key != "summary_labels"}
+    kinds = ("constant", "piecewise_constant", "decaying", "linear", "exponential", "random")
+    kind = choose(data.pop("type", "constant"), (*kinds, "ornstein_uhlenbeck"), join(path, "type"))
+    owner = f"Tensorforce's {kind}"
+    match kind:
+        case "constant":
+            return curves.call(_constant, data, path, owner)
+        case "piecewise_constant":
+            unit = _unit(data, path)
+            return curves.call(keras_schedules.piecewise, data, path, owner) | {"unit": unit}
+        case "random":
+            where = join(path, "distribution")
+            uniform = (
+                choose(data.pop("distribution", None), ("normal", "uniform"), where) == "uniform"
+            )
+            return curves.call(_uniform if uniform else _normal, data, path, owner)
+        case "ornstein_uhlenbeck":
+            return curves.call(_process, data, path, owner)
+    return _decaying(data if kind == "decaying" else {"decay": kind, **data}, path)
+
+
+def _stages(given: Data, native: Data) -> None:
+    native["on_nonfinite"] = "raise"
+    limit = read_parameter(given[_CLIP], _CLIP)
+    if limit is not None:
+        read_value(limit, Positive, _CLIP, levels=NonNegative)  # 0 would stop all learning.
+    if limit is not None and not (isinstance(limit, float) and limit >= _UNCLIPPED):
+        set_once(native, "clip_norm", limit, _CLIP)
+    if given[_DECAY]:
+        set_once(native, "weight_decay", {"value": given[_DECAY], "mode": "unscaled"}, _DECAY)
+
+
+def _entry(entry: Entry) -> Entry:
+    keys: dict[str, Key | Only] = {
+        _CLIP: Key(None),
+        _DECAY: Key(None),
+        "multi_step": Only(1, _META),
+        "subsampling_fraction": Only(1.0, _META),
+        "clipping_threshold": Only(None, "It clips the update, where a spec clips the gradient"),
+        "optimizing_iterations": Only(0, _META),
+        "linesearch_iterations": Only(0, _META),
+        "doublecheck_update": Only(False, _META),
+        "summary_labels": HINT,
+    }
+    return replace(entry.plus(keys, _stages), lr=3e-4)
+
+
+_RADAM = tfa.ENTRIES["RectifiedAdam"]
+_ENTRIES = {name.lower(): entry for name, entry in keras2.ENTRIES.items()} | {
+    "adamw": tfa.ENTRIES["AdamW"],
+    "sgdw": tfa.ENTRIES["SGDW"],
+    "lazyadam": tfa.ENTRIES["LazyAdam"],
+    "radam": _RADAM,
+    "ranger": replace(_RADAM, rule="ranger"),
+}
+
+
+class Tensorforce(Dialect):
+    name = "tensorforce"
+    title = "Tensorforce"
+    entries: ClassVar = {name: _entry(entry) for name, entry in _ENTRIES.items()}
+    refused: ClassVar = dict.fromkeys(
+        (
+            *(
+                "natural_gradient",
+                "evolutionary",
+                "multi_step",
+                "optimizing_step",
+                "linesearch_step",
+            ),
+            *("doublecheck_step", "subsampling_step", "clipping_step", "plus", "synchronization"),
+            "global_optimizer",
+        ),
+        "it is a meta-optimizer, which steers other optimizers or evaluates the loss itself",
+    )
+
+    def flatten(self, config: Data) -> Data:
+        if config.get("type") in _CONTAINERS:
+            del config["type"]
+        if "type" in config:
+            self.find(config["type"], self.entries, "type")
+        elif isinstance(inner := config.get("optimizer"), Mapping):
+            del config["optimizer"]
+            return self.flatten({**inner, **config})
+        data = rename(config, {"type": "name", "optimizer": "name"}, "")
+        data["name"] = self.find(
+            data.get("name"), self.entries, "type" if "type" in config else "optimizer"
+        )
+        if data["name"] == "ranger" and data.get("lookahead") not in (None, False):
+            raise SpecError("lookahead: over ranger it would be a second one. Use radam instead.")
+        if data["name"] == "ranger":
+            data.pop("lookahead", None)
+        if data.get(_DECAY) is not None and "weight_decay" in self.entries[data["name"]].keys:
+            data.setdefault("weight_decay", None)
+        return {_CLIP: None if "clip_norm" in data else 1.0, **data}
+
+    def read_chain(self, chain: Data) -> Data:
+        return tfa.read_wrappers(chain)
+
+    def read_value(self, value: Any, path: str) -> Any:
+        return super().read_value(read_parameter(value, path), path)
+
+    def spell(self, schedule: Schedule) -> Iterator[Data]:
+        s, after = schedule.to_data(), {}
+        if s["schedule"] == "random":
+            words = {"low": "minval", "high": "maxval", "mean": "mean", "std": "stddev"}
+            bounds = {word: s[key] for key, word in words.items() if s[key] is not None}
+            yield {"type": "random", "distribution": s["distribution"], **bounds}
+        if s["schedule"] == "ornstein_uhlenbeck":
+            shape = {key: s[key] for key in ("theta", "sigma", "absolute")}
+            yield {"type": "ornstein_uhlenbeck", "mu": s["mean"], **shape}
+        if isinstance(schedule, Transformed) and isinstance(schedule.of[0], Schedule):
+            after = {"increasing": s["complement"], "inverse": s["inverse"], "scale": s["scale"]}
+            schedule = schedule.of[0]
+        for name, keywords in keras_schedules.spell(schedule):
+            if name == "PiecewiseConstantDecay":
+                yield {"type": "piecewise_constant", "unit": s["unit"], **keywords}
+            elif "warmup_target" not in keywords:
+                decay = next(decay for decay, cls in _DECAYS.items() if cls == name)
+                keywords = rename(keywords, _KERAS_WORDS, "")
+                yield {"type": "decaying", "unit": s["unit"], "decay": decay, **keywords, **after}
+
+    def assemble(self, spec: Spec, name: str, keywords: Data) -> Data:
+        keywords[_CLIP] = self.write_value(spec.clip_norm.value) if spec.clip_norm else _UNCLIPPED
+        decay = nominal(curves.decay_as(spec, "unscaled"))
+        if decay and name != "lazyadam" and "weight_decay" not in self.entries[name].keys:
+            keywords[_DECAY] = decay
+        wrappers = tfa.write_wrappers(spec)
+        if name == "ranger":
+            wrappers.pop("lookahead", None)
+        return {"type": name, **keywords, **wrappers}
+
+    def caveats(self, spec: Spec) -> Iterator[str]:
+        if tfa.needs_counter(spec):
+            yield tfa.STUCK_COUNTER

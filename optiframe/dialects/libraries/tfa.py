@@ -1,0 +1,257 @@
+"""TensorFlow Addons: its optimizers, its wrappers, and the Keras 2 optimizers inside them."""
+
+import math
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from optiframe.base.fields import Count, Fraction, NonNegative, invalid, read, rename, squash
+from optiframe.dialects import curves
+from optiframe.dialects.curves import curve
+from optiframe.dialects.libraries import keras2
+from optiframe.dialects.libraries.keras import ADAM, BETAS, CLASSIC, CLIPS, EPSILON, write_clips
+from optiframe.dialects.libraries.keras_configs import unpack
+from optiframe.dialects.table import REQUIRED, Data, Entry, Key, Only
+from optiframe.errors import OptiframeWarning, SpecError
+from optiframe.schedules import Value, nominal
+from optiframe.schedules.curves import Linear
+from optiframe.spec import Spec, chain_keys
+
+EXTENDED = "OptimizerWithDecoupledWeightDecay"
+STUCK_COUNTER = (
+    "with one wrapper inside another, Addons leaves the inner optimizer's step counter at 0, so "
+    "its bias correction and schedule never advance"
+)
+_NOTHING = "$^"
+_EXCLUDE = "exclude_from_weight_decay"
+_WRAPPERS = {"Lookahead": "lookahead", "MovingAverage": "moving_average", "SWA": "moving_average"}
+
+
+def _selectors(patterns: Any, key: str) -> list[str]:
+    """Addons searches names that end in ":0", which a spec's names do not."""
+    patterns = read(patterns or [], tuple[str, ...], key)
+    return ["re:" + re.sub(r"(\(:0\)\?|:0)\$?$", "$", p) for p in patterns if p != _NOTHING]
+
+
+def _exclude(given: Data, native: Data) -> None:
+    if native["weight_decay"] and given[_EXCLUDE]:
+        native["weight_decay"]["exclude"] = _selectors(given[_EXCLUDE], _EXCLUDE)
+
+
+def _propose_exclude(spec: Spec) -> Data:
+    selectors = spec.weight_decay.exclude if spec.weight_decay else ()
+    patterns = [re.sub(r"\$$", "(:0)?$", s[3:]) for s in selectors if s.startswith("re:")]
+    # A wrapper never calls the method that applies the patterns.
+    return {_EXCLUDE: patterns} if patterns and not (spec.lookahead or spec.moving_average) else {}
+
+
+def _propose_lamb(spec: Spec) -> Data:
+    keywords = _propose_exclude(spec)
+    return keywords and keywords | {"exclude_from_layer_adaptation": [_NOTHING]}
+
+
+def _unadapted(given: Data, native: Data) -> None:
+    """LAMB without its trust ratio is AdamW."""
+    key = "exclude_from_layer_adaptation"
+    if match := _selectors(given[key] or given[_EXCLUDE], key):
+        decay = native["weight_decay"] or {"value": 0.0}
+        rule = {"name": "adam", "betas": native["betas"], "eps": native["eps"] or 1e-7}
+        group = {"match": match, "rule": rule, "weight_decay": decay | {"mode": "decoupled"}}
+        native["groups"] = [group]
+
+
+def _built_in_schedule(given: Data, native: Data) -> None:
+    """RectifiedAdam's own warm-up and decay, which count from 1."""
+    total = read(given["total_steps"], Count, "total_steps")
+    if not total:
+        return
+    warmup = round(total * read(given["warmup_proportion"], Fraction, "warmup_proportion"), 9)
+    floor, whole = read(given["min_lr"], NonNegative, "min_lr"), math.floor(warmup)
+    span = max(total - warmup, 1)
+
+    def shape(lr: float) -> Any:
+        if warmup == whole:
+            steps = whole + round(span)
+            return curve("linear", peak=lr, end=floor, steps=steps, warmup_steps=whole, offset=1)
+        # The corner lies between two updates.
+        up = curve("linear", peak=lr / warmup, end=lr * whole / warmup, steps=max(whole - 1, 1))
+        first = lr + (floor - lr) * (whole + 1 - warmup) / span
+        down = curve("linear", peak=first, end=floor, steps=max(total - whole - 1, 1))
+        return curves.joined([up, down], [whole])
+
+    if floor and (isinstance(native["lr"], Mapping) or callable(native["lr"]) or given["decay"]):
+        raise invalid("min_lr", floor, "0 when the rate has a schedule or decay of its own")
+    native["lr"] = curves.shaped(native["lr"], shape, "learning_rate")
+
+
+def _propose_built_in(spec: Spec) -> Data:
+    lr = spec.lr
+    if not (isinstance(lr, Linear) and lr.offset == 1):
+        return {}
+    shape = {"total_steps": lr.steps, "warmup_proportion": lr.warmup_steps / lr.steps}
+    return {"learning_rate": lr.peak, **shape, "min_lr": lr.end}
+
+
+def _decaying(entry: Entry, default: Any = None, mode: str = "unscaled") -> Entry:
+    keys = {"weight_decay": Key(default, "weight_decay"), _EXCLUDE: Key(None)}
+    return replace(entry.plus(keys, _exclude), decay=mode, propose=_propose_exclude)
+
+
+_LAMB = Entry(
+    "lamb",
+    1e-3,
+    BETAS | {"epsilon": Key(1e-6, "eps"), "exclude_from_layer_adaptation": Key(None)},
+)
+_OWN = {
+    "AdamW": _decaying(replace(CLASSIC["Adam"], rule="adamw"), REQUIRED),
+    "SGDW": _decaying(replace(CLASSIC["SGD"], rule="sgdw", lr=1e-3), REQUIRED),
+    "RectifiedAdam": Entry(
+        "radam",
+        1e-3,
+        ADAM
+        | {
+            "weight_decay": Key(0.0, "weight_decay"),
+            "sma_threshold": Key(5.0, "threshold"),
+            "total_steps": Key(0),
+            "warmup_proportion": Key(0.1),
+            "min_lr": Key(0.0),
+        },
+        {"eps_mode": "outside"},
+        "decoupled",
+        (_built_in_schedule,),
+        _propose_built_in,
+    ),
+    "LAMB": replace(
+        _decaying(_LAMB, 0.0, "in_trust_ratio").plus({}, _unadapted), propose=_propose_lamb
+    ),
+    "LazyAdam": Entry(
+        "lazyadam",
+        1e-3,
+        {**BETAS, **EPSILON, "amsgrad": Only(False, "Addons applies it to dense gradients only")},
+    ),
+}
+ENTRIES = {name: keras2.with_base(entry) for name, entry in _OWN.items()}
+
+
+def read_wrappers(chain: Data) -> Data:
+    """`lookahead` and `moving_average` may have the keywords of Addons' classes."""
+    chain = dict(chain)
+    if isinstance(block := chain.get("lookahead"), Mapping):
+        aliases = {"sync_period": "period", "slow_step_size": "step_size"}
+        chain["lookahead"] = rename(block, aliases, "lookahead")
+    if isinstance(block := chain.get("moving_average"), Mapping):
+        block = rename(block, {"average_decay": "decay"}, "moving_average")
+        updates = read(block.pop("num_updates", None), Count | None, "moving_average.num_updates")
+        if updates is not None:  # Not a counter: it caps the decay once.
+            decay = read(block.get("decay", 0.99), Fraction, "moving_average.average_decay")
+            block["decay"] = min(decay, (1 + updates) / (10 + updates))
+        chain["moving_average"] = block
+    return chain
+
+
+def write_wrappers(spec: Spec) -> dict[str, Data]:
+    """The keywords of Lookahead and MovingAverage, innermost first."""
+    blocks: dict[str, Data] = {}
+    if ahead := spec.lookahead:
+        blocks["lookahead"] = {"sync_period": ahead.period, "slow_step_size": ahead.step_size}
+    if (average := spec.moving_average) and (spec.name != "nadam"):  # Addons raises over Nadam.
+        blocks["moving_average"] = {
+            "average_decay": nominal(average.decay),
+            "start_step": max(average.start_step, int(average.init == "first")),
+            "dynamic_decay": average.dynamic_decay,
+        }
+    return blocks
+
+
+def needs_counter(spec: Spec) -> bool:
+    """Whether Addons' stuck counter would change this spec's updates."""
+    stateless = spec.name in ("sgd", "sgdw", "rmsprop", "adagrad", "adadelta", "ftrl")
+    scheduled = any(path in ("lr", "weight_decay") for path, _ in spec.schedules())
+    return bool(spec.lookahead and spec.moving_average and (scheduled or not stateless))
+
+
+def _warn(defect: str) -> None:
+    warnings.warn(f"{defect}. The spec does as it is written.", OptiframeWarning, stacklevel=3)
+
+
+class Addons(keras2.Keras2):
+    name = "tfa"
+    title = "Addons"
+    entries: ClassVar = {name: _decaying(entry) for name, entry in keras2.ENTRIES.items()} | ENTRIES
+    refused: ClassVar = dict.fromkeys(
+        ("AdaBelief", "COCOB", "ConditionalGradient", "NovoGrad", "ProximalAdagrad", "Yogi"),
+        "there is no such rule",
+    ) | {"MultiOptimizer": "write its optimizers as the groups of one spec"}
+
+    def flatten(self, config: Data) -> Data:
+        data = super().flatten(config)
+        name = squash(str(data.get("name")))
+        if wrapper := next((w for w in _WRAPPERS if squash(w) == name), None):
+            return self._unwrap(wrapper, data)
+        if name == squash(EXTENDED):
+            data["name"] = unpack({"name": config.get("config", {}).get("name")}).get("name")
+            if squash(str(data["name"])) == "lamb":
+                raise SpecError("weight_decay: over LAMB, Addons' extension decays twice.")
+            exclude = _selectors(data.pop(_EXCLUDE, None), _EXCLUDE)
+            value = data.get("weight_decay")
+            data["weight_decay"] = {"value": value, "mode": "unscaled", "exclude": exclude}
+        elif name in ("radam", "ranger"):
+            data = ({"lookahead": True} if name == "ranger" else {}) | data
+            data["name"] = "RectifiedAdam"
+        return keras2.nadam_decay(rename(data, {"weight_decay_rate": "weight_decay"}, ""))
+
+    def _unwrap(self, wrapper: str, data: Data) -> Data:
+        del data["name"]
+        inner, stage = data.pop("optimizer", None), _WRAPPERS[wrapper]
+        if not isinstance(inner, (str, Mapping)):
+            raise invalid("optimizer", inner, f"the optimizer inside {wrapper}")
+        inner = self.flatten({"name": inner} if isinstance(inner, str) else dict(inner))
+        if inner.get(stage) or inner.get("moving_average"):
+            raise SpecError(
+                f"{wrapper}: a spec has one lookahead and, outside it, one moving average."
+            )
+        if "lookahead" in inner and squash(str(inner["name"])) not in ("sgd", "sgdw", "rmsprop"):
+            _warn(STUCK_COUNTER)
+        ignored = [key for key in (*CLIPS, _EXCLUDE) if inner.get(key)]
+        if ignored := [key for key in ignored if key in CLIPS or inner["name"] != "LAMB"]:
+            _warn(f"inside {wrapper}, Addons ignores {' and '.join(ignored)}")
+        outer = {key: data.pop(key) for key in (*CLIPS, *chain_keys()) if key in data}
+        if wrapper == "SWA":
+            if (period := data.pop("average_period", 10)) != 1:
+                raise invalid("average_period", period, "1", " A spec averages every update.")
+            data = {"equal_weight": True, **rename(data, {"start_averaging": "start_step"}, "")}
+        return inner | outer | {stage: data}
+
+    def read_chain(self, chain: Data) -> Data:
+        return read_wrappers(chain)
+
+    def write_decay(self, value: Value) -> Any:
+        return self.write_value(value)
+
+    def assemble(self, spec: Spec, name: str, keywords: Data) -> Data:
+        if name == "LAMB" and isinstance(keywords.get("weight_decay"), Mapping):
+            del keywords["weight_decay"]  # LAMB takes no schedule for it.
+        if name in ("Adam", "SGD") and keywords.get("weight_decay"):
+            name += "W"
+        config = super().assemble(spec, name, keywords)
+        clips = {key: keywords.pop(key) for key in write_clips(spec)}
+        if name in ENTRIES:
+            config = _addon(name, keywords)
+        elif keywords.get("weight_decay"):
+            config = {"class_name": EXTENDED, "config": {"name": name, **keywords}}
+        for stage, block in write_wrappers(spec).items():
+            wrapper = "Lookahead" if stage == "lookahead" else "MovingAverage"
+            config = _addon(wrapper, {"optimizer": config, **block})
+        config["config"] |= clips  # Only the outermost optimizer clips.
+        return config
+
+    def caveats(self, spec: Spec) -> Iterator[str]:
+        if needs_counter(spec):
+            yield STUCK_COUNTER
+
+
+def _addon(name: str, keywords: Data) -> Data:
+    names = {"class_name": name, "registered_name": f"Addons>{name}"}
+    return {"module": "tensorflow_addons.optimizers", **names, "config": keywords}

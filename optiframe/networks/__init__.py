@@ -1,0 +1,1 @@
+"""The one adapter to a user's network, for the approximators and the transformer alike."""

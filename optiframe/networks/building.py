@@ -1,0 +1,112 @@
+"""Calling `make_network` with a seed, and finding the backend of what it returns."""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from optiframe.backend import registry
+from optiframe.errors import OptiframeWarning
+from optiframe.networks.adapter import Example, Networks
+from optiframe.networks.runner import Parts
+
+
+class Draft:
+    """A fresh network, which may have to see an example before it has weights."""
+
+    def __init__(self, make_network: Callable[..., Any], seed: int) -> None:
+        adapters = _loaded_adapters()
+        self._network = _make(make_network, seed, adapters)
+        self.backend, self._adapter = _adapter_of(self._network)
+        if self.backend not in adapters:  # It imported its framework, too late to be seeded.
+            self._network = _make(make_network, seed, _loaded_adapters())
+        self._seed = seed
+
+    def take_apart(self, example: Example | None) -> Parts | None:
+        # Late weights get a seed of their own, or they would repeat the early ones.
+        with self._adapter.seeded(self._seed ^ 0x5EED5EED):
+            parts = self._adapter.take_apart(self._network, example, self._seed)
+        for name in parts.constraints if parts else ():
+            raise ValueError(f"{name} has a constraint, which approximators do not apply")
+        return parts
+
+
+def networks_of(backend: str) -> Networks:
+    if isinstance(networks := registry.load(backend).networks(), Networks):
+        return networks
+    raise ValueError(f"the {backend} backend cannot train networks")
+
+
+def launched_processes() -> int:
+    """How many processes torchrun, or a launcher like it, has started."""
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def require_one_process(backend: str, device: Any) -> None:
+    if device is not None:
+        raise ValueError(f"device is for the torch backend; {backend} uses its default device")
+    if launched_processes() > 1:
+        raise ValueError(f"only the torch backend trains in several processes, not {backend}")
+
+
+def check_members(parts: Sequence[Parts]) -> None:
+    """Refuse networks that cannot be stacked, and warn of ones that start alike."""
+    first = parts[0]
+    for number, other in enumerate(parts[1:], 1):
+        if layout(other) != layout(first):
+            raise ValueError(f"make_network gave member {number} other shapes than member 0")
+    if len(parts) > 1:
+        pairs = zip(first.params, parts[1].params, strict=True)
+        if all(np.array_equal(first.runner.read(a), first.runner.read(b)) for a, b in pairs):
+            warnings.warn(
+                "the members start from the same weights. If that is not meant, give make_network "
+                "a parameter named seed and use it, as in nnx.Rngs(seed).",
+                OptiframeWarning,
+                stacklevel=2,
+            )
+
+
+def layout(parts: Parts) -> tuple[Any, ...]:
+    return parts.runner, [info.shape for info in parts.infos], len(parts.buffers)
+
+
+def _make(make_network: Callable[..., Any], seed: int, adapters: dict[str, Networks]) -> Any:
+    if not callable(make_network) or any(a.accepts(make_network) for a in adapters.values()):
+        raise TypeError(
+            f"make_network must be a function that returns a fresh network, "
+            f"got a {type(make_network).__name__}"
+        )
+    with contextlib.ExitStack() as stack:
+        for adapter in adapters.values():
+            stack.enter_context(adapter.seeded(seed))
+        return make_network(seed=seed) if _takes_seed(make_network) else make_network()
+
+
+def _takes_seed(make: Any) -> bool:
+    if isinstance(make, functools.partial):
+        return "seed" not in make.keywords and _takes_seed(make.func)
+    # NNX's metaclass hides a class's signature.
+    return "seed" in inspect.signature(make.__init__ if inspect.isclass(make) else make).parameters
+
+
+def _loaded_adapters() -> dict[str, Networks]:
+    """Those whose framework is imported."""
+    loaded = [b for b in registry.every() if b.requires and sys.modules.get(b.requires[0])]
+    adapters = {backend.name: backend.networks() for backend in loaded}
+    return {name: x for name, x in adapters.items() if isinstance(x, Networks)}
+
+
+def _adapter_of(network: Any) -> tuple[str, Networks]:
+    for name, adapter in _loaded_adapters().items():
+        if adapter.accepts(network):
+            return name, adapter
+    raise TypeError(
+        f"make_network returned a {type(network).__name__}, expected a torch module, "
+        "a Keras 3 model, or a flax linen or NNX module"
+    )

@@ -1,0 +1,255 @@
+"""A network as a function of its variables, and what runs and trains such functions."""
+
+import abc
+import contextlib
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optiframe.base.ops import Array, to_numpy
+from optiframe.chain import life, progress
+from optiframe.errors import OptiframeWarning
+from optiframe.optimizer import Optimizer
+from optiframe.params import Described, ParamInfo
+from optiframe.spec import Spec
+
+Variable = Any
+"""Whatever holds an array that changes: a torch parameter, a `tf.Variable`, a cell."""
+Keywords = tuple[tuple[str, Any], ...]
+"""Keyword arguments for the network, in a form that can key a compiled function."""
+
+
+class Math(NamedTuple):
+    """What losses and predictions need beyond Python's operators."""
+
+    where: Callable[[Array, Array, Array], Array]
+    cast_like: Callable[[Array, Array], Array]
+    softplus: Callable[[Array], Array]
+    log_softmax: Callable[[Array], Array]
+    one_hot: Callable[[Array, Array], Array]
+    """Labels, as an array like the given logits."""
+    reduce: Callable[[str, Array, tuple[int, ...]], Array]
+    """The mean, sum, min, max or std over some axes."""
+
+
+class Batch(NamedTuple):
+    """When all members of an ensemble run, every array has a leading member axis."""
+
+    inputs: tuple[Array, ...]
+    targets: tuple[Array, ...]
+    weights: tuple[Array, ...]
+    """Empty, or one array that sums to 1."""
+    seed: Array
+
+
+class Step(NamedTuple):
+    batch: Batch
+    active: np.ndarray | None
+    """For an ensemble, which members learn from the batch."""
+
+
+class Called(NamedTuple):
+    outputs: Any
+    buffers: list[Array]
+    penalty: Array = None
+    """What the network itself adds to the loss, such as a Keras regularizer."""
+
+
+@dataclasses.dataclass
+class Parts:
+    """One network as its variables and a function of their values."""
+
+    runner: type["Runner"]
+    network: Any
+    infos: list[ParamInfo]
+    params: list[Variable]
+    """In the order of their declaration, frozen ones included."""
+    trainable: list[bool]
+    buffers: dict[str, Variable]
+    call: Callable[[Sequence[Array], Sequence[Array], Batch, bool, Keywords], Called]
+    """Takes parameters, buffers, a batch, whether to train, and options."""
+    constraints: Mapping[str, Callable[[], Any]] = dataclasses.field(default_factory=dict)
+    """By a parameter's name, what must follow each of its updates."""
+
+
+Task = Callable[[Sequence[Array], Sequence[Array], Batch], Any]
+"""A function of one member's parameters, buffers and batch. It may key a compiled function."""
+
+
+class Runner(abc.ABC):
+    """Runs tasks on one network, or on the stacked variables of an ensemble.
+
+    `idx` picks one member; the batch and the result then have no member axis.
+    """
+
+    math: Math
+    fixed_shapes = False
+    """Inputs come in few shapes, so each may be compiled for."""
+
+    def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
+        first = self.parts = parts[0]
+        self.members, self.vectorised = members, True
+        self.params, self.buffers = first.params, list(first.buffers.values())
+        if members is not None:
+            self.params = [self.stack(x) for x in zip(*(p.params for p in parts), strict=True)]
+            every = (p.buffers.values() for p in parts)
+            self.buffers = [self.stack(x) for x in zip(*every, strict=True)]
+        self.trained = [i for i, trainable in enumerate(first.trainable) if trainable]
+        if not self.trained:
+            raise ValueError("the network has no parameters to train")
+        infos = [first.infos[i] for i in self.trained]
+        tree = self.optimized({first.infos[i].name: self.params[i] for i in self.trained})
+        self.optimizer = Optimizer(spec, Described(tree, infos, members))
+        self.dtype = self.read(self.params[self.trained[0]]).dtype
+        self._noise = itertools.count()
+
+    @staticmethod
+    @abc.abstractmethod
+    def stack(variables: Sequence[Variable]) -> Variable: ...
+
+    @staticmethod
+    def read(variable: Variable) -> np.ndarray:
+        """A copy of a variable or a native array; bfloat16 comes as float32."""
+        return np.array(to_numpy(variable))
+
+    @staticmethod
+    @abc.abstractmethod
+    def write(variable: Variable, value: np.ndarray) -> None: ...
+
+    @staticmethod
+    @abc.abstractmethod
+    def is_native(x: Any) -> bool: ...
+
+    @abc.abstractmethod
+    def vectorise(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
+        """Run all members as one."""
+
+    @abc.abstractmethod
+    def loop(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
+        """Run the members one after another, and stack the results."""
+
+    @abc.abstractmethod
+    def run(
+        self,
+        task: Task,
+        batch: Batch,
+        idx: int | None,
+        *,
+        averaged: bool = False,
+        differentiable: bool = False,
+    ) -> Any:
+        """The result of `task`. All members get the same rows, so only the seed has their axis."""
+
+    @abc.abstractmethod
+    def probe(self, task: Task, batch: Batch) -> None:
+        """Run or trace `task` on one member, for the sake of its checks. Change nothing."""
+
+    @abc.abstractmethod
+    def train(self, task: Task, steps: Iterable[Step], idx: int | None) -> np.ndarray:
+        """Descend on `task`, which returns a loss and new buffers, once for each of `steps`.
+
+        Return the losses as (steps, members that ran). There is at least one step.
+        """
+
+    @abc.abstractmethod
+    def jacobian(self, task: Task, batch: Batch, idx: int | None) -> list[np.ndarray]:
+        """For each parameter of one member, the derivatives of the outputs that `task` returns.
+
+        Shaped (samples, outputs, *parameter), with several outputs flattened and joined.
+        """
+
+    def optimized(self, variables: dict[str, Variable]) -> Any:
+        """What the optimizer is given."""
+        return variables
+
+    def exposed(self) -> list[Any]:
+        """The parameters as a user of the framework would hold them."""
+        return list(self.params)
+
+    def fitting(self) -> contextlib.AbstractContextManager[None]:
+        """The context of `train`."""
+        return contextlib.nullcontext()
+
+    def rest(self) -> None:  # noqa: B027  Most frameworks have nothing to put back.
+        """Leave the network in evaluation mode, and without gradients."""
+
+    @property
+    def frozen(self) -> list[int]:
+        """The parameters that the user has frozen since, where a framework allows that."""
+        return []
+
+    def freeze(self, indices: Sequence[int]) -> None:  # noqa: B027
+        """Make `frozen` so."""
+
+    def require_training_weights(self, action: str) -> None:
+        life.require_training_weights(self.optimizer.driver.storage, action)
+
+    def unpack(self, results: Sequence[Array]) -> np.ndarray:
+        """The losses in the results of compiled steps, one row for each step.
+
+        A compiled step cannot warn, so it ends its row with the count of skipped updates if it
+        skipped one, and otherwise with 0.
+        """
+        table = np.vstack([np.asarray(result) for result in results])
+        for count in table[table[:, -1] > 0, -1]:
+            progress.report_skip(self.optimizer.driver.plan, int(count))
+        return table[:, :-1]
+
+    def fresh_seed(self, idx: int | None) -> np.ndarray:
+        """For networks that draw noise outside training too."""
+        count = self.members or 1
+        seeds = ((next(self._noise) * count + np.arange(count)) % 2**31).astype(np.int32)
+        return seeds if self.members and idx is None else seeds[idx or 0]
+
+    def with_trained(self, params: Sequence[Array], trained: Sequence[Array]) -> list[Array]:
+        """`params` with the trainable ones replaced."""
+        merged = list(params)
+        for index, value in zip(self.trained, trained, strict=True):
+            merged[index] = value
+        return merged
+
+    def averages(self) -> list[Array]:
+        """The averaged values of the trainable parameters."""
+        return list(self.optimizer.average.values())
+
+    def over_members(self, task: Task, params: Any, buffers: Any, batch: Batch, idx: Any) -> Any:
+        if self.members is None:
+            return task(params, buffers, batch)
+        if idx is not None:
+            return task([p[idx] for p in params], [b[idx] for b in buffers], batch)
+        if not self.vectorised:
+            return self.loop(task, params, buffers, batch)
+        try:
+            return self.vectorise(task, params, buffers, batch)
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+        result = self.loop(task, params, buffers, batch)  # If this fails too, it tells why.
+        self.vectorised = False
+        warnings.warn(
+            f"the network cannot be vectorised, so the members run in a loop ({reason})",
+            OptiframeWarning,
+            stacklevel=2,
+        )
+        return result
+
+
+def cross_entropy(math: Math, logits: Array, target: Array) -> Array:
+    rank = len(logits.shape)
+    if len(target.shape) < rank:
+        target = math.one_hot(target, logits)
+    # A masked class has the logit -inf, and 0 * inf is NaN.
+    terms = target * math.where(target > 0, math.log_softmax(logits), target)
+    return -math.reduce("sum", terms, (rank - 1,))
+
+
+def leaves(outputs: Any) -> list[Array]:
+    """The arrays that a network returned. Dicts count in the order of their sorted keys."""
+    if isinstance(outputs, Mapping):
+        outputs = [outputs[key] for key in sorted(outputs)]
+    if isinstance(outputs, (list, tuple)):
+        return [leaf for item in outputs for leaf in leaves(item)]
+    return [outputs]

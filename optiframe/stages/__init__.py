@@ -1,0 +1,22 @@
+"""The stages around a rule. Each is one file, with its settings, slots, scalars and arithmetic."""
+
+from optiframe.stages.accumulate import Accumulate
+from optiframe.stages.average import MovingAverage
+from optiframe.stages.base import ParamUpdate, Stage
+from optiframe.stages.clip import ClipNorm, ClipValue
+from optiframe.stages.decay import WeightDecay
+from optiframe.stages.lookahead import Lookahead
+from optiframe.stages.maximize import Maximize
+
+__all__ = ["STAGES", "ParamUpdate", "Stage"]
+
+STAGES: list[type[Stage]] = [
+    Accumulate,
+    Maximize,
+    ClipNorm,
+    ClipValue,
+    WeightDecay,
+    Lookahead,
+    MovingAverage,
+]
+"""In the order in which they run."""

@@ -1,0 +1,84 @@
+"""The moving average of the parameters."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from optiframe.base.fields import (
+    Count,
+    Fraction,
+    Period,
+    join,
+    read_options,
+)
+from optiframe.base.ops import Array, Ops, known_zero
+from optiframe.rules import Rule, Scalars, Slot
+from optiframe.rules.base import bias_correction
+from optiframe.schedules import Value, read_value
+from optiframe.stages.base import Flags, ParamUpdate, Stage, Step, read_switch
+
+
+class MovingAverage(Stage, frozen=True, kw_only=True):
+    """After every update: average = decay average + (1 - decay) p.
+
+    Polyak and Juditsky 1992, "Acceleration of Stochastic Approximation by Averaging".
+    """
+
+    key: ClassVar = "moving_average"
+
+    decay: Value = 0.99
+    init: Literal["params", "first", "zero"] = "params"
+    start_step: Count = 0
+    dynamic_decay: bool = False
+    debias: bool = False
+    equal_weight: bool = False
+    overwrite_every: Period | None = None
+
+    @classmethod
+    def read(cls, data: Mapping[str, Any], rule: Rule) -> "MovingAverage | None":
+        block = read_switch(data.get(cls.key), cls.key)
+        if block is None:
+            return None
+        decay = read_value(block.get("decay", 0.99), Fraction, join(cls.key, "decay"))
+        return read_options(cls, block, cls.key, decay=decay)
+
+    def check(self) -> None:
+        shaped = self.dynamic_decay or self.start_step or not isinstance(self.decay, float)
+        if self.debias and (self.init != "zero" or shaped or self.decay == 1):
+            raise ValueError(
+                "debias needs init: zero and a constant decay below 1, "
+                "without start_step or dynamic_decay"
+            )
+        if self.equal_weight and (self.decay != 0.99 or self.dynamic_decay or self.init == "zero"):
+            raise ValueError("equal_weight excludes decay, dynamic_decay and init: zero")
+
+    def slots(self) -> dict[str, Slot]:
+        from_zero = self.init == "zero" and not self.debias  # A debiased average forgets its start.
+        return {"average": Slot(0.0 if from_zero else "param")}
+
+    def flags(self, step: Step) -> Flags:
+        every = self.overwrite_every
+        return {"moving_average.overwrite": step.ends_period(every)} if every else {}
+
+    def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
+        return {"moving_average.weight": self._weight(step, done)}
+
+    def _weight(self, step: Step, done: Array) -> Array:
+        """1 - decay: the share of the new parameters in the average."""
+        xp = step.xp
+        if self.debias:  # The slot holds A / (1 - decay^t), so reading it needs no count.
+            assert isinstance(self.decay, float)
+            return (1 - self.decay) / bias_correction(xp, self.decay, xp.real(done) + 1)
+        weight = xp.maximum(1 - step.value(self.decay), 0.0)
+        if self.dynamic_decay or self.equal_weight:
+            age = xp.maximum(xp.real(done) - float(self.start_step), 0.0)
+            weight = 1 / (age + 1) if self.equal_weight else xp.maximum(weight, 9 / (age + 10))
+        start = max(self.start_step, int(self.init == "first"))
+        return xp.where(xp.real(done) < float(start), 1.0, weight) if start else weight
+
+    def after_rule(self, xp: Ops, u: ParamUpdate, k: Scalars, flags: Flags) -> None:
+        p = xp.widen(u.param(xp))
+        weight = xp.cast(xp.where(flags["applies"], k["moving_average.weight"], 0.0), p)
+        u.new["average"] = xp.lerp(u.old["average"], p, weight)
+        overwrite = xp.both(flags.get("moving_average.overwrite", False), flags["applies"])
+        if not known_zero(overwrite):
+            u.jump(xp, overwrite, u.new["average"])

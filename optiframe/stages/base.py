@@ -1,0 +1,135 @@
+"""What a stage is."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar, Protocol
+
+from optiframe.base.fields import Options, invalid, read
+from optiframe.base.ops import Array, Ops, known_zero
+from optiframe.errors import SpecError
+from optiframe.params import ParamInfo
+from optiframe.rules import Rule, Scalars, Slot, Slots
+from optiframe.schedules import Value
+
+Flags = dict[str, Array]
+"""By name, whether something happens in this update: Python bools, or arrays if traced."""
+
+
+class Step(Protocol):
+    """What a stage may ask of the update in progress."""
+
+    xp: Ops
+    summed: int
+    """How many calls' gradients the update has added up."""
+    norm: Array
+    """Of that sum, over all parameters. It is known only to stages that have `needs_norm`."""
+
+    def value(self, setting: Value) -> Array:
+        """A number, or where its schedule stands."""
+
+    def ends_period(self, period: int) -> Array:
+        """Whether the number of this update in the run is a multiple of `period`."""
+
+
+@dataclasses.dataclass(slots=True)
+class ParamUpdate:
+    """One parameter on its way through the chain. Stages rebind the fields."""
+
+    rule: Rule
+    info: ParamInfo
+    stored: Array
+    """The parameter before the update, in its own dtype."""
+    old: Slots
+    new: Slots
+    """The slots that change."""
+    p: Array = None
+    """The parameter as the rule will see it."""
+    g: Array = None
+    change: Array = 0.0
+    _sum: tuple[Array, Array] = (None, None)
+
+    def param(self, xp: Ops) -> Array:
+        """The parameter with the change so far, as it would be stored."""
+        if known_zero(self.change):
+            return self.stored
+        if self._sum[0] is not self.change:
+            self._sum = self.change, xp.cast(xp.widen(self.stored) + self.change, self.stored)
+        return self._sum[1]
+
+    def jump(self, xp: Ops, condition: Array, target: Array) -> None:
+        self.change = xp.where(condition, target - xp.widen(self.stored), self.change)
+
+
+class Stage(Options, frozen=True):
+    """A part of the chain around the rule: its annotated fields are its settings.
+
+    As in a rule, the methods are pure, and branch on their arguments only with `xp.where`. Names in
+    `k` and in the flags begin with the stage's key, since the rule's share those dicts.
+    """
+
+    key: ClassVar[str]
+    """In the spec."""
+    shorthands: ClassVar[tuple[str, ...]] = ()
+    """Further keys that `read` looks at."""
+
+    @classmethod
+    def read(cls, data: Mapping[str, Any], rule: Rule) -> Any:
+        """The spec's attribute, from all of the spec's data."""
+        raise NotImplementedError
+
+    @classmethod
+    def of(cls, attribute: Any) -> "Stage | None":
+        """The stage that the spec's attribute stands for, or None if it is off."""
+        return attribute
+
+    def slots(self) -> dict[str, Slot]:
+        """The state for each parameter."""
+        return {}
+
+    def needs_norm(self) -> str | None:
+        """To read `step.norm`, "global"; to read `k["tensor_norm"]`, "per_tensor"."""
+        return None
+
+    def restart_period(self) -> int | None:
+        """After every so many updates, the rule's count and the rate's schedule start again."""
+        return None
+
+    def scalars(self, step: Step) -> Scalars:
+        """The numbers that all parameters share."""
+        return {}
+
+    def flags(self, step: Step) -> Flags:
+        """What happens on some updates only. The kernel has code for each combination."""
+        return {}
+
+    def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
+        """The numbers for parameters with this rule and rate, after `done` updates."""
+        return {}
+
+    def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
+        """Change `u.g` or `u.p`."""
+
+    def adjust_change(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
+        """Change `u.change`, where the rule made it: for a sparse gradient, in its rows."""
+
+    def after_rule(self, xp: Ops, u: ParamUpdate, k: Scalars, flags: Flags) -> None:
+        """Follow or move the whole parameter. Nothing may change unless `flags["applies"]`."""
+
+
+def is_off(data: Any) -> bool:
+    return data is None or data is False
+
+
+def as_block(data: Any) -> Mapping[str, Any]:
+    """A bare number or schedule stands for {value: ...}."""
+    return data if isinstance(data, Mapping) and "schedule" not in data else {"value": data}
+
+
+def read_switch(data: Any, path: str) -> Mapping[str, Any] | None:
+    """The settings of a stage that `true` turns on with its defaults; None if it is off."""
+    if isinstance(data, Mapping):
+        return data
+    try:
+        return {} if data is not None and read(data, bool, path) else None
+    except SpecError:
+        raise invalid(path, data, "true, false or a dict") from None

@@ -1,0 +1,93 @@
+"""Clipping the gradient, by its norm and by its elements."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from optiframe.base.fields import (
+    NonNegative,
+    Positive,
+    invalid,
+    join,
+    read_options,
+    refuse_unknown,
+)
+from optiframe.base.ops import Array, Ops
+from optiframe.rules import Rule, Scalars
+from optiframe.schedules import Value, read_value
+from optiframe.stages.base import ParamUpdate, Stage, Step, as_block, is_off
+
+
+class ClipNorm(Stage, frozen=True, kw_only=True):
+    """g *= min(1, value / (norm + eps)), by the 2-norm of all gradients or of each tensor.
+
+    Pascanu, Mikolov and Bengio 2013, "On the difficulty of training recurrent neural networks".
+    """
+
+    key: ClassVar = "clip_norm"
+
+    value: Value
+    per_tensor: bool = False
+    eps: NonNegative = 0.0
+
+    @classmethod
+    def read(cls, data: Mapping[str, Any], rule: Rule) -> "ClipNorm | None":
+        if is_off(given := data.get(cls.key)):
+            return None
+        block = as_block(given)
+        refuse_unknown(block, cls.__struct_fields__, cls.key, cls.key)
+        where = cls.key if block is not given else join(cls.key, "value")
+        return read_options(cls, block, cls.key, value=_read_limit(block.get("value"), where))
+
+    def needs_norm(self) -> str:
+        return "per_tensor" if self.per_tensor else "global"
+
+    def scalars(self, step: Step) -> Scalars:
+        # The norms are those of the summed gradients, so the limit is scaled in their place.
+        limit, eps = step.value(self.value) * step.summed, self.eps * step.summed
+        if self.per_tensor:
+            return {"clip_norm.limit": limit, "clip_norm.eps": eps}
+        return {"clip_norm.scale": _scale(step.xp, step.norm + eps, limit)}
+
+    def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
+        if self.per_tensor:
+            u.g = u.g * _scale(xp, k["tensor_norm"] + k["clip_norm.eps"], k["clip_norm.limit"])
+        else:
+            u.g = u.g * k["clip_norm.scale"]
+
+
+class ClipValue(Stage, frozen=True):
+    """g = max(min(g, value), -value)"""
+
+    key: ClassVar = "clip_value"
+
+    value: Value
+
+    @classmethod
+    def read(cls, data: Mapping[str, Any], rule: Rule) -> Value | None:
+        return None if is_off(data.get(cls.key)) else _read_limit(data[cls.key], cls.key)
+
+    @classmethod
+    def of(cls, attribute: Value | None) -> Stage | None:
+        return None if attribute is None else cls(attribute)
+
+    def scalars(self, step: Step) -> Scalars:
+        return {"clip_value": step.value(self.value)}
+
+    def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
+        u.g = xp.maximum(xp.minimum(u.g, k["clip_value"]), -k["clip_value"])
+
+
+def _scale(xp: Ops, norm: Array, limit: Array) -> Array:
+    over = norm > limit
+    return xp.where(over, limit / xp.where(over, norm, 1.0), 1.0)
+
+
+def _read_limit(data: Any, path: str) -> Value:
+    if not isinstance(data, bool) and data in (0, "0"):
+        raise invalid(
+            path,
+            data,
+            "a number above 0",
+            " Libraries disagree on whether 0 zeroes the gradient; use null for no clipping.",
+        )
+    return read_value(data, Positive, path, levels=NonNegative)

@@ -1,0 +1,107 @@
+"""Weight decay."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from optiframe.base.fields import (
+    NonNegative,
+    invalid,
+    join,
+    read_options,
+    refuse_unknown,
+)
+from optiframe.base.ops import Array, Ops, known_zero
+from optiframe.errors import SpecError
+from optiframe.params import read_selectors
+from optiframe.rules import Rule, Scalars
+from optiframe.schedules import Value, nominal, read_value
+from optiframe.stages.base import ParamUpdate, Stage, Step, as_block, is_off
+
+
+class WeightDecay(Stage, frozen=True, kw_only=True):
+    """decoupled: p *= 1 - lr value.  unscaled: p *= 1 - value.  l2: g += value p.
+
+    Loshchilov and Hutter 2019, "Decoupled Weight Decay Regularization".
+    """
+
+    key: ClassVar = "weight_decay"
+    shorthands: ClassVar = ("decoupled_weight_decay",)
+
+    value: Value
+    mode: Literal["decoupled", "unscaled", "l2", "in_trust_ratio"]
+    exclude: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, data: Mapping[str, Any], rule: Rule) -> "WeightDecay | None":
+        shorthand = data.get("decoupled_weight_decay")
+        if is_off(shorthand):
+            return read_weight_decay(data.get(cls.key, rule.default_decay), rule, cls.key)
+        if data.get(cls.key) is not None:
+            raise SpecError(
+                "decoupled_weight_decay: it is shorthand for weight_decay with mode: decoupled, "
+                "so give only one of the two."
+            )
+        return read_weight_decay(shorthand, rule, "decoupled_weight_decay", mode="decoupled")
+
+    def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
+        """Rules may read `weight_decay`, which is theirs to apply, and `shrink`."""
+        value = step.value(self.value)
+        if self.mode == rule.own_decay:
+            return {"weight_decay": value}
+        k = {"weight_decay": 0.0} if rule.own_decay else {}
+        if self.mode == "l2":
+            k["weight_decay.l2"] = value
+        else:
+            k["shrink"] = -value if self.mode == "unscaled" or known_zero(value) else -value * lr
+        return k
+
+    def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
+        if not known_zero(k.get("weight_decay.l2", 0)):
+            u.g = xp.add_scaled(u.g, u.p, k["weight_decay.l2"])
+        if u.rule.reads_param and not known_zero(k.get("shrink", 0)):
+            u.p = xp.add_scaled(u.p, u.p, k["shrink"])
+
+    def adjust_change(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
+        if not known_zero(k.get("shrink", 0)):
+            u.change = xp.add_scaled(u.change, xp.widen(u.stored), k["shrink"])
+
+
+NO_DECAY = WeightDecay(value=0.0, mode="decoupled")
+"""Stands in where there is none, so that decayed and spared parameters share a kernel."""
+
+
+def read_weight_decay(
+    data: Any, rule: Rule, path: str, mode: str | None = None, inherit: WeightDecay | None = None
+) -> WeightDecay | None:
+    """`mode` is fixed by the key's name; `inherit` supplies what a group leaves out."""
+    block = dict(as_block(0.0 if is_off(data) else data))
+    refuse_unknown(block, WeightDecay.__struct_fields__, path, path)
+    default = inherit.value if inherit else rule.default_decay or None
+    where = join(path, "value") if isinstance(data, Mapping) and "schedule" not in data else path
+    value = read_value(block.get("value", default), NonNegative, where)
+    if mode and block.setdefault("mode", mode) != mode:
+        raise invalid(join(path, "mode"), block["mode"], repr(mode), " Use weight_decay instead.")
+    if block.setdefault("mode", inherit.mode if inherit else rule.decay_mode) is None:
+        if value == 0 and len(block) == 2:
+            return None
+        shown = f"{nominal(value):g}"
+        raise SpecError(
+            f"{path}: {shown} is ambiguous on {rule.name}: torch adds it to the gradient and Keras "
+            f"decouples it. Write {{value: {shown}, mode: l2}} or {{value: {shown}, mode: "
+            f"decoupled}} (the latter is also decoupled_weight_decay: {shown}), or mode: unscaled "
+            "for the decay of TensorFlow Addons."
+        )
+    excluded = block.get("exclude", inherit.exclude if inherit else ())
+    exclude = read_selectors(excluded, join(path, "exclude"))
+    decay = read_options(WeightDecay, block, path, value=value, exclude=exclude)
+    check_decay_mode(decay, rule, path)
+    return decay
+
+
+def check_decay_mode(decay: WeightDecay | None, rule: Rule, path: str) -> None:
+    if decay and decay.mode == "in_trust_ratio" and rule.own_decay != decay.mode:
+        allowed = f"decoupled, unscaled or l2, since {rule.name} has no trust ratio"
+        raise invalid(join(path, "mode"), decay.mode, allowed)
+    if decay and decay.mode == "unscaled" and rule.keeps_average:
+        allowed = f"decoupled or l2, since unscaled decay would bypass {rule.name}'s own average"
+        raise invalid(join(path, "mode"), decay.mode, allowed)

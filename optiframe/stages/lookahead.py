@@ -1,0 +1,52 @@
+"""Lookahead."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from msgspec import Meta
+
+from optiframe.base.fields import (
+    Period,
+    read_options,
+)
+from optiframe.base.ops import Ops, known_zero
+from optiframe.rules import Rule, Scalars, Slot
+from optiframe.stages.base import Flags, ParamUpdate, Stage, Step, read_switch
+
+
+class Lookahead(Stage, frozen=True, kw_only=True):
+    """After every period-th update: slow += step_size (p - slow), then p = slow.
+
+    Zhang et al. 2019, "Lookahead Optimizer: k steps forward, 1 step back".
+    """
+
+    key: ClassVar = "lookahead"
+
+    period: Period = 6
+    step_size: Annotated[float, Meta(gt=0, le=1)] = 0.5
+    reset_state: bool = False
+
+    @classmethod
+    def read(cls, data: Mapping[str, Any], rule: Rule) -> "Lookahead | None":
+        block = read_switch(data.get(cls.key), cls.key)
+        return None if block is None else read_options(cls, block, cls.key)
+
+    def slots(self) -> dict[str, Slot]:
+        return {"slow": Slot("param")}
+
+    def restart_period(self) -> int | None:
+        return self.period if self.reset_state else None
+
+    def flags(self, step: Step) -> Flags:
+        return {"lookahead.sync": step.ends_period(self.period)}
+
+    def after_rule(self, xp: Ops, u: ParamUpdate, k: Scalars, flags: Flags) -> None:
+        sync, slow = xp.both(flags["lookahead.sync"], flags["applies"]), u.old["slow"]
+        if known_zero(sync):
+            return
+        gap = xp.widen(u.param(xp)) - slow
+        u.new["slow"] = xp.where(sync, slow + self.step_size * gap, slow)
+        u.jump(xp, sync, u.new["slow"])
+        for name, slot in u.rule.slots(u.info.canonical_shape).items() if self.reset_state else ():
+            first = slot.first_value(xp, u.param(xp))
+            u.new[name] = xp.where(sync, first, u.new.get(name, u.old[name]))

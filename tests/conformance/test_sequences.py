@@ -1,0 +1,108 @@
+"""Seeded random sequences of operations, in which each backend must follow the reference."""
+
+import copy
+import importlib
+
+import numpy as np
+import pytest
+
+import support
+from support import make, to_numpy
+
+pytestmark = pytest.mark.filterwarnings("ignore:skipped an update")
+SHAPES = {"w": (3, 2), "b": (2,), "s": ()}
+RULES = [
+    {"name": "nadam"},
+    {"name": "sgd", "momentum": 0.9, "dampening": 0.3},
+    {"name": "schedule_free_adamw", "r": 1},
+    {"name": "lamb"},
+    {"name": "adafactor"},
+    {"name": "radam", "betas": [0.5, 0.8]},
+]
+AVERAGES = [{}, {"init": "zero"}, {"init": "zero", "debias": True}, {"overwrite_every": 3}]
+WEIGHTS = {"step": 10, "set": 2, "resync": 1, "averaged": 1, "advance": 1, "copy": 0.3, "move": 0.7}
+OPERATIONS = 45
+SEEDS = {"numpy": 12, "keras": 6, "jax": 12}
+"""Fewer where a new optimizer, or a new pattern of absent gradients, means compiling."""
+
+
+def random_spec(rng, seed):
+    spec = RULES[seed % len(RULES)] | {
+        "lr": {
+            "schedule": "cosine",
+            "peak": 0.1,
+            "steps": 40,
+            "unit": rng.choice(["updates", "tokens"]),
+        },
+        "count": rng.choice(["per_parameter", "shared"], p=[0.7, 0.3]),
+        "accumulate": rng.choice([1, 2]),
+        "clip_norm": {"value": 1.5, "per_tensor": rng.random() < 0.5},
+        "decoupled_weight_decay": {"value": 0.1, "exclude": "bias"},
+    }
+    if "schedule_free" not in spec["name"]:
+        spec["lookahead"] = {"period": 3, "reset_state": rng.random() < 0.4}
+        spec["moving_average"] = {"decay": 0.7} | AVERAGES[rng.integers(len(AVERAGES))]
+    return spec
+
+
+def observed(optimizer):
+    state = optimizer.state_dict(params=True)
+    found = {("counters", name): value for name, value in state["counters"].items()}
+    for name, entry in state["params"].items():
+        values = entry["slots"] | entry["counts"] | {"value": entry["value"]}
+        found |= {(name, key): value for key, value in values.items()}
+    return found | {(name, "evaluated"): x for name, x in to_numpy(optimizer.average).items()}
+
+
+def check_sequence(backend, seed, path):
+    rng = np.random.default_rng(seed)
+    spec, members = random_spec(rng, seed), 2 if rng.random() < 0.4 else None
+
+    def values():
+        lead = (members,) if members else ()
+        return {name: rng.normal(size=lead + shape) for name, shape in SHAPES.items()}
+
+    start, absent = values(), [(), (rng.choice(list(SHAPES)),), rng.permutation(list(SHAPES))[:2]]
+    reference, optimizer = (make(name, spec, start, members=members) for name in ("numpy", backend))
+    shares = np.array(list(WEIGHTS.values()))
+    for number, operation in enumerate(
+        rng.choice(list(WEIGHTS), OPERATIONS, p=shares / shares.sum())
+    ):
+        given = values()
+        if operation == "step":
+            if rng.random() < 0.15:
+                given["w"].flat[-1] = rng.choice([np.nan, np.inf])
+            given |= dict.fromkeys(absent[rng.integers(3) if number > 5 else 1])
+            active = rng.random(members) < 0.7 if members else None
+            for each in (reference, optimizer):
+                each.step(given, active=active)
+        elif operation == "set":
+            reference.params = optimizer.params = given
+        elif operation == "resync":
+            reference.resync(), optimizer.resync()
+        elif operation == "advance":
+            reference.advance(tokens=3), optimizer.advance(tokens=3)
+        elif operation == "averaged":
+            expected = reference.average
+            with optimizer.averaged():
+                for name, value in to_numpy(optimizer.params).items():
+                    np.testing.assert_allclose(value, expected[name], atol=1e-10)
+        elif operation == "copy":
+            optimizer = copy.deepcopy(optimizer)
+        else:  # Through another backend's file, into state that holds something else.
+            other = make(rng.choice([*support.BACKENDS, "cells"]), spec, given, members=members)
+            for source, target in ((optimizer, other), (other, optimizer)):
+                source.save(path, params=True)
+                source.step(given) if source.backend == backend else None
+                target.load(path)
+        ours, expected = observed(optimizer), observed(reference)
+        assert ours.keys() == expected.keys()
+        for key in expected:
+            where = f"{key} after {operation}, operation {number} of seed {seed} with {spec}"
+            np.testing.assert_allclose(ours[key], expected[key], 1e-9, 1e-10, err_msg=where)
+
+
+def test_no_backend_parts_from_the_reference(backend, tmp_path):
+    importlib.import_module("support.cells")
+    for seed in range(SEEDS.get(backend, 18)):
+        check_sequence(backend, seed, tmp_path / "state")
