@@ -16,6 +16,8 @@ FILES = {
     for path in base.glob(pattern)
 }
 TREES = {name: ast.parse(path.read_text()) for name, path in FILES.items()}
+THEIRS = {"_fields", "_optimizer", "_slots", "_weights", "_name", "_buffers"}
+"""Attributes of Python's, Keras's and torch's objects that one of ours happens to share."""
 
 
 def imports(module):
@@ -55,12 +57,18 @@ def test_no_file_uses_anothers_private_names():
     foreign = {
         module: private.intersection(used(tree)) - names[module] for module, tree in TREES.items()
     }
-    assert {module: found for module, found in foreign.items() if found} == {}
+    assert {module: found - THEIRS for module, found in foreign.items() if found - THEIRS} == {}
 
 
 def test_the_core_names_no_backend():
-    """Apart from `to_torch` and its like, defaults that users see, and the libraries' dialects."""
-    exempt = ("optiframe.native", "optiframe.dialects", "optiframe.transformer.model", "optiframe_")
+    """Apart from `to_torch` and its like, a default, and what reads other libraries' objects."""
+    exempt = (
+        "optiframe.native",
+        "optiframe.attribute",
+        "optiframe.dialects",
+        "optiframe.transformer.model",
+        "optiframe_",
+    )
     for module, tree in TREES.items():
         words = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
         assert module.startswith(exempt) or words.isdisjoint({"torch", "keras", "jax"}), module

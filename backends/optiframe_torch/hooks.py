@@ -21,8 +21,9 @@ def unwrapped_unless_observed(step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
     def dispatch(self: Any, *args: Any, **kwargs: Any) -> Any:
         hooks = before or after or self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        observed = hooks or torch.compiler.is_compiling() or profiling()
-        return (wrapped if observed else step)(self, *args, **kwargs)
+        if hooks or torch.compiler.is_compiling() or profiling():
+            return wrapped(self, *args, **kwargs)
+        return step(self, *args, **kwargs) if args or kwargs else self.storage.step(None, True)
 
     dispatch.hooked = True  # type: ignore[attr-defined]
     return dispatch

@@ -81,7 +81,7 @@ class Ops:
     minimum = _binary("minimum", min)
 
     def power(self, base: Array, exponent: Array) -> Array:
-        if known(base) and known(exponent):
+        if type(base) in _PLAIN and type(exponent) in _PLAIN:
             try:
                 return float(base) ** exponent
             except OverflowError:

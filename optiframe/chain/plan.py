@@ -49,17 +49,19 @@ class Cohort:
     """The slots that a parameter's first update fills from the parameter."""
 
     def having(self, method: str) -> tuple[Stage, ...]:
-        """The stages that do something in this method."""
-        idle = getattr(Stage, method)
-        return tuple(stage for stage in self.stages if getattr(type(stage), method) is not idle)
+        return _having(self.stages, method)
 
     @functools.cached_property
     def scalar_stages(self) -> tuple[Stage, ...]:
         return self.having("param_scalars")
 
     @functools.cached_property
+    def is_periodic(self) -> bool:
+        return type(self.rule).periodic_scalars is not Rule.periodic_scalars
+
+    @functools.cached_property
     def restart_period(self) -> int | None:
-        return next(filter(None, (stage.restart_period() for stage in self.stages)), None)
+        return _restart_period(self.stages)
 
     @functools.cached_property
     def carried(self) -> dict[str, str]:
@@ -93,6 +95,9 @@ class Plan:
         self, spec: Spec, infos: Sequence[ParamInfo], hosts: Sequence[HostGroup] | None = None
     ) -> None:
         self.spec, self.infos, self.stages = spec, list(infos), spec.stages()
+        self.scalar_stages = _having(self.stages, "scalars")
+        self.flag_stages = _having(self.stages, "flags")
+        self.restart_period = _restart_period(self.stages)
         hosts = hosts or [HostGroup(len(infos), spec.rule, spec.weight_decay)]
         self.host_group_of = [number for number, host in enumerate(hosts) for _ in range(host.size)]
         self._made: dict[Any, Cohort] = {}
@@ -219,6 +224,15 @@ class Plan:
     def require_average(self) -> None:
         if not self.has_average:
             raise SpecError("there are no averaged weights: add moving_average to the spec.")
+
+
+def _having(stages: Sequence[Stage], method: str) -> tuple[Stage, ...]:
+    """The stages that do something in this method."""
+    return tuple(x for x in stages if getattr(type(x), method) is not getattr(Stage, method))
+
+
+def _restart_period(stages: Sequence[Stage]) -> int | None:
+    return next(filter(None, (stage.restart_period() for stage in stages)), None)
 
 
 def _with_stages(slots: dict[str, Slot], stages: Sequence[Stage]) -> list[tuple[str, Slot]]:

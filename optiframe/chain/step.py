@@ -29,7 +29,10 @@ def run_step(
     change, and for `report_skip`, the number of skipped updates if this is one, or else 0.
     """
     xp, tallies, calls = executor.xp, executor.tallies, plan.spec.accumulate
-    if known_zero(active) or all(grads[index] is None for index in plan.trained):
+    for index in plan.trained if active is not False else ():
+        if grads[index] is not None:
+            break
+    else:
         return {}, 0
     due, changed = active, {}
     if calls > 1:
@@ -58,8 +61,8 @@ def run_step(
         executor.clear(_SUM, summed, due)
         for indices, old in tallies.groups(summed):
             tallies.write(indices, {SEEN: xp.where(due, 0.0, old[SEEN])})
-    skipped = 0 if step.skips is False else xp.count(step.skips) * step.counters["skipped"]
-    return step.counters | changed, skipped
+        step.counters |= changed
+    return step.counters, step.skipped
 
 
 def _accumulate(plan: Plan, executor: Executor, grads: Gradients, active: Array) -> Gradients:

@@ -1,5 +1,6 @@
 """The numbers that each parameter keeps, as a step reads and writes them."""
 
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -10,6 +11,8 @@ from optiframe.rules import Scalars
 
 Columns = dict[str, Array]
 """For each tally, a vector over the parameters. An ensemble adds a leading axis of members."""
+
+_CELL = struct.Struct("d")
 
 
 class Tallies(Protocol):
@@ -23,40 +26,63 @@ class Tallies(Protocol):
 
 
 class Table:
-    """Tallies that Python can read. Equal ones are grouped, and given as plain numbers."""
+    """Tallies that Python can read. Equal ones are grouped, and given as plain numbers.
 
-    def __init__(self, columns: Mapping[str, np.ndarray]) -> None:
+    Neighbours in `order` are read and written as bytes, which a small model's step feels.
+    """
+
+    def __init__(self, columns: Mapping[str, np.ndarray], order: Sequence[int] = ()) -> None:
+        stacked = np.stack([x.T for x in columns.values()]).astype(np.float64)
+        order = [*order, *sorted({*range(stacked.shape[1])} - {*order})]
         self.positions = {name: position for position, name in enumerate(columns)}
-        self.rows: Any = np.stack([x.T for x in columns.values()], 1).astype(np.float64)
-        """(parameter, tally), and in an ensemble a last axis of members."""
+        self.places = np.argsort(order)
+        self._bytes = bytearray(stacked[:, order].tobytes())
+        self.array: Any = np.frombuffer(self._bytes).reshape(stacked.shape)
+        """(tally, parameter's place), and in an ensemble a last axis of members."""
+        self._spans: dict[tuple[int, ...], dict[str, slice]] = {}
 
     def groups(self, indices: Sequence[int]) -> Sequence[tuple[Sequence[int], Scalars]]:
-        if not indices:
-            return ()
-        rows = self.rows[self.place(indices)].tolist()
-        if rows.count(rows[0]) == len(rows):
-            return ((indices, self._named(rows[0])),)
-        alike: dict[str, tuple[list[int], list[Any]]] = {}
-        for index, row in zip(indices, rows, strict=True):
-            alike.setdefault(repr(row), ([], row))[0].append(index)
-        return [(group, self._named(row)) for group, row in alike.values()]
+        if spans := self._spans.get(key := tuple(indices)) or self._find_spans(key):
+            values = {}
+            for name, span in spans.items():
+                cells = self._bytes[span]
+                if not cells.startswith(cells[8:]):  # Each equals the next.
+                    break
+                (values[name],) = _CELL.unpack_from(cells)
+            else:
+                return ((indices, values),)
+        alike: dict[bytes, tuple[list[int], np.ndarray]] = {}
+        for index, row in zip(key, self.array[:, self.places[[*key]]].swapaxes(0, 1), strict=True):
+            alike.setdefault(row.tobytes(), ([], row))[0].append(index)
+        return [
+            (
+                indices if len(alike) == 1 else group,
+                dict(zip(self.positions, row if row.ndim > 1 else row.tolist(), strict=True)),
+            )
+            for group, row in alike.values()
+        ]
 
     def write(self, indices: Sequence[int], values: Scalars) -> None:
-        place = self.place(indices)
+        spans = self._spans.get(tuple(indices))
         for name, value in values.items():
-            self.rows[place, self.positions[name]] = value
+            if spans:
+                self._bytes[spans[name]] = _CELL.pack(value) * len(indices)
+            else:
+                self.array[self.positions[name], self.places[[*indices]]] = value
 
     def columns(self) -> Columns:
-        return {name: self.rows[:, position].T for name, position in self.positions.items()}
+        return {name: self.array[at, self.places].T for name, at in self.positions.items()}
 
-    def place(self, indices: Sequence[int]) -> Any:
-        """What picks these rows, which are in order. A slice is the quicker."""
-        first, last = indices[0], indices[-1]
-        return slice(first, last + 1) if last - first == len(indices) - 1 else np.array(indices)
-
-    def _named(self, row: list[Any]) -> Scalars:
-        values = row if self.rows.ndim == 2 else np.array(row)
-        return dict(zip(self.positions, values, strict=False))
+    def _find_spans(self, indices: tuple[int, ...]) -> dict[str, slice]:
+        """For each tally, its bytes for these parameters; none unless they are neighbours."""
+        places = self.places[[*indices]]
+        if not indices or self.array.ndim > 2 or np.ptp(places) >= len(indices):
+            return {}
+        starts = {
+            n: 8 * (at * len(self.places) + int(places.min())) for n, at in self.positions.items()
+        }
+        self._spans[indices] = {n: slice(x, x + 8 * len(indices)) for n, x in starts.items()}
+        return self._spans[indices]
 
 
 class Vectors:

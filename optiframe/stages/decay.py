@@ -45,14 +45,14 @@ class WeightDecay(Stage, frozen=True, kw_only=True):
 
     def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
         """Rules may read `weight_decay`, which is theirs to apply, and `shrink`."""
-        value = step.value(self.value)
+        value = self.value if type(self.value) is float else step.value(self.value)
         if self.mode == rule.own_decay:
             return {"weight_decay": value}
         k = {"weight_decay": 0.0} if rule.own_decay else {}
         if self.mode == "l2":
             k["weight_decay.l2"] = value
         else:
-            k["shrink"] = -value if self.mode == "unscaled" or known_zero(value) else -value * lr
+            k["shrink"] = -value if self.mode == "unscaled" or self is NO_DECAY else -value * lr
         return k
 
     def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:

@@ -202,25 +202,20 @@ CHAIN = {
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("mode", ["skip", "raise"])
-def test_a_non_finite_gradient_changes_nothing(backend, mode, bad):
+def test_a_non_finite_gradient_changes_nothing(backend, mode, bad, skip_warning):
     good = {"a": 1, "b": 2}
     clean, optimizer = (make(backend, CHAIN | {"on_nonfinite": mode}, good) for _ in range(2))
     run(optimizer, [good])
-    reported = (
-        pytest.warns(optiframe.OptiframeWarning, match="skipped")
-        if mode == "skip"
-        else pytest.raises(optiframe.NonFiniteError)
-    )
-    with reported:
+    with skip_warning if mode == "skip" else pytest.raises(optiframe.NonFiniteError):
         run(optimizer, [{"a": bad, "b": 1}])
     np.testing.assert_equal(run(optimizer, [good]), run(clean, [good, good]))
     np.testing.assert_equal(optimizer.state_dict()["params"], clean.state_dict()["params"])
     assert optimizer.metrics == clean.metrics | {"skipped": 1}
 
 
-def test_a_bad_micro_batch_costs_one_update(backend):
+def test_a_bad_micro_batch_costs_one_update(backend, skip_warning):
     optimizer = make(backend, sgd(accumulate=2), {"w": 0})
-    with pytest.warns(optiframe.OptiframeWarning):
+    with skip_warning:
         assert run(optimizer, [{"w": g} for g in (np.nan, 1, 1, 3)])["w"] == -2
 
 

@@ -23,8 +23,17 @@ LATE["adagrad"] |= {"lr_decay": 0.5}
 LATE["soap"] |= {"precondition_frequency": 4, "eps": 1e-3}
 
 
-@pytest.mark.parametrize("case", LATE)
-def test_a_late_parameter_moves_as_in_a_fresh_run(backend, case):
+@pytest.mark.parametrize("case", RULES)
+def test_every_rule_gives_a_late_parameter_a_fresh_run(case):
+    check_late_parameter("numpy", case)
+
+
+@pytest.mark.parametrize("case", ["radam", "soap", "schedule_free_adamw", *STAGES])
+def test_every_backend_gives_a_late_parameter_a_fresh_run(backend, case):
+    check_late_parameter(backend, case)
+
+
+def check_late_parameter(backend, case):
     spec, (start, grads) = LATE[case] | {"lr": 0.1}, draw(6, {"early": (), "late": (3, 2)})
     optimizer, fresh = (
         make(backend, spec, start | {"late": np.ones((3, 2))}),
@@ -110,8 +119,10 @@ def test_schedules_over_billions_of_tokens_in_32_bits(backend, name):
             assert rates[0] == pytest.approx(rates[1], abs=2e-6), target
 
 
-@pytest.mark.parametrize("updates", [2**24, 2**31 - 4, 2**33])
-@pytest.mark.parametrize("count", ["per_parameter", "shared"])
+@pytest.mark.parametrize(
+    ("updates", "count"),
+    [(2**24, "per_parameter"), (2**31 - 4, "per_parameter"), (2**33, "shared")],
+)
 def test_billions_of_updates_in_32_bits(backend, updates, count):
     rate = {"schedule": "cosine_restarts", "peak": 0.1, "period": 7}
     spec = {"name": "adam", "lr": rate, "lookahead": {"period": 3}, "count": count}

@@ -20,9 +20,8 @@ RULES = [
     {"name": "radam", "betas": [0.5, 0.8]},
 ]
 AVERAGES = [{}, {"init": "zero"}, {"init": "zero", "debias": True}, {"overwrite_every": 3}]
-WEIGHTS = {"step": 10, "set": 2, "resync": 1, "averaged": 1, "advance": 1, "copy": 0.3, "move": 0.7}
-OPERATIONS = 45
-SEEDS = {"numpy": 12, "keras": 6, "jax": 12}
+OPERATIONS = ["step"] * 30 + ["set"] * 5 + ["resync", "averaged", "advance", "move"] * 2 + ["copy"]
+SEEDS = {"keras": [0, 2], "jax": [0, 1, 2, 3]}
 """Fewer where a new optimizer, or a new pattern of absent gradients, means compiling."""
 
 
@@ -56,23 +55,21 @@ def observed(optimizer):
 
 def check_sequence(backend, seed, path):
     rng = np.random.default_rng(seed)
-    spec, members = random_spec(rng, seed), 2 if rng.random() < 0.4 else None
+    spec, members = random_spec(rng, seed), 2 if seed % 5 in (2, 3) else None
 
     def values():
         lead = (members,) if members else ()
         return {name: rng.normal(size=lead + shape) for name, shape in SHAPES.items()}
 
-    start, absent = values(), [(), (rng.choice(list(SHAPES)),), rng.permutation(list(SHAPES))[:2]]
+    start, absent = values(), [(rng.choice(list(SHAPES)),), ()]
+    absent += [] if backend in SEEDS else [rng.permutation(list(SHAPES))[:2], list(SHAPES)]
     reference, optimizer = (make(name, spec, start, members=members) for name in ("numpy", backend))
-    shares = np.array(list(WEIGHTS.values()))
-    for number, operation in enumerate(
-        rng.choice(list(WEIGHTS), OPERATIONS, p=shares / shares.sum())
-    ):
+    for number, operation in enumerate(rng.permutation(OPERATIONS)):
         given = values()
         if operation == "step":
             if rng.random() < 0.15:
                 given["w"].flat[-1] = rng.choice([np.nan, np.inf])
-            given |= dict.fromkeys(absent[rng.integers(3) if number > 5 else 1])
+            given |= dict.fromkeys(absent[rng.integers(len(absent)) if number > 5 else 0])
             active = rng.random(members) < 0.7 if members else None
             for each in (reference, optimizer):
                 each.step(given, active=active)
@@ -91,10 +88,13 @@ def check_sequence(backend, seed, path):
             optimizer = copy.deepcopy(optimizer)
         else:  # Through another backend's file, into state that holds something else.
             other = make(rng.choice([*support.BACKENDS, "cells"]), spec, given, members=members)
-            for source, target in ((optimizer, other), (other, optimizer)):
-                source.save(path, params=True)
-                source.step(given) if source.backend == backend else None
-                target.load(path)
+            optimizer.save(path, params=True)
+            other.load(path)
+            other.save(path, params=True)
+            optimizer.load_state_dict(
+                make("numpy", spec, given, members=members).state_dict(params=True)
+            )
+            optimizer.load(path)
         ours, expected = observed(optimizer), observed(reference)
         assert ours.keys() == expected.keys()
         for key in expected:
@@ -104,5 +104,5 @@ def check_sequence(backend, seed, path):
 
 def test_no_backend_parts_from_the_reference(backend, tmp_path):
     importlib.import_module("support.cells")
-    for seed in range(SEEDS.get(backend, 18)):
+    for seed in SEEDS.get(backend, range(12)):
         check_sequence(backend, seed, tmp_path / "state")

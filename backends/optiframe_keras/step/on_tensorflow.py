@@ -39,6 +39,9 @@ class InPlace(ArrayExecutor):
 
         return value(self.params[index]), {name: value(x) for name, x in self.slots[index].items()}
 
+    def slot(self, slot: str, index: int) -> Array:
+        return self.slots[index][slot].read_value()
+
     def write(self, index: int, param: Array | None, slots: Slots, rows: Array = None) -> None:
         pairs = [(self.slots[index][name], value) for name, value in slots.items()]
         for variable, value in pairs if param is None else [*pairs, (self.params[index], param)]:

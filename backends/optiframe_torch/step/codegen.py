@@ -25,11 +25,12 @@ JOB = (
     SCALAR,
     SUM,
     "parts",
+    "width",
 )
 """The words of a job. A part is a tensor, or one member's share of it.
 
-The table of pointers has a row for each array and a column for each tensor. Those of scalars and of
-finished sums have a column for each part. The scalars' first row holds the mode.
+The table of pointers has a row for each array and a column for each tensor, and that of finished
+sums a column for each part. The scalars have a row for each part, which begins with the mode.
 """
 CHUNK = ("tensor", "part", "start", "stop")
 
@@ -91,6 +92,10 @@ class _Writer:
         index = self.emit(f"add i64 {offset}, {self.chunk[column]}")
         return self.load(kind, self.table(word), index)
 
+    def scalar(self, column: int) -> str:
+        offset = self.emit(f"mul i64 {self.job['width']}, {self.chunk['part']}")
+        return self.load("double", self.table(SCALAR), self.emit(f"add i64 {offset}, {column}"))
+
     def function(self, summing: bool) -> str:
         self.job = {word: self.load("i64", "%job", i) for i, word in enumerate(JOB) if i}
         self.lines += ["br label %claim", "claim:"]
@@ -102,9 +107,7 @@ class _Writer:
         if summing:
             self.loop("sum", (), self.program.sums)
         else:
-            mode = self.emit(
-                f"fptosi double {self.cell('double', SCALAR, 0, 'parts', 'part')} to i64"
-            )
+            mode = self.emit(f"fptosi double {self.scalar(0)} to i64")
             modes = {number: pairs for number, pairs in enumerate(self.program.stores) if pairs}
             cases = " ".join(f"i64 {number}, label %mode{number}" for number in modes)
             self.lines.append(f"switch i64 {mode}, label %claim [{cases}]")
@@ -166,8 +169,10 @@ class _Writer:
     def input(self, table: str, row: int) -> str:
         if table == CONSTANT:
             value = self.load("double", self.table(CONSTANT), row)
+        elif table == SCALAR:
+            value = self.scalar(row + 1)
         else:
-            value = self.cell("double", table, row + (table == SCALAR), "parts", "part")
+            value = self.cell("double", SUM, row, "parts", "part")
         return value if self.element == "double" else self.emit(f"fptrunc double {value} to float")
 
     def splat(self, value: str) -> str:

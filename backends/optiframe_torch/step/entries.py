@@ -5,7 +5,6 @@ table, so a step advances them at once. The run's counters are a dict in one of 
 they go wherever `state` goes.
 """
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,43 +19,44 @@ from optiframe.rules import Scalars
 from optiframe_torch import ops
 
 RUN = "run_counters"
+_ADDRESS = Tensor.data_ptr
 
 
 class DeviceTable(Table):
     """Tallies that Python must not read. Those that were equal and have moved alike still are."""
 
-    def __init__(self, columns: Columns, xp: Ops, device: torch.device) -> None:
-        super().__init__(columns)
-        self._xp, self._labels = xp, list[Any](map(repr, self.rows.tolist()))
-        self._places: dict[tuple[int, ...], Any] = {}
-        self.rows = torch.tensor(self.rows, dtype=xp.wide, device=device)
-        self._version = self.rows._version
+    def __init__(self, columns: Columns, order: Sequence[int], xp: Ops, device: Any) -> None:
+        super().__init__(columns, order)
+        self._labels: list[Any] = [self.array[:, place].tobytes() for place in self.places]
+        self.array = torch.tensor(self.array, dtype=xp.wide, device=device)
+        self._xp, self._version = xp, self.array._version
 
     @property
     def edited(self) -> bool:
-        return bool(self.rows._version != self._version)
+        return bool(self.array._version != self._version)
 
     def groups(self, indices: Sequence[int]) -> Sequence[tuple[Sequence[int], Scalars]]:
         alike: dict[Any, list[int]] = {}
         for index in indices:
             alike.setdefault(self._labels[index], []).append(index)
-        return [
-            (group, dict(zip(self.positions, self.rows[group[0]].clone(), strict=True)))
-            for group in alike.values()
-        ]
+        rows = ((group, self.array[:, self.places[group[0]]].clone()) for group in alike.values())
+        return [(group, dict(zip(self.positions, row, strict=True))) for group, row in rows]
 
     def write(self, indices: Sequence[int], values: Scalars) -> None:
-        super().write(indices, {n: self._xp.convert(x, self.rows) for n, x in values.items()})
-        self._version, label = self.rows._version, object()
+        places = self.places[[*indices]]
+        if np.ptp(places) < len(places):
+            places = slice(places.min(), places.max() + 1)
+        else:
+            places = self._xp.constant(places, None, self.array)
+        for name, value in values.items():
+            self.array[self.positions[name], places] = self._xp.convert(value, self.array)
+        self._version, label = self.array._version, object()
         for index in indices:
             self._labels[index] = label
 
-    def place(self, indices: Sequence[int]) -> Any:
-        if (key := tuple(indices)) not in self._places:
-            place = super().place(indices)
-            is_slice = isinstance(place, slice)
-            self._places[key] = place if is_slice else self._xp.constant(place, None, self.rows)
-        return self._places[key]
+    def columns(self) -> Columns:
+        array = self.array.cpu().numpy()
+        return {name: array[at, self.places].T for name, at in self.positions.items()}
 
 
 class Entries:
@@ -68,20 +68,22 @@ class Entries:
         self._plan: Plan | None = None
         self._layout: Any = None
         self._addresses: list[int] = []
+        self._device_table: Any = None
 
     def read(self, plan: Plan, params: list[Tensor], state: Any) -> list[dict[str, Any]]:
         """Each parameter's entry. Afterwards `xp`, `counters` and `tallies` are current."""
         if plan is not self._plan and _layout(plan) == self._layout:
             self._plan = plan
-        if plan is self._plan and (params is self._params and list(map(id, state)) == self._keys):
-            entries = list(map(list(state.values()).__getitem__, self._positions))
-            views = map(operator.getitem, map(entries.__getitem__, self._owners), self._names)
+        if plan is self._plan and params is self._params and [*map(id, state)] == self._keys:
+            entries = [*state.values()]
+            entries = [*map(entries.__getitem__, self._positions)] if self._positions else entries
+            views = map(dict.get, map(entries.__getitem__, self._owners), self._names)
             try:
                 if (
-                    list(map(Tensor.data_ptr, views)) == self._addresses
+                    [*map(_ADDRESS, views)] == self._addresses
                     and entries[self._holder][RUN] is self.counters
-                    and ops.on_host(params) == (self.xp is NUMPY)
-                    and not (isinstance(self.tallies, DeviceTable) and self.tallies.edited)
+                    and params[0].is_cpu is self._first_on_cpu
+                    and not (self._device_table and self._device_table.edited)
                 ):
                     return entries
             except (KeyError, TypeError):  # A count was deleted, or replaced by a number.
@@ -94,15 +96,18 @@ class Entries:
     ) -> list[dict[str, Any]]:
         """Put these tallies and the run's counters into the entries, and return the entries."""
         xp = self.xp = ops.scalar_ops(params)
+        self._first_on_cpu = params[0].is_cpu
         self._device = next((p.device for p in params if not p.is_cpu), params[0].device)
         self.counters = self._run_counters(plan, state)
         # Unless the device decides on a skip, the counts never depend on it.
         on_host = xp is NUMPY or (plan.spec.on_nonfinite == "ignore" and not self._lead)
-        self.tallies = Table(columns) if on_host else DeviceTable(columns, xp, self._device)
+        order = [index for indices in plan.cohorts.values() for index in indices]
+        table = Table(columns, order) if on_host else DeviceTable(columns, order, xp, self._device)
+        self.tallies, self._device_table = table, None if on_host else table
         entries = [state.setdefault(param, {}) for param in params]
         places = [(i, name) for i in range(len(params)) for name in plan.first_tallies(i)]
         for index, name in places:
-            view = self.tallies.rows[index, self.tallies.positions[name], ...]
+            view = table.array[table.positions[name], table.places[index], ...]
             entries[index][name] = torch.from_numpy(view) if on_host else view
         for entry in state.values():
             entry.pop(RUN, None)
@@ -113,7 +118,8 @@ class Entries:
         self._addresses = [entries[index][name].data_ptr() for index, name in places]
         self._keys = list(map(id, state))
         position = {key: number for number, key in enumerate(self._keys)}
-        self._positions = [position[id(param)] for param in params]
+        in_order = self._keys == [*map(id, params)]
+        self._positions = None if in_order else [position[id(param)] for param in params]
         return entries
 
     def _columns(self, plan: Plan, entries: Sequence[dict[str, Any]]) -> Columns:

@@ -53,10 +53,10 @@ class TorchExecutor:
         finally:
             self._entries, self._pinned, self._fallback = (), None, None
         counters.update(changed)
-        if type(skipped) is int:
+        if type(skipped) is not int:  # Asking a device would stall it, so only `raise` does.
+            skipped = int(skipped.max()) if xp is NUMPY or plan.spec.on_nonfinite == "raise" else 0
+        if skipped:
             progress.report_skip(plan, skipped)
-        elif xp is NUMPY or plan.spec.on_nonfinite == "raise":  # Asking a device would stall it.
-            progress.report_skip(plan, int(skipped.max()))
 
     @torch.no_grad()
     def add(self, slot: str, grads: Gradients, active: Array) -> None:
@@ -111,7 +111,7 @@ class TorchExecutor:
                     entry[name].copy_(value)
         for launch in launches:
             launch.set_scalars(None if indices is present else indices, scalars)
-        if rest := rest if indices is present else sorted({*rest} & {*indices}):
+        if rest and (rest := sorted({*rest} & {*indices})):
             self._fallback.update(cohort, rest, scalars)
 
     def finish(self) -> None:

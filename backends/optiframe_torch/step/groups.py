@@ -21,6 +21,7 @@ from optiframe.stages import STAGES
 from optiframe.stages.decay import read_weight_decay
 
 Group = dict[str, Any]
+_PARAMS, _RATE = operator.itemgetter("params"), operator.itemgetter("lr")
 
 # Groups may carry any key of the host's own, so only torch's usual options are checked.
 _RULE_KEYS = ("momentum", "dampening", "nesterov", "betas", "eps", "amsgrad", "rho", "centered")
@@ -82,7 +83,7 @@ class GroupReader:
         self._watch = progress.RateWatch(spec)
 
     def plan(self, groups: Sequence[Group], infos: Sequence[ParamInfo]) -> Plan:
-        settings = [(len(group["params"]), self._settings_of(group)) for group in groups]
+        settings = [*map(self._settings_of, groups), *map(len, map(_PARAMS, groups))]
         if settings != self._settings or infos is not self._infos:
             hosts = [read_group(self._spec, g, f"param_groups[{i}]") for i, g in enumerate(groups)]
             self._plan, self._infos = Plan(self._spec, infos, hosts), infos
@@ -90,7 +91,7 @@ class GroupReader:
         return self._plan
 
     def rates(self, groups: Sequence[Group]) -> list[float]:
-        rates = [float(group["lr"]) for group in groups]
+        rates = [*map(float, map(_RATE, groups))]
         if rates != self._rates:
             for rate in rates:
                 progress.checked_rate(rate)

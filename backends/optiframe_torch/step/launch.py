@@ -1,8 +1,8 @@
 """The tables that point a compiled kernel at a list of tensors."""
 
-import operator
-import weakref
-from collections.abc import Mapping, Sequence
+import functools
+import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,15 @@ from optiframe.chain.scalars import ParamScalars
 from optiframe.compiler.graph import ARRAY, CONSTANT, SCALAR, SUM
 from optiframe.compiler.program import Program, Recording
 from optiframe_torch.step import codegen, threads
+from optiframe_torch.step.guards import guard
 
 CHUNK_ELEMENTS = (2**15, 2**18)
 """Long chunks stream best, but there must be enough of them to share among threads."""
 PARALLEL_ELEMENTS = 50_000
 _SKIP = -1
-_GRADIENT = 1
-_GRADIENT_SQUARES = Program(((ARRAY, _GRADIENT), ("mul", 0, 0)), (), (1,))
+_GRADIENT_SQUARES = Program(((ARRAY, 1), ("mul", 0, 0)), (), (1,))
 _ADDRESS = Tensor.data_ptr
-_KIND = operator.attrgetter("__class__", "is_cpu", "dtype", "nbytes")
-_ALIVE = weakref.ref.__call__
+_increment_version = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
 
 
 class Launch:
@@ -30,7 +29,7 @@ class Launch:
 
     The caller guarantees that each parameter, its gradient and its slots are dense and laid out
     alike. `bind` must succeed before every use: it checks that this still holds. Between
-    steps it refers to the slots only weakly, so that dropping them frees their memory.
+    steps it keeps no slot alive.
     """
 
     def __init__(
@@ -39,22 +38,17 @@ class Launch:
         indices: Sequence[int],
         params: Sequence[Tensor],
         grads: Sequence[Tensor],
-        entries: Sequence[Mapping[str, Any]],
+        entries: Sequence[dict[str, Any]],
         members: int | None,
     ) -> None:
         self.recording, self.indices, self._members = recording, list(indices), members
         self._positions = {index: position for position, index in enumerate(indices)}
         self._params, names = [params[i] for i in indices], recording.arrays[2:]
-        columns = [self._params, self._params, *([entries[i][n] for i in indices] for n in names)]
-        self._pointers = np.array([list(map(_ADDRESS, column)) for column in columns], np.uint64)
-        self._gradient_pointers = self._pointers[_GRADIENT]
-        # While its storage lives, an address cannot have passed to another tensor.
-        self._storages = [weakref.ref(x.untyped_storage()) for xs in columns[1:] for x in xs]
-        self._slot_owners = [i for i in indices for _ in names]
-        self._slot_names = names * len(indices)
-        contiguous = all(p.is_contiguous() for p in self._params)
-        self._layout = Tensor.is_contiguous if contiguous else lambda x: (x.shape, x.stride())
-        self._signature = self._sign([grads[i] for i in indices], entries)
+        self._slot_owners = [*indices] * len(names)
+        self._slot_names = [name for name in names for _ in indices]
+        tensors = self._tensors(grads, entries)
+        self._unchanged, self._addresses = guard(tensors), list(map(_ADDRESS, tensors))
+        self._pointers = np.array(self._addresses, np.uint64)
 
         count, total = members or 1, sum(p.numel() for p in self._params)
         length = int(np.clip(2 ** (total // 64).bit_length(), *CHUNK_ELEMENTS))
@@ -68,54 +62,53 @@ class Launch:
                 for start in range(member * size, stop, length):
                     chunks.append((tensor, part, start, min(start + length, stop)))
         self._chunks, self._first_chunks = np.array(chunks, np.int64), np.array(first_chunks)
-        self._parallel = total >= PARALLEL_ELEMENTS
 
         program, parts = recording.program, len(first_chunks)
         self._partial = np.zeros((max(len(program.sums), 1), len(chunks)))
         self._constants = np.array(recording.constants, np.float64)
-        self._scalars = np.zeros((1 + len(recording.scalars), len(indices), count))
+        self._scalars = np.zeros((len(indices), count, 1 + len(recording.scalars)))
         self._shared = [name for name in recording.scalars if name != "tensor_norm"]
-        self._by_tensor = self._scalars[: 1 + len(self._shared), :, 0].T
+        # NumPy's indexing would be a tenth of a small model's step, so the usual one writes bytes.
+        self._row, self._scalar_bytes = (
+            struct.Struct(f"{1 + len(self._shared)}d"),
+            self._scalars.data.cast("B"),
+        )
+        self._has_norms = len(self._shared) < len(recording.scalars)
+        self._flags, self._squares = recording.flags[::-1], self._partial[0].data
         self._sums = np.zeros((len(program.sums), len(indices), count))
         tables = {"chunks": self._chunks, "partial": self._partial, "pointers": self._pointers}
         tables |= {CONSTANT: self._constants, SCALAR: self._scalars, SUM: self._sums}
         words = {"next": 0, "count": len(chunks), "tensors": len(indices), "parts": parts}
+        words["width"] = self._scalars.shape[-1]
         words |= {name: table.ctypes.data for name, table in tables.items()}
         self._job = np.array([words[word] for word in codegen.JOB], np.uint64)
-        self._job_address = self._job.ctypes.data
         element = "float" if self._params[0].dtype == torch.float32 else "double"
-        self._squares_kernel = codegen.kernel(_GRADIENT_SQUARES, element, True)
-        self._sums_kernel = codegen.kernel(program, element, True) if program.sums else None
-        self._update_kernel = codegen.kernel(program, element, False)
-
-    def _sign(self, grads: list[Tensor], entries: Sequence[Mapping[str, Any]]) -> list[Any]:
-        """What must not change, one C loop per property: this runs on every step."""
-        tensors, owners = self._params + grads, map(entries.__getitem__, self._slot_owners)
-        slots = list(map(operator.getitem, owners, self._slot_names))
-        return [
-            list(map(_ADDRESS, self._params + slots)),
-            list(map(id, slots)),  # A view of a slot has its address, but maybe not its layout.
-            list(map(self._layout, tensors)),
-            list(map(_KIND, grads)),
-            any(map(Tensor.is_neg, tensors)),
-        ]
-
-    def bind(self, grads: Sequence[Tensor], entries: Sequence[Mapping[str, Any]]) -> Any:
-        """Point at this step's gradients, and return what must be held on to while it runs.
-
-        None if anything moved or changed its layout.
-        """
-        grads, storages = (
-            list(map(grads.__getitem__, self.indices)),
-            list(map(_ALIVE, self._storages)),
+        runner = functools.partial(
+            threads.runner, job=self._job, parallel=total >= PARALLEL_ELEMENTS
         )
-        try:
-            if None in storages or self._sign(grads, entries) != self._signature:
-                return None
-            self._gradient_pointers[:] = addresses = list(map(_ADDRESS, grads))
-        except (KeyError, RuntimeError, TypeError):  # A slot is gone, or a gradient became sparse.
+        self._sum_squares = runner(codegen.kernel(_GRADIENT_SQUARES, element, True))
+        self._add_up = runner(codegen.kernel(program, element, True)) if program.sums else None
+        self._update = runner(codegen.kernel(program, element, False))
+
+    def _tensors(self, grads: Sequence[Tensor], entries: Sequence[dict[str, Any]]) -> list[Tensor]:
+        """In the order of the pointers. This runs on every step, so it has no Python loop."""
+        slots = map(dict.get, map(entries.__getitem__, self._slot_owners), self._slot_names)
+        return [*self._params, *map(grads.__getitem__, self.indices), *slots]
+
+    def bind(self, grads: Sequence[Tensor], entries: Sequence[dict[str, Any]]) -> Any:
+        """Point at this step's tensors, and return them, to be held on to while it runs.
+
+        None if any changed its layout, or if a parameter moved, since it may now overlap another.
+        """
+        tensors = self._tensors(grads, entries)
+        if not self._unchanged(*tensors):
             return None
-        return storages if all(addresses) else None
+        if (addresses := [*map(_ADDRESS, tensors)]) != self._addresses:
+            count = len(self.indices)
+            if addresses[:count] != self._addresses[:count] or not all(addresses):
+                return None
+            self._pointers[:] = self._addresses = addresses
+        return tensors
 
     def retune(self, recording: Recording | None) -> bool:
         """Take new hyperparameters. False if they change the program."""
@@ -126,39 +119,33 @@ class Launch:
 
     def square_sum(self) -> Any:
         """The gradients' sum of squares: a float, or one for each member."""
-        self._run(self._squares_kernel)
-        if len(self._shared) < len(self.recording.scalars):
-            self._scalars[-1] = np.sqrt(self._per_tensor(0))
+        self._sum_squares()
+        if self._has_norms:
+            self._scalars[..., -1] = np.sqrt(self._per_tensor(0))
         if self._members is None:
-            return float(np.add.reduce(self._partial[0]))
+            return sum(self._squares)
         return self._per_tensor(0).sum(0)
 
     def set_scalars(self, indices: Sequence[int] | None, scalars: ParamScalars) -> None:
         """For those of `indices` that are here, or for all."""
-        chosen: Any = ...
-        if indices is not None:
-            chosen = [self._positions[i] for i in indices if i in self._positions]
         mode, flags = 0, scalars.flags
-        for name in reversed(self.recording.flags):
+        for name in self._flags:
             mode = 2 * mode + flags[name]
         values = map(scalars.k.__getitem__, self._shared)
-        if self._members is None:
-            self._by_tensor[chosen] = (mode, *values)
-        else:
-            for row, value in enumerate((np.where(flags["applies"], mode, _SKIP), *values)):
-                self._scalars[row, chosen] = value
+        if indices is None and not (self._members or self._has_norms):
+            self._scalar_bytes[:] = self._row.pack(mode, *values) * len(self.indices)
+            return
+        chosen = [self._positions[i] for i in indices or self.indices if i in self._positions]
+        for column, value in enumerate((np.where(flags["applies"], mode, _SKIP), *values)):
+            self._scalars[chosen, :, column] = value
 
     def update(self) -> None:
-        if self._sums_kernel:
-            self._run(self._sums_kernel)
+        if self._add_up:
+            self._add_up()
             self._sums[:] = [self._per_tensor(row) for row in range(len(self._sums))]
-        self._run(self._update_kernel)
-        torch.autograd.graph.increment_version(self._params)
+        self._update()
+        _increment_version(self._params)
 
     def _per_tensor(self, row: int) -> np.ndarray:
         sums = np.add.reduceat(self._partial[row], self._first_chunks)
         return sums.reshape(len(self.indices), -1)
-
-    def _run(self, kernel: int) -> None:
-        self._job[0] = 0
-        threads.run(kernel, self._job_address, self._parallel)

@@ -101,7 +101,7 @@ class MultiTensor(ArrayExecutor):
 
     @torch.no_grad()
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
-        plan, (k, flags, *_) = self.plan, scalars
+        plan, k, flags = self.plan, scalars.k, scalars.flags
         recording = None if self._stacked else elementwise.record(plan, cohort)
         local = recording and not (recording.program.sums or plan.needs_tensor_norms)
         packable: dict[Any, list[int]] = {}

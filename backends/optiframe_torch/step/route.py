@@ -113,7 +113,6 @@ class Route:
         members: int | None,
     ) -> None:
         self._plan, self._params, self._members = plan, params, members
-        self._absent = [g is None for g in grads]
         check_gradients(plan, params, grads)
         why, kernel = reasons(plan, params, grads, members is not None), launcher()
         self.parts: dict[Cohort, Part] = {}
@@ -133,6 +132,8 @@ class Route:
         self.cohorts = [(cohort, part.present) for cohort, part in self.parts.items()]
         self.launches = [launch for part in self.parts.values() for launch in part.launches]
         self.rest = [i for part in self.parts.values() for i in part.rest]
+        self._absent = {index for index in plan.trained if grads[index] is None}
+        self._watched = [*self._absent, *self.rest]  # A launch notices when a gradient goes.
         self._obstacles = self._current_obstacles(grads)
         self.overlapping = _overlapping(params) if self.rest else set()
 
@@ -143,14 +144,21 @@ class Route:
         self, plan: Plan, params: list[Tensor], grads: Sequence[Any], entries: Sequence[Any]
     ) -> list[Any] | None:
         """What must be held on to during the step, or None if this route no longer fits."""
-        if params is not self._params or [g is None for g in grads] != self._absent:
+        if params is not self._params:
             return None
+        for index in self._watched:
+            if (grads[index] is None) != (index in self._absent):
+                return None
         if plan is not self._plan and not self._retune(plan):
             return None
         if self.rest and self._current_obstacles(grads) != self._obstacles:
             return None
-        pinned = [launch.bind(grads, entries) for launch in self.launches]
-        return None if None in pinned else pinned
+        pinned = []
+        for launch in self.launches:
+            if (tensors := launch.bind(grads, entries)) is None:
+                return None
+            pinned.append(tensors)
+        return pinned
 
     def _retune(self, plan: Plan) -> bool:
         """Follow a change of hyperparameters, such as OneCycleLR makes at every step."""

@@ -1,5 +1,6 @@
 """A torch optimizer's state, which is all in its `state` and `param_groups`."""
 
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,8 @@ from optiframe_torch.step.executor import TorchExecutor
 from optiframe_torch.step.groups import GroupReader
 from optiframe_torch.step.slots import as_tensor, fitted_slots, work_dtype
 
+_GRADIENT = operator.attrgetter("grad")
+
 
 class TorchStorage(Storage):
     """Hosts edit both at will, so each use starts by looking at them. Slots are made on demand."""
@@ -43,8 +46,10 @@ class TorchStorage(Storage):
     def plan(self) -> Plan:  # type: ignore[override]
         """For the groups as they are now. It brings `params` up to date."""
         groups = self._optimizer.param_groups
-        params = [param for group in groups for param in group["params"]]
-        if list(map(id, params)) != self._ids:
+        params: list[Tensor] = []
+        for group in groups:
+            params += group["params"]
+        if [*map(id, params)] != self._ids:
             self._infos = self._describe(params)
             self.params, self._ids = params, list(map(id, params))
         try:
@@ -80,11 +85,12 @@ class TorchStorage(Storage):
         return infos
 
     def step(self, grads: Sequence[Any] | None, active: Any) -> None:
-        life.require_training_weights(self, "step")
+        if self.swapped:
+            life.require_training_weights(self, "step")
         with self._lock:
             plan, params, optimizer, held = self.plan, self.params, self._optimizer, self._entries
             rates = self._groups.rates(optimizer.param_groups)
-            grads = grads or [param.grad for param in params]
+            grads = grads or [*map(_GRADIENT, params)]
             if not grads or (grads[0] is None and all(g is None for g in grads)):
                 return
             entries = held.read(plan, params, optimizer.state)
@@ -130,7 +136,7 @@ class TorchStorage(Storage):
             held.counters.update({n: held.counter(x) for n, x in counters.items()})
 
     def read_tallies(self) -> Columns:
-        return {name: self.to_numpy(x) for name, x in self.entries().tallies.columns().items()}
+        return self.entries().tallies.columns()
 
     def write_tallies(self, columns: Columns) -> None:
         self.entries(create=True).write(self.plan, self.params, self._optimizer.state, columns)

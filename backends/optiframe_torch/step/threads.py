@@ -57,20 +57,22 @@ def _parallel() -> Any:
         function = ctypes.CDLL(torch._C.__file__).GOMP_parallel
     except (OSError, AttributeError):
         return None
-    function.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     function.restype = None
     return function
 
 
-@functools.cache
-def _serial(kernel: int) -> Callable[[int], None]:
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(kernel)
+def runner(kernel: int, job: Any, parallel: bool) -> Callable[[], None]:
+    """What runs the kernel on `job`, a NumPy array whose first word counts the claimed chunks."""
+    words, address = job.data, ctypes.c_void_p(job.ctypes.data)
+    alone, code = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(kernel), ctypes.c_void_p(kernel)
+    together = _parallel() if parallel else None
 
+    def run() -> None:
+        words[0] = 0
+        # Always the full team: OpenMP ends and restarts threads whenever the team's size changes.
+        if together and not _forked and (threads := torch.get_num_threads()) > 1:
+            together(code, address, threads, 0)
+        else:
+            alone(address)
 
-def run(kernel: int, job: int, parallel: bool) -> None:
-    # Always the full team: OpenMP ends and restarts threads whenever the team's size changes.
-    threads = torch.get_num_threads() if parallel and not _forked else 1
-    if threads > 1 and (start := _parallel()):
-        start(kernel, job, threads, 0)
-    else:
-        _serial(kernel)(job)
+    return run

@@ -123,7 +123,10 @@ def replaced_parameter(optimizer, params):
         replaced_parameter,
     ],
 )
-def test_the_kernel_agrees_with_torch_operations(disturb, request):
+@pytest.mark.parametrize("private_guards", [True, False])
+def test_the_kernel_agrees_with_torch_operations(disturb, private_guards, request, monkeypatch):
+    if not private_guards:
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
     result = trajectory(disturb)
     request.getfixturevalue("without_llvmlite")
     tolerance = 1e-6 if disturb is change_dtype else 1e-12
