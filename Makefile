@@ -4,13 +4,16 @@ PYTEST_FLAGS ?= -q
 # Tests run side by side, so each gets one thread.
 TEST_ENV = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 
-.PHONY: demo test lint test-legacy test-hosts bench
+.PHONY: demo test test-long lint test-legacy test-hosts bench
 
 demo: .venv/.installed
 	.venv/bin/optiframe parity ranger
 
 test: .venv/.installed
-	$(TEST_ENV) .venv/bin/pytest -n 2 --dist worksteal $(PYTEST_FLAGS)
+	$(TEST_ENV) .venv/bin/pytest -n 2 --dist worksteal -m "not long" $(PYTEST_FLAGS)
+
+test-long: .venv/.installed
+	$(TEST_ENV) .venv/bin/pytest -n 2 --dist worksteal -m long $(PYTEST_FLAGS)
 
 lint: .venv/.installed
 	.venv/bin/ruff check .

@@ -65,6 +65,7 @@ def test_the_core_names_no_backend():
     exempt = (
         "optiframe.native",
         "optiframe.attribute",
+        "optiframe.cli.convert",
         "optiframe.dialects",
         "optiframe.transformer.model",
         "optiframe_",

@@ -8,6 +8,8 @@ import pytest
 import support
 from support import pages, release
 
+pytestmark = pytest.mark.long
+
 RESULTS = release.results()
 
 

@@ -12,7 +12,7 @@ _RENAMED = {"isfinite": "is_finite", "power": "pow"}
 
 class TfOps(Ops):
     lib = tf
-    fuses = True
+    fuses, branches = True, False
     wide = tf.float64
     integer = tf.int64
 

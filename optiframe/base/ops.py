@@ -63,6 +63,8 @@ class Ops:
 
     narrow = False
     """`wide` and `integer` have only 32 bits."""
+    branches = True
+    """`cond` is worth its cost just to spare a pass over some arrays."""
     fuses = False
     """A compiler will fuse the operations, and reuse the slots' memory if it can."""
 

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 
 from optiframe.base.ops import NUMPY, Array, Ops, known, known_zero
-from optiframe.chain.plan import Cohort, Plan
+from optiframe.chain.plan import SUM, Cohort, Plan
 from optiframe.chain.scalars import StepScalars
 from optiframe.compiler import program
 from optiframe.compiler.graph import NotElementwise
@@ -129,4 +129,6 @@ def record(plan: Plan, cohort: Cohort) -> program.Recording | None:
 
         return finish
 
-    return program.record(arithmetic, [PARAM, GRADIENT, *slots], scalars, flags)
+    return program.record(
+        arithmetic, [PARAM, GRADIENT, *(name for name in slots if name != SUM)], scalars, flags
+    )

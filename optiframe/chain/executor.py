@@ -129,7 +129,7 @@ class ArrayExecutor:
         return k | {"tensor_norm": self.xp.sqrt(self.squares[index])}
 
     def _start(self, cohort: Cohort, indices: Sequence[int], first: Array) -> None:
-        """Behind a branch: within the chain, XLA would have to keep a copy of each old weight."""
+        """Ahead of the chain, within which XLA would have to keep a copy of each old weight."""
         if known_zero(first):
             return
         xp, held = self.xp, [self.read(index) for index in indices]
@@ -141,6 +141,7 @@ class ArrayExecutor:
             return tuple(s[name] for s in every for name in cohort.copies)
 
         any_first = xp.sum(xp.count(first)) > 0 if is_vector(first) else first
+        any_first = any_first if xp.branches else True
         values = iter(xp.cond(any_first, lambda: copies(first), lambda: copies(False)))
         for index in indices:
             self.write(index, None, {name: next(values) for name in cohort.copies})

@@ -24,6 +24,8 @@ Counters = dict[str, Array]
 STEP, STARTED, SINCE_RESET, SEEN = TALLIES = ("step", "has_started", "steps_since_reset", "seen")
 """The chain's tallies, which are numbers that each parameter keeps: its updates; whether its copies
 have been taken; its updates since the rule restarted; and the gradients in its sum."""
+SUM = "accumulated"
+"""The slot in which the step adds up gradients."""
 
 
 class HostGroup(NamedTuple):
@@ -76,7 +78,7 @@ class Cohort:
             STEP: True,
             STARTED: self.copies or "average" in slots or self.rule.keeps_average,
             SINCE_RESET: self.restart_period,
-            SEEN: "accumulated" in slots,
+            SEEN: SUM in slots,
         }
         first: Scalars = {name: 0.0 if name == SEEN else 0 for name in kept if kept[name]}
         return first | {self.carried[name]: float(x) for name, x in self.rule.carried.items()}

@@ -7,12 +7,10 @@ import numpy as np
 
 from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.chain.executor import ArrayExecutor, Executor, Gradients
-from optiframe.chain.plan import SEEN, Counters, Plan
+from optiframe.chain.plan import SEEN, SUM, Counters, Plan
 from optiframe.chain.scalars import StepScalars
 from optiframe.chain.storage import State
 from optiframe.chain.tallies import Table, Vectors
-
-_SUM = "accumulated"
 
 
 def run_step(
@@ -58,7 +56,7 @@ def run_step(
 
     if calls > 1:
         summed = [index for index in plan.trained if grads[index] is not None]
-        executor.clear(_SUM, summed, due)
+        executor.clear(SUM, summed, due)
         for indices, old in tallies.groups(summed):
             tallies.write(indices, {SEEN: xp.where(due, 0.0, old[SEEN])})
         step.counters |= changed
@@ -68,13 +66,13 @@ def run_step(
 def _accumulate(plan: Plan, executor: Executor, grads: Gradients, active: Array) -> Gradients:
     """Add the gradients to their sums, and return the sums that may hold any."""
     xp, tallies = executor.xp, executor.tallies
-    executor.add(_SUM, grads, active)
+    executor.add(SUM, grads, active)
     for indices, old in tallies.groups([i for i in plan.trained if grads[i] is not None]):
         tallies.write(indices, {SEEN: old[SEEN] + xp.real(xp.count(active))})
     sums: list[Array] = [None] * len(grads)
     for indices, old in tallies.groups(plan.trained):
         for index in () if known_zero(old[SEEN]) else indices:
-            sums[index] = executor.slot(_SUM, index)
+            sums[index] = executor.slot(SUM, index)
     return sums
 
 

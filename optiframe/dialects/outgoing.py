@@ -85,6 +85,7 @@ def translate(spec: Spec, dialect: Dialect) -> Translation:
         except SpecError as error:
             failure = failure or error
         else:
+            got = got if dialect.absent_gradients else changed(got, count=spec.count)
             attempts.append((config, name, differences.between(spec, got)))
     if not attempts:
         raise lacking(dialect.title, [str(failure).rstrip(".")])

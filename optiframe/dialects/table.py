@@ -85,6 +85,8 @@ class Dialect:
     rate_key: ClassVar[str] = "learning_rate"
     count: ClassVar[str] = "shared"
     """Whether the library counts updates for each parameter."""
+    absent_gradients: ClassVar[bool] = True
+    """False if every update has all gradients, which makes `count` moot."""
 
     # Reading.
     def read(self, config: Mapping[str, Any]) -> Data:

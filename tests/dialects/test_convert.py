@@ -73,3 +73,9 @@ def test_failures_have_a_status_and_a_reason(convert, text, arguments, status, m
     result = convert(text, *arguments)
     assert result[:2] == (status, None)
     assert message in result[2]
+
+
+def test_another_way_to_count_is_noted_where_it_can_show(convert):
+    status, _, err = convert("name: Adamax", "--from", "torch", "--to", "tensorforce", "--nearest")
+    assert status == 0 and "note: count: per_parameter here, but shared" in err
+    assert "count" not in convert("name: SGD", "--from", "torch", "--to", "keras")[2]

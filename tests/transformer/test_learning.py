@@ -6,6 +6,8 @@ import gymnasium
 
 from support import transformer as dt
 
+pytestmark = pytest.mark.long
+
 example = dt.example()
 
 

@@ -1,5 +1,6 @@
 """Whether tensors still have the type, device, dtype, shape, strides and sign that they had."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 
@@ -11,12 +12,14 @@ _PROPERTIES = operator.attrgetter("__class__", "device", "layout", "dtype", "sha
 
 def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A function that takes such tensors as its arguments, and says whether they are like these."""
-    try:  # torch.compile's own check is private, but takes a fifth of the time.
+    with contextlib.suppress(AttributeError, TypeError):
+        # torch.compile's own check is private, but takes a fifth of the time.
         guards = torch._C._dynamo.guards.TensorGuards
-        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    except (AttributeError, TypeError):
-        expected = _signature(*tensors)
-        return lambda *tensors: _signature(*tensors) == expected
+        check = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        if check(*tensors):  # It refuses a list that has a tensor twice.
+            return check
+    expected = _signature(*tensors)
+    return lambda *tensors: _signature(*tensors) == expected
 
 
 def _signature(*tensors: Tensor) -> list[object]:

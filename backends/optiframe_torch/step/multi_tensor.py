@@ -13,6 +13,7 @@ from torch import Tensor
 
 from optiframe.base.ops import NUMPY, Array, Ops, known
 from optiframe.chain import ArrayExecutor, Cohort, Plan, Rows, elementwise
+from optiframe.chain.plan import SUM
 from optiframe.chain.scalars import ParamScalars
 from optiframe.chain.tallies import Tallies
 from optiframe.rules import Scalars, Slots
@@ -73,7 +74,7 @@ class MultiTensor(ArrayExecutor):
         for i in indices:
             self.grads[i] = _usable_gradient(plan, i, params[i], grads[i], self._stacked)
             entries[i].update(fitted := fitted_slots(plan, i, params[i], entries[i], members))
-            self.slots[i] = {name: x for name, x in fitted.items() if name != "accumulated"}
+            self.slots[i] = {name: x for name, x in fitted.items() if name != SUM}
 
     def read(self, index: int, rows: Array = None) -> tuple[Array, Slots]:
         param, slots = self.params[index], self.slots[index]
@@ -112,7 +113,8 @@ class MultiTensor(ArrayExecutor):
                 xp, first = TorchOps(param.device), flags.get("first", False)
                 self.write(i, None, elementwise.started(xp, cohort, param, self.slots[i], first))
                 self.update_one(xp, cohort, i, k, flags)
-            elif local and not lazy and i not in self._overlapping:  # The last write would win.
+            elif local and not (lazy or param.is_neg() or i in self._overlapping):
+                # In a bucket, the last write to shared memory would undo the others.
                 packable.setdefault((param.device, param.dtype, grad.dtype), []).append(i)
             elif recording and not lazy and sharding.is_sharded(param):
                 self._update_shard(cohort, i, self.with_norm(k, i), flags)

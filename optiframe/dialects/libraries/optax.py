@@ -246,6 +246,7 @@ _OWN_DECAY = ("lamb", "adafactor", "muon", "schedule_free_adamw", "schedule_free
 class Optax(Dialect):
     name = "optax"
     title = "optax"
+    absent_gradients = False
     entries = ENTRIES
     schedules: ClassVar = optax_schedules.SCHEDULES
 

@@ -8,6 +8,8 @@ import optiframe
 from support import devices
 from support.devices.jax_shards import CASES
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -9,6 +9,8 @@ from optiframe.base.trees import flatten
 from support import devices
 from support.devices import tf_replicas
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -145,7 +145,7 @@ def test_a_copy_of_the_common_api_trains_its_own_model():
     def loss(model):
         return keras.ops.mean((model(X) - Y) ** 2)
 
-    optimizer = optiframe.Optimizer(CHAIN | {"lr": 0.1}, network(None))
+    optimizer = optiframe.Optimizer(CHAIN | {"lr": 0.1}, network("sgd"))
     for _ in range(3):
         optimizer.minimize(loss)
     twin, before = copy.deepcopy(optimizer), optimizer.params.get_weights()
