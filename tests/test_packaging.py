@@ -43,6 +43,7 @@ def test_no_core_module_imports_a_framework_or_a_backend():
 
 
 @pytest.mark.parametrize("name", FRAMEWORKS)
+@pytest.mark.long
 def test_one_extra_works_without_the_others(name):
     calls = {
         "torch": "to_torch('adam', [])",
@@ -73,6 +74,7 @@ for call in {[call for other, call in calls.items() if other != name]}:
     assert ["pip install '.[" in error for error in errors] == [True, True]
 
 
+@pytest.mark.long
 def test_a_wheel_runs_a_preset_outside_the_checkout(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run(

@@ -18,6 +18,7 @@ from optiframe_keras.describe import loaded_classes
 class KerasBackend(Backend):
     name, requires, extra = "keras", ("keras",), "tensorflow"
     priority = 1  # A Keras model on torch is also a torch module.
+    keeps_order = True
     libraries = ("keras", "keras2", "tfa")
     packages = ("keras", "tf_keras", "tensorflow")
 

@@ -19,6 +19,7 @@ from optiframe_keras.methods import SpecMethods, constrain, warn_if_averaged
 from optiframe_keras.ops import TfOps
 from optiframe_keras.step.on_tensorflow import Part, TfStepper
 from optiframe_keras.step.storage import KerasStorage
+from optiframe_keras.step.variables import packed
 
 if tuple(map(int, tf.__version__.split(".")[:2])) <= (2, 15):
     keras = tf.keras
@@ -30,7 +31,6 @@ else:
             f"legacy=True needs Keras 2: pip install tf_keras~={tf.__version__}"
         ) from error
 
-_TALLY = "tally_"
 _PIECEMEAL = (Maximize, ClipNorm, ClipValue, WeightDecay, Lookahead, MovingAverage)
 """The stages that can run on one variable at a time."""
 
@@ -98,37 +98,20 @@ class LegacyOptimizer(SpecMethods, _OptimizerV2, _SavedWithModel):
                 self._load(self._weights[loaded:], saved)
 
     def _add_tally(self, param: Any, name: str, first: float) -> Any:
-        return self.add_slot(param, _TALLY + name, _filled(first), self.storage.lead)
-
-    def add_slot(
-        self, var: Any, slot_name: str, initializer: Any = "zeros", shape: Any = None
-    ) -> Any:
-        """A tally is a slot too, but OptimizerV2 would give it the variable's dtype."""
-        if not slot_name.startswith(_TALLY):
-            return super().add_slot(var, slot_name, initializer, shape)
-        slots = self._slots.setdefault(_key(var), {})
-        if slot_name not in slots:
-            first = initializer(shape=shape, dtype=tf.float64)
-            first = getattr(first, "wrapped_value", first)  # If it comes from a checkpoint.
-            slots[slot_name] = self._variable(f"{_key(var)}/{slot_name}", first)
-            self._slot_names += [] if slot_name in self._slot_names else [slot_name]
-            self._restore_slot_variable(slot_name, var, slots[slot_name])
-        return slots[slot_name]
+        """A slot, since checkpoints tie slots to their variables, in whatever order those come."""
+        value = packed(TfOps(), tf.constant(first, tf.float64, self.storage.lead), param)
+        return self.add_slot(param, f"tally_{name}", value)
 
     def _add(self, name: str, shape: tuple[int, ...], dtype: str, fill: float, param: Any) -> Any:
         dtype = "int64" if dtype == "int" else dtype
         if param is not None and param.dtype == dtype:
-            # Checkpoints tie such a slot to its variable, in whatever order the variables come.
             slot, _, index = name.rpartition("_")
             # Format 1 cannot tell that a variable is new since then, and has no copies yet.
             late = self._started() and self.storage.plan.slots(int(index))[slot].start == "param"
             return self.add_slot(param, slot, param.read_value() if late else _filled(fill))
-        return self._variable(name, np.full(shape, fill, dtype))
-
-    def _variable(self, name: str, value: Any) -> Any:
         with tf.init_scope(), self._distribution_strategy_scope(), tf.name_scope(self._name):
             return tf.Variable(
-                value,
+                np.full(shape, fill, dtype),
                 trainable=False,
                 name=name,
                 aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,

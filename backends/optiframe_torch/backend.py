@@ -17,6 +17,7 @@ from optiframe.spec import Spec
 class TorchBackend(Backend):
     name = extra = "torch"
     requires = libraries = packages = ("torch",)
+    keeps_order = True
 
     def handles(self, params: Any) -> bool:
         torch, leaves = sys.modules.get("torch"), trees.flatten(params).values()

@@ -36,6 +36,8 @@ class Backend(Protocol):
     """optiframe's extra that installs them."""
     priority: int = 0
     """Backends are asked from the highest down, since a model may belong to two frameworks."""
+    keeps_order: bool = False
+    """Parameters come in the order of their declaration, by which a checkpoint may pair them."""
     libraries: tuple[str, ...] = ()
     """The dialects whose optimizers `build_stock` makes."""
     packages: tuple[str, ...] = ()

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from optiframe.backend import registry
 from optiframe.errors import CheckpointError, OptiframeWarning, suggestion
 
 Names = Mapping[str, str | tuple[str, Sequence[int]]]
@@ -19,7 +20,6 @@ Names = Mapping[str, str | tuple[str, Sequence[int]]]
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "params"}
 _WEIGHTS = {"weight", "kernel", "depthwise_kernel", "gamma", "scale", "embedding", "embeddings"}
 _BIASES = {"bias", "beta", "offset"}
-_KEEP_DECLARED_ORDER = ("torch", "keras")
 _HINT = "Say which is which with names={saved name: name here}, for parameters or whole layers."
 
 
@@ -155,7 +155,7 @@ class _Pairing:
         return pairs
 
     def _ordered(self, layers: list[_Layer], backend: str) -> list[_Layer] | None:
-        declared = backend in _KEEP_DECLARED_ORDER  # JAX sorts its keys.
+        declared = any(b.name == backend and b.keeps_order for b in registry.every())
         if not _numbered(layers):
             return layers if declared else None
         counted = sorted(layers, key=lambda layer: layer.path)

@@ -246,6 +246,7 @@ assert len(np.unique(noisy.fit(x, x[:, [0, 1, 2, 0]], n_epochs=2).loss)) == 4
 
 
 @pytest.mark.parametrize("name", ["jax", "torch"])
+@pytest.mark.long
 def test_keras_on_its_other_backends(name, monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", name)
     subprocess.run([sys.executable, "-c", _ON_ANOTHER_BACKEND], check=True, cwd=support.ROOT)

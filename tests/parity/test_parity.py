@@ -112,6 +112,7 @@ def specs(draw):
 @pytest.mark.parametrize("name", support.BACKENDS[1:])
 @settings(max_examples=25, deadline=None, derandomize=True, database=None, phases=["generate"])
 @given(spec=specs())
+@pytest.mark.long
 def test_random_specs(name, spec):
     assert Spec(spec.to_dict()) == spec
     assert_follows_the_reference(name, spec, "float64")
@@ -134,6 +135,7 @@ def test_state_saved_at_any_step_continues_bit_for_bit(backend, name):
 
 @pytest.mark.filterwarnings("ignore:skipped an update")
 @pytest.mark.parametrize("name", ["nadam", "lamb", "soap"])
+@pytest.mark.long
 def test_members_train_as_if_apart(backend, name, float64):
     spec, members = spec_for(name, "chain"), [draw(30, seed=seed) for seed in range(3)]
     members[1][1][5]["w"][0, 0] = np.nan

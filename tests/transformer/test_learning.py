@@ -3,6 +3,7 @@
 import re
 
 import gymnasium
+import pytest
 
 from support import transformer as dt
 

@@ -50,6 +50,7 @@ def exit_codes(*processes):
             process.kill()
 
 
+@pytest.mark.long
 def test_an_interrupted_run_ends_where_a_whole_one_does(framework, tmp_path):
     """From the middle of an epoch, with dropout, a schedule, slow weights and sampled rollouts."""
     schedule = {"schedule": "cosine", "peak": 0.02, "warmup_steps": 2, "steps": 11}
@@ -94,6 +95,7 @@ dt.fit(dt.model(optimizer=None), dt.data(), 11, **options)
 
 
 @pytest.mark.usefixtures("float64")
+@pytest.mark.long
 def test_a_run_goes_from_backend_to_backend(tmp_path):
     def model(backend):
         return dt.model(backend, None, lr=0.01, dtype="float64", **dt.NO_DROPOUT)
@@ -230,6 +232,7 @@ def test_other_backends_refuse_to_run_as_several_ranks(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("keras_backend", ["torch", "jax"])
+@pytest.mark.long
 def test_keras_trains_on_its_other_backends(keras_backend, tmp_path):
     code = """
 import numpy as np

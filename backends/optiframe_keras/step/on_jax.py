@@ -22,7 +22,9 @@ class JaxStepper:
         plan = self._storage.plan
         state = State(slots, *counts.read(self._storage.xp, plan, read=lambda x: x))
         new = executor.step(plan, params, grads, state, rate)
-        counted = self._storage.counts.writes(plan, new.state.counters, new.state.tallies)
+        counted = self._storage.counts.writes(
+            self._storage.xp, plan, new.state.counters, new.state.tallies
+        )
         values = {id(variable): x.astype(variable.dtype) for variable, x in counted}
         counts = _mapped(lambda variable: values[id(variable)], self._storage.counts)
         return (new.params, new.state.slots, counts), new.skipped

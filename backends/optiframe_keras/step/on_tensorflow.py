@@ -214,7 +214,7 @@ class TfStepper:
             used = {n: x for n, x in counts.counters.items() if n not in ("skipped", "grad_norm")}
             counts = counts._replace(counters=used)
         if part and part.first:
-            _assign(counts.writes(plan, *counts.read(_XP, plan)))
+            _assign(counts.writes(_XP, plan, *counts.read(_XP, plan)))
         (counters, columns), rates = counts.read(_XP, plan, only), [variables.rate.read_value()]
         executor = InPlace(_XP, plan, variables.params, variables.slots, Vectors(_XP, columns))
         if self._members is None:
@@ -225,9 +225,11 @@ class TfStepper:
             counters, columns, skipped = _step_members(
                 plan, executor, grads, state, rates[0], active
             )
-        _assign(counts.writes(plan, counters, columns, only))
+        _assign(counts.writes(_XP, plan, counters, columns, only))
         if part and part.last:
-            _assign(Counts(counts.counters, {}).writes(plan, counters, counts.read(_XP, plan)[1]))
+            _assign(
+                Counts(counts.counters, {}).writes(_XP, plan, counters, counts.read(_XP, plan)[1])
+            )
         elif not part and variables.iterations is not None:
             _assign([(variables.iterations, tf.reduce_max(counters["step"]))])
         return tf.reduce_max(tf.cast(skipped, tf.int64))

@@ -41,7 +41,9 @@ class TorchStepper:
             try:
                 self._executor.run(NUMPY, plan, *given)
             finally:
-                for variable, value in storage.counts.writes(plan, counters, tallies.columns()):
+                for variable, value in storage.counts.writes(
+                    NUMPY, plan, counters, tallies.columns()
+                ):
                     variable.value.copy_(torch.tensor(value, dtype=variable.value.dtype))
                 for slots, entry in zip(lent, entries, strict=True):
                     for name in (name for name in slots if entry[name] is not slots[name]):

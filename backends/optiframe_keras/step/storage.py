@@ -181,7 +181,7 @@ class KerasStorage(Storage):
 
     def write_tallies(self, columns: Columns) -> None:
         counters = {name: read(self.counts.counters[name]) for name in ("step", "step_high")}
-        for variable, value in self.counts.writes(self.plan, counters, columns):
+        for variable, value in self.counts.writes(self.xp, self.plan, counters, columns):
             self.assign(variable, value)
 
     def read_rates(self) -> list[float]:

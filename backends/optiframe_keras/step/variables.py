@@ -22,6 +22,17 @@ def read(variable: Any) -> Array:
     return value.detach() if hasattr(value, "detach") else value
 
 
+def packed(xp: Ops, value: Array, like: Any) -> Array:
+    """A number's eight bytes, for a slot of Keras 2: it has its variable's dtype, maybe 16 bits."""
+    return xp.cast(xp.lib.bitcast(xp.real(value), xp.lib.uint8), like)
+
+
+def _unpacked(xp: Ops, value: Array, like: Array) -> Array:
+    if len(value.shape) > len(like.shape):
+        value = xp.lib.bitcast(xp.astype(value, xp.lib.uint8), xp.wide)
+    return xp.cast(value, like)
+
+
 class Counts(NamedTuple):
     """`only` is the one parameter that a call concerns, if a wrapper hands them over one by one."""
 
@@ -38,7 +49,7 @@ class Counts(NamedTuple):
             if isinstance(held, list):
                 like = counters["step" if plan.first_columns[name].dtype.kind == "i" else "last_lr"]
                 wanted = held if only is None else held[only : only + 1]
-                values = [like * 0 if x is None else xp.cast(read(x), like) for x in wanted]
+                values = [like * 0 if x is None else _unpacked(xp, read(x), like) for x in wanted]
                 columns[name] = xp.lib.stack(values * (len(held) // len(wanted)), -1)
             else:
                 columns[name] = read(held)
@@ -47,7 +58,7 @@ class Counts(NamedTuple):
         return {name: x for name, x in counters.items() if "@" not in name}, columns
 
     def writes(
-        self, plan: Plan, counters: Counters, columns: Columns, only: int | None = None
+        self, xp: Ops, plan: Plan, counters: Counters, columns: Columns, only: int | None = None
     ) -> list[tuple[Any, Array]]:
         """Each variable with its new value."""
         old, added = migrations.split_counters(plan, counters, columns)
@@ -56,7 +67,10 @@ class Counts(NamedTuple):
         for name, held in self.tallies.items():
             if isinstance(held, list):
                 places = enumerate(held) if only is None else [(only, held[only])]
-                pairs += [(x, columns[name][..., i]) for i, x in places if x is not None]
+                for index, variable in (place for place in places if place[1] is not None):
+                    value = columns[name][..., index]
+                    is_packed = len(variable.shape) > len(value.shape)
+                    pairs.append((variable, packed(xp, value, variable) if is_packed else value))
             else:
                 pairs.append((held, columns[name]))
         return pairs

@@ -43,7 +43,7 @@ class DeviceTable(Table):
         return [(group, dict(zip(self.positions, row, strict=True))) for group, row in rows]
 
     def write(self, indices: Sequence[int], values: Scalars) -> None:
-        places = self.places[[*indices]]
+        places: Any = self.places[[*indices]]
         if np.ptp(places) < len(places):
             places = slice(places.min(), places.max() + 1)
         else:

@@ -232,6 +232,7 @@ def test_constraints_hold_and_misuse_is_refused():
 
 
 @pytest.mark.parametrize("other", ["jax", "torch"])
+@pytest.mark.long
 def test_on_the_other_keras_backends(other):
     environment = os.environ | {"KERAS_BACKEND": other, "OPTIFRAME_TEST_BACKENDS": "numpy,keras"}
     life = "tests/conformance/test_life.py"  # An ensemble on Keras needs TensorFlow.

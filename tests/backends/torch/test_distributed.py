@@ -8,6 +8,7 @@ import optiframe
 from support import devices
 
 pytestmark = [
+    pytest.mark.long,
     pytest.mark.parametrize("case", devices.SPECS),
     pytest.mark.parametrize("engine", ["ddp", "fsdp"]),
 ]
