@@ -49,6 +49,7 @@ class LegacyOptimizer(SpecMethods, _OptimizerV2, _SavedWithModel):
     """
 
     _HAS_AGGREGATE_GRAD = True
+    _exporting = False
 
     def __init__(
         self,
@@ -101,6 +102,16 @@ class LegacyOptimizer(SpecMethods, _OptimizerV2, _SavedWithModel):
         """A slot, since checkpoints tie slots to their variables, in whatever order those come."""
         value = packed(TfOps(), tf.constant(first, tf.float64, self.storage.lead), param)
         return self.add_slot(param, f"tally_{name}", value)
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **options: Any) -> Any:
+        """A SavedModel revives each slot in its variable's shape, so there a tally is no slot."""
+        self._exporting = save_type == "savedmodel"
+        plain = {f"added_{i}": x for i, x in enumerate(self.storage.added) if self._exporting}
+        return {**super()._trackable_children(save_type, **options), **plain}
+
+    def get_slot_names(self) -> list[str]:
+        names = super().get_slot_names()
+        return [name for name in names if not (self._exporting and name.startswith("tally_"))]
 
     def _add(self, name: str, shape: tuple[int, ...], dtype: str, fill: float, param: Any) -> Any:
         dtype = "int64" if dtype == "int" else dtype

@@ -335,3 +335,23 @@ def test_a_checkpoint_of_format_1_continues(name):
     saved = case.load(release.FOLDER / name)
     case.train(saved, release.AFTER)
     assert_close(case.result(saved), np.array(release.results()[name]))
+
+
+def test_an_exported_training_step_runs_and_checkpoints_still_follow(tmp_path):
+    module = tf.Module()
+    module.params, module.optimizer = variables(), create(NADAM)
+    run(module.optimizer, module.params, GRADS[:1])
+
+    @tf.function(input_signature=[])
+    def step():
+        module.optimizer.apply_gradients((GRADS[1][n], x) for n, x in module.params.items())
+
+    module.step = step
+    tf.saved_model.save(module, str(tmp_path / "exported"))
+    loaded = tf.saved_model.load(str(tmp_path / "exported"))
+    loaded.step()
+    assert_close(support.to_numpy(dict(loaded.params)), reference(NADAM, GRADS[:2]))
+    path = tf.train.Checkpoint(module=module).write(str(tmp_path / "saved"))
+    assert any(
+        "OPTIMIZER_SLOT" in n and "tally_step" in n for n, _ in tf.train.list_variables(path)
+    )
