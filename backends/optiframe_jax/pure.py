@@ -15,7 +15,7 @@ import optax
 
 from optiframe.base.ops import Array
 from optiframe.chain import Counters, Plan, State
-from optiframe.chain.plan import SEEN
+from optiframe.chain.plan import SEEN, SUM
 from optiframe.checkpoint import migrations
 from optiframe.errors import CheckpointError
 from optiframe.rules import Slots
@@ -47,7 +47,7 @@ class ParamStates(Mapping[str, Slots]):
             for name, leaf in named_leaves(tree).items():
                 slots[name][slot] = leaf
         for position, found in enumerate(slots.values()):
-            if "accumulated" in found:
+            if SUM in found:
                 found[SEEN] = jax.tree.leaves(self.tallies[SEEN])[0][..., position]
         return {name: found for name, found in slots.items() if found}
 

@@ -79,7 +79,9 @@ class TorchDriver(Driver):
         return None
 
     def step(self, grads: Sequence[Any] | None, active: np.ndarray | None) -> None:
-        self.native.step(grads=grads, active=True if active is None else active)
+        # Hosts wrap `step` in functions that take only a closure.
+        given = {"grads": grads, "active": active}
+        self.native.step(**{name: x for name, x in given.items() if x is not None})
 
     def differentiate(self, loss_fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Any]:
         params = [param for group in self.native.param_groups for param in group["params"]]

@@ -37,7 +37,7 @@ class Optimizer(torch.optim.Optimizer):
         elif isinstance(params, torch.nn.Module):
             described = describe_module(params)
         self.storage = TorchStorage(self, self.spec, members)
-        self.storage.described.update(described)
+        self.storage.names.known.update(described)
         self.storage.fsdp_modules = sharding.fsdp_modules(params)
         if isinstance(params, (Described, torch.nn.Module)):
             params = [(info.name, param) for param, info in described.items()]
@@ -68,10 +68,6 @@ class Optimizer(torch.optim.Optimizer):
         if len(set(map(id, tensors))) != len(tensors):
             raise ValueError("a parameter is listed twice in one group; pass tied weights once")
         super().add_param_group(group)
-        names = group.get("param_names")
-        for i, param in enumerate(tensors):
-            name, named = names[i] if names else str(start + i), bool(names) and not nameless
-            self.storage.described.setdefault(param, ParamInfo.of_bare(name, param.shape, named))
         if any(self.state.values()):
             self.storage.entries()
 
@@ -162,7 +158,7 @@ class Optimizer(torch.optim.Optimizer):
             storage = self.storage = TorchStorage(self, self.spec, state["_members"])
             params = [param for group in self.param_groups for param in group["params"]]
             for param, info in zip(params, state["_infos"], strict=True):
-                storage.described[param] = ParamInfo(**info)
+                storage.names.known[param] = ParamInfo(**info)
             plan = storage.plan
             if version == 1:
                 upgraded = loading.upgraded(plan, [entries.get(param, {}) for param in params])

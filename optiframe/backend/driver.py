@@ -40,8 +40,12 @@ class Driver(abc.ABC):
 
     def shaped(self, arrays: Sequence[Array]) -> Any:
         """`arrays` as a tree like the parameters; for a model, a dict by name."""
-        if not all(hasattr(leaf, "shape") for leaf in trees.flatten(self.params).values()):
-            return {info.name: x for info, x in zip(self.plan.infos, arrays, strict=True)}
+        leaves = trees.flatten(self.params)
+        by_name = {info.name: x for info, x in zip(self.plan.infos, arrays, strict=True)}
+        if not all(hasattr(leaf, "shape") for leaf in leaves.values()):
+            return by_name
+        if by_name.keys() == leaves.keys():  # A host may have put them in another order.
+            arrays = [by_name[name] for name in leaves]
         return trees.unflatten(self.params, arrays)
 
     def flatten(self, tree: Any, what: str) -> list[Array]:

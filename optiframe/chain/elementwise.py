@@ -58,11 +58,15 @@ def descend(
 ) -> ParamUpdate:
     """The rule, and what the stages do to its gradient and its change."""
     wide = xp.widen(p)
-    u = ParamUpdate(cohort.rule, info, p, s, {}, wide, xp.cast(g, wide))
+    u = ParamUpdate(
+        cohort.rule, cohort.rule.slots(info.canonical_shape), p, s, {}, wide, xp.cast(g, wide)
+    )
     k = {name: xp.cast(value, wide) for name, value in k.items()}
     for stage in cohort.stages:
         stage.before_rule(xp, u, k)
-    u.change, u.new = _apply_rule(xp, u, k, moves)
+    if u.new:
+        raise TypeError(f"a stage wrote the slots {list(u.new)} before the rule; use after_rule")
+    u.change, u.new = _apply_rule(xp, u, info, k, moves)
     for stage in cohort.stages:
         stage.adjust_change(xp, u, k)
     u.change = xp.where(moves, u.change, 0.0)
@@ -76,9 +80,10 @@ def after_rule(xp: Ops, cohort: Cohort, u: ParamUpdate, k: Scalars, flags: Flags
     return u
 
 
-def _apply_rule(xp: Ops, u: ParamUpdate, k: Scalars, applies: Array) -> tuple[Array, Slots]:
-    rule, info, p, g = u.rule, u.info, u.p, u.g
-    declared = rule.slots(info.canonical_shape)
+def _apply_rule(
+    xp: Ops, u: ParamUpdate, info: ParamInfo, k: Scalars, applies: Array
+) -> tuple[Array, Slots]:
+    rule, declared, p, g = u.rule, u.declared, u.p, u.g
     s = {name: u.old[name] for name in declared}
     if xp.fuses and not (known(applies) or rule.canonical):
         try:

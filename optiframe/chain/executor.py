@@ -104,8 +104,8 @@ class ArrayExecutor:
         flags = dict(scalars.flags)
         self._start(cohort, indices, flags.pop("first", False))
         for position, index in enumerate(indices):
-            k, own_flags = _picked(scalars.k, position), _picked(flags, position)
-            self.update_one(self.xp, cohort, index, k, own_flags)
+            k, flags_here = _picked(scalars.k, position), _picked(flags, position)
+            self.update_one(self.xp, cohort, index, k, flags_here)
 
     def update_one(self, xp: Ops, cohort: Cohort, index: int, k: Scalars, flags: Flags) -> None:
         g, info, k = self.grads[index], self.plan.infos[index], self.with_norm(k, index)
@@ -115,7 +115,7 @@ class ArrayExecutor:
             self.write(index, u.param(xp), u.new, g.indices)
             if not cohort.having("after_rule"):
                 return
-            u = ParamUpdate(cohort.rule, info, *self.read(index), {})
+            u = ParamUpdate(cohort.rule, u.declared, *self.read(index), {})
             elementwise.after_rule(xp, cohort, u, k, flags)
         else:
             p, s = self.read(index)

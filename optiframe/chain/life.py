@@ -63,23 +63,22 @@ def weights(storage: Storage) -> list[Array]:
 
 
 def averages(storage: Storage) -> list[Array]:
-    """Copies of the weights to evaluate with, in at least float32.
+    """Copies of the weights to evaluate with, in at least float32."""
+    return [storage.xp.copy(storage.xp.widen(value)) for value in _averages(storage)]
 
-    The average of a parameter that has had no update is the parameter.
-    """
-    plan, xp, found = storage.plan, storage.xp, []
+
+def _averages(storage: Storage) -> Iterator[Array]:
+    """The average of a parameter that has had no update is the parameter."""
+    plan, xp = storage.plan, storage.xp
     plan.require_average()
     pairs = zip(plan.cohort_of, storage.read_params(), _unstarted(storage), strict=True)
     for index, (cohort, param, unstarted) in enumerate(pairs):
-        value = param = xp.widen(param)
         if cohort and unstarted is not True:
-            slots = storage.read_slots(index)
+            slots, param = storage.read_slots(index), xp.widen(param)
             of_rule = cohort.rule.evaluation(xp, param, slots)
-            value = xp.select(
-                unstarted, param, slots.get("average", param) if of_rule is None else of_rule
-            )
-        found.append(xp.copy(value))
-    return found
+            value = slots.get("average", param) if of_rule is None else of_rule
+            param = xp.select(unstarted, param, value)
+        yield param
 
 
 @contextlib.contextmanager
@@ -88,7 +87,7 @@ def averaged(storage: Storage) -> Iterator[None]:
     if storage.swapped:
         yield
         return
-    values, training = averages(storage), weights(storage)
+    values, training = list(_averages(storage)), weights(storage)
     storage.swapped = True
     try:
         storage.write_params(values)

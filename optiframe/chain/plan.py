@@ -49,21 +49,18 @@ class Cohort:
     stages: tuple[Stage, ...]
     copies: tuple[str, ...]
     """The slots that a parameter's first update fills from the parameter."""
+    restart_period: int | None
 
     def having(self, method: str) -> tuple[Stage, ...]:
         return _having(self.stages, method)
 
     @functools.cached_property
-    def scalar_stages(self) -> tuple[Stage, ...]:
+    def param_scalar_stages(self) -> tuple[Stage, ...]:
         return self.having("param_scalars")
 
     @functools.cached_property
     def is_periodic(self) -> bool:
         return type(self.rule).periodic_scalars is not Rule.periodic_scalars
-
-    @functools.cached_property
-    def restart_period(self) -> int | None:
-        return _restart_period(self.stages)
 
     @functools.cached_property
     def carried(self) -> dict[str, str]:
@@ -99,7 +96,7 @@ class Plan:
         self.spec, self.infos, self.stages = spec, list(infos), spec.stages()
         self.scalar_stages = _having(self.stages, "scalars")
         self.flag_stages = _having(self.stages, "flags")
-        self.restart_period = _restart_period(self.stages)
+        self.restart_period = next(filter(None, (x.restart_period() for x in self.stages)), None)
         hosts = hosts or [HostGroup(len(infos), spec.rule, spec.weight_decay)]
         self.host_group_of = [number for number, host in enumerate(hosts) for _ in range(host.size)]
         self._made: dict[Any, Cohort] = {}
@@ -152,7 +149,14 @@ class Plan:
             stages = tuple(by_key[stage.key] for stage in STAGES if stage.key in by_key)
             copies = [name for name, slot in _with_stages(slots, stages) if slot.start == "param"]
             self._made[kind] = Cohort(
-                f"{rule.name}{key}", number, rule, lr_scale, decay, stages, tuple(copies)
+                f"{rule.name}{key}",
+                number,
+                rule,
+                lr_scale,
+                decay,
+                stages,
+                tuple(copies),
+                self.restart_period,
             )
         return self._made[kind]
 
@@ -231,10 +235,6 @@ class Plan:
 def _having(stages: Sequence[Stage], method: str) -> tuple[Stage, ...]:
     """The stages that do something in this method."""
     return tuple(x for x in stages if getattr(type(x), method) is not getattr(Stage, method))
-
-
-def _restart_period(stages: Sequence[Stage]) -> int | None:
-    return next(filter(None, (stage.restart_period() for stage in stages)), None)
 
 
 def _with_stages(slots: dict[str, Slot], stages: Sequence[Stage]) -> list[tuple[str, Slot]]:

@@ -116,7 +116,7 @@ class StepScalars:
         for name, tally in cohort.carried.items():
             value = xp.where(restarts, float(rule.carried[name]), k[name]) if period else k[name]
             new[tally] = xp.where(self.applies if self._shared else applies, value, tallies[tally])
-        for stage in cohort.scalar_stages:
+        for stage in cohort.param_scalar_stages:
             k |= stage.param_scalars(self, rule, lr, done)
         return ParamScalars(k, flags, t, lr, new)
 

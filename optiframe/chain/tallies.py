@@ -36,6 +36,7 @@ class Table:
         order = [*order, *sorted({*range(stacked.shape[1])} - {*order})]
         self.positions = {name: position for position, name in enumerate(columns)}
         self.places = np.argsort(order)
+        self._places, self._stacked = self.places.tolist(), stacked.ndim > 2
         self._bytes = bytearray(stacked[:, order].tobytes())
         self.array: Any = np.frombuffer(self._bytes).reshape(stacked.shape)
         """(tally, parameter's place), and in an ensemble a last axis of members."""
@@ -51,14 +52,14 @@ class Table:
                 (values[name],) = _CELL.unpack_from(cells)
             else:
                 return ((indices, values),)
-        alike: dict[bytes, tuple[list[int], np.ndarray]] = {}
-        for index, row in zip(key, self.array[:, self.places[[*key]]].swapaxes(0, 1), strict=True):
-            alike.setdefault(row.tobytes(), ([], row))[0].append(index)
-        return [
-            (
-                indices if len(alike) == 1 else group,
-                dict(zip(self.positions, row if row.ndim > 1 else row.tolist(), strict=True)),
+        alike: dict[Any, tuple[list[int], Any]] = {}
+        rows = self.array[:, self.places[[*key]]].swapaxes(0, 1)
+        for index, row in zip(key, rows if self._stacked else rows.tolist(), strict=True):
+            alike.setdefault(row.tobytes() if self._stacked else tuple(row), ([], row))[0].append(
+                index
             )
+        return [
+            (indices if len(alike) == 1 else group, dict(zip(self.positions, row, strict=True)))
             for group, row in alike.values()
         ]
 
@@ -67,8 +68,12 @@ class Table:
         for name, value in values.items():
             if spans:
                 self._bytes[spans[name]] = _CELL.pack(value) * len(indices)
-            else:
+            elif self._stacked:
                 self.array[self.positions[name], self.places[[*indices]]] = value
+            else:
+                start = self.positions[name] * len(self.places)
+                for index in indices:
+                    _CELL.pack_into(self._bytes, 8 * (start + self._places[index]), value)
 
     def columns(self) -> Columns:
         return {name: self.array[at, self.places].T for name, at in self.positions.items()}
@@ -76,7 +81,7 @@ class Table:
     def _find_spans(self, indices: tuple[int, ...]) -> dict[str, slice]:
         """For each tally, its bytes for these parameters; none unless they are neighbours."""
         places = self.places[[*indices]]
-        if not indices or self.array.ndim > 2 or np.ptp(places) >= len(indices):
+        if not indices or self._stacked or np.ptp(places) >= len(indices):
             return {}
         starts = {
             n: 8 * (at * len(self.places) + int(places.min())) for n, at in self.positions.items()

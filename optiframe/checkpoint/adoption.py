@@ -7,11 +7,11 @@ import numpy as np
 from optiframe.backend.stock import Stock
 from optiframe.base.ops import NUMPY
 from optiframe.chain import Cohort, Plan, Storage, life
-from optiframe.chain.plan import SEEN
+from optiframe.chain.plan import SEEN, SUM
 from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
 
-_STAGES = {"slow": "lookahead", "average": "moving_average", "accumulated": "accumulate"}
+_STAGES = {"slow": "lookahead", "average": "moving_average", SUM: "accumulate"}
 
 
 def adopt(storage: Storage, stock: Stock, step: int | None) -> None:
@@ -36,7 +36,7 @@ def adopt(storage: Storage, stock: Stock, step: int | None) -> None:
             done = step if held is None or held.step is None else held.step
             tallies = cohort.counts_after(NUMPY, done)
             tallies |= {tally: taken.pop(n) for n, tally in cohort.carried.items() if n in taken}
-            tallies |= {SEEN: float(stock.pending)} if "accumulated" in taken else {}
+            tallies |= {SEEN: float(stock.pending)} if SUM in taken else {}
             state.tallies[index] |= tallies
             state.slots[index] |= taken
     life.restore(storage, state)

@@ -76,10 +76,9 @@ def read_spec(path: PathLike) -> Spec:
 
 
 def _check_kind(where: str, metadata: Mapping[str, str], kind: str) -> None:
-    version = metadata.get("optiframe", "")
-    if not version.isdecimal() or int(version) < 1:
+    if "optiframe" not in metadata:
         raise CheckpointError(f"{where} is a safetensors file, but optiframe did not write it")
-    versions.readable(version, FORMAT, where)
+    versions.readable(metadata["optiframe"], FORMAT, where)
     if metadata.get("kind") != kind:
         raise CheckpointError(f"{where} holds a saved {metadata.get('kind')}, not a saved {kind}")
 

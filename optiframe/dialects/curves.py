@@ -27,10 +27,10 @@ def call(
     Its keyword-only parameters are not the library's: they are filled from `context` and `path`.
     """
     parameters = inspect.signature(function).parameters.values()
-    own = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
-    refuse_unknown(keywords, [p.name for p in own], path, owner)
-    values = {p.name: {**context, "path": path}[p.name] for p in parameters if p not in own}
-    for p in own:
+    positional = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
+    refuse_unknown(keywords, [p.name for p in positional], path, owner)
+    values = {p.name: {**context, "path": path}[p.name] for p in parameters if p not in positional}
+    for p in positional:
         where = join(path, p.name)
         if p.name in keywords:
             value = keywords[p.name]

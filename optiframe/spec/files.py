@@ -17,6 +17,8 @@ from optiframe.rules import RULES
 
 MAX_BYTES = 1_000_000
 _ENDINGS = (".json", ".yaml", ".yml", ".toml")
+_NO_BREAK = "\N{NO-BREAK SPACE}"
+"""Text pasted from a web page is indented with these."""
 _PACKAGE = Path(__file__).parent.parent
 # A wheel has the presets inside the package; a checkout has them beside it.
 PRESETS = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"
@@ -50,8 +52,6 @@ def read(path: str | os.PathLike[str]) -> Any:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise SpecError("the file is larger than 1 MB, which no spec needs")
-        # Text pasted from a web page is indented with no-break spaces.
-        raw = raw.replace("\N{NO-BREAK SPACE}".encode(), b" ")
         data = _parse(raw, Path(path).suffix.lower()) if raw.strip() else None
         if data is None:
             raise SpecError("the file is empty")
@@ -86,10 +86,11 @@ def dumps(data: Mapping[str, Any], ending: str) -> str:
 
 def _parse(raw: bytes, ending: str) -> Any:
     if ending == ".toml":
-        return msgspec.toml.decode(io.TextIOWrapper(io.BytesIO(raw), "utf-8-sig").read())
+        text = io.TextIOWrapper(io.BytesIO(raw), "utf-8-sig").read()
+        return msgspec.toml.decode(text.replace(_NO_BREAK, " "))
     if ending == ".json":
         try:
-            return json.loads(raw, object_pairs_hook=_unique)
+            return json.loads(raw.replace(_NO_BREAK.encode(), b" "), object_pairs_hook=_unique)
         except json.JSONDecodeError as error:
             raise SpecError(f"not valid JSON: {error}") from None
     from optiframe.spec import strict_yaml  # PyYAML is slow to import.

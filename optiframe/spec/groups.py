@@ -37,8 +37,8 @@ def read_rule(data: Mapping[str, Any], path: str, other_keys: tuple[str, ...] = 
         raise SpecError(f"{join(path, 'name')}: missing; expected one of {', '.join(RULES)}.")
     cls = RULES[choose(data["name"], RULES, join(path, "name"))]
     refuse_unknown(data, ("name", *cls.__struct_fields__, *other_keys), path, cls.name)
-    own = {key: data[key] for key in cls.__struct_fields__ if key in data}
-    return read_options(cls, own, path, cls.name)
+    options = {key: data[key] for key in cls.__struct_fields__ if key in data}
+    return read_options(cls, options, path, cls.name)
 
 
 def read_groups(data: Any, rule: Rule, decay: WeightDecay | None) -> tuple[Group, ...]:

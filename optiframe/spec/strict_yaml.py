@@ -37,8 +37,10 @@ _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 
 def loads(raw: bytes) -> Any:
     try:
-        _check_size(raw)
-        return yaml.load(raw, _Loader)
+        decoded = yaml.reader.Reader(raw).buffer[:-1]  # It ends with a mark.
+        text = decoded.replace("\N{NO-BREAK SPACE}", " ")
+        _check_size(text)
+        return yaml.load(text, _Loader)
     except yaml.reader.ReaderError as error:
         raise SpecError(f"byte {error.position}: {error.reason}; save the file as UTF-8") from None
     except yaml.YAMLError as error:
@@ -49,12 +51,12 @@ def dumps(data: Any) -> str:
     return yaml.safe_dump(data, sort_keys=False)
 
 
-def _check_size(raw: bytes) -> None:
+def _check_size(text: str) -> None:
     """Measure the document as its aliases would expand it, before anything is built."""
     total = 0
     sizes: dict[str | None, int] = {}
     unclosed: list[tuple[str | None, int]] = []
-    for event in yaml.parse(raw, _SafeLoader):
+    for event in yaml.parse(text, _SafeLoader):
         if isinstance(event, yaml.CollectionEndEvent):
             anchor, start = unclosed.pop()
             sizes[anchor] = total - start

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Protocol
 from optiframe.base.fields import Options, invalid, read
 from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.errors import SpecError
-from optiframe.params import ParamInfo
 from optiframe.rules import Rule, Scalars, Slot, Slots
 from optiframe.schedules import Value
 
@@ -33,10 +32,14 @@ class Step(Protocol):
 
 @dataclasses.dataclass(slots=True)
 class ParamUpdate:
-    """One parameter on its way through the chain. Stages rebind the fields."""
+    """One parameter on its way through the chain. Stages rebind the fields.
+
+    It does not say which parameter, since one recording of the chain serves a whole cohort.
+    """
 
     rule: Rule
-    info: ParamInfo
+    declared: dict[str, Slot]
+    """The rule's slots."""
     stored: Array
     """The parameter before the update, in its own dtype."""
     old: Slots
@@ -107,7 +110,7 @@ class Stage(Options, frozen=True):
         return {}
 
     def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
-        """Change `u.g` or `u.p`."""
+        """Change `u.g` or `u.p`. Slots may change only in `after_rule`, which knows of skips."""
 
     def adjust_change(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
         """Change `u.change`, where the rule made it: for a sparse gradient, in its rows."""

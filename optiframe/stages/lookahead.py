@@ -5,10 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
-from optiframe.base.fields import (
-    Period,
-    read_options,
-)
+from optiframe.base.fields import Period, read_options
 from optiframe.base.ops import Ops, known_zero
 from optiframe.rules import Rule, Scalars, Slot
 from optiframe.stages.base import Flags, ParamUpdate, Stage, Step, read_switch
@@ -47,6 +44,6 @@ class Lookahead(Stage, frozen=True, kw_only=True):
         gap = xp.widen(u.param(xp)) - slow
         u.new["slow"] = xp.where(sync, slow + self.step_size * gap, slow)
         u.jump(xp, sync, u.new["slow"])
-        for name, slot in u.rule.slots(u.info.canonical_shape).items() if self.reset_state else ():
+        for name, slot in u.declared.items() if self.reset_state else ():
             first = slot.first_value(xp, u.param(xp))
             u.new[name] = xp.where(sync, first, u.new.get(name, u.old[name]))

@@ -52,6 +52,7 @@ def test_a_saved_spec_of_format_1_opens_whole():
         ("a.yaml", YAML.encode()),
         ("a.YML", b"\xef\xbb\xbf" + YAML.replace("\n", "\r\n").encode()),
         ("a.yaml", YAML.encode("utf-16")),
+        ("a.yaml", ("# 히스토리\n" + YAML.replace(" ", "\N{NO-BREAK SPACE}")).encode("utf-16")),
         ("a.yaml", YAML.replace("adamw", "AdamW").replace("lr", "learning_rate").encode()),
         ("a.yaml", YAML.replace("adamw", "adam_w").replace("10", "010").encode()),
         ("a.yaml", YAML.replace(" ", "\N{NO-BREAK SPACE}").replace("10", "1e1").encode()),

@@ -48,8 +48,8 @@ class _Reader:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._held = {info.name: Held(SGD) for info in driver.plan.infos}
-        self.stock = Stock("the optax state", list(self._held.values()), set())
+        self._by_name = {info.name: Held(SGD) for info in driver.plan.infos}
+        self.stock = Stock("the optax state", list(self._by_name.values()), set())
 
     def visit(self, node: Any, is_last: bool = False) -> None:
         kind = type(node).__name__
@@ -94,7 +94,7 @@ class _Reader:
             held.rules = ("adafactor",)
         rows, columns = named_leaves(node.v_row), named_leaves(node.v_col)
         for info in self._driver.plan.infos:
-            held = self._held[info.name]
+            held = self._by_name[info.name]
             if info.name in rows and held.slots["variance"].shape != info.shape:  # A placeholder.
                 del held.slots["variance"]
                 second, largest = map(int, np.argsort(info.shape)[-2:])
@@ -106,14 +106,14 @@ class _Reader:
     def _take(self, slot: str, tree: Any, factor: int = 1) -> list[Held]:
         leaves = named_leaves(tree)
         for name, leaf in leaves.items():
-            if name not in self._held:
+            if name not in self._by_name:
                 raise CheckpointError(
-                    f"the optax state holds {name}, but the parameters are {list(self._held)}"
+                    f"the optax state holds {name}, but the parameters are {list(self._by_name)}"
                 )
-            if slot in self._held[name].slots:
+            if slot in self._by_name[name].slots:
                 raise CheckpointError(f"the optax state holds two {slot} for {name}")
-            self._held[name].slots[slot] = factor * self._driver.storage.to_numpy(leaf)
-        return [self._held[name] for name in leaves]
+            self._by_name[name].slots[slot] = factor * self._driver.storage.to_numpy(leaf)
+        return [self._by_name[name] for name in leaves]
 
 
 def _count(value: Any) -> int:

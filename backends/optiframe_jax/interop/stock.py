@@ -64,18 +64,18 @@ def _value(config: Any) -> Any:
 
 def _rule(config: Mapping[str, Any], mask: Any) -> Any:
     """The optimizer with its weight decay."""
-    name, own = config["name"], ENTRIES[config["name"]].keys
+    name, rule_keys = config["name"], ENTRIES[config["name"]].keys
     keywords = {key: value for key, value in config.items() if key not in _STAGES}
     rate = keywords["learning_rate"] = _value(keywords["learning_rate"])
     make = getattr(optax, name, None) or getattr(optax.contrib, name)
     if not isinstance(keywords.get("weight_decay"), Mapping):
-        masks = {key: mask for key in own if key.endswith("mask") and mask is not None}
+        masks = {key: mask for key in rule_keys if key.endswith("mask") and mask is not None}
         if mask is not None and (not masks or name == "muon"):
             reason = f"weight_decay.exclude: optax's {name} has no mask for all of its decay"
             raise outgoing.lacking("optax", [reason])
         return make(**keywords, **masks)
     block = keywords.pop("weight_decay")
-    rule = make(**keywords, **({"weight_decay": 0.0} if "weight_decay" in own else {}))
+    rule = make(**keywords, **({"weight_decay": 0.0} if "weight_decay" in rule_keys else {}))
     decay = _value(block["value"])
     if block["mode"] == "l2":
         return optax.chain(optax.add_decayed_weights(decay, mask), rule)

@@ -124,7 +124,7 @@ class JaxRunner(Runner):
         return jax.vmap(task)(params, buffers, batch)
 
     def loop(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
-        return jax.lax.map(lambda own: task(*own), (params, buffers, batch))
+        return jax.lax.map(lambda one: task(*one), (params, buffers, batch))
 
     def run(
         self,
@@ -142,8 +142,8 @@ class JaxRunner(Runner):
         return self._run(task, params, _values(self.buffers), batch, idx)
 
     def _shared(self, task: Task, params: Any, buffers: Any, batch: Batch, idx: Any) -> Any:
-        def member(params: Any, buffers: Any, own: Batch) -> Any:
-            return task(params, buffers, batch._replace(seed=own.seed))
+        def member(params: Any, buffers: Any, seeded: Batch) -> Any:
+            return task(params, buffers, batch._replace(seed=seeded.seed))
 
         return self.over_members(member, params, buffers, Batch((), (), (), batch.seed), idx)
 

@@ -58,7 +58,7 @@ class KerasNetworks(Networks):
         }
         parts.infos = [infos[id(variable)] for variable in params]
         trained = set(map(id, network.trainable_weights))
-        untrained = {name: _held(x) for name, x, _ in found if id(x) not in trained}
+        untrained = {name: _rebindable(x) for name, x, _ in found if id(x) not in trained}
         return Standalone(parts, lambda: untrained, lambda: network)
 
     def transformer(self, config: Any) -> Any:
@@ -75,7 +75,7 @@ class _Cell:
         self.shape = variable.shape
 
 
-def _held(variable: Any) -> Any:
+def _rebindable(variable: Any) -> Any:
     return _Cell(variable) if keras.backend.backend() == "jax" else variable.value
 
 
@@ -115,9 +115,9 @@ def _parts(network: Any) -> tuple[Parts, list[Any]]:
         _runner(),
         network,
         describe(params, [owners[id(variable)] for variable in params]),
-        list(map(_held, params)),
+        list(map(_rebindable, params)),
         [variable.trainable for variable in params],
-        {f"{raw_name(variable)}:{i}": _held(variable) for i, variable in enumerate(buffers)},
+        {f"{raw_name(variable)}:{i}": _rebindable(variable) for i, variable in enumerate(buffers)},
         call,
         {
             x.path: lambda x=x: x.assign(x.constraint(x))

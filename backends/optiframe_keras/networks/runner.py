@@ -53,7 +53,7 @@ class TfRunner(Runner):
         return bool(tf.is_tensor(x))
 
     def vectorise(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
-        return tf.vectorized_map(lambda own: task(*own), (params, buffers, batch), warn=False)
+        return tf.vectorized_map(lambda one: task(*one), (params, buffers, batch), warn=False)
 
     def loop(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
         stacked = (params, buffers, batch)
@@ -76,15 +76,15 @@ class TfRunner(Runner):
         return self._functions(self._shared, task)(*_tensors((batch, idx)), averages)
 
     def _shared(self, task: Task, batch: Batch, idx: Any, averages: Any) -> Any:
-        def member(params: Any, buffers: Any, own: Batch) -> Any:
-            return task(params, buffers, batch._replace(seed=own.seed))
+        def member(params: Any, buffers: Any, seeded: Batch) -> Any:
+            return task(params, buffers, batch._replace(seed=seeded.seed))
 
         params = _values(self.params)
         if averages is not None:
             pairs = zip(averages, self.trained, strict=True)
             params = self.with_trained(params, [tf.cast(x, params[i].dtype) for x, i in pairs])
-        own = Batch((), (), (), batch.seed)
-        return self.over_members(member, params, _values(self.buffers), own, idx)
+        seeded = Batch((), (), (), batch.seed)
+        return self.over_members(member, params, _values(self.buffers), seeded, idx)
 
     def probe(self, task: Task, batch: Batch) -> None:
         self.over_members(task, _values(self.params), _values(self.buffers), _tensors(batch), 0)

@@ -131,8 +131,8 @@ class TorchRunner(Runner):
         rows, results = [param.unbind() for param in params], []
         for i, seed in enumerate(batch.seed):
             inputs, targets, weights = (tuple(x[i] for x in arrays) for arrays in batch[:3])
-            own = self._seeded(Batch(inputs, targets, weights, None), seed)
-            results.append(task([row[i] for row in rows], [b[i].clone() for b in buffers], own))
+            seeded = self._seeded(Batch(inputs, targets, weights, None), seed)
+            results.append(task([row[i] for row in rows], [b[i].clone() for b in buffers], seeded))
         return mapped(lambda *members: torch.stack(members), *results)
 
     def run(

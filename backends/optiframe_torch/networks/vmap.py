@@ -56,7 +56,7 @@ def _stacked_linear(layer: nn.Linear, input: Tensor) -> Tensor:
     level = _functorch.maybe_get_level(weight)
     if level > 0 and bias is not None and input.ndim == 2:
         unwrap = _functorch._unwrap_batched
-        (x, a), (w, b), (shift, c) = [unwrap(own, level) for own in (input, weight, bias)]
+        (x, a), (w, b), (shift, c) = [unwrap(each, level) for each in (input, weight, bias)]
         if a == b == c == 0:
             return _functorch._add_batch_dim(shift.unsqueeze(2).baddbmm(w, x.mT).mT, 0, level)
     return nn.functional.linear(input, weight, bias)

@@ -5,7 +5,8 @@ table, so a step advances them at once. The run's counters are a dict in one of 
 they go wherever `state` goes.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,43 @@ from torch import Tensor
 
 from optiframe.base.ops import NUMPY, Ops, known
 from optiframe.chain import Counters, Plan, progress
+from optiframe.chain.plan import STEP
 from optiframe.chain.tallies import Columns, Table
-from optiframe.rules import Scalars
+from optiframe.rules import Scalars, Slots
 from optiframe_torch import ops
+from optiframe_torch.step.slots import fitted_slots
 
 RUN = "run_counters"
 _ADDRESS = Tensor.data_ptr
+
+
+class Entry(dict[str, Any]):
+    """That of a parameter without a gradient so far. Hosts take an entry to mean that there are
+    slots, so asking for one makes them."""
+
+    slots: Callable[["Entry"], Slots] | None = None
+
+    def __missing__(self, name: str) -> Tensor:
+        slots = self.slots(self) if self.slots else {}
+        if name in slots:
+            self.update(slots)
+        return slots[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class _Cell(Tensor):
+    """A view of a `DeviceTable`. A write through an ordinary `.data` would leave no trace."""
+
+    __torch_function__: Any = torch.nn.Parameter.__torch_function__
+    data: Any = property(Tensor.detach, Tensor.data.__set__)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
 
 
 class DeviceTable(Table):
@@ -63,12 +95,18 @@ class Entries:
     """Follows whatever a host has done to `state`. It keeps no entry or slot alive."""
 
     def __init__(self, members: int | None) -> None:
-        self._lead = () if members is None else (members,)
+        self._members, self._lead = members, () if members is None else (members,)
         self.counters: Counters = {}
         self._plan: Plan | None = None
         self._layout: Any = None
         self._addresses: list[int] = []
         self._device_table: Any = None
+        self._params: list[Tensor] = []
+        self._keys: list[int] = []
+        self._positions: list[int] | None = None
+        self._owners: Sequence[int] = ()
+        self._names: Sequence[str] = ()
+        self._holder, self._first_on_cpu = 0, True
 
     def read(self, plan: Plan, params: list[Tensor], state: Any) -> list[dict[str, Any]]:
         """Each parameter's entry. Afterwards `xp`, `counters` and `tallies` are current."""
@@ -88,9 +126,14 @@ class Entries:
                     return entries
             except (KeyError, TypeError):  # A count was deleted, or replaced by a number.
                 pass
+        elif not params:
+            self.xp, self.counters = NUMPY, plan.first_counters()
+            self.tallies: Table = Table(plan.first_columns)
+            return []
         entries = [state.get(param, {}) for param in params]
-        return self.write(plan, params, state, self._columns(plan, entries))
+        return self.write(plan, params, state, columns_of(plan, entries, self._lead))
 
+    @torch.inference_mode(False)
     def write(
         self, plan: Plan, params: list[Tensor], state: Any, columns: Columns
     ) -> list[dict[str, Any]]:
@@ -104,11 +147,11 @@ class Entries:
         order = [index for indices in plan.cohorts.values() for index in indices]
         table = Table(columns, order) if on_host else DeviceTable(columns, order, xp, self._device)
         self.tallies, self._device_table = table, None if on_host else table
-        entries = [state.setdefault(param, {}) for param in params]
+        entries = [self._entry(plan, index, param, state) for index, param in enumerate(params)]
         places = [(i, name) for i in range(len(params)) for name in plan.first_tallies(i)]
         for index, name in places:
             view = table.array[table.positions[name], table.places[index], ...]
-            entries[index][name] = torch.from_numpy(view) if on_host else view
+            entries[index][name] = torch.from_numpy(view) if on_host else view.as_subclass(_Cell)
         for entry in state.values():
             entry.pop(RUN, None)
         self._holder = holder(params)
@@ -122,25 +165,32 @@ class Entries:
         self._positions = None if in_order else [position[id(param)] for param in params]
         return entries
 
-    def _columns(self, plan: Plan, entries: Sequence[dict[str, Any]]) -> Columns:
-        first = plan.first_columns.items()
-        columns = {name: np.tile(x.astype(float), (*self._lead, 1)) for name, x in first}
-        for index, entry in enumerate(entries):
-            for name, start in plan.first_tallies(index).items():
-                if entry.get(name) is not None and not getattr(entry[name], "is_meta", False):
-                    value = np.squeeze(progress.to_python(entry[name]))
-                    if isinstance(start, int) and not np.all((value >= 0) & (value % 1 == 0)):
-                        what = f"the {name} of {plan.infos[index].name}"
-                        raise ValueError(f"{what} is {value}, expected a whole number >= 0")
-                    columns[name][..., index] = value
-        return columns
+    def _entry(self, plan: Plan, index: int, param: Tensor, state: Any) -> dict[str, Any]:
+        entry: dict[str, Any] = state.setdefault(param, {})
+        if param.grad is None and type(entry) is dict and not entry.keys() & plan.slots(index):
+            entry = state[param] = Entry(entry)
+        if isinstance(entry, Entry):
+            entry.slots = functools.partial(fitted_slots, plan, index, param, members=self._members)
+        return entry
 
     def _run_counters(self, plan: Plan, state: Any) -> Counters:
         """An empty `state` is a new run, and a replaced one brings its own. Otherwise only some
         entries were edited, and the run goes on, whichever of them held its counters."""
-        entries, ours = [entry for entry in state.values() if entry], set(self._addresses)
-        steps = (entry.get("step") for entry in entries)
-        edited = any(isinstance(x, Tensor) and x.data_ptr() in ours for x in steps)
+
+        def is_ours(x: Any) -> bool:
+            return isinstance(x, Tensor) and x.data_ptr() in addresses
+
+        def is_unused(entry: dict[str, Any]) -> bool:  # A stock optimizer would not have it.
+            step = entry.get(STEP, 0)
+            return (
+                is_ours(step)
+                and all(map(is_ours, entry.values()))
+                and not (step.is_meta or step.any())
+            )
+
+        addresses = set(self._addresses)
+        entries = [entry for entry in state.values() if entry and not is_unused(entry)]
+        edited = any(is_ours(entry.get(STEP)) for entry in entries)
         brought = next((entry[RUN] for entry in entries if RUN in entry), self.counters)
         held = self.counters if edited else brought if entries else {}
         return {name: self.counter(held.get(name, x)) for name, x in plan.first_counters().items()}
@@ -153,6 +203,20 @@ class Entries:
             return value
         value = torch.as_tensor(value)
         return value.to(self._device, self.xp.wide if value.is_floating_point() else torch.int64)
+
+
+def columns_of(plan: Plan, entries: Sequence[Mapping[str, Any]], lead: tuple[int, ...]) -> Columns:
+    """The tallies in the entries, checked. Those that are missing start afresh."""
+    columns = {name: np.tile(x.astype(float), (*lead, 1)) for name, x in plan.first_columns.items()}
+    for index, entry in enumerate(entries):
+        for name, start in plan.first_tallies(index).items():
+            if entry.get(name) is not None and not getattr(entry[name], "is_meta", False):
+                value = np.squeeze(progress.to_python(entry[name]))
+                if isinstance(start, int) and not np.all((value >= 0) & (value % 1 == 0)):
+                    what = f"the {name} of {plan.infos[index].name}"
+                    raise ValueError(f"{what} is {value}, expected a whole number >= 0")
+                columns[name][..., index] = value
+    return columns
 
 
 def holder(params: Sequence[Tensor]) -> int:

@@ -43,7 +43,11 @@ def update(
         and accepts(cohort)
         and first.device.type in _DEVICES
         and first.dtype == grads[0].dtype == torch.float32
-        and all(x.is_contiguous() for column in (params, grads, *slots.values()) for x in column)
+        and all(
+            x.is_contiguous() and not x.is_neg()
+            for column in (params, grads, *slots.values())
+            for x in column
+        )
     ):
         return False
 

@@ -132,12 +132,17 @@ class Launch:
         for name in self._flags:
             mode = 2 * mode + flags[name]
         values = map(scalars.k.__getitem__, self._shared)
-        if indices is None and not (self._members or self._has_norms):
-            self._scalar_bytes[:] = self._row.pack(mode, *values) * len(self.indices)
+        rows = self._positions
+        chosen = None if indices is None else [rows[i] for i in indices if i in rows]
+        if not (self._members or self._has_norms) and flags["applies"] is True:
+            row = self._row.pack(mode, *values)
+            if chosen is None:
+                self._scalar_bytes[:] = row * len(rows)
+            for position in chosen or ():
+                self._scalar_bytes[position * len(row) : (position + 1) * len(row)] = row
             return
-        chosen = [self._positions[i] for i in indices or self.indices if i in self._positions]
         for column, value in enumerate((np.where(flags["applies"], mode, _SKIP), *values)):
-            self._scalars[chosen, :, column] = value
+            self._scalars[slice(None) if chosen is None else chosen, :, column] = value
 
     def update(self) -> None:
         if self._add_up:

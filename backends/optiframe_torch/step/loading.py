@@ -19,7 +19,7 @@ from optiframe.chain.plan import TALLIES
 from optiframe.checkpoint import migrations
 from optiframe.errors import CheckpointError, SpecError
 from optiframe.spec import Spec
-from optiframe_torch.step.entries import RUN, holder
+from optiframe_torch.step.entries import RUN, columns_of, holder
 from optiframe_torch.step.groups import Group, GroupReader
 from optiframe_torch.step.slots import slot_shape, work_dtype
 from optiframe_torch.step.storage import TorchStorage
@@ -51,6 +51,7 @@ def as_plain_data(saved: dict[str, Any], storage: TorchStorage) -> None:
         }
         counters = {name: plain(x) for name, x in storage.read_counters().items()}
         saved["state"][holder(storage.params)][RUN] = counters
+        saved["param_groups"][0][RUN] = dict(counters)  # For hosts that drop that entry.
     else:
         saved["state"] = {}
     for group in saved["param_groups"]:
@@ -76,6 +77,7 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
     """`saved`, checked and put in the order of `groups`."""
     spec, infos = storage.plan.spec, storage.plan.infos
     saved_groups = [dict(group) for group in saved["param_groups"]]
+    spare = [group.pop(RUN) for group in saved_groups if RUN in group]
     sizes = [[len(group["params"]) for group in each] for each in (saved_groups, groups)]
     if sizes[0] != sizes[1]:
         raise CheckpointError(
@@ -93,7 +95,13 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
     entries = [saved["state"].get(key, {}) for key in keys]
     entries = upgraded(plan, entries) if version == 1 else entries
     if any(entries) and not any(RUN in entry for entry in entries):
-        raise CheckpointError("the saved state has slots but no step counter")
+        if not spare:
+            raise CheckpointError("the saved state has slots but no step counter")
+        entries[0] = entries[0] | {RUN: spare[0]}
+    try:
+        columns_of(plan, entries, storage.lead)
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"the saved state is damaged: {error}") from error
     state = {
         key: Shielded(_checked_entry(plan, index, entries[index], storage))
         for index, key in enumerate(keys)

@@ -194,8 +194,8 @@ class MultiTensor(ArrayExecutor):
             self.write(index, *self._chain(xp, cohort, index, arrays, k, flags))
             return
 
-        def member(arrays: Any, own_k: Scalars, own_flags: Flags) -> tuple[Tensor, Slots]:
-            return self._chain(xp, cohort, index, arrays, k | own_k, flags | own_flags)
+        def member(arrays: Any, member_k: Scalars, member_flags: Flags) -> tuple[Tensor, Slots]:
+            return self._chain(xp, cohort, index, arrays, k | member_k, flags | member_flags)
 
         varying = (
             {name: _per_member(x, p, xp) for name, x in values.items() if not known(x)}

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from optiframe.base.ops import Array, to_numpy
 from optiframe.chain import Counters, Plan, Storage, life
@@ -21,6 +20,7 @@ from optiframe_torch.step import sharding, threads
 from optiframe_torch.step.entries import Entries
 from optiframe_torch.step.executor import TorchExecutor
 from optiframe_torch.step.groups import GroupReader
+from optiframe_torch.step.names import Names
 from optiframe_torch.step.slots import as_tensor, fitted_slots, work_dtype
 
 _GRADIENT = operator.attrgetter("grad")
@@ -32,8 +32,7 @@ class TorchStorage(Storage):
     def __init__(self, optimizer: Any, spec: Spec, members: int | None) -> None:
         self._optimizer = weakref.proxy(optimizer)  # A cycle would delay freeing the slots.
         self.members, self.xp = members, TorchOps(torch.device("cpu"))
-        self.described: Any = WeakIdKeyDictionary()
-        """What is known of each tensor, also while it is in no group."""
+        self.names = Names(members)
         self.fsdp_modules: Sequence[Any] = ()
         self.params: list[Tensor] = []
         self._ids: list[int] = []
@@ -50,7 +49,7 @@ class TorchStorage(Storage):
         for group in groups:
             params += group["params"]
         if [*map(id, params)] != self._ids:
-            self._infos = self._describe(params)
+            self._infos = self.names.describe(groups, params, self.params)
             self.params, self._ids = params, list(map(id, params))
         try:
             self._plan = self._groups.plan(groups, self._infos)
@@ -59,30 +58,6 @@ class TorchStorage(Storage):
                 group |= self._optimizer.defaults | group
             self._plan = self._groups.plan(groups, self._infos)
         return self._plan
-
-    def _describe(self, params: list[Tensor]) -> list[ParamInfo]:
-        """A tensor in another's place, as after a host's loading, takes its name and role."""
-        ids, infos = set(map(id, params)), []
-        if len(ids) != len(params):
-            raise ValueError("a parameter is listed twice in param_groups; pass tied weights once")
-        names = {
-            id(param): name
-            for group in self._optimizer.param_groups
-            for param, name in zip(group["params"], group.get("param_names", ()), strict=False)
-        }
-        taken = {self.described[param].name for param in params if param in self.described}
-        for position, param in enumerate(params):
-            if param not in self.described:
-                shape, name = param.shape[len(self.lead) :], names.get(id(param), str(position))
-                info = ParamInfo.of_bare(name, shape, named=id(param) in names)
-                if position < len(self._ids) and self._ids[position] not in ids:
-                    info = self._infos[position] if self._infos[position].shape == shape else info
-                while info.name in taken:
-                    info = ParamInfo.of_bare(f"{info.name}'", shape, named=False)
-                self.described[param] = info
-                taken.add(info.name)
-            infos.append(self.described[param])
-        return infos
 
     def step(self, grads: Sequence[Any] | None, active: Any) -> None:
         if self.swapped:

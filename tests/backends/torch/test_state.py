@@ -3,6 +3,7 @@
 import copy
 import gc
 import multiprocessing
+import pickle
 import threading
 import weakref
 
@@ -70,6 +71,7 @@ EDITS = {
     "assign a tensor": lambda o, p: o.state[p[0]].update(step=torch.tensor(0.0)),
     "fill": lambda o, p: o.state[p[0]]["step"].fill_(1000),
     "copy an entry": lambda o, p: o.state.update({p[1]: copy.deepcopy(o.state[p[0]])}),
+    "zero the data": lambda o, p: o.state[p[1]]["step"].data.zero_(),
     "add a group": lambda o, p: o.add_param_group({"params": p[2]}),
     "append": lambda o, p: o.param_groups[0]["params"].append(p[2]),
     **{
@@ -143,6 +145,119 @@ def test_a_replaced_state_brings_its_own_run(path):
     optimizer.step()
     optimizer.state = earlier
     assert optimizer.metrics["step"] == 1
+
+
+def test_a_parameter_without_gradients_does_not_hold_a_run_back(path):
+    params = weights(2)
+    params[1].grad = None
+    optimizer = to_torch(ADAM, params)
+    optimizer.step()
+    earlier = copy.deepcopy(optimizer.state[params[0]])
+    optimizer.step()
+    optimizer.state[params[0]] = earlier
+    assert optimizer.metrics["step"] == 1
+    del optimizer.state[params[0]]
+    assert optimizer.metrics["step"] == 0
+
+
+def test_any_entry_has_slots_when_a_host_asks_and_pickles_as_plain_data(path):
+    params = weights(2)
+    params[1].grad = None
+    optimizer = to_torch(ADAM, params)
+    optimizer.step()
+    assert list(optimizer.state[params[1]]) == ["step"]
+    entry = pickle.loads(pickle.dumps(optimizer.state[params[1]]))
+    assert (type(entry), type(entry["step"])) == (dict, torch.Tensor)
+    for param in params:
+        optimizer.state[param]["exp_avg"].fill_(3)
+    params[1].grad = torch.ones_like(params[1])
+    optimizer.step()
+    assert optimizer.state[params[1]]["exp_avg"][0].item() == pytest.approx(2.8)
+    with pytest.raises(KeyError):
+        optimizer.state[params[1]]["momentum_buffer"]
+
+
+@pytest.mark.parametrize("dropped", [0, 1])
+def test_a_state_dict_loads_without_one_of_its_entries(dropped):
+    optimizer = to_torch(ADAM, weights(2))
+    optimizer.step(), optimizer.step()
+    saved = optimizer.state_dict()
+    del saved["state"][dropped]
+    optimizer = to_torch(ADAM, params := weights(2))
+    optimizer.load_state_dict(saved)
+    optimizer.step()
+    assert [optimizer.state[params[i]]["step"] for i in (dropped, 1 - dropped)] == [1, 3]
+    assert optimizer.metrics["step"] == 3 and "run_counters" not in optimizer.param_groups[0]
+
+
+def test_a_damaged_count_is_refused_before_anything_changes():
+    optimizer = to_torch(ADAM, weights(2))
+    optimizer.step()
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["state"][1]["step"] = -1
+    optimizer.step()
+    with pytest.raises(optiframe.CheckpointError, match="step of 1 is -1"):
+        optimizer.load_state_dict(saved)
+    assert optimizer.metrics["step"] == 2
+
+
+def test_a_resized_layer_keeps_its_name_and_role():
+    model = nn.Sequential(nn.Embedding(2, 2), nn.Linear(2, 2))
+    spec = {"name": "sgdw", "lr": 1, "weight_decay": {"value": 1, "exclude": "embedding"}}
+    optimizer = to_torch(spec, model)
+    table = optimizer.param_groups[0]["params"][0] = nn.Parameter(torch.ones(3, 2))
+    table.grad = torch.zeros(3, 2)
+    optimizer.step()
+    assert table.all() and next(iter(optimizer.paths())) == "0.weight"
+
+
+def test_names_stay_with_their_tensors_when_groups_change():
+    params = weights(4)
+    optimizer = optiframe.Optimizer(ADAM, params[:3])
+    optimizer.native.param_groups[0]["params"].pop(0)
+    optimizer.native.add_param_group({"params": params[3]})
+    assert list(optimizer.state_dict()["params"]) == ["1", "2", "3"]
+
+    tree = {"a": torch.zeros(1), "b": torch.ones(1)}
+    optimizer = optiframe.Optimizer(ADAM | {"moving_average": True}, tree)
+    optimizer.native.param_groups[0]["params"].reverse()
+    assert optimizer.average == tree
+
+
+def test_parameters_can_be_swapped_as_sharded_modules_do():
+    optimizer = to_torch({"name": "sgd", "lr": 1}, params := weights(1))
+    params[0].grad = None
+    torch.utils.swap_tensors(params[0], nn.Parameter(torch.ones(2)))
+    params[0].grad = torch.ones(2)
+    optimizer.step()
+    assert not params[0].any()
+
+
+def test_the_state_can_be_read_under_inference_mode(path):
+    optimizer = to_torch(ADAM, params := weights(1))
+    with torch.inference_mode():
+        assert optimizer.metrics["step"] == 0
+    optimizer.step()
+    assert optimizer.state[params[0]]["step"] == 1
+
+
+def test_an_optimizer_of_no_parameters_can_be_copied():
+    assert copy.deepcopy(to_torch(ADAM, [{"params": []}])).metrics["step"] == 0
+
+
+def test_a_step_that_a_host_has_wrapped_is_called_plainly():
+    optimizer = optiframe.Optimizer(ADAM, weights(1))
+    step = optimizer.native.step
+    optimizer.native.step = lambda closure=None: step(closure)
+    optimizer.step()
+    assert optimizer.metrics["step"] == 1
+
+
+def test_torchs_fused_adam_is_not_given_a_negative_view():
+    param = nn.Parameter(torch.zeros(1))
+    param.grad = torch.tensor([1j]).conj().imag
+    to_torch(ADAM, [param]).step()
+    assert param.item() == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize("how", ["clear", "delete"])
