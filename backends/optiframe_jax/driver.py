@@ -26,6 +26,11 @@ def _nnx(params: Any) -> Any:
     return nnx if isinstance(params, getattr(nnx, "Module", ())) else None
 
 
+def _is_view(params: Any) -> bool:
+    """Whether it is a network adapter's mapping of its variables, which changes as they do."""
+    return hasattr(params, "assign_leaves")
+
+
 def _arrays(params: Any) -> Any:
     nnx = _nnx(params)
     return nnx.state(params, nnx.Param) if nnx else params
@@ -40,7 +45,7 @@ class JaxStorage(ArrayStorage):
         return [jnp.asarray(leaf) for leaf in jax.tree.leaves(_arrays(self.tree))]
 
     def replace_params(self, arrays: Sequence[Array]) -> None:
-        if hasattr(self.tree, "assign_leaves"):  # A network adapter's view of its variables.
+        if _is_view(self.tree):
             self.tree.assign_leaves(arrays)
         elif nnx := _nnx(self.tree):
             nnx.update(self.tree, jax.tree.structure(_arrays(self.tree)).unflatten(arrays))
@@ -65,7 +70,12 @@ class JaxDriver(Driver):
 
     @property
     def params(self) -> Any:
-        return self.storage.tree
+        tree = self.storage.tree
+        return dict(tree) if _is_view(tree) else tree
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        make, (spec, _, *rest), saved = super().__reduce__()
+        return make, (spec, self.storage.tree, *rest), saved
 
     def pure_step(self, params: Any, grads: Any, state: State, rate: Array, active: Array) -> Any:
         """New parameters, new state and what `report_skip` takes; for a larger compiled step."""
@@ -92,7 +102,7 @@ class JaxDriver(Driver):
         return trees.align(tree if flat else named_leaves(tree), self._names, what)
 
     def shaped(self, arrays: Sequence[Array]) -> Any:
-        if _nnx(self.params):
+        if _nnx(self.params) or _is_view(self.storage.tree):
             return dict(zip(self._names, arrays, strict=True))
         return jax.tree.structure(self.params).unflatten(arrays)
 

@@ -3,9 +3,8 @@
 Its three fields and its `counters` are those of format 1, since flax insists on that.
 """
 
-import contextlib
-import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,69 +14,34 @@ import optax
 
 from optiframe.base.ops import Array
 from optiframe.chain import Counters, Plan, State
-from optiframe.chain.plan import SEEN, SUM
+from optiframe.chain.plan import SEEN
 from optiframe.checkpoint import migrations
-from optiframe.errors import CheckpointError
+from optiframe.errors import OptiframeWarning
 from optiframe.rules import Slots
-from optiframe_jax.describe import name_of, named_leaves
-from optiframe_jax.ops import JaxOps, like
+from optiframe_jax.ops import JaxOps
+from optiframe_jax.param_states import ParamStates, tally_key
 from optiframe_jax.step.executor import first_state
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class ParamStates(Mapping[str, Slots]):
-    """What each parameter keeps. It reads as {parameter's name: {slot: array}}."""
-
-    trees: dict[str, Any]
-    """For each slot that is shaped like its parameter, a tree shaped like the parameters."""
-    others: dict[str, Slots]
-    """For every parameter, by name, its slots of other shapes."""
-    tallies: dict[str, Array]
-    """Vectors over the sorted names, and the scalars of `migrations.ADDED_COUNTERS`."""
-
-    @property
-    def names(self) -> list[str]:
-        return sorted(self.others) if isinstance(self.others, Mapping) else []
-
-    def by_name(self) -> dict[str, Slots]:
-        """As format 1 held them."""
-        slots = {name: dict(self.others[name]) for name in self.names}
-        for slot, tree in self.trees.items():
-            for name, leaf in named_leaves(tree).items():
-                slots[name][slot] = leaf
-        for position, found in enumerate(slots.values()):
-            if SUM in found:
-                found[SEEN] = jax.tree.leaves(self.tallies[SEEN])[0][..., position]
-        return {name: found for name, found in slots.items() if found}
-
-    def with_slots(self, slots: Mapping[str, Slots]) -> "ParamStates":
-        def new(name: str, slot: str, old: Array) -> Array:
-            return slots.get(name, {}).get(slot, old)
-
-        trees = {
-            slot: jax.tree.map_with_path(lambda at, x, slot=slot: new(name_of(at), slot, x), tree)
-            for slot, tree in self.trees.items()
-        }
-        others = {n: {s: new(n, s, x) for s, x in self.others[n].items()} for n in self.names}
-        return ParamStates(trees, others if self.names else self.others, self.tallies)
-
-    def __getitem__(self, name: str) -> Slots:
-        return self.by_name()[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.by_name())
-
-    def __len__(self) -> int:
-        return len(self.by_name())
-
-
-class OptiframeState(NamedTuple):
-    """Arrays only. `lr` is the nominal rate. In a pickle of format 1, `slots` is a plain dict."""
-
+class _Fields(NamedTuple):
     counters: Counters
     slots: Any
     lr: Array
+
+
+class OptiframeState(_Fields):
+    """Arrays only. `lr` is the nominal rate. In a pickle of format 1, `slots` is a plain dict."""
+
+    __slots__ = ()
+
+    def __new__(cls, *fields: Any, **named: Any) -> "OptiframeState":
+        state = super().__new__(cls, *fields, **named)
+        # flax names the fields when it restores, which is the last chance before jit hides them.
+        if named and isinstance(state.slots, ParamStates):
+            stamp, step = state.slots.tallies["as_of"], state.counters["step"]
+            if isinstance(stamp, (jax.Array, np.ndarray)):
+                _as_of(stamp, step)
+        return state
 
 
 def init(plan: Plan, params: Any) -> OptiframeState:
@@ -91,15 +55,16 @@ def init(plan: Plan, params: Any) -> OptiframeState:
         )
         for slot in _usual_slots(plan).union(*shaped)
     }
-    if not leaves:  # optax finds the trees by passing none. One leaf can stand for any subtree.
-        return OptiframeState(jnp.zeros(0), ParamStates(trees, *jnp.zeros((2, 0))), lr)
+    if not (leaves or params is None or isinstance(params, (Mapping, Sequence))):
+        # optax finds the trees by passing a placeholder. One leaf can stand for any subtree.
+        return OptiframeState(jnp.zeros(()), ParamStates(trees, *jnp.zeros(2)), lr)
     others = {
         info.name: {name: x for name, x in slots.items() if name not in names}
         for info, slots, names in zip(plan.infos, state.slots, shaped, strict=True)
     }
     counters, added = migrations.split_counters(plan, state.counters, state.tallies)
     order = sorted(range(len(leaves)), key=lambda index: plan.infos[index].name)
-    tallies = {name: _taken(column, order) for name, column in state.tallies.items()}
+    tallies = {tally_key(n): _taken(column, order) for n, column in state.tallies.items() if leaves}
     slots = ParamStates(trees, others, jax.tree.map(jnp.copy, tallies | added))
     return OptiframeState(counters, slots, lr)
 
@@ -135,13 +100,27 @@ def unpack(plan: Plan, state: OptiframeState) -> State:
     counters = {name: jnp.asarray(x) for name, x in run_counters(state).items()}
     if (positions := _positions(plan, state)) is not None:
         held = state.slots.tallies
-        tallies, as_of = {n: _taken(held[n], positions) for n in plan.first_columns}, held["as_of"]
+        tallies = {name: _taken(held[tally_key(name)], positions) for name in plan.first_columns}
+        as_of = _as_of(held["as_of"], counters["step"])
     else:
         tallies, as_of = {name: jnp.asarray(x) for name, x in plan.first_columns.items()}, -1
         tallies |= {SEEN: jnp.stack(jnp.broadcast_arrays(*seen), -1)} if SEEN in tallies else {}
     tallies = migrations.current_tallies(xp, plan, counters, tallies, as_of)
     counters = {name: x for name, x in counters.items() if "@" not in name}
     return State(slots, counters, tallies)
+
+
+def _as_of(stamp: Array, step: Array) -> Array:
+    """Under a count that came without them, new tallies stand, since the slots are new too."""
+    slotless = (stamp == 0) & (step > 0)
+    if not isinstance(slotless, jax.core.Tracer) and jnp.any(slotless):
+        warnings.warn(
+            "this state has a run's count but new slots, as a partial restore leaves a checkpoint "
+            "of format 1. Restore without a target, and call tx.migrate(restored, fresh).",
+            OptiframeWarning,
+            stacklevel=2,
+        )
+    return jnp.where(slotless, step, stamp)
 
 
 def pack(plan: Plan, new: State, old: OptiframeState) -> OptiframeState:
@@ -159,12 +138,12 @@ def pack(plan: Plan, new: State, old: OptiframeState) -> OptiframeState:
     slots = old.slots.with_slots(slots)
     if (positions := _positions(plan, old)) is not None:
         tallies = slots.tallies | jax.tree.map(jnp.copy, added)
-        for name, column in new.tallies.items():
-            whole = positions == list(range(len(slots.names)))
-            tallies[name] = (
-                column if whole else jnp.asarray(tallies[name]).at[..., positions].set(column)
+        whole = positions == list(range(len(slots.names)))
+        for key, column in zip(map(tally_key, new.tallies), new.tallies.values(), strict=True):
+            tallies[key] = (
+                column if whole else jnp.asarray(tallies[key]).at[..., positions].set(column)
             )
-        slots = dataclasses.replace(slots, tallies=tallies)
+        slots = ParamStates(slots.trees, slots.others, tallies)
     counters = {name: counters.get(name, x) for name, x in old.counters.items()}
     return OptiframeState(counters, slots, old.lr)
 
@@ -173,60 +152,10 @@ def _positions(plan: Plan, state: OptiframeState) -> list[int] | None:
     """Where the parameters are in the tallies. A rule without slots may be given any others."""
     names = state.slots.names if isinstance(state.slots, ParamStates) else ()
     found = {name: position for position, name in enumerate(names)}
-    known = found.keys() >= {info.name for info in plan.infos}
+    known = plan.infos and found.keys() >= {info.name for info in plan.infos}
     return [found[info.name] for info in plan.infos] if known else None
 
 
 def _taken(column: Array, positions: Sequence[int]) -> Array:
     whole = list(positions) == list(range(column.shape[-1]))
     return jnp.asarray(column if whole else column[..., np.array(positions)])
-
-
-def _from_format_1(fresh: ParamStates, saved: Mapping[str, Slots]) -> ParamStates:
-    ours, theirs = ({n: set(x) for n, x in slots.items()} for slots in (fresh.by_name(), saved))
-    if differing := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
-        raise CheckpointError(f"the saved slots of {differing} do not fit this optimizer")
-    new = {"as_of": -jnp.ones_like(jax.tree.leaves(fresh.tallies["as_of"])[0])}
-    if SEEN in fresh.tallies:
-        seen = (jax.tree.leaves(saved.get(name, {}).get(SEEN, 0.0))[0] for name in fresh.names)
-        new[SEEN] = jnp.stack(jnp.broadcast_arrays(*seen), -1)
-    tallies = {n: jax.tree.map(lambda x, n=n: like(new[n], x), fresh.tallies[n]) for n in new}
-    arrays = jax.tree.map(
-        lambda x: jax.tree.leaves(x)[0], saved, is_leaf=lambda x: hasattr(x, "shape")
-    )
-    return dataclasses.replace(fresh.with_slots(arrays), tallies=fresh.tallies | tallies)
-
-
-def migrate(saved: Any, fresh: Any) -> Any:
-    """`fresh` with the values that `saved` has under the same names, in either format."""
-
-    def ours(node: Any) -> bool:
-        return isinstance(node, ParamStates)
-
-    def fill(path: Any, leaf: Array) -> Array:
-        found = arrays.get(name := name_of(path), arrays.get(f"{name}/value"))  # As NNX saves it.
-        if found is None or np.shape(found) != np.shape(leaf):
-            raise CheckpointError(f"the saved state has no {name} of shape {np.shape(leaf)}")
-        return like(found, leaf)
-
-    arrays = named_leaves(saved)
-    if any("tallies/as_of" in name for name in arrays):
-        return jax.tree.map_with_path(fill, fresh)
-    old = jax.tree.map(lambda x: x.by_name() if ours(x) else x, fresh, is_leaf=ours)
-    old = jax.tree.map_with_path(fill, old)
-    return jax.tree.map(
-        lambda x, y: _from_format_1(x, y) if ours(x) else y, fresh, old, is_leaf=ours
-    )
-
-
-with contextlib.suppress(ImportError):
-    from flax import serialization
-
-    def _restore(target: ParamStates, saved: dict[str, Any]) -> ParamStates:
-        if "as_of" not in saved.get("tallies", ()):
-            return _from_format_1(target, saved)
-        return ParamStates(**serialization.from_state_dict(vars(target), saved))
-
-    serialization.register_serialization_state(
-        ParamStates, lambda states: serialization.to_state_dict(vars(states)), _restore
-    )

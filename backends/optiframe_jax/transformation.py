@@ -12,7 +12,7 @@ from optiframe.chain import Plan, State, life, progress
 from optiframe.chain.storage import ArrayStorage
 from optiframe.errors import OptiframeWarning
 from optiframe.spec import Spec
-from optiframe_jax import pure
+from optiframe_jax import param_states, pure
 from optiframe_jax.describe import describe, named_leaves
 from optiframe_jax.ops import JaxOps, report_skip
 from optiframe_jax.pure import OptiframeState
@@ -69,7 +69,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
 
         `saved` is what orbax restores when it is given no target.
         """
-        return pure.migrate(saved, fresh)
+        return param_states.migrate(saved, fresh)
 
     def _storage(self, state: OptiframeState, params: Any) -> ArrayStorage:
         """Further parameters are fine: `optax.partition` gives them to other transformations."""

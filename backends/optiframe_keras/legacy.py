@@ -1,5 +1,6 @@
 """The OptimizerV2 that runs a spec, for Keras 2 (TensorFlow 2.15) and tf_keras."""
 
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec, SpecLike
 from optiframe.stages import ClipNorm, ClipValue, Lookahead, Maximize, MovingAverage, WeightDecay
+from optiframe_keras import wrappers
 from optiframe_keras.describe import describe, layer_types
 from optiframe_keras.methods import SpecMethods, constrain, warn_if_averaged
 from optiframe_keras.ops import TfOps
@@ -192,6 +194,9 @@ class LegacyOptimizer(SpecMethods, _OptimizerV2, _SavedWithModel):
     # one of the two methods below for each variable.
     def _create_slots(self, var_list: Sequence[Any]) -> None:
         self.build(var_list)
+        if addons := sys.modules.get("tensorflow_addons.optimizers"):
+            wrappers.extend_set_weights(addons.Lookahead)
+            wrappers.extend_set_weights(addons.AveragedOptimizerWrapper)
         positions = tuple(map(self.storage.position, filter(self._trains, var_list)))
         self._ends = positions[:1] + positions[-1:]
 

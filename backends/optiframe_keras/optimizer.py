@@ -13,12 +13,15 @@ from optiframe.base.ops import Array, Ops
 from optiframe.errors import CheckpointError, SpecError
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec, SpecLike
+from optiframe_keras import wrappers
 from optiframe_keras.describe import describe, layer_types
 from optiframe_keras.methods import SpecMethods, constrain, warn_if_averaged
 from optiframe_keras.step.storage import KerasStorage
 
 if not keras.__version__.startswith("3"):
     raise ImportError(f"Keras {keras.__version__} is installed: use to_keras(spec, legacy=True)")
+wrappers.extend_load_own_variables(keras.optimizers.LossScaleOptimizer)
+wrappers.extend_set_weights(keras.optimizers.LossScaleOptimizer)
 
 
 def _framework() -> tuple[Callable[[], Ops], str, Callable[[KerasStorage], Any]]:

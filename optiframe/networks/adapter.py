@@ -35,6 +35,8 @@ class Standalone(NamedTuple):
 
 class Networks(abc.ABC):
     index_dtype: Any = np.int32
+    copies_networks = False
+    """Whether a copy of a model takes a copy of its network, and does not make it anew."""
 
     @abc.abstractmethod
     def accepts(self, network: Any) -> bool: ...

@@ -44,14 +44,19 @@ class Trainer:
         self._recipe_steps: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy builds its own network and compiled steps, and loads this one's state."""
-        return vars(self) | {"held": self.held and (self.saved(), self.held.learner.runner.frozen)}
+        """A copy builds its own compiled steps, and loads this one's state."""
+        if self.held is None:
+            return vars(self)
+        learner = self.held.learner
+        network = learner.view() if self._networks.copies_networks else None
+        return vars(self) | {"held": (self.saved(), learner.runner.frozen, network)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if state["held"]:
-            self.restore(state["held"][0])
-            self.built.learner.runner.freeze(state["held"][1])
+            saved, frozen, network = state["held"]
+            self.restore(saved, None if network is None else lambda _: network)
+            self.built.learner.runner.freeze(frozen)
 
     @property
     def built(self) -> Built:
@@ -90,8 +95,10 @@ class Trainer:
                 raise ValueError(f"the data has {name}={value}, but the model was built for {ours}")
         return self.held[:2]
 
-    def _new_learner(self, config: Config, spec: Spec) -> Learner:
-        return Learner(self._networks, config, spec, self._factory, self._device)
+    def _new_learner(
+        self, config: Config, spec: Spec, make: NetworkFactory | None = None
+    ) -> Learner:
+        return Learner(self._networks, config, spec, make or self._factory, self._device)
 
     def build(self, config: Config, scalers: Scalers, n_steps: int | None) -> None:
         spec = self.spec_for(n_steps)
@@ -155,10 +162,10 @@ class Trainer:
             run=run,
         )
 
-    def restore(self, saved: saving.Saved) -> None:
+    def restore(self, saved: saving.Saved, make: NetworkFactory | None = None) -> None:
         """Load into a new network, so that a failure changes nothing."""
         saved.require_network(self._factory is not None)
-        learner = self._new_learner(saved.config, saved.spec)
+        learner = self._new_learner(saved.config, saved.spec, make)
         saved.require_buffers(learner.buffers())
         learner.optimizer.load_state_dict(saved.optimizer)
         learner.set_buffers(saved.buffers)

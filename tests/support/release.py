@@ -234,6 +234,21 @@ class KerasModel(Run):
         return flat(model.get_weights() + average)
 
 
+class KerasLossScale(KerasModel):
+    def start(self):
+        model = super().start()
+        wrapper = self.keras().optimizers.LossScaleOptimizer
+        model.compile(wrapper(optiframe.to_keras(self.spec), dynamic_growth_steps=3), "mse")
+        return model
+
+    def train(self, model, calls):
+        for _ in range(calls):
+            model.train_on_batch(X, Y)
+
+    def result(self, model):
+        return flat([*model.get_weights(), np.array(model.optimizer.dynamic_scale)])
+
+
 class TfCheckpoint(Run):
     needs, legacy = "keras", False
 
@@ -398,14 +413,14 @@ class EnsembleFile(ApproximatorPickle):
 
 class Transformer(Run):
     tolerance = 1e-9
-    own_network = False
+    own_network = dropout = False
 
     def network(self):
         return dt.NETWORKS[self.needs] if self.own_network else None
 
     def start(self):
         options = {"dtype": "float32"} if self.own_network else {"dtype": "float64", "width": 4}
-        options |= dt.NO_DROPOUT if self.needs == "jax" else {}
+        options |= dt.NO_DROPOUT if self.needs == "jax" and not self.dropout else {}
         return dt.built(dt.data(), self.needs, self.spec, network=self.network(), **options)
 
     def train(self, model, calls):
@@ -447,6 +462,7 @@ RUNS = {
     "torch-distributed": TorchDistributed(),
     "keras3.keras": KerasModel(),
     "keras3-mixed.keras": KerasModel(MIXED),
+    "keras3-loss-scale.keras": KerasLossScale(),
     "keras3-checkpoint": TfCheckpoint(),
     "keras2.keras": KerasModel(legacy=True),
     "keras2.h5": KerasModel(legacy=True),
@@ -461,6 +477,7 @@ RUNS = {
     "ensemble-torch.safetensors": EnsembleFile(DAMPED, kind="torch"),
     "ensemble-jax.safetensors": EnsembleFile(DAMPED, kind="nnx", needs="jax", tolerance=1e-6),
     **{f"transformer-{x}.safetensors": Transformer(SGD, needs=x) for x in dt.NETWORKS},
+    "transformer-dropout-jax.safetensors": Transformer(SGD, needs="jax", dropout=True),
     **{f"transformer-own-{x}.safetensors": TransformerAsSaved(SGD, needs=x) for x in dt.NETWORKS},
 }
 

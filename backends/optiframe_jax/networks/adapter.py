@@ -1,8 +1,6 @@
 """flax modules, linen and NNX, as functions of their variables."""
 
-import functools
 import inspect
-import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,7 +13,7 @@ from optiframe.networks.adapter import Example, Networks, Standalone
 from optiframe.networks.building import require_one_process
 from optiframe.networks.runner import Batch, Called, Keywords, Parts
 from optiframe.params import ParamInfo
-from optiframe_jax.describe import describe
+from optiframe_jax.describe import describe, named_leaves
 from optiframe_jax.networks.runner import Cell, JaxRunner
 
 # What each conventional argument of `__call__` is during training.
@@ -51,27 +49,12 @@ class FlaxNetworks(Networks):
             raise ValueError("dtype: float64 needs jax.config.update('jax_enable_x64', True)")
         if not isinstance(network := make(), nnx.Module):
             raise TypeError(f"network: got {type(network)}, expected a flax NNX module")
-        parts, state = _nnx_parts(network), nnx.to_flat_state(nnx.state(network))
-        bare = [path for path, x in state if not isinstance(x, nnx.Variable)]
-        untrained = parts.buffers | {
-            "/".join(map(str, path)): _Bare(network, path) for path in bare
-        }
-        return Standalone(parts, lambda: untrained, lambda: nnx.clone(network))
+        return _detached(network)
 
     def transformer(self, config: Any) -> Any:
         from optiframe_jax.networks import transformer_layers  # It needs flax.
 
         return transformer_layers.Network(config)
-
-
-class _Bare:
-    """An array that an NNX module holds outside any variable, as a cell."""
-
-    def __init__(self, network: Any, path: Sequence[Any]) -> None:
-        owner, key = _at(network, path[:-1]), path[-1]
-        write = operator.setitem if isinstance(key, int) or isinstance(owner, Mapping) else setattr
-        self.get_value = functools.partial(_child, owner, key)
-        self.set_value = functools.partial(write, owner, key)
 
 
 def _mode(network: Any, training: bool) -> dict[str, bool]:
@@ -148,7 +131,6 @@ def _nnx_parts(network: Any) -> Parts:
         given = {
             path: x.replace(values[path]) if path in values else x for path, x in found.items()
         }
-        given |= {path: _at(network, path) for path in found.keys() - held}  # These may be loaded.
         module = nnx.merge(graph, nnx.from_flat_state(given), copy=True)
         module.train() if training else module.eval()
         outputs = module(*batch.inputs, **_mode(module, training) | dict(options))
@@ -163,6 +145,48 @@ def _nnx_parts(network: Any) -> Parts:
     return Parts(
         JaxRunner, network, _describe(params), list(params.values()), trainable, buffers, call
     )
+
+
+def _detached(network: Any) -> Standalone:
+    """All of an NNX module's arrays in cells of their own, so that the module stays as it is."""
+    from flax import nnx
+
+    network.eval()
+    kinds = (nnx.Param, nnx.RngState, ...)
+    graph, trained, noise, others = nnx.split(network, *kinds)
+    params, buffers = (
+        {name: Cell(jnp.asarray(x)) for name, x in named_leaves(state).items()}
+        for state in (trained, others)
+    )
+
+    def merged(values: Sequence[Array], statistics: Sequence[Array], seed: Array = None) -> Any:
+        streams = jax.tree.leaves(noise)
+        if seed is not None:
+            keys = zip(jax.random.split(jax.random.key(seed), len(streams)), streams, strict=True)
+            streams = [k if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x for k, x in keys]
+        pairs = ((trained, values), (noise, streams), (others, statistics))
+        return nnx.merge(graph, *(jax.tree.structure(x).unflatten(new) for x, new in pairs))
+
+    def call(
+        values: Sequence[Array],
+        statistics: Sequence[Array],
+        batch: Batch,
+        training: bool,
+        options: Keywords,
+    ) -> Called:
+        module = merged(values, statistics, batch.seed if training else None)
+        module.train() if training else module.eval()
+        outputs = module(*batch.inputs, **dict(options))
+        after = named_leaves(nnx.state(module, *kinds)[-1])
+        return Called(outputs, [jnp.asarray(after[name]) for name in buffers])
+
+    def view() -> Any:
+        arrays = ([cell.get_value() for cell in cells.values()] for cells in (params, buffers))
+        return nnx.clone(merged(*arrays))
+
+    cells = list(params.values())
+    parts = Parts(JaxRunner, network, describe(trained), cells, [True] * len(cells), buffers, call)
+    return Standalone(parts, lambda: buffers, view)
 
 
 def _child(node: Any, key: Any) -> Any:

@@ -52,7 +52,8 @@ class KerasNetworks(Networks):
                 raise TypeError(f"network: got {type(network)}, expected a Keras model")
             inputs = mapped(lambda x: keras.ops.convert_to_tensor(x, x.dtype.name), example)
             network(*inputs, training=False)
-        (parts, params), found = _parts(network), list(named_weights(network, "", set()))
+        parts, params = _parts(network, network.metrics_variables)
+        found = list(named_weights(network, "", set()))
         infos = {
             id(x): describe_by_name(name, x.shape, type(layer).__name__) for name, x, layer in found
         }
@@ -79,7 +80,7 @@ def _rebindable(variable: Any) -> Any:
     return _Cell(variable) if keras.backend.backend() == "jax" else variable.value
 
 
-def _parts(network: Any) -> tuple[Parts, list[Any]]:
+def _parts(network: Any, metrics: Sequence[Any] = ()) -> tuple[Parts, list[Any]]:
     """With the Keras variables of its parameters."""
     # `trainable = False` leaves a kernel among its layer's trainable variables, unlike a moving
     # mean. Keras has no public way to tell the two apart, or to list the layers of a layer.
@@ -90,6 +91,7 @@ def _parts(network: Any) -> tuple[Parts, list[Any]]:
     }
     params = [variable for variable in network.weights if id(variable) in owners]
     buffers = [variable for variable in network.weights if id(variable) not in owners]
+    buffers += metrics
     weights = set(map(id, network.weights))
     noise = [v for v in network.variables if id(v) not in weights and "seed_generator" in v.name]
 

@@ -20,6 +20,7 @@ from optiframe_torch.networks.vmap import add_shortcuts
 
 
 class TorchNetworks(Networks):
+    copies_networks = True
     index_dtype = np.int64
 
     def accepts(self, network: Any) -> bool:

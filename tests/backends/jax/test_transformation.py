@@ -208,3 +208,42 @@ def test_a_state_of_format_1_says_that_it_has_one_count_until_it_is_migrated():
     )
     with pytest.raises(optiframe.CheckpointError, match="has no"):
         case.ours.migrate(saved["state"], case.start())
+
+
+def test_flaxs_partial_restore_of_format_1_says_that_the_slots_are_new():
+    from flax.training import checkpoints
+
+    case = release.RUNS["optax-orbax"]
+    with pytest.warns(optiframe.OptiframeWarning, match="new slots.*tx.migrate"):
+        saved = checkpoints.restore_checkpoint(release.FOLDER / "optax-orbax", case.start())
+    assert saved["state"][1].counters["step"] == 3
+
+
+def test_new_slots_under_a_runs_count_take_a_first_step():
+    tx, params = to_optax({"name": "adam", "lr": 1, "eps": 0}), {"w": jnp.ones(2)}
+    state = optax.tree.set(tx.init(params), step=jnp.array(3000))
+    updates, state = jax.jit(tx.update)(params, state, params)
+    np.testing.assert_allclose(updates["w"], -1, 1e-12)
+    assert optax.tree.get(state, "step") == 3001
+
+
+@pytest.mark.parametrize("compiled", [jax.jit, lambda function: function])
+def test_a_slot_that_is_assigned_to_is_used(compiled):
+    tx, params = to_optax({"name": "sgd", "lr": 1, "momentum": 0.5}), {"w": jnp.ones(())}
+    state = tx.update(params, tx.init(params), params)[1]
+    state.slots["w"]["momentum_buffer"] = jnp.array(8.0)
+    assert state.slots["w"]["momentum_buffer"] == 8
+    updates, state = compiled(tx.update)(params, state, params)
+    assert (updates["w"], state.slots["w"]["momentum_buffer"]) == (-5, 5)
+
+
+def test_a_share_of_no_parameters_can_be_read_and_saved(tmp_path):
+    from orbax import checkpoint
+
+    ours, params = to_optax(CHAIN), {"a": jnp.ones(())}
+    tx = optax.partition({"ours": ours, "other": optax.sgd(1.0)}, {"a": "other"})
+    state = tx.update(params, tx.init(params), params)[1]
+    with checkpoint.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        assert ours.metrics(checkpointer.restore(tmp_path / "state", state))["step"] == 0

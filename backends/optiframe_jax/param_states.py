@@ -1,0 +1,161 @@
+"""What each parameter keeps in an optax state, and how that is restored from either format."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optiframe.base.ops import Array
+from optiframe.chain.plan import SEEN, SUM
+from optiframe.errors import CheckpointError
+from optiframe.rules import Slots
+from optiframe_jax.describe import name_of, named_leaves
+from optiframe_jax.ops import like
+
+
+def tally_key(name: str) -> str:
+    """Unlike any counter's, since `optax.tree.get` looks for a key at every depth."""
+    return f"tally_{name}"
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class ParamStates(Mapping[str, Slots]):
+    """It reads as {parameter's name: {slot: array}}, and follows assignments to those dicts."""
+
+    def __init__(
+        self, trees: dict[str, Any], others: dict[str, Slots], tallies: dict[str, Array]
+    ) -> None:
+        self.trees = trees
+        """For each slot that is shaped like its parameter, a tree shaped like the parameters."""
+        self.others = others
+        """For every parameter, by name, its slots of other shapes."""
+        self.tallies = tallies
+        """Vectors over the sorted names, and the scalars of `migrations.ADDED_COUNTERS`."""
+        self._lent: dict[str, tuple[Slots, Slots]] = {}  # Each dict given out, and how it was.
+
+    def fields(self) -> dict[str, Any]:
+        """All that there is, with the assignments so far."""
+        edits = {
+            name: changed
+            for name, (lent, was) in self._lent.items()
+            if (changed := {slot: x for slot, x in lent.items() if x is not was.get(slot)})
+        }
+        for name, changed in edits.items():
+            self._lent[name][1].update(changed)
+        if edits:
+            new = self.with_slots(edits)
+            self.trees, self.others = new.trees, new.others
+        return {"trees": self.trees, "others": self.others, "tallies": self.tallies}
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        return [(jax.tree_util.GetAttrKey(name), x) for name, x in self.fields().items()], None
+
+    def tree_flatten(self) -> tuple[list[Any], None]:
+        return list(self.fields().values()), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, fields: Any) -> "ParamStates":
+        return cls(*fields)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ParamStates, tuple(self.fields().values())
+
+    def __repr__(self) -> str:
+        return f"ParamStates({self.fields()})"
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self.others) if isinstance(self.others, Mapping) else []
+
+    def by_name(self) -> dict[str, Slots]:
+        """As format 1 held them."""
+        others = self.fields()["others"]
+        slots = {name: dict(others[name]) for name in self.names}
+        for slot, tree in self.trees.items():
+            for name, leaf in named_leaves(tree).items():
+                slots[name][slot] = leaf
+        for position, found in enumerate(slots.values()):
+            if SUM in found:
+                found[SEEN] = jax.tree.leaves(self.tallies[tally_key(SEEN)])[0][..., position]
+        return {name: found for name, found in slots.items() if found}
+
+    def with_slots(self, slots: Mapping[str, Slots]) -> "ParamStates":
+        def new(name: str, slot: str, old: Array) -> Array:
+            return slots.get(name, {}).get(slot, old)
+
+        trees = {
+            slot: jax.tree.map_with_path(lambda at, x, slot=slot: new(name_of(at), slot, x), tree)
+            for slot, tree in self.fields()["trees"].items()
+        }
+        others = {n: {s: new(n, s, x) for s, x in self.others[n].items()} for n in self.names}
+        return ParamStates(trees, others if self.names else self.others, self.tallies)
+
+    def __getitem__(self, name: str) -> Slots:
+        now = self.by_name()[name]
+        lent, was = self._lent.setdefault(name, ({}, {}))
+        lent.update(now)
+        was.update(now)
+        return lent
+
+    def __setitem__(self, name: str, slots: Slots) -> None:
+        self[name].update(slots)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.by_name())
+
+    def __len__(self) -> int:
+        return len(self.by_name())
+
+
+def _from_format_1(fresh: ParamStates, saved: Mapping[str, Slots]) -> ParamStates:
+    ours, theirs = ({n: set(x) for n, x in slots.items()} for slots in (fresh.by_name(), saved))
+    if differing := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+        raise CheckpointError(f"the saved slots of {differing} do not fit this optimizer")
+    new = {"as_of": -jnp.ones_like(jax.tree.leaves(fresh.tallies["as_of"])[0])}
+    if tally_key(SEEN) in fresh.tallies:
+        seen = (jax.tree.leaves(saved.get(name, {}).get(SEEN, 0.0))[0] for name in fresh.names)
+        new[tally_key(SEEN)] = jnp.stack(jnp.broadcast_arrays(*seen), -1)
+    tallies = {n: jax.tree.map(lambda x, n=n: like(new[n], x), fresh.tallies[n]) for n in new}
+    arrays = jax.tree.map(
+        lambda x: jax.tree.leaves(x)[0], saved, is_leaf=lambda x: hasattr(x, "shape")
+    )
+    filled = fresh.with_slots(arrays)
+    return ParamStates(filled.trees, filled.others, fresh.tallies | tallies)
+
+
+def migrate(saved: Any, fresh: Any) -> Any:
+    """`fresh` with the values that `saved` has under the same names, in either format."""
+
+    def ours(node: Any) -> bool:
+        return isinstance(node, ParamStates)
+
+    def fill(path: Any, leaf: Array) -> Array:
+        found = arrays.get(name := name_of(path), arrays.get(f"{name}/value"))  # As NNX saves it.
+        if found is None or np.shape(found) != np.shape(leaf):
+            raise CheckpointError(f"the saved state has no {name} of shape {np.shape(leaf)}")
+        return like(found, leaf)
+
+    arrays = named_leaves(saved)
+    if any("tallies/as_of" in name for name in arrays):
+        return jax.tree.map_with_path(fill, fresh)
+    old = jax.tree.map(lambda x: x.by_name() if ours(x) else x, fresh, is_leaf=ours)
+    old = jax.tree.map_with_path(fill, old)
+    return jax.tree.map(
+        lambda x, y: _from_format_1(x, y) if ours(x) else y, fresh, old, is_leaf=ours
+    )
+
+
+with contextlib.suppress(ImportError):
+    from flax import serialization
+
+    def _restore(target: ParamStates, saved: dict[str, Any]) -> ParamStates:
+        if "as_of" not in saved.get("tallies", ()):
+            return _from_format_1(target, saved)
+        return ParamStates(**serialization.from_state_dict(target.fields(), saved))
+
+    serialization.register_serialization_state(
+        ParamStates, lambda states: serialization.to_state_dict(states.fields()), _restore
+    )
