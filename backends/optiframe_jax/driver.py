@@ -26,7 +26,7 @@ def _nnx(params: Any) -> Any:
     return nnx if isinstance(params, getattr(nnx, "Module", ())) else None
 
 
-def _is_view(params: Any) -> bool:
+def _is_state_view(params: Any) -> bool:
     """Whether it is a network adapter's mapping of its variables, which changes as they do."""
     return hasattr(params, "assign_leaves")
 
@@ -45,7 +45,7 @@ class JaxStorage(ArrayStorage):
         return [jnp.asarray(leaf) for leaf in jax.tree.leaves(_arrays(self.tree))]
 
     def replace_params(self, arrays: Sequence[Array]) -> None:
-        if _is_view(self.tree):
+        if _is_state_view(self.tree):
             self.tree.assign_leaves(arrays)
         elif nnx := _nnx(self.tree):
             nnx.update(self.tree, jax.tree.structure(_arrays(self.tree)).unflatten(arrays))
@@ -71,7 +71,7 @@ class JaxDriver(Driver):
     @property
     def params(self) -> Any:
         tree = self.storage.tree
-        return dict(tree) if _is_view(tree) else tree
+        return dict(tree) if _is_state_view(tree) else tree
 
     def __reduce__(self) -> tuple[Any, ...]:
         make, (spec, _, *rest), saved = super().__reduce__()
@@ -102,7 +102,7 @@ class JaxDriver(Driver):
         return trees.align(tree if flat else named_leaves(tree), self._names, what)
 
     def shaped(self, arrays: Sequence[Array]) -> Any:
-        if _nnx(self.params) or _is_view(self.storage.tree):
+        if _nnx(self.params) or _is_state_view(self.storage.tree):
             return dict(zip(self._names, arrays, strict=True))
         return jax.tree.structure(self.params).unflatten(arrays)
 

@@ -129,20 +129,9 @@ def reference(w, config, observations, actions, returns, timesteps):
 
 
 def torch_network(config, normed=True):
-    from torch import nn
+    from support.torch_policy import Policy
 
-    class Policy(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.hidden, self.dropout = nn.LazyLinear(config.width), nn.Dropout(0.3)
-            self.norm = nn.BatchNorm1d(config.width) if normed else nn.Identity()
-            self.head = nn.Linear(config.width, config.action_size)
-
-        def forward(self, inputs):
-            x = self.norm(self.hidden(inputs["observations"]).mT).mT
-            return self.head(self.dropout(x.relu()))
-
-    return Policy()
+    return Policy(config, normed)
 
 
 def keras_network(config, normed=True):
