@@ -175,6 +175,7 @@ def test_batch_norm_learns_in_fit_only_and_idx_fits_one_member(kind):
 
 
 @pytest.mark.filterwarnings("ignore:the learning rate is scheduled twice")
+@pytest.mark.long
 def test_dropout_masks_differ_by_member_and_step_and_a_fit_resumes_exactly(kind, tmp_path):
     make = mlp(kind, dropout=0.5, batch_norm=True)
     model = Ensemble(make, 2, optimizer=CHAIN, input_shape=(3,), seed=0)
@@ -196,6 +197,7 @@ def test_dropout_masks_differ_by_member_and_step_and_a_fit_resumes_exactly(kind,
     assert_array_equal(resumed.predict(X, averaged=True), model.predict(X, averaged=True))
 
 
+@pytest.mark.long
 def test_reinitialize_equals_a_new_model_and_the_network_is_the_one_trained(kind):
     make = mlp(kind, batch_norm=True)
     model = Approximator(make, optimizer=CHAIN, input_shape=(3,), seed=0)

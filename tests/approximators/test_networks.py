@@ -114,6 +114,7 @@ def test_a_torch_gru_runs_in_a_loop_with_one_notice():
     assert_allclose(ensemble.predict(SEQUENCES[:2]) - before, expected, atol=1e-13)
 
 
+@pytest.mark.long
 def test_a_keras_gru_which_xla_cannot_compile_once_vectorised():
     import keras
     import tensorflow as tf

@@ -32,6 +32,7 @@ def test_parity_fails_past_the_tolerance(capsys):
 
 
 @pytest.mark.parametrize("name", ["muon", "soap", "adafactor", "lazyadam", "schedule_free_adamw"])
+@pytest.mark.long
 def test_rules_that_depend_on_layout_agree_on_a_real_network(name):
     # SOAP divides rounding errors by eps along the blank pixels; see docs/spec.md.
     spec = {"name": name, "eps": 1e-5} if name == "soap" else name

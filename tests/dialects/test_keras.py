@@ -77,6 +77,7 @@ assert distance(optiframe.from_native(stock), keras_run(stock), steps=8) < 1e-5
 """
 
 
+@pytest.mark.long
 def test_schedule_free_follows_keras_on_jax():
     settings = {"KERAS_BACKEND": "jax", "JAX_ENABLE_X64": "1", "PYTHONPATH": str(ROOT / "tests")}
     subprocess.run([sys.executable, "-c", ON_JAX], env=os.environ | settings, check=True)

@@ -119,6 +119,7 @@ def test_random_specs(name, spec):
 
 
 @pytest.mark.parametrize("name", ["nadam", "lamb", "soap", "schedule_free_adamw"])
+@pytest.mark.long
 def test_state_saved_at_any_step_continues_bit_for_bit(backend, name):
     spec, (start, grads) = spec_for(name, "chain"), draw(19)
     whole, resumed = (make(backend, spec, start, "float32") for _ in range(2))

@@ -79,6 +79,7 @@ def worked(model, case, weights, batch):
 
 
 @every_case
+@pytest.mark.long
 def test_predictions_and_loss_match_numpy_without_the_padding(framework, case):
     model, batch = fresh(framework, case), CASES[case][0].windows([0, 1, 4, 10, 16, 28], 4)
     assert not batch.masks.all()
@@ -143,6 +144,7 @@ def test_what_the_padding_holds_changes_nothing(framework, case):
 
 
 @pytest.mark.parametrize("kind", dt.NO_DROPOUT)
+@pytest.mark.long
 def test_each_dropout_acts_in_training_only(framework, kind):
     model, batch = make(framework, "discrete", **{kind: 0.5}), CASES["discrete"][0].sample(6, 4, 0)
     undropped, _ = worked(model, "discrete", dt.scramble(model), batch)

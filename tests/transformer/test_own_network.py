@@ -10,6 +10,7 @@ from support.transformer import NETWORKS, jax_network, torch_network
 DATA = dt.data()
 
 
+@pytest.mark.long
 def test_it_is_seeded_and_resumes_with_its_statistics(framework, tmp_path):
     network, batch = NETWORKS[framework], DATA.sample(6, 4, seed=0)
     whole, twin = (dt.built(DATA, framework, network=network) for _ in range(2))

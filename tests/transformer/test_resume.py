@@ -192,6 +192,7 @@ def test_files_that_do_not_hold_a_model_are_refused(tmp_path):
             load(path)
 
 
+@pytest.mark.long
 def test_two_ranks_of_torchrun_train_as_one_process_and_only_one_writes(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(f"""
@@ -248,6 +249,7 @@ np.testing.assert_allclose(ours.predict(batch), theirs.predict(batch), atol=1e-4
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.long
 def test_a_copy_goes_on_alone(framework, clone):
     model = dt.model(framework, dt.ADAM | {"moving_average": True}, network=dt.NETWORKS[framework])
     dt.fit(model, DATA, 2)

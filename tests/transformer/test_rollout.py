@@ -56,6 +56,7 @@ def test_softmax_draws_in_proportion():
     np.testing.assert_allclose(np.bincount(draws), [500, 2000, 4500], atol=120)
 
 
+@pytest.mark.long
 def test_averaged_weights_act_on_request(framework):
     spec = {"name": "sgd", "lr": 0.5, "moving_average": {"decay": 0.75}}
     model = dt.built(CONTINUOUS, framework, spec)

@@ -65,6 +65,7 @@ def test_follows_the_reference(name, bits, tolerance):
 @pytest.mark.parametrize(
     "wrap", [lambda o: o, keras.optimizers.LossScaleOptimizer], ids=["plain", "scaled"]
 )
+@pytest.mark.long
 def test_a_saved_model_continues_exactly(wrap, tmp_path):
     model = network(wrap(to_keras(CHAIN)))
     model.optimizer.learning_rate = 0.03
@@ -74,6 +75,7 @@ def test_a_saved_model_continues_exactly(wrap, tmp_path):
     np.testing.assert_array_equal(fit(loaded, 2), fit(model, 2))
 
 
+@pytest.mark.long
 def test_a_model_saved_in_format_1_continues():
     saved, unbroken = (
         keras.saving.load_model(support.ROOT / "tests/data/model_format_1.keras"),
@@ -99,6 +101,7 @@ def test_loss_scaling_is_undone_before_clipping():
         np.testing.assert_allclose(fit(network(optimizer), 1), expected, atol=1e-6)
 
 
+@pytest.mark.long
 def test_state_loaded_before_the_optimizer_is_built_is_kept(tmp_path):
     model, path = network(to_keras(CHAIN)), tmp_path / "model.weights.h5"
     fit(model, 2)
