@@ -146,7 +146,7 @@ def test_the_common_api_differentiates_a_model():
 
 def test_a_copy_of_the_common_api_trains_its_own_model():
     def loss(model):
-        return keras.ops.mean((model(X) - Y) ** 2)
+        return keras.ops.mean(keras.ops.subtract(model(X), Y) ** 2)
 
     optimizer = optiframe.Optimizer(CHAIN | {"lr": 0.1}, network("sgd"))
     for _ in range(3):
