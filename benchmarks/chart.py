@@ -24,7 +24,7 @@ def main():
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(rows)), labels, fontsize=8)
     axes.set(ylabel="times as fast as torch.optim", title="One step on the CPU")
-    axes.legend(title="model")
+    axes.legend(title="model", loc="upper left")
     figure.savefig(DOCS / "images/performance.png", dpi=90)
 
 
