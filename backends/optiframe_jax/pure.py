@@ -139,7 +139,8 @@ def pack(plan: Plan, new: State, old: OptiframeState) -> OptiframeState:
     if (positions := _positions(plan, old)) is not None:
         tallies = slots.tallies | jax.tree.map(jnp.copy, added)
         whole = positions == list(range(len(slots.names)))
-        for key, column in zip(map(tally_key, new.tallies), new.tallies.values(), strict=True):
+        for name, column in new.tallies.items():
+            key = tally_key(name)
             tallies[key] = (
                 column if whole else jnp.asarray(tallies[key]).at[..., positions].set(column)
             )

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from optiframe.base.ops import Array, Ops, known
+from optiframe.base.ops import Array, Ops, known, to_numpy
 from optiframe.rules import Scalars
 
 Columns = dict[str, Array]
@@ -76,7 +76,8 @@ class Table:
                     _CELL.pack_into(self._bytes, 8 * (start + self._places[index]), value)
 
     def columns(self) -> Columns:
-        return {name: self.array[at, self.places].T for name, at in self.positions.items()}
+        array = to_numpy(self.array)
+        return {name: array[at, self.places].T for name, at in self.positions.items()}
 
     def _find_spans(self, indices: tuple[int, ...]) -> dict[str, slice]:
         """For each tally, its bytes for these parameters; none unless they are neighbours."""

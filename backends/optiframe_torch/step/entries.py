@@ -86,10 +86,6 @@ class DeviceTable(Table):
         for index in indices:
             self._labels[index] = label
 
-    def columns(self) -> Columns:
-        array = self.array.cpu().numpy()
-        return {name: array[at, self.places].T for name, at in self.positions.items()}
-
 
 class Entries:
     """Follows whatever a host has done to `state`. It keeps no entry or slot alive."""

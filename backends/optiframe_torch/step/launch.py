@@ -69,10 +69,8 @@ class Launch:
         self._scalars = np.zeros((len(indices), count, 1 + len(recording.scalars)))
         self._shared = [name for name in recording.scalars if name != "tensor_norm"]
         # NumPy's indexing would be a tenth of a small model's step, so the usual one writes bytes.
-        self._row, self._scalar_bytes = (
-            struct.Struct(f"{1 + len(self._shared)}d"),
-            self._scalars.data.cast("B"),
-        )
+        self._row = struct.Struct(f"{1 + len(self._shared)}d")
+        self._scalar_bytes = self._scalars.data.cast("B")
         self._has_norms = len(self._shared) < len(recording.scalars)
         self._flags, self._squares = recording.flags[::-1], self._partial[0].data
         self._sums = np.zeros((len(program.sums), len(indices), count))
