@@ -3,8 +3,10 @@ PYTHON ?= python3.11
 PYTEST_FLAGS ?= -q
 # Tests run side by side, so each gets one thread.
 TEST_ENV = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+# For the GPU targets: one whose torch and JAX see the GPU, with optiframe installed.
+GPU_PYTHON ?= python3
 
-.PHONY: demo test test-long lint test-legacy test-hosts bench
+.PHONY: demo test test-long lint test-legacy test-hosts test-triton test-gpu bench bench-gpu
 
 demo: .venv/.installed
 	.venv/bin/optiframe parity ranger
@@ -21,14 +23,33 @@ lint: .venv/.installed
 	.venv/bin/mypy
 
 test-legacy: .venv-legacy/.installed
-	OPTIFRAME_TEST_BACKENDS=numpy,keras .venv-legacy/bin/pytest tests/legacy tests/conformance/test_life.py $(PYTEST_FLAGS)
+	OPTIFRAME_TEST_BACKENDS=numpy,keras .venv-legacy/bin/pytest tests/legacy \
+		tests/conformance/test_life.py tests/backends/keras/test_attributes.py $(PYTEST_FLAGS)
 
 test-hosts: .venv-hosts/.installed .venv-legacy/.installed
 	$(TEST_ENV) .venv-hosts/bin/pytest -n 2 --dist worksteal tests/hosts $(PYTEST_FLAGS)
 	OPTIFRAME_TEST_BACKENDS=numpy,keras .venv-legacy/bin/pytest tests/legacy_hosts $(PYTEST_FLAGS)
 
+TRITON_TESTS = OPTIFRAME_TEST_BACKENDS=numpy,torch $(TEST_ENV) \
+	.venv-triton/bin/pytest -n 2 --dist worksteal $(PYTEST_FLAGS)
+
+# The interpreter computes with NumPy, which warns of the NaNs in lanes that are masked off.
+test-triton: .venv-triton/.installed
+	$(TRITON_TESTS) tests/gpu/test_compile.py
+	TRITON_INTERPRET=1 $(TRITON_TESTS) -W ignore::RuntimeWarning tests/gpu tests/conformance \
+		--ignore tests/gpu/test_compile.py -k "gpu or as_on_a_device"
+
+test-gpu:
+	OPTIFRAME_TEST_DEVICE=cuda OPTIFRAME_TEST_BACKENDS=numpy,torch,jax $(TEST_ENV) \
+		XLA_PYTHON_CLIENT_PREALLOCATE=false $(GPU_PYTHON) -m pytest -n logical --maxprocesses 12 \
+		--dist worksteal $(PYTEST_FLAGS) tests/gpu tests/conformance -m "not long" \
+		--ignore tests/gpu/test_compile.py -k "not (cells or without_llvmlite or as_on_a_device)"
+
 bench: .venv-hosts/.installed
 	.venv-hosts/bin/python benchmarks/run.py $(BENCH)
+
+bench-gpu:
+	$(GPU_PYTHON) benchmarks/run.py torch_gpu jax_gpu
 
 define install
 	$(PYTHON) -m venv $(@D)
@@ -41,6 +62,9 @@ endef
 	$(install)
 
 .venv-legacy/.installed: requirements/legacy.txt pyproject.toml
+	$(install)
+
+.venv-triton/.installed: requirements/triton.txt pyproject.toml
 	$(install)
 
 .venv-hosts/.installed: requirements/main.txt requirements/hosts.txt pyproject.toml

@@ -1,4 +1,7 @@
-"""Draws docs/images/performance.png from the torch table in docs/performance.md."""
+"""Draws docs/images/performance.png from the torch table in docs/performance.md.
+
+Each bar is the first ratio of a cell, which is that of the default settings.
+"""
 
 import re
 from pathlib import Path
@@ -23,7 +26,9 @@ def main():
         axes.bar(np.arange(len(rows)) + 0.27 * (column - 1), ratios[:, column], 0.27, label=size)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(rows)), labels, fontsize=8)
-    axes.set(ylabel="times as fast as torch.optim", title="One step on the CPU")
+    axes.set(
+        ylabel="times as fast as torch.optim", title="One step on the CPU, with default settings"
+    )
     axes.legend(title="model", loc="upper left")
     figure.savefig(DOCS / "images/performance.png", dpi=90)
 

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 import optax
-from timing import cell, interleaved, print_table
-from workloads import ADAMW, CHAIN, MODELS, SECONDS, arrays, checked
+from timing import LEGEND, cell, interleaved, print_table
+from workloads import ADAMW, CHAIN, MODELS, SECONDS, arrays, unchecked
 
 import optiframe
 
@@ -53,18 +53,23 @@ def stock_chain(shapes):
     )
 
 
-def row(label, spec, stock):
+def stock_adamw(shapes):
+    return plain(optax.adamw(1e-3, weight_decay=0.01), shapes)
+
+
+def row(label, spec, stock, models):
     yield label
-    for size, shapes in MODELS.items():
-        ours = {"ours": spec, "checked": checked(spec)}
+    for size, shapes in models.items():
+        ours = {"ours": spec, "unchecked": unchecked(spec)}
         candidates = {name: plain(optiframe.to_optax(s), shapes) for name, s in ours.items()}
         t = interleaved(candidates | {"stock": stock(shapes)}, SECONDS[size])
         yield cell(t["stock"], t)
 
 
 def main():
-    adamw = row("AdamW", ADAMW, lambda shapes: plain(optax.adamw(1e-3, weight_decay=0.01), shapes))
-    print_table(["JAX against optax", *MODELS], [adamw, row("chain", CHAIN, stock_chain)])
+    print(LEGEND)
+    rows = [("AdamW", ADAMW, stock_adamw), ("chain", CHAIN, stock_chain)]
+    print_table(["JAX against optax", *MODELS], (row(*x, MODELS) for x in rows))
 
 
 if __name__ == "__main__":

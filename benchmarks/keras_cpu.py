@@ -2,8 +2,8 @@
 
 import keras
 import tensorflow as tf
-from timing import cell, interleaved, print_table
-from workloads import ADAMW, MODELS, SECONDS, arrays, checked
+from timing import LEGEND, cell, interleaved, print_table
+from workloads import ADAMW, MODELS, SECONDS, arrays, unchecked
 
 import optiframe
 
@@ -32,13 +32,14 @@ def row(mode):
         optimizers = {
             "stock": keras.optimizers.AdamW(1e-3, weight_decay=0.01),
             "ours": optiframe.to_keras(ADAMW),
-            "checked": optiframe.to_keras(checked(ADAMW)),
+            "unchecked": optiframe.to_keras(unchecked(ADAMW)),
         }
         t = interleaved({n: stepper(o, shapes, mode) for n, o in optimizers.items()}, SECONDS[size])
         yield cell(t["stock"], t)
 
 
 def main():
+    print(LEGEND)
     print_table(["Keras 3, AdamW", *MODELS], map(row, MODES))
 
 

@@ -1,17 +1,21 @@
 """Muon, schedule-free, AdEMAMix, Adafactor and SOAP, each beside a reference implementation."""
 
+import functools
+
 import optax
 import pytorch_optimizer
 import schedulefree
 import torch
 from jax_cpu import plain
-from timing import interleaved, print_table
+from timing import LEGEND, cell, interleaved, print_table
 from torch_cpu import ours, parameters
-from workloads import MODELS
+from workloads import MODELS, unchecked
 
 import optiframe
 
 SIZES = {"small": 1.0, "medium": 3.0}
+STEPS_PER_CALL = {"soap": 5}
+"""So that each burst holds three of the refreshes that come every ten steps."""
 
 
 def trained(optimizer):
@@ -30,6 +34,7 @@ def fastest(cls):
 
 
 TORCH = [
+    ("torch.optim.Muon, which rounds to bfloat16", {"name": "muon"}, [stock_muon]),
     ("torch.optim.Muon", {"name": "muon", "ns_precision": "bfloat16"}, [stock_muon]),
     ("torch.optim.Adafactor", {"name": "adafactor"}, fastest(torch.optim.Adafactor)),
     (
@@ -43,12 +48,7 @@ TORCH = [
         [lambda p: trained(schedulefree.SGDScheduleFree(p))],
     ),
     ("pytorch_optimizer", {"name": "ademamix"}, [lambda p: pytorch_optimizer.AdEMAMix(p).step]),
-    # A refresh in every burst, so that the median includes its cost.
-    (
-        "pytorch_optimizer",
-        {"name": "soap", "precondition_frequency": 6},
-        [lambda p: pytorch_optimizer.SOAP(p, precondition_frequency=6).step],
-    ),
+    ("pytorch_optimizer", {"name": "soap"}, [lambda p: pytorch_optimizer.SOAP(p).step]),
 ]
 OPTAX_ADAFACTOR = {"eps": [1e-30, 1e-3], "eps_mode": "add", "factored_axes": "largest"}
 JAX = [
@@ -60,28 +60,45 @@ JAX = [
 ]
 
 
-def ratio(mine, peers, seconds):
-    times = interleaved({"ours": mine} | dict(enumerate(peers)), seconds)
-    return f"{min(times[i] for i in range(len(peers))) / times['ours']:.2f}"
+def repeated(step, times):
+    for _ in range(times):
+        step()
+
+
+def compare(spec, build, peers, size):
+    """A cell, against the best peer."""
+    shapes, steps = MODELS[size], STEPS_PER_CALL.get(spec["name"], 1)
+    calls = {"ours": build(spec, shapes), "unchecked": build(unchecked(spec), shapes)}
+    calls |= dict(enumerate(peers))
+    calls = {name: functools.partial(repeated, call, steps) for name, call in calls.items()}
+    times = {name: time / steps for name, time in interleaved(calls, SIZES[size]).items()}
+    return cell(min(times[i] for i in range(len(peers))), times)
+
+
+def ours_on_torch(spec, shapes):
+    return ours(spec, parameters(shapes))
+
+
+def ours_on_jax(spec, shapes):
+    return plain(optiframe.to_optax(spec), shapes)
 
 
 def rows():
     for peer, spec, builders in TORCH:
-        spec, cells = spec | {"on_nonfinite": "ignore"}, []
-        for size, seconds in SIZES.items():
-            peers = [build(parameters(MODELS[size])) for build in builders]
-            cells.append(ratio(ours(spec, MODELS[size]), peers, seconds))
-        yield spec["name"], "torch", peer, *cells
-    for spec, tx in JAX:
-        mine = optiframe.to_optax(spec | {"on_nonfinite": "ignore"})
         cells = [
-            ratio(plain(mine, MODELS[size]), [plain(tx, MODELS[size])], seconds)
-            for size, seconds in SIZES.items()
+            compare(
+                spec, ours_on_torch, [build(parameters(MODELS[size])) for build in builders], size
+            )
+            for size in SIZES
         ]
+        yield ", ".join(spec.values()), "torch", peer, *cells
+    for spec, tx in JAX:
+        cells = [compare(spec, ours_on_jax, [plain(tx, MODELS[size])], size) for size in SIZES]
         yield spec["name"], "JAX", "optax", *cells
 
 
 def main():
+    print(LEGEND)
     print_table(["rule", "on", "against", *SIZES], rows())
 
 

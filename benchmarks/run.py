@@ -4,7 +4,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-ALL = ["torch_cpu", "keras_cpu", "jax_cpu", "new_rules", "ensemble", "decision_transformer"]
+ALL = [
+    "torch_cpu",
+    "torch_half",
+    "keras_cpu",
+    "jax_cpu",
+    "new_rules",
+    "ensemble",
+    "decision_transformer",
+    "fine_tuning",
+]
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or ALL:

@@ -7,10 +7,16 @@ from collections.abc import Callable, Iterable, Sequence
 
 BURST = 6
 """Calls in a row. One lookahead period, so that each burst holds exactly one sync."""
+LEGEND = "Cells: the peer's time over ours (the same with `on_nonfinite: ignore`), our time."
 
 
-def interleaved(candidates: dict[str, Callable], seconds: float) -> dict[str, float]:
-    """Median seconds per call. The candidates take turns, so that noise hits them alike."""
+def interleaved(
+    candidates: dict[str, Callable], seconds: float, wait: Callable = lambda: None
+) -> dict[str, float]:
+    """Median seconds per call. The candidates take turns, so that noise hits them alike.
+
+    `wait` returns once a device has done all that it was given.
+    """
     for call in candidates.values():
         for _ in range(BURST):
             call()
@@ -20,17 +26,19 @@ def interleaved(candidates: dict[str, Callable], seconds: float) -> dict[str, fl
     while time.perf_counter() < deadline or any(len(times) < 3 for times in samples.values()):
         # Whoever follows a heavy candidate finds cold caches, so the order changes each round.
         for name, call in order.sample(list(candidates.items()), len(candidates)):
+            wait()
             start = time.perf_counter()
             for _ in range(BURST):
                 call()
+            wait()
             samples[name].append((time.perf_counter() - start) / BURST)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def cell(peer: float, times: dict[str, float]) -> str:
-    """The peer's time over ours, the same with the non-finite check on, and our time."""
+    """The peer's time over ours, the same without the non-finite check, and our time."""
     ours = times["ours"]
-    return f"{peer / ours:.2f} ({peer / times['checked']:.2f}), {ours * 1e6:,.0f} µs"
+    return f"{peer / ours:.2f} ({peer / times['unchecked']:.2f}), {ours * 1e6:,.0f} µs"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

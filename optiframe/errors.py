@@ -8,6 +8,12 @@ class SpecError(ValueError):
     """A spec is invalid, or cannot be expressed where it was asked for."""
 
 
+class UnknownSettingError(SpecError, KeyError):
+    """`hyperparams` has no such key."""
+
+    __str__ = SpecError.__str__
+
+
 class CheckpointError(ValueError):
     """Saved state is damaged or does not fit this optimizer. Nothing was changed."""
 

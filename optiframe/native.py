@@ -11,7 +11,7 @@ from optiframe.spec import Spec, SpecLike
 
 def to_torch(spec: SpecLike, model_or_params: Any) -> Any:
     """A `torch.optim.Optimizer` for a module, (named) parameters, or a list of group dicts."""
-    return backend.load("torch").native(Spec(spec), model_or_params)
+    return backend.load("torch").native(Spec(spec), model_or_params, source=spec)
 
 
 def to_keras(spec: SpecLike, model: Any = None, *, legacy: bool = False) -> Any:

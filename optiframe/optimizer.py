@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from optiframe import backend
-from optiframe.chain import life, progress
+from optiframe.chain import averaging, life, progress
+from optiframe.chain.hyperparams import Hyperparams
+from optiframe.chain.written import simplest
 from optiframe.checkpoint import adoption, file, state
 from optiframe.checkpoint.names import Names
-from optiframe.params import Described, check_shape
+from optiframe.errors import SpecError
+from optiframe.params import Described, check_shape, member_index, member_indices
 from optiframe.spec import Spec, SpecLike
 
 
@@ -33,10 +36,13 @@ class Optimizer:
         if isinstance(params, Iterator):
             params = list(params)
         self.spec = Spec(spec)
+        if self.spec.is_traced:
+            raise SpecError("only to_optax takes a spec with traced settings.")
         found = backend.detect(params)
         self.backend, self._driver = found.name, found.driver(self.spec, params, members, infos)
         if not self._driver.plan.infos:
             raise ValueError("there are no parameters to optimize")
+        self._driver.follow(spec)
 
     @property
     def driver(self) -> backend.Driver:
@@ -55,6 +61,7 @@ class Optimizer:
         if mask is not None and mask.shape != (driver.storage.members,):
             raise ValueError(f"active needs one flag per member, got shape {mask.shape}")
         driver.step(driver.gradients(grads), mask)
+        life.watch_units(driver.storage)
         return driver.params
 
     def minimize(self, loss_fn: Callable[..., Any], *args: Any, return_deltas: bool = False) -> Any:
@@ -91,7 +98,12 @@ class Optimizer:
     def average(self) -> Any:
         """A copy of the averaged weights: a tree like the parameters, or a dict by name."""
         life.require_training_weights(self._driver.storage, "average")
-        return self._driver.shaped(life.averages(self._driver.storage))
+        return self._driver.shaped(averaging.copies(self._driver.storage))
+
+    @property
+    def average_view(self) -> Any:
+        """`average` without the copy, for a target network. It is good until the next step."""
+        return self._driver.shaped(averaging.views(self._driver.storage))
 
     @property
     def native(self) -> Any:
@@ -99,14 +111,24 @@ class Optimizer:
         return self._driver.native
 
     @property
-    def lr(self) -> float:
-        """The nominal rate. Setting it replaces a schedule's peak and keeps its shape."""
-        return self._driver.storage.read_rates()[0]
+    def hyperparams(self) -> Hyperparams:
+        """The real-valued settings by the spec's keys, to read and to write."""
+        return Hyperparams(self._driver.storage, self)
+
+    @property
+    def lr(self) -> Any:
+        """The nominal rate, or the members' if they differ. Setting it keeps a schedule's shape."""
+        return simplest(
+            self._driver.storage.read_settings()[0].get("lr", self._driver.plan.nominal_lr)
+        )
 
     @lr.setter
-    def lr(self, rate: float) -> None:
-        storage = self._driver.storage
-        storage.write_rates([progress.checked_rate(rate), *storage.read_rates()[1:]])
+    def lr(self, rate: Any) -> None:
+        if np.ndim(rate) and self._driver.storage.members:
+            self.hyperparams["lr"] = rate
+            return
+        first, *rest = self._driver.storage.read_settings()
+        self._driver.storage.write_settings([first | {"lr": progress.checked_rate(rate)}, *rest])
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -116,17 +138,37 @@ class Optimizer:
     @contextlib.contextmanager
     def averaged(self) -> Iterator[Any]:
         """Swap the averaged weights in. The training weights come back bit for bit."""
-        with life.averaged(self._driver.storage):
+        with averaging.swapped_in(self._driver.storage):
             yield self.params
 
-    def advance(self, *, timesteps: int = 0, episodes: int = 0, tokens: int = 0) -> None:
+    def advance(
+        self, *, timesteps: int = 0, episodes: int = 0, tokens: int = 0, epochs: int = 0
+    ) -> None:
         """Add to the counts that schedules may use as their unit."""
-        amounts = {"timesteps": timesteps, "episodes": episodes, "tokens": tokens}
+        amounts = {"timesteps": timesteps, "episodes": episodes, "tokens": tokens, "epochs": epochs}
         life.advance(self._driver.storage, amounts)
 
     def resync(self) -> None:
         """Restart the slow weights and the average from weights that were set from outside."""
         life.resync(self._driver.storage)
+
+    def reset(
+        self, selector: str | Sequence[str] | None = None, *, idx: int | Sequence[int] | None = None
+    ) -> None:
+        """Restart the state and counts of the selected parameters, or of all. Schedules go on.
+
+        `idx` limits it to some members of an ensemble. The weights stay as they are.
+        """
+        storage = self._driver.storage
+        chosen: Any = True
+        if idx is not None:
+            chosen = np.isin(np.arange(storage.members or 0), member_indices(idx, storage.members))
+        life.reset(storage, life.selected(storage.plan, selector), chosen)
+
+    def copy_member(self, source: int, target: int) -> None:
+        """Give the member `target` the weights, state and hyperparameters of `source`."""
+        storage = self._driver.storage
+        life.copy_member(storage, *(member_index(x, storage.members) for x in (source, target)))
 
     def state_dict(self, *, params: bool = False) -> dict[str, Any]:
         """A copy of all state as plain data and NumPy arrays, keyed by parameter name.

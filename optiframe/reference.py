@@ -11,6 +11,7 @@ from optiframe.base.ops import NUMPY, Array
 from optiframe.chain import Plan, progress
 from optiframe.chain.step import pure_step
 from optiframe.chain.storage import ArrayStorage
+from optiframe.chain.written import Written, of_member
 from optiframe.checkpoint import migrations
 from optiframe.params import ParamInfo, describe_leaves
 from optiframe.spec import Spec
@@ -63,8 +64,9 @@ class ReferenceDriver(Driver):
                 trees.mapped(lambda x, j=j: x[j, ...], given) if members else given
             )
             enabled = active is None or bool(active[j])
+            written = Written(of_member(storage.settings, j))
             with np.errstate(all="ignore"):
-                new = pure_step(NUMPY, self.plan, params, grads, state, storage.rate, enabled)
+                new = pure_step(NUMPY, self.plan, params, grads, state, written, enabled)
             results.append((new.params, new.state, new.skipped))
         params, state, skipped = trees.mapped(lambda *x: np.array(x if members else x[0]), *results)
         storage.replace_params(params)

@@ -51,11 +51,14 @@ class _Base(abc.ABC):
             raise TypeError(f"this schedule counts {self.unit}: call advance({self.unit}=...)")
         self._move(self._count + 1, self._initial)
 
-    def advance(self, *, timesteps: int = 0, episodes: int = 0, tokens: int = 0) -> None:
+    def advance(
+        self, *, timesteps: int = 0, episodes: int = 0, tokens: int = 0, epochs: int = 0
+    ) -> None:
         """Add to the count of a schedule that has one of these as its `unit`."""
         if self.unit == "updates":
             raise TypeError("this schedule counts updates: call step(), or give it another unit")
-        amount = {"timesteps": timesteps, "episodes": episodes, "tokens": tokens}[self.unit]
+        amounts = {"timesteps": timesteps, "episodes": episodes, "tokens": tokens, "epochs": epochs}
+        amount = amounts[self.unit]
         self._move(self._count + read(plain(amount), Count, self.unit), self._initial)
 
     def state_dict(self) -> dict[str, Any]:
@@ -209,11 +212,15 @@ class SchedulerList:
             if getattr(scheduler, "unit", "updates") == "updates":
                 scheduler.step()
 
-    def advance(self, *, timesteps: int = 0, episodes: int = 0, tokens: int = 0) -> None:
+    def advance(
+        self, *, timesteps: int = 0, episodes: int = 0, tokens: int = 0, epochs: int = 0
+    ) -> None:
         """Advance those that count in another unit."""
         for scheduler in self._leaves():
             if getattr(scheduler, "unit", "updates") != "updates":
-                scheduler.advance(timesteps=timesteps, episodes=episodes, tokens=tokens)
+                scheduler.advance(
+                    timesteps=timesteps, episodes=episodes, tokens=tokens, epochs=epochs
+                )
 
     def state_dict(self) -> dict[str, Any]:
         return {"schedulers": [scheduler.state_dict() for scheduler in self.schedulers]}

@@ -32,7 +32,7 @@ def float64():
 @pytest.fixture
 def without_llvmlite(monkeypatch):
     """torch takes its multi-tensor path, as when llvmlite is not installed."""
-    monkeypatch.setattr("optiframe_torch.step.route.launcher", lambda: None)
+    monkeypatch.setattr("optiframe_torch.step.kernels.cpu_module", lambda: None)
 
 
 @pytest.fixture

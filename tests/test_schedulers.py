@@ -124,6 +124,13 @@ def test_a_list_moves_each_scheduler_in_its_own_unit():
         by_update.advance(tokens=1)
 
 
+def test_a_schedule_can_count_epochs():
+    target = SimpleNamespace(a=1.0)
+    by_epoch = Scheduler(target, "a", {"schedule": "linear", "steps": 4, "unit": "epochs"})
+    SchedulerList(by_epoch).advance(epochs=1, episodes=2)
+    assert target.a == 0.75
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -26,6 +26,20 @@ def named_leaves(tree: Any) -> dict[str, Any]:
     return leaves
 
 
+def boxes(tree: Any) -> dict[str, Any]:
+    """By the name of each leaf that flax has put in a box of its own, that box's structure."""
+
+    def is_box(node: Any) -> bool:
+        return hasattr(node, "unbox") or hasattr(node, "get_metadata")  # Linen's, or NNX's.
+
+    found = {}
+    for path, node in jax.tree_util.tree_flatten_with_path(tree, is_box)[0]:
+        inside, structure = jax.tree_util.tree_flatten_with_path(node)
+        if is_box(node) and len(inside) == 1:
+            found[name_of((*path, *inside[0][0]))] = structure
+    return found
+
+
 def describe(tree: Any, members: int | None = None) -> list[ParamInfo]:
     """A tree holds no layers, so flax's names for parameters tell their roles."""
     leaves = named_leaves(tree)

@@ -1,5 +1,6 @@
 """`optiframe.Optimizer` on JAX, for a tree of arrays or an NNX model."""
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,9 +14,11 @@ from optiframe.base import trees
 from optiframe.base.ops import Array
 from optiframe.chain import Plan, State
 from optiframe.chain.storage import ArrayStorage
+from optiframe.chain.table import read_table, to_table
+from optiframe.chain.written import Settings, Written
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec
-from optiframe_jax import ops, pure, transformation
+from optiframe_jax import ops, pure, settings, transformation, within
 from optiframe_jax.describe import describe, named_leaves
 from optiframe_jax.step import executor, sharding
 
@@ -41,6 +44,16 @@ class JaxStorage(ArrayStorage):
 
     like = staticmethod(ops.like)
 
+    @functools.cached_property
+    def table(self) -> Array:
+        """The settings, as a compiled step takes them."""
+        with jax.ensure_compile_time_eval():
+            return jnp.asarray(to_table(self.plan, self.settings, self.lead), self.xp.wide)
+
+    def write_settings(self, written: Sequence[Settings]) -> None:
+        super().write_settings(written)
+        vars(self).pop("table", None)
+
     def read_params(self) -> list[Array]:
         return [jnp.asarray(leaf) for leaf in jax.tree.leaves(_arrays(self.tree))]
 
@@ -60,13 +73,14 @@ class JaxDriver(Driver):
         self, spec: Spec, params: Any, members: int | None, infos: Sequence[ParamInfo] | None
     ) -> None:
         self.native, leaves = transformation.create(spec), named_leaves(_arrays(params))
-        plan = Plan(spec, infos or describe(_arrays(params), members))
-        plan.check_selectors()
         self._names, arrays = list(leaves), list(map(jnp.asarray, leaves.values()))
+        infos = infos or describe(_arrays(params), members)
+        plan = Plan(spec, infos, dtypes=[x.dtype for x in arrays])
+        plan.check_selectors()
         state = sharding.beside(executor.first_state(plan, arrays, members), arrays)
         self.storage = JaxStorage(ops.JaxOps(), plan, params, members, state)
         # The state is ours to donate; the user may still hold the parameters.
-        self._compiled_step = jax.jit(self.pure_step, donate_argnums=2)
+        self._compiled_step = jax.jit(self._step_by_table, donate_argnums=2)
 
     @property
     def params(self) -> Any:
@@ -77,22 +91,31 @@ class JaxDriver(Driver):
         make, (spec, _, *rest), saved = super().__reduce__()
         return make, (spec, self.storage.tree, *rest), saved
 
-    def pure_step(self, params: Any, grads: Any, state: State, rate: Array, active: Array) -> Any:
+    def written(self, table: Array) -> Written:
+        """From `storage.table`, inside a compiled function."""
+        return read_table(ops.JaxOps(), self.plan, table)
+
+    def _step_by_table(self, params: Any, grads: Any, state: State, table: Any, active: Any) -> Any:
+        return self.pure_step(params, grads, state, self.written(table), active)
+
+    def pure_step(
+        self, params: Any, grads: Any, state: State, written: Written, active: Array
+    ) -> Any:
         """New parameters, new state and what `report_skip` takes; for a larger compiled step."""
 
-        def one(params: Any, grads: Any, state: State, active: Array) -> Any:
+        def one(params: Any, grads: Any, state: State, written: Written, active: Array) -> Any:
             enabled = True if active is None else active
-            new = executor.step(self.plan, params, grads, state, rate, enabled)
+            new = executor.step(self.plan, params, grads, state, written, enabled)
             return new.params, new.state, new.skipped
 
         every = one if self.storage.members is None else jax.vmap(one)
-        params, state, skipped = every(params, grads, state, active)
+        params, state, skipped = every(params, grads, state, written, active)
         return params, state, jnp.max(skipped)
 
     def step(self, grads: Sequence[Any] | None, active: np.ndarray | None) -> None:
         storage = self.storage
         params, storage.state, skipped = self._compiled_step(
-            storage.read_params(), grads, storage.state, storage.rate, active
+            storage.read_params(), grads, storage.state, storage.table, active
         )
         storage.replace_params(params)
         ops.report_skip(self.plan, skipped)
@@ -117,17 +140,21 @@ def attach(optimizer: Any, model: Any, state: Any) -> Attached:
         raise TypeError(f"expected the result of to_optax, got a {type(optimizer).__name__}")
     if state is None:
         raise TypeError("an optax transformation holds no state: pass it as state=")
-    driver, old = JaxDriver(optimizer.spec, model, None, None), transformation.find(state)
+    driver, (old, *others) = JaxDriver(optimizer.spec, model, None, None), within.find(state, None)
+    if others:
+        raise ValueError(
+            f"expected the state of one optiframe transformation, found {1 + len(others)}"
+        )
     storage, plan = driver.storage, driver.plan
     held, names = pure.unpack(plan, old), {info.name for info in plan.infos}
     shapes = [jax.tree.map(np.shape, x) for x in (held, storage.state)]
     if shapes[0] != shapes[1] or not names.issuperset(pure.by_name(old)):
         raise ValueError("the state was made for other parameters or another spec")
-    storage.state, storage.rate = held, float(old.lr)
+    storage.state, storage.settings = held, settings.readable(plan, old)
 
     def result() -> tuple[Any, Any]:
-        new = pure.pack(plan, storage.state, old)._replace(lr=ops.like(storage.rate, old.lr))
-        return driver.params, transformation.replace(state, new)
+        new = settings.replaced(plan, pure.pack(plan, storage.state, old), storage.settings)
+        return driver.params, within.mapped(lambda _: new, state, None)
 
     return Attached(driver, plan.infos, result)
 

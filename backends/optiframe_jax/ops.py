@@ -1,6 +1,7 @@
 """The array interface on JAX."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,30 @@ import numpy as np
 
 from optiframe.base.ops import NUMPY, Array, Ops, known
 from optiframe.chain import Plan, progress
+
+
+@jax.custom_jvp
+def _root(x: Array) -> Array:
+    return jnp.sqrt(x)
+
+
+@_root.defjvp
+def _root_slope(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """0 at 0, where the infinite slope would make a meta-gradient NaN for any zero gradient."""
+    (x,), (change,) = primals, tangents
+    return _root(x), change * jnp.where(x == 0, 0, 0.5 / _root(jnp.where(x == 0, 1, x)))
+
+
+_traced_once = jax.jit(_root, inline=True)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_slope_one(rounding: Callable[[Array], Array], x: Array) -> Array:
+    """As a conversion has, so that meta-gradients pass."""
+    return rounding(x)
+
+
+_with_slope_one.defjvp(lambda rounding, primals, tangents: (rounding(*primals), *tangents))
 
 
 class JaxOps(Ops):
@@ -22,6 +47,35 @@ class JaxOps(Ops):
         self.wide = jax.dtypes.canonicalize_dtype(jnp.float64)
         self.integer = jax.dtypes.canonicalize_dtype(jnp.int64)
         self.narrow = self.integer.itemsize < 8
+        self._complements: dict[int, tuple[Array, Array]] = {}
+
+    def sqrt(self, x: Array) -> Array:
+        return math.sqrt(x) if known(x) else _traced_once(x)
+
+    def complement(self, x: Array) -> Array:
+        return self._complements[id(x)][1] if id(x) in self._complements else 1 - x
+
+    def with_complement(self, x: Array, complement: Array) -> None:
+        self._complements[id(x)] = x, complement  # Holding `x` keeps its id its own.
+
+    def detached(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
+
+    def bitcast(self, x: Array, dtype: Any) -> Array:
+        return jax.lax.bitcast_convert_type(x, dtype)
+
+    def round_bfloat16(self, x: Array) -> Array:
+        return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+
+    def round_float16(self, x: Array) -> Array:
+        # `reduce_precision` would flush the subnormals.
+        return _with_slope_one(super().round_float16, x)
+
+    def readable(self, x: Array) -> Array:
+        return None if isinstance(x, jax.core.Tracer) else np.asarray(x)
+
+    def unstack(self, x: Array) -> Sequence[Array]:
+        return jnp.unstack(x, axis=-1)
 
     def branch(self, flag: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         return jax.lax.cond(flag, then, otherwise)
@@ -29,6 +83,9 @@ class JaxOps(Ops):
     def sum_squares(self, x: Array) -> Array:
         # XLA would share `x * x` with a rule's own, and so write it to memory.
         return jnp.sum(jnp.square(jax.lax.optimization_barrier(x)))
+
+    def has_exact_products(self, x: Array) -> bool:
+        return jax.default_backend() == "cpu"
 
     def full(self, shape: Sequence[int] | None, value: float, like: Array) -> Array:
         if shape is None:

@@ -1,6 +1,7 @@
 """What each parameter keeps in an optax state, and how that is restored from either format."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from optiframe.base.ops import Array
-from optiframe.chain.plan import SEEN, SUM
+from optiframe.chain.plan import REMAINDER, SEEN, SUM
 from optiframe.errors import CheckpointError
 from optiframe.rules import Slots
 from optiframe_jax.describe import name_of, named_leaves
 from optiframe_jax.ops import like
+
+TABLE = "written_settings"
 
 
 def tally_key(name: str) -> str:
@@ -31,9 +34,9 @@ class ParamStates(Mapping[str, Slots]):
         self.trees = trees
         """For each slot that is shaped like its parameter, a tree shaped like the parameters."""
         self.others = others
-        """For every parameter, by name, its slots of other shapes."""
+        """For every parameter, by name, its slots of other shapes, and its remainder."""
         self.tallies = tallies
-        """Vectors over the sorted names, and the scalars of `migrations.ADDED_COUNTERS`."""
+        """Vectors over the sorted names, `migrations.ADDED_COUNTERS`, and the settings' `TABLE`."""
         self._lent: dict[str, tuple[Slots, Slots]] = {}  # Each dict given out, and how it was.
 
     def fields(self) -> dict[str, Any]:
@@ -74,6 +77,9 @@ class ParamStates(Mapping[str, Slots]):
         """As format 1 held them."""
         others = self.fields()["others"]
         slots = {name: dict(others[name]) for name in self.names}
+        for found in slots.values():
+            if REMAINDER in found:
+                (found[REMAINDER],) = jax.tree.leaves(found[REMAINDER]) or [found[REMAINDER]]
         for slot, tree in self.trees.items():
             for name, leaf in named_leaves(tree).items():
                 slots[name][slot] = leaf
@@ -90,7 +96,10 @@ class ParamStates(Mapping[str, Slots]):
             slot: jax.tree.map_with_path(lambda at, x, slot=slot: new(name_of(at), slot, x), tree)
             for slot, tree in self.fields()["trees"].items()
         }
-        others = {n: {s: new(n, s, x) for s, x in self.others[n].items()} for n in self.names}
+        others = {
+            n: {s: jax.tree.map(functools.partial(new, n, s), x) for s, x in self.others[n].items()}
+            for n in self.names
+        }
         return ParamStates(trees, others if self.names else self.others, self.tallies)
 
     def __getitem__(self, name: str) -> Slots:
@@ -112,7 +121,8 @@ class ParamStates(Mapping[str, Slots]):
 
 def _from_format_1(fresh: ParamStates, saved: Mapping[str, Slots]) -> ParamStates:
     ours, theirs = ({n: set(x) for n, x in slots.items()} for slots in (fresh.by_name(), saved))
-    if differing := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+    unlike = {name: ours.get(name, set()) ^ theirs.get(name, set()) for name in ours | theirs}
+    if differing := sorted(name for name, slots in unlike.items() if slots - {REMAINDER}):
         raise CheckpointError(f"the saved slots of {differing} do not fit this optimizer")
     new = {"as_of": -jnp.ones_like(jax.tree.leaves(fresh.tallies["as_of"])[0])}
     if tally_key(SEEN) in fresh.tallies:
@@ -134,6 +144,8 @@ def migrate(saved: Any, fresh: Any) -> Any:
 
     def fill(path: Any, leaf: Array) -> Array:
         found = arrays.get(name := name_of(path), arrays.get(f"{name}/value"))  # As NNX saves it.
+        if found is None and REMAINDER in name.split("/")[-2:] and leaf.dtype == jnp.int16:
+            return jnp.zeros_like(leaf)
         if found is None or np.shape(found) != np.shape(leaf):
             raise CheckpointError(f"the saved state has no {name} of shape {np.shape(leaf)}")
         return like(found, leaf)
@@ -154,6 +166,12 @@ with contextlib.suppress(ImportError):
     def _restore(target: ParamStates, saved: dict[str, Any]) -> ParamStates:
         if "as_of" not in saved.get("tallies", ()):
             return _from_format_1(target, saved)
+        others = dict(saved["others"])
+        for name in others.keys() & target.names:
+            if REMAINDER in target.others[name]:  # The saved run may have kept none.
+                zeros = jax.tree.map(jnp.zeros_like, target.others[name][REMAINDER])
+                others[name] = {REMAINDER: serialization.to_state_dict(zeros)} | others[name]
+        saved = saved | {"others": others}
         return ParamStates(**serialization.from_state_dict(target.fields(), saved))
 
     serialization.register_serialization_state(

@@ -14,12 +14,14 @@ import optax
 
 from optiframe.base.ops import Array
 from optiframe.chain import Counters, Plan, State
-from optiframe.chain.plan import SEEN
+from optiframe.chain.plan import REMAINDER, SEEN
+from optiframe.chain.table import VALUE, to_table
 from optiframe.checkpoint import migrations
 from optiframe.errors import OptiframeWarning
 from optiframe.rules import Slots
+from optiframe_jax.describe import boxes
 from optiframe_jax.ops import JaxOps
-from optiframe_jax.param_states import ParamStates, tally_key
+from optiframe_jax.param_states import TABLE, ParamStates, tally_key
 from optiframe_jax.step.executor import first_state
 
 
@@ -30,7 +32,7 @@ class _Fields(NamedTuple):
 
 
 class OptiframeState(_Fields):
-    """Arrays only. `lr` is the nominal rate. In a pickle of format 1, `slots` is a plain dict."""
+    """Arrays only. `lr` is the written rate. In a pickle of format 1, `slots` is a plain dict."""
 
     __slots__ = ()
 
@@ -47,7 +49,11 @@ class OptiframeState(_Fields):
 def init(plan: Plan, params: Any) -> OptiframeState:
     leaves, structure = jax.tree.flatten(params)
     state, lr = first_state(plan, leaves), jnp.array(plan.nominal_lr, JaxOps().wide)
-    shaped = [{n for n, x in plan.slots(i).items() if x.shape is None} for i in range(len(leaves))]
+    # The remainder gets no tree: optax expects the same trees for parameters of any dtype.
+    shaped = [
+        {name for name in plan.required_slots(i) if plan.slots(i)[name].shape is None}
+        for i in range(len(leaves))
+    ]
     trees = {
         slot: structure.unflatten(
             slots[slot] if slot in names else optax.MaskedNode()
@@ -62,9 +68,15 @@ def init(plan: Plan, params: Any) -> OptiframeState:
         info.name: {name: x for name, x in slots.items() if name not in names}
         for info, slots, names in zip(plan.infos, state.slots, shaped, strict=True)
     }
+    for name, box in boxes(params).items():  # flax reads from the box how to shard it.
+        if REMAINDER in others[name]:
+            others[name][REMAINDER] = box.unflatten([others[name][REMAINDER]])
     counters, added = migrations.split_counters(plan, state.counters, state.tallies)
     order = sorted(range(len(leaves)), key=lambda index: plan.infos[index].name)
     tallies = {tally_key(n): _taken(column, order) for n, column in state.tallies.items() if leaves}
+    table = to_table(plan, {})
+    table[VALUE, 0] = plan.nominal_lr
+    added[TABLE] = jnp.asarray(table, lr.dtype)
     slots = ParamStates(trees, others, jax.tree.map(jnp.copy, tallies | added))
     return OptiframeState(counters, slots, lr)
 
@@ -82,6 +94,13 @@ def by_name(state: OptiframeState) -> dict[str, Slots]:
     return state.slots.by_name() if isinstance(state.slots, ParamStates) else state.slots
 
 
+def with_remainders(state: OptiframeState) -> set[str]:
+    """The names of the parameters that have one."""
+    slots = state.slots.others if isinstance(state.slots, ParamStates) else state.slots
+    named = slots.items() if isinstance(slots, Mapping) else ()
+    return {name for name, found in named if REMAINDER in found}
+
+
 def run_counters(state: OptiframeState) -> Counters:
     tallies = getattr(state.slots, "tallies", {})
     return state.counters | {"step_high": tallies.get("step_high", 0)}
@@ -93,6 +112,10 @@ def unpack(plan: Plan, state: OptiframeState) -> State:
     slots = [dict(named.get(info.name, {})) for info in plan.infos]
     seen = [found.pop(SEEN, 0.0) for found in slots]
     for index, info in enumerate(plan.infos):
+        if REMAINDER not in plan.slots(index):
+            slots[index].pop(REMAINDER, None)
+        elif plan.compensated(index) and REMAINDER not in slots[index]:  # `pack` drops it again.
+            slots[index][REMAINDER] = jnp.zeros(info.shape, jnp.int16)
         if slots[index].keys() != plan.slots(index).keys():
             raise ValueError(
                 f"the state of {info.name} was made for other parameters or another spec"
@@ -134,7 +157,8 @@ def pack(plan: Plan, new: State, old: OptiframeState) -> OptiframeState:
             name = plan.infos[index].name
             seen = new.tallies[SEEN][..., index].astype(old.slots[name][SEEN].dtype)
             slots[name] = slots[name] | {SEEN: seen}
-        return OptiframeState(old.counters | counters, old.slots | slots, old.lr)
+        kept = {n: {s: slots.get(n, x).get(s, x[s]) for s in x} for n, x in old.slots.items()}
+        return OptiframeState(old.counters | counters, kept, old.lr)
     slots = old.slots.with_slots(slots)
     if (positions := _positions(plan, old)) is not None:
         tallies = slots.tallies | jax.tree.map(jnp.copy, added)

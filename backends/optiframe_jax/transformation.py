@@ -1,6 +1,8 @@
 """The optax transformation that runs a spec."""
 
+import functools
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,61 +10,155 @@ import jax.numpy as jnp
 import optax
 
 from optiframe.base.ops import Array
-from optiframe.chain import Plan, State, life, progress
+from optiframe.chain import Plan, State, averaging, hyperparams, life, progress
 from optiframe.chain.storage import ArrayStorage
+from optiframe.chain.written import Written, as_read, scheduled
 from optiframe.errors import OptiframeWarning
 from optiframe.spec import Spec
-from optiframe_jax import param_states, pure
+from optiframe_jax import param_states, pure, settings, units, within
 from optiframe_jax.describe import describe, named_leaves
 from optiframe_jax.ops import JaxOps, report_skip
 from optiframe_jax.pure import OptiframeState
 from optiframe_jax.step import executor
 
 
+class _Storage(ArrayStorage):
+    """One state with its parameters, any of which may be traced."""
+
+    def __init__(self, plan: Plan, params: list[Array], held: OptiframeState) -> None:
+        super().__init__(JaxOps(), plan, params, state=pure.unpack(plan, held))
+        self._held = held
+
+    def traced_settings(self) -> Written:
+        return settings.written(self.plan, self._held)
+
+    def packed(self) -> OptiframeState:
+        return pure.pack(self.plan, self.state, self._held)
+
+
 class Transformation(optax.GradientTransformationExtraArgs):
     """An optax transformation, with pure functions for what optax has no place for.
 
-    Each takes the whole optimizer state, even if this transformation is inside an `optax.chain`.
+    Each takes the whole optimizer state, also that of a chain or a partition which this one is in.
     """
 
     spec: Spec
+    own: set[within.Names]
+    """The parameters that it has been given, by which it knows its state among others."""
+    unit_watch: progress.UnitWatch
 
     def average(self, state: Any, params: Any) -> Any:
-        """The averaged weights, shaped like `params` and in at least float32."""
+        """A copy of the averaged weights, shaped like `params` and in at least float32."""
+        xp = JaxOps()
+        return self._averages(state, params, averaging.copies, lambda x: xp.copy(xp.widen(x)))
+
+    def average_view(self, state: Any, params: Any) -> Any:
+        """`average` for a target network: no copy, the dtype of `params`, and no gradient."""
+        return self._averages(state, params, averaging.views, jax.lax.stop_gradient)
+
+    def _averages(self, state: Any, params: Any, read: Any, of_other: Any) -> Any:
         Plan(self.spec, describe(params)).require_average()
-        storage, xp = self._storage(find(state), params), JaxOps()
-        found = life.averages(storage) if storage.plan.has_average else storage.read_params()
-        ours = {info.name: x for info, x in zip(storage.plan.infos, found, strict=True)}
+        ours: dict[str, Array] = {}
+        for held in within.find(state, self.own):
+            if (storage := self._storage(held, params)).plan.has_average:
+                ours |= dict(zip((x.name for x in storage.plan.infos), read(storage), strict=True))
         every = named_leaves(params).items()
-        values = [ours[n] if n in ours else xp.copy(xp.widen(jnp.asarray(x))) for n, x in every]
+        values = [ours[name] if name in ours else of_other(jnp.asarray(x)) for name, x in every]
         return jax.tree.structure(params).unflatten(values)
 
     def metrics(self, state: Any) -> dict[str, Array]:
         """Updates done and skipped, and the last update's rate and gradient norm."""
-        return progress.metrics(JaxOps(), pure.run_counters(find(state)))
+        counters = map(pure.run_counters, within.find(state, self.own))
+        first, *rest = (progress.metrics(JaxOps(), each) for each in counters)
+        for other in rest:  # It serves several parts of a partition.
+            first["step"] = jnp.maximum(first["step"], other["step"])
+            first["skipped"] = first["skipped"] + other["skipped"]
+            first["grad_norm"] = jnp.hypot(first["grad_norm"], other["grad_norm"])
+        return first
 
     def advance(
-        self, state: Any, *, timesteps: Array = 0, episodes: Array = 0, tokens: Array = 0
+        self,
+        state: Any,
+        *,
+        timesteps: Array = 0,
+        episodes: Array = 0,
+        tokens: Array = 0,
+        epochs: Array = 0,
     ) -> Any:
-        """The state after adding to the counts that schedules may use as their unit."""
-        amounts = {"timesteps": timesteps, "episodes": episodes, "tokens": tokens}
-        old = find(state)
-        changed = progress.advanced(old.counters, amounts).items()
-        counters = {name: jnp.asarray(x, old.counters[name].dtype) for name, x in changed}
-        return replace(state, old._replace(counters=old.counters | counters))
+        """The state after adding to the counts that schedules may use as their unit.
+
+        Time passes for all, so it reaches every optiframe transformation in `state`.
+        """
+        amounts = {"timesteps": timesteps, "episodes": episodes, "tokens": tokens, "epochs": epochs}
+
+        def advanced(old: OptiframeState) -> OptiframeState:
+            changed = progress.advanced(old.counters, amounts).items()
+            counters = {name: jnp.asarray(x, old.counters[name].dtype) for name, x in changed}
+            return old._replace(counters=old.counters | counters)
+
+        state = within.mapped(advanced, state, None)
+        self.unit_watch.advanced(amounts)
+        return state
 
     def resync(self, state: Any, params: Any) -> Any:
         """The state with the slow weights and the average restarted from `params`."""
-        storage = self._storage(old := find(state), params)
-        life.resync(storage)
-        return replace(state, pure.pack(storage.plan, storage.state, old))
+
+        def resynced(old: OptiframeState) -> OptiframeState:
+            life.resync(storage := self._storage(old, params))
+            return storage.packed()
+
+        return within.mapped(resynced, state, self.own)
+
+    def reset(self, state: Any, params: Any, selector: str | Sequence[str] | None = None) -> Any:
+        """The state with the slots and counts of the selected parameters, or of all, restarted."""
+        every = Plan(self.spec, describe(params))
+        names = {every.infos[index].name for index in life.selected(every, selector)}
+
+        def restarted(old: OptiframeState) -> OptiframeState:
+            if not isinstance(old.slots, param_states.ParamStates):
+                raise ValueError(settings.NEEDS_FORMAT_2)
+            storage = self._storage(old, params)
+            life.reset(storage, [i for i, x in enumerate(storage.plan.infos) if x.name in names])
+            return storage.packed()
+
+        states = within.find(state, self.own)
+        held = {name for each in states for name in getattr(each.slots, "names", names)}
+        if held.isdisjoint(names):
+            raise ValueError(f"reset: this transformation has no state for {sorted(names)}")
+        return within.mapped(restarted, state, self.own)
+
+    def hyperparams(self, state: Any) -> dict[str, Any]:
+        """The real-valued settings by the spec's keys, as the next update will find them."""
+        xp, plan, (held, *_) = JaxOps(), Plan(self.spec, []), within.find(state, self.own)
+        counters = jax.tree.map(jnp.asarray, pure.run_counters(held))
+        now = scheduled(xp, plan, counters)
+        values = as_read(xp, plan, now, settings.written(plan, held))
+        return hyperparams.by_name({key: jnp.asarray(x, xp.wide) for key, x in values.items()})
+
+    def with_hyperparams(self, state: Any, changes: Mapping[str, Any] = {}, /, **more: Any) -> Any:
+        """The state with these settings written, or for None, given back to the spec.
+
+        They may be traced; others are checked.
+        """
+        plan, given = Plan(self.spec, []), {**changes, **more}
+        gone = [key for key, value in given.items() if value is None]
+        cleared = {key: None for name in gone for key in hyperparams.keys_under(plan, name)}
+        given = {key: value for key, value in given.items() if value is not None}
+
+        def changed(old: OptiframeState) -> OptiframeState:
+            members = jnp.shape(old.lr)[0] if jnp.ndim(old.lr) == 1 else None  # A stack of states.
+            values = hyperparams.parse(plan, given, members)
+            hyperparams.checked(plan, [values], members)
+            return settings.updated(plan, old, cleared | values)
+
+        return within.mapped(changed, state, self.own)
 
     def with_lr(self, state: Any, lr: Array) -> Any:
         """The state with another nominal rate. A schedule keeps its shape on top of it."""
         if isinstance(lr, (int, float)):
             progress.checked_rate(lr)
-        old = find(state)
-        return replace(state, old._replace(lr=jnp.full_like(old.lr, lr)))
+        change = functools.partial(settings.updated, Plan(self.spec, []), changes={"lr": lr})
+        return within.mapped(change, state, self.own)
 
     def migrate(self, saved: Any, fresh: Any) -> Any:
         """`fresh`, a tree that holds a new state, with the values of one saved by any release.
@@ -71,19 +167,28 @@ class Transformation(optax.GradientTransformationExtraArgs):
         """
         return param_states.migrate(saved, fresh)
 
-    def _storage(self, state: OptiframeState, params: Any) -> ArrayStorage:
+    def _storage(self, state: OptiframeState, params: Any) -> _Storage:
         """Further parameters are fine: `optax.partition` gives them to other transformations."""
-        leaves, held = named_leaves(params), pure.by_name(state)
-        if missing := sorted(held.keys() - leaves.keys()):
+        leaves, held = named_leaves(params), {*pure.by_name(state)}
+        if missing := sorted(held - leaves.keys()):
             raise ValueError(f"the parameters lack {missing}; pass the tree that `init` was given")
-        plan = Plan(self.spec, [info for info in describe(params) if info.name in held])
-        arrays = [jnp.asarray(leaves[info.name]) for info in plan.infos]
-        return ArrayStorage(JaxOps(), plan, arrays, state=pure.unpack(plan, state))
+        held.update(getattr(state.slots, "names", ()))
+        infos = [info for info in describe(params) if info.name in held]
+        arrays = [jnp.asarray(leaves[info.name]) for info in infos]
+        return _Storage(Plan(self.spec, infos, dtypes=[x.dtype for x in arrays]), arrays, state)
 
 
 def create(spec: Spec) -> Transformation:
+    own, unit_watch = set[within.Names](), progress.UnitWatch(spec)
+
+    def planned(tree: Any, params: Any) -> Plan:
+        dtypes = [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(params)]
+        plan = Plan(spec, describe(tree), dtypes=dtypes)
+        own.add(tuple(sorted(info.name for info in plan.infos)))
+        return plan
+
     def init(params: Any) -> OptiframeState:
-        plan = Plan(spec, describe(params))
+        plan = planned(params, params)
         if plan.infos:
             plan.check_selectors()
         return pure.init(plan, params)
@@ -92,7 +197,7 @@ def create(spec: Spec) -> Transformation:
         updates: Any, state: OptiframeState, params: Any = None, **_: Any
     ) -> tuple[Any, OptiframeState]:
         grads = named_leaves(updates)
-        plan = Plan(spec, describe(updates if params is None else params))
+        plan = planned(updates if params is None else params, params)
         names = [info.name for info in plan.infos]
         if unknown := grads.keys() - set(names):
             raise ValueError(
@@ -107,21 +212,70 @@ def create(spec: Spec) -> Transformation:
                 OptiframeWarning,
                 stacklevel=2,
             )
-        old = pure.unpack(plan, state)
+        _warn_if_uncompensated(plan, state, params)
+        old, written = pure.unpack(plan, state), settings.written(plan, state)
         if params is None:
             _require_no_params(plan, old)
-            params = jax.tree.map(jnp.zeros_like, updates)
+            unknown = _unknown_weight(plan, written)
+            params = jax.tree.map(lambda g: jnp.full_like(g, unknown), updates)
         leaves, structure = jax.tree.flatten(params)
-        new = executor.step(plan, leaves, list(map(grads.get, names)), old, state.lr)
+        new = executor.step(plan, leaves, list(map(grads.get, names)), old, written)
         report_skip(plan, new.skipped)
+        after = new.state._replace(counters=units.watched(unit_watch, new.state.counters))
         pairs = zip(new.changes, leaves, strict=True)
         changes = [jnp.zeros_like(p) if change is None else change for change, p in pairs]
+        kept = pure.with_remainders(state)  # A state made for float32 master weights has none.
+        for index in filter(plan.compensated, plan.trained):
+            if names[index] in kept:
+                changes[index] = _landing_on(new.params[index], leaves[index], changes[index])
         shape = jax.tree.structure(updates) if len(grads) == len(names) else structure
-        return shape.unflatten(changes), pure.pack(plan, new.state, state)
+        return shape.unflatten(changes), pure.pack(plan, after, state)
 
     transformation = Transformation(init, update)
-    transformation.spec = spec
+    transformation.spec, transformation.own, transformation.unit_watch = spec, own, unit_watch
     return transformation
+
+
+def _landing_on(new: Array, old: Array, change: Array) -> Array:
+    """The update with which `apply_updates` gives the very weight that the remainder belongs to."""
+    difference = new.astype(change.dtype) - old.astype(change.dtype)
+    return jnp.where(jnp.isfinite(old), difference, change)
+
+
+def _warn_if_uncompensated(plan: Plan, state: OptiframeState, params: Any) -> None:
+    wanted = {plan.infos[index].name for index in plan.trained if plan.compensated(index)}
+    if params is None and plan.spec.precision.weights == "compensated":
+        if not pure.with_remainders(state):
+            return
+        remedy = "call update(grads, state, params)"
+    elif wanted and not wanted <= pure.with_remainders(state):
+        remedy = "give the state room for it with tx.migrate(state, tx.init(params))"
+    else:
+        return
+    warnings.warn(
+        f"what rounding drops from the 16-bit weights is lost. To keep it, {remedy}; to accept "
+        "that, or if you apply the updates to float32 master weights, set "
+        "precision: {weights: nearest}.",
+        OptiframeWarning,
+        stacklevel=3,
+    )
+
+
+def _unknown_weight(plan: Plan, written: Written) -> Array:
+    """What stands for missing parameters. If a decay has been written since, that is an error,
+    which compiled code can only show as NaN."""
+    keys = [key for key in written.values if key.endswith("weight_decay")]
+    is_needed = sum((written.values[key] for key in keys if not plan.nominals[key]), 0.0) > 0
+    if not isinstance(is_needed, jax.core.Tracer) and is_needed:
+        raise _needs_params(plan)
+    return jnp.where(is_needed, jnp.nan, 0.0)
+
+
+def _needs_params(plan: Plan) -> ValueError:
+    return ValueError(
+        f"this optiframe spec ({plan.spec.name}) reads the parameters: "
+        "call update(grads, state, params)"
+    )
 
 
 def _require_no_params(plan: Plan, state: State) -> None:
@@ -129,7 +283,7 @@ def _require_no_params(plan: Plan, state: State) -> None:
     shapes = [jax.ShapeDtypeStruct(info.shape, jnp.float32) for info in plan.infos]
 
     def results(params: list[Array], grads: list[Array], state: State) -> Any:
-        return executor.step(plan, params, grads, state, 1.0)[1:3]
+        return executor.step(plan, params, grads, state, Written({}))[1:3]
 
     jaxpr = jax.make_jaxpr(results)(shapes, shapes, state).jaxpr
     tainted = set(map(id, jaxpr.invars[: len(shapes)]))
@@ -137,29 +291,4 @@ def _require_no_params(plan: Plan, state: State) -> None:
         if not tainted.isdisjoint(map(id, equation.invars)):
             tainted.update(map(id, equation.outvars))
     if not tainted.isdisjoint(map(id, jaxpr.outvars)):
-        raise ValueError(
-            f"this optiframe spec ({plan.spec.name}) reads the parameters: "
-            "call update(grads, state, params)"
-        )
-
-
-def _is_ours(node: Any) -> bool:
-    return isinstance(node, OptiframeState)
-
-
-def find(state: Any) -> OptiframeState:
-    found = list(filter(_is_ours, jax.tree.leaves(state, is_leaf=_is_ours)))
-    if len(found) != 1:
-        raise ValueError(f"expected the state of one optiframe transformation, found {len(found)}")
-    # nnx.Optimizer wraps each array in a Variable.
-    arrays = jax.tree.leaves(found[0])
-    return jax.tree.structure(found[0], is_leaf=lambda x: hasattr(x, "shape")).unflatten(arrays)
-
-
-def replace(state: Any, new: OptiframeState) -> Any:
-    arrays = jax.tree.leaves(new)
-    return jax.tree.map(
-        lambda node: jax.tree.structure(node).unflatten(arrays) if _is_ours(node) else node,
-        state,
-        is_leaf=_is_ours,
-    )
+        raise _needs_params(plan)

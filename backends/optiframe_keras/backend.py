@@ -70,6 +70,8 @@ class KerasBackend(Backend):
         with self.importing():
             from optiframe_keras.interop import stock, stock_legacy
 
+        if params is not None and not hasattr(params, "trainable_variables"):
+            params = list(params)  # It may be a generator, and is read twice.
         return (stock if library == "keras" else stock_legacy).build(spec, params)
 
     def parity_network(

@@ -1,8 +1,9 @@
 """The OptimizerV2 that runs a spec, for Keras 2 (TensorFlow 2.15) and tf_keras."""
 
+import functools
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,9 @@ from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec, SpecLike
 from optiframe.stages import ClipNorm, ClipValue, Lookahead, Maximize, MovingAverage, WeightDecay
-from optiframe_keras import wrappers
+from optiframe_keras import attributes, wrappers
 from optiframe_keras.describe import describe, layer_types
-from optiframe_keras.methods import SpecMethods, constrain, warn_if_averaged
+from optiframe_keras.methods import SpecMethods, constrain, warn_if_averaged, written_config
 from optiframe_keras.ops import TfOps
 from optiframe_keras.step.on_tensorflow import Part, TfStepper
 from optiframe_keras.step.storage import KerasStorage
@@ -62,8 +63,10 @@ class LegacyOptimizer(SpecMethods, _OptimizerV2, _SavedWithModel):
         _layer_types: Sequence[str] | None = None,
         _members: int | None = None,
         _expects_state: bool = False,
+        _written: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(name)
+        self._clipnorm = self._global_clipnorm = self._clipvalue = None  # The spec clips.
         self._layer_types = None if _layer_types is None else tuple(_layer_types)
         self._expects_state = _expects_state
         self._ends: tuple[int, ...] = ()
@@ -72,18 +75,26 @@ class LegacyOptimizer(SpecMethods, _OptimizerV2, _SavedWithModel):
         self.storage = KerasStorage(Spec(spec), TfOps, "float64", self._add, _members)
         self.storage.iterations = iterations
         self._hyper["learning_rate"] = self.storage.rate
+        for key in attributes.numbers(self.storage):  # A loss-scaling wrapper passes on only these.
+            self._hyper[key] = functools.partial(attributes.read, self.storage, key)
         self._track_state()
         if learning_rate is not None:
             self.learning_rate = learning_rate
+        if _written:
+            self.hyperparams.update(_written)
+        self.shows_settings = True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         life.require_training_weights(self.storage, "copying or pickling")
         return super().__deepcopy__(memo)
 
     def _set_hyper(self, name: str, value: Any) -> None:
-        if name != "learning_rate":
+        if name == "learning_rate":
+            self.storage.write_rate(value)
+        elif name in attributes.NAMES:
+            attributes.write(self.storage, name, value)
+        else:
             raise SpecError(f"{name}: set it in the spec.")
-        self.storage.write_rates([value])
 
     def build(self, variables: Sequence[Any], infos: Sequence[ParamInfo] | None = None) -> None:
         """Bind the optimizer to `variables` and create its state."""
@@ -157,6 +168,7 @@ class LegacyOptimizer(SpecMethods, _OptimizerV2, _SavedWithModel):
             "iter": storage.iterations,
             "learning_rate": storage.rate,
             **storage.counts.counters,
+            **({} if storage.table is None else {"written_settings": storage.table}),
         }
         added = set(map(id, storage.added))
         every = [*named.values(), *(x for held in slots for x in held.values())]
@@ -185,6 +197,7 @@ class LegacyOptimizer(SpecMethods, _OptimizerV2, _SavedWithModel):
         grads = self.storage.in_order([grad for grad, _ in present], variables)
         self.stepper.apply(grads, reduce=experimental_aggregate_gradients)
         constrain(self.storage, grads)
+        life.watch_units(self.storage)
         return self.iterations if tf.executing_eagerly() else tf.no_op()
 
     def _trains(self, variable: Any) -> bool:
@@ -245,7 +258,7 @@ class LegacyOptimizer(SpecMethods, _OptimizerV2, _SavedWithModel):
         return {
             "name": self._name,
             "spec": self.spec.to_dict(),
-            "learning_rate": float(self.storage.rate.numpy()),
+            **written_config(self.storage),
             "_layer_types": self._layer_types and list(self._layer_types),
             "_expects_state": self._started(),
         }

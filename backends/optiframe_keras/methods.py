@@ -6,30 +6,45 @@ from collections.abc import Sequence
 from typing import Any
 
 from optiframe.base.ops import Array
-from optiframe.chain import Plan, life
-from optiframe.errors import OptiframeWarning, SpecError
+from optiframe.chain import Plan, averaging, life
+from optiframe.chain.hyperparams import Hyperparams
+from optiframe.errors import OptiframeWarning
 from optiframe.spec import Spec
+from optiframe_keras import attributes
 from optiframe_keras.step.storage import KerasStorage
 
-_IN_THE_SPEC = {
-    "clipnorm": "clip_norm",
-    "global_clipnorm": "clip_norm",
-    "clipvalue": "clip_value",
-    "weight_decay": "weight_decay",
-    "use_ema": "moving_average",
-    "gradient_accumulation_steps": "accumulate",
-}
+_UNBUILT = (
+    "the optimizer does not know its variables yet; "
+    "call optimizer.build(model.trainable_variables) first"
+)
+
+
+def _attribute(name: str) -> property:
+    def read(optimizer: "SpecMethods") -> Any:
+        if not optimizer.shows_settings:
+            return attributes.off(name)
+        return attributes.read(optimizer.storage, name)
+
+    return property(read)
 
 
 class SpecMethods:
     storage: KerasStorage
     stepper: Any
     """Once the optimizer is built, what runs its step."""
+    shows_settings = False
+    """False while Keras's base class sets itself up, and acts on what these attributes say."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in attributes.NAMES if SpecMethods in cls.__bases__ else ():
+            setattr(cls, name, _attribute(name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _IN_THE_SPEC and value not in (None, False):
-            raise SpecError(f"{name}: put {_IN_THE_SPEC[name]} in the spec instead.")
-        super().__setattr__(name, value)
+        if name in attributes.NAMES and self.shows_settings:
+            attributes.write(self.storage, name, value)
+        elif name not in attributes.NAMES:
+            super().__setattr__(name, value)
 
     @property
     def spec(self) -> Spec:
@@ -40,15 +55,36 @@ class SpecMethods:
         """Updates done and skipped, and the last update's rate and gradient norm."""
         return life.metrics(self.storage)
 
-    def advance(self, *, timesteps: Array = 0, episodes: Array = 0, tokens: Array = 0) -> None:
+    def advance(
+        self, *, timesteps: Array = 0, episodes: Array = 0, tokens: Array = 0, epochs: Array = 0
+    ) -> None:
         """Add to the counts that schedules may use as their unit."""
         xp, count = self.storage.xp, self.storage.counts.counters["step"]
-        amounts = {"timesteps": timesteps, "episodes": episodes, "tokens": tokens}
+        amounts = {"timesteps": timesteps, "episodes": episodes, "tokens": tokens, "epochs": epochs}
         # TensorFlow adds no int32 tensor to an int64 one.
         life.advance(
             self.storage,
             {n: xp.cast(x, count) if hasattr(x, "ref") else x for n, x in amounts.items()},
         )
+
+    @property
+    def hyperparams(self) -> Hyperparams:
+        """The real-valued settings by the spec's keys, to read and to write."""
+        return Hyperparams(self.storage)
+
+    @property
+    def average(self) -> dict[str, Array]:
+        """The averaged weights by name, in the order of the variables. No copies."""
+        if not self.storage.params:
+            raise AttributeError(f"there is no average yet: {_UNBUILT}")
+        names = [info.name for info in self.storage.plan.infos]
+        return dict(zip(names, averaging.views(self.storage), strict=True))
+
+    def reset(self, selector: str | Sequence[str] | None = None) -> None:
+        """Restart the state and counts of the selected parameters, or of all. Schedules go on."""
+        if not self.storage.params:
+            raise RuntimeError(_UNBUILT)
+        life.reset(self.storage, life.selected(self.storage.plan, selector))
 
     def resync(self) -> None:
         """Restart the slow weights and the average from weights that were set from outside."""
@@ -57,18 +93,22 @@ class SpecMethods:
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """Swap the averaged weights in. The training weights come back bit for bit."""
         if self.storage.params:
-            return life.averaged(self.storage)
+            return averaging.swapped_in(self.storage)
         if life.metrics(self.storage)["step"]:
-            raise RuntimeError(
-                "the optimizer was loaded but does not know its variables yet; "
-                "call optimizer.build(model.trainable_variables) first"
-            )
+            raise RuntimeError(_UNBUILT)
         Plan.of_samples(self.spec).require_average()
         return contextlib.nullcontext()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         life.require_training_weights(self.storage, "copying or pickling")
         return super().__reduce_ex__(protocol)
+
+
+def written_config(storage: KerasStorage) -> dict[str, Any]:
+    """For `get_config`: the constructor's arguments that bring back what has been written."""
+    (settings,) = storage.read_settings()
+    rate = settings.pop("lr", storage.plan.nominal_lr)
+    return {"learning_rate": rate, **({"_written": settings} if settings else {})}
 
 
 def constrain(storage: KerasStorage, grads: Sequence[Array]) -> None:

@@ -29,8 +29,29 @@ class TfOps(Ops):
         # XLA would share `x * x` with a rule's own, and so write it to memory.
         return tf.reduce_sum(tf.square(tf.abs(x)))
 
+    def diagonal(self, x: Array) -> Array:
+        return tf.linalg.diag_part(x)
+
+    def diagonal_matrix(self, x: Array) -> Array:
+        return tf.linalg.diag(x)
+
+    def has_exact_products(self, x: Array) -> bool:
+        return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
+
     def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
         return tf.gather(x, indices, axis=axis)
+
+    def unstack(self, x: Array) -> Sequence[Array]:
+        return list(tf.unstack(x, axis=-1))
+
+    def detached(self, x: Array) -> Array:
+        return tf.stop_gradient(x)
+
+    def bitcast(self, x: Array, dtype: Any) -> Array:
+        return tf.bitcast(x, dtype)
+
+    def readable(self, x: Array) -> Array:
+        return x.numpy() if tf.executing_eagerly() else None
 
     def constant(self, value: Any, dtype: Any, like: Array = None) -> Array:
         return tf.constant(value, dtype)

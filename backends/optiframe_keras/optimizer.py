@@ -3,19 +3,20 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from optiframe.base.ops import Array, Ops
+from optiframe.chain import life
 from optiframe.errors import CheckpointError, SpecError
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec, SpecLike
 from optiframe_keras import wrappers
 from optiframe_keras.describe import describe, layer_types
-from optiframe_keras.methods import SpecMethods, constrain, warn_if_averaged
+from optiframe_keras.methods import SpecMethods, constrain, warn_if_averaged, written_config
 from optiframe_keras.step.storage import KerasStorage
 
 if not keras.__version__.startswith("3"):
@@ -52,6 +53,16 @@ def _outside_graphs() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
+def _on_device_of(param: Any) -> contextlib.AbstractContextManager[Any]:
+    """For a slot on TensorFlow, unless a strategy places it."""
+    if param is None or keras.backend.backend() != "tensorflow":
+        return contextlib.nullcontext()
+    tf = importlib.import_module("tensorflow")
+    if tf.distribute.has_strategy():
+        return contextlib.nullcontext()
+    return tf.device((param.value if isinstance(param, keras.Variable) else param).device)
+
+
 @keras.saving.register_keras_serializable("optiframe")
 class Optimizer(SpecMethods, keras.optimizers.Optimizer):
     """A Keras 3 optimizer for any spec.
@@ -69,6 +80,7 @@ class Optimizer(SpecMethods, keras.optimizers.Optimizer):
         loss_scale_factor: float | None = None,
         _layer_types: Sequence[str] | None = None,
         _members: int | None = None,
+        _written: Mapping[str, Any] | None = None,
     ) -> None:
         # Given a callable, Keras makes no rate variable; ours is wider than floatx.
         super().__init__(learning_rate=float, name=name, loss_scale_factor=loss_scale_factor)
@@ -79,13 +91,18 @@ class Optimizer(SpecMethods, keras.optimizers.Optimizer):
         self._layer_types = None if _layer_types is None else tuple(_layer_types)
         if learning_rate is not None:
             self.learning_rate = learning_rate
+        if _written:
+            self.hyperparams.update(_written)
+        self.shows_settings = True
 
     def _add(self, name: str, shape: tuple[int, ...], dtype: str, fill: Any, param: Any) -> Any:
         def initializer(shape: Any, dtype: Any = None) -> Any:
             return np.full(shape, fill, dtype)
 
         layout = getattr(param, "_layout", None)  # Sharded like its parameter.
-        variable = self.add_variable(shape, initializer, dtype, "only_first_replica", layout, name)
+        with _on_device_of(param):
+            first = "only_first_replica"
+            variable = self.add_variable(shape, initializer, dtype, first, layout, name)
         if np.any(fill) and keras.backend.backend() == "torch":
             variable.assign(initializer(shape, variable.dtype))  # It starts rounded to float32.
         self._owned.append(variable)
@@ -97,14 +114,26 @@ class Optimizer(SpecMethods, keras.optimizers.Optimizer):
 
     @learning_rate.setter
     def learning_rate(self, value: Any) -> None:
-        self.storage.write_rates([value])
+        self.storage.write_rate(value)
+
+    @property
+    def iterations(self) -> Any:
+        return self._iterations  # Ours counts updates, also with `accumulate`.
+
+    def finalize_variable_values(self, var_list: Any) -> None:
+        """`fit` ends with this. Keras's own would put its average into the model."""
+        life.watch_units(self.storage, now=True)
 
     def build(self, variables: Sequence[Any], infos: Sequence[ParamInfo] | None = None) -> None:
         if self.built:
             return
         variables, early = list(variables), len(self.variables)
         self.storage.bind(variables, infos or describe(variables, self._layer_types), self._var_key)
-        super().build(variables)
+        self.shows_settings = False
+        try:
+            super().build(variables)
+        finally:
+            self.shows_settings = True
         self.stepper = _framework()[2](self.storage)
         self._constrained = any(variable.constraint is not None for variable in variables)
         if waiting := self.storage.waiting:
@@ -130,6 +159,7 @@ class Optimizer(SpecMethods, keras.optimizers.Optimizer):
         self.stepper.apply(grads)
         if self._constrained:
             constrain(self.storage, grads)
+        life.watch_units(self.storage)
 
     def stateless_apply(
         self, optimizer_variables: Any, grads: Any, trainable_variables: Any
@@ -175,7 +205,7 @@ class Optimizer(SpecMethods, keras.optimizers.Optimizer):
         return {
             "name": self.name,
             "spec": self.spec.to_dict(),
-            "learning_rate": self.storage.read_rates()[0],
+            **written_config(self.storage),
             "loss_scale_factor": self.loss_scale_factor,
             "_layer_types": self._layer_types and list(self._layer_types),
         }

@@ -35,7 +35,9 @@ class TorchBackend(Backend):
     def native(self, spec: Spec, model: Any, **options: Any) -> Any:
         from optiframe_torch.optimizer import Optimizer
 
-        return Optimizer(model, spec=spec)
+        optimizer = Optimizer(model, spec=spec)
+        optimizer.storage.follow(options.get("source"))
+        return optimizer
 
     def attach(self, optimizer: Any, model: Any, state: Any) -> Attached:
         from optiframe_torch import driver

@@ -69,6 +69,9 @@ class TorchDriver(Driver):
     def storage(self) -> TorchStorage:  # type: ignore[override]
         return self.native.storage
 
+    def follow(self, source: Any) -> None:
+        self.storage.follow(source)
+
     def gradients(self, tree: Any) -> list[Any] | None:
         if tree is not None:
             return list(map(as_tensor, super().gradients(tree) or (), self.storage.params))

@@ -1,5 +1,6 @@
 """The array interface on torch. No operation here waits for a device."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,9 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from optiframe.base.ops import NUMPY, Array, Ops, known
+from optiframe.base.ops import Array, Ops, known
+from optiframe_torch import batching, capture
 
 _IS_CPU = operator.attrgetter("is_cpu")
+_SMALL_PRODUCT = 2**18
+"""Multiplications. Below this, starting the CPU's bfloat16 product costs more than widening."""
 
 
 def on_host(tensors: Sequence[torch.Tensor]) -> bool:
@@ -17,10 +21,9 @@ def on_host(tensors: Sequence[torch.Tensor]) -> bool:
     return all(map(_IS_CPU, tensors))
 
 
-def scalar_ops(params: Sequence[torch.Tensor]) -> Ops:
-    """Scalars are Python numbers on the CPU, and stay on the device elsewhere."""
-    device = next((p.device for p in params if not on_host([p])), None)
-    return NUMPY if device is None else TorchOps(device)
+def device_of(params: Sequence[torch.Tensor]) -> torch.device | None:
+    """Where a step's scalars are; None if they are Python numbers."""
+    return next((p.device for p in params if not on_host([p])), None)
 
 
 class TorchOps(Ops):
@@ -30,7 +33,6 @@ class TorchOps(Ops):
     def __init__(self, device: torch.device, vmapped: bool = False) -> None:
         self.wide = torch.float32 if device.type == "mps" else torch.float64
         self._vmapped = vmapped
-        self._eager_cpu = device.type == "cpu" and not vmapped
 
     def where(self, condition: Array, a: Array, b: Array) -> Array:
         if known(condition):
@@ -50,9 +52,11 @@ class TorchOps(Ops):
     def norm(self, x: Array) -> Array:
         square = self.sum_squares(x)
         # On the CPU a Python number is free to read, and far quicker to compute with.
-        return self.sqrt(square.item() if self._eager_cpu else square)
+        return self.sqrt(square.item() if not self._vmapped and on_host([x]) else square)
 
     def sum_squares(self, x: Array) -> Array:
+        if self._vmapped:  # `dot` would become a slow product of matrices.
+            return (x * x).sum()
         flat = x.reshape(-1)
         return torch.dot(flat, flat)
 
@@ -62,29 +66,77 @@ class TorchOps(Ops):
     def mean(self, x: Array, axis: int) -> Array:
         return x.mean(axis, keepdim=True)
 
+    def reshape(self, x: Array, shape: Sequence[int]) -> Array:
+        return x if x.shape == shape else x.reshape(tuple(shape))
+
     def transpose(self, x: Array, axes: Sequence[int] = (1, 0)) -> Array:
         return x.permute(*axes)
 
     def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
         return x.index_select(axis, indices)
 
-    def add_product(self, beta: float, x: Array, alpha: float, a: Array, b: Array) -> Array:
+    def add_product(self, beta: Array, x: Array, alpha: Array, a: Array, b: Array) -> Array:
+        if not (known(beta) and known(alpha)):
+            return super().add_product(beta, x, alpha, a, b)
+        if _is_quicker_widened(a, b):
+            return self.add_product(beta, x.float(), alpha, a.float(), b.float()).bfloat16()
+        if self._vmapped:  # vmap's own rule takes three operations, and rounds after each.
+            fused = functools.partial(torch.baddbmm, beta=beta, alpha=alpha)
+            if (result := batching.on_stacks(fused, x, a, b)) is not None:
+                return result
         return torch.addmm(x, a, b, beta=beta, alpha=alpha)
+
+    def gram(self, x: Array) -> Array:
+        if _is_quicker_widened(x, turned := x.T):
+            return self.gram(x.float()).bfloat16()
+        return torch.mm(x, turned)
+
+    def quadratic(self, x: Array, a: Array, b: Array, c: Array) -> Array:
+        result = self.add_product(b, x, c, x, x)
+        result.diagonal().add_(a)
+        return result
+
+    def has_exact_products(self, x: Array) -> bool:
+        try:
+            highest = torch.get_float32_matmul_precision() == "highest"
+            return highest and not torch.is_autocast_enabled(x.device.type)
+        except RuntimeError:  # The precision was set for one library, or the device is unusual.
+            return False
+
+    def eigh(self, x: Array) -> tuple[Array, Array]:
+        values, vectors = super().eigh(_decomposable(x))
+        return values.to(x.device), vectors.to(x.device)
+
+    def orthonormal(self, x: Array) -> Array:
+        if x.is_cpu and not self._vmapped:  # `qr` does the same, and also builds R.
+            return torch.linalg.householder_product(*torch.geqrf(x))
+        return super().orthonormal(_decomposable(x)).to(x.device)
 
     def branch(self, flag: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         # The one exception: asking the device is cheaper than a needless matrix decomposition.
         if self._vmapped:
             return super().branch(flag, then, otherwise)
+        capture.refuse("a rule that decomposes matrices now and then, as soap does,", "")
         return then() if flag else otherwise()
 
     def constant(self, value: Any, dtype: Any, like: Array = None) -> Array:
         device = getattr(like, "device", None)
         if known(value):
             return torch.full((), value, dtype=dtype, device=device)
-        return torch.tensor(np.array(value), dtype=dtype).to(device, non_blocking=True)
+        capture.refuse("an array from the host, such as a schedule's table or `active`,", "")
+        # CUDA takes a copy before it returns. MPS would read the temporary after it is freed.
+        takes_copy = device is not None and device.type == "cuda"
+        source = torch.tensor(np.array(value), dtype=dtype, device="cpu")
+        return source.to(device, non_blocking=takes_copy)
 
     def astype(self, x: Array, dtype: Any) -> Array:
         return x.to(dtype)
+
+    def round_bfloat16(self, x: Array) -> Array:
+        return self.widen(self.astype(x, torch.bfloat16))
+
+    def round_float16(self, x: Array) -> Array:
+        return self.widen(self.astype(x, torch.float16))
 
     def cast(self, x: Array, like: Array) -> Array:
         return x if known(x) else x.to(like.device, like.dtype)
@@ -100,6 +152,7 @@ class TorchOps(Ops):
     def call(self, function: Callable[[Any], Any], index: Array) -> Array:
         if known(index):
             return float(function(index))
+        capture.refuse("a schedule that is a Python function", "Use one of the spec's schedules.")
         return self.constant(super().call(function, index.cpu().numpy()), self.wide, index)
 
     def maximum(self, a: Array, b: Array) -> Array:
@@ -107,3 +160,33 @@ class TorchOps(Ops):
 
     def _apply(self, name: str, *args: Array) -> Array:
         return getattr(torch, "pow" if name == "power" else name)(*args)
+
+
+class OverwritingOps(TorchOps):
+    """For an update on the host that is certain to apply, so that no old slot is needed again."""
+
+    def add_product_to_slot(
+        self, beta: Array, slot: Array, alpha: Array, a: Array, b: Array
+    ) -> Array:
+        if known(beta) and known(alpha) and not slot.is_inference():
+            return slot.addmm_(a, b, beta=beta, alpha=alpha)
+        return super().add_product_to_slot(beta, slot, alpha, a, b)
+
+
+def _decomposable(x: torch.Tensor) -> torch.Tensor:
+    """MPS lacks the decompositions."""
+    return x.cpu() if x.device.type == "mps" else x
+
+
+def _is_quicker_widened(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """A bfloat16 product adds up in float32 anyway, so widening its factors is the same sum."""
+    if a.dtype is not torch.bfloat16 or not a.is_cpu:
+        return False
+    return _emulates_bfloat16() or a.numel() * b.shape[1] < _SMALL_PRODUCT
+
+
+@functools.cache
+def _emulates_bfloat16() -> bool:
+    """Whether the CPU is known to lack such products. Older versions of torch do not tell."""
+    features: Any = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(features) and not any(has for name, has in features.items() if "bf16" in name)

@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from optiframe.base import trees, versions
-from optiframe.chain import life, progress
+from optiframe.chain import averaging, life, progress
+from optiframe.chain.hyperparams import Hyperparams
 from optiframe.checkpoint import migrations
 from optiframe.params import Described, ParamInfo
 from optiframe.spec import Spec, SpecLike
 from optiframe_torch.describe import describe_module
 from optiframe_torch.hooks import unwrapped_unless_observed
-from optiframe_torch.step import groups, loading, route, sharding
+from optiframe_torch.step import loading, options, route, scheduled, sharding
 from optiframe_torch.step.storage import TorchStorage
 
-_PICKLED = ("spec", "_infos", "_members", "_format")
+_PICKLED = ("spec", "_infos", "_members", "_format", "_written")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -29,7 +30,7 @@ class Optimizer(torch.optim.Optimizer):
     writing `param_groups[i]["lr"]`. `weight_decay` and the rule's options may be written too.
     """
 
-    def __init__(self, params: Any, lr: float | None = None, *, spec: SpecLike) -> None:
+    def __init__(self, params: Any, lr: float | Tensor | None = None, *, spec: SpecLike) -> None:
         self.spec, described, members = Spec(spec), {}, None
         if isinstance(params, Described):
             described = dict(zip(trees.flatten(params.tree).values(), params.infos, strict=True))
@@ -41,12 +42,14 @@ class Optimizer(torch.optim.Optimizer):
         self.storage.fsdp_modules = sharding.fsdp_modules(params)
         if isinstance(params, (Described, torch.nn.Module)):
             params = [(info.name, param) for param, info in described.items()]
-        defaults = groups.defaults(self.spec)
+        defaults = self.storage.groups.options.defaults()
         if lr is not None:
-            defaults["lr"] = progress.checked_rate(lr)
+            rate = progress.checked_rate(lr)
+            defaults["lr"] = lr if isinstance(lr, Tensor) else rate
         super().__init__(list(params.items()) if isinstance(params, Mapping) else params, defaults)
         self.storage.plan.check_selectors()
-        groups.warn_if_decay_is_replaced(self.spec, self.param_groups)
+        options.warn_if_decay_is_replaced(self.spec, defaults["weight_decay"], self.param_groups)
+        self.storage.follow(spec)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         params = param_group["params"]
@@ -61,15 +64,16 @@ class Optimizer(torch.optim.Optimizer):
         if nameless:  # torch wants names for all groups or none, and a module gives names unasked.
             params = [(str(start + i), param) for i, param in enumerate(params)]
         group = param_group | {"params": params}
-        groups.read_group(
-            self.spec, self.defaults | group, f"param_groups[{len(self.param_groups)}]"
-        )
+        path = f"param_groups[{len(self.param_groups)}]"
+        self.storage.groups.options.read(self.defaults | group, path)
         tensors = [p[1] if isinstance(p, tuple) else p for p in params]
         if len(set(map(id, tensors))) != len(tensors):
             raise ValueError("a parameter is listed twice in one group; pass tied weights once")
         super().add_param_group(group)
         if any(self.state.values()):
             self.storage.entries()
+            self.storage.update_graphs()
+            self.storage.show_schedules()
 
     @unwrapped_unless_observed
     def step(
@@ -95,6 +99,21 @@ class Optimizer(torch.optim.Optimizer):
         """Updates done and skipped, and the last update's rate and gradient norm."""
         return life.metrics(self.storage)
 
+    @property
+    def hyperparams(self) -> Hyperparams:
+        """The real-valued settings by the spec's keys, to read and to write."""
+        return Hyperparams(self.storage, self)
+
+    @property
+    def average(self) -> dict[str, Tensor]:
+        """The averaged weights by name, as `torch.func.functional_call` takes them. No copies."""
+        names, self.storage.lends_averages = [info.name for info in self.storage.plan.infos], True
+        return dict(zip(names, averaging.views(self.storage), strict=True))
+
+    def reset(self, selector: str | Sequence[str] | None = None) -> None:
+        """Restart the state and counts of the selected parameters, or of all. Schedules go on."""
+        life.reset(self.storage, life.selected(self.storage.plan, selector))
+
     def paths(self) -> dict[str, str]:
         """For each parameter, the path that the next step takes, and why if it is the slow one."""
         plan, params = self.storage.plan, self.storage.params
@@ -104,9 +123,11 @@ class Optimizer(torch.optim.Optimizer):
         }
         return {info.name: paths.get(i, "frozen") for i, info in enumerate(plan.infos)}
 
-    def advance(self, *, timesteps: int = 0, episodes: int = 0, tokens: int = 0) -> None:
+    def advance(
+        self, *, timesteps: int = 0, episodes: int = 0, tokens: int = 0, epochs: int = 0
+    ) -> None:
         """Add to the counts that schedules may use as their unit."""
-        amounts = {"timesteps": timesteps, "episodes": episodes, "tokens": tokens}
+        amounts = {"timesteps": timesteps, "episodes": episodes, "tokens": tokens, "epochs": epochs}
         life.advance(self.storage, {name: progress.to_python(x) for name, x in amounts.items()})
 
     def resync(self) -> None:
@@ -115,7 +136,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
         """Swap the averaged weights in. The training weights come back bit for bit."""
-        return life.averaged(self.storage)
+        return averaging.swapped_in(self.storage)
 
     def state_dict(self) -> dict[str, Any]:
         def as_plain_data(_: Any, saved: dict[str, Any]) -> None:
@@ -129,11 +150,21 @@ class Optimizer(torch.optim.Optimizer):
         """Load by name where there are names, keeping float32 slots, or change nothing."""
 
         def prepare(_: Any, saved: dict[str, Any]) -> Any:
-            return loading.prepare(saved, self.param_groups, self.storage)
+            prepared.update(loading.prepare(saved, self.param_groups, self.storage))
+            return prepared
 
-        with self.register_load_state_dict_pre_hook(prepare):
+        def restore(_: Any) -> None:
+            self.storage.groups.restore(prepared[loading.WRITTEN])
+
+        prepared: dict[str, Any] = {}
+        with (
+            self.storage.keeping_addresses(),
+            self.register_load_state_dict_pre_hook(prepare),
+            self.register_load_state_dict_post_hook(restore, prepend=True),
+        ):
             super().load_state_dict(state_dict)
         self.storage.entries()
+        self.storage.show_schedules()
 
     def __getstate__(self) -> dict[str, Any]:
         life.require_training_weights(self.storage, "copying or pickling")
@@ -144,7 +175,14 @@ class Optimizer(torch.optim.Optimizer):
             spec = self.spec
         infos = [dataclasses.asdict(info) for info in self.storage.plan.infos]
         ours = {"spec": spec, "_infos": infos, "_members": self.storage.members}
-        return super().__getstate__() | ours | {"_format": migrations.FORMAT}
+        ours |= {"_format": migrations.FORMAT, "_written": self.storage.groups.saved()}
+        state = super().__getstate__() | ours
+        if self.storage.groups.options.scheduled:
+            every = (self.defaults, *self.param_groups)
+            state["defaults"], *state["param_groups"] = (
+                {key: scheduled.hidden(value) for key, value in group.items()} for group in every
+            )
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """torch calls this for a pickle, and with no `spec` at the end of `load_state_dict`."""
@@ -159,8 +197,10 @@ class Optimizer(torch.optim.Optimizer):
             params = [param for group in self.param_groups for param in group["params"]]
             for param, info in zip(params, state["_infos"], strict=True):
                 storage.names.known[param] = ParamInfo(**info)
+            storage.groups.restore(state.get("_written"))
             plan = storage.plan
             if version == 1:
                 upgraded = loading.upgraded(plan, [entries.get(param, {}) for param in params])
                 entries.update(zip(params, upgraded, strict=True))
             storage.entries()
+            storage.show_schedules()

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,19 +18,31 @@ class Data(NamedTuple):
     inputs: tuple[np.ndarray, ...]
     targets: tuple[np.ndarray, ...]
     weights: np.ndarray | None
+    own: tuple[bool, ...] = ()
+    """For each target and then the weights, whether it has a second axis, of members."""
 
     @property
     def size(self) -> int:
         return len(self.inputs[0])
 
     def rows(self, chosen: slice | np.ndarray) -> "Data":
-        """A view for a slice. An array of row numbers may have any shape."""
+        """A view for a slice. Row numbers shaped (members, batch) give each member its own."""
 
-        def pick(x: np.ndarray) -> np.ndarray:
-            return x[chosen] if isinstance(chosen, slice) else x.take(chosen, 0)
+        def pick(x: Any, is_own: bool = False) -> Any:
+            if x is None or isinstance(chosen, slice):
+                return None if x is None else x[chosen]
+            return x[chosen, np.arange(len(chosen))[:, None]] if is_own else x.take(chosen, 0)
 
-        weights = None if self.weights is None else pick(self.weights)
-        return Data(tuple(map(pick, self.inputs)), tuple(map(pick, self.targets)), weights)
+        *targets, weights = map(pick, (*self.targets, self.weights), self.own or repeat(False))
+        own = self.own if isinstance(chosen, slice) else ()
+        return Data(tuple(map(pick, self.inputs)), tuple(targets), weights, own)
+
+    def of_member(self, member: int) -> "Data":
+        if not self.own:
+            return self
+        arrays: Any = zip((*self.targets, self.weights), self.own, strict=True)
+        *targets, weights = (x[:, member] if is_own else x for x, is_own in arrays)
+        return Data(self.inputs, tuple(targets), weights)
 
     def split(self, share: float) -> tuple["Data", "Data | None"]:
         """The first rows for training, and the last `share` of them for validation."""
@@ -87,7 +100,14 @@ def check_lengths(named: dict[str, Any]) -> None:
         raise ValueError("the data are empty")
 
 
-def read_data(arrays: Sequence[Any], n_targets: int, weights: Any) -> Data:
+def read_data(
+    arrays: Sequence[Any],
+    n_targets: int,
+    weights: Any,
+    members: int | None,
+    per_member: bool | None,
+) -> Data:
+    """`per_member` settles whose the targets are, where their shapes cannot tell."""
     if len(arrays) <= n_targets:
         raise TypeError(
             f"fit takes at least one input and then {n_targets} target(s), "
@@ -96,23 +116,35 @@ def read_data(arrays: Sequence[Any], n_targets: int, weights: Any) -> Data:
     n_inputs = len(arrays) - n_targets
     names = [f"input {i}" for i in range(n_inputs)] + [f"target {i}" for i in range(n_targets)]
     named = {name: numeric(name, x) for name, x in zip(names, arrays, strict=True)}
-    values = tuple(named.values())
     if weights is not None:
-        named["weights"] = weights = numeric("weights", weights).astype(np.float64)
+        named["weights"] = numeric("weights", weights).astype(np.float64)
+    size, own = named["input 0"].shape[:1], []
+    for name in [*names[n_inputs:], "weights"]:
+        fits = name in named and named[name].shape[:2] == (members, *size)
+        if per_member and not fits and name != "weights":
+            shape, lead = named[name].shape, (members, *size)
+            raise ValueError(f"per_member: {name} has the shape {shape}, expected {lead} first")
+        guessed = fits and (size != (members,) or (name == "weights" and members != 1))
+        own.append(guessed if per_member is None or name == "weights" else per_member)
+        if own[-1]:
+            named[name] = named[name].swapaxes(0, 1)
     check_lengths(named)
-    if weights is not None:
-        if weights.shape[1:] not in ((), (1,)):
+    if (weights := named.pop("weights", None)) is not None:
+        lead = weights.shape[: 1 + own[-1]]
+        if weights.shape[len(lead) :] not in ((), (1,)):
             raise ValueError(f"weights need one number per sample, got the shape {weights.shape}")
-        weights = finite("weights", weights.reshape(-1))
+        weights = finite("weights", weights.reshape(lead))
         if weights.min() < 0:
-            raise ValueError(f"weights must not be negative, but row {weights.argmin()} is")
-    return Data(values[:n_inputs], values[n_inputs:], weights)
+            row = np.argwhere(weights == weights.min())[0, 0]
+            raise ValueError(f"weights must not be negative, but row {row} is")
+    values = tuple(named.values())
+    return Data(values[:n_inputs], values[n_inputs:], weights, tuple(own) * any(own))
 
 
 def cast_data(data: Data, dtype: np.dtype) -> Data:
     inputs = [finite(f"input {i}", as_dtype(x, dtype)) for i, x in enumerate(data.inputs)]
     targets = [finite(f"target {i}", as_dtype(y, dtype)) for i, y in enumerate(data.targets)]
-    return Data(tuple(inputs), tuple(targets), data.weights)
+    return data._replace(inputs=tuple(inputs), targets=tuple(targets))
 
 
 def read_input_shapes(value: Any) -> InputShapes:

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from optiframe.approximators import data
-from optiframe.approximators.model import Approximator
+import numpy as np
+
+from optiframe.approximators import data, weights
+from optiframe.approximators.model import Approximator, Members
+from optiframe.params import member_index
 
 PREDICTIONS = ("all", "mean", "min", "max", "sum", "std")
 
@@ -40,17 +43,38 @@ class Ensemble(Approximator):
         self,
         *inputs: Any,
         prediction: str | None = None,
-        idx: int | None = None,
+        idx: Members = None,
         averaged: bool = False,
         batched: bool | None = None,
         network_kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        """As `Approximator.predict`: one member's outputs, all members', or a statistic of them."""
-        if idx is not None and prediction is not None:
+        """As `Approximator.predict`: one member's outputs, or all members' or a statistic of them.
+
+        A list as `idx` stands in for all members.
+        """
+        if idx is not None and not np.ndim(idx) and prediction is not None:
             raise ValueError("pass idx for one member or prediction for all, not both")
         prediction = self._prediction if prediction is None else prediction
         data.one_of("prediction", prediction, PREDICTIONS)
         return self.outputs(inputs, idx, prediction, averaged, batched, network_kwargs)
+
+    def copy_member(self, source: int, target: int) -> None:
+        """Give `target` the weights, buffers, optimizer state and hyperparameters of `source`.
+
+        It keeps its own shuffles, dropout masks and `loss_fit`.
+        """
+        source, target = (member_index(x, self.n_models) for x in (source, target))
+        self.optimizer.copy_member(source, target)
+        values = [np.broadcast_to(x[source], x.shape) for x in weights.read_all(self.runner)]
+        weights.write(self.runner, values, np.arange(self.n_models) == target)
+
+    def member(self, idx: int) -> Approximator:
+        """A copy of one member as a model of its own, which trains on as `fit(idx=idx)` would."""
+        model = Approximator.__new__(Approximator)
+        state = self.state_of_member(member_index(idx, self.n_models))
+        del state["n_models"], state["_prediction"]
+        model.__setstate__(state)
+        return model
 
     @property
     def network(self) -> Any:

@@ -1,5 +1,6 @@
 """`Approximator`, which also runs the members of an `Ensemble`."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from optiframe.approximators.tasks import Forward, Objective, Rehearsal, refusal
 from optiframe.approximators.training import Fit, History, Settings, Streams
 from optiframe.base.trees import mapped
 from optiframe.chain import life, progress
+from optiframe.chain.hyperparams import Hyperparams
 from optiframe.checkpoint import file
 from optiframe.errors import CheckpointError
 from optiframe.networks import building
@@ -21,9 +23,12 @@ from optiframe.networks.adapter import Example
 from optiframe.networks.building import Draft
 from optiframe.networks.runner import Batch, Keywords, Parts, Runner
 from optiframe.optimizer import Optimizer
+from optiframe.params import member_index, member_indices
 from optiframe.spec import Spec, SpecLike
 
 _KIND = "approximator"
+Members = int | Sequence[int] | np.ndarray | None
+"""One member of an ensemble, several, or all."""
 
 
 class Approximator:
@@ -105,7 +110,8 @@ class Approximator:
         patience: int | None = None,
         restore_best: bool = False,
         reinitialize: bool | None = None,
-        idx: int | None = None,
+        idx: Members = None,
+        per_member: bool | None = None,
         network_kwargs: Mapping[str, Any] | None = None,
         quiet: bool | None = None,
     ) -> History:
@@ -115,6 +121,9 @@ class Approximator:
         member stops once `patience` epochs in a row have not lowered its validation loss (or
         else its training loss) by more than `epsilon`; `n_epochs` then defaults to no limit,
         and otherwise to 1. `restore_best` ends on the weights of the epoch with the lowest loss.
+
+        In an ensemble, a target or the weights may have a leading axis of members. Where there are
+        as many members as samples, `per_member=True` says so of the targets.
         """
         stops = epsilon is not None or patience is not None
         if n_epochs is not None or not stops:
@@ -126,9 +135,11 @@ class Approximator:
         settings = Settings(
             self._batch_size, self.bootstrap, n_epochs, epsilon, patience, restore_best, quiet
         )
-        share, idx = data.below("validation_split", validation_split, 1), self._member(idx)
+        share, chosen = data.below("validation_split", validation_split, 1), self._chosen(idx)
+        if per_member and not self.n_models:
+            raise ValueError("per_member is for an Ensemble, but this is a single network")
 
-        given = data.read_data(arrays, self._n_fit_targets, weights)
+        given = data.read_data(arrays, self._n_fit_targets, weights, self.n_models, per_member)
         runner = self._runner_for(given.inputs)
         runner.require_training_weights("fit")
         options = _options(network_kwargs)
@@ -138,7 +149,7 @@ class Approximator:
         if self._reinitialize if reinitialize is None else reinitialize:
             self.reinitialize(idx=idx)
 
-        history = Fit(runner, objective, self._streams, settings, idx).run(training, validation)
+        history = Fit(runner, objective, self._streams, settings, chosen).run(training, validation)
         counts = np.reshape(history.n_epochs, -1)
         last = history.loss.reshape(-1, len(counts))[counts - 1, np.arange(len(counts))]
         self._loss_fit, self.history = np.where(counts, last, self._loss_fit), history
@@ -147,16 +158,21 @@ class Approximator:
     def _prepared(self, given: data.Data, objective: Objective) -> data.Data:
         runner = self.runner
         cast = data.cast_data(given, runner.dtype)
-        kinds = tuple((x.shape[1:], x.dtype) for x in (*cast.inputs, *cast.targets))
+        one = cast.of_member(0)
+        kinds = tuple((x.shape[1:], x.dtype) for x in (*one.inputs, *one.targets))
         key = (kinds, cast.weights is None, objective.options)
         if key not in self._output_shapes:
-            inputs, targets, shares = cast.rows(np.arange(2) % cast.size)
+            inputs, targets, shares, _ = one.rows(np.arange(2) % cast.size)
             weighted = () if shares is None else (shares.astype(runner.dtype),)
             rehearsal = Rehearsal(objective)
             runner.probe(rehearsal, Batch(inputs, targets, weighted, np.int32(0)))
             self._output_shapes[key] = rehearsal.shapes
-        targets = self._loss.prepare(self._output_shapes[key], cast.targets, runner.dtype)
-        return cast._replace(targets=targets)
+        shapes = self._output_shapes[key]
+        if cast.own:  # The loss tells labels from probabilities by the number of axes.
+            shapes = [
+                (1,) * is_own + shape for shape, is_own in zip(shapes, cast.own, strict=False)
+            ]
+        return cast._replace(targets=self._loss.prepare(shapes, cast.targets, runner.dtype))
 
     def _runner_for(self, inputs: Sequence[Any]) -> Runner:
         if self._shapes is not None:
@@ -185,7 +201,7 @@ class Approximator:
     def outputs(
         self,
         inputs: Sequence[Any],
-        idx: int | None,
+        idx: Members,
         prediction: str,
         averaged: bool,
         batched: bool | None,
@@ -193,19 +209,25 @@ class Approximator:
         native: bool = False,
     ) -> Any:
         """`predict` for ensembles and MushroomRL too. `native` asks for the framework's tensors."""
-        idx = self._member(idx)
-        batch, single = self._read_inputs(inputs, batched, idx)
+        several = self._several(idx)
+        one = None if several else self._member(idx)
+        batch, single = self._read_inputs(inputs, batched, one)
         runner = self.runner
         native = native or any(map(runner.is_native, batch.inputs))
         task = Forward(runner.parts.call, _options(network_kwargs))
+        run = functools.partial(runner.run, task, averaged=averaged, differentiable=native)
         try:
-            outputs = runner.run(task, batch, idx, averaged=averaged, differentiable=native)
+            if several:  # One by one, since a subset is mostly 2 of 10.
+                each = [run(batch._replace(seed=batch.seed[x]), x) for x in several]
+                outputs = mapped(lambda *members: runner.math.stack(members), *each)
+            else:
+                outputs = run(batch, one)
         except Exception as error:
             pairs = zip(batch.inputs, self._example or (), strict=False)
             if all(tuple(x.shape[1:]) == known.shape[1:] for x, known in pairs):
                 raise
             raise refusal(batch.inputs, error) from error
-        stacked = self.n_models is not None and idx is None
+        stacked = self.n_models is not None and one is None
 
         def finish(output: Any) -> Any:
             if single:
@@ -247,14 +269,15 @@ class Approximator:
         self,
         *inputs: Any,
         batched: bool | None = None,
-        idx: int | None = None,
+        idx: Members = None,
         network_kwargs: Mapping[str, Any] | None = None,
     ) -> np.ndarray:
         """The Jacobian with respect to the flat weights, as (outputs, weights).
 
         A batch adds a leading axis of samples, and an ensemble one of members before that.
         """
-        idx = self._member(idx)
+        several = self._several(idx)
+        one = None if several else self._member(idx)
         arrays = [data.numeric(f"input {i}", x) for i, x in enumerate(inputs)]
         batch, single = self._read_inputs(arrays, batched, 0)
         runner = self.runner
@@ -264,9 +287,9 @@ class Approximator:
             jacobian = stored.flatten(runner.parts.infos, runner.jacobian(task, batch, member))
             return jacobian[0] if single else jacobian
 
-        if self.n_models is None or idx is not None:
-            return of(idx)
-        return np.stack([of(member) for member in range(self.n_models)])
+        if self.n_models is None or one is not None:
+            return of(one)
+        return np.stack([of(member) for member in several or range(self.n_models)])
 
     @property
     def network(self) -> Any:
@@ -278,12 +301,20 @@ class Approximator:
         return self.runner.optimizer
 
     @property
+    def hyperparams(self) -> Hyperparams:
+        """The optimizer's real-valued settings, to read and to write."""
+        return self.optimizer.hyperparams
+
+    @property
     def loss_fit(self) -> Any:
         """The training loss of the last epoch, per member in an ensemble; NaN before a fit."""
         return self._loss_fit.copy() if self.n_models else float(self._loss_fit[0])
 
-    def set_learning_rate(self, rate: float) -> None:
-        """Replace the nominal rate. A schedule keeps its shape."""
+    def set_learning_rate(self, rate: Any) -> None:
+        """Replace the nominal rate, or give each member its own. A schedule keeps its shape."""
+        if np.ndim(rate) and self.n_models:
+            self.hyperparams["lr"] = rate
+            return
         self._rate = progress.checked_rate(rate)
         if self._built is not None:
             self._built.optimizer.lr = rate
@@ -297,28 +328,33 @@ class Approximator:
         """The number of weights in one network, frozen ones included."""
         return sum(math.prod(info.shape) for info in self.runner.parts.infos)
 
-    def get_weights(self, *, averaged: bool = False, idx: int | None = None) -> np.ndarray:
+    def get_weights(self, *, averaged: bool = False, idx: Members = None) -> np.ndarray:
         """A flat copy, laid out alike on every framework; one row per member in an ensemble."""
-        runner, idx = self.runner, self._member(idx)
-        params = (
-            runner.with_trained(runner.params, runner.averages()) if averaged else runner.params
-        )
+        runner, rows = self.runner, self._several(idx) or self._member(idx)
+        params = runner.params
+        if averaged:  # Not the views, which are rounded to the parameters' dtype.
+            params = runner.with_trained(params, list(self.optimizer.average.values()))
         flat = stored.flatten(runner.parts.infos, [runner.read(x) for x in params])
-        return flat if idx is None else flat[idx]
+        return flat if rows is None else flat[rows]
 
-    def set_weights(self, weights: Any, *, idx: int | None = None) -> None:
+    def set_weights(self, weights: Any, *, idx: Members = None) -> None:
         """The inverse of `get_weights`. Lookahead and the average restart from the new weights."""
         runner, chosen = self.runner, self._chosen(idx)
         flat = data.as_dtype(data.numeric("weights", weights), runner.dtype)
         whole = (self.n_models, self.weights_size) if self.n_models else (self.weights_size,)
-        expected = whole if idx is None else whole[1:]
+        several = self._several(idx)
+        expected = whole if idx is None else (*np.shape(several or 0), self.weights_size)
         if flat.shape != expected:
             raise ValueError(f"weights: got the shape {flat.shape}, expected {expected}")
-        flat = np.broadcast_to(data.finite("weights", flat), whole)
+        data.finite("weights", flat)
+        if several:
+            flat, rows = np.zeros(whole, flat.dtype), flat
+            flat[several] = rows
+        flat = np.broadcast_to(flat, whole)
         stored.write(runner, stored.unflatten(runner, flat), chosen)
         life.resync(runner.optimizer.driver.storage, chosen)
 
-    def reinitialize(self, *, idx: int | None = None) -> None:
+    def reinitialize(self, *, idx: Members = None) -> None:
         """Take the weights and buffers of a fresh network, and reset the optimizer."""
         runner, chosen = self.runner, self._chosen(idx)
         fresh: list[Parts] = []
@@ -330,21 +366,21 @@ class Approximator:
             if all(map(operator.is_, parts.params, runner.parts.params)):
                 raise ValueError("make_network must return a fresh network each time")
             fresh.append(parts)
-        stored.write(runner, stored.values_of(fresh, self.n_models), chosen)
-        life.reset(runner.optimizer.driver.storage, chosen)
+        # Each of the others gets some fresh network too, which `write` leaves out.
+        every = [fresh[max(at, 0)] for at in (np.cumsum(chosen) - 1).tolist()]
+        stored.write(runner, stored.values_of(every, self.n_models), chosen)
+        life.restart(runner.optimizer.driver.storage, chosen)
 
-    def _member(self, idx: int | None) -> int | None:
-        if idx is None:
-            return None
-        if self.n_models is None:
-            raise ValueError("idx picks a member of an Ensemble, but this is a single network")
-        if data.whole("idx", idx, -self.n_models) >= self.n_models:
-            raise IndexError(f"idx: got {idx}, but there are {self.n_models} members")
-        return int(idx) % self.n_models
+    def _member(self, idx: Members) -> int | None:
+        return None if idx is None else member_index(idx, self.n_models)
 
-    def _chosen(self, idx: int | None) -> np.ndarray:
+    def _several(self, idx: Members) -> list[int]:
+        """The members that a list names; empty if `idx` is no list."""
+        return member_indices(idx, self.n_models) if idx is not None and np.ndim(idx) else []
+
+    def _chosen(self, idx: Members) -> np.ndarray:
         every = np.arange(self.n_models or 1)
-        return every >= 0 if idx is None else every == self._member(idx)
+        return every >= 0 if idx is None else np.isin(every, member_indices(idx, self.n_models))
 
     def save(self, path: file.PathLike) -> None:
         """Write the weights, buffers, optimizer and random state as one safetensors file."""
@@ -383,6 +419,17 @@ class Approximator:
         state = {name: value for name, value in vars(self).items() if name not in rebuilt}
         built = self._built
         return state | {"_saved": built and self._export(), "_frozen": built and built.frozen}
+
+    def state_of_member(self, idx: int) -> dict[str, Any]:
+        """`__getstate__` as it would be if this member were alone."""
+        state = self.__getstate__()
+        return state | {
+            "_saved": state["_saved"] and saving.of_member(state["_saved"], idx),
+            "_network_seeds": [self._network_seeds[idx]],
+            "_streams": saving.import_streams([saving.export_streams(self._streams)[idx]]),
+            "_loss_fit": self._loss_fit[[idx]],
+            "history": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saved, frozen = state.pop("_saved"), state.pop("_frozen", None)

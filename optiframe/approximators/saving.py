@@ -9,6 +9,7 @@ import numpy as np
 from optiframe.approximators import weights
 from optiframe.approximators.training import Streams
 from optiframe.base import versions
+from optiframe.checkpoint import state
 from optiframe.checkpoint.names import Param, Side, match
 from optiframe.checkpoint.state import from_canonical
 from optiframe.errors import CheckpointError
@@ -33,6 +34,19 @@ def export(runner: Runner, backend: str) -> dict[str, Any]:
         "params": params,
         "buffers": buffers,
         "optimizer": runner.optimizer.state_dict(),
+    }
+
+
+def of_member(saved: Mapping[str, Any], idx: int) -> dict[str, Any]:
+    """From a saved ensemble, one member as a saved single network."""
+    return {
+        **saved,
+        "members": None,
+        "params": {name: x | {"value": x["value"][idx]} for name, x in saved["params"].items()},
+        "buffers": {name: value[idx, ...] for name, value in saved["buffers"].items()},
+        "optimizer": state.of_member(saved["optimizer"], idx),
+        "random": [saved["random"][idx]],
+        "loss_fit": saved["loss_fit"][[idx]],
     }
 
 

@@ -70,7 +70,10 @@ class Streams:
 
 
 class Fit:
-    """One call of `fit`. Arrays over members cover those that run: all of them, or `idx`."""
+    """One call of `fit`. Arrays over members cover those that run: all of them, or one.
+
+    Of several `chosen` members all run too, and the others are kept from learning.
+    """
 
     def __init__(
         self,
@@ -78,17 +81,22 @@ class Fit:
         objective: Objective,
         streams: Streams,
         settings: Settings,
-        idx: int | None,
+        chosen: np.ndarray,
     ) -> None:
+        idx = int(chosen.argmax()) if runner.members and chosen.sum() == 1 < len(chosen) else None
         self._runner, self._objective, self._streams = runner, objective, streams
         self._settings, self._idx = settings, idx
         self._members = list(range(runner.members or 1)) if idx is None else [idx]
         self._stacked = runner.members is not None and idx is None
-        self._running = np.ones(len(self._members), bool)
+        self._running = chosen[self._members]
 
     def run(self, training: Data, validation: Data | None) -> History:
         settings, runner = self._settings, self._runner
+        if self._idx is not None:
+            training = training.of_member(self._idx)
         spans = self._spans(training.size)
+        storage = runner.optimizer.driver.storage
+        storage.unit_watch.advanced({"epochs": 1})
         losses, validation_losses = [], []
         counts = np.zeros(len(self._members), int)
         watch = _Watch(settings, len(self._members))
@@ -101,6 +109,9 @@ class Fit:
                 if validation is not None:
                     validation_losses.append(self._validate(validation))
                 counts += self._running
+                if "epochs" in storage.plan.units:
+                    passed = self._spread(self._running).astype(int)
+                    life.advance(storage, {"epochs": passed if runner.members else 1})
                 watched = (validation_losses or losses)[-1]
                 bar.end_epoch(watched[self._running])
                 if settings.restore_best and (lowest := watch.is_lowest(watched)).any():
@@ -110,9 +121,10 @@ class Fit:
                     self._running = self._running & watch.has_patience(watched)
                     if not self._running.any():
                         break
+        life.watch_units(storage, now=True)
         if settings.restore_best and (past := watch.is_past_lowest(counts)).any():
             weights.write(runner, best, self._spread(past))
-            life.resync(runner.optimizer.driver.storage, self._spread(past))
+            life.resync(storage, self._spread(past))
         return History(
             self._table(losses),
             self._table(validation_losses) if validation_losses else None,
@@ -164,15 +176,23 @@ class Fit:
             bar.advance()
 
     def _validate(self, data: Data) -> np.ndarray:
+        if data.own:  # A run of all members gives them the same rows.
+            found = [self._losses(data.of_member(x), x) for x in self._members]
+            losses, masses = (np.concatenate(part, 1) for part in zip(*found, strict=True))
+            return self._mean(losses, masses)
+        return self._mean(*self._losses(data, self._idx))
+
+    def _losses(self, data: Data, idx: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Each batch's loss, and how much it counts."""
         objective = dataclasses.replace(self._objective, training=False)
         runner, losses, masses = self._runner, [], []
         for span in self._spans(data.size):
-            seed = np.zeros(len(self._members) if self._stacked else (), np.int32)
+            seed = np.zeros((runner.members or ()) if idx is None else (), np.int32)
             batch, mass = self._batch(data.rows(span), span, seed)
-            loss, _ = runner.run(objective, batch, self._idx)
+            loss, _ = runner.run(objective, batch, idx)
             losses.append(runner.read(loss).reshape(-1))
-            masses.append(mass)
-        return self._mean(np.array(losses, np.float64), masses)
+            masses.append(np.reshape(mass, -1))
+        return np.array(losses, np.float64), np.array(masses)
 
     def _batch(self, rows: Data, span: slice, seed: Any) -> tuple[Batch, Any]:
         """The batch, and how much it counts in the epoch's loss."""
@@ -182,7 +202,7 @@ class Fit:
         shares = (rows.weights / np.where(mass > 0, mass, 1)).astype(self._runner.dtype)
         return Batch(rows.inputs, rows.targets, (shares,), seed), mass.reshape(-1)
 
-    def _mean(self, losses: np.ndarray, masses: Sequence[Any]) -> np.ndarray:
+    def _mean(self, losses: np.ndarray, masses: Any) -> np.ndarray:
         shares = np.array(masses, np.float64).reshape(len(losses), -1)
         with np.errstate(invalid="ignore"):
             return np.where(self._running, (losses * shares).sum(0) / shares.sum(0), np.nan)

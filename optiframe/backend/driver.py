@@ -38,6 +38,9 @@ class Driver(abc.ABC):
     def differentiate(self, loss_fn: Callable[..., Array], args: Sequence[Any]) -> tuple[Any, Any]:
         """`loss_fn(params, *args)`, and the gradients of its sum as `Optimizer.step` takes them."""
 
+    def follow(self, source: Any) -> None:  # noqa: B027  Most frameworks have no such tensors.
+        """Keep reading the tensors that the spec's dict holds, where stock optimizers do."""
+
     def shaped(self, arrays: Sequence[Array]) -> Any:
         """`arrays` as a tree like the parameters; for a model, a dict by name."""
         leaves = trees.flatten(self.params)
@@ -66,9 +69,9 @@ class Driver(abc.ABC):
         """A copy is built anew on the copied parameters, since compiled steps hold the old ones."""
         storage = self.storage
         life.require_training_weights(storage, "copying or pickling")
-        saved = {"snapshot": tuple(life.snapshot(storage)), "rates": storage.read_rates()}
+        saved = {"snapshot": tuple(life.snapshot(storage)), "settings": storage.read_settings()}
         return type(self), (self.plan.spec, self.params, storage.members, self.plan.infos), saved
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         life.restore(self.storage, life.Snapshot(*saved["snapshot"]))
-        self.storage.write_rates(saved["rates"])
+        self.storage.write_settings(saved["settings"])

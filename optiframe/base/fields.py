@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, inspect
 
+from optiframe.base.traced import ArrayZero, Traced, of_array
 from optiframe.errors import SpecError, suggestion
 
 Positive = Annotated[float, Meta(gt=0)]
@@ -41,6 +42,10 @@ def to_data(value: Any) -> Any:
     """Plain JSON data for a setting."""
     if isinstance(value, Options):
         return value.to_data()
+    if isinstance(value, Traced):
+        raise SpecError("a traced setting has no value yet, so this spec cannot be written out.")
+    if isinstance(value, ArrayZero):
+        return 0.0
     return [to_data(item) for item in value] if isinstance(value, tuple) else value
 
 
@@ -59,6 +64,8 @@ def plain(data: Any) -> Any:
             return {key: copy(value[key], depth + 1) for key in value}
         if isinstance(value, Sequence) and not isinstance(value, (str, bytes)):
             return [copy(item, depth + 1) for item in value]
+        if hasattr(value, "aval"):
+            return copy(of_array(value), depth)
         if hasattr(value, "tolist") and not callable(value):
             return copy(value.tolist(), depth)
         return value
@@ -112,7 +119,13 @@ def refuse_unknown(data: Mapping[str, Any], allowed: Iterable[str], path: str, o
 
 def read(value: Any, kind: Any, path: str) -> Any:
     """Convert `value` to the annotated type `kind`."""
-    return _read(value, _type_info(kind), path)
+    return _read(value, type_of(kind), path)
+
+
+def type_of(kind: Any) -> inspect.Type:
+    """What msgspec knows of an annotation, apart from its notes."""
+    info = kind if isinstance(kind, inspect.Type) else _type_info(kind)
+    return info.type if isinstance(info, inspect.Metadata) else info
 
 
 def read_options(cls: type[T], data: Any, path: str, owner: str = "", **ready: Any) -> T:
@@ -176,6 +189,8 @@ def _read(value: Any, info: inspect.Type, path: str) -> Any:
             if isinstance(value, (list, tuple)) and len(value) == len(items):
                 return tuple(_read(x, items[i], f"{path}[{i}]") for i, x in enumerate(value))
             hint = " Write a list in square brackets." if isinstance(value, str) else ""
+    if isinstance(value, Traced):
+        hint = " It cannot be traced: in inject_hyperparams, name it in static_args."
     raise invalid(path, value, describe(info), hint)
 
 

@@ -67,6 +67,8 @@ class Ops:
     """`cond` is worth its cost just to spare a pass over some arrays."""
     fuses = False
     """A compiler will fuse the operations, and reuse the slots' memory if it can."""
+    records = False
+    """The operations become a kernel, which specs with other numbers will share."""
 
     # Element-wise. A rule that keeps to these, `norm` and `rms` can be compiled to one pass.
     sqrt = _unary("sqrt", math.sqrt)
@@ -75,6 +77,7 @@ class Ops:
     exp = _unary("exp", math.exp)
     expm1 = _unary("expm1", math.expm1)
     log = _unary("log", math.log)
+    log1p = _unary("log1p", math.log1p)
     cos = _unary("cos", math.cos)
     floor = _unary("floor", lambda x: float(math.floor(x)))
     isfinite = _unary("isfinite", math.isfinite)
@@ -104,6 +107,10 @@ class Ops:
         if type(b) in _PLAIN:
             return a if b else False
         return self._apply("logical_and", a, b)
+
+    def complement(self, x: Array) -> Array:
+        """1 - x, which for a setting keeps its digits even where `wide` has 32 bits."""
+        return 1 - x
 
     def lerp(self, a: Array, b: Array, weight: Array) -> Array:
         return a + weight * (b - a)
@@ -140,9 +147,34 @@ class Ops:
     def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
         return self.lib.take(x, indices, axis=axis)
 
-    def add_product(self, beta: float, x: Array, alpha: float, a: Array, b: Array) -> Array:
+    def add_product(self, beta: Array, x: Array, alpha: Array, a: Array, b: Array) -> Array:
         """beta x + alpha a @ b"""
         return beta * x + alpha * (a @ b)
+
+    def add_product_to_slot(
+        self, beta: Array, slot: Array, alpha: Array, a: Array, b: Array
+    ) -> Array:
+        """The same as a slot's new value. It may take the memory of the old one."""
+        return self.add_product(beta, slot, alpha, a, b)
+
+    def gram(self, x: Array) -> Array:
+        """The products of a matrix's rows with each other."""
+        return x @ self.transpose(x)
+
+    def quadratic(self, x: Array, a: Array, b: Array, c: Array) -> Array:
+        """a I + b x + c x @ x"""
+        ones = self.full(x.shape[:1], 1.0, x)
+        return self.add_product(b, x, c, x, x) + self.diagonal_matrix(a * ones)
+
+    def diagonal(self, x: Array) -> Array:
+        return self.lib.diagonal(x)
+
+    def diagonal_matrix(self, x: Array) -> Array:
+        return self.lib.diag(x)
+
+    def has_exact_products(self, x: Array) -> bool:
+        """Whether `@` is certain to use all digits of `x`. A GPU or TPU may round it first."""
+        return self.lib is np
 
     def argsort(self, x: Array) -> Array:
         return self.lib.argsort(x)
@@ -174,6 +206,43 @@ class Ops:
         return tuple(self.where(flag, a, b) for a, b in pairs)
 
     # Types and ensembles. Rules do not need these.
+    def binade(self, x: Array) -> Array:
+        """For float32: the power of two at or below |x|. It has no slope."""
+        real, whole = self.lib.float32, self.lib.int32  # NumPy 1 widens scalars, hence `astype`.
+        bits = self.bitcast(self.astype(self.detached(x), real), whole) & 0x7F800000
+        return self.bitcast(self.astype(bits, whole), real)
+
+    def round_bfloat16(self, x: Array) -> Array:
+        """From float32 to float32: the nearest bfloat16, ties to even."""
+        return self._round(x, 2.0**-7, 2.0**-119)  # Finer steps may be flushed to 0.
+
+    def round_float16(self, x: Array) -> Array:
+        """The same for float16. What is beyond its range may stay finite until it is stored."""
+        return self._round(x, 2.0**-10, 2.0**-14)
+
+    def _round(self, x: Array, epsilon: float, least_binade: float) -> Array:
+        """By arithmetic, since XLA may leave out a conversion there and back."""
+        step = self.minimum(self.maximum(self.binade(x), least_binade), 2.0**127) * epsilon
+        return self._apply("round", x / step) * step
+
+    def as_stored(self, x: Array, like: Array, half: str | None) -> Array:
+        """`cast` for a parameter. `half` names its dtype, which a symbol lacks, if of 16 bits."""
+        return self.cast(x, like)
+
+    def bitcast(self, x: Array, dtype: Any) -> Array:
+        return x.view(dtype)
+
+    def with_complement(self, x: Array, complement: Array) -> None:
+        """Tell `complement` what to answer for this very array."""
+
+    def detached(self, x: Array) -> Array:
+        """`x` as a constant to autodiff. torch's storages give out nothing else."""
+        return x
+
+    def readable(self, x: Array) -> Array:
+        """`x` in NumPy, unless it is being traced."""
+        return to_numpy(x)
+
     def select(self, flags: Array, a: Array, b: Array) -> Array:
         """`where` with one flag for each member of an ensemble, or one for the whole array."""
         if isinstance(flags, (np.ndarray, np.bool_)):
@@ -183,6 +252,10 @@ class Ops:
         if not known(flags) and len(flags.shape):
             flags = self.reshape(flags, (-1, *[1] * (len(b.shape) - 1)))
         return self.where(flags, a, b)
+
+    def unstack(self, x: Array) -> Sequence[Array]:
+        """Along the last axis."""
+        return [x[..., index] for index in range(x.shape[-1])]
 
     def constant(self, value: Any, dtype: Any, like: Array = None) -> Array:
         """An array holding `value`, on the device of `like`."""

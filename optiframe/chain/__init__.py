@@ -1,8 +1,8 @@
 """The chain of stages around a rule, and the life of its state.
 
 `plan` resolves a spec against parameters. `step` runs one call: `scalars` does its scalar work, and
-an `executor` runs the arithmetic of `elementwise`. `life` is all that happens to the state between
-steps, wherever a backend's `storage` keeps it.
+an `executor` runs the arithmetic of `elementwise`. `life` is what happens to the state between
+steps, wherever a backend's `storage` keeps it, and `averaging` reads the average from there.
 """
 
 from optiframe.chain.executor import ArrayExecutor, Executor, Rows

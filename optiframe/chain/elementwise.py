@@ -8,13 +8,15 @@ import functools
 from collections.abc import Callable
 
 from optiframe.base.ops import NUMPY, Array, Ops, known, known_zero
-from optiframe.chain.plan import SUM, Cohort, Plan
+from optiframe.chain.plan import REMAINDER, SUM, Cohort, Plan
 from optiframe.chain.scalars import StepScalars
+from optiframe.chain.written import Written
 from optiframe.compiler import program
 from optiframe.compiler.graph import NotElementwise
 from optiframe.compiler.masking import masked_early
 from optiframe.params import ParamInfo
-from optiframe.rules import Rule, Scalars, Slots
+from optiframe.rules import Scalars, Slot, Slots
+from optiframe.schedules.blocks import with_reals
 from optiframe.stages import ParamUpdate
 from optiframe.stages.base import Flags
 
@@ -31,7 +33,31 @@ def update(
         absent = xp.sum(xp.abs(g), tuple(range(1, len(info.shape)))) <= 0
         moves = xp.both(moves, xp.logical_not(absent))
     u = descend(xp, cohort, info, p, g, s | first, k, moves)
-    return after_rule(xp, cohort, dataclasses.replace(u, new=first | u.new), k, flags)
+    u = after_rule(xp, cohort, dataclasses.replace(u, new=first | u.new), k, flags)
+    return settled(xp, cohort, u, p)
+
+
+def exact(xp: Ops, cohort: Cohort, p: Array, s: Slots) -> Array:
+    """The parameter with its remainder, if it has one."""
+    return cohort.compensated.joined(xp, p, s[REMAINDER]) if cohort.compensated else p
+
+
+def begun(xp: Ops, cohort: Cohort, info: ParamInfo, p: Array, s: Slots) -> ParamUpdate:
+    """An update that has changed nothing yet."""
+    half = cohort.half.name if cohort.half and not cohort.compensated else None
+    declared = cohort.rule.slots(info.canonical_shape)
+    return ParamUpdate(cohort.rule, declared, exact(xp, cohort, p, s), s, {}, half=half)
+
+
+def settled(xp: Ops, cohort: Cohort, u: ParamUpdate, p: Array) -> ParamUpdate:
+    """The last step: afterwards `u.param` and `u.new` are what to store in place of `p`."""
+    if cohort.compensated and known_zero(u.change):
+        u.stored = p
+    elif cohort.compensated:
+        weight, remainder = cohort.compensated.split(xp, u.param(xp))
+        u.new[REMAINDER] = xp.cast(remainder, u.old[REMAINDER])
+        u.settle(xp.cast(weight, p))
+    return u
 
 
 def started(xp: Ops, cohort: Cohort, p: Array, s: Slots, first: Array) -> Slots:
@@ -39,9 +65,10 @@ def started(xp: Ops, cohort: Cohort, p: Array, s: Slots, first: Array) -> Slots:
 
     Hosts build optimizers before they load weights, and layers may join a run late.
     """
-    if known_zero(first):
+    if known_zero(first) or not cohort.copies:
         return {}
-    return {name: xp.select(first, xp.widen(p), s[name]) for name in cohort.copies}
+    wide = xp.widen(exact(xp, cohort, p, s))
+    return {name: xp.select(first, wide, s[name]) for name in cohort.copies}
 
 
 def has_lazy_rows(cohort: Cohort, info: ParamInfo) -> bool:
@@ -57,16 +84,15 @@ def descend(
     xp: Ops, cohort: Cohort, info: ParamInfo, p: Array, g: Array, s: Slots, k: Scalars, moves: Array
 ) -> ParamUpdate:
     """The rule, and what the stages do to its gradient and its change."""
-    wide = xp.widen(p)
-    u = ParamUpdate(
-        cohort.rule, cohort.rule.slots(info.canonical_shape), p, s, {}, wide, xp.cast(g, wide)
-    )
+    u = begun(xp, cohort, info, p, s)
+    u.p = wide = xp.widen(u.stored)
+    u.g = xp.cast(g, wide)
     k = {name: xp.cast(value, wide) for name, value in k.items()}
     for stage in cohort.stages:
         stage.before_rule(xp, u, k)
     if u.new:
         raise TypeError(f"a stage wrote the slots {list(u.new)} before the rule; use after_rule")
-    u.change, u.new = _apply_rule(xp, u, info, k, moves)
+    u.change, u.new = _apply_rule(xp, cohort, u, info, k, moves)
     for stage in cohort.stages:
         stage.adjust_change(xp, u, k)
     u.change = xp.where(moves, u.change, 0.0)
@@ -81,20 +107,20 @@ def after_rule(xp: Ops, cohort: Cohort, u: ParamUpdate, k: Scalars, flags: Flags
 
 
 def _apply_rule(
-    xp: Ops, u: ParamUpdate, info: ParamInfo, k: Scalars, applies: Array
+    xp: Ops, cohort: Cohort, u: ParamUpdate, info: ParamInfo, k: Scalars, applies: Array
 ) -> tuple[Array, Slots]:
     rule, declared, p, g = u.rule, u.declared, u.p, u.g
     s = {name: u.old[name] for name in declared}
     if xp.fuses and not (known(applies) or rule.canonical):
         try:
-            return masked_early(xp, functools.partial(_checked_update, rule), p, g, s, k, applies)
+            return masked_early(xp, functools.partial(_checked_update, cohort), p, g, s, k, applies)
         except NotElementwise:
             pass
     turned = [name for name, slot in declared.items() if rule.canonical and slot.shape is None]
     if rule.canonical:
         p, g = info.to_canonical(xp, p), info.to_canonical(xp, g)
         s |= {name: info.to_canonical(xp, s[name]) for name in turned}
-    change, new = _checked_update(rule, xp, p, g, s, k)
+    change, new = _checked_update(cohort, xp, p, g, s, k)
     if rule.canonical:
         change = info.from_canonical(xp, change)
         new = new | {name: info.from_canonical(xp, new[name]) for name in turned}
@@ -102,34 +128,45 @@ def _apply_rule(
 
 
 def _checked_update(
-    rule: Rule, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars
+    cohort: Cohort, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars
 ) -> tuple[Array, Slots]:
+    rule = cohort.rule
+    if passed := cohort.sources.passed_on:
+        rule = with_reals(rule, [(real, k[f"rule.{real.name}"]) for real in passed])
     change, new = rule.update(xp, p, g, s, k)
     if new.keys() != s.keys():
         raise TypeError(f"{rule.name}.update returned the slots {list(new)}, not {list(s)}")
     return change, new
 
 
-@functools.lru_cache(maxsize=256)
 def record(plan: Plan, cohort: Cohort) -> program.Recording | None:
     """The cohort's whole chain, for an update that applies; None if it is not element-wise."""
-    index = plan.cohorts[cohort][0]
-    info, slots = plan.infos[index], plan.slots(index)
+    slots = plan.slots(plan.cohorts[cohort][0])
+    structure = (cohort.rule, cohort.stages, cohort.half, *slots.items())
+    if structure not in plan.recordings:
+        plan.recordings[structure] = _record(plan, cohort, slots)
+    recording: program.Recording | None = plan.recordings[structure]
+    return recording
+
+
+def _record(plan: Plan, cohort: Cohort, slots: dict[str, Slot]) -> program.Recording | None:
     if cohort.rule.canonical or any(slot.shape is not None for slot in slots.values()):
         return None
-    step = StepScalars(
-        NUMPY, plan, plan.first_counters(), [1.0] * (cohort.host_group + 1), 1.0, True
-    )
+    written = [Written({})] * (cohort.host_group + 1)
+    step = StepScalars(NUMPY, plan, plan.first_counters(), written, 1.0, True)
     sample = step.of_params(cohort, cohort.first_tallies)
     scalars = [*sample.k, *["tensor_norm"] * plan.needs_tensor_norms]
     flags = [name for name in sample.flags if name not in ("applies", "first")]
 
     def arithmetic(xp: Ops, arrays: Slots, k: Scalars) -> Callable[[Flags], Slots]:
-        descent = descend(xp, cohort, info, arrays[PARAM], arrays[GRADIENT], arrays, k, True)
+        descent = descend(
+            xp, cohort, cohort.sample, arrays[PARAM], arrays[GRADIENT], arrays, k, True
+        )
 
         def finish(flags: Flags) -> Slots:
             u = dataclasses.replace(descent, new=dict(descent.new))
             after_rule(xp, cohort, u, k, flags | {"applies": True})
+            settled(xp, cohort, u, arrays[PARAM])
             return {PARAM: u.param(xp)} | u.new
 
         return finish

@@ -9,7 +9,6 @@ from optiframe.chain.plan import Cohort, Plan
 from optiframe.chain.scalars import ParamScalars
 from optiframe.chain.tallies import Tallies, is_vector
 from optiframe.rules import Scalars, Slots
-from optiframe.stages import ParamUpdate
 from optiframe.stages.base import Flags
 
 
@@ -103,8 +102,12 @@ class ArrayExecutor:
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
         flags = dict(scalars.flags)
         self._start(cohort, indices, flags.pop("first", False))
+        xp, cast = self.xp, {}  # Casting once for each dtype keeps a traced step small.
         for position, index in enumerate(indices):
-            k, flags_here = _picked(scalars.k, position), _picked(flags, position)
+            if (dtype := self.params[index].dtype) not in cast:
+                like = xp.widen(xp.constant(0.0, dtype, self.params[index]))
+                cast[dtype] = {name: xp.cast(x, like) for name, x in scalars.k.items()}
+            k, flags_here = _picked(cast[dtype], position), _picked(flags, position)
             self.update_one(self.xp, cohort, index, k, flags_here)
 
     def update_one(self, xp: Ops, cohort: Cohort, index: int, k: Scalars, flags: Flags) -> None:
@@ -112,11 +115,14 @@ class ArrayExecutor:
         if isinstance(g, Rows):  # The rule runs in these rows only; what follows concerns all.
             p, s = self.read(index, g.indices)
             u = elementwise.descend(xp, cohort, info, p, g.values, s, k, flags["applies"])
-            self.write(index, u.param(xp), u.new, g.indices)
+            self.write(index, elementwise.settled(xp, cohort, u, p).param(xp), u.new, g.indices)
             if not cohort.having("after_rule"):
                 return
-            u = ParamUpdate(cohort.rule, u.declared, *self.read(index), {})
-            elementwise.after_rule(xp, cohort, u, k, flags)
+            p, s = self.read(index)
+            u = elementwise.after_rule(
+                xp, cohort, elementwise.begun(xp, cohort, info, p, s), k, flags
+            )
+            elementwise.settled(xp, cohort, u, p)
         else:
             p, s = self.read(index)
             u = elementwise.update(xp, cohort, info, p, g, s, k, flags)

@@ -1,18 +1,20 @@
-"""All that happens to an optimizer's state between steps, on any backend's `Storage`.
+"""What happens to an optimizer's state between steps, on any backend's `Storage`.
 
 `chosen` is True, or has a flag for each member of an ensemble.
 """
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from optiframe.base.ops import NUMPY, Array
-from optiframe.chain import elementwise, progress
-from optiframe.chain.plan import STARTED, Plan
+from optiframe.base import trees
+from optiframe.base.ops import NUMPY, Array, Ops
+from optiframe.chain import elementwise, progress, written
+from optiframe.chain.plan import ORIGIN, REMAINDER, STARTED, STEP, Plan
 from optiframe.chain.storage import Storage
+from optiframe.errors import SpecError, suggestion
+from optiframe.params import ROLES, read_selectors, selects
 from optiframe.rules import Slots
 from optiframe.schedules.clock import INT32_MAX, LIMB
 
@@ -49,12 +51,35 @@ def require_training_weights(storage: Storage, action: str) -> None:
 
 
 def metrics(storage: Storage) -> dict[str, Any]:
-    values = progress.metrics(NUMPY, _counters(storage) | {"step_high": 0})
+    counters = _counters(storage)
+    storage.unit_watch.look(counters)
+    values = progress.metrics(NUMPY, counters | {"step_high": 0})
     return {name: progress.to_python(value) for name, value in values.items()}
 
 
 def advance(storage: Storage, amounts: Mapping[str, Array]) -> None:
     storage.write_counters(progress.advanced(storage.read_counters(), amounts))
+    storage.unit_watch.advanced(amounts)
+
+
+def watch_units(storage: Storage, now: bool = False) -> None:
+    """After a step, or `now` after many that ran compiled."""
+    watch = storage.unit_watch
+    if watch.waiting and (now or watch.is_time_to_look()) and not storage.traced_settings():
+        watch.look(_counters(storage))
+
+
+def settings(storage: Storage, group: int = 0) -> dict[str, Array]:
+    """Each setting of a host group as the next update will find it; a rate or decay by its peak."""
+    plan, traced = storage.plan, storage.traced_settings()
+    xp: Ops = storage.xp if traced else NUMPY
+    now: Mapping[str, Array] = {}
+    if traced and plan.moving:
+        now = written.scheduled(xp, plan, storage.read_counters())
+    elif plan.moving:
+        counters = {name: progress.to_python(x) for name, x in _counters(storage).items()}
+        now = written.scheduled(xp, plan, counters)
+    return written.as_read(xp, plan, now, traced or written.Written(storage.read_settings()[group]))
 
 
 def weights(storage: Storage) -> list[Array]:
@@ -62,47 +87,20 @@ def weights(storage: Storage) -> list[Array]:
     return [storage.xp.copy(param) for param in storage.read_params()]
 
 
-def averages(storage: Storage) -> list[Array]:
-    """Copies of the weights to evaluate with, in at least float32."""
-    return [storage.xp.copy(storage.xp.widen(value)) for value in _averages(storage)]
-
-
-def _averages(storage: Storage) -> Iterator[Array]:
-    """The average of a parameter that has had no update is the parameter."""
+def _clear_remainders(storage: Storage, chosen: Array) -> None:
     plan, xp = storage.plan, storage.xp
-    plan.require_average()
-    pairs = zip(plan.cohort_of, storage.read_params(), _unstarted(storage), strict=True)
-    for index, (cohort, param, unstarted) in enumerate(pairs):
-        if cohort and unstarted is not True:
-            slots, param = storage.read_slots(index), xp.widen(param)
-            of_rule = cohort.rule.evaluation(xp, param, slots)
-            value = slots.get("average", param) if of_rule is None else of_rule
-            param = xp.select(unstarted, param, value)
-        yield param
-
-
-@contextlib.contextmanager
-def averaged(storage: Storage) -> Iterator[None]:
-    """Swap the averaged weights in. The training weights come back bit for bit."""
-    if storage.swapped:
-        yield
-        return
-    values, training = list(_averages(storage)), weights(storage)
-    storage.swapped = True
-    try:
-        storage.write_params(values)
-        del values
-        yield
-    finally:
-        storage.write_params(training)
-        storage.swapped = False
+    for index in filter(plan.compensated, plan.trained):
+        old = storage.read_slots(index)[REMAINDER]
+        if not storage.in_place or old.any():  # A write would make the state of a new optimizer.
+            storage.write_slots(index, {REMAINDER: xp.select(chosen, old * 0, old)})
 
 
 def resync(storage: Storage, chosen: Array = True) -> None:
-    """Restart the copies and the average from weights that were set from outside."""
+    """Restart the copies, the average and the remainders from weights set from outside."""
     require_training_weights(storage, "resync")
+    _clear_remainders(storage, chosen)
     plan, xp = storage.plan, storage.xp
-    pairs = zip(plan.cohort_of, storage.read_params(), _unstarted(storage), strict=True)
+    pairs = zip(plan.cohort_of, storage.read_params(), unstarted_flags(storage), strict=True)
     for index, (cohort, param, unstarted) in enumerate(pairs):
         copies = set(cohort.copies if cohort else ())
         names = copies | ({"average"} & plan.slots(index).keys())
@@ -113,13 +111,70 @@ def resync(storage: Storage, chosen: Array = True) -> None:
             )
 
 
-def reset(storage: Storage, chosen: Array = True) -> None:
-    """Start again from the weights as they are. Written rates stay."""
+def selected(plan: Plan, selector: str | Sequence[str] | None) -> list[int]:
+    """The parameters that any of these selectors names, or all."""
+    if selector is None:
+        return list(range(len(plan.infos)))
+    found: set[int] = set()
+    for one in read_selectors(selector, "reset"):
+        indices = {index for index, info in enumerate(plan.infos) if selects(one, info)}
+        if not indices:
+            names = ", ".join(info.name for info in plan.infos[:6])
+            problem = f"reset: {one!r} matches no parameter ({names}, ...)."
+            raise SpecError(problem + suggestion(one, ROLES) * (one not in ROLES))
+        found |= indices
+    return sorted(found)
+
+
+def reset(storage: Storage, indices: Sequence[int], chosen: Array = True) -> None:
+    """Give these parameters the slots and counts of a fresh run. The run's schedules go on."""
+    require_training_weights(storage, "reset")
+    plan, xp, params = storage.plan, storage.xp, storage.read_params()
+    columns, counters = storage.read_tallies(), storage.read_counters()
+    for index in indices:
+        old = storage.read_slots(index)
+        first = {  # The remainder is part of the weight, which stays.
+            n: plan.slots(index)[n].first_value(xp, params[index], storage.members)
+            for n in plan.required_slots(index)
+        }
+        storage.write_slots(index, {n: xp.select(chosen, x, old[n]) for n, x in first.items()})
+
+    firsts: dict[str, Array] = dict(plan.first_columns)
+    if isinstance(columns[STEP], np.ndarray):
+        xp, counters = NUMPY, _counters(storage) | {"step_high": 0}
+    if ORIGIN in firsts:
+        firsts[ORIGIN] = progress.updates_done(xp, counters)[..., None]
+    where = np.isin(np.arange(len(params)), indices) & np.reshape(chosen, (*np.shape(chosen), 1))
+    mask = xp.constant(where, None, columns[STEP])
+    storage.write_tallies(
+        {n: xp.where(mask, xp.convert(firsts[n], x), x) for n, x in columns.items()}
+    )
+
+
+def copy_member(storage: Storage, source: int, target: int) -> None:
+    """Make one member of an ensemble the same as another: weights, state and settings."""
+
+    def copied(x: Any) -> Any:
+        if np.ndim(x):  # A setting may be one number for all.
+            x = np.array(x)
+            x[target] = x[source]
+        return x
+
+    require_training_weights(storage, "copy_member")
+    params = [copied(storage.to_numpy(param)) for param in storage.read_params()]
+    state, (old,) = trees.mapped(copied, snapshot(storage)), storage.read_settings()
+    storage.write_params(params)
+    restore(storage, state)
+    storage.write_settings([{key: written.simplest(copied(x)) for key, x in old.items()}])
+
+
+def restart(storage: Storage, chosen: Array = True) -> None:
+    """Start a new run from the weights as they are. Written settings stay."""
 
     def merged(first: Slots, old: Slots) -> Slots:
         return {name: NUMPY.select(chosen, first[name], x) for name, x in old.items()}
 
-    require_training_weights(storage, "reset")
+    require_training_weights(storage, "reinitialize")
     first, old = Snapshot.first(storage), snapshot(storage)
     slots, tallies = (list(map(merged, *pair)) for pair in zip(first[1:], old[1:], strict=True))
     restore(storage, Snapshot(merged(first.counters, old.counters), slots, tallies))
@@ -127,7 +182,7 @@ def reset(storage: Storage, chosen: Array = True) -> None:
 
 def snapshot(storage: Storage) -> Snapshot:
     plan, slots = storage.plan, []
-    pairs = zip(plan.cohort_of, storage.read_params(), _unstarted(storage), strict=True)
+    pairs = zip(plan.cohort_of, storage.read_params(), unstarted_flags(storage), strict=True)
     for index, (cohort, param, unstarted) in enumerate(pairs):
         held = storage.read_slots(index)
         if cohort:  # So that the same history saves the same numbers on every backend.
@@ -167,9 +222,11 @@ def _counters(storage: Storage) -> dict[str, np.ndarray]:
     return counters
 
 
-def _unstarted(storage: Storage) -> list[Array]:
+def unstarted_flags(storage: Storage) -> list[Array]:
     """For each parameter, whether it has had no update: a Python bool wherever that is certain."""
     column, plan = storage.read_tallies().get(STARTED, np.zeros(0)), storage.plan
+    if not isinstance(column, np.ndarray) and (readable := storage.xp.readable(column)) is not None:
+        column = readable
     flags = [
         column[..., index] < 1 if STARTED in plan.first_tallies(index) else False
         for index in range(len(plan.infos))

@@ -9,31 +9,53 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optiframe.base.halves import Half, half_of
 from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.errors import OptiframeWarning, SpecError, suggestion
 from optiframe.params import ROLES, ParamInfo, selects
 from optiframe.rules import Rule, Scalars, Slot
-from optiframe.schedules import UNITS, Clock, evaluate, nominal
-from optiframe.spec import Spec
+from optiframe.schedules import UNITS, Clock
+from optiframe.schedules.blocks import Real
+from optiframe.spec import Spec, probing
+from optiframe.spec.settings import Block, Values, blocks, settings
 from optiframe.stages import STAGES, Stage
 from optiframe.stages.decay import NO_DECAY, WeightDecay
 
 Counters = dict[str, Array]
 """The run's numbers, by name. In an ensemble, each has an axis of members."""
 
-STEP, STARTED, SINCE_RESET, SEEN = TALLIES = ("step", "has_started", "steps_since_reset", "seen")
+TALLIES = ("step", "has_started", "steps_since_reset", "seen", "run_step_at_reset")
+STEP, STARTED, SINCE_RESET, SEEN, ORIGIN = TALLIES
 """The chain's tallies, which are numbers that each parameter keeps: its updates; whether its copies
-have been taken; its updates since the rule restarted; and the gradients in its sum."""
+have been taken; its updates since lookahead restarted the rule; the gradients in its sum; and under
+a shared count, where the run stood at its last `reset`."""
+HAS_GRADIENT = "has a gradient"
+"""A flag beside the tallies, from an executor that runs one recording whichever gradients come."""
 SUM = "accumulated"
 """The slot in which the step adds up gradients."""
+REMAINDER = "weight_remainder"
+"""The slot for what rounding a 16-bit parameter has dropped."""
 
 
 class HostGroup(NamedTuple):
-    """A host's own group of parameters, such as a torch param group, with what it has set."""
+    """A host's own group of parameters, such as a torch param group, with its rule's structure."""
 
     size: int
     rule: Rule
-    decay: WeightDecay | None
+
+
+class Sources(NamedTuple):
+    """Where a cohort finds its numbers among the settings."""
+
+    rule: Block
+    """Before `for_param`."""
+    stages: tuple[Block, ...]
+    """Those that have `param_scalars`."""
+    rate: str
+    factors: tuple[tuple[str, int], ...]
+    """The rate is multiplied by each of these settings, to its power."""
+    passed_on: tuple[Real, ...]
+    """Settings that a user's `update` reads from `self`."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,19 +66,32 @@ class Cohort:
     """Format 1 kept the rule's carried scalars under this name."""
     host_group: int
     rule: Rule
-    lr_scale: float
+    """It and the stages give the structure. Their real numbers may not be those in force."""
     decay: WeightDecay | None
     stages: tuple[Stage, ...]
     copies: tuple[str, ...]
     """The slots that a parameter's first update fills from the parameter."""
     restart_period: int | None
+    shares_count: bool
+    sources: Sources
+    sample: ParamInfo
+    """The first of the parameters."""
+    half: Half | None
+    """The parameters' dtype, if it has 16 bits."""
+    compensated: Half | None
+    """The same, if they keep a `REMAINDER`."""
+
+    def rule_with(self, values: Values) -> Rule:
+        """The rule with the settings in force."""
+        rule: Rule = self.sources.rule.bound(values).for_param(self.sample)
+        return rule
 
     def having(self, method: str) -> tuple[Stage, ...]:
         return _having(self.stages, method)
 
     @functools.cached_property
-    def param_scalar_stages(self) -> tuple[Stage, ...]:
-        return self.having("param_scalars")
+    def flag_stages(self) -> tuple[Stage, ...]:
+        return tuple(stage for stage in self.stages if stage.param_flags(NUMPY, 0))
 
     @functools.cached_property
     def is_periodic(self) -> bool:
@@ -76,13 +111,14 @@ class Cohort:
             STARTED: self.copies or "average" in slots or self.rule.keeps_average,
             SINCE_RESET: self.restart_period,
             SEEN: SUM in slots,
+            ORIGIN: self.shares_count,
         }
         first: Scalars = {name: 0.0 if name == SEEN else 0 for name in kept if kept[name]}
         return first | {self.carried[name]: float(x) for name, x in self.rule.carried.items()}
 
     def counts_after(self, xp: Ops, done: Array) -> Scalars:
         """The counts of a parameter that took part in each of a run's `done` updates."""
-        counts = {STEP: done, STARTED: xp.count(done > 0)}
+        counts = {STEP: done, STARTED: xp.count(done > 0), ORIGIN: 0}
         counts[SINCE_RESET] = done % (self.restart_period or 1)
         return {name: value for name, value in counts.items() if name in self.first_tallies}
 
@@ -91,19 +127,36 @@ class Plan:
     """Everything about an optimizer that is fixed once its parameters are known."""
 
     def __init__(
-        self, spec: Spec, infos: Sequence[ParamInfo], hosts: Sequence[HostGroup] | None = None
+        self,
+        spec: Spec,
+        infos: Sequence[ParamInfo],
+        hosts: Sequence[HostGroup] | None = None,
+        dtypes: Sequence[Any] = (),
     ) -> None:
+        """`dtypes` are the parameters', which a plan needs if it is to hold state for them."""
         self.spec, self.infos, self.stages = spec, list(infos), spec.stages()
-        self.scalar_stages = _having(self.stages, "scalars")
+        self.blocks = {block.prefix: block for block in blocks(spec)}
+        self.settings = settings(spec, self.blocks.values())
+        self.nominals = {key: setting.nominal for key, setting in self.settings.items()}
+        self.moving = [x for x in self.settings.values() if x.is_scheduled or x.is_traced]
+        """The settings that move without being written."""
+        self.unchecked = [setting.key for setting in self.moving if setting.is_unchecked]
+        self.group_rates = [x for x in self.settings.values() if x.is_rate and x.block]
+        self.scalar_stages = [self.blocks[stage.key] for stage in _having(self.stages, "scalars")]
         self.flag_stages = _having(self.stages, "flags")
-        self.restart_period = next(filter(None, (x.restart_period() for x in self.stages)), None)
-        hosts = hosts or [HostGroup(len(infos), spec.rule, spec.weight_decay)]
+        self.restart_period = _restart_period(self.stages)
+        self.recordings: dict[Any, Any] = {}
+        """For `elementwise.record`."""
+        hosts = hosts or [HostGroup(len(infos), spec.rule)]
+        rules = {id(spec.rule): self.blocks[""]}
+        for host in hosts:
+            rules[id(host.rule)] = rules.get(id(host.rule)) or Block(host.rule, "")
+        self.host_rules = [rules[id(host.rule)] for host in hosts]
         self.host_group_of = [number for number, host in enumerate(hosts) for _ in range(host.size)]
         self._made: dict[Any, Cohort] = {}
-        self.cohort_of = [
-            self._resolve(info, number, hosts[number])
-            for info, number in zip(infos, self.host_group_of, strict=True)
-        ]
+        depths = spec.layer_decay.depths(infos) if spec.layer_decay else [0] * len(infos)
+        halves = [*map(half_of, dtypes)] or [None] * len(infos)
+        self.cohort_of = list(map(self._resolve, infos, self.host_group_of, depths, halves))
         """Each parameter's cohort; None if it is frozen."""
         self.cohorts: dict[Cohort, list[int]] = {}
         self.trained: list[int] = []
@@ -116,7 +169,7 @@ class Plan:
         norms = {stage.needs_norm() for stage in self.stages} - {None}
         self.needs_norm = bool(norms) or spec.on_nonfinite != "ignore"
         self.needs_tensor_norms = "per_tensor" in norms
-        self.nominal_lr = nominal(spec.lr)
+        self.nominal_lr = self.nominals["lr"]
         self._slots: dict[int, dict[str, Slot]] = {}
 
     @classmethod
@@ -124,46 +177,71 @@ class Plan:
         """For questions that come before the parameters do: one array of each low rank."""
         return cls(spec, [ParamInfo.of_bare(str(rank), (2,) * rank) for rank in range(3)])
 
-    def _resolve(self, info: ParamInfo, number: int, host: HostGroup) -> Cohort | None:
-        rule, decay = host.rule, host.decay
-        lr_scale, frozen, key = 1.0, False, str(number)
+    def _resolve(
+        self, info: ParamInfo, number: int, depth: int, half: Half | None
+    ) -> Cohort | None:
+        chosen: dict[str, int] = {}  # For each override, the last group that gives it.
+        key = str(number)
         for position, group in enumerate(self.spec.groups):
             if any(selects(selector, info) for selector in group.match):
                 key += f"g{position}"
-                rule, decay = group.rule or rule, group.weight_decay or decay
-                lr_scale = lr_scale if group.lr_scale is None else group.lr_scale
-                frozen = frozen if group.frozen is None else group.frozen
-        if frozen:
+                given = (x for x in group.__struct_fields__ if getattr(group, x) is not None)
+                chosen |= dict.fromkeys(given, position)
+
+        def path(name: str) -> str:
+            return f"groups[{chosen[name]}].{name}" if name in chosen else name
+
+        def says(name: str, value: bool) -> bool:
+            return name in chosen and getattr(self.spec.groups[chosen[name]], name) is value
+
+        if says("frozen", True):
             return None
-        rule = rule.for_param(info)
-        if decay and any(selects(selector, info) for selector in decay.exclude):
+        source = self.blocks[path("rule")] if "rule" in chosen else self.host_rules[number]
+        rule, decay = source.options.for_param(info), self.blocks.get(path("weight_decay"))
+        if decay and any(selects(selector, info) for selector in decay.options.exclude):
             decay = None
-        if decay and decay.mode == "in_trust_ratio" and rule.own_decay != decay.mode:
+        if decay and decay.options.mode == "in_trust_ratio" != rule.own_decay:
             raise SpecError(
                 f"groups: {info.name} gets {rule.name}, which has no in_trust_ratio decay."
             )
         slots = rule.slots(info.canonical_shape)
-        kind = (key, rule, decay, *((name, x.start, x.shape is None) for name, x in slots.items()))
-        if kind not in self._made:
-            by_key = {stage.key: stage for stage in (*self.stages, decay or NO_DECAY)}
-            stages = tuple(by_key[stage.key] for stage in STAGES if stage.key in by_key)
-            copies = [name for name, slot in _with_stages(slots, stages) if slot.start == "param"]
-            self._made[kind] = Cohort(
-                f"{rule.name}{key}",
-                number,
-                rule,
-                lr_scale,
-                decay,
-                stages,
-                tuple(copies),
-                self.restart_period,
-            )
+        starts = ((name, x.start, x.shape is None) for name, x in slots.items())
+        if (kind := (key, rule, decay, depth, half, *starts)) in self._made:
+            return self._made[kind]
+
+        by_key = {x.key: self.blocks[x.key] for x in self.stages if not says(x.key, False)}
+        by_key["weight_decay"] = decay or _NO_DECAY
+        stages = tuple(by_key[stage.key].options for stage in STAGES if stage.key in by_key)
+        factors = [(path("lr_scale"), 1)] * ("lr_scale" in chosen)
+        factors += [("layer_decay.rate", depth)] * (depth > 0)
+        sources = Sources(
+            source,
+            tuple(by_key[stage.key] for stage in _having(stages, "param_scalars")),
+            path("lr"),
+            tuple(factors),
+            tuple(probing.passed_on(source.options, info)),
+        )
+        self._made[kind] = Cohort(
+            f"{rule.name}{key}",
+            number,
+            rule,
+            decay.options if decay else None,
+            stages,
+            tuple(name for name, slot in _with_stages(slots, stages) if slot.start == "param"),
+            _restart_period(stages),
+            self.spec.count == "shared",
+            sources,
+            info,
+            half,
+            half if self.spec.precision.weights == "compensated" else None,
+        )
         return self._made[kind]
 
     def check_selectors(self) -> None:
         """Refuse patterns that cannot work here, and warn of those that select nothing."""
         decays = [self.spec.weight_decay, *(group.weight_decay for group in self.spec.groups)]
         lists = [d.exclude for d in decays if d] + [group.match for group in self.spec.groups]
+        lists += [layers.before] if (layers := self.spec.layer_decay) and layers.before else []
         for selector in dict.fromkeys(selector for items in lists for selector in items):
             if selector not in ROLES and not any(info.named for info in self.infos):
                 raise SpecError(
@@ -174,6 +252,8 @@ class Plan:
                 names = ", ".join(info.name for info in self.infos[:6])
                 problem = f"the pattern {selector!r} matches no parameter ({names}, ...)."
                 warnings.warn(problem + suggestion(selector, ROLES), OptiframeWarning, stacklevel=2)
+        if self.spec.layer_decay:
+            self.spec.layer_decay.check_selectors(self.infos)
         if all(info.bare for info in self.infos) and any(
             "embedding" in items or ("norm" in items and "bias" not in items) for items in lists
         ):
@@ -185,16 +265,27 @@ class Plan:
             )
 
     def slots(self, index: int) -> dict[str, Slot]:
-        """The arrays that one parameter keeps: the rule's, then the stages'."""
+        """The arrays that one parameter keeps: the rule's, the stages', then its remainder."""
         cohort = self.cohort_of[index]
         if cohort is not None and index not in self._slots:
             of_rule = cohort.rule.slots(self.infos[index].canonical_shape)
             every = _with_stages(of_rule, cohort.stages)
+            every += [(REMAINDER, Slot(dtype="int16"))] * bool(cohort.compensated)
             names = [*dict(every[len(of_rule) :]), *cohort.first_tallies]
             if clashes := sorted(of_rule.keys() & names):
                 raise SpecError(f"{cohort.rule.name}: the slot names {clashes} are the chain's.")
             self._slots[index] = dict(every)
         return self._slots.get(index, {})
+
+    def compensated(self, index: int) -> Half | None:
+        """A parameter's dtype, if it keeps a `REMAINDER`."""
+        cohort = self.cohort_of[index]
+        return cohort.compensated if cohort else None
+
+    def required_slots(self, index: int) -> list[str]:
+        """All but the remainder, without which a saved run can go on."""
+        names = list(self.slots(index))
+        return names[:-1] if self.compensated(index) else names
 
     def first_tallies(self, index: int) -> Scalars:
         cohort = self.cohort_of[index]
@@ -214,7 +305,8 @@ class Plan:
             counters["pending"] = 0
         for unit in self.units:
             counters[unit] = counters[f"{unit}_high"] = 0
-        counters["last_lr"] = evaluate(NUMPY, self.spec.lr, lambda unit: Clock(0))
+        rate = self.settings["lr"]
+        counters["last_lr"] = 0.0 if rate.is_traced else rate.at(NUMPY, Clock(0))
         return counters | {"grad_norm": 0.0 if self.needs_norm else math.nan, "step_high": 0}
 
     def takes_rows(self, index: int) -> bool:
@@ -230,6 +322,13 @@ class Plan:
     def require_average(self) -> None:
         if not self.has_average:
             raise SpecError("there are no averaged weights: add moving_average to the spec.")
+
+
+_NO_DECAY = Block(NO_DECAY, "no decay")
+
+
+def _restart_period(stages: Sequence[Stage]) -> int | None:
+    return next(filter(None, (stage.restart_period() for stage in stages)), None)
 
 
 def _having(stages: Sequence[Stage], method: str) -> tuple[Stage, ...]:

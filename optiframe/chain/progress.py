@@ -3,14 +3,14 @@
 import math
 import numbers
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.chain.plan import Counters, Plan
-from optiframe.errors import NonFiniteError, OptiframeWarning
+from optiframe.errors import NON_FINITE_MESSAGE, NonFiniteError, OptiframeWarning
 from optiframe.schedules import UNITS, Schedule
 from optiframe.schedules.clock import INT32_MAX, LIMB, Clock
 from optiframe.spec import Spec
@@ -30,6 +30,14 @@ def advanced(counters: Counters, amounts: Mapping[str, Array]) -> Counters:
             clock = Clock(counters[unit], counters[f"{unit}_high"])
             changed[unit], changed[f"{unit}_high"] = clock.plus(amount)
     return changed
+
+
+def clock(xp: Ops, counters: Counters, unit: str, period: int | None = None) -> Clock:
+    """A unit's count. For a rate, lookahead may restart that of the updates with this `period`."""
+    if unit != "updates":
+        return Clock(counters[unit], counters.get(f"{unit}_high", 0))
+    count = Clock(counters["step"], counters.get("step_high", 0))
+    return Clock(count.remainder(xp, period)) if period else count
 
 
 def updates_done(xp: Ops, counters: Counters) -> Array:
@@ -62,14 +70,56 @@ def report_skip(plan: Plan, skipped: int) -> None:
     """Tell the user that an update was skipped, the `skipped`-th so far; 0 if it was not."""
     if not skipped:
         return
+    also = f"; or the cause is the value of {' or '.join(plan.unchecked)}" * bool(plan.unchecked)
     if plan.spec.on_nonfinite == "raise":
-        raise NonFiniteError
+        raise NonFiniteError(NON_FINITE_MESSAGE + also)
     if skipped & (skipped - 1) == 0:  # Powers of two: a run that is stuck keeps saying so.
         warnings.warn(
-            f"skipped an update whose gradient is not finite ({skipped} so far)",
+            f"skipped an update whose gradient is not finite ({skipped} so far){also}",
             OptiframeWarning,
             stacklevel=2,
         )
+
+
+class UnitWatch:
+    """Warns once if a schedule's unit is not advanced. A call of `advance` with nothing to add
+    shows that the program knows of it."""
+
+    PATIENCE = 200
+    """Updates."""
+
+    def __init__(self, spec: Spec) -> None:
+        followed = ((x.unit, path) for path, x in spec.schedules() if x.unit != "updates")
+        self.waiting: dict[str, str] = dict(followed)
+        """Each unit that may never have been advanced, with a setting that follows it."""
+        self._calls = 0
+
+    def advanced(self, amounts: Mapping[str, Array]) -> None:
+        for unit in [unit for unit, x in amounts.items() if not known_zero(x)] or amounts:
+            self.waiting.pop(unit, None)
+
+    def is_time_to_look(self) -> bool:
+        """Counts a step. Reading the counters may stall a device, so it is done rarely."""
+        self._calls += 1
+        return self._calls % self.PATIENCE == 0
+
+    def is_stuck(self, counters: Counters, unit: str) -> Array:
+        idle = (counters[unit] < 1) & (counters.get(f"{unit}_high", 0) < 1)
+        return (counters["step"] >= self.PATIENCE) & idle
+
+    def look(self, counters: Counters) -> None:
+        """At numbers that are not traced."""
+        self.warn([unit for unit in self.waiting if np.any(self.is_stuck(counters, unit))])
+
+    def warn(self, units: Sequence[str]) -> None:
+        for unit in filter(self.waiting.__contains__, units):
+            warnings.warn(
+                f"the schedule of {self.waiting.pop(unit)} counts {unit}, and none have passed in "
+                f"{self.PATIENCE} updates, so it is still at its start. Count them with "
+                f"advance({unit}=...). If that is still to come, advance({unit}=0) says so.",
+                OptiframeWarning,
+                stacklevel=2,
+            )
 
 
 class RateWatch:
@@ -81,7 +131,14 @@ class RateWatch:
         )
         self._changes_left = 2 if varies else 0  # One change is a setting, not a schedule.
 
-    def changed(self) -> None:
+    @property
+    def is_active(self) -> bool:
+        return self._changes_left > 0
+
+    def written(self, old: Array, new: Array) -> None:
+        """A rate of 0 is a pause, such as the step by which torch's checkpoints make the slots."""
+        if not (np.any(old) and np.any(new) and np.any(old != new)):
+            return
         self._changes_left -= 1
         if self._changes_left == 0:
             warnings.warn(

@@ -1,15 +1,30 @@
 """The scalar work of one update: whether it applies, the new counts, and what the chain reads."""
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 
 from optiframe.base.ops import Array, Ops, known_zero
-from optiframe.chain.plan import SEEN, SINCE_RESET, STARTED, STEP, Cohort, Counters, Plan
-from optiframe.chain.progress import updates_done
+from optiframe.chain.plan import (
+    HAS_GRADIENT,
+    ORIGIN,
+    SEEN,
+    SINCE_RESET,
+    STARTED,
+    STEP,
+    Cohort,
+    Counters,
+    Plan,
+)
+from optiframe.chain.progress import clock, updates_done
+from optiframe.chain.written import Written, in_force, scheduled
 from optiframe.rules import Scalars
-from optiframe.schedules import Clock, Value, evaluate
+from optiframe.schedules import Clock
 from optiframe.schedules.clock import INT32_MAX, LIMB
+from optiframe.spec.settings import Values
 from optiframe.stages.base import Flags
+
+_VALUES = operator.attrgetter("values")
 
 
 @dataclasses.dataclass(slots=True)
@@ -23,12 +38,14 @@ class ParamScalars:
     lr: Array
     tallies: Scalars
     """Those that change."""
+    values: Values
+    """The settings in force."""
 
 
 class StepScalars:
     """One update of the run. Its flags are Python bools, or arrays where they are traced.
 
-    `rates` has each host group's nominal rate, and `square_sum` is over the summed gradients.
+    `written` has each host group's settings, and `square_sum` is over the summed gradients.
     `due` is False for a member of an ensemble that sits out, and while a sum is incomplete.
     """
 
@@ -37,14 +54,20 @@ class StepScalars:
         xp: Ops,
         plan: Plan,
         counters: Counters,
-        rates: Sequence[Array],
+        written: Sequence[Written],
         square_sum: Array,
         due: Array,
     ) -> None:
         spec = plan.spec
         self.xp, self.summed = xp, spec.accumulate
-        self._plan, self._old, self._rates = plan, counters, rates
-        self._shared = spec.count == "shared"
+        self._plan, self._old = plan, counters
+        if plan.moving or plan.group_rates or written[0].complements:
+            now, self._values = scheduled(xp, plan, counters), []
+            for each in written:
+                self._values.append(in_force(xp, plan, now, each))
+        else:
+            self._values = [*map(_VALUES, written)]
+        shared = self._values[0]
         self.applies = due
         self.skipped: Array = 0
         """The number of skipped updates if this is one, or else 0."""
@@ -56,6 +79,8 @@ class StepScalars:
             new["grad_norm"] = xp.where(due, self.norm / self.summed, counters["grad_norm"])
             if spec.on_nonfinite != "ignore":
                 finite = xp.isfinite(self.norm)
+                for key in plan.unchecked:
+                    finite = xp.both(finite, xp.isfinite(shared[key]))
                 self.applies = xp.both(due, finite)
                 if finite is not True:
                     skips = xp.count(xp.both(due, xp.logical_not(finite)))
@@ -69,29 +94,32 @@ class StepScalars:
 
         self._k: Scalars = {}
         self._flags: Flags = {}
-        for stage in plan.scalar_stages:
-            self._k |= stage.scalars(self)
+        for block in plan.scalar_stages:
+            self._k |= (block.bound(shared) if shared else block.options).scalars(self)
         for stage in plan.flag_stages:
             self._flags |= stage.flags(self)
-        if type(spec.lr) is not float:
-            now, nominal = evaluate(xp, spec.lr, self._lr_clock), plan.nominal_lr
-            self._rates = [now * (rate / nominal) if nominal else now + rate for rate in rates]
-        new["last_lr"] = xp.where(self.applies, self._rates[0], counters["last_lr"])
-
-    def value(self, setting: Value) -> Array:
-        return evaluate(self.xp, setting, self._clock)
+        rate = shared.get("lr", plan.nominal_lr)
+        new["last_lr"] = xp.where(self.applies, rate, counters["last_lr"])
 
     def ends_period(self, period: int) -> Array:
         if known_zero(self._old["step_high"]):
             return self._old["step"] % period >= period - 1
-        return self._clock("updates").remainder(self.xp, period) >= period - 1
+        return (
+            Clock(self._old["step"], self._old["step_high"]).remainder(self.xp, period)
+            >= period - 1
+        )
 
     def of_params(self, cohort: Cohort, tallies: Scalars, present: bool = True) -> ParamScalars:
         """For parameters with these tallies. Those that are not `present` have no gradient."""
-        xp, rule = self.xp, cohort.rule
+        xp, rule, sources = self.xp, cohort.rule, cohort.sources
+        values, shared = self._values[cohort.host_group], cohort.shares_count
+        if values and not sources.rule.keys.isdisjoint(values):
+            rule = cohort.rule_with(values)
         applies = self.applies if present else False
         if self.summed > 1:
             applies = xp.both(applies, tallies[SEEN] > 0)
+        elif HAS_GRADIENT in tallies:
+            applies = xp.both(applies, tallies[HAS_GRADIENT])
         count = tallies[STEP]
         counted = xp.both(applies, count < INT32_MAX) if xp.narrow else applies
         new, flags = {STEP: count + xp.count(counted)}, self._flags | {"applies": applies}
@@ -100,31 +128,34 @@ class StepScalars:
             if cohort.copies:
                 flags["first"] = tallies[STARTED] < 1
 
-        done = of_rule = updates_done(xp, self._old) if self._shared else count
-        if period := self._plan.restart_period:
+        done = of_rule = updates_done(xp, self._old) - tallies[ORIGIN] if shared else count
+        for stage in cohort.flag_stages:
+            flags |= stage.param_flags(xp, done)
+        if period := cohort.restart_period:
             restarts, since = self.ends_period(period), tallies[SINCE_RESET]
             new[SINCE_RESET] = xp.where(xp.both(restarts, applies), 0, since + xp.count(applies))
-            of_rule = self._lr_clock("updates").low if self._shared else xp.minimum(since, count)
+            since = (
+                clock(xp, self._old, "updates", self._plan.restart_period).low if shared else since
+            )
+            of_rule = xp.minimum(since, done)
 
-        t, lr = xp.real(of_rule) + 1, self._rates[cohort.host_group] * cohort.lr_scale
+        t, lr = xp.real(of_rule) + 1, values.get(sources.rate, self._plan.nominals[sources.rate])
+        for key, power in sources.factors:
+            factor = values.get(key, self._plan.nominals[key])
+            lr = lr * (factor if power == 1 else factor**power)
         carried = {}
         for name, tally in cohort.carried.items():
             carried[name] = tallies[tally]
         k = rule.scalars(xp, t, lr, carried) | self._k
+        for real in sources.passed_on:
+            k[f"rule.{real.name}"] = real.of(rule)
         if cohort.is_periodic:
             k |= rule.periodic_scalars(xp, of_rule)
         for name, tally in cohort.carried.items():
             value = xp.where(restarts, float(rule.carried[name]), k[name]) if period else k[name]
-            new[tally] = xp.where(self.applies if self._shared else applies, value, tallies[tally])
-        for stage in cohort.param_scalar_stages:
-            k |= stage.param_scalars(self, rule, lr, done)
-        return ParamScalars(k, flags, t, lr, new)
-
-    def _clock(self, unit: str) -> Clock:
-        name = "step" if unit == "updates" else unit
-        return Clock(self._old[name], self._old[f"{name}_high"])
-
-    def _lr_clock(self, unit: str) -> Clock:
-        if self._plan.restart_period and unit == "updates":
-            return Clock(self._clock(unit).remainder(self.xp, self._plan.restart_period))
-        return self._clock(unit)
+            new[tally] = xp.where(self.applies if shared else applies, value, tallies[tally])
+        for block in sources.stages:
+            k |= (block.bound(values) if values else block.options).param_scalars(
+                self, rule, lr, done
+            )
+        return ParamScalars(k, flags, t, lr, new, values)

@@ -7,10 +7,11 @@ import numpy as np
 
 from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.chain.executor import ArrayExecutor, Executor, Gradients
-from optiframe.chain.plan import SEEN, SUM, Counters, Plan
+from optiframe.chain.plan import HAS_GRADIENT, SEEN, SUM, Counters, Plan
 from optiframe.chain.scalars import StepScalars
 from optiframe.chain.storage import State
 from optiframe.chain.tallies import Table, Vectors
+from optiframe.chain.written import Written
 
 
 def run_step(
@@ -18,7 +19,7 @@ def run_step(
     executor: Executor,
     grads: Gradients,
     counters: Counters,
-    rates: Sequence[Array],
+    written: Sequence[Written],
     active: Array = True,
 ) -> tuple[Counters, Array]:
     """Accumulate, decide whether to skip, and update the executor's arrays and tallies.
@@ -42,14 +43,14 @@ def run_step(
 
     cohorts = executor.prepare(grads)
     square_sum = executor.square_sum() if plan.needs_norm else 0.0
-    step = StepScalars(xp, plan, counters, rates, square_sum, due)
+    step = StepScalars(xp, plan, counters, written, square_sum, due)
     if step.applies is not False:
         for cohort, present in cohorts:
             for indices, old in tallies.groups(present):
                 scalars = step.of_params(cohort, old)
                 executor.update(cohort, indices, scalars)
                 tallies.write(indices, scalars.tallies)
-            if cohort.carried and plan.spec.count == "shared":  # These go on without a gradient.
+            if cohort.carried and cohort.shares_count:  # These go on without a gradient.
                 for indices, old in tallies.groups(sorted({*plan.cohorts[cohort]} - {*present})):
                     tallies.write(indices, step.of_params(cohort, old, present=False).tallies)
         executor.finish()
@@ -68,7 +69,8 @@ def _accumulate(plan: Plan, executor: Executor, grads: Gradients, active: Array)
     xp, tallies = executor.xp, executor.tallies
     executor.add(SUM, grads, active)
     for indices, old in tallies.groups([i for i in plan.trained if grads[i] is not None]):
-        tallies.write(indices, {SEEN: old[SEEN] + xp.real(xp.count(active))})
+        added = xp.both(active, old.get(HAS_GRADIENT, True))
+        tallies.write(indices, {SEEN: old[SEEN] + xp.real(xp.count(added))})
     sums: list[Array] = [None] * len(grads)
     for indices, old in tallies.groups(plan.trained):
         for index in () if known_zero(old[SEEN]) else indices:
@@ -90,7 +92,7 @@ def pure_step(
     params: Sequence[Array],
     grads: Gradients,
     state: State,
-    rate: Array,
+    written: Written,
     active: Array = True,
 ) -> Stepped:
     """`run_step` as a function of one model's arrays, for a framework to compile or vectorise."""
@@ -98,7 +100,7 @@ def pure_step(
     old = {name: x.item() if readable else x for name, x in state.counters.items()}
     tallies = Table(state.tallies) if readable else Vectors(xp, state.tallies)
     executor = ArrayExecutor(xp, plan, params, state.slots, tallies)
-    changed, skipped = run_step(plan, executor, grads, old, [rate], active)
+    changed, skipped = run_step(plan, executor, grads, old, [written], active)
 
     def like(old: dict[str, Array], new: dict[str, Array]) -> dict[str, Array]:
         return old | {name: xp.convert(x, old[name]) for name, x in new.items()}

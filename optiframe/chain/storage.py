@@ -1,6 +1,7 @@
 """Where an optimizer's arrays are kept: what a backend gives so that the core can manage them."""
 
 import abc
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,16 +10,17 @@ import numpy as np
 from optiframe.base import trees
 from optiframe.base.ops import Array, Ops, to_numpy
 from optiframe.chain.plan import Counters, Plan
-from optiframe.chain.progress import RateWatch
+from optiframe.chain.progress import RateWatch, UnitWatch
 from optiframe.chain.tallies import Columns
+from optiframe.chain.written import Settings, Written
 from optiframe.rules import Slots
 
 
 class Storage(abc.ABC):
     """Plain reading and writing, in the order of `plan.infos`. `life` decides what to write.
 
-    In an ensemble, all but the rates have a leading axis of members. A write takes NumPy's or the
-    framework's arrays, of any dtype, for some or all names, and shares no memory with them.
+    In an ensemble, all but the settings have a leading axis of members. A write takes NumPy's or
+    the framework's arrays, of any dtype, for some or all names, and shares no memory with them.
     """
 
     plan: Plan
@@ -26,6 +28,12 @@ class Storage(abc.ABC):
     members: int | None = None
     swapped = False
     """The averaged weights are in the parameters."""
+    in_place = False
+    """What it gives to read goes on changing as the steps do."""
+
+    @functools.cached_property
+    def unit_watch(self) -> UnitWatch:
+        return UnitWatch(self.plan.spec)
 
     @abc.abstractmethod
     def read_params(self) -> list[Array]: ...
@@ -53,15 +61,20 @@ class Storage(abc.ABC):
         """Always all of them."""
 
     @abc.abstractmethod
-    def read_rates(self) -> list[float]:
-        """Each host group's nominal rate."""
+    def read_settings(self) -> list[Settings]:
+        """Each host group's written settings."""
 
     @abc.abstractmethod
-    def write_rates(self, rates: Sequence[float]) -> None: ...
+    def write_settings(self, settings: Sequence[Settings]) -> None:
+        """All of them, checked. What a group's dict lacks goes back to the spec."""
 
-    def rate_ratios(self) -> list[float]:
-        """What the groups' rates are in proportion to."""
-        return self.read_rates()
+    def traced_settings(self) -> Written | None:
+        """In place of `read_settings`, while Python cannot read them."""
+        return None
+
+    def proportions(self, key: str) -> list[float]:
+        """Of the host groups' rates or decays."""
+        return [1.0]
 
     def to_numpy(self, array: Array) -> np.ndarray:
         """A copy of the whole array; bfloat16 comes as float32."""
@@ -73,7 +86,7 @@ class Storage(abc.ABC):
 
 
 class State(NamedTuple):
-    """All but the rate, as arrays that a framework can trace, and map over members."""
+    """All but the settings, as arrays that a framework can trace, and map over members."""
 
     slots: list[Slots]
     counters: Counters
@@ -108,7 +121,7 @@ class ArrayStorage(Storage):
     ) -> None:
         self.xp, self.plan, self.tree, self.members = xp, plan, tree, members
         self.state = state or State.first(xp, plan, self.read_params(), members)
-        self.rate = plan.nominal_lr
+        self.settings: Settings = {}
         self._watch = RateWatch(plan.spec)
 
     def like(self, new: Array, old: Array) -> Array:
@@ -146,10 +159,10 @@ class ArrayStorage(Storage):
     def write_tallies(self, columns: Columns) -> None:
         self.state = self.state._replace(tallies=self._merged(self.state.tallies, columns))
 
-    def read_rates(self) -> list[float]:
-        return [self.rate]
+    def read_settings(self) -> list[Settings]:
+        return [dict(self.settings)]
 
-    def write_rates(self, rates: Sequence[float]) -> None:
-        if rates[0] != self.rate:
-            self._watch.changed()
-        (self.rate,) = rates
+    def write_settings(self, settings: Sequence[Settings]) -> None:
+        old, new = (x.get("lr", self.plan.nominal_lr) for x in (self.settings, *settings))
+        self._watch.written(old, new)
+        self.settings = dict(settings[0])

@@ -82,7 +82,7 @@ def entries(
     counters = {n: progress.to_python(x) for n, x in counters.items() if n in first or "@" in n}
     for index, (entry, cohort) in enumerate(zip(saved, plan.cohort_of, strict=True)):
         result.append({name: x for name, x in entry.items() if name not in counters})
-        if cohort and (result[-1] or not plan.slots(index)):
+        if cohort and (result[-1] or not plan.required_slots(index)):
             result[-1] |= tallies(NUMPY, cohort, counters)
     return {name: counters.get(name, x) for name, x in first.items()}, result
 
@@ -102,5 +102,6 @@ def reference_driver(saved: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[st
     for unit in plan.units:
         counters[unit] += counters.pop(f"{unit}_high") * LIMB
     run = {name: x for name, x in counters.items() if "@" not in name}
-    state = {"snapshot": (run, slots, kept), "rates": [saved["_rate"]]}
+    written = {"lr": saved["_rate"]} if saved["_rate"] != plan.nominal_lr else {}
+    state = {"snapshot": (run, slots, kept), "settings": [written]}
     return (plan.spec, saved["params"], members, plan.infos), state

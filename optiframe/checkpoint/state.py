@@ -3,6 +3,8 @@
 Slots are keyed by parameter name and held in the canonical layout.
 """
 
+import contextlib
+import copy
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,8 +13,9 @@ import numpy as np
 
 from optiframe.base.ops import NUMPY
 from optiframe.chain import Plan, Storage, life
-from optiframe.chain.plan import STEP
-from optiframe.checkpoint import migrations
+from optiframe.chain.plan import REMAINDER, STEP
+from optiframe.chain.written import Settings
+from optiframe.checkpoint import migrations, remainders, settings
 from optiframe.checkpoint.fitting import Entry, entries_for
 from optiframe.checkpoint.names import Names
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
@@ -25,8 +28,9 @@ _SLOT_MEANING = ("lr_in_momentum", "amsgrad_mode")
 
 class _Checked(NamedTuple):
     snapshot: life.Snapshot
-    rates: list[float]
-    values: list[np.ndarray] | None
+    settings: list[Settings]
+    values: list[np.ndarray | None]
+    """The parameters, all or none."""
 
 
 def to_canonical(info: ParamInfo, x: np.ndarray, members: int | None) -> np.ndarray:
@@ -48,9 +52,7 @@ def export_state(
     if with_params:
         life.require_training_weights(storage, "params=True")
     plan, snapshot, members = plan or storage.plan, life.snapshot(storage), storage.members
-    rates = [
-        None if np.float32(x) == np.float32(plan.nominal_lr) else x for x in storage.read_rates()
-    ]
+    written = [settings.exported(plan, each) for each in storage.read_settings()]
     params: dict[str, dict[str, Any]] = {}
     for index, (info, cohort) in enumerate(zip(plan.infos, plan.cohort_of, strict=True)):
         slots, tallies = snapshot.slots[index], snapshot.tallies[index].items()
@@ -65,18 +67,34 @@ def export_state(
             "counts": {name: x.tolist() for name, x in tallies if x.dtype.kind == "i"},
             "slots": slots | {name: x for name, x in tallies if x.dtype.kind == "f"},
         }
-        if len(rates) > 1:
-            params[info.name]["written_lr"] = rates[plan.host_group_of[index]]
+        if half := plan.compensated(index):
+            params[info.name]["remainder_of"] = half.name
+        if len(written) > 1:
+            params[info.name] |= copy.deepcopy(written[plan.host_group_of[index]])
     for info, array in zip(plan.infos, storage.read_params(), strict=True) if with_params else ():
         params[info.name]["value"] = to_canonical(info, storage.to_numpy(array), members)
     return {
         "format": migrations.FORMAT,
         "backend": backend,
         "spec": _spec_data(plan.spec),
-        "written_lr": rates[0],
+        **written[0],
         "counters": {name: x.tolist() for name, x in snapshot.counters.items()},
         "params": params,
     }
+
+
+def of_member(saved: Mapping[str, Any], member: int) -> dict[str, Any]:
+    """From an ensemble's state, that of one member as a single model."""
+
+    def one(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value[member] for name, value in values.items()}
+
+    params = {
+        name: entry | {"counts": one(entry["counts"]), "slots": one(entry["slots"])}
+        for name, entry in saved["params"].items()
+    }
+    changed = {"counters": one(saved["counters"]), "params": params}
+    return {**saved, **changed, **settings.of_member(saved, member)}
 
 
 def _spec_data(spec: Spec) -> dict[str, Any] | None:
@@ -107,10 +125,10 @@ def import_state(
         )
     except (KeyError, TypeError, AttributeError) as error:
         raise CheckpointError(f"this is not an optiframe state dict: {error!r}") from error
-    if checked.values is not None:
+    if any(value is not None for value in checked.values):
         storage.write_params(checked.values)
     life.restore(storage, checked.snapshot)
-    storage.write_rates(checked.rates)
+    storage.write_settings(checked.settings)
 
 
 def _checked(
@@ -123,49 +141,37 @@ def _checked(
     pairs = [_checked_entry(plan, index, entry, members) for index, entry in enumerate(entries)]
     counters = _checked_counters(plan, saved["counters"], lead)
     snapshot = life.Snapshot(counters, [slots for slots, _ in pairs], [x for _, x in pairs])
-    values = None
+    values: list[Any] = [None] * len(entries)
     if any("value" in entry for entry in entries):
         values = [
             from_canonical(i, _numbers(i.name, e["value"], lead + i.canonical_shape), members)
             for i, e in zip(plan.infos, entries, strict=True)
         ]
+    for index, (info, entry) in enumerate(zip(plan.infos, entries, strict=True)):
+        held, half = _checked_remainder(info, entry, members), plan.compensated(index)
+        values[index], remainder = remainders.fitted(values[index], held, half, lead + info.shape)
+        if remainder is not None:
+            snapshot.slots[index][REMAINDER] = remainder
     _compare_specs(saved["spec"], _spec_data(plan.spec))
-    return _Checked(snapshot, _group_rates(storage, saved["written_lr"], entries), values)
+    return _Checked(snapshot, settings.imported(storage, saved, entries), values)
 
 
-def _group_rates(storage: Storage, first: float | None, entries: list[Entry]) -> list[float]:
-    """Each group gets the rate of its parameters. Groups keep their ratios to a single rate."""
-    plan, ratios = storage.plan, storage.rate_ratios()
-    by_group: list[list[float]] = [[] for _ in ratios]
-    for entry, group in zip(entries, plan.host_group_of, strict=True):
-        rate = entry.get("written_lr", first)
-        if not (rate is None or 0 <= rate < np.inf):
-            raise CheckpointError(f"the saved rate is {rate!r}")
-        by_group[group].append(plan.nominal_lr if rate is None else float(rate))
-    if not any("written_lr" in entry for entry in entries):
-        rate = next(found[0] for found in by_group if found)
-        return (
-            ratios
-            if rate == ratios[0]
-            else [rate * (x / ratios[0] if ratios[0] else 1) for x in ratios]
-        )
-    for found in filter(lambda found: len(set(found)) > 1, by_group):
-        warnings.warn(
-            f"parameters that were saved with the rates {sorted(set(found))} share one rate here, "
-            f"and go on at {found[0]}. To keep them apart, give the spec groups with lr_scale.",
-            OptiframeWarning,
-            stacklevel=2,
-        )
-    return [
-        found[0] if found else old
-        for found, old in zip(by_group, storage.read_rates(), strict=True)
-    ]
+def _checked_remainder(
+    info: ParamInfo, entry: Entry, members: int | None
+) -> remainders.Saved | None:
+    if "remainder_of" not in entry:
+        return None
+    shape = info.canonical_shape if members is None else (members, *info.canonical_shape)
+    value = _numbers(f"the remainder of {info.name}", entry["slots"][REMAINDER], shape)
+    return remainders.checked(
+        info.name, entry["remainder_of"], from_canonical(info, value, members)
+    )
 
 
 def _checked_entry(
     plan: Plan, index: int, entry: Entry, members: int | None
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """One parameter's slots and tallies."""
+    """One parameter's slots, but for the remainder, and its tallies."""
     info, cohort, declared = plan.infos[index], plan.cohort_of[index], plan.slots(index)
     rule = cohort and cohort.rule.name
     if entry["rule"] != rule:
@@ -175,10 +181,13 @@ def _checked_entry(
         )
     _same_shape(info.name, tuple(entry["shape"]), info.canonical_shape)
     reals = [name for name, x in plan.first_tallies(index).items() if isinstance(x, float)]
-    _same_names(f"the slots of {info.name}", entry["slots"], [*declared, *reals])
+    saved = {
+        n: x for n, x in entry["slots"].items() if n != REMAINDER or "remainder_of" not in entry
+    }
+    _same_names(f"the slots of {info.name}", saved, [*plan.required_slots(index), *reals])
     lead = () if members is None else (members,)
     slots: dict[str, np.ndarray] = {}
-    for name, value in entry["slots"].items():
+    for name, value in saved.items():
         shape = declared[name].shape if name in declared else ()
         expected = lead + (info.canonical_shape if shape is None else shape)
         value = _numbers(f"the slot {name} of {info.name}", value, expected)
@@ -193,6 +202,8 @@ def _checked_entry(
 def _compare_specs(theirs: Mapping[str, Any] | None, ours: Mapping[str, Any] | None) -> None:
     if theirs is None or ours is None:
         return
+    with contextlib.suppress(SpecError):  # Spell out the options that are newer than the file.
+        theirs = {key: x for key, x in Spec(dict(theirs)).to_dict().items() if key in theirs}
     changes = {
         key: f"{key} was {theirs[key]} and is now {value}"
         for key, value in ours.items()

@@ -8,8 +8,10 @@ import numpy as np
 
 from optiframe.base.ops import NUMPY
 from optiframe.base.plotting import Panel, save_plot
-from optiframe.schedules import Clock, Schedule, evaluate
+from optiframe.chain import Plan
+from optiframe.schedules import Clock
 from optiframe.spec import Spec
+from optiframe.spec.settings import Setting
 from optiframe.stages import Stage
 
 
@@ -28,8 +30,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--steps takes a number >= 1, and needs --plot")
     print(json.dumps(spec.to_dict(), indent=2) if args.json else _chain(spec))
     if args.plot:
-        values: dict[str, Any] = {"lr": spec.lr} | dict(spec.schedules())
-        save_plot(args.plot, [_panel(name, value, args.steps) for name, value in values.items()])
+        drawn = (x for x in Plan(spec, []).settings.values() if x.is_scheduled or x.key == "lr")
+        save_plot(args.plot, [_panel(setting, args.steps) for setting in drawn])
     return 0
 
 
@@ -45,6 +47,8 @@ def _chain(spec: Spec) -> str:
     rows += [
         ("lr", data["lr"]),
         ("count", spec.count),
+        ("precision", data["precision"]),
+        *[("layer_decay", data["layer_decay"])] * bool(spec.layer_decay),
         *(("group", group) for group in data["groups"]),
     ]
     width = max(len(label) for label, _ in rows)
@@ -62,16 +66,18 @@ def _text(value: Any, top: bool = False) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _panel(name: str, value: float | Schedule, steps: int | None) -> Panel:
+def _panel(setting: Setting, steps: int | None) -> Panel:
+    name, value = setting.key, setting.value
     length = max(
         getattr(value, "steps", 0),
         8 * getattr(value, "period", 0),
+        8 * getattr(value, "step_size_up", 0),
         2 * max(getattr(value, "boundaries", ()), default=0),
         2 * getattr(value, "warmup_steps", 0),
     )
     counts = np.unique(np.linspace(0, steps or max(1.1 * length, 100), 1000).astype(int)).tolist()
 
     def at(count: int) -> float:
-        return float(evaluate(NUMPY, value, lambda unit: Clock(count)))
+        return float(setting.at(NUMPY, Clock(count)))
 
-    return Panel(name, getattr(value, "unit", "updates"), counts, {name: list(map(at, counts))})
+    return Panel(name, setting.unit, counts, {name: list(map(at, counts))})

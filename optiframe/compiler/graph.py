@@ -16,6 +16,7 @@ OPERATORS = {"div": operator.truediv} | {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge")
 }
 _FUNCTIONS = ("sqrt", "abs", "sign", "exp", "log", "cos", "floor", "power", "maximum", "minimum")
+_HALVES = ("binade", "round_bfloat16", "round_float16")
 _LOGIC = ("where", "logical_and", "logical_not")
 
 
@@ -70,6 +71,8 @@ for _name in ("lt", "le", "gt", "ge"):
 class Graph(Ops):
     """An `Ops` that records. Every Python number becomes an input, never part of the code."""
 
+    records = True
+
     def __init__(self) -> None:
         self.nodes: dict[Node, int] = {}
         self.constants: list[float] = []
@@ -85,7 +88,7 @@ class Graph(Ops):
         return self.symbol(CONSTANT, len(self.constants) - 1)
 
     def apply(self, name: str, *args: Array) -> Symbol:
-        if name not in (*OPERATORS, *_FUNCTIONS, *_LOGIC):
+        if name not in (*OPERATORS, *_FUNCTIONS, *_HALVES, *_LOGIC):
             raise NotElementwise
         return self.symbol(name, *(self.lift(arg).number for arg in args))
 
@@ -120,6 +123,18 @@ class Graph(Ops):
 
     def full(self, shape: Sequence[int] | None, value: float, like: Array) -> Array:
         return self.lift(value)
+
+    def binade(self, x: Array) -> Array:
+        return self.apply("binade", x)
+
+    def round_bfloat16(self, x: Array) -> Array:
+        return self.apply("round_bfloat16", x)
+
+    def round_float16(self, x: Array) -> Array:
+        return self.apply("round_float16", x)
+
+    def as_stored(self, x: Array, like: Array, half: str | None) -> Array:
+        return self.apply(f"round_{half}", x) if half else x
 
     def _apply(self, name: str, *args: Array) -> Array:
         return self.apply(name, *args)

@@ -31,7 +31,7 @@ class Recording:
     arrays: tuple[str, ...]
     scalars: tuple[str, ...]
     flags: tuple[str, ...]
-    constants: tuple[float, ...] = dataclasses.field(compare=False)
+    constants: tuple[float, ...]
 
 
 def record(

@@ -12,6 +12,8 @@ from optiframe.base.fields import NonNegative, join, read, refuse_unknown
 from optiframe.base.ops import NUMPY
 from optiframe.errors import SpecError
 from optiframe.schedules import Clock, Function, Schedule, Value, evaluate, read_value
+from optiframe.schedules.base import LEVELS
+from optiframe.schedules.blocks import reals, stand_in, with_reals
 from optiframe.schedules.composite import Product, Sequence
 from optiframe.schedules.curves import Constant, FromPeak, Linear, Piecewise, Spanning
 from optiframe.spec import Spec
@@ -114,8 +116,7 @@ def scaled(value: Value, factor: float) -> Value:
     """`value` times a number, as a schedule of the same kind where there is one."""
     if not isinstance(value, Schedule) or factor in (0, 1):
         return value if factor == 1 else 0.0 if factor == 0 else value * factor  # type: ignore[operator]
-    levels = ("peak", "end", "warmup_start", "min", "max")
-    changes: Data = {k: x * factor for k in levels if (x := getattr(value, k, None)) is not None}
+    changes: Data = {k: x * factor for k in LEVELS if (x := getattr(value, k, None)) is not None}
     if isinstance(value, Piecewise):
         changes["values"] = tuple(level * factor for level in value.values)
     elif isinstance(value, Sequence):
@@ -129,6 +130,16 @@ def times(a: Value, b: Value) -> Value:
     if not isinstance(a, Schedule) and not isinstance(b, Schedule):
         return a * b
     return Product(of=(a, b), unit=next(x.unit for x in (a, b) if isinstance(x, Schedule)))
+
+
+def settled(block: Any) -> Any:
+    """A rule or stage with numbers for the settings that no library's config can schedule."""
+    plain = (
+        [x for x in reals(block) if x.field not in getattr(block, "value_ranges", ())]
+        if block
+        else []
+    )
+    return block and with_reals(block, [(real, stand_in(real.of(block))) for real in plain])
 
 
 def is_constant(value: Value) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from optiframe.base.fields import Options, to_data
 from optiframe.base.ops import NUMPY
+from optiframe.base.traced import holds
 from optiframe.dialects import curves
 from optiframe.schedules import Function, Schedule, Value
 from optiframe.spec import Spec
@@ -49,6 +50,8 @@ class Difference(NamedTuple):
         if isinstance(self.wanted, Schedule):
             unit = "" if self.wanted.unit == "updates" else f" over {self.wanted.unit}"
             return f"{self.path}: {library} has no equal of this {self.wanted.kind} schedule{unit}"
+        if holds(self.wanted, Schedule):
+            return f"{self.path}: {library} cannot schedule it"
         if self.got is None:
             return f"{self.path}: {library} has none{_ADVICE.get(self.path, '')}"
         text = (
@@ -71,6 +74,7 @@ class Difference(NamedTuple):
 
 _ADVICE = {
     "groups": " in a config; to_stock makes them for torch and optax, given the parameters",
+    "layer_decay": " in a config; to_stock makes groups for torch and optax, given the parameters",
     "weight_decay.exclude": " of this form in its config; given the model, "
     "to_stock applies it for torch, Keras and optax",
     "accumulate": " that counts as a spec does, beside the other settings",
@@ -102,9 +106,14 @@ def between(wanted: Spec, got: Spec) -> list[Difference]:
             found += _fields("", {key: a}, {key: b})
     if wanted.groups != got.groups:
         found.append(Difference("groups", bool(wanted.groups) or None, bool(got.groups) or None))
+    if wanted.layer_decay != got.layer_decay:
+        found.append(Difference("layer_decay", True, None))
     if wanted.count != got.count and _reads_count(wanted):
         harmless = "while every parameter has a gradient in every update"
         found.append(Difference("count", wanted.count, got.count, harmless))
+    if (weights := wanted.precision.weights) != got.precision.weights:
+        harmless = "for parameters of float32 or float64"
+        found.append(Difference("precision.weights", weights, got.precision.weights, harmless))
     stops = got.on_nonfinite == "raise"
     if wanted.on_nonfinite != (stock := "raise" if stops else "ignore"):
         harmless = "" if wanted.on_nonfinite == "raise" else "while the gradients are finite"
@@ -114,7 +123,7 @@ def between(wanted: Spec, got: Spec) -> list[Difference]:
 
 def _reads_count(spec: Spec) -> bool:
     """Whether a parameter that joins late gets other numbers under the two ways to count."""
-    rule = spec.rule
+    rule = curves.settled(spec.rule)
     first, later = (rule.scalars(NUMPY, t, 1.0, dict(rule.carried)) for t in (1.0, 1e6))
     return bool(first != later or rule.carried or spec.moving_average or spec.groups)
 

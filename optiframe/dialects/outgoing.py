@@ -5,6 +5,7 @@ is exact, so the way out cannot disagree with the way in.
 """
 
 import copy
+import functools
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,13 +13,14 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from optiframe.backend import registry as backends
+from optiframe.base.halves import half_of
 from optiframe.chain import Plan
 from optiframe.dialects import curves, differences, registry
 from optiframe.dialects.differences import Difference
 from optiframe.dialects.table import Data, Dialect
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import ParamInfo
-from optiframe.schedules import Function, nominal
+from optiframe.schedules import Function, Schedule, nominal
 from optiframe.spec import Spec, SpecLike
 
 
@@ -65,6 +67,18 @@ def lacking(title: str, reasons: Iterable[str]) -> SpecError:
     )
 
 
+def check_precision(spec: Spec, title: str, dtypes: Iterable[Any]) -> None:
+    """Stock optimizers round to nearest, which matters once the parameters are known."""
+    half = next(filter(None, map(half_of, dtypes)), None)
+    if half and spec.precision.weights == "compensated":
+        warnings.warn(
+            f"precision.weights: {title} loses what rounding drops from {half.name} weights, which "
+            "this spec would keep. Set it to nearest to accept that.",
+            OptiframeWarning,
+            stacklevel=4,
+        )
+
+
 def translate(spec: Spec, dialect: Dialect) -> Translation:
     """Raises `SpecError` only if the library has nothing near the spec's rule."""
     wanted = differences.family(spec.name)
@@ -74,6 +88,8 @@ def translate(spec: Spec, dialect: Dialect) -> Translation:
     names.sort(key=lambda name: dialect.entries[name].rule != spec.name)
     # A callable cannot be written; proposing its nominal value lets the comparison say so.
     proposed = changed(spec, lr=nominal(spec.lr)) if isinstance(spec.lr, Function) else spec
+    blocks = ("rule", "clip_norm", "lookahead")
+    proposed = changed(proposed, **{key: curves.settled(getattr(spec, key)) for key in blocks})
     attempts: list[tuple[Data, str, list[Difference]]] = []
     failure = None
     for name in names:
@@ -118,24 +134,24 @@ def split(spec: Spec, infos: Sequence[ParamInfo]) -> list[tuple[Spec, list[int]]
     """Specs without groups or exclusions, each with its parameters. Frozen ones are left out."""
     plan = Plan(spec, infos)
     plan.check_selectors()
-    parts: dict[Any, list[int]] = {}
+    parts: dict[Spec, list[int]] = {}
     for cohort, indices in plan.cohorts.items():
-        parts.setdefault((cohort.rule, cohort.lr_scale, cohort.decay), []).extend(indices)
-    return [
-        (
-            excluding(
-                changed(
-                    spec, rule=rule, lr=curves.scaled(spec.lr, scale), weight_decay=decay, groups=()
-                )
-            ),
-            sorted(indices),
-        )
-        for (rule, scale, decay), indices in parts.items()
-    ]
+        rate = plan.settings[cohort.sources.rate].value
+        for key, power in cohort.sources.factors:
+            if isinstance(factor := plan.settings[key].value, Schedule):
+                rate = functools.reduce(curves.times, [factor] * power, rate)
+            else:
+                rate = curves.scaled(rate, factor**power)
+        if opted_out := {x.key for x in spec.stages()} - {x.key for x in cohort.stages}:
+            raise SpecError(f"groups: no stock optimizer leaves a group out of {min(opted_out)}.")
+        own = {"rule": cohort.rule, "lr": rate, "weight_decay": cohort.decay}
+        part = excluding(changed(spec, **own, groups=(), layer_decay=None))
+        parts.setdefault(part, []).extend(indices)
+    return [(part, sorted(indices)) for part, indices in parts.items()]
 
 
 def undecayed(spec: Spec, infos: Sequence[ParamInfo]) -> list[int]:
     """The positions of the parameters that `weight_decay.exclude` selects."""
-    plan = Plan(changed(spec, groups=()), infos)
+    plan = Plan(changed(spec, groups=(), layer_decay=None), infos)
     plan.check_selectors()
     return [i for i, cohort in enumerate(plan.cohort_of) if cohort and cohort.decay is None]

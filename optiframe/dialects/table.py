@@ -18,6 +18,7 @@ from optiframe.base.fields import (
     squash,
     to_data,
 )
+from optiframe.base.traced import ArrayZero, Traced
 from optiframe.dialects import curves
 from optiframe.errors import SpecError
 from optiframe.schedules import KINDS, Schedule, Value, nominal
@@ -122,7 +123,7 @@ class Dialect:
             elif native.get(key) is not None and key != "on_nonfinite":
                 raise SpecError(f"{key}: given twice, also by a keyword of {owner}.")
             native[key] = value
-        return {"count": self.count} | native
+        return {"count": self.count, "precision": {"weights": "nearest"}} | native
 
     def flatten(self, config: Data) -> Data:
         """`name` and the keywords side by side, however the library nests them."""
@@ -158,7 +159,7 @@ class Dialect:
         if isinstance(value, Mapping) and value.keys() <= {"value", "mode", "exclude"}:
             block = {"mode": mode, **value}
             return block | {"value": self.read_value(block.get("value"), join(path, "value"))}
-        if value is None or (value == 0 and value is not False):
+        if value is None or (value == 0 and value is not False and not moves(value)):
             return None
         return {"value": self.read_value(value, path), "mode": mode}
 
@@ -222,6 +223,13 @@ def is_own_schedule(data: Mapping[str, Any]) -> bool:
     return squash(str(data.get("schedule"))) in map(squash, [*KINDS, "staircase"])
 
 
+def moves(value: Any) -> bool:
+    """Whether a keyword holds what only a spec can: a schedule of its own, or a traced number."""
+    return isinstance(value, (Traced, ArrayZero)) or (
+        isinstance(value, Mapping) and is_own_schedule(value)
+    )
+
+
 def _keyword(data: Data, key: str, row: Key | Only, owner: str) -> Any:
     value = data.get(key, row.default)
     if value is REQUIRED:
@@ -231,6 +239,8 @@ def _keyword(data: Data, key: str, row: Key | Only, owner: str) -> Any:
             raise invalid(key, value, repr(row.default), f" {row.reason}.")
     elif value is None and row.optional:
         return None
+    elif row.target and moves(value):
+        return value
     elif type(row.default) in (bool, float) and row.target != "weight_decay":
         return read(value, type(row.default), key)
     return value
@@ -250,7 +260,8 @@ def _takes_nothing(function: Callable[..., Any]) -> bool:
 
 def drop_idle_momentum(given: Data, native: Data) -> None:
     """Without momentum the library skips `nesterov`, where a spec would refuse it."""
-    if not read(native.get("momentum", 0.0), float, "momentum"):
+    momentum = native.get("momentum", 0.0)
+    if not (moves(momentum) or read(momentum, float, "momentum")):
         native.pop("nesterov", None)
 
 

@@ -34,6 +34,7 @@ class Math(NamedTuple):
     """Labels, as an array like the given logits."""
     reduce: Callable[[str, Array, tuple[int, ...]], Array]
     """The mean, sum, min, max or std over some axes."""
+    stack: Callable[[Sequence[Array]], Array]
 
 
 class Batch(NamedTuple):
@@ -214,7 +215,7 @@ class Runner(abc.ABC):
 
     def averages(self) -> list[Array]:
         """The averaged values of the trainable parameters."""
-        return list(self.optimizer.average.values())
+        return list(self.optimizer.average_view.values())
 
     def over_members(self, task: Task, params: Any, buffers: Any, batch: Batch, idx: Any) -> Any:
         if self.members is None:

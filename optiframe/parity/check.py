@@ -102,7 +102,7 @@ def _train(network: Callable[..., Any], spec: Spec, steps: int, dtype: str) -> _
         start, losses = _flat_weights(optimizer), []
         for x, y in task.batches(steps, 0):
             losses.append(float(optimizer.minimize(loss_fn, x.astype(dtype), y.astype(dtype))))
-            optimizer.advance(timesteps=len(x), episodes=1, tokens=len(x))
+            optimizer.advance(timesteps=len(x), episodes=1, tokens=len(x), epochs=1)
         ends = [_flat_weights(optimizer)]
         if optimizer.driver.plan.has_average:
             with optimizer.averaged():

@@ -23,7 +23,10 @@ class Adadelta(Rule, frozen=True):
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         return {"square_avg": Slot(), "acc_delta": Slot()}
 
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        return {"lr": lr, "eps": self.eps, "rho": self.rho, "1-rho": xp.complement(self.rho)}
+
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
-        v = blend(s["square_avg"], g * g, self.rho)
-        u = g * xp.sqrt((s["acc_delta"] + self.eps) / (v + self.eps))
-        return -k["lr"] * u, {"square_avg": v, "acc_delta": blend(s["acc_delta"], u * u, self.rho)}
+        v = blend(s["square_avg"], g * g, k, "rho")
+        u = g * xp.sqrt((s["acc_delta"] + k["eps"]) / (v + k["eps"]))
+        return -k["lr"] * u, {"square_avg": v, "acc_delta": blend(s["acc_delta"], u * u, k, "rho")}

@@ -63,10 +63,11 @@ class Adafactor(Rule, frozen=True):
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         size = xp.minimum(lr, 1 / xp.sqrt(t)) if self.relative_step else lr
-        return {"size": -size, "weight": xp.power(t, self.beta2_decay)}
+        k = {"size": -size, "weight": xp.power(t, self.beta2_decay), "d": self.d}
+        return k | {"eps": self.eps[0], "least_rms": self.eps[1]}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
-        clamp, eps = self.eps_mode == "clamp", self.eps[0]
+        clamp, eps = self.eps_mode == "clamp", k["eps"]
         axes, square = self._axes(tuple(g.shape)) if self.canonical else {}, g * g
         means = {name: xp.mean(square, axis) for name, axis in axes.items()}
         slots = {
@@ -81,11 +82,11 @@ class Adafactor(Rule, frozen=True):
         else:
             root = xp.sqrt(slots["variance"])
         u = g / (xp.maximum(root, eps) if clamp else root)
-        size = k["size"] / xp.maximum(xp.rms(u) / self.d, 1.0)
+        size = k["size"] / xp.maximum(xp.rms(u) / k["d"], 1.0)
         if self.param_scale != "none":
             kept = 1 + k.get("shrink", 0.0) if self.param_scale == "before_decay" else 1.0
             rms = xp.rms(p) / xp.maximum(xp.abs(kept), 1e-30)
-            size = size * xp.maximum(rms, self.eps[1])
+            size = size * xp.maximum(rms, k["least_rms"])
         return size * u, slots
 
 

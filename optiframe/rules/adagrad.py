@@ -7,7 +7,7 @@ from optiframe.base.ops import Array, Ops
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 
 
-def root(xp: Ops, square: Array, eps: float, mode: str) -> Array:
+def root(xp: Ops, square: Array, eps: Array, mode: str) -> Array:
     """sqrt(square + eps) if `mode` is "inside", else sqrt(square) + eps."""
     return xp.sqrt(square + eps) if mode == "inside" else xp.sqrt(square) + eps
 
@@ -22,6 +22,7 @@ class Adagrad(Rule, frozen=True):
     """
 
     default_lr: ClassVar = 1e-2
+    start_options: ClassVar = ("initial_accumulator_value",)
 
     eps: NonNegative = 1e-10
     eps_mode: Literal["outside", "inside"] = "outside"
@@ -32,8 +33,8 @@ class Adagrad(Rule, frozen=True):
         return {"sum": Slot(self.initial_accumulator_value)}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
-        return {"size": -lr / (1 + self.lr_decay * (t - 1))}
+        return {"size": -lr / (1 + self.lr_decay * (t - 1)), "eps": self.eps}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         v = s["sum"] + g * g
-        return k["size"] * g / root(xp, v, self.eps, self.eps_mode), {"sum": v}
+        return k["size"] * g / root(xp, v, k["eps"], self.eps_mode), {"sum": v}

@@ -3,8 +3,17 @@
 from typing import ClassVar, Literal
 
 from optiframe.base.fields import Beta, NonNegative
-from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, blend, register_rule
+from optiframe.base.ops import Array, Ops, known_zero
+from optiframe.rules.base import (
+    Rule,
+    Scalars,
+    Slot,
+    Slots,
+    beta_scalars,
+    bias_correction,
+    blend,
+    register_rule,
+)
 
 
 class MomentRule(Rule, frozen=True):
@@ -29,15 +38,17 @@ class MomentRule(Rule, frozen=True):
         names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * self.amsgrad
         return dict.fromkeys(names, Slot())
 
-    def denominator_scalars(self, xp: Ops, t: Array) -> Scalars:
-        debias = 1 / bias_correction(xp, self.betas[1], t)
-        eps = self.eps * xp.sqrt(debias) if self.eps_mode == "raw" else self.eps
-        return {"debias": debias, "eps": eps}
+    def moment_scalars(self, xp: Ops, t: Array) -> Scalars:
+        k = beta_scalars(xp, self.betas)
+        debias = k["debias"] = 1 / bias_correction(xp, self.betas[1], t)
+        k["eps"] = self.eps * xp.sqrt(debias) if self.eps_mode == "raw" else self.eps
+        k["eps_root"] = self.eps_root
+        return k
 
     def moments(self, xp: Ops, g: Array, s: Slots, k: Scalars) -> tuple[Array, Array, Slots]:
         """m, D and the new slots."""
-        m = blend(s["exp_avg"], g, self.betas[0])
-        v = blend(s["exp_avg_sq"], g * g, self.betas[1])
+        m = blend(s["exp_avg"], g, k, "b1")
+        v = blend(s["exp_avg_sq"], g * g, k, "b2")
         slots = {"exp_avg": m, "exp_avg_sq": v}
         if not self.amsgrad:
             square = v * k["debias"]
@@ -46,8 +57,8 @@ class MomentRule(Rule, frozen=True):
             square = slots["max_exp_avg_sq"] * k["debias"]
         else:
             square = slots["max_exp_avg_sq"] = xp.maximum(s["max_exp_avg_sq"], v * k["debias"])
-        if self.eps_root:
-            square = square + self.eps_root
+        if not known_zero(k["eps_root"]):
+            square = square + k["eps_root"]
         return m, xp.sqrt(square) + k["eps"], slots
 
 
@@ -59,7 +70,7 @@ class Adam(MomentRule, frozen=True):
     """
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
-        k = self.denominator_scalars(xp, t)
+        k = self.moment_scalars(xp, t)
         k["size"] = -lr / bias_correction(xp, self.betas[0], t)
         return k
 

@@ -4,7 +4,16 @@ from typing import ClassVar, Literal
 
 from optiframe.base.fields import Beta, NonNegative
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, blend, register_rule
+from optiframe.rules.base import (
+    Rule,
+    Scalars,
+    Slot,
+    Slots,
+    beta_scalars,
+    bias_correction,
+    blend,
+    register_rule,
+)
 
 
 @register_rule("adamax")
@@ -27,10 +36,11 @@ class Adamax(Rule, frozen=True):
         return {"exp_avg": Slot(), "exp_inf": Slot()}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
-        return {"size": -lr / bias_correction(xp, self.betas[0], t)}
+        size = -lr / bias_correction(xp, self.betas[0], t)
+        return beta_scalars(xp, self.betas) | {"size": size, "eps": self.eps}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         inside = self.eps_mode == "inside"
-        m = blend(s["exp_avg"], g, self.betas[0])
-        u = xp.maximum(self.betas[1] * s["exp_inf"], xp.abs(g) + self.eps if inside else xp.abs(g))
-        return k["size"] * m / (u if inside else u + self.eps), {"exp_avg": m, "exp_inf": u}
+        m = blend(s["exp_avg"], g, k, "b1")
+        u = xp.maximum(k["b2"] * s["exp_inf"], xp.abs(g) + k["eps"] if inside else xp.abs(g))
+        return k["size"] * m / (u if inside else u + k["eps"]), {"exp_avg": m, "exp_inf": u}

@@ -1,12 +1,11 @@
 """AdEMAMix."""
 
-import math
 from typing import ClassVar
 
 from optiframe.base.fields import Beta, Count, NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.adam import MomentRule
-from optiframe.rules.base import Scalars, Slot, Slots, bias_correction, register_rule
+from optiframe.rules.base import Scalars, Slot, Slots, bias_correction, logarithm, register_rule
 
 
 @register_rule("ademamix")
@@ -30,14 +29,14 @@ class AdEMAMix(MomentRule, frozen=True):
         return super().slots(shape) | {"exp_avg_slow": Slot()}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
-        alpha, slow_weight = self.alpha, 1 - self.beta3
+        alpha, slow_weight = self.alpha, xp.complement(self.beta3)
         if self.alpha_warmup_steps:
             alpha = alpha * xp.minimum(t / self.alpha_warmup_steps, 1.0)
         if self.beta3_warmup_steps:
             done = xp.minimum(t / self.beta3_warmup_steps, 1.0)
-            life = (1 - done) / math.log(self.betas[0]) + done / math.log(self.beta3)
+            life = (1 - done) / logarithm(xp, self.betas[0]) + done / logarithm(xp, self.beta3)
             slow_weight = -xp.expm1(1 / life)
-        return self.denominator_scalars(xp, t) | {
+        return self.moment_scalars(xp, t) | {
             "slow_weight": slow_weight,
             "of_fast": -lr / bias_correction(xp, self.betas[0], t),
             "of_slow": -lr * alpha,

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from optiframe.base.fields import Options, squash
-from optiframe.base.ops import Array, Ops
+from optiframe.base.ops import Array, Ops, known
+from optiframe.base.traced import Traced
 from optiframe.params import ParamInfo
 
 Scalars = dict[str, Array]
@@ -20,6 +21,8 @@ class Slot(NamedTuple):
     """Every element's first value, or "param" for a copy of the parameter."""
     shape: tuple[int, ...] | None = None
     """None for the parameter's shape."""
+    dtype: Literal["int16"] | None = None
+    """None for the dtype that updates are computed in. Only the chain's own slot has another."""
 
     def first_value(self, xp: Ops, param: Array, members: int | None = None) -> Array:
         """It shares no memory with the parameter, which may be stacked for an ensemble."""
@@ -27,7 +30,10 @@ class Slot(NamedTuple):
         if self.start == "param":
             return xp.copy(param)
         shape = self.shape if self.shape is None or members is None else (members, *self.shape)
-        return xp.full(shape, float(self.start), param)
+        if isinstance(self.start, Traced):
+            return xp.full(shape, 0.0, param) + xp.cast(self.start.array, param)
+        value = xp.full(shape, float(self.start), param)
+        return xp.astype(value, getattr(xp.lib, self.dtype)) if self.dtype else value
 
 
 class Rule(Options, frozen=True):
@@ -35,6 +41,9 @@ class Rule(Options, frozen=True):
 
     `scalars` runs once per update and `update` once per parameter. Either may branch in Python on
     `self`, but only with `xp.where` on its arguments, which may be traced.
+
+    A real-valued field may move, and then holds an array. The shipped rules read those in `scalars`
+    alone. For any other rule, `spec.probing` finds out which can move.
     """
 
     name: ClassVar[str]
@@ -58,6 +67,10 @@ class Rule(Options, frozen=True):
     """Chain stages that are part of the rule, and so are on by default."""
     refuses: ClassVar[dict[str, str]] = {}
     """Chain stages that make no sense with the rule, each with the reason."""
+    start_options: ClassVar[tuple[str, ...]] = ()
+    """Real-valued fields that only give a slot's first value, and so cannot move."""
+    slot_switches: ClassVar[tuple[str, ...]] = ()
+    """Real-valued fields that need a slot unless they are 0."""
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         """The state for a parameter of this canonical shape."""
@@ -124,11 +137,31 @@ def register_rule(name: str) -> Callable[[R], R]:
     return register
 
 
-def bias_correction(xp: Ops, beta: float, t: Array) -> Array:
+def bias_correction(xp: Ops, beta: Array, t: Array) -> Array:
     """1 - beta^t, in a form that keeps its digits in float32."""
-    return -xp.expm1(t * math.log(beta)) if beta else 1.0
+    if type(beta) is float:
+        expm1 = math.expm1 if type(t) is float else xp.expm1
+        return -expm1(t * math.log(beta)) if beta else 1.0
+    usable = xp.complement(beta) < 1
+    return xp.where(usable, -xp.expm1(t * logarithm(xp, beta)), xp.where(t > 1, 1.0, 1 - beta))
 
 
-def blend(average: Array, value: Array, beta: float) -> Array:
-    """One step of an exponential moving average."""
-    return beta * average + (1 - beta) * value
+def logarithm(xp: Ops, beta: Array) -> Array:
+    """log(beta), or for a beta of 0 some finite number below 0."""
+    if known(beta):
+        return math.log(beta or 0.5)
+    rest = xp.complement(beta)
+    return xp.log1p(-xp.where(rest < 1, rest, 0.5))
+
+
+def blend(average: Array, value: Array, k: Scalars, beta: str) -> Array:
+    """One step of an exponential moving average. `k` has the factor `beta` and its complement."""
+    return k[beta] * average + k[f"1-{beta}"] * value
+
+
+def beta_scalars(xp: Ops, betas: tuple[Array, Array]) -> Scalars:
+    """What `blend` reads for "b1" and "b2"."""
+    b1, b2 = betas
+    if type(b1) is type(b2) is float:
+        return {"b1": b1, "1-b1": 1 - b1, "b2": b2, "1-b2": 1 - b2}
+    return {"b1": b1, "1-b1": xp.complement(b1), "b2": b2, "1-b2": xp.complement(b2)}

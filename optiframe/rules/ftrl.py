@@ -1,6 +1,6 @@
 """FTRL-Proximal."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
@@ -20,6 +20,8 @@ class Ftrl(Rule, frozen=True):
     McMahan et al. 2013, "Ad Click Prediction: a View from the Trenches"; defaults from Keras.
     """
 
+    start_options: ClassVar = ("initial_accumulator_value",)
+
     lr_power: Annotated[float, Meta(le=0)] = -0.5
     initial_accumulator_value: NonNegative = 0.1
     l1: NonNegative = 0.0
@@ -31,14 +33,15 @@ class Ftrl(Rule, frozen=True):
         return {"accumulator": Slot(self.initial_accumulator_value), "linear": Slot()}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
-        return {"lr": lr, "per_lr": 1 / xp.where(lr > 0, lr, 1.0)}
+        k = {"lr": lr, "per_lr": 1 / xp.where(lr > 0, lr, 1.0), "q": -self.lr_power}
+        return k | {"l1": self.l1, "l2": self.l2, "shrinkage": self.l2_shrinkage, "beta": self.beta}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         v = s["accumulator"] + g * g
-        before, after = (xp.power(x, -self.lr_power) for x in (s["accumulator"], v))
-        z = s["linear"] + g + (2 * self.l2_shrinkage - (after - before) * k["per_lr"]) * p
-        curvature = (after + self.beta) * k["per_lr"] + 2 * self.l2
-        excess = xp.maximum(xp.abs(z) - self.l1, 0.0)
+        before, after = (xp.power(x, k["q"]) for x in (s["accumulator"], v))
+        z = s["linear"] + g + (2 * k["shrinkage"] - (after - before) * k["per_lr"]) * p
+        curvature = (after + k["beta"]) * k["per_lr"] + 2 * k["l2"]
+        excess = xp.maximum(xp.abs(z) - k["l1"], 0.0)
         target = -xp.sign(z) * excess / xp.where(curvature > 0, curvature, 1.0)
         moving = k["lr"] > 0
         slots = {"accumulator": v, "linear": z}

@@ -24,7 +24,7 @@ class Lamb(MomentRule, frozen=True):
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         of_moment = 1 / bias_correction(xp, self.betas[0], t)
-        return self.denominator_scalars(xp, t) | {"lr": lr, "of_moment": of_moment}
+        return self.moment_scalars(xp, t) | {"lr": lr, "of_moment": of_moment}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         m, denominator, slots = self.moments(xp, g, s, k)

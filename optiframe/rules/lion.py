@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from optiframe.base.fields import Beta
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, blend, register_rule
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, beta_scalars, blend, register_rule
 
 
 @register_rule("lion")
@@ -22,6 +22,9 @@ class Lion(Rule, frozen=True):
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         return {"exp_avg": Slot()}
 
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        return beta_scalars(xp, self.betas) | {"lr": lr}
+
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
-        direction = xp.sign(blend(s["exp_avg"], g, self.betas[0]))
-        return -k["lr"] * direction, {"exp_avg": blend(s["exp_avg"], g, self.betas[1])}
+        direction = xp.sign(blend(s["exp_avg"], g, k, "b1"))
+        return -k["lr"] * direction, {"exp_avg": blend(s["exp_avg"], g, k, "b2")}

@@ -1,6 +1,7 @@
 """Muon."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
@@ -12,6 +13,9 @@ from optiframe.params import ParamInfo
 from optiframe.rules.adam import AdamW
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, register_rule
 from optiframe.rules.nadam import NAdam
+
+_GRAM_STEPS = 3
+"""Then the Gram matrix is taken from X anew, before its rounding errors have grown."""
 
 
 @register_rule("muon")
@@ -65,16 +69,17 @@ class Muon(Rule, frozen=True):
         return {"momentum_buffer": Slot()}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
-        mu = self.momentum
-        of_moment, of_gradient = (mu, 1 - mu) if self.nesterov else (1.0, 0.0)
+        mu, rest = self.momentum, xp.complement(self.momentum)
+        of_moment, of_gradient = (mu, rest) if self.nesterov else (1.0, 0.0)
         if self.bias_correction:
             of_moment = of_moment / bias_correction(xp, mu, t + int(self.nesterov))
             of_gradient = of_gradient / bias_correction(xp, mu, t)
         total = of_moment + of_gradient  # u is normalized, so its scale matters only beside eps.
-        return {"lr": lr, "of_gradient": of_gradient / total, "eps": self.eps / total}
+        k = {"lr": lr, "of_gradient": of_gradient / total, "eps": self.eps / total}
+        return k | {"1-momentum": rest} | dict(zip("abc", self.ns_coefficients, strict=True))
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
-        m = xp.lerp(s["momentum_buffer"], g, 1 - self.momentum)
+        m = xp.lerp(s["momentum_buffer"], g, k["1-momentum"])
         shape, first = tuple(g.shape), self.bare_outputs == "first"
         outputs = shape[0] if first else shape[-1]
         inputs = math.prod(shape) // outputs
@@ -85,17 +90,44 @@ class Muon(Rule, frozen=True):
             "original": math.sqrt(max(1, outputs / inputs)),
             "none": 1.0,
         }[self.adjust_lr]
-        direction = xp.reshape(xp.cast(self._orthogonalized(xp, x, k["eps"]), g), shape)
-        return -scale * k["lr"] * direction, {"momentum_buffer": m}
-
-    def _orthogonalized(self, xp: Ops, x: Array, eps: Array) -> Array:
-        norm = xp.norm(x)
+        norm, eps = xp.norm(x), k["eps"]
         x = x / (xp.maximum(norm, eps) if self.eps_mode == "clamp" else norm + eps)
-        x = xp.to_bfloat16(x) if self.ns_precision == "bfloat16" else x
-        a, b, c = self.ns_coefficients
-        tall = x.shape[0] > x.shape[1]  # Multiply on the side where the Gram matrix is smaller.
-        for _ in range(self.ns_steps):
-            gram = xp.transpose(x) @ x if tall else x @ xp.transpose(x)
-            factor = xp.add_product(b, gram, c, gram, gram)
-            x = xp.add_product(a, x, 1.0, *((x, factor) if tall else (factor, x)))
-        return x
+        coefficients, size = [k[name] for name in "abc"], -scale * k["lr"]
+        if self.ns_precision == "full" and xp.has_exact_products(x):
+            change = _by_factors(xp, x, self.ns_steps, coefficients, size)
+        else:
+            x = xp.to_bfloat16(x) if self.ns_precision == "bfloat16" else x
+            change = size * xp.cast(_step_by_step(xp, x, self.ns_steps, coefficients), g)
+        return xp.reshape(change, shape), {"momentum_buffer": m}
+
+
+def _step_by_step(xp: Ops, x: Array, steps: int, coefficients: Sequence[Array]) -> Array:
+    """The iteration as it is written, which bears coarse rounding best."""
+    a, b, c = (xp.cast(each, x) for each in coefficients)
+    tall = x.shape[0] > x.shape[1]  # Multiply on the side where the Gram matrix is smaller.
+    for _ in range(steps):
+        gram = xp.gram(xp.transpose(x) if tall else x)
+        factor = xp.add_product(b, gram, c, gram, gram)
+        x = xp.add_product(a, x, 1.0, *((x, factor) if tall else (factor, x)))
+    return x
+
+
+def _by_factors(xp: Ops, x: Array, steps: int, coefficients: Sequence[Array], size: Array) -> Array:
+    """`size` times the same, with fewer products of X.
+
+    A step multiplies X by Z = a + b A + c A^2, and so takes its Gram matrix A to Z A Z. That needs
+    no X, which is the larger (Zhang, Amsel, Chen and Dao 2026, "Gram Newton-Schulz").
+    """
+    tall = x.shape[0] >= x.shape[1]  # For a square, X'X is the quicker product on a CPU.
+    every = [*[coefficients] * (steps - 1), [size * each for each in coefficients]]
+    # A step on A alone trades two products with X for three square ones.
+    run = _GRAM_STEPS if 2 * max(x.shape) > 3 * min(x.shape) else 1
+    for done in range(0, steps, run):
+        gram = xp.gram(xp.transpose(x) if tall else x)
+        factor = z = xp.quadratic(gram, *every[done])
+        for later in every[done + 1 : done + run]:
+            gram = z @ gram @ z
+            z = xp.quadratic(gram, *later)
+            factor = z @ factor
+        x = x @ factor if tall else factor @ x
+    return x

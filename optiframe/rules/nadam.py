@@ -33,7 +33,7 @@ class NAdam(MomentRule, frozen=True):
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         mu, next_mu = self._mu(xp, t), self._mu(xp, t + 1)
         product = carried["mu_product"] * mu
-        return self.denominator_scalars(xp, t) | {
+        return self.moment_scalars(xp, t) | {
             "mu_product": product,
             "of_moment": -lr * next_mu / (1 - product * next_mu),
             "of_gradient": -lr * (1 - mu) / (1 - product),

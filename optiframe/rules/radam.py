@@ -1,28 +1,32 @@
 """Rectified Adam and Ranger."""
 
-import bisect
-import functools
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
-from optiframe.base.ops import NUMPY, Array, Ops
+from optiframe.base.ops import Array, Ops
 from optiframe.rules.adam import MomentRule
-from optiframe.rules.base import Scalars, Slots, bias_correction, register_rule
+from optiframe.rules.base import Scalars, Slots, bias_correction, logarithm, register_rule
 
 
-def _length(xp: Ops, beta: float, t: Array) -> Array:
-    """r(t), the length of the simple moving average that v resembles."""
-    correction = bias_correction(xp, beta, t)
-    return 2 / (1 - beta) - 1 - 2 * t * (1 - correction) / correction
+def _langevin(x: Array) -> Array:
+    """coth(x) - 1/x, to float64's precision below 0.1."""
+    y = x * x
+    return x * (1 / 3 - y * (1 / 45 - y * (2 / 945 - y * (1 / 4725 - y * 2 / 93555))))
 
 
-@functools.lru_cache
-def _first_rectified(beta: float, threshold: float) -> float:
-    # r(t) is a small difference of large numbers, so float32 could cross the threshold at another
-    # update. Finding that update once in float64 makes all backends switch together.
-    updates = range(1, 2**31)
-    return 1.0 + bisect.bisect_right(updates, threshold, key=lambda t: _length(NUMPY, beta, t))
+def _length_beyond(xp: Ops, beta: Array, t: Array, threshold: Array) -> Array:
+    """r(t) - threshold, where r is the length of the simple moving average that v resembles.
+
+    Early on r is a small difference of large numbers, so float32 could cross the threshold at
+    another update. There it is computed as t + L(h) - t L(h t), with h = -log(beta) / 2.
+    """
+    h, correction = -0.5 * logarithm(xp, beta), bias_correction(xp, beta, t)
+    late = 2 / xp.complement(beta) - 1 - 2 * t * (1 - correction) / correction - threshold
+    if (is_early := h * t < 0.1) is False:
+        return late
+    early = (t - threshold) + (_langevin(h) - t * _langevin(xp.minimum(h * t, 0.1)))
+    return xp.where(is_early, early, late)
 
 
 @register_rule("radam")
@@ -43,16 +47,16 @@ class RAdam(MomentRule, frozen=True):
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         b1, b2 = self.betas
-        rectified = t >= _first_rectified(b2, self.threshold)
-        limit = max(2 / (1 - b2) - 1, 4.000001)  # A shorter average is never rectified.
-        r = xp.maximum(_length(xp, b2, t), 4.0)
+        excess = _length_beyond(xp, b2, t, self.threshold)
+        rectified, r = excess > 0, xp.maximum(self.threshold + excess, 4.0)
+        limit = xp.maximum(2 / xp.complement(b2) - 1, 4.000001)  # A shorter one is not rectified.
         ratio = (r - 4) * (r - 2) * (limit / ((limit - 4) * (limit - 2))) / r
         size = -lr * xp.where(rectified, xp.sqrt(ratio), 1.0)
-        k = self.denominator_scalars(xp, t)
+        k = self.moment_scalars(xp, t)
         k["rectified"] = xp.where(rectified, 1.0, 0.0)
         k["of_moment"] = size / bias_correction(xp, b1, t)
         if self.nesterov:
-            k["of_gradient"] = (1 - b1) * k["of_moment"]
+            k["of_gradient"] = k["1-b1"] * k["of_moment"]
             k["of_moment"] = size * b1 / bias_correction(xp, b1, t + 1)
         return k
 

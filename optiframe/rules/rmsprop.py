@@ -21,6 +21,7 @@ class RMSprop(MomentumRule, frozen=True):
     """
 
     default_lr: ClassVar = 1e-2
+    start_options: ClassVar = ("initial_scale",)
 
     alpha: Beta = 0.99
     eps: NonNegative = 1e-8
@@ -34,19 +35,21 @@ class RMSprop(MomentumRule, frozen=True):
         return {"square_avg": Slot(self.initial_scale), **mean, **super().slots(shape)}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
-        if not self.bias_correction:
-            return {"lr": lr}
-        return {"lr": lr, "debias": 1 / bias_correction(xp, self.alpha, t)}
+        k = {"lr": lr, "momentum": self.momentum, "eps": self.eps}
+        k |= {"alpha": self.alpha, "1-alpha": xp.complement(self.alpha)}
+        if self.bias_correction:
+            k["debias"] = 1 / bias_correction(xp, self.alpha, t)
+        return k
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         def debiased(x: Array) -> Array:
             return x * k["debias"] if self.bias_correction else x
 
-        slots = {"square_avg": blend(s["square_avg"], g * g, self.alpha)}
+        slots = {"square_avg": blend(s["square_avg"], g * g, k, "alpha")}
         square = debiased(slots["square_avg"])
         if self.centered:
-            slots["grad_avg"] = blend(s["grad_avg"], g, self.alpha)
+            slots["grad_avg"] = blend(s["grad_avg"], g, k, "alpha")
             mean = debiased(slots["grad_avg"])
             square = xp.maximum(square - mean * mean, 0.0)  # Rounding can take it below 0.
-        change, momentum = self.descend(g / root(xp, square, self.eps, self.eps_mode), s, k["lr"])
+        change, momentum = self.descend(g / root(xp, square, k["eps"], self.eps_mode), s, k)
         return change, slots | momentum

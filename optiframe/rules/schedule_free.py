@@ -43,7 +43,7 @@ class ScheduleFree(Rule, frozen=True):
         weight = xp.power(t, self.r) * xp.power(max_lr, self.weight_lr_power)
         total = carried["weight_sum"] + weight
         c = weight / xp.where(total > 0, total, 1.0)  # A warm-up from 0 starts with no weight.
-        size = -lr * (1 - c) * (1 - self.interpolation)
+        size = -lr * (1 - c) * xp.complement(self.interpolation)
         return {"max_lr": max_lr, "weight_sum": total, "lr": lr, "c": c, "size": size}
 
     def move(self, p: Array, u: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
@@ -88,10 +88,12 @@ class ScheduleFreeAdamW(ScheduleFree, frozen=True):
         return super().slots(shape) | {"exp_avg_sq": Slot()}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
-        debias = 1 / bias_correction(xp, self.betas[1], t)
-        return super().scalars(xp, t, lr, carried) | {"debias": debias}
+        k, b2 = super().scalars(xp, t, lr, carried), self.betas[1]
+        k["b2"], k["1-b2"], k["eps"] = b2, xp.complement(b2), self.eps
+        k["debias"] = 1 / bias_correction(xp, b2, t)
+        return k
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
-        v = blend(s["exp_avg_sq"], g * g, self.betas[1])
-        change, slots = self.move(p, g / (xp.sqrt(v * k["debias"]) + self.eps), s, k)
+        v = blend(s["exp_avg_sq"], g * g, k, "b2")
+        change, slots = self.move(p, g / (xp.sqrt(v * k["debias"]) + k["eps"]), s, k)
         return change, slots | {"exp_avg_sq": v}

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from optiframe.base.fields import Fraction, NonNegative
-from optiframe.base.ops import Array, Ops
+from optiframe.base.ops import Array, Ops, known, known_zero
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 
 
@@ -16,20 +16,23 @@ class MomentumRule(Rule, frozen=True):
     With `nesterov`, the step is the next B computed from the same u.
     """
 
+    slot_switches: ClassVar = ("momentum",)
+
     momentum: NonNegative = 0.0
     nesterov: bool = False
     lr_in_momentum: bool = False
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"momentum_buffer": Slot()} if self.momentum else {}
+        return {} if known_zero(self.momentum) else {"momentum_buffer": Slot()}
 
-    def descend(self, u: Array, s: Slots, lr: Array) -> tuple[Array, Slots]:
-        if not self.momentum:
+    def descend(self, u: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        lr, momentum = k["lr"], k["momentum"]
+        if "momentum_buffer" not in s:
             return -lr * u, {}
         if self.lr_in_momentum:
             u = lr * u
-        buffer = self.momentum * s["momentum_buffer"] + u
-        step = self.momentum * buffer + u if self.nesterov else buffer
+        buffer = momentum * s["momentum_buffer"] + u
+        step = momentum * buffer + u if self.nesterov else buffer
         return -step if self.lr_in_momentum else -lr * step, {"momentum_buffer": buffer}
 
     def check(self) -> None:
@@ -48,12 +51,12 @@ class SGD(MomentumRule, frozen=True):
     dampening: Fraction = 0.0
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
-        if not self.dampening:
-            return {"lr": lr}
-        return {"lr": lr, "gain": xp.where(t > 1, 1 - self.dampening, 1.0)}
+        gain = xp.where(t > 1, 1 - self.dampening, 1.0)
+        return {"lr": lr, "momentum": self.momentum, "gain": gain}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
-        return self.descend(k["gain"] * g if self.dampening else g, s, k["lr"])
+        undamped = not s or (known(k["gain"]) and k["gain"] == 1)
+        return self.descend(g if undamped else k["gain"] * g, s, k)
 
     def check(self) -> None:
         super().check()

@@ -9,7 +9,15 @@ import numpy as np
 from optiframe.base.fields import Beta, Count, NonNegative, Period
 from optiframe.base.ops import Array, Ops
 from optiframe.params import ParamInfo
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, register_rule
+from optiframe.rules.base import (
+    Rule,
+    Scalars,
+    Slot,
+    Slots,
+    beta_scalars,
+    bias_correction,
+    register_rule,
+)
 
 
 @register_rule("soap")
@@ -56,7 +64,10 @@ class Soap(Rule, frozen=True):
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         live, n = xp.where(t > 1, 1.0, 0.0), xp.maximum(t - 1, 1.0)
         c1, c2 = (bias_correction(xp, beta, n) for beta in self.betas)
-        return {"live": live, "lr": live * lr, "size": -lr * xp.sqrt(c2) / c1}
+        beta = self.betas[1] if self.shampoo_beta is None else self.shampoo_beta
+        k = beta_scalars(xp, self.betas) | {"shampoo": beta, "1-shampoo": xp.complement(beta)}
+        k |= {"eps": self.eps, "damping": self.damping}
+        return k | {"live": live, "lr": live * lr, "size": -lr * xp.sqrt(c2) / c1}
 
     def periodic_scalars(self, xp: Ops, done: Array) -> Scalars:
         due = xp.both(done > 0, done % self.precondition_frequency < 1)
@@ -64,36 +75,37 @@ class Soap(Rule, frozen=True):
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         bases = {int(name[5:]): s[name] for name in sorted(s) if name.startswith("basis")}
-        b1, b2 = self.betas
         rotated = _rotate(xp, g, bases)
-        m = xp.lerp(s["exp_avg"], rotated, (1 - b1) * k["live"])
-        v = xp.lerp(s["exp_avg_sq"], rotated * rotated, (1 - b2) * k["live"])
-        root = xp.sqrt(v) + (self.eps + (1 - k["live"]))  # At first, m = v = 0 and eps may be 0.
-        step = _rotate(xp, m / root, {i: xp.transpose(basis) for i, basis in bases.items()})
+        m = xp.lerp(s["exp_avg"], rotated, k["1-b1"] * k["live"])
+        v = xp.lerp(s["exp_avg_sq"], rotated * rotated, k["1-b2"] * k["live"])
+        root = xp.sqrt(v) + (k["eps"] + (1 - k["live"]))  # At first, m = v = 0 and eps may be 0.
+        step = _rotate(xp, m / root, bases, back=True)
         slots: Slots = {}
-        beta = b2 if self.shampoo_beta is None else self.shampoo_beta
+        beta, rest = k["shampoo"], k["1-shampoo"]
         for i, basis in bases.items():
             others = [axis for axis in range(len(g.shape)) if axis != i]
-            rows = xp.reshape(xp.transpose(g, [i, *others]), (g.shape[i], -1))
-            gram = xp.add_product(beta, s[f"gram{i}"], 1 - beta, rows, xp.transpose(rows))
-            basis, m, v = self._refreshed(xp, gram, basis, m, v, i, k["refresh"] > 0)
+            rows = xp.transpose(g, [i, *others]) if i else g
+            rows = xp.reshape(rows, (g.shape[i], math.prod(g.shape[axis] for axis in others)))
+            gram = xp.add_product_to_slot(beta, s[f"gram{i}"], rest, rows, xp.transpose(rows))
+            basis, m, v = self._refreshed(xp, gram, basis, m, v, i, k)
             slots |= {f"gram{i}": gram, f"basis{i}": basis}
         decay = k["lr"] * k["weight_decay"]  # The authors decay after the step.
         change = xp.add_scaled(k["size"] * (1 - decay) * step, p, -decay)
         return change, slots | {"exp_avg": m, "exp_avg_sq": v}
 
     def _refreshed(
-        self, xp: Ops, gram: Array, basis: Array, m: Array, v: Array, axis: int, due: Array
+        self, xp: Ops, gram: Array, basis: Array, m: Array, v: Array, axis: int, k: Scalars
     ) -> Array:
         """The new basis, with m turned into it and v's entries put in its order."""
-        size = gram.shape[0]
+        size, due = gram.shape[0], k["refresh"] > 0
 
         def damped() -> Array:
-            ramp = xp.constant(np.diag(np.linspace(2, 1, size)), gram.dtype, gram)
-            mean = xp.sum(xp.where(ramp > 0, gram, 0.0)) / size
+            ramp = xp.constant(np.linspace(2, 1, size), gram.dtype, gram)
+            mean = xp.sum(xp.diagonal(gram)) / size
             # A skipped update is computed too, and decompositions refuse NaN.
             usable = xp.both(mean > 0, xp.isfinite(mean))
-            return xp.where(usable, gram / mean + self.damping * ramp, ramp)
+            scaled = xp.where(usable, gram / xp.where(usable, mean, 1.0), 0.0)
+            return scaled + xp.diagonal_matrix(xp.where(usable, k["damping"] * ramp, ramp))
 
         def first() -> tuple[Array, ...]:
             values, vectors = xp.eigh(damped())
@@ -103,7 +115,11 @@ class Soap(Rule, frozen=True):
             product = damped() @ basis
             order = xp.argsort(-xp.sum(basis * product, 0)[0])
             new = xp.orthonormal(xp.take(product, order, 1))
-            return new, _rotate(xp, m, {axis: xp.transpose(basis) @ new}), xp.take(v, order, axis)
+            if math.prod(m.shape) < size * size:  # Turning m twice is cheaper than Q' Q_new.
+                turned = _rotate(xp, _rotate(xp, m, {axis: basis}, back=True), {axis: new})
+            else:
+                turned = _rotate(xp, m, {axis: xp.transpose(basis) @ new})
+            return new, turned, xp.take(v, order, axis)
 
         unset = xp.norm(basis[0]) <= 0
         return xp.cond(unset, first, lambda: xp.cond(due, iterated, lambda: (basis, m, v)))
@@ -119,12 +135,17 @@ class _Unrotated(Soap, frozen=True):
         return []
 
 
-def _rotate(xp: Ops, x: Array, bases: dict[int, Array]) -> Array:
-    """Multiply each axis by its basis. Each axis in turn moves from the front to the back."""
+def _rotate(xp: Ops, x: Array, bases: dict[int, Array], back: bool = False) -> Array:
+    """Multiply each axis by its basis, or to go `back`, by the transpose."""
     if not bases:
         return x
     shape = tuple(x.shape)
-    for axis, size in enumerate(shape):
+    if len(shape) == 2:
+        if 0 in bases:
+            x = (bases[0] if back else xp.transpose(bases[0])) @ x
+        return x @ (xp.transpose(bases[1]) if back else bases[1]) if 1 in bases else x
+    for axis, size in enumerate(shape):  # Each in turn moves from the front to the end.
         x = xp.transpose(xp.reshape(x, (size, math.prod(shape) // size)))
-        x = x @ bases[axis] if axis in bases else x
+        if axis in bases:
+            x = x @ (xp.transpose(bases[axis]) if back else bases[axis])
     return xp.reshape(x, shape)

@@ -1,6 +1,6 @@
 """Schedules: pure functions of a count, written once for every backend."""
 
-from optiframe.schedules import composite, curves, noise
+from optiframe.schedules import composite, curves, cycles, noise
 from optiframe.schedules.base import KINDS, UNITS, Function, Schedule
 from optiframe.schedules.clock import Clock
 from optiframe.schedules.reading import Value, evaluate, nominal, read_value
@@ -14,6 +14,7 @@ __all__ = [
     "Value",
     "composite",
     "curves",
+    "cycles",
     "evaluate",
     "noise",
     "nominal",

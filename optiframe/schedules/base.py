@@ -1,14 +1,18 @@
 """What all schedules share: the unit, warm-up and bounds."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Literal, TypeVar
 
-from optiframe.base.fields import Count, Options, read_options
+from optiframe.base.fields import Count, Fraction, Options, PositiveCount, join, read, read_options
 from optiframe.base.ops import Array, Ops
+from optiframe.base.traced import Traced
 from optiframe.errors import SpecError
 from optiframe.schedules.clock import LIMB, Clock
 
-UNITS = ("updates", "timesteps", "episodes", "tokens")
+UNITS = ("updates", "timesteps", "episodes", "tokens", "epochs")
+LEVELS = ("peak", "start", "base", "end", "warmup_start", "min", "max")
+"""The keys that are values of the setting itself. They scale with it, and may be traced."""
 
 
 class Schedule(Options, frozen=True, kw_only=True):
@@ -16,13 +20,15 @@ class Schedule(Options, frozen=True, kw_only=True):
 
     kind: ClassVar[str]
     aliases: ClassVar[dict[str, str]] = {"start": "peak", "value": "peak"}
+    ratios: ClassVar[dict[str, str]] = {"warmup_ratio": "warmup_steps"}
+    """Keys that give another as a share of `steps`."""
 
     warmup_steps: Count = 0
     warmup_start: float = 0.0
     offset: Count = 0
     min: float | None = None
     max: float | None = None
-    unit: Literal["updates", "timesteps", "episodes", "tokens"] = "updates"
+    unit: Literal["updates", "timesteps", "episodes", "tokens", "epochs"] = "updates"
 
     def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
         """The value `n` counts after the warm-up; `clock` is the exact count, warm-up included."""
@@ -37,6 +43,10 @@ class Schedule(Options, frozen=True, kw_only=True):
         """Values that the curve is told to reach, for range checks."""
         yield self.nominal
 
+    def ramp(self, xp: Ops, x: Array) -> Array:
+        """The warm-up's shape, from 0 at x = 0 to 1 at x = 1."""
+        return x
+
     def after_warmup(self, xp: Ops, clock: Clock) -> Clock:
         """`n` of `curve`, exactly."""
         return clock.since(xp, self.warmup_steps - self.offset)
@@ -45,7 +55,7 @@ class Schedule(Options, frozen=True, kw_only=True):
         n, warmup = clock.value(xp) + float(self.offset), float(self.warmup_steps)
         if warmup:
             value = self.curve(xp, xp.maximum(n - warmup, 0.0), clock)
-            ramp = self.warmup_start + (value - self.warmup_start) * (n / warmup)
+            ramp = self.warmup_start + (value - self.warmup_start) * self.ramp(xp, n / warmup)
             value = xp.where(n < warmup, ramp, value)
         else:
             value = self.curve(xp, n, clock)
@@ -54,11 +64,29 @@ class Schedule(Options, frozen=True, kw_only=True):
         return value if self.max is None else xp.minimum(value, self.max)
 
     @classmethod
-    def read(cls, data: dict[str, Any], path: str) -> "Schedule":
-        return read_options(cls, data, path, f"the {cls.kind} schedule")
+    def read(cls, data: dict[str, Any], path: str, **ready: Any) -> "Schedule":
+        """`ready` holds the fields that a subclass has read itself."""
+        data, owner = cls._without_ratios(data, path), f"the {cls.kind} schedule"
+        ready |= {key: x for key in LEVELS if isinstance(x := data.get(key), Traced)}
+        return read_options(cls, data, path, owner, **ready)
+
+    @classmethod
+    def _without_ratios(cls, given: dict[str, Any], path: str) -> dict[str, Any]:
+        data = dict(given)
+        for ratio in filter(given.__contains__, cls.ratios):
+            count, where = cls.ratios[ratio], join(path, ratio)
+            if count in given:
+                raise SpecError(f"{where}: give it or {count}, not both.")
+            if "steps" not in given:
+                raise SpecError(f"{where}: it is a share of steps, which is missing.")
+            steps = read(given["steps"], PositiveCount, join(path, "steps"))
+            data[count] = math.ceil(steps * read(data.pop(ratio), Fraction, where))
+            if "steps" not in cls.__struct_fields__:
+                data.pop("steps", None)
+        return data
 
     def check(self) -> None:
-        if self.min is not None and self.max is not None and self.min > self.max:
+        if isinstance(self.min, float) and isinstance(self.max, float) and self.min > self.max:
             raise ValueError(f"min ({self.min}) is above max ({self.max})")
         if self.warmup_start and not self.warmup_steps:
             raise ValueError("warmup_start needs warmup_steps")
@@ -95,7 +123,8 @@ class Function(Schedule, frozen=True, kw_only=True):
 
     @property
     def nominal(self) -> float:
-        return float(self.function(0)) or 1.0
+        first = float(self.function(0))
+        return first if first and math.isfinite(first) else 1.0
 
     def to_data(self) -> dict[str, Any]:
         raise SpecError(

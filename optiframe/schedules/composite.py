@@ -5,8 +5,10 @@ import math
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from optiframe.base.fields import Count, NonNegative, invalid, join, read_options
+from optiframe.base.fields import Count, NonNegative, invalid, join
 from optiframe.base.ops import NUMPY, Array, Ops
+from optiframe.base.traced import Traced, holds
+from optiframe.errors import SpecError
 from optiframe.schedules.base import Schedule, kind
 from optiframe.schedules.clock import Clock
 from optiframe.schedules.reading import Value, nominal, read_value
@@ -25,12 +27,14 @@ class Composite(Schedule, frozen=True, kw_only=True):
     of: tuple[Value, ...]
 
     @classmethod
-    def read(cls, data: dict[str, Any], path: str) -> Schedule:
+    def read(cls, data: dict[str, Any], path: str, **ready: Any) -> Schedule:
         parts, where = data.get("of"), join(path, "of")
         if not isinstance(parts, (list, tuple)) or not parts:
             raise invalid(where, parts, "a list of numbers and schedules")
         parts = tuple(_read_part(part, f"{where}[{i}]") for i, part in enumerate(parts))
-        return read_options(cls, data, path, f"the {cls.kind} schedule", of=parts)
+        if cls is not Product and holds(parts, Traced):
+            raise SpecError(f"{where}: cannot be traced; put the traced factor in a product.")
+        return super().read(data, path, of=parts)
 
     def part_at(self, xp: Ops, part: Value, clock: Clock, start: int = 0) -> Array:
         """The value of a part that begins `start` counts after the warm-up."""
@@ -74,6 +78,10 @@ class Sequence(Composite, frozen=True, kw_only=True):
 @kind("product")
 class Product(Composite, frozen=True, kw_only=True):
     """of[0] of[1] ..."""
+
+    def levels(self) -> Iterator[float]:
+        if not holds(self, Traced):
+            yield self.nominal
 
     @property
     def nominal(self) -> float:

@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta
 
 from optiframe.base.fields import Count, NonNegative, Positive, PositiveCount
-from optiframe.base.ops import Array, Ops
+from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.schedules.base import Schedule, kind
 from optiframe.schedules.clock import Clock
 
@@ -52,7 +52,7 @@ class Ending(Spanning, frozen=True, kw_only=True):
 
     @property
     def nominal(self) -> float:
-        return self.peak or self.end
+        return self.end if known_zero(self.peak) else self.peak
 
     def levels(self) -> Iterator[float]:
         yield from (self.peak, self.end)
@@ -103,10 +103,10 @@ class Exponential(FromPeak, frozen=True, kw_only=True):
 
     def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
         done = self.in_periods(xp, n, clock, self.period, self.staircase)
-        return self.peak * _grown(xp, self.rate, done)
+        return self.peak * grown(xp, self.rate, done)
 
 
-def _grown(xp: Ops, rate: float, times: Array) -> Array:
+def grown(xp: Ops, rate: float, times: Array) -> Array:
     # A rate such as 0.99999 loses most of its meaning when rounded to float32; its log does not.
     return xp.exp(xp.minimum(times * math.log(rate), 700.0))
 
@@ -123,7 +123,7 @@ class Step(FromPeak, frozen=True, kw_only=True):
         done = self.in_periods(xp, n, clock, self.period, whole=True)
         if self.mode == "additive":
             return self.peak + self.gamma * done
-        return self.peak * _grown(xp, self.gamma, done)
+        return self.peak * grown(xp, self.gamma, done)
 
     def check(self) -> None:
         super().check()
@@ -142,6 +142,62 @@ class InverseTime(FromPeak, frozen=True, kw_only=True):
     def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
         done = self.in_periods(xp, n, clock, self.period, self.staircase)
         return self.peak / (1 + self.rate * done)
+
+
+@kind("inverse_sqrt")
+class InverseSqrt(FromPeak, frozen=True, kw_only=True):
+    """peak sqrt(timescale / (timescale + n)), with the warm-up's length as the default timescale.
+
+    Vaswani et al. 2017, "Attention Is All You Need". Without a warm-up the default is 10,000.
+    """
+
+    timescale: PositiveCount | None = None
+
+    def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
+        return self.peak / xp.sqrt(1 + n / float(self.timescale or self.warmup_steps or 10_000))
+
+
+Shape = Literal["cosine", "linear", "1-sqrt"]
+
+
+def _fall(xp: Ops, shape: Shape, x: Array) -> Array:
+    """From 1 at x = 0 to 0 at x = 1."""
+    return half_cosine(xp, x) if shape == "cosine" else 1 - (x if shape == "linear" else xp.sqrt(x))
+
+
+@kind("wsd")
+class WarmupStableDecay(Ending, frozen=True, kw_only=True):
+    """peak, until the last `decay_steps` of `steps` take it to `end`.
+
+    With x the share of the decay that has passed, the height is C(x), 1 - x or 1 - sqrt(x).
+    Hu et al. 2024, "MiniCPM"; Haegele et al. 2024, "Scaling Laws and Compute-Optimal Training
+    Beyond Fixed Training Durations".
+    """
+
+    ratios: ClassVar = Schedule.ratios | {"decay_ratio": "decay_steps"}
+
+    decay_steps: Count
+    decay_type: Shape = "cosine"
+    warmup_type: Shape = "linear"
+
+    def ramp(self, xp: Ops, x: Array) -> Array:
+        return _fall(xp, self.warmup_type, xp.maximum(1 - x, 0.0))
+
+    def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
+        elapsed, span = self.after_warmup(xp, clock), int(self.span)
+        x = elapsed.since(xp, span - self.decay_steps).value(xp) / float(self.decay_steps or 1)
+        height = xp.where(elapsed.reached(xp, span), 0.0, _fall(xp, self.decay_type, x))
+        return self.end + (self.peak - self.end) * height
+
+    def check(self) -> None:
+        super().check()
+        if self.decay_steps > self.span:
+            raise ValueError(
+                f"the warm-up ({self.warmup_steps}) and the decay ({self.decay_steps}) "
+                f"do not fit into {self.steps} steps"
+            )
+        if self.warmup_type != "linear" and not self.warmup_steps:
+            raise ValueError("warmup_type needs warmup_steps")
 
 
 @kind("piecewise")
@@ -181,13 +237,27 @@ class Piecewise(Schedule, frozen=True, kw_only=True):
 
 @kind("cosine")
 class Cosine(Ending, frozen=True, kw_only=True):
-    """end + (peak - end) C(n/T). After T it stays at `end`, or rises again without `hold`."""
+    """end + (peak - end) C(2 cycles n/T). After T it stays there, or goes on without `hold`.
+
+    With `restart`, each of the `cycles` falls from the peak, and after T the value is `end`.
+    """
 
     hold: bool = True
+    cycles: NonNegative = 0.5
+    restart: bool = False
 
     def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
-        x = xp.minimum(n / self.span, 1.0) if self.hold else n / self.span
+        if self.restart:  # The nudge keeps a count that is on a restart from rounding to before it.
+            begun = xp.floor(self.cycles * (n + 1e-3) / self.span)
+            x = xp.where(n < self.span, self.cycles * n / self.span - begun, 1.0)
+        else:
+            x = 2 * self.cycles * (xp.minimum(n / self.span, 1.0) if self.hold else n / self.span)
         return self.end + (self.peak - self.end) * half_cosine(xp, x)
+
+    def check(self) -> None:
+        super().check()
+        if self.restart and not self.hold:
+            raise ValueError("restart ends after its cycles, so it excludes hold: false")
 
 
 @kind("cosine_restarts")
@@ -216,7 +286,7 @@ class CosineRestarts(FromPeak, frozen=True, kw_only=True):
             cycle = xp.floor(xp.log(1 + nudged / period * (growth - 1)) / math.log(growth))
             length = xp.power(growth, cycle)
             x = (n / period - (length - 1) / (growth - 1)) / length
-        height = (self.peak - self.end) * _grown(xp, self.peak_factor, cycle)
+        height = (self.peak - self.end) * grown(xp, self.peak_factor, cycle)
         return self.end + height * half_cosine(xp, x)
 
 

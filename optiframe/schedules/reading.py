@@ -1,10 +1,11 @@
 """Settings that are a number or a schedule."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from optiframe.base.fields import choose, invalid, join, read, rename
 from optiframe.base.ops import Array, Ops
+from optiframe.base.traced import Traced
 from optiframe.errors import SpecError
 from optiframe.schedules.base import KINDS, Function, Schedule
 from optiframe.schedules.clock import Clock
@@ -21,8 +22,8 @@ def read_value(data: Any, limits: Any, path: str, levels: Any = None) -> Value:
 
     A schedule's stated values must fit `levels`, which defaults to `limits`.
     """
-    if isinstance(data, Schedule):
-        return data
+    if isinstance(data, (Schedule, Traced)):
+        return cast(Value, data)  # Code that meets a `Traced` knows that it may.
     if callable(data):
         return Function(function=data, path=path)
     if not isinstance(data, Mapping):
@@ -33,9 +34,10 @@ def read_value(data: Any, limits: Any, path: str, levels: Any = None) -> Value:
     name = choose(options.pop("schedule"), [*KINDS, *_SHORTHANDS], join(path, "schedule"))
     name, implied = _SHORTHANDS.get(name, (name, {}))
     schedule = KINDS[name].read(rename(implied | options, KINDS[name].aliases, path), path)
-    for level in (*schedule.levels(), schedule.warmup_start):
-        level = level if schedule.min is None else max(level, schedule.min)
-        level = level if schedule.max is None else min(level, schedule.max)
+    stated = (*schedule.levels(), *[schedule.warmup_start] * (schedule.warmup_steps > 0))
+    for level in (x for x in stated if not isinstance(x, Traced)):
+        level = max(level, schedule.min) if isinstance(schedule.min, float) else level
+        level = min(level, schedule.max) if isinstance(schedule.max, float) else level
         try:
             read(level, levels or limits, path)
         except SpecError as error:

@@ -29,6 +29,11 @@ def presets() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
+def is_name(source: str | os.PathLike[str]) -> bool:
+    """Whether it names a preset or a rule, which come before files."""
+    return isinstance(source, str) and squash(source) in map(squash, [*presets(), *RULES])
+
+
 def resolve(source: str | os.PathLike[str]) -> Any:
     """The data behind a preset's name, a rule's name or a path."""
     if isinstance(source, str):

@@ -1,7 +1,8 @@
 """A spec's rule, and the groups that override it for some parameters."""
 
+import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -9,14 +10,20 @@ from optiframe.base.fields import (
     NonNegative,
     Options,
     choose,
+    fields_of,
     invalid,
     join,
-    read_options,
     refuse_unknown,
+    rename,
+    to_data,
 )
-from optiframe.errors import SpecError
+from optiframe.base.traced import Traced, holds
+from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import read_selectors
 from optiframe.rules import RULES, Rule
+from optiframe.schedules import Schedule, Value, read_value
+from optiframe.schedules.blocks import read_block
+from optiframe.spec import probing
 from optiframe.stages.base import is_off
 from optiframe.stages.decay import NO_DECAY, WeightDecay, check_decay_mode, read_weight_decay
 
@@ -24,11 +31,17 @@ from optiframe.stages.decay import NO_DECAY, WeightDecay, check_decay_mode, read
 class Group(Options, frozen=True, kw_only=True):
     """Overrides for the parameters that `match` selects. A null override changes nothing."""
 
+    value_ranges: ClassVar = {"lr": NonNegative}
+    optional_stages: ClassVar = ("lookahead", "moving_average")
+
     match: tuple[str, ...]
+    lr: Value | None = None
     lr_scale: NonNegative | None = None
     weight_decay: WeightDecay | None = None
     frozen: bool | None = None
     rule: Rule | None = None
+    lookahead: bool | None = None
+    moving_average: bool | None = None
 
 
 def read_rule(data: Mapping[str, Any], path: str, other_keys: tuple[str, ...] = ()) -> Rule:
@@ -38,7 +51,13 @@ def read_rule(data: Mapping[str, Any], path: str, other_keys: tuple[str, ...] = 
     cls = RULES[choose(data["name"], RULES, join(path, "name"))]
     refuse_unknown(data, ("name", *cls.__struct_fields__, *other_keys), path, cls.name)
     options = {key: data[key] for key in cls.__struct_fields__ if key in data}
-    return read_options(cls, options, path, cls.name)
+    rule = read_block(cls, options, path, cls.name)
+    moving = [key for key in options if holds(getattr(rule, key), (Schedule, Traced))]
+    for key in moving:
+        reason, value = probing.fixed(rule).get(key), getattr(rule, key)
+        if reason and not (key in rule.start_options and isinstance(value, Traced)):
+            raise SpecError(f"{join(path, key)}: must be a plain number, since {reason}.")
+    return rule
 
 
 def read_groups(data: Any, rule: Rule, decay: WeightDecay | None) -> tuple[Group, ...]:
@@ -52,12 +71,15 @@ def read_groups(data: Any, rule: Rule, decay: WeightDecay | None) -> tuple[Group
 def _read_group(data: Any, main: Rule, inherit: WeightDecay | None, path: str) -> Group:
     if not isinstance(data, Mapping):
         raise invalid(path, data, "a dict with 'match' and its overrides")
+    data = rename(data, {"learning_rate": "lr"}, path)
     refuse_unknown(data, Group.__struct_fields__, path, "a group")
     if not data.get("match"):
         raise invalid(join(path, "match"), data.get("match"), "roles or name patterns")
     rule = data.get("rule")
     if rule is not None:
-        rule = read_rule(rule if isinstance(rule, Mapping) else {"name": rule}, join(path, "rule"))
+        given = rule if isinstance(rule, Mapping) else {"name": rule}
+        rule = read_rule(given, join(path, "rule"))
+        _warn_of_defaults(main, rule, given, join(path, "rule"))
     match = read_selectors(data["match"], join(path, "match"))
     decay = None
     where = join(path, "weight_decay")
@@ -70,4 +92,24 @@ def _read_group(data: Any, main: Rule, inherit: WeightDecay | None, path: str) -
         decay = decay or NO_DECAY
     elif rule and inherit:
         check_decay_mode(inherit, rule, where)
-    return read_options(Group, data, path, match=match, weight_decay=decay, rule=rule)
+    lr = None if data.get("lr") is None else read_value(data["lr"], NonNegative, join(path, "lr"))
+    return read_block(Group, data, path, match=match, lr=lr, weight_decay=decay, rule=rule)
+
+
+def _warn_of_defaults(main: Rule, rule: Rule, given: Mapping[str, Any], path: str) -> None:
+    """A group's rule inherits no option, which is easy to miss where the spec has set one."""
+    defaults = {field.name: field.default for field in fields_of(type(main))}
+    lost = [
+        f"{key}: {to_data(getattr(rule, key))}"
+        for key in rule.__struct_fields__
+        if key in defaults
+        and key not in given
+        and getattr(main, key) not in (defaults[key], getattr(rule, key))
+    ]
+    if lost:
+        warnings.warn(
+            f"{path}: a group's rule does not inherit the spec's options, so it has its default "
+            f"{', '.join(lost)}. Write them in the group.",
+            OptiframeWarning,
+            stacklevel=2,
+        )

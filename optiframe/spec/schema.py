@@ -5,10 +5,21 @@ from typing import Any
 
 import msgspec
 
-from optiframe.base.fields import NonNegative, Options, Period, fields_of, to_data
+from optiframe.base.fields import (
+    Fraction,
+    NonNegative,
+    Options,
+    Period,
+    Positive,
+    PositiveCount,
+    fields_of,
+    to_data,
+)
 from optiframe.rules import RULES, Rule
 from optiframe.schedules import KINDS, Schedule, Value
 from optiframe.spec.groups import Group
+from optiframe.spec.layers import LayerDecay
+from optiframe.spec.precision import Precision
 from optiframe.spec.spec import CHOICES, FORMAT, chain_keys
 from optiframe.stages.average import MovingAverage
 from optiframe.stages.clip import ClipNorm
@@ -30,29 +41,47 @@ def _either(*options: Schema) -> Schema:
 def _field(kind: Any) -> Schema:
     special = {
         Value: _ref("value"),
+        Value | None: _either({"type": "null"}, _ref("value")),
         Schedule: _ref("schedule"),
         tuple[Schedule, ...]: {"type": "array", "items": _ref("schedule")},
         tuple[Value, ...]: {"type": "array", "items": _ref("value")},
         tuple[str, ...]: {"type": ["string", "array"], "items": {"type": "string"}},
+        tuple[str, ...] | None: {"type": ["string", "array", "null"], "items": {"type": "string"}},
         WeightDecay | None: _ref("weight_decay"),
         Rule | None: _either({"type": ["string", "null"]}, _ref("rule")),
     }
     return special.get(kind) or msgspec.json.schema(kind)
 
 
+def _movable(schema: Schema) -> Schema:
+    """With a schedule allowed wherever a real number is."""
+    if schema.get("type") == "number":
+        return _either(schema, _ref("schedule"))
+    inner = ("anyOf", "prefixItems")
+    return schema | {key: list(map(_movable, schema[key])) for key in inner if key in schema}
+
+
 def _block(cls: type[Options], optional: bool = False, **extra: Any) -> Schema:
     fields, aliases = fields_of(cls), getattr(cls, "aliases", {})
-    properties = {
-        f.name: _field(f.type) | ({} if f.required else {"default": to_data(f.default)})
-        for f in fields
-    }
+    properties = {}
+    for f in fields:
+        fixed = issubclass(cls, Schedule) or f.name in getattr(cls, "start_options", ())
+        kind = _field(f.type) if fixed else _movable(_field(f.type))
+        properties[f.name] = kind | ({} if f.required else {"default": to_data(f.default)})
     properties |= {alias: properties[name] for alias, name in aliases.items() if name in properties}
+    derived = list(aliases.values())
+    if issubclass(cls, Schedule):
+        divisors = getattr(cls, "divisors", {})
+        properties |= dict.fromkeys(cls.ratios, _field(Fraction))
+        properties |= dict.fromkeys(divisors, _field(Positive))
+        properties.setdefault("steps", _field(PositiveCount))  # For `warmup_ratio`.
+        derived += [*cls.ratios.values(), *(level for level, *_ in divisors.values())]
     return {
         "description": cls.__doc__ and " ".join(cls.__doc__.split("\n\n")[0].split()),
         "type": "object",
         "properties": extra | properties,
         "required": [
-            f.name for f in fields if f.required and not optional and f.name not in aliases.values()
+            f.name for f in fields if f.required and not optional and f.name not in derived
         ],
         "additionalProperties": False,
     }
@@ -87,6 +116,8 @@ def build() -> Schema:
         "lookahead": _either(switch, _block(Lookahead)),
         "moving_average": _either(switch, _block(MovingAverage)),
         "groups": {"type": ["array", "null"], "items": _block(Group)},
+        "layer_decay": _either(_OFF, _block(LayerDecay)),
+        "precision": _either({"type": "null"}, _block(Precision)),
         "accumulate": _field(Period),
         **{key: {"enum": list(choices), "default": choices[0]} for key, choices in CHOICES.items()},
         "maximize": {"type": "boolean", "default": False},
@@ -102,8 +133,9 @@ def build() -> Schema:
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "optiframe spec",
         "type": "object",
-        "if": {"required": ["dialect"]},
-        "then": {"description": "The other keys are read as that library reads them."},
+        "properties": {"extends": {"type": ["string", "null"], "description": "A preset or file."}},
+        "if": _either({"required": ["dialect"]}, {"required": ["extends"]}),
+        "then": {"description": "What the other keys mean depends on the library or the base."},
         "else": {"properties": chain, "$ref": "#/$defs/rule"},
         "$defs": {
             "value": _either(_field(NonNegative), _ref("schedule")),

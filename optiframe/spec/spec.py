@@ -16,11 +16,15 @@ from optiframe.base.fields import (
     rename,
     to_data,
 )
+from optiframe.base.traced import Traced, holds
 from optiframe.errors import SpecError
 from optiframe.rules import Rule
 from optiframe.schedules import Schedule, Value, read_value
 from optiframe.spec import files
+from optiframe.spec.extending import extended
 from optiframe.spec.groups import Group, read_groups, read_rule
+from optiframe.spec.layers import LayerDecay, read_layer_decay
+from optiframe.spec.precision import Precision, read_precision
 from optiframe.stages import STAGES, Stage
 from optiframe.stages.average import MovingAverage
 from optiframe.stages.clip import ClipNorm
@@ -47,7 +51,7 @@ class Dialects(Protocol):
 def chain_keys() -> tuple[str, ...]:
     """The keys that stand beside a rule's name and options."""
     of_stages = (key for stage in STAGES for key in (stage.key, *stage.shorthands))
-    return ("lr", *of_stages, "groups", *CHOICES)
+    return ("lr", *of_stages, "groups", "layer_decay", "precision", *CHOICES)
 
 
 class Spec:
@@ -69,6 +73,8 @@ class Spec:
     lookahead: Lookahead | None
     moving_average: MovingAverage | None
     groups: tuple[Group, ...]
+    layer_decay: LayerDecay | None
+    precision: Precision
     on_nonfinite: str
     count: str
 
@@ -78,11 +84,11 @@ class Spec:
         elif isinstance(source, (str, os.PathLike)):
             data = files.resolve(source)
             try:
-                vars(self).update(_read_fields(data))
+                vars(self).update(_read_fields(extended(data, source)))
             except SpecError as error:
                 raise SpecError(f"{os.fspath(source)}: {error}") from None
         else:
-            vars(self).update(_read_fields(source))
+            vars(self).update(_read_fields(extended(source)))
         self._check_stages()
 
     @classmethod
@@ -114,6 +120,10 @@ class Spec:
         for key, value in vars(self).items():
             yield from _schedules(key, value)
 
+    @property
+    def is_traced(self) -> bool:
+        return holds(tuple(vars(self).values()), Traced)
+
     def __eq__(self, other: object) -> bool:
         return vars(self) == vars(other) if isinstance(other, Spec) else NotImplemented
 
@@ -131,9 +141,16 @@ class Spec:
         try:
             return f"Spec({self.to_dict()})"
         except SpecError:
-            return f"<Spec {self.name} with a Python callable>"
+            return f"<Spec {self.name} with a callable or traced setting>"
 
     def _check_stages(self) -> None:
+        for position, group in enumerate(self.groups):
+            for stage in group.optional_stages:
+                if getattr(group, stage) and getattr(self, stage) is None:
+                    raise SpecError(
+                        f"groups[{position}].{stage}: a group can only opt out of it, or back in; "
+                        "turn it on in the spec."
+                    )
         for rule in filter(None, (self.rule, *(group.rule for group in self.groups))):
             for stage in rule.requires:
                 if getattr(self, stage) is None:
@@ -180,6 +197,8 @@ def _read_native(data: Mapping[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {"rule": rule, "lr": lr}
     fields |= {stage.key: stage.read(data, rule) for stage in STAGES}
     fields["groups"] = read_groups(data.get("groups"), rule, fields["weight_decay"])
+    fields["layer_decay"] = read_layer_decay(data.get("layer_decay"))
+    fields["precision"] = read_precision(data.get("precision"))
     for key, choices in CHOICES.items():
         fields[key] = choose(data.get(key, choices[0]), choices, key)
     return fields

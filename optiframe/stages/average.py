@@ -13,17 +13,18 @@ from optiframe.base.fields import (
 from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.rules import Rule, Scalars, Slot
 from optiframe.rules.base import bias_correction
-from optiframe.schedules import Value, read_value
+from optiframe.schedules import Schedule, Value, read_value
 from optiframe.stages.base import Flags, ParamUpdate, Stage, Step, read_switch
 
 
 class MovingAverage(Stage, frozen=True, kw_only=True):
-    """After every update: average = decay average + (1 - decay) p.
+    """After every `every`-th update: average = decay average + (1 - decay) p.
 
     Polyak and Juditsky 1992, "Acceleration of Stochastic Approximation by Averaging".
     """
 
     key: ClassVar = "moving_average"
+    value_ranges: ClassVar = {"decay": Fraction}
 
     decay: Value = 0.99
     init: Literal["params", "first", "zero"] = "params"
@@ -32,6 +33,7 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
     debias: bool = False
     equal_weight: bool = False
     overwrite_every: Period | None = None
+    every: Period = 1
 
     @classmethod
     def read(cls, data: Mapping[str, Any], rule: Rule) -> "MovingAverage | None":
@@ -42,7 +44,7 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
         return read_options(cls, block, cls.key, decay=decay)
 
     def check(self) -> None:
-        shaped = self.dynamic_decay or self.start_step or not isinstance(self.decay, float)
+        shaped = self.dynamic_decay or self.start_step or isinstance(self.decay, Schedule)
         if self.debias and (self.init != "zero" or shaped or self.decay == 1):
             raise ValueError(
                 "debias needs init: zero and a constant decay below 1, "
@@ -56,29 +58,40 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
         return {"average": Slot(0.0 if from_zero else "param")}
 
     def flags(self, step: Step) -> Flags:
-        every = self.overwrite_every
-        return {"moving_average.overwrite": step.ends_period(every)} if every else {}
+        period = self.overwrite_every
+        return {"moving_average.overwrite": step.ends_period(period)} if period else {}
+
+    def param_flags(self, xp: Ops, done: Array) -> Flags:
+        """By the run's count, a parameter that sits out every other update might never be due."""
+        if self.every == 1:
+            return {}
+        is_due = done % self.every >= self.every - 1
+        return {"moving_average.due": is_due | (done < self.start_step)}
 
     def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
-        return {"moving_average.weight": self._weight(step, done)}
+        return {"moving_average.weight": self._weight(step.xp, done)}
 
-    def _weight(self, step: Step, done: Array) -> Array:
+    def _weight(self, xp: Ops, done: Array) -> Array:
         """1 - decay: the share of the new parameters in the average."""
-        xp = step.xp
+        weight = xp.complement(self.decay)
         if self.debias:  # The slot holds A / (1 - decay^t), so reading it needs no count.
-            assert isinstance(self.decay, float)
-            return (1 - self.decay) / bias_correction(xp, self.decay, xp.real(done) + 1)
-        weight = xp.maximum(1 - step.value(self.decay), 0.0)
+            return weight / bias_correction(xp, self.decay, self._times(xp, xp.real(done)) + 1)
         if self.dynamic_decay or self.equal_weight:
-            age = xp.maximum(xp.real(done) - float(self.start_step), 0.0)
+            age = self._times(xp, xp.maximum(xp.real(done) - float(self.start_step), 0.0))
             weight = 1 / (age + 1) if self.equal_weight else xp.maximum(weight, 9 / (age + 10))
-        start = max(self.start_step, int(self.init == "first"))
+        start = max(self.start_step, self.every * (self.init == "first"))
         return xp.where(xp.real(done) < float(start), 1.0, weight) if start else weight
 
+    def _times(self, xp: Ops, updates: Array) -> Array:
+        """How often the average has moved in so many updates before one in which it moves."""
+        return updates if self.every == 1 else xp.floor((updates + 0.5) / self.every)
+
     def after_rule(self, xp: Ops, u: ParamUpdate, k: Scalars, flags: Flags) -> None:
-        p = xp.widen(u.param(xp))
-        weight = xp.cast(xp.where(flags["applies"], k["moving_average.weight"], 0.0), p)
-        u.new["average"] = xp.lerp(u.old["average"], p, weight)
+        due, average = flags.get("moving_average.due", True), u.old["average"]
+        if not known_zero(due):
+            p = xp.widen(u.param(xp))
+            weight = xp.where(xp.both(due, flags["applies"]), k["moving_average.weight"], 0.0)
+            average = u.new["average"] = xp.lerp(average, p, xp.cast(weight, p))
         overwrite = xp.both(flags.get("moving_average.overwrite", False), flags["applies"])
         if not known_zero(overwrite):
-            u.jump(xp, overwrite, u.new["average"])
+            u.jump(xp, overwrite, average)

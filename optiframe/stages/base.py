@@ -8,7 +8,6 @@ from optiframe.base.fields import Options, invalid, read
 from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.errors import SpecError
 from optiframe.rules import Rule, Scalars, Slot, Slots
-from optiframe.schedules import Value
 
 Flags = dict[str, Array]
 """By name, whether something happens in this update: Python bools, or arrays if traced."""
@@ -22,9 +21,6 @@ class Step(Protocol):
     """How many calls' gradients the update has added up."""
     norm: Array
     """Of that sum, over all parameters. It is known only to stages that have `needs_norm`."""
-
-    def value(self, setting: Value) -> Array:
-        """A number, or where its schedule stands."""
 
     def ends_period(self, period: int) -> Array:
         """Whether the number of this update in the run is a multiple of `period`."""
@@ -41,7 +37,7 @@ class ParamUpdate:
     declared: dict[str, Slot]
     """The rule's slots."""
     stored: Array
-    """The parameter before the update, in its own dtype."""
+    """The parameter before the update: in its own dtype, or with its remainder in float32."""
     old: Slots
     new: Slots
     """The slots that change."""
@@ -49,6 +45,8 @@ class ParamUpdate:
     """The parameter as the rule will see it."""
     g: Array = None
     change: Array = 0.0
+    half: str | None = None
+    """The dtype of `stored`, if it has 16 bits."""
     _sum: tuple[Array, Array] = (None, None)
 
     def param(self, xp: Ops) -> Array:
@@ -56,8 +54,13 @@ class ParamUpdate:
         if known_zero(self.change):
             return self.stored
         if self._sum[0] is not self.change:
-            self._sum = self.change, xp.cast(xp.widen(self.stored) + self.change, self.stored)
+            total = xp.widen(self.stored) + self.change
+            self._sum = self.change, xp.as_stored(total, self.stored, self.half)
         return self._sum[1]
+
+    def settle(self, param: Array) -> None:
+        """Make this the answer of `param`, once no stage is left to run."""
+        self._sum = self.change, param
 
     def jump(self, xp: Ops, condition: Array, target: Array) -> None:
         self.change = xp.where(condition, target - xp.widen(self.stored), self.change)
@@ -68,12 +71,17 @@ class Stage(Options, frozen=True):
 
     As in a rule, the methods are pure, and branch on their arguments only with `xp.where`. Names in
     `k` and in the flags begin with the stage's key, since the rule's share those dicts.
+
+    Real-valued fields may move. `scalars` and `param_scalars` see the values in force, and hand the
+    other methods what those need through `k`.
     """
 
     key: ClassVar[str]
     """In the spec."""
     shorthands: ClassVar[tuple[str, ...]] = ()
     """Further keys that `read` looks at."""
+    value_ranges: ClassVar[dict[str, Any]] = {}
+    """The range of each field that is annotated as a `Value`."""
 
     @classmethod
     def read(cls, data: Mapping[str, Any], rule: Rule) -> Any:
@@ -103,6 +111,10 @@ class Stage(Options, frozen=True):
 
     def flags(self, step: Step) -> Flags:
         """What happens on some updates only. The kernel has code for each combination."""
+        return {}
+
+    def param_flags(self, xp: Ops, done: Array) -> Flags:
+        """Further flags, for parameters that have had `done` updates."""
         return {}
 
     def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:

@@ -8,12 +8,12 @@ from optiframe.base.fields import (
     Positive,
     invalid,
     join,
-    read_options,
     refuse_unknown,
 )
 from optiframe.base.ops import Array, Ops
 from optiframe.rules import Rule, Scalars
 from optiframe.schedules import Value, read_value
+from optiframe.schedules.blocks import read_block
 from optiframe.stages.base import ParamUpdate, Stage, Step, as_block, is_off
 
 
@@ -24,6 +24,7 @@ class ClipNorm(Stage, frozen=True, kw_only=True):
     """
 
     key: ClassVar = "clip_norm"
+    value_ranges: ClassVar = {"value": Positive}
 
     value: Value
     per_tensor: bool = False
@@ -36,14 +37,17 @@ class ClipNorm(Stage, frozen=True, kw_only=True):
         block = as_block(given)
         refuse_unknown(block, cls.__struct_fields__, cls.key, cls.key)
         where = cls.key if block is not given else join(cls.key, "value")
-        return read_options(cls, block, cls.key, value=_read_limit(block.get("value"), where))
+        return read_block(cls, block, cls.key, value=_read_limit(block.get("value"), where))
 
     def needs_norm(self) -> str:
         return "per_tensor" if self.per_tensor else "global"
 
     def scalars(self, step: Step) -> Scalars:
         # The norms are those of the summed gradients, so the limit is scaled in their place.
-        limit, eps = step.value(self.value) * step.summed, self.eps * step.summed
+        limit: Array = self.value
+        eps = self.eps
+        if step.summed > 1:
+            limit, eps = limit * step.summed, eps * step.summed
         if self.per_tensor:
             return {"clip_norm.limit": limit, "clip_norm.eps": eps}
         return {"clip_norm.scale": _scale(step.xp, step.norm + eps, limit)}
@@ -59,6 +63,7 @@ class ClipValue(Stage, frozen=True):
     """g = max(min(g, value), -value)"""
 
     key: ClassVar = "clip_value"
+    value_ranges: ClassVar = {"value": Positive}
 
     value: Value
 
@@ -71,7 +76,7 @@ class ClipValue(Stage, frozen=True):
         return None if attribute is None else cls(attribute)
 
     def scalars(self, step: Step) -> Scalars:
-        return {"clip_value": step.value(self.value)}
+        return {"clip_value": self.value}
 
     def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
         u.g = xp.maximum(xp.minimum(u.g, k["clip_value"]), -k["clip_value"])

@@ -1,5 +1,6 @@
 """Weight decay."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
@@ -11,6 +12,7 @@ from optiframe.base.fields import (
     refuse_unknown,
 )
 from optiframe.base.ops import Array, Ops, known_zero
+from optiframe.base.traced import Traced, holds
 from optiframe.errors import SpecError
 from optiframe.params import read_selectors
 from optiframe.rules import Rule, Scalars
@@ -26,6 +28,7 @@ class WeightDecay(Stage, frozen=True, kw_only=True):
 
     key: ClassVar = "weight_decay"
     shorthands: ClassVar = ("decoupled_weight_decay",)
+    value_ranges: ClassVar = {"value": NonNegative}
 
     value: Value
     mode: Literal["decoupled", "unscaled", "l2", "in_trust_ratio"]
@@ -45,7 +48,7 @@ class WeightDecay(Stage, frozen=True, kw_only=True):
 
     def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
         """Rules may read `weight_decay`, which is theirs to apply, and `shrink`."""
-        value = self.value if type(self.value) is float else step.value(self.value)
+        value: Array = self.value
         if self.mode == rule.own_decay:
             return {"weight_decay": value}
         k = {"weight_decay": 0.0} if rule.own_decay else {}
@@ -57,13 +60,21 @@ class WeightDecay(Stage, frozen=True, kw_only=True):
 
     def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
         if not known_zero(k.get("weight_decay.l2", 0)):
-            u.g = xp.add_scaled(u.g, u.p, k["weight_decay.l2"])
+            u.g = self._added(xp, u.g, u.p, k["weight_decay.l2"])
         if u.rule.reads_param and not known_zero(k.get("shrink", 0)):
-            u.p = xp.add_scaled(u.p, u.p, k["shrink"])
+            u.p = self._added(xp, u.p, u.p, k["shrink"])
 
     def adjust_change(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
         if not known_zero(k.get("shrink", 0)):
-            u.change = xp.add_scaled(u.change, xp.widen(u.stored), k["shrink"])
+            u.change = self._added(xp, u.change, xp.widen(u.stored), k["shrink"])
+
+    def _added(self, xp: Ops, x: Array, p: Array, scale: Array) -> Array:
+        """x + scale p. Where `scale` may stand for no decay, an infinite p must not give NaN."""
+        if xp.records:  # Cheaper, but under autodiff it would lose the slope at a scale of 0.
+            p = xp.where(scale, p, 0.0)
+        elif known_zero(self.value):
+            p = xp.where(xp.abs(p) >= math.inf, 0.0, p)
+        return xp.add_scaled(x, p, scale)
 
 
 NO_DECAY = WeightDecay(value=0.0, mode="decoupled")
@@ -84,7 +95,7 @@ def read_weight_decay(
     if block.setdefault("mode", inherit.mode if inherit else rule.decay_mode) is None:
         if value == 0 and len(block) == 2:
             return None
-        shown = f"{nominal(value):g}"
+        shown = "..." if holds(value, Traced) else f"{nominal(value):g}"
         raise SpecError(
             f"{path}: {shown} is ambiguous on {rule.name}: torch adds it to the gradient and Keras "
             f"decouples it. Write {{value: {shown}, mode: l2}} or {{value: {shown}, mode: "

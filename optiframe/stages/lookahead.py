@@ -5,9 +5,10 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
-from optiframe.base.fields import Period, read_options
+from optiframe.base.fields import Period
 from optiframe.base.ops import Ops, known_zero
 from optiframe.rules import Rule, Scalars, Slot
+from optiframe.schedules.blocks import read_block
 from optiframe.stages.base import Flags, ParamUpdate, Stage, Step, read_switch
 
 
@@ -26,13 +27,16 @@ class Lookahead(Stage, frozen=True, kw_only=True):
     @classmethod
     def read(cls, data: Mapping[str, Any], rule: Rule) -> "Lookahead | None":
         block = read_switch(data.get(cls.key), cls.key)
-        return None if block is None else read_options(cls, block, cls.key)
+        return None if block is None else read_block(cls, block, cls.key)
 
     def slots(self) -> dict[str, Slot]:
         return {"slow": Slot("param")}
 
     def restart_period(self) -> int | None:
         return self.period if self.reset_state else None
+
+    def scalars(self, step: Step) -> Scalars:
+        return {"lookahead.step_size": self.step_size}
 
     def flags(self, step: Step) -> Flags:
         return {"lookahead.sync": step.ends_period(self.period)}
@@ -42,7 +46,7 @@ class Lookahead(Stage, frozen=True, kw_only=True):
         if known_zero(sync):
             return
         gap = xp.widen(u.param(xp)) - slow
-        u.new["slow"] = xp.where(sync, slow + self.step_size * gap, slow)
+        u.new["slow"] = xp.where(sync, slow + xp.cast(k["lookahead.step_size"], gap) * gap, slow)
         u.jump(xp, sync, u.new["slow"])
         for name, slot in u.declared.items() if self.reset_state else ():
             first = slot.first_value(xp, u.param(xp))

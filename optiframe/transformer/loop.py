@@ -97,6 +97,7 @@ def fit(model: Any, trainer: Trainer, data: Episodes, options: FitOptions) -> li
         described = _described(trainer, run, options)
         files = Experiment(folder, described, run.history, trainer.step, options.tensorboard)
         loggers.insert(0, files.log)
+    trainer.built.learner.optimizer.driver.storage.unit_watch.advanced({"epochs": 1})
     interval = options.checkpoint_interval or options.n_steps_per_epoch
     done, hidden = trainer.step - run.first_step, not (writes and options.show_progress)
     with tqdm(total=options.n_steps, initial=done, unit="step", disable=hidden) as bar:
@@ -132,7 +133,9 @@ def _step(trainer: Trainer, data: Episodes, run: Run, bar: Any) -> None:
 
 
 def _end_epoch(model: Any, trainer: Trainer, run: Run, options: FitOptions) -> Row:
-    metrics = trainer.built.learner.optimizer.metrics
+    optimizer = trainer.built.learner.optimizer
+    metrics = optimizer.metrics
+    optimizer.advance(epochs=1)
     row: Row = {"epoch": len(run.history) + 1, "step": trainer.step}
     row["loss"] = run.sums["loss"] / (trainer.step - run.epoch_start)
     row |= {name: metrics[name] for name in ("lr", "grad_norm", "skipped")}

@@ -11,7 +11,7 @@ from torch import nn
 
 import support
 from optiframe import Approximator, Ensemble, OptiframeWarning
-from optiframe_torch.networks import vmap as network_vmap
+from optiframe_torch import batching
 from support.networks import data, forward, mlp, some_weights
 
 X, Y = data(8)
@@ -165,8 +165,8 @@ class Odd(nn.Module):
 
 @pytest.mark.parametrize("direct", [True, False])
 def test_odd_modules_stay_vectorised(direct, monkeypatch):
-    assert network_vmap.DIRECT
-    monkeypatch.setattr(network_vmap, "DIRECT", direct)
+    assert batching.DIRECT
+    monkeypatch.setattr(batching, "DIRECT", direct)
     assert equals_a_member_trained_apart(Odd, X, 1e-12).weights_size == 23
     assert equals_a_member_trained_apart(Odd, X, 1e-12).vectorised
     single = Approximator(Odd)

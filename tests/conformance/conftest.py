@@ -9,10 +9,21 @@ import optiframe
 import support
 
 TORCH_PATHS = ["without_llvmlite", "as_on_a_device"] * ("torch" in support.BACKENDS)
+EVERY = [*support.BACKENDS, *TORCH_PATHS, "cells"]
 
 
-@pytest.fixture(params=[*support.BACKENDS, *TORCH_PATHS, "cells"])
+@pytest.fixture(params=EVERY)
 def backend(request, float64):
+    return prepared(request)
+
+
+@pytest.fixture(params=[name for name in EVERY if name != "numpy"])
+def narrow_backend(request):
+    """Those that store 16-bit weights. The reference has float64 only; the cells are NumPy's."""
+    return prepared(request)
+
+
+def prepared(request):
     if request.param in TORCH_PATHS:
         request.getfixturevalue(request.param)
         return "torch"
@@ -23,6 +34,7 @@ def backend(request, float64):
 @pytest.fixture
 def skip_warning(request):
     """The context in which an update is skipped. To tell the user, a device would have to stall."""
-    if request.node.callspec.params["backend"] == "as_on_a_device":
+    backend = request.node.callspec.params["backend"]
+    if backend == "as_on_a_device" or (backend == "torch" and support.DEVICE != "cpu"):
         return contextlib.nullcontext()
     return pytest.warns(optiframe.OptiframeWarning, match="skipped")

@@ -101,6 +101,7 @@ def test_half_precision_parameters_have_float32_state(framework, dtype, float64)
     assert run(optimizer, [{"w": [-1]}] + [{"w": [0]}] * 999)["w"] == 2
     assert to_numpy(optimizer.average)["w"] == pytest.approx(1.6323, abs=1e-4)
     slots = optimizer.state_dict()["params"]["w"]["slots"]
+    slots.pop("weight_remainder", None)
     assert {name: x.dtype for name, x in slots.items()} == dict.fromkeys(
         ["momentum_buffer", "slow", "average"], np.float32
     )

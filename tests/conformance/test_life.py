@@ -71,7 +71,7 @@ def test_one_member_restarts_alone(backend):
     start, grads = draw(7, {"w": (2, 3, 2), "b": (2, 2)})
     optimizer, untouched = (make(name, CHAIN, start, members=2) for name in (backend, "numpy"))
     fresh = make("numpy", CHAIN, {n: x[1] for n, x in run(optimizer, grads).items()})
-    life.reset(optimizer.driver.storage, np.array([False, True]))
+    life.restart(optimizer.driver.storage, np.array([False, True]))
     result, first = run(optimizer, grads), run(untouched, grads * 2)
     second = run(fresh, [{name: x[1] for name, x in grad.items()} for grad in grads])
     for name in start:

@@ -178,7 +178,7 @@ def test_an_addons_config_is_read_without_importing_any_framework():
     printed = subprocess.run([sys.executable, "-c", code, SAVED], capture_output=True, check=True)
     lr = {"schedule": "linear", "peak": 1e-3, "end": 1e-5, "steps": 10000}
     expected = {"name": "radam", "eps": 1e-7, "eps_mode": "outside", "lookahead": True}
-    expected["count"] = "shared"
+    expected |= {"count": "shared", "precision": {"weights": "nearest"}}
     expected["lr"] = lr | {"warmup_steps": 1000, "offset": 1}
     assert Spec(json.loads(printed.stdout)) == Spec(expected)
 

@@ -1,6 +1,7 @@
 """The torch dialect against the installed torch."""
 
 import copy
+import types
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from support.problem import draw
 from support.stock import torch_run
 
 MOMENTS = {"lr": 0.03, "betas": (0.7, 0.93), "eps": 1e-2, "weight_decay": 0.07}
+FALLING = {"schedule": "linear", "peak": 0.5, "steps": 9}
 CALLS = [
     ("SGD", {"lr": 0.03, "momentum": 0.6, "dampening": 0.3, "weight_decay": 0.1, "maximize": True}),
     ("SGD", {"dampening": 0.3, "foreach": True}),
@@ -201,6 +203,64 @@ def test_param_groups_come_in_and_go_out(groups, named):
     np.testing.assert_allclose(train(third, to_stock(spec, "torch", third)), expected, atol=1e-12)
 
 
+CYCLES = [
+    ("OneCycleLR", {"max_lr": 0.1, "total_steps": 24}),
+    ("OneCycleLR", {"max_lr": 0.1, "epochs": 5, "steps_per_epoch": 5, "three_phase": True}),
+    ("OneCycleLR", {"max_lr": 0.1, "total_steps": 25, "pct_start": 0.1, "cycle_momentum": False}),
+    (
+        "OneCycleLR",
+        {"max_lr": 0.1, "total_steps": 24, "anneal_strategy": "linear", "base_momentum": 0.3}
+        | {"div_factor": 3, "final_div_factor": 2, "max_momentum": 0.7},
+    ),
+    ("CyclicLR", {"base_lr": 0.01, "max_lr": 0.1, "step_size_up": 3, "step_size_down": 4}),
+    ("CyclicLR", {"base_lr": 0.01, "max_lr": 0.1, "step_size_up": 2.5, "mode": "triangular2"}),
+    (
+        "CyclicLR",
+        {"base_lr": 0.01, "max_lr": 0.1, "step_size_up": 4, "mode": "exp_range", "gamma": 0.9}
+        | {"base_momentum": 0.2},
+    ),
+]
+
+
+@pytest.mark.parametrize("name", ["SGD", "NAdam", "RMSprop"])
+@pytest.mark.parametrize(("kind", "keywords"), CYCLES)
+def test_a_cycle_is_read_with_its_momentum(name, kind, keywords):
+    optimizers = []
+
+    def build(params):
+        optimizer = getattr(torch.optim, name)(params)
+        scheduler = getattr(sched, kind)(optimizer, **keywords)
+        optimizers.append((optimizer, scheduler))
+        return types.SimpleNamespace(step=lambda: (optimizer.step(), scheduler.step()))
+
+    config = {"dialect": "torch", "name": name, "lr_scheduler": {"name": kind, **keywords}}
+    assert distance(config, torch_run(build)) < 1e-12
+    assert distance(from_native(*optimizers[0]), torch_run(build)) < 1e-12  # Read at its end.
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda o: sched.CosineAnnealingLR(o, 5, 1e-4),
+        lambda o: sched.OneCycleLR(o, [0.01, 0.02, 0.05], 9, base_momentum=[0.2, 0.3, 0.4]),
+    ],
+)
+def test_groups_with_curves_of_their_own_are_read(schedule):
+    model, other = network(), network()
+    stock = torch.optim.AdamW(by_layer(model), lr=0.05)
+    scheduler = schedule(stock)
+    ours = optiframe.to_torch(from_native(stock, scheduler, model=model), other)
+    np.testing.assert_allclose(train(other, ours), train(model, stock, scheduler), atol=1e-12)
+
+
+def test_layer_decay_and_a_groups_rate_go_out_as_param_groups():
+    spec = {"name": "adam", "lr": 0.1, "groups": [{"match": "bias", "lr": 0.01}]}
+    spec["layer_decay"] = {"rate": 0.5, "layers": ["1", "2"], "before": "0"}
+    model, other = network(), network()
+    expected = train(model, optiframe.to_torch(spec, model))
+    np.testing.assert_allclose(train(other, to_stock(spec, "torch", other)), expected, atol=1e-12)
+
+
 def test_named_parameters_need_no_model():
     model = network()
     named = list(model.named_parameters())
@@ -281,9 +341,8 @@ def two_rates():
             "^differentiable",
         ),
         (lambda: [two_rates()], "Pass model="),
-        (lambda: [o := two_rates(), sched.CosineAnnealingLR(o, 5, 1e-4)], "^eta_min"),
         (lambda: [o := tiny(), sched.ReduceLROnPlateau(o)], "follows a metric"),
-        (lambda: [o := tiny(), sched.OneCycleLR(o, 1, 10)], "OneCycleLR"),
+        (lambda: [o := tiny(), sched.CyclicLR(o, 0.1, 1, scale_fn=abs)], "scale_fn"),
         (lambda: [tiny(), sched.StepLR(tiny(), 2)], "does not belong"),
         (
             lambda: [o := tiny(), sched.ChainedScheduler([sched.CosineAnnealingLR(o, 5)])],
@@ -299,6 +358,9 @@ def test_what_cannot_be_read_exactly_is_refused(arguments, message):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
+        ({"name": "sgd", "momentum": FALLING}, "momentum"),
+        ({"name": "adam", "betas": [FALLING, 0.9]}, "betas: torch's Adam cannot schedule it"),
+        ({"name": "sgd", "groups": [{"match": "bias", "lr": FALLING}]}, "different schedulers"),
         ({"name": "muon"}, "takes matrices only|ns_precision"),
         (
             {"name": "sgd", "groups": [{"match": "bias", "rule": "adam"}]},

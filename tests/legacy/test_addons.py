@@ -11,7 +11,7 @@ import optiframe
 from optiframe import OptiframeWarning, Spec, SpecError, from_native, to_stock
 from optiframe.dialects import registry
 from support import ROOT, make, recorded, run, to_numpy
-from support.dialects import SHAPES, assert_table_matches, distance
+from support.dialects import SHAPES, assert_table_matches, distance, rates
 from support.problem import draw, relative_error
 
 legacy, newer, addons = tf.keras.optimizers.legacy, tf.keras.optimizers, tfa.optimizers
@@ -106,6 +106,17 @@ def test_the_way_out_uses_stock_classes_and_follows_the_spec(name):
     stock = to_stock(spec, "keras2")
     assert type(stock).__module__.startswith(("keras.", "tensorflow_addons."))
     assert distance(spec, stock_run(stock), steps=12) < 1e-7  # Schedules run in float32.
+
+
+@pytest.mark.parametrize("scale_mode", [{}, {"scale_mode": "cycle"}, {"scale_mode": "iterations"}])
+@pytest.mark.parametrize(
+    ("kind", "options"), [("Triangular", {}), ("Triangular2", {}), ("Exponential", {"gamma": 0.9})]
+)
+def test_cyclical_rates(kind, options, scale_mode):
+    cls = getattr(addons, f"{kind}CyclicalLearningRate")
+    schedule = cls(np.float64(0.01), 0.5, 3.5, **options, **scale_mode)
+    expected = [schedule(n) for n in range(70)]
+    np.testing.assert_allclose(rates(from_native(legacy.SGD(schedule))), expected, rtol=1e-12)
 
 
 def test_nadam_keeps_its_schedule_decay():
@@ -220,7 +231,7 @@ def test_the_keras_2_backend_reproduces_recorded_addons_runs(case):
         (lambda: legacy.SGD(lambda: 0.1), "^learning_rate"),
         (lambda: addons.AdamW(lambda: 0.1), "^weight_decay"),
         (lambda: legacy.SGD(gradient_transformers=[list]), "^gradient_transformers"),
-        (lambda: legacy.SGD(addons.TriangularCyclicalLearningRate(0.1, 1.0, 5)), "TriangularCyc"),
+        (lambda: legacy.SGD(addons.CyclicalLearningRate(0.1, 1.0, 5, abs)), "CyclicalLearning"),
     ],
 )
 def test_what_cannot_be_read_exactly_is_refused(build, message):

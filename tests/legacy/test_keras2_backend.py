@@ -382,3 +382,9 @@ def test_an_exported_training_step_runs_and_checkpoints_still_follow(tmp_path):
     assert any(
         "OPTIMIZER_SLOT" in n and "tally_step" in n for n, _ in tf.train.list_variables(path)
     )
+
+
+def test_a_loss_scaling_wrapper_passes_settings_on():
+    wrapper = keras.mixed_precision.LossScaleOptimizer(inner := create("adam"))
+    wrapper.beta_1 = 0.25
+    assert inner.hyperparams["betas"][0] == wrapper.beta_1 == 0.25

@@ -37,6 +37,24 @@ def test_muon_in_bfloat16_is_within_bfloat16_rounding(framework):
     assert 1e-4 < relative_error(narrow, exact, start) < 0.1
 
 
+@pytest.mark.parametrize("rank", [1, 3, 32])
+def test_muon_in_float32_stays_accurate_at_low_rank(rank):
+    import torch
+
+    rng = np.random.default_rng(0)
+    gradient = np.float32(rng.normal(size=(32, rank)) @ rng.normal(size=(rank, 128)))
+    # The iteration acts on each singular value alone.
+    left, values, right = np.linalg.svd(np.float64(gradient), full_matrices=False)
+    values /= np.linalg.norm(values)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    param = torch.nn.Parameter(torch.zeros(32, 128))
+    param.grad = torch.tensor(gradient)
+    optiframe.to_torch({"name": "muon", "lr": 1, "adjust_lr": "none"}, [param]).step()
+    expected = -(left * values) @ right
+    assert np.linalg.norm(to_numpy(param) - expected) < 1e-4 * np.linalg.norm(expected)
+
+
 def test_muon_follows_optax():
     import optax
 

@@ -1,6 +1,7 @@
 """Helpers for writing one test that runs on every backend."""
 
 import contextlib
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ import optiframe
 
 ROOT = Path(__file__).parents[2]
 BACKENDS = os.environ.get("OPTIFRAME_TEST_BACKENDS", "numpy,torch,keras,jax").split(",")
+DEVICE = os.environ.get("OPTIFRAME_TEST_DEVICE", "cpu")
+"""Of torch's parameters."""
 
 
 @contextlib.contextmanager
@@ -39,11 +42,14 @@ def native(backend, array, dtype="float64"):
     if backend == "numpy":
         return array
     if backend == "cells":
-        return sys.modules["support.cells"].Cell(array)
+        if dtype == "bfloat16":
+            dtype = importlib.import_module("ml_dtypes").bfloat16
+        halves = np.dtype(dtype).itemsize == 2
+        return sys.modules["support.cells"].Cell(array.astype(dtype) if halves else array)
     if backend == "torch":
         import torch
 
-        return torch.nn.Parameter(torch.tensor(array).to(getattr(torch, dtype)))
+        return torch.nn.Parameter(torch.tensor(array).to(DEVICE, getattr(torch, dtype)))
     if backend == "jax":
         import jax.numpy as jnp
 
@@ -64,7 +70,7 @@ def to_numpy(value):
     if hasattr(value, "assign") and not callable(value.value):
         value = value.value
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
-        value = value.detach().double()
+        value = value.detach().cpu().double()
     return np.array(value.numpy() if hasattr(value, "numpy") else value, np.float64)
 
 

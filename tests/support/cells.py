@@ -10,6 +10,7 @@ from optiframe.base import trees
 from optiframe.base.ops import NUMPY
 from optiframe.chain import Plan, State, Storage, progress
 from optiframe.chain.step import pure_step
+from optiframe.chain.written import Written, of_member
 from optiframe.params import describe_leaves
 
 
@@ -34,7 +35,7 @@ class CellStorage(Storage):
     xp = NUMPY
 
     def __init__(self, plan, cells, members):
-        self.plan, self.cells, self.members, self.rate = plan, cells, members, plan.nominal_lr
+        self.plan, self.cells, self.members, self.settings = plan, cells, members, {}
         self.state = State.first(NUMPY, plan, self.read_params(), members)
 
     def read_params(self):
@@ -61,17 +62,18 @@ class CellStorage(Storage):
     def write_tallies(self, columns):
         _assign(self.state.tallies, columns)
 
-    def read_rates(self):
-        return [self.rate]
+    def read_settings(self):
+        return [self.settings]
 
-    def write_rates(self, rates):
-        (self.rate,) = rates
+    def write_settings(self, settings):
+        (self.settings,) = settings
 
 
 class CellDriver(Driver):
     def __init__(self, spec, params, members, infos):
         leaves = trees.flatten(params)
-        plan = Plan(spec, infos or describe_leaves(leaves, members))
+        dtypes = [cell.array.dtype for cell in leaves.values()]
+        plan = Plan(spec, infos or describe_leaves(leaves, members), dtypes=dtypes)
         plan.check_selectors()
         self.params, self.storage = params, CellStorage(plan, list(leaves.values()), members)
 
@@ -81,8 +83,9 @@ class CellDriver(Driver):
         for member in np.ndindex(storage.lead):
             params, grads, state = trees.mapped(lambda x, at=(*member, ...): x[at], every)
             enabled = active is None or bool(active[member])
+            written = Written(of_member(storage.settings, *member or [0]))
             with np.errstate(all="ignore"):
-                new = pure_step(NUMPY, self.plan, params, grads, state, storage.rate, enabled)
+                new = pure_step(NUMPY, self.plan, params, grads, state, written, enabled)
             results = trees.mapped(np.array, (new.params, new.state))  # Some are old views.
             trees.mapped(np.copyto, (params, state), results)
             skipped = max(skipped, int(new.skipped))

@@ -3,7 +3,7 @@
 - A `python` block is executed; a page's blocks share their variables.
 - A block whose fence has `title="name"` is written to that file instead.
 - In an `sh` block, each line that starts with `optiframe ` is run and must succeed.
-- A fence with `env=hosts` or `env=legacy` is run only by that environment's tests.
+- A fence with `env=hosts`, `env=legacy` or `env=gpu` is run only by that environment's tests.
 """
 
 import re

@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from optiframe.rules import RULES
+
+ELEMENT_WISE = sorted(set(RULES) - {"muon", "soap", "adafactor", "lazyadam"})
 SHAPES = {"w": (5, 7), "b": (7,), "s": ()}
 
 FULL_CHAIN = {

@@ -13,6 +13,10 @@ EXAMPLES = {
     "cosine_restarts": {"peak": 0.02, "period": 3, "period_factor": 2, "peak_factor": 0.8},
     "linear_cosine": {"peak": 0.02, "steps": 30, "periods": 1.5},
     "noisy_linear_cosine": {"peak": 0.02, "steps": 30, "seed": 3, "min": 0},
+    "inverse_sqrt": {"peak": 0.02, "warmup_steps": 4, "timescale": 7},
+    "wsd": {"peak": 0.02, "steps": 30, "warmup_ratio": 0.1, "decay_ratio": 0.4, "end": 0.001},
+    "one_cycle": {"peak": 0.02, "steps": 27, "three_phase": True},
+    "cyclic": {"base": 0.002, "peak": 0.02, "step_size_up": 4, "mode": "triangular2"},
     "random": {"low": 0.001, "high": 0.02, "seed": 5, "warmup_steps": 4},
     "ornstein_uhlenbeck": {"mean": 0.01, "sigma": 0.004, "absolute": True, "seed": 7},
 }

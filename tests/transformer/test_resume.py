@@ -262,3 +262,11 @@ def test_a_copy_goes_on_alone(framework, clone):
     dt.assert_same_weights(twin, model)
     with model.optimizer.averaged(), pytest.raises(RuntimeError, match="inside"):
         clone(model)
+
+
+def test_a_schedule_in_epochs_goes_on_after_an_interruption(tmp_path):
+    lr = {"schedule": "exponential", "peak": 0.04, "rate": 0.5, "unit": "epochs"}
+    first, second = (dt.model("torch", {"name": "sgd", "lr": lr}) for _ in "12")
+    interrupted(first, tmp_path, at=7)
+    history = dt.fit(second, DATA, 11, folder=tmp_path, **RUN)
+    assert [row["lr"] for row in history] == pytest.approx([0.04, 0.02, 0.01])

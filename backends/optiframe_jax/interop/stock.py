@@ -15,8 +15,10 @@ _STAGES = ("name", "maximize", "clip_norm", "clip_value", "lookahead", "accumula
 
 
 def build(spec: Spec, params: Any) -> Any:
+    dtypes = [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(params)]
+    outgoing.check_precision(spec, "optax", dtypes)
     chain = []
-    if spec.groups and params is not None:
+    if (spec.groups or spec.layer_decay) and params is not None:
         parts = outgoing.split(spec, describe(params))
         configs = [outgoing.exact(part, "optax") for part, _ in parts]
         structure = jax.tree.structure(params)

@@ -84,6 +84,7 @@ class JaxRunner(Runner):
         jax.nn.log_softmax,
         lambda labels, logits: jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype),
         lambda kind, x, axes: getattr(jnp, kind)(x, axes),
+        jnp.stack,
     )
 
     def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
@@ -92,7 +93,7 @@ class JaxRunner(Runner):
         # The optimizer's state is ours to donate; the user may still hold the parameters.
         self._steps = functools.cache(
             lambda task, scanned: jax.jit(
-                functools.partial(self._scan if scanned else self._step, task), donate_argnums=0
+                functools.partial(self._chunk, task, scanned), donate_argnums=0
             )
         )
         self._run = jax.jit(self._shared, static_argnums=0)
@@ -137,8 +138,7 @@ class JaxRunner(Runner):
     ) -> Any:
         params = _values(self.params)
         if averaged:
-            pairs = zip(self.averages(), self.trained, strict=True)
-            params = self.with_trained(params, [x.astype(params[i].dtype) for x, i in pairs])
+            params = self.with_trained(params, self.averages())
         return self._run(task, params, _values(self.buffers), batch, idx)
 
     def _shared(self, task: Task, params: Any, buffers: Any, batch: Batch, idx: Any) -> Any:
@@ -156,7 +156,12 @@ class JaxRunner(Runner):
         raises = self.optimizer.spec.on_nonfinite == "raise"
         for given, scanned in _chunks(steps, 1 if raises else CHUNK):
             storage.state, trained, buffers, result = self._steps(task, scanned)(
-                storage.state, _values(self.params), _values(self.buffers), given, idx, storage.rate
+                storage.state,
+                _values(self.params),
+                _values(self.buffers),
+                given,
+                idx,
+                storage.table,
             )
             storage.replace_params(trained)
             for cell, value in zip(self.buffers, buffers, strict=True):
@@ -166,13 +171,19 @@ class JaxRunner(Runner):
             results.append(result)
         return self.unpack(results)
 
+    def _chunk(self, task: Task, scanned: bool, *args: Any) -> Any:
+        """The settings are read ahead of the scan, out of which XLA would not move that work."""
+        *rest, table = args
+        run: Any = self._scan if scanned else self._step
+        return run(task, *rest, self._driver.written(table))
+
     def _scan(
-        self, task: Task, state: Any, params: Any, buffers: Any, steps: Step, idx: Any, rate: Array
+        self, task: Task, state: Any, params: Any, buffers: Any, steps: Step, idx: Any, written: Any
     ) -> Any:
         def body(carry: Any, step: Step) -> Any:
             state, trained, buffers = carry
             every = self.with_trained(params, trained)
-            *carry, result = self._step(task, state, every, buffers, step, idx, rate)
+            *carry, result = self._step(task, state, every, buffers, step, idx, written)
             return carry, result
 
         start = [state, [params[i] for i in self.trained], buffers]
@@ -180,7 +191,7 @@ class JaxRunner(Runner):
         return *carry, results
 
     def _step(
-        self, task: Task, state: Any, params: Any, buffers: Any, step: Step, idx: Any, rate: Array
+        self, task: Task, state: Any, params: Any, buffers: Any, step: Step, idx: Any, written: Any
     ) -> Any:
         batch, active = step
 
@@ -200,7 +211,7 @@ class JaxRunner(Runner):
                 jnp.where(active.reshape(-1, *[1] * (old.ndim - 1)), new, old)
                 for new, old in zip(changed, buffers, strict=True)
             ]
-        trained, state, skipped = self._driver.pure_step(trained, grads, state, rate, active)
+        trained, state, skipped = self._driver.pure_step(trained, grads, state, written, active)
         return state, trained, changed, jnp.append(loss, skipped)
 
     def jacobian(self, task: Task, batch: Batch, idx: int | None) -> list[np.ndarray]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from optiframe.base.ops import Array
 from optiframe.chain import Plan, State
 from optiframe.chain.step import Stepped, pure_step
+from optiframe.chain.written import Written
 from optiframe.params import check_shape
 from optiframe_jax.ops import JaxOps
 from optiframe_jax.step import sharding
@@ -31,17 +32,15 @@ def step(
     params: Sequence[Array],
     grads: Sequence[Any],
     state: State,
-    rate: Array,
+    written: Written,
     active: Array = True,
 ) -> Stepped:
     """For one model."""
     for info, grad in zip(plan.infos, grads, strict=True):
         if grad is not None:
             check_shape(info, jnp.shape(grad), None, "gradient")
-    xp, arrays = JaxOps(), jax.tree.map(jnp.asarray, (list(params), list(grads), state, rate))
+    xp, arrays = JaxOps(), jax.tree.map(jnp.asarray, (list(params), list(grads), state, written))
     xp.narrow = arrays[2].counters["step"].dtype.itemsize < 8  # Keras's has 32 bits in any mode.
-
-    arrays = (*arrays[:3], arrays[3].astype(xp.wide))  # A Python number would have a weak type.
     run = functools.partial(pure_step, xp, plan, active=active)
     mesh = sharding.explicit_mesh(params) if any(c.rule.canonical for c in plan.cohorts) else None
     if mesh is None:

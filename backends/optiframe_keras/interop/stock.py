@@ -14,6 +14,7 @@ from optiframe_keras.describe import describe, layer_types
 def build(spec: Spec, model: Any) -> Any:
     if not keras.__version__.startswith("3"):
         raise ImportError(f"Keras {keras.__version__} is installed: use to_stock(spec, 'keras2')")
+    check_precision(spec, model)
     exempt = undecayed(spec, model)
     config = outgoing.exact(spec if model is None else outgoing.excluding(spec), "keras")
     if spec.name == "schedule_free_adamw" and keras.backend.backend() != "jax":
@@ -24,13 +25,21 @@ def build(spec: Spec, model: Any) -> Any:
     return optimizer
 
 
+def check_precision(spec: Spec, model: Any) -> None:
+    if model is not None:
+        outgoing.check_precision(spec, "Keras", (x.dtype for x in _variables(model)))
+
+
 def undecayed(spec: Spec, model: Any) -> Sequence[Any]:
     """The variables, of a model or a list, that the spec exempts from weight decay."""
     if model is None or not (spec.weight_decay and spec.weight_decay.exclude):
         return []
-    layered = hasattr(model, "trainable_variables")
-    variables = list(model.trainable_variables if layered else model)
+    variables = _variables(model)
     if not variables:
         raise ValueError("the model has no trainable variables yet: build it first")
-    infos = describe(variables, layer_types(model) if layered else None)
+    infos = describe(variables, None if variables is model else layer_types(model))
     return [variables[i] for i in outgoing.undecayed(spec, infos)]
+
+
+def _variables(model: Any) -> Sequence[Any]:
+    return getattr(model, "trainable_variables", model)

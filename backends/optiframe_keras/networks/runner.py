@@ -10,6 +10,7 @@ import tensorflow as tf
 from optiframe.base.ops import Array
 from optiframe.networks.runner import Batch, Math, Parts, Runner, Step, Task, leaves
 from optiframe.spec import Spec
+from optiframe_keras import xla
 
 
 def _values(variables: Sequence[tf.Variable]) -> list[Array]:
@@ -24,20 +25,21 @@ class TfRunner(Runner):
         tf.nn.log_softmax,
         lambda labels, logits: tf.one_hot(labels, logits.shape[-1], dtype=logits.dtype),
         lambda kind, x, axes: getattr(tf.math, f"reduce_{kind}")(x, axes),
+        tf.stack,
     )
 
     def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
         super().__init__(parts, members, spec)
         # XLA cannot raise or call Python, so such an optimizer steps outside the compiled call.
         stepper = self.optimizer.native.stepper
-        self._steps_inside = stepper.suits_xla and spec.on_nonfinite != "raise"
-        self._suits_xla = True
+        self._steps_inside = stepper.suits_xla() and spec.on_nonfinite != "raise"
+        self._has_xla = self._suits_xla = xla.can_compile(self.params)
         self._steps: dict[Any, Callable[..., Any]] = {}
         self._functions = functools.cache(self._compiled)
 
     def _compiled(self, method: Callable[..., Any], task: Task) -> Callable[..., Any]:
         # XLA compiles again for each number of rows.
-        how = {"jit_compile" if self.fixed_shapes else "reduce_retracing": True}
+        how = {"jit_compile" if self.fixed_shapes and self._has_xla else "reduce_retracing": True}
         return tf.function(functools.partial(method, task), autograph=False, **how)
 
     @staticmethod
@@ -81,8 +83,7 @@ class TfRunner(Runner):
 
         params = _values(self.params)
         if averages is not None:
-            pairs = zip(averages, self.trained, strict=True)
-            params = self.with_trained(params, [tf.cast(x, params[i].dtype) for x, i in pairs])
+            params = self.with_trained(params, averages)
         seeded = Batch((), (), (), batch.seed)
         return self.over_members(member, params, _values(self.buffers), seeded, idx)
 

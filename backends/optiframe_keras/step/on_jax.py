@@ -7,6 +7,7 @@ import jax
 
 from optiframe.base.ops import Array
 from optiframe.chain import State
+from optiframe.chain.table import read_table
 from optiframe_jax.ops import report_skip
 from optiframe_jax.step import executor
 from optiframe_keras.step.storage import KerasStorage
@@ -18,10 +19,12 @@ class JaxStepper:
         self._storage = storage
         self._compiled = jax.jit(self._step)
 
-    def _step(self, params: Any, slots: Any, counts: Counts, rate: Array, grads: Any) -> Any:
+    def _step(self, params: Any, slots: Any, counts: Counts, settings: Any, grads: Any) -> Any:
         plan = self._storage.plan
         state = State(slots, *counts.read(self._storage.xp, plan, read=lambda x: x))
-        new = executor.step(plan, params, grads, state, rate)
+        new = executor.step(
+            plan, params, grads, state, read_table(self._storage.xp, plan, *settings)
+        )
         counted = self._storage.counts.writes(
             self._storage.xp, plan, new.state.counters, new.state.tallies
         )
@@ -33,7 +36,8 @@ class JaxStepper:
         storage = self._storage
         variables = (storage.params, storage.slots, storage.counts)
         grads = [g.todense() if hasattr(g, "todense") else getattr(g, "value", g) for g in grads]
-        values, skipped = self._compiled(*_mapped(read, variables), read(storage.rate), grads)
+        settings = (read(storage.table), read(storage.rate))
+        values, skipped = self._compiled(*_mapped(read, variables), settings, grads)
         _mapped(lambda variable, value: variable.assign(value), variables, values)
         report_skip(storage.plan, skipped)
 

@@ -1,4 +1,4 @@
-"""One step on `tf.Variable`s, compiled by XLA as a whole, in eager code and in graphs alike."""
+"""One step on `tf.Variable`s, compiled as a whole, by XLA if it can, in eager code and graphs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from optiframe.base.ops import Array
+from optiframe.base.traced import holds
 from optiframe.chain import ArrayExecutor, Counters, Plan, Rows, State, progress, run_step
 from optiframe.chain.step import pure_step
+from optiframe.chain.table import read_table
 from optiframe.chain.tallies import Columns, Vectors
 from optiframe.errors import NON_FINITE_MESSAGE, SpecError
 from optiframe.params import check_shape
 from optiframe.rules import Slots
 from optiframe.schedules import Function
+from optiframe_keras import xla
 from optiframe_keras.ops import TfOps
 from optiframe_keras.step.storage import KerasStorage
 from optiframe_keras.step.variables import Counts
@@ -27,6 +30,7 @@ class Variables(NamedTuple):
     slots: list[dict[str, Any]]
     counts: Counts
     rate: Any
+    table: Any
     iterations: Any
 
 
@@ -71,16 +75,25 @@ class TfStepper:
     def __init__(self, storage: KerasStorage) -> None:
         self._members, self._plan = storage.members, storage.plan
         held = Variables(
-            storage.params, storage.slots, storage.counts, storage.rate, storage.iterations
+            storage.params,
+            storage.slots,
+            storage.counts,
+            storage.rate,
+            storage.table,
+            storage.iterations,
         )
         self._variables = tf.nest.map_structure(
             lambda v: None if v is None else tf_variable(v), held
         )
         self._compiled: dict[Any, Callable[..., Array]] = {}
-        has_callable = any(isinstance(s, Function) for _, s in storage.plan.spec.schedules())
+        has_callable = any(holds(x, Function) for _, x in storage.plan.spec.schedules())
         decomposes = any(cohort.rule.decomposes for cohort in storage.plan.cohorts)
-        self.suits_xla = not (has_callable or decomposes)
+        self._spec_suits_xla = not (has_callable or decomposes)
         self._specs = [tf.TensorSpec(v.shape, v.dtype) for v in self._variables.params]
+
+    def suits_xla(self, variables: Variables | None = None) -> bool:
+        held = tf.nest.flatten(variables or self._variables)
+        return self._spec_suits_xla and xla.can_compile(x for x in held if x is not None)
 
     def apply(
         self,
@@ -200,7 +213,8 @@ class TfStepper:
             ]
             return self._step(variables, given, next(rest, True), part)
 
-        jit = self.suits_xla and not any(sparse)  # XLA would compile for each number of rows.
+        # With sparse gradients, XLA would compile for each number of rows.
+        jit = self.suits_xla(variables) and not any(sparse)
         function = tf.function(
             step, input_signature=signature, jit_compile=jit or None, autograph=False
         )
@@ -215,15 +229,17 @@ class TfStepper:
             counts = counts._replace(counters=used)
         if part and part.first:
             _assign(counts.writes(_XP, plan, *counts.read(_XP, plan)))
-        (counters, columns), rates = counts.read(_XP, plan, only), [variables.rate.read_value()]
+        counters, columns = counts.read(_XP, plan, only)
+        settings = (variables.table.read_value(), variables.rate.read_value())
         executor = InPlace(_XP, plan, variables.params, variables.slots, Vectors(_XP, columns))
         if self._members is None:
-            changed, skipped = run_step(plan, executor, grads, counters, rates, active)
+            written = [read_table(_XP, plan, *settings)]
+            changed, skipped = run_step(plan, executor, grads, counters, written, active)
             counters, columns = counters | changed, executor.tallies.columns()
         else:
             state = State([], counters, columns)
             counters, columns, skipped = _step_members(
-                plan, executor, grads, state, rates[0], active
+                plan, executor, grads, state, settings, active
             )
         _assign(counts.writes(_XP, plan, counters, columns, only))
         if part and part.last:
@@ -241,19 +257,20 @@ def _assign(pairs: Sequence[tuple[Any, Array]]) -> None:
 
 
 def _step_members(
-    plan: Plan, executor: InPlace, grads: list[Array], state: State, rate: Array, active: Array
+    plan: Plan, executor: InPlace, grads: list[Array], state: State, settings: Any, active: Array
 ) -> tuple[Counters, Columns, Array]:
     def member(arrays: Any) -> Any:
-        stored, present, counters, columns, enabled = arrays
+        stored, present, counters, columns, table, enabled = arrays
         params, slots = map(list, zip(*stored, strict=True))
         given = list(map(present.get, range(len(grads))))
-        new = pure_step(_XP, plan, params, given, State(slots, counters, columns), rate, enabled)
+        own, written = State(slots, counters, columns), read_table(_XP, plan, table, settings[1])
+        new = pure_step(_XP, plan, params, given, own, written, enabled)
         return new.params, new.state, new.skipped
 
     stored = [executor.read(index) for index in range(len(grads))]
     present = {index: grad for index, grad in enumerate(grads) if grad is not None}
     enabled = tf.broadcast_to(active, state.counters["step"].shape)
-    arrays = (stored, present, state.counters, state.tallies, enabled)
+    arrays = (stored, present, state.counters, state.tallies, settings[0], enabled)
     params, (slots, counters, columns), skipped = tf.vectorized_map(member, arrays)
     for index in plan.trained:
         executor.write(index, params[index], slots[index])

@@ -6,26 +6,34 @@ from typing import Any
 import torch
 
 from optiframe.base.ops import NUMPY, Array, to_numpy
-from optiframe.chain.tallies import Table
+from optiframe.chain import Counters
+from optiframe.chain.tallies import Columns, Table
+from optiframe.chain.written import Written
 from optiframe_keras.step.storage import KerasStorage
 from optiframe_keras.step.variables import read
-from optiframe_torch.step import threads
+from optiframe_torch import capture, ops
+from optiframe_torch.step import probe, threads
+from optiframe_torch.step.device_executor import DeviceExecutor
+from optiframe_torch.step.device_state import DeviceState
 from optiframe_torch.step.executor import TorchExecutor
+
+Entries = Sequence[dict[str, Any]]
 
 
 class TorchStepper:
     def __init__(self, storage: KerasStorage) -> None:
-        self._storage, self._executor, self._lock = (
-            storage,
-            TorchExecutor(None),
-            threads.step_lock(),
-        )
+        self._storage, self._lock = storage, threads.step_lock()
+        self._executor = TorchExecutor(None)
+        self._device_executor = DeviceExecutor(None, probe.check)
         self._params: list[Any] = []
+        self._state: Any = None
+        self._seen: list[tuple[int, int]] = []
+        """The variables that `_state` mirrors, as the last step left them."""
 
     @torch.no_grad()
     def apply(self, grads: Sequence[Array]) -> None:
-        storage, plan = self._storage, self._storage.plan
-        params = [variable.value for variable in storage.params]
+        capture.refuse("a Keras optimizer's step", "Use optiframe.to_torch.")
+        params = [variable.value for variable in self._storage.params]
         grads = [
             g if g is None or torch.is_tensor(g) else torch.as_tensor(getattr(g, "value", g)).to(p)
             for g, p in zip(grads, params, strict=True)
@@ -33,18 +41,57 @@ class TorchStepper:
         with self._lock:
             if list(map(id, params)) != list(map(id, self._params)):
                 self._params = params  # The executor keeps its route for as long as this list.
-            lent = [{name: x.value for name, x in slots.items()} for slots in storage.slots]
+            lent = [{name: x.value for name, x in slots.items()} for slots in self._storage.slots]
             entries = [dict(slots) for slots in lent]
-            arrays, columns = storage.counts.read(NUMPY, plan, read=lambda x: to_numpy(read(x)))
-            counters, tallies = {name: x.item() for name, x in arrays.items()}, Table(columns)
-            given = (self._params, grads, entries, tallies, counters, storage.read_rates())
             try:
-                self._executor.run(NUMPY, plan, *given)
+                if device := ops.device_of(params):
+                    self._run_on(device, grads, entries)
+                else:
+                    self._run_on_host(grads, entries)
             finally:
-                for variable, value in storage.counts.writes(
-                    NUMPY, plan, counters, tallies.columns()
-                ):
-                    variable.value.copy_(torch.tensor(value, dtype=variable.value.dtype))
                 for slots, entry in zip(lent, entries, strict=True):
                     for name in (name for name in slots if entry[name] is not slots[name]):
                         slots[name].copy_(entry[name])
+
+    def _read(self) -> tuple[Counters, Columns, list[Written]]:
+        storage = self._storage
+        arrays, columns = storage.counts.read(NUMPY, storage.plan, read=lambda x: to_numpy(read(x)))
+        counters = {name: x.item() for name, x in arrays.items()}
+        return counters, columns, list(map(Written, storage.read_settings()))
+
+    def _run_on_host(self, grads: Sequence[Array], entries: Entries) -> None:
+        plan, (counters, columns, written) = self._storage.plan, self._read()
+        tallies = Table(columns)
+        try:
+            self._executor.run(plan, self._params, grads, entries, tallies, counters, written)
+        finally:
+            for variable, x in self._storage.counts.writes(
+                NUMPY, plan, counters, tallies.columns()
+            ):
+                variable.value.copy_(torch.tensor(x, dtype=variable.value.dtype))
+
+    def _run_on(self, device: torch.device, grads: Sequence[Array], entries: Entries) -> None:
+        """Python reads the counts and settings only when someone else has written them."""
+        plan, state = self._storage.plan, self._state
+        if state is None or state.device != device:
+            state = self._state = DeviceState(device, None)
+        if state.tallies is None or self._versions() != self._seen:
+            counters, columns, written = self._read()
+            state.load(plan, columns, (), counters)
+            state.settings.upload(plan, written, [{}])
+        try:
+            self._device_executor.run_on(state, plan, self._params, grads, entries)
+        finally:
+            columns = dict(zip(state.tallies.positions, state.tallies.array, strict=True))
+            for variable, x in self._storage.counts.writes(state.xp, plan, state.counters, columns):
+                variable.value.copy_(x)
+            self._seen = self._versions()
+
+    def _versions(self) -> list[tuple[int, int]]:
+        storage = self._storage
+        vectors = (x for x in storage.counts.tallies.values() if not isinstance(x, list))
+        own = (
+            x for each in storage.counts.tallies.values() if isinstance(each, list) for x in each
+        )
+        variables = (*storage.counts.counters.values(), *vectors, *own, storage.rate, storage.table)
+        return [(id(x.value), x.value._version) for x in variables if x is not None]

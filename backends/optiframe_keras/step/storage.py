@@ -7,8 +7,10 @@ import numpy as np
 
 from optiframe.base.ops import Array, Ops
 from optiframe.chain import Counters, Plan, Storage, life, progress
-from optiframe.chain.plan import SEEN
+from optiframe.chain.plan import REMAINDER, SEEN
+from optiframe.chain.table import as_typed, from_table, read_table, to_table
 from optiframe.chain.tallies import Columns
+from optiframe.chain.written import Settings, Written
 from optiframe.checkpoint import migrations
 from optiframe.params import ParamInfo
 from optiframe.rules import Slots
@@ -41,10 +43,14 @@ class KerasStorage(Storage):
         self.slots: list[dict[str, Any]] = []
         self.counts = Counts({} if step is None else {"step": step}, {})
         self.rate = add("learning_rate", (), wide, self.plan.nominal_lr, None)
+        self.table: Any = None
+        """The other written settings, once the optimizer is built."""
+        self._early: Settings = {}
+        """Those until then."""
         self.iterations: Any = None
         """Follows the count, if the optimizer has such a variable apart from it."""
         self.added: list[Any] = []
-        """The variables that format 1 lacks."""
+        """The variables that format 1 lacks. The remainders, which any file may lack, are last."""
         self.waiting: list[np.ndarray] = []
         """Loaded values for the variables that `bind` will create."""
         self._watch = progress.RateWatch(spec)
@@ -74,7 +80,7 @@ class KerasStorage(Storage):
         add_tally: Callable[[Any, str, float], Any] | None = None,
     ) -> None:
         """With `add_tally`, each parameter has variables of its own for its tallies."""
-        plan = Plan(self.plan.spec, infos)
+        plan = Plan(self.plan.spec, infos, dtypes=list(map(dtype_name, params)))
         plan.check_selectors()
         positions = {key(param): index for index, param in enumerate(params)}
         if len(positions) != len(params):
@@ -90,7 +96,8 @@ class KerasStorage(Storage):
         for index, param in enumerate(params):
             dtype = "float64" if dtype_name(param) == "float64" else "float32"
             self.slots.append({})
-            for name, slot in plan.slots(index).items():
+            for name in plan.required_slots(index):
+                slot = plan.slots(index)[name]
                 shape = tuple(param.shape) if slot.shape is None else self.lead + slot.shape
                 fill = 0.0 if slot.start == "param" else float(slot.start)
                 owner = param if slot.shape is None else None
@@ -113,13 +120,25 @@ class KerasStorage(Storage):
                 )
                 self.counts.tallies[name] = self._add(f"tally_{name}", shape, dtype, first, None)
                 self.added.append(self.counts.tallies[name])
+        table = to_table(plan, self._early, self.lead)
+        self.table = self._add("written_settings", table.shape, self._wide, table, None)
+        self.added.append(self.table)
+        for index in filter(plan.compensated, plan.trained):
+            name, param = f"{REMAINDER}_{index}", params[index]
+            self.slots[index][REMAINDER] = self._add(name, tuple(param.shape), "int16", 0, param)
+            self.added.append(self.slots[index][REMAINDER])
 
     def completed(self, saved: Sequence[np.ndarray], variables: Sequence[Any]) -> list[np.ndarray]:
         """The values for `variables`, which end with `added`, from those of either format."""
-        if not self.added or len(saved) != len(variables) - len(self.added):
+        remainders = sum(1 for _ in filter(self.plan.compensated, self.plan.trained))
+        if (missing := len(variables) - len(saved)) < 0 and not remainders:
+            surplus = saved[missing:]  # A 16-bit run's remainders, for which there is no use here.
+            return list(saved[:missing] if all(x.dtype == np.int16 for x in surplus) else saved)
+        if not missing or missing not in (len(self.added), remainders):
             return list(saved)
         as_of = self.counts.counters["as_of"]
-        return [*saved, *(np.full(x.shape, -(x is as_of), dtype_name(x)) for x in self.added)]
+        lacking = self.added[-missing:]
+        return [*saved, *(np.full(x.shape, -(x is as_of), dtype_name(x)) for x in lacking)]
 
     def position(self, variable: Any) -> int:
         position = self._positions.get(self.key(variable))
@@ -184,13 +203,40 @@ class KerasStorage(Storage):
         for variable, value in self.counts.writes(self.xp, self.plan, counters, columns):
             self.assign(variable, value)
 
-    def read_rates(self) -> list[float]:
-        return [float(self.to_numpy(read(self.rate)))]
+    def read_settings(self) -> list[Settings]:
+        rate, settings = self.to_numpy(read(self.rate)), dict(self._early)
+        if self.table is not None:
+            settings = from_table(self.plan, self.to_numpy(read(self.table)))
+        if rate != np.array(self.plan.nominal_lr, rate.dtype):
+            settings.setdefault("lr", as_typed(rate) if rate.itemsize < 8 else float(rate))
+        return [settings]
 
-    def write_rates(self, rates: Sequence[Any]) -> None:
-        if callable(rates[0]):
+    def write_settings(self, settings: Sequence[Settings]) -> None:
+        rest = dict(settings[0])
+        if not np.ndim(rest.get("lr", 0.0)):  # The table has a rate only if the members' differ.
+            self._assign_rate(rest.pop("lr", self.plan.nominal_lr))
+        if self.table is None:
+            self._early = rest
+        else:
+            self.table.assign(to_table(self.plan, rest, self.lead).astype(self._wide))
+
+    def traced_settings(self) -> Written | None:
+        xp, rate = self.xp, read(self.rate)
+        if xp.readable(rate) is not None:
+            return None
+        if self.table is None:
+            return Written(self._early | {"lr": rate})
+        return read_table(xp, self.plan, read(self.table), rate)
+
+    def write_rate(self, value: Any) -> None:
+        """For all members."""
+        self._assign_rate(value)
+        if self.members:
+            self.write_settings([self.read_settings()[0] | {"lr": float(value)}])
+
+    def _assign_rate(self, value: Any) -> None:
+        if callable(value):
             raise TypeError("put the schedule in the spec's lr; learning_rate takes a number")
-        rate = progress.checked_rate(rates[0])
-        if np.float32(rate) != np.float32(self.read_rates()[0]):
-            self._watch.changed()
+        rate = progress.checked_rate(value)
+        self._watch.written(np.float32(self.to_numpy(read(self.rate))), np.float32(rate))
         self.rate.assign(np.array(rate, self._wide))

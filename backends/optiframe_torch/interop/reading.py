@@ -1,5 +1,6 @@
 """Reads a stock torch optimizer, with its param groups and scheduler, into a spec."""
 
+import contextlib
 import inspect
 import re
 from collections.abc import Mapping, Sequence
@@ -8,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optiframe.dialects.libraries import torch_schedulers
+from optiframe.base.fields import NonNegative
+from optiframe.dialects.libraries import torch_schedulers, transformers_schedules
 from optiframe.errors import SpecError
 from optiframe.params import ROLES, ParamInfo
+from optiframe.schedules import read_value
 from optiframe.spec import Spec
 from optiframe_torch.describe import describe_module
 
@@ -74,6 +77,10 @@ def _scheduler_config(scheduler: Any, number: int) -> dict[str, Any]:
     _require_stock(scheduler)
     name = type(scheduler).__name__
     config: dict[str, Any] = {"name": name}
+    if name in torch_schedulers.CYCLES:
+        return config | (_one_cycle if name == "OneCycleLR" else _cyclic)(scheduler, number)
+    if name == "LambdaLR" and (named := _of_transformers(scheduler, number)):
+        return named
     row = torch_schedulers.SCHEDULERS.get(name)
     for key, parameter in inspect.signature(row).parameters.items() if row else ():
         if parameter.kind is parameter.KEYWORD_ONLY:
@@ -92,21 +99,54 @@ def _scheduler_config(scheduler: Any, number: int) -> dict[str, Any]:
     return config
 
 
+def _one_cycle(scheduler: Any, number: int) -> dict[str, Any]:
+    group, phases = scheduler.optimizer.param_groups[number], scheduler._schedule_phases
+    config = {"max_lr": float(group["max_lr"]), "total_steps": scheduler.total_steps}
+    config["pct_start"] = (phases[0]["end_step"] + 1) / scheduler.total_steps
+    config |= {"anneal_strategy": scheduler._anneal_func_type, "three_phase": len(phases) == 3}
+    if group["max_lr"]:
+        config["div_factor"] = float(group["max_lr"] / group["initial_lr"])
+        config["final_div_factor"] = float(group["initial_lr"] / group["min_lr"])
+    if not scheduler.cycle_momentum:
+        return config | {"cycle_momentum": False}
+    return config | {key: group[key] for key in ("base_momentum", "max_momentum")}
+
+
+def _cyclic(scheduler: Any, number: int) -> dict[str, Any]:
+    up = round(scheduler.total_size * scheduler.step_ratio, 9)
+    config = {"step_size_up": up, "step_size_down": scheduler.total_size - up}
+    config |= {"base_lr": scheduler.base_lrs[number], "max_lr": scheduler.max_lrs[number]}
+    config |= {"mode": scheduler.mode, "gamma": scheduler.gamma}
+    config["scale_fn"] = scheduler._scale_fn_custom
+    if not scheduler.cycle_momentum:
+        return config | {"cycle_momentum": False}
+    config["base_momentum"] = scheduler.base_momentums[number]
+    return config | {"max_momentum": scheduler.max_momentums[number]}
+
+
+def _of_transformers(scheduler: Any, number: int) -> dict[str, Any] | None:
+    """None also for lengths that no schedule takes. Those stay a callable."""
+    lr = float(scheduler.base_lrs[number])
+    if config := transformers_schedules.config_of(scheduler.lr_lambdas[number], lr):
+        with contextlib.suppress(SpecError):
+            read_value(torch_schedulers.read(config, lr, ""), NonNegative, "")
+            return config
+    return None
+
+
 def _override(
     config: Mapping[str, Any], spec: Spec, main_config: Mapping[str, Any], main: Spec
 ) -> dict[str, Any]:
     if spec.maximize != main.maximize:
         raise SpecError("maximize: differs between the param groups; a spec has one direction.")
     scheduler = config.get("lr_scheduler")
-    if scheduler != main_config.get("lr_scheduler"):
-        raise SpecError("lr_lambda: differs between the param groups; a spec has one schedule.")
     override: dict[str, Any] = {}
-    if config["lr"] != main_config["lr"]:
-        if torch_schedulers.floors(scheduler):
-            raise SpecError(
-                "eta_min: one floor under param groups of different rates gives each its own "
-                "curve, but a spec scales one curve."
-            )
+    is_scaled = config["lr"] != main_config["lr"]
+    if scheduler != main_config.get("lr_scheduler") or (
+        is_scaled and torch_schedulers.floors(scheduler)
+    ):
+        override |= {"lr": spec.lr} if spec.lr != main.lr else {}
+    elif is_scaled:
         override["lr_scale"] = config["lr"] / main_config["lr"]
     if spec.rule != main.rule:
         override["rule"] = spec.rule.to_data()

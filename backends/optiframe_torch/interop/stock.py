@@ -1,5 +1,6 @@
 """Builds a spec from torch.optim's own classes."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ def build(spec: Spec, params: Any) -> torch.optim.Optimizer:
     """Clipping and the scheduler, `optimizer.scheduler`, run as hooks of `step`."""
     infos = _describe(params)
     tensors = list(infos)
+    outgoing.check_precision(spec, "torch", (x.dtype for x in tensors if x.requires_grad))
     parts = outgoing.split(spec, list(infos.values()))
     if not parts:
         raise ValueError("there are no parameters to optimize")
@@ -32,9 +34,14 @@ def build(spec: Spec, params: Any) -> torch.optim.Optimizer:
     if len(names) > 1:
         reason = f"groups: a torch optimizer is of one class, and these need {' and '.join(names)}"
         raise outgoing.lacking("torch", [reason])
+    schedulers = [config.get("lr_scheduler") for config in configs]
     if len({tuple(torch_schedulers.floors(config.get("lr_scheduler"))) for config in configs}) > 1:
         reason = "groups: lr_scale scales the schedule's end, but eta_min is one for all groups"
         raise outgoing.lacking("torch", [reason])
+    # A part whose rate is 0 stays there under any scheduler.
+    moving = [x for x, config in zip(schedulers, configs, strict=True) if config["lr"]]
+    if not all(_alike(moving[0], other) for other in moving):
+        raise outgoing.lacking("torch", ["groups: their rates need different schedulers"])
 
     settings = [{k: v for k, v in config.items() if k not in _OUTSIDE} for config in configs]
     settings = [{k: tuple(v) if isinstance(v, list) else v for k, v in s.items()} for s in settings]
@@ -51,6 +58,15 @@ def build(spec: Spec, params: Any) -> torch.optim.Optimizer:
     if scheduler := next((c["lr_scheduler"] for c in configs if "lr_scheduler" in c), None):
         _attach_scheduler(optimizer, _scheduler(optimizer, scheduler))
     return optimizer
+
+
+def _alike(a: Any, b: Any) -> bool:
+    """Whether two schedulers' configs are equal but for rounding."""
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        return a.keys() == b.keys() and all(_alike(a[key], b[key]) for key in a)
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(_alike, a, b))
+    return math.isclose(a, b) if isinstance(a, float) and isinstance(b, float) else bool(a == b)
 
 
 def _resolved(part: Spec, params: Sequence[Tensor]) -> Spec:

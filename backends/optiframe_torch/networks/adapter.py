@@ -16,7 +16,7 @@ from optiframe.spec import Spec
 from optiframe_torch.describe import describe_module
 from optiframe_torch.networks import distributed, transformer_layers
 from optiframe_torch.networks.runner import TorchRunner, forked_rng, seed_rng
-from optiframe_torch.networks.vmap import add_shortcuts
+from optiframe_torch.networks.shortcuts import add_shortcuts
 
 
 class TorchNetworks(Networks):

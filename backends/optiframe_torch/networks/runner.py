@@ -10,7 +10,7 @@ from torch import Tensor
 
 from optiframe.base.trees import mapped
 from optiframe.networks.runner import Batch, Math, Runner, Step, Task, leaves
-from optiframe_torch.networks.vmap import vmap
+from optiframe_torch.batching import vmap
 
 _NO_GENERATOR = ("cpu", "meta")  # Of their own.
 
@@ -56,6 +56,7 @@ class TorchRunner(Runner):
         lambda x: torch.log_softmax(x, -1),
         _one_hot,
         _reduce,
+        lambda members: torch.stack(list(members)),
     )
     _fitting = False
 
@@ -146,8 +147,7 @@ class TorchRunner(Runner):
     ) -> Any:
         params, batch = self.params, self._convert(batch)
         if averaged:
-            pairs = zip(self.averages(), self.trained, strict=True)
-            params = self.with_trained(params, [x.to(params[i].dtype) for x, i in pairs])
+            params = self.with_trained(params, self.averages())
         if self.members is not None and idx is None:
             inputs, targets, weights = mapped(lambda x: x.expand(self.members, *x.shape), batch[:3])
             batch = Batch(inputs, targets, weights, batch.seed)

@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optiframe.base.ops import NUMPY, Ops, known
+from optiframe.base.ops import NUMPY, Ops
 from optiframe.chain import Counters, Plan, progress
 from optiframe.chain.plan import STEP
 from optiframe.chain.tallies import Columns, Table
-from optiframe.rules import Scalars, Slots
-from optiframe_torch import ops
+from optiframe.rules import Slots
+from optiframe_torch import capture, ops
+from optiframe_torch.step.device_state import Cell, DeviceState
 from optiframe_torch.step.slots import fitted_slots
 
 RUN = "run_counters"
@@ -41,52 +42,6 @@ class Entry(dict[str, Any]):
         return dict, (dict(self),)
 
 
-class _Cell(Tensor):
-    """A view of a `DeviceTable`. A write through an ordinary `.data` would leave no trace."""
-
-    __torch_function__: Any = torch.nn.Parameter.__torch_function__
-    data: Any = property(Tensor.detach, Tensor.data.__set__)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.clone()
-
-
-class DeviceTable(Table):
-    """Tallies that Python must not read. Those that were equal and have moved alike still are."""
-
-    def __init__(self, columns: Columns, order: Sequence[int], xp: Ops, device: Any) -> None:
-        super().__init__(columns, order)
-        self._labels: list[Any] = [self.array[:, place].tobytes() for place in self.places]
-        self.array = torch.tensor(self.array, dtype=xp.wide, device=device)
-        self._xp, self._version = xp, self.array._version
-
-    @property
-    def edited(self) -> bool:
-        return bool(self.array._version != self._version)
-
-    def groups(self, indices: Sequence[int]) -> Sequence[tuple[Sequence[int], Scalars]]:
-        alike: dict[Any, list[int]] = {}
-        for index in indices:
-            alike.setdefault(self._labels[index], []).append(index)
-        rows = ((group, self.array[:, self.places[group[0]]].clone()) for group in alike.values())
-        return [(group, dict(zip(self.positions, row, strict=True))) for group, row in rows]
-
-    def write(self, indices: Sequence[int], values: Scalars) -> None:
-        places: Any = self.places[[*indices]]
-        if np.ptp(places) < len(places):
-            places = slice(places.min(), places.max() + 1)
-        else:
-            places = self._xp.constant(places, None, self.array)
-        for name, value in values.items():
-            self.array[self.positions[name], places] = self._xp.convert(value, self.array)
-        self._version, label = self.array._version, object()
-        for index in indices:
-            self._labels[index] = label
-
-
 class Entries:
     """Follows whatever a host has done to `state`. It keeps no entry or slot alive."""
 
@@ -96,7 +51,9 @@ class Entries:
         self._plan: Plan | None = None
         self._layout: Any = None
         self._addresses: list[int] = []
-        self._device_table: Any = None
+        self.device: Any = None
+        """A `DeviceState`, unless all parameters are on the CPU."""
+        self.xp: Ops = NUMPY
         self._params: list[Tensor] = []
         self._keys: list[int] = []
         self._positions: list[int] | None = None
@@ -117,15 +74,16 @@ class Entries:
                     [*map(_ADDRESS, views)] == self._addresses
                     and entries[self._holder][RUN] is self.counters
                     and params[0].is_cpu is self._first_on_cpu
-                    and not (self._device_table and self._device_table.edited)
+                    and not (self.device and self.device.has_changed(params))
                 ):
                     return entries
             except (KeyError, TypeError):  # A count was deleted, or replaced by a number.
                 pass
         elif not params:
-            self.xp, self.counters = NUMPY, plan.first_counters()
+            self.xp, self.device, self.counters = NUMPY, None, plan.first_counters()
             self.tallies: Table = Table(plan.first_columns)
             return []
+        capture.refuse("the first step, or the first since the state was edited,")
         entries = [state.get(param, {}) for param in params]
         return self.write(plan, params, state, columns_of(plan, entries, self._lead))
 
@@ -134,20 +92,23 @@ class Entries:
         self, plan: Plan, params: list[Tensor], state: Any, columns: Columns
     ) -> list[dict[str, Any]]:
         """Put these tallies and the run's counters into the entries, and return the entries."""
-        xp = self.xp = ops.scalar_ops(params)
-        self._first_on_cpu = params[0].is_cpu
-        self._device = next((p.device for p in params if not p.is_cpu), params[0].device)
-        self.counters = self._run_counters(plan, state)
-        # Unless the device decides on a skip, the counts never depend on it.
-        on_host = xp is NUMPY or (plan.spec.on_nonfinite == "ignore" and not self._lead)
+        device, counters = ops.device_of(params), self._run_counters(plan, state)
         order = [index for indices in plan.cohorts.values() for index in indices]
-        table = Table(columns, order) if on_host else DeviceTable(columns, order, xp, self._device)
-        self.tallies, self._device_table = table, None if on_host else table
+        if device is None:
+            self.xp, self.device = NUMPY, None
+            self.tallies, self.counters = Table(columns, order), counters
+        else:
+            if not (self.device and self.device.device == device):
+                self.device = DeviceState(device, self._members)
+            self.device.load(plan, columns, order, counters)
+            self.xp, self.tallies = self.device.xp, self.device.tallies
+            self.counters = self.device.counters
+        table, self._first_on_cpu = self.tallies, params[0].is_cpu
         entries = [self._entry(plan, index, param, state) for index, param in enumerate(params)]
         places = [(i, name) for i in range(len(params)) for name in plan.first_tallies(i)]
         for index, name in places:
             view = table.array[table.positions[name], table.places[index], ...]
-            entries[index][name] = torch.from_numpy(view) if on_host else view.as_subclass(_Cell)
+            entries[index][name] = view.as_subclass(Cell) if device else torch.from_numpy(view)
         for entry in state.values():
             entry.pop(RUN, None)
         self._holder = holder(params)
@@ -189,16 +150,18 @@ class Entries:
         edited = any(is_ours(entry.get(STEP)) for entry in entries)
         brought = next((entry[RUN] for entry in entries if RUN in entry), self.counters)
         held = self.counters if edited else brought if entries else {}
-        return {name: self.counter(held.get(name, x)) for name, x in plan.first_counters().items()}
+        first = plan.first_counters()
+        given = {n: x for n, x in held.items() if n in first and not getattr(x, "is_meta", False)}
+        return first | {name: progress.to_python(x) for name, x in given.items()}
 
-    def counter(self, value: Any) -> Any:
-        """A counter where the step reads it. A Python number serves anywhere."""
-        if self.xp is NUMPY or not isinstance(value, Tensor):
-            value = progress.to_python(value)
-        if self.xp is NUMPY or known(value):
-            return value
-        value = torch.as_tensor(value)
-        return value.to(self._device, self.xp.wide if value.is_floating_point() else torch.int64)
+    def read_counters(self) -> Counters:
+        return self.device.read_counters() if self.device else self.counters
+
+    def write_counters(self, counters: Counters) -> None:
+        if self.device:
+            self.device.write_counters(counters)
+        else:
+            self.counters.update({name: progress.to_python(x) for name, x in counters.items()})
 
 
 def columns_of(plan: Plan, entries: Sequence[Mapping[str, Any]], lead: tuple[int, ...]) -> Columns:

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optiframe.base.ops import NUMPY, Array, Ops, known
+from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.chain import Cohort, Counters, Plan, elementwise, progress, run_step
 from optiframe.chain.executor import Gradients
 from optiframe.chain.scalars import ParamScalars
 from optiframe.chain.tallies import Tallies
+from optiframe.chain.written import Written
 from optiframe_torch.ops import TorchOps
-from optiframe_torch.step import sharding
-from optiframe_torch.step.multi_tensor import MultiTensor
+from optiframe_torch.step import multi_tensor, sharding
 from optiframe_torch.step.route import Route, check_gradients
 from optiframe_torch.step.slots import fitted_slots
 
@@ -23,97 +23,105 @@ class TorchExecutor:
     """Updates tensors in place. Between steps it holds only the route, which is a cache."""
 
     def __init__(self, members: int | None) -> None:
-        self._members = members
-        self._route: Any = None
-        self._fallback: Any = None
+        self.members = members
+        self.xp: Ops = NUMPY
+        self.route: Any = None
+        self.fallback: Any = None
+        self.pinned: Any = None
 
     def run(
         self,
-        xp: Ops,
         plan: Plan,
         params: list[Tensor],
         grads: Gradients,
         entries: Sequence[dict[str, Any]],
         tallies: Tallies,
         counters: Counters,
-        rates: Sequence[float],
+        written: Sequence[Written],
         active: Any = True,
     ) -> None:
-        """One call. `entries` has each parameter's slots; they and `counters` change in place."""
-        self.xp, self.tallies = xp, tallies
-        self._plan, self._params, self._entries = plan, params, entries
+        """One call on the CPU. The slots in `entries`, and `counters`, change in place."""
+        self.tallies = tallies
+        self.plan, self.params, self.entries = plan, params, entries
         try:
-            if self._members is None:
-                changed, skipped = run_step(plan, self, grads, counters, rates)
+            if self.members is None:
+                changed, skipped = run_step(plan, self, grads, counters, written)
             else:
-                on_device = xp is not NUMPY and not known(active)
-                active = xp.constant(active, torch.bool, params[0]) if on_device else active
                 with np.errstate(all="ignore"):
-                    changed, skipped = run_step(plan, self, grads, counters, rates, active)
+                    changed, skipped = run_step(plan, self, grads, counters, written, active)
         finally:
-            self._entries, self._pinned, self._fallback = (), None, None
+            self.entries, self.pinned, self.fallback = (), None, None
         counters.update(changed)
-        if type(skipped) is not int:  # Asking a device would stall it, so only `raise` does.
-            skipped = int(skipped.max()) if xp is NUMPY or plan.spec.on_nonfinite == "raise" else 0
-        if skipped:
+        if skipped := skipped if type(skipped) is int else int(skipped.max()):
             progress.report_skip(plan, skipped)
 
     @torch.no_grad()
     def add(self, slot: str, grads: Gradients, active: Array) -> None:
-        check_gradients(self._plan, self._params, grads)
-        for index in (i for i in self._plan.trained if grads[i] is not None):
-            param, entry = self._params[index], self._entries[index]
-            entry.update(fitted_slots(self._plan, index, param, entry, self._members))
-            grad = sharding.placed_like(grads[index], param)
-            if not known(active):
-                grad = TorchOps(param.device).select(active, grad, torch.zeros_like(grad))
-            entry[slot].add_(grad)
+        check_gradients(self.plan, self.params, grads)
+        pairs = []
+        for index in (i for i in self.plan.trained if grads[i] is not None):
+            param, entry = self.params[index], self.entries[index]
+            entry.update(fitted_slots(self.plan, index, param, entry, self.members))
+            pairs.append((entry[slot], sharding.placed_like(grads[index], param)))
+        multi_tensor.add(pairs, active)
 
     def slot(self, slot: str, index: int) -> Tensor | None:
-        return self._entries[index].get(slot)
+        return self.entries[index].get(slot)
 
     def clear(self, slot: str, indices: Sequence[int], due: Array) -> None:
-        for total in (self._entries[index][slot] for index in indices):
-            if known(due):
-                total.zero_()
-            else:
-                total.copy_(TorchOps(total.device).select(due, torch.zeros_like(total), total))
+        multi_tensor.clear([self.entries[index][slot] for index in indices], due)
 
     def prepare(self, grads: Gradients) -> Sequence[tuple[Cohort, Sequence[int]]]:
-        step = (self._plan, self._params, grads, self._entries)
-        self._pinned = self._route and self._route.bind(*step)
-        if self._pinned is None:
-            self._route = None  # If the next line fails, the old one may be half retuned.
-            self._route = Route(*step, self._members)
-            self._pinned = self._route.bind(*step)
-            if self._pinned is None:
+        step = (self.plan, self.params, grads, self.entries)
+        self.pinned = self.route and self.route.bind(*step)
+        if self.pinned is None:
+            self.route = None  # The next line may fail, and the old one no longer fits.
+            self.route = self.new_route(grads)
+            self.pinned = self.route.bind(*step)
+            if self.pinned is None:
                 raise RuntimeError("the parameters changed in the middle of a step")
-        if rest := self._route.rest:
-            fallback = (self.tallies, rest, self._route.overlapping, self._members)
-            self._fallback = MultiTensor(self.xp, *step, *fallback)
-        return self._route.cohorts
+        if rest := self.route.rest:
+            fallback = (self.tallies, rest, self.route.overlapping, self.members)
+            self.fallback = multi_tensor.MultiTensor(self.xp, *step, *fallback)
+        return self.route.cohorts
+
+    def new_route(self, grads: Gradients) -> Route:
+        return Route(self.plan, self.params, grads, self.entries, self.members)
 
     def square_sum(self) -> Array:
-        total = self._fallback.square_sum() if self._route.rest else 0.0
-        for launch in self._route.launches:
+        total = self.fallback.square_sum() if self.route.rest else 0.0
+        for launch in self.route.launches:
             total += launch.square_sum()
         return total
 
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
-        present, launches, rest = self._route.parts[cohort]
+        present, launches, rest = self.route.parts[cohort]
         first = scalars.flags.get("first", False)
         if first is not False and not isinstance(first, Tensor):  # The kernel has no code for it.
             del scalars.flags["first"]
             for index in indices if np.any(first) else ():
-                param, entry = self._params[index].detach(), self._entries[index]
+                param, entry = self.params[index].detach(), self.entries[index]
                 copies = elementwise.started(TorchOps(param.device), cohort, param, entry, first)
                 for name, value in copies.items():
                     entry[name].copy_(value)
-        for launch in launches:
-            launch.set_scalars(None if indices is present else indices, scalars)
-        if rest and (rest := sorted({*rest} & {*indices})):
-            self._fallback.update(cohort, rest, scalars)
+        if rest:
+            self._update_some(cohort, indices, scalars)
+            return
+        for launch, rows in launches:
+            is_all = indices is present and (self.xp is NUMPY or len(rows) == len(indices))
+            launch.set_scalars(rows if is_all else launch.rows_of(indices), scalars)
+
+    def _update_some(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
+        """In a cohort of which some parameters fall back."""
+        _, launches, rest = self.route.parts[cohort]
+        falls_back = [*map({*rest}.__contains__, indices)]
+        others, taken = ([n for n, x in enumerate(falls_back) if x is y] for y in (True, False))
+        for launch, _ in launches if taken else ():
+            launch.set_scalars(launch.rows_of(indices), multi_tensor.of_some(scalars, taken))
+        if others:
+            chosen = [indices[position] for position in others]
+            self.fallback.update(cohort, chosen, multi_tensor.of_some(scalars, others))
 
     def finish(self) -> None:
-        for launch in self._route.launches:
-            launch.update()
+        for number, launch in enumerate(self.route.launches):
+            launch.update(self.pinned[number])

@@ -1,5 +1,7 @@
 """Hands a cohort to torch's fused Adam kernel where the spec is exactly what it computes."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
@@ -7,7 +9,9 @@ from torch.optim.adam import adam
 from optiframe.base.ops import known
 from optiframe.chain import Cohort
 from optiframe.chain.scalars import ParamScalars
+from optiframe.rules import Rule
 from optiframe.rules.adam import Adam, AdamW
+from optiframe.schedules.blocks import reals
 from optiframe.stages.decay import NO_DECAY, WeightDecay
 from optiframe.stages.maximize import Maximize
 
@@ -18,14 +22,14 @@ _DECAY_MODES = ("decoupled", "l2")
 _OPTIONS = ("betas", "eps", "amsgrad")
 
 
-def accepts(cohort: Cohort) -> bool:
-    rule, decay = cohort.rule, cohort.decay or NO_DECAY
+def accepts(cohort: Cohort, rule: Rule) -> bool:
+    """`rule` has the settings in force."""
     return (
         type(rule) in (Adam, AdamW)
+        and all(known(real.of(rule)) for real in reals(rule))
         and rule == type(rule)(**{name: getattr(rule, name) for name in _OPTIONS})
         and all(type(stage) in _STAGES for stage in cohort.stages)
-        and decay.mode in _DECAY_MODES
-        and known(decay.value)
+        and (cohort.decay or NO_DECAY).mode in _DECAY_MODES
     )
 
 
@@ -37,10 +41,13 @@ def update(
     slots: dict[str, list[Tensor]],
 ) -> bool:
     """Update the tensors and return True, or leave them and return False."""
-    rule, decay, first = cohort.rule, cohort.decay or NO_DECAY, params[0]
+    rule, first = cohort.rule_with(scalars.values), params[0]
+    stages = (stage.bound(scalars.values) for stage in cohort.sources.stages)
+    decay: Any = next(stage for stage in stages if isinstance(stage, WeightDecay))
     if not (
         isinstance(rule, Adam)
-        and accepts(cohort)
+        and accepts(cohort, rule)
+        and known(decay.value)
         and first.device.type in _DEVICES
         and first.dtype == grads[0].dtype == torch.float32
         and all(
@@ -63,7 +70,7 @@ def update(
         slots["exp_avg"],
         slots["exp_avg_sq"],
         slots.get("max_exp_avg_sq", []),
-        list(on_device(scalars.t - 1).repeat(len(params)).unbind()),
+        list(on_device(scalars.t - 1).reshape(-1).expand(len(params)).clone().unbind()),
         fused=True,
         found_inf=None if known(applies) else on_device(~applies),
         decoupled_weight_decay=decay.mode == "decoupled",

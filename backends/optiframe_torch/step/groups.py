@@ -1,101 +1,173 @@
-"""Reads the hyperparameters that hosts and schedulers write into `param_groups`."""
+"""Follows the hyperparameters that hosts and schedulers write into `param_groups`."""
 
-import copy
+import json
 import operator
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import msgspec
+import numpy as np
+import torch
+from torch import Tensor
 
-from optiframe.base.fields import NonNegative, plain, read, read_options
-from optiframe.chain import Plan, progress
+from optiframe.base.ops import Ops, known, known_zero
+from optiframe.chain import Counters, Plan, hyperparams, progress
 from optiframe.chain.plan import HostGroup
-from optiframe.errors import OptiframeWarning, SpecError
+from optiframe.chain.written import Settings, Written
 from optiframe.params import ParamInfo
-from optiframe.schedules import nominal
-from optiframe.schedules.composite import Product
 from optiframe.spec import Spec
-from optiframe.spec.spec import CHOICES
-from optiframe.stages import STAGES
-from optiframe.stages.decay import read_weight_decay
+from optiframe_torch import capture
+from optiframe_torch.step.options import Group, GroupOptions, Read, get, put
+from optiframe_torch.step.scheduled import is_shown, shown
 
-Group = dict[str, Any]
-_PARAMS, _RATE = operator.itemgetter("params"), operator.itemgetter("lr")
-
-# Groups may carry any key of the host's own, so only torch's usual options are checked.
-_RULE_KEYS = ("momentum", "dampening", "nesterov", "betas", "eps", "amsgrad", "rho", "centered")
+_PARAMS = operator.itemgetter("params")
 
 
-def defaults(spec: Spec) -> Group:
-    decay = nominal(spec.weight_decay.value) if spec.weight_decay else 0.0
-    return {"lr": nominal(spec.lr), **msgspec.structs.asdict(spec.rule), "weight_decay": decay}
+class Groups:
+    """Gives the plan and settings for the groups as they are now, cheaply if nothing changed."""
 
-
-def read_group(spec: Spec, group: Mapping[str, Any], path: str) -> HostGroup:
-    for key in (key for stage in STAGES for key in (stage.key, *stage.shorthands)):
-        if group.get(key) and key not in ("weight_decay", *spec.rule.__struct_fields__):
-            raise SpecError(f"{path}.{key}: cannot be set for one param group; put it in the spec.")
-    if "count" not in spec.rule.__struct_fields__ and group.get("count") in CHOICES["count"]:
-        raise SpecError(f"{path}.count: cannot be set for one param group; put it in the spec.")
-    for key in _RULE_KEYS:
-        if key in group and key not in spec.rule.__struct_fields__:
-            raise SpecError(f"{path}.{key}: {spec.name} has no such option.")
-    progress.checked_rate(group["lr"])
-    options = plain({key: group[key] for key in spec.rule.__struct_fields__})
-    rule = read_options(type(spec.rule), options, path, spec.name)
-    where = f"{path}.weight_decay"
-    value, decay = read(plain(group["weight_decay"]), NonNegative, where), spec.weight_decay
-    size = len(group["params"])
-    if decay is None:
-        return HostGroup(size, rule, read_weight_decay(value, rule, where))
-    if isinstance(decay.value, float):
-        return HostGroup(size, rule, msgspec.structs.replace(decay, value=value))
-    # Like the rate: the written value replaces the peak, and the schedule keeps its shape.
-    if (peak := nominal(decay.value)) not in (0, value):
-        scaled = Product(of=(decay.value, value / peak), unit=decay.value.unit)
-        decay = msgspec.structs.replace(decay, value=scaled)
-    return HostGroup(size, rule, decay)
-
-
-def warn_if_decay_is_replaced(spec: Spec, groups: Sequence[Group]) -> None:
-    """transformers' Trainer, for one, puts its own decay into every group, and 0 by default."""
-    ours, theirs = defaults(spec)["weight_decay"], [group["weight_decay"] for group in groups]
-    left_to_groups = ours == spec.rule.default_decay and any(theirs)
-    if ours and ours not in theirs and not left_to_groups:
-        warnings.warn(
-            f"every param group sets its own weight_decay ({theirs}), which replaces the spec's "
-            f"{ours:g}. Pass the model instead of groups, or give them the spec's value.",
-            OptiframeWarning,
-            stacklevel=4,
-        )
-
-
-class GroupReader:
-    """Gives the plan and rates for the groups as they are now, cheaply if nothing changed."""
-
-    def __init__(self, spec: Spec) -> None:
-        self._spec = spec
+    def __init__(self, spec: Spec, members: int | None) -> None:
+        self._spec, self._members = spec, members
+        self.options = GroupOptions(spec, members)
+        self.written: list[Written] = []
+        """Each group's, as of the last `plan`."""
+        self.live: list[dict[str, Tensor]] = []
+        """Each group's settings that are tensors on a device. `written` may lag behind these."""
+        self._shared: Settings = {}
+        """Written settings that no group has a key for, such as the clipping limit."""
+        self._kept: set[str] = set()
+        """The settings whose slot stays while they are 0, since `hyperparams` wrote that."""
         self._infos: Sequence[ParamInfo] = ()
-        self._settings_of = operator.itemgetter("weight_decay", *spec.rule.__struct_fields__)
-        self._settings: list[Any] | None = None
-        self._rates: list[float] | None = None
+        self._sizes: list[int] = []
+        self.dtypes: Sequence[Any] = ()
+        """The parameters'. A change takes effect with the next list of infos."""
+        self._seen: list[Group | None] = []
+        """Copies of the groups. None stands for one that must be read every time."""
+        self._read: list[Read] = []
+        self._proportions: dict[str, list[float]] = {}
         self._watch = progress.RateWatch(spec)
 
     def plan(self, groups: Sequence[Group], infos: Sequence[ParamInfo]) -> Plan:
-        settings = [*map(self._settings_of, groups), *map(len, map(_PARAMS, groups))]
-        if settings != self._settings or infos is not self._infos:
-            hosts = [read_group(self._spec, g, f"param_groups[{i}]") for i, g in enumerate(groups)]
-            self._plan, self._infos = Plan(self._spec, infos, hosts), infos
-            self._settings = copy.deepcopy(settings)
+        sizes = [*map(len, map(_PARAMS, groups))]
+        if sizes != self._sizes or infos is not self._infos or not _equal(groups, self._seen):
+            self._update(groups, infos, sizes)
         return self._plan
 
-    def rates(self, groups: Sequence[Group]) -> list[float]:
-        rates = [*map(float, map(_RATE, groups))]
-        if rates != self._rates:
-            for rate in rates:
-                progress.checked_rate(rate)
-            if self._rates is not None and rates[: len(self._rates)] != self._rates:
-                self._watch.changed()
-            self._rates = rates
-        return rates
+    def _update(
+        self, groups: Sequence[Group], infos: Sequence[ParamInfo], sizes: list[int]
+    ) -> None:
+        read, seen = [], []
+        for number, group in enumerate(groups):
+            before = self._read[number] if number < len(self._read) else None
+            if before is None or not _equal(group, self._seen[number]):
+                before = self.options.read(group, f"param_groups[{number}]", before, self._kept)
+            read.append(before)
+            seen.append(None if before.is_volatile else dict(group))
+        rules, old_rules = ([x.rule for x in each] for each in (read, self._read))
+        if sizes != self._sizes or infos is not self._infos or rules != old_rules or not rules:
+            self._plan = Plan(self._spec, infos, list(map(HostGroup, sizes, rules)), self.dtypes)
+        if self._watch.is_active:
+            both = min(len(read), len(self._read))
+            self._watch.written(self._rates(self._read[:both]), self._rates(read[:both]))
+        self._infos, self._sizes, self._read, self._seen = infos, sizes, read, seen
+        self.written = [Written(self._shared | x.settings) for x in read]
+        self.live = [{key: tensor for key, (tensor, _) in x.live.items()} for x in read]
+
+    def read_again(self) -> None:
+        """Have the next `plan` read every group, and ask the device for the `live` values."""
+        self._seen = [None] * len(self._seen)
+        self._read = [x._replace(live={}) if x.live else x for x in self._read]
+
+    def refuse_what_a_replay_would_miss(self, groups: Sequence[Group]) -> None:
+        for group, live in zip(groups, self.live, strict=True):
+            if "initial_lr" in group and "lr" not in live:
+                capture.refuse(
+                    "a rate that a scheduler writes as a Python number",
+                    "Schedule it in the spec, or give the rate as a tensor on the device.",
+                )
+            if "base_momentum" in group:
+                capture.refuse(
+                    "a momentum that a scheduler writes as a Python number",
+                    "Schedule it in the spec, or pass cycle_momentum=False.",
+                )
+
+    def move_into(self, groups: Sequence[Group], tensors: Sequence[dict[str, Tensor]]) -> None:
+        """Have these tensors, once `live`, hold the groups' settings again."""
+        for group, each in zip(groups, tensors, strict=True):
+            for key, tensor in each.items():
+                value = get(group, setting := self.options.settings[key])
+                if value is not None and not is_shown(value):
+                    tensor.detach().copy_(torch.as_tensor(value, dtype=tensor.dtype))
+                    put(group, setting, tensor)
+        self.read_again()
+
+    def _rates(self, read: Sequence[Read]) -> np.ndarray:
+        rates = [x.settings.get("lr", self._plan.nominal_lr) for x in read]
+        return np.array([np.broadcast_to(rate, self._members or ()) for rate in rates])
+
+    def write(self, groups: Sequence[Group], defaults: Group, every: Sequence[Settings]) -> None:
+        """After `plan`."""
+        old = [each.values for each in self.written]
+        for key, setting in self.options.settings.items():
+            unwritten: Any = None if setting in self.options.scheduled else setting.nominal
+            values: list[Any] = [each.get(key, unwritten) for each in every]
+            changed = [
+                n for n, x in enumerate(values) if not np.array_equal(x, old[n].get(key, unwritten))
+            ]
+            for number in changed:
+                value, held = values[number], get(groups[number], setting)
+                if isinstance(held, Tensor) and not is_shown(held) and known(value):
+                    held.detach().fill_(value)
+                else:
+                    put(groups[number], setting, value)
+                if key in self._spec.rule.slot_switches and known_zero(value):
+                    self._kept.add(key)
+            if changed and key != "lr" and all(np.array_equal(x, values[0]) for x in values):
+                put(defaults, setting, values[0])  # For the groups that are still to come.
+        self._shared = {k: x for k, x in every[0].items() if k not in self.options.settings}
+        self._seen = [None] * len(self._seen)
+
+    def show(self, xp: Ops, groups: Sequence[Group], counters: Counters, ready: Any = ()) -> None:
+        """Put into the groups where the rule's schedules stand for the next update.
+
+        `ready` has, by key, a vector over the members for each that is worked out already.
+        """
+        for setting in self.options.scheduled:
+            if setting.key in ready:
+                value = shown(ready[setting.key] if self._members else ready[setting.key][0])
+            else:
+                value = shown(setting.at(xp, progress.clock(xp, counters, setting.unit)))
+            for group in groups:
+                if is_shown(get(group, setting)):
+                    put(group, setting, value)
+
+    def proportions(self, groups: Sequence[Group], key: str) -> list[float]:
+        """While all are 0, as in a warm-up, what they started from or last were."""
+        if len(groups) == 1:
+            return [1.0]
+        values = [float(group[key]) for group in groups]
+        if any(values):
+            self._proportions[key] = values
+        elif key == "lr" and all("initial_lr" in group for group in groups):
+            return [float(group["initial_lr"]) for group in groups]
+        last = self._proportions.get(key, values)
+        return last if len(last) == len(values) else values
+
+    def saved(self) -> str:
+        """What the groups do not hold. As text, which torch.distributed.checkpoint keeps whole."""
+        shared = {key: np.asarray(value).tolist() for key, value in self._shared.items()}
+        data = {"settings": shared, "kept": sorted(self._kept), "proportions": self._proportions}
+        return json.dumps(data)
+
+    def restore(self, saved: str | None) -> None:
+        data = json.loads(saved) if saved else {"settings": {}, "kept": [], "proportions": {}}
+        shared = hyperparams.parse_saved(Plan(self._spec, []), data["settings"], self._members)
+        self._shared, self._kept = shared, set(data["kept"])
+        self._proportions = data["proportions"]
+        self._seen = [None] * len(self._seen)
+
+
+def _equal(a: Any, b: Any) -> bool:
+    try:
+        return bool(a == b)
+    except (RuntimeError, ValueError, NotImplementedError):  # They hold different arrays.
+        return False

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _PROPERTIES = operator.attrgetter("__class__", "device", "layout", "dtype", "shape")
+increment_version = getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
 
 
 def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:

@@ -14,17 +14,21 @@ import torch
 from torch import Tensor
 
 from optiframe.base import versions
-from optiframe.chain import Plan
-from optiframe.chain.plan import TALLIES
+from optiframe.chain import Plan, progress
+from optiframe.chain.plan import REMAINDER, TALLIES
 from optiframe.checkpoint import migrations
-from optiframe.errors import CheckpointError, SpecError
+from optiframe.errors import CheckpointError
 from optiframe.spec import Spec
 from optiframe_torch.step.entries import RUN, columns_of, holder
-from optiframe_torch.step.groups import Group, GroupReader
-from optiframe_torch.step.slots import slot_shape, work_dtype
+from optiframe_torch.step.groups import Groups
+from optiframe_torch.step.options import Group
+from optiframe_torch.step.scheduled import hidden
+from optiframe_torch.step.slots import slot_dtype, slot_shape
 from optiframe_torch.step.storage import TorchStorage
 
 STAMP = "optiframe"
+WRITTEN = "optiframe_settings"
+"""In the first group, the written settings that groups have no key for."""
 
 
 @dataclasses.dataclass
@@ -38,6 +42,8 @@ def as_plain_data(saved: dict[str, Any], storage: TorchStorage) -> None:
     """Fit what torch has gathered for `weights_only`, and drop slots that are no longer in use."""
 
     def plain(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(plain, value))
         if isinstance(value, np.ndarray):
             return torch.tensor(value)
         return value.item() if isinstance(value, np.generic) else value
@@ -49,15 +55,21 @@ def as_plain_data(saved: dict[str, Any], storage: TorchStorage) -> None:
             | {name: x for name, x in entries[index].items() if name in plan.slots(index)}
             for index in range(len(plan.infos))
         }
-        counters = {name: plain(x) for name, x in storage.read_counters().items()}
+        for entry in saved["state"].values() if storage.lends_averages else ():
+            entry.update({"average": entry["average"].clone()} if "average" in entry else {})
+        counters = {
+            name: x if getattr(x, "is_meta", False) else plain(progress.to_python(x))
+            for name, x in storage.read_counters().items()
+        }
         saved["state"][holder(storage.params)][RUN] = counters
         saved["param_groups"][0][RUN] = dict(counters)  # For hosts that drop that entry.
     else:
         saved["state"] = {}
     for group in saved["param_groups"]:
-        group.update({name: plain(value) for name, value in group.items()})
+        group.update({name: plain(hidden(value)) for name, value in group.items()})
         # In each group, since some hosts keep only `state` and `param_groups`.
         group[STAMP] = f"{migrations.FORMAT}/{plan.spec.name}"
+    saved["param_groups"][0][WRITTEN] = storage.groups.saved()
 
 
 def upgraded(plan: Plan, entries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -74,7 +86,7 @@ def upgraded(plan: Plan, entries: Sequence[Mapping[str, Any]]) -> list[dict[str,
 
 
 def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchStorage) -> Any:
-    """`saved`, checked and put in the order of `groups`."""
+    """`saved`, checked and put in the order of `groups`. `WRITTEN` is beside its two keys."""
     spec, infos = storage.plan.spec, storage.plan.infos
     saved_groups = [dict(group) for group in saved["param_groups"]]
     spare = [group.pop(RUN) for group in saved_groups if RUN in group]
@@ -87,8 +99,11 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
         version = _checked_stamp(theirs.pop(STAMP, None), spec)
         _reorder(theirs, ours)
     try:
-        plan = GroupReader(spec).plan(saved_groups, infos)
-    except (KeyError, SpecError) as error:
+        reader, written = Groups(spec, storage.members), saved_groups[0].pop(WRITTEN, None)
+        reader.restore(written)
+        reader.dtypes = storage.groups.dtypes
+        plan = reader.plan(saved_groups, infos)
+    except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"the saved param groups are damaged: {error}") from error
 
     keys = [key for group in saved_groups for key in group["params"]]
@@ -107,15 +122,17 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
         for index, key in enumerate(keys)
         if entries[index]
     }
-    return {"state": state, "param_groups": saved_groups}
+    return {"state": state, "param_groups": saved_groups, WRITTEN: reader.saved()}
 
 
 def _checked_entry(
     plan: Plan, index: int, saved: Mapping[str, Any], storage: TorchStorage
 ) -> dict[str, Any]:
     declared, name, param = plan.slots(index), plan.infos[index].name, storage.params[index]
+    if REMAINDER not in declared:  # It was saved in 16 bits, or with another `precision`.
+        saved = {n: x for n, x in saved.items() if n != REMAINDER}
     held = [n for n in saved if n not in (RUN, *TALLIES, *plan.first_tallies(index))]
-    if held and set(held) != set(declared):
+    if held and set(held) not in (set(declared), set(plan.required_slots(index))):
         raise CheckpointError(
             f"{name} was saved with the slots {held}, but this spec keeps {list(declared)}"
         )
@@ -129,7 +146,7 @@ def _checked_entry(
             raise CheckpointError(
                 f"the {slot} of {name} was saved with shape {found}, but here it has {shape}"
             )
-        entry[slot] = entry[slot].to(param.device, work_dtype(param))
+        entry[slot] = entry[slot].to(param.device, slot_dtype(declared[slot], param))
     return entry
 
 

@@ -1,13 +1,9 @@
-"""The chain as torch operations, for every device and for whatever the kernel cannot take.
+"""The chain as torch operations, on any device, for whatever the kernels cannot take."""
 
-Small tensors are packed into one vector, so a step launches a few operations per bucket rather
-than per tensor, and temporaries stay the size of a bucket or of one large tensor.
-"""
-
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,14 +12,16 @@ from optiframe.chain import ArrayExecutor, Cohort, Plan, Rows, elementwise
 from optiframe.chain.plan import SUM
 from optiframe.chain.scalars import ParamScalars
 from optiframe.chain.tallies import Tallies
-from optiframe.rules import Scalars, Slots
-from optiframe.stages.base import Flags
+from optiframe.rules import Slots
+from optiframe_torch import capture
 from optiframe_torch.ops import TorchOps
-from optiframe_torch.step import fused, sharding
-from optiframe_torch.step.slots import fitted_slots, work_dtype
+from optiframe_torch.step import foreach, fused, sharding
+from optiframe_torch.step.slots import fitted_slots
+from optiframe_torch.step.whole import WholeTensors, writes
 
 BUCKET_ELEMENTS = {"cpu": 2**17}
-DEVICE_BUCKET_ELEMENTS = 2**24
+DEVICE_BUCKET_ELEMENTS = 2**27
+"""Temporaries are as large as a bucket. The CPU's fit its cache, and a device's hold GPT-2."""
 
 
 def _usable_gradient(
@@ -31,24 +29,69 @@ def _usable_gradient(
 ) -> Tensor | Rows:
     if grad.layout == torch.strided:
         return sharding.placed_like(grad, param)
+    capture.refuse("a sparse gradient", "")
     if grad.is_sparse and grad.sparse_dim() == 1 and plan.takes_rows(index) and not stacked:
         grad = grad.coalesce()
         return Rows(grad.indices()[0], grad.values())
     return grad.to_dense()
 
 
-def _square_sums(grads: Sequence[Tensor | Rows], stacked: bool) -> list[Tensor]:
+def _square_sums(grads: Sequence[Tensor | Rows], members: int | None, xp: Ops) -> list[Tensor]:
     """Each gradient's sum of squares, over all shards; one for each member if stacked."""
     values = [g.values if isinstance(g, Rows) else g for g in grads]
     shards = [sharding.local(g) for g in values]
-    if stacked:
-        return [g.to(work_dtype(g)).reshape(len(g), -1).square().sum(1) for g in shards]
-    if all(g.dtype == shards[0].dtype and not g.is_cpu for g in shards):
-        norms = torch._foreach_norm(shards, 2, work_dtype(shards[0]))
-        return sharding.summed_over_shards(torch._foreach_mul(norms, norms), values)
-    # The CPU's norm adds in order, and loses digits on long vectors.
-    xp = TorchOps(shards[0].device)
-    return sharding.summed_over_shards([xp.sum_squares(xp.widen(g)) for g in shards], values)
+    if xp is NUMPY and not members:  # On the CPU a dot product is the quickest.
+        xp = TorchOps(shards[0].device)
+        return sharding.summed_over_shards([xp.sum_squares(xp.widen(g)) for g in shards], values)
+    sums: dict[int, Tensor] = {}
+    for alike in _grouped({i: (x.device, x.dtype) for i, x in enumerate(shards)}):
+        found = foreach.sums_of_squares([shards[i] for i in alike], members)
+        found = found.to(TorchOps(found.device).wide)
+        sums.update(zip(alike, found if members else found[:, 0], strict=True))
+    return sharding.summed_over_shards([sums[i] for i in range(len(shards))], values)
+
+
+def _grouped(kinds: dict[int, Any]) -> list[list[int]]:
+    alike: dict[Any, list[int]] = {}
+    for position, kind in kinds.items():
+        alike.setdefault(kind, []).append(position)
+    return list(alike.values())
+
+
+def of_some(scalars: ParamScalars, positions: Sequence[int]) -> ParamScalars:
+    """For some of the parameters that the scalars were computed for."""
+    k, flags, t = (
+        foreach.picked(values, positions) for values in (scalars.k, scalars.flags, {"t": scalars.t})
+    )
+    return dataclasses.replace(scalars, k=k, flags=flags, **t)
+
+
+def add(pairs: Sequence[tuple[Tensor, Tensor]], active: Array) -> None:
+    """Add each gradient to its sum, where `active`."""
+    for total, grad in pairs if known(active) else ():
+        if grad.layout != torch.strided:
+            total.add_(grad)
+    pairs = [x for x in pairs if x[1].layout == torch.strided or not known(active)]
+    for alike in _grouped({i: (total.device, grad.dtype) for i, (total, grad) in enumerate(pairs)}):
+        totals, grads = ([sharding.local(pairs[i][n]) for i in alike] for n in (0, 1))
+        added = _masked(active, [x if x.layout == torch.strided else x.to_dense() for x in grads])
+        torch._foreach_add_(totals, added)
+
+
+def clear(totals: Sequence[Tensor], due: Array) -> None:
+    """Set the sums to zero, where `due`."""
+    for alike in _grouped({i: (x.device, x.dtype) for i, x in enumerate(totals)}):
+        shards = [sharding.local(totals[i]) for i in alike]
+        if known(due):
+            torch._foreach_zero_(shards)
+        else:
+            torch._foreach_copy_(shards, _masked(~due, shards))
+
+
+def _masked(flags: Array, tensors: list[Tensor]) -> list[Tensor]:
+    xp = foreach.ForeachOps(tensors, None)
+    masked: foreach.Many = xp.where(xp.on_device({"": flags})[""], foreach.Many(tensors), 0.0)
+    return masked.tensors
 
 
 class MultiTensor(ArrayExecutor):
@@ -68,13 +111,16 @@ class MultiTensor(ArrayExecutor):
         members: int | None,
     ) -> None:
         super().__init__(xp, plan, params, [{}] * len(params), tallies)
-        self._entries, self._indices, self._overlapping = entries, indices, overlapping
-        self._stacked = members is not None
+        self._indices, self._overlapping, self._members = indices, overlapping, members
+        stacked = members is not None
         self.grads: list[Any] = [None] * len(params)
         for i in indices:
-            self.grads[i] = _usable_gradient(plan, i, params[i], grads[i], self._stacked)
+            self.grads[i] = _usable_gradient(plan, i, params[i], grads[i], stacked)
             entries[i].update(fitted := fitted_slots(plan, i, params[i], entries[i], members))
             self.slots[i] = {name: x for name, x in fitted.items() if name != SUM}
+        self._whole = WholeTensors(
+            plan, params, self.grads, self.slots, entries, overlapping, stacked
+        )
 
     def read(self, index: int, rows: Array = None) -> tuple[Array, Slots]:
         param, slots = self.params[index], self.slots[index]
@@ -83,7 +129,7 @@ class MultiTensor(ArrayExecutor):
         return param.index_select(0, rows), {n: x.index_select(0, rows) for n, x in slots.items()}
 
     def write(self, index: int, param: Array | None, slots: Slots, rows: Array = None) -> None:
-        for place, value in _writes(self.params[index], self.slots[index], param, slots):
+        for place, value in writes(self.params[index], self.slots[index], param, slots):
             if rows is None:
                 place.copy_(sharding.placed_like(value, place))
             else:
@@ -91,139 +137,83 @@ class MultiTensor(ArrayExecutor):
 
     @torch.no_grad()
     def square_sum(self) -> Array:
-        sums = _square_sums([self.grads[i] for i in self._indices], self._stacked)
+        sums = _square_sums([self.grads[i] for i in self._indices], self._members, self.xp)
         device = next((x.device for x in sums if not x.is_cpu), sums[0].device)
-        every = torch.stack([x.to(device) for x in sums]).to(TorchOps(device).wide)
+        wide = TorchOps(device).wide
+        every = torch.stack([x if x.device == device else x.to(device, wide) for x in sums]).to(
+            wide
+        )
         if self.xp is NUMPY:
-            every = every.numpy() if self._stacked else every.tolist()
+            every = every.numpy() if self._members else every.tolist()
         if self.plan.needs_tensor_norms:
             self.squares = dict(zip(self._indices, every, strict=True))
         return sum(every) if isinstance(every, list) else every.sum(0)
 
     @torch.no_grad()
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
-        plan, k, flags = self.plan, scalars.k, scalars.flags
-        recording = None if self._stacked else elementwise.record(plan, cohort)
-        local = recording and not (recording.program.sums or plan.needs_tensor_norms)
-        packable: dict[Any, list[int]] = {}
-        for i in indices:
+        plan, kinds, singly = self.plan, {}, []
+        is_elementwise = elementwise.record(plan, cohort) is not None
+        for position, i in enumerate(indices):
             param, grad = self.params[i], self.grads[i]
-            lazy = elementwise.has_lazy_rows(cohort, plan.infos[i])
+            # In a list, the last write to shared memory would undo the others.
+            is_odd = param.is_neg() or i in self._overlapping
             if isinstance(grad, Rows):
-                xp, first = TorchOps(param.device), flags.get("first", False)
-                self.write(i, None, elementwise.started(xp, cohort, param, self.slots[i], first))
-                self.update_one(xp, cohort, i, k, flags)
-            elif local and not (lazy or param.is_neg() or i in self._overlapping):
-                # In a bucket, the last write to shared memory would undo the others.
-                packable.setdefault((param.device, param.dtype, grad.dtype), []).append(i)
-            elif recording and not lazy and sharding.is_sharded(param):
-                self._update_shard(cohort, i, self.with_norm(k, i), flags)
+                self._update_rows(cohort, i, of_some(scalars, [position]))
+            elif is_odd or not is_elementwise or elementwise.has_lazy_rows(cohort, plan.infos[i]):
+                singly.append(position)
             else:
-                self._update_whole(cohort, i, self.with_norm(k, i), flags)
-        for alike in packable.values():
-            params, grads, slots = self._shards(alike)
-            if not fused.update(cohort, scalars, params, grads, slots):
-                for bucket in _buckets(params):
-                    chosen = {name: column[bucket] for name, column in slots.items()}
-                    self._update_packed(
-                        cohort, alike[0], params[bucket], grads[bucket], chosen, scalars
-                    )
+                kinds[position] = param.device, param.dtype, grad.dtype
+        if singly:
+            chosen, own = self._chosen(indices, scalars, singly)
+            self._whole.update(cohort, chosen, own.k, own.flags)
+        for alike in _grouped(kinds):
+            for bucket in _buckets([self.params[indices[position]] for position in alike]):
+                self._update_together(cohort, *self._chosen(indices, scalars, alike[bucket]))
 
-    def _shards(self, indices: list[int]) -> tuple[list[Tensor], list[Tensor], dict[str, Any]]:
+    def _chosen(
+        self, indices: Sequence[int], scalars: ParamScalars, positions: Sequence[int]
+    ) -> tuple[list[int], ParamScalars]:
+        chosen = [indices[position] for position in positions]
+        scalars = of_some(scalars, positions)
+        if self.plan.needs_tensor_norms:
+            squares = [torch.as_tensor(self.squares[i], dtype=self._wide) for i in chosen]
+            norms = torch.stack(squares).sqrt().view(len(chosen), -1)
+            scalars = dataclasses.replace(scalars, k=scalars.k | {"tensor_norm": norms})
+        return chosen, scalars
+
+    @property
+    def _wide(self) -> torch.dtype:
+        return torch.float64 if self.xp is NUMPY else self.xp.wide
+
+    def _update_rows(self, cohort: Cohort, index: int, scalars: ParamScalars) -> None:
+        param = self.params[index]
+        k, flags = (
+            {name: x.reshape(()) if isinstance(x, Tensor) else x for name, x in values.items()}
+            for values in (scalars.k, scalars.flags)
+        )
+        xp, first = TorchOps(param.device), flags.get("first", False)
+        self.write(index, None, elementwise.started(xp, cohort, param, self.slots[index], first))
+        self.update_one(xp, cohort, index, k, flags)
+
+    def _update_together(self, cohort: Cohort, indices: list[int], scalars: ParamScalars) -> None:
         params, grads = ([sharding.local(x[i]) for i in indices] for x in (self.params, self.grads))
-        names = self.slots[indices[0]]
-        return (
-            params,
-            grads,
-            {n: [sharding.local(self.slots[i][n]) for i in indices] for n in names},
-        )
-
-    def _chain(
-        self, xp: TorchOps, cohort: Cohort, index: int, arrays: Any, k: Scalars, flags: Flags
-    ) -> tuple[Tensor, Slots]:
-        p, g, s = arrays
-        u = elementwise.update(xp, cohort, self.plan.infos[index], p, g, s, k, flags)
-        return u.param(xp), u.new
-
-    def _update_packed(
-        self,
-        cohort: Cohort,
-        index: int,
-        params: list[Tensor],
-        grads: list[Tensor],
-        slots: dict[str, list[Tensor]],
-        scalars: ParamScalars,
-    ) -> None:
-        p, g, s = _pack(params), _pack(grads), {name: _pack(x) for name, x in slots.items()}
-        new = self._chain(TorchOps(p.device), cohort, index, (p, g, s), scalars.k, scalars.flags)
-        origins = {id(p): params} | {id(s[name]): slots[name] for name in s}
-        for place, packed in _writes(p, s, *new):
-            targets = origins[id(place)]
-            pieces = [packed] if len(targets) == 1 else packed.split([x.numel() for x in targets])
-            torch._foreach_copy_(
-                targets, [x.view_as(t) for x, t in zip(pieces, targets, strict=True)]
-            )
-
-    def _update_shard(self, cohort: Cohort, index: int, k: Scalars, flags: Flags) -> None:
-        """For a rule that needs only norms of the whole tensor, so that nothing is gathered."""
-        (p,), (g,), columns = self._shards([index])
-        s, xp = {name: x for name, (x,) in columns.items()}, sharding.ShardOps(self.params[index])
-        for place, value in _writes(p, s, *self._chain(xp, cohort, index, (p, g, s), k, flags)):
-            place.copy_(value)
-
-    def _update_whole(self, cohort: Cohort, index: int, k: Scalars, flags: Flags) -> None:
-        (p, s), g, info = self.read(index), self.grads[index], self.plan.infos[index]
-        xp, whole = TorchOps(p.device, vmapped=self._stacked), sharding.whole
-        follows = (
-            cohort.having("after_rule")
-            or cohort.rule.lazy
-            or flags.get("first", False) is not False
-        )
-        if not (follows or self._stacked or sharding.is_sharded(p)):
-            u = elementwise.descend(xp, cohort, info, p, g, s, k, flags["applies"])
-            # Taking a fresh tensor as the slot spares a copy. Anything else may alias an input.
-            inputs = set(map(id, (p, g, *s.values())))
-            for name, x in u.new.items():
-                fresh = x is s[name] or (id(x) not in inputs and not x._is_view())
-                self._entries[index][name] = x if fresh else x.clone()
-                inputs.add(id(x))
-            p.add_(u.change)
+        slots = {
+            name: [sharding.local(self.slots[i][name]) for i in indices]
+            for name in self.slots[indices[0]]
+        }
+        if not self._members and fused.update(cohort, scalars, params, grads, slots):
             return
-        arrays = (whole(p), whole(g), {name: whole(x) for name, x in s.items()})
-        if not self._stacked:
-            self.write(index, *self._chain(xp, cohort, index, arrays, k, flags))
-            return
-
-        def member(arrays: Any, member_k: Scalars, member_flags: Flags) -> tuple[Tensor, Slots]:
-            return self._chain(xp, cohort, index, arrays, k | member_k, flags | member_flags)
-
-        varying = (
-            {name: _per_member(x, p, xp) for name, x in values.items() if not known(x)}
-            for values in (k, flags)
-        )
-        self.write(index, *torch.func.vmap(member)(arrays, *varying))
-
-
-def _writes(p: Tensor, s: Slots, param: Tensor | None, new: Slots) -> list[tuple[Tensor, Tensor]]:
-    """Pairs of a place and its value. A rule may return one of its inputs as another slot, which an
-    earlier write would spoil, so that one is copied."""
-    inputs = set(map(id, (p, *s.values())))
-    pairs = [*((s[name], x) for name, x in new.items()), (p, p if param is None else param)]
-    return [(place, x.clone() if id(x) in inputs else x) for place, x in pairs if x is not place]
-
-
-def _per_member(value: Any, stacked: Tensor, xp: TorchOps) -> Tensor:
-    if not isinstance(value, Tensor):
-        value = torch.from_numpy(np.array(value))
-        value = value.to(xp.wide) if value.is_floating_point() else value
-    return value.to(stacked.device).expand(len(stacked))
-
-
-def _pack(tensors: list[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat([x.reshape(-1) for x in tensors])
+        xp = foreach.ForeachOps([self.params[i] for i in indices], self._members)
+        p, s = foreach.Many(params), {name: foreach.Many(x) for name, x in slots.items()}
+        k, flags = xp.on_device(scalars.k), xp.on_device(scalars.flags)
+        info = self.plan.infos[indices[0]]
+        u = elementwise.update(xp, cohort, info, p, foreach.Many(grads), s, k, flags)
+        for place, value in writes(p, s, u.param(xp), u.new):
+            torch._foreach_copy_(place.tensors, value.tensors)
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[slice]:
+    """By the whole tensors' sizes, so that they are the same on every rank."""
     limit = BUCKET_ELEMENTS.get(tensors[0].device.type, DEVICE_BUCKET_ELEMENTS)
     start = size = 0
     for position, x in enumerate(tensors):

@@ -1,60 +1,62 @@
 """Decides which tensors take the one-pass kernel, and why the others do not."""
 
-import functools
-import importlib
 import itertools
-from collections.abc import Sequence
-from types import ModuleType
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from optiframe.chain import Cohort, Plan, elementwise
-from optiframe_torch import ops
-from optiframe_torch.step.slots import fitted_slots, same_layout
+from optiframe.chain.plan import SUM
+from optiframe_torch import capture, ops
+from optiframe_torch.step import kernels, sharding
+from optiframe_torch.step.guards import guard
+from optiframe_torch.step.slots import fitted_slots, is_dense, same_layout, work_dtype
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-
-
-@functools.cache
-def launcher() -> ModuleType | None:
-    try:
-        return importlib.import_module("optiframe_torch.step.launch")
-    except (ImportError, OSError):
-        return None
-
-
-def _is_dense(x: Tensor) -> bool:
-    """Whether the elements fill one block of memory, each once, in any order of axes."""
-    expected = 1
-    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
-        if size > 1 and stride != expected:
-            return False
-        expected *= size
-    return True
+Guard = tuple[Callable[..., bool], Sequence[str]]
+"""A check of a parameter, its gradient and the slots of these names."""
 
 
 def _obstacle(param: Tensor, grad: Tensor | None, stacked: bool) -> str | None:
-    """What about these tensors keeps them from the kernel."""
+    """What about these tensors keeps them from a kernel."""
+    on_host = ops.on_host([param])
+    if not on_host:
+        if reason := kernels.gpu_obstacle(param.device):
+            return reason
+        if grad is not None and sharding.layout(grad) != sharding.layout(param):
+            return "the gradient is sharded unlike the parameter"
+        if stacked and sharding.is_sharded(param):
+            return "a sharded ensemble"
+        param, grad = sharding.local(param), grad if grad is None else sharding.local(grad)
     for x in (param,) if grad is None else (param, grad):
         if type(x) not in _PLAIN:
             return f"{type(x).__name__} has no plain memory"
-        if not ops.on_host([x]):
-            return f"on {x.device.type}"
+        if x.device != param.device:
+            return f"the gradient is on {x.device}"
         if x.layout != torch.strided:
             return "sparse gradient"
-        if x.dtype not in (torch.float32, torch.float64) or x.dtype != param.dtype:
+        if x.dtype not in (torch.float32, torch.float64, torch.bfloat16, torch.float16):
             return f"dtype {x.dtype}"
         if x.is_neg():
             return "a negative view"
-        if not x.data_ptr() or not x.numel():
+        # A rank whose shard is empty must still take part in the sums.
+        if not (x.data_ptr() if x.numel() else not on_host):
             return "no elements in memory"
-    if not (param.is_contiguous() if stacked else _is_dense(param)):
+    if not (param.is_contiguous() if stacked else is_dense(param)):
         return "the parameter is strided or expanded"
     if grad is not None and not same_layout(grad, param):
         return "the gradient is laid out unlike the parameter"
     return None
+
+
+def _obstacle_in(plan: Plan, param: Tensor, grad: Tensor | None, stacked: bool) -> str | None:
+    """A GPU kernel is compiled for the dtype that a gradient, or a sum of them, usually has."""
+    usual = param.dtype, work_dtype(param) if plan.spec.accumulate > 1 else None
+    if grad is not None and grad.dtype not in usual and not ops.on_host([param]):
+        return f"the gradient has dtype {grad.dtype}"
+    return _obstacle(param, grad, stacked)
 
 
 def _overlapping(tensors: Sequence[Tensor]) -> set[int]:
@@ -76,16 +78,16 @@ def reasons(
 ) -> dict[int, str | None]:
     """For each parameter that is not frozen, why it falls back; None if it takes the kernel."""
     found: dict[int, str | None] = {}
-    elsewhere = next((p.device.type for p in params if not ops.on_host([p])), None)
+    device = ops.device_of(params)
     for cohort, indices in plan.cohorts.items():
         element_wise = elementwise.record(plan, cohort) is not None
         for i in indices:
-            found[i] = _obstacle(params[i], grads[i], stacked)
+            found[i] = _obstacle_in(plan, params[i], grads[i], stacked)
             if not element_wise or elementwise.has_lazy_rows(cohort, plan.infos[i]):
                 found[i] = found[i] or f"{cohort.rule.name} is not element-wise"
-            if elsewhere:
-                found[i] = found[i] or f"other parameters are on {elsewhere}"
-            if not found[i] and launcher() is None:
+            if device and params[i].device != device:
+                found[i] = found[i] or f"other parameters are on {device}"
+            if not (found[i] or device or kernels.cpu_module()):
                 found[i] = "llvmlite is not installed"
     for i in _overlapping(params).intersection(found):
         found[i] = found[i] or "it shares memory with another parameter"
@@ -96,13 +98,18 @@ class Part(NamedTuple):
     """A cohort's parameters that have gradients."""
 
     present: list[int]
-    launches: list[Any]
+    launches: list[tuple[Any, range]]
+    """Each with the cohort's rows in it."""
     rest: list[int]
     """Those that fall back."""
 
 
 class Route:
-    """How the parameters that have gradients are updated, for as long as `bind` succeeds."""
+    """How the parameters are updated, for as long as `bind` succeeds.
+
+    Cohorts with the same program share a launch, and on a GPU all do. Gradients may come and go
+    without a new route.
+    """
 
     def __init__(
         self,
@@ -112,62 +119,125 @@ class Route:
         entries: Sequence[dict[str, Any]],
         members: int | None,
     ) -> None:
-        self._plan, self._params, self._members = plan, params, members
+        self._plan, self.params, self._members = plan, params, members
         check_gradients(plan, params, grads)
-        why, kernel = reasons(plan, params, grads, members is not None), launcher()
-        self.parts: dict[Cohort, Part] = {}
-        for cohort, indices in plan.cohorts.items():
-            present = [i for i in indices if grads[i] is not None]
-            by_dtype: dict[torch.dtype, list[int]] = {}
-            for i in (i for i in present if why[i] is None):
-                _lay_out_slots(plan, i, params[i], entries[i], members)
-                by_dtype.setdefault(params[i].dtype, []).append(i)
-            recording = elementwise.record(plan, cohort)
-            launches = [
-                kernel.Launch(recording, chosen, params, grads, entries, members)
-                for chosen in by_dtype.values()
-                if kernel
-            ]
-            self.parts[cohort] = Part(present, launches, [i for i in present if why[i]])
-        self.cohorts = [(cohort, part.present) for cohort, part in self.parts.items()]
-        self.launches = [launch for part in self.parts.values() for launch in part.launches]
-        self.rest = [i for part in self.parts.values() for i in part.rest]
-        self._absent = {index for index in plan.trained if grads[index] is None}
-        self._watched = [*self._absent, *self.rest]  # A launch notices when a gradient goes.
-        self._obstacles = self._current_obstacles(grads)
-        self.overlapping = _overlapping(params) if self.rest else set()
+        stacked, on_host = members is not None, ops.on_host(params)
+        why = reasons(plan, params, grads, stacked)
+        self._obstacles = {
+            i: _obstacle_in(plan, params[i], grads[i], stacked) for i in why if why[i]
+        }
+        """For each parameter that falls back."""
+        self.overlapping = _overlapping(params) if self._obstacles else set()
+        self._forms = {i: _form(params[i]) for i in why if not why[i]}
+        """For each that takes the kernel."""
+        self._guards: dict[int, Guard] = {}
+        self._shared_guards: dict[Any, Guard] = {}
+        self._checked: set[int] = set()
 
-    def _current_obstacles(self, grads: Sequence[Any]) -> list[str | None]:
-        return [_obstacle(self._params[i], grads[i], self._members is not None) for i in self.rest]
+        alike: dict[Any, list[int]] = {}
+        spans: dict[Cohort, dict[Any, range]] = {cohort: {} for cohort in plan.cohorts}
+        for cohort, indices in plan.cohorts.items():
+            recording = elementwise.record(plan, cohort)
+            kinds = {i: on_host and (recording, params[i].dtype) for i in indices if not why[i]}
+            for kind in dict.fromkeys(kinds.values()):
+                start = len(rows := alike.setdefault(kind, []))
+                rows += [i for i in kinds if kinds[i] == kind]
+                spans[cohort][kind] = range(start, len(rows))
+        made = {
+            kind: kernels.cpu_module().Launch(kind[0], rows, params, members)
+            if on_host
+            else kernels.gpu_module("launch").DeviceLaunch(plan, rows, params, members)
+            for kind, rows in alike.items()
+        }
+        self.on_gpu: Any = made.get(False)
+        self._launches = list(made.values())
+        self._rows = {c: [(made[k], x) for k, x in each.items()] for c, each in spans.items()}
+        self._select([grad is not None for grad in grads])
+        self.is_steady = False
 
     def bind(
         self, plan: Plan, params: list[Tensor], grads: Sequence[Any], entries: Sequence[Any]
     ) -> list[Any] | None:
-        """What must be held on to during the step, or None if this route no longer fits."""
-        if params is not self._params:
+        """Each launch's tensors, to hold during the step. None if the route no longer fits."""
+        if params is not self.params or plan is not self._plan:
             return None
-        for index in self._watched:
-            if (grads[index] is None) != (index in self._absent):
-                return None
-        if plan is not self._plan and not self._retune(plan):
+        if self.is_steady and (not (self._absent or self.rest) or self._fits_as_a_whole(grads)):
+            pinned = []
+            for launch in self.launches:  # A comprehension would cost a call.
+                pinned.append(launch.bind(grads, entries))
+            if all(pinned):
+                return pinned
+        present = [grad is not None for grad in grads]
+        self.is_steady = False
+        if not self._each_fits([i for i in plan.trained if present[i]], grads, entries):
             return None
-        if self.rest and self._current_obstacles(grads) != self._obstacles:
-            return None
-        pinned = []
-        for launch in self.launches:
-            if (tensors := launch.bind(grads, entries)) is None:
-                return None
-            pinned.append(tensors)
-        return pinned
+        # Guarding all tensors at once is the quickest, but worth setting up only if they stay.
+        if not (is_steady := present == self._present):
+            self._select(present)
+        pinned = [launch.bind_checked(grads, entries, is_steady) for launch in self.launches]
+        self.is_steady = is_steady
+        return pinned if all(pinned) else None
 
-    def _retune(self, plan: Plan) -> bool:
-        """Follow a change of hyperparameters, such as OneCycleLR makes at every step."""
-        if list(self._plan.cohorts.values()) != list(plan.cohorts.values()):
+    def _fits_as_a_whole(self, grads: Sequence[Any]) -> bool:
+        """All that the launches do not look at themselves."""
+        for index in self._absent:
+            if grads[index] is not None:
+                return False
+        for index in self.rest:
+            if grads[index] is None or not self._fits(index, grads[index], {}):
+                return False
+        return True
+
+    def _each_fits(self, indices: list[int], grads: Sequence[Any], entries: Sequence[Any]) -> bool:
+        for index in indices:
+            if known := self._guards.get(index):
+                check, names = known
+                if check(self.params[index], grads[index], *map(entries[index].get, names)):
+                    continue
+            if not self._fits(index, grads[index], entries[index]):
+                return False
+        return True
+
+    def _fits(self, index: int, grad: Tensor, entry: dict[str, Any]) -> bool:
+        """Whether a parameter can still go its way. For the kernel, this lays out its slots."""
+        param, stacked = self.params[index], self._members is not None
+        if index in self._obstacles:
+            if index not in self._checked or grad.shape != param.shape:
+                _check_gradient(self._plan.infos[index].name, param, grad)
+                self._checked.add(index)
+            return _obstacle_in(self._plan, param, grad, stacked) == self._obstacles[index]
+        if _obstacle_in(self._plan, param, grad, stacked) or _form(param) != self._forms[index]:
             return False
-        self._plan, self.parts = plan, dict(zip(plan.cohorts, self.parts.values(), strict=True))
+        _lay_out_slots(self._plan, index, param, entry, self._members)
+        if sharding.is_sharded(param):  # A guard would not see the shards.
+            return True
+        names = tuple(name for name in self._plan.slots(index) if name != SUM)
+        tensors, key = [param, grad, *map(entry.__getitem__, names)], (self._forms[index], names)
+        shared = self._shared_guards.get(key)  # A few guards stay in the cache; a thousand do not.
+        if not (shared and shared[0](*tensors)):
+            shared = self._shared_guards[key] = guard(tensors), names
+        self._guards[index] = shared
+        return True
+
+    def can_be_summed(self, index: int, grad: Tensor) -> bool:
+        """Whether the GPU's kernel can add this gradient to its sum."""
+        param = self.params[index]
+        return grad.dtype == param.dtype and not _obstacle(param, grad, self._members is not None)
+
+    def _select(self, present: list[bool]) -> None:
+        self._present, self.parts = present, {}
+        for cohort, indices in self._plan.cohorts.items():
+            chosen = [i for i in indices if present[i]]
+            rest = [i for i in chosen if i in self._obstacles]
+            self.parts[cohort] = Part(chosen, self._rows[cohort], rest)
         self.cohorts = [(cohort, part.present) for cohort, part in self.parts.items()]
-        launches = ((cohort, x) for cohort, part in self.parts.items() for x in part.launches)
-        return all(launch.retune(elementwise.record(plan, cohort)) for cohort, launch in launches)
+        self.launches = [launch for launch in self._launches if launch.select(present)]
+        self.rest = [i for part in self.parts.values() for i in part.rest]
+        self._absent = [index for index in self._plan.trained if not present[index]]
+
+
+def _form(param: Tensor) -> tuple[Any, ...]:
+    return param.device, param.dtype, param.shape, param.stride()
 
 
 def check_gradients(plan: Plan, params: Sequence[Tensor], grads: Sequence[Any]) -> None:
@@ -193,5 +263,8 @@ def _lay_out_slots(
     plan: Plan, index: int, param: Tensor, entry: dict[str, Any], members: int | None
 ) -> None:
     for name, value in fitted_slots(plan, index, param, entry, members).items():
-        usable = type(value) in _PLAIN and same_layout(value, param) and not value.is_neg()
-        entry[name] = value if usable else torch.empty_like(param.detach()).copy_(value.detach())
+        shard, like = sharding.local(value), sharding.local(param)
+        if not (type(shard) in _PLAIN and same_layout(shard, like) and not shard.is_neg()):
+            capture.refuse(f"laying out the state of {plan.infos[index].name}")
+            value = torch.empty_like(param.detach(), dtype=value.dtype).copy_(value.detach())
+        entry[name] = value

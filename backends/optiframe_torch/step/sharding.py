@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optiframe_torch.ops import TorchOps
-
 
 def _dtensor() -> Any:
     return sys.modules.get("torch.distributed.tensor")  # Slow to import, and loaded if in use.
@@ -49,33 +47,33 @@ def reshard(modules: Sequence[Any]) -> None:
         module.reshard()
 
 
+def layout(x: Any) -> tuple[Any, Any] | None:
+    return (x.device_mesh, x.placements) if is_sharded(x) else None
+
+
+def mean_size(x: Tensor) -> int:
+    """Of the shards, which unlike a shard's own size is the same on every rank."""
+    placements = enumerate(x.placements if is_sharded(x) else ())
+    shards = math.prod(x.device_mesh.size(axis) for axis, p in placements if not p.is_replicate())
+    return int(-(-x.numel() // shards))
+
+
+def summed(values: Tensor, of: tuple[Any, Any]) -> Tensor:
+    """Sums over the local shards of tensors of this layout, as sums over the whole tensors."""
+    mesh, placements = of
+    partial = [p if p.is_replicate() else _dtensor().Partial() for p in placements]
+    return _dtensor().DTensor.from_local(values, mesh, partial, run_check=False).full_tensor()
+
+
 def summed_over_shards(values: Sequence[Tensor], owners: Sequence[Tensor]) -> list[Tensor]:
     """Turn a sum over each owner's local shard into its global sum, one collective per layout."""
     totals = list(values)
     layouts: dict[Any, list[int]] = {}
     for position, owner in enumerate(owners):
         if is_sharded(owner):
-            layouts.setdefault((owner.device_mesh, owner.placements), []).append(position)
-    for (mesh, placements), positions in layouts.items():
-        partial = [p if p.is_replicate() else _dtensor().Partial() for p in placements]
-        stacked = torch.stack([values[position] for position in positions])
-        summed = (
-            _dtensor().DTensor.from_local(stacked, mesh, partial, run_check=False).full_tensor()
-        )
-        for position, total in zip(positions, summed, strict=True):
+            layouts.setdefault(layout(owner), []).append(position)
+    for of, positions in layouts.items():
+        whole_sums = summed(torch.stack([values[position] for position in positions]), of)
+        for position, total in zip(positions, whole_sums, strict=True):
             totals[position] = total
     return totals
-
-
-class ShardOps(TorchOps):
-    """Operations on the local shards of one parameter, whose norms are those of the whole."""
-
-    def __init__(self, param: Tensor) -> None:
-        super().__init__(param.device)
-        self._param = param
-
-    def sum_squares(self, x: Tensor) -> Tensor:
-        return summed_over_shards([super().sum_squares(x)], [self._param])[0]
-
-    def rms(self, x: Tensor) -> Tensor:
-        return self.norm(x) / math.sqrt(self._param.numel())

@@ -9,12 +9,27 @@ from torch import Tensor
 
 from optiframe.chain import Plan
 from optiframe.rules import Slot
+from optiframe_torch import capture
 from optiframe_torch.ops import TorchOps
 from optiframe_torch.step import sharding
 
 
 def work_dtype(param: Tensor) -> torch.dtype:
-    return torch.promote_types(param.dtype, torch.float32)
+    return param.dtype if param.dtype.itemsize >= 4 else torch.float32
+
+
+def slot_dtype(slot: Slot, param: Tensor) -> torch.dtype:
+    return getattr(torch, slot.dtype) if slot.dtype else work_dtype(param)
+
+
+def is_dense(x: Tensor) -> bool:
+    """Whether the elements fill one block of memory, each once, in any order of axes."""
+    expected = 1
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
 
 
 def same_layout(a: Tensor, b: Tensor) -> bool:
@@ -41,17 +56,19 @@ def fitted_slots(
     plan: Plan, index: int, param: Tensor, entry: Mapping[str, Any], members: int | None
 ) -> dict[str, Tensor]:
     """The slots in `entry`, created if missing, on the parameter's device and in its precision."""
-    dtype, slots = work_dtype(param), {}
+    slots = {}
     for name, slot in plan.slots(index).items():
         value, shape = entry.get(name), slot_shape(slot, param, members)
         if value is None:
+            capture.refuse(f"the first update of {plan.infos[index].name}")
             value = slot.first_value(TorchOps(param.device), param.detach(), members)
         elif value.shape != shape:
             raise ValueError(
                 f"{plan.infos[index].name} now has shape {tuple(param.shape)}, which does not fit "
                 f"its {name} of shape {tuple(value.shape)}; build a new optimizer"
             )
-        elif value.dtype != dtype or value.device != param.device:
+        elif value.dtype != (dtype := slot_dtype(slot, param)) or value.device != param.device:
+            capture.refuse(f"moving the state of {plan.infos[index].name}")
             value = value.to(param.device, dtype)
         slots[name] = sharding.placed_like(value, param) if slot.shape is None else value
     return slots

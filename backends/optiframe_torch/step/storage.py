@@ -1,8 +1,9 @@
 """A torch optimizer's state, which is all in its `state` and `param_groups`."""
 
+import contextlib
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,24 +11,32 @@ import torch
 from torch import Tensor
 
 from optiframe.base.ops import Array, to_numpy
-from optiframe.chain import Counters, Plan, Storage, life
+from optiframe.chain import Counters, Plan, Storage, averaging, life
+from optiframe.chain.plan import REMAINDER
 from optiframe.chain.tallies import Columns
+from optiframe.chain.written import Settings
 from optiframe.params import ParamInfo
 from optiframe.rules import Slots
 from optiframe.spec import Spec
+from optiframe_torch import capture
 from optiframe_torch.ops import TorchOps
-from optiframe_torch.step import sharding, threads
+from optiframe_torch.step import options, probe, sharding, threads
+from optiframe_torch.step.device_executor import DeviceExecutor
 from optiframe_torch.step.entries import Entries
 from optiframe_torch.step.executor import TorchExecutor
-from optiframe_torch.step.groups import GroupReader
+from optiframe_torch.step.groups import Groups
 from optiframe_torch.step.names import Names
 from optiframe_torch.step.slots import as_tensor, fitted_slots, work_dtype
 
-_GRADIENT = operator.attrgetter("grad")
+_GRADIENT, _DTYPE = operator.attrgetter("grad"), operator.attrgetter("dtype")
 
 
 class TorchStorage(Storage):
     """Hosts edit both at will, so each use starts by looking at them. Slots are made on demand."""
+
+    in_place = True
+    lends_averages = False
+    """Someone may hold the averages' tensors, so loading must write into them."""
 
     def __init__(self, optimizer: Any, spec: Spec, members: int | None) -> None:
         self._optimizer = weakref.proxy(optimizer)  # A cycle would delay freeing the slots.
@@ -37,41 +46,116 @@ class TorchStorage(Storage):
         self.params: list[Tensor] = []
         self._ids: list[int] = []
         self._infos: list[ParamInfo] = []
-        self._groups, self._entries = GroupReader(spec), Entries(members)
+        self.groups, self._entries = Groups(spec, members), Entries(members)
         self._executor = TorchExecutor(members)
+        self._device_executor = DeviceExecutor(members, probe.check)
         self._lock = threads.step_lock()  # Kernels release the GIL, and their tables are shared.
 
     @property
     def plan(self) -> Plan:  # type: ignore[override]
-        """For the groups as they are now. It brings `params` up to date."""
+        return self._refresh()
+
+    def _refresh(self) -> Plan:
+        """The plan for the groups as they are now. It brings `params` and `groups` up to date."""
         groups = self._optimizer.param_groups
         params: list[Tensor] = []
         for group in groups:
             params += group["params"]
-        if [*map(id, params)] != self._ids:
+        if [*map(id, params)] != self._ids or [*map(_DTYPE, params)] != self.groups.dtypes:
+            self._drop_remainders_of_converted()
             self._infos = self.names.describe(groups, params, self.params)
             self.params, self._ids = params, list(map(id, params))
+            self.groups.dtypes = [*map(_DTYPE, params)]
         try:
-            self._plan = self._groups.plan(groups, self._infos)
+            self._plan = self.groups.plan(groups, self._infos)
         except KeyError:  # A group that was assigned, and not added.
             for group in groups:
                 group |= self._optimizer.defaults | group
-            self._plan = self._groups.plan(groups, self._infos)
+            self._plan = self.groups.plan(groups, self._infos)
         return self._plan
+
+    def _drop_remainders_of_converted(self) -> None:
+        for param, dtype in zip(self.params, self.groups.dtypes, strict=True):
+            if param.dtype != dtype and dtype.itemsize == 2:
+                self._optimizer.state.get(param, {}).pop(REMAINDER, None)
 
     def step(self, grads: Sequence[Any] | None, active: Any) -> None:
         if self.swapped:
             life.require_training_weights(self, "step")
         with self._lock:
-            plan, params, optimizer, held = self.plan, self.params, self._optimizer, self._entries
-            rates = self._groups.rates(optimizer.param_groups)
+            plan, params = self._refresh(), self.params
+            optimizer, held = self._optimizer, self._entries
             grads = grads or [*map(_GRADIENT, params)]
             if not grads or (grads[0] is None and all(g is None for g in grads)):
                 return
             entries = held.read(plan, params, optimizer.state)
-            self._executor.run(
-                held.xp, plan, params, grads, entries, held.tallies, held.counters, rates, active
-            )
+            if held.device:
+                self._step_on_device(plan, grads, entries, active)
+            else:
+                if capture.is_capturing():
+                    capture.refuse("a step of parameters on the CPU", "")
+                counts = (held.tallies, held.counters, self.groups.written)
+                self._executor.run(plan, params, grads, entries, *counts, active)
+                if self.groups.options.scheduled:
+                    self.groups.show(held.xp, optimizer.param_groups, held.counters)
+            if plan.units and not capture.is_capturing():
+                life.watch_units(self)
+
+    def _step_on_device(self, plan: Plan, grads: Any, entries: Any, active: Any) -> None:
+        state, groups, executor = self._entries.device, self.groups, self._device_executor
+        if capture.is_capturing():
+            groups.refuse_what_a_replay_would_miss(self._optimizer.param_groups)
+        state.settings.upload(plan, groups.written, groups.live)
+        executor.run_on(state, plan, self.params, grads, entries, active)
+        if groups.options.scheduled:
+            counters = state.read_counters()
+            groups.show(state.xp, self._optimizer.param_groups, counters, executor.coming)
+
+    def follow(self, source: Any) -> None:
+        """Put the tensors that a spec's dict holds where its numbers are, to be read each step."""
+        optimizer = self._optimizer
+        for setting, tensor in options.tensors_in(source, self.groups.options.settings):
+            for group in (optimizer.defaults, *optimizer.param_groups):
+                if options.get(group, setting) is setting.nominal:
+                    options.put(group, setting, tensor)
+            self.groups.read_again()
+
+    @contextlib.contextmanager
+    def keeping_addresses(self) -> Iterator[None]:
+        """While a state is loaded. A reader may hold the averages, and a graph points at all."""
+        is_captured = self._entries.device and self._entries.device.captured
+        plan, state = self.plan, self._optimizer.state
+        held = [
+            (index, name, state[param][name])
+            for index, param in enumerate(self.params)
+            for name in plan.slots(index).keys() & state.get(param, {})
+            if is_captured or (self.lends_averages and name == "average")
+        ]
+        live = self.groups.live
+        yield
+        if is_captured:
+            self.groups.move_into(self._optimizer.param_groups, live)
+        if held:
+            self.entries(create=True)
+            if self.lends_averages:
+                averaging.views(self)  # Starts those that the new state lacks.
+        for index, name, old in held:
+            if (new := self.read_slots(index).get(name)) is not None:
+                self.write_slots(index, {})
+                self._optimizer.state[self.params[index]][name] = old.copy_(new)
+        self.update_graphs()
+
+    def update_graphs(self) -> None:
+        """Put the settings where a replay reads them."""
+        if (state := self._entries.device) and state.captured:
+            state.settings.upload(plan := self._refresh(), self.groups.written, self.groups.live)
+            state.settings.follow_tensors()
+            self._device_executor.warn_unless_captured_with(plan)
+
+    def show_schedules(self) -> None:
+        if self.groups.options.scheduled:
+            held = self.entries()
+            self.groups.show(held.xp, self._optimizer.param_groups, held.read_counters())
 
     def entries(self, create: bool = False) -> Entries:
         """Reading leaves an empty `state` empty, which hosts take for an optimizer that is new."""
@@ -103,12 +187,12 @@ class TorchStorage(Storage):
         self._optimizer.state.setdefault(param, {}).update(held)
 
     def read_counters(self) -> Counters:
-        return self.entries().counters
+        return self.entries().read_counters()
 
     def write_counters(self, counters: Counters) -> None:
         if counters:
-            held = self.entries(create=True)
-            held.counters.update({n: held.counter(x) for n, x in counters.items()})
+            self.entries(create=True).write_counters(counters)
+            self.show_schedules()
 
     def read_tallies(self) -> Columns:
         return self.entries().tallies.columns()
@@ -116,18 +200,21 @@ class TorchStorage(Storage):
     def write_tallies(self, columns: Columns) -> None:
         self.entries(create=True).write(self.plan, self.params, self._optimizer.state, columns)
 
-    def read_rates(self) -> list[float]:
-        return [float(group["lr"]) for group in self._optimizer.param_groups]
+    def read_settings(self) -> list[Settings]:
+        self.groups.read_again()
+        self._refresh()
+        return [dict(each.values) for each in self.groups.written]
 
-    def write_rates(self, rates: Sequence[float]) -> None:
-        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
-            if float(group["lr"]) != rate:
-                group["lr"] = rate
+    def write_settings(self, settings: Sequence[Settings]) -> None:
+        capture.refuse("writing hyperparams", "Write them between replays.")
+        with self._lock:
+            self.read_settings()
+            self.groups.write(self._optimizer.param_groups, self._optimizer.defaults, settings)
+            self.update_graphs()
+            self.show_schedules()
 
-    def rate_ratios(self) -> list[float]:
-        """While a scheduler's warm-up holds the rates at 0, the rates that it started from."""
-        rates, groups = self.read_rates(), self._optimizer.param_groups
-        return rates if rates[0] else [float(g.get("initial_lr", g["lr"])) for g in groups]
+    def proportions(self, key: str) -> list[float]:
+        return self.groups.proportions(self._optimizer.param_groups, key)
 
     def to_numpy(self, array: Array) -> np.ndarray:
         return np.array(to_numpy(sharding.whole(array)))

@@ -8,7 +8,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -61,18 +61,20 @@ def _parallel() -> Any:
     return function
 
 
-def runner(kernel: int, job: Any, parallel: bool) -> Callable[[], None]:
-    """What runs the kernel on `job`, a NumPy array whose first word counts the claimed chunks."""
+def runner(kernels: Sequence[int], job: Any, parallel: bool) -> Callable[[], None]:
+    """What runs each kernel on `job`, a NumPy array whose first word counts the claimed chunks."""
     words, address = job.data, ctypes.c_void_p(job.ctypes.data)
-    alone, code = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(kernel), ctypes.c_void_p(kernel)
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    entries = [(function(kernel), ctypes.c_void_p(kernel)) for kernel in kernels]
     together = _parallel() if parallel else None
 
     def run() -> None:
-        words[0] = 0
-        # Always the full team: OpenMP ends and restarts threads whenever the team's size changes.
-        if together and not _forked and (threads := torch.get_num_threads()) > 1:
-            together(code, address, threads, 0)
-        else:
-            alone(address)
+        for alone, code in entries:
+            words[0] = 0
+            # Always the full team: OpenMP ends and restarts threads whenever its size changes.
+            if together and not _forked and (threads := torch.get_num_threads()) > 1:
+                together(code, address, threads, 0)
+            else:
+                alone(address)
 
     return run

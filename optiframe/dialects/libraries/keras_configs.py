@@ -82,7 +82,7 @@ def library_of(data: Mapping[str, Any]) -> str:
 class KerasFamily(Dialect):
     """What the dialects of Keras 2, Keras 3 and Addons share."""
 
-    schedules = keras_schedules.SCHEDULES | keras_schedules.RETIRED
+    schedules = keras_schedules.SCHEDULES | keras_schedules.RETIRED | keras_schedules.CYCLICAL
 
     def flatten(self, config: Data) -> Data:
         data = unpack(config)

@@ -1,9 +1,9 @@
 """keras.optimizers.schedules, which Keras 2, Keras 3, Addons and Tensorforce share."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
-from optiframe.base.fields import Count, PositiveCount
+from optiframe.base.fields import Count, Positive, PositiveCount
 from optiframe.dialects import curves
 from optiframe.dialects.curves import Data, curve
 from optiframe.schedules import Schedule
@@ -110,6 +110,29 @@ RETIRED: dict[str, Callable[..., Any]] = {
     "NoisyLinearCosineDecay": noisy_linear_cosine,
 }
 """Classes of early TensorFlow 2, which saved configs may still name."""
+
+
+def _cyclical(mode: str, default_scale_mode: str) -> Callable[..., Data]:
+    def row(
+        initial_learning_rate: float,
+        maximal_learning_rate: float,
+        step_size: Positive,
+        scale_mode: Literal["cycle", "iterations"] | None = None,
+        gamma: Positive = 1.0,
+    ) -> Data:
+        levels = {"base": initial_learning_rate, "peak": maximal_learning_rate, "gamma": gamma}
+        shape = {"mode": mode, "scale_mode": scale_mode or default_scale_mode}
+        return curve("cyclic", step_size_up=step_size, **levels, **shape)
+
+    return row
+
+
+CYCLICAL = {
+    "TriangularCyclicalLearningRate": _cyclical("triangular", "cycle"),
+    "Triangular2CyclicalLearningRate": _cyclical("triangular2", "cycle"),
+    "ExponentialCyclicalLearningRate": _cyclical("exp_range", "iterations"),
+}
+"""Addons' own, which any Keras optimizer may have as its rate."""
 
 
 def spell(schedule: Schedule) -> Iterator[tuple[str, Data]]:

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 from optiframe.base.fields import NonNegative, read, rename
 from optiframe.dialects import curves
 from optiframe.dialects.libraries import torch_schedulers
-from optiframe.dialects.table import HINT, Data, Dialect, Entry, Key, Only
+from optiframe.dialects.table import HINT, Data, Dialect, Entry, Key, Only, moves
+from optiframe.errors import SpecError
 from optiframe.schedules import Schedule, nominal
 from optiframe.spec import Spec
 
@@ -16,11 +17,19 @@ CLIP_EPS = 1e-6
 def _schedule(given: Data, native: Data) -> None:
     if given["lr_scheduler"] is not None:
         lr = read(native["lr"], NonNegative, "lr")
-        native["lr"] = torch_schedulers.read(given["lr_scheduler"], lr, "lr_scheduler")
+        scheduler = given["lr_scheduler"]
+        native["lr"], momentum = torch_schedulers.read_with_momentum(scheduler, lr, "lr_scheduler")
+        if momentum and "betas" in given:
+            native["betas"] = [momentum, *native["betas"][1:]]
+        elif momentum and "momentum" in given:
+            native["momentum"] = momentum
+            native |= {"dampening": given["dampening"]} if "dampening" in given else {}
+        elif momentum:
+            raise SpecError("lr_scheduler.cycle_momentum: this optimizer has no momentum to cycle.")
 
 
 def drop_idle_dampening(given: Data, native: Data) -> None:
-    if not given["momentum"]:
+    if not (moves(given["momentum"]) or given["momentum"]):
         native["dampening"] = 0.0
 
 

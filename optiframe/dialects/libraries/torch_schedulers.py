@@ -3,11 +3,22 @@
 import collections
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
-from optiframe.base.fields import Count, Fraction, PositiveCount, choose, invalid, join, squash
+from optiframe.base.fields import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    choose,
+    invalid,
+    join,
+    squash,
+)
 from optiframe.dialects import curves
 from optiframe.dialects.curves import Data, curve
+from optiframe.dialects.libraries import transformers_schedules
 from optiframe.errors import SpecError
 from optiframe.schedules import Schedule
 from optiframe.schedules.curves import (
@@ -85,6 +96,58 @@ def _chained(schedulers: Any, *, lr: float, path: str) -> Data:
     return curve("product", of=[lr, *_read_all(schedulers, 1.0, path, _FACTORS)])
 
 
+def _one_cycle(
+    max_lr: NonNegative,
+    total_steps: PositiveCount | None = None,
+    epochs: PositiveCount | None = None,
+    steps_per_epoch: PositiveCount | None = None,
+    pct_start: Fraction = 0.3,
+    anneal_strategy: Literal["cos", "linear"] = "cos",
+    cycle_momentum: bool = True,
+    base_momentum: NonNegative = 0.85,
+    max_momentum: NonNegative = 0.95,
+    div_factor: Positive = 25.0,
+    final_div_factor: Positive = 1e4,
+    three_phase: bool = False,
+    *,
+    path: str,
+) -> tuple[Data, Data | None]:
+    if not (steps := total_steps or (epochs or 0) * (steps_per_epoch or 0)):
+        raise SpecError(f"{join(path, 'total_steps')}: give it, or epochs and steps_per_epoch.")
+    shape = curve("one_cycle", steps=steps, pct_start=pct_start, three_phase=three_phase)
+    shape["anneal_strategy"], start = anneal_strategy, max_lr / div_factor
+    rate = shape | {"start": start, "peak": max_lr, "end": start / final_div_factor}
+    momentum = shape | {"start": max_momentum, "peak": base_momentum, "end": max_momentum}
+    return rate, momentum if cycle_momentum else None
+
+
+def _cyclic(
+    base_lr: NonNegative,
+    max_lr: NonNegative,
+    step_size_up: Positive = 2000,
+    step_size_down: NonNegative | None = None,
+    mode: Literal["triangular", "triangular2", "exp_range"] = "triangular",
+    gamma: Positive = 1.0,
+    scale_fn: Any = None,
+    scale_mode: Literal["cycle", "iterations"] = "cycle",
+    cycle_momentum: bool = True,
+    base_momentum: NonNegative = 0.8,
+    max_momentum: NonNegative = 0.9,
+    *,
+    path: str,
+) -> tuple[Data, Data | None]:
+    """torch reads `scale_mode` only beside a `scale_fn`, and `gamma` only for `exp_range`."""
+    if scale_fn is not None:
+        raise SpecError(f"{join(path, 'scale_fn')}: a function cannot be read. {_ATTACH}")
+    shape = curve("cyclic", step_size_up=step_size_up, step_size_down=step_size_down, mode=mode)
+    shape |= {"gamma": gamma} if mode == "exp_range" else {}
+    momentum = shape | {"base": max_momentum, "peak": base_momentum}
+    return shape | {"base": base_lr, "peak": max_lr}, momentum if cycle_momentum else None
+
+
+CYCLES: dict[str, Callable[..., Any]] = {"OneCycleLR": _one_cycle, "CyclicLR": _cyclic}
+"""Each gives the schedules of the rate and of the momentum, and has no use for the first rate."""
+_ATTACH = "Leave it out, and attach it to the optimizer that to_torch returns."
 _FACTORS: dict[str, Callable[..., Any]] = {
     "StepLR": _step,
     "MultiStepLR": _multi_step,
@@ -97,6 +160,7 @@ _ABSOLUTE: dict[str, Callable[..., Any]] = {
     "CosineAnnealingLR": _cosine,
     "CosineAnnealingWarmRestarts": _restarts,
     "LambdaLR": _lambda,
+    **transformers_schedules.SCHEDULERS,
 }
 SCHEDULERS: dict[str, Callable[..., Any]] = {
     **_FACTORS,
@@ -106,8 +170,6 @@ SCHEDULERS: dict[str, Callable[..., Any]] = {
 }
 _REFUSED = {
     "ReduceLROnPlateau": "it follows a metric",
-    "OneCycleLR": "it also moves the momentum, in phases of fractional length",
-    "CyclicLR": "it also moves the momentum",
     "MultiplicativeLR": "each rate depends on the one before",
 }
 
@@ -120,14 +182,17 @@ def read(data: Any, lr: float, path: str, table: Mapping[str, Any] = SCHEDULERS)
     name = keywords.pop("name", None)
     for known, reason in _REFUSED.items():
         if squash(str(name)) == squash(known):
-            raise SpecError(
-                f"{path}: {known} cannot be a spec's schedule: {reason}. Leave it out, and attach "
-                "it to the optimizer that to_torch returns."
-            )
+            raise SpecError(f"{path}: {known} cannot be a spec's schedule: {reason}. {_ATTACH}")
     if (last := keywords.pop("last_epoch", -1)) != -1:
         raise invalid(join(path, "last_epoch"), last, "-1", " The count is part of the state.")
     name = choose(name, table, join(path, "name"))
     return curves.call(table[name], keywords, path, f"torch's {name}", lr=lr)
+
+
+def read_with_momentum(data: Any, lr: float, path: str) -> tuple[Any, Data | None]:
+    """`read`, and the momentum's schedule if the scheduler moves that too."""
+    found = read(data, lr, path, SCHEDULERS | CYCLES)
+    return found if isinstance(found, tuple) else (found, None)
 
 
 def _read_all(items: Any, lr: float, path: str, table: Mapping[str, Any]) -> list[Any]:
@@ -140,7 +205,8 @@ def _read_all(items: Any, lr: float, path: str, table: Mapping[str, Any]) -> lis
 def floors(config: Mapping[str, Any] | None) -> list[float]:
     """The absolute rates in a scheduler, which do not scale with a param group's rate."""
     inner = [x for part in (config or {}).get("schedulers", ()) for x in floors(part)]
-    return [config["eta_min"], *inner] if config and config.get("eta_min") else inner
+    own = [(config or {}).get(key) for key in ("eta_min", "lr_end", "max_lr")]
+    return [*filter(None, own), *inner]
 
 
 def write(schedule: Schedule) -> tuple[float, Data] | None:

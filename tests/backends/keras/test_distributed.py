@@ -37,3 +37,8 @@ def test_fit(folder, library):
     found = flatten(devices.single_device("adamw", path=folder / f"{library}-fit").params)
     for name, value in flatten(devices.single_device("adamw", [0, 0, 0]).params).items():
         np.testing.assert_allclose(found[name], value, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("library", tf_replicas.LIBRARIES)
+def test_a_model_may_be_split_over_devices(folder, library):
+    devices.assert_is_the_whole_run("adamw", folder / f"{library}-split")

@@ -234,13 +234,39 @@ def test_constraints_hold_and_misuse_is_refused():
         optimizer.learning_rate = keras.optimizers.schedules.CosineDecay(1.0, 10)
 
 
+@pytest.mark.parametrize("scaled", [False, True])
+def test_fit_adds_up_steps_that_are_too_small_for_bfloat16(scaled):
+    layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones", dtype="bfloat16")
+    model, ones = keras.Sequential([keras.Input((1,)), layer]), np.ones((8, 1), "float32")
+    optimizer = optiframe.to_keras({"name": "sgd", "lr": 2**-10})
+    model.compile(keras.optimizers.LossScaleOptimizer(optimizer) if scaled else optimizer, "mae")
+    model.fit(ones, 0 * ones, batch_size=1, verbose=0)
+    assert support.to_numpy(layer.kernel) == 1 - 8 * 2**-10
+
+
+def test_a_16_bit_runs_weights_file_resumes_in_float32(tmp_path):
+    def trained(dtype, epochs):
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, dtype=dtype)])
+        model.compile(optiframe.to_keras("adam"), "mse")
+        model.fit(np.ones((1, 1)), np.full((1, 1), 9), epochs=epochs, verbose=0)
+        return model
+
+    trained("float16", 3).save_weights(tmp_path / "narrow.weights.h5")
+    (wide := trained("float32", 1)).load_weights(tmp_path / "narrow.weights.h5")
+    assert wide.optimizer.metrics["step"] == 3
+
+
 @pytest.mark.parametrize("other", ["jax", "torch"])
 @pytest.mark.long
 def test_on_the_other_keras_backends(other):
     environment = os.environ | {"KERAS_BACKEND": other, "OPTIFRAME_TEST_BACKENDS": "numpy,keras"}
     life = "tests/conformance/test_life.py"  # An ensemble on Keras needs TensorFlow.
-    chosen = "not (other_keras_backends or member or numpy or cells)"
-    command = [sys.executable, "-m", "pytest", "-q", __file__, life, "-k", chosen]
+    attributes = "tests/backends/keras/test_attributes.py"
+    halves = "tests/conformance/test_halves.py"
+    chosen = "not (other_keras_backends or member or numpy or cells"
+    chosen += " or rules_that_read or sparse_gradients_keep)"
+    files = [__file__, life, attributes, halves]
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", chosen]
     result = subprocess.run(
         command, env=environment, capture_output=True, text=True, cwd=support.ROOT
     )

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework.config import disable_op_determinism
 
 import optiframe
 from optiframe import to_keras
@@ -126,3 +127,44 @@ def test_a_checkpoint_restores_into_an_unbuilt_optimizer(tmp_path):
         step([1, 2])
         twin_step([1, 2])
     np.testing.assert_array_equal(twin.numpy(), table.numpy())
+
+
+def test_no_gradient_flows_through_the_average():
+    groups = [{"match": "b", "moving_average": False}]
+    optimizer = to_keras({"name": "sgd", "moving_average": True, "groups": groups})
+    optimizer.build(variables := [tf.Variable(1.0, name=name) for name in "ab"])
+    with tf.GradientTape() as tape:
+        total = sum(optimizer.average.values())
+    assert tape.gradient(total, variables) == [None, None]
+
+
+def test_a_setting_is_read_but_not_written_inside_a_compiled_function():
+    optimizer = to_keras("adam")
+    optimizer.build([tf.Variable(1.0)])
+    read = tf.function(lambda: optimizer.beta_1)
+    assert read() == 0.9
+    optimizer.beta_1 = 0.5
+    assert read() == 0.5
+    with pytest.raises(RuntimeError, match="between compiled steps"):
+        tf.function(lambda: setattr(optimizer, "beta_1", 0.25))()
+
+
+def test_the_native_rate_of_an_ensemble_replaces_the_members_own():
+    optimizer = make("keras", "sgd", {"w": [0, 0]}, members=2)
+    optimizer.lr = [1, 2]
+    optimizer.native.learning_rate = 0.5
+    assert optimizer.hyperparams["lr"].tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_op_determinism_turns_xla_off(deterministic, request):
+    variable, optimizer = tf.Variable(1.0), to_keras({"name": "sgd", "lr": 0.25})
+    optimizer.build([variable])
+    if deterministic:
+        request.addfinalizer(disable_op_determinism)
+        tf.config.experimental.enable_op_determinism()
+    step = tf.function(lambda: optimizer.apply([tf.constant(2.0)]), autograph=False)
+    step()
+    assert variable.numpy() == 0.5
+    functions = step.get_concrete_function().graph.as_graph_def().library.function
+    assert any(x.attr["_XlaMustCompile"].b for x in functions) is not deterministic

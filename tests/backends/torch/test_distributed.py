@@ -1,7 +1,5 @@
 """DDP and FSDP2 against the single-device run on the whole batch."""
 
-import sys
-
 import pytest
 
 import optiframe
@@ -16,10 +14,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    return devices.launch(
-        "torch_ranks", tmp_path_factory.mktemp("torch"), GLOO_SOCKET_IFNAME=loopback
-    )
+    return devices.launch("torch_ranks", tmp_path_factory.mktemp("torch"))
 
 
 def test_each_rank_ends_as_one_device_does_also_after_resuming(folder, engine, case):

@@ -11,7 +11,7 @@ from torch import nn
 from optiframe import to_torch
 from optiframe.rules import RULES
 from optiframe_torch.step import codegen, fused
-from support.problem import FULL_CHAIN, full_chain
+from support.problem import ELEMENT_WISE, FULL_CHAIN, full_chain
 
 SPEC = {"name": "adamw", **FULL_CHAIN, "lr": 0.01, "accumulate": 1}
 SHAPES = [(4, 3, 5, 2), (301, 233), (7,), ()]  # Several chunks, with ragged ends.
@@ -241,7 +241,7 @@ def test_paths_say_what_runs_and_why(request):
     optimizer.step()
     assert list(optimizer.paths().values()) == [
         "one-pass",
-        "multi-tensor: dtype torch.bfloat16",
+        "one-pass",
         "multi-tensor: the parameter is strided or expanded",
         *["multi-tensor: it shares memory with another parameter"] * 2,
         "multi-tensor: no elements in memory",
@@ -252,7 +252,7 @@ def test_paths_say_what_runs_and_why(request):
     assert optimizer.paths()["plain"] == "multi-tensor: llvmlite is not installed"
 
 
-@pytest.mark.parametrize("name", sorted(set(RULES) - {"muon", "soap", "adafactor", "lazyadam"}))
+@pytest.mark.parametrize("name", ELEMENT_WISE)
 def test_element_wise_rules_take_one_pass_and_allocate_nothing(name):
     params = parameters()
     optimizer = to_torch(full_chain(RULES[name]), params)

@@ -118,6 +118,18 @@ def test_a_scheduler_over_a_schedule_multiplies_and_warns_once():
     assert param.item() == pytest.approx(-sum(0.25**n for n in range(5)))
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_pause_at_the_rate_0_is_no_second_schedule():
+    param = weight()
+    optimizer = to_torch(
+        {"name": "sgd", "lr": {"schedule": "exponential", "peak": 1, "rate": 0.5}}, [param]
+    )
+    for rate in (0.0, 1.0, 0.0, 1.0):
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step()
+    assert param.item() == -(0.5 + 0.125)
+
+
 def test_hooks_are_called_once_and_the_profiler_sees_the_step():
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 

@@ -347,4 +347,5 @@ def test_a_cohort_with_equal_counts_shares_its_scalars(path, monkeypatch):
     assert len(calls) == 1
     optimizer.state[params[3]]["step"].zero_()
     optimizer.step()
-    assert len(calls) == 3
+    on_host = optimizer.state[params[0]]["step"].__class__ is torch.Tensor
+    assert len(calls) == (3 if on_host else 2)  # On a device they are one vector.

@@ -81,6 +81,7 @@ def single_device(case, calls=(), path=None):
 
 
 def launch(engine, folder, **environment):
+    environment["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     for case in SPECS:
         single_device(case).save(folder / f"{case}-start", params=True)
     paths = os.pathsep.join(filter(None, [str(support.ROOT / "tests"), os.getenv("PYTHONPATH")]))

@@ -1,4 +1,4 @@
-"""MirroredStrategy on two logical CPUs, with Keras 3 and with Keras 2."""
+"""MirroredStrategy and a split model on two logical CPUs, with Keras 3 and with Keras 2."""
 
 import keras
 import tensorflow as tf
@@ -6,6 +6,7 @@ import tf_keras
 
 import optiframe
 from optiframe import checkpoint
+from optiframe_keras.step.on_tensorflow import tf_variable
 from support import devices
 
 LIBRARIES = {"keras3": keras, "legacy": tf_keras}
@@ -84,6 +85,24 @@ def fit(library, strategy):
     checkpoint.save(f"{library}-fit", optimizer, model, params=True)
 
 
+def split(library):
+    """Without a strategy, and each layer on a device of its own."""
+    model = LIBRARIES[library].Sequential([LIBRARIES[library].layers.Input(devices.WIDTHS[:1])])
+    for number, activation in enumerate(["tanh", None], 1):
+        with tf.device(f"CPU:{number - 1}"):
+            width, name = devices.WIDTHS[number], f"fc{number}"
+            model.add(
+                LIBRARIES[library].layers.Dense(width, activation, dtype="float64", name=name)
+            )
+    optimizer = optiframe.to_keras(devices.SPECS["adamw"], legacy=library == "legacy")
+    optimizer.build(model.trainable_variables)
+    checkpoint.load("adamw-start", optimizer, model)
+    trainer(model, optimizer, tf.distribute.get_strategy())([*devices.FIRST, *devices.REST])
+    checkpoint.save(f"{library}-split", optimizer, model, params=True)
+    for variable in optimizer.storage.slots[-1].values():
+        assert tf_variable(variable).device.endswith("CPU:1")
+
+
 if __name__ == "__main__":
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
@@ -94,3 +113,4 @@ if __name__ == "__main__":
         run(library, case, mirrored)
     for library in LIBRARIES:
         fit(library, mirrored)
+        split(library)

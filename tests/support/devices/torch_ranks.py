@@ -88,6 +88,7 @@ def run(engine, case, mesh):
         with CommDebugMode() as traffic:
             optimizer.step()
         assert {op.__name__ for op in traffic.get_comm_counts()} == {"all_reduce"}
+    return optimizer
 
 
 @torch.no_grad()
@@ -112,10 +113,14 @@ def check_sharded(optimizer):
                 assert (slot.placements, slot.device_mesh) == (param.placements, param.device_mesh)
 
 
-def main(rank):
+def join(rank):
     rendezvous, patience = Path("rendezvous").absolute().as_uri(), datetime.timedelta(minutes=5)
     dist.init_process_group("gloo", rendezvous, patience, world_size=2, rank=rank)
-    mesh = init_device_mesh("cpu", (2,))
+    return init_device_mesh("cpu", (2,))
+
+
+def main(rank):
+    mesh = join(rank)
     for engine in ("ddp", "fsdp"):
         for case in devices.SPECS:
             run(engine, case, mesh)

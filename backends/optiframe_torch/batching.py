@@ -3,12 +3,11 @@
 This uses the private functions that `torch.vmap` is made of. Without them, it is `torch.vmap`.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from optiframe.base.trees import mapped
 
@@ -38,25 +37,15 @@ def vmap(function: Callable[..., Any], groups: Sequence[Sequence[Tensor]]) -> An
         _functorch._vmap_decrement_nesting()
 
 
-def add_shortcuts(template: nn.Module) -> list[nn.Module]:
-    """Change the linear layers of the module that stands in for all members, and list them."""
-    torch.vmap(torch.neg)(torch.zeros(1))  # The first call registers some of vmap's rules.
-    layers = [x for x in template.modules() if type(x) is nn.Linear and "forward" not in vars(x)]
-    for layer in layers if DIRECT else ():
-        layer.forward = functools.partial(_stacked_linear, layer)
-    return layers if DIRECT else []
+def on_stacks(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor | None:
+    """Inside `vmap`, `function` of the whole stacks behind these tensors; None if there are none.
 
-
-def _stacked_linear(layer: nn.Linear, input: Tensor) -> Tensor:
-    """One batched product, turned so that the kernel's gradient needs no transposing copy.
-
-    The result is not contiguous, which `view` may refuse.
+    This reaches batched operations that `vmap` would compute in several steps.
     """
-    weight, bias = layer.weight, layer.bias
-    level = _functorch.maybe_get_level(weight)
-    if level > 0 and bias is not None and input.ndim == 2:
-        unwrap = _functorch._unwrap_batched
-        (x, a), (w, b), (shift, c) = [unwrap(each, level) for each in (input, weight, bias)]
-        if a == b == c == 0:
-            return _functorch._add_batch_dim(shift.unsqueeze(2).baddbmm(w, x.mT).mT, 0, level)
-    return nn.functional.linear(input, weight, bias)
+    level = _functorch.maybe_get_level(tensors[0]) if DIRECT else 0
+    if level <= 0:
+        return None
+    stacks, axes = zip(*[_functorch._unwrap_batched(x, level) for x in tensors], strict=True)
+    if any(axis != 0 for axis in axes):
+        return None
+    return _functorch._add_batch_dim(function(*stacks), 0, level)

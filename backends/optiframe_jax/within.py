@@ -1,0 +1,62 @@
+"""Finding a transformation's state within that of a chain, a partition or an `nnx.Optimizer`."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+
+from optiframe_jax.param_states import ParamStates
+from optiframe_jax.pure import OptiframeState
+
+Names = tuple[str, ...]
+"""Of the parameters that a state is for, sorted."""
+
+
+def _is_ours(node: Any) -> bool:
+    return isinstance(node, OptiframeState)
+
+
+def _unwrapped(node: OptiframeState) -> OptiframeState:
+    """nnx.Optimizer wraps each array in a Variable."""
+    structure = jax.tree.structure(node, is_leaf=lambda x: hasattr(x, "shape"))
+    plain: OptiframeState = structure.unflatten(jax.tree.leaves(node))
+    return plain
+
+
+def _names(node: OptiframeState) -> Names:
+    return tuple(node.slots.names if isinstance(node.slots, ParamStates) else sorted(node.slots))
+
+
+def _chosen(state: Any, own: Collection[Names] | None) -> list[OptiframeState]:
+    """Of several, a transformation's own are those for parameters that it has been given."""
+    found = list(filter(_is_ours, jax.tree.leaves(state, is_leaf=_is_ours)))
+    chosen = found
+    if own is not None and len(found) > 1:
+        chosen = [node for node in found if _names(node) in own]
+        names = [name for node in chosen for name in _names(node)]
+        chosen = chosen if len(set(names)) == len(names) else []
+    if not chosen:
+        advice = ", and cannot tell which is this one's: pass that part of the state" * bool(found)
+        raise ValueError(
+            f"expected the state of one optiframe transformation, found {len(found)}{advice}"
+        )
+    return chosen
+
+
+def find(state: Any, own: Collection[Names] | None) -> list[OptiframeState]:
+    """Those for the parameters in `own`, or all for None."""
+    return list(map(_unwrapped, _chosen(state, own)))
+
+
+def mapped(
+    function: Callable[[OptiframeState], OptiframeState], state: Any, own: Collection[Names] | None
+) -> Any:
+    """`state` with `function` of each that `find` finds."""
+    chosen = set(map(id, _chosen(state, own)))
+
+    def changed(node: Any) -> Any:
+        if id(node) not in chosen:
+            return node
+        return jax.tree.structure(node).unflatten(jax.tree.leaves(function(_unwrapped(node))))
+
+    return jax.tree.map(changed, state, is_leaf=_is_ours)

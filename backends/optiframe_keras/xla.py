@@ -1,0 +1,19 @@
+"""Where TensorFlow's XLA may be turned on unasked."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework.config import is_op_determinism_enabled
+
+
+def can_compile(variables: Iterable[Any]) -> bool:
+    """Whether one program of XLA's can work on all of these `tf.Variable`s.
+
+    It reaches one device only, and none of a plug-in, such as Apple's GPU. Under op determinism it
+    refuses some operations, so Keras turns it off there too.
+    """
+    devices = {variable.device for variable in variables}
+    kinds = {tf.DeviceSpec.from_string(device).device_type for device in devices}
+    supported = {None, "CPU", "TPU", *["GPU"] * tf.test.is_built_with_gpu_support()}
+    return len(devices) <= 1 and kinds <= supported and not is_op_determinism_enabled()

@@ -1,0 +1,269 @@
+"""The kernels that pass over the elements, written from the same programs as the CPU's.
+
+One instance handles one chunk of one member's share of a tensor, and writes only its own elements
+and its own partial sums. Whoever needs a total adds those up in order, so no atomic is involved.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from optiframe.chain.recorded import CLEAR, FIRST, MODE, SKIP, VALUES
+from optiframe.compiler.graph import ARRAY, CONSTANT, SCALAR, SUM, needed
+from optiframe.compiler.program import Program
+from optiframe_torch.gpu.writer import ARITHMETIC, Writer
+
+BLOCK = 1024
+"""Elements that an instance handles at a time."""
+ARGUMENTS = {
+    "chunks": "*i64",
+    "pointers": "*i64",
+    "constants": "*fp64",
+    "scalars": "*fp64",
+    "partial": "*fp64",
+    "active": "*fp64",
+}
+"""`scalars` is (tensors, width, members), and `partial` (1 + sums, members, chunks)."""
+CHUNK = ("row", "kind", "size", "start", "stop", "first_chunk", "chunk_count", "first_constant")
+"""The words of a chunk. `size` is a member's share of the tensor, and `start` is in blocks."""
+IS_PRESENT, HAS_GRADIENT, INCOMING, ARRAYS = range(4)
+"""A tensor's row of pointers: whether it has anything to update with; whether this call brought a
+gradient; that gradient, if it is still to be added to the sum; and the program's arrays."""
+_GRADIENT, _INCOMING = 1, INCOMING - ARRAYS
+
+
+class Kind(NamedTuple):
+    """All that the code for a tensor depends on."""
+
+    program: Program
+    start: Program | None
+    """Takes the copies at a first update."""
+    dtypes: tuple[str, ...]
+    """Of the arrays in memory."""
+    scalars: int
+    has_norm: bool
+    """The gradient's norm is one more scalar."""
+    accumulates: bool
+
+
+class Sources(NamedTuple):
+    squares: str
+    sums: str | None
+    update: str
+
+
+def widths(kinds: Sequence[Kind]) -> tuple[int, int]:
+    """Of the rows of pointers and of scalars."""
+    return ARRAYS + max(len(x.dtypes) for x in kinds), VALUES + max(x.scalars for x in kinds)
+
+
+@functools.cache
+def sources(kinds: tuple[Kind, ...]) -> Sources:
+    def kernel(part: str) -> str:
+        writer = _ChunkWriter(kinds)
+        if part == "squares":
+            with writer.block(f"if tl.load(addresses + {IS_PRESENT}) == 0"):
+                writer.line("tl.store(mine, 0.0)")
+        for number, kind in enumerate(kinds):
+            if part != "sums" or kind.program.sums:
+                condition = f"(kind == {number}) & (tl.load(addresses + {IS_PRESENT}) != 0)"
+                with writer.block(f"if {condition}"):
+                    getattr(writer.of(kind), part)()
+        return writer.source()
+
+    has_sums = any(kind.program.sums for kind in kinds)
+    return Sources(kernel("squares"), kernel("sums") if has_sums else None, kernel("update"))
+
+
+class _ChunkWriter(Writer):
+    def __init__(self, kinds: Sequence[Kind]) -> None:
+        super().__init__(list(ARGUMENTS))
+        pointers, scalars = widths(kinds)
+        for axis, name in enumerate(("chunk", "member")):
+            self.line(f"{name} = tl.program_id({axis}).to(tl.int64)")
+            self.line(f"{name}_total = tl.num_programs({axis}).to(tl.int64)")
+        for position, word in enumerate(CHUNK):
+            self.line(f"{word} = tl.load(chunks + chunk * {len(CHUNK)} + {position})")
+        self.line(f"addresses = pointers + row * {pointers}")
+        self.line(f"numbers = scalars + row * {scalars} * member_total + member")
+        self.line("mine = partial + member * chunk_total + chunk")
+
+    def of(self, kind: Kind) -> "_ChunkWriter":
+        self._kind, self._work = kind, "float64" if kind.dtypes[0] == "float64" else "float32"
+        return self
+
+    def squares(self) -> None:
+        """The gradient's sum of squares, after adding this call's to it."""
+        if self._kind.accumulates:
+            adds = f"(tl.load(addresses + {INCOMING}) != 0) & (tl.load(active + member) != 0.0)"
+            with self.block(f"if {adds}"):
+                for _ in self._loops([_GRADIENT, _INCOMING]):
+                    self._store(_GRADIENT, f"{self._load(_GRADIENT)} + {self._load(_INCOMING)}")
+            self.line("tl.debug_barrier()")
+        squares = Program(((ARRAY, _GRADIENT), ("mul", 0, 0)), (), (1,))
+        self._add_up(squares, 0)
+
+    def sums(self) -> None:
+        with self._unless_skipped():
+            self._start()
+            self._add_up(self._kind.program, 1)
+
+    def update(self) -> None:
+        with self._unless_skipped() as mode:
+            if not self._kind.program.sums:
+                self._start()
+            self._write(self._kind.program, mode)
+        if self._kind.accumulates:
+            self.line("tl.debug_barrier()")
+            with self.block(f"if {self._scalar(CLEAR)} != 0.0"):
+                for _ in self._loops([_GRADIENT]):
+                    self._store(_GRADIENT, f"tl.zeros([{BLOCK}], tl.{self._work})")
+
+    @contextlib.contextmanager
+    def _unless_skipped(self) -> Iterator[str]:
+        mode = self.let(f"{self._scalar(MODE)}.to(tl.int32)")
+        with self.block(f"if {mode} != {SKIP}"):
+            yield mode
+
+    def _start(self) -> None:
+        if self._kind.start is not None:
+            with self.block(f"if {self._scalar(FIRST)} != 0.0"):
+                self._write(self._kind.start, "")
+                self.line("tl.debug_barrier()")
+
+    def _add_up(self, program: Program, first_row: int) -> None:
+        order = needed(program.nodes, program.sums)
+        uniform = self._uniform(program, order)
+        totals = [self.let(f"tl.zeros([{BLOCK}], tl.{self._work})") for _ in program.sums]
+        for is_whole in self._loops(_columns(program, order)):
+            values = self._compute(program, order, uniform, uniform)
+            for total, number in zip(totals, program.sums, strict=True):
+                term = self.number(values[number], self._work)
+                self.line(
+                    f"{total} += {term if is_whole else f'tl.where({self._mask}, {term}, 0.0)'}"
+                )
+        for row, total in enumerate(totals, first_row):
+            place = f"mine + {row} * member_total * chunk_total"
+            self.line(f"tl.store({place}, tl.sum({total}.to(tl.float64), 0))")
+
+    def _write(self, program: Program, mode: str) -> None:
+        """What all modes need is computed once, and each adds its own end."""
+        orders = [needed(program.nodes, [n for _, n in pairs]) for pairs in program.stores]
+        every = sorted(set().union(*orders))
+        uniform = self._uniform(program, every)
+        written = [column for pairs in program.stores for column, _ in pairs]
+        for _ in self._loops([*_columns(program, every), *written]):
+            shared = sorted(set(every).intersection(*orders))
+            common = self._compute(program, shared, uniform, uniform)
+            for number, (pairs, order) in enumerate(zip(program.stores, orders, strict=True)):
+                is_alone = len(orders) == 1
+                with contextlib.nullcontext() if is_alone else self.block(f"if {mode} == {number}"):
+                    values = self._compute(program, order, common, uniform)
+                    for column, node in pairs:
+                        self._store(column, self.number(values[node], self._work))
+
+    def _uniform(self, program: Program, order: Sequence[int]) -> dict[int, str]:
+        """What all elements share. In float64, so that 1 - beta keeps its digits."""
+        wide: dict[int, str] = {}
+        for number in order:
+            name, *operands = program.nodes[number]
+            if name in (CONSTANT, SCALAR, SUM):
+                wide[number] = self.let(self._input(program, name, *operands))
+            elif name in ARITHMETIC and all(n in wide for n in operands):
+                wide[number] = self.operation(name, [wide[n] for n in operands], "float64")
+        return {number: self.let(f"{x}.to(tl.{self._work})") for number, x in wide.items()}
+
+    def _input(self, program: Program, table: str, column: int) -> str:
+        if table == CONSTANT:  # Those of the start follow the program's.
+            before = 0 if program is self._kind.program else _constant_count(self._kind.program)
+            return f"tl.load(constants + first_constant + {before + column})"
+        if table == SUM:
+            return self._total(1 + column)
+        is_norm = self._kind.has_norm and column == self._kind.scalars
+        return f"tl.sqrt({self._total(0)})" if is_norm else self._scalar(VALUES + column)
+
+    def _scalar(self, column: int) -> str:
+        return f"tl.load(numbers + {column} * member_total)"
+
+    def _total(self, row: int) -> str:
+        cells = f"partial + ({row} * member_total + member) * chunk_total + first_chunk"
+        return f"total({cells}, chunk_count, 256)"
+
+    def _compute(
+        self, program: Program, order: Sequence[int], given: dict[int, str], uniform: dict[int, str]
+    ) -> dict[int, str]:
+        values = dict(given)
+        for number in (n for n in order if n not in given):
+            name, *operands = program.nodes[number]
+            if name == ARRAY:
+                values[number] = self._load(operands[0])
+            elif name == "power" and operands[1] in uniform:
+                values[number] = self._power(*(values[n] for n in operands))
+            else:
+                values[number] = self.operation(name, [values[n] for n in operands], self._work)
+        return values
+
+    def _power(self, x: str, y: str) -> str:
+        """An exponent is an input, but the usual one, 0.5, should cost no more than a root."""
+        result = self.operation("sqrt", [x], self._work)
+        with self.block(f"if {y} != 0.5"):
+            self.line(f"{result} = {self.operation('power', [x, y], self._work)}")
+        return result
+
+    def _loops(self, columns: Iterable[int]) -> Iterator[bool]:
+        """Opens a loop over whole, aligned blocks, and then one over the rest, under a mask.
+
+        Only in the first does the compiler know enough to move 16 bytes at a time.
+        """
+        starts = {
+            column: self.let(
+                f"tl.load(addresses + {ARRAYS + column}) + "
+                f"member * size * {np.dtype(self._memory(column)).itemsize}"
+            )
+            for column in sorted(set(columns))
+        }
+        is_aligned = f"({' | '.join(starts.values()) or 'start * 0'}) % 16 == 0"
+        whole, block = self.let(f"tl.where({is_aligned}, stop // {BLOCK}, 0)"), self.let("start")
+        for is_whole, condition in (
+            (True, f"{block} < {whole}"),
+            (False, f"{block} * {BLOCK} < stop"),
+        ):
+            with self.block(f"while {condition}"):
+                at = self.let(f"{block} * {BLOCK} + tl.arange(0, {BLOCK})")
+                self._mask = None if is_whole else self.let(f"{at} < stop")
+                self._places = {}
+                for column, start in starts.items():
+                    base = f"{start}.to(tl.pointer_type(tl.{self._memory(column)}))"
+                    base = f"tl.multiple_of({base}, 16)" if is_whole else base
+                    self._places[column] = self.let(f"{base} + {at}")
+                yield is_whole
+                self.line(f"{block} += 1")
+
+    def _dtype(self, column: int) -> str:
+        return self._kind.dtypes[0 if column == _INCOMING else column]
+
+    def _memory(self, column: int) -> str:
+        return self._dtype(column).replace("bfloat16", "int16")
+
+    def _load(self, column: int) -> str:
+        value = f"tl.load({self._places[column]}, mask={self._mask})"
+        if self._dtype(column) == "bfloat16":
+            return self.let(f"({value}.to(tl.int32) << 16).to(tl.float32, bitcast=True)")
+        return self.let(f"{value}.to(tl.{self._work})")
+
+    def _store(self, column: int, value: str) -> None:
+        if self._dtype(column) == "bfloat16":
+            value = f"bfloat16_bits({value}) >> 16"
+        value = f"({value}).to(tl.{self._memory(column)})"
+        self.line(f"tl.store({self._places[column]}, {value}, mask={self._mask})")
+
+
+def _columns(program: Program, order: Sequence[int]) -> list[int]:
+    return [program.nodes[n][1] for n in order if program.nodes[n][0] == ARRAY]
+
+
+def _constant_count(program: Program) -> int:
+    return sum(node[0] == CONSTANT for node in program.nodes)

@@ -1,0 +1,45 @@
+"""What generated kernels call. Triton's interpreter has no libdevice, so none of this uses it."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    """Kahan's form: dividing by log(u) cancels the rounding of u."""
+    u = tl.exp(x)
+    return tl.where(u == 1.0, x, tl.where(tl.abs(x) > 0.5, u - 1.0, (u - 1.0) * x / tl.log(u)))
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    u = 1.0 + x
+    return tl.where(u == 1.0, x, tl.where(x > 1.0, tl.log(u), tl.log(u) * x / (u - 1.0)))
+
+
+@triton.jit
+def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Of float64 numbers."""
+    size = tl.where(y == 0.0, 1.0, tl.where(x == 1.0, 1.0, tl.exp(y * tl.log(tl.abs(x)))))
+    size = tl.where(y == 1.0, tl.abs(x), size)
+    signed = tl.where(tl.floor(y * 0.5) == y * 0.5, size, -size)
+    return tl.where(x < 0.0, tl.where(tl.floor(y) == y, signed, tl.log(x)), size)
+
+
+@triton.jit
+def bfloat16_bits(x: tl.tensor) -> tl.tensor:
+    """Of the nearest even value, in the upper half. The interpreter's own cast truncates."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(x != x, 0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1)) & -65536
+
+
+@triton.jit
+def total(cells: tl.tensor, count: tl.tensor, lanes: tl.constexpr) -> tl.tensor:
+    """The sum of `count` float64 cells, always in the same order."""
+    sums = tl.zeros([lanes], tl.float64)
+    done = count * 0
+    while done < count:
+        at = done + tl.arange(0, lanes)
+        sums += tl.load(cells + at, mask=at < count, other=0.0)
+        done += lanes
+    return tl.sum(sums, 0)

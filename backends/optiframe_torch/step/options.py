@@ -1,0 +1,255 @@
+"""One param group's keys: which of them are numbers for the step, and which are structure."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from torch import Tensor
+
+from optiframe.base.fields import NonNegative, join, plain, read, read_options
+from optiframe.base.ops import NUMPY, known, known_zero
+from optiframe.chain import Plan, hyperparams, progress
+from optiframe.chain.written import Settings, simplest
+from optiframe.errors import OptiframeWarning, SpecError
+from optiframe.rules import Rule
+from optiframe.schedules import Clock
+from optiframe.schedules.blocks import stand_in, with_reals
+from optiframe.spec import Spec
+from optiframe.spec.settings import Setting
+from optiframe.spec.spec import CHOICES
+from optiframe.stages import STAGES
+from optiframe.stages.decay import read_weight_decay
+from optiframe_torch import capture, ops
+from optiframe_torch.step.scheduled import is_shown, shown
+
+Group = dict[str, Any]
+Live = dict[str, tuple[Tensor, Any]]
+"""The settings that are tensors on a device, each with its value when it was last asked."""
+
+# Groups may carry any key of the host's own, so only torch's usual options are checked.
+_RULE_KEYS = ("momentum", "dampening", "nesterov", "betas", "eps", "amsgrad", "rho", "centered")
+_DECAYS = ("weight_decay", "decoupled_weight_decay")
+_SPELLINGS = {
+    "lr": ["lr", "learning_rate"],
+    "weight_decay": [*_DECAYS, *(f"{key}.value" for key in _DECAYS)],
+}
+_IMMUTABLE = frozenset((float, int, bool, str, tuple, type(None), np.float64))
+
+
+class Read(NamedTuple):
+    """What a group says."""
+
+    settings: Settings
+    """Those that are not the spec's."""
+    rule: Rule
+    """The group's structure, with the spec's numbers."""
+    signature: Any
+    """While this is equal, so is the structure."""
+    is_volatile: bool
+    """It holds a value that can change in place."""
+    live: Live
+
+
+class GroupOptions:
+    """Reads and writes groups for one spec."""
+
+    def __init__(self, spec: Spec, members: int | None) -> None:
+        self._spec, self._members, plan = spec, members, Plan(spec, [])
+        self._block, options = plan.blocks[""], spec.rule.__struct_fields__
+        keys = ("lr", *self._block.places, *["weight_decay"] * (spec.weight_decay is not None))
+        self.settings = {key: plan.settings[key] for key in keys}
+        """Those that each group has for itself."""
+        self.scheduled = [x for x in self.settings.values() if x.is_scheduled and not x.keeps_shape]
+        self._fields: dict[str, list[Setting]] = {}
+        for setting in self.settings.values():
+            self._fields.setdefault(_field(setting), []).append(setting)
+        whole = {
+            field
+            for field, items in self._fields.items()
+            if items[0].real.item is None or len(items) == len(getattr(spec.rule, field))
+        }
+        self._structural = [key for key in (*options, "weight_decay") if key not in whole]
+        stages = [key for stage in STAGES for key in (stage.key, *stage.shorthands)]
+        self._of_chain = {*stages, "layer_decay"} - {"weight_decay", *options}
+        self._foreign = {*self._of_chain, *_RULE_KEYS, "count"} - {*options}
+        self._has_check = type(spec.rule).check is not Rule.check
+
+    def defaults(self) -> Group:
+        group = {"lr": None, **msgspec.structs.asdict(self._spec.rule), "weight_decay": 0.0}
+        for setting in self.settings.values():
+            is_live = setting in self.scheduled
+            put(group, setting, shown(setting.at(NUMPY, Clock(0))) if is_live else setting.nominal)
+        return group
+
+    def read(self, group: Group, path: str, before: Read | None = None, kept: Any = ()) -> Read:
+        """`kept` names the settings whose slot stays while they are 0."""
+        live: Live = {}
+        settings, odd, is_volatile = self._numbers(group, path, before.live if before else {}, live)
+        switches = [self.settings[key] for key in self._spec.rule.slot_switches]
+        zeros = [x.key for x in switches if known_zero(settings.get(x.key, x.value))]
+        off = [key for key in zeros if key not in kept]
+        foreign = {key: group[key] for key in self._foreign.intersection(group)}
+        structure = [*map(group.__getitem__, self._structural)]
+        if not _IMMUTABLE.issuperset(map(type, structure)):
+            structure, is_volatile = plain(structure), True
+        signature = (structure, odd, off, foreign)
+        if before is not None and signature == before.signature:
+            rule = before.rule
+        else:
+            self._refuse_foreign(foreign, path)
+            rule = self._structure(group, settings, odd, off, path)
+        if rule is not self._spec.rule:  # Its switches may hold a number that is not the spec's.
+            settings = {x.key: x.nominal for x in switches if not x.is_scheduled} | settings
+        if self._has_check and not odd:
+            hyperparams.check_block(self._block, settings, self._members, rule, path)
+        return Read(settings, rule, signature, is_volatile, live)
+
+    def _numbers(
+        self, group: Group, path: str, asked: Live, live: Live
+    ) -> tuple[Settings, Group, bool]:
+        """The settings, the keys that hold something else than the spec does, and `is_volatile`.
+
+        This fills `live`, and asks the device only for the tensors that are not among `asked`.
+        """
+        settings, odd, is_volatile = {}, {}, False
+        for field, items in self._fields.items():
+            given, is_tuple = group[field], items[0].real.item is not None
+            if is_tuple and not self._has_items(field, given):
+                odd[field] = plain(given)
+                continue
+            is_volatile |= is_tuple and type(given) is not tuple
+            for setting in items:
+                value = given[setting.real.item] if is_tuple else given
+                if type(value) is not float or not setting.admits(value):
+                    is_volatile |= type(value) not in _IMMUTABLE or value is None
+                    if is_shown(value) and setting in self.scheduled:
+                        continue
+                    if value is None and not is_tuple:
+                        odd[field] = None
+                        continue
+                    tensor, number = asked.get(setting.key, (None, None))
+                    number = number if tensor is value else self._number(setting, value, path)
+                    if self._stays_on_device(setting, value):
+                        live[setting.key] = value, number
+                    value = number
+                if not known(value) or value != setting.nominal or setting in self.scheduled:
+                    settings[setting.key] = value
+        return settings, odd, is_volatile
+
+    def _stays_on_device(self, setting: Setting, value: Any) -> bool:
+        """Reading it in each step would stall the device. Only a slot's switch must be known."""
+        is_there = isinstance(value, Tensor) and not ops.on_host([value])
+        return is_there and setting.key not in self._spec.rule.slot_switches
+
+    def _has_items(self, field: str, given: Any) -> bool:
+        size = len(getattr(self._spec.rule, field))
+        return isinstance(given, (tuple, list, Tensor, np.ndarray)) and len(given) == size
+
+    def _number(self, setting: Setting, given: Any, path: str) -> Any:
+        if isinstance(given, Tensor):
+            capture.refuse(
+                f"reading the tensor at {path}.{setting.key}",
+                "Keep it on the device, change it in place, and take a step before capturing.",
+            )
+        value, where = plain(given), f"{path}.{setting.key}"
+        if self._members and isinstance(value, list) and len(value) == self._members:
+            return simplest([read(x, setting.real.kind, where) for x in value])
+        if setting.key == "lr":
+            return progress.checked_rate(given)
+        return read(value, setting.real.kind, where)
+
+    def _refuse_foreign(self, foreign: Mapping[str, Any], path: str) -> None:
+        for key, value in foreign.items():
+            if key in _RULE_KEYS:
+                raise SpecError(f"{path}.{key}: {self._spec.name} has no such option.")
+            if value if key in self._of_chain else value in CHOICES["count"]:
+                raise SpecError(
+                    f"{path}.{key}: cannot be set for one param group; put it in the spec, and "
+                    "change its numbers through optimizer.hyperparams."
+                )
+
+    def _structure(
+        self, group: Group, settings: Settings, odd: Group, off: Sequence[str], path: str
+    ) -> Rule:
+        spec = self._spec
+        if spec.weight_decay is None or "weight_decay" in odd:
+            where = f"{path}.weight_decay"
+            read_weight_decay(
+                read(plain(group["weight_decay"]), NonNegative, where), spec.rule, where
+            )
+        if "lr" in odd:
+            progress.checked_rate(odd["lr"])
+        options = {key: group[key] for key in spec.rule.__struct_fields__}
+        moving = [self.settings[k] for k, x in self._block.places.items() if x.field not in odd]
+        for setting in moving:
+            put(options, setting, float(np.max(settings.get(setting.key, stand_in(setting.value)))))
+        rule = read_options(type(spec.rule), plain(options), path, spec.name)
+
+        def structural(setting: Setting) -> Any:
+            if setting.key not in rule.slot_switches:
+                return setting.value
+            # Only whether it is 0 counts here; the step takes the number from the settings.
+            return 0.0 if setting.key in off else setting.value or 0.5
+
+        rule = with_reals(rule, [(setting.real, structural(setting)) for setting in moving])
+        return spec.rule if rule == spec.rule else rule
+
+
+def _field(setting: Setting) -> str:
+    return "weight_decay" if setting.key == "weight_decay" else setting.real.field
+
+
+def get(group: Mapping[str, Any], setting: Setting) -> Any:
+    value = group[_field(setting)]
+    return value if setting.real.item is None else value[setting.real.item]
+
+
+def put(group: Group, setting: Setting, value: Any) -> None:
+    if (item := setting.real.item) is not None:
+        items = group[_field(setting)]
+        value = (*items[:item], value, *items[item + 1 :])
+    group[_field(setting)] = value
+
+
+def tensors_in(source: Any, settings: Mapping[str, Setting]) -> list[tuple[Setting, Tensor]]:
+    """Those that a spec's dict gives as settings. Stock optimizers go on reading such tensors."""
+    if not isinstance(source, Mapping):
+        return []
+    given, found = dict(_tensors(source, "")), []
+    for key, setting in settings.items() if source.get("dialect", "torch") == "torch" else ():
+        paths = [path for path in _SPELLINGS.get(key, [key]) if path in given]
+        found += [(setting, given.pop(path)) for path in paths if not setting.is_scheduled]
+    if given:
+        warnings.warn(
+            f"the tensors at {list(given)} were read once, and changing them will have no effect. "
+            "Write optimizer.hyperparams instead, and give the spec plain numbers.",
+            OptiframeWarning,
+            stacklevel=4,
+        )
+    return found
+
+
+def _tensors(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        yield path, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _tensors(item, join(path, key))
+    elif isinstance(value, (list, tuple, Tensor)):
+        for index, item in enumerate(value):
+            yield from _tensors(item, f"{path}[{index}]")
+
+
+def warn_if_decay_is_replaced(spec: Spec, ours: Any, groups: Sequence[Group]) -> None:
+    """transformers' Trainer, for one, puts its own decay into every group, and 0 by default."""
+    theirs = [group["weight_decay"] for group in groups]
+    left_to_groups = ours == spec.rule.default_decay and any(theirs)
+    if ours and ours not in theirs and not left_to_groups:
+        warnings.warn(
+            f"every param group sets its own weight_decay ({theirs}), which replaces the spec's "
+            f"{ours:g}. Pass the model instead of groups, or give them the spec's value.",
+            OptiframeWarning,
+            stacklevel=4,
+        )

@@ -1,0 +1,95 @@
+"""Written settings in the portable state. The rate keeps the key that format 1 gave it."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from optiframe.chain import Plan, Storage, hyperparams
+from optiframe.chain.written import Settings
+from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
+
+Entry = Mapping[str, Any]
+
+
+def exported(plan: Plan, settings: Settings) -> dict[str, Any]:
+    """For the whole state, and where a host has several groups, for each parameter too."""
+    data = {key: np.asarray(value).tolist() for key, value in settings.items()}
+    rate = data.pop("lr", plan.nominal_lr)
+    unwritten = np.all(np.float32(rate) == np.float32(plan.nominal_lr))
+    return {"written_lr": None if unwritten else rate, "hyperparams": data}
+
+
+def imported(storage: Storage, saved: Entry, entries: Sequence[Entry]) -> list[Settings]:
+    """Each host group gets the settings of its parameters. Groups keep their ratios to one rate."""
+    plan, old = storage.plan, storage.read_settings()
+    try:
+        if any("written_lr" in entry for entry in entries):
+            every = _by_group(storage, saved, entries)
+        elif len(old) > 1:
+            every = _for_all_groups(storage, saved)
+        else:
+            every = [_read(storage, saved, old[0])]
+        return hyperparams.checked(plan, every, storage.members)
+    except SpecError as error:
+        raise CheckpointError(f"a saved setting does not fit: {error}") from None
+
+
+def _read(storage: Storage, saved: Entry, old: Settings) -> Settings:
+    """Format 1 saved the rate alone, so there the other settings stay as they are."""
+    plan, rate = storage.plan, saved["written_lr"]
+    data = dict(saved.get("hyperparams", {key: x for key, x in old.items() if key != "lr"}))
+    try:
+        data |= {} if rate is None else hyperparams.parse(plan, {"lr": rate}, storage.members)
+    except SpecError:
+        raise CheckpointError(f"the saved rate is {rate!r}") from None
+    return hyperparams.parse_saved(plan, data, storage.members)
+
+
+def _for_all_groups(storage: Storage, saved: Entry) -> list[Settings]:
+    """What tells the groups apart stays, unless the file has written it."""
+    new, (first, *rest) = _read(storage, saved, {}), storage.read_settings()
+    common = [key for key in first if all(each.get(key) == first[key] for each in rest)]
+    stale = {*common} - {"lr", *new} if "hyperparams" in saved else set()
+    every = hyperparams.spread(storage, {"lr": storage.plan.nominal_lr} | new)
+    return [{key: x for key, x in each.items() if key not in stale} for each in every]
+
+
+def _by_group(storage: Storage, saved: Entry, entries: Sequence[Entry]) -> list[Settings]:
+    plan, every = storage.plan, storage.read_settings()
+    found: dict[int, list[tuple[Settings, bool]]] = {}
+    for entry, group, cohort in zip(entries, plan.host_group_of, plan.cohort_of, strict=True):
+        settings = _read(storage, entry if "written_lr" in entry else saved, every[group])
+        found.setdefault(group, []).append((settings, bool(cohort and cohort.decay)))
+    for group, pairs in found.items():
+        every[group] = {}
+        for key in sorted({key for settings, _ in pairs for key in settings}):
+            concerned = [each for each, decays in pairs if decays or key != "weight_decay"]
+            every[group] |= _one_of(plan, key, concerned or [each for each, _ in pairs])
+    return every
+
+
+def _one_of(plan: Plan, key: str, candidates: Sequence[Settings]) -> Settings:
+    """The first rate. Of any other setting, the spec's value if some parameter had it."""
+    unwritten = [each for each in candidates if key != "lr" and key not in each]
+    chosen = (unwritten or candidates)[0]
+    value, *values = (each.get(key, plan.nominals[key]) for each in (chosen, *candidates))
+    if any(np.any(other != value) for other in values):
+        what = "rates" if key == "lr" else f"values of {key}"
+        warnings.warn(
+            f"parameters that were saved with the {what} {np.unique(values).tolist()} "
+            f"share one {'rate' if key == 'lr' else 'value'} here, and go on at "
+            f"{value}. To keep them apart, give the spec groups.",
+            OptiframeWarning,
+            stacklevel=2,
+        )
+    return {key: value} if key in chosen else {}
+
+
+def of_member(saved: Entry, member: int) -> dict[str, Any]:
+    def one(value: Any) -> Any:
+        return value[member] if isinstance(value, list) else value
+
+    settings = {key: one(value) for key, value in saved["hyperparams"].items()}
+    return {"written_lr": one(saved["written_lr"]), "hyperparams": settings}

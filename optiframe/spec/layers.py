@@ -1,0 +1,110 @@
+"""`layer_decay`: a rate that shrinks with each layer's distance from the output."""
+
+import fnmatch
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from optiframe.base.fields import Options, Positive, invalid, refuse_unknown
+from optiframe.errors import OptiframeWarning, SpecError
+from optiframe.params import ROLES, ParamInfo, read_selectors, selects
+from optiframe.schedules.blocks import read_block
+from optiframe.stages.base import is_off
+
+# Words in a parameter's name that tell where in the network it is.
+_FIRST = {"embed", "embedder", "embedding", "embeddings", "stem", "token"}
+_LAST = {"head", "classifier", "pool", "pooler", "final", "out", "output", "logits", "unembed"}
+_NORM = {"norm", "layernorm", "ln"}
+_EARLY = {"pre", "in", "input", "first"}
+
+
+class LayerDecay(Options, frozen=True, kw_only=True):
+    """Of n layers, the i-th from 1 has its rate times rate^(n + 1 - i).
+
+    What comes `before` them counts as layer 0, and all else keeps the full rate.
+    Clark et al. 2020, "ELECTRA"; Bao et al. 2022, "BEiT".
+    """
+
+    rate: Positive
+    layers: tuple[str, ...]
+    before: tuple[str, ...] | None = None
+
+    def depths(self, infos: Sequence[ParamInfo]) -> list[int]:
+        """Each parameter's exponent. Layers go by the numbers in their names, as on any backend."""
+        places = list(map(self._place, infos))
+        order = sorted(set(filter(None, places)), reverse=True)
+        return [
+            1 + order.index(place) if place else (len(order) + 1) * self._is_before(info)
+            for place, info in zip(places, infos, strict=True)
+        ]
+
+    def check_selectors(self, infos: Sequence[ParamInfo]) -> None:
+        names = ", ".join(info.name for info in infos[:6])
+        for selector in self.layers:
+            layers = filter(None, (_layer(selector, info.name) for info in infos))
+            if len(stacks := sorted({re.sub(r"_?\d+", "", layer) for layer in layers})) > 1:
+                raise SpecError(
+                    f"layer_decay.layers: {selector!r} matches {stacks}, whose order no number "
+                    "tells. List a pattern for each, from first to last."
+                )
+            if not stacks:
+                raise SpecError(
+                    f"layer_decay.layers: {selector!r} matches no parameter ({names}, ...)."
+                )
+        outside = (info for info in infos if self.before is None and not self._place(info))
+        if unclear := [x.name for x in outside if not (self._is_before(x) or _is_after(x))]:
+            warnings.warn(
+                f"layer_decay: {unclear} are in no layer, and get the full rate as if they came "
+                "last. List what comes first in layer_decay.before, or write before: [].",
+                OptiframeWarning,
+                stacklevel=2,
+            )
+
+    def _is_before(self, info: ParamInfo) -> bool:
+        if self.before is not None:
+            return any(selects(selector, info) for selector in self.before)
+        return info.role == "embedding" or bool(_words(info) & _FIRST and not _words(info) & _LAST)
+
+    def _place(self, info: ParamInfo) -> tuple[Any, ...] | None:
+        for position, selector in enumerate(self.layers):
+            if layer := _layer(selector, info.name):
+                pieces = re.split(r"(\d+)", layer)
+                return position, *(int(x) if i % 2 else x for i, x in enumerate(pieces))
+        return None
+
+
+def _words(info: ParamInfo) -> set[str]:
+    return {word.lower() for word in re.findall("[A-Z]?[a-z]+", info.name)}
+
+
+def _is_after(info: ParamInfo) -> bool:
+    return bool(_words(info) & (_LAST | _NORM) and not _words(info) & _EARLY)
+
+
+def _layer(selector: str, name: str) -> str | None:
+    """The name up to where the selector's match ends. A `*` stays within one part of it."""
+    if selector.startswith("re:"):
+        found = re.search(selector[3:], name)
+        return name[: found.end()] if found else None
+    parts, wanted = (re.split("[./]", text) for text in (name, selector))
+    for end in range(len(wanted), len(parts) + 1):
+        if all(map(fnmatch.fnmatchcase, parts[end - len(wanted) : end], wanted)):
+            return ".".join(parts[:end])
+    return None
+
+
+def read_layer_decay(data: Any, path: str = "layer_decay") -> LayerDecay | None:
+    if is_off(data):
+        return None
+    if not isinstance(data, Mapping):
+        raise invalid(path, data, "a dict such as {rate: 0.8, layers: 'blocks.*'}")
+    refuse_unknown(data, LayerDecay.__struct_fields__, path, path)
+    lists = {
+        key: read_selectors(data[key], f"{path}.{key}")
+        for key in ("layers", "before")
+        if data.get(key) is not None
+    }
+    if not lists.get("layers") or set(lists["layers"]) & set(ROLES):
+        raise invalid(f"{path}.layers", data.get("layers"), "name patterns, such as 'blocks.*'")
+    return read_block(LayerDecay, data, path, path, **lists)

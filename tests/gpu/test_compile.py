@@ -1,0 +1,65 @@
+"""The kernels compile for real GPUs, which needs none. The interpreter must be off."""
+
+import re
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from optiframe import to_torch
+from optiframe.chain.recorded import record_step
+from optiframe.rules import RULES
+from optiframe_torch.gpu import element_source, jit, scalar_source
+from optiframe_torch.gpu.launch import DeviceLaunch
+from optiframe_torch.gpu.whole_step import WholeStep
+from support.problem import ELEMENT_WISE, full_chain
+
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), "cubin"),
+    "sm_90": (GPUTarget("cuda", 90, 32), "cubin"),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), "hsaco"),
+}
+
+
+def compiled(spec, dtype, target):
+    """Each kernel's code, by the part of the step that it does."""
+    params = [torch.nn.Parameter(torch.zeros(2, 2, dtype=dtype))]
+    optimizer = to_torch(spec, params)
+    plan = optimizer.storage.plan
+    launch = DeviceLaunch(plan, [0], params, None)
+    sources = {n: (x, element_source.ARGUMENTS) for n, x in launch.sources._asdict().items() if x}
+    sources["scalars"] = WholeStep(plan, record_step(plan), launch).source, scalar_source.ARGUMENTS
+    (target, binary), code = TARGETS[target], {}
+    for name, (source, signature) in sources.items():
+        kernel = triton.compiler.ASTSource(jit.kernel(source), signature)
+        code[name] = triton.compile(kernel, target, jit.OPTIONS).asm
+        assert code[name][binary].startswith(b"\x7fELF")
+    return code
+
+
+def assert_moves_16_bytes_at_a_time(code):
+    for name in code.keys() - {"scalars"}:
+        ptx = code[name]["ptx"]
+        wide = set(re.findall(r"\b(ld|st)\.global\.(?:v4\.b32|v2\.b64)", ptx))
+        assert wide >= ({"ld", "st"} if name == "update" else {"ld"}), name
+        assert not re.search(r"\b(atom|red)\.global", ptx)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", ELEMENT_WISE)
+def test_each_rule(name, target):
+    code = compiled({"name": name}, torch.float32, target)
+    if target.startswith("sm"):
+        assert_moves_16_bytes_at_a_time(code)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("adamw", torch.bfloat16), ("lamb", torch.float16), ("sgd", torch.float64)]
+)
+def test_each_stage_and_dtype(name, dtype, target):
+    spec = full_chain(RULES[name]) | {"clip_norm": {"value": 1, "per_tensor": name == "lamb"}}
+    code = compiled(spec, dtype, target)
+    if target.startswith("sm"):
+        assert_moves_16_bytes_at_a_time(code)

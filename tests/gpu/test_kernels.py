@@ -1,0 +1,270 @@
+"""The Triton kernels' numbers, and what a step with them may cost."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import optiframe
+from optiframe import to_torch
+from optiframe.rules import RULES
+from optiframe_torch.gpu import element_source, jit, launch
+from support import DEVICE, make, run, to_numpy
+from support.gpu import Recording
+from support.problem import ELEMENT_WISE, draw, full_chain, relative_error
+
+pytestmark = pytest.mark.usefixtures("with_kernels")
+
+SHAPES = {"w": (33, 70), "b": (7,), "s": ()}  # Two whole blocks and a ragged end.
+START, GRADS = draw(10, SHAPES)
+RATES = {"adadelta": 5}  # At the others' rate, its steps would drown in a weight's rounding.
+PER_TENSOR = {"clip_norm": {"value": 2, "per_tensor": True}}
+
+
+def paths(optimizer):
+    return set(optimizer.paths().values())
+
+
+def parameters(shapes, dtypes=(torch.float32,), seed=0):
+    generator, params = torch.Generator().manual_seed(seed), []
+    for number, shape in enumerate(shapes):
+        value, grad = (
+            torch.randn(shape, generator=generator).to(DEVICE, dtypes[number % len(dtypes)])
+            for _ in range(2)
+        )
+        params.append(nn.Parameter(value))
+        params[-1].grad = grad
+    return params
+
+
+@pytest.mark.parametrize(
+    ("spec", "dtype"),
+    [
+        *(pytest.param(full_chain(RULES[x]), "float64", id=x) for x in ELEMENT_WISE),
+        *(
+            pytest.param({"name": x, "lr": RATES.get(x, 0.02)}, "float32", id=x)
+            for x in ELEMENT_WISE
+        ),
+        (full_chain(RULES["lamb"]) | PER_TENSOR, "float32"),
+    ],
+)
+def test_each_rule_is_the_references(spec, dtype):
+    optimizer, reference = make("torch", spec, START, dtype), make("numpy", spec, START)
+    error = relative_error(run(optimizer, GRADS), run(reference, GRADS), START)
+    assert error < (1e-12 if dtype == "float64" else 2e-5)
+    assert optimizer.metrics == pytest.approx(reference.metrics, rel=1e-6)
+    assert paths(optimizer.native) == {"one-pass"}
+
+
+@pytest.mark.parametrize(
+    ("spec", "stock"),
+    [
+        ({"name": "adamw"}, torch.optim.AdamW),
+        ({"name": "nadam", "lr": 0.002}, torch.optim.NAdam),
+        ({"name": "rmsprop", "lr": 0.01}, torch.optim.RMSprop),
+    ],
+)
+def test_against_torchs_own_with_gradients_that_come_and_go(spec, stock):
+    ours, theirs = (parameters(SHAPES.values(), [torch.float64]) for _ in range(2))
+    optimizer, peer = to_torch(spec | {"clip_norm": {"value": 3, "eps": 1e-6}}, ours), stock(theirs)
+    for step in range(6):
+        for number, (a, b) in enumerate(zip(ours, theirs, strict=True)):
+            a.grad, b.grad = (None if step % 4 == number else x.detach().cos() for x in (a, b))
+        nn.utils.clip_grad_norm_(theirs, 3)
+        optimizer.step(), peer.step()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_weight_is_the_float32_runs_rounded(either_path, dtype):
+    spec = {"name": "adamw", "lr": 1e-3, "lookahead": {"period": 2}, "moving_average": True}
+    narrow = parameters(SHAPES.values(), [dtype])
+    wide, start = [nn.Parameter(x.detach().float()) for x in narrow], narrow[0].detach().clone()
+    for a, b in zip(narrow, wide, strict=True):
+        b.grad = a.grad.float()
+    for params in (narrow, wide):
+        optimizer = to_torch(spec, params)
+        for _ in range(8):
+            optimizer.step()
+    torch.testing.assert_close(narrow, [x.to(dtype) for x in wide], rtol=0, atol=0)
+    assert (narrow[0] != start).float().mean() > 0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_nearest_rounds_as_torch_does(dtype):
+    (param,) = parameters([(2100,)], [dtype])
+    expected = (param.detach().float() - 0.25 * param.grad.float()).to(dtype)
+    to_torch({"name": "sgd", "lr": 0.25, "precision": {"weights": "nearest"}}, [param]).step()
+    assert torch.equal(param, expected)
+
+
+def test_tensors_that_are_not_aligned_and_their_neighbours():
+    memory = torch.zeros(3000, device=DEVICE)
+    params = [nn.Parameter(memory[1:2100]), nn.Parameter(memory[2101:2103])]
+    for param in params:
+        param.grad = torch.ones(len(param) + 3, device=DEVICE)[3:]
+    (optimizer := to_torch({"name": "sgd", "lr": 1}, params)).step()
+    expected = torch.zeros_like(memory)
+    expected[1:2100] = expected[2101:2103] = -1
+    assert torch.equal(memory, expected) and paths(optimizer) == {"one-pass"}
+
+
+@pytest.mark.parametrize("name", ["lamb", "muon"])
+@pytest.mark.filterwarnings("ignore:skipped an update")
+def test_an_ensemble_that_accumulates_while_members_sit_out(either_path, name):
+    spec = full_chain(RULES[name]) | PER_TENSOR | {"lookahead": {"period": 2}}
+    start, grads = draw(7, {"w": (3, 5, 7), "b": (3, 7)})
+    grads[2]["b"][1, 0], results = np.nan, []
+    for backend in ("torch", "numpy"):
+        optimizer = make(backend, spec, start, members=3)
+        optimizer.hyperparams["lr"] = [0.01, 0.02, 0.03]
+        for step, grad in enumerate(grads):
+            optimizer.step(grad, active=[step % 3 != 0, True, step > 1])
+        results.append((to_numpy(optimizer.params), optimizer.metrics))
+    assert relative_error(results[0][0], results[1][0], start) < 1e-10
+    assert list(results[0][1]["step"]) == list(results[1][1]["step"]) == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        full_chain(RULES["muon"]),
+        {"name": "adam", "lr": lambda step: 0.01 / (1 + step), "clip_norm": 1},
+        full_chain(RULES["adamw"]) | {"groups": [{"match": "b", "rule": "lamb"}]},
+    ],
+    ids=["beside matrices", "beside a function", "two rules"],
+)
+def test_mixed_steps(spec):
+    optimizer = make("torch", spec, START)
+    expected = run(make("numpy", spec, START), GRADS)
+    assert relative_error(run(optimizer, GRADS), expected, START) < 1e-10
+    assert optimizer.native.paths()["b"] == "one-pass"
+
+
+@pytest.mark.parametrize(
+    ("spec", "launches"),
+    [
+        ({"name": "adamw", "on_nonfinite": "ignore"}, 2),
+        ({"name": "adamw"}, 3),
+        (full_chain(RULES["adamw"]) | PER_TENSOR, 3),
+        (full_chain(RULES["lamb"]), 4),
+    ],
+)
+def test_a_step_is_its_launches_and_nothing_else(spec, launches):
+    params = parameters([(3, 5), (4,), ()] * 4, [torch.float32, torch.bfloat16])
+    optimizer = to_torch(spec, [{"params": params[:5]}, {"params": params[5:], "eps": 0.1}])
+    for _ in range(3):
+        optimizer.step()
+    with Recording.made() as recording:
+        optimizer.step()
+    assert (recording.launches, len(recording.calls)) == (launches, launches)
+
+
+def test_new_gradients_and_settings_send_small_tables_and_compile_nothing():
+    params = parameters([(40, 50), (30, 40)])
+    optimizer = to_torch(full_chain(RULES["lamb"]), params)
+    optimizer.step()
+    compiled, old = jit.kernel.cache_info().misses, [param.grad for param in params]
+    for param, grad in zip(params, old, strict=True):
+        param.grad = grad.clone()
+    optimizer.param_groups[0].update(lr=0.5, betas=(0.5, 0.6))
+    with Recording.made() as recording:
+        optimizer.step()
+    assert recording.launches == 4 and 0 < recording.largest_result < 100
+    assert jit.kernel.cache_info().misses == compiled
+
+
+def test_the_order_of_blocks_does_not_matter(monkeypatch):
+    def weights():
+        optimizer = to_torch(
+            {"name": "lamb", "clip_norm": 1}, params := parameters([(9000,), (5,)])
+        )
+        optimizer.step(), optimizer.step()
+        return params
+
+    def backwards(source):
+        ids = "chunk = tl.program_id(0)", "chunk = (tl.num_programs(0) - 1 - tl.program_id(0))"
+        turned.append(ids[0] in source)
+        return kernel(source.replace(*ids))
+
+    expected, kernel, turned = weights(), jit.kernel, []
+    monkeypatch.setattr(jit, "kernel", backwards)
+    torch.testing.assert_close(weights(), expected, rtol=0, atol=0)
+    assert sum(turned) == 6
+
+
+def test_chunks_of_many_blocks(monkeypatch):
+    monkeypatch.setattr(launch, "ENOUGH_CHUNKS", 2)
+    start, grads = draw(2, {"w": (7 * element_source.BLOCK + 5,), "b": (3,)})
+    spec = {"name": "lamb", **PER_TENSOR}
+    results = (run(make(backend, spec, start), grads) for backend in ("torch", "numpy"))
+    assert relative_error(*results, start) < 1e-12
+
+
+def test_a_tensor_rate_is_followed_without_being_read(either_path):
+    (param,), rate = parameters([(3,)]), torch.tensor(1.0, device=DEVICE)
+    optimizer, start = to_torch({"name": "sgd", "lr": rate}, [param]), param.detach().clone()
+    optimizer.step()
+    rate.fill_(0.5)
+    with Recording.made():
+        optimizer.step()
+    torch.testing.assert_close(param, start - 1.5 * param.grad)
+    assert optimizer.hyperparams["lr"] == 0.5
+
+
+def test_autograd_notices_the_update():
+    (param,) = parameters([(3,)])
+    loss = param.square().sum()
+    to_torch("adam", [param]).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    def spoiled(right, wrong):
+        def faulty(source):
+            return kernel(source.replace("expm1(", "-1.0 + tl.exp(").replace(right, wrong))
+
+        kernel = jit.kernel
+        monkeypatch.setattr(jit, "kernel", faulty)
+
+    monkeypatch.setattr("optiframe_torch.step.probe._passed", set())
+    return spoiled
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "problem"),
+    [
+        ("tl.sqrt_rn(", "tl.abs(", "disagrees with torch on the weights"),
+        ("tl.exp(", "tl.abs(", "disagrees with torch"),
+        ("tl.sqrt_rn(", "tl.no_such_function(", "failed"),
+    ],
+)
+def test_a_faulty_kernel_is_reported_once_and_never_used(spoil, right, wrong, problem):
+    spoil(right, wrong)
+    expected = run(make("numpy", "adam", START), GRADS)
+    with pytest.warns(optiframe.OptiframeWarning, match=problem) as caught:
+        for _ in range(2):
+            optimizer = make("torch", "adam", START, "float32")
+            assert relative_error(run(optimizer, GRADS), expected, START) < 1e-4
+    assert sum(x.category is optiframe.OptiframeWarning for x in caught) == 1
+    assert all(x.startswith("multi-tensor: the GPU kernel") for x in paths(optimizer.native))
+
+
+@pytest.mark.parametrize(
+    "rate",
+    [0, {"schedule": "cosine", "peak": 1, "steps": 10**6, "warmup_steps": 10**4, "unit": "tokens"}],
+)
+def test_a_fault_shows_in_a_run_that_starts_at_a_rate_of_0(spoil, rate):
+    spoil("tl.sqrt_rn(", "tl.abs(")
+    with pytest.warns(optiframe.OptiframeWarning, match="disagrees with torch on the weights"):
+        to_torch({"name": "adam", "lr": rate}, parameters([(3,)])).step()
+
+
+def test_each_kernel_of_scalars_is_checked(spoil):
+    rate = {"schedule": "cosine", "peak": 0.1, "steps": 10}
+    to_torch({"name": "sgd", "lr": rate}, parameters([(3,)])).step()
+    spoil("tl.cos(", "tl.no_such_function(")
+    with pytest.warns(optiframe.OptiframeWarning, match="failed"):
+        to_torch({"name": "sgd", "lr": rate | {"warmup_steps": 2}}, parameters([(3,)])).step()

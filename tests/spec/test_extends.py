@@ -1,0 +1,83 @@
+import pytest
+
+from optiframe import OptiframeWarning, Spec, SpecError
+
+COSINE = {"schedule": "cosine", "peak": 1, "steps": 100, "warmup_steps": 10}
+
+
+@pytest.fixture
+def files(tmp_path):
+    def write(**texts):
+        for name, text in texts.items():
+            path = tmp_path / f"{name.replace('_', '/')}.yaml"
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(text)
+        return path
+
+    return write
+
+
+def test_a_preset_is_changed_key_by_key():
+    spec = Spec({"extends": "gpt2", "lr": {"steps": 5000}, "weight_decay": {"value": 0.2}})
+    expected = Spec("gpt2").to_dict()
+    expected["lr"]["steps"], expected["weight_decay"]["value"] = 5000, 0.2
+    assert spec.to_dict() == expected
+
+
+def test_a_bare_number_replaces_a_block_and_says_what_is_lost():
+    with pytest.warns(OptiframeWarning, match="drops its exclude"):
+        decay = Spec({"extends": "gpt2", "weight_decay": 0.2}).weight_decay
+    assert (decay.value, decay.exclude) == (0.2, ())
+
+
+@pytest.mark.parametrize(
+    ("base", "change", "expected"),
+    [
+        ({"lr": COSINE}, {"learning_rate": 2}, {"lr": 2}),
+        ({"lr": COSINE}, {"lr": {"start": 3}}, {"lr": COSINE | {"peak": 3}}),
+        ({"lr": COSINE}, {"lr": {"warmup_ratio": 0.5}}, {"lr": COSINE | {"warmup_steps": 50}}),
+        ({"lr": COSINE}, {"lr": {"schedule": "constant", "peak": 2}}, None),
+        ({"clip_norm": 2}, {"clip_norm": None}, {}),
+        (
+            {"clip_norm": {"value": COSINE, "eps": 1}},
+            {"clip_norm": {"steps": 20}},
+            {"clip_norm": {"value": COSINE | {"steps": 20}, "eps": 1}},
+        ),
+        ({"clip_norm": 2}, {"clip_norm": {"eps": 1}}, {"clip_norm": {"value": 2, "eps": 1}}),
+        ({"groups": [{"match": "a", "frozen": True}]}, {"groups": []}, {}),
+    ],
+)
+def test_what_stands_here_wins(base, change, expected, files):
+    parent = files(base=str({"name": "adam", **base}).replace("True", "true"))
+    expected = change if expected is None else expected
+    assert Spec({"extends": parent, **change}) == Spec({"name": "adam", **expected})
+
+
+def test_a_path_is_taken_from_the_file_that_names_it(files):
+    path = files(
+        common_base="extends: sac\neps: 0.5",
+        common_middle="extends: base.yaml\nlr: 2",
+        runs_mine="extends: ../common/middle.yaml\nclip_norm: 3",
+    )
+    assert (
+        Spec(path)
+        == Spec.load(path)
+        == Spec({"extends": "sac", "eps": 0.5, "lr": 2, "clip_norm": 3})
+    )
+    assert "extends" not in Spec(path).to_dict()
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        ({"a": "extends: a.yaml"}, r"cycle: .*a\.yaml -> .*a\.yaml"),
+        ({"b": "extends: a.yaml", "a": "extends: b.yaml"}, r"a\.yaml -> .*b\.yaml -> .*a\.yaml"),
+        ({"a": "extends: gone.yaml"}, r"extends: .*gone\.yaml"),
+        ({"a": "extends: gtp2"}, "extends: .*gpt2"),
+        ({"a": "extends: [gpt2]"}, "the name of a preset, or the path of a file"),
+        ({"b": "- 1", "a": "extends: b.yaml"}, "b.yaml"),
+    ],
+)
+def test_a_cycle_or_a_missing_file_is_named(texts, message, files):
+    with pytest.raises(SpecError, match=message):
+        Spec(files(**texts))

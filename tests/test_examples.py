@@ -1,0 +1,23 @@
+import runpy
+
+import pytest
+
+import support
+
+pytestmark = pytest.mark.long
+
+
+def main(name):
+    return runpy.run_path(support.ROOT / "examples" / name)["main"]
+
+
+def test_a_population_finds_a_better_rate_than_any_that_it_began_with():
+    (fixed_error, _), (error, rate) = map(main("population.py"), (False, True))
+    assert error < fixed_error / 5
+    assert rate > 1e-3
+
+
+def test_td3_learns_with_the_averages_as_its_targets():
+    before, after = main("pendulum_td3.py")()
+    assert before < -1000
+    assert after > -400
