@@ -1,7 +1,7 @@
 """The recorded trajectories, each from its library's own keywords, on every backend.
 
-Keras and JAX compile each case anew, so by default they run the cases that between them use every
-option. OPTIFRAME_TEST_ALL_RECORDED=1 runs them all.
+Keras and JAX compile each case anew, so they are among the long tests, and run the cases that
+between them use every option. OPTIFRAME_TEST_ALL_RECORDED=1 runs them all.
 """
 
 import os
@@ -30,12 +30,10 @@ def runs():
         new = set(features(spec.to_dict(), spec.name)) - covered
         covered |= new
         for backend in BACKENDS:
-            if (
-                new
-                or backend in ("numpy", "torch")
-                or os.environ.get("OPTIFRAME_TEST_ALL_RECORDED")
-            ):
-                yield pytest.param(case, backend, id=f"{backend}-{recorded.label(case)}")
+            compiles = backend not in ("numpy", "torch")
+            if new or not compiles or os.environ.get("OPTIFRAME_TEST_ALL_RECORDED"):
+                label, marks = f"{backend}-{recorded.label(case)}", [pytest.mark.long] * compiles
+                yield pytest.param(case, backend, id=label, marks=marks)
 
 
 @pytest.mark.parametrize(("case", "backend"), list(runs()))

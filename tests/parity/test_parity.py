@@ -50,7 +50,15 @@ def assert_follows_the_reference(backend, spec, dtype, steps=STEPS):
         assert relative_error(result, expected, draw(0)[0]) < TOLERANCES[dtype]
 
 
-@pytest.mark.parametrize(("name", "stages", "dtype"), CASES)
+def runs():
+    for framework in support.BACKENDS[1:]:
+        for name, stages, dtype in CASES:
+            # Keras and JAX compile each case anew, so only a rule's plainest is among the quick.
+            slow = framework != "torch" and (stages, dtype) != ("alone", "float64")
+            yield pytest.param(framework, name, stages, dtype, marks=[pytest.mark.long] * slow)
+
+
+@pytest.mark.parametrize(("framework", "name", "stages", "dtype"), list(runs()))
 def test_every_rule(framework, name, stages, dtype):
     assert_follows_the_reference(framework, spec_for(name, stages), dtype)
 
