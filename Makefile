@@ -6,10 +6,13 @@ TEST_ENV = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 # For the GPU targets: one whose torch and JAX see the GPU, with optiframe installed.
 GPU_PYTHON ?= python3
 
-.PHONY: demo test test-long lint test-legacy test-hosts test-triton test-gpu bench bench-gpu
+.PHONY: demo environments test test-long lint test-legacy test-hosts test-triton test-gpu bench \
+	bench-gpu
 
 demo: .venv/.installed
 	.venv/bin/optiframe parity ranger
+
+environments: .venv-hosts/.installed .venv/.installed .venv-triton/.installed .venv-legacy/.installed
 
 test: .venv/.installed
 	$(TEST_ENV) .venv/bin/pytest -n 2 --dist worksteal -m "not long" $(PYTEST_FLAGS)
