@@ -1,11 +1,12 @@
 """The attributes by which Keras's own optimizers show their settings, to read and to write."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from optiframe.chain import life
-from optiframe.chain.hyperparams import Hyperparams
-from optiframe.errors import SpecError
+from optiframe.chain.hyperparams import Hyperparams, by_name
+from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.spec import Spec
 from optiframe_keras.step.storage import KerasStorage
 
@@ -104,3 +105,14 @@ def write(storage: KerasStorage, name: str, value: Any) -> None:
     elif (value or None) != (now := read(storage, name) or None):
         where = key or (_OF_CHAIN.get(name) or _STRUCTURE[name])[0]
         raise SpecError(f"{name}: {'change' if now else 'put'} {where} in the spec instead.")
+
+
+def warn_unless_kerass(optimizer: Any, storage: KerasStorage, name: str) -> None:
+    """Before an attribute is set. One with the spec's name for a setting would do nothing."""
+    if name in by_name(storage.plan.settings) and not hasattr(optimizer, name):
+        warnings.warn(
+            f"Keras has no attribute {name}, so setting it has no effect. "
+            f"Write optimizer.hyperparams[{name!r}] instead.",
+            OptiframeWarning,
+            stacklevel=3,
+        )

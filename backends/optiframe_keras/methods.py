@@ -44,6 +44,8 @@ class SpecMethods:
         if name in attributes.NAMES and self.shows_settings:
             attributes.write(self.storage, name, value)
         elif name not in attributes.NAMES:
+            if self.shows_settings:
+                attributes.warn_unless_kerass(self, self.storage, name)
             super().__setattr__(name, value)
 
     @property

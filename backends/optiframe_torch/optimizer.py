@@ -16,7 +16,7 @@ from optiframe.params import Described, ParamInfo
 from optiframe.spec import Spec, SpecLike
 from optiframe_torch.describe import describe_module
 from optiframe_torch.hooks import unwrapped_unless_observed
-from optiframe_torch.step import loading, options, route, scheduled, sharding
+from optiframe_torch.step import loading, overrides, route, scheduled, sharding
 from optiframe_torch.step.storage import TorchStorage
 
 _PICKLED = ("spec", "_infos", "_members", "_format", "_written")
@@ -46,9 +46,10 @@ class Optimizer(torch.optim.Optimizer):
         if lr is not None:
             rate = progress.checked_rate(lr)
             defaults["lr"] = lr if isinstance(lr, Tensor) else rate
+            overrides.warn_if_group_rates_are_scaled(self.spec, rate)
         super().__init__(list(params.items()) if isinstance(params, Mapping) else params, defaults)
         self.storage.plan.check_selectors()
-        options.warn_if_decay_is_replaced(self.spec, defaults["weight_decay"], self.param_groups)
+        overrides.warn_if_decay_is_replaced(self.spec, defaults["weight_decay"], self.param_groups)
         self.storage.follow(spec)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -65,11 +66,12 @@ class Optimizer(torch.optim.Optimizer):
             params = [(str(start + i), param) for i, param in enumerate(params)]
         group = param_group | {"params": params}
         path = f"param_groups[{len(self.param_groups)}]"
-        self.storage.groups.options.read(self.defaults | group, path)
+        first = self.storage.groups.options.own_settings(group, self.defaults, path)
         tensors = [p[1] if isinstance(p, tuple) else p for p in params]
         if len(set(map(id, tensors))) != len(tensors):
             raise ValueError("a parameter is listed twice in one group; pass tied weights once")
         super().add_param_group(group)
+        self.storage.groups.first.append(first)
         if any(self.state.values()):
             self.storage.entries()
             self.storage.update_graphs()

@@ -61,7 +61,7 @@ class Hyperparams(MutableMapping[str, Any]):
         storage.write_settings(checked(storage.plan, spread(storage, values), storage.members))
 
     def __delitem__(self, key: str) -> None:
-        """Give a setting back to the spec: its number, or its schedule."""
+        """Give a setting back to the spec, or to what a host's group was made with."""
         self._forget(keys_under(self._storage.plan, key))
 
     def clear(self) -> None:
@@ -177,8 +177,9 @@ def _number(setting: Setting, value: Any, members: int | None) -> Any:
 
 def _leading_group(storage: Storage, key: str) -> int:
     """The host group whose value stands for all."""
-    shares = storage.proportions(key) if key in IN_PROPORTION else ()
-    return next((number for number, share in enumerate(shares) if share), 0)
+    if key in IN_PROPORTION:
+        return next((number for number, x in enumerate(storage.proportions(key)) if x), 0)
+    return next((x.host_group for x in storage.plan.cohorts if x.sources.rate == key), 0)
 
 
 def spread(storage: Storage, values: Settings) -> list[Settings]:
@@ -193,11 +194,10 @@ def spread(storage: Storage, values: Settings) -> list[Settings]:
 
 
 def without(storage: Storage, keys: set[str]) -> list[Settings]:
-    """Each host group's settings once these are the spec's again. Groups keep their ratios."""
-    nominals = {key: storage.plan.nominals[key] for key in keys.intersection(IN_PROPORTION)}
+    """Each host group's settings once these are as they were at first."""
     return [
-        {k: x for k, x in each.items() if k not in keys or (k in nominals and x != nominals[k])}
-        for each in spread(storage, nominals)
+        {k: x for k, x in now.items() if k not in keys} | {k: first[k] for k in keys & first.keys()}
+        for now, first in zip(storage.read_settings(), storage.first_settings(), strict=True)
     ]
 
 

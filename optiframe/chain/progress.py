@@ -136,8 +136,11 @@ class RateWatch:
         return self._changes_left > 0
 
     def written(self, old: Array, new: Array) -> None:
-        """A rate of 0 is a pause, such as the step by which torch's checkpoints make the slots."""
-        if not (np.any(old) and np.any(new) and np.any(old != new)):
+        """A rate of 0 is a pause, such as the step by which torch's checkpoints make the slots.
+
+        One that another member or group had already is a copy.
+        """
+        if not (np.any(old) and np.any(new)) or np.isin(new, old).all():
             return
         self._changes_left -= 1
         if self._changes_left == 0:

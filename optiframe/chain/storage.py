@@ -72,6 +72,10 @@ class Storage(abc.ABC):
         """In place of `read_settings`, while Python cannot read them."""
         return None
 
+    def first_settings(self) -> list[Settings]:
+        """Those that each host group was made with."""
+        return [{}]
+
     def proportions(self, key: str) -> list[float]:
         """Of the host groups' rates or decays."""
         return [1.0]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from optiframe.base.fields import plain
 from optiframe.chain import Plan, Storage, hyperparams
 from optiframe.chain.written import Settings
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
@@ -19,6 +20,13 @@ def exported(plan: Plan, settings: Settings) -> dict[str, Any]:
     rate = data.pop("lr", plan.nominal_lr)
     unwritten = np.all(np.float32(rate) == np.float32(plan.nominal_lr))
     return {"written_lr": None if unwritten else rate, "hyperparams": data}
+
+
+def host_options(plan: Plan, index: int) -> dict[str, Any]:
+    """The flags and modes of the rule in which a parameter's host group departs from the spec."""
+    ours, spec = plan.host_rules[plan.host_group_of[index]].options, plan.spec.rule
+    names = (name for name in spec.__struct_fields__ if name not in spec.slot_switches)
+    return {n: plain(getattr(ours, n)) for n in names if getattr(ours, n) != getattr(spec, n)}
 
 
 def imported(storage: Storage, saved: Entry, entries: Sequence[Entry]) -> list[Settings]:

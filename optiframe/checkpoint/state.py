@@ -6,11 +6,12 @@ Slots are keyed by parameter name and held in the canonical layout.
 import contextlib
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from optiframe.base.fields import plain
 from optiframe.base.ops import NUMPY
 from optiframe.chain import Plan, Storage, life
 from optiframe.chain.plan import REMAINDER, STEP
@@ -69,6 +70,8 @@ def export_state(
         }
         if half := plan.compensated(index):
             params[info.name]["remainder_of"] = half.name
+        if options := settings.host_options(plan, index):
+            params[info.name]["options"] = options
         if len(written) > 1:
             params[info.name] |= copy.deepcopy(written[plan.host_group_of[index]])
     for info, array in zip(plan.infos, storage.read_params(), strict=True) if with_params else ():
@@ -153,6 +156,7 @@ def _checked(
         if remainder is not None:
             snapshot.slots[index][REMAINDER] = remainder
     _compare_specs(saved["spec"], _spec_data(plan.spec))
+    _compare_host_options(plan, entries)
     return _Checked(snapshot, settings.imported(storage, saved, entries), values)
 
 
@@ -209,6 +213,20 @@ def _compare_specs(theirs: Mapping[str, Any] | None, ours: Mapping[str, Any] | N
         for key, value in ours.items()
         if key != "format" and theirs.get(key, value) != value
     }
+    _report(changes)
+
+
+def _compare_host_options(plan: Plan, entries: Sequence[Entry]) -> None:
+    """They are structure, which loading does not change."""
+    changes = {}
+    for info, group, entry in zip(plan.infos, plan.host_group_of, entries, strict=True):
+        for key, theirs in entry.get("options", {}).items():
+            if (ours := plain(getattr(plan.host_rules[group].options, key, theirs))) != theirs:
+                changes[key] = f"{key} was {theirs} in the group of {info.name} and is now {ours}"
+    _report(changes)
+
+
+def _report(changes: Mapping[str, str]) -> None:
     for key in filter(changes.__contains__, _SLOT_MEANING):
         raise CheckpointError(f"{changes[key]}, which gives the saved slots another meaning")
     if changes:

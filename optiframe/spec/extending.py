@@ -11,6 +11,7 @@ from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.rules import RULES
 from optiframe.schedules import KINDS
 from optiframe.spec import files
+from optiframe.stages.base import as_block
 
 _SPELLINGS = [{"lr", "learning_rate"}, {"weight_decay", "decoupled_weight_decay"}]
 """Sets of keys that say one thing, so that any of them replaces the others."""
@@ -44,13 +45,23 @@ def _extended(data: Any, trail: list[Path]) -> Any:
         raise SpecError(f"extends: {error}") from None
     if not isinstance(base, Mapping):
         raise SpecError(f"extends: {os.fspath(parent)} holds no spec.")
-    return _merged(_extended(base, trail), data, _SPELLINGS)
+    return _merged(_decay_spelled_as(data, _extended(base, trail)), data, _SPELLINGS)
 
 
 def _is_an_option(data: Mapping[str, Any]) -> bool:
     """A user's rule may have had an option of this name before the spec had the key."""
     named = (cls for name, cls in RULES.items() if squash(name) == squash(str(data.get("name"))))
     return any("extends" in cls.__struct_fields__ for cls in named)
+
+
+def _decay_spelled_as(here: Mapping[str, Any], base: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The key `decoupled_weight_decay` states a mode, which the other spelling must carry."""
+    short, full = "decoupled_weight_decay", "weight_decay"
+    if here.get(full) and base.get(short):
+        return {**base, short: {**as_block(base[short]), "mode": "decoupled"}}
+    if here.get(short) and _is_block(base.get(full)):
+        return {**base, full: {key: x for key, x in base[full].items() if key != "mode"}}
+    return base
 
 
 def _merged(base: Mapping[str, Any], here: Mapping[str, Any], same: list[set[str]]) -> Any:

@@ -67,6 +67,15 @@ def test_some_members_are_reset(backend):
     assert run(optimizer, [{"w": [0] * 3}])["w"].tolist() == [-1, -2, -1]
 
 
+@pytest.mark.filterwarnings("error::optiframe.OptiframeWarning")
+def test_copying_a_members_rate_is_no_second_schedule(backend):
+    spec = {"name": "sgd", "lr": {"schedule": "linear", "peak": 1, "steps": 4}}
+    optimizer = make(backend, spec, {"w": [0, 0]}, members=2)
+    optimizer.hyperparams["lr"] = [2, 4]
+    optimizer.copy_member(0, 1)
+    assert run(optimizer, [{"w": [1, 1]}])["w"].tolist() == [-2, -2]
+
+
 def test_a_copied_member_goes_on_as_its_source(backend):
     start, grads = draw(5, {name: (3, *shape) for name, shape in SHAPES.items()})
     optimizer, untouched = (make(name, CHAIN, start, members=3) for name in (backend, "numpy"))

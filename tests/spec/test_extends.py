@@ -44,6 +44,16 @@ def test_a_bare_number_replaces_a_block_and_says_what_is_lost():
             {"clip_norm": {"value": COSINE | {"steps": 20}, "eps": 1}},
         ),
         ({"clip_norm": 2}, {"clip_norm": {"eps": 1}}, {"clip_norm": {"value": 2, "eps": 1}}),
+        (
+            {"decoupled_weight_decay": 2},
+            {"weight_decay": {"exclude": "norm"}},
+            {"decoupled_weight_decay": {"value": 2, "exclude": "norm"}},
+        ),
+        (
+            {"weight_decay": {"value": 2, "mode": "l2"}},
+            {"decoupled_weight_decay": {"exclude": "norm"}},
+            {"decoupled_weight_decay": {"value": 2, "exclude": "norm"}},
+        ),
         ({"groups": [{"match": "a", "frozen": True}]}, {"groups": []}, {}),
     ],
 )

@@ -173,7 +173,8 @@ class TfStepper:
             step = self._compiled[key] = self._compile(variables, grads, inputs, masked, part)
         skipped = step(*inputs)
         if self._plan.spec.on_nonfinite != "ignore":
-            if eager and (count := int(skipped.numpy())):
+            count = int(skipped.numpy()) if eager else 0  # AutoGraph cannot convert a `:=`.
+            if count:
                 progress.report_skip(self._plan, count)
             elif raises and not eager:
                 tf.debugging.Assert(skipped < 1, [NON_FINITE_MESSAGE])

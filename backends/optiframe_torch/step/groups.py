@@ -2,6 +2,7 @@
 
 import json
 import operator
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +14,12 @@ from optiframe.base.ops import Ops, known, known_zero
 from optiframe.chain import Counters, Plan, hyperparams, progress
 from optiframe.chain.plan import HostGroup
 from optiframe.chain.written import Settings, Written
+from optiframe.errors import OptiframeWarning
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec
+from optiframe.spec.settings import Setting
 from optiframe_torch import capture
+from optiframe_torch.step import overrides
 from optiframe_torch.step.options import Group, GroupOptions, Read, get, put
 from optiframe_torch.step.scheduled import is_shown, shown
 
@@ -32,6 +36,8 @@ class Groups:
         """Each group's, as of the last `plan`."""
         self.live: list[dict[str, Tensor]] = []
         """Each group's settings that are tensors on a device. `written` may lag behind these."""
+        self.first: list[Settings] = []
+        """What each group was made with."""
         self._shared: Settings = {}
         """Written settings that no group has a key for, such as the clipping limit."""
         self._kept: set[str] = set()
@@ -45,6 +51,7 @@ class Groups:
         self._read: list[Read] = []
         self._proportions: dict[str, list[float]] = {}
         self._watch = progress.RateWatch(spec)
+        self._overruled = overrides.OverruledWatch()
 
     def plan(self, groups: Sequence[Group], infos: Sequence[ParamInfo]) -> Plan:
         sizes = [*map(len, map(_PARAMS, groups))]
@@ -65,6 +72,11 @@ class Groups:
         rules, old_rules = ([x.rule for x in each] for each in (read, self._read))
         if sizes != self._sizes or infos is not self._infos or rules != old_rules or not rules:
             self._plan = Plan(self._spec, infos, list(map(HostGroup, sizes, rules)), self.dtypes)
+            self._overruled.places = overrides.overruled(self._plan)
+        if len(self.first) != len(read):  # The host has assigned `param_groups`.
+            self.first = [x.settings for x in read]
+        if self._overruled.places:
+            self._overruled.look(self._plan, [x.settings for x in read])
         if self._watch.is_active:
             both = min(len(read), len(self._read))
             self._watch.written(self._rates(self._read[:both]), self._rates(read[:both]))
@@ -113,16 +125,19 @@ class Groups:
             changed = [
                 n for n, x in enumerate(values) if not np.array_equal(x, old[n].get(key, unwritten))
             ]
+            split = _split_tensors(groups, setting, values) if changed else set()
             for number in changed:
                 value, held = values[number], get(groups[number], setting)
-                if isinstance(held, Tensor) and not is_shown(held) and known(value):
+                if _is_hosts_tensor(held) and known(value) and id(held) not in split:
                     held.detach().fill_(value)
                 else:
                     put(groups[number], setting, value)
                 if key in self._spec.rule.slot_switches and known_zero(value):
                     self._kept.add(key)
-            if changed and key != "lr" and all(np.array_equal(x, values[0]) for x in values):
-                put(defaults, setting, values[0])  # For the groups that are still to come.
+            if changed and key != "lr":  # For the groups that are still to come.
+                agree = all(np.array_equal(x, values[0]) for x in values)
+                put(defaults, setting, values[0] if agree else unwritten)
+        self._overruled.ours = dict(enumerate(every))
         self._shared = {k: x for k, x in every[0].items() if k not in self.options.settings}
         self._seen = [None] * len(self._seen)
 
@@ -149,21 +164,50 @@ class Groups:
             self._proportions[key] = values
         elif key == "lr" and all("initial_lr" in group for group in groups):
             return [float(group["initial_lr"]) for group in groups]
-        last = self._proportions.get(key, values)
-        return last if len(last) == len(values) else values
+        if len(last := self._proportions.get(key, [])) == len(values):
+            return last
+        return [each.get(key, self._plan.nominals[key]) for each in self.first]
 
     def saved(self) -> str:
         """What the groups do not hold. As text, which torch.distributed.checkpoint keeps whole."""
-        shared = {key: np.asarray(value).tolist() for key, value in self._shared.items()}
+        shared, *first = (
+            {key: np.asarray(value).tolist() for key, value in settings.items()}
+            for settings in (self._shared, *self.first)
+        )
         data = {"settings": shared, "kept": sorted(self._kept), "proportions": self._proportions}
-        return json.dumps(data)
+        return json.dumps(data | {"first": first})
 
     def restore(self, saved: str | None) -> None:
         data = json.loads(saved) if saved else {"settings": {}, "kept": [], "proportions": {}}
-        shared = hyperparams.parse_saved(Plan(self._spec, []), data["settings"], self._members)
+        plan = Plan(self._spec, [])
+        shared = hyperparams.parse_saved(plan, data["settings"], self._members)
         self._shared, self._kept = shared, set(data["kept"])
         self._proportions = data["proportions"]
+        if "first" in data:
+            self.first = [hyperparams.parse_saved(plan, x, self._members) for x in data["first"]]
         self._seen = [None] * len(self._seen)
+
+
+def _is_hosts_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor) and not is_shown(value)
+
+
+def _split_tensors(groups: Sequence[Group], setting: Setting, values: Sequence[Any]) -> set[int]:
+    """The ids of the tensors that groups share, and that cannot hold all of their `values`."""
+    wanted: dict[int, Any] = {}
+    split = set()
+    for group, value in zip(groups, values, strict=True):
+        held = get(group, setting)
+        if _is_hosts_tensor(held) and not np.array_equal(wanted.setdefault(id(held), value), value):
+            split.add(id(held))
+    if split:
+        warnings.warn(
+            f"param groups that share one tensor as their {setting.key} now differ in it, so those "
+            "that changed no longer follow the tensor. Give each group a tensor of its own.",
+            OptiframeWarning,
+            stacklevel=2,
+        )
+    return split
 
 
 def _equal(a: Any, b: Any) -> bool:

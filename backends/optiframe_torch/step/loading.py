@@ -100,8 +100,8 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
         _reorder(theirs, ours)
     try:
         reader, written = Groups(spec, storage.members), saved_groups[0].pop(WRITTEN, None)
+        reader.dtypes, reader.first = storage.groups.dtypes, storage.groups.first
         reader.restore(written)
-        reader.dtypes = storage.groups.dtypes
         plan = reader.plan(saved_groups, infos)
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"the saved param groups are damaged: {error}") from error

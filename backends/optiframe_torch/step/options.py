@@ -106,6 +106,11 @@ class GroupOptions:
             hyperparams.check_block(self._block, settings, self._members, rule, path)
         return Read(settings, rule, signature, is_volatile, live)
 
+    def own_settings(self, group: Group, defaults: Group, path: str) -> Settings:
+        """Check a new group. Of `defaults`, only the rate is the host's; we write the others."""
+        settings = self.read(defaults | group, path).settings
+        return {k: x for k, x in settings.items() if k == "lr" or _field(self.settings[k]) in group}
+
     def _numbers(
         self, group: Group, path: str, asked: Live, live: Live
     ) -> tuple[Settings, Group, bool]:
@@ -240,16 +245,3 @@ def _tensors(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
     elif isinstance(value, (list, tuple, Tensor)):
         for index, item in enumerate(value):
             yield from _tensors(item, f"{path}[{index}]")
-
-
-def warn_if_decay_is_replaced(spec: Spec, ours: Any, groups: Sequence[Group]) -> None:
-    """transformers' Trainer, for one, puts its own decay into every group, and 0 by default."""
-    theirs = [group["weight_decay"] for group in groups]
-    left_to_groups = ours == spec.rule.default_decay and any(theirs)
-    if ours and ours not in theirs and not left_to_groups:
-        warnings.warn(
-            f"every param group sets its own weight_decay ({theirs}), which replaces the spec's "
-            f"{ours:g}. Pass the model instead of groups, or give them the spec's value.",
-            OptiframeWarning,
-            stacklevel=4,
-        )

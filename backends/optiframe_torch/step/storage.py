@@ -213,6 +213,10 @@ class TorchStorage(Storage):
             self.update_graphs()
             self.show_schedules()
 
+    def first_settings(self) -> list[Settings]:
+        self._refresh()
+        return self.groups.first
+
     def proportions(self, key: str) -> list[float]:
         return self.groups.proportions(self._optimizer.param_groups, key)
 

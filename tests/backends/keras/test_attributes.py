@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import support
-from optiframe import SpecError, to_keras
+from optiframe import OptiframeWarning, SpecError, to_keras
 from optiframe.dialects.registry import DIALECTS
 from optiframe_keras.attributes import NAMES
 from support import to_numpy
@@ -34,6 +34,12 @@ def test_the_attributes_show_the_settings(is_built):
     expected |= {"gradient_accumulation_steps": 2, "beta_2": 0.999, "amsgrad": False}
     assert {name: getattr(optimizer, name) for name in expected} == expected
     assert not hasattr(optimizer, "momentum")
+
+
+@pytest.mark.parametrize("name", ["betas", "clip_norm", *["lr"] * (not LEGACY)])
+def test_a_specs_key_as_an_attribute_is_said_to_have_no_effect(name):
+    with pytest.warns(OptiframeWarning, match=rf"no effect. Write optimizer.hyperparams\['{name}"):
+        setattr(to_keras(FULL, legacy=LEGACY), name, 0.5)
 
 
 def test_written_attributes_are_honoured():

@@ -11,7 +11,8 @@ from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR
 
 import optiframe
-from optiframe import SpecError, to_torch
+from optiframe import OptiframeWarning, SpecError, checkpoint, to_torch
+from optiframe_torch import Optimizer
 from optiframe_torch.step import codegen
 from support import make, run
 from support.problem import draw
@@ -29,7 +30,7 @@ def test_a_tensor_rate_is_read_in_each_step(where):
     lr, param = torch.tensor(0.5), weight()
     optimizer = {
         "spec": lambda: to_torch({"name": "sgd", "lr": lr}, [param]),
-        "argument": lambda: type(to_torch("sgd", [weight()]))([param], lr, spec="sgd"),
+        "argument": lambda: Optimizer([param], lr, spec="sgd"),
         "group": lambda: to_torch("sgd", [{"params": [param], "lr": lr}]),
     }[where]()
     optimizer.step()
@@ -44,7 +45,7 @@ def test_a_tensor_rate_is_read_in_each_step(where):
 def test_a_tensor_as_the_decay_is_followed_and_one_elsewhere_is_named():
     decay, param = torch.tensor(0.5), weight(4)
     spec = {"name": "sgd", "lr": 1, "decoupled_weight_decay": decay, "clip_norm": torch.tensor(9.0)}
-    with pytest.warns(optiframe.OptiframeWarning, match=r"\['clip_norm'\] were read once"):
+    with pytest.warns(OptiframeWarning, match=r"\['clip_norm'\] were read once"):
         optimizer = to_torch(spec, [param])
     decay.fill_(0.25)
     optimizer.step()
@@ -69,6 +70,94 @@ def test_the_groups_ratios_outlast_a_zero_a_reload_and_clear():
         assert rates_and_decays(each) == [(2, 0.125), (0.5, 0)]
         each.hyperparams.clear()
         assert rates_and_decays(each) == [(1, 0.5), (0.25, 0)]
+
+
+def test_clear_gives_each_group_what_it_was_made_with():
+    groups = [{"params": [weight()], "lr": 1e-5, "eps": 0.5}, {"params": [weight()]}]
+    optimizer = to_torch({"name": "adam", "lr": 1e-3}, groups)
+    optimizer.hyperparams.update(lr=5e-6, eps=0.25)
+    optimizer.add_param_group({"params": [weight()]})
+    for each in (pickle.loads(pickle.dumps(optimizer)), optimizer):
+        each.hyperparams.clear()
+        each.add_param_group({"params": [weight()]})
+        seen = [(x["lr"], x["eps"]) for x in each.param_groups]
+        assert seen == [(1e-5, 0.5), *[(1e-3, 1e-8)] * 3]
+
+
+def on_file(action, folder, optimizer):
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    action(folder / "run", optimizer, params)
+
+
+def test_the_groups_ratios_outlast_a_zero_in_the_portable_file(tmp_path):
+    optimizer, loaded = two_groups(), two_groups()
+    optimizer.hyperparams.update(lr=0, weight_decay=0)
+    on_file(checkpoint.save, tmp_path, optimizer)
+    on_file(checkpoint.load, tmp_path, loaded)
+    assert rates_and_decays(loaded) == [(0, 0), (0, 0)]
+    loaded.hyperparams.update(lr=2, weight_decay=0.125)
+    assert rates_and_decays(loaded) == [(2, 0.125), (0.5, 0)]
+
+
+def test_groups_that_share_a_tensor_rate_load_their_own_rates(tmp_path):
+    on_file(checkpoint.save, tmp_path, two_groups())
+    loaded = two_groups(lr=torch.tensor(1.0))
+    loaded.param_groups[1]["lr"] = loaded.param_groups[0]["lr"]
+    with pytest.warns(OptiframeWarning, match="no longer follow the tensor"):
+        on_file(checkpoint.load, tmp_path, loaded)
+    assert rates_and_decays(loaded) == [(1, 0.5), (0.25, 0)]
+
+
+@pytest.mark.filterwarnings("error::optiframe.OptiframeWarning")
+def test_the_portable_file_names_a_groups_flag_that_the_loader_lacks(tmp_path):
+    optimizer, loaded = two_groups(momentum=0.5), two_groups(momentum=0.5)
+    optimizer.param_groups[1]["nesterov"] = True
+    on_file(checkpoint.save, tmp_path, optimizer)
+    on_file(checkpoint.load, tmp_path, optimizer)
+    with pytest.warns(OptiframeWarning, match="nesterov was True in the group of 1 and is now"):
+        on_file(checkpoint.load, tmp_path, loaded)
+
+
+def with_head(**head):
+    groups = [{"params": [(name, weight())]} for name in ("body", "head")]
+    spec = {"name": "sgdw", "lr": 1, "momentum": 0.5, "weight_decay": 0.5}
+    return to_torch(spec | {"groups": [{"match": "head", **head}]}, groups)
+
+
+def test_a_spec_groups_rate_reads_as_its_own_param_group_scales_it():
+    optimizer = with_head(lr=4)
+    optimizer.param_groups[1]["lr"] = 0.25
+    optimizer.step()
+    assert optimizer.hyperparams["groups[0].lr"] == 1
+    assert optimizer.param_groups[1]["params"][0].item() == -1
+
+
+@pytest.mark.filterwarnings("error::optiframe.OptiframeWarning")
+@pytest.mark.parametrize(
+    ("key", "head"),
+    [
+        ("weight_decay", {"weight_decay": 0.75}),
+        ("momentum", {"rule": {"name": "sgdw", "momentum": 1}}),
+    ],
+)
+def test_a_key_that_a_spec_group_overrules_is_named_once(key, head):
+    optimizer = with_head(**head)
+    optimizer.hyperparams[key] = 0.25
+    optimizer.param_groups[0][key] = 0.125
+    optimizer.step()
+    optimizer.param_groups[1][key] = 0.125
+    with pytest.warns(OptiframeWarning, match=rf"param_groups\[1\].{key} has no effect"):
+        optimizer.step()
+    optimizer.param_groups[1][key] = 0.375
+    optimizer.step()
+
+
+@pytest.mark.filterwarnings("error::optiframe.OptiframeWarning")
+def test_a_rate_argument_says_that_it_scales_a_groups_own_rate():
+    spec = {"name": "sgd", "groups": [{"match": "head", "lr": 0.01}]}
+    Optimizer({"head": weight()}, 0.1, spec=spec | {"lr": 0.1})
+    with pytest.warns(OptiframeWarning, match=r"multiplies groups\[0\].lr by 100"):
+        Optimizer({"head": weight()}, 0.1, spec=spec)
 
 
 def test_a_group_that_joins_at_a_written_momentum_of_zero_can_leave_it():
