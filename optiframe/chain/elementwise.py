@@ -34,7 +34,7 @@ def update(
         moves = xp.both(moves, xp.logical_not(absent))
     u = descend(xp, cohort, info, p, g, s | first, k, moves)
     u = after_rule(xp, cohort, dataclasses.replace(u, new=first | u.new), k, flags)
-    return settled(xp, cohort, u, p)
+    return settled(xp, cohort, u, p, flags["applies"])
 
 
 def exact(xp: Ops, cohort: Cohort, p: Array, s: Slots) -> Array:
@@ -49,14 +49,15 @@ def begun(xp: Ops, cohort: Cohort, info: ParamInfo, p: Array, s: Slots) -> Param
     return ParamUpdate(cohort.rule, declared, exact(xp, cohort, p, s), s, {}, half=half)
 
 
-def settled(xp: Ops, cohort: Cohort, u: ParamUpdate, p: Array) -> ParamUpdate:
+def settled(xp: Ops, cohort: Cohort, u: ParamUpdate, p: Array, applies: Array) -> ParamUpdate:
     """The last step: afterwards `u.param` and `u.new` are what to store in place of `p`."""
     if cohort.compensated and known_zero(u.change):
         u.stored = p
     elif cohort.compensated:
         weight, remainder = cohort.compensated.split(xp, u.param(xp))
-        u.new[REMAINDER] = xp.cast(remainder, u.old[REMAINDER])
-        u.settle(xp.cast(weight, p))
+        old = u.old[REMAINDER]  # At a tie, splitting even an unchanged sum may move the weight.
+        u.new[REMAINDER] = xp.where(applies, xp.cast(remainder, old), old)
+        u.settle(xp.where(applies, xp.cast(weight, p), p))
     return u
 
 
@@ -111,6 +112,8 @@ def _apply_rule(
 ) -> tuple[Array, Slots]:
     rule, declared, p, g = u.rule, u.declared, u.p, u.g
     s = {name: u.old[name] for name in declared}
+    if rule.canonical and 0 in info.shape:  # An empty matrix has no mean, and no basis.
+        return 0.0 * g, s
     if xp.fuses and not (known(applies) or rule.canonical):
         try:
             return masked_early(xp, functools.partial(_checked_update, cohort), p, g, s, k, applies)
@@ -166,7 +169,7 @@ def _record(plan: Plan, cohort: Cohort, slots: dict[str, Slot]) -> program.Recor
         def finish(flags: Flags) -> Slots:
             u = dataclasses.replace(descent, new=dict(descent.new))
             after_rule(xp, cohort, u, k, flags | {"applies": True})
-            settled(xp, cohort, u, arrays[PARAM])
+            settled(xp, cohort, u, arrays[PARAM], True)
             return {PARAM: u.param(xp)} | u.new
 
         return finish

@@ -115,14 +115,15 @@ class ArrayExecutor:
         if isinstance(g, Rows):  # The rule runs in these rows only; what follows concerns all.
             p, s = self.read(index, g.indices)
             u = elementwise.descend(xp, cohort, info, p, g.values, s, k, flags["applies"])
-            self.write(index, elementwise.settled(xp, cohort, u, p).param(xp), u.new, g.indices)
+            elementwise.settled(xp, cohort, u, p, flags["applies"])
+            self.write(index, u.param(xp), u.new, g.indices)
             if not cohort.having("after_rule"):
                 return
             p, s = self.read(index)
             u = elementwise.after_rule(
                 xp, cohort, elementwise.begun(xp, cohort, info, p, s), k, flags
             )
-            elementwise.settled(xp, cohort, u, p)
+            elementwise.settled(xp, cohort, u, p, flags["applies"])
         else:
             p, s = self.read(index)
             u = elementwise.update(xp, cohort, info, p, g, s, k, flags)

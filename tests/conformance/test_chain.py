@@ -263,3 +263,12 @@ def test_minimize(backend):
     assert float(optimizer.minimize(loss, 3.0)) == 4
     value, deltas = optimizer.minimize(loss, 3.0, return_deltas=True)
     assert (float(value), to_numpy(deltas)["w"], to_numpy(optimizer.params)["w"]) == (1, 0.5, 2.5)
+
+
+@pytest.mark.parametrize("name", ["muon", "adafactor", "soap"])
+def test_empty_parameters_change_nothing_for_the_others(backend, name):
+    full, grad = {"w": np.ones((2, 2))}, {"w": [[1, 2], [-3, 1]]}
+    empty = {"matrix": np.zeros((0, 3)), "vector": np.zeros(0)}
+    expected = run(make("numpy", name, full), [grad] * 2)["w"]
+    result = run(make(backend, name, empty | full), [empty | grad] * 2)["w"]
+    np.testing.assert_allclose(result, expected, rtol=1e-9)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import optiframe
-from support import make, native, run, to_numpy
+from support import BACKENDS, make, native, run, to_numpy
 from support.problem import FULL_CHAIN, SHAPES, draw
 
 pytestmark = pytest.mark.filterwarnings("ignore:skipped an update")
@@ -203,3 +203,24 @@ def test_sparse_gradients_keep_the_remainder(framework, stages):
         optimizer.step({"w": gradient(dtype)})
     assert_rounded(runs["bfloat16"].params, runs["float32"].params)
     assert to_numpy(runs["bfloat16"].params)["w"][1, 0] < 1.5
+
+
+@pytest.mark.parametrize("framework", [x for x in BACKENDS if x in ("torch", "keras")])
+@pytest.mark.parametrize("spec", ["sgd", "lazyadam"])
+def test_a_row_that_repeats_is_added_up_in_float32(framework, spec):
+    ones, rows = native(framework, np.ones((1000, 1)), "bfloat16"), np.zeros(1000, np.int64)
+    if framework == "torch":
+        sparse = sys.modules["torch"].sparse_coo_tensor
+        grad = sparse(rows[None], ones.detach(), (2, 1), check_invariants=True)
+    else:
+        grad = sys.modules["tensorflow"].IndexedSlices(ones[:], rows, [2, 1])
+    optimizer = make(framework, spec, {"w": [[0], [0]]}, "bfloat16")
+    optimizer.step({"w": grad})
+    assert optimizer.metrics["grad_norm"] == 1000
+
+
+def test_a_skip_leaves_a_weight_whose_remainder_is_a_tie(backend):
+    state = after_small_steps(backend, 4).state_dict()
+    odd = make(backend, SMALL_STEPS, {"w": [1 + 2**-7]}, "bfloat16")
+    odd.load_state_dict(state)
+    assert run(odd, [{"w": [np.nan]}])["w"] == 1 + 2**-7

@@ -63,3 +63,28 @@ def test_each_stage_and_dtype(name, dtype, target):
     code = compiled(spec, dtype, target)
     if target.startswith("sm"):
         assert_moves_16_bytes_at_a_time(code)
+
+
+def unguarded_stores(ir):
+    """Places that are loaded in one layout and stored in another, with no barrier between."""
+    loads, found = {}, []
+    for line in ir.splitlines():
+        if access := re.search(r"tt\.(load|store) %(v\d+).*(#blocked\d*)>", line):
+            action, place, layout = access.groups()
+            if action == "load":
+                loads[place] = layout
+                pending = dict(loads)
+            elif pending.get(place, layout) != layout:
+                found.append(place)
+        elif "scf.if" in line:
+            pending = dict(loads)
+        elif "convert_layout" in line or "barrier" in line:
+            pending = {}
+    return found
+
+
+def test_no_warp_zeroes_a_slot_that_another_has_yet_to_read():
+    spec = {"name": "adamw", "lookahead": {"period": 2, "reset_state": True}}
+    ir = compiled(spec, torch.bfloat16, "sm_90")["update"]["ttgir"]
+    assert not unguarded_stores(ir)
+    assert unguarded_stores(ir.replace("barrier", ""))

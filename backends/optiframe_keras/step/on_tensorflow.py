@@ -138,10 +138,11 @@ class TfStepper:
         if grad is None or self._plan.cohort_of[index] is None:
             return None
         if isinstance(grad, tf.IndexedSlices):
+            values = _XP.widen(grad.values)  # In bfloat16, the sum of a repeated row would stall.
             if self._plan.takes_rows(index) and self._members is None:
-                return grad
+                return tf.IndexedSlices(values, grad.indices, grad.dense_shape)
             shape = tf.constant(self._specs[index].shape.as_list(), tf.int64)
-            return tf.convert_to_tensor(tf.IndexedSlices(grad.values, grad.indices, shape))
+            return tf.convert_to_tensor(tf.IndexedSlices(values, grad.indices, shape))
         return grad if tf.is_tensor(grad) else tf.convert_to_tensor(grad, self._specs[index].dtype)
 
     def _run(

@@ -162,6 +162,8 @@ class _ChunkWriter(Writer):
                 is_alone = len(orders) == 1
                 with contextlib.nullcontext() if is_alone else self.block(f"if {mode} == {number}"):
                     values = self._compute(program, order, common, uniform)
+                    if _may_overtake_a_load(program, order, pairs):
+                        self.line("tl.debug_barrier()")
                     for column, node in pairs:
                         self._store(column, self.number(values[node], self._work))
 
@@ -263,6 +265,20 @@ class _ChunkWriter(Writer):
 
 def _columns(program: Program, order: Sequence[int]) -> list[int]:
     return [program.nodes[n][1] for n in order if program.nodes[n][0] == ARRAY]
+
+
+def _may_overtake_a_load(
+    program: Program, loaded: Sequence[int], stores: Sequence[tuple[int, int]]
+) -> bool:
+    """Triton may load an element in one warp and store it in another.
+
+    Only a stored value that comes from that load makes the second warp wait for the first.
+    """
+    read = _columns(program, loaded)
+    return any(
+        column in read and column not in _columns(program, needed(program.nodes, [node]))
+        for column, node in stores
+    )
 
 
 def _constant_count(program: Program) -> int:

@@ -156,7 +156,9 @@ class GroupOptions:
         if isinstance(given, Tensor):
             capture.refuse(
                 f"reading the tensor at {path}.{setting.key}",
-                "Keep it on the device, change it in place, and take a step before capturing.",
+                "Give a number, and change it through optimizer.hyperparams."
+                if setting.key in self._spec.rule.slot_switches
+                else "Keep it on the device, change it in place, and take a step before capturing.",
             )
         value, where = plain(given), f"{path}.{setting.key}"
         if self._members and isinstance(value, list) and len(value) == self._members:

@@ -253,7 +253,7 @@ def _check_gradient(name: str, param: Tensor, grad: Tensor) -> None:
         raise ValueError(
             f"the gradient of {name} has shape {tuple(grad.shape)}, expected {tuple(param.shape)}"
         )
-    if any(
+    if param.numel() and any(
         size > 1 and stride == 0 for size, stride in zip(param.shape, param.stride(), strict=True)
     ):
         raise ValueError(f"{name} is expanded, so its elements share memory; clone it first")

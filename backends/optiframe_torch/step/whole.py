@@ -3,6 +3,7 @@
 Off the host every slot is written in place, and no value is read, so a CUDA graph can capture it.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
@@ -51,14 +52,15 @@ class WholeTensors:
         for positions in self._batches(cohort, indices):
             index = indices[positions[0]]
             own = (self._picked(values, positions[0]) for values in (k, flags))
-            if len(positions) > 1:
-                self._update_batch(cohort, indices, positions, k, flags)
-            elif self.stacked:
-                self._update_members(cohort, index, *own)
-            elif sharding.is_sharded(self.params[index]):
-                self._update_sharded(cohort, index, *own)
-            else:
-                self._update_plain(cohort, index, *own)
+            with _without_autocast(self.params[index].device.type):
+                if len(positions) > 1:
+                    self._update_batch(cohort, indices, positions, k, flags)
+                elif self.stacked:
+                    self._update_members(cohort, index, *own)
+                elif sharding.is_sharded(self.params[index]):
+                    self._update_sharded(cohort, index, *own)
+                else:
+                    self._update_plain(cohort, index, *own)
 
     def _batches(self, cohort: Cohort, indices: Sequence[int]) -> Iterator[list[int]]:
         """Positions in `indices`, of parameters that can be stacked and updated at once."""
@@ -169,6 +171,12 @@ def writes(p: Tensor, s: Slots, param: Tensor | None, new: Slots) -> list[tuple[
     inputs = set(map(id, (p, *s.values())))
     pairs = [*((s[name], x) for name, x in new.items()), (p, p if param is None else param)]
     return [(place, x.clone() if id(x) in inputs else x) for place, x in pairs if x is not place]
+
+
+def _without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
+    """A step inside `torch.autocast` would take its matrix products in 16 bits."""
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def _per_parameter(values: Scalars, positions: list[int], like: Tensor, xp: TorchOps) -> Scalars:

@@ -126,3 +126,19 @@ def test_the_host_decomposes_for_mps():
         results = [*xp.eigh(x), xp.orthonormal(x)]
     given = [args[0] for args, _ in calls.of["_linalg_eigh"] + calls.of["linalg_qr"]]
     assert [x.device.type for x in given + results] == ["cpu"] * 2 + ["mps"] * 3
+
+
+@pytest.mark.parametrize("name", ["muon", "soap"])
+def test_autocast_does_not_reach_the_step(name):
+    start, grads = draw(3, {"w": (3, 8)})
+    expected = run(make("torch", name, start, "float32"), grads)
+    with torch.autocast("cpu", torch.bfloat16):
+        result = run(make("torch", name, start, "float32"), grads)
+    np.testing.assert_array_equal(result["w"], expected["w"])
+
+
+def test_an_empty_matrix_is_not_taken_for_an_expanded_one():
+    param = nn.Parameter(torch.empty_strided((0, 2), (0, 0)))
+    param.grad, optimizer = torch.zeros(0, 2), to_torch("adam", [param])
+    optimizer.step()
+    assert optimizer.metrics["step"] == 1
