@@ -207,7 +207,7 @@ def test_sparse_gradients_keep_the_remainder(framework, stages):
 
 @pytest.mark.parametrize("framework", [x for x in BACKENDS if x in ("torch", "keras")])
 @pytest.mark.parametrize("spec", ["sgd", "lazyadam"])
-def test_a_row_that_repeats_is_added_up_in_float32(framework, spec):
+def test_sparse_gradients_add_up_a_repeated_row_in_float32(framework, spec):
     ones, rows = native(framework, np.ones((1000, 1)), "bfloat16"), np.zeros(1000, np.int64)
     if framework == "torch":
         sparse = sys.modules["torch"].sparse_coo_tensor

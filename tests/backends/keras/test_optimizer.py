@@ -264,7 +264,7 @@ def test_on_the_other_keras_backends(other):
     attributes = "tests/backends/keras/test_attributes.py"
     halves = "tests/conformance/test_halves.py"
     chosen = "not (other_keras_backends or member or numpy or cells"
-    chosen += " or rules_that_read or sparse_gradients_keep)"
+    chosen += " or rules_that_read or test_sparse_gradients)"
     files = [__file__, life, attributes, halves]
     command = [sys.executable, "-m", "pytest", "-q", *files, "-k", chosen]
     result = subprocess.run(
