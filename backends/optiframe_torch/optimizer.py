@@ -46,9 +46,10 @@ class Optimizer(torch.optim.Optimizer):
         if lr is not None:
             rate = progress.checked_rate(lr)
             defaults["lr"] = lr if isinstance(lr, Tensor) else rate
-            overrides.warn_if_group_rates_are_scaled(self.spec, rate)
         super().__init__(list(params.items()) if isinstance(params, Mapping) else params, defaults)
         self.storage.plan.check_selectors()
+        if lr is not None:
+            overrides.warn_if_group_rates_are_scaled(self.storage.plan, rate)
         overrides.warn_if_decay_is_replaced(self.spec, defaults["weight_decay"], self.param_groups)
         self.storage.follow(spec)
 

@@ -91,6 +91,11 @@ def simplest(value: Any) -> Any:
     return float(value.flat[0]) if np.all(value == value.flat[0]) else value
 
 
+def as_data(settings: Settings) -> dict[str, Any]:
+    """As numbers and lists, to be saved."""
+    return {key: np.asarray(value).tolist() for key, value in settings.items()}
+
+
 def of_member(settings: Settings, member: int) -> Settings:
     return {
         key: float(x[member]) if isinstance(x, np.ndarray) else x for key, x in settings.items()

@@ -8,23 +8,23 @@ import numpy as np
 
 from optiframe.base.fields import plain
 from optiframe.chain import Plan, Storage, hyperparams
-from optiframe.chain.written import Settings
+from optiframe.chain.written import Settings, as_data
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
+from optiframe.rules import Rule
 
 Entry = Mapping[str, Any]
 
 
 def exported(plan: Plan, settings: Settings) -> dict[str, Any]:
     """For the whole state, and where a host has several groups, for each parameter too."""
-    data = {key: np.asarray(value).tolist() for key, value in settings.items()}
+    data = as_data(settings)
     rate = data.pop("lr", plan.nominal_lr)
     unwritten = np.all(np.float32(rate) == np.float32(plan.nominal_lr))
     return {"written_lr": None if unwritten else rate, "hyperparams": data}
 
 
-def host_options(plan: Plan, index: int) -> dict[str, Any]:
-    """The flags and modes of the rule in which a parameter's host group departs from the spec."""
-    ours, spec = plan.host_rules[plan.host_group_of[index]].options, plan.spec.rule
+def host_options(ours: Rule, spec: Rule) -> dict[str, Any]:
+    """The flags and modes in which a host group's rule departs from the spec's."""
     names = (name for name in spec.__struct_fields__ if name not in spec.slot_switches)
     return {n: plain(getattr(ours, n)) for n in names if getattr(ours, n) != getattr(spec, n)}
 

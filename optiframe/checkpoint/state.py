@@ -54,6 +54,7 @@ def export_state(
         life.require_training_weights(storage, "params=True")
     plan, snapshot, members = plan or storage.plan, life.snapshot(storage), storage.members
     written = [settings.exported(plan, each) for each in storage.read_settings()]
+    options = [settings.host_options(rule.options, plan.spec.rule) for rule in plan.host_rules]
     params: dict[str, dict[str, Any]] = {}
     for index, (info, cohort) in enumerate(zip(plan.infos, plan.cohort_of, strict=True)):
         slots, tallies = snapshot.slots[index], snapshot.tallies[index].items()
@@ -70,10 +71,11 @@ def export_state(
         }
         if half := plan.compensated(index):
             params[info.name]["remainder_of"] = half.name
-        if options := settings.host_options(plan, index):
-            params[info.name]["options"] = options
+        group = plan.host_group_of[index]
+        if options[group]:
+            params[info.name]["options"] = copy.deepcopy(options[group])
         if len(written) > 1:
-            params[info.name] |= copy.deepcopy(written[plan.host_group_of[index]])
+            params[info.name] |= copy.deepcopy(written[group])
     for info, array in zip(plan.infos, storage.read_params(), strict=True) if with_params else ():
         params[info.name]["value"] = to_canonical(info, storage.to_numpy(array), members)
     return {

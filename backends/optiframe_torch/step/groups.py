@@ -13,7 +13,7 @@ from torch import Tensor
 from optiframe.base.ops import Ops, known, known_zero
 from optiframe.chain import Counters, Plan, hyperparams, progress
 from optiframe.chain.plan import HostGroup
-from optiframe.chain.written import Settings, Written
+from optiframe.chain.written import Settings, Written, as_data
 from optiframe.errors import OptiframeWarning
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec
@@ -170,12 +170,13 @@ class Groups:
 
     def saved(self) -> str:
         """What the groups do not hold. As text, which torch.distributed.checkpoint keeps whole."""
-        shared, *first = (
-            {key: np.asarray(value).tolist() for key, value in settings.items()}
-            for settings in (self._shared, *self.first)
-        )
-        data = {"settings": shared, "kept": sorted(self._kept), "proportions": self._proportions}
-        return json.dumps(data | {"first": first})
+        data = {
+            "settings": as_data(self._shared),
+            "kept": sorted(self._kept),
+            "proportions": self._proportions,
+            "first": [*map(as_data, self.first)],
+        }
+        return json.dumps(data)
 
     def restore(self, saved: str | None) -> None:
         data = json.loads(saved) if saved else {"settings": {}, "kept": [], "proportions": {}}

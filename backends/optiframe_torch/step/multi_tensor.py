@@ -16,7 +16,7 @@ from optiframe.rules import Slots
 from optiframe_torch import capture
 from optiframe_torch.ops import TorchOps
 from optiframe_torch.step import foreach, fused, sharding
-from optiframe_torch.step.slots import fitted_slots, work_dtype
+from optiframe_torch.step.slots import fitted_slots
 from optiframe_torch.step.whole import WholeTensors, writes
 
 BUCKET_ELEMENTS = {"cpu": 2**17}
@@ -30,7 +30,7 @@ def _usable_gradient(
     if grad.layout == torch.strided:
         return sharding.placed_like(grad, param)
     capture.refuse("a sparse gradient", "")
-    grad = grad.to(work_dtype(grad))  # In bfloat16, the sum of a repeated row would stall.
+    grad = TorchOps(grad.device).widen(grad)  # In bfloat16, the sum of a repeated row would stall.
     if grad.is_sparse and grad.sparse_dim() == 1 and plan.takes_rows(index) and not stacked:
         grad = grad.coalesce()
         return Rows(grad.indices()[0], grad.values())
@@ -75,7 +75,8 @@ def add(pairs: Sequence[tuple[Tensor, Tensor]], active: Array) -> None:
     pairs = [x for x in pairs if x[1].layout == torch.strided or not known(active)]
     for alike in _grouped({i: (total.device, grad.dtype) for i, (total, grad) in enumerate(pairs)}):
         totals, grads = ([sharding.local(pairs[i][n]) for i in alike] for n in (0, 1))
-        dense = [x if x.layout == torch.strided else x.to(work_dtype(x)).to_dense() for x in grads]
+        xp = TorchOps(totals[0].device)
+        dense = [x if x.layout == torch.strided else xp.widen(x).to_dense() for x in grads]
         torch._foreach_add_(totals, _masked(active, dense))
 
 

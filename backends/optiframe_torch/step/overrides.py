@@ -26,9 +26,8 @@ def warn_if_decay_is_replaced(spec: Spec, ours: Any, groups: Sequence[Group]) ->
         )
 
 
-def warn_if_group_rates_are_scaled(spec: Spec, rate: float) -> None:
+def warn_if_group_rates_are_scaled(plan: Plan, rate: float) -> None:
     """A spec that leaves its rate to the host has the rule's default, which nobody chose."""
-    plan = Plan(spec, [])
     if plan.group_rates and plan.nominal_lr and rate != plan.nominal_lr:
         warnings.warn(
             f"lr={rate:g} replaces the spec's {plan.nominal_lr:g}, and so multiplies "
