@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from optiframe import backend
+from optiframe.backend.solving import DriverProblem
 from optiframe.chain import Plan, averaging, life, progress
 from optiframe.chain.hyperparams import Hyperparams
 from optiframe.chain.written import simplest
@@ -15,6 +16,7 @@ from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Names
 from optiframe.errors import SpecError
 from optiframe.params import Described, check_shape, member_index, member_indices
+from optiframe.solvers.natural_gradient import NaturalGradient
 from optiframe.spec import Spec, SpecLike
 
 
@@ -39,6 +41,8 @@ class Optimizer:
         self.spec = Spec(spec)
         if self.spec.is_traced:
             raise SpecError("only to_optax takes a spec with traced settings.")
+        if members is not None and self.spec.needs_loss:
+            raise SpecError(f"{self.spec.needs_loss} works on one model, and not on an ensemble.")
         found = backend.detect(params)
         self.backend, self._driver = found.name, found.driver(self.spec, params, members, infos)
         if not self._driver.plan.infos:
@@ -65,6 +69,7 @@ class Optimizer:
         """
         driver = self._driver
         life.require_training_weights(driver.storage, "step")
+        life.require_solver(driver.storage)
         mask = None if active is None else np.asarray(active, bool)
         if mask is not None and mask.shape != (driver.storage.members,):
             raise ValueError(f"active needs one flag per member, got shape {mask.shape}")
@@ -72,16 +77,31 @@ class Optimizer:
         life.watch_units(driver.storage)
         return driver.params
 
-    def minimize(self, loss_fn: Callable[..., Any], *args: Any, return_deltas: bool = False) -> Any:
+    def minimize(
+        self,
+        loss_fn: Callable[..., Any],
+        *args: Any,
+        divergence: Callable[..., Any] | None = None,
+        return_deltas: bool = False,
+    ) -> Any:
         """Differentiate `loss_fn(params, *args)` and step. Return the loss from before the step.
 
+        A spec with solvers evaluates it as often as they need. `natural_gradient` also needs
+        `divergence(params, *args)`, from the model as it was before the call.
         With `return_deltas`, return the loss and how each parameter changed.
         """
         driver = self._driver
         life.require_training_weights(driver.storage, "minimize")
-        loss, grads = driver.differentiate(loss_fn, args)
+        if isinstance(self.spec.rule, NaturalGradient) and divergence is None:
+            raise SpecError("natural_gradient needs minimize(loss_fn, *batch, divergence=kl_fn).")
+        if divergence is not None and not isinstance(self.spec.rule, NaturalGradient):
+            raise SpecError(f"divergence: only natural_gradient takes one, not {self.spec.name}.")
         before = life.weights(driver.storage) if return_deltas else []
-        self.step(grads)
+        if driver.plan.needs_loss:
+            loss = DriverProblem(driver, loss_fn, args, divergence).run()
+        else:
+            loss, grads = driver.differentiate(loss_fn, args)
+            self.step(grads)
         if not return_deltas:
             return loss
         pairs = zip(driver.storage.read_params(), before, strict=True)

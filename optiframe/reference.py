@@ -9,12 +9,15 @@ from optiframe.backend import Backend, Driver
 from optiframe.base import trees
 from optiframe.base.ops import NUMPY, Array
 from optiframe.chain import Plan, progress
+from optiframe.chain.problem import Arrays
 from optiframe.chain.step import pure_step
 from optiframe.chain.storage import ArrayStorage
 from optiframe.chain.written import Written, of_member
 from optiframe.checkpoint import migrations
 from optiframe.params import ParamInfo, describe_leaves
 from optiframe.spec import Spec
+
+_DIFFERENCE = 1e-5
 
 
 class NumpyBackend(Backend):
@@ -78,6 +81,33 @@ class ReferenceDriver(Driver):
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError("NumPy cannot differentiate, so loss_fn must return (loss, gradients)")
         return result
+
+    def evaluate(self, function: Callable[..., Array], args: Sequence[Any]) -> Any:
+        result = function(self.params, *args)
+        return result[0] if isinstance(result, tuple) else result
+
+    def curvature(
+        self, function: Callable[..., Array], args: Sequence[Any]
+    ) -> Callable[[Arrays], Arrays]:
+        """By central differences of the gradients, which keep about ten digits."""
+        here = self.storage.read_params()
+
+        def slopes(vectors: Arrays, length: float) -> list[Array]:
+            moved = [p if v is None else p + length * v for p, v in zip(here, vectors, strict=True)]
+            try:
+                self.storage.replace_params(moved)
+                grads = self.loss_and_gradients(function, args)[1]
+            finally:
+                self.storage.replace_params(here)
+            return [np.zeros_like(p) if g is None else g for p, g in zip(here, grads, strict=True)]
+
+        def product(vectors: Arrays) -> Arrays:
+            largest = max(np.abs(v).max(initial=0) for v in vectors if v is not None)
+            length = _DIFFERENCE / (largest or 1.0)
+            pairs = zip(slopes(vectors, length), slopes(vectors, -length), strict=True)
+            return [np.subtract(ahead, behind) / (2 * length) for ahead, behind in pairs]
+
+        return product
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         if "_plan" in saved:

@@ -13,6 +13,7 @@ from optiframe.backend import Driver, Listing
 from optiframe.base import trees
 from optiframe.base.ops import Array
 from optiframe.chain import Plan, State
+from optiframe.chain.problem import Arrays
 from optiframe.chain.storage import ArrayStorage
 from optiframe.chain.table import read_table, to_table
 from optiframe.chain.written import Settings, Written
@@ -20,6 +21,7 @@ from optiframe.params import ParamInfo
 from optiframe.spec import Spec
 from optiframe_jax import equinox, masks, ops, transformation
 from optiframe_jax.describe import describe, name_of, named_leaves
+from optiframe_jax.solving import hessian_products
 from optiframe_jax.step import executor, sharding
 
 _STATISTICS = "batch_stats"
@@ -181,6 +183,18 @@ class JaxDriver(Driver):
             value_and_grad = sys.modules["equinox"].filter_value_and_grad
         (_, loss), grads = value_and_grad(_summed(loss_fn), has_aux=True)(self.params, *args)
         return loss, grads
+
+    def curvature(
+        self, function: Callable[..., Array], args: Sequence[Any]
+    ) -> Callable[[Arrays], Arrays]:
+        def value(arrays: list[Array]) -> Array:
+            if nnx := _nnx(self.params):
+                graph, state, rest = nnx.split(self.params, nnx.Param, ...)
+                state = jax.tree.structure(state).unflatten(arrays)
+                return function(nnx.merge(graph, state, rest, copy=True), *args)
+            return function(self.shaped(arrays), *args)
+
+        return hessian_products(value, self.storage.read_params())
 
 
 def _summed(loss_fn: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:

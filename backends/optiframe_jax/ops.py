@@ -87,6 +87,11 @@ class JaxOps(Ops):
     def branch(self, flag: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         return jax.lax.cond(flag, then, otherwise)
 
+    def loop(self, goes_on: Callable[[Any], Array], body: Callable[[Any], Any], start: Any) -> Any:
+        if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(start)):
+            return super().loop(goes_on, body, start)
+        return jax.lax.while_loop(goes_on, body, jax.tree.map(jnp.asarray, start))
+
     def sum_squares(self, x: Array) -> Array:
         # XLA would share `x * x` with a rule's own, and so write it to memory.
         return jnp.sum(jnp.square(jax.lax.optimization_barrier(x)))

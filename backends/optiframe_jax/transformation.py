@@ -30,6 +30,7 @@ from optiframe_jax import (
 from optiframe_jax.describe import describe, named_leaves, only
 from optiframe_jax.ops import JaxOps, report_skip
 from optiframe_jax.pure import OptiframeState
+from optiframe_jax.solving import ValueProblem
 from optiframe_jax.step import executor
 
 
@@ -219,7 +220,7 @@ def create(spec: Spec) -> Transformation:
         return pure.init(planned(params, params), params)
 
     def update(
-        updates: Any, state: OptiframeState, params: Any = None, **_: Any
+        updates: Any, state: OptiframeState, params: Any = None, **extra: Any
     ) -> tuple[Any, OptiframeState]:
         grads = named_leaves(updates)
         if equinox.has_modules(params):  # It may hold functions, and layers that are left out.
@@ -240,6 +241,8 @@ def create(spec: Spec) -> Transformation:
                 stacklevel=2,
             )
         _warn_if_uncompensated(plan, state, params)
+        if plan.needs_loss:
+            return _solved(plan, grads, state, params, extra, unit_watch)
         old, written = pure.unpack(plan, state), settings.written(plan, state)
         if params is None:
             _require_no_params(plan, old)
@@ -263,6 +266,30 @@ def create(spec: Spec) -> Transformation:
     transformation.spec, transformation.own, transformation.unit_watch = spec, own, unit_watch
     transformation.told = told
     return transformation
+
+
+def _solved(
+    plan: Plan,
+    grads: Mapping[str, Array],
+    state: OptiframeState,
+    params: Any,
+    extra: Mapping[str, Any],
+    unit_watch: progress.UnitWatch,
+) -> tuple[Any, OptiframeState]:
+    if extra.get("value_fn") is None and extra.get("value") is None:
+        raise life.needs_minimize(plan)
+    if params is None:
+        raise _needs_params(plan)
+    leaves, structure = jax.tree.flatten(params)
+    storage = _Storage(plan, [*map(jnp.asarray, leaves)], state)
+    given = [grads.get(info.name) for info in plan.infos]
+    ValueProblem(storage, structure, given, extra).run()
+    storage.write_counters(units.watched(unit_watch, storage.read_counters()))
+    widen, pairs = storage.xp.widen, zip(storage.read_params(), leaves, strict=True)
+    changes = [widen(new) - widen(jnp.asarray(old)) for new, old in pairs]
+    return structure.unflatten(
+        narrowing.as_needed(plan.spec, changes, given, params)
+    ), storage.packed()
 
 
 def _landing_on(new: Array, old: Array, change: Array) -> Array:

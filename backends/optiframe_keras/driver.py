@@ -10,6 +10,7 @@ import numpy as np
 from optiframe.backend import Attached, Driver
 from optiframe.base import trees
 from optiframe.base.ops import Array
+from optiframe.chain.problem import Arrays
 from optiframe.checkpoint.statistics import of_trained_layers
 from optiframe.params import ParamInfo, describe_leaves
 from optiframe.spec import Spec
@@ -151,6 +152,57 @@ class KerasDriver(Driver):
             if value is not None:
                 variable.assign(value)
         return loss, grads
+
+    def evaluate(self, function: Callable[..., Array], args: Sequence[Any]) -> Any:
+        value = function(self.params, *args)
+        return value.detach() if hasattr(value, "detach") else value
+
+    def curvature(
+        self, function: Callable[..., Array], args: Sequence[Any]
+    ) -> Callable[[Arrays], Arrays]:
+        lib, variables = importlib.import_module(self._framework), self.storage.params
+        if self._framework == "tensorflow":
+            return _taped_products(lib, lambda: function(self.params, *args), variables)
+        products = importlib.import_module(f"optiframe_{self._framework}.solving").hessian_products
+        if self._framework == "torch":
+            with lib.enable_grad():
+                return products(function(self.params, *args), [v.value for v in variables])
+
+        def pure(values: list[Array]) -> Array:
+            with keras.StatelessScope(list(zip(variables, values, strict=True))):
+                return function(self.params, *args)
+
+        return products(pure, self.storage.read_params())
+
+    def dense(self, grad: Array) -> Array:
+        if hasattr(grad, "dense_shape"):
+            return importlib.import_module("tensorflow").convert_to_tensor(grad)
+        return grad.to_dense() if hasattr(grad, "to_dense") else grad
+
+
+def _taped_products(
+    tf: Any, function: Callable[[], Array], variables: Sequence[Any]
+) -> Callable[[Arrays], Arrays]:
+    """With the Hessian of the function's sum. A missing vector or product stands for 0."""
+    with tf.GradientTape(persistent=True) as outer:
+        with tf.GradientTape() as inner:
+            value = function()
+        slopes = [
+            x if x is None else tf.convert_to_tensor(x) for x in inner.gradient(value, variables)
+        ]
+
+    def product(vectors: Arrays) -> Arrays:
+        both = zip(slopes, vectors, strict=True)
+        pairs = [(x, tf.cast(v, x.dtype)) for x, v in both if x is not None and v is not None]
+        if not pairs:
+            raise ValueError("the divergence has no second derivative in the parameters")
+        outputs, weights = map(list, zip(*pairs, strict=True))
+        return [
+            x if x is None else tf.convert_to_tensor(x)
+            for x in outer.gradient(outputs, variables, weights)
+        ]
+
+    return product
 
 
 def _weights(model: Any) -> list[Any]:

@@ -14,6 +14,8 @@ from optiframe.chain import life
 from optiframe.chain.plan import SEEN
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
 from optiframe.params import ParamInfo
+from optiframe.rules.base import EstimatingRule
+from optiframe.solvers import LossRule
 from optiframe.spec import Spec, SpecLike
 from optiframe.stages import ClipNorm, ClipValue, Lookahead, Maximize, MovingAverage, WeightDecay
 from optiframe_keras import attributes, wrappers
@@ -154,7 +156,7 @@ class LegacyOptimizer(SpecMethods, FormatInCheckpoints, _OptimizerV2, _SavedWith
         names = super().get_slot_names()
         return [name for name in names if not (self._exporting and name.startswith("tally_"))]
 
-    def _add(self, name: str, shape: tuple[int, ...], dtype: str, fill: float, param: Any) -> Any:
+    def _add(self, name: str, shape: tuple[int, ...], dtype: str, fill: Any, param: Any) -> Any:
         dtype = "int64" if dtype == "int" else dtype
         if param is not None and param.dtype == dtype:
             slot, _, index = name.rpartition("_")
@@ -301,8 +303,10 @@ class LegacyOptimizer(SpecMethods, FormatInCheckpoints, _OptimizerV2, _SavedWith
 keras.utils.get_custom_objects().setdefault("LegacyOptimizer", LegacyOptimizer)
 
 
-def _filled(fill: float) -> Any:
-    return lambda shape, dtype, **_: tf.fill(shape, tf.constant(fill, dtype))
+def _filled(fill: Any) -> Any:
+    return lambda shape, dtype, **_: tf.broadcast_to(
+        tf.constant(np.array(fill, float), dtype), shape
+    )
 
 
 def _key(variable: Any) -> str:
@@ -319,6 +323,11 @@ def _check_piecemeal(spec: Spec) -> None:
     advice = "Drop the wrapper, and put lookahead or moving_average in the spec."
     if tf.distribute.has_strategy():
         raise RuntimeError(f"this wrapper cannot run a spec under tf.distribute. {advice}")
+    if isinstance(spec.rule, (EstimatingRule, LossRule)):
+        raise SpecError(
+            f"{spec.name}: needs all gradients at once, but this wrapper hands them over one by "
+            f"one. {advice}"
+        )
     for stage in spec.stages():
         if type(stage) not in _PIECEMEAL or stage.needs_norm() == "global":
             raise SpecError(

@@ -123,6 +123,7 @@ def written_config(storage: KerasStorage) -> dict[str, Any]:
 
 def step(storage: KerasStorage, stepper: Any, grads: Sequence[Array], **options: Any) -> None:
     """`grads` are in the order of the variables."""
+    life.require_solver(storage)
     storage.poll_rate()
     stepper.apply(grads, **options)
     storage.is_compiled_in |= stepper.is_tracing()

@@ -25,6 +25,12 @@ class TfOps(Ops):
     def sum(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         return tf.reduce_sum(x, axis, keepdims=axis is not None)
 
+    def max(self, x: Array, axes: tuple[int, ...]) -> Array:
+        return tf.reduce_max(x, axes, keepdims=True)
+
+    def concatenate(self, arrays: Sequence[Array], axis: int = 0) -> Array:
+        return tf.concat(list(arrays), axis)
+
     def sum_squares(self, x: Array) -> Array:
         # XLA would share `x * x` with a rule's own, and so write it to memory.
         return tf.reduce_sum(tf.square(tf.abs(x)))

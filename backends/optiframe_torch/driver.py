@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,13 @@ from torch import Tensor
 
 from optiframe.backend import Attached, Driver, Listing
 from optiframe.base import trees
+from optiframe.chain.problem import Arrays
 from optiframe.checkpoint.statistics import of_trained_layers
-from optiframe.errors import CheckpointError
+from optiframe.errors import CheckpointError, SpecError
 from optiframe.params import Described, ParamInfo, describe_leaves
+from optiframe.solvers import LossRule
 from optiframe.spec import Spec
-from optiframe_torch import modes
+from optiframe_torch import modes, solving
 from optiframe_torch.describe import describe_module, statistics
 from optiframe_torch.optimizer import Optimizer, unwrapped
 from optiframe_torch.step import sharding
@@ -123,18 +125,57 @@ class TorchDriver(Driver):
         given = {"grads": grads, "active": active}
         self.native.step(**{name: x for name, x in given.items() if x is not None})
 
-    def differentiate(self, loss_fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Any]:
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[list[Tensor]]:
+        """Plain tensors are differentiated too; a Parameter without requires_grad is frozen."""
         params = [param for group in self.native.param_groups for param in group["params"]]
-        # Plain tensors are differentiated too; a Parameter without requires_grad is frozen.
         lent = [p for p in params if not (p.requires_grad or isinstance(p, torch.nn.Parameter))]
-        self.native.zero_grad()
         try:
             for param in lent:
                 param.requires_grad_(True)
             with torch.enable_grad():
-                loss = loss_fn(self.params, *args)
-                (loss.sum() if loss.ndim else loss).backward()  # DDP and FSDP hook into backward.
+                yield params
         finally:
             for param in lent:
                 param.requires_grad_(False)
+
+    def differentiate(self, loss_fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Any]:
+        self.native.zero_grad()
+        with self._recording():
+            loss = loss_fn(self.params, *args)
+            (loss.sum() if loss.ndim else loss).backward()  # DDP and FSDP hook into backward.
         return loss.detach(), None
+
+    def loss_and_gradients(
+        self, loss_fn: Callable[..., Any], args: Sequence[Any]
+    ) -> tuple[Any, Arrays]:
+        return self.differentiate(loss_fn, args)[0], [param.grad for param in self.storage.params]
+
+    def evaluate(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        with torch.enable_grad():  # A loss may itself hold derivatives.
+            value = function(self.params, *args)
+        return value.detach() if torch.is_tensor(value) else value
+
+    def curvature(
+        self, function: Callable[..., Any], args: Sequence[Any]
+    ) -> Callable[[Arrays], Arrays]:
+        with self._recording() as params:
+            product = solving.hessian_products(function(self.params, *args), params)
+
+        def recorded(vectors: Arrays) -> Arrays:
+            with self._recording():
+                return product(vectors)
+
+        return recorded
+
+    def movable(self) -> Sequence[int]:
+        spec = self.plan.spec
+        decides = spec.line_search or isinstance(spec.rule, LossRule)
+        if decides and isinstance(self.params, torch.nn.parallel.DistributedDataParallel):
+            raise SpecError(
+                f"{spec.needs_loss} decides by the loss, which differs between the ranks of DistributedDataParallel."
+            )
+        return solving.movable(self.storage)
+
+    def dense(self, grad: Tensor) -> Tensor:
+        return grad.detach().to_dense()

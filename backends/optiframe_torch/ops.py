@@ -11,6 +11,7 @@ import torch
 from optiframe.base.ops import Array, Ops, known
 from optiframe_torch import batching, capture
 from optiframe_torch.batching import HOST_BATCH_ELEMENTS, HOST_LEAST_BATCH
+from optiframe_torch.step import sharding
 
 _IS_CPU = operator.attrgetter("is_cpu")
 _SMALL_PRODUCT = 2**18
@@ -61,11 +62,17 @@ class TorchOps(Ops):
         flat = x.reshape(-1)
         return torch.dot(flat, flat)
 
+    def inner(self, a: Array, b: Array) -> Array:
+        return torch.dot(a, b)
+
     def sum(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         return x.sum() if axis is None else x.sum(axis, keepdim=True)
 
     def mean(self, x: Array, axis: int) -> Array:
         return x.mean(axis, keepdim=True)
+
+    def max(self, x: Array, axes: tuple[int, ...]) -> Array:
+        return x.amax(axes, keepdim=True)
 
     def reshape(self, x: Array, shape: Sequence[int]) -> Array:
         return x if x.shape == shape else x.reshape(tuple(shape))
@@ -153,6 +160,9 @@ class TorchOps(Ops):
 
     def round_float16(self, x: Array) -> Array:
         return self.widen(self.astype(x, torch.float16))
+
+    def spread(self, values: np.ndarray, like: Array) -> Array:
+        return sharding.placed_like(self.convert(values, like), like)
 
     def cast(self, x: Array, like: Array) -> Array:
         return x if known(x) else x.to(like.device, like.dtype)

@@ -21,6 +21,7 @@ from optiframe_torch import modes
 from optiframe_torch.describe import describe_module
 from optiframe_torch.hooks import unwrapped_unless_observed
 from optiframe_torch.interop import stock_state
+from optiframe_torch.solving import ClosureProblem
 from optiframe_torch.state_dict import loading, notes, saving
 from optiframe_torch.step import overrides, route, scheduled, sharding
 from optiframe_torch.step.peers import Peers
@@ -114,6 +115,8 @@ class Optimizer(torch.optim.Optimizer):
         """`grads` and `active` come from `optiframe.Optimizer`, which calls this so hooks run."""
         loss = None
         if closure is not None:
+            if self.storage.needs_loss:
+                return self._solve(closure)
             with torch.enable_grad():
                 loss = closure()
         run = self.storage.step
@@ -121,6 +124,12 @@ class Optimizer(torch.optim.Optimizer):
             run = torch.compiler.disable(run)
         run(grads, active)
         return loss
+
+    def _solve(self, closure: Callable[[], Any]) -> Any:
+        def run() -> Any:
+            return ClosureProblem(self.storage, closure).run()
+
+        return torch.compiler.disable(run)() if torch.compiler.is_compiling() else run()
 
     @property
     def metrics(self) -> dict[str, Any]:

@@ -157,8 +157,10 @@ class Fit:
         first = next(steps, None)
         if first is None:  # A bootstrap sample may hold only rows without weight.
             return np.full(len(self._members), np.nan)
-        losses = self._runner.train(self._objective, itertools.chain([first], steps), self._idx)
-        return self._mean(losses, masses)
+        runner, steps = self._runner, itertools.chain([first], steps)
+        if runner.optimizer.driver.plan.needs_loss:
+            return self._mean(runner.solve(self._objective, steps), masses)
+        return self._mean(runner.train(self._objective, steps, self._idx), masses)
 
     def _steps(
         self, data: Data, spans: Sequence[slice], masses: list[Any], bar: "_Bar"

@@ -10,6 +10,7 @@ import numpy as np
 from optiframe.base import trees
 from optiframe.base.ops import Array
 from optiframe.chain import Plan, Storage, life
+from optiframe.chain.problem import Arrays
 from optiframe.params import check_shape
 
 
@@ -38,6 +39,30 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def differentiate(self, loss_fn: Callable[..., Array], args: Sequence[Any]) -> tuple[Any, Any]:
         """`loss_fn(params, *args)`, and the gradients of its sum as `Optimizer.step` takes them."""
+
+    def loss_and_gradients(
+        self, loss_fn: Callable[..., Array], args: Sequence[Any]
+    ) -> tuple[Any, Arrays]:
+        """`differentiate`, with the gradients as `step` takes them."""
+        loss, tree = self.differentiate(loss_fn, args)
+        return loss, self.gradients(tree) or ()
+
+    def evaluate(self, function: Callable[..., Array], args: Sequence[Any]) -> Any:
+        return function(self.params, *args)
+
+    def curvature(
+        self, function: Callable[..., Array], args: Sequence[Any]
+    ) -> Callable[[Arrays], Arrays]:
+        """Products with the Hessian of `function(params, *args)`, while the weights stay."""
+        raise NotImplementedError("this backend has no second derivatives")
+
+    def movable(self) -> Sequence[int]:
+        """The parameters that a solver may move."""
+        return self.plan.trained
+
+    def dense(self, grad: Array) -> Array:
+        """A gradient as an array that the storage's operations take."""
+        return grad if hasattr(grad, "dtype") else np.asarray(grad)
 
     def follow(self, source: Any) -> None:  # noqa: B027  Most frameworks have no such tensors.
         """Keep reading the tensors that the spec's dict holds, where stock optimizers do."""

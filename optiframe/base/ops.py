@@ -124,11 +124,15 @@ class Ops:
 
     def rms(self, x: Array) -> Array:
         """The root of the mean square over all elements."""
-        return self.norm(x) / math.sqrt(math.prod(x.shape))
+        return self.norm(x) / math.sqrt(math.prod(x.shape) or 1)
 
     # Shapes and linear algebra.
     def sum_squares(self, x: Array) -> Array:
         return self.sum(x * x)
+
+    def inner(self, a: Array, b: Array) -> Array:
+        """Of two vectors."""
+        return self.sum(a * b)
 
     def sum(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         """The sum of all elements, or along `axis`, which is kept with length 1."""
@@ -137,6 +141,10 @@ class Ops:
     def mean(self, x: Array, axis: int) -> Array:
         """The mean along `axis`, which is kept with length 1."""
         return self.sum(x, axis) / x.shape[axis]
+
+    def max(self, x: Array, axes: tuple[int, ...]) -> Array:
+        """The maximum along `axes`, which are kept with length 1."""
+        return self.lib.max(x, axis=axes, keepdims=True)
 
     def reshape(self, x: Array, shape: Sequence[int]) -> Array:
         return self.lib.reshape(x, tuple(shape))
@@ -260,6 +268,15 @@ class Ops:
     def stack(self, arrays: Sequence[Array]) -> Array:
         return self.lib.stack(list(arrays))
 
+    def concatenate(self, arrays: Sequence[Array], axis: int = 0) -> Array:
+        return self.lib.concatenate(list(arrays), axis)
+
+    def loop(self, goes_on: Callable[[Any], Array], body: Callable[[Any], Any], start: Any) -> Any:
+        """Apply `body` for as long as `goes_on`. Only JAX may trace that."""
+        while goes_on(start):
+            start = body(start)
+        return start
+
     def over_slices(
         self, function: Callable[..., tuple[Array, ...]], arrays: Sequence[Array], at_once: bool
     ) -> Sequence[Array]:
@@ -292,6 +309,10 @@ class Ops:
         """A number, or NumPy's or this framework's array, as an array with the dtype of `like`."""
         plain = known(x) or isinstance(x, (np.ndarray, np.generic))
         return self.constant(x, like.dtype, like) if plain else self.cast(x, like)
+
+    def spread(self, values: np.ndarray, like: Array) -> Array:
+        """`convert` for an array that will be combined with `like`, and so is sharded as it is."""
+        return self.convert(values, like)
 
     def real(self, x: Array) -> Array:
         """A counter or other scalar as a wide float."""

@@ -11,6 +11,7 @@ from optiframe.params import ROLES, ParamInfo, selects, stating
 from optiframe.params.info import BY_RANK
 from optiframe.params.words import parts
 from optiframe.spec import Spec
+from optiframe.stages.units import UnitStage
 
 _LISTS_POSITIONS = re.compile(r"re:\^\([\d|]+\)\$")
 """How a mask, or a list of variables, picks among parameters that have no names."""
@@ -26,6 +27,8 @@ def check(
     decays = [spec.weight_decay, *(group.weight_decay for group in spec.groups)]
     exclusions = [decay.exclude for decay in decays if decay]
     lists = exclusions + [group.match for group in spec.groups]
+    by_unit = [stage for stage in spec.stages() if isinstance(stage, UnitStage)]
+    lists += [stage.exclude for stage in by_unit]
     lists += [layers.before] if (layers := spec.layer_decay) and layers.before else []
     for selector in dict.fromkeys(selector for items in lists for selector in items):
         _check_pattern(selector, infos)
@@ -47,6 +50,8 @@ def check(
         _warn(advice)
     if any("bias" in items and "norm" not in items for items in exclusions):
         _warn_of_decayed_offsets(spec, described, infos)
+    for stage in by_unit:
+        _warn_of_bare_units(stage, infos)
 
 
 def check_added(
@@ -94,6 +99,17 @@ def _warn_of_decayed_offsets(
             f"{listed(names)} get decayed. Exclude norm too, or give them the role bias in the "
             'spec\'s parameters. To decay them, write "parameters": [{"match": "norm", "role": '
             '"norm"}].'
+        )
+
+
+def _warn_of_bare_units(stage: UnitStage, infos: Sequence[ParamInfo]) -> None:
+    pairs = ((stage.for_param(one := info.one_slice()), one) for info in infos if info.bare)
+    names = [one.name for own, one in pairs if own and own.layout_key(one)]
+    if names and stage.bare_outputs is None:
+        _warn(
+            f"{stage.key}: no layer tells which axis of {listed(names)} holds the outputs, so it "
+            "is taken to be the first, as in torch. Pass the model, or write bare_outputs: first "
+            "or last."
         )
 
 

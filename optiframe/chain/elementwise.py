@@ -19,9 +19,8 @@ from optiframe.compiler import program
 from optiframe.compiler.graph import NotElementwise
 from optiframe.compiler.masking import masked_early
 from optiframe.params import ParamInfo
-from optiframe.rules import Scalars, Slot, Slots
+from optiframe.rules import Scalars, Slot, Slots, is_shipped
 from optiframe.schedules.blocks import with_reals
-from optiframe.spec import probing
 from optiframe.stages import ParamUpdate
 from optiframe.stages.base import Flags
 
@@ -41,16 +40,22 @@ def update(
     constraint: Constraint | None = None,
 ) -> ParamUpdate:
     """The whole chain for a dense gradient."""
-    first, moves = started(xp, cohort, p, s, flags.get("first", False)), flags["applies"]
-    if has_lazy_rows(cohort.rule, info):
-        rows = info.axes[: info.stacked + 1]
-        absent = xp.sum(xp.abs(g), tuple(x for x in range(len(info.shape)) if x not in rows)) <= 0
-        moves = xp.both(moves, xp.logical_not(absent))
+    first = started(xp, cohort, p, s, flags.get("first", False))
+    moves = moving(xp, cohort, info, g, flags["applies"])
     u = descend(xp, cohort, info, p, g, s | first, k, moves)
     if constraint:
         u = imposed(xp, cohort, u, k, flags["applies"], constraint)
     u = after_rule(xp, cohort, dataclasses.replace(u, new=first | u.new), k, flags)
     return settled(xp, cohort, u, p, flags["applies"])
+
+
+def moving(xp: Ops, cohort: Cohort, info: ParamInfo, g: Array, applies: Array) -> Array:
+    """Where the rule acts: under a lazy one, only in the rows that have a gradient."""
+    if not has_lazy_rows(cohort.rule, info):
+        return applies
+    rows = info.axes[: info.stacked + 1]
+    absent = xp.sum(xp.abs(g), tuple(x for x in range(len(info.shape)) if x not in rows)) <= 0
+    return xp.both(applies, xp.logical_not(absent))
 
 
 def exact(xp: Ops, cohort: Cohort, p: Array, s: Slots) -> Array:
@@ -89,22 +94,40 @@ def started(xp: Ops, cohort: Cohort, p: Array, s: Slots, first: Array) -> Slots:
 
 
 def descend(
-    xp: Ops, cohort: Cohort, info: ParamInfo, p: Array, g: Array, s: Slots, k: Scalars, moves: Array
+    xp: Ops,
+    cohort: Cohort,
+    info: ParamInfo,
+    p: Array,
+    g: Array,
+    s: Slots,
+    k: Scalars,
+    moves: Array,
+    stops_at_rule: bool = False,
 ) -> ParamUpdate:
-    """The rule, and what the stages do to its gradient and its change."""
+    """The rule, and what the stages do to its gradient and its change.
+
+    If it `stops_at_rule`, the gradient that the rule would get stands for the change.
+    """
     u = begun(xp, cohort, info, p, s)
     u.p = wide = xp.widen(u.stored)
     u.g = xp.cast(g, wide)
     k = {name: xp.cast(value, wide) for name, value in k.items()}
+    as_one = _until_rule if stops_at_rule else _descend_as_one
     if cohort.by_slice and 0 not in info.shape:
-        _descend_by_slice(xp, cohort, u, info, k, moves)
+        _descend_by_slice(xp, cohort, u, info, k, moves, as_one)
     else:
-        _descend_as_one(xp, cohort, u, info, k, moves)
+        as_one(xp, cohort, u, info, k, moves)
     return u
 
 
 def _descend_by_slice(
-    xp: Ops, cohort: Cohort, u: ParamUpdate, info: ParamInfo, k: Scalars, moves: Array
+    xp: Ops,
+    cohort: Cohort,
+    u: ParamUpdate,
+    info: ParamInfo,
+    k: Scalars,
+    moves: Array,
+    as_one: Callable[..., None],
 ) -> None:
     """Each slice as the parameter of its own that it would be if the stack were unrolled."""
     one, count, names = info.one_slice(), math.prod(info.stack_shape), list(u.declared)
@@ -120,27 +143,38 @@ def _descend_by_slice(
         return stacks_first.from_canonical(xp, x) if shape is None else xp.reshape(x, shape)
 
     def descend_one(xp: Ops, p: Array, g: Array, *slots: Array) -> tuple[Array, ...]:
-        old = dict(zip(names, slots, strict=True))
+        old = dict(zip([*names, *read_only], slots, strict=True))
         part = ParamUpdate(u.rule, declared, p, old, {}, p=p, g=g)
         own = {"tensor_norm": xp.norm(g)} if "tensor_norm" in k else {}
-        _descend_as_one(xp, cohort, part, one, k | own, True)
+        as_one(xp, cohort, part, one, k | own, True)
         return part.change, *(part.new[name] for name in names)
 
     arrays = [cut(u.p), cut(u.g), *(cut(u.old[name], declared[name].shape) for name in names)]
-    at_once = probing.is_shipped(cohort.rule) and not cohort.rule.decomposes
+    read_only = [name for stage in cohort.having("before_rule") for name in stage.slots()]
+    read_only = [name for name in read_only if name != SUM]
+    arrays += [cut(u.old[name]) for name in read_only]
+    at_once = is_shipped(cohort.rule) and not cohort.rule.decomposes
     change, *slots = xp.over_slices(descend_one, arrays, at_once)
     u.change = xp.where(moves, joined(change), 0.0)
     for name, value in zip(names, slots, strict=True):
         u.new[name] = xp.where(moves, joined(value, u.declared[name].shape), u.old[name])
 
 
-def _descend_as_one(
+def _until_rule(
     xp: Ops, cohort: Cohort, u: ParamUpdate, info: ParamInfo, k: Scalars, moves: Array
 ) -> None:
+    u.info = info
     for stage in cohort.stages:
         stage.before_rule(xp, u, k)
     if u.new:
         raise TypeError(f"a stage wrote the slots {list(u.new)} before the rule; use after_rule")
+    u.change, u.new = u.g, {name: u.old[name] for name in u.declared}
+
+
+def _descend_as_one(
+    xp: Ops, cohort: Cohort, u: ParamUpdate, info: ParamInfo, k: Scalars, moves: Array
+) -> None:
+    _until_rule(xp, cohort, u, info, k, moves)
     u.change, u.new = _apply_rule(xp, cohort, u, info, k, moves)
     for stage in cohort.stages:
         stage.adjust_change(xp, u, k)
@@ -174,7 +208,8 @@ def _apply_rule(
     if rule.canonical:
         change = info.from_canonical(xp, change)
         new = new | {name: info.from_canonical(xp, new[name]) for name in turned}
-    return change, {name: xp.where(applies, value, u.old[name]) for name, value in new.items()}
+    old = u.old  # A slot that the rule hands back needs no mask.
+    return change, {n: x if x is old[n] else xp.where(applies, x, old[n]) for n, x in new.items()}
 
 
 def _checked_update(

@@ -8,6 +8,7 @@ from optiframe.chain import elementwise
 from optiframe.chain.constraints import Constraints, for_any_dtype, imposed
 from optiframe.chain.plan import Cohort, Plan
 from optiframe.chain.scalars import ParamScalars
+from optiframe.chain.survey import Job, Measure, added
 from optiframe.chain.tallies import Tallies, is_vector
 from optiframe.rules import Scalars, Slots
 from optiframe.stages.base import Flags
@@ -46,6 +47,9 @@ class Executor(Protocol):
 
     def square_sum(self) -> Array:
         """Over those gradients."""
+
+    def survey(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
+        """The sums of `measure` over these parameters, if the plan `needs_survey`."""
 
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
         """Run the chain on these parameters, now or in `finish`."""
@@ -90,8 +94,8 @@ class ArrayExecutor:
         for index in self.plan.trained:
             if grads[index] is not None:
                 total = self.slot(slot, index)
-                added = self.xp.where(active, total + self.xp.cast(grads[index], total), total)
-                self.write(index, None, {slot: added})
+                new = self.xp.where(active, total + self.xp.cast(grads[index], total), total)
+                self.write(index, None, {slot: new})
 
     def slot(self, slot: str, index: int) -> Array:
         return self.read(index)[1][slot]
@@ -107,6 +111,16 @@ class ArrayExecutor:
                 values = g.values if isinstance(g, Rows) else g
                 self.squares[index] = xp.real(xp.sum_squares(xp.widen(values)))
         return sum(self.squares.values(), 0.0)
+
+    def survey(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
+        totals: Scalars = {}
+        for cohort, indices, scalars in jobs:
+            for position, index in enumerate(indices):
+                (p, s), g, info = self.read(index), self.grads[index], self.plan.infos[index]
+                k, flags = _picked(scalars.k, position), _picked(scalars.flags, position)
+                share = measure(self.xp, cohort, info, p, g, s, self.with_norm(k, index), flags)
+                totals = added(totals, {n: self.xp.real(x) for n, x in share.items()})
+        return totals
 
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
         flags = dict(scalars.flags)

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optiframe.base import trees
-from optiframe.base.ops import NUMPY, Array, Ops
+from optiframe.base.ops import NUMPY, Array, Ops, known
 from optiframe.chain import elementwise, progress, written
 from optiframe.chain.plan import ORIGIN, REMAINDER, STARTED, STEP, Plan
 from optiframe.chain.storage import Storage
 from optiframe.errors import SpecError, suggestion
 from optiframe.params import ROLES, read_selectors, selects
 from optiframe.rules import Slots
+from optiframe.rules.base import EstimatingRule
 from optiframe.schedules.clock import INT32_MAX, LIMB
+from optiframe.spec.settings import Values
 
 
 class Snapshot(NamedTuple):
@@ -50,6 +52,20 @@ def require_training_weights(storage: Storage, action: str) -> None:
         raise RuntimeError(f"{action} cannot be used {storage.while_swapped}")
 
 
+def needs_minimize(plan: Plan) -> SpecError:
+    return SpecError(
+        f"{plan.needs_loss} needs the loss, and was given only gradients. Call "
+        "optiframe.Optimizer's minimize(loss_fn, *batch). A torch optimizer's step(closure) and "
+        "optax's update(..., value_fn=) also do, where no batch or divergence is needed."
+    )
+
+
+def require_solver(storage: Storage) -> None:
+    """Before a step on given gradients."""
+    if storage.plan.needs_loss and not storage.is_solving:
+        raise needs_minimize(storage.plan)
+
+
 def metrics(storage: Storage) -> dict[str, Any]:
     counters = _counters(storage)
     storage.unit_watch.look(counters)
@@ -69,17 +85,26 @@ def watch_units(storage: Storage, now: bool = False) -> None:
         watch.look(_counters(storage))
 
 
-def settings(storage: Storage, group: int = 0) -> dict[str, Array]:
-    """Each setting of a host group as the next update will find it; a rate or decay by its peak."""
+def _as_scheduled(storage: Storage, group: int) -> tuple[Ops, Plan, Values, written.Written]:
     plan, traced = storage.plan, storage.traced_settings()
     xp: Ops = storage.xp if traced else NUMPY
-    now: Mapping[str, Array] = {}
+    now: Values = {}
     if traced and plan.moving:
         now = written.scheduled(xp, plan, storage.read_counters())
     elif plan.moving:
         counters = {name: progress.to_python(x) for name, x in _counters(storage).items()}
         now = written.scheduled(xp, plan, counters)
-    return written.as_read(xp, plan, now, traced or written.Written(storage.read_settings()[group]))
+    return xp, plan, now, traced or written.Written(storage.read_settings()[group])
+
+
+def settings(storage: Storage, group: int = 0) -> dict[str, Array]:
+    """Each setting of a host group as the next update will find it; a rate or decay by its peak."""
+    return written.as_read(*_as_scheduled(storage, group))
+
+
+def in_force(storage: Storage, group: int = 0) -> Values:
+    """The same with every schedule applied, but only those that may differ from the spec's."""
+    return written.in_force(*_as_scheduled(storage, group))
 
 
 def next_rate(storage: Storage, group: int = 0) -> float:
@@ -148,6 +173,11 @@ def reset(storage: Storage, indices: Sequence[int], chosen: Array = True) -> Non
             for n in plan.required_slots(index)
         }
         storage.write_slots(index, {n: xp.select(chosen, x, old[n]) for n, x in first.items()})
+    if isinstance(rule := plan.spec.rule, EstimatingRule):
+        names = plan.estimates if {*plan.trained} <= {*indices} else rule.running_sums
+        storage.write_counters(
+            {n: _first_where(xp, chosen, plan.estimates[n], counters[n]) for n in names}
+        )
 
     firsts: dict[str, Array] = dict(plan.first_columns)
     if isinstance(columns[STEP], np.ndarray):
@@ -159,6 +189,11 @@ def reset(storage: Storage, indices: Sequence[int], chosen: Array = True) -> Non
     storage.write_tallies(
         {n: xp.where(mask, xp.convert(firsts[n], x), x) for n, x in columns.items()}
     )
+
+
+def _first_where(xp: Ops, chosen: Array, first: float, old: Array) -> Array:
+    xp = NUMPY if known(old) or isinstance(old, np.ndarray) else xp
+    return first + 0 * old if chosen is True else xp.select(chosen, first + 0 * old, old)
 
 
 def copy_member(storage: Storage, source: int, target: int) -> None:

@@ -14,8 +14,9 @@ from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.chain import checks, treatment
 from optiframe.chain.slices import declared_slots, reads_whole_tensor
 from optiframe.errors import SpecError
-from optiframe.params import ParamInfo
+from optiframe.params import ParamInfo, places
 from optiframe.rules import Rule, Scalars, Slot
+from optiframe.rules.base import EstimatingRule
 from optiframe.schedules import UNITS, Clock, Function
 from optiframe.schedules.blocks import Real
 from optiframe.spec import Spec, probing
@@ -23,6 +24,7 @@ from optiframe.spec.settings import Block, Values, blocks, settings
 from optiframe.stages import STAGES, Stage
 from optiframe.stages.decay import NO_DECAY, WeightDecay
 from optiframe.stages.maximize import Maximize
+from optiframe.stages.noise import PLACE
 
 Counters = dict[str, Array]
 """The run's numbers, by name. In an ensemble, each has an axis of members."""
@@ -159,6 +161,11 @@ class Plan:
         self.group_rates = [x for x in self.settings.values() if x.is_rate and x.block]
         self.scalar_stages = [self.blocks[stage.key] for stage in _having(self.stages, "scalars")]
         self.flag_stages = _having(self.stages, "flags")
+        self._selective = _having(self.stages, "for_param")
+        self.estimates = spec.rule.estimates() if isinstance(spec.rule, EstimatingRule) else {}
+        self.needs_change_norm = any(stage.needs_change_norm() for stage in self.stages)
+        self.needs_loss = spec.needs_loss
+        self.needs_survey = bool(self.estimates) or self.needs_change_norm
         self.restart_period = _restart_period(self.stages)
         self.recordings: dict[Any, Any] = {}
         """For `elementwise.record`."""
@@ -224,19 +231,22 @@ class Plan:
         decay = (self.blocks if "weight_decay" in chosen else of_host).get(path("weight_decay"))
         if decay and treatment.is_spared(decay.options, info):
             decay = None
-        if decay and decay.options.mode == "in_trust_ratio" != rule.own_decay:
-            raise SpecError(
-                f"groups: {info.name} gets {rule.name}, which has no in_trust_ratio decay."
-            )
+        if decay and not decay.options.suits(rule):
+            mode = decay.options.mode
+            raise SpecError(f"groups: {info.name} gets {rule.name}, which has no {mode} decay.")
         slots = rule.slots(info.slice_shape)
         by_slice = bool(info.stacked) and reads_whole_tensor(rule, self.stages, info.slice_shape)
         starts = ((name, x.start, x.shape is None) for name, x in slots.items())
-        if (kind := (key, rule, decay, depth, half, by_slice, *starts)) in self._made:
+        own = {stage.key: stage.for_param(one) for stage in self._selective}
+        if (
+            kind := (key, rule, decay, depth, half, by_slice, *own.values(), *starts)
+        ) in self._made:
             return self._made[kind]
 
         by_key = {name: block for name, block in of_host.items() if not says(name, False)}
         by_key["weight_decay"] = decay or _NO_DECAY
-        stages = tuple(by_key[stage.key].options for stage in STAGES if stage.key in by_key)
+        every = (own.get(x.key, by_key[x.key].options) for x in STAGES if x.key in by_key)
+        stages = tuple(stage for stage in every if stage is not None)
         factors = [(path("lr_scale"), 1)] * ("lr_scale" in chosen)
         factors += [("layer_decay.rate", depth)] * (depth > 0)
         sources = Sources(
@@ -288,7 +298,13 @@ class Plan:
             if clashes := sorted(of_rule.keys() & names):
                 raise SpecError(f"{cohort.rule.name}: the slot names {clashes} are the chain's.")
             self._slots[index] = dict(every)
+            if self.spec.gradient_noise:
+                self._slots[index][PLACE] = Slot(self._places[index])
         return self._slots.get(index, {})
+
+    @functools.cached_property
+    def _places(self) -> dict[int, places.Places]:
+        return places.places(self.infos, self.trained)
 
     def compensated(self, index: int) -> Half | None:
         """A parameter's dtype, if it keeps a `REMAINDER`."""
@@ -318,6 +334,9 @@ class Plan:
             counters["pending"] = 0
         for unit in self.units:
             counters[unit] = counters[f"{unit}_high"] = 0
+        counters |= self.estimates
+        for stage in self.stages:
+            counters |= stage.counters()
         rate = self.settings["lr"]
         if isinstance(rate.value, Function) and rate.value.first is not None:
             counters["last_lr"] = rate.value.first
@@ -329,7 +348,7 @@ class Plan:
         """Whether a sparse gradient may stay sparse. Otherwise the backend makes it dense."""
         cohort = self.cohort_of[index]
         is_table = cohort is not None and cohort.rule.lazy and not self.infos[index].stacked
-        return is_table and self.spec.accumulate == 1
+        return is_table and all(stage.takes_rows for stage in self.stages)
 
     @property
     def has_average(self) -> bool:

@@ -13,6 +13,7 @@ from optiframe.chain.plan import Counters, Plan
 from optiframe.errors import NON_FINITE_MESSAGE, NonFiniteError, OptiframeWarning
 from optiframe.schedules import UNITS, Schedule
 from optiframe.schedules.clock import INT32_MAX, LIMB, Clock
+from optiframe.solvers.line_search import SHARE
 from optiframe.spec import Spec
 
 
@@ -50,6 +51,7 @@ def updates_done(xp: Ops, counters: Counters) -> Array:
 
 def metrics(xp: Ops, counters: Counters) -> dict[str, Array]:
     names = {"lr": "last_lr", "grad_norm": "grad_norm", "skipped": "skipped"}
+    names |= {SHARE: SHARE} if SHARE in counters else {}
     return {"step": updates_done(xp, counters)} | {n: counters[key] for n, key in names.items()}
 
 

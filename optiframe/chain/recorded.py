@@ -12,6 +12,7 @@ from optiframe.chain.executor import Gradients
 from optiframe.chain.plan import HAS_GRADIENT, Cohort, Plan
 from optiframe.chain.scalars import ParamScalars
 from optiframe.chain.step import run_step
+from optiframe.chain.survey import Job, Measure
 from optiframe.chain.tallies import Columns, Tallies
 from optiframe.compiler.graph import NotElementwise
 from optiframe.compiler.program import Recording, record
@@ -134,6 +135,9 @@ class _Recorder:
 
     def square_sum(self) -> Array:
         return self.xp.input(Place("square_sum"))
+
+    def survey(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
+        raise NotElementwise
 
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
         if (recording := elementwise.record(self._plan, cohort)) is None:

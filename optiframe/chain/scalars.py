@@ -19,6 +19,7 @@ from optiframe.chain.plan import (
 from optiframe.chain.progress import clock, updates_done
 from optiframe.chain.written import Written, in_force, scheduled
 from optiframe.rules import Scalars
+from optiframe.rules.base import ESTIMATED
 from optiframe.schedules import Clock
 from optiframe.schedules.clock import INT32_MAX, LIMB
 from optiframe.spec.settings import Values
@@ -48,6 +49,8 @@ class StepScalars:
     `written` has each host group's settings, and `square_sum` is over the summed gradients.
     `due` is False for a member of an ensemble that sits out, and while a sum is incomplete.
     """
+
+    change_norm: Array = 0.0
 
     def __init__(
         self,
@@ -94,12 +97,30 @@ class StepScalars:
 
         self._k: Scalars = {}
         self._flags: Flags = {}
+        for name in plan.estimates:
+            self._k[ESTIMATED + name] = counters[name]
         for block in plan.scalar_stages:
             self._k |= (block.bound(shared) if shared else block.options).scalars(self)
         for stage in plan.flag_stages:
             self._flags |= stage.flags(self)
         rate = shared.get("lr", plan.nominal_lr)
         new["last_lr"] = xp.where(self.applies, rate, counters["last_lr"])
+
+    def counter(self, name: str) -> Array:
+        return self._old[name]
+
+    def revise_estimates(self, totals: Scalars) -> None:
+        old = {name: self._old[name] for name in self._plan.estimates}
+        rule = self._plan.host_rules[0].bound(self._values[0])
+        for name, value in rule.estimate(self.xp, old, totals).items():
+            self.counters[name] = self.xp.where(self.applies, value, old[name])
+            self._k[ESTIMATED + name] = value
+
+    def take_change_norm(self, norm: Array) -> None:
+        self.change_norm = norm
+        for block in self._plan.scalar_stages:
+            if block.options.needs_change_norm():
+                self._k |= block.bound(self._values[0]).scalars(self)
 
     def ends_period(self, period: int) -> Array:
         if known_zero(self._old["step_high"]):
@@ -146,6 +167,8 @@ class StepScalars:
         carried = {}
         for name, tally in cohort.carried.items():
             carried[name] = tallies[tally]
+        for name in self._plan.estimates:
+            carried[name] = self._old[name]
         k = rule.scalars(xp, t, lr, carried) | self._k
         for real in sources.passed_on:
             k[f"rule.{real.name}"] = real.of(rule)

@@ -6,13 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from optiframe.base.ops import Array, Ops, known_zero
+from optiframe.chain import survey
 from optiframe.chain.constraints import Constraints
 from optiframe.chain.executor import ArrayExecutor, Executor, Gradients
-from optiframe.chain.plan import HAS_GRADIENT, SEEN, SUM, Counters, Plan
+from optiframe.chain.plan import HAS_GRADIENT, SEEN, SUM, Cohort, Counters, Plan
 from optiframe.chain.scalars import StepScalars
 from optiframe.chain.storage import State
 from optiframe.chain.tallies import Table, Vectors
 from optiframe.chain.written import Written
+from optiframe.rules import Scalars
 
 
 def run_step(
@@ -49,6 +51,8 @@ def run_step(
     square_sum = executor.square_sum() if plan.needs_norm else 0.0
     step = StepScalars(xp, plan, counters, written, square_sum, due)
     if step.applies is not False:
+        if plan.needs_survey:
+            _survey(plan, executor, cohorts, step)
         for cohort, present in cohorts:
             for indices, old in tallies.groups(present):
                 scalars = step.of_params(cohort, old)
@@ -66,6 +70,26 @@ def run_step(
             tallies.write(indices, {SEEN: xp.where(due, 0.0, old[SEEN])})
         step.counters |= changed
     return step.counters, step.skipped
+
+
+def _survey(
+    plan: Plan,
+    executor: Executor,
+    cohorts: Sequence[tuple[Cohort, Sequence[int]]],
+    step: StepScalars,
+) -> None:
+    def summed(measure: survey.Measure) -> Scalars:
+        jobs = [
+            survey.Job(cohort, indices, step.of_params(cohort, old))
+            for cohort, present in cohorts
+            for indices, old in executor.tallies.groups(present)
+        ]
+        return executor.survey(measure, jobs)
+
+    if plan.estimates and (totals := summed(survey.of_rule)):
+        step.revise_estimates(totals)
+    if plan.needs_change_norm:
+        step.take_change_norm(executor.xp.sqrt(summed(survey.of_change)["square"]))
 
 
 def _accumulate(plan: Plan, executor: Executor, grads: Gradients, active: Array) -> Gradients:

@@ -30,6 +30,8 @@ class Storage(abc.ABC):
     swapped = False
     """The averaged weights are in the parameters."""
     while_swapped = "inside `with optimizer.averaged()`"
+    is_solving = False
+    """A solver is making the steps."""
     in_place = False
     """What it gives to read goes on changing as the steps do."""
 

@@ -52,6 +52,8 @@ class Treatment(NamedTuple):
     """Empty unless the chain sees it."""
     layout: Any
     """What the rule sees of it."""
+    stages: tuple[Any, ...]
+    """Those that it takes part in, each with what it sees of the layout."""
 
 
 def treatment(spec: Spec, info: ParamInfo) -> Treatment | None:
@@ -65,7 +67,9 @@ def treatment(spec: Spec, info: ParamInfo) -> Treatment | None:
     decay = given.pop("weight_decay", decay)
     if decay and is_spared(decay, info):  # A value of 0 may be written later.
         decay = None
-    is_sliced = info.stacked and reads_whole_tensor(rule, spec.stages(), info.slice_shape)
+    stages = spec.stages()
+    is_sliced = info.stacked and reads_whole_tensor(rule, stages, info.slice_shape)
+    own = (stage.for_param(one) for stage in stages)
     return Treatment(
         rule,
         decay,
@@ -74,6 +78,7 @@ def treatment(spec: Spec, info: ParamInfo) -> Treatment | None:
         has_lazy_rows(rule, info) and {x for axes in info.layout[: info.stacked + 1] for x in axes},
         (info.stack_shape, info.axes[: info.stacked]) if is_sliced else (),
         rule.layout_key(one.layout) if rule.canonical else None,
+        tuple((stage.key, stage.layout_key(one)) for stage in own if stage is not None),
     )
 
 

@@ -150,7 +150,7 @@ class Graph(Ops):
 
     widen = cast = copy = _same
     sum = mean = reshape = transpose = take = cond = constant = astype = to_bfloat16 = _unsupported
-    argsort = eigh = orthonormal = _unsupported
+    max = argsort = eigh = orthonormal = _unsupported
 
 
 def needed(nodes: Sequence[Node], outputs: Sequence[int]) -> list[int]:

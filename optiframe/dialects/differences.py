@@ -30,6 +30,7 @@ _MEANINGS: dict[tuple[str, Any], str] = {
     ("weight_decay.mode", "decoupled"): "weights shrink by the rate times the decay",
     ("weight_decay.mode", "unscaled"): "weights shrink by the decay, whatever the rate",
     ("weight_decay.mode", "in_trust_ratio"): "the decay is inside the trust ratio",
+    ("weight_decay.mode", "in_momentum"): "the decay joins the scaled gradient in the momentum",
     ("moving_average.init", "params"): "it starts from the initial weights",
     ("moving_average.init", "first"): "it starts from the weights after the first update",
     ("moving_average.init", "zero"): "it starts from zero",

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -162,6 +163,28 @@ class Runner(abc.ABC):
 
         Shaped (samples, outputs, *parameter), with several outputs flattened and joined.
         """
+
+    def solve(self, task: Task, steps: Iterable[Step]) -> np.ndarray:
+        """`train` for a spec that needs the loss. The buffers move once for each batch."""
+        losses = []
+        for batch, _ in steps:
+            moved = self.run(task, batch, None)[1] if self.buffers else []
+            moved = [*map(self.read, moved)]
+            loss_fn = functools.partial(self._loss_of_rows, task, batch.seed)
+            losses.append(self.read(self.optimizer.minimize(loss_fn, *batch[:3])))
+            for buffer, value in zip(self.buffers, moved, strict=True):
+                self.write(buffer, value)
+        return np.reshape(losses, (-1, 1))
+
+    def _loss_of_rows(
+        self, task: Task, seed: Any, tree: Any, inputs: Any, targets: Any, weights: Any
+    ) -> Array:
+        shares = tuple(x / (x.sum() or 1) for x in weights)  # Those of a subsample.
+        return self.run_on(tree, task, Batch(inputs, targets, shares, seed))[0]
+
+    def run_on(self, tree: Any, task: Task, batch: Batch) -> Any:
+        """Differentiably, with the optimizer's parameters as `minimize` hands them to a loss."""
+        return self.run(task, batch, None, differentiable=True)
 
     def optimized(self, variables: dict[str, Variable]) -> Any:
         """What the optimizer is given."""

@@ -62,6 +62,20 @@ class MomentRule(Rule, frozen=True):
         return m, xp.sqrt(square) + k["eps"], slots
 
 
+def momentum_factors(xp: Ops, b1: Array, t: Array, size: Array, nesterov: bool) -> Scalars:
+    """For size M, with M = m/c1, or with `nesterov`, b1 m / (1 - b1^(t+1)) + (1 - b1) g / c1."""
+    of_moment = size / bias_correction(xp, b1, t)
+    if not nesterov:
+        return {"of_moment": of_moment}
+    ahead = size * b1 / bias_correction(xp, b1, t + 1)
+    return {"of_moment": ahead, "of_gradient": xp.complement(b1) * of_moment}
+
+
+def momentum_step(m: Array, g: Array, k: Scalars, nesterov: bool) -> Array:
+    step = k["of_moment"] * m
+    return step + k["of_gradient"] * g if nesterov else step
+
+
 @register_rule("adam")
 class Adam(MomentRule, frozen=True):
     """p -= lr (m/c1) / D, with m, c1 and D as in `MomentRule`.

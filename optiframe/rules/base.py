@@ -6,9 +6,10 @@ from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from optiframe.base.fields import Options, squash
-from optiframe.base.ops import Array, Ops, known
+from optiframe.base.ops import Array, Ops, known, known_zero
 from optiframe.base.traced import Traced
 from optiframe.params import ParamInfo
+from optiframe.params.places import Places
 
 Scalars = dict[str, Array]
 Slots = dict[str, Array]
@@ -17,8 +18,8 @@ Slots = dict[str, Array]
 class Slot(NamedTuple):
     """An array of state that a rule keeps for each parameter."""
 
-    start: float | Literal["param"] = 0.0
-    """Every element's first value, or "param" for a copy of the parameter."""
+    start: float | Literal["param"] | Places = 0.0
+    """Every element's first value, or "param" for a copy of the parameter. Places are the chain's."""
     shape: tuple[int, ...] | None = None
     """None for the parameter's shape."""
     dtype: Literal["int16"] | None = None
@@ -30,6 +31,8 @@ class Slot(NamedTuple):
         if self.start == "param":
             return xp.copy(param)
         shape = self.shape if self.shape is None or members is None else (members, *self.shape)
+        if isinstance(self.start, Places):
+            return xp.full(None, 0.0, param) + xp.spread(self.start.values(), param)
         if isinstance(self.start, Traced):
             return xp.full(shape, 0.0, param) + xp.cast(self.start.array, param)
         value = xp.full(shape, float(self.start), param)
@@ -108,6 +111,31 @@ class Rule(Options, frozen=True):
         return {"name": self.name, **super().to_data()}
 
 
+ESTIMATED = "estimated."
+"""In `k`, before the name of an estimate as this update has revised it."""
+
+
+class EstimatingRule(Rule, frozen=True):
+    """Keeps numbers for the whole run, which each update revises from sums over all parameters.
+
+    `scalars` finds the old ones in `carried`, and `update` the new ones in `k`.
+    """
+
+    running_sums: ClassVar[tuple[str, ...]] = ()
+    """The estimates that start again when any parameter's slots do."""
+
+    def estimates(self) -> dict[str, float]:
+        """With their first values."""
+        raise NotImplementedError
+
+    def totals(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> Scalars:
+        """One parameter's share of the sums."""
+        raise NotImplementedError
+
+    def estimate(self, xp: Ops, old: Scalars, totals: Scalars) -> Scalars:
+        raise NotImplementedError
+
+
 RULES: dict[str, type[Rule]] = {}
 R = TypeVar("R", bound=type[Rule])
 
@@ -117,6 +145,17 @@ _RESERVED = {
     *("accumulate", "maximize", "clip_norm", "clip_value", "lookahead", "moving_average"),
     *("weight_decay", "decoupled_weight_decay"),
 }
+
+# Any other name may have been a user's before it was shipped, and then stays theirs.
+_FIRST_RULES = {
+    *("adadelta", "adafactor", "adagrad", "adam", "adamax", "adamw", "ademamix", "ftrl", "lamb"),
+    *("lazyadam", "lion", "muon", "nadam", "radam", "ranger", "rmsprop", "sgd", "sgdw", "soap"),
+    *("schedule_free_adamw", "schedule_free_sgd"),
+}
+
+
+def is_shipped(rule: Rule | type[Rule]) -> bool:
+    return rule.__module__.startswith("optiframe.")
 
 
 def register_rule(name: str) -> Callable[[R], R]:
@@ -129,10 +168,13 @@ def register_rule(name: str) -> Callable[[R], R]:
             raise TypeError(f"{cls!r} must subclass optiframe.Rule and define update()")
         if clashes := _RESERVED.intersection(cls.__struct_fields__):
             raise ValueError(f"the option names {sorted(clashes)} belong to the chain")
-        for taken, other in RULES.items():
+        for taken in [x for x in RULES if squash(x) == squash(name)]:
+            other = RULES[taken]
             # Running a notebook cell again may replace its own class.
             same = (other.__module__, other.__qualname__) == (cls.__module__, cls.__qualname__)
-            if squash(taken) == squash(name) and not same:
+            if is_shipped(other) and taken not in _FIRST_RULES:
+                del RULES[taken]
+            elif not same:
                 raise ValueError(f"the rule name {name!r} is taken by {other.__qualname__}")
         cls.name = name
         RULES[name] = cls
@@ -161,6 +203,13 @@ def logarithm(xp: Ops, beta: Array) -> Array:
         return math.log(beta or 0.5)
     rest = xp.complement(beta)
     return xp.log1p(-xp.where(rest < 1, rest, 0.5))
+
+
+def trust_ratio(xp: Ops, size: Array, length: Array, eps: Array = 0.0) -> Array:
+    """size / (length + eps), or 1 if either norm is 0."""
+    usable = xp.minimum(size, length) > 0
+    length = length if known_zero(eps) else length + eps
+    return xp.where(usable, size, 1.0) / xp.where(usable, length, 1.0)
 
 
 def blend(average: Array, value: Array, k: Scalars, beta: str) -> Array:

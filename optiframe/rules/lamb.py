@@ -5,7 +5,7 @@ from typing import ClassVar
 from optiframe.base.fields import NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.adam import MomentRule
-from optiframe.rules.base import Scalars, Slots, bias_correction, register_rule
+from optiframe.rules.base import Scalars, Slots, bias_correction, register_rule, trust_ratio
 
 
 @register_rule("lamb")
@@ -29,7 +29,4 @@ class Lamb(MomentRule, frozen=True):
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         m, denominator, slots = self.moments(xp, g, s, k)
         u = k["of_moment"] * m / denominator + k["weight_decay"] * p
-        size, length = xp.norm(p), xp.norm(u)
-        usable = xp.minimum(size, length) > 0
-        trust = xp.where(usable, size, 1.0) / xp.where(usable, length, 1.0)
-        return -k["lr"] * trust * u, slots
+        return -k["lr"] * trust_ratio(xp, xp.norm(p), xp.norm(u)) * u, slots

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta
 
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.adam import MomentRule
+from optiframe.rules.adam import MomentRule, momentum_factors, momentum_step
 from optiframe.rules.base import Scalars, Slots, bias_correction, logarithm, register_rule
 
 
@@ -29,6 +29,15 @@ def _length_beyond(xp: Ops, beta: Array, t: Array, threshold: Array) -> Array:
     return xp.where(is_early, early, late)
 
 
+def rectification(xp: Ops, b2: Array, t: Array, threshold: Array) -> tuple[Array, Array]:
+    """1 if update t divides by D and else 0, and the factor on its rate."""
+    excess = _length_beyond(xp, b2, t, threshold)
+    rectified, r = excess > 0, xp.maximum(threshold + excess, 4.0)
+    limit = xp.maximum(2 / xp.complement(b2) - 1, 4.000001)  # A shorter one is not rectified.
+    ratio = (r - 4) * (r - 2) * (limit / ((limit - 4) * (limit - 2))) / r
+    return xp.where(rectified, 1.0, 0.0), xp.where(rectified, xp.sqrt(ratio), 1.0)
+
+
 @register_rule("radam")
 class RAdam(MomentRule, frozen=True):
     """Adam with its variance rectified, with m, c1, c2 and D as in `MomentRule`.
@@ -46,25 +55,13 @@ class RAdam(MomentRule, frozen=True):
     nesterov: bool = False
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
-        b1, b2 = self.betas
-        excess = _length_beyond(xp, b2, t, self.threshold)
-        rectified, r = excess > 0, xp.maximum(self.threshold + excess, 4.0)
-        limit = xp.maximum(2 / xp.complement(b2) - 1, 4.000001)  # A shorter one is not rectified.
-        ratio = (r - 4) * (r - 2) * (limit / ((limit - 4) * (limit - 2))) / r
-        size = -lr * xp.where(rectified, xp.sqrt(ratio), 1.0)
         k = self.moment_scalars(xp, t)
-        k["rectified"] = xp.where(rectified, 1.0, 0.0)
-        k["of_moment"] = size / bias_correction(xp, b1, t)
-        if self.nesterov:
-            k["of_gradient"] = k["1-b1"] * k["of_moment"]
-            k["of_moment"] = size * b1 / bias_correction(xp, b1, t + 1)
-        return k
+        k["rectified"], factor = rectification(xp, self.betas[1], t, self.threshold)
+        return k | momentum_factors(xp, self.betas[0], t, -lr * factor, self.nesterov)
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         m, denominator, slots = self.moments(xp, g, s, k)
-        step = k["of_moment"] * m
-        if self.nesterov:
-            step = step + k["of_gradient"] * g
+        step = momentum_step(m, g, k, self.nesterov)
         return xp.where(k["rectified"] > 0, step / denominator, step), slots
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
@@ -15,6 +16,8 @@ from optiframe.schedules.curves import LinearCosine
 
 _HALF = 2**15
 _PRIME = 32749
+_DIGIT = 2.0**12
+ROUNDS = 6
 
 
 def uniform(xp: Ops, index: Array, seed: int, stream: int = 0) -> Array:
@@ -36,6 +39,35 @@ def normal(xp: Ops, index: Array, seed: int) -> Array:
     """A standard normal number for each index, by the Box-Muller transform."""
     radius = xp.sqrt(-2 * xp.log(uniform(xp, index, seed, 1)))
     return radius * xp.cos(2 * math.pi * uniform(xp, index, seed, 2))
+
+
+def keys(xp: Ops, index: Array, seed: int) -> list[Array]:
+    """For `normals`: several multiples of 2^-12 in [0, 1), which are others for each index."""
+    found = []
+    for stream in range(3, 3 + ROUNDS // 2):
+        high = xp.floor(scaled := uniform(xp, index, seed, stream) * _DIGIT)
+        found += [high / _DIGIT, xp.floor((scaled - high) * _DIGIT) / _DIGIT]
+    return found
+
+
+def normals(xp: Ops, places: Array, round_keys: Sequence[Array]) -> Array:
+    """A standard normal number for each of the whole numbers `places`, which are below 2^24.
+
+    A Feistel network on two fractions of 12 bits, with the middle of a square as its round function.
+    It is exact in float32 and needs only `floor`, so it can be part of any kernel.
+    """
+
+    def fraction(x: Array) -> Array:
+        return x - xp.floor(x)
+
+    scaled = places * (1 / _DIGIT)
+    halves = [xp.floor(scaled) * (1 / _DIGIT), fraction(scaled)]
+    for key in round_keys:
+        x = fraction(halves[-1] + key)
+        halves.append(fraction(halves[-2] + xp.floor(x * x * (64 * _DIGIT)) * (1 / _DIGIT)))
+    coarse, fine, angle = halves[-3:]
+    radius = xp.sqrt(-2 * xp.log(1 - coarse - fine * (1 / _DIGIT)))
+    return radius * xp.cos(2 * math.pi * angle)
 
 
 @kind("noisy_linear_cosine")

@@ -16,7 +16,7 @@ from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.base.traced import Traced, holds
 from optiframe.compiler.graph import ARRAY, Graph, NotElementwise, Symbol
 from optiframe.params import ROLES, ParamInfo
-from optiframe.rules import Rule
+from optiframe.rules import Rule, is_shipped
 from optiframe.schedules import Schedule
 from optiframe.schedules.blocks import Real, reals, stand_in, with_reals
 
@@ -28,10 +28,6 @@ class AnyFunction(Graph):
 
     def apply(self, name: str, *args: Array) -> Symbol:
         return self.symbol(name, *(self.lift(arg).number for arg in args))
-
-
-def is_shipped(rule: Rule) -> bool:
-    return type(rule).__module__.startswith("optiframe.")
 
 
 @functools.lru_cache(maxsize=256)

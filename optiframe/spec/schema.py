@@ -15,17 +15,23 @@ from optiframe.base.fields import (
     fields_of,
     to_data,
 )
-from optiframe.rules import RULES, Rule
+from optiframe.rules import RULES, Rule, is_shipped
 from optiframe.schedules import KINDS, Schedule, Value
+from optiframe.solvers import LineSearch, MultiStep, Sam, Subsample
 from optiframe.spec.groups import Group
 from optiframe.spec.layers import LayerDecay
 from optiframe.spec.parameters import Statement
 from optiframe.spec.precision import Precision
 from optiframe.spec.spec import CHOICES, FORMAT, chain_keys
+from optiframe.stages.adaptive_clip import AdaptiveClip
 from optiframe.stages.average import MovingAverage
+from optiframe.stages.cautious import Cautious
+from optiframe.stages.centralize import Centralize
 from optiframe.stages.clip import ClipNorm
+from optiframe.stages.clip_update import ClipUpdate
 from optiframe.stages.decay import WeightDecay
 from optiframe.stages.lookahead import Lookahead
+from optiframe.stages.noise import GradientNoise
 
 Schema = dict[str, Any]
 _OFF = {"enum": [None, False]}
@@ -125,6 +131,19 @@ def build() -> Schema:
         "decoupled_weight_decay": _ref("weight_decay"),
         "lookahead": _either(switch, _block(Lookahead)),
         "moving_average": _either(switch, _block(MovingAverage)),
+        **{x.key: _either(switch, _block(x)) for x in (Centralize, Cautious)},
+        **{
+            x.key: _either(switch, _ref("value"), _block(x))
+            for x in (
+                AdaptiveClip,
+                GradientNoise,
+                ClipUpdate,
+                Sam,
+                LineSearch,
+                Subsample,
+                MultiStep,
+            )
+        },
         "groups": {"type": ["array", "null"], "items": _block(Group)},
         "layer_decay": _either(_OFF, _block(LayerDecay)),
         "parameters": {"type": ["array", "null"], "items": _statement()},
@@ -134,9 +153,7 @@ def build() -> Schema:
         "maximize": {"type": "boolean", "default": False},
     }
     assert set(chain_keys()) <= set(chain)
-    shipped = {
-        name: cls for name, cls in sorted(RULES.items()) if cls.__module__.startswith("optiframe.")
-    }
+    shipped = {name: cls for name, cls in sorted(RULES.items()) if is_shipped(cls)}
     open_blocks = {
         name: _block(cls, name=True, **dict.fromkeys(chain, True)) for name, cls in shipped.items()
     }

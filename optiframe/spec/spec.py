@@ -20,17 +20,23 @@ from optiframe.base.traced import Traced, holds
 from optiframe.errors import SpecError
 from optiframe.rules import Rule
 from optiframe.schedules import Schedule, Value, read_value
-from optiframe.spec import files
+from optiframe.solvers import LineSearch, LossRule, MultiStep, Sam, Solver, Subsample
+from optiframe.spec import combinations, files
 from optiframe.spec.extending import extended
 from optiframe.spec.groups import Group, read_groups, read_rule
 from optiframe.spec.layers import LayerDecay, read_layer_decay
 from optiframe.spec.parameters import Statement, read_parameters
 from optiframe.spec.precision import Precision, read_precision
 from optiframe.stages import STAGES, Stage
+from optiframe.stages.adaptive_clip import AdaptiveClip
 from optiframe.stages.average import MovingAverage
+from optiframe.stages.cautious import Cautious
+from optiframe.stages.centralize import Centralize
 from optiframe.stages.clip import ClipNorm
+from optiframe.stages.clip_update import ClipUpdate
 from optiframe.stages.decay import WeightDecay
 from optiframe.stages.lookahead import Lookahead
+from optiframe.stages.noise import GradientNoise
 
 FORMAT = 1
 SpecLike = Union["Spec", Mapping[str, Any], str, os.PathLike[str]]
@@ -74,8 +80,17 @@ class Spec:
     maximize: bool
     clip_norm: ClipNorm | None
     clip_value: Value | None
+    adaptive_clip: AdaptiveClip | None
+    centralize: Centralize | None
+    gradient_noise: GradientNoise | None
+    cautious: Cautious | None
     weight_decay: WeightDecay | None
+    clip_update: ClipUpdate | None
     lookahead: Lookahead | None
+    sam: Sam | None
+    line_search: LineSearch | None
+    subsample: Subsample | None
+    multi_step: MultiStep | None
     moving_average: MovingAverage | None
     groups: tuple[Group, ...]
     layer_decay: LayerDecay | None
@@ -96,7 +111,7 @@ class Spec:
                 raise SpecError(f"{os.fspath(source)}: {error}") from None
         else:
             vars(self).update(_read_fields(extended(source)))
-        self._check_stages()
+        combinations.check(self)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Spec":
@@ -128,6 +143,17 @@ class Spec:
             yield from _schedules(key, value)
 
     @property
+    def needs_loss(self) -> str | None:
+        """The rule or key for which gradients are not enough, if there is one."""
+        solvers = (stage.key for stage in self.stages() if isinstance(stage, Solver))
+        return self.name if isinstance(self.rule, LossRule) else next(solvers, None)
+
+    @property
+    def tries_steps(self) -> bool:
+        """Whether an update looks at the loss's value, or at other weights than the model's."""
+        return bool(self.line_search or self.sam or isinstance(self.rule, LossRule))
+
+    @property
     def is_traced(self) -> bool:
         return holds(tuple(vars(self).values()), Traced)
 
@@ -149,22 +175,6 @@ class Spec:
             return f"Spec({self.to_dict()})"
         except SpecError:
             return f"<Spec {self.name} with a callable or traced setting>"
-
-    def _check_stages(self) -> None:
-        for position, group in enumerate(self.groups):
-            for stage in group.optional_stages:
-                if getattr(group, stage) and getattr(self, stage) is None:
-                    raise SpecError(
-                        f"groups[{position}].{stage}: a group can only opt out of it, or back in; "
-                        "turn it on in the spec."
-                    )
-        for rule in filter(None, (self.rule, *(group.rule for group in self.groups))):
-            for stage in rule.requires:
-                if getattr(self, stage) is None:
-                    raise SpecError(f"{stage}: is off, but it is part of {rule.name}.")
-            for stage, reason in rule.refuses.items():
-                if getattr(self, stage) is not None:
-                    raise SpecError(f"{stage}: cannot be combined with {rule.name}: {reason}.")
 
 
 def _schedules(path: str, value: Any) -> Iterator[tuple[str, Schedule]]:

@@ -16,6 +16,7 @@ class Accumulate(Stage, frozen=True):
     """Update on the mean of `calls` gradients. The step adds them up in the slot."""
 
     key: ClassVar = "accumulate"
+    takes_rows: ClassVar = False
 
     calls: int
 

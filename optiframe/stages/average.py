@@ -36,6 +36,8 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
     every: Period = 1
     overwrite_on_finalize: bool = False
     """Keras's `finalize_variable_values`, which ends its `fit`, puts the average into the model."""
+    from_start: bool = False
+    """`every` counts from the update at `start_step`, which is the first to be averaged."""
 
     @classmethod
     def read(cls, data: Mapping[str, Any], rule: Rule) -> "MovingAverage | None":
@@ -67,7 +69,8 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
         """By the run's count, a parameter that sits out every other update might never be due."""
         if self.every == 1:
             return {}
-        is_due = done % self.every >= self.every - 1
+        shift = (-self.start_step - 1) % self.every if self.from_start else 0
+        is_due = (done % self.every + shift) % self.every >= self.every - 1
         return {"moving_average.due": is_due | (done < self.start_step)}
 
     def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
@@ -81,7 +84,8 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
         if self.dynamic_decay or self.equal_weight:
             age = self._times(xp, xp.maximum(xp.real(done) - float(self.start_step), 0.0))
             weight = 1 / (age + 1) if self.equal_weight else xp.maximum(weight, 9 / (age + 10))
-        start = max(self.start_step, self.every * (self.init == "first"))
+        first = 1 if self.from_start else self.every
+        start = max(self.start_step, first * (self.init == "first"))
         return xp.where(xp.real(done) < float(start), 1.0, weight) if start else weight
 
     def _times(self, xp: Ops, updates: Array) -> Array:

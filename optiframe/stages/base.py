@@ -1,13 +1,15 @@
 """What a stage is."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from optiframe.base.fields import Options, invalid, read
 from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.errors import SpecError
+from optiframe.params import ParamInfo
 from optiframe.rules import Rule, Scalars, Slot, Slots
+from optiframe.schedules.blocks import read_block
 
 Flags = dict[str, Array]
 """By name, whether something happens in this update: Python bools, or arrays if traced."""
@@ -21,6 +23,12 @@ class Step(Protocol):
     """How many calls' gradients the update has added up."""
     norm: Array
     """Of that sum, over all parameters. It is known only to stages that have `needs_norm`."""
+    change_norm: Array
+    """Of the change over all parameters, for a stage that has `needs_change_norm`. It is 0 in the
+    dry run that finds it."""
+
+    def counter(self, name: str) -> Array:
+        """One of a stage's `counters`."""
 
     def ends_period(self, period: int) -> Array:
         """Whether the number of this update in the run is a multiple of `period`."""
@@ -30,7 +38,7 @@ class Step(Protocol):
 class ParamUpdate:
     """One parameter on its way through the chain. Stages rebind the fields.
 
-    It does not say which parameter, since one recording of the chain serves a whole cohort.
+    One recording of the chain serves a whole cohort, so an element-wise stage must not read `info`.
     """
 
     rule: Rule
@@ -48,6 +56,8 @@ class ParamUpdate:
     half: str | None = None
     """The dtype of `stored`, if it has 16 bits."""
     constraint: Callable[[Array], Array] | None = None
+    info: Any = None
+    """The `ParamInfo` of the parameter, or of the slice, before the rule and in `adjust_change`."""
     _sum: tuple[Array, Array] = (None, None)
 
     def param(self, xp: Ops) -> Array:
@@ -87,6 +97,10 @@ class Stage(Options, frozen=True):
     """Further keys that `read` looks at."""
     value_ranges: ClassVar[dict[str, Any]] = {}
     """The range of each field that is annotated as a `Value`."""
+    takes_rows: ClassVar[bool] = True
+    """False if it would do otherwise on only the rows of a sparse gradient."""
+    edits_change: ClassVar[bool] = False
+    """The parameter may not go where the rule sends it."""
 
     @classmethod
     def read(cls, data: Mapping[str, Any], rule: Rule) -> Any:
@@ -97,6 +111,21 @@ class Stage(Options, frozen=True):
     def of(cls, attribute: Any) -> "Stage | None":
         """The stage that the spec's attribute stands for, or None if it is off."""
         return attribute
+
+    def for_param(self, info: ParamInfo) -> "Stage | None":
+        """The stage for a parameter or a slice; None to leave it out."""
+        return self
+
+    def layout_key(self, info: ParamInfo) -> Hashable:
+        """What it reads of `u.info`."""
+        return ()
+
+    def counters(self) -> dict[str, float]:
+        """Numbers of the run that are set between steps, with their first values."""
+        return {}
+
+    def needs_change_norm(self) -> bool:
+        return False
 
     def slots(self) -> dict[str, Slot]:
         """The state for each parameter."""
@@ -134,6 +163,23 @@ class Stage(Options, frozen=True):
 
     def after_rule(self, xp: Ops, u: ParamUpdate, k: Scalars, flags: Flags) -> None:
         """Follow or move the whole parameter. Nothing may change unless `flags["applies"]`."""
+
+
+S = TypeVar("S", bound=Stage)
+
+
+def read_stage(
+    cls: type[S], data: Mapping[str, Any], has_shorthand: bool = True, **ready: Any
+) -> S | None:
+    """Off, `true`, a dict of settings, or as a shorthand its `value` or first setting."""
+    given = data.get(cls.key)
+    is_switch = isinstance(given, bool) or str(given).strip().lower() in ("true", "false")
+    is_block = isinstance(given, Mapping) and "schedule" not in given
+    if has_shorthand and not (given is None or is_switch or is_block):
+        fields = cls.__struct_fields__
+        given = {"value" if "value" in fields else fields[0]: given}
+    block = read_switch(given, cls.key)
+    return None if block is None else read_block(cls, block, cls.key, **ready)
 
 
 def is_off(data: Any) -> bool:

@@ -50,11 +50,11 @@ class ClipNorm(Stage, frozen=True, kw_only=True):
             limit, eps = limit * step.summed, eps * step.summed
         if self.per_tensor:
             return {"clip_norm.limit": limit, "clip_norm.eps": eps}
-        return {"clip_norm.scale": _scale(step.xp, step.norm + eps, limit)}
+        return {"clip_norm.scale": scale_to(step.xp, step.norm + eps, limit)}
 
     def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
         if self.per_tensor:
-            u.g = u.g * _scale(xp, k["tensor_norm"] + k["clip_norm.eps"], k["clip_norm.limit"])
+            u.g = u.g * scale_to(xp, k["tensor_norm"] + k["clip_norm.eps"], k["clip_norm.limit"])
         else:
             u.g = u.g * k["clip_norm.scale"]
 
@@ -82,7 +82,8 @@ class ClipValue(Stage, frozen=True):
         u.g = xp.maximum(xp.minimum(u.g, k["clip_value"]), -k["clip_value"])
 
 
-def _scale(xp: Ops, norm: Array, limit: Array) -> Array:
+def scale_to(xp: Ops, norm: Array, limit: Array) -> Array:
+    """The factor that brings a norm within a limit."""
     over = norm > limit
     return xp.where(over, limit / xp.where(over, norm, 1.0), 1.0)
 

@@ -32,7 +32,7 @@ class WeightDecay(Stage, frozen=True, kw_only=True):
     value_ranges: ClassVar = {"value": NonNegative}
 
     value: Value
-    mode: Literal["decoupled", "unscaled", "l2", "in_trust_ratio"]
+    mode: Literal["decoupled", "unscaled", "l2", "in_trust_ratio", "in_momentum"]
     exclude: tuple[str, ...] = ()
 
     @classmethod
@@ -49,6 +49,10 @@ class WeightDecay(Stage, frozen=True, kw_only=True):
 
     def to_data(self) -> dict[str, Any]:
         return super().to_data() | {"exclude": [*self.exclude]}  # It may be a `TreeMask`.
+
+    def suits(self, rule: Rule) -> bool:
+        """Some modes have a meaning only inside one rule."""
+        return self.mode in ("decoupled", "unscaled", "l2", rule.own_decay)
 
     def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
         """Rules may read `weight_decay`, which is theirs to apply, and `shrink`."""
@@ -115,8 +119,9 @@ def read_weight_decay(
 
 
 def check_decay_mode(decay: WeightDecay | None, rule: Rule, path: str) -> None:
-    if decay and decay.mode == "in_trust_ratio" and rule.own_decay != decay.mode:
-        allowed = f"decoupled, unscaled or l2, since {rule.name} has no trust ratio"
+    if decay and not decay.suits(rule):
+        part = "trust ratio" if decay.mode == "in_trust_ratio" else "decay in its momentum"
+        allowed = f"decoupled, unscaled or l2, since {rule.name} has no {part}"
         raise invalid(join(path, "mode"), decay.mode, allowed)
     if decay and decay.mode == "unscaled" and rule.keeps_average:
         allowed = f"decoupled or l2, since unscaled decay would bypass {rule.name}'s own average"

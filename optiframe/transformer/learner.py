@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from optiframe.base.ops import NUMPY, Array
+from optiframe.errors import SpecError
 from optiframe.networks import runner
 from optiframe.networks.adapter import Networks
 from optiframe.params import ParamInfo
@@ -48,6 +49,10 @@ class Learner:
         parts, self._untrained, self.view, self.processes = networks.standalone(
             lambda: make(config), (example._asdict(),), config.seed, config.dtype, device
         )
+        if spec.needs_loss:
+            raise SpecError(
+                f"{spec.needs_loss} needs minimize, which this training loop does not call."
+            )
         self.runner = parts.runner(
             [dataclasses.replace(parts, infos=portable(parts.infos))], None, spec
         )

@@ -141,6 +141,11 @@ class JaxRunner(Runner):
             params = self.with_trained(params, self.averages())
         return self._run(task, params, _values(self.buffers), batch, idx)
 
+    def run_on(self, tree: Any, task: Task, batch: Batch) -> Any:
+        trained = [tree[self.parts.infos[index].name] for index in self.trained]
+        params = self.with_trained(_values(self.params), trained)
+        return self._run(task, params, _values(self.buffers), batch, None)
+
     def _shared(self, task: Task, params: Any, buffers: Any, batch: Batch, idx: Any) -> Any:
         def member(params: Any, buffers: Any, seeded: Batch) -> Any:
             return task(params, buffers, batch._replace(seed=seeded.seed))

@@ -15,6 +15,7 @@ from optiframe.chain.written import Settings, Written
 from optiframe.checkpoint import migrations
 from optiframe.errors import CheckpointError, listed
 from optiframe.params import ParamInfo
+from optiframe.params.places import Places
 from optiframe.rules import Slots
 from optiframe.spec import Spec
 from optiframe_keras.step import polling
@@ -118,7 +119,8 @@ class KerasStorage(ConstrainedStorage):
             for name in plan.required_slots(index):
                 slot = plan.slots(index)[name]
                 shape = tuple(param.shape) if slot.shape is None else self.lead + slot.shape
-                fill = 0.0 if slot.start == "param" else float(slot.start)
+                fill: Any = 0.0 if slot.start == "param" else slot.start
+                fill = fill.values() if isinstance(fill, Places) else float(fill)
                 owner = param if slot.shape is None else None
                 self.slots[index][name] = self._add(f"{name}_{index}", shape, dtype, fill, owner)
             if SEEN in plan.first_tallies(index):

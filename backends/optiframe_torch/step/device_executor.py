@@ -66,7 +66,7 @@ class DeviceExecutor(TorchExecutor):
                 changed, skipped = run_step(plan, self, grads, counters, written, active, is_part)
                 state.write_counters(changed)
         finally:
-            self.entries, self.pinned, self.fallback = (), None, None
+            self.entries, self.grads, self.pinned, self.fallback = (), (), None, None
         if self._capturing:
             state.captured += [self.route, whole := self.whole_step, whole and whole.table]
         if reports and (raises or known(skipped)):  # Asking the device stalls it.

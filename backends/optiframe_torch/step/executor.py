@@ -11,8 +11,10 @@ from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.chain import Cohort, Counters, Plan, elementwise, progress, run_step
 from optiframe.chain.executor import Gradients
 from optiframe.chain.scalars import ParamScalars
+from optiframe.chain.survey import Job, Measure
 from optiframe.chain.tallies import Tallies
 from optiframe.chain.written import Written
+from optiframe.rules import Scalars
 from optiframe_torch.ops import TorchOps
 from optiframe_torch.step import multi_tensor, sharding
 from optiframe_torch.step.peers import Peers
@@ -29,6 +31,7 @@ class TorchExecutor:
         self.route: Any = None
         self.fallback: Any = None
         self.pinned: Any = None
+        self.grads: Gradients = ()
         self.peers: Peers | None = None
 
     def run(
@@ -52,7 +55,7 @@ class TorchExecutor:
                 with np.errstate(all="ignore"):
                     changed, skipped = run_step(plan, self, grads, counters, written, active)
         finally:
-            self.entries, self.pinned, self.fallback = (), None, None
+            self.entries, self.grads, self.pinned, self.fallback = (), (), None, None
         counters.update(changed)
         if skipped := skipped if type(skipped) is int else int(skipped.max()):
             progress.report_skip(plan, skipped)
@@ -74,6 +77,7 @@ class TorchExecutor:
         multi_tensor.clear([self.entries[index][slot] for index in indices], due)
 
     def prepare(self, grads: Gradients) -> Sequence[tuple[Cohort, Sequence[int]]]:
+        self.grads = grads
         step = (self.plan, self.params, grads, self.entries)
         self.pinned = self.route and self.route.bind(*step)
         if self.pinned is None:
@@ -95,6 +99,15 @@ class TorchExecutor:
         for launch in self.route.launches:
             total += launch.square_sum()
         return self.peers.summed(total) if self.peers else total
+
+    def survey(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
+        """By torch operations, also for the parameters that the kernel will update."""
+        indices = [index for job in jobs for index in job.indices]
+        step = (self.plan, self.params, self.grads, self.entries, self.tallies)
+        dry = multi_tensor.MultiTensor(self.xp, *step, indices, set(), self.members)
+        if self.plan.needs_tensor_norms:
+            dry.square_sum()
+        return dry.survey(measure, jobs)
 
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
         present, launches, rest = self.route.parts[cohort]

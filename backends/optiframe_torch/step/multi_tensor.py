@@ -11,9 +11,10 @@ from optiframe.base.ops import NUMPY, Array, Ops, known
 from optiframe.chain import ArrayExecutor, Cohort, Plan, Rows, elementwise
 from optiframe.chain.plan import SUM
 from optiframe.chain.scalars import ParamScalars
+from optiframe.chain.survey import Job, Measure, added
 from optiframe.chain.tallies import Tallies
 from optiframe.chain.treatment import has_lazy_rows
-from optiframe.rules import Slots
+from optiframe.rules import Scalars, Slots
 from optiframe_torch import capture
 from optiframe_torch.ops import TorchOps
 from optiframe_torch.step import foreach, fused, sharding
@@ -151,6 +152,20 @@ class MultiTensor(ArrayExecutor):
         if self.plan.needs_tensor_norms:
             self.squares = dict(zip(self._indices, every, strict=True))
         return sum(every) if isinstance(every, list) else every.sum(0)
+
+    @torch.no_grad()
+    def survey(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
+        totals: Scalars = {}
+        for cohort, indices, scalars in jobs:
+            _, own = self._chosen(indices, scalars, range(len(indices)))
+            for share in self._whole.measured(measure, cohort, indices, own.k, own.flags):
+                totals = added(totals, {name: self._as_scalar(x) for name, x in share.items()})
+        return totals
+
+    def _as_scalar(self, x: Tensor) -> Array:
+        if self.xp is not NUMPY:
+            return x.to(self.tallies.array.device, self._wide)  # type: ignore[attr-defined]
+        return x.double().numpy() if self._members else x.item()
 
     @torch.no_grad()
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from optiframe.chain import Plan
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec
 
@@ -31,6 +32,12 @@ class Peers:
         peers = cls(whole)
         if spec.accumulate > 1 and len(peers.described()) < whole.world_size:
             raise ValueError("accumulate needs at least one parameter tensor for each rank")
+        plan = Plan(spec, [])
+        if plan.needs_survey or spec.gradient_noise or spec.needs_loss:
+            raise ValueError(
+                "prodigy, gradient_noise, clip_update by the global norm and the solvers need all "
+                "parameters, and ZeroRedundancyOptimizer gives each rank only some"
+            )
         return peers
 
     def described(self) -> dict[Tensor, ParamInfo]:

@@ -87,7 +87,8 @@ def reasons(
             if cohort.by_slice:
                 found[i] = found[i] or "its slices are updated apart"
             if not element_wise or has_lazy_rows(cohort.rule, plan.infos[i]):
-                found[i] = found[i] or f"{cohort.rule.name} is not element-wise"
+                stages = (x.key for x in cohort.stages if x.layout_key(cohort.sample))
+                found[i] = found[i] or f"{next(stages, cohort.rule.name)} is not element-wise"
             if device and params[i].device != device:
                 found[i] = found[i] or f"other parameters are on {device}"
             if not (found[i] or device or kernels.cpu_module()):

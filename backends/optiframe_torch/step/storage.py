@@ -46,6 +46,7 @@ class TorchStorage(Storage):
     ) -> None:
         self._optimizer = weakref.proxy(optimizer)  # A cycle would delay freeing the slots.
         self.members, self.xp = members, TorchOps(torch.device("cpu"))
+        self.needs_loss = spec.needs_loss
         self.names = Names(members)
         self.fsdp_modules: Sequence[Any] = ()
         self.params: list[Tensor] = []
@@ -110,6 +111,8 @@ class TorchStorage(Storage):
             life.require_training_weights(self, "step")
         with self._lock:
             plan, params = self._refresh(), self.params
+            if plan.needs_loss:
+                life.require_solver(self)
             optimizer, held = self._optimizer, self._entries
             grads = grads or [*map(_GRADIENT, params)]
             if self.peers:

@@ -5,7 +5,7 @@ Off the host every slot is written in place, and no value is read, so a CUDA gra
 
 import contextlib
 import dataclasses
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from optiframe.base.ops import known
 from optiframe.chain import Cohort, Plan, elementwise
+from optiframe.chain.survey import Measure
 from optiframe.rules import Scalars, Slots
 from optiframe.rules.adafactor import Adafactor
 from optiframe.rules.muon import Muon
@@ -52,12 +53,19 @@ class WholeTensors:
             with _without_autocast(self.params[index].device.type):
                 if len(positions) > 1:
                     self._update_batch(cohort, indices, positions, k, flags)
-                elif self.stacked:
-                    self._update_members(cohort, index, *own)
-                elif sharding.is_sharded(self.params[index]):
-                    self._update_sharded(cohort, index, *own)
+                elif self.stacked or sharding.is_sharded(self.params[index]):
+                    self._write(index, *self._on_whole(_chain, cohort, index, *own))
                 else:
                     self._update_plain(cohort, index, *own)
+
+    def measured(
+        self, measure: Measure, cohort: Cohort, indices: Sequence[int], k: Scalars, flags: Flags
+    ) -> Iterator[Scalars]:
+        """For each parameter, from what `update` takes."""
+        for position, index in enumerate(indices):
+            own = (self._picked(values, position) for values in (k, flags))
+            with _without_autocast(self.params[index].device.type):
+                yield self._on_whole(measure, cohort, index, *own)
 
     def _batches(self, cohort: Cohort, indices: Sequence[int]) -> Iterator[list[int]]:
         """Positions in `indices`, of parameters that can be stacked and updated at once."""
@@ -92,13 +100,6 @@ class WholeTensors:
         slots = {name: part(x) for name, x in self.slots[index].items()}
         return part(self.params[index]), part(self.grads[index]), slots
 
-    def _chain(
-        self, xp: TorchOps, cohort: Cohort, index: int, arrays: Any, k: Scalars, flags: Flags
-    ) -> tuple[Tensor, Slots]:
-        p, g, s = arrays
-        u = elementwise.update(xp, cohort, self.plan.infos[index], p, g, s, k, flags)
-        return u.param(xp), u.new
-
     def _write(self, index: int, param: Tensor, new: Slots) -> None:
         for place, value in writes(self.params[index], self.slots[index], param, new):
             place.copy_(sharding.placed_like(value, place))
@@ -108,7 +109,7 @@ class WholeTensors:
         xp, first = TorchOps(p.device), flags.get("first", False)
         follows = cohort.having("after_rule") or cohort.rule.lazy or first is not False
         if follows or p.itemsize < 4 or not ops.on_host([p]):
-            self._write(index, *self._chain(xp, cohort, index, (p, g, s), k, flags))
+            self._write(index, *_chain(xp, cohort, self.plan.infos[index], p, g, s, k, flags))
             return
         xp = ops.OverwritingOps(p.device) if flags["applies"] is True else xp
         u = elementwise.descend(xp, cohort, self.plan.infos[index], p, g, s, k, flags["applies"])
@@ -136,7 +137,9 @@ class WholeTensors:
             s = dict(zip(names, rest, strict=True))
             k_here = k | dict(zip(own_k, scalars, strict=True))
             flags_here = flags | dict(zip(own_flags, decisions, strict=True))
-            param, new = self._chain(xp, cohort, indices[0], (p, g, s), k_here, flags_here)
+            param, new = _chain(
+                xp, cohort, self.plan.infos[indices[0]], p, g, s, k_here, flags_here
+            )
             return param, {name: x for name, x in new.items() if x is not s[name]}
 
         stacks = [torch.stack(column) for column in columns]
@@ -144,22 +147,28 @@ class WholeTensors:
         for places, values in ((params, param), *((slots[name], x) for name, x in new.items())):
             torch._foreach_copy_(places, values.unbind())
 
-    def _update_sharded(self, cohort: Cohort, index: int, k: Scalars, flags: Flags) -> None:
-        xp, arrays = TorchOps(self.params[index].device), self._arrays(index, sharding.whole)
-        self._write(index, *self._chain(xp, cohort, index, arrays, k, flags))
+    def _on_whole(
+        self, function: Callable[..., Any], cohort: Cohort, index: int, k: Scalars, flags: Flags
+    ) -> Any:
+        """With the shards gathered, and for each member."""
+        p, info = self.params[index], self.plan.infos[index]
+        xp, arrays = TorchOps(p.device, vmapped=self.stacked), self._arrays(index, sharding.whole)
 
-    def _update_members(self, cohort: Cohort, index: int, k: Scalars, flags: Flags) -> None:
-        p = self.params[index]
-        xp = TorchOps(p.device, vmapped=True)
+        def member(arrays: Any, member_k: Scalars, member_flags: Flags) -> Any:
+            return function(xp, cohort, info, *arrays, k | member_k, flags | member_flags)
 
-        def member(arrays: Any, member_k: Scalars, member_flags: Flags) -> tuple[Tensor, Slots]:
-            return self._chain(xp, cohort, index, arrays, k | member_k, flags | member_flags)
-
+        if not self.stacked:
+            return member(arrays, {}, {})
         varying = (
             {name: _per_member(x, p, xp) for name, x in values.items() if not known(x)}
             for values in (k, flags)
         )
-        self._write(index, *torch.func.vmap(member)(self._arrays(index, sharding.whole), *varying))
+        return torch.func.vmap(member)(arrays, *varying)
+
+
+def _chain(xp: TorchOps, *arguments: Any) -> tuple[Tensor, Slots]:
+    u = elementwise.update(xp, *arguments)
+    return u.param(xp), u.new
 
 
 def writes(p: Tensor, s: Slots, param: Tensor | None, new: Slots) -> list[tuple[Tensor, Tensor]]:

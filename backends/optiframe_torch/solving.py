@@ -1,0 +1,75 @@
+"""What the solvers need of torch: second derivatives, and a closure as their problem."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optiframe.chain.problem import Arrays, StoredProblem
+from optiframe.errors import SpecError
+from optiframe_torch.step import sharding
+from optiframe_torch.step.storage import TorchStorage
+
+
+def movable(storage: TorchStorage) -> list[int]:
+    """A plain tensor is trained whether or not it requires a gradient."""
+    plan, params = storage.plan, storage.params
+    if any(map(sharding.is_sharded, params)):
+        raise SpecError(f"{plan.spec.needs_loss} needs whole parameters, and these are sharded.")
+    is_frozen = [isinstance(p, torch.nn.Parameter) and not p.requires_grad for p in params]
+    return [index for index in plan.trained if not is_frozen[index]]
+
+
+def hessian_products(value: Tensor, params: Sequence[Tensor]) -> Callable[[Arrays], Arrays]:
+    """Of a value that was computed with gradients on. A missing vector or product stands for 0."""
+    free = [index for index, param in enumerate(params) if param.requires_grad]
+    inputs = [params[index] for index in free]
+    with torch.enable_grad():
+        slopes = torch.autograd.grad(value.sum(), inputs, create_graph=True, allow_unused=True)
+    curved = {i: x for i, x in zip(free, slopes, strict=True) if x is not None and x.requires_grad}
+
+    def product(vectors: Arrays) -> Arrays:
+        pairs = [(x, v.to(x.dtype)) for i, x in curved.items() if (v := vectors[i]) is not None]
+        if not pairs:
+            raise ValueError("the divergence has no second derivative in the parameters")
+        outputs, weights = zip(*pairs, strict=True)
+        found = torch.autograd.grad(outputs, inputs, weights, retain_graph=True, allow_unused=True)
+        return [*map(dict(zip(free, found, strict=True)).get, range(len(params)))]
+
+    return product
+
+
+class ClosureProblem(StoredProblem):
+    """The closure of `step` computes the loss, calls `backward` and returns the loss."""
+
+    caller = "a closure"
+    storage: TorchStorage
+
+    def __init__(self, storage: TorchStorage, closure: Callable[[], Any]) -> None:
+        super().__init__(storage)
+        self._closure, self._has_run = closure, False
+
+    def movable(self) -> Sequence[int]:
+        return [
+            index for index in movable(self.storage) if self.storage.params[index].requires_grad
+        ]
+
+    def dense(self, grad: Tensor) -> Tensor:
+        return grad.detach().to_dense()
+
+    def evaluate(self) -> Any:
+        for param in self.storage.params if self._has_run else ():
+            param.grad = None
+        self._has_run = True
+        with torch.enable_grad():
+            loss = self._closure()
+        if loss is None and self.plan.spec.tries_steps:
+            raise TypeError(f"{self.plan.spec.needs_loss} needs the closure to return the loss")
+        return loss
+
+    def differentiate(self) -> tuple[Any, Arrays]:
+        return self.evaluate(), [param.grad for param in self.storage.params]
+
+    def apply(self, grads: Arrays) -> None:
+        self.storage.step(grads, True)

@@ -1,0 +1,107 @@
+"""`Optimizer.minimize` for a spec that needs the loss."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from optiframe.backend.driver import Driver
+from optiframe.base import trees
+from optiframe.base.ops import Array
+from optiframe.chain import life
+from optiframe.chain.problem import Arrays, StoredProblem
+from optiframe.solvers.base import Number, Vector
+
+Function = Callable[..., Array]
+
+
+class DriverProblem(StoredProblem):
+    """Running statistics move once for each update, however often the loss is evaluated."""
+
+    def __init__(
+        self, driver: Driver, loss_fn: Function, batch: Sequence[Any], divergence: Function | None
+    ) -> None:
+        super().__init__(driver.storage)
+        self._driver, self._loss_fn, self._divergence_fn = driver, loss_fn, divergence
+        self._batch = self._rows = tuple(batch)
+        self._statistics: dict[str, np.ndarray] | None = None
+        """As the update's first evaluation left them."""
+
+    def run(self) -> Any:
+        try:
+            return super().run()
+        finally:
+            self._restore_statistics()
+
+    def movable(self) -> Sequence[int]:
+        return self._driver.movable()
+
+    def dense(self, grad: Array) -> Array:
+        return self._driver.dense(grad)
+
+    def _keep_statistics(self) -> None:
+        if self._statistics is None and self.plan.spec.tries_steps:
+            held = self._driver.statistics().items()
+            self._statistics = {name: self.storage.to_numpy(x) for name, x in held}
+
+    def _restore_statistics(self) -> None:
+        if self._statistics:
+            self._driver.write_statistics(self._statistics)
+
+    def evaluate(self) -> Any:
+        loss = self._driver.evaluate(self._loss_fn, self._rows)
+        self._keep_statistics()
+        return loss
+
+    def differentiate(self) -> tuple[Any, Arrays]:
+        found = self._driver.loss_and_gradients(self._loss_fn, self._rows)
+        self._keep_statistics()
+        return found
+
+    def apply(self, grads: Arrays) -> None:
+        self._restore_statistics()
+        self._driver.step(grads, None)
+        life.watch_units(self.storage)
+
+    def preview(self, gradient: Vector) -> Vector:
+        kept, after = self._statistics, super().preview(gradient)
+        self._statistics = kept
+        return after
+
+    def step(self, gradient: Vector | None) -> None:
+        super().step(gradient)
+        self._statistics = None
+
+    def divergence(self, x: Vector) -> Number:
+        assert self._divergence_fn
+        self.go(x)
+        return self.number(self._driver.evaluate(self._divergence_fn, self._rows))
+
+    def curvature(self) -> Callable[[Vector], Vector]:
+        assert self._divergence_fn
+        self.go(None)
+        product, space = self._driver.curvature(self._divergence_fn, self._rows), self.space
+        every = range(len(self.plan.infos))
+        return lambda x: space.joined(product([*map(space.parts(x).get, every)]))
+
+    def use_rows(self, choose: Callable[[int], np.ndarray | None]) -> None:
+        def has_rows(x: Any) -> bool:
+            return len(getattr(x, "shape", ())) > 0
+
+        def picked(x: Any) -> Any:
+            if rows is None or not has_rows(x):
+                return x
+            if isinstance(x, np.ndarray):
+                return x[rows]
+            return self.xp.take(x, self.xp.constant(rows, self.xp.integer, x))
+
+        sizes = {x.shape[0] for x in trees.flatten(self._batch).values() if has_rows(x)}
+        if len(sizes) != 1:
+            found = (
+                f"they have {' and '.join(map(str, sorted(sizes)))}" if sizes else "there are none"
+            )
+            raise ValueError(
+                f"subsample draws from the arrays in minimize(loss_fn, *batch), which need one number of rows, but {found}"
+            )
+        rows = choose(sizes.pop())
+        self._rows = trees.mapped(picked, self._batch)

@@ -1,0 +1,51 @@
+"""Sums over all parameters that an update needs before any of them changes.
+
+They come from a dry run of the chain, which writes nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from optiframe.base.ops import Array, Ops
+from optiframe.chain import elementwise
+from optiframe.chain.plan import Cohort
+from optiframe.chain.scalars import ParamScalars
+from optiframe.params import ParamInfo
+from optiframe.rules import Scalars, Slots
+from optiframe.rules.base import EstimatingRule
+from optiframe.stages.base import Flags
+
+Measure = Callable[[Ops, Cohort, ParamInfo, Array, Array, Slots, Scalars, Flags], Scalars]
+"""One parameter's share of the sums, from what `elementwise.update` takes."""
+
+
+class Job(NamedTuple):
+    cohort: Cohort
+    indices: Sequence[int]
+    scalars: ParamScalars
+
+
+def of_rule(
+    xp: Ops, cohort: Cohort, info: ParamInfo, p: Array, g: Array, s: Slots, k: Scalars, flags: Flags
+) -> Scalars:
+    """What an `EstimatingRule` asks for."""
+    if not isinstance(cohort.rule, EstimatingRule):
+        return {}
+    s = s | elementwise.started(xp, cohort, p, s, flags.get("first", False))
+    u = elementwise.descend(xp, cohort, info, p, g, s, k, True, stops_at_rule=True)
+    k = {name: xp.cast(value, u.p) for name, value in k.items()}
+    totals = cohort.rule.totals(xp, xp.widen(u.stored), u.change, s, k)
+    return {name: xp.where(flags["applies"], x, 0.0) for name, x in totals.items()}
+
+
+def of_change(
+    xp: Ops, cohort: Cohort, info: ParamInfo, p: Array, g: Array, s: Slots, k: Scalars, flags: Flags
+) -> Scalars:
+    s = s | elementwise.started(xp, cohort, p, s, flags.get("first", False))
+    moves = elementwise.moving(xp, cohort, info, g, flags["applies"])
+    u = elementwise.descend(xp, cohort, info, p, g, s, k, moves)
+    return {"square": xp.sum_squares(u.change)}
+
+
+def added(totals: Scalars, share: Scalars) -> Scalars:
+    return totals | {name: totals.get(name, 0.0) + x for name, x in share.items()}

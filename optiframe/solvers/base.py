@@ -1,0 +1,98 @@
+"""What a solver is, and what it may ask of the model."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from optiframe.base.ops import Array, Ops
+from optiframe.rules import Rule, Scalars, Slots
+from optiframe.stages import Stage
+
+Vector = Array
+"""All weights that are trained, or as many numbers, in an order that every framework shares."""
+Number = Array
+"""A Python float, or under `jax.jit` a traced one."""
+Gradient = Callable[[Vector | None], tuple[Number, Vector]]
+"""The loss and its gradient at some weights; for None, at those of the model."""
+
+
+class Problem(Protocol):
+    """A model with its loss and its optimizer. Under `maximize`, the loss comes negated."""
+
+    xp: Ops
+
+    def settings(self) -> tuple[Rule, float, Mapping[str, Any]]:
+        """The rule, the rate, and the stages by their keys, as the next update will find them."""
+
+    def calls(self) -> Array:
+        """How often the chain has been given a gradient, as an integer."""
+
+    def number(self, x: Array) -> Number: ...
+
+    def weights(self) -> Vector: ...
+
+    def loss(self, x: Vector | None) -> Number: ...
+
+    def gradient(self, x: Vector | None) -> tuple[Number, Vector]: ...
+
+    def divergence(self, x: Vector) -> Number: ...
+
+    def curvature(self) -> Callable[[Vector], Vector]:
+        """Products with the Hessian of the divergence, at the model's weights."""
+
+    def use_rows(self, choose: Callable[[int], np.ndarray | None]) -> None:
+        """From now on, those rows of the batch that `choose` picks, given how many there are."""
+
+    def read_slot(self, name: str) -> Array:
+        """A `Vector`, or as many of them as the slot has on a leading axis of its own."""
+
+    def write_slot(self, name: str, value: Array) -> None: ...
+
+    def write_counter(self, name: str, value: Number) -> None: ...
+
+    def preview(self, gradient: Vector) -> Vector:
+        """The weights that `step` would leave."""
+
+    def step(self, gradient: Vector | None) -> None:
+        """Run the chain, by default on the gradient at the model's weights."""
+
+    def place(self, x: Vector) -> None:
+        """Set the model's weights, without the chain."""
+
+
+class Solver(Stage, frozen=True):
+    """A stage that `minimize` runs around the chain."""
+
+
+class Proposal(NamedTuple):
+    loss: Number
+    """At the model's weights."""
+    move: Vector
+    is_finite: Array = True
+    """Whether every loss was that went into it."""
+    limit: Number | None = None
+    """On the divergence."""
+    gain: Number | None = None
+    """By how much the loss is expected to fall."""
+    remember: Callable[[], None] | None = None
+    """To be called once the chain has moved the weights."""
+
+
+class LossRule(Rule, frozen=True):
+    """A rule that finds its move from the loss. The chain gets that, negated, as the gradient."""
+
+    def propose(self, problem: Problem, gradient: Gradient, lr: Number) -> Proposal:
+        raise NotImplementedError
+
+    def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        return -g, s
+
+
+def dot(problem: Problem, a: Vector, b: Vector) -> Number:
+    return problem.number(problem.xp.inner(a, b))
+
+
+def scaled(xp: Ops, factor: Number, x: Vector) -> Vector:
+    """In the dtype of `x`."""
+    return xp.cast(factor, x) * x

@@ -1,0 +1,157 @@
+"""Limited-memory BFGS."""
+
+import math
+from typing import ClassVar, Literal, NamedTuple
+
+from optiframe.base.fields import NonNegative, Period
+from optiframe.base.ops import known, to_numpy
+from optiframe.errors import SpecError
+from optiframe.rules import Slot, register_rule
+from optiframe.solvers import wolfe
+from optiframe.solvers.base import Gradient, LossRule, Problem, Proposal, Vector, dot
+
+_LEAST_CURVATURE = 1e-10
+
+
+class _Pair(NamedTuple):
+    step: Vector
+    change: Vector
+    """Of the gradient, over that step."""
+    curvature: float
+    """Their inner product."""
+
+
+class _NotFinite(Exception):
+    pass
+
+
+class _Memory:
+    """The rule's slots. All else is worked out from them, so a loaded run goes on bit for bit."""
+
+    def __init__(self, problem: Problem, size: int) -> None:
+        self._problem, self._size = problem, size
+        steps, changes = problem.read_slot("steps"), problem.read_slot("gradient_changes")
+        curvatures = to_numpy(problem.xp.sum(steps * changes, 1))[:, 0].tolist()
+        self.pairs = [
+            _Pair(steps[at], changes[at], curvature)
+            for at, curvature in enumerate(curvatures)
+            if curvature > _LEAST_CURVATURE
+        ]
+        self.step, self.gradient = map(problem.read_slot, ("last_step", "last_gradient"))
+        self.is_new = not _largest(problem, self.gradient)
+
+    def direction(self, g: Vector) -> Vector:
+        """Learn from the last step, and multiply -g by the inverse Hessian."""
+        problem, change = self._problem, g - self.gradient
+        if (curvature := dot(problem, change, self.step)) > _LEAST_CURVATURE:
+            self.pairs = [*self.pairs, _Pair(self.step, change, curvature)][-self._size :]
+        q, shares, self.gradient, self.is_new = -g, [], g, False
+        for pair in reversed(self.pairs):
+            shares.append(dot(problem, pair.step, q) / pair.curvature)
+            q = problem.xp.add_scaled(q, pair.change, -shares[-1])
+        for latest in self.pairs[-1:]:
+            q = q * (latest.curvature / dot(problem, latest.change, latest.change))
+        for pair, share in zip(self.pairs, reversed(shares), strict=True):
+            rest = share - dot(problem, pair.change, q) / pair.curvature
+            q = problem.xp.add_scaled(q, pair.step, rest)
+        return q
+
+    def write(self, proposed: Vector) -> None:
+        """The chain may have left the weights elsewhere, which is then part of the last step."""
+        problem = self._problem
+        unused = [0.0 * proposed] * (self._size - len(self.pairs))
+        problem.write_slot("steps", problem.xp.stack([x.step for x in self.pairs] + unused))
+        changes = [x.change for x in self.pairs] + unused
+        problem.write_slot("gradient_changes", problem.xp.stack(changes))
+        if not self.is_new:
+            problem.write_slot("last_step", self.step + (problem.weights() - proposed))
+            problem.write_slot("last_gradient", self.gradient)
+
+
+@register_rule("lbfgs")
+class LBFGS(LossRule, frozen=True):
+    """Up to `max_iter` times in an update: p -= lr H g, with H from the last `history_size` steps.
+
+    The run's first step is at most lr g / |g|_1. `line_search_fn` starts from that length. The update
+    ends after `max_eval` losses, by default 5/4 of `max_iter`, or when no element of g is above
+    `tolerance_grad`, or when the step or the loss changes by less than `tolerance_change`.
+    Nocedal and Wright 2006, "Numerical Optimization", algorithms 7.4 and 7.5; as torch has them.
+    """
+
+    default_lr: ClassVar = 1.0
+    canonical: ClassVar = True
+
+    max_iter: Period = 20
+    max_eval: Period | None = None
+    tolerance_grad: NonNegative = 1e-7
+    tolerance_change: NonNegative = 1e-9
+    history_size: Period = 100
+    line_search_fn: Literal["strong_wolfe"] | None = None
+
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        history = dict.fromkeys(
+            ("steps", "gradient_changes"), Slot(shape=(self.history_size, *shape))
+        )
+        return history | {"last_step": Slot(), "last_gradient": Slot()}
+
+    def layout_key(self, layout: tuple[tuple[int, ...], ...]) -> None:
+        return None
+
+    def propose(self, problem: Problem, gradient: Gradient, lr: float) -> Proposal:
+        def finite_gradient(x: Vector | None) -> tuple[float, Vector]:
+            value, g = gradient(x)
+            if not (known(value) and known(square := dot(problem, g, g))):
+                raise SpecError(
+                    "lbfgs decides in Python how long to go on, so it cannot be traced."
+                )
+            if not (math.isfinite(value) and math.isfinite(square)):
+                raise _NotFinite
+            return value, g
+
+        start = problem.weights()
+        try:
+            loss, g = finite_gradient(None)
+            memory = _Memory(problem, self.history_size)
+            end = self._iterate(
+                problem, finite_gradient, lr, memory, wolfe.Point(0.0, loss, g), start
+            )
+        except _NotFinite:
+            return Proposal(math.nan, 0.0 * start)
+        return Proposal(loss, end - start, remember=lambda: memory.write(end))
+
+    def _iterate(
+        self,
+        problem: Problem,
+        gradient: Gradient,
+        lr: float,
+        memory: _Memory,
+        here: wolfe.Point,
+        x: Vector,
+    ) -> Vector:
+        xp, left = problem.xp, (self.max_eval or self.max_iter * 5 // 4) - 1
+        for iteration in range(1, self.max_iter + 1):
+            g, loss = here.gradient, here.loss
+            if _largest(problem, g) <= self.tolerance_grad:
+                break
+            length = lr * min(1.0, 1 / problem.number(xp.sum(xp.abs(g)))) if memory.is_new else lr
+            direction = memory.direction(g)
+            memory.step = length * direction
+            if (slope := dot(problem, g, direction)) > -self.tolerance_change:
+                break
+            if self.line_search_fn:
+                line = wolfe.Line(problem, gradient, x, direction, _largest(problem, direction))
+                here = wolfe.search(line, wolfe.Point(0.0, loss, g, slope), length, left)
+                memory.step, left = here.length * direction, left - line.evaluations
+            x = x + memory.step
+            if iteration == self.max_iter:
+                break
+            if not self.line_search_fn:
+                here, left = wolfe.Point(length, *gradient(x)), left - 1
+            is_still = _largest(problem, memory.step) <= self.tolerance_change
+            if left <= 0 or is_still or abs(here.loss - loss) < self.tolerance_change:
+                break
+        return x
+
+
+def _largest(problem: Problem, x: Vector) -> float:
+    return float(problem.number(problem.xp.max(problem.xp.abs(x), (0,))))

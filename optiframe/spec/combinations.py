@@ -1,0 +1,69 @@
+"""The parts of a spec that cannot go together."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from optiframe.errors import SpecError
+from optiframe.rules import Rule
+from optiframe.rules.base import EstimatingRule
+from optiframe.rules.rprop import Rprop
+from optiframe.schedules import Schedule
+from optiframe.solvers import LossRule, Solver
+
+_AROUND_ANY_MOVE = ("maximize", "clip_update", "lookahead", "moving_average")
+
+
+def check(spec: Any) -> None:
+    """`spec` is a `Spec` whose fields are each in order."""
+    rules = filter(None, (spec.rule, *(group.rule for group in spec.groups)))
+    problems = [*_of_groups(spec), *(x for rule in rules for x in _of_rule(spec, rule))]
+    for problem in (*problems, *_of_solvers(spec)):
+        raise SpecError(f"{problem}.")
+
+
+def _of_groups(spec: Any) -> Iterator[str]:
+    for position, group in enumerate(spec.groups):
+        path = f"groups[{position}]"
+        for stage in group.optional_stages:
+            if getattr(group, stage) and getattr(spec, stage) is None:
+                yield f"{path}.{stage}: a group can only opt out of it, or back in; turn it on in the spec"
+        if isinstance(group.rule, (LossRule, EstimatingRule)):
+            yield f"{path}.rule: {group.rule.name} works on the model as a whole, so it must be the spec's rule"
+        if isinstance(group.rule or spec.rule, Rprop) and isinstance(group.lr, Schedule):
+            yield f"{path}.lr: cannot be scheduled, since it only gives rprop's first step"
+        for key in ("rule", "lr", "lr_scale", "weight_decay") * isinstance(spec.rule, LossRule):
+            if getattr(group, key) is not None:
+                yield f"{path}.{key}: {spec.name} moves all parameters as one, so a group can only freeze some"
+
+
+def _of_rule(spec: Any, rule: Rule) -> Iterator[str]:
+    for stage in rule.requires:
+        if getattr(spec, stage) is None:
+            yield f"{stage}: is off, but it is part of {rule.name}"
+    refused = {key: why for key, why in rule.refuses.items() if getattr(spec, key) is not None}
+    for stage in spec.stages():
+        if stage.edits_change and rule.keeps_average:
+            refused[stage.key] = "the rule's own average would not follow the parameters"
+        is_around = isinstance(stage, Solver) or stage.key in _AROUND_ANY_MOVE
+        if isinstance(rule, LossRule) and not is_around:
+            refused[stage.key] = "the rule takes its gradients from the loss itself"
+        if stage.restart_period() and isinstance(rule, (LossRule, EstimatingRule)):
+            refused[f"{stage.key}.reset_state"] = "the rule's state is that of the whole model"
+    if isinstance(rule, LossRule) and spec.layer_decay:
+        refused["layer_decay"] = "the rule moves all parameters as one"
+    for key, reason in refused.items():
+        yield f"{key}: cannot be combined with {rule.name}: {reason}"
+    if rule is spec.rule and isinstance(rule, Rprop) and isinstance(spec.lr, Schedule):
+        yield "lr: cannot be scheduled, since it only gives rprop's first step"
+
+
+def _of_solvers(spec: Any) -> Iterator[str]:
+    average = spec.moving_average
+    if spec.line_search and spec.accumulate > 1:
+        yield "line_search: cannot be combined with accumulate, since it would judge the step by the last batch alone"
+    if spec.line_search and average and average.overwrite_every:
+        yield "line_search: cannot be combined with moving_average.overwrite_every, which moves the weights after it"
+    if average and spec.multi_step and spec.multi_step.max_norm is not None:
+        yield "multi_step.max_norm: cannot be combined with moving_average, which would follow the weights before it"
+    if spec.tries_steps and spec.on_nonfinite == "ignore":
+        yield "on_nonfinite: a solver that tries steps must skip or raise when a loss is not finite"

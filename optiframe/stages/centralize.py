@@ -1,0 +1,32 @@
+"""Gradient centralization."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from optiframe.base.ops import Ops
+from optiframe.params import ParamInfo
+from optiframe.rules import Rule, Scalars
+from optiframe.stages.base import ParamUpdate, read_stage
+from optiframe.stages.units import UnitStage
+
+
+class Centralize(UnitStage, frozen=True, kw_only=True):
+    """g -= its mean over the weights of each output. Vectors are left alone.
+
+    Yong et al. 2020, "Gradient Centralization: A New Optimization Technique for Deep Neural
+    Networks".
+    """
+
+    key: ClassVar = "centralize"
+
+    @classmethod
+    def read(cls, data: Mapping[str, Any], rule: Rule) -> "Centralize | None":
+        return read_stage(cls, data, has_shorthand=False, exclude=cls.selectors(data))
+
+    def for_param(self, info: ParamInfo) -> UnitStage | None:
+        return super().for_param(info) if len(info.canonical_shape) > 1 else None
+
+    def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
+        axes = self.axes_of_unit(u.info)
+        u.g = u.g - xp.sum(u.g, axes) / max(math.prod(u.info.shape[axis] for axis in axes), 1)

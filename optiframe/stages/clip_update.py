@@ -1,0 +1,46 @@
+"""Clipping the change of the parameters."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from optiframe.base.fields import Positive
+from optiframe.base.ops import Array, Ops
+from optiframe.rules import Rule, Scalars
+from optiframe.stages.base import ParamUpdate, Stage, Step, read_stage
+from optiframe.stages.clip import scale_to
+
+
+class ClipUpdate(Stage, frozen=True, kw_only=True):
+    """Keeps the change, with its rate and weight decay, within `value`: by the 2-norm over all
+    parameters, by each tensor's 2-norm or root mean square, or in each element.
+
+    Tensorforce's clipping step, and optax's `clip_by_block_rms`.
+    """
+
+    key: ClassVar = "clip_update"
+    takes_rows: ClassVar = False
+    edits_change: ClassVar = True
+
+    value: Positive
+    mode: Literal["global_norm", "norm", "rms", "value"] = "global_norm"
+
+    @classmethod
+    def read(cls, data: Mapping[str, Any], rule: Rule) -> "ClipUpdate | None":
+        return read_stage(cls, data)
+
+    def needs_change_norm(self) -> bool:
+        return self.mode == "global_norm"
+
+    def scalars(self, step: Step) -> Scalars:
+        if self.mode == "global_norm":
+            return {"clip_update.scale": scale_to(step.xp, step.change_norm, self.value)}
+        return {"clip_update": self.value}
+
+    def adjust_change(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
+        if self.mode == "global_norm":
+            u.change = u.change * k["clip_update.scale"]
+        elif self.mode == "value":
+            u.change = xp.maximum(xp.minimum(u.change, k["clip_update"]), -k["clip_update"])
+        else:
+            size: Array = xp.norm(u.change) if self.mode == "norm" else xp.rms(u.change)
+            u.change = u.change * scale_to(xp, size, k["clip_update"])
