@@ -21,3 +21,9 @@ def test_td3_learns_with_the_averages_as_its_targets():
     before, after = main("pendulum_td3.py")()
     assert before < -1000
     assert after > -400
+
+
+def test_trpo_learns_from_one_spec(framework):
+    lengths = main("cartpole_trpo.py")(framework, updates=10)
+    assert lengths[0] < 40
+    assert lengths[-1] > 70

@@ -173,7 +173,8 @@ class TorchDriver(Driver):
         decides = spec.line_search or isinstance(spec.rule, LossRule)
         if decides and isinstance(self.params, torch.nn.parallel.DistributedDataParallel):
             raise SpecError(
-                f"{spec.needs_loss} decides by the loss, which differs between the ranks of DistributedDataParallel."
+                f"{spec.needs_loss} decides by the loss, which differs between the ranks "
+                "of DistributedDataParallel."
             )
         return solving.movable(self.storage)
 

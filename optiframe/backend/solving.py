@@ -101,7 +101,8 @@ class DriverProblem(StoredProblem):
                 f"they have {' and '.join(map(str, sorted(sizes)))}" if sizes else "there are none"
             )
             raise ValueError(
-                f"subsample draws from the arrays in minimize(loss_fn, *batch), which need one number of rows, but {found}"
+                "subsample draws from the arrays in minimize(loss_fn, *batch), which need"
+                f" one number of rows, but {found}"
             )
         rows = choose(sizes.pop())
         self._rows = trees.mapped(picked, self._batch)

@@ -25,6 +25,8 @@ class Held:
     """The values that the rule's options need for these slots to mean the same."""
     factors: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     """Adafactor's two means, by the stored axis that each is taken over, and so lacks."""
+    maxima: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    """SM3's vectors, by the stored axis that each runs along."""
     step: int | None = None
     """Its own count of updates, if the stock optimizer keeps one for each parameter."""
 
@@ -41,6 +43,8 @@ class Stock:
     pending: int = 0
     skipped: int = 0
     since_sync: int | None = None
+    estimates: dict[str, float] = dataclasses.field(default_factory=dict)
+    """Those of an `EstimatingRule`."""
 
 
 def counterparts(

@@ -164,6 +164,8 @@ class Plan:
         self._selective = _having(self.stages, "for_param")
         self.estimates = spec.rule.estimates() if isinstance(spec.rule, EstimatingRule) else {}
         self.needs_change_norm = any(stage.needs_change_norm() for stage in self.stages)
+        repeats = spec.multi_step
+        self.updates_per_count = repeats.steps if repeats and repeats.schedules_count_calls else 1
         self.needs_loss = spec.needs_loss
         self.needs_survey = bool(self.estimates) or self.needs_change_norm
         self.restart_period = _restart_period(self.stages)

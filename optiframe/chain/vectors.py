@@ -1,4 +1,4 @@
-"""A model's arrays as one vector, in the canonical layout and an order that every framework shares."""
+"""A model's arrays as one vector, in a layout and an order that every framework shares."""
 
 import itertools
 import math

@@ -40,7 +40,10 @@ def scheduled(xp: Ops, plan: Plan, counters: Counters) -> Values:
     now = {}
     for setting in plan.moving:
         period = plan.restart_period if setting.is_rate else None
-        now[setting.key] = setting.at(xp, clock(xp, counters, setting.unit, period))
+        count = clock(xp, counters, setting.unit, period)
+        if plan.updates_per_count > 1 and setting.unit == "updates":
+            count = count._replace(low=count.low // plan.updates_per_count)
+        now[setting.key] = setting.at(xp, count)
     return now
 
 

@@ -11,7 +11,7 @@ from optiframe.chain import Cohort, Plan, Storage, life
 from optiframe.chain.plan import SEEN, SUM
 from optiframe.errors import CheckpointError, OptiframeWarning
 from optiframe.params import ParamInfo
-from optiframe.rules import Scalars, Slots
+from optiframe.rules import Scalars, Slots, is_shipped
 
 _STAGES = {"slow": "lookahead", "average": "moving_average", SUM: "accumulate"}
 
@@ -28,7 +28,7 @@ def adopt(storage: Storage, stock: Stock, step: int | None) -> None:
             f"spec has accumulate: {plan.spec.accumulate}"
         )
     state = life.Snapshot.first(storage)
-    given = {"step": step, "skipped": stock.skipped, "pending": stock.pending}
+    given = {"step": step, "skipped": stock.skipped, "pending": stock.pending} | stock.estimates
     state.counters.update(
         {name: np.array(x) for name, x in given.items() if name in state.counters}
     )
@@ -104,11 +104,18 @@ def _checked_slots(plan: Plan, index: int, cohort: Cohort, stock: Stock) -> Slot
         raise CheckpointError(
             f"{stock.name} does not optimize {info.name}; freeze it in the spec, or leave it out"
         )
+    if held.slots and not is_shipped(rule):
+        raise CheckpointError(
+            f"{info.name} has this program's own {rule.name}, whose slots are not known"
+        )
     if rule.name not in held.rules:
         raise CheckpointError(
             f"{stock.name} holds the state of {held.rules[0]}, but {info.name} has {rule.name} here"
         )
     slots = held.slots | _canonical_factors(info, held.factors)
+    for axis, vector in held.maxima.items():
+        at, rank = info.axes.index(axis), len(info.shape)
+        slots[f"max_{at}"] = vector.reshape([-1 if each == at else 1 for each in range(rank)])
     kept = [*rule.slots(info.slice_shape), *rule.carried]
     shapes = {n: info.shape if x.shape is None else x.shape for n, x in plan.slots(index).items()}
     for name, value in slots.items():

@@ -8,7 +8,9 @@ from optiframe.base.fields import Options, to_data
 from optiframe.base.ops import NUMPY
 from optiframe.base.traced import holds
 from optiframe.dialects import curves
+from optiframe.rules.base import EstimatingRule
 from optiframe.schedules import Function, Schedule, Value
+from optiframe.solvers import MultiStep
 from optiframe.spec import Spec
 from optiframe.stages import STAGES
 from optiframe.stages.average import MovingAverage
@@ -26,6 +28,9 @@ _MEANINGS: dict[tuple[str, Any], str] = {
     ("lr_in_momentum", False): "the rate multiplies the momentum buffer",
     ("constant_momentum", True): "the momentum is beta 1 throughout",
     ("constant_momentum", False): "the momentum warms up",
+    ("change_weight", "beta"): "the gradient's change counts with beta 2",
+    ("change_weight", "complement"): "the gradient's change counts with 1 - beta 2",
+    ("delayed", True): "each move is made one update late",
     ("weight_decay.mode", "l2"): "the decay is added to the gradient",
     ("weight_decay.mode", "decoupled"): "weights shrink by the rate times the decay",
     ("weight_decay.mode", "unscaled"): "weights shrink by the decay, whatever the rate",
@@ -76,8 +81,9 @@ class Difference(NamedTuple):
 
 
 _ADVICE = {
-    "groups": " in a config; to_stock makes them for torch and optax, given the parameters",
-    "layer_decay": " in a config; to_stock makes groups for torch and optax, given the parameters",
+    "groups": " in a config; to_stock makes them for torch, optax and Addons, given the parameters",
+    "layer_decay": " in a config; to_stock makes groups for torch, optax and Addons, given the "
+    "parameters",
     "weight_decay.exclude": " of this form in its config; given the model, "
     "to_stock applies it for torch, Keras and optax",
     "parameters": " with stacked axes or outputs",
@@ -111,6 +117,9 @@ def between(wanted: Spec, got: Spec) -> list[Difference]:
             found.append(Difference(key, True, None))
         else:
             found += _fields("", {key: a}, {key: b})
+    counts = (x.multi_step and x.multi_step.schedules_count_calls for x in (wanted, got))
+    if len({*map(bool, counts)}) > 1 and any(x.unit == "updates" for _, x in wanted.schedules()):
+        found.append(Difference("multi_step.schedules_count_calls", False, True))
     if wanted.groups != got.groups:
         found.append(Difference("groups", bool(wanted.groups) or None, bool(got.groups) or None))
     if wanted.layer_decay != got.layer_decay:
@@ -141,12 +150,19 @@ def _tensors(wanted: Spec, got: Spec) -> Iterator[Difference]:
 def _reads_count(spec: Spec) -> bool:
     """Whether a parameter that joins late gets other numbers under the two ways to count."""
     rule = curves.settled(spec.rule)
-    first, later = (rule.scalars(NUMPY, t, 1.0, dict(rule.carried)) for t in (1.0, 1e6))
-    return bool(first != later or rule.carried or spec.moving_average or spec.groups)
+    carried = rule.carried | (rule.estimates() if isinstance(rule, EstimatingRule) else {})
+    first, later = (rule.scalars(NUMPY, t, 1.0, carried) for t in (1.0, 1e6))
+    return bool(
+        first != later or rule.carried or spec.moving_average or spec.groups or spec.gradient_noise
+    )
 
 
 def _settings(block: Any) -> dict[str, Any]:
     settings = {name: getattr(block, name) for name in block.__struct_fields__}
+    if isinstance(block, MovingAverage) and block.every == 1:
+        del settings["from_start"]
+    if isinstance(block, MultiStep):
+        del settings["schedules_count_calls"]  # It matters only beside a schedule.
     if isinstance(block, MovingAverage) and (block.start_step or block.init == "first"):
         settings["init"] = "first"  # A start step overwrites whatever the average began with.
         if not (block.dynamic_decay or block.equal_weight):
@@ -173,8 +189,10 @@ def _rule(wanted: Spec, got: Spec) -> Iterator[Difference]:
     idle = {
         "eps_mode": a.get("eps") == 0,
         "amsgrad_mode": not (a.get("amsgrad") and b.get("amsgrad")),
-        "lr_in_momentum": not a.get("momentum"),
+        "lr_in_momentum": "momentum" in a and not a["momentum"],
         "momentum_decay": a.get("constant_momentum") or b.get("constant_momentum"),
+        **{key: not (a.get(key) or b.get(key)) for key in ("l1", "l2")},
+        "max_eval": a.get("max_eval") == a.get("max_iter", 0) * 5 // 4,
         "bare_outputs": a.get("adjust_lr") != "original",
     }
     for difference in _fields("", a, b):

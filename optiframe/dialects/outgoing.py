@@ -20,6 +20,7 @@ from optiframe.dialects.differences import Difference
 from optiframe.dialects.table import Data, Dialect
 from optiframe.errors import OptiframeWarning, SpecError, listed
 from optiframe.params import ParamInfo
+from optiframe.rules import is_shipped
 from optiframe.schedules import Function, Schedule, nominal
 from optiframe.spec import Spec, SpecLike
 
@@ -95,8 +96,9 @@ def translate(spec: Spec, dialect: Dialect) -> Translation:
     """Raises `SpecError` only if the library has nothing near the spec's rule."""
     wanted = differences.family(spec.name)
     names = [n for n, entry in dialect.entries.items() if differences.family(entry.rule) == wanted]
-    if not names:
-        raise lacking(dialect.title, [f"name: {dialect.title} has no {spec.name}"])
+    if not (names and is_shipped(spec.rule)):
+        whose = "equal of this program's " * bool(names)
+        raise lacking(dialect.title, [f"name: {dialect.title} has no {whose}{spec.name}"])
     names.sort(key=lambda name: dialect.entries[name].rule != spec.name)
     # A callable cannot be written; proposing its nominal value lets the comparison say so.
     proposed = changed(spec, lr=nominal(spec.lr)) if isinstance(spec.lr, Function) else spec

@@ -21,6 +21,7 @@ from optiframe.base.fields import (
 from optiframe.base.traced import ArrayZero, Traced
 from optiframe.dialects import curves
 from optiframe.errors import OptiframeWarning, SpecError
+from optiframe.rules import RULES, is_shipped
 from optiframe.schedules import KINDS, Schedule, Value, nominal
 from optiframe.spec import Spec, chain_keys
 
@@ -67,6 +68,8 @@ class Entry:
     """Hooks for what the table cannot say: each reads the keywords and edits the spec's data."""
     propose: Callable[[Spec], Data] | None = None
     """The keywords that `adjust` reads, for a spec."""
+    has_rate_key: bool = True
+    """False if it takes no rate, or takes it by one of `keys`."""
 
     def plus(
         self, keys: Mapping[str, Key | Only], *adjust: Callable[[Data, Data], None]
@@ -117,7 +120,8 @@ class Dialect:
         name = self.find(data.pop("name", None), self.entries, "name")
         entry, owner = self.entries[name], f"{self.title}'s {name}"
         beside = [key for key in chain_keys() if key not in entry.keys and key != "lr"]
-        refuse_unknown(data, [self.rate_key, *entry.keys, *beside], "", owner)
+        rate_keys = [self.rate_key] * entry.has_rate_key
+        refuse_unknown(data, [*rate_keys, *entry.keys, *beside], "", owner)
         chain = self.read_chain({key: data.pop(key) for key in beside if key in data})
         if chain.get("decoupled_weight_decay") is not None:
             data.setdefault("weight_decay", None)
@@ -137,6 +141,11 @@ class Dialect:
                 )
         for hook in entry.adjust:
             hook(given, native)
+        if not (native["name"] in RULES and is_shipped(RULES[native["name"]])):
+            raise SpecError(
+                f"name: this program has registered its own {native['name']}, so a spec cannot "
+                f"name the rule of {owner}. Register yours under another name."
+            )
         for key, value in chain.items():
             if key == "groups":
                 value = value if not native.get(key) else [*native[key], *(value or ())]
@@ -199,7 +208,7 @@ class Dialect:
     def propose(self, spec: Spec, name: str) -> Data:
         """The library's config that comes nearest to `spec` with the optimizer `name`."""
         entry = self.entries[name]
-        keywords = {self.rate_key: self.write_value(spec.lr)}
+        keywords = {self.rate_key: self.write_value(spec.lr)} if entry.has_rate_key else {}
         for key, row in entry.keys.items():
             if not isinstance(row, Key) or not row.target:
                 continue
@@ -301,6 +310,11 @@ def drop_idle_momentum(given: Data, native: Data) -> None:
     momentum = native.get("momentum", 0.0)
     if not (moves(momentum) or read(momentum, float, "momentum")):
         native.pop("nesterov", None)
+
+
+def drop_idle_penalties(given: Data, native: Data) -> None:
+    """Null spares the rule the proximal step."""
+    native |= {key: None for key in ("l1", "l2") if native[key] == 0}
 
 
 def require_one_decay(given: Data, key: str) -> None:

@@ -19,7 +19,7 @@ class Slot(NamedTuple):
     """An array of state that a rule keeps for each parameter."""
 
     start: float | Literal["param"] | Places = 0.0
-    """Every element's first value, or "param" for a copy of the parameter. Places are the chain's."""
+    """Every element's first value, "param" for a copy of the parameter, or the chain's places."""
     shape: tuple[int, ...] | None = None
     """None for the parameter's shape."""
     dtype: Literal["int16"] | None = None

@@ -14,7 +14,8 @@ class ConditionalGradient(Rule, frozen=True):
     """p = lr p - (1 - lr) radius s, so lr is the share of p that stays, as in Addons.
 
     s = g / (|g| + eps) keeps each tensor within `radius` in the `frobenius` norm. For the `nuclear`
-    norm, s is the product of the first singular vectors of g, as a matrix with a row for each output.
+    norm, s is the product of the first singular vectors of g, as a matrix with a row for each
+    output.
     Ravi et al. 2018, "Constrained Deep Learning using Conditional Gradient and Applications in
     Computer Vision".
     """
@@ -29,7 +30,7 @@ class ConditionalGradient(Rule, frozen=True):
     def canonical(self) -> bool:  # type: ignore[override]
         return self.norm == "nuclear"
 
-    decomposes = canonical  # type: ignore[assignment]
+    decomposes = canonical
 
     def layout_key(self, layout: tuple[tuple[int, ...], ...]) -> Hashable:
         return either_way_round(layout)

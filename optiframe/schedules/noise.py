@@ -53,7 +53,8 @@ def keys(xp: Ops, index: Array, seed: int) -> list[Array]:
 def normals(xp: Ops, places: Array, round_keys: Sequence[Array]) -> Array:
     """A standard normal number for each of the whole numbers `places`, which are below 2^24.
 
-    A Feistel network on two fractions of 12 bits, with the middle of a square as its round function.
+    A Feistel network on two fractions of 12 bits, with the middle of a square as its round
+    function.
     It is exact in float32 and needs only `floor`, so it can be part of any kernel.
     """
 
@@ -65,7 +66,7 @@ def normals(xp: Ops, places: Array, round_keys: Sequence[Array]) -> Array:
     for key in round_keys:
         x = fraction(halves[-1] + key)
         halves.append(fraction(halves[-2] + xp.floor(x * x * (64 * _DIGIT)) * (1 / _DIGIT)))
-    coarse, fine, angle = halves[-3:]
+    fine, coarse, angle = halves[-3:]  # The last two are independent, being a permutation.
     radius = xp.sqrt(-2 * xp.log(1 - coarse - fine * (1 / _DIGIT)))
     return radius * xp.cos(2 * math.pi * angle)
 

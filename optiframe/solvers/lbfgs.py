@@ -72,7 +72,8 @@ class _Memory:
 class LBFGS(LossRule, frozen=True):
     """Up to `max_iter` times in an update: p -= lr H g, with H from the last `history_size` steps.
 
-    The run's first step is at most lr g / |g|_1. `line_search_fn` starts from that length. The update
+    The run's first step is at most lr g / |g|_1. `line_search_fn` starts from that length. The
+    update
     ends after `max_eval` losses, by default 5/4 of `max_iter`, or when no element of g is above
     `tolerance_grad`, or when the step or the loss changes by less than `tolerance_change`.
     Nocedal and Wright 2006, "Numerical Optimization", algorithms 7.4 and 7.5; as torch has them.

@@ -32,11 +32,10 @@ class _Search(NamedTuple):
 class LineSearch(Solver, frozen=True, kw_only=True):
     """Tries the shares 1, factor, factor^2, ... of the step, at most `trials` of them.
 
-    `accept` takes the `first` that lowers the loss and keeps the divergence within its limit, or the
-    `best` before the loss rises again. `ratio` is the search of Tensorforce 0.5: its k-th share is
-    1 - factor^2 - ... - factor^(k+1), and it stops at a `ratio` of factor^k times the expected gain.
-    `undo` takes no step if that one is no better, or already if the full step is none, or never.
-    The rule's state goes on in any case.
+    `accept` takes the `first` that lowers the loss and keeps the divergence within its limit,
+    or the `best` before the loss rises again. `ratio` is the search of Tensorforce 0.5: its k-th
+    share is 1 - factor^2 - ... - factor^(k+1), and it stops at `ratio` factor^k times the expected
+    gain. `undo` says when no step is taken. The rule's state goes on in any case.
     Schulman et al. 2015, "Trust Region Policy Optimization", appendix C.
     """
 

@@ -20,11 +20,13 @@ class MultiStep(Solver, frozen=True, kw_only=True):
 
     steps: Period
     max_norm: Positive | None = None
+    schedules_count_calls: bool = False
+    """Schedules over updates move once in a call."""
 
     @classmethod
     def read(cls, data: Mapping[str, Any], rule: Rule) -> "MultiStep | None":
         stage = read_stage(cls, data)
-        return None if stage == cls(steps=1) else stage
+        return None if stage and stage.steps == 1 and stage.max_norm is None else stage
 
     def shorten(self, problem: Problem, start: Vector) -> None:
         xp, moved = problem.xp, problem.weights()

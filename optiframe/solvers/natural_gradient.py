@@ -15,9 +15,9 @@ class NaturalGradient(LossRule, frozen=True):
 
     c = x (F + damping I) x / 2;  p -= x sqrt(lr / c), so that lr limits the divergence.
 
-    `damped_limit: false` has c = x F x / 2. There is no step unless c > eps lr. `eps` is also the
-    least denominator of the iteration, or with `eps_mode: add`, is added to each denominator and to
-    sqrt(lr), which then stands for lr in that test. These are the guards of Tensorforce 0.5 and 0.6.
+    `damped_limit: false` has c = x F x / 2. There is no step unless c > eps lr, and eps is the
+    least denominator of the iteration, as in Tensorforce 0.5. With `eps_mode: add`, as in 0.6, the
+    test is c > eps sqrt(lr), and eps is added to sqrt(lr) and to every denominator.
     Schulman et al. 2015, "Trust Region Policy Optimization"; Kakade 2001, "A Natural Policy
     Gradient".
     """

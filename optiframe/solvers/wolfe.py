@@ -38,7 +38,7 @@ class Line:
 
 
 def search(line: Line, origin: Point, length: float, budget: int) -> Point:
-    """Lengthen the step until two points enclose an answer. `budget` trials may follow the first."""
+    """Lengthen the step until two points enclose an answer, in at most 1 + `budget` trials."""
     before, point = origin, line.at(length)
     while line.evaluations <= budget:
         if _is_too_high(origin, point) or (line.evaluations > 2 and point.loss >= before.loss):

@@ -26,14 +26,23 @@ def _of_groups(spec: Any) -> Iterator[str]:
         path = f"groups[{position}]"
         for stage in group.optional_stages:
             if getattr(group, stage) and getattr(spec, stage) is None:
-                yield f"{path}.{stage}: a group can only opt out of it, or back in; turn it on in the spec"
+                yield (
+                    f"{path}.{stage}: a group can only opt out of it, or back in; turn it on "
+                    "in the spec"
+                )
         if isinstance(group.rule, (LossRule, EstimatingRule)):
-            yield f"{path}.rule: {group.rule.name} works on the model as a whole, so it must be the spec's rule"
+            yield (
+                f"{path}.rule: {group.rule.name} works on the model as a whole, so it must be "
+                "the spec's rule"
+            )
         if isinstance(group.rule or spec.rule, Rprop) and isinstance(group.lr, Schedule):
             yield f"{path}.lr: cannot be scheduled, since it only gives rprop's first step"
         for key in ("rule", "lr", "lr_scale", "weight_decay") * isinstance(spec.rule, LossRule):
             if getattr(group, key) is not None:
-                yield f"{path}.{key}: {spec.name} moves all parameters as one, so a group can only freeze some"
+                yield (
+                    f"{path}.{key}: {spec.name} moves all parameters as one, so a group can "
+                    "only freeze some"
+                )
 
 
 def _of_rule(spec: Any, rule: Rule) -> Iterator[str]:
@@ -60,10 +69,19 @@ def _of_rule(spec: Any, rule: Rule) -> Iterator[str]:
 def _of_solvers(spec: Any) -> Iterator[str]:
     average = spec.moving_average
     if spec.line_search and spec.accumulate > 1:
-        yield "line_search: cannot be combined with accumulate, since it would judge the step by the last batch alone"
+        yield (
+            "line_search: cannot be combined with accumulate, since it would judge the step "
+            "by the last batch alone"
+        )
     if spec.line_search and average and average.overwrite_every:
-        yield "line_search: cannot be combined with moving_average.overwrite_every, which moves the weights after it"
+        yield (
+            "line_search: cannot be combined with moving_average.overwrite_every, which moves"
+            " the weights after it"
+        )
     if average and spec.multi_step and spec.multi_step.max_norm is not None:
-        yield "multi_step.max_norm: cannot be combined with moving_average, which would follow the weights before it"
+        yield (
+            "multi_step.max_norm: cannot be combined with moving_average, which would follow "
+            "the weights before it"
+        )
     if spec.tries_steps and spec.on_nonfinite == "ignore":
         yield "on_nonfinite: a solver that tries steps must skip or raise when a loss is not finite"

@@ -12,8 +12,8 @@ from torch import nn
 import support
 from optiframe import Approximator, CheckpointError, Ensemble, OptiframeWarning, SpecError
 from optiframe.checkpoint import file
-from optiframe.rules import RULES
 from support.networks import data, derivative, forward, mlp, some_weights
+from support.problem import GRADIENT_RULES
 
 X, Y = data(20)
 SGD = {"name": "sgd", "lr": 0.1}
@@ -134,10 +134,10 @@ def test_members_stop_on_their_own(restore_best):
         assert_allclose(ensemble.get_weights(idx=member), apart.get_weights(), atol=1e-12)
 
 
-@pytest.mark.parametrize("name", sorted(RULES))
+@pytest.mark.parametrize("name", sorted(GRADIENT_RULES))
 def test_an_ensemble_takes_every_rule(name):
     options = {"optimizer": {"name": name, "lr": 0.01, "moving_average": True}, "batch_size": 8}
-    if name.startswith("schedule_free"):
+    if "moving_average" in GRADIENT_RULES[name].refuses:
         del options["optimizer"]["moving_average"]
     ensemble, apart = (
         Ensemble(MAKE, 2, seed=[0, 1], **options),

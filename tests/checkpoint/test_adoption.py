@@ -67,6 +67,8 @@ def torch_steps(stock, params, seeds, scheduler=None):
         ("Adagrad", {"lr_decay": 0.5}),
         ("RMSprop", {"centered": True, "momentum": 0.5}),
         ("Adafactor", {}),
+        ("ASGD", {"lambd": 0.25, "t0": 3}),
+        ("Rprop", {}),
     ],
 )
 def test_torch(name, options):
@@ -336,6 +338,24 @@ def test_optax(tx, spec):
     assert_goes_on(continued_on_numpy(spec, params, state), expected, 1e-7)
 
 
+@pytest.mark.filterwarnings("ignore:optax's noisy_sgd")
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("adabelief", "yogi", "novograd", "adan", "lars", "fromage", "sm3", "sign_sgd", "signum"),
+        *("optimistic_gradient_descent", "optimistic_adam_v2", "rprop", "adopt", "prodigy"),
+        "noisy_sgd",
+    ],
+)
+def test_optax_by_its_dialect(name):
+    keywords = {
+        "noisy_sgd": {"eta": 0.0, "key": 0},
+        "prodigy": {"estim_lr0": 0.1, "estim_lr_coef": 90.0},
+    }.get(name, {})
+    make = getattr(optax, name, None) or getattr(optax.contrib, name)
+    test_optax(make(LR, **keywords), {"dialect": "optax", "name": name, **keywords})
+
+
 def test_optax_lookahead():
     tx = optax.lookahead(optax.sgd(LR, 0.5), 5, 0.5)
     params = optax.LookaheadParams.init_synced(jax.tree.map(jax.numpy.asarray, draw(0)))
@@ -356,5 +376,5 @@ def test_nnx_optimizer_and_an_unknown_optax_state():
     optimizer.adopt(stock)
     optimizer.minimize(lambda m: m.bias[...].sum())
     assert (model.bias[...].tolist(), optimizer.metrics["step"]) == ([-4.25, -4.25], 3)
-    with pytest.raises(CheckpointError, match="cannot adopt a EmaState"):
-        optimizer.adopt(optax.ema(0.9).init(draw(0)))
+    with pytest.raises(CheckpointError, match="cannot adopt a ZeroNansState"):
+        optimizer.adopt(optax.zero_nans().init(draw(0)))

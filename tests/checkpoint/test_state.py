@@ -9,8 +9,8 @@ import pytest
 import optiframe
 import support
 from optiframe import CheckpointError, OptiframeWarning, checkpoint
-from optiframe.rules import RULES
 from support import convnets, make, run, to_numpy
+from support.problem import GRADIENT_RULES
 
 pytestmark = [
     pytest.mark.usefixtures("float64"),
@@ -18,7 +18,7 @@ pytestmark = [
 ]
 
 DATA = support.ROOT / "tests" / "data"
-BUILT_IN = [name for name, rule in RULES.items() if rule.__module__.startswith("optiframe.")]
+
 SHAPES = {"dense/kernel": (3, 2), "dense/bias": (2,), "alpha": ()}
 
 
@@ -37,7 +37,7 @@ def path(tmp_path):
     return tmp_path / "run.safetensors"
 
 
-@pytest.mark.parametrize("rule", BUILT_IN)
+@pytest.mark.parametrize("rule", GRADIENT_RULES)
 def test_every_rule_resumes_bit_for_bit(rule, path):
     spec = {"name": rule, "lr": 0.01, "accumulate": 2}
     first, second = make("numpy", spec, draw(0)), make("numpy", spec, draw(1))

@@ -7,7 +7,7 @@ import optiframe
 import support
 from optiframe.rules import RULES
 from support import make, run, to_numpy
-from support.problem import draw, flat
+from support.problem import GRADIENT_RULES, draw, flat
 
 STAGES = {
     "debiased": {"moving_average": {"init": "zero", "debias": True, "decay": 0.7}},
@@ -15,7 +15,7 @@ STAGES = {
     "dynamic": {"moving_average": {"dynamic_decay": True, "init": "first"}},
     "restarting": {"lookahead": {"period": 3, "reset_state": True}, "accumulate": 2},
 }
-LATE = {name: {"name": name} for name in RULES} | {
+LATE = {name: {"name": name} for name in GRADIENT_RULES} | {
     name: {"name": "nadam", **stages} for name, stages in STAGES.items()
 }
 LATE["sgd"] |= {"momentum": 0.9, "dampening": 0.5}
@@ -23,7 +23,9 @@ LATE["adagrad"] |= {"lr_decay": 0.5}
 LATE["soap"] |= {"precondition_frequency": 4, "eps": 1e-3}
 
 
-@pytest.mark.parametrize("case", RULES)
+@pytest.mark.parametrize(
+    "case", [x for x in GRADIENT_RULES if x != "prodigy"]
+)  # It has one estimate.
 def test_every_rule_gives_a_late_parameter_a_fresh_run(case):
     check_late_parameter("numpy", case)
 

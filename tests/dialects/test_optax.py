@@ -45,6 +45,26 @@ CALLS = [
     ("muon", MUON | {"nesterov": False, "consistent_rms": 0.2, "ns_coeffs": (3.0, -4.0, 2.0)}),
     ("schedule_free_adamw", {"b1": 0.7, "b2": 0.8, "eps": 0.1, "weight_decay": 0.2}),
     ("schedule_free_sgd", {"b1": 0.7, "warmup_steps": 4, "weight_lr_power": 0.0}),
+    ("adabelief", MOMENTS | {"nesterov": True, "weight_decay": 0.2}),
+    ("yogi", {"b1": 0.7, "b2": 0.8, "eps": 0.1}),
+    ("novograd", MOMENTS | {"weight_decay": 0.2}),
+    ("adan", MOMENTS | {"b3": 0.8, "weight_decay": 0.2}),
+    ("lars", {"weight_decay": 0.2, "trust_coefficient": 0.1, "eps": 0.1, "nesterov": True}),
+    ("fromage", {"min_norm": 3.0}),
+    ("sm3", {"momentum": 0.7, "eps": 0.1}),
+    ("sign_sgd", {}),
+    ("signum", {"beta": 0.6}),
+    ("optimistic_gradient_descent", {"alpha": 0.7, "beta": 0.4}),
+    ("optimistic_adam", MOMENTS | {"optimism": 0.01, "nesterov": False}),
+    ("optimistic_adam_v2", MOMENTS | {"alpha": 0.7, "beta": 0.4}),
+    ("rprop", {"eta_minus": 0.4, "eta_plus": 1.5, "min_step_size": 0.04, "max_step_size": 0.1}),
+    ("adopt", {"b1": 0.7, "b2": 0.8, "eps": 0.5}),
+    ("adopt", {"nesterov": True, "use_clipping": False}),
+    ("prodigy", {"estim_lr0": 0.1, "estim_lr_coef": 90.0, "eps": 0.1, "weight_decay": 0.2}),
+    (
+        "prodigy",
+        {"betas": (0.7, 0.8), "beta3": 0.6, "estim_lr_coef": 900.0, "safeguard_warmup": True},
+    ),
 ]
 SHAPES = {"w": (3, 4), "b": (4,), "embedding": (5, 2), "conv": (2, 3, 4)}
 
@@ -56,16 +76,40 @@ def constructor(name):
 @pytest.mark.parametrize("name", registry.DIALECTS["optax"].entries)
 def test_the_table_has_optaxs_keywords_and_defaults(name):
     rateless = name in ("adadelta", "adafactor")  # Their default, None, leaves the scaling out.
-    assert_table_matches("optax", name, constructor(name), ["learning_rate"] * rateless)
+    unread = {"lars": ["weight_decay_mask", "trust_ratio_mask"], "adopt": ["clip_value_fn"]}
+    unlisted = ["learning_rate"] * rateless + unread.get(
+        name, []
+    )  # Null stands for their defaults.
+    assert_table_matches("optax", name, constructor(name), unlisted)
 
 
+@pytest.mark.filterwarnings("ignore:`optimistic_adam` is deprecated")
 @pytest.mark.parametrize(("name", "keywords"), CALLS)
 def test_keywords_follow_optax_and_go_back(name, keywords):
     spec = {"dialect": "optax", "name": name, "learning_rate": 0.03, **keywords}
-    shapes = SHAPES if name in ("muon", "adafactor") else {"w": (3, 4)}
+    shapes = SHAPES if name in ("muon", "adafactor", "sm3", "prodigy") else {"w": (3, 4)}
     rounded = name == "adafactor" or "warmup_steps" in keywords  # optax does those in float32.
     for stock in (constructor(name)(0.03, **keywords), to_stock(spec, "optax")):
         assert distance(spec, optax_run(stock), shapes=shapes) < (1e-6 if rounded else 1e-12)
+
+
+def test_lars_spares_what_its_masks_leave_out():
+    keywords = {"weight_decay": 0.2, "trust_coefficient": 0.1}
+    keywords |= {key: {"w": True, "b": False} for key in ("weight_decay_mask", "trust_ratio_mask")}
+    spec = {"dialect": "optax", "name": "lars", "learning_rate": 0.03, **keywords}
+    assert distance(spec, optax_run(optax.lars(0.03, **keywords))) < 1e-12
+
+
+def test_noisy_sgd_has_the_same_noise_but_for_its_draws():
+    keywords = {"learning_rate": 0.03, "eta": 0.2, "gamma": 0.4, "key": 3}
+    with pytest.warns(optiframe.OptiframeWarning, match="not the same numbers"):
+        spec = optiframe.Spec({"dialect": "optax", "name": "noisy_sgd", **keywords})
+    assert spec.to_dict()["gradient_noise"] == {"eta": 0.2, "gamma": 0.4, "seed": 3}
+    with pytest.warns(optiframe.OptiframeWarning, match="not the same numbers"):
+        stock = to_stock(spec, "optax")
+    assert distance(spec, optax_run(stock)) == distance(
+        spec, optax_run(optax.noisy_sgd(**keywords))
+    )
 
 
 LINE = {"name": "linear_schedule", "init_value": 0.1, "end_value": 0.5, "transition_steps": 9}
@@ -152,6 +196,7 @@ SELECTIVE = {"value": 0.2, "exclude": ["bias"]}
         },
         {"name": "sgdw", "lr": COSINE, "momentum": 0.5, "weight_decay": SELECTIVE},
         {"name": "adamw", "lr": COSINE, "weight_decay": {"value": COSINE, "mode": "unscaled"}},
+        {"name": "fromage", "lr": COSINE},
         {"name": "lamb", "weight_decay": {"value": 0.2, "mode": "l2"}},
         {
             "name": "adamw",

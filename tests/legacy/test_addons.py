@@ -11,7 +11,14 @@ import optiframe
 from optiframe import OptiframeWarning, Spec, SpecError, from_native, to_stock
 from optiframe.dialects import registry
 from support import ROOT, make, recorded, run, to_numpy
-from support.dialects import SHAPES, assert_table_matches, distance, rates
+from support.dialects import (
+    SHAPES,
+    assert_covers,
+    assert_table_matches,
+    distance,
+    rates,
+    subclasses_in,
+)
 from support.problem import draw, relative_error
 
 legacy, newer, addons = tf.keras.optimizers.legacy, tf.keras.optimizers, tfa.optimizers
@@ -65,6 +72,20 @@ EXACT = {
     "lazyadam": lambda: addons.LazyAdam(**MOMENTS),
     "ranger": lambda: addons.Lookahead(radam(), 5, 0.75, clipnorm=2.0),
     "radam's schedule": lambda: radam(total_steps=8, warmup_proportion=0.25, min_lr=2**-7),
+    "adabelief": lambda: addons.AdaBelief(
+        **MOMENTS, weight_decay=0.25, amsgrad=True, sma_threshold=6.5
+    ),
+    "adabelief's schedule": lambda: addons.AdaBelief(
+        **MOMENTS, rectify=False, total_steps=8, warmup_proportion=0.25
+    ),
+    "yogi": lambda: addons.Yogi(FALLING, 0.625, 0.75, 0.25, initial_accumulator_value=0.5),
+    "proximal yogi": lambda: addons.Yogi(0.5, 0.0, 0.75, 0.25, 0.25, 0.5, activation="tanh"),
+    "novograd": lambda: addons.NovoGrad(FALLING, 0.625, 0.75, 0.25, 0.25, grad_averaging=True),
+    "cocob": lambda: addons.COCOB(4),
+    "proximal adagrad": lambda: addons.ProximalAdagrad(0.5, 0.5, 0.25, 0.125),
+    "proximal adagrad without penalties": lambda: addons.ProximalAdagrad(0.5, 0.5),
+    "conditional gradient": lambda: addons.ConditionalGradient(0.75, 0.5, 0.25),
+    "nuclear norm": lambda: addons.ConditionalGradient(0.75, 0.5, ord="nuclear"),
 }
 ONE_WAY = {
     "decay on a schedule": lambda: legacy.SGD(FALLING, decay=0.25),
@@ -81,6 +102,7 @@ ONE_WAY = {
         exclude_from_weight_decay=["b"],
         exclude_from_layer_adaptation=["w"],
     ),
+    "novograd's maximum": lambda: addons.NovoGrad(**MOMENTS, amsgrad=True),
     "extended radam": lambda: extended(addons.RectifiedAdam, **MOMENTS),
 }
 
@@ -95,7 +117,8 @@ def test_a_live_optimizer_and_its_config_are_followed(name):
     stock = (EXACT | ONE_WAY)[name]()
     spec = from_native(stock)
     assert distance(spec, stock_run(stock), steps=12) < 1e-12
-    if name != "extended":  # Renamed, its config no longer tells its base class.
+    # Renamed, one's config no longer tells its base class. The other's leaves out amsgrad.
+    if name not in ("extended", "novograd's maximum"):
         config = json.dumps(tf.keras.optimizers.serialize(stock), default=lambda x: x.item())
         assert from_native(json.loads(config)) == spec
 
@@ -132,6 +155,8 @@ def test_nadam_keeps_its_schedule_decay():
         lambda inner: addons.MovingAverage(inner, 0.75, start_step=3, dynamic_decay=True),
         lambda inner: addons.MovingAverage(inner, 0.875, num_updates=6),
         lambda inner: addons.SWA(inner, start_averaging=4, average_period=1),
+        lambda inner: addons.SWA(inner, start_averaging=2, average_period=4),
+        lambda inner: addons.SWA(inner, average_period=5),
     ],
 )
 def test_averages_are_followed(wrap):
@@ -144,7 +169,38 @@ def test_averages_are_followed(wrap):
             {n: np.float32(x) for n, x in start.items()},
             [{n: np.float32(x) for n, x in grad.items()} for grad in grads],
         )
-    assert relative_error(ours.average, stock_run(stock, averaged=True)(start, grads), start) < 1e-5
+    for each in (stock, to_stock(ours.spec, "tfa")):
+        assert relative_error(ours.average, stock_run(each, True)(start, grads), start) < 1e-5
+
+
+def test_a_multi_optimizer_is_read_built_and_adopted():
+    start, grads = draw(8, {"w": (3, 4), "b": (4,), "idle": (2,)})
+    inner = {"w:0": addons.LAMB(**MOMENTS, weight_decay=0.25), "b:0": legacy.SGD(FALLING, 0.5)}
+    parts = [{"optimizer": x, "weights": [name]} for name, x in inner.items()]
+    stock, params = addons.MultiOptimizer(optimizer_specs=parts), variables(start)
+    spec = from_native(stock)
+    for step, grad in enumerate(grads):
+        if step == 4:
+            (adopted := optiframe.Optimizer(spec, params)).adopt(stock)
+            (resumed := make("numpy", spec, start)).load_state_dict(adopted.state_dict(params=True))
+        stock.apply_gradients([(tf.constant(grad[n]), v) for n, v in params.items()])
+    built = stock_run(to_stock(spec, "tfa", list(params.values())))(start, grads)
+    for result in (run(make("numpy", spec, start), grads), run(resumed, grads[4:]), built):
+        assert relative_error(result, to_numpy(params), start) < 1e-7
+
+
+def test_all_of_addons_is_read():
+    names = subclasses_in(addons, legacy.Optimizer)
+    wrappers = ("Lookahead", "MovingAverage", "SWA", "MultiOptimizer")
+    assert_covers("tfa", names - {*wrappers}, "11 of 11")
+    assert {*wrappers} <= names  # Each has a test here.
+
+
+def multi(*optimizers, weights=("w:0", "b:0")):
+    parts = [
+        {"optimizer": x, "weights": [name]} for x, name in zip(optimizers, weights, strict=True)
+    ]
+    return addons.MultiOptimizer(optimizer_specs=parts)
 
 
 def test_the_way_out_repairs_the_counter_of_nested_wrappers():
@@ -226,7 +282,13 @@ def test_the_keras_2_backend_reproduces_recorded_addons_runs(case):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (addons.Yogi, "Yogi cannot be a spec"),
+        (lambda: addons.COCOB(decay=0.5), "^decay"),
+        (lambda: multi(legacy.SGD(), legacy.SGD(), weights=["w:0"] * 2), "in two of them"),
+        (
+            lambda: multi(legacy.SGD(), legacy.SGD(clipvalue=1)),
+            "^clip_value: the optimizers differ",
+        ),
+        (lambda: multi(*[legacy.SGD(global_clipnorm=1)] * 2), "^global_clipnorm"),
         (lambda: addons.Lookahead(addons.MovingAverage(legacy.SGD())), "outside it"),
         (lambda: legacy.SGD(lambda: 0.1), "^learning_rate"),
         (lambda: addons.AdamW(lambda: 0.1), "^weight_decay"),

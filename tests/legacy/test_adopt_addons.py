@@ -16,6 +16,13 @@ STOCK = {
     "lazyadam": lambda: addons.LazyAdam(2**-4),
     "ranger": lambda: addons.Lookahead(addons.RectifiedAdam(2**-4), sync_period=5),
     "average": lambda: addons.MovingAverage(legacy.Adam(2**-4), average_decay=0.75),
+    "adabelief": lambda: addons.AdaBelief(2**-4, amsgrad=True),
+    "yogi": lambda: addons.Yogi(2**-4),
+    "yogi without momentum": lambda: addons.Yogi(2**-4, 0.0),
+    "novograd": lambda: addons.NovoGrad(2**-4, amsgrad=True),
+    "cocob": addons.COCOB,
+    "proximal adagrad": lambda: addons.ProximalAdagrad(2**-4, 0.5, 0.25),
+    "conditional gradient": lambda: addons.ConditionalGradient(0.75),
     "keras 2.15": lambda: tf.keras.optimizers.RMSprop(2**-4, momentum=0.5, centered=True),
 }
 

@@ -12,9 +12,9 @@ from tensorflow import keras
 import optiframe
 import support
 from optiframe.errors import CheckpointError, OptiframeWarning
-from optiframe.rules import RULES
 from support import release
 from support.hosts import FULL_CHAIN
+from support.problem import GRADIENT_RULES
 
 RNG = np.random.default_rng(0)
 START = {"dense/kernel": RNG.normal(size=(4, 3)), "dense/bias": RNG.normal(size=3)}
@@ -62,7 +62,7 @@ def fit(model, epochs=1, **options):
     return model.get_weights()
 
 
-@pytest.mark.parametrize("name", sorted(RULES))
+@pytest.mark.parametrize("name", sorted(GRADIENT_RULES))
 def test_every_rule_matches_the_reference_in_eager_code_and_in_a_graph(name):
     spec = {"name": name, "lr": 0.1}
     params, optimizer = variables(), create(spec)

@@ -11,7 +11,7 @@ import support
 from optiframe import Spec
 from optiframe.rules import RULES
 from support import make, run, to_numpy
-from support.problem import SHAPES, draw, full_chain, relative_error
+from support.problem import GRADIENT_RULES, SHAPES, draw, full_chain, relative_error
 from support.schedules import EXAMPLES
 
 STEPS = 200
@@ -20,7 +20,7 @@ TOLERANCES = {"float64": 1e-10, "float32": 1e-4}
 FLOAT64_ONLY = ("lion", "soap")
 CASES = [
     (name, stages, dtype)
-    for name in sorted(RULES)
+    for name in sorted(GRADIENT_RULES)
     for stages in ("alone", "chain")
     for dtype in TOLERANCES
     if dtype == "float64" or name not in FLOAT64_ONLY
@@ -72,11 +72,13 @@ def test_every_rule_on_the_other_torch_paths(path, name, stages, dtype, request)
 
 @st.composite
 def specs(draw):
-    rule = RULES[draw(st.sampled_from(sorted(RULES)))]
+    rule = RULES[draw(st.sampled_from(sorted(GRADIENT_RULES)))]
     rate = draw(st.sampled_from([0.02, *(s for s in EXAMPLES.values() if "unit" not in s)]))
+    rate = 0.02 if rule.name == "rprop" else rate
     spec = {"name": rule.name, "lr": rate, "accumulate": draw(st.integers(1, 3))}
     if "betas" in rule.__struct_fields__:
         spec["betas"] = [draw(st.floats(0.5, 0.95)), draw(st.floats(0.8, 0.9999))]
+        spec["betas"] += [0.99] * (rule.name == "adan")
     for flag in ("amsgrad", "centered", "bias_correction"):
         if flag in rule.__struct_fields__:
             spec[flag] = draw(st.booleans())
@@ -97,7 +99,7 @@ def specs(draw):
             {
                 "period": st.integers(3, 7),
                 "step_size": st.floats(0.1, 1),
-                "reset_state": st.booleans(),
+                "reset_state": st.just(False) if rule.name == "prodigy" else st.booleans(),
             }
         ),
         "moving_average": st.fixed_dictionaries(

@@ -1,4 +1,4 @@
-"""Muon, schedule-free, AdEMAMix, Adafactor and SOAP against independent implementations."""
+"""The newer rules against independent implementations."""
 
 import numpy as np
 import pytest
@@ -235,3 +235,33 @@ def test_soap_follows_pytorch_optimizer(options):
     # That library's QR decomposition runs in float32.
     assert difference({"name": "soap", "damping": 0, **options}, stock, shapes) < 1e-6
     assert 1e-6 < difference({"name": "soap", **options}, stock, shapes) < 0.05
+
+
+def test_adan_follows_pytorch_optimizer():
+    import pytorch_optimizer
+
+    stock = torch_run(lambda params: pytorch_optimizer.Adan(params, lr=0.02))
+    assert difference({"name": "adan", "lr": 0.02}, stock) < 1e-10
+
+
+@pytest.mark.parametrize("options", [{}, {"bias_correction": True, "safeguard_warmup": True}])
+def test_prodigy_follows_its_authors(options):
+    from prodigyopt import Prodigy
+
+    options = options | {"weight_decay": 0.1, "eps": 0.01, "d_coef": 2.0}
+    theirs = {key.replace("bias_", "use_bias_"): value for key, value in options.items()}
+    stock = torch_run(lambda params: Prodigy(params, **theirs))
+    assert difference({"name": "prodigy", **options}, stock) < 1e-10
+
+
+def test_asgds_average_is_torchs():
+    import torch
+
+    start, grads = draw(12, TENSORS)
+    built = []
+    torch_run(lambda p: built.append(torch.optim.ASGD(p, 0.125, 0.25, t0=3)) or built[0])(
+        start, grads
+    )
+    run(ours := make("numpy", {"name": "asgd", "lr": 0.125, "lambd": 0.25, "t0": 3}, start), grads)
+    theirs = dict(zip(start, (to_numpy(x["ax"]) for x in built[0].state.values()), strict=True))
+    assert relative_error(ours.average, theirs, start) < 1e-7  # Its scalars are float32.

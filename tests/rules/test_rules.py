@@ -9,7 +9,7 @@ import optiframe
 from optiframe.base.fields import fields_of
 from optiframe.rules import RULES
 from support import make, run
-from support.problem import draw, relative_error
+from support.problem import GRADIENT_RULES, draw, relative_error
 from support.stock import keras_run, optax_run, torch_run
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -191,6 +191,7 @@ CONTEXT = {
     "bare_outputs": {"adjust_lr": "original"},
     "adamw_eps_mode": {"adamw_eps": 0.1},
     "param_scale": {"weight_decay": 0.1},
+    "step_sizes": {"step_sizes": (0.05, 0.12)},
 }
 VALUES = {
     "min_factored_size": 6,
@@ -198,16 +199,18 @@ VALUES = {
     "d": 2.0,
     "threshold": 9.0,
     "shampoo_beta": 0.5,
+    "beta3": 0.5,
+    "min_norm": 9.0,
 }
-VALUES |= {("muon", "eps"): 30.0}
+VALUES |= {("muon", "eps"): 30.0, ("cocob", "alpha"): 3.0}
 
 
 def variations():
-    for rule in RULES.values():
-        for field in fields_of(rule) if rule.__module__.startswith("optiframe") else ():
+    for rule in GRADIENT_RULES.values():
+        for field in fields_of(rule):
             if field.name == "ns_precision":  # NumPy has no bfloat16; see test_against_authors.py.
                 continue
-            default = field.default
+            default = CONTEXT.get(field.name, {}).get(field.name, field.default)
             if typing.get_origin(field.type) is typing.Literal:
                 others = [x for x in typing.get_args(field.type) if x != default]
             elif isinstance(default, tuple):
@@ -233,6 +236,7 @@ def test_no_option_is_ignored(rule, option, value):
         "name": rule.name,
         "lr": {"schedule": "linear", "peak": 0.1, "end": 0.5, "steps": 40},
         **context,
+        **{"rprop": {"lr": 0.1}, "prodigy": {"d0": 0.1, "d_coef": 9.0}}.get(rule.name, {}),
     }
     start, grads = draw(
         24, {"w": (5, 7), "b": (7,), "conv/kernel": (2, 3, 4, 2), "four": (2, 4, 3, 5)}
@@ -240,7 +244,9 @@ def test_no_option_is_ignored(rule, option, value):
     grads = [{name: g * 0.9**step for name, g in grad.items()} for step, grad in enumerate(grads)]
     if option == "eps_mode" or option == "amsgrad":
         spec |= {"eps": (0.1, 0.1) if rule.name == "adafactor" else 0.1}
-    results = [run(make("numpy", s, start), grads) for s in (spec, spec | {option: value})]
+    optimizers = [make("numpy", s, start) for s in (spec, spec | {option: value})]
+    results = [run(optimizer, grads) for optimizer in optimizers]
+    results = [x.average for x in optimizers] if option == "t0" else results
     assert relative_error(*results, start) > 1e-9
 
 

@@ -8,17 +8,19 @@ import pytest
 
 import optiframe
 from optiframe import Spec, SpecError
-from optiframe.rules import RULES
 from optiframe.spec import files, schema
 from support import ROOT
-from support.problem import full_chain
+from support.losses import SPECS as SOLVERS
+from support.problem import FURTHER_STAGES, GRADIENT_RULES, full_chain
 from support.schedules import EXAMPLES
 
 CLEAN = {"name": "adamw", "lr": 0.001, "betas": [0.9, 0.95], "accumulate": 10}
 YAML = "name: adamw\nlr: 1e-3\nbetas: [0.9, 0.95]\naccumulate: 10\n"
 SAMPLES = [
     *optiframe.presets(),
-    *(full_chain(rule) for rule in RULES.values()),
+    *(full_chain(rule) for rule in GRADIENT_RULES.values()),
+    *SOLVERS.values(),
+    {"name": "adam", **FURTHER_STAGES},
     *({"name": "sgd", "lr": schedule} for schedule in EXAMPLES.values()),
     {"name": "adamw", "weight_decay": None},
     {"name": "sgd", "groups": [{"match": "a", "rule": "adamw"}, {"match": "b", "weight_decay": 0}]},

@@ -3,8 +3,12 @@
 import numpy as np
 
 from optiframe.rules import RULES
+from optiframe.solvers import LossRule
 
-ELEMENT_WISE = sorted(set(RULES) - {"muon", "soap", "adafactor", "lazyadam"})
+GRADIENT_RULES = {name: rule for name, rule in RULES.items() if not issubclass(rule, LossRule)}
+ELEMENT_WISE = sorted(
+    {*GRADIENT_RULES} - {"muon", "soap", "adafactor", "lazyadam", "novograd", "sm3"}
+)
 SHAPES = {"w": (5, 7), "b": (7,), "s": ()}
 
 FULL_CHAIN = {
@@ -17,12 +21,19 @@ FULL_CHAIN = {
     "groups": [{"match": "other", "lr_scale": 0.5}],
     "accumulate": 2,
 }
+FURTHER_STAGES = {
+    "adaptive_clip": {"value": 0.5, "bare_outputs": "last"},
+    "centralize": {"bare_outputs": "first"},
+    "gradient_noise": 0.1,
+    "cautious": True,
+    "clip_update": 0.2,
+}
 
 
 def full_chain(rule):
-    """Every stage that the rule accepts."""
+    """As much of `FULL_CHAIN` as the rule accepts."""
     chain = {key: value for key, value in FULL_CHAIN.items() if key not in rule.refuses}
-    return {"name": rule.name, **chain}
+    return {"name": rule.name, **chain} | ({"lr": 0.02} if rule.name == "rprop" else {})
 
 
 def draw(steps, shapes=SHAPES, seed=0):

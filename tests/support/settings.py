@@ -2,13 +2,22 @@
 
 import copy
 
-from optiframe.rules import RULES
+from support.problem import GRADIENT_RULES
 
 _MOMENTS = {"eps": 0.01, "eps_root": 0.01}
 _OPTIONS = {
     "adafactor": {"eps": [0.5, 2.0], "d": 0.3, "eps_mode": "add", "decay_offset": -2.0},
     "lion": {"betas": [0.6, 0.6]},
-    "adagrad": {"eps": 0.01, "lr_decay": 0.1},
+    "adagrad": {"eps": 0.01, "lr_decay": 0.1, "l1": 0.1, "l2": 0.1},
+    "adabelief": {"threshold": 6.1},
+    "adopt": {"eps": 0.5},
+    "asgd": {"lambd": 0.1, "t0": 2.5},
+    "cocob": {"alpha": 3.0},
+    "fromage": {"min_norm": 2.0},
+    "prodigy": {"d0": 0.1, "d_coef": 50.0, "beta3": 0.8},
+    "rprop": {"step_sizes": [0.02, 0.07]},
+    "sign_sgd": {"momentum": 0.6},
+    "yogi": {"l1": 0.1, "l2": 0.1},
     "ftrl": {"l1": 0.1, "l2": 0.1, "l2_shrinkage": 0.1, "beta": 0.1},
     "muon": {"eps": 0.5, "eps_mode": "add", "adamw_eps": 0.01},
     "nadam": {"momentum_decay": 0.5},
@@ -37,7 +46,7 @@ def _spec(rule):
     return spec | _OPTIONS.get(rule.name, {})
 
 
-RULE_SPECS = {name: _spec(x) for name, x in RULES.items() if x.__module__.startswith("optiframe.")}
+RULE_SPECS = {name: _spec(rule) for name, rule in GRADIENT_RULES.items()}
 
 
 def moved(values):

@@ -9,6 +9,7 @@ import numpy as np
 from optiframe.backend import Driver
 from optiframe.backend.stock import ADAM, RADAM, SGD, Held, Stock
 from optiframe.errors import CheckpointError
+from optiframe.rules.prodigy import Prodigy
 from optiframe_jax.describe import named_leaves
 
 _MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
@@ -16,7 +17,24 @@ _RMS = ("rmsprop",), {"nu": "square_avg"}
 _CENTERED = ("rmsprop",), {"nu": "square_avg", "mu": "grad_avg"}
 # For each class of state: the rules that use it, and our names for its fields.
 _STATES: dict[str, tuple[tuple[str, ...], dict[str, str]]] = {
-    "ScaleByAdamState": ((*ADAM, *RADAM, "nadam", "lamb", "adamax"), _MOMENTS),
+    "ScaleByAdamState": ((*ADAM, *RADAM, "nadam", "lamb", "adamax", "yogi", "adopt"), _MOMENTS),
+    "ScaleByBeliefState": (("adabelief",), {"mu": "exp_avg", "nu": "exp_avg_var"}),
+    "ScaleByNovogradState": (("novograd",), {"mu": "momentum_buffer", "nu": "square_avg"}),
+    "ScaleByAdanState": (
+        ("adan",),
+        {"m": "exp_avg", "v": "exp_avg_diff", "n": "exp_avg_sq", "g": "prev"},
+    ),
+    "ScaleByRpropState": (("rprop",), {"step_sizes": "step_size", "prev_updates": "prev"}),
+    "ScaleByOptimisticGradientState": (
+        ("optimistic_sgd", "optimistic_adam"),
+        {"previous_gradient": "prev"},
+    ),
+    "EmaState": (("sign_sgd",), {"ema": "exp_avg"}),
+    "ScaleBySM3State": (("sm3",), {"nu": "exp_avg"}),
+    "ProdigyState": (
+        ("prodigy",),
+        {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq", "grad_sum": "s", "params0": "p0"},
+    ),
     "ScaleByAmsgradState": (ADAM, _MOMENTS | {"nu_max": "max_exp_avg_sq"}),
     "ScaleByLionState": (("lion",), {"mu": "exp_avg"}),
     "ScaleByAdemamixState": (
@@ -31,6 +49,14 @@ _STATES: dict[str, tuple[tuple[str, ...], dict[str, str]]] = {
     "ScaleByRStdDevState": _CENTERED,
     "ScaleByRStdDevWithCountState": _CENTERED,
 }
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "ScaleByAmsgradState": {"amsgrad_mode": "corrected"},
+    "ScaleByNovogradState": {"lr_in_momentum": False},
+    "ScaleByRpropState": {"delayed": True},
+    "ScaleByAdanState": {"change_weight": "complement"},
+}
+_WITHOUT_STATE = (*SGD, "lars", "fromage", "sign_sgd", "polyak_sgd")
+"""Beside a momentum."""
 _INNER = ("inner_state", "inner_states", "inner_opt_state", "fast_state")
 _WRAPPERS = (
     "MaskedState",
@@ -40,6 +66,7 @@ _WRAPPERS = (
     "InjectStatefulHyperparamsState",
     "ScaleByScheduleState",
     "WeightDecaySchedule",
+    "AddNoiseState",
 )
 
 
@@ -48,7 +75,7 @@ class _Reader:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._by_name = {info.name: Held(SGD) for info in driver.plan.infos}
+        self._by_name = {info.name: Held(_WITHOUT_STATE) for info in driver.plan.infos}
         self.stock = Stock("the optax state", list(self._by_name.values()), set())
 
     def visit(self, node: Any, is_last: bool = False) -> None:
@@ -65,7 +92,8 @@ class _Reader:
             for field, slot in names.items():
                 for held in self._take(slot, getattr(node, field)):
                     held.rules = rules
-                    held.options |= {"amsgrad_mode": "corrected"} if field == "nu_max" else {}
+                    held.options |= _OPTIONS.get(kind, {})
+            self._take_particulars(kind, node)
         elif kind == "TraceState":
             # At the end of a chain, as in optax.rmsprop, it sums updates that have the rate's sign.
             for held in self._take("momentum_buffer", node.trace, -1 if is_last else 1):
@@ -88,6 +116,27 @@ class _Reader:
             self.stock.steps.add(_count(node.count))
         for field in filter(node._fields.__contains__, _INNER):
             self.visit(getattr(node, field))
+
+    def _take_particulars(self, kind: str, node: Any) -> None:
+        to_numpy, rule = self._driver.storage.to_numpy, self._driver.plan.spec.rule
+        if kind == "ScaleByAdanState":
+            self.stock.steps.add(_count(node.t))
+        elif kind == "ScaleByOptimisticGradientState" and _count(node.is_initial_step):
+            self.stock.steps.add(0)
+        elif kind == "ScaleBySM3State":  # Each parameter has a list of vectors.
+            for path, leaf in named_leaves(node.mu).items():
+                name, _, axis = path.rpartition("/")
+                held = self._by_name[name]
+                if held.slots["exp_avg"].ndim > 1:
+                    held.maxima[int(axis)] = to_numpy(leaf)
+                else:
+                    held.slots["sum"] = to_numpy(leaf)
+        elif kind == "ProdigyState" and isinstance(rule, Prodigy):
+            d, r = (float(*jax.tree.leaves(x)) for x in (node.estim_lr, node.numerator_weighted))
+            self.stock.estimates = {"d_growth": d / rule.d0, "d_numerator": r}
+            for held in self._by_name.values():
+                held.slots["exp_avg"] = held.slots["exp_avg"] / rule.d0
+                held.slots["exp_avg_sq"] = held.slots["exp_avg_sq"] / rule.d0**2
 
     def _take_factored(self, node: Any) -> None:
         for held in self._take("variance", node.v):

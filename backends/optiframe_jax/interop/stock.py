@@ -1,5 +1,6 @@
 """Builds a spec from optax's own transformations."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,8 @@ import jax
 import optax
 
 from optiframe.dialects import outgoing
-from optiframe.dialects.libraries.optax import ENTRIES
+from optiframe.dialects.libraries.optax import ENTRIES, MASK_KEYS, OTHER_NOISE
+from optiframe.errors import OptiframeWarning
 from optiframe.spec import Spec
 from optiframe_jax import masks
 from optiframe_jax.describe import describe
@@ -38,6 +40,8 @@ def build(spec: Spec, params: Any) -> Any:
         mask = (lambda tree: _decayed(spec, tree)) if selective else None
         rule = _rule(config, mask(params) if mask and params is not None else mask)
 
+    if spec.needs_loss and spec.maximize:
+        raise outgoing.lacking("optax", ["maximize: it would not negate the loss"])
     if config.get("maximize"):
         chain.append(optax.scale(-1.0))
     if "clip_norm" in config:
@@ -71,10 +75,13 @@ def _rule(config: Mapping[str, Any], mask: Any) -> Any:
     """The optimizer with its weight decay."""
     name, rule_keys = config["name"], ENTRIES[config["name"]].keys
     keywords = {key: value for key, value in config.items() if key not in _STAGES}
-    rate = keywords["learning_rate"] = _value(keywords["learning_rate"])
+    keywords |= {key: _value(x) for key, x in keywords.items() if key == "learning_rate"}
+    rate = keywords.get("learning_rate")
+    if name == "noisy_sgd":
+        warnings.warn(f"{OTHER_NOISE}.", OptiframeWarning, stacklevel=2)
     make = getattr(optax, name, None) or getattr(optax.contrib, name)
     if not isinstance(keywords.get("weight_decay"), Mapping):
-        masks = {key: mask for key in rule_keys if key.endswith("mask") and mask is not None}
+        masks = {key: mask for key in rule_keys if key in MASK_KEYS and mask is not None}
         if mask is not None and (not masks or name == "muon"):
             reason = f"weight_decay.exclude: optax's {name} has no mask for all of its decay"
             raise outgoing.lacking("optax", [reason])

@@ -1,6 +1,6 @@
 """Reading the state of Keras's and Addons' optimizers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from optiframe.backend import Driver
 from optiframe.backend.stock import ADAM, RADAM, SGD, Held, Stock, counterparts
 from optiframe.base.ops import to_numpy
+from optiframe.dialects.libraries import tfa_multi
 from optiframe.errors import CheckpointError
 from optiframe_keras.step.variables import read
 
@@ -54,6 +55,21 @@ _KINDS = {
         ("ftrl",),
         {"accumulator": ("accumulator", "_accumulators"), "linear": ("linear", "_linears")},
     ),
+    "AdaBelief": _Kind(
+        ("adabelief",), {"exp_avg": ("m",), "exp_avg_var": ("v",), "max_exp_avg_var": ("vhat",)}
+    ),
+    "Yogi": _Kind(("yogi",), _MOMENTS),
+    "NovoGrad": _Kind(
+        ("novograd",),
+        {"momentum_buffer": ("m",), "square_avg": ("v",), "max_square_avg": ("vhat",)},
+    ),
+    "COCOB": _Kind(
+        ("cocob",),
+        {"max_abs": ("lr",), "abs_sum": ("grad_norm_sum",), "grad_sum": ("gradients_sum",)}
+        | {"reward": ("reward",), "bet": ("tilde_w",)},
+    ),
+    "ProximalAdagrad": _Kind(("adagrad",), {"sum": ("accumulator",)}),
+    "ConditionalGradient": _Kind(("conditional_gradient",), {}),
 }
 _CHAIN = {
     "slow": ("slow",),
@@ -61,7 +77,7 @@ _CHAIN = {
     "accumulated": ("", "_accumulated_gradients"),
 }
 _FACTORS = {"r": -1, "c": -2}
-_WRAPPERS = ("Lookahead", "MovingAverage")
+_WRAPPERS = ("Lookahead", "MovingAverage", "SWA")
 _OPTIONS: dict[str, dict[str, Any]] = {
     "momentum_buffer": {"lr_in_momentum": True},
     "max_exp_avg_sq": {"amsgrad_mode": "raw"},
@@ -69,6 +85,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 
 def read_stock(stock: Any, driver: Driver) -> Stock:
+    if parts := getattr(getattr(stock, "inner_optimizer", stock), tfa_multi.PARTS, None):
+        return _read_parts(parts, driver)
     layers = list(_unwrapped(stock))
     inner, name = layers[-1], type(layers[-1]).__name__
     kind = next((c.__name__ for c in type(inner).__mro__ if c.__name__ in _KINDS), None)
@@ -95,6 +113,12 @@ def read_stock(stock: Any, driver: Driver) -> Stock:
             slots["momentum_buffer"] *= -1  # Keras keeps the change to add.
             if not hasattr(inner, "get_slot") and not inner.momentum:
                 del slots["momentum_buffer"]  # Keras 2 makes it even if it has no use for it.
+        if kind == "NovoGrad":
+            slots["momentum_buffer"] *= -1
+            if "max_square_avg" in slots:  # Addons repeats it for each element.
+                slots["max_square_avg"] = slots["max_square_avg"].max()
+        if kind == "Yogi":  # With a beta 1 of 0 it keeps none, and we never read ours.
+            slots.setdefault("exp_avg", np.zeros(param.shape))
         if kind == "Nadam":
             slots["mu_product"] = _value(
                 getattr(inner, "_m_cache" if hasattr(inner, "get_slot") else "_u_product")
@@ -106,6 +130,18 @@ def read_stock(stock: Any, driver: Driver) -> Stock:
             factors = {}
         options = {key: x for slot in slots for key, x in _OPTIONS.get(slot, {}).items()}
         result.held.append(Held(rules, slots, options, factors))
+    return result
+
+
+def _read_parts(parts: Sequence[Mapping[str, Any]], driver: Driver) -> Stock:
+    """Of a MultiOptimizer, each of whose optimizers has the variables that it names."""
+    params = driver.native.storage.params
+    result = Stock(tfa_multi.NAME, [None] * len(params), set())
+    for part in parts:
+        found = read_stock(part["optimizer"], driver)
+        for index in (i for i, param in enumerate(params) if param.name in part["weights"]):
+            result.held[index] = found.held[index]
+            result.steps |= found.steps
     return result
 
 

@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 from optiframe.dialects.incoming import NO_SCHEDULER
-from optiframe.dialects.libraries import keras_configs, tfa
+from optiframe.dialects.libraries import keras_configs, tfa, tfa_multi
 from optiframe.dialects.libraries.keras import ALIASED_SLOT
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.spec import Spec
@@ -59,6 +59,11 @@ def _serialize(optimizer: Any) -> dict[str, Any]:
     config = dict(optimizer.get_config())
     if inner:
         config["optimizer"] = inner
+    if tfa_multi.PARTS in config:
+        parts = config[tfa_multi.PARTS]
+        config[tfa_multi.PARTS] = [x | {"optimizer": _serialize(x["optimizer"])} for x in parts]
+    if cls.__name__ == "NovoGrad":  # Its config leaves this out.
+        config["amsgrad"] = optimizer.amsgrad
     if cls.__name__ == tfa.EXTENDED:
         base = cls.__bases__[-1]
         if not keras_configs.is_stock(base) or "use_ema" in config:

@@ -29,24 +29,24 @@ def build(spec: Spec, model: Any) -> Any:
 
 def check_model(spec: Spec, model: Any) -> None:
     if model is not None:
-        outgoing.check_precision(spec, "Keras", (x.dtype for x in _variables(model)))
-        outgoing.check_tensors(spec, "Keras", _described(model))
+        outgoing.check_precision(spec, "Keras", (x.dtype for x in variables_of(model)))
+        outgoing.check_tensors(spec, "Keras", described(model))
 
 
 def undecayed(spec: Spec, model: Any) -> Sequence[Any]:
     """The variables, of a model or a list, that the spec exempts from weight decay."""
     if model is None or not (spec.weight_decay and spec.weight_decay.exclude):
         return []
-    variables = _variables(model)
+    variables = variables_of(model)
     if not variables:
         raise ValueError("the model has no trainable variables yet: build it first")
-    return [variables[i] for i in outgoing.undecayed(spec, _described(model))]
+    return [variables[i] for i in outgoing.undecayed(spec, described(model))]
 
 
-def _described(model: Any) -> list[ParamInfo]:
-    variables = _variables(model)
+def described(model: Any) -> list[ParamInfo]:
+    variables = variables_of(model)
     return describe(variables, None if variables is model else layer_types(model))
 
 
-def _variables(model: Any) -> Sequence[Any]:
+def variables_of(model: Any) -> Sequence[Any]:
     return getattr(model, "trainable_variables", model)

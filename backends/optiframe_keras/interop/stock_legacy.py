@@ -12,12 +12,14 @@ from optiframe.dialects.libraries import tfa
 from optiframe.errors import not_installed
 from optiframe.spec import Spec
 from optiframe_keras.describe import raw_name
-from optiframe_keras.interop.stock import check_model, undecayed
+from optiframe_keras.interop.stock import check_model, described, undecayed, variables_of
 
 
 def build(spec: Spec, model: Any) -> Any:
     if model is not None:
         check_model(spec, model)
+        if spec.groups or spec.layer_decay:
+            return _build_parts(spec, model)
         names = (re.escape(raw_name(variable)) for variable in undecayed(spec, model))
         spec = outgoing.excluding(spec, [f"re:^{name}$" for name in names])
     outer = layer = _instantiate(outgoing.exact(spec, "tfa"))
@@ -26,6 +28,22 @@ def build(spec: Spec, model: Any) -> Any:
         while (layer := getattr(layer, "_optimizer", None)) is not None:
             layer.iterations = outer.iterations
     return outer
+
+
+def _build_parts(spec: Spec, model: Any) -> Any:
+    if spec.clip_norm and not spec.clip_norm.per_tensor:
+        reason = "groups: each optimizer of a MultiOptimizer would clip by a norm of its own"
+        raise outgoing.lacking("Addons", [reason])
+    variables = variables_of(model)
+    if len({variable.name for variable in variables}) < len(variables):
+        raise outgoing.lacking(
+            "Addons", ["groups: a MultiOptimizer needs a name for each variable"]
+        )
+    parts = [
+        {"optimizer": build(part, None), "weights": [variables[i].name for i in indices]}
+        for part, indices in outgoing.split(spec, described(model))
+    ]
+    return _import("tensorflow_addons", "tfa").optimizers.MultiOptimizer(optimizer_specs=parts)
 
 
 def _import(package: str, extra: str) -> Any:

@@ -10,7 +10,7 @@ from optiframe.backend import Driver
 from optiframe.backend.stock import Held, Stock, counterparts
 from optiframe.errors import CheckpointError
 from optiframe.rules import RULES
-from optiframe_torch.interop import stock_state
+from optiframe_torch.interop import lbfgs_state, stock_state
 
 
 def read_stock(stock: Any, driver: Driver) -> Stock:
@@ -23,6 +23,10 @@ def read_stock(stock: Any, driver: Driver) -> Stock:
     theirs = [param for group in stock.param_groups for param in group["params"]]
     theirs = counterparts(ours, [*dict.fromkeys(theirs)], id, driver.storage.to_numpy, name)
     entries = [None if param is None else stock.state.get(param, {}) for param in theirs]
+    if kind == "LBFGS":
+        if [*map(id, theirs)] != [*map(id, stock.param_groups[0]["params"])]:
+            raise CheckpointError("LBFGS's state needs the same parameters, in the same order")
+        entries = [*lbfgs_state.by_parameter(driver.plan, entries[0] or {})]
     result = stock_state.read(name, kind, entries, functools.partial(_to_numpy, driver))
     for index, mine in enumerate(ours):
         if theirs[index] is None and not mine.requires_grad:

@@ -10,6 +10,7 @@ from optiframe.params import ParamInfo
 from optiframe.rules import Rule
 from optiframe.rules.adafactor import Adafactor
 from optiframe.rules.muon import Muon
+from optiframe.solvers.lbfgs import LBFGS
 
 RULES_OF = {
     "SGD": SGD,
@@ -24,12 +25,17 @@ RULES_OF = {
     "RMSprop": ("rmsprop",),
     "Adafactor": ("adafactor",),
     "Muon": ("muon",),
+    "ASGD": ("asgd",),
+    "Rprop": ("rprop",),
+    "LBFGS": ("lbfgs",),
 }
 """The rules that can go on from each class. Their slots have torch's names."""
 
 KEYS = frozenset(
     {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "mu_product", "momentum_buffer"}
     | {"square_avg", "grad_avg", "acc_delta", "sum", "row_var", "col_var", "variance"}
+    | {"ax", "eta", "mu", "prev", "step_size", "steps", "gradient_changes", "last_step"}
+    | {"last_gradient"}
 )
 """Of their entries. Any other is that of a wrapper."""
 MUON_SCALE = "adjust_lr_fn"
@@ -44,12 +50,16 @@ _TELLTALES = {
     "momentum_decay": "NAdam",
     "amsgrad": "Adam",
     "exp_inf": "Adamax",
+    "lambd": "ASGD",
+    "etas": "Rprop",
+    "history_size": "LBFGS",
 }
-_UNCOUNTED = ("SGD", "Muon")
+_UNCOUNTED = ("SGD", "Muon", "LBFGS")
 _FACTORS = {"row_var": -1, "col_var": -2}
 _OPTIONS: dict[str, dict[str, Any]] = {
     "momentum_buffer": {"lr_in_momentum": False},
     "max_exp_avg_sq": {"amsgrad_mode": "raw"},
+    "step_size": {"delayed": False},
 }
 
 
@@ -91,7 +101,7 @@ def read(
         options = {key: x for slot in slots for key, x in _OPTIONS.get(slot, {}).items()}
         count = None if kind in _UNCOUNTED and (slots or is_empty) else step
         options = {} if kind == "Muon" else options
-        result.held.append(Held(RULES_OF[kind], slots, options, factors, count))
+        result.held.append(Held(RULES_OF[kind], slots, options, factors, step=count))
     if kind not in _UNCOUNTED and not result.steps:
         result.steps.add(0)
     return result
@@ -109,6 +119,8 @@ def in_our_words(group: Mapping[str, Any], rule: Rule, dtype: torch.dtype) -> di
     eps = group.get("eps")
     if isinstance(rule, Adafactor) and isinstance(eps, (tuple, list)) and eps and eps[0] is None:
         group["eps"] = (torch.finfo(dtype).eps, *eps[1:])
+    if isinstance(rule, LBFGS) and group.get("max_eval") == group.get("max_iter", 0) * 5 // 4:
+        group["max_eval"] = rule.max_eval and group["max_eval"]  # torch fills it in.
     return group
 
 

@@ -12,7 +12,8 @@ from optiframe.chain import Plan
 from optiframe.chain.plan import REMAINDER, STARTED, STEP, TALLIES
 from optiframe.checkpoint import adoption, migrations
 from optiframe.errors import CheckpointError, OptiframeWarning
-from optiframe_torch.interop import stock_state
+from optiframe.rules import is_shipped
+from optiframe_torch.interop import lbfgs_state, stock_state
 from optiframe_torch.state_dict.notes import STAMP, WRITTEN, Notes, stamp
 from optiframe_torch.step import options
 from optiframe_torch.step.entries import RUN
@@ -63,7 +64,7 @@ class StockStateDict:
                 "optimizer start afresh."
             )
         rules, name = stock_state.RULES_OF[self._kind], storage.plan.spec.name
-        if name not in rules:
+        if name not in rules or not is_shipped(storage.plan.spec.rule):
             raise CheckpointError(
                 f"this is the state dict of torch's {self._kind}, which {' or '.join(rules)} "
                 f"can go on from, but not {name}. {AFRESH}"
@@ -100,6 +101,8 @@ class StockStateDict:
         storage, ours = self._storage, {RUN, REMAINDER, *TALLIES}
         if storage.members is not None:
             raise CheckpointError("an ensemble cannot load the state of one stock optimizer")
+        if self._kind == "LBFGS" and saved and "n_iter" in saved[0]:
+            saved = lbfgs_state.by_parameter(plan, saved[0])
         held = [{n: x for n, x in entry.items() if n in stock_state.KEYS} for entry in saved]
         stock = stock_state.read(f"torch's {self._kind}", self._kind, held, lambda x: x)
         for each in filter(None, stock.held):

@@ -93,7 +93,8 @@ def _recognize(node: Mapping[str, Any], place: Place, dialect: str | None) -> It
             yield Found((*place, key), factory | beside, "d3rlpy", is_whole=True)
     elif tensorforce_agents.is_agent(node, str(dialect).startswith("tensorforce")):
         version, notes = tensorforce_agents.dialect_of(node), tensorforce_agents.notes(node)
-        for key, config in tensorforce_agents.optimizers(node).items():
+        chosen = str(dialect) if str(dialect).startswith("tensorforce") else version
+        for key, config in tensorforce_agents.optimizers(node, chosen).items():
             yield Found((*place, key), config, version, True, notes)
     elif not place and dialect and _is_written_in(node, dialect):
         yield Found(place, dict(node), registry.owner(node), is_whole=True)

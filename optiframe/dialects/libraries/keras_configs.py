@@ -23,6 +23,10 @@ _ENVELOPE = (
     "__passive_serialization__",
 )
 _WRAPPERS = ("lookahead", "movingaverage", "swa")
+_ONLY_IN_ADDONS = (
+    *("RectifiedAdam", "LazyAdam", "SGDW", "AdaBelief", "Yogi", "NovoGrad", "COCOB"),
+    *("ProximalAdagrad", "ConditionalGradient"),
+)
 _FROM_TRANSFORMERS = ("WarmUp", "AdamWeightDecay")
 
 
@@ -75,6 +79,8 @@ def is_serialized(data: Mapping[str, Any]) -> bool:
     """Whether it is wrapped as Keras wraps an object, or as one optimizer wraps another."""
     if "class_name" in data:
         return "config" in data or data.keys() <= {*_ENVELOPE}
+    if "optimizer_specs" in data:
+        return True
     is_wrapper = squash(str(unpack(data).get("name"))) in _WRAPPERS
     return isinstance(data.get("optimizer" if is_wrapper else "inner_optimizer"), Mapping)
 
@@ -91,11 +97,13 @@ def library_of(data: Mapping[str, Any]) -> str:
         return "transformers"
     if re.search("addons|OptimizerWithDecoupled", labels, re.IGNORECASE) or "optimizer" in config:
         return "tfa"
+    if name in _ONLY_IN_ADDONS or "optimizer_specs" in config:
+        return "tfa"
     if "use_ema" in config:
         return "keras"
     if "legacy" in labels or "decay" in config or "schedule_decay" in config:
         return "tfa" if "weight_decay" in config else "keras2"
-    return "tfa" if name in ("RectifiedAdam", "LazyAdam", "SGDW", "LAMB") else "keras"
+    return "tfa" if name == "LAMB" else "keras"
 
 
 class KerasFamily(Dialect):

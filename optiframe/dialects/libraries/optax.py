@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from optiframe.base.fields import Count, NonNegative, invalid, read, rename
+from optiframe.base.fields import Count, NonNegative, Positive, choose, invalid, read, rename
 from optiframe.base.traced import Traced
 from optiframe.dialects import curves
 from optiframe.dialects.libraries import optax_schedules
@@ -21,6 +21,7 @@ from optiframe.dialects.table import (
     drop_idle_momentum,
     moves,
     require_one_decay,
+    tell,
 )
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.schedules import Schedule, nominal
@@ -29,7 +30,7 @@ from optiframe.stages.mask import TreeMask
 
 _DTYPE = Key(None)
 _DTYPE_KEYS = ("mu_dtype", "accumulator_dtype", "state_dtype")
-_MASK_KEYS = ("mask", "weight_decay_mask")
+MASK_KEYS = ("mask", "weight_decay_mask")
 _BETAS = {"b1": Key(0.9, "betas[0]"), "b2": Key(0.999, "betas[1]")}
 _EPS = {"eps": Key(1e-8, "eps")}
 _MOMENTS = {**_BETAS, **_EPS, "eps_root": Key(0.0, "eps_root")}
@@ -40,7 +41,9 @@ def _entry(rule: str, keys: Mapping[str, Key | Only], **more: Any) -> Entry:
     return Entry(rule, REQUIRED, keys, **more)
 
 
-def _decaying(entry: Entry, default: float, mode: str = "decoupled", mask: str = "mask") -> Entry:
+def _decaying(
+    entry: Entry, default: float | None, mode: str = "decoupled", mask: str = "mask"
+) -> Entry:
     keys = {"weight_decay": Key(default, "weight_decay"), mask: Key(None)}
     return replace(entry.plus(keys, functools.partial(_masked, mask)), decay=mode)
 
@@ -78,12 +81,12 @@ def _unscaled_adadelta(given: Data, native: Data) -> None:
 def _adam(rule: str, plain: str) -> Entry:
     """`nesterov` is all that tells adam from nadam."""
 
-    def choose(given: Data, native: Data) -> None:
+    def name(given: Data, native: Data) -> None:
         nadam = {"name": "nadam", "constant_momentum": True}
         native |= nadam if given["nesterov"] else {"name": plain}
 
     keys: dict[str, Key | Only] = {**_MOMENTS, "mu_dtype": _DTYPE, "nesterov": Key(rule == "nadam")}
-    return _entry(rule, keys, adjust=(choose,))
+    return _entry(rule, keys, adjust=(name,))
 
 
 def _epsilon_place(given: Data, native: Data) -> None:
@@ -161,6 +164,53 @@ def _schedule_free(
     return Entry(rule, lr, every, {}, "decoupled", (_schedule_free_rate,), _propose_warmup)
 
 
+def _unadapted(given: Data, native: Data) -> None:
+    """LARS without its trust ratio is SGD."""
+    if (mask := given["trust_ratio_mask"]) is None:
+        return
+    try:
+        match = [*TreeMask(mask, "trust_ratio_mask")]
+    except SpecError:
+        hint = " For roles or names, write a group with the rule sgd."
+        raise invalid("trust_ratio_mask", mask, "a dict of true and false", hint) from None
+    rule = {key: native.get(key, False) for key in ("momentum", "nesterov")}
+    rule |= {"name": "sgd", "lr_in_momentum": True}
+    native["groups"] = [{"match": match, "rule": rule}] if match else []
+
+
+def _noise(given: Data, native: Data) -> None:
+    if given["key"] is not None and given["seed"] is not None:
+        raise SpecError("seed: it is the older name of key, so give only one of them.")
+    key = given["key"] or given["seed"] or 0
+    seed = key[-1] if isinstance(key, list) else key
+    native["gradient_noise"] = {"eta": given["eta"], "gamma": given["gamma"], "seed": seed}
+    tell(OTHER_NOISE + ".")
+
+
+def _propose_noise(spec: Spec) -> Data:
+    noise = curves.settled(spec.gradient_noise)
+    return {"eta": noise.eta, "gamma": noise.gamma, "key": noise.seed} if noise else {}
+
+
+def _optimism(given: Data, native: Data) -> None:
+    """Its optimism is a rate of its own."""
+    if given["optimism"] is not None:
+        rate = read(native["lr"], Positive, "learning_rate")
+        native["beta"] = read(given["optimism"], NonNegative, "optimism") / rate
+
+
+def _adopt_clip(given: Data, native: Data) -> None:
+    if not given["use_clipping"]:
+        native["clip_power"] = None
+
+
+def _polyak(given: Data, native: Data) -> None:
+    native["stops_at_minimum"] = choose(given["variant"], ("sps", "sps+"), "variant") == "sps+"
+
+
+OTHER_NOISE = "optax's noisy_sgd and a spec draw noise of the same size, but not the same numbers"
+_OPTIMISM = {"alpha": Key(1.0, "alpha"), "beta": Key(1.0, "beta")}
+_NESTEROV_ADAM = {**_MOMENTS, "mu_dtype": _DTYPE, "nesterov": Key(True, "nesterov")}
 _UNCLIPPED = 1e30
 _CORRECTED = Only(True, "Both moments are always corrected")
 ENTRIES = {
@@ -293,8 +343,117 @@ ENTRIES = {
     "schedule_free_sgd": _schedule_free(
         "schedule_free_sgd", 1.0, None, {"b1": Key(0.9, "momentum")}
     ),
+    "adabelief": _decaying(
+        _entry(
+            "adabelief",
+            _BETAS
+            | {"eps": Key(1e-16, "eps"), "eps_root": Key(1e-16, "eps_root")}
+            | {"nesterov": Key(False, "nesterov")},
+        ),
+        None,
+        mask="weight_decay_mask",
+    ),
+    "yogi": _entry("yogi", _BETAS | {"eps": Key(1e-3, "eps")}),
+    "novograd": _entry(
+        "novograd",
+        _MOMENTS
+        | {"b2": Key(0.25, "betas[1]"), "eps": Key(1e-6, "eps")}
+        | {"weight_decay": Key(0.0, "weight_decay")},
+        decay="in_momentum",
+    ),
+    "adan": _decaying(
+        _entry(
+            "adan",
+            {"b1": Key(0.98, "betas[0]"), "b2": Key(0.92, "betas[1]"), "b3": Key(0.99, "betas[2]")}
+            | _EPS
+            | {"eps_root": Key(1e-8, "eps_root")},
+            fixed={"change_weight": "complement"},
+        ),
+        0.0,
+    ),
+    "lars": _decaying(
+        _entry(
+            "lars",
+            _MOMENTUM
+            | {"momentum": Key(0.9, "momentum"), "trust_ratio_mask": Key(None)}
+            | {"trust_coefficient": Key(1e-3, "trust_coefficient"), "eps": Key(0.0, "eps")},
+            adjust=(drop_idle_momentum, _unadapted),
+        ),
+        0.0,
+        "l2",
+        "weight_decay_mask",
+    ),
+    "fromage": _entry("fromage", {"min_norm": Key(1e-6, "min_norm")}),
+    "sm3": _entry("sm3", {"momentum": Key(0.9, "momentum")} | _EPS),
+    "sign_sgd": _entry("sign_sgd", {}),
+    "signum": _entry("sign_sgd", {"beta": Key(0.9, "momentum"), "accumulator_dtype": _DTYPE}),
+    "noisy_sgd": _entry(
+        "sgd",
+        {"eta": Key(0.01), "gamma": Key(0.55), "key": Key(None), "seed": Key(None)},
+        adjust=(_noise,),
+        propose=_propose_noise,
+    ),
+    "optimistic_gradient_descent": _entry("optimistic_sgd", _OPTIMISM),
+    "optimistic_adam_v2": _entry("optimistic_adam", _OPTIMISM | _NESTEROV_ADAM),
+    "optimistic_adam": _entry(
+        "optimistic_adam", {"optimism": Key(None)} | _NESTEROV_ADAM, adjust=(_optimism,)
+    ),
+    "rprop": _entry(
+        "rprop",
+        {"eta_minus": Key(0.5, "etas[0]"), "eta_plus": Key(1.2, "etas[1]")}
+        | {
+            "min_step_size": Key(1e-6, "step_sizes[0]"),
+            "max_step_size": Key(50.0, "step_sizes[1]"),
+        },
+        fixed={"delayed": True},
+    ),
+    "polyak_sgd": Entry(
+        "polyak_sgd",
+        1.0,
+        {"max_learning_rate": Key(1.0, "lr"), "scaling": Key(1.0, "scaling")}
+        | {"f_min": Key(0.0, "f_min"), "eps": Key(0.0, "eps"), "variant": Key("sps")},
+        adjust=(_polyak,),
+        propose=lambda spec: {"variant": "sps" + "+" * spec.rule.to_data()["stops_at_minimum"]},
+        has_rate_key=False,
+    ),
+    "adopt": _entry(
+        "adopt",
+        _BETAS
+        | {"b2": Key(0.9999, "betas[1]"), "eps": Key(1e-6, "eps"), "mu_dtype": _DTYPE}
+        | {"nesterov": Key(False, "nesterov"), "use_clipping": Key(True)}
+        | {"clip_value_fn": Only(None, "Write the spec's clip_power")},
+        adjust=(_adopt_clip,),
+        propose=lambda spec: {"use_clipping": spec.rule.to_data()["clip_power"] is not None},
+    ),
+    "prodigy": _decaying(
+        Entry(
+            "prodigy",
+            1.0,
+            {"betas": Key((0.9, 0.999), "betas"), "beta3": Key(None, "beta3")}
+            | _EPS
+            | {"estim_lr0": Key(1e-6, "d0"), "estim_lr_coef": Key(1.0, "d_coef")}
+            | {"safeguard_warmup": Key(False, "safeguard_warmup")},
+            {"bias_correction": True},
+        ),
+        0.0,
+        mask="weight_decay_mask",
+    ),
 }
-_OWN_DECAY = ("lamb", "adafactor", "muon", "schedule_free_adamw", "schedule_free_sgd")
+_OWN_DECAY = (
+    *("lamb", "adafactor", "muon", "schedule_free_adamw", "schedule_free_sgd", "novograd"),
+    *("lars", "fromage", "prodigy"),
+)
+_NO_RULE = "there is no such rule yet; register_rule adds one"
+_REFUSED = {
+    "lbfgs": "its first step and its line search are not torch's, which a spec's lbfgs follows",
+    "sam": "write the optimizer inside it, with sam: {rho: ...} beside its keywords",
+    "schedule_free": "write schedule_free_adamw or schedule_free_sgd",
+    "cocob": "it scales the gradients by the rate, where a spec's cocob follows Addons",
+    "dpsgd": "it needs each example's gradient",
+    "sophia": "it needs the Hessian's diagonal",
+    **dict.fromkeys(("acprop", "dadapt_adamw", "dog", "dowg", "galore", "madgrad"), _NO_RULE),
+    **dict.fromkeys(("mechanize", "momo", "momo_adam", "simplified_ademamix"), _NO_RULE),
+}
 
 
 class Optax(Dialect):
@@ -302,16 +461,17 @@ class Optax(Dialect):
     title = "optax"
     absent_gradients = False
     entries = ENTRIES
+    refused = _REFUSED
     schedules: ClassVar = optax_schedules.SCHEDULES
 
     def read(self, config: Mapping[str, Any]) -> Data:
         data = dict(config)
         for key in _DTYPE_KEYS:
             _require_float32(data.get(key), key)
-        for key in _MASK_KEYS:
+        for key in MASK_KEYS:
             if data.get(key) is not None and data.get("decoupled_weight_decay"):
                 raise SpecError(f"{key}: it masks weight_decay, and not decoupled_weight_decay.")
-        for key in ("b3", "alpha"):  # AdEMAMix takes optax's schedules for these.
+        for key in ("b3", "alpha", "scaling"):  # These take optax's schedules too.
             if isinstance(value := data.get(key), Mapping):
                 data[key] = self.read_value(value, key)
             elif callable(value):
@@ -351,6 +511,8 @@ class Optax(Dialect):
             value = nominal(decay.value) if restarts else self.write_value(decay.value)
             keywords.pop("weight_decay_rate", None)
             keywords["weight_decay"] = {"value": value, "mode": decay.mode}
+        if name == "sm3":  # It takes no schedule.
+            keywords["learning_rate"] = nominal(spec.lr)
         if spec.maximize:
             keywords["maximize"] = True
         if spec.clip_norm:

@@ -1,5 +1,6 @@
-"""Tensorforce's TFOptimizer, which wraps the optimizers of Keras 2 and Addons."""
+"""Tensorforce's optimizers: its own two, and those of Keras 2 and Addons that it wraps."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -8,9 +9,10 @@ from optiframe.base.fields import NonNegative, Positive, PositiveCount, choose, 
 from optiframe.dialects import curves
 from optiframe.dialects.curves import curve
 from optiframe.dialects.libraries import keras2, keras_schedules, tfa
+from optiframe.dialects.libraries import tensorforce_meta as meta
 from optiframe.dialects.table import (
     HINT,
-    NAME_KEYS,
+    REQUIRED,
     Data,
     Dialect,
     Entry,
@@ -28,8 +30,7 @@ from optiframe.spec import Spec
 _UNCLIPPED = 1e30
 """Tensorforce 0.5.5 always clips; no float32 gradient with a finite norm reaches this limit."""
 _CLIP, _DECAY = "gradient_norm_clipping", "decoupled_weight_decay"
-_META = "It asks for a meta-optimizer, which needs the loss where a spec gets gradients"
-_CONTAINERS = ("tf_optimizer", "default", "meta_optimizer_wrapper", "optimizer_wrapper")
+_EPSILON = 1e-6
 _DECAYS = {
     "cosine": "CosineDecay",
     "cosine_restarts": "CosineDecayRestarts",
@@ -46,11 +47,8 @@ _KERAS_WORDS = {
     "first_decay_steps": "decay_steps",
 }
 _KERAS = keras_schedules.SCHEDULES | keras_schedules.RETIRED
-_INVERSE_EPS = 1e-6
-_OWN_KEYS = {
-    *(_CLIP, "subsampling_fraction", "clipping_threshold", "multi_step", "summary_labels"),
-    *("optimizing_iterations", "linesearch_iterations", "doublecheck_update"),
-}
+_OWN_KEYS = {_CLIP, "summary_labels", *meta.WRAPPER_KEYS}
+_OWN_RULES = ("natural_gradient", "evolutionary")
 _OWN_STAGES = {_DECAY, "lookahead", "moving_average"}
 
 
@@ -72,7 +70,7 @@ def _decaying(data: Data, path: str) -> Data:
     shift = {}
     if "num_steps" in data:  # The word of 0.6, which decays for one count more.
         data["num_steps"] = read(data["num_steps"], PositiveCount, join(path, "num_steps")) + 1
-        shift = {"eps": _INVERSE_EPS} if after["inverse"] else {}
+        shift = {"eps": _EPSILON} if after["inverse"] else {}
     keywords = rename(data, words | {"num_steps": words["decay_steps"]}, path)
     try:
         shape = curves.call(_KERAS[_DECAYS[decay]], keywords, path, f"the {decay} decay")
@@ -141,20 +139,36 @@ def _stages(given: Data, native: Data) -> None:
 
 
 def _entry(entry: Entry) -> Entry:
-    keys: dict[str, Key | Only] = {
-        _CLIP: Key(None),
-        _DECAY: Key(None),
-        "multi_step": Only(1, _META),
-        "subsampling_fraction": Only(1.0, _META),
-        "clipping_threshold": Only(None, "It clips the update, where a spec clips the gradient"),
-        "optimizing_iterations": Only(0, _META),
-        "linesearch_iterations": Only(0, _META),
-        "doublecheck_update": Only(False, _META),
-        "summary_labels": HINT,
-    }
+    keys: dict[str, Key | Only] = {_CLIP: Key(None), _DECAY: Key(None), "summary_labels": HINT}
     return replace(entry.plus(keys, _stages), lr=3e-4)
 
 
+def _square_rate(given: Data, native: Data) -> None:
+    """In 0.6, the rate is the root of the limit on the divergence."""
+    rate = read_value(native["lr"], NonNegative, "learning_rate")
+    if isinstance(rate, Schedule):
+        part = rate.to_data() | {"unit": "updates"}
+        native["lr"] = curve("product", of=[part, part], unit=rate.unit)
+    else:
+        native["lr"] = rate * rate
+
+
+def _natural_gradient(damping: float, eps_mode: str, **keys: Key | Only) -> Entry:
+    keys |= {"cg_max_iterations": Key(10, "cg_iterations"), "cg_damping": Key(damping, "damping")}
+    fixed = {"cg_tolerance": _EPSILON, "eps": _EPSILON, "eps_mode": eps_mode, "damped_limit": False}
+    return Entry("natural_gradient", REQUIRED, keys | {"summary_labels": HINT}, fixed)
+
+
+_LATER_NATURAL_GRADIENT = replace(
+    _natural_gradient(0.1, "add", only_positive_updates=Only(True, "A spec takes no other step")),
+    adjust=(_square_rate,),
+    propose=lambda spec: {"learning_rate": math.sqrt(nominal(spec.lr))},
+)
+_EVOLUTIONARY = Entry(
+    "evolutionary",
+    REQUIRED,
+    {"num_samples": Key(1, "samples"), "unroll_loop": HINT, "summary_labels": HINT},
+)
 _RADAM = tfa.ENTRIES["RectifiedAdam"]
 _ENTRIES = {name.lower(): entry for name, entry in keras2.ENTRIES.items()} | {
     "adamw": tfa.ENTRIES["AdamW"],
@@ -173,36 +187,31 @@ class Tensorforce(Dialect):
     has_name_key = False
     default_clip: ClassVar[float | None] = 1.0
     unclipped: ClassVar[float | None] = _UNCLIPPED
-    entries: ClassVar = {name: _entry(entry) for name, entry in _ENTRIES.items()}
-    refused: ClassVar = dict.fromkeys(
-        (
-            *(
-                "natural_gradient",
-                "evolutionary",
-                "multi_step",
-                "optimizing_step",
-                "linesearch_step",
-            ),
-            *("doublecheck_step", "subsampling_step", "clipping_step", "plus", "synchronization"),
-            "global_optimizer",
-        ),
-        "it is a meta-optimizer, which steers other optimizers or evaluates the loss itself",
-    )
+    is_later: ClassVar = False
+    entries: ClassVar = {name: _entry(entry) for name, entry in _ENTRIES.items()} | {
+        "natural_gradient": _natural_gradient(1e-3, "max", cg_unroll_loop=HINT),
+        "evolutionary": _EVOLUTIONARY,
+    }
+    refused: ClassVar = {
+        "synchronization": "it copies weights to a target network. Give the trained network's "
+        "spec a moving_average, with a decay of 1 - update_weight and `every` for sync_frequency, "
+        "and read the target from average_view",
+        "plus": "it adds the steps of two optimizers, and a parameter has one rule",
+        "global_optimizer": "it passes updates between the workers of a distributed run",
+        "kfac": "it needs each layer's activations",
+    }
 
     def fits(self, config: Mapping[str, Any]) -> bool:
-        return "name" not in config and name_in(config) in self.entries and super().fits(config)
+        plain = {key: x for key, x in config.items() if key not in meta.WRAPPER_KEYS}
+        return "name" not in config and name_in(config) in self.entries and super().fits(plain)
 
     def owns(self, config: Mapping[str, Any]) -> bool:
         return _is_marked(config) and (version_of(config) or Tensorforce.name) == self.name
 
     def flatten(self, config: Data) -> Data:
-        if config.get("type") in _CONTAINERS:
-            del config["type"]
+        config, steps = meta.unwrapped(config, self.is_later)
         if "type" in config:
             self.find(config["type"], self.entries, "type")
-        elif isinstance(inner := config.get("optimizer"), Mapping):
-            del config["optimizer"]
-            return self.flatten({**inner, **config})
         data = rename(config, {"type": "name", "optimizer": "name"}, "")
         data["name"] = self.find(
             data.get("name"), self.entries, "type" if "type" in config else "optimizer"
@@ -213,6 +222,14 @@ class Tensorforce(Dialect):
             data.pop("lookahead", None)
         if data.get(_DECAY) is not None and "weight_decay" in self.entries[data["name"]].keys:
             data.setdefault("weight_decay", None)
+        looks_ahead = data["name"] == "ranger" or bool(data.get("lookahead"))
+        for key, block in meta.solvers(steps, read_parameter, self.title, looks_ahead).items():
+            set_once(data, key, block, "optimizer")
+        if _CLIP not in self.entries[data["name"]].keys:
+            return {
+                k: read_parameter(x, k) if k.startswith(("cg_", "num_")) else x
+                for k, x in data.items()
+            }
         return {_CLIP: None if "clip_norm" in data else self.default_clip, **data}
 
     def read_chain(self, chain: Data) -> Data:
@@ -242,6 +259,10 @@ class Tensorforce(Dialect):
                 yield {"type": "decaying", "unit": s["unit"], "decay": decay, **keywords, **after}
 
     def assemble(self, spec: Spec, name: str, keywords: Data) -> Data:
+        keywords |= meta.wrapper_keys(spec, self.is_later)
+        head = {"optimizer" if keywords.keys() & meta.WRAPPER_KEYS else "type": name}
+        if _CLIP not in self.entries[name].keys:
+            return head | keywords
         keywords[_CLIP] = (
             self.write_value(spec.clip_norm.value) if spec.clip_norm else self.unclipped
         )
@@ -251,11 +272,13 @@ class Tensorforce(Dialect):
         wrappers = tfa.write_wrappers(spec)
         if name == "ranger":
             wrappers.pop("lookahead", None)
-        return {"type": name, **keywords, **wrappers}
+        return head | keywords | wrappers
 
     def caveats(self, spec: Spec) -> Iterator[str]:
         if tfa.needs_counter(spec):
             yield tfa.STUCK_COUNTER
+        if spec.subsample or spec.name == "evolutionary":
+            yield "Tensorforce's random draws are not the spec's"
 
 
 class Tensorforce06(Tensorforce):
@@ -263,14 +286,15 @@ class Tensorforce06(Tensorforce):
 
     name = "tensorforce0.6"
     title = "Tensorforce 0.6"
-    entries: ClassVar = {name: replace(x, lr=1e-3) for name, x in Tensorforce.entries.items()}
+    is_later: ClassVar = True
+    entries: ClassVar = {
+        name: replace(x, lr=1e-3)
+        for name, x in (Tensorforce.entries | {"natural_gradient": _LATER_NATURAL_GRADIENT}).items()
+    }
     default_clip = unclipped = None
 
     def flatten(self, config: Data) -> Data:
-        inner = config.get("optimizer")
-        if isinstance(inner, Mapping) and self.rate_key in inner:
-            config.pop(self.rate_key, None)  # The wrapper's rate is only a default.
-        for key, value in config.items():
+        for key, value in meta.unwrapped(config, True)[0].items():
             if isinstance(value, Mapping) and "decay_steps" in value and "unit" in value:
                 raise SpecError(
                     f"{key}.decay_steps: Tensorforce 0.6 has num_steps. For 0.5, use the dialect "
@@ -288,14 +312,14 @@ class Tensorforce06(Tensorforce):
 def _is_marked(config: Mapping[str, Any]) -> bool:
     """Whether it has a word that only Tensorforce's optimizers use, and none foreign to them."""
     kind, inner, rate = (config.get(key) for key in ("type", "optimizer", "learning_rate"))
-    if kind in (*_CONTAINERS, *Tensorforce.refused):
-        return inner is not None or kind in ("natural_gradient", "evolutionary", "synchronization")
+    if kind in (*meta.CONTAINERS, *meta.STEPS, *Tensorforce.refused, *_OWN_RULES):
+        return inner is not None or kind in (*_OWN_RULES, "synchronization")
     if isinstance(inner, Mapping):
         outer = config.keys() - {"optimizer"}
         wraps = outer <= {*_OWN_KEYS, *_OWN_STAGES, "learning_rate"}
         return wraps and _is_marked({**inner, **{key: config[key] for key in outer}})
-    if inner in ("natural_gradient", "evolutionary"):
-        return config.keys() <= {*NAME_KEYS, *_OWN_KEYS, "learning_rate"}
+    if inner in _OWN_RULES:
+        return Tensorforce().fits(config) or Tensorforce06().fits(config)
     is_parameter = isinstance(rate, Mapping) and (
         {"type", "unit"} <= rate.keys()
         or {"type", "distribution"} <= rate.keys()
@@ -311,11 +335,12 @@ _WORDS_OF = {
         *("num_steps", "linesearch_iterations", "doublecheck_update", "state_preprocessing"),
         *("baseline", "critic", "predict_horizon_values", "predict_terminal_values"),
         *("reward_processing", "return_processing", "advantage_processing"),
+        *("only_positive_updates", "max_iterations"),
     },
     Tensorforce.name: {
         *("decay_steps", "optimizing_iterations", "summary_labels", "preprocessing"),
         *("baseline_policy", "baseline_network", "critic_network", "optimization_steps"),
-        *("estimate_horizon", "estimate_terminal"),
+        *("estimate_horizon", "estimate_terminal", "ls_max_iterations"),
     },
 }
 

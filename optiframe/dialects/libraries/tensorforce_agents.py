@@ -49,9 +49,9 @@ def dialect_of(agent: Mapping[str, Any]) -> str:
     return version_of(agent) or (Tensorforce06 if is_later else Tensorforce).name
 
 
-def optimizers(agent: Mapping[str, Any]) -> dict[str, Data]:
+def optimizers(agent: Mapping[str, Any], dialect: str) -> dict[str, Data]:
     """By key. A number in place of the second one weighs its loss, and is no optimizer."""
-    found = {"optimizer": _main(agent)}
+    found = {"optimizer": _main(agent, dialect == Tensorforce06.name)}
     found |= {key: agent[key] for key in _SECOND if isinstance(agent.get(key), (str, Mapping))}
     blocks = {
         key: dict(x) if isinstance(x, Mapping) else {"optimizer": x} for key, x in found.items()
@@ -71,12 +71,17 @@ def _copies(block: Any) -> bool:
     return isinstance(block, Mapping) and block.get("type") == "synchronization"
 
 
-def _main(agent: Mapping[str, Any]) -> Any:
+def _main(agent: Mapping[str, Any], is_later: bool) -> Any:
     kind = agent.get("agent", "default")
     if kind in _GENERAL or "optimizer" in agent:
         return agent.get("optimizer", "adam")
     block = {"optimizer": "natural_gradient" if kind == "trpo" else "adam"}
     block |= {key: agent[key] for key in ("learning_rate",) if key in agent}
+    if kind == "trpo" and is_later:
+        defaults = {"learning_rate": 1e-2, "linesearch_iterations": 10, "subsampling_fraction": 1.0}
+        return block | {key: agent.get(key, default) for key, default in defaults.items()}
+    if kind == "trpo":
+        return {"learning_rate": 1e-3, "optimizing_iterations": 10} | block
     if kind != "ppo":
         return block
     repeats = agent.get("multi_step", agent.get("optimization_steps", 10))

@@ -7,13 +7,24 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from optiframe.base.fields import Count, Fraction, NonNegative, invalid, read, rename, squash
+from optiframe.base.fields import (
+    Count,
+    Fraction,
+    NonNegative,
+    Period,
+    choose,
+    invalid,
+    read,
+    refuse_unknown,
+    rename,
+    squash,
+)
 from optiframe.dialects import curves
 from optiframe.dialects.curves import curve
-from optiframe.dialects.libraries import keras2
+from optiframe.dialects.libraries import keras2, tfa_multi
 from optiframe.dialects.libraries.keras import ADAM, BETAS, CLASSIC, CLIPS, EPSILON, write_clips
 from optiframe.dialects.libraries.keras_configs import unpack
-from optiframe.dialects.table import REQUIRED, Data, Entry, Key, Only
+from optiframe.dialects.table import HINT, REQUIRED, Data, Entry, Key, Only, drop_idle_penalties
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.schedules import Value, nominal
 from optiframe.schedules.curves import Linear
@@ -63,7 +74,7 @@ def _unadapted(given: Data, native: Data) -> None:
 
 
 def _built_in_schedule(given: Data, native: Data) -> None:
-    """RectifiedAdam's own warm-up and decay, which count from 1."""
+    """The warm-up and decay inside RectifiedAdam and AdaBelief, which count from 1."""
     total = read(given["total_steps"], Count, "total_steps")
     if not total:
         return
@@ -99,6 +110,35 @@ def _decaying(entry: Entry, default: Any = None, mode: str = "unscaled") -> Entr
     return replace(entry.plus(keys, _exclude), decay=mode, propose=_propose_exclude)
 
 
+def _belief(given: Data, native: Data) -> None:
+    native["eps_root"] = native["eps"] or 1e-7
+    native["threshold"] = given["sma_threshold"] if given["rectify"] else None
+
+
+def _propose_belief(spec: Spec) -> Data:
+    threshold = spec.rule.to_data()["threshold"]
+    return _propose_built_in(spec) | {"rectify": bool(threshold), "sma_threshold": threshold or 5.0}
+
+
+def _exact_epsilon(given: Data, native: Data) -> None:
+    native["eps"] = given.get("epsilon", 0.0)
+
+
+def _norm(given: Data, native: Data) -> None:
+    if choose(given["ord"], ("fro", "nuclear"), "ord") == "nuclear":
+        native |= {"norm": "nuclear", "eps": 1e-7}
+
+
+def _propose_norm(spec: Spec) -> Data:
+    """It takes no schedule."""
+    is_nuclear = spec.rule.to_data()["norm"] == "nuclear"
+    return {"learning_rate": nominal(spec.lr), "ord": "nuclear" if is_nuclear else "fro"}
+
+
+_BUILT_IN = {"total_steps": Key(0), "warmup_proportion": Key(0.1), "min_lr": Key(0.0)}
+_PENALTIES = {f"l{n}_regularization_strength": Key(0.0, f"l{n}") for n in (1, 2)}
+_DECAY = {"weight_decay": Key(0.0, "weight_decay")}
+_UNDECAYED = {"decay": Only(0.0, "Addons ignores it for this optimizer")}
 _LAMB = Entry(
     "lamb",
     1e-3,
@@ -110,14 +150,7 @@ _OWN = {
     "RectifiedAdam": Entry(
         "radam",
         1e-3,
-        ADAM
-        | {
-            "weight_decay": Key(0.0, "weight_decay"),
-            "sma_threshold": Key(5.0, "threshold"),
-            "total_steps": Key(0),
-            "warmup_proportion": Key(0.1),
-            "min_lr": Key(0.0),
-        },
+        ADAM | _DECAY | _BUILT_IN | {"sma_threshold": Key(5.0, "threshold")},
         {"eps_mode": "outside"},
         "decoupled",
         (_built_in_schedule,),
@@ -131,8 +164,63 @@ _OWN = {
         1e-3,
         {**BETAS, **EPSILON, "amsgrad": Only(False, "Addons applies it to dense gradients only")},
     ),
+    "AdaBelief": Entry(
+        "adabelief",
+        1e-3,
+        ADAM
+        | _DECAY
+        | _BUILT_IN
+        | {"epsilon": Key(1e-14, "eps"), "rectify": Key(True), "sma_threshold": Key(5.0)},
+        {},
+        "decoupled",
+        (_belief, _built_in_schedule),
+        _propose_belief,
+    ),
+    "Yogi": Entry(
+        "yogi",
+        1e-2,
+        {
+            "beta1": Key(0.9, "betas[0]"),
+            "beta2": Key(0.999, "betas[1]"),
+            "epsilon": Key(1e-3, "eps"),
+        }
+        | _PENALTIES
+        | {"initial_accumulator_value": Key(1e-6, "initial_accumulator_value")}
+        | {"activation": Key("sign", "activation")},
+        {"eps_mode": "raw"},
+        adjust=(drop_idle_penalties,),
+    ),
+    "NovoGrad": Entry(
+        "novograd",
+        1e-3,
+        ADAM | _DECAY | {"grad_averaging": Key(False, "grad_averaging")},
+        {"lr_in_momentum": True},
+        "in_momentum",
+    ),
+    "COCOB": Entry(
+        "cocob",
+        1.0,
+        {"alpha": Key(100, "alpha"), "use_locking": HINT, **_UNDECAYED},
+        has_rate_key=False,
+    ),
+    "ProximalAdagrad": Entry(
+        "adagrad",
+        1e-3,
+        {"initial_accumulator_value": Key(0.1, "initial_accumulator_value")} | _PENALTIES,
+        adjust=(drop_idle_penalties,),
+    ),
+    "ConditionalGradient": Entry(
+        "conditional_gradient",
+        REQUIRED,
+        {"lambda_": Key(0.01, "radius"), "ord": Key("fro"), **EPSILON, **_UNDECAYED},
+        adjust=(_norm,),
+        propose=_propose_norm,
+    ),
 }
 ENTRIES = {name: keras2.with_base(entry) for name, entry in _OWN.items()}
+# After the base, which reads an epsilon of 0 as the default.
+ENTRIES["Yogi"] = ENTRIES["Yogi"].plus({}, _exact_epsilon)
+ENTRIES["ProximalAdagrad"] = ENTRIES["ProximalAdagrad"].plus({}, _exact_epsilon)
 
 
 def read_wrappers(chain: Data) -> Data:
@@ -180,10 +268,18 @@ class Addons(keras2.Keras2):
     name = "tfa"
     title = "Addons"
     entries: ClassVar = {name: _decaying(entry) for name, entry in keras2.ENTRIES.items()} | ENTRIES
-    refused: ClassVar = dict.fromkeys(
-        ("AdaBelief", "COCOB", "ConditionalGradient", "NovoGrad", "ProximalAdagrad", "Yogi"),
-        "there is no such rule",
-    ) | {"MultiOptimizer": "write its optimizers as the groups of one spec"}
+
+    def read(self, config: Mapping[str, Any]) -> Data:
+        data = unpack(config)
+        if squash(str(data.pop("name", None))) != squash(tfa_multi.NAME):
+            return super().read(config)
+        refuse_unknown(data, [tfa_multi.PARTS], "", f"Addons' {tfa_multi.NAME}")
+        return tfa_multi.read_parts(data.get(tfa_multi.PARTS))
+
+    def in_own_words(self, message: str, config: Mapping[str, Any]) -> str:
+        return (
+            message if tfa_multi.PARTS in unpack(config) else super().in_own_words(message, config)
+        )
 
     def flatten(self, config: Data) -> Data:
         data = super().flatten(config)
@@ -219,9 +315,9 @@ class Addons(keras2.Keras2):
             _warn(f"inside {wrapper}, Addons ignores {' and '.join(ignored)}")
         outer = {key: data.pop(key) for key in (*CLIPS, *chain_keys()) if key in data}
         if wrapper == "SWA":
-            if (period := data.pop("average_period", 10)) != 1:
-                raise invalid("average_period", period, "1", " A spec averages every update.")
+            period = read(data.pop("average_period", 10), Period, "average_period")
             data = {"equal_weight": True, **rename(data, {"start_averaging": "start_step"}, "")}
+            data |= {"every": period, "from_start": True} if period > 1 else {}
         return inner | outer | {stage: data}
 
     def read_chain(self, chain: Data) -> Data:
@@ -243,6 +339,13 @@ class Addons(keras2.Keras2):
             config = {"class_name": EXTENDED, "config": {"name": name, **keywords}}
         for stage, block in write_wrappers(spec).items():
             wrapper = "Lookahead" if stage == "lookahead" else "MovingAverage"
+            if (
+                stage == "moving_average"
+                and (average := spec.moving_average)
+                and average.equal_weight
+            ):
+                wrapper = "SWA"
+                block = {"start_averaging": average.start_step, "average_period": average.every}
             config = _addon(wrapper, {"optimizer": config, **block})
         config["config"] |= clips  # Only the outermost optimizer clips.
         return config

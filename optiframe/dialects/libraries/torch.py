@@ -1,7 +1,7 @@
 """torch.optim."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from optiframe.base.fields import NonNegative, read, rename
 from optiframe.dialects import curves
@@ -61,13 +61,18 @@ def _propose_muon(spec: Spec) -> Data:
     return {"adjust_lr_fn": "original" if original else "match_rms_adamw"}
 
 
+def _usual_max_eval(given: Data, native: Data) -> None:
+    """torch fills it in."""
+    if type(given["max_iter"]) is int and given["max_eval"] == given["max_iter"] * 5 // 4:
+        native["max_eval"] = None
+
+
 def _entry(rule: str, lr: float, keys: Mapping[str, Key | Only], **more: Any) -> Entry:
     shared: dict[str, Key | Only] = {
         "weight_decay": Key(0.0, "weight_decay"),
         "maximize": Key(False, "maximize"),
         "lr_scheduler": Key(None),
-        "differentiable": Only(False, "The update is not differentiable"),
-        **dict.fromkeys(("foreach", "fused", "capturable"), HINT),
+        **_OF_EXECUTION,
     }
     if keys.get("decoupled_weight_decay") is _DECOUPLED:
         more |= {"adjust": (_decouple,), "propose": _propose_decoupled}
@@ -81,6 +86,10 @@ def _same(**defaults: Any) -> dict[str, Key | Only]:
     return {name: Key(default, name) for name, default in defaults.items()}
 
 
+_OF_EXECUTION: dict[str, Key | Only] = {
+    "differentiable": Only(False, "The update is not differentiable"),
+    **dict.fromkeys(("foreach", "fused", "capturable"), HINT),
+}
 _DECOUPLED = Key(False)
 _MOMENTS = _same(betas=(0.9, 0.999), eps=1e-8)
 _ADAM = _MOMENTS | _same(amsgrad=False)
@@ -132,6 +141,20 @@ ENTRIES = {
         (_muon_scale, _schedule),
         _propose_muon,
     ),
+    "ASGD": _entry("asgd", 1e-2, _same(lambd=1e-4, alpha=0.75, t0=1e6)),
+    "Rprop": Entry(
+        "rprop",
+        1e-2,
+        _same(etas=(0.5, 1.2), step_sizes=(1e-6, 50), maximize=False) | _OF_EXECUTION,
+    ),
+    "LBFGS": Entry(
+        "lbfgs",
+        1,
+        _same(max_iter=20, max_eval=None, tolerance_grad=1e-7, tolerance_change=1e-9)
+        | _same(history_size=100, line_search_fn=None)
+        | {"lr_scheduler": Key(None)},
+        adjust=(_usual_max_eval, _schedule),
+    ),
     "SparseAdam": Entry(
         "lazyadam",
         1e-3,
@@ -156,18 +179,13 @@ class Torch(Dialect):
     entries = ENTRIES
     rate_key = "lr"
     count = "per_parameter"
-    refused: ClassVar = {
-        "LBFGS": "it evaluates the loss several times in a step",
-        "ASGD": "there is no such rule",
-        "Rprop": "there is no such rule",
-    }
 
     def read(self, config: Mapping[str, Any]) -> Data:
         """A decay of 0 keeps its mode, for the groups that set another value."""
         data = super().read(config)
         has_decay = data.get("weight_decay") or data.get("decoupled_weight_decay")
         if "weight_decay" in data and not has_decay:
-            is_l2 = RULES[data["name"]].decay_mode is None
+            is_l2 = RULES[data["name"]].decay_mode in (None, "l2")
             mode = "l2" if is_l2 and not config.get("decoupled_weight_decay") else "decoupled"
             data["weight_decay"] = {"value": 0.0, "mode": mode}
         return data
