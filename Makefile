@@ -3,6 +3,8 @@ PYTHON ?= python3.11
 PYTEST_FLAGS ?= -q
 # Tests run side by side, so each gets one thread.
 TEST_ENV = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+# The installs compile nothing, so each module is compiled on its first import, and must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 # For the GPU targets: one whose torch and JAX see the GPU, with optiframe installed.
 GPU_PYTHON ?= python3
 

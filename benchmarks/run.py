@@ -10,6 +10,7 @@ ALL = [
     "keras_cpu",
     "jax_cpu",
     "new_rules",
+    "other_rules",
     "ensemble",
     "decision_transformer",
     "fine_tuning",

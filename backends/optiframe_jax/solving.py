@@ -89,5 +89,8 @@ class ValueProblem(StoredProblem):
         self.storage.replace_params(new.params)
         report_skip(self.plan, new.skipped)
 
-    def preview(self, gradient: Vector) -> Vector:
-        return self.space.joined(self._stepped(self.as_gradients(gradient)).params)
+    def preview(self, gradient: Vector, counters: dict[str, Number]) -> Vector:
+        before = self.storage.state
+        self.storage.write_counters(counters)
+        after, self.storage.state = self._stepped(self.as_gradients(gradient)), before
+        return self.space.joined(after.params)

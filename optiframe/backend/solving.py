@@ -63,8 +63,8 @@ class DriverProblem(StoredProblem):
         self._driver.step(grads, None)
         life.watch_units(self.storage)
 
-    def preview(self, gradient: Vector) -> Vector:
-        kept, after = self._statistics, super().preview(gradient)
+    def preview(self, gradient: Vector, counters: dict[str, Number]) -> Vector:
+        kept, after = self._statistics, super().preview(gradient, counters)
         self._statistics = kept
         return after
 

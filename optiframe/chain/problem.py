@@ -158,14 +158,16 @@ class StoredProblem(abc.ABC):
     def write_counter(self, name: str, value: Number) -> None:
         self.storage.write_counters({name: value})
 
-    def preview(self, gradient: Vector) -> Vector:
+    def preview(self, gradient: Vector, counters: dict[str, Number]) -> Vector:
         self.go(None)
         weights, state = life.weights(self.storage), life.snapshot(self.storage)
-        self.step(gradient)
-        after = self.weights()
-        self.storage.write_params(weights)
-        life.restore(self.storage, state)
-        return after
+        try:
+            self.storage.write_counters(counters)
+            self.step(gradient)
+            return self.weights()
+        finally:
+            self.storage.write_params(weights)
+            life.restore(self.storage, state)
 
     def as_gradients(self, gradient: Vector) -> Arrays:
         """For the chain, which negates them again under `maximize`."""

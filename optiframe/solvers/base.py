@@ -51,8 +51,8 @@ class Problem(Protocol):
 
     def write_counter(self, name: str, value: Number) -> None: ...
 
-    def preview(self, gradient: Vector) -> Vector:
-        """The weights that `step` would leave."""
+    def preview(self, gradient: Vector, counters: dict[str, Number]) -> Vector:
+        """The weights that `step` would leave under these counters."""
 
     def step(self, gradient: Vector | None) -> None:
         """Run the chain, by default on the gradient at the model's weights."""

@@ -40,8 +40,7 @@ def _update(problem: Problem) -> None:
     is_finite = xp.both(is_finite, xp.isfinite(problem.number(xp.inner(g, g))))
     g = xp.where(is_finite, g, g * math.nan)  # The chain then skips the update, and says so.
     if search and is_finite is not False:
-        problem.write_counter(SHARE, 1.0)
-        proposal = proposal._replace(move=problem.preview(g) - problem.weights())
+        proposal = proposal._replace(move=problem.preview(g, {SHARE: 1.0}) - problem.weights())
         problem.write_counter(SHARE, search.share(problem, proposal))
     problem.step(g)
     if proposal.remember and is_finite:

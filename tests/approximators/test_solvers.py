@@ -15,7 +15,7 @@ SPECS = {
 
 
 def fitted(kind, spec):
-    model = Approximator(mlp(kind), optimizer=spec)
+    model = Approximator(mlp(kind), optimizer=spec, input_shape=(3,))
     model.set_weights(some_weights(model.weights_size))
     return model, model.fit(X, Y, weights=np.arange(1.0, 21), n_epochs=3).loss
 
@@ -29,7 +29,9 @@ def test_each_framework_fits_as_torch_does(kind, name):
 
 def test_buffers_move_once_for_a_batch(kind):
     def outputs(spec):
-        model = Approximator(mlp(kind, batch_norm=True), optimizer={"name": "sgd", "lr": 0, **spec})
+        model = Approximator(
+            mlp(kind, batch_norm=True), optimizer={"name": "sgd", "lr": 0, **spec}, seed=0
+        )
         model.fit(X, Y, n_epochs=1)
         return model.predict(X)
 

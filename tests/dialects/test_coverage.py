@@ -23,9 +23,9 @@ def functions_in(module, source):
     [
         ("torch", subclasses_in(torch.optim, torch.optim.Optimizer), "15 of 15"),
         ("keras", subclasses_in(keras.optimizers, keras.optimizers.Optimizer), "15 of 16"),
-        ("optax", functions_in(optax, "alias"), "28 of 29"),
+        ("optax", functions_in(optax, "alias") | {"lookahead", "MultiSteps"}, "30 of 31"),
         ("optax", functions_in(optax.contrib, "contrib"), "6 of 21"),
     ],
 )
 def test_the_library_is_covered_as_the_docs_say(dialect, names, count):
-    assert_covers(dialect, names, count)
+    assert_covers(dialect, names, count, wrappers=("LossScaleOptimizer", "lookahead", "MultiSteps"))

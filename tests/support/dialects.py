@@ -44,7 +44,7 @@ def subclasses_in(module, base):
     return {name for name, cls in found if cls is not base and not inspect.isabstract(cls)}
 
 
-def assert_covers(dialect, names, count, wrappers=("LossScaleOptimizer",)):
+def assert_covers(dialect, names, count, wrappers=()):
     """Each name is read or has a reason, and the docs say how many are read."""
     library = registry.DIALECTS[dialect]
     read = names & {*library.entries, *wrappers}
