@@ -84,7 +84,7 @@ def lbfgs(size):
 
         return call
 
-    options = {"history_size": 10, "max_iter": 10, "lr": 0.1}
+    options = {"lr": 0.1}
     ours = build(lambda p: optiframe.to_torch({"name": "lbfgs", **options}, p))
     times = interleaved({"ours": ours, "peer": build(lambda p: torch.optim.LBFGS(p, **options))}, 2)
     return f"{times['peer'] / times['ours']:.2f}, {times['ours'] * 1e6:,.0f} µs"

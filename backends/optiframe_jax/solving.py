@@ -38,10 +38,14 @@ class ValueProblem(StoredProblem):
     storage: ArrayStorage
 
     def __init__(
-        self, storage: ArrayStorage, structure: Any, grads: Arrays, extra: Mapping[str, Any]
+        self,
+        storage: ArrayStorage,
+        as_model: Callable[..., Any],
+        grads: Arrays,
+        extra: Mapping[str, Any],
     ) -> None:
         super().__init__(storage)
-        self._structure, self._grads, self._extra = structure, grads, extra
+        self._as_model, self._grads, self._extra = as_model, grads, extra
         self._at: Sequence[Array] = storage.read_params()
         self._is_at_start, self._has_stepped = True, False
 
@@ -53,7 +57,7 @@ class ValueProblem(StoredProblem):
         named = list(inspect.signature(function).parameters)[1:]
         keywords = {name: self._extra[name] for name in named if name in self._extra}
         pairs = zip(leaves, self.storage.read_params(), strict=True)
-        params = self._structure.unflatten(x.astype(like.dtype) for x, like in pairs)
+        params = self._as_model(x.astype(like.dtype) for x, like in pairs)
         return jnp.sum(function(params, **keywords))
 
     def go(self, x: Vector | None) -> None:

@@ -1,8 +1,9 @@
 """The optax transformation that runs a spec."""
 
 import functools
+import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -222,7 +223,7 @@ def create(spec: Spec) -> Transformation:
     def update(
         updates: Any, state: OptiframeState, params: Any = None, **extra: Any
     ) -> tuple[Any, OptiframeState]:
-        grads = named_leaves(updates)
+        grads, model = named_leaves(updates), params
         if equinox.has_modules(params):  # It may hold functions, and layers that are left out.
             params = only(params, {*grads, *within.names_in(state)})
         plan = planned(updates if params is None else params, params, state)
@@ -242,7 +243,7 @@ def create(spec: Spec) -> Transformation:
             )
         _warn_if_uncompensated(plan, state, params)
         if plan.needs_loss:
-            return _solved(plan, grads, state, params, extra, unit_watch)
+            return _solved(plan, grads, state, params, model, extra, unit_watch)
         old, written = pure.unpack(plan, state), settings.written(plan, state)
         if params is None:
             _require_no_params(plan, old)
@@ -273,9 +274,16 @@ def _solved(
     grads: Mapping[str, Array],
     state: OptiframeState,
     params: Any,
+    model: Any,
     extra: Mapping[str, Any],
     unit_watch: progress.UnitWatch,
 ) -> tuple[Any, OptiframeState]:
+    """`model` is `params`, or the Equinox model of which they are a part."""
+
+    def as_model(arrays: Iterable[Array]) -> Any:
+        tree = structure.unflatten(arrays)
+        return tree if model is params else sys.modules["equinox"].combine(tree, model)
+
     if extra.get("value_fn") is None and extra.get("value") is None:
         raise life.needs_minimize(plan)
     if params is None:
@@ -283,7 +291,7 @@ def _solved(
     leaves, structure = jax.tree.flatten(params)
     storage = _Storage(plan, [*map(jnp.asarray, leaves)], state)
     given = [grads.get(info.name) for info in plan.infos]
-    ValueProblem(storage, structure, given, extra).run()
+    ValueProblem(storage, as_model, given, extra).run()
     storage.write_counters(units.watched(unit_watch, storage.read_counters()))
     widen, pairs = storage.xp.widen, zip(storage.read_params(), leaves, strict=True)
     changes = [widen(new) - widen(jnp.asarray(old)) for new, old in pairs]

@@ -165,19 +165,13 @@ class KerasDriver(Driver):
             return _taped_products(lib, lambda: function(self.params, *args), variables)
         products = importlib.import_module(f"optiframe_{self._framework}.solving").hessian_products
         if self._framework == "torch":
-            with lib.enable_grad():
-                return products(function(self.params, *args), [v.value for v in variables])
+            return products(lambda: function(self.params, *args), [v.value for v in variables])
 
         def pure(values: list[Array]) -> Array:
             with keras.StatelessScope(list(zip(variables, values, strict=True))):
                 return function(self.params, *args)
 
         return products(pure, self.storage.read_params())
-
-    def dense(self, grad: Array) -> Array:
-        if hasattr(grad, "dense_shape"):
-            return importlib.import_module("tensorflow").convert_to_tensor(grad)
-        return grad.to_dense() if hasattr(grad, "to_dense") else grad
 
 
 def _taped_products(
@@ -197,10 +191,7 @@ def _taped_products(
         if not pairs:
             raise ValueError("the divergence has no second derivative in the parameters")
         outputs, weights = map(list, zip(*pairs, strict=True))
-        return [
-            x if x is None else tf.convert_to_tensor(x)
-            for x in outer.gradient(outputs, variables, weights)
-        ]
+        return list(outer.gradient(outputs, variables, weights))
 
     return product
 

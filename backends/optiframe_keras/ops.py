@@ -47,6 +47,9 @@ class TfOps(Ops):
     def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
         return tf.gather(x, indices, axis=axis)
 
+    def dense(self, x: Any) -> Array:
+        return tf.convert_to_tensor(x)
+
     def unstack(self, x: Array) -> Sequence[Array]:
         return list(tf.unstack(x, axis=-1))
 

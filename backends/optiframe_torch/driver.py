@@ -160,7 +160,7 @@ class TorchDriver(Driver):
         self, function: Callable[..., Any], args: Sequence[Any]
     ) -> Callable[[Arrays], Arrays]:
         with self._recording() as params:
-            product = solving.hessian_products(function(self.params, *args), params)
+            product = solving.hessian_products(lambda: function(self.params, *args), params)
 
         def recorded(vectors: Arrays) -> Arrays:
             with self._recording():
@@ -177,6 +177,3 @@ class TorchDriver(Driver):
                 "of DistributedDataParallel."
             )
         return solving.movable(self.storage)
-
-    def dense(self, grad: Tensor) -> Tensor:
-        return grad.detach().to_dense()

@@ -161,6 +161,9 @@ class TorchOps(Ops):
     def round_float16(self, x: Array) -> Array:
         return self.widen(self.astype(x, torch.float16))
 
+    def dense(self, x: Any) -> Array:
+        return x.detach().to_dense()
+
     def spread(self, values: np.ndarray, like: Array) -> Array:
         return sharding.placed_like(self.convert(values, like), like)
 

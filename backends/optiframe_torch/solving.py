@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from optiframe.chain.problem import Arrays, StoredProblem
 from optiframe.errors import SpecError
@@ -21,12 +22,14 @@ def movable(storage: TorchStorage) -> list[int]:
     return [index for index in plan.trained if not is_frozen[index]]
 
 
-def hessian_products(value: Tensor, params: Sequence[Tensor]) -> Callable[[Arrays], Arrays]:
-    """Of a value that was computed with gradients on. A missing vector or product stands for 0."""
+def hessian_products(
+    function: Callable[[], Tensor], params: Sequence[Tensor]
+) -> Callable[[Arrays], Arrays]:
+    """Of the function's sum. A missing vector or product stands for 0."""
     free = [index for index, param in enumerate(params) if param.requires_grad]
     inputs = [params[index] for index in free]
-    with torch.enable_grad():
-        slopes = torch.autograd.grad(value.sum(), inputs, create_graph=True, allow_unused=True)
+    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):  # The others have no second derivative.
+        slopes = torch.autograd.grad(function().sum(), inputs, create_graph=True, allow_unused=True)
     curved = {i: x for i, x in zip(free, slopes, strict=True) if x is not None and x.requires_grad}
 
     def product(vectors: Arrays) -> Arrays:
@@ -54,9 +57,6 @@ class ClosureProblem(StoredProblem):
         return [
             index for index in movable(self.storage) if self.storage.params[index].requires_grad
         ]
-
-    def dense(self, grad: Tensor) -> Tensor:
-        return grad.detach().to_dense()
 
     def evaluate(self) -> Any:
         for param in self.storage.params if self._has_run else ():

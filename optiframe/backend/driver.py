@@ -60,10 +60,6 @@ class Driver(abc.ABC):
         """The parameters that a solver may move."""
         return self.plan.trained
 
-    def dense(self, grad: Array) -> Array:
-        """A gradient as an array that the storage's operations take."""
-        return grad if hasattr(grad, "dtype") else np.asarray(grad)
-
     def follow(self, source: Any) -> None:  # noqa: B027  Most frameworks have no such tensors.
         """Keep reading the tensors that the spec's dict holds, where stock optimizers do."""
 

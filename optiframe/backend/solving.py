@@ -1,5 +1,6 @@
 """`Optimizer.minimize` for a spec that needs the loss."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,9 +36,6 @@ class DriverProblem(StoredProblem):
 
     def movable(self) -> Sequence[int]:
         return self._driver.movable()
-
-    def dense(self, grad: Array) -> Array:
-        return self._driver.dense(grad)
 
     def _keep_statistics(self) -> None:
         if self._statistics is None and self.plan.spec.tries_steps:
@@ -95,7 +93,8 @@ class DriverProblem(StoredProblem):
                 return x[rows]
             return self.xp.take(x, self.xp.constant(rows, self.xp.integer, x))
 
-        sizes = {x.shape[0] for x in trees.flatten(self._batch).values() if has_rows(x)}
+        leaves = trees.flatten(self._batch)
+        sizes = {x.shape[0] for x in leaves.values() if has_rows(x)}
         if len(sizes) != 1:
             found = (
                 f"they have {' and '.join(map(str, sorted(sizes)))}" if sizes else "there are none"
@@ -104,5 +103,11 @@ class DriverProblem(StoredProblem):
                 "subsample draws from the arrays in minimize(loss_fn, *batch), which need"
                 f" one number of rows, but {found}"
             )
-        rows = choose(sizes.pop())
-        self._rows = trees.mapped(picked, self._batch)
+        (size,) = sizes
+        others = (name.rpartition("/")[0] for name, x in leaves.items() if not has_rows(x))
+        if size > 1 and size in collections.Counter(filter(None, others)).values():
+            raise ValueError(
+                f"subsample draws rows only from arrays: make one of the list of {size}"
+            )
+        rows = choose(size)
+        self._rows = trees.unflatten(self._batch, map(picked, leaves.values()))

@@ -310,6 +310,10 @@ class Ops:
         plain = known(x) or isinstance(x, (np.ndarray, np.generic))
         return self.constant(x, like.dtype, like) if plain else self.cast(x, like)
 
+    def dense(self, x: Any) -> Array:
+        """A gradient, which may be sparse or a list, as what `convert` takes."""
+        return x if hasattr(x, "dtype") else np.asarray(x)
+
     def spread(self, values: np.ndarray, like: Array) -> Array:
         """`convert` for an array that will be combined with `like`, and so is sharded as it is."""
         return self.convert(values, like)

@@ -4,6 +4,8 @@ from typing import Any
 
 import msgspec
 
+from optiframe.errors import SpecError
+
 
 class Traced:
     """A number that Python cannot read. Unlike the array itself, it can be hashed and compared."""
@@ -21,6 +23,8 @@ class ArrayZero(float):
 
 def of_array(array: Any) -> Any:
     """Plain data for a JAX array, with a `Traced` for each number that is not known yet."""
+    if str(array.dtype).startswith("key<"):
+        raise SpecError("a JAX random key cannot be part of a spec: give its seed, a whole number.")
     if array.shape:
         return [of_array(item) for item in array]
     try:

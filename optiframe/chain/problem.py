@@ -36,6 +36,17 @@ class StoredProblem(abc.ABC):
         if len(signs) > 1:
             raise SpecError("maximize: the groups differ in it, but a solver has one loss.")
         self._maximizes = True in signs
+        self._check_precision()
+
+    def _check_precision(self) -> None:
+        """A step that rounding hides would look useless, and never add up to one that shows."""
+        spec, halves = self.plan.spec, [x.half for x in self.plan.cohorts if x.half]
+        if halves and (spec.line_search or (spec.multi_step and spec.multi_step.max_norm)):
+            key = "line_search" if spec.line_search else "multi_step.max_norm"
+            raise SpecError(
+                f"{key}: cannot judge a step of {halves[0].name} weights. Keep them in float32, "
+                "and compute the loss in 16 bits if need be."
+            )
 
     @abc.abstractmethod
     def evaluate(self) -> Any:
@@ -51,9 +62,6 @@ class StoredProblem(abc.ABC):
 
     def movable(self) -> Sequence[int]:
         return self.plan.trained
-
-    def dense(self, grad: Array) -> Array:
-        return grad
 
     def run(self) -> Any:
         """Return the first loss that was evaluated."""
@@ -132,7 +140,7 @@ class StoredProblem(abc.ABC):
         loss, grads = self.differentiate()
         if not isinstance(self.plan.spec.rule, solvers.LossRule):
             self._absent = {index for index, grad in enumerate(grads) if grad is None}
-        g = self.space.joined([grad if grad is None else self.dense(grad) for grad in grads])
+        g = self.space.joined(grads)
         return self._signed(self.number(self._seen(loss))), self._signed(g)
 
     def _lacking(self, what: str, call: str) -> SpecError:
@@ -149,11 +157,22 @@ class StoredProblem(abc.ABC):
     def use_rows(self, choose: Callable[[int], np.ndarray | None]) -> None:
         raise self._lacking("subsample needs the batch", "minimize(loss_fn, *batch)")
 
-    def read_slot(self, name: str) -> Array:
-        return self.space.read_slot(name)
+    def read_slot(self, name: str) -> Vector:
+        every = range(len(self.plan.infos))
+        return self.space.joined([self.storage.read_slots(index).get(name) for index in every])
 
-    def write_slot(self, name: str, value: Array) -> None:
-        self.space.write_slot(name, value)
+    def write_slot(self, name: str, value: Vector) -> None:
+        for index, part in self.space.parts(value).items():
+            self.storage.write_slots(index, {name: part})
+
+    def row_products(self, a: str, b: str) -> list[float]:
+        return self.space.row_products(a, b)
+
+    def read_rows(self, name: str, count: int) -> list[Vector]:
+        return self.space.read_rows(name, count)
+
+    def write_rows(self, name: str, rows: Sequence[Vector]) -> None:
+        self.space.write_rows(name, rows)
 
     def write_counter(self, name: str, value: Number) -> None:
         self.storage.write_counters({name: value})

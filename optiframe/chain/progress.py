@@ -51,7 +51,7 @@ def updates_done(xp: Ops, counters: Counters) -> Array:
 
 def metrics(xp: Ops, counters: Counters) -> dict[str, Array]:
     names = {"lr": "last_lr", "grad_norm": "grad_norm", "skipped": "skipped"}
-    names |= {SHARE: SHARE} if SHARE in counters else {}
+    names |= {name: name for name in (SHARE, "d_growth") if name in counters}
     return {"step": updates_done(xp, counters)} | {n: counters[key] for n, key in names.items()}
 
 

@@ -23,7 +23,7 @@ from optiframe.rules.base import ESTIMATED
 from optiframe.schedules import Clock
 from optiframe.schedules.clock import INT32_MAX, LIMB
 from optiframe.spec.settings import Values
-from optiframe.stages.base import Flags
+from optiframe.stages.base import PREVIEW, Flags
 
 _VALUES = operator.attrgetter("values")
 
@@ -123,12 +123,12 @@ class StepScalars:
                 self._k |= block.bound(self._values[0]).scalars(self)
 
     def ends_period(self, period: int) -> Array:
-        if known_zero(self._old["step_high"]):
-            return self._old["step"] % period >= period - 1
-        return (
-            Clock(self._old["step"], self._old["step_high"]).remainder(self.xp, period)
-            >= period - 1
-        )
+        old = self._old
+        if known_zero(old["step_high"]):
+            ends = old["step"] % period >= period - 1
+        else:
+            ends = Clock(old["step"], old["step_high"]).remainder(self.xp, period) >= period - 1
+        return self.xp.both(ends, old[PREVIEW] < 1) if PREVIEW in old else ends
 
     def of_params(self, cohort: Cohort, tallies: Scalars, present: bool = True) -> ParamScalars:
         """For parameters with these tallies. Those that are not `present` have no gradient."""

@@ -72,6 +72,11 @@ class Storage(abc.ABC):
     def write_settings(self, settings: Sequence[Settings]) -> None:
         """All of them, checked. What a group's dict lacks goes back to the spec."""
 
+    def write_slot_start(self, index: int, name: str, start: Array, axis: int) -> None:
+        """Replace as much of a slot as `start` covers along an axis."""
+        rest = self.read_slots(index)[name][(*[slice(None)] * axis, slice(start.shape[axis], None))]
+        self.write_slots(index, {name: self.xp.concatenate([start, rest], axis)})
+
     def redescribe(self, earlier: bool) -> None:
         """Change to `plan.redescribed(earlier)`. The caller then writes all of the state."""
         raise CheckpointError("this backend cannot go on under the roles of earlier state")

@@ -3,6 +3,7 @@
 They come from a dry run of the chain, which writes nothing.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from optiframe.base.ops import Array, Ops
 from optiframe.chain import elementwise
 from optiframe.chain.plan import Cohort
 from optiframe.chain.scalars import ParamScalars
+from optiframe.compiler.program import Recording, record_sums
 from optiframe.params import ParamInfo
 from optiframe.rules import Scalars, Slots
 from optiframe.rules.base import EstimatingRule
@@ -42,9 +44,23 @@ def of_change(
     xp: Ops, cohort: Cohort, info: ParamInfo, p: Array, g: Array, s: Slots, k: Scalars, flags: Flags
 ) -> Scalars:
     s = s | elementwise.started(xp, cohort, p, s, flags.get("first", False))
+    last = next(at for at, stage in enumerate(cohort.stages) if stage.needs_change_norm())
+    cohort = dataclasses.replace(cohort, stages=cohort.stages[: last + 1])
     moves = elementwise.moving(xp, cohort, info, g, flags["applies"])
     u = elementwise.descend(xp, cohort, info, p, g, s, k, moves)
     return {"square": xp.sum_squares(u.change)}
+
+
+def record(
+    measure: Measure, cohort: Cohort, of_update: Recording
+) -> tuple[Recording, list[str]] | None:
+    """For an update that applies, and is not the parameters' first."""
+
+    def sums(xp: Ops, arrays: Slots, k: Scalars) -> Scalars:
+        p, g = arrays[elementwise.PARAM], arrays[elementwise.GRADIENT]
+        return measure(xp, cohort, cohort.sample, p, g, arrays, k, {"applies": True})
+
+    return record_sums(sums, of_update)
 
 
 def added(totals: Scalars, share: Scalars) -> Scalars:

@@ -4,7 +4,9 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
-from optiframe.base.ops import Array
+import numpy as np
+
+from optiframe.base.ops import Array, to_numpy
 from optiframe.chain.storage import Storage
 from optiframe.params import places
 
@@ -38,7 +40,7 @@ class Space:
                 parts.append(xp.full((end - start,), 0.0, self._like))
             else:
                 canonical = self._infos[index].to_canonical(
-                    xp, xp.convert(arrays[index], self._like)
+                    xp, xp.convert(xp.dense(arrays[index]), self._like)
                 )
                 parts.append(xp.reshape(canonical, (end - start,)))
         return xp.concatenate(parts)
@@ -52,32 +54,34 @@ class Space:
             found[index] = xp.cast(part, self._likes[index])
         return found
 
-    def read_slot(self, name: str) -> Array:
-        """A vector, or for a slot with a leading axis of its own, a matrix of them."""
-        xp, held = self._xp, {i: self._storage.read_slots(i)[name] for i in self.indices}
-        if (rows := self._rows(name)) is None:
-            return self.joined([*map(held.get, range(len(self._infos)))])
-        parts = []
+    def _rows(self, index: int, name: str) -> Array:
+        """A slot of shape (*stack, rows, *slice), as (slices, rows, elements)."""
+        info, slot = self._infos[index], self._storage.read_slots(index)[name]
+        shape = math.prod(info.stack_shape), slot.shape[info.stacked], math.prod(info.slice_shape)
+        return self._xp.reshape(slot, shape)
+
+    def row_products(self, a: str, b: str) -> list[float]:
+        """Of two such slots, each row of which is a vector."""
+        pairs = ((self._rows(index, a), self._rows(index, b)) for index in self.indices)
+        shares = [to_numpy(self._xp.lib.einsum("sre,sre->r", *pair)) for pair in pairs]
+        return [*map(float, np.array(shares, np.float64).sum(0))]
+
+    def read_rows(self, name: str, count: int) -> list[Array]:
+        if not count:
+            return []
+        xp, parts = self._xp, []
         for index, (start, end) in self._spans.items():
-            by_slice = xp.reshape(xp.cast(held[index], self._like), self._by_slice(index, rows))
-            parts.append(xp.reshape(xp.transpose(by_slice, (1, 0, 2)), (rows, end - start)))
-        return xp.concatenate(parts, 1)
+            rows = xp.transpose(self._rows(index, name)[:, :count], (1, 0, 2))
+            parts.append(xp.reshape(xp.cast(rows, self._like), (count, end - start)))
+        matrix = xp.concatenate(parts, 1)
+        return [matrix[at] for at in range(count)]
 
-    def write_slot(self, name: str, x: Array) -> None:
-        xp, rows = self._xp, self._rows(name)
-        values = self.parts(x) if rows is None else {}
+    def write_rows(self, name: str, rows: Sequence[Array]) -> None:
+        """The first ones. The others stay."""
+        xp, matrix, count = self._xp, self._xp.stack(rows), len(rows)
         for index, (start, end) in self._spans.items():
-            if rows is not None:
-                info, (slices, _, size) = self._infos[index], self._by_slice(index, rows)
-                part = xp.transpose(xp.reshape(x[:, start:end], (rows, slices, size)), (1, 0, 2))
-                values[index] = xp.reshape(part, (*info.stack_shape, rows, *info.slice_shape))
-            self._storage.write_slots(index, {name: values[index]})
-
-    def _rows(self, name: str) -> int | None:
-        index = self.indices[0]
-        shape = self._storage.plan.slots(index)[name].shape
-        return None if shape is None else shape[self._infos[index].stacked]
-
-    def _by_slice(self, index: int, rows: int) -> tuple[int, int, int]:
-        info = self._infos[index]
-        return math.prod(info.stack_shape), rows, math.prod(info.slice_shape)
+            info, old = self._infos[index], self._rows(index, name)
+            part = xp.reshape(matrix[:, start:end], (count, old.shape[0], old.shape[2]))
+            first = xp.cast(xp.transpose(part, (1, 0, 2)), old)
+            shape = (*info.stack_shape, count, *info.slice_shape)
+            self._storage.write_slot_start(index, name, xp.reshape(first, shape), info.stacked)

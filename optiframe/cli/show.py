@@ -10,6 +10,7 @@ from optiframe.base.ops import NUMPY
 from optiframe.base.plotting import Panel, save_plot
 from optiframe.chain import Plan
 from optiframe.schedules import Clock
+from optiframe.solvers import Solver
 from optiframe.spec import Spec
 from optiframe.spec.settings import Setting
 from optiframe.stages import Stage
@@ -38,9 +39,14 @@ def run(args: argparse.Namespace) -> int:
 def _chain(spec: Spec) -> str:
     data, rule = spec.to_dict(), spec.rule.to_data()
     names = [stage.key for stage in spec.stages()]
-    later = [stage.key for stage in spec.stages() if type(stage).after_rule is not Stage.after_rule]
-    earlier = [name for name in names if name not in later]
+    loops = [x.key for x in spec.stages()[::-1] if isinstance(x, Solver) and not x.edits_change]
+    later = [stage.key for stage in spec.stages() if stage.edits_change]
+    later += [
+        stage.key for stage in spec.stages() if type(stage).after_rule is not Stage.after_rule
+    ]
+    earlier = [name for name in names if name not in (*later, *loops)]
     earlier.insert(spec.accumulate > 1, "on_nonfinite")
+    earlier = loops + earlier
     stages = {name: data[name] for name in earlier} | {rule.pop("name"): rule or "no options"}
     stages |= {name: data[name] for name in later}
     rows = [(f"{number}. {name}", value) for number, (name, value) in enumerate(stages.items(), 1)]

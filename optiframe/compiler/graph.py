@@ -93,11 +93,13 @@ class Graph(Ops):
         return self.symbol(name, *(self.lift(arg).number for arg in args))
 
     def sum_squares(self, x: Array) -> Array:
-        square = (x * x).number
+        return self.total(x * x)
+
+    def total(self, x: Symbol) -> Array:
         nodes = list(self.nodes)
-        if any(nodes[n][0] == SUM for n in needed(nodes, [square])):
+        if any(nodes[n][0] == SUM for n in needed(nodes, [x.number])):
             raise NotElementwise  # A norm of something that depends on another norm.
-        self.sums.append(square)
+        self.sums.append(x.number)
         return self.symbol(SUM, len(self.sums) - 1)
 
     def rms(self, x: Array) -> Array:

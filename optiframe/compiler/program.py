@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from optiframe.base.ops import Array, Ops
-from optiframe.compiler.graph import ARRAY, SCALAR, Graph, Node, NotElementwise
+from optiframe.compiler.graph import ARRAY, SCALAR, SUM, Graph, Node, NotElementwise
 
 Named = dict[str, Array]
 Arithmetic = Callable[[Ops, Named, Named], Callable[[Named], Named]]
@@ -39,10 +39,7 @@ def record(
 ) -> Recording | None:
     """None if the arithmetic is not element-wise."""
     graph, stores = Graph(), []
-    inputs = [
-        {name: graph.symbol(table, column) for column, name in enumerate(names)}
-        for table, names in ((ARRAY, arrays), (SCALAR, scalars))
-    ]
+    inputs = _inputs(graph, arrays, scalars)
     try:
         finish = arithmetic(graph, *inputs)
         for mode in range(2 ** len(flags)):
@@ -52,3 +49,36 @@ def record(
         return None
     program = Program(tuple(graph.nodes), tuple(stores), tuple(graph.sums))
     return Recording(program, tuple(arrays), tuple(scalars), tuple(flags), tuple(graph.constants))
+
+
+class _Summing(Graph):
+    def sum(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
+        if axis is not None:
+            raise NotElementwise
+        return self.total(x)
+
+
+def record_sums(
+    function: Callable[[Ops, Named, Named], Named], like: Recording
+) -> tuple[Recording, list[str]] | None:
+    """A program that stores nothing, on the inputs of `like`, and the names of its sums.
+
+    None unless each of the function's results is the sum of something element-wise.
+    """
+    graph = _Summing()
+    try:
+        results = function(graph, *_inputs(graph, like.arrays, like.scalars))
+    except NotElementwise:
+        return None
+    nodes = tuple(graph.nodes)
+    if [nodes[x.number] for x in results.values()] != [(SUM, at) for at in range(len(graph.sums))]:
+        return None
+    program = Program(nodes, (), tuple(graph.sums))
+    return Recording(program, like.arrays, like.scalars, (), tuple(graph.constants)), [*results]
+
+
+def _inputs(graph: Graph, arrays: Sequence[str], scalars: Sequence[str]) -> list[Named]:
+    return [
+        {name: graph.symbol(table, column) for column, name in enumerate(names)}
+        for table, names in ((ARRAY, arrays), (SCALAR, scalars))
+    ]

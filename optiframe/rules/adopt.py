@@ -2,7 +2,16 @@
 
 from optiframe.base.fields import Beta, NonNegative, Positive
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, beta_scalars, blend, register_rule
+from optiframe.rules.base import (
+    UNSET,
+    Rule,
+    Scalars,
+    Slot,
+    Slots,
+    beta_scalars,
+    blend,
+    register_rule,
+)
 
 
 @register_rule("adopt")
@@ -20,19 +29,20 @@ class Adopt(Rule, frozen=True):
     nesterov: bool = False
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"exp_avg": Slot(), "exp_avg_sq": Slot()}
+        return {"exp_avg": Slot(), "exp_avg_sq": Slot(UNSET)}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
-        first = {"b1": 1.0, "1-b1": 0.0, "b2": 0.0, "1-b2": 1.0}
-        k = {n: xp.where(t > 1, x, first[n]) for n, x in beta_scalars(xp, self.betas).items()}
+        k = beta_scalars(xp, self.betas)
         if self.clip_power is not None:
             k["limit"] = xp.power(xp.maximum(t - 1, 1.0), self.clip_power)
         return k | {"lr": lr, "eps": self.eps}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
-        u = g / xp.maximum(xp.sqrt(s["exp_avg_sq"]), k["eps"])
+        is_first, square = s["exp_avg_sq"] < 0, g * g
+        v = xp.where(is_first, square, s["exp_avg_sq"])
+        u = xp.where(is_first, 0.0, g / xp.maximum(xp.sqrt(v), k["eps"]))
         if self.clip_power is not None:
             u = xp.maximum(xp.minimum(u, k["limit"]), -k["limit"])
         m = blend(s["exp_avg"], u, k, "b1")
-        slots = {"exp_avg": m, "exp_avg_sq": blend(s["exp_avg_sq"], g * g, k, "b2")}
+        slots = {"exp_avg": m, "exp_avg_sq": blend(v, square, k, "b2")}
         return -k["lr"] * (blend(m, u, k, "b1") if self.nesterov else m), slots

@@ -13,6 +13,8 @@ from optiframe.params.places import Places
 
 Scalars = dict[str, Array]
 Slots = dict[str, Array]
+UNSET = -1.0
+"""Starts a slot that its first gradient fills. A shared count cannot tell which that is."""
 
 
 class Slot(NamedTuple):
@@ -121,6 +123,8 @@ class EstimatingRule(Rule, frozen=True):
     `scalars` finds the old ones in `carried`, and `update` the new ones in `k`.
     """
 
+    shared_options: ClassVar[tuple[str, ...]] = ()
+    """Those that the estimates rest on, in which a host's groups cannot differ."""
     running_sums: ClassVar[tuple[str, ...]] = ()
     """The estimates that start again when any parameter's slots do."""
 

@@ -11,16 +11,15 @@ from optiframe.rules.base import Rule, Scalars, Slots, either_way_round, registe
 
 @register_rule("conditional_gradient")
 class ConditionalGradient(Rule, frozen=True):
-    """p = lr p - (1 - lr) radius s, so lr is the share of p that stays, as in Addons.
+    """p = (1 - lr) p - lr radius s. Addons' rate is 1 - lr.
 
     s = g / (|g| + eps) keeps each tensor within `radius` in the `frobenius` norm. For the `nuclear`
-    norm, s is the product of the first singular vectors of g, as a matrix with a row for each
-    output.
+    norm, s is the product of the first singular vectors of g, with a row for each output.
     Ravi et al. 2018, "Constrained Deep Learning using Conditional Gradient and Applications in
     Computer Vision".
     """
 
-    default_lr: ClassVar = 0.99
+    default_lr: ClassVar = 1e-2
 
     radius: NonNegative = 0.01
     eps: NonNegative = 1e-7
@@ -36,7 +35,7 @@ class ConditionalGradient(Rule, frozen=True):
         return either_way_round(layout)
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
-        return {"share": 1 - lr, "radius": self.radius, "eps": self.eps}
+        return {"share": lr, "radius": self.radius, "eps": self.eps}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         if self.norm == "nuclear":

@@ -33,6 +33,7 @@ class Prodigy(EstimatingRule, frozen=True):
     default_lr: ClassVar = 1.0
     decay_mode: ClassVar = "decoupled"
     own_decay: ClassVar = "decoupled"
+    shared_options: ClassVar = ("d0", "d_coef")
     running_sums: ClassVar = ("d_numerator",)
 
     betas: tuple[Beta, Beta] = (0.9, 0.999)
@@ -68,7 +69,7 @@ class Prodigy(EstimatingRule, frozen=True):
 
     def totals(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> Scalars:
         return {
-            "progress": k["h"] * k["growth"] * xp.sum(g * (s["p0"] - p)),
+            "progress": xp.sum(k["h"] * k["growth"] * g * (s["p0"] - p)),
             "size": xp.sum(xp.abs(_next_s(g, s, k))),
         }
 

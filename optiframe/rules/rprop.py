@@ -7,14 +7,13 @@ from msgspec import Meta
 from optiframe.base.fields import NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.base import (
+    UNSET,
     Rule,
     Scalars,
     Slot,
     Slots,
     register_rule,
 )
-
-_UNSET = -1.0
 
 
 @register_rule("rprop")
@@ -34,7 +33,7 @@ class Rprop(Rule, frozen=True):
     delayed: bool = False
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"prev": Slot(), "step_size": Slot(_UNSET)}
+        return {"prev": Slot(), "step_size": Slot(UNSET)}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         (down, up), (low, high) = self.etas, self.step_sizes

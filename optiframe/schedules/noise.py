@@ -53,8 +53,7 @@ def keys(xp: Ops, index: Array, seed: int) -> list[Array]:
 def normals(xp: Ops, places: Array, round_keys: Sequence[Array]) -> Array:
     """A standard normal number for each of the whole numbers `places`, which are below 2^24.
 
-    A Feistel network on two fractions of 12 bits, with the middle of a square as its round
-    function.
+    A Feistel network on two fractions of 12 bits, whose round function is the middle of a square.
     It is exact in float32 and needs only `floor`, so it can be part of any kernel.
     """
 

@@ -12,7 +12,6 @@ from optiframe.solvers.multi_step import MultiStep
 from optiframe.solvers.sam import Sam
 from optiframe.solvers.subsample import Subsample
 from optiframe.stages import STAGES
-from optiframe.stages.average import MovingAverage
 
 __all__ = [
     "LineSearch",
@@ -25,6 +24,4 @@ __all__ = [
     "minimize",
 ]
 
-# The line search scales what lookahead has made, and the average follows what it leaves.
-_at = STAGES.index(MovingAverage)
-STAGES[_at:_at] = [Sam, LineSearch, Subsample, MultiStep]
+STAGES.extend([Sam, LineSearch, Subsample, MultiStep])

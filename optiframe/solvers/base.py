@@ -1,6 +1,6 @@
 """What a solver is, and what it may ask of the model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -44,10 +44,17 @@ class Problem(Protocol):
     def use_rows(self, choose: Callable[[int], np.ndarray | None]) -> None:
         """From now on, those rows of the batch that `choose` picks, given how many there are."""
 
-    def read_slot(self, name: str) -> Array:
-        """A `Vector`, or as many of them as the slot has on a leading axis of its own."""
+    def read_slot(self, name: str) -> Vector: ...
 
-    def write_slot(self, name: str, value: Array) -> None: ...
+    def write_slot(self, name: str, value: Vector) -> None: ...
+
+    def row_products(self, a: str, b: str) -> list[float]:
+        """For two slots that each hold a list of vectors, the inner product of each pair."""
+
+    def read_rows(self, name: str, count: int) -> list[Vector]:
+        """The first vectors of such a slot."""
+
+    def write_rows(self, name: str, rows: Sequence[Vector]) -> None: ...
 
     def write_counter(self, name: str, value: Number) -> None: ...
 
@@ -63,6 +70,10 @@ class Problem(Protocol):
 
 class Solver(Stage, frozen=True):
     """A stage that `minimize` runs around the chain."""
+
+
+class NotFinite(Exception):
+    """Of a loss or its gradient, in a solver that decides in Python."""
 
 
 class Proposal(NamedTuple):

@@ -4,13 +4,14 @@ import math
 from typing import ClassVar, Literal, NamedTuple
 
 from optiframe.base.fields import NonNegative, Period
-from optiframe.base.ops import known, to_numpy
+from optiframe.base.ops import known
 from optiframe.errors import SpecError
 from optiframe.rules import Slot, register_rule
 from optiframe.solvers import wolfe
-from optiframe.solvers.base import Gradient, LossRule, Problem, Proposal, Vector, dot
+from optiframe.solvers.base import Gradient, LossRule, NotFinite, Problem, Proposal, Vector, dot
 
 _LEAST_CURVATURE = 1e-10
+_HISTORY = ("steps", "gradient_changes")
 
 
 class _Pair(NamedTuple):
@@ -21,22 +22,16 @@ class _Pair(NamedTuple):
     """Their inner product."""
 
 
-class _NotFinite(Exception):
-    pass
-
-
 class _Memory:
     """The rule's slots. All else is worked out from them, so a loaded run goes on bit for bit."""
 
     def __init__(self, problem: Problem, size: int) -> None:
         self._problem, self._size = problem, size
-        steps, changes = problem.read_slot("steps"), problem.read_slot("gradient_changes")
-        curvatures = to_numpy(problem.xp.sum(steps * changes, 1))[:, 0].tolist()
-        self.pairs = [
-            _Pair(steps[at], changes[at], curvature)
-            for at, curvature in enumerate(curvatures)
-            if curvature > _LEAST_CURVATURE
-        ]
+        curvatures = problem.row_products(*_HISTORY)
+        self._used = max((at + 1 for at, x in enumerate(curvatures) if x), default=0)
+        steps, changes = (problem.read_rows(name, self._used) for name in _HISTORY)
+        pairs = map(_Pair, steps, changes, curvatures)
+        self.pairs = [pair for pair in pairs if pair.curvature > _LEAST_CURVATURE]
         self.step, self.gradient = map(problem.read_slot, ("last_step", "last_gradient"))
         self.is_new = not _largest(problem, self.gradient)
 
@@ -59,10 +54,9 @@ class _Memory:
     def write(self, proposed: Vector) -> None:
         """The chain may have left the weights elsewhere, which is then part of the last step."""
         problem = self._problem
-        unused = [0.0 * proposed] * (self._size - len(self.pairs))
-        problem.write_slot("steps", problem.xp.stack([x.step for x in self.pairs] + unused))
-        changes = [x.change for x in self.pairs] + unused
-        problem.write_slot("gradient_changes", problem.xp.stack(changes))
+        dropped = [0.0 * proposed] * (self._used - len(self.pairs))
+        for at, name in enumerate(_HISTORY if self.pairs or dropped else ()):
+            problem.write_rows(name, [pair[at] for pair in self.pairs] + dropped)
         if not self.is_new:
             problem.write_slot("last_step", self.step + (problem.weights() - proposed))
             problem.write_slot("last_gradient", self.gradient)
@@ -72,10 +66,9 @@ class _Memory:
 class LBFGS(LossRule, frozen=True):
     """Up to `max_iter` times in an update: p -= lr H g, with H from the last `history_size` steps.
 
-    The run's first step is at most lr g / |g|_1. `line_search_fn` starts from that length. The
-    update
-    ends after `max_eval` losses, by default 5/4 of `max_iter`, or when no element of g is above
-    `tolerance_grad`, or when the step or the loss changes by less than `tolerance_change`.
+    The run's first step is at most lr g / |g|_1. `line_search_fn` starts from that length. An
+    update ends after `max_eval` losses, by default 5/4 of `max_iter`, or when no element of g is
+    above `tolerance_grad`, or when the step or the loss changes by less than `tolerance_change`.
     Nocedal and Wright 2006, "Numerical Optimization", algorithms 7.4 and 7.5; as torch has them.
     """
 
@@ -90,9 +83,7 @@ class LBFGS(LossRule, frozen=True):
     line_search_fn: Literal["strong_wolfe"] | None = None
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        history = dict.fromkeys(
-            ("steps", "gradient_changes"), Slot(shape=(self.history_size, *shape))
-        )
+        history = dict.fromkeys(_HISTORY, Slot(shape=(self.history_size, *shape)))
         return history | {"last_step": Slot(), "last_gradient": Slot()}
 
     def layout_key(self, layout: tuple[tuple[int, ...], ...]) -> None:
@@ -106,7 +97,7 @@ class LBFGS(LossRule, frozen=True):
                     "lbfgs decides in Python how long to go on, so it cannot be traced."
                 )
             if not (math.isfinite(value) and math.isfinite(square)):
-                raise _NotFinite
+                raise NotFinite
             return value, g
 
         start = problem.weights()
@@ -116,7 +107,7 @@ class LBFGS(LossRule, frozen=True):
             end = self._iterate(
                 problem, finite_gradient, lr, memory, wolfe.Point(0.0, loss, g), start
             )
-        except _NotFinite:
+        except NotFinite:
             return Proposal(math.nan, 0.0 * start)
         return Proposal(loss, end - start, remember=lambda: memory.write(end))
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from msgspec import Meta
 
 from optiframe.base.fields import Fraction, Period
-from optiframe.base.ops import Array, Ops, known_zero
+from optiframe.base.ops import Array, Ops
 from optiframe.rules import Rule, Scalars
 from optiframe.solvers.base import Number, Problem, Proposal, Solver, scaled
-from optiframe.stages.base import Flags, ParamUpdate, Step, read_stage
+from optiframe.stages.base import PREVIEW, ParamUpdate, Step, read_stage
 
 SHARE = "step_share"
 """The counter that tells the chain how much of its step to take."""
@@ -58,15 +58,14 @@ class LineSearch(Solver, frozen=True, kw_only=True):
             raise ValueError("accept: ratio needs a ratio, and nothing else takes one")
 
     def counters(self) -> dict[str, float]:
-        return {SHARE: 1.0}
+        return {SHARE: 1.0, PREVIEW: 0.0}
 
     def scalars(self, step: Step) -> Scalars:
         return {"line_search.share": step.counter(SHARE)}
 
-    def after_rule(self, xp: Ops, u: ParamUpdate, k: Scalars, flags: Flags) -> None:
-        if not known_zero(u.change):
-            share = xp.cast(k["line_search.share"], u.change)
-            u.change = xp.where(share > 0, share * u.change, 0.0)
+    def adjust_change(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
+        share = k["line_search.share"]
+        u.change = xp.where(share > 0, share * u.change, xp.full(None, 0.0, u.change))
 
     def share(self, problem: Problem, proposal: Proposal) -> Number:
         """How much to take of the proposal's move."""

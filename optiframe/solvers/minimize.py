@@ -8,6 +8,7 @@ from optiframe.solvers.line_search import SHARE, LineSearch
 from optiframe.solvers.multi_step import MultiStep
 from optiframe.solvers.sam import Sam
 from optiframe.solvers.subsample import Subsample
+from optiframe.stages.base import PREVIEW
 
 
 def minimize(problem: Problem) -> None:
@@ -40,8 +41,12 @@ def _update(problem: Problem) -> None:
     is_finite = xp.both(is_finite, xp.isfinite(problem.number(xp.inner(g, g))))
     g = xp.where(is_finite, g, g * math.nan)  # The chain then skips the update, and says so.
     if search and is_finite is not False:
-        proposal = proposal._replace(move=problem.preview(g, {SHARE: 1.0}) - problem.weights())
+        proposal = proposal._replace(
+            move=problem.preview(g, {SHARE: 1.0, PREVIEW: 1.0}) - problem.weights()
+        )
         problem.write_counter(SHARE, search.share(problem, proposal))
+    elif search:
+        problem.write_counter(SHARE, 0.0)
     problem.step(g)
     if proposal.remember and is_finite:
         proposal.remember()

@@ -8,7 +8,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from optiframe.solvers.base import Gradient, Problem, Vector, dot
+from optiframe.solvers.base import Gradient, NotFinite, Problem, Vector, dot
 
 _DECREASE, _FLATNESS = 1e-4, 0.9
 _NARROWEST = 1e-9
@@ -33,7 +33,10 @@ class Line:
 
     def at(self, length: float) -> Point:
         self.evaluations += 1
-        loss, g = self.gradient(self.start + length * self.direction)
+        try:
+            loss, g = self.gradient(self.start + length * self.direction)
+        except NotFinite:  # Too high, so the search goes back.
+            return Point(length, math.inf, None)
         return Point(length, loss, g, dot(self.problem, g, self.direction))
 
 
@@ -91,5 +94,7 @@ def _lowest_of_cubic(a: Point, b: Point, least: float, most: float) -> float:
         root = math.sqrt(bend * bend - a.slope * b.slope)
         back = (b.slope + root - bend) / (b.slope - a.slope + 2 * root)
     except (ValueError, ZeroDivisionError):
+        back = math.nan
+    if math.isnan(back):
         return (least + most) / 2
     return min(max(b.length - (b.length - a.length) * back, least), most)

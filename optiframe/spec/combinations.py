@@ -67,21 +67,14 @@ def _of_rule(spec: Any, rule: Rule) -> Iterator[str]:
 
 
 def _of_solvers(spec: Any) -> Iterator[str]:
-    average = spec.moving_average
     if spec.line_search and spec.accumulate > 1:
         yield (
             "line_search: cannot be combined with accumulate, since it would judge the step "
             "by the last batch alone"
         )
-    if spec.line_search and average and average.overwrite_every:
-        yield (
-            "line_search: cannot be combined with moving_average.overwrite_every, which moves"
-            " the weights after it"
-        )
-    if average and spec.multi_step and spec.multi_step.max_norm is not None:
-        yield (
-            "multi_step.max_norm: cannot be combined with moving_average, which would follow "
-            "the weights before it"
-        )
+    if spec.multi_step and spec.multi_step.max_norm is not None:
+        rules = filter(None, (spec.rule, *(group.rule for group in spec.groups)))
+        if spec.moving_average or any(rule.keeps_average for rule in rules):
+            yield "multi_step.max_norm: an average would follow the weights from before it"
     if spec.tries_steps and spec.on_nonfinite == "ignore":
         yield "on_nonfinite: a solver that tries steps must skip or raise when a loss is not finite"

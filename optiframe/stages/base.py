@@ -14,6 +14,9 @@ from optiframe.schedules.blocks import read_block
 Flags = dict[str, Array]
 """By name, whether something happens in this update: Python bools, or arrays if traced."""
 
+PREVIEW = "is_preview"
+"""A counter, of plans that have it. While it is 1, no period ends, so the step has no jump."""
+
 
 class Step(Protocol):
     """What a stage may ask of the update in progress."""

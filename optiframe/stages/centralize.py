@@ -12,7 +12,7 @@ from optiframe.stages.units import UnitStage
 
 
 class Centralize(UnitStage, frozen=True, kw_only=True):
-    """g -= its mean over the weights of each output. Vectors are left alone.
+    """g -= its mean over the weights of each output, if it has several. Biases and norms stay.
 
     Yong et al. 2020, "Gradient Centralization: A New Optimization Technique for Deep Neural
     Networks".
@@ -25,8 +25,11 @@ class Centralize(UnitStage, frozen=True, kw_only=True):
         return read_stage(cls, data, has_shorthand=False, exclude=cls.selectors(data))
 
     def for_param(self, info: ParamInfo) -> UnitStage | None:
-        return super().for_param(info) if len(info.canonical_shape) > 1 else None
+        has_units = info.role not in ("bias", "norm") and self._unit_size(info) > 1
+        return super().for_param(info) if has_units and len(info.canonical_shape) > 1 else None
+
+    def _unit_size(self, info: ParamInfo) -> int:
+        return math.prod(info.shape[axis] for axis in self.axes_of_unit(info))
 
     def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
-        axes = self.axes_of_unit(u.info)
-        u.g = u.g - xp.sum(u.g, axes) / max(math.prod(u.info.shape[axis] for axis in axes), 1)
+        u.g = u.g - xp.sum(u.g, self.axes_of_unit(u.info)) / self._unit_size(u.info)

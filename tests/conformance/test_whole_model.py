@@ -57,3 +57,8 @@ def test_resetting_a_layer_does_not_raise_prodigys_estimate(backend):
     optimizer.reset("big")
     run(optimizer, [{"big": np.zeros(100), "small": 1}])
     assert 1 < before <= optimizer.state_dict()["counters"]["d_growth"] < 1.5 * before
+
+
+def test_adopt_only_looks_at_a_late_parameters_first_gradient(backend):
+    optimizer = make(backend, {"name": "adopt", "count": "shared"}, {"early": 0, "late": 0})
+    assert run(optimizer, [{"early": 1, "late": None}, {"early": 1, "late": 1}])["late"] == 0

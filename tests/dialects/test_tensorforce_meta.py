@@ -93,7 +93,7 @@ def test_a_scheduled_root_is_squared():
             {"lr": 1e-3, "damping": 1e-3, "line_search": {"accept": "ratio", "trials": 11}},
         ),
         (
-            {"agent": "trpo", "state_preprocessing": None},
+            {"agent": "trpo", "subsampling_fraction": 0.5},
             {"lr": 1e-4, "damping": 0.1, "line_search": {"accept": "best", "trials": 12}},
         ),
     ],

@@ -102,7 +102,7 @@ ONE_WAY = {
         exclude_from_weight_decay=["b"],
         exclude_from_layer_adaptation=["w"],
     ),
-    "novograd's maximum": lambda: addons.NovoGrad(**MOMENTS, amsgrad=True),
+    "novograd's maximum": lambda: addons.NovoGrad(**MOMENTS, amsgrad=True, decay=0.25),
     "extended radam": lambda: extended(addons.RectifiedAdam, **MOMENTS),
 }
 
@@ -117,7 +117,7 @@ def test_a_live_optimizer_and_its_config_are_followed(name):
     stock = (EXACT | ONE_WAY)[name]()
     spec = from_native(stock)
     assert distance(spec, stock_run(stock), steps=12) < 1e-12
-    # Renamed, one's config no longer tells its base class. The other's leaves out amsgrad.
+    # Renamed, one's config no longer tells its base class. The other's leaves out keywords.
     if name not in ("extended", "novograd's maximum"):
         config = json.dumps(tf.keras.optimizers.serialize(stock), default=lambda x: x.item())
         assert from_native(json.loads(config)) == spec
@@ -282,7 +282,7 @@ def test_the_keras_2_backend_reproduces_recorded_addons_runs(case):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: addons.COCOB(decay=0.5), "^decay"),
+        (lambda: addons.Lookahead(multi(legacy.SGD(), legacy.SGD())), "around each"),
         (lambda: multi(legacy.SGD(), legacy.SGD(), weights=["w:0"] * 2), "in two of them"),
         (
             lambda: multi(legacy.SGD(), legacy.SGD(clipvalue=1)),

@@ -7,7 +7,7 @@ import pytest
 import optiframe
 from optiframe import CheckpointError, Spec, SpecError
 from optiframe.rules import RULES
-from support import make, run
+from support import make, native, run
 
 
 @pytest.fixture(autouse=True)
@@ -55,3 +55,12 @@ def test_a_second_rule_of_that_name_is_refused():
     cls = register("yogi")
     with pytest.raises(ValueError, match="taken by"):
         optiframe.register_rule("yogi")(type("Another", (cls,), {}))
+
+
+def test_a_programs_own_keys_in_a_param_group_stay_its_own():
+    weight = native("torch", 1)
+    with pytest.warns(optiframe.OptiframeWarning, match="sam: this is taken for a note"):
+        optimizer = optiframe.to_torch("adagrad", [{"params": [weight], "l1": 9.0, "sam": True}])
+    weight.backward()
+    optimizer.step()
+    assert weight.item() == pytest.approx(0.99)

@@ -166,3 +166,31 @@ def test_frozen_weights_stay_and_statistics_move_once(name):
     loss(lambda model: (model(torch.tensor(X)) - torch.tensor(Y)).square().mean())
     assert (model[1].weight.tolist(), model[1].bias.tolist()) == ([1] * 3, [0] * 3)
     torch.testing.assert_close(model[1].running_mean, mean)
+
+
+def test_the_natural_gradient_goes_through_attention():
+    torch.manual_seed(0)
+    model, x = torch.nn.TransformerEncoderLayer(4, 1, 4, dropout=0), torch.randn(3, 2, 4)
+    old = model(x).detach()
+
+    def divergence(model):
+        return (model(x) - old).square().mean()
+
+    optimizer = optiframe.Optimizer(
+        {"name": "natural_gradient", "lr": 1e-4, "damped_limit": False}, model
+    )
+    optimizer.minimize(lambda model: model(x)[0, 0, 0], divergence=divergence)
+    assert divergence(model).item() == pytest.approx(1e-4, rel=0.1)
+
+
+def test_value_fn_gets_a_whole_equinox_model():
+    import equinox
+
+    def loss(model):
+        return model(X[0]).sum()
+
+    model, spec = equinox.nn.MLP(2, 1, 3, 1, key=jax.random.key(0)), SPECS["sam"]
+    tx, optimizer = optiframe.to_optax(spec), optiframe.Optimizer(spec, model)
+    updates, _ = tx.update(equinox.filter_grad(loss)(model), tx.init(model), model, value_fn=loss)
+    optimizer.minimize(loss)
+    assert loss(equinox.apply_updates(model, updates)) == pytest.approx(loss(optimizer.params))

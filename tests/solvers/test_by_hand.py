@@ -44,6 +44,41 @@ def test_the_average_and_the_count_follow_the_step_that_was_taken():
     assert (w, optimizer.average["w"], optimizer.metrics["step"]) == (-0.25, 0.375, 1)
 
 
+def test_the_search_shortens_the_clipped_step():
+    assert on_a_parabola(FAR | {"line_search": True, "clip_update": 3})[1:] == (-0.5, [1, -2, -0.5])
+
+
+def test_lookahead_pulls_back_after_the_search():
+    spec = FAR | {"line_search": True, "lookahead": {"period": 2}}
+    assert on_a_parabola(spec, calls=2)[1] == (1 + 0.25**2) / 2
+
+
+def test_the_wolfe_search_goes_back_from_a_loss_that_is_not_finite():
+    spec = {"name": "lbfgs", "line_search_fn": "strong_wolfe"}
+    _, w, seen = of_one_weight(
+        spec,
+        0.5,
+        lambda w: 10 * w - np.log(w) if w > 0 else np.nan,
+        lambda w: 10 - 1 / w if w else 0.0,
+    )
+    assert (seen[1], w) == (-0.5, pytest.approx(0.1))
+
+
+@pytest.mark.parametrize(
+    "more", [{"line_search": True}, {"multi_step": {"steps": 1, "max_norm": 1}}]
+)
+def test_steps_of_16_bit_weights_are_not_judged(more):
+    optimizer = make("torch", FAR | more, {"w": 1}, "bfloat16")
+    with pytest.raises(SpecError, match="cannot judge a step of bfloat16"):
+        optimizer.minimize(lambda params: params["w"])
+
+
+def test_a_list_of_rows_is_not_left_whole():
+    optimizer = make("numpy", FAR | {"subsample": 0.5}, START)
+    with pytest.raises(ValueError, match="the list of 12"):
+        optimizer.minimize(powers("numpy"), X, [*range(12)])
+
+
 def test_a_search_goes_on_past_a_loss_that_is_not_finite():
     spec = FAR | {"line_search": {"accept": "best"}}
     assert (
@@ -190,7 +225,7 @@ def test_their_settings_can_be_written():
         (FAR | {"groups": [{"match": "b", "rule": "lbfgs"}]}, "must be the spec's rule"),
         ({"name": "evolutionary", "sam": True}, "takes no gradient"),
         (FAR | {"line_search": True, "accumulate": 2}, "last batch alone"),
-        (FAR | {"line_search": True, "moving_average": {"overwrite_every": 2}}, "overwrite_every"),
+        ({"name": "asgd", "multi_step": {"steps": 2, "max_norm": 1}}, "max_norm"),
         (FAR | {"line_search": {"ratio": 0.5}}, "accept: ratio"),
         ({"name": "schedule_free_sgd", "line_search": True}, "own average"),
         (FAR | {"multi_step": {"steps": 2, "max_norm": 1}, "moving_average": True}, "max_norm"),

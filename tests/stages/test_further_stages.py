@@ -72,6 +72,11 @@ def test_a_guess_at_the_outputs_is_said_aloud(stage):
         make("numpy", SGD | {stage: True}, {"w": np.ones((2, 3)), "b": np.ones(3)})
 
 
+def test_centralize_spares_what_it_would_stop_from_learning():
+    model = torch.nn.Sequential(torch.nn.Linear(1, 3), torch.nn.LayerNorm((2, 3)))
+    assert {*optiframe.to_torch(SGD | {"centralize": True}, model).paths().values()} == {"one-pass"}
+
+
 def noise(options, steps=3, size=2**16):
     optimizer = make(
         "numpy", SGD | {"gradient_noise": options}, {"a": np.zeros(size), "b": np.zeros(size)}

@@ -87,7 +87,7 @@ class _Reader:
             for position, child in enumerate(children):
                 self.visit(child, 0 < position == len(children) - 1)
             return
-        if kind in _STATES:
+        if kind in _STATES and not (kind == "EmaState" and is_last):  # There it averages updates.
             rules, names = _STATES[kind]
             for field, slot in names.items():
                 for held in self._take(slot, getattr(node, field)):
@@ -185,7 +185,9 @@ def read_stock(stock: Any, driver: Driver) -> Stock:
             )
         if cohort is None or "exp_avg_sq" not in held.slots:
             continue
-        if cohort.rule.name == "adamax":
+        if cohort.rule.name == "adopt" and not any(result.steps):
+            held.slots = {}
+        elif cohort.rule.name == "adamax":
             held.slots["exp_inf"] = held.slots.pop("exp_avg_sq")
         elif cohort.rule.name == "nadam":  # optax needs no running product of its one momentum.
             held.options["constant_momentum"] = True

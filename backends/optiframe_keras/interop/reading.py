@@ -62,7 +62,9 @@ def _serialize(optimizer: Any) -> dict[str, Any]:
     if tfa_multi.PARTS in config:
         parts = config[tfa_multi.PARTS]
         config[tfa_multi.PARTS] = [x | {"optimizer": _serialize(x["optimizer"])} for x in parts]
-    if cls.__name__ == "NovoGrad":  # Its config leaves this out.
+    if cls.__name__ in ("NovoGrad", "ProximalAdagrad"):  # Their configs leave these out.
+        config["decay"] = optimizer._initial_decay
+    if cls.__name__ == "NovoGrad":
         config["amsgrad"] = optimizer.amsgrad
     if cls.__name__ == tfa.EXTENDED:
         base = cls.__bases__[-1]

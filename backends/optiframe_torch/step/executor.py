@@ -11,12 +11,12 @@ from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.chain import Cohort, Counters, Plan, elementwise, progress, run_step
 from optiframe.chain.executor import Gradients
 from optiframe.chain.scalars import ParamScalars
-from optiframe.chain.survey import Job, Measure
+from optiframe.chain.survey import Job, Measure, added
 from optiframe.chain.tallies import Tallies
 from optiframe.chain.written import Written
 from optiframe.rules import Scalars
 from optiframe_torch.ops import TorchOps
-from optiframe_torch.step import multi_tensor, sharding
+from optiframe_torch.step import multi_tensor, sharding, surveying
 from optiframe_torch.step.peers import Peers
 from optiframe_torch.step.route import Route, check_gradients
 from optiframe_torch.step.slots import fitted_slots
@@ -101,7 +101,17 @@ class TorchExecutor:
         return self.peers.summed(total) if self.peers else total
 
     def survey(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
-        """By torch operations, also for the parameters that the kernel will update."""
+        totals: Scalars = {}
+        others = []
+        for job in jobs:
+            arguments = (self.plan, self.route, measure, job, self.grads, self.entries)
+            is_simple = self.xp is NUMPY and self.members is None
+            if (share := surveying.compiled(*arguments) if is_simple else None) is None:
+                others.append(job)
+            totals = added(totals, share or {})
+        return added(totals, self._survey_by_operations(measure, others)) if others else totals
+
+    def _survey_by_operations(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
         indices = [index for job in jobs for index in job.indices]
         step = (self.plan, self.params, self.grads, self.entries, self.tallies)
         dry = multi_tensor.MultiTensor(self.xp, *step, indices, set(), self.members)

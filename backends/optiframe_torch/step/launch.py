@@ -98,7 +98,7 @@ class Launch:
             return
         variants = [tuple(_DTYPE_NAMES[x] for x in (param, grad, *slots)) for grad in grads]
         program, parallel = self._recording.program, self._sizes.sum() >= PARALLEL_ELEMENTS
-        if REMAINDER in (arrays := self._recording.arrays):
+        if REMAINDER in (arrays := self._recording.arrays) and program.stores:
             program = codegen.with_remainder_from_bits(program, arrays.index(REMAINDER))
 
         def runner(
@@ -111,7 +111,9 @@ class Launch:
 
         self._sum_squares = runner(_GRADIENT_SQUARES, summing=True, arrays=2)
         self._add_up = [runner(program, summing=True)] if program.sums else []
-        self._update, self._dtypes = runner(program, summing=False), dtypes
+        if program.stores:
+            self._update = runner(program, summing=False)
+        self._dtypes = dtypes
 
     def select(self, present: Sequence[bool]) -> bool:
         """Run on the parameters that have a gradient. False if there is none."""
@@ -211,6 +213,11 @@ class Launch:
         self._update()
         # Autograd must notice, also in a target network, which runs on the averages themselves.
         increment_version(self._params + tensors[self._averages])
+
+    def totals(self) -> list[float]:
+        """The program's sums, over all tensors of one model."""
+        self._add_up[0]()
+        return list(self._partial.sum(1).tolist())
 
     def _per_tensor(self, row: int) -> np.ndarray:
         if self._first_chunks is None:

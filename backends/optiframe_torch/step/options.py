@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from optiframe.chain import Plan, hyperparams, progress
 from optiframe.chain.written import Settings, simplest
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.rules import Rule
+from optiframe.rules.adagrad import Adagrad
 from optiframe.rules.sgd import MomentumRule
 from optiframe.schedules import Clock
 from optiframe.schedules.blocks import stand_in, with_reals
@@ -31,6 +31,11 @@ Live = dict[str, tuple[Tensor, Any]]
 
 # Groups may carry any key of the host's own, so only torch's usual options are checked.
 _RULE_KEYS = ("momentum", "dampening", "nesterov", "betas", "eps", "amsgrad", "rho", "centered")
+_LATER_STAGES = (
+    *("adaptive_clip", "centralize", "gradient_noise", "cautious", "clip_update"),
+    *("sam", "line_search", "subsample", "multi_step"),
+)
+"""Programs may have kept such keys in their groups before the spec had them."""
 _DECAYS = ("weight_decay", "decoupled_weight_decay")
 _SWITCHES = ("maximize", "decoupled_weight_decay")
 _MODES = {False: "l2", True: "decoupled"}
@@ -60,7 +65,8 @@ class GroupOptions:
 
     def __init__(self, spec: Spec, members: int | None) -> None:
         self._spec, self._members, plan = spec, members, Plan(spec, [])
-        self._block, options = plan.blocks[""], spec.rule.__struct_fields__
+        self._block = plan.blocks[""]
+        options = self._options = _group_options(spec.rule)
         keys = ("lr", *self._block.places, *["weight_decay"] * (spec.weight_decay is not None))
         self.settings = {key: plan.settings[key] for key in keys}
         """Those that each group has for itself."""
@@ -87,7 +93,8 @@ class GroupOptions:
         self._has_check = type(spec.rule).check is not Rule.check
 
     def defaults(self) -> Group:
-        group = {"lr": None, **msgspec.structs.asdict(self._spec.rule), "weight_decay": 0.0}
+        own = {key: getattr(self._spec.rule, key) for key in self._options}
+        group = {"lr": None, **own, "weight_decay": 0.0}
         group["maximize"], decay = self._spec.maximize, self._spec.weight_decay
         if decay and decay.mode in _MODES.values():
             group["decoupled_weight_decay"] = decay.mode == "decoupled"
@@ -99,7 +106,7 @@ class GroupOptions:
     def complete(self, saved: Group) -> None:
         """Give a saved group the options that its rule has gained since."""
         defaults = self.defaults()
-        saved.update({key: defaults[key] for key in self._spec.rule.__struct_fields__} | saved)
+        saved.update({key: defaults[key] for key in self._options} | saved)
 
     def read(self, group: Group, path: str, before: Read | None = None, kept: Any = ()) -> Read:
         """`kept` names the settings whose slot stays while they are 0."""
@@ -197,6 +204,13 @@ class GroupOptions:
                 raise SpecError(f"{path}.{key}: once the group is added, write adjust_lr.")
             elif key in _RULE_KEYS:
                 raise SpecError(f"{path}.{key}: {self._spec.name} has no such option.")
+            elif key in _LATER_STAGES and self._changes_the_chain(key, value):
+                warnings.warn(
+                    f"{path}.{key}: this is taken for a note of the program's own. The stage of "
+                    "that name is set in the spec, for all param groups.",
+                    OptiframeWarning,
+                    stacklevel=2,
+                )
             elif self._changes_the_chain(key, value):
                 raise SpecError(
                     f"{path}.{key}: cannot be set for one param group; put it in the spec, and "
@@ -233,7 +247,7 @@ class GroupOptions:
             )
         if "lr" in odd:
             progress.checked_rate(odd["lr"])
-        options = {key: group[key] for key in spec.rule.__struct_fields__}
+        options = {key: group[key] for key in self._options}
         moving = [self.settings[k] for k, x in self._block.places.items() if x.field not in odd]
         for setting in moving:
             put(options, setting, float(np.max(settings.get(setting.key, stand_in(setting.value)))))
@@ -247,6 +261,12 @@ class GroupOptions:
 
         rule = with_reals(rule, [(setting.real, structural(setting)) for setting in moving])
         return spec.rule if rule == spec.rule else rule
+
+
+def _group_options(rule: Rule) -> tuple[str, ...]:
+    """On an Adagrad without penalties, a group's `l1` and `l2` are the program's own notes."""
+    idle = ("l1", "l2") if isinstance(rule, Adagrad) and rule.l1 is rule.l2 is None else ()
+    return tuple(key for key in rule.__struct_fields__ if key not in idle)
 
 
 def _field(setting: Setting) -> str:

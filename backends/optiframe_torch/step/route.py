@@ -137,6 +137,8 @@ class Route:
         self._guards: dict[int, Guard] = {}
         self._shared_guards: dict[Any, Guard] = {}
         self._checked: set[int] = set()
+        self.surveys: dict[Any, Any] = {}
+        """The launches of `surveying`."""
 
         alike: dict[Any, list[int]] = {}
         spans: dict[Cohort, dict[Any, range]] = {cohort: {} for cohort in plan.cohorts}

@@ -15,6 +15,7 @@ from optiframe.chain import Counters, Plan, Storage, averaging, life
 from optiframe.chain.plan import REMAINDER
 from optiframe.chain.tallies import Columns
 from optiframe.chain.written import Settings
+from optiframe.errors import SpecError
 from optiframe.params import ParamInfo
 from optiframe.rules import Slots
 from optiframe.spec import Spec
@@ -113,6 +114,8 @@ class TorchStorage(Storage):
             plan, params = self._refresh(), self.params
             if plan.needs_loss:
                 life.require_solver(self)
+            if plan.estimates:
+                self._require_shared_options(plan)
             optimizer, held = self._optimizer, self._entries
             grads = grads or [*map(_GRADIENT, params)]
             if self.peers:
@@ -132,6 +135,14 @@ class TorchStorage(Storage):
                     self.groups.show(held.xp, optimizer.param_groups, held.counters)
             if plan.units and not capture.is_capturing():
                 life.watch_units(self)
+
+    def _require_shared_options(self, plan: Plan) -> None:
+        for key in getattr(plan.spec.rule, "shared_options", ()):
+            first, *rest = (x.values.get(key, plan.nominals[key]) for x in self.groups.written)
+            if any(np.any(other != first) for other in rest):
+                raise SpecError(
+                    f"{key}: the param groups differ in it, but {plan.spec.name} has one estimate."
+                )
 
     def _takes_part(self, peers: Peers, plan: Plan, grads: Sequence[Any]) -> bool:
         """A call counts on all ranks if any has a gradient. One without parameters only waits."""
@@ -226,6 +237,10 @@ class TorchStorage(Storage):
         if not any(self._optimizer.state.values()):
             self.entries(create=True)
         self._optimizer.state.setdefault(param, {}).update(held)
+
+    def write_slot_start(self, index: int, name: str, start: Array, axis: int) -> None:
+        self.write_slots(index, {})
+        self.read_slots(index)[name].narrow(axis, 0, start.shape[axis]).copy_(start)
 
     def read_counters(self) -> Counters:
         return self.entries().read_counters()

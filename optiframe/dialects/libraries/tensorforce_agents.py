@@ -46,6 +46,10 @@ def is_agent(config: Mapping[str, Any], is_expected: bool) -> bool:
 
 def dialect_of(agent: Mapping[str, Any]) -> str:
     is_later = "multi_step" in agent or agent.get("agent") in ("ddqn", "double_dqn", "ddpg")
+    part = agent.get("subsampling_fraction")
+    is_later |= (type(part) is int and part > 1) or (
+        part is not None and agent.get("agent") == "trpo"
+    )
     return version_of(agent) or (Tensorforce06 if is_later else Tensorforce).name
 
 
@@ -81,7 +85,8 @@ def _main(agent: Mapping[str, Any], is_later: bool) -> Any:
         defaults = {"learning_rate": 1e-2, "linesearch_iterations": 10, "subsampling_fraction": 1.0}
         return block | {key: agent.get(key, default) for key, default in defaults.items()}
     if kind == "trpo":
-        return {"learning_rate": 1e-3, "optimizing_iterations": 10} | block
+        later = {key: agent[key] for key in ("subsampling_fraction",) if key in agent}
+        return {"learning_rate": 1e-3, "optimizing_iterations": 10} | block | later
     if kind != "ppo":
         return block
     repeats = agent.get("multi_step", agent.get("optimization_steps", 10))

@@ -147,6 +147,10 @@ def solvers(steps: list[Step], parameter: Parameter, title: str, looks_ahead: bo
     ):
         search["line_search"]["undo"] = "if_full_step_no_better"
         del found["doublecheck_step"]
+    if looks_ahead and not found.keys().isdisjoint((*_SEARCHES, "doublecheck_step")):
+        raise SpecError(
+            "lookahead: Tensorforce would search along its pull too, and a spec does not."
+        )
     data = {key: block for keys in found.values() for key, block in keys.items()}
     return _with_clip_placed(data, [*found], looks_ahead) if "clip_update" in data else data
 

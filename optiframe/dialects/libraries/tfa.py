@@ -125,6 +125,8 @@ def _exact_epsilon(given: Data, native: Data) -> None:
 
 
 def _norm(given: Data, native: Data) -> None:
+    """Its rate is the share of the weights that stays."""
+    native["lr"] = 1 - read(native["lr"], Fraction, "learning_rate")
     if choose(given["ord"], ("fro", "nuclear"), "ord") == "nuclear":
         native |= {"norm": "nuclear", "eps": 1e-7}
 
@@ -132,7 +134,7 @@ def _norm(given: Data, native: Data) -> None:
 def _propose_norm(spec: Spec) -> Data:
     """It takes no schedule."""
     is_nuclear = spec.rule.to_data()["norm"] == "nuclear"
-    return {"learning_rate": nominal(spec.lr), "ord": "nuclear" if is_nuclear else "fro"}
+    return {"learning_rate": 1 - nominal(spec.lr), "ord": "nuclear" if is_nuclear else "fro"}
 
 
 _BUILT_IN = {"total_steps": Key(0), "warmup_proportion": Key(0.1), "min_lr": Key(0.0)}
@@ -304,6 +306,8 @@ class Addons(keras2.Keras2):
         if not isinstance(inner, (str, Mapping)):
             raise invalid("optimizer", inner, f"the optimizer inside {wrapper}")
         inner = self.flatten({"name": inner} if isinstance(inner, str) else dict(inner))
+        if inner.get("name") == tfa_multi.NAME:
+            raise SpecError(f"{wrapper}: put one around each optimizer of the {tfa_multi.NAME}.")
         if inner.get(stage) or inner.get("moving_average"):
             raise SpecError(
                 f"{wrapper}: a spec has one lookahead and, outside it, one moving average."

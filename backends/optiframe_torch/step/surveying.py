@@ -1,0 +1,47 @@
+"""The sums of a survey, by a compiled pass over the CPU tensors that the kernel will update."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from optiframe.chain import Plan, elementwise
+from optiframe.chain.survey import Job, Measure, added, record
+from optiframe.rules import Scalars
+from optiframe_torch.step import kernels
+from optiframe_torch.step.route import Route
+
+
+def compiled(
+    plan: Plan,
+    route: Route,
+    measure: Measure,
+    job: Job,
+    grads: Sequence[Any],
+    entries: Sequence[Any],
+) -> Scalars | None:
+    """For one model whose route is bound. None if these parameters need torch's operations."""
+    cohort, indices, scalars = job
+    is_plain = scalars.flags["applies"] is True and not scalars.flags.get("first", False)
+    if route.parts[cohort].rest or not is_plain:
+        return None
+    if (key := (measure, cohort)) not in plan.recordings:
+        of_update = elementwise.record(plan, cohort)
+        plan.recordings[key] = of_update and record(measure, cohort, of_update)
+    if (found := plan.recordings[key]) is None:
+        return None
+    recording, names = found
+    totals: Scalars = {}
+    present = [False] * len(grads)
+    for index in indices:
+        present[index] = True
+    for launch, _ in route.parts[cohort].launches if names else ():
+        if (kind := (measure, cohort, launch)) not in route.surveys:
+            rows = [index for index in plan.cohorts[cohort] if launch.rows_of([index])]
+            route.surveys[kind] = kernels.cpu_module().Launch(recording, rows, route.params, None)
+        if (own := route.surveys[kind]).select(present):
+            pinned = own.bind_checked(grads, entries, False)
+            assert pinned, "the route has just checked these tensors"
+            own.set_scalars(own.rows_of(indices), scalars)
+            if plan.needs_tensor_norms:
+                own.square_sum()
+            totals = added(totals, dict(zip(names, own.totals(), strict=True)))
+    return totals
