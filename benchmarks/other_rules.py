@@ -4,8 +4,7 @@ import warnings
 
 import optax
 import prodigyopt
-import timm.optim
-import timm.utils
+import pytorch_optimizer
 import torch
 from jax_cpu import plain
 from new_rules import SIZES, compare, fastest, ours_on_jax, ours_on_torch
@@ -16,16 +15,16 @@ from workloads import ADAMW, MODELS
 import optiframe
 
 
-def before_adamw(prepare):
-    def build(params):
-        step = torch.optim.AdamW(params, fused=True).step
-        return lambda: (prepare(params), step())
+def clipped_adamw(params):
+    step = torch.optim.AdamW(params, fused=True).step
 
-    return [build]
+    @torch.no_grad()
+    def call():
+        for p in params:
+            p.grad = pytorch_optimizer.agc(p, p.grad)
+        step()
 
-
-def cautious(foreach):
-    return lambda p: timm.optim.AdamWLegacy(p, caution=True, foreach=foreach).step
+    return call
 
 
 AGC = {"adaptive_clip": {"bare_outputs": "last"}}
@@ -33,12 +32,17 @@ TORCH = [
     ("asgd", "torch", {"name": "asgd"}, fastest(torch.optim.ASGD)),
     ("rprop", "torch", {"name": "rprop"}, fastest(torch.optim.Rprop)),
     ("prodigy", "prodigyopt", {"name": "prodigy"}, [lambda p: prodigyopt.Prodigy(p).step]),
-    ("cautious", "timm", ADAMW | {"cautious": True}, [cautious(True), cautious(False)]),
+    (
+        "cautious lion",
+        "pytorch_optimizer",
+        {"name": "lion", "cautious": True},
+        [lambda p: pytorch_optimizer.Lion(p, cautious=True).step],
+    ),
     (
         "adaptive_clip",
-        "timm, with the fused AdamW",
+        "pytorch_optimizer, fused AdamW",
         ADAMW | {"adaptive_clip": {"bare_outputs": "first"}},
-        before_adamw(timm.utils.adaptive_clip_grad),
+        [clipped_adamw],
     ),
 ]
 OPTAX_RULES = [

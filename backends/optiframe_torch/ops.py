@@ -11,7 +11,6 @@ import torch
 from optiframe.base.ops import Array, Ops, known
 from optiframe_torch import batching, capture
 from optiframe_torch.batching import HOST_BATCH_ELEMENTS, HOST_LEAST_BATCH
-from optiframe_torch.step import sharding
 
 _IS_CPU = operator.attrgetter("is_cpu")
 _SMALL_PRODUCT = 2**18
@@ -165,7 +164,12 @@ class TorchOps(Ops):
         return x.detach().to_dense()
 
     def spread(self, values: np.ndarray, like: Array) -> Array:
-        return sharding.placed_like(self.convert(values, like), like)
+        whole = self.convert(values, like)
+        if not hasattr(like, "device_mesh"):
+            return whole
+        from torch.distributed.tensor import distribute_tensor  # Loaded already, and slow if not.
+
+        return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
 
     def cast(self, x: Array, like: Array) -> Array:
         return x if known(x) else x.to(like.device, like.dtype)

@@ -54,7 +54,7 @@ def of_change(
 def record(
     measure: Measure, cohort: Cohort, of_update: Recording
 ) -> tuple[Recording, list[str]] | None:
-    """For an update that applies, and is not the parameters' first."""
+    """For an update that applies, once the copies are taken."""
 
     def sums(xp: Ops, arrays: Slots, k: Scalars) -> Scalars:
         p, g = arrays[elementwise.PARAM], arrays[elementwise.GRADIENT]

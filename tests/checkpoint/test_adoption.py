@@ -77,7 +77,7 @@ def test_torch(name, options):
     twin = copy.deepcopy(torch_steps(stock, params, BEFORE))
     optimizer = optiframe.Optimizer({"name": name, "lr": LR, **options}, twin)
     optimizer.adopt(stock)
-    atol = 1e-8 if name == "NAdam" else 1e-10  # torch keeps its product in float32.
+    atol = 1e-8 if name in ("NAdam", "ASGD") else 1e-10  # torch keeps their scalars in float32.
     assert_goes_on(optimizer, torch_steps(stock, params, AFTER), atol)
 
 
@@ -151,7 +151,7 @@ def test_the_same_parameters_in_another_order_and_new_stages_start_here():
         (("Adam", {"amsgrad": True}), "adam", "max_exp_avg_sq for bias, which the spec would lose"),
         (("Adam", {}), {"name": "adam", "amsgrad": True}, "keeps max_exp_avg_sq"),
         (("SGD", {"momentum": 0.5}), {"name": "sgd", **INSIDE}, "lr_in_momentum: False"),
-        (("Rprop", {}), "sgd", "cannot adopt a Rprop"),
+        (("Rprop", {}), "sgd", "holds the state of rprop"),
     ],
 )
 def test_a_state_that_the_spec_cannot_continue_is_refused(stock, spec, message):

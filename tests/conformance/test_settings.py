@@ -40,7 +40,9 @@ def error(result, spec, start=START, grads=GRADS):
 @pytest.mark.parametrize("name", RULE_SPECS)
 def test_each_written_setting_acts_as_it_does_in_the_spec(name):
     spec = RULE_SPECS[name]
-    start, grads = draw(400 if name == "lion" else 8, SHAPES)  # A sign seldom changes.
+    start, grads = draw(
+        400 if name in ("lion", "sign_sgd", "rprop") else 8, SHAPES
+    )  # A sign seldom changes.
 
     def outcome(optimizer):
         weights = run(optimizer, grads)
@@ -63,6 +65,8 @@ def test_settings_written_in_mid_run_are_those_of_schedules(backend, name):
     spec = RULE_SPECS[name]
     optimizer = make(backend, spec, START)
     old = dict(optimizer.hyperparams)
+    if name == "rprop":  # Its rate takes no schedule.
+        del old["lr"]
     new = moved(old)
 
     def steps(before, after):

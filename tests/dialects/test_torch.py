@@ -335,7 +335,6 @@ def two_rates():
     ("arguments", "message"),
     [
         (lambda: [Tweaked(network().parameters())], "Tweaked is not one of torch.optim's own"),
-        (lambda: [torch.optim.LBFGS(network().parameters())], "LBFGS cannot be a spec"),
         (
             lambda: [torch.optim.Adam(network().parameters(), differentiable=True)],
             "^differentiable",

@@ -249,8 +249,6 @@ def test_a_tensorforce_agent():
     assert spec == Spec({"dialect": "tensorforce0.6", "type": "adam", "learning_rate": 0.1})
     with pytest.warns(OptiframeWarning, match="does not say which version"):
         assert from_native(agent | {"discount": 0.9}).clip_norm.value == 1
-    with pytest.raises(SpecError, match=r"multi_step|subsampling"):
-        from_native({"agent": "ppo", "batch_size": 8, "likelihood_ratio_clipping": 0.2})
 
 
 def test_a_model_card_with_adam_weight_decay_and_warm_up(saved):

@@ -1,13 +1,13 @@
 """`cautious` and `adaptive_clip` against timm's."""
 
 import pytest
-import timm.optim
-import timm.utils
 import torch
 
+from support import timm_models
 from support.dialects import distance
 from support.stock import torch_run
 
+timm = timm_models.load()
 SHAPES = {"w": (5, 7), "b": (7,), "conv": (3, 2, 4, 5)}
 
 

@@ -28,7 +28,9 @@ CASES = [
 
 
 def spec_for(name, stages):
-    return Spec(full_chain(RULES[name]) if stages == "chain" else {"name": name, "lr": 0.02})
+    spec = full_chain(RULES[name]) if stages == "chain" else {"name": name, "lr": 0.02}
+    # Prodigy learns from its first steps, which at its default are mostly rounding in float32.
+    return Spec(spec | {"d0": 0.1} if name == "prodigy" else spec)
 
 
 def outcome(backend, spec, dtype, steps=STEPS):

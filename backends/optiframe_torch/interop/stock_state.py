@@ -9,7 +9,9 @@ from optiframe.backend.stock import ADAM, RADAM, SGD, Held, Stock
 from optiframe.params import ParamInfo
 from optiframe.rules import Rule
 from optiframe.rules.adafactor import Adafactor
+from optiframe.rules.asgd import ASGD
 from optiframe.rules.muon import Muon
+from optiframe.rules.rprop import Rprop
 from optiframe.solvers.lbfgs import LBFGS
 
 RULES_OF = {
@@ -132,6 +134,14 @@ def decay_switch(kind: str) -> dict[str, bool]:
 def further_keys(group: Mapping[str, Any], rule: Rule) -> dict[str, Any]:
     """What a stock optimizer needs in a saved group of ours, and does not fill in itself."""
     return {MUON_SCALE: group["adjust_lr"]} if isinstance(rule, Muon) else {}
+
+
+def with_first_rate(entry: Mapping[str, Any], rule: Rule, lr: Any) -> dict[str, Any]:
+    """ASGD and Rprop put the rate into an entry when they make it, and ours at its first update."""
+    name = "eta" if type(rule) is ASGD else "step_size" if type(rule) is Rprop else ""
+    if name not in entry or entry[name].is_meta or entry["step"].any():
+        return dict(entry)
+    return {**entry, name: torch.full_like(entry[name], float(lr))}
 
 
 def turned_factors(entry: Mapping[str, Any], info: ParamInfo, to_stock: bool) -> dict[str, Any]:

@@ -31,6 +31,9 @@ def as_plain_data(saved: dict[str, Any], storage: TorchStorage) -> None:
         holders = indices if storage.peers else [holder(storage.params)]
         for index, param in enumerate(storage.params):
             entry = _entry(storage, index, saved["state"][index], index in holders, notes)
+            if storage.members is None and not plan.spec.groups:
+                rate = groups[plan.host_group_of[index]]["lr"]
+                entry = stock_state.with_first_rate(entry, plan.spec.rule, rate)
             if index in holders:
                 entry[RUN] = dict(counters)
             if entry or param.requires_grad:  # torch.distributed.checkpoint asks for all of those.

@@ -104,6 +104,8 @@ class TorchExecutor:
         totals: Scalars = {}
         others = []
         for job in jobs:
+            if not self.route.parts[job.cohort].rest:
+                self._take_copies(*job)
             arguments = (self.plan, self.route, measure, job, self.grads, self.entries)
             is_simple = self.xp is NUMPY and self.members is None
             if (share := surveying.compiled(*arguments) if is_simple else None) is None:
@@ -121,20 +123,25 @@ class TorchExecutor:
 
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
         present, launches, rest = self.route.parts[cohort]
-        first = scalars.flags.get("first", False)
-        if first is not False and not isinstance(first, Tensor):  # The kernel has no code for it.
-            del scalars.flags["first"]
-            for index in indices if np.any(first) else ():
-                param, entry = self.params[index].detach(), self.entries[index]
-                copies = elementwise.started(TorchOps(param.device), cohort, param, entry, first)
-                for name, value in copies.items():
-                    entry[name].copy_(value)
+        if scalars.flags.get("first", False) is not False:
+            self._take_copies(cohort, indices, scalars)
         if rest:
             self._update_some(cohort, indices, scalars)
             return
         for launch, rows in launches:
             is_all = indices is present and (self.xp is NUMPY or len(rows) == len(indices))
             launch.set_scalars(rows if is_all else launch.rows_of(indices), scalars)
+
+    def _take_copies(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
+        """The CPU's kernel has no code for it."""
+        first = scalars.flags.get("first", False)
+        if first is not False and not isinstance(first, Tensor):
+            del scalars.flags["first"]
+            for index in indices if np.any(first) else ():
+                param, entry = self.params[index].detach(), self.entries[index]
+                copies = elementwise.started(TorchOps(param.device), cohort, param, entry, first)
+                for name, value in copies.items():
+                    entry[name].copy_(value)
 
     def _update_some(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
         """In a cohort of which some parameters fall back."""

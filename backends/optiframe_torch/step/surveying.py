@@ -18,10 +18,9 @@ def compiled(
     grads: Sequence[Any],
     entries: Sequence[Any],
 ) -> Scalars | None:
-    """For one model whose route is bound. None if these parameters need torch's operations."""
+    """For one model, once its copies are taken. None if this needs torch's operations."""
     cohort, indices, scalars = job
-    is_plain = scalars.flags["applies"] is True and not scalars.flags.get("first", False)
-    if route.parts[cohort].rest or not is_plain:
+    if route.parts[cohort].rest or scalars.flags["applies"] is not True:
         return None
     if (key := (measure, cohort)) not in plan.recordings:
         of_update = elementwise.record(plan, cohort)

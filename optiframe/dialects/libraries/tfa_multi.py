@@ -26,7 +26,7 @@ def read_parts(parts: Any) -> Data:
     groups = [{"match": "re:.", "frozen": True}]
     groups += [_group(spec, each) for spec, each in zip(specs, names, strict=True) if each]
     shared = {key: x for key, x in specs[0].to_dict().items() if key not in ("format", "tensors")}
-    return shared | {"weight_decay": None, "groups": groups}
+    return shared | {"weight_decay": {"value": 0, "mode": "decoupled"}, "groups": groups}
 
 
 def _is_part(part: Any) -> bool:

@@ -6,6 +6,7 @@ import pickle
 
 import numpy as np
 import pytest
+import pytorch_optimizer
 import torch
 from torch import nn
 
@@ -224,7 +225,10 @@ def test_state_is_matched_by_name():
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        (lambda: torch.optim.Rprop([weight()]), "neither by optiframe nor by torch.optim's"),
+        (
+            lambda: pytorch_optimizer.Lion([weight()]),
+            "neither by optiframe nor by torch.optim's",
+        ),
         (lambda: torch.optim.RMSprop([weight()]), "torch's RMSprop, which rmsprop can go on"),
         (lambda: torch.optim.Adamax([weight()]), "but not adam. Use the stock optimizer's spec"),
         (lambda: to_torch("adamax", [weight()]), "rule adamax"),
