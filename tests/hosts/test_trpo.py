@@ -12,7 +12,7 @@ import optiframe
 
 @pytest.mark.parametrize(
     ("environment", "limit", "damping", "share"),
-    [("CartPole-v1", 0.01, 0.1, 1), ("Pendulum-v1", 1.0, 0.01, 0.8)],
+    [("CartPole-v1", 0.01, 0.1, 1), ("Pendulum-v1", 20.0, 0.01, 0.8**4)],
 )
 def test_an_update_is_sb3_contribs(environment, limit, damping, share, monkeypatch):
     options = {"target_kl": limit, "cg_damping": damping, "cg_max_steps": 4, "n_critic_updates": 0}

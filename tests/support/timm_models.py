@@ -13,7 +13,8 @@ def load():
     stand_in.ToTensor = stand_in.transforms.ToTensor = object
     sys.modules.update({f"torchvision{part}": stand_in for part in _PARTS})
     try:
-        import timm
+        import timm.optim
+        import timm.utils
     finally:
         for part in _PARTS:
             del sys.modules[f"torchvision{part}"]
