@@ -31,7 +31,8 @@ def plain(tx, shapes):
         return optax.apply_updates(params, updates), state
 
     params = fresh(shapes)
-    return runner(step, (params, tx.init(params)), shapes)
+    # The state of optax's prodigy holds the parameters, which cannot be donated twice.
+    return runner(step, (params, tx.init(fresh(shapes))), shapes)
 
 
 def stock_chain(shapes):

@@ -47,14 +47,8 @@ TORCH = [
 ]
 OPTAX_RULES = [
     *("adabelief", "yogi", "novograd", "adan", "lars", "fromage", "sm3", "sign_sgd", "signum"),
-    *(
-        "noisy_sgd",
-        "optimistic_gradient_descent",
-        "optimistic_adam_v2",
-        "rprop",
-        "adopt",
-        "prodigy",
-    ),
+    *("noisy_sgd", "optimistic_gradient_descent", "optimistic_adam_v2", "rprop"),
+    *("adopt", "prodigy"),
 ]
 
 

@@ -62,7 +62,8 @@ class TorchOps(Ops):
         return torch.dot(flat, flat)
 
     def inner(self, a: Array, b: Array) -> Array:
-        return torch.dot(a, b)
+        product = torch.dot(a, b)
+        return product.item() if on_host([a]) else product
 
     def sum(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         return x.sum() if axis is None else x.sum(axis, keepdim=True)

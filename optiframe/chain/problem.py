@@ -112,7 +112,9 @@ class StoredProblem(abc.ABC):
 
     def number(self, x: Array) -> Number:
         """The sum of its elements."""
-        readable = x if known(x) or isinstance(x, (np.ndarray, np.generic)) else self.xp.readable(x)
+        if known(x):
+            return float(x)
+        readable = x if isinstance(x, (np.ndarray, np.generic)) else self.xp.readable(x)
         return self.traced(x) if readable is None else float(np.sum(readable))
 
     def traced(self, x: Array) -> Number:
