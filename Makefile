@@ -41,8 +41,9 @@ test-legacy-hosts: .venv-legacy/.installed
 OLDEST = tests/backends/jax/test_drop_in.py tests/backends/jax/test_distributed.py \
 	tests/backends/jax/test_half_precision.py tests/backends/keras/test_drop_in.py \
 	tests/dialects/test_keras.py tests/dialects/test_optax.py
-# Keras 3.10 has another Muon, and no ScheduleFreeAdamW.
-ONLY_LATER = test_keras and (muon or schedule_free or schedulefree or cannot_be_read)
+# Keras 3.10 has another Muon, and no ScheduleFreeAdamW. optax 0.2.7 has another Yogi, and
+# fewer keywords.
+ONLY_LATER = newer- or test_keras and (muon or schedule_free or schedulefree or cannot_be_read)
 
 test-oldest: .venv/.installed .venv-oldest/.installed
 	PYTHONPATH=$(CURDIR)/.venv-oldest $(TEST_ENV) .venv/bin/pytest -n 2 --dist worksteal $(OLDEST) \

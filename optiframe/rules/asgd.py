@@ -4,13 +4,7 @@ from typing import ClassVar
 
 from optiframe.base.fields import NonNegative
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import (
-    Rule,
-    Scalars,
-    Slot,
-    Slots,
-    register_rule,
-)
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("asgd")

@@ -6,13 +6,7 @@ from msgspec import Meta
 
 from optiframe.base.fields import Positive
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import (
-    Rule,
-    Scalars,
-    Slot,
-    Slots,
-    register_rule,
-)
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("cocob")

@@ -4,15 +4,7 @@ from typing import ClassVar
 
 from optiframe.base.fields import Beta, NonNegative
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import (
-    Rule,
-    Scalars,
-    Slot,
-    Slots,
-    beta_scalars,
-    blend,
-    register_rule,
-)
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, beta_scalars, blend, register_rule
 
 
 @register_rule("novograd")

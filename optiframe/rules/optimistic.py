@@ -3,13 +3,7 @@
 from optiframe.base.fields import NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.adam import MomentRule, momentum_factors, momentum_step
-from optiframe.rules.base import (
-    Rule,
-    Scalars,
-    Slot,
-    Slots,
-    register_rule,
-)
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 
 
 def _scalars(xp: Ops, t: Array, lr: Array, alpha: Array, beta: Array) -> Scalars:

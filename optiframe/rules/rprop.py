@@ -6,14 +6,7 @@ from msgspec import Meta
 
 from optiframe.base.fields import NonNegative
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import (
-    UNSET,
-    Rule,
-    Scalars,
-    Slot,
-    Slots,
-    register_rule,
-)
+from optiframe.rules.base import UNSET, Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("rprop")

@@ -29,7 +29,9 @@ def compiled(spec, dtype, target):
     plan = optimizer.storage.plan
     launch = DeviceLaunch(plan, [0], params, None)
     sources = {n: (x, element_source.ARGUMENTS) for n, x in launch.sources._asdict().items() if x}
-    sources["scalars"] = WholeStep(plan, record_step(plan), launch).source, scalar_source.ARGUMENTS
+    if not plan.needs_survey:  # Its scalars come from torch's operations.
+        source = WholeStep(plan, record_step(plan), launch).source
+        sources["scalars"] = source, scalar_source.ARGUMENTS
     (target, binary), code = TARGETS[target], {}
     for name, (source, signature) in sources.items():
         kernel = triton.compiler.ASTSource(jit.kernel(source), signature)

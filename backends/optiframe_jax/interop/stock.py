@@ -1,5 +1,6 @@
 """Builds a spec from optax's own transformations."""
 
+import inspect
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -71,6 +72,15 @@ def _value(config: Any) -> Any:
     return getattr(optax.schedules, config["name"])(**keywords)
 
 
+def _made(name: str, **keywords: Any) -> Any:
+    """An older optax lacks some keywords, and acts as under their defaults."""
+    make = getattr(optax, name, None) or getattr(optax.contrib, name)
+    for key in keywords.keys() - inspect.signature(make).parameters.keys():
+        if keywords.pop(key) != getattr(ENTRIES[name].keys[key], "default", None):
+            raise outgoing.lacking("optax", [f"{key}: not in {name} of {optax.__version__}"])
+    return make(**keywords)
+
+
 def _rule(config: Mapping[str, Any], mask: Any) -> Any:
     """The optimizer with its weight decay."""
     name, rule_keys = config["name"], ENTRIES[config["name"]].keys
@@ -79,15 +89,14 @@ def _rule(config: Mapping[str, Any], mask: Any) -> Any:
     rate = keywords.get("learning_rate")
     if name == "noisy_sgd":
         warnings.warn(f"{OTHER_NOISE}.", OptiframeWarning, stacklevel=2)
-    make = getattr(optax, name, None) or getattr(optax.contrib, name)
     if not isinstance(keywords.get("weight_decay"), Mapping):
         masks = {key: mask for key in rule_keys if key in MASK_KEYS and mask is not None}
         if mask is not None and (not masks or name == "muon"):
             reason = f"weight_decay.exclude: optax's {name} has no mask for all of its decay"
             raise outgoing.lacking("optax", [reason])
-        return make(**keywords, **masks)
+        return _made(name, **keywords, **masks)
     block = keywords.pop("weight_decay")
-    rule = make(**keywords, **({"weight_decay": 0.0} if "weight_decay" in rule_keys else {}))
+    rule = _made(name, **keywords, **({"weight_decay": 0.0} if "weight_decay" in rule_keys else {}))
     decay = _value(block["value"])
     if block["mode"] == "l2":
         return optax.chain(optax.add_decayed_weights(decay, mask), rule)
