@@ -20,8 +20,16 @@ environments: .venv-hosts/.installed .venv/.installed .venv-triton/.installed .v
 test: .venv/.installed
 	$(TEST_ENV) .venv/bin/pytest -n 2 --dist worksteal -m "not long" $(PYTEST_FLAGS)
 
+# Most of these tests' time is XLA's compiling, which takes half as long without LLVM's passes.
+# Those change the rounding, so the tests of it keep them, as all of `test` does.
+ROUNDING = float32 or test_halves or bit_for_bit
+UNOPTIMIZED = XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
+	--xla_cpu_parallel_codegen_split_count=1"
+LONG_TESTS = $(TEST_ENV) .venv/bin/pytest -n 2 --dist worksteal -m long $(PYTEST_FLAGS)
+
 test-long: .venv/.installed
-	$(TEST_ENV) .venv/bin/pytest -n 2 --dist worksteal -m long $(PYTEST_FLAGS)
+	$(UNOPTIMIZED) $(LONG_TESTS) -k "not ($(ROUNDING))"
+	$(LONG_TESTS) -k "$(ROUNDING)"
 
 lint: .venv/.installed
 	.venv/bin/ruff check .

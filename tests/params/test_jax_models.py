@@ -44,6 +44,7 @@ class Block(nn.Module):
 
 @pytest.mark.parametrize("name", ["muon", "lamb", "adafactor"])
 @pytest.mark.parametrize("lift", [nn.scan, nn.vmap])
+@pytest.mark.long
 def test_a_lifted_module_gets_the_updates_of_its_copies(lift, name, float64):
     random = np.random.default_rng(0)
     lifted = shapes(lift(Block, **LIFTED)(), (3, 4), (3, 4))["params"]

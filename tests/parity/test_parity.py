@@ -55,8 +55,9 @@ def assert_follows_the_reference(backend, spec, dtype, steps=STEPS):
 def runs():
     for framework in support.BACKENDS[1:]:
         for name, stages, dtype in CASES:
-            # Keras and JAX compile each case anew, so only a rule's plainest is among the quick.
-            slow = framework != "torch" and (stages, dtype) != ("alone", "float64")
+            # Keras and JAX compile each case anew, so only a few are among the quick.
+            is_plain = name in ("adamw", "sgd", "muon") and (stages, dtype) == ("alone", "float64")
+            slow = framework != "torch" and not is_plain
             yield pytest.param(framework, name, stages, dtype, marks=[pytest.mark.long] * slow)
 
 

@@ -97,6 +97,7 @@ def trained(backend, case):
 
 @every_case
 @pytest.mark.parametrize("other", ["keras", "jax"])
+@pytest.mark.long
 def test_backends_agree_over_twenty_updates(other, case):
     (losses, weights), (their_losses, theirs) = trained("torch", case), trained(other, case)
     np.testing.assert_allclose(their_losses, losses, rtol=0, atol=1e-8)
