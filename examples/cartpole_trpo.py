@@ -45,6 +45,9 @@ def on_jax():
     return model, lambda model, x: nnx.log_softmax(model(x)), jnp.asarray, jnp.exp, jnp.mean
 
 
+FRAMEWORKS = {"torch": on_torch, "keras": on_keras, "jax": on_jax}
+
+
 def collect(policy, environments, rng):
     """States, log-probabilities, one-hot actions and advantages; and an episode's mean length."""
     state, _ = environments.reset(seed=int(rng.integers(2**31)))
@@ -67,9 +70,7 @@ def collect(policy, environments, rng):
 
 def main(framework, updates=15):
     """Return the mean length of an episode before each update. It is cut off at 128."""
-    model, log_policy, array, exp, mean = {"torch": on_torch, "keras": on_keras, "jax": on_jax}[
-        framework
-    ]()
+    model, log_policy, array, exp, mean = FRAMEWORKS[framework]()
 
     def loss(model, states, old, actions, advantages):
         return -mean(exp(log_policy(model, states) - old) * actions * advantages)
@@ -91,5 +92,5 @@ def main(framework, updates=15):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["torch", "keras", "jax"]:
+    for name in sys.argv[1:] or FRAMEWORKS:
         print(name, *(f"{length:.0f}" for length in main(name)))

@@ -40,9 +40,8 @@ def error(result, spec, start=START, grads=GRADS):
 @pytest.mark.parametrize("name", RULE_SPECS)
 def test_each_written_setting_acts_as_it_does_in_the_spec(name):
     spec = RULE_SPECS[name]
-    start, grads = draw(
-        400 if name in ("lion", "sign_sgd", "rprop") else 8, SHAPES
-    )  # A sign seldom changes.
+    # A sign seldom changes.
+    start, grads = draw(400 if name in ("lion", "sign_sgd", "rprop") else 8, SHAPES)
 
     def outcome(optimizer):
         weights = run(optimizer, grads)

@@ -79,9 +79,8 @@ def constructor(name):
 def test_the_table_has_optaxs_keywords_and_defaults(name):
     rateless = name in ("adadelta", "adafactor")  # Their default, None, leaves the scaling out.
     unread = {"lars": ["weight_decay_mask", "trust_ratio_mask"], "adopt": ["clip_value_fn"]}
-    unlisted = ["learning_rate"] * rateless + unread.get(
-        name, []
-    )  # Null stands for their defaults.
+    # Null stands for their defaults.
+    unlisted = ["learning_rate"] * rateless + unread.get(name, [])
     assert_table_matches("optax", name, constructor(name), unlisted)
 
 

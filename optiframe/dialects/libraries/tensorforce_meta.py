@@ -42,9 +42,8 @@ def _clipping_step(threshold: Any, mode: str = "global_norm") -> Data:
 
 
 def _linesearch_step(max_iterations: Any, backtracking_factor: Any = 0.75) -> Data:
-    trials = (
-        read(max_iterations, Count, "max_iterations") + 2
-    )  # The full step and one more come first.
+    # The full step and one more come first.
+    trials = read(max_iterations, Count, "max_iterations") + 2
     search = {"trials": trials, "factor": backtracking_factor, "accept": "best", "undo": "never"}
     return {"line_search": search}
 
