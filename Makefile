@@ -3,6 +3,12 @@ PYTHON ?= python3.11
 PYTEST_FLAGS ?= -q
 # Tests run side by side, so each gets one thread.
 TEST_ENV = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+TESTS = $(TEST_ENV) .venv/bin/pytest -n 2 --dist worksteal $(PYTEST_FLAGS)
+# Much of the tests' time is XLA's compiling, which takes half as long without LLVM's passes.
+UNOPTIMIZED = XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
+	--xla_cpu_parallel_codegen_split_count=1"
+# Those passes can change the rounding, so `test-long` runs these with them.
+ROUNDING = (keras or jax) and (float32 or test_halves or bit_for_bit)
 # The installs compile nothing, so each module is compiled on its first import, and must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 # For the GPU targets: one whose torch and JAX see the GPU, with optiframe installed.
@@ -18,18 +24,11 @@ environments: .venv-hosts/.installed .venv/.installed .venv-triton/.installed .v
 	.venv-oldest/.installed
 
 test: .venv/.installed
-	$(TEST_ENV) .venv/bin/pytest -n 2 --dist worksteal -m "not long" $(PYTEST_FLAGS)
-
-# Most of these tests' time is XLA's compiling, which takes half as long without LLVM's passes.
-# Those change the rounding, so the tests of it keep them, as all of `test` does.
-ROUNDING = float32 or test_halves or bit_for_bit
-UNOPTIMIZED = XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
-	--xla_cpu_parallel_codegen_split_count=1"
-LONG_TESTS = $(TEST_ENV) .venv/bin/pytest -n 2 --dist worksteal -m long $(PYTEST_FLAGS)
+	$(UNOPTIMIZED) $(TESTS) -m "not long"
 
 test-long: .venv/.installed
-	$(UNOPTIMIZED) $(LONG_TESTS) -k "not ($(ROUNDING))"
-	$(LONG_TESTS) -k "$(ROUNDING)"
+	$(UNOPTIMIZED) $(TESTS) -m long -k "not ($(ROUNDING))"
+	$(TESTS) -k "$(ROUNDING)"
 
 lint: .venv/.installed
 	.venv/bin/ruff check .
@@ -54,8 +53,7 @@ OLDEST = tests/backends/jax/test_drop_in.py tests/backends/jax/test_distributed.
 ONLY_LATER = newer- or test_keras and (muon or schedule_free or schedulefree or cannot_be_read)
 
 test-oldest: .venv/.installed .venv-oldest/.installed
-	PYTHONPATH=$(CURDIR)/.venv-oldest $(TEST_ENV) .venv/bin/pytest -n 2 --dist worksteal $(OLDEST) \
-		-k "not ($(ONLY_LATER))" $(PYTEST_FLAGS)
+	PYTHONPATH=$(CURDIR)/.venv-oldest $(UNOPTIMIZED) $(TESTS) $(OLDEST) -k "not ($(ONLY_LATER))"
 
 TRITON_TESTS = OPTIFRAME_TEST_BACKENDS=numpy,torch $(TEST_ENV) \
 	.venv-triton/bin/pytest -n 2 --dist worksteal $(PYTEST_FLAGS)

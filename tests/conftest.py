@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 
@@ -7,6 +8,8 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 import pytest
 
 import support
+
+gc.set_threshold(50_000, 20, 20)  # A full collection walks all that three frameworks have loaded.
 
 
 @pytest.fixture(params=support.BACKENDS)

@@ -1,15 +1,13 @@
 """The recorded trajectories, each from its library's own keywords, on every backend.
 
 Keras and JAX compile each case anew, so they are among the long tests, and run the cases that
-between them use every option. OPTIFRAME_TEST_ALL_RECORDED=1 runs them all.
+between them use every option. OPTIFRAME_TEST_EXHAUSTIVE=1 runs them all.
 """
-
-import os
 
 import pytest
 
 import optiframe
-from support import BACKENDS, make, recorded, to_numpy
+from support import BACKENDS, EXHAUSTIVE, make, recorded, to_numpy
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -31,7 +29,7 @@ def runs():
         covered |= new
         for backend in BACKENDS:
             compiles = backend not in ("numpy", "torch")
-            if new or not compiles or os.environ.get("OPTIFRAME_TEST_ALL_RECORDED"):
+            if new or not compiles or EXHAUSTIVE:
                 label, marks = f"{backend}-{recorded.label(case)}", [pytest.mark.long] * compiles
                 yield pytest.param(case, backend, id=label, marks=marks)
 

@@ -53,12 +53,16 @@ def assert_follows_the_reference(backend, spec, dtype, steps=STEPS):
 
 
 def runs():
+    """Keras and JAX compile each case anew, so they run a rule alone in float64 and under the chain
+    in float32; test_settings has its chain in float64. OPTIFRAME_TEST_EXHAUSTIVE=1 runs all."""
     for framework in support.BACKENDS[1:]:
         for name, stages, dtype in CASES:
-            # Keras and JAX compile each case anew, so only a few are among the quick.
-            is_plain = name in ("adamw", "sgd", "muon") and (stages, dtype) == ("alone", "float64")
-            slow = framework != "torch" and not is_plain
-            yield pytest.param(framework, name, stages, dtype, marks=[pytest.mark.long] * slow)
+            is_plain = (stages, dtype) == ("alone", "float64")
+            is_hardest = stages == "chain" and (dtype == "float32" or name in FLOAT64_ONLY)
+            if framework == "torch" or (is_plain and name in ("adamw", "sgd", "muon")):
+                yield framework, name, stages, dtype
+            elif is_plain or is_hardest or support.EXHAUSTIVE:
+                yield pytest.param(framework, name, stages, dtype, marks=pytest.mark.long)
 
 
 @pytest.mark.parametrize(("framework", "name", "stages", "dtype"), list(runs()))
@@ -70,7 +74,8 @@ def test_every_rule(framework, name, stages, dtype):
 @pytest.mark.parametrize("path", ["without_llvmlite", "as_on_a_device"])
 def test_every_rule_on_the_other_torch_paths(path, name, stages, dtype, request):
     request.getfixturevalue(path)
-    assert_follows_the_reference("torch", spec_for(name, stages), dtype)
+    steps = STEPS if support.EXHAUSTIVE else 50
+    assert_follows_the_reference("torch", spec_for(name, stages), dtype, steps)
 
 
 @st.composite

@@ -14,6 +14,8 @@ ROOT = Path(__file__).parents[2]
 BACKENDS = os.environ.get("OPTIFRAME_TEST_BACKENDS", "numpy,torch,keras,jax").split(",")
 DEVICE = os.environ.get("OPTIFRAME_TEST_DEVICE", "cpu")
 """Of torch's parameters."""
+EXHAUSTIVE = bool(os.environ.get("OPTIFRAME_TEST_EXHAUSTIVE"))
+"""Whether to run every combination where CI has time only for a selection."""
 
 
 @contextlib.contextmanager
