@@ -13,7 +13,8 @@ from optiframe.rules import RULES
 from optiframe_torch.gpu import element_source, jit, scalar_source
 from optiframe_torch.gpu.launch import DeviceLaunch
 from optiframe_torch.gpu.whole_step import WholeStep
-from support.problem import ELEMENT_WISE, full_chain
+from support import EXHAUSTIVE
+from support.problem import ELEMENT_WISE, ONE_PASS_STAGES, full_chain
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), "cubin"),
@@ -48,7 +49,7 @@ def assert_moves_16_bytes_at_a_time(code):
         assert not re.search(r"\b(atom|red)\.global", ptx)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", TARGETS if EXHAUSTIVE else ["sm_90", "gfx942"])
 @pytest.mark.parametrize("name", ELEMENT_WISE)
 def test_each_rule(name, target):
     code = compiled({"name": name}, torch.float32, target)
@@ -65,6 +66,12 @@ def test_each_stage_and_dtype(name, dtype, target):
     code = compiled(spec, dtype, target)
     if target.startswith("sm"):
         assert_moves_16_bytes_at_a_time(code)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("stages", ONE_PASS_STAGES)
+def test_the_further_stages(stages, target):
+    assert "update" in compiled({"name": "sgd"} | stages, torch.float32, target)
 
 
 def unguarded_stores(ir):

@@ -9,15 +9,17 @@ import optiframe
 from optiframe import to_torch
 from optiframe.rules import RULES
 from optiframe_torch.gpu import element_source, jit, launch
-from support import DEVICE, make, run, to_numpy
+from support import DEVICE, EXHAUSTIVE, make, run, to_numpy
 from support.gpu import Recording
-from support.problem import ELEMENT_WISE, draw, full_chain, relative_error
+from support.problem import ELEMENT_WISE, ONE_PASS_STAGES, draw, full_chain, relative_error
 
 pytestmark = pytest.mark.usefixtures("with_kernels")
 
 SHAPES = {"w": (33, 70), "b": (7,), "s": ()}  # Two whole blocks and a ragged end.
 START, GRADS = draw(10, SHAPES)
-RATES = {"adadelta": 5}  # At the others' rate, its steps would drown in a weight's rounding.
+# At the others' rate, their steps would drown in a weight's rounding.
+LONGER = {"adadelta": {"lr": 5}, "cocob": {"lr": 1}, "lars": {"lr": 5}, "prodigy": {"d0": 1}}
+IN_FLOAT32 = ELEMENT_WISE if EXHAUSTIVE else ["adamw", "lamb", "sgd", *LONGER]
 PER_TENSOR = {"clip_norm": {"value": 2, "per_tensor": True}}
 
 
@@ -42,10 +44,11 @@ def parameters(shapes, dtypes=(torch.float32,), seed=0):
     [
         *(pytest.param(full_chain(RULES[x]), "float64", id=x) for x in ELEMENT_WISE),
         *(
-            pytest.param({"name": x, "lr": RATES.get(x, 0.02)}, "float32", id=x)
-            for x in ELEMENT_WISE
+            pytest.param({"name": x, "lr": 0.02} | LONGER.get(x, {}), "float32", id=x)
+            for x in IN_FLOAT32
         ),
         (full_chain(RULES["lamb"]) | PER_TENSOR, "float32"),
+        *(({"name": "adamw", "lr": 0.02} | x, "float32") for x in ONE_PASS_STAGES),
     ],
 )
 def test_each_rule_is_the_references(spec, dtype):

@@ -122,6 +122,8 @@ def test_which_stay_on_the_one_pass_path():
         {"clip_update": {"value": 1, "mode": x}} for x in ("global_norm", "norm", "rms", "value")
     ]
     assert [*map(paths, stages)] == [["one-pass"] * 2] * 7
+    two_norms = paths({"name": "lamb", "cautious": True})
+    assert two_norms == ["multi-tensor: lamb with cautious is not element-wise"] * 2
     for key in ("adaptive_clip", "centralize"):
         assert paths({key: True}) == [f"multi-tensor: {key} is not element-wise", "one-pass"]
 

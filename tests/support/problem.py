@@ -28,6 +28,10 @@ FURTHER_STAGES = {
     "cautious": True,
     "clip_update": 0.2,
 }
+ONE_PASS_STAGES = [
+    {"adaptive_clip": {"value": 0.5, "per_tensor": True}, "gradient_noise": 0.1},
+    {"cautious": True, "clip_update": {"value": 0.01, "mode": "value"}},
+]
 
 
 def full_chain(rule):

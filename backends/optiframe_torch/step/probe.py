@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import msgspec
@@ -13,6 +13,7 @@ from optiframe.chain import Plan
 from optiframe.chain.plan import STEP
 from optiframe.chain.written import Written
 from optiframe.errors import OptiframeWarning
+from optiframe.stages.noise import PLACE
 from optiframe_torch.step import kernels, sharding
 from optiframe_torch.step.device_executor import DeviceExecutor
 from optiframe_torch.step.device_state import DeviceState
@@ -57,7 +58,7 @@ def check(plan: Plan, route: Route, whole_step: Any, state: DeviceState) -> None
 def _run(
     plan: Plan,
     real: Sequence[Tensor],
-    chosen: Container[int],
+    chosen: Collection[int],
     like: DeviceState,
     with_kernels: bool,
 ) -> tuple[dict[Any, Tensor], dict[Any, Tensor]]:
@@ -76,6 +77,8 @@ def _run(
     written = [Written({**each.values, "lr": _RATE}) for each in like.settings.written]
     for count in (0, 1, _before_all_periods(plan)):
         entries = held.read(plan, params, state)
+        for i in chosen if plan.spec.gradient_noise else ():  # The plan's fit the real shapes.
+            entries[i][PLACE] = torch.arange(_SIZE, device=like.device).repeat(*lead, 1)
         if count > 1:
             held.device.tallies.write(plan.trained, {STEP: count})
             held.device.write_counters(dict.fromkeys(("step", *plan.units), count))

@@ -74,6 +74,13 @@ def _overlapping(tensors: Sequence[Tensor]) -> set[int]:
     return {n for (reach, i), (start, _, j) in pairs if start < reach for n in (i, j)}
 
 
+def _culprit(cohort: Cohort) -> str:
+    """A stage that edits the change may need a norm that depends on an earlier one."""
+    by_unit = (x.key for x in cohort.stages if x.layout_key(cohort.sample))
+    edits = (x.key for x in cohort.stages if x.edits_change)
+    return next(by_unit, " with ".join([cohort.rule.name, *edits]))
+
+
 def reasons(
     plan: Plan, params: Sequence[Tensor], grads: Sequence[Tensor | None], stacked: bool
 ) -> dict[int, str | None]:
@@ -87,8 +94,7 @@ def reasons(
             if cohort.by_slice:
                 found[i] = found[i] or "its slices are updated apart"
             if not element_wise or has_lazy_rows(cohort.rule, plan.infos[i]):
-                stages = (x.key for x in cohort.stages if x.layout_key(cohort.sample))
-                found[i] = found[i] or f"{next(stages, cohort.rule.name)} is not element-wise"
+                found[i] = found[i] or f"{_culprit(cohort)} is not element-wise"
             if device and params[i].device != device:
                 found[i] = found[i] or f"other parameters are on {device}"
             if not (found[i] or device or kernels.cpu_module()):
