@@ -74,7 +74,8 @@ def test_every_rule(framework, name, stages, dtype):
 @pytest.mark.parametrize("path", ["without_llvmlite", "as_on_a_device"])
 def test_every_rule_on_the_other_torch_paths(path, name, stages, dtype, request):
     request.getfixturevalue(path)
-    steps = STEPS if support.EXHAUSTIVE else 50
+    # These move so little at first that a short run would measure the weights' own rounding.
+    steps = STEPS if support.EXHAUSTIVE or name in ("adadelta", "cocob", "lars") else 50
     assert_follows_the_reference("torch", spec_for(name, stages), dtype, steps)
 
 
