@@ -77,7 +77,8 @@ def _run(
     written = [Written({**each.values, "lr": _RATE}) for each in like.settings.written]
     for count in (0, 1, _before_all_periods(plan)):
         entries = held.read(plan, params, state)
-        for i in chosen if plan.spec.gradient_noise else ():  # The plan's fit the real shapes.
+        # The plan would make this slot in the real parameter's shape.
+        for i in chosen if plan.spec.gradient_noise else ():
             entries[i][PLACE] = torch.arange(_SIZE, device=like.device).repeat(*lead, 1)
         if count > 1:
             held.device.tallies.write(plan.trained, {STEP: count})
