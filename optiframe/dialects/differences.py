@@ -11,6 +11,7 @@ from optiframe.dialects import curves
 from optiframe.rules.base import EstimatingRule
 from optiframe.schedules import Function, Schedule, Value
 from optiframe.solvers import MultiStep
+from optiframe.solvers.lbfgs import usual_max_eval
 from optiframe.spec import Spec
 from optiframe.stages import STAGES
 from optiframe.stages.average import MovingAverage
@@ -192,7 +193,7 @@ def _rule(wanted: Spec, got: Spec) -> Iterator[Difference]:
         "lr_in_momentum": "momentum" in a and not a["momentum"],
         "momentum_decay": a.get("constant_momentum") or b.get("constant_momentum"),
         **{key: not (a.get(key) or b.get(key)) for key in ("l1", "l2")},
-        "max_eval": a.get("max_eval") == a.get("max_iter", 0) * 5 // 4,
+        "max_eval": a.get("max_eval") == usual_max_eval(a.get("max_iter", 0)),
         "bare_outputs": a.get("adjust_lr") != "original",
     }
     for difference in _fields("", a, b):

@@ -14,6 +14,11 @@ _LEAST_CURVATURE = 1e-10
 _HISTORY = ("steps", "gradient_changes")
 
 
+def usual_max_eval(max_iter: int) -> int:
+    """What torch fills in for a `max_eval` of None."""
+    return max_iter * 5 // 4
+
+
 class _Pair(NamedTuple):
     step: Vector
     change: Vector
@@ -120,7 +125,7 @@ class LBFGS(LossRule, frozen=True):
         here: wolfe.Point,
         x: Vector,
     ) -> Vector:
-        xp, left = problem.xp, (self.max_eval or self.max_iter * 5 // 4) - 1
+        xp, left = problem.xp, (self.max_eval or usual_max_eval(self.max_iter)) - 1
         for iteration in range(1, self.max_iter + 1):
             g, loss = here.gradient, here.loss
             if _largest(problem, g) <= self.tolerance_grad:

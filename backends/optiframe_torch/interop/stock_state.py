@@ -12,7 +12,7 @@ from optiframe.rules.adafactor import Adafactor
 from optiframe.rules.asgd import ASGD
 from optiframe.rules.muon import Muon
 from optiframe.rules.rprop import Rprop
-from optiframe.solvers.lbfgs import LBFGS
+from optiframe.solvers.lbfgs import LBFGS, usual_max_eval
 
 RULES_OF = {
     "SGD": SGD,
@@ -121,7 +121,9 @@ def in_our_words(group: Mapping[str, Any], rule: Rule, dtype: torch.dtype) -> di
     eps = group.get("eps")
     if isinstance(rule, Adafactor) and isinstance(eps, (tuple, list)) and eps and eps[0] is None:
         group["eps"] = (torch.finfo(dtype).eps, *eps[1:])
-    if isinstance(rule, LBFGS) and group.get("max_eval") == group.get("max_iter", 0) * 5 // 4:
+    if isinstance(rule, LBFGS) and group.get("max_eval") == usual_max_eval(
+        group.get("max_iter", 0)
+    ):
         group["max_eval"] = rule.max_eval and group["max_eval"]  # torch fills it in.
     return group
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from optiframe.base.fields import invalid, join, rename, squash
-from optiframe.dialects.libraries import keras_schedules
+from optiframe.dialects.libraries import keras_schedules, tfa_multi
 from optiframe.dialects.table import Data, Dialect
 from optiframe.errors import SpecError
 from optiframe.schedules import Schedule
@@ -79,7 +79,7 @@ def is_serialized(data: Mapping[str, Any]) -> bool:
     """Whether it is wrapped as Keras wraps an object, or as one optimizer wraps another."""
     if "class_name" in data:
         return "config" in data or data.keys() <= {*_ENVELOPE}
-    if "optimizer_specs" in data:
+    if tfa_multi.PARTS in data:
         return True
     is_wrapper = squash(str(unpack(data).get("name"))) in _WRAPPERS
     return isinstance(data.get("optimizer" if is_wrapper else "inner_optimizer"), Mapping)
@@ -97,7 +97,7 @@ def library_of(data: Mapping[str, Any]) -> str:
         return "transformers"
     if re.search("addons|OptimizerWithDecoupled", labels, re.IGNORECASE) or "optimizer" in config:
         return "tfa"
-    if name in _ONLY_IN_ADDONS or "optimizer_specs" in config:
+    if name in _ONLY_IN_ADDONS or tfa_multi.PARTS in config:
         return "tfa"
     if "use_ema" in config:
         return "keras"

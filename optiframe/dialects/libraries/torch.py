@@ -10,6 +10,7 @@ from optiframe.dialects.table import HINT, Data, Dialect, Entry, Key, Only, move
 from optiframe.errors import SpecError
 from optiframe.rules import RULES
 from optiframe.schedules import Schedule, nominal
+from optiframe.solvers.lbfgs import usual_max_eval
 from optiframe.spec import Spec
 
 CLIP_EPS = 1e-6
@@ -61,9 +62,9 @@ def _propose_muon(spec: Spec) -> Data:
     return {"adjust_lr_fn": "original" if original else "match_rms_adamw"}
 
 
-def _usual_max_eval(given: Data, native: Data) -> None:
+def _drop_usual_max_eval(given: Data, native: Data) -> None:
     """torch fills it in."""
-    if type(given["max_iter"]) is int and given["max_eval"] == given["max_iter"] * 5 // 4:
+    if type(given["max_iter"]) is int and given["max_eval"] == usual_max_eval(given["max_iter"]):
         native["max_eval"] = None
 
 
@@ -153,7 +154,7 @@ ENTRIES = {
         _same(max_iter=20, max_eval=None, tolerance_grad=1e-7, tolerance_change=1e-9)
         | _same(history_size=100, line_search_fn=None)
         | {"lr_scheduler": Key(None)},
-        adjust=(_usual_max_eval, _schedule),
+        adjust=(_drop_usual_max_eval, _schedule),
     ),
     "SparseAdam": Entry(
         "lazyadam",
