@@ -13,6 +13,7 @@ from optiframe.spec.files import presets
 
 if TYPE_CHECKING:
     from optiframe.approximators import Approximator, Ensemble
+    from optiframe.comparing import compare
     from optiframe.dialects import from_native, to_stock
     from optiframe.explaining import explain
     from optiframe.parity import check_parity
@@ -34,6 +35,7 @@ __all__ = [
     "Spec",
     "SpecError",
     "check_parity",
+    "compare",
     "explain",
     "from_native",
     "presets",
@@ -54,6 +56,7 @@ _LAZY = {
     "to_stock": "dialects",
     "explain": "explaining",
     "check_parity": "parity",
+    "compare": "comparing",
 }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from optiframe.backend import Attached, Backend, Driver, Listing
+from optiframe.backend.running import Habits, Running, StandIns
 from optiframe.backend.stock import Stock
 from optiframe.errors import SpecError
 from optiframe.params import ParamInfo
@@ -18,6 +19,8 @@ class JaxBackend(Backend):
     name = extra = "jax"
     requires = ("jax", "optax")
     libraries = packages = ("optax",)
+    call = "optiframe.to_optax({})"
+    habits = Habits("/", "kernel", "embedding", "scale", "bias", outputs_first=False)
 
     def handles(self, params: Any) -> bool:
         jax = sys.modules.get("jax")
@@ -63,6 +66,16 @@ class JaxBackend(Backend):
         from optiframe_jax.interop import stock
 
         return stock.build(spec, params)
+
+    def runs(self, optimizer: Any) -> bool:
+        return all(callable(getattr(optimizer, name, None)) for name in ("init", "update"))
+
+    def running(
+        self, optimizer: Any, stand_ins: StandIns
+    ) -> contextlib.AbstractContextManager[Running]:
+        from optiframe_jax.interop import running
+
+        return running.running(optimizer, stand_ins)
 
     def parity_network(
         self, weights: Mapping[str, np.ndarray], dtype: str

@@ -38,14 +38,14 @@ def _is_state_view(params: Any) -> bool:
     return hasattr(params, "assign_leaves")
 
 
-def _arrays(params: Any) -> Any:
+def trainable(params: Any) -> Any:
     nnx = _nnx(params)
     return nnx.state(params, nnx.Param) if nnx else equinox.trained(params)
 
 
 def listing(params: Any, members: int | None) -> Listing:
     """It reads only shapes and dtypes, so the result of `jax.eval_shape` will do."""
-    arrays = _arrays(params)
+    arrays = trainable(params)
     return Listing(describe(arrays, members), [*map(jnp.result_type, jax.tree.leaves(arrays))])
 
 
@@ -65,13 +65,13 @@ class JaxStorage(ArrayStorage):
         vars(self).pop("table", None)
 
     def read_params(self) -> list[Array]:
-        return [jnp.asarray(leaf) for leaf in jax.tree.leaves(_arrays(self.tree))]
+        return [jnp.asarray(leaf) for leaf in jax.tree.leaves(trainable(self.tree))]
 
     def replace_params(self, arrays: Sequence[Array]) -> None:
         if _is_state_view(self.tree):
             self.tree.assign_leaves(arrays)
         elif nnx := _nnx(self.tree):
-            nnx.update(self.tree, jax.tree.structure(_arrays(self.tree)).unflatten(arrays))
+            nnx.update(self.tree, jax.tree.structure(trainable(self.tree)).unflatten(arrays))
         else:
             self.tree = equinox.with_trained(self.tree, arrays)
 
@@ -91,10 +91,12 @@ class JaxDriver(Driver):
         infos: Sequence[ParamInfo] | None,
         checked: bool = False,
     ) -> None:
-        self.native, leaves = transformation.create(spec), named_leaves(_arrays(params))
+        self.native, leaves = transformation.create(spec), named_leaves(trainable(params))
         self._names, arrays = list(leaves), list(map(jnp.asarray, leaves.values()))
-        infos = infos or describe(_arrays(params), members)
-        plan = Plan(masks.resolved(spec, _arrays(params)), infos, dtypes=[x.dtype for x in arrays])
+        infos = infos or describe(trainable(params), members)
+        plan = Plan(
+            masks.resolved(spec, trainable(params)), infos, dtypes=[x.dtype for x in arrays]
+        )
         if not checked:
             plan.check_selectors()
         state = sharding.beside(executor.first_state(plan, arrays, members), arrays)

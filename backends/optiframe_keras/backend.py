@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from optiframe.backend import Attached, Backend, Driver
+from optiframe.backend.running import Habits, Running, StandIns
 from optiframe.backend.stock import Stock
 from optiframe.base import trees
 from optiframe.errors import not_installed
@@ -21,6 +22,8 @@ class KerasBackend(Backend):
     keeps_order = True
     libraries = ("keras", "keras2", "tfa")
     packages = ("keras", "tf_keras", "tensorflow")
+    call = "optiframe.to_keras({})"
+    habits = Habits("/", "kernel", "embeddings", "gamma", "beta", outputs_first=False)
 
     @contextlib.contextmanager
     def importing(self) -> Iterator[None]:
@@ -73,6 +76,21 @@ class KerasBackend(Backend):
         if params is not None and not hasattr(params, "trainable_variables"):
             params = list(params)  # It may be a generator, and is read twice.
         return (stock if library == "keras" else stock_legacy).build(spec, params)
+
+    def runs(self, optimizer: Any) -> bool:
+        return hasattr(optimizer, "apply_gradients") and hasattr(optimizer, "get_config")
+
+    def running(
+        self, optimizer: Any, stand_ins: StandIns
+    ) -> contextlib.AbstractContextManager[Running]:
+        from optiframe_keras.interop import running
+
+        return running.running(optimizer, stand_ins)
+
+    def held_by(self, optimizer: Any) -> Any:
+        from optiframe_keras.interop import running
+
+        return running.held_by(optimizer)
 
     def parity_network(
         self, weights: Mapping[str, np.ndarray], dtype: str

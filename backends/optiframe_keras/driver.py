@@ -40,7 +40,7 @@ def _trainable(model: Any) -> list[Any]:
     raise ValueError("the model has no trainable variables; build it, or call it once, first")
 
 
-def _variables(params: Any, members: int | None) -> tuple[list[Any], list[ParamInfo]]:
+def variables_of(params: Any, members: int | None) -> tuple[list[Any], list[ParamInfo]]:
     if _is_model(params):
         return _trainable(params), describe(_trainable(params), layer_types(params))
     leaves = trees.flatten(params)
@@ -69,7 +69,7 @@ class KerasDriver(Driver):
         self._framework = "tensorflow" if legacy else keras.backend.backend()
         if native is None:
             if positions is None:
-                variables, described = _variables(params, members)
+                variables, described = variables_of(params, members)
                 infos = infos or described
             else:
                 variables = list(map(_weights(params).__getitem__, positions))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from optiframe.backend import Attached, Backend, Driver, Listing
+from optiframe.backend.running import Habits, Running, StandIns
 from optiframe.backend.stock import Stock
 from optiframe.base import trees
 from optiframe.params import ParamInfo
@@ -18,6 +19,8 @@ class TorchBackend(Backend):
     name = extra = "torch"
     requires = libraries = packages = ("torch",)
     keeps_order = True
+    call = "optiframe.to_torch({}, model)"
+    habits = Habits(".", "weight", "weight", "weight", "bias", outputs_first=True)
 
     def handles(self, params: Any) -> bool:
         torch, leaves = sys.modules.get("torch"), trees.flatten(params).values()
@@ -68,6 +71,24 @@ class TorchBackend(Backend):
         from optiframe_torch.interop import stock
 
         return stock.build(spec, params)
+
+    def runs(self, optimizer: Any) -> bool:
+        """Any function is taken for one of torch parameters."""
+        first = optimizer[0] if isinstance(optimizer, (tuple, list)) and optimizer else optimizer
+        holds_groups = hasattr(getattr(first, "optimizer", first), "param_groups")
+        return holds_groups or (callable(optimizer) and not hasattr(optimizer, "parameters"))
+
+    def running(
+        self, optimizer: Any, stand_ins: StandIns
+    ) -> contextlib.AbstractContextManager[Running]:
+        from optiframe_torch.interop import running
+
+        return running.running(optimizer, stand_ins)
+
+    def held_by(self, optimizer: Any) -> Any:
+        from optiframe_torch.interop import running
+
+        return running.held_by(optimizer)
 
     def parity_network(
         self, weights: Mapping[str, np.ndarray], dtype: str

@@ -54,6 +54,11 @@ def listing(params: Any, members: int | None) -> Listing:
     return Listing(infos, [x.dtype for x in tensors], untrained)
 
 
+def tensors_of(params: Any) -> list[Tensor]:
+    """In the order of their `listing`."""
+    return list(create(Spec({"name": "sgd"}), params, None, None).native.storage.params)
+
+
 def attach(optimizer: Any, model: Any, state: Any) -> Attached:
     if state is not None:
         raise TypeError("state= is for optax; a torch optimizer holds its own state")

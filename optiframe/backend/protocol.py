@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import numpy as np
 
 from optiframe.backend.driver import Driver
+from optiframe.backend.running import Habits, Running, StandIns
 from optiframe.backend.stock import Stock
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec
@@ -51,6 +52,10 @@ class Backend(Protocol):
     """The dialects whose optimizers `build_stock` makes."""
     packages: tuple[str, ...] = ()
     """The packages whose optimizers `read_spec` reads."""
+    call: str = "optiframe.Optimizer({}, model)"
+    """The code that makes its optimizer of a spec, for advice."""
+    habits: Habits | None = None
+    """For `compare`, which shows each optimizer the parameters as its own layers would."""
 
     def handles(self, params: Any) -> bool:
         """Whether this model or tree is the framework's. Look only at what is imported already."""
@@ -89,6 +94,20 @@ class Backend(Protocol):
     def build_stock(self, spec: Spec, library: str, params: Any) -> Any:
         """For `to_stock`."""
         self._lacks("optimizers to build")
+
+    def runs(self, optimizer: Any) -> bool:
+        """For `compare`: whether `running` takes this. Look only at what is imported already."""
+        return False
+
+    def running(
+        self, optimizer: Any, stand_ins: StandIns
+    ) -> contextlib.AbstractContextManager[Running]:
+        """A copy of the optimizer, before its first step."""
+        self._lacks("optimizers to run")
+
+    def held_by(self, optimizer: Any) -> Any:
+        """The parameters that it was made for, if its settings refer to them."""
+        return None
 
     def parity_network(
         self, weights: Mapping[str, np.ndarray], dtype: str

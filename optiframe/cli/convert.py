@@ -1,17 +1,13 @@
 """Translate an optimizer's config from one library to another, and say where they differ."""
 
 import argparse
-import os
 import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from optiframe.base.fields import invalid, squash
 from optiframe.errors import OptiframeWarning, SpecError
-from optiframe.rules import RULES
-from optiframe.spec import Spec, chain_keys, files
-from optiframe.spec.extending import extended
+from optiframe.spec import Spec, files
 
 _OWN = "optiframe"
 _TARGETS = (
@@ -79,43 +75,14 @@ def run(args: argparse.Namespace) -> int:
 
 def _read(args: argparse.Namespace) -> tuple[Spec, str]:
     """The file's spec, and the library that it is written for."""
-    from optiframe.dialects.configs import formats
-    from optiframe.dialects.configs.reading import Answers, read_config
+    from optiframe.dialects.configs.reading import Answers
+    from optiframe.dialects.incoming import read_any
 
-    file, source = args.file, args.source
-    is_a_name = files.is_name(file) or not os.path.exists(file)
-    data = files.resolve(file) if is_a_name else formats.load(file)
-    if not isinstance(data, Mapping):
-        raise invalid(file, data, "a dict of an optimizer's settings")
-    if source is not None and (data.get("dialect") or source) != source:
-        raise SpecError(f"{file}: its dialect is {data['dialect']!r}, but --from is {source!r}")
-    answers = Answers(None, args.select, args.lr, args.steps, args.interval)
-    if source == _OWN or (source is None and _is_a_spec(data)):
-        if any(answer is not None for answer in answers):
-            raise SpecError("--select, --lr, --steps and --interval are for other libraries' files")
-        return Spec(file), extended(data, file).get("dialect") or _OWN
-    try:
-        spec, dialect = read_config(extended(data, file), answers._replace(dialect=source))
-    except SpecError as error:
-        raise SpecError(f"{file}: {error}") from None
-    if dialect and not (source or data.get("dialect")):
+    answers = Answers(args.source, args.select, args.lr, args.steps, args.interval)
+    spec, dialect, is_inferred = read_any(args.file, answers)
+    if is_inferred:
         print(f"note: read in the dialect {dialect}.", file=sys.stderr)
     return spec, dialect or _OWN
-
-
-def _is_a_spec(data: Mapping[str, Any]) -> bool:
-    """Mistakes included, unless it is all of a library's own config."""
-    from optiframe.dialects import registry
-
-    if (
-        data.get("dialect")
-        or "optimizer" in data
-        or ("learning_rate" in data and registry.owner(data))
-    ):
-        return False
-    is_whole = any(isinstance(x, Mapping) for key, x in data.items() if key not in chain_keys())
-    names_a_rule = squash(str(data.get("name"))) in map(squash, RULES)
-    return "extends" in data or names_a_rule or ("name" in data and not is_whole)
 
 
 def _emit(config: Mapping[str, Any], output: str | None) -> int:

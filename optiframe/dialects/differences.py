@@ -19,7 +19,7 @@ from optiframe.stages.average import MovingAverage
 _FAMILIES = {"adamw": "adam", "sgdw": "sgd", "ranger": "radam"}
 _FINALIZE = "moving_average.overwrite_on_finalize"
 
-_MEANINGS: dict[tuple[str, Any], str] = {
+MEANINGS: dict[tuple[str, Any], str] = {
     ("eps_mode", "outside"): "epsilon is added to the finished denominator",
     ("eps_mode", "raw"): "epsilon is added before bias correction, so it is larger early on",
     ("eps_mode", "inside"): "epsilon goes inside the root or the maximum",
@@ -77,7 +77,7 @@ class Difference(NamedTuple):
             return f"a {value.kind} schedule"
         shown = "off" if value is None else str(to_data(value))
         shown = shown.lower() if isinstance(value, bool) else shown
-        meaning = _MEANINGS.get((self.path, value))
+        meaning = MEANINGS.get((self.path, value))
         return f"{shown} ({meaning})" if meaning else shown
 
 
@@ -171,7 +171,7 @@ def _settings(block: Any) -> dict[str, Any]:
     return settings
 
 
-def _equal(a: Any, b: Any) -> bool:
+def equal(a: Any, b: Any) -> bool:
     if isinstance(a, (Schedule, float)) and isinstance(b, (Schedule, float)):
         if isinstance(a, float) and isinstance(b, float):
             return math.isclose(a, b, rel_tol=1e-12)
@@ -181,7 +181,7 @@ def _equal(a: Any, b: Any) -> bool:
 
 def _fields(prefix: str, wanted: dict[str, Any], got: dict[str, Any]) -> Iterator[Difference]:
     for name, value in wanted.items():
-        if not _equal(value, got.get(name)):
+        if not equal(value, got.get(name)):
             yield Difference(prefix + name, value, got.get(name))
 
 
@@ -223,8 +223,10 @@ def _decay(wanted: Spec, got: Spec) -> Iterator[Difference]:
         yield from _fields("weight_decay.", {"value": a.value}, {"value": b.value})
     else:
         convertible = {a.mode, b.mode} == {"decoupled", "unscaled"}
-        equal = convertible and _equal(_shrink(wanted), _shrink(got))
-        harmless = "with the converted value, unless the rate is set from outside" if equal else ""
+        is_equal = convertible and equal(_shrink(wanted), _shrink(got))
+        harmless = (
+            "with the converted value, unless the rate is set from outside" if is_equal else ""
+        )
         yield Difference("weight_decay.mode", a.mode, b.mode, harmless)
     if set(a.exclude) != set(b.exclude):
         yield Difference("weight_decay.exclude", a.exclude, b.exclude or None)

@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from optiframe.backend import registry as backends
+from optiframe.base.fields import invalid, squash
+from optiframe.dialects import registry
 from optiframe.dialects.configs import formats
 from optiframe.dialects.configs.reading import HAS_A_RATE, Answers, read_config
 from optiframe.dialects.libraries import transformers_arguments
 from optiframe.errors import SpecError
-from optiframe.spec import Spec
+from optiframe.rules import RULES
+from optiframe.spec import Spec, SpecLike, chain_keys, files
+from optiframe.spec.extending import extended
 
 NO_SCHEDULER = "scheduler: only a stock torch optimizer is read together with one."
 
@@ -69,6 +73,52 @@ def from_native(
         "from_native takes a torch, Keras or Addons optimizer, a d3rlpy factory or a serialized "
         f"config, not a {type(optimizer).__name__}"
     )
+
+
+class Read(NamedTuple):
+    spec: Spec
+    dialect: str | None
+    is_inferred: bool = False
+    """Nobody had named the dialect."""
+
+
+def read_any(source: SpecLike, answers: Answers = Answers()) -> Read:  # noqa: B008
+    """A spec in any form, or a library's config. The dialect "optiframe" stands for a spec."""
+    if isinstance(source, Spec):
+        return Read(source, None)
+    if isinstance(source, Mapping):
+        file, data = None, source
+    else:
+        file = os.fspath(source)
+        is_a_name = files.is_name(file) or not os.path.exists(file)
+        data = files.resolve(file) if is_a_name else formats.load(file)
+        if not isinstance(data, Mapping):
+            raise invalid(file, data, "a dict of an optimizer's settings")
+    said, written = answers.dialect, data.get("dialect")
+    if said and written and written != said:
+        raise SpecError(f"{file}: its dialect is {written!r}, but --from is {said!r}")
+    if said == "optiframe" or (said is None and _is_a_spec(data)):
+        if any(answer is not None for answer in answers._replace(dialect=None)):
+            raise SpecError("--select, --lr, --steps and --interval are for other libraries' files")
+        return Read(Spec(source), extended(data, file).get("dialect"))
+    try:
+        spec, dialect = read_config(extended(data, file), answers)
+    except SpecError as error:
+        raise SpecError(f"{file}: {error}" if file else str(error)) from None
+    return Read(spec, dialect, bool(dialect) and not (said or written))
+
+
+def _is_a_spec(data: Mapping[str, Any]) -> bool:
+    """Mistakes included, unless it is all of a library's own config."""
+    if (
+        data.get("dialect")
+        or "optimizer" in data
+        or ("learning_rate" in data and registry.owner(data))
+    ):
+        return False
+    is_whole = any(isinstance(x, Mapping) for key, x in data.items() if key not in chain_keys())
+    names_a_rule = squash(str(data.get("name"))) in map(squash, RULES)
+    return "extends" in data or names_a_rule or ("name" in data and not is_whole)
 
 
 def _from_config(data: Any, answers: Answers, model: Any) -> Spec:

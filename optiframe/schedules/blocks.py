@@ -42,7 +42,7 @@ def _kinds(cls: type[Options]) -> dict[str, inspect.Type]:
     return kinds
 
 
-def _reals(cls: type[Options], values: Mapping[str, Any]) -> Iterator[Real]:
+def real_settings(cls: type[Options], values: Mapping[str, Any]) -> Iterator[Real]:
     for name, kind in _kinds(cls).items():
         value, items = values.get(name), getattr(kind, "item_types", ())
         if isinstance(kind, inspect.FloatType) and value is not None:
@@ -56,7 +56,7 @@ def _reals(cls: type[Options], values: Mapping[str, Any]) -> Iterator[Real]:
 
 def reals(block: Options) -> list[Real]:
     """Those that are not null."""
-    return list(_reals(type(block), structs.asdict(block)))
+    return list(real_settings(type(block), structs.asdict(block)))
 
 
 def with_reals(block: T, values: Iterable[tuple[Real, Any]]) -> T:
@@ -85,7 +85,7 @@ def read_block(cls: type[T], data: Any, path: str, owner: str = "", **ready: Any
         return read_options(cls, data, path, owner, **ready)
     data, moving = {k: list(x) if isinstance(x, (list, tuple)) else x for k, x in data.items()}, []
     defaults = {field.name: field.default for field in fields_of(cls)}
-    for real in _reals(cls, {key: x for key, x in data.items() if key not in ready}):
+    for real in real_settings(cls, {key: x for key, x in data.items() if key not in ready}):
         holder, at = (data, real.field) if real.item is None else (data[real.field], real.item)
         given, where = holder[at], join(path, real.name)
         if isinstance(given, ArrayZero):

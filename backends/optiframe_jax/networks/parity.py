@@ -9,16 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from optiframe.parity import task
-
-
-@contextlib.contextmanager
-def precision(dtype: str) -> Iterator[None]:
-    before = jax.config.jax_enable_x64
-    jax.config.update("jax_enable_x64", dtype == "float64")
-    try:
-        yield
-    finally:
-        jax.config.update("jax_enable_x64", before)
+from optiframe_jax.precision import precision
 
 
 @contextlib.contextmanager

@@ -1,31 +1,22 @@
 """The parity check's network in Keras 3 or 2."""
 
 import contextlib
-import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
 from optiframe.parity import task
+from optiframe_keras.precision import precision
 
 
 @contextlib.contextmanager
 def network(weights: task.Weights, dtype: str) -> Iterator[tuple[Any, Callable[..., Any]]]:
-    with contextlib.ExitStack() as stack:
-        framework = keras.backend.backend()
-        if framework == "jax":
-            stack.enter_context(
-                importlib.import_module("optiframe_jax.networks.parity").precision(dtype)
-            )
-        if dtype == "float64" and framework != "tensorflow":
-            raise ValueError(
-                f"Keras on {framework} computes its layers in float32: check with dtype float32"
-            )
-        if hasattr(keras, "config"):
-            keras.config.dtype_policy()  # Keras caches it on first use, which must not be ours.
-        stack.callback(keras.backend.set_floatx, keras.backend.floatx())
-        keras.backend.set_floatx(dtype)
+    if dtype == "float64" and (framework := keras.backend.backend()) != "tensorflow":
+        raise ValueError(
+            f"Keras on {framework} computes its layers in float32: check with dtype float32"
+        )
+    with precision(dtype):
         options = {"kernel_initializer": "zeros", "dtype": dtype}
         layers = [
             keras.Input((task.PIXELS,), dtype=dtype),

@@ -22,6 +22,12 @@ _BY_RANK = {"kernel": ["kernel", "embedding"], "bias": ["bias", "norm"], "other"
 
 
 def read(optimizer: Any, scheduler: Any, model: Any) -> Spec:
+    return read_described(optimizer, scheduler, None if model is None else infos_of(model))
+
+
+def read_described(
+    optimizer: Any, scheduler: Any, infos: Mapping[Tensor, ParamInfo] | None
+) -> Spec:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"from_native takes an optimizer, not a {type(optimizer).__name__}")
     _require_stock(optimizer)
@@ -31,7 +37,7 @@ def read(optimizer: Any, scheduler: Any, model: Any) -> Spec:
     groups = [optimizer.param_groups[i] for i in numbers]
     configs = [_config(optimizer, scheduler, i) for i in numbers]
     specs = [Spec(config) for config in configs]
-    infos = infos_of(model) if model is not None else _bare_infos(groups)
+    infos = _bare_infos(groups) if infos is None else infos
 
     # The main settings are those of a group that has a rate to scale, and of matrices if any.
     main = max(
@@ -50,9 +56,13 @@ def read(optimizer: Any, scheduler: Any, model: Any) -> Spec:
     return Spec(configs[main] | {"groups": overrides})
 
 
+def is_stock(instance: Any) -> bool:
+    return type(instance).__module__.startswith("torch.optim")
+
+
 def _require_stock(instance: Any) -> None:
     cls = type(instance)
-    if not cls.__module__.startswith("torch.optim"):
+    if not is_stock(instance):
         raise SpecError(
             f"{cls.__module__}.{cls.__name__} is not one of torch.optim's own classes, so its "
             "arithmetic is not known."
@@ -69,11 +79,11 @@ def _config(optimizer: Any, scheduler: Any, number: int) -> dict[str, Any]:
         config["eps"] = (torch.finfo(group["params"][0].dtype).eps, config["eps"][1])
     config["lr"] = float(group["lr"] if scheduler is None else group.get("initial_lr", group["lr"]))
     if scheduler is not None:
-        config["lr_scheduler"] = _scheduler_config(scheduler, number)
+        config["lr_scheduler"] = scheduler_config(scheduler, number)
     return {"dialect": "torch", "name": type(optimizer).__name__, **config}
 
 
-def _scheduler_config(scheduler: Any, number: int) -> dict[str, Any]:
+def scheduler_config(scheduler: Any, number: int) -> dict[str, Any]:
     _require_stock(scheduler)
     name = type(scheduler).__name__
     config: dict[str, Any] = {"name": name}
@@ -86,7 +96,7 @@ def _scheduler_config(scheduler: Any, number: int) -> dict[str, Any]:
         if parameter.kind is parameter.KEYWORD_ONLY:
             continue
         if key == "schedulers":
-            config[key] = [_scheduler_config(part, number) for part in scheduler._schedulers]
+            config[key] = [scheduler_config(part, number) for part in scheduler._schedulers]
         elif key == "milestones":
             sequential = name == "SequentialLR"
             config[key] = [

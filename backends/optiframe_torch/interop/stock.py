@@ -57,7 +57,7 @@ def build(spec: Spec, params: Any) -> torch.optim.Optimizer:
     if spec.clip_norm or spec.clip_value:
         _attach_clipping(optimizer, configs[0].get("clip_norm"), configs[0].get("clip_value"))
     if scheduler := next((c["lr_scheduler"] for c in configs if "lr_scheduler" in c), None):
-        _attach_scheduler(optimizer, _scheduler(optimizer, scheduler))
+        _attach_scheduler(optimizer, make_scheduler(optimizer, scheduler))
     return optimizer
 
 
@@ -93,10 +93,12 @@ def _describe(params: Any) -> dict[Tensor, ParamInfo]:
     return {p: ParamInfo.of_bare(str(i), p.shape, named=False) for i, p in enumerate(items)}
 
 
-def _scheduler(optimizer: Any, config: Mapping[str, Any]) -> Any:
+def make_scheduler(optimizer: Any, config: Mapping[str, Any]) -> Any:
     keywords = {key: value for key, value in config.items() if key != "name"}
     if "schedulers" in keywords:
-        keywords["schedulers"] = [_scheduler(optimizer, part) for part in keywords["schedulers"]]
+        keywords["schedulers"] = [
+            make_scheduler(optimizer, part) for part in keywords["schedulers"]
+        ]
     return getattr(lr_scheduler, config["name"])(optimizer, **keywords)
 
 

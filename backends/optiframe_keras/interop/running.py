@@ -1,0 +1,139 @@
+"""Runs a copy of any Keras optimizer on stand-ins for a model's variables."""
+
+import contextlib
+import importlib
+import inspect
+import warnings
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import keras
+import numpy as np
+
+from optiframe.backend.running import Running, StandIns
+from optiframe.dialects.libraries import keras_configs
+from optiframe.errors import OptiframeWarning, SpecError
+from optiframe.params import words
+from optiframe.spec import Spec
+from optiframe_keras.driver import variables_of
+from optiframe_keras.interop import reading
+from optiframe_keras.precision import precision
+
+_EXCLUSIONS = ("_exclude_from_weight_decay_pattern", "_exclude_from_weight_decay_names")
+_OF_THE_RUN = ("built", "_built", "_hypers_created")
+
+
+def held_by(optimizer: Any) -> Any:
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    names_variables = getattr(optimizer, "_exclude_from_weight_decay", None)
+    return list(getattr(optimizer, "_trainable_variables", ())) or None if names_variables else None
+
+
+@contextlib.contextmanager
+def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
+    given = getattr(given, "inner_optimizer", given)  # A LossScaleOptimizer only undoes its scale.
+    is_keras_3 = isinstance(given, keras.optimizers.Optimizer) and hasattr(keras, "ops")
+    on_tensorflow = not is_keras_3 or keras.backend.backend() == "tensorflow"
+    with precision("float64"):
+        pairs = zip(stand_ins.infos, stand_ins.weights, strict=True)
+        variables = [_variable(info.name, x, is_keras_3) for info, x in pairs]
+        tensor = keras.ops.array if is_keras_3 else importlib.import_module("tensorflow").constant
+        optimizer = _copy(given)
+        _exclude_alike(given, optimizer, stand_ins.model, variables)
+        spec, is_ours = _spec(optimizer, variables), hasattr(optimizer, "spec")
+        for name, value in vars(optimizer).items():
+            if type(value) is float and not is_ours:  # Keras would pass it through float32.
+                vars(optimizer)[name] = np.float64(value)
+        trained = [i for i, x in enumerate(stand_ins.infos) if x.name not in stand_ins.untrained]
+        if is_ours and is_keras_3:
+            optimizer.build([variables[i] for i in trained], [stand_ins.infos[i] for i in trained])
+
+        def step(grads: Sequence[np.ndarray]) -> None:
+            optimizer.apply_gradients(
+                [(tensor(grads[i], "float64"), variables[i]) for i in trained]
+            )
+
+        def read() -> Spec:
+            if isinstance(spec, SpecError):
+                raise spec
+            return spec
+
+        rounding = float(np.finfo(np.float64 if on_tensorflow else np.float32).eps)
+        title, library = _label(given, is_keras_3)
+        yield Running(step, lambda: [x.numpy() for x in variables], read, title, library, rounding)
+
+
+def _variable(name: str, value: np.ndarray, is_keras_3: bool) -> Any:
+    *layers, leaf = words.parts(name)
+    if not is_keras_3:
+        return importlib.import_module("tensorflow").Variable(value, name="/".join([*layers, leaf]))
+    with contextlib.ExitStack() as scopes:
+        for layer in layers:
+            scopes.enter_context(keras.name_scope(layer))
+        return keras.Variable(keras.ops.array(value, "float64"), dtype="float64", name=leaf)
+
+
+def _copy(given: Any) -> Any:
+    """From its config, with the plain attributes that a subclass's config may have left out."""
+    stripped = object.__new__(type(given))  # A schedule of the user's may have no config.
+    rate = getattr(given, "_learning_rate", None)
+    is_code = callable(rate) and not hasattr(given, "spec")
+    vars(stripped).update(vars(given), **{"_learning_rate": given.iterations} if is_code else {})
+    try:
+        config = stripped.get_config()
+        config = {key: _as_typed(value) for key, value in config.items()}
+        optimizer = type(given).from_config(config | ({"learning_rate": rate} if is_code else {}))
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise TypeError(
+            f"{type(given).__name__} cannot be copied by its config ({error}). Pass a function "
+            "without arguments that makes it."
+        ) from error
+    if not keras_configs.is_stock(type(given)) and not hasattr(given, "spec"):
+        for name, value in vars(given).items():
+            is_plain = isinstance(value, (bool, int, float, str, tuple)) or inspect.isfunction(
+                value
+            )
+            if is_plain and name not in _OF_THE_RUN:
+                vars(optimizer)[name] = value
+    return optimizer
+
+
+def _as_typed(value: Any) -> Any:
+    """A number that comes back from a float32 variable, such as 0.0010000000474974513."""
+    if isinstance(value, (float, np.floating)) and float(np.float32(value)) == value:
+        short = float(str(np.float32(value)))
+        return short if len(repr(short)) < len(repr(float(value))) - 4 else float(value)
+    return value
+
+
+def _exclude_alike(given: Any, optimizer: Any, model: Any, variables: Sequence[Any]) -> None:
+    vars(optimizer).update({x: vars(given)[x] for x in _EXCLUSIONS if x in vars(given)})
+    if not (keys := getattr(given, "_exclude_from_weight_decay", None)):
+        return
+    originals = [] if model is None else variables_of(model, None)[0]
+    positions = [i for i, x in enumerate(originals) if given._var_key(x) in keys]
+    if not positions:
+        raise ValueError("params: exclude_from_weight_decay lists variables, so pass their model")
+    excluded = {optimizer._var_key(variables[i]) for i in positions}
+    vars(optimizer)["_exclude_from_weight_decay"] = excluded
+
+
+def _spec(optimizer: Any, variables: Sequence[Any]) -> Spec | SpecError:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", OptiframeWarning)  # The run shows what it does.
+            return reading.read(optimizer, None, SimpleNamespace(trainable_variables=variables))
+    except SpecError as error:
+        return error
+
+
+def _label(given: Any, is_keras_3: bool) -> tuple[str, str | None]:
+    cls = type(given)
+    if isinstance(spec := getattr(given, "spec", None), Spec):
+        return f"optiframe's {spec.name} on Keras", None
+    if not keras_configs.is_stock(cls):
+        return cls.__name__, None
+    if "addons" in cls.__module__:
+        return f"Addons' {cls.__name__}", "tfa"
+    return f"Keras's {cls.__name__}", "keras" if hasattr(given, "use_ema") else "keras2"

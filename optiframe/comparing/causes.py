@@ -1,0 +1,102 @@
+"""From two runs that differ to the settings that make them differ."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from optiframe.comparing import advice, shares
+from optiframe.comparing.bench import Bench
+from optiframe.comparing.pair import Pair
+from optiframe.comparing.report import Comparison, Finding
+from optiframe.comparing.search import Search
+from optiframe.comparing.settings import SLIGHT, Settings, differing, flat, in_terms_of, spec_of
+from optiframe.dialects import differences
+from optiframe.errors import listed
+from optiframe.spec import Spec
+
+_FIRST_GUESS = {"name": "adam"}
+
+
+def explained(report: Comparison, full: Pair, tick: Callable[[], object]) -> Comparison:
+    pair = full.small()
+    paths, bench = pair.paths(), Bench(pair.trial, report.tolerance, pair.rounding, tick)
+    if broken := [x for x, path in zip("ab", paths, strict=True) if not np.isfinite(path).all()]:
+        return _with_notes(report, f"the weights of {' and '.join(broken)} do not stay finite")
+    if bench.agree(*paths):
+        return _with_notes(
+            report,
+            "causes are looked for on a model with shorter axes, and there they agree, so the "
+            "cause depends on the tensors' sizes, as Adafactor's min_factored_size does",
+        )
+    found, searched = _readings(pair), []
+    for i, (reading, path) in enumerate(zip(found.copy(), paths, strict=True)):
+        if reading is None or not bench.agree(bench.path(reading), path):
+            drift = dataclasses.replace(pair.trial, scale=0.0).path(pair.sides[i], pair.views[i])
+            search = Search(bench, path, drift, pair.labels[i].library)
+            found[i] = search.run(reading or found[1 - i] or flat(Spec(_FIRST_GUESS))).settings
+            searched.append("ab"[i])
+    a, b = map(advice.Party, "ab", filter(None, found), pair.labels)
+    ends = [bench.path(x.settings) for x in (a, b)]
+    left = _left(bench, ends, paths)
+    measured = (
+        shares.measure(bench, a.settings, b.settings) if left < 0.5 else shares.Shares({}, [])
+    )
+    findings = tuple(
+        Finding(key, share * (1 - left), *advice.about(key, a, b, pair.trial.steps))
+        for key, share in measured.of_gap.items()
+    )
+    if searched:
+        notes = [f"the settings of {' and '.join(searched)} were found by matching the steps"]
+    else:
+        notes = _unseen(a.settings, b.settings, measured.idle, pair.trial.steps)
+    wanted = a.settings if pair.sides[0].framework else flat(pair.sides[0].optimizer)
+    is_known = bench.agree(ends[0], paths[0])
+    return dataclasses.replace(
+        report,
+        findings=findings,
+        unexplained=left if findings else 1.0,
+        replacement=advice.replacement(wanted, pair.sides[1], b.label) if is_known else None,
+        notes=tuple(notes if findings else ()),
+    )
+
+
+def _left(bench: Bench, ends: list[np.ndarray | None], paths: np.ndarray) -> float:
+    """The share of the gap by which the two specs miss the real runs."""
+    misses = (
+        np.inf if end is None else np.linalg.norm(end - path)
+        for end, path in zip(ends, paths, strict=True)
+        if not bench.agree(end, path)
+    )
+    return min(float(sum(misses) / np.linalg.norm(paths[0] - paths[1])), 1.0)
+
+
+def unseen(pair: Pair) -> tuple[str, ...]:
+    """For sides that agree, the settings that differ all the same."""
+    a, b = _readings(pair)
+    return tuple(_unseen(a, b, list(differing(a, b)), pair.trial.steps)) if a and b else ()
+
+
+def _unseen(a: Settings, b: Settings, keys: list[str], steps: int) -> list[str]:
+    keys = [key for key in keys if key not in (*SLIGHT, "clip_norm.eps", "tensors")]
+    if a["name"] == b["name"]:
+        specs = spec_of(a), spec_of(b)
+        every = (*differences.between(*specs), *differences.between(*specs[::-1]))
+        matter = {x.path.removesuffix(".value") for x in every if not x.harmless}
+        keys = [key for key in keys if key in matter]
+    if not keys:
+        return []
+    return [f"they also differ in {listed(keys)}, which {steps} steps of their weights do not show"]
+
+
+def _readings(pair: Pair) -> list[Settings | None]:
+    def common(spec: Spec | None, position: int) -> Settings | None:
+        if spec is None or spec.parameters:  # Its selectors go by roles of its own.
+            return None if spec is None else flat(spec)
+        return in_terms_of(flat(spec), pair.views[position], pair.trial.view)
+
+    return [common(label.reading, i) for i, label in enumerate(pair.labels)]
+
+
+def _with_notes(report: Comparison, note: str) -> Comparison:
+    return dataclasses.replace(report, unexplained=1.0, notes=(note,))

@@ -1,0 +1,133 @@
+"""Two sides on one trial, and how far apart they really run."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optiframe import backend
+from optiframe.base import trees
+from optiframe.checkpoint.names import Names
+from optiframe.comparing.sides import Side
+from optiframe.comparing.trial import Trial
+from optiframe.comparing.views import View
+from optiframe.errors import CheckpointError, SpecError
+from optiframe.spec import Spec
+
+SMALL = 5000
+"""A model with more elements is shrunk to look for causes."""
+
+
+class Label(NamedTuple):
+    title: str
+    library: str | None
+    reading: Spec | None
+    rounding: float
+
+
+class Gaps(NamedTuple):
+    by_tensor: np.ndarray
+    """For each step and tensor, as `Trial.shares` has it."""
+    whole: np.ndarray
+    """For each step, over the furthest that either side got."""
+
+
+def models_of(params: Any, sides: Sequence[Side]) -> list[View]:
+    """One for both sides, or one for each."""
+    if params is None:
+        held = [View.of(x) for side in sides if (x := side.held()) is not None]
+        return held if len({x.backend for x in held}) > 1 else held[:1] or [View.of(None)]
+    if isinstance(params, Iterator):
+        params = list(params)
+    if isinstance(params, (tuple, list)) and len(params) == 2 and _are_two_models(params):
+        return [*map(View.of, params)]
+    return [View.of(params)]
+
+
+def _are_two_models(items: Sequence[Any]) -> bool:
+    """And not two parts of one tree."""
+    leaves = trees.flatten(items).values()
+    if not any(hasattr(leaf, "shape") for leaf in leaves):
+        return True
+    try:
+        return len({backend.detect(x).name for x in items}) > 1
+    except TypeError:
+        return False
+
+
+class Pair:
+    def __init__(
+        self,
+        sides: Sequence[Side],
+        models: Sequence[View],
+        names: Names | None,
+        steps: int,
+        scale: float,
+    ) -> None:
+        self.sides, self._models, self._names = sides, models, names
+        first = second = models[0]
+        if len(models) > 1:
+            try:
+                second = models[1].paired_with(first, names)
+            except CheckpointError as error:
+                raise ValueError(
+                    f"params: b's model takes a's weights as it would a checkpoint's, and {error}"
+                ) from None
+        self.trial = Trial(first, steps, scale)
+        self.views = [side.view(x) for side, x in zip(sides, (first, second), strict=True)]
+        self.labels: list[Label] = []
+        """Known once they have run."""
+        self._kept: list[np.ndarray] = []
+
+    @property
+    def is_small(self) -> bool:
+        return sum(self.trial.view.sizes) <= SMALL
+
+    def small(self) -> "Pair":
+        if self.is_small:
+            return self
+        models, trial = [x.shrunk() for x in self._models], self.trial
+        return Pair(self.sides, models, self._names, trial.steps, trial.scale)
+
+    def paths(self) -> np.ndarray:
+        """By side, step and element."""
+        return np.stack(self._kept or list(self._in_step()), axis=1)
+
+    def _in_step(self) -> Iterator[np.ndarray]:
+        with contextlib.ExitStack() as stack:
+            runs = [
+                stack.enter_context(side.running(view, self.trial.start))
+                for side, view in zip(self.sides, self.views, strict=True)
+            ]
+            self.labels = [Label(x.title, x.library, _read(x.read), x.rounding) for x in runs]
+            yield from self.trial.follow([*zip(runs, self.views, strict=True)])
+
+    @property
+    def rounding(self) -> float:
+        return max(label.rounding for label in self.labels)
+
+    def gaps(self, tick: Callable[[], object]) -> Gaps:
+        """Of a large model, one step's weights are held at a time."""
+        rows = []
+        for moved in self._in_step():
+            with np.errstate(invalid="ignore"):
+                rows.append([self.trial.norms(x) for x in (moved[0] - moved[1], *moved)])
+            self._kept += [moved] * self.is_small
+            tick()
+        gaps, *travels = np.array(rows).swapaxes(0, 1)
+        if not np.any(travels):
+            raise ValueError(
+                f"neither side moved a weight in {len(rows)} steps, so there is nothing to compare"
+            )
+        wholes = np.linalg.norm(travels, axis=-1)
+        with np.errstate(all="ignore"):
+            whole = np.linalg.norm(gaps, axis=-1) / wholes[np.isfinite(wholes)].max(initial=0)
+        return Gaps(self.trial.shares(gaps, np.fmax(*travels), self.rounding), whole)
+
+
+def _read(read: Callable[[], Spec]) -> Spec | None:
+    try:
+        return read()
+    except SpecError:
+        return None

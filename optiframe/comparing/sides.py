@@ -1,0 +1,96 @@
+"""What a person gives as one side of a comparison, made ready to run."""
+
+import contextlib
+import dataclasses
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from optiframe import backend
+from optiframe.backend import registry
+from optiframe.backend.running import NEEDS_LOSS, Running, StandIns
+from optiframe.comparing.views import View
+from optiframe.dialects import incoming
+from optiframe.errors import SpecError
+from optiframe.reference import ReferenceDriver
+from optiframe.spec import Spec
+
+
+@dataclasses.dataclass(frozen=True)
+class Side:
+    """A spec, which the NumPy reference runs, or an optimizer of the backend `framework`."""
+
+    optimizer: Any
+    framework: backend.Backend | None = None
+    library: str | None = None
+    """The dialect that a spec was written in."""
+    origin: str = ""
+    """The file or preset that it came from."""
+
+    @classmethod
+    def of(cls, given: Any, label: str) -> "Side":
+        if isinstance(given, (str, os.PathLike, Mapping)):
+            spec, library, _ = incoming.read_any(given)
+            return cls._of_spec(spec, library, label, "" if isinstance(given, Mapping) else given)
+        if _takes_nothing(given):
+            return cls.of(given(), label)
+        for found in registry.every():
+            if found.runs(given):
+                return cls(given, registry.load(found.name))
+        if isinstance(given, Spec):
+            return cls._of_spec(given, None, label)
+        try:
+            return cls._of_spec(incoming.from_native(given), None, label)
+        except TypeError:
+            raise TypeError(
+                f"{label}: got a {type(given).__name__}; expected a spec, a config, a Keras "
+                "optimizer, an optax transformation, a torch optimizer or scheduler, or a "
+                "function from torch parameters to one"
+            ) from None
+
+    @classmethod
+    def _of_spec(cls, spec: Spec, library: str | None, label: str, origin: Any = "") -> "Side":
+        if spec.needs_loss:
+            raise SpecError(f"{label}: {spec.needs_loss} {NEEDS_LOSS}.")
+        return cls(spec, None, library, os.fspath(origin))
+
+    def held(self) -> Any:
+        """The parameters that the optimizer was made for, if it knows them."""
+        return self.framework and self.framework.held_by(self.optimizer)
+
+    def view(self, of_model: View) -> View:
+        found = self.framework
+        return of_model.ported(found.name, found.habits) if found else of_model
+
+    @contextlib.contextmanager
+    def running(self, view: View, start: np.ndarray) -> Iterator[Running]:
+        stand_ins = StandIns(view.infos, view.split(start), view.untrained, view.model)
+        if self.framework:
+            with self.framework.running(self.optimizer, stand_ins) as running:
+                yield running
+            return
+        spec = self.optimizer
+        driver = ReferenceDriver(spec, stand_ins.weights, None, view.infos)
+        title = f"{spec.name} spec" + f" in the dialect {self.library}" * bool(self.library)
+
+        def step(grads: Sequence[np.ndarray]) -> None:
+            pairs = zip(view.infos, grads, strict=True)
+            driver.step([None if info.name in view.untrained else g for info, g in pairs], None)
+
+        title = f"{self.origin} ({title})" if self.origin else title
+        yield Running(step, driver.storage.read_params, lambda: spec, title, self.library)
+
+
+def _takes_nothing(given: Callable[..., Any]) -> bool:
+    """Whether it is a function or class that makes the optimizer, and needs no parameters."""
+    try:
+        signature = inspect.signature(given)
+        signature.bind()
+    except (TypeError, ValueError):
+        return False
+    return inspect.isclass(given) or not any(
+        x.kind is x.VAR_POSITIONAL for x in signature.parameters.values()
+    )

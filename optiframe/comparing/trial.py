@@ -1,0 +1,81 @@
+"""The weights and gradients on which optimizers are compared, and the measure of their gap."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from optiframe.backend.running import Running
+from optiframe.comparing.sides import Side
+from optiframe.comparing.views import View
+
+SMALLEST = 1e-6
+"""The elements' sizes span this to 1, so that epsilons show."""
+_SWING = (1 / 30, 3.0)
+"""Each step's gradient is scaled by a factor in this range, so that clipping shows."""
+_ROUNDINGS = 30
+"""How many of the weights' own roundings a gap may hold and still count as none."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    view: View
+    """The vector is in its order."""
+    steps: int
+    scale: float
+    """Of the gradients."""
+
+    @functools.cached_property
+    def start(self) -> np.ndarray:
+        """Not the model's weights, whose biases of 0 would hide a decay."""
+        return np.random.default_rng(0).normal(size=sum(self.view.sizes))
+
+    @functools.cached_property
+    def trained(self) -> np.ndarray:
+        """A flag for each tensor."""
+        return np.array([info.name not in self.view.untrained for info in self.view.infos])
+
+    def gradients(self) -> Iterator[np.ndarray]:
+        random = np.random.default_rng(1)
+        factors = random.permutation(np.geomspace(*_SWING[::-1], self.steps))
+        sizes = np.concatenate(
+            [random.permutation(np.geomspace(1, SMALLEST, n)) for n in self.view.sizes]
+        )
+        sizes *= self.scale * self.spread(self.trained)
+        for factor in factors:
+            yield random.normal(0.3, 1, sizes.size) * sizes * factor
+
+    def follow(self, runs: Sequence[tuple[Running, View]]) -> Iterator[np.ndarray]:
+        """After each step and for each run, how far each element is from its start."""
+        trained = self.spread(self.trained)
+        for gradient in self.gradients():
+            for running, view in runs:
+                running.step(view.split(gradient))
+            weights = [view.join(running.weights()) for running, view in runs]
+            yield np.where(trained, weights - self.start, 0.0)
+
+    def path(self, side: Side, view: View) -> np.ndarray:
+        """By step and element."""
+        with side.running(view, self.start) as running:
+            return np.concatenate([*self.follow([(running, view)])])
+
+    def norms(self, vectors: np.ndarray) -> np.ndarray:
+        """Of each trained tensor, along the last axis."""
+        pieces = np.split(vectors, np.cumsum(self.view.sizes[:-1], dtype=int), axis=-1)
+        with np.errstate(all="ignore"):
+            norms = np.stack([np.linalg.norm(x, axis=-1) for x in pieces], axis=-1)
+        return np.where(self.trained, norms, 0.0)
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """From a value for each tensor to one for each element."""
+        return np.repeat(values, self.view.sizes)
+
+    def shares(self, gaps: np.ndarray, travels: np.ndarray, rounding: float) -> np.ndarray:
+        """Each tensor's gap at each step, over the furthest that it got from its start."""
+        floor = _ROUNDINGS * rounding * self.norms(self.start)
+        with np.errstate(all="ignore"):
+            furthest = np.where(np.isfinite(travels), travels, 0.0).max(axis=0)
+            return np.nan_to_num(
+                np.where(gaps <= floor, 0.0, gaps / furthest), nan=np.inf, posinf=np.inf
+            )

@@ -1,0 +1,139 @@
+"""One set of weights as a flat vector, and how each side names, shapes and orders it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Container, Sequence
+from typing import Any
+
+import numpy as np
+
+from optiframe import backend
+from optiframe.backend.running import Habits
+from optiframe.base.ops import NUMPY
+from optiframe.checkpoint import state
+from optiframe.checkpoint.names import Names, split_leaf
+from optiframe.params import ParamInfo, words
+from optiframe.params.info import each_alone
+from optiframe.params.trees import describe_tree
+from optiframe.reference import ReferenceDriver
+from optiframe.spec import Spec
+
+_DEFAULT = {
+    "embed/embedding": (10, 8),
+    "hidden/kernel": (8, 16),
+    "hidden/bias": (16,),
+    "norm/scale": (16,),
+    "norm/bias": (16,),
+    "head/kernel": (16, 6),
+    "head/bias": (6,),
+}
+_KEPT = 4
+"""An axis this short is not shrunk."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class View:
+    infos: Sequence[ParamInfo]
+    backend: str | None = None
+    model: Any = None
+    untrained: Container[str] = ()
+    order: np.ndarray | None = None
+    """For each element here its place in the vector, if that is another."""
+
+    @classmethod
+    def of(cls, model: Any) -> "View":
+        """Of a small network with every role, if there is no model."""
+        if model is None:
+            return cls(describe_tree(_DEFAULT))
+        found = backend.detect(model)
+        infos, _, untrained = found.describe(model, None)
+        if not any(math.prod(info.shape) for info in infos):
+            raise ValueError("params: there are no parameters to compare on")
+        statistics = {info.name for info in infos if info.is_statistic}
+        frozen = {info.name for info in infos if info.name in untrained}
+        return cls(infos, found.name, model, statistics | frozen)
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        return [math.prod(info.shape) for info in self.infos]
+
+    def split(self, vector: np.ndarray) -> list[np.ndarray]:
+        """New arrays, one for each parameter."""
+        own = vector.copy() if self.order is None else vector[self.order]
+        pieces = np.split(own, np.cumsum(self.sizes[:-1], dtype=int))
+        return [x.reshape(info.shape) for x, info in zip(pieces, self.infos, strict=True)]
+
+    def join(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        own = np.concatenate([np.ravel(x) for x in arrays])
+        if self.order is None:
+            return own
+        vector = np.empty_like(own)
+        vector[self.order] = own
+        return vector
+
+    def places(self) -> list[np.ndarray]:
+        return self.split(np.arange(sum(self.sizes)))
+
+    def shrunk(self) -> "View":
+        """With short axes, of which the same ones are equal, so that layers still pair."""
+        lengths = sorted({n for info in self.infos for n in info.slice_shape if n > _KEPT})
+        short = {n: _KEPT + rank for rank, n in enumerate(lengths, 1)}
+        return dataclasses.replace(self, infos=[_shrunk(info, short) for info in self.infos])
+
+    def ported(self, name: str, habits: Habits | None) -> "View":
+        """As the layers of the backend `name` would hold the same weights."""
+        if name == self.backend or habits is None:
+            return self
+        infos = [_ported(info, habits) for info in self.infos]
+        if len({info.name for info in infos}) < len(infos):
+            infos = list(self.infos)
+        pairs = list(zip(self.infos, infos, strict=True))
+        order = [
+            new.from_canonical(NUMPY, old.to_canonical(NUMPY, places)).ravel()
+            for (old, new), places in zip(pairs, self.places(), strict=True)
+        ]
+        untrained = {new.name for old, new in pairs if old.name in self.untrained}
+        return View(infos, name, None, untrained, np.concatenate(order))
+
+    def paired_with(self, first: "View", names: Names | None) -> "View":
+        """Laid over another framework's model, as a checkpoint of that one would load here."""
+        spec = Spec("sgd")
+        source, target = (
+            ReferenceDriver(spec, [x.astype(float) for x in view.places()], None, view.infos)
+            for view in (first, self)
+        )
+        saved = state.export_state(source, str(first.backend), with_params=True)
+        saved.pop("statistics", None)
+        state.import_state(target, str(self.backend), saved, names)
+        return dataclasses.replace(self, order=self.join(target.storage.read_params()).astype(int))
+
+
+def _shrunk(info: ParamInfo, short: dict[int, int]) -> ParamInfo:
+    canonical = (*info.stack_shape, *(short.get(n, n) for n in info.slice_shape))
+    shape = [1] * len(info.shape)
+    for length, axes in zip(canonical, info.layout, strict=True):
+        if axes:
+            shape[axes[-1]] *= length
+    if 0 in info.shape:
+        return info
+    return dataclasses.replace(info, shape=tuple(shape), canonical_shape=canonical, earlier=None)
+
+
+def _ported(info: ParamInfo, habits: Habits) -> ParamInfo:
+    if info.bare or info.role == "other":
+        return info
+    layer, leaf = split_leaf(info.name)
+    is_shift = info.role == "norm" and leaf in ("bias", "beta", "offset")
+    if leaf.isalpha():  # Not `weight_ih_l0`, which has company.
+        gain_or_shift = habits.shift if is_shift else habits.gain
+        leaves = {"kernel": habits.kernel, "embedding": habits.embedding, "norm": gain_or_shift}
+        leaf = leaves.get(info.role, "bias")
+    name = habits.separator.join([*(words.parts(layer) if layer else ()), leaf])
+    if info.role != "kernel" or info.stacked:
+        return dataclasses.replace(info, name=name, earlier=None)
+    outputs, inputs, *window = shape = info.canonical_shape
+    if habits.outputs_first:
+        return ParamInfo.of_layer(name, shape, info.role)
+    layout = [[-1], [-2], *each_alone(range(len(window)))]
+    return ParamInfo.of_layer(name, (*window, inputs, outputs), info.role, layout)
