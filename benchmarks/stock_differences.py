@@ -8,8 +8,8 @@ docs/porting.md.
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault("JAX_ENABLE_X64", "1")
 
+import jax
 import keras
 import numpy as np
 import optax
@@ -86,6 +86,7 @@ def shown(share):
 
 
 def main():
+    jax.config.update("jax_enable_x64", True)
     torch.set_default_dtype(torch.float64)
     keras.backend.set_floatx("float64")
     libraries = {"torch": on_torch, "keras": on_keras, "optax": on_optax}

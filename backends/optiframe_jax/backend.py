@@ -73,7 +73,7 @@ class JaxBackend(Backend):
     def running(
         self, optimizer: Any, stand_ins: StandIns
     ) -> contextlib.AbstractContextManager[Running]:
-        from optiframe_jax.interop import running
+        from optiframe_jax import running
 
         return running.running(optimizer, stand_ins)
 

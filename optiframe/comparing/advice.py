@@ -15,6 +15,7 @@ from optiframe.comparing.settings import (
     changed,
     differing,
     flat,
+    nested,
     plain,
     spec_of,
 )
@@ -60,7 +61,7 @@ def _shown(key: str, settings: Settings, with_meaning: bool = True) -> str:
     value = settings[key]
     if value is None or value == ():
         return "none"
-    text = _text(plain(value))
+    text = _text(plain(nested(settings)[key] if value is True and "." not in key else value))
     if key == "weight_decay" and (exclude := settings["weight_decay.exclude"]):
         return f"{text} ({settings['weight_decay.mode']}, sparing {', '.join(exclude)})"
     if key == "weight_decay":
@@ -118,7 +119,8 @@ def _change(key: str, party: Party, other: Party) -> str | None:
         )
     except SpecError:
         return None
-    if any(reason.startswith((f"{key}:", f"{key}.")) for reason in new.lacks):
+    lacked, lacks = ({reason.partition(":")[0] for reason in x.lacks} for x in (old, new))
+    if key in lacks or lacks - lacked:
         return None
     before, after = (dialect.flatten(dict(x.config)) for x in (old, new))
     keywords = {k: x for k, x in after.items() if before.get(k) != x}

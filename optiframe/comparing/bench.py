@@ -17,6 +17,9 @@ class Bench:
     ) -> None:
         self.trial, self.tolerance, self._rounding, self._tick = trial, tolerance, rounding, tick
 
+    def on(self, trial: Trial) -> "Bench":
+        return Bench(trial, self.tolerance, self._rounding, self._tick)
+
     def path(self, settings: Settings) -> np.ndarray | None:
         """None if they are no spec, or do not stay finite."""
         self._tick()

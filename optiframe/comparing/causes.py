@@ -7,14 +7,18 @@ import numpy as np
 
 from optiframe.comparing import advice, shares
 from optiframe.comparing.bench import Bench
+from optiframe.comparing.measuring import measured
 from optiframe.comparing.pair import Pair
 from optiframe.comparing.report import Comparison, Finding
 from optiframe.comparing.search import Search
 from optiframe.comparing.settings import SLIGHT, Settings, differing, flat, in_terms_of, spec_of
+from optiframe.comparing.trial import Trial
 from optiframe.dialects import differences
 from optiframe.errors import listed
 from optiframe.spec import Spec
 
+_MOSTLY = 0.25
+"""A spec that leaves more of the gap is no explanation, only the nearest thing to one."""
 _FIRST_GUESS = {"name": "adam"}
 
 
@@ -32,24 +36,24 @@ def explained(report: Comparison, full: Pair, tick: Callable[[], object]) -> Com
     found, searched = _readings(pair), []
     for i, (reading, path) in enumerate(zip(found.copy(), paths, strict=True)):
         if reading is None or not bench.agree(bench.path(reading), path):
-            drift = dataclasses.replace(pair.trial, scale=0.0).path(pair.sides[i], pair.views[i])
-            search = Search(bench, path, drift, pair.labels[i].library)
-            found[i] = search.run(reading or found[1 - i] or flat(Spec(_FIRST_GUESS))).settings
+            start = reading or found[1 - i] or flat(Spec(_FIRST_GUESS))
+            found[i] = _matched(pair, i, path, start, bench)
             searched.append("ab"[i])
     a, b = map(advice.Party, "ab", filter(None, found), pair.labels)
     ends = [bench.path(x.settings) for x in (a, b)]
     left = _left(bench, ends, paths)
-    measured = (
-        shares.measure(bench, a.settings, b.settings) if left < 0.5 else shares.Shares({}, [])
+    parts = (
+        shares.measure(bench, a.settings, b.settings) if left < _MOSTLY else shares.Shares({}, [])
     )
     findings = tuple(
         Finding(key, share * (1 - left), *advice.about(key, a, b, pair.trial.steps))
-        for key, share in measured.of_gap.items()
+        for key, share in parts.of_gap.items()
     )
     if searched:
         notes = [f"the settings of {' and '.join(searched)} were found by matching the steps"]
+        notes[0] += ", and only come near" * (left > 0)
     else:
-        notes = _unseen(a.settings, b.settings, measured.idle, pair.trial.steps)
+        notes = _unseen(a.settings, b.settings, parts.idle, pair.trial.steps)
     wanted = a.settings if pair.sides[0].framework else flat(pair.sides[0].optimizer)
     is_known = bench.agree(ends[0], paths[0])
     return dataclasses.replace(
@@ -59,6 +63,22 @@ def explained(report: Comparison, full: Pair, tick: Callable[[], object]) -> Com
         replacement=advice.replacement(wanted, pair.sides[1], b.label) if is_known else None,
         notes=tuple(notes if findings else ()),
     )
+
+
+def _matched(pair: Pair, side: int, path: np.ndarray, start: Settings, bench: Bench) -> Settings:
+    """Of a model with many tensors, a few are tried first, which is quicker."""
+
+    def on(trial: Trial) -> np.ndarray:
+        return trial.path(pair.sides[side], pair.views[side])
+
+    library = pair.labels[side].library
+    start = measured(start, pair.trial, path, on(dataclasses.replace(pair.trial, scale=0.0)))
+    if few := pair.trial.with_few_tensors():
+        search = Search(bench.on(few), on(few), library)
+        fit = search.run(start)
+        if not search.closes(fit) or bench.agree(bench.path(fit.settings), path):
+            return fit.settings
+    return Search(bench, path, library).run(start).settings
 
 
 def _left(bench: Bench, ends: list[np.ndarray | None], paths: np.ndarray) -> float:

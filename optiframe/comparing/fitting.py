@@ -1,7 +1,7 @@
 """Fits a spec's numbers to the steps that an optimizer really took."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,22 +103,22 @@ class Fitter:
             fit = self.tried(fit.settings | {"lr": rate})
         return fit
 
-    def slopes(self, fit: Fit) -> tuple[list[Knob], np.ndarray]:
+    def slopes(self, fit: Fit, only: Sequence[Knob] | None = None) -> tuple[list[Knob], np.ndarray]:
         """The knobs that change anything, and a column for each."""
         columns = {}
-        for knob in knobs(fit.settings):
+        for knob in knobs(fit.settings) if only is None else only:
             if not (self.free_rate and knob.key == "lr"):
                 nudged = self.tried(knob.turned(fit.settings, _NUDGE))
                 if nudged.path is not None and np.any(nudged.misses != fit.misses):
                     columns[knob] = (nudged.misses - fit.misses) / _NUDGE
         return list(columns), np.reshape([*columns.values()], (-1, fit.misses.size)).T
 
-    def refined(self, fit: Fit) -> Fit:
+    def refined(self, fit: Fit, only: Sequence[Knob] | None = None) -> Fit:
         """By Gauss-Newton steps, which are shortened until they help."""
         for _ in range(_ROUNDS):
             if fit.path is None or fit.error < _EXACT:
                 break
-            turning, slopes = self.slopes(fit)
+            turning, slopes = self.slopes(fit, only)
             amounts = np.clip(
                 np.linalg.lstsq(slopes, -fit.misses, rcond=1e-7)[0], -_STRIDE, _STRIDE
             )

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import inspect
 from msgspec.structs import replace
 
+from optiframe.backend import registry as backends
 from optiframe.base.fields import fields_of, type_of
 from optiframe.comparing.settings import Settings, flat
 from optiframe.dialects import differences, registry
@@ -21,7 +22,6 @@ from optiframe.spec import Spec
 _DECAY_MODES = ("decoupled", "l2", "unscaled")
 _SWITCHED = ("centralize", "cautious")
 _OPTIONAL = ("clip_norm", "clip_value", "adaptive_clip", "clip_update", "lookahead", *_SWITCHED)
-_ORIGINS = ("torch", "keras", "optax")
 
 
 def as_libraries_do(settings: Settings, library: str | None) -> Iterator[Settings]:
@@ -40,7 +40,8 @@ def as_libraries_do(settings: Settings, library: str | None) -> Iterator[Setting
 
 def defaults(library: str | None, settings: Settings) -> Iterator[Settings]:
     """Each of the library's optimizers that needs no loss, at this rate."""
-    for name in [library] if library else _ORIGINS:
+    usual = (name for found in backends.every() for name in found.libraries[:1])
+    for name in [library] if library else usual:
         for entry in registry.DIALECTS[name].entries:
             with contextlib.suppress(SpecError), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -53,7 +54,8 @@ def other_rules(settings: Settings, library: str | None) -> Iterator[Settings]:
     for usual in defaults(library, settings):
         if usual["name"] != differences.family(settings["name"]):
             fields = ("name", *RULES[usual["name"]].__struct_fields__)
-            yield {key: usual[key] for key in fields}
+            yield (rule := {key: usual[key] for key in fields})
+            yield from [rule | {"momentum": 0.9}] * (rule.get("momentum") == 0)
 
 
 def _stage(settings: Settings, stage: str) -> Settings:
@@ -108,5 +110,7 @@ def near_rates(rate: Any) -> Iterator[Any]:
     if rate.offset:
         yield replace(rate, offset=rate.offset - 1)
     else:
-        yield from (Sequence(of=(x, rate), boundaries=(1,)) for x in {value_at(rate, 0), 0.0})
+        first, second = value_at(rate, 0), value_at(rate, 1)
+        for before in (first, 0.0, second, max(2 * first - second, 0.0)):  # Its value at -1.
+            yield Sequence(of=(before, rate), boundaries=(1,))
     yield float(rate.nominal)

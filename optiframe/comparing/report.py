@@ -35,7 +35,7 @@ class Comparison:
     titles: tuple[str, str]
     tolerance: float
     gradient_scale: float
-    """1, or 1000 if they part only under gradients so much larger."""
+    """1, or 100 if they part only under gradients so much larger."""
     first_step: int | None
     """The step after which they first differ, counted from 1."""
     first_tensor: str | None

@@ -1,10 +1,9 @@
 """Finds the spec of an optimizer that cannot be read, by varying another until their steps agree.
 
-What can be measured is measured: which tensors decay, which never move, and how often a step
-updates. Whole guesses come next, since most ports differ by one or two. Numbers are fitted last.
+Whole guesses come first, since most ports differ by one or two. Then numbers are fitted, then a
+rate for each step, and last another rule.
 """
 
-import contextlib
 import heapq
 import itertools
 from collections.abc import Iterable, Iterator
@@ -13,24 +12,22 @@ import numpy as np
 
 from optiframe.comparing import guesses
 from optiframe.comparing.bench import Bench
-from optiframe.comparing.fitting import Fit, Fitter, knobs
-from optiframe.comparing.settings import Settings, changed, differing, selecting
-from optiframe.dialects import curves, differences
-from optiframe.errors import SpecError
+from optiframe.comparing.fitting import Fit, Fitter, Knob, knobs
+from optiframe.comparing.settings import Settings, differing, selecting, variants
+from optiframe.dialects import curves
 from optiframe.rules import RULES
 from optiframe.schedules import Schedule, nominal
 
-_ROUNDS, _FINALISTS, _GAIN = 4, 3, 0.8
+_ROUNDS, _FINALISTS = 4, 3
+_GAIN, _SURE = 0.8, 0.05
+"""A change counts if it leaves less than the first share of the error, and surely at the second."""
 
 
 class Search:
-    def __init__(
-        self, bench: Bench, target: np.ndarray, drift: np.ndarray, library: str | None
-    ) -> None:
-        """`target` is the optimizer's path, and `drift` its path under gradients of 0."""
+    def __init__(self, bench: Bench, target: np.ndarray, library: str | None) -> None:
+        """`target` is the optimizer's path."""
         self._bench, self._target, self._library = bench, target, library
         self._exact, self._shaped = Fitter(bench, target), Fitter(bench, target, free_rate=True)
-        self._drifts = bench.trial.norms(drift).max(axis=0)
         gradients = np.array([*bench.trial.gradients()])
         norm = np.median(np.linalg.norm(gradients, axis=1))
         self._limits = float(norm), float(np.median(np.abs(gradients).max(axis=1)) / 2)
@@ -47,39 +44,16 @@ class Search:
     def closes(self, fit: Fit) -> bool:
         return self._bench.agree(fit.path, self._target)
 
-    def _attempts(self, start: Settings) -> Iterator[Fit]:
-        measured = self._measured(start)
+    def _attempts(self, measured: Settings) -> Iterator[Fit]:
         yield self._guessed(measured)
-        yield self._fitted(measured, self._exact)
-        if (other := self._other_rule(measured)) is not None:
-            yield self._guessed(measured := self._measured(other))
-            yield self._fitted(measured, self._exact)
-        yield self._fitted(measured, self._shaped)
-
-    def _measured(self, start: Settings) -> Settings:
-        trial, edits = self._bench.trial, {}
-        infos, moves = trial.view.infos, trial.norms(np.diff(self._target, axis=0, prepend=0.0))
-        pauses = np.diff(np.flatnonzero(moves.any(axis=1)))
-        edits["accumulate"] = int(pauses.min()) if pauses.size else start["accumulate"]
-        is_still = trial.trained & ~moves.any(axis=0)
-        groups = [x for x in start["groups"] if x.keys() != {"match", "frozen"}]
-        frozen = [{"match": selecting(is_still, infos), "frozen": True}] * bool(is_still.any())
-        edits["groups"] = (*groups, *frozen)
-        if np.isfinite(self._drifts).all() and not any("weight_decay" in x for x in groups):
-            edits |= self._decay(start, trial.trained & ~is_still)
-        return next(_valid(start, [edits]), start)
-
-    def _decay(self, start: Settings, moves: np.ndarray) -> Settings:
-        decays, infos = self._drifts > 0, self._bench.trial.view.infos
-        if not decays.any():
-            return {"weight_decay": None}
-        spared = moves & ~decays
-        whole = {x.role for x in itertools.compress(infos, spared)}
-        whole -= {x.role for x in itertools.compress(infos, decays)}
-        exclude = selecting(spared | [info.role in whole for info in infos], infos)
-        mode = start.get("weight_decay.mode") or RULES[start["name"]].decay_mode or "decoupled"
-        value = start["weight_decay"] or 0.01
-        return {"weight_decay": value, "weight_decay.mode": mode, "weight_decay.exclude": exclude}
+        rival, gain = self._other_rule(measured)
+        for settings in (
+            (rival, measured) if gain < _SURE else (measured, rival)[: 1 + (gain < _GAIN)]
+        ):
+            if settings is rival:
+                yield self._guessed(settings)
+            yield self._fitted(settings, self._exact)
+            yield self._fitted(settings, self._shaped)
 
     def _neighbours(self, fit: Fit, fitter: Fitter) -> Iterator[Fit]:
         settings = fit.settings
@@ -90,18 +64,19 @@ class Search:
             self._rates_by_tensor(fit),
         )
         kept = (x for x in edits if not (fitter.free_rate and "lr" in x))
-        return (x for x in map(fitter.tried, _valid(settings, kept)) if x.path is not None)
+        return (x for x in map(fitter.tried, variants(settings, kept)) if x.path is not None)
 
     def _rates_by_tensor(self, fit: Fit) -> Iterator[Settings]:
-        """Groups for the tensors that go a like multiple of the way."""
+        """A factor for all, or groups for the tensors that go a like multiple of the way."""
         if fit.path is None or any("lr_scale" in x for x in fit.settings["groups"]):
             return
         trial = self._bench.trial
-        theirs, ours = (trial.norms(path[-1]) for path in (self._target, fit.path))
+        first = np.argmax(self._target.any(axis=1))  # Later, decay would bend the ratios.
+        theirs, ours = (trial.norms(path[first]) for path in (self._target, fit.path))
         ratios = np.divide(theirs, ours, out=np.zeros_like(ours), where=ours > 0)
         scales = np.array([float(f"{x:.3g}") for x in ratios])
         found, counts = np.unique(scales[scales > 0], return_counts=True)
-        if 1 < len(found) < max(3, len(scales) / 2):
+        if 0 < len(found) < max(3, len(scales) / 2):
             main = found[counts.argmax()]
             groups = (
                 {"match": selecting(scales == x, trial.view.infos), "lr_scale": float(x / main)}
@@ -167,40 +142,42 @@ class Search:
 
         return heapq.nsmallest(_FINALISTS, self._neighbours(base, fitter), key=would_leave)
 
-    def _other_rule(self, settings: Settings) -> Settings | None:
-        """The one whose steps point most nearly the right way, if it is not this."""
-        flat_rate = {"lr": float(nominal(settings["lr"]))}
-        others = _valid(settings, guesses.other_rules(settings, self._library))
-        best = min([settings, *others], key=lambda x: self._shaped.tried(x | flat_rate).error)
-        return None if best is settings else best
+    def _other_rule(self, settings: Settings) -> tuple[Settings, float]:
+        """The first whose steps point most nearly the right way, and its error over this one's."""
+        rate = {"lr": float(nominal(settings["lr"]))}
+        others = list(variants(settings, guesses.other_rules(settings, self._library)))
+        own, *errors = (self._shaped.tried(x | rate).error + 1e-6 for x in (settings, *others))
+        best = min(errors, default=np.inf)
+        near = (x for x, error in zip(others, errors, strict=True) if error <= 1.01 * best)
+        return next(near, settings), best / own
 
     def _tidied(self, fit: Fit, start: Settings) -> Fit:
         """Without the changes that do little, and with round numbers."""
         bench, target = self._bench, self._target
         allowed = max(bench.tolerance, 2 * bench.gap(fit.path, target) * (not self.closes(fit)))
 
-        def first_good(edits: Iterable[Settings]) -> Fit:
-            tried = map(self._exact.tried, _valid(fit.settings, edits))
-            return next((x for x in tried if bench.gap(x.path, target) <= allowed), fit)
+        def first_good(fits: Iterable[Fit]) -> Fit:
+            return next((x for x in fits if bench.gap(x.path, target) <= allowed), fit)
+
+        def tried(edits: Iterable[Settings]) -> Iterator[Fit]:
+            return map(self._exact.tried, variants(fit.settings, edits))
+
+        def turned() -> list[Knob]:
+            return [x for x in knobs(fit.settings) if x.key in differing(start, fit.settings)]
 
         for key, back in differing(fit.settings, start).items():
             simpler = _simpler_rates(fit.settings["lr"], start["lr"]) if key == "lr" else ()
-            fit = first_good([back, *({"lr": rate} for rate in simpler)])
-        for knob in list(knobs(fit.settings)):
-            if not differences.equal(fit.settings[knob.key], start.get(knob.key)):
-                rounded = _rounder(knob.read(fit.settings), knob.is_fraction)
-                fit = first_good(knob.written(fit.settings, x) for x in rounded)
+            fit = first_good(tried([back, *({"lr": rate} for rate in simpler)]))
+        for knob in (x for x in turned() if x.key in RULES[start["name"]].__struct_fields__):
+            # Another number may do the same: Adam's eps, and a limit that always clips.
+            rest = [x for x in turned() if x.key != knob.key]
+            fit = first_good(
+                self._exact.refined(x, rest) for x in tried([{knob.key: start[knob.key]}])
+            )
+        for knob in turned():
+            rounded = _rounder(knob.read(fit.settings), knob.is_fraction)
+            fit = first_good(tried(knob.written(fit.settings, x) for x in rounded))
         return fit
-
-
-def _valid(settings: Settings, edits: Iterable[Settings]) -> Iterator[Settings]:
-    """Each new spec that one of the edits makes."""
-    seen = [settings]
-    for edit in edits:
-        with contextlib.suppress(SpecError):
-            if (new := changed(settings, edit)) not in seen:
-                seen.append(new)
-                yield new
 
 
 def _simpler_rates(found: float | Schedule, start: float | Schedule) -> Iterator[float | Schedule]:

@@ -1,5 +1,6 @@
 """A spec as a flat dict by the spec's keys, so that single settings can be swapped."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -87,11 +88,22 @@ def changed(settings: Settings, edits: Settings) -> Settings:
     return flat(spec_of(settings | edits))
 
 
+def variants(settings: Settings, edits: Iterable[Settings]) -> Iterator[Settings]:
+    """Each new spec that one of the edits makes."""
+    seen = [settings]
+    for edit in edits:
+        with contextlib.suppress(SpecError):
+            if (new := changed(settings, edit)) not in seen:
+                seen.append(new)
+                yield new
+
+
 def differing(a: Settings, b: Settings) -> dict[str, Settings]:
     """For each key in which they differ, the edits that give `a` the setting of `b`."""
     found: dict[str, Settings] = {}
+    of_rule = RULES[b["name"]].__struct_fields__ if a["name"] != b["name"] else ()
     for path, value in b.items():
-        if path not in a:  # It comes with its stage or rule.
+        if path not in a or path in of_rule:  # It comes with its stage or rule.
             found.setdefault(path.partition(".")[0] if "." in path else "name", {})[path] = value
         elif not differences.equal(a[path], value):
             found.setdefault(path, {})[path] = value

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -35,6 +36,17 @@ class Trial:
     def trained(self) -> np.ndarray:
         """A flag for each tensor."""
         return np.array([info.name not in self.view.untrained for info in self.view.infos])
+
+    def with_few_tensors(self) -> "Trial | None":
+        """With gradients only for the first and last of each role, if that spares much."""
+        by_role: dict[str, list[str]] = {}
+        for info in itertools.compress(self.view.infos, self.trained):
+            by_role.setdefault(info.role, []).append(info.name)
+        kept = {name for names in by_role.values() for name in (names[0], names[-1])}
+        if self.trained.sum() < 2 * len(kept):
+            return None
+        others = {info.name for info in self.view.infos} - kept
+        return dataclasses.replace(self, view=dataclasses.replace(self.view, untrained=others))
 
     def gradients(self) -> Iterator[np.ndarray]:
         random = np.random.default_rng(1)

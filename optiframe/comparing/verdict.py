@@ -16,7 +16,9 @@ from optiframe.comparing.report import Comparison
 from optiframe.comparing.sides import Side
 from optiframe.errors import OptiframeWarning
 
-_SCALES = (1.0, 1000.0)
+PATIENCE = 2
+"""Seconds until a progress bar shows."""
+_SCALES = (1.0, 100.0)
 """Sides that agree run again on larger gradients, which reach a high clipping limit."""
 
 
@@ -48,10 +50,11 @@ def compare(
     models = models_of(params, sides)
     if names and len(models) == 1:
         raise ValueError("names: it pairs the layers of two models, given as params=(a's, b's)")
-    agreed = []
+    agreed: list[Comparison] = []
     for scale in _SCALES:
         with _bar("running", "step", quiet, steps) as bar:
             pair = Pair(sides, models, names, steps, scale)
+            pair = pair.small() if agreed else pair
             report = _verdict(pair, tolerance, bar.update)
         if not report.passed:
             with _bar("looking for causes", "run", quiet) as bar:
@@ -64,7 +67,7 @@ def compare(
 
 
 def _bar(title: str, unit: str, quiet: bool, total: int | None = None) -> tqdm:
-    return tqdm(desc=title, unit=unit, total=total, delay=2, leave=False, disable=quiet)
+    return tqdm(desc=title, unit=unit, total=total, delay=PATIENCE, leave=False, disable=quiet)
 
 
 def _verdict(pair: Pair, tolerance: float, tick: Callable[[], object]) -> Comparison:

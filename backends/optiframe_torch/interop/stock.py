@@ -99,7 +99,7 @@ def make_scheduler(optimizer: Any, config: Mapping[str, Any]) -> Any:
         keywords["schedulers"] = [
             make_scheduler(optimizer, part) for part in keywords["schedulers"]
         ]
-    return getattr(lr_scheduler, config["name"])(optimizer, **keywords)
+    return getattr(lr_scheduler, config["name"])(optimizer=optimizer, **keywords)
 
 
 def _attach_scheduler(optimizer: Any, scheduler: Any) -> None:

@@ -14,8 +14,8 @@ from optiframe.errors import SpecError
 from optiframe.params import words
 from optiframe.spec import Spec
 from optiframe_torch import driver
+from optiframe_torch.comparing.copying import Twins, copies, params_of
 from optiframe_torch.interop import reading
-from optiframe_torch.interop.copying import Twins, copies, params_of
 from optiframe_torch.optimizer import Optimizer
 
 

@@ -1,7 +1,6 @@
 """Runs any optax transformation on stand-ins for a tree's arrays."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,23 +19,29 @@ from optiframe_jax.precision import precision
 
 @contextlib.contextmanager
 def running(tx: Any, stand_ins: StandIns) -> Iterator[Running]:
-    """Without `jit`, which a schedule in plain Python would not pass."""
     structure, places = _tree_of(stand_ins)
     params: Any = None
     state: Any = None
+    update: Any = None
 
     def tree(arrays: Sequence[np.ndarray]) -> Any:
         return structure.unflatten([jnp.asarray(arrays[place]) for place in places])
 
+    def apply(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
     def step(grads: Sequence[np.ndarray]) -> None:
-        nonlocal params, state
+        nonlocal params, state, update
         try:
-            updates, state = tx.update(tree(grads), state, params)
+            params, state = update(tree(grads), state, params)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # A schedule in plain Python.
+            update = apply
+            params, state = update(tree(grads), state, params)
         except TypeError as error:
             if "keyword-only argument" not in str(error):
                 raise
             raise SpecError(f"the optax transformation {NEEDS_LOSS} ({error}).") from None
-        params = optax.apply_updates(params, updates)
 
     def weights() -> list[np.ndarray]:
         leaves = jax.tree.leaves(params.fast if looks_ahead else params)
@@ -47,13 +52,12 @@ def running(tx: Any, stand_ins: StandIns) -> Iterator[Running]:
             raise SpecError("an optax transformation is a pair of closures")
         return spec
 
-    spec = getattr(tx, "spec", None)
-    with precision("float64"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*LookaheadParams")
+    spec, update = getattr(tx, "spec", None), jax.jit(apply)
+    looks_ahead = getattr(tx.init, "__qualname__", "").startswith("lookahead.")
+    with precision("float64"):
         params = tree(stand_ins.weights)
+        params = optax.LookaheadParams.init_synced(params) if looks_ahead else params
         state = tx.init(params)
-        if looks_ahead := isinstance(state, optax.LookaheadState):
-            params = optax.LookaheadParams.init_synced(params)
         if isinstance(spec, Spec):
             yield Running(step, weights, read, f"optiframe's {spec.name} on optax", None)
         else:
