@@ -89,7 +89,7 @@ class ReferenceDriver(Driver):
     def curvature(
         self, function: Callable[..., Array], args: Sequence[Any]
     ) -> Callable[[Arrays], Arrays]:
-        """By central differences of the gradients, which keep about ten digits."""
+        """By fourth-order central differences of the gradients, which keep about ten digits."""
         here = self.storage.read_params()
 
         def slopes(vectors: Arrays, length: float) -> list[Array]:
@@ -104,8 +104,8 @@ class ReferenceDriver(Driver):
         def product(vectors: Arrays) -> Arrays:
             largest = max(np.abs(v).max(initial=0) for v in vectors if v is not None)
             length = _DIFFERENCE / (largest or 1.0)
-            pairs = zip(slopes(vectors, length), slopes(vectors, -length), strict=True)
-            return [np.subtract(ahead, behind) / (2 * length) for ahead, behind in pairs]
+            around = zip(*(slopes(vectors, n * length) for n in (1, -1, 2, -2)), strict=True)
+            return [(8 * (a - b) - (c - d)) / (12 * length) for a, b, c, d in around]
 
         return product
 

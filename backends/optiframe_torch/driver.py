@@ -173,6 +173,9 @@ class TorchDriver(Driver):
 
         return recorded
 
+    def from_numpy(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, device=self.storage.params[0].device)
+
     def movable(self) -> Sequence[int]:
         spec = self.plan.spec
         decides = spec.line_search or isinstance(spec.rule, LossRule)

@@ -56,6 +56,10 @@ class Driver(abc.ABC):
         """Products with the Hessian of `function(params, *args)`, while the weights stay."""
         raise NotImplementedError("this backend has no second derivatives")
 
+    def from_numpy(self, array: np.ndarray) -> Any:
+        """As the framework's layers take an input."""
+        return array
+
     def movable(self) -> Sequence[int]:
         """The parameters that a solver may move."""
         return self.plan.trained

@@ -35,7 +35,7 @@ class Bench:
         """The largest, as the verdict measures it."""
         if a is None or b is None:
             return np.inf
-        norms = self.trial.norms
+        norms = self.trial.view.norms
         travels = np.maximum(norms(a), norms(b))
         return float(self.trial.shares(norms(a - b), travels, self._rounding).max())
 

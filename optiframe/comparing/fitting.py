@@ -70,7 +70,7 @@ class Fitter:
     def __init__(self, bench: Bench, target: np.ndarray, free_rate: bool = False) -> None:
         self.bench, self.target, self.free_rate = bench, target, free_rate
         moves = _moves(target)
-        sizes = np.linalg.norm(bench.trial.norms(moves), axis=0)
+        sizes = np.linalg.norm(bench.trial.view.norms(moves), axis=0)
         self._weights = 1 / bench.trial.spread(np.where(sizes > 0, sizes, sizes.max() or 1.0))
         self._moves = moves * self._weights
 

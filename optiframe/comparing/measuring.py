@@ -11,9 +11,9 @@ from optiframe.rules import RULES
 
 def measured(start: Settings, trial: Trial, path: np.ndarray, drift: np.ndarray) -> Settings:
     """`start` with those settings. `drift` is the optimizer's path under gradients of 0."""
-    infos, moves = trial.view.infos, trial.norms(np.diff(path, axis=0, prepend=0.0))
+    infos, moves = trial.view.infos, trial.view.norms(np.diff(path, axis=0, prepend=0.0))
     pauses = np.diff(np.flatnonzero(moves.any(axis=1)))
-    is_still = trial.trained & ~moves.any(axis=0)
+    is_still = trial.view.trained & ~moves.any(axis=0)
     groups = [x for x in start["groups"] if x.keys() != {"match", "frozen"}]
     frozen = [{"match": selecting(is_still, infos), "frozen": True}] * bool(is_still.any())
     edits = {
@@ -21,7 +21,9 @@ def measured(start: Settings, trial: Trial, path: np.ndarray, drift: np.ndarray)
         "groups": (*groups, *frozen),
     }
     if np.isfinite(drift).all() and not any("weight_decay" in x for x in groups):
-        edits |= _decay(start, trial, trial.norms(drift).max(axis=0) > 0, trial.trained & ~is_still)
+        edits |= _decay(
+            start, trial, trial.view.norms(drift).max(axis=0) > 0, trial.view.trained & ~is_still
+        )
     return next(variants(start, [edits]), start)
 
 

@@ -112,7 +112,7 @@ class Pair:
         rows = []
         for moved in self._in_step():
             with np.errstate(invalid="ignore"):
-                rows.append([self.trial.norms(x) for x in (moved[0] - moved[1], *moved)])
+                rows.append([self.trial.view.norms(x) for x in (moved[0] - moved[1], *moved)])
             self._kept += [moved] * self.is_small
             tick()
         gaps, *travels = np.array(rows).swapaxes(0, 1)

@@ -72,7 +72,7 @@ class Search:
             return
         trial = self._bench.trial
         first = np.argmax(self._target.any(axis=1))  # Later, decay would bend the ratios.
-        theirs, ours = (trial.norms(path[first]) for path in (self._target, fit.path))
+        theirs, ours = (trial.view.norms(path[first]) for path in (self._target, fit.path))
         ratios = np.divide(theirs, ours, out=np.zeros_like(ours), where=ours > 0)
         scales = np.array([float(f"{x:.3g}") for x in ratios])
         found, counts = np.unique(scales[scales > 0], return_counts=True)

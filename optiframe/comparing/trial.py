@@ -32,18 +32,13 @@ class Trial:
         """Not the model's weights, whose biases of 0 would hide a decay."""
         return np.random.default_rng(0).normal(size=sum(self.view.sizes))
 
-    @functools.cached_property
-    def trained(self) -> np.ndarray:
-        """A flag for each tensor."""
-        return np.array([info.name not in self.view.untrained for info in self.view.infos])
-
     def with_few_tensors(self) -> "Trial | None":
         """With gradients only for the first and last of each role, if that spares much."""
         by_role: dict[str, list[str]] = {}
-        for info in itertools.compress(self.view.infos, self.trained):
+        for info in itertools.compress(self.view.infos, self.view.trained):
             by_role.setdefault(info.role, []).append(info.name)
         kept = {name for names in by_role.values() for name in (names[0], names[-1])}
-        if self.trained.sum() < 2 * len(kept):
+        if self.view.trained.sum() < 2 * len(kept):
             return None
         others = {info.name for info in self.view.infos} - kept
         return dataclasses.replace(self, view=dataclasses.replace(self.view, untrained=others))
@@ -54,13 +49,13 @@ class Trial:
         sizes = np.concatenate(
             [random.permutation(np.geomspace(1, SMALLEST, n)) for n in self.view.sizes]
         )
-        sizes *= self.scale * self.spread(self.trained)
+        sizes *= self.scale * self.spread(self.view.trained)
         for factor in factors:
             yield random.normal(0.3, 1, sizes.size) * sizes * factor
 
     def follow(self, runs: Sequence[tuple[Running, View]]) -> Iterator[np.ndarray]:
         """After each step and for each run, how far each element is from its start."""
-        trained = self.spread(self.trained)
+        trained = self.spread(self.view.trained)
         for gradient in self.gradients():
             for running, view in runs:
                 running.step(view.split(gradient))
@@ -72,20 +67,13 @@ class Trial:
         with side.running(view, self.start) as running:
             return np.concatenate([*self.follow([(running, view)])])
 
-    def norms(self, vectors: np.ndarray) -> np.ndarray:
-        """Of each trained tensor, along the last axis."""
-        pieces = np.split(vectors, np.cumsum(self.view.sizes[:-1], dtype=int), axis=-1)
-        with np.errstate(all="ignore"):
-            norms = np.stack([np.linalg.norm(x, axis=-1) for x in pieces], axis=-1)
-        return np.where(self.trained, norms, 0.0)
-
     def spread(self, values: np.ndarray) -> np.ndarray:
         """From a value for each tensor to one for each element."""
         return np.repeat(values, self.view.sizes)
 
     def shares(self, gaps: np.ndarray, travels: np.ndarray, rounding: float) -> np.ndarray:
         """Each tensor's gap at each step, over the furthest that it got from its start."""
-        floor = _ROUNDINGS * rounding * self.norms(self.start)
+        floor = _ROUNDINGS * rounding * self.view.norms(self.start)
         with np.errstate(all="ignore"):
             furthest = np.where(np.isfinite(travels), travels, 0.0).max(axis=0)
             return np.nan_to_num(

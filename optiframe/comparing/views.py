@@ -12,7 +12,9 @@ from optiframe import backend
 from optiframe.backend.running import Habits
 from optiframe.base.ops import NUMPY
 from optiframe.checkpoint import state
+from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Names, split_leaf
+from optiframe.errors import listed
 from optiframe.params import ParamInfo, words
 from optiframe.params.info import each_alone
 from optiframe.params.trees import describe_tree
@@ -58,6 +60,11 @@ class View:
     def sizes(self) -> list[int]:
         return [math.prod(info.shape) for info in self.infos]
 
+    @functools.cached_property
+    def trained(self) -> np.ndarray:
+        """A flag for each tensor."""
+        return np.array([info.name not in self.untrained for info in self.infos])
+
     def split(self, vector: np.ndarray) -> list[np.ndarray]:
         """New arrays, one for each parameter."""
         own = vector.copy() if self.order is None else vector[self.order]
@@ -71,6 +78,13 @@ class View:
         vector = np.empty_like(own)
         vector[self.order] = own
         return vector
+
+    def norms(self, vectors: np.ndarray) -> np.ndarray:
+        """Of each trained tensor, along the last axis, for the view that has the vector's order."""
+        pieces = np.split(vectors, np.cumsum(self.sizes[:-1], dtype=int), axis=-1)
+        with np.errstate(all="ignore"):
+            norms = np.stack([np.linalg.norm(x, axis=-1) for x in pieces], axis=-1)
+        return np.where(self.trained, norms, 0.0)
 
     def places(self) -> list[np.ndarray]:
         return self.split(np.arange(sum(self.sizes)))
@@ -96,16 +110,19 @@ class View:
         untrained = {new.name for old, new in pairs if old.name in self.untrained}
         return View(infos, name, None, untrained, np.concatenate(order))
 
-    def paired_with(self, first: "View", names: Names | None) -> "View":
+    def paired_with(
+        self, first: "View", names: Names | None, flatten: Flatten | None = None
+    ) -> "View":
         """Laid over another framework's model, as a checkpoint of that one would load here."""
+        if statistics := [x.name for x in (*first.infos, *self.infos) if x.is_statistic]:
+            raise ValueError(f"pass the parameters alone, without {listed(statistics)}")
         spec = Spec("sgd")
         source, target = (
             ReferenceDriver(spec, [x.astype(float) for x in view.places()], None, view.infos)
             for view in (first, self)
         )
         saved = state.export_state(source, str(first.backend), with_params=True)
-        saved.pop("statistics", None)
-        state.import_state(target, str(self.backend), saved, names)
+        state.import_state(target, str(self.backend), saved, names, flatten)
         return dataclasses.replace(self, order=self.join(target.storage.read_params()).astype(int))
 
 

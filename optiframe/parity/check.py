@@ -1,55 +1,23 @@
-"""Runs the parity task on each backend and compares it with the NumPy reference."""
+"""The entry to the parity check, on the built-in network or on a person's own."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from optiframe import backend as registry
-from optiframe.base.ops import NUMPY
-from optiframe.errors import not_installed
-from optiframe.optimizer import Optimizer
-from optiframe.parity import task
+from optiframe.checkpoint.flattening import Flatten
+from optiframe.checkpoint.names import Names
+from optiframe.parity import builtin, own
+from optiframe.parity.report import Report
 from optiframe.spec import Spec, SpecLike
 
-TOLERANCES = {"float64": 1e-8, "float32": 1e-3}
+Loss = Callable[..., Any]
 
 
-@dataclasses.dataclass(frozen=True)
-class Report:
-    """`differences` are distances from the reference's weights, over the distance it travelled."""
-
-    dtype: str
-    tolerance: float
-    losses: dict[str, list[float]]
-    differences: dict[str, float]
-
-    @property
-    def passed(self) -> bool:
-        return all(difference <= self.tolerance for difference in self.differences.values())
-
-    def __str__(self) -> str:
-        lines = [f"{'backend':<8} {'first loss':>14} {'last loss':>14}  difference"]
-        for name, losses in self.losses.items():
-            difference = (
-                f"{self.differences[name]:.1e}" if name in self.differences else "reference"
-            )
-            lines.append(f"{name:<8} {losses[0]:14.10f} {losses[-1]:14.10f}  {difference}")
-        worst = np.max(list(self.differences.values()))
-        lines.append(
-            f"{'OK' if self.passed else 'FAILED'}: largest difference {worst:.1e} after "
-            f"{len(self.losses['numpy'])} steps in {self.dtype} (tolerance {self.tolerance:.0e})"
-        )
-        return "\n".join(lines)
+class _Unsaid(str):
+    """A default that can be told from the same word, given."""
 
 
-class _Run(NamedTuple):
-    losses: list[float]
-    start: np.ndarray
-    ends: list[np.ndarray]
-    """The final weights, and their average if there is one."""
+_FLOAT64 = _Unsaid("float64")
 
 
 def check_parity(
@@ -57,17 +25,48 @@ def check_parity(
     *,
     backends: Sequence[str] | None = None,
     steps: int = 100,
-    dtype: str = "float64",
+    dtype: str = _FLOAT64,
     tolerance: float | None = None,
+    networks: Sequence[Any] | None = None,
+    loss: Loss | Sequence[Loss] | None = None,
+    batch: Any = None,
+    names: Names | Sequence[Names | None] | None = None,
+    flatten: Flatten | Sequence[Flatten | None] | None = None,
 ) -> Report:
     """Train a small network on each backend, by default on every installed one.
 
     Raise `AssertionError` if one ends further from the float64 reference than `tolerance` times
-    the distance travelled (by default 1e-8 in float64 and 1e-3 in float32).
+    the distance travelled: by default 1e-8 in float64 and 1e-3 in float32, and more for a spec
+    that amplifies rounding. The error has the report as `report`.
+
+    `networks` are your own ports of one model, which run in their own dtype and are put back as
+    they were. Each has a `loss(network, *batch)`, and gets the first one's weights as
+    `Optimizer.load` would give them, with its `names` and `flatten`. The report then says whether
+    the forward pass, the gradients or the update parted first.
     """
-    report = measure(spec, backends, steps, dtype, tolerance)
+    if networks is None:
+        if any(x is not None for x in (loss, batch, names, flatten)):
+            raise ValueError("loss, batch, names and flatten go with networks, which is missing")
+        report = measure(spec, backends, steps, str(dtype), tolerance)
+    else:
+        if backends is not None:
+            raise ValueError("backends: the networks tell them, so give only one of the two")
+        _check(steps, dtype, tolerance)
+        if not isinstance(networks, (list, tuple)) or len({*map(id, networks)}) < max(
+            len(networks), 2
+        ):
+            raise ValueError("networks: expected a list of two or more different networks")
+        if loss is None:
+            raise ValueError("loss: missing; networks need a function loss(network, *batch)")
+        count = len(networks)
+        pairing = _each(names, count - 1, "names"), _each(flatten, count - 1, "flatten")
+        task = own.Task(networks, _each(loss, count, "loss"), _arguments(batch), *pairing)
+        wanted = None if dtype is _FLOAT64 else dtype
+        report = own.measure(Spec(spec), task, steps, wanted, tolerance)
     if not report.passed:
-        raise AssertionError(f"the backends disagree:\n{report}")
+        error = AssertionError(f"the backends disagree:\n{report}")
+        vars(error)["report"] = report
+        raise error
     return report
 
 
@@ -75,45 +74,25 @@ def measure(
     spec: SpecLike, backends: Sequence[str] | None, steps: int, dtype: str, tolerance: float | None
 ) -> Report:
     spec = Spec(spec)
-    if dtype not in TOLERANCES:
+    _check(steps, dtype, tolerance)
+    return builtin.measure(spec, backends, steps, dtype, tolerance)
+
+
+def _check(steps: int, dtype: str, tolerance: float | None) -> None:
+    if dtype not in builtin.TOLERANCES:
         raise ValueError(f"dtype: got {dtype!r}, expected float64 or float32")
     if steps < 1 or not (tolerance is None or 0 <= tolerance < math.inf):
         raise ValueError(f"expected steps >= 1 and a tolerance >= 0, got {steps} and {tolerance}")
-    names = [backends] if isinstance(backends, str) else backends or registry.installed()
-    if not names:
-        raise not_installed("torch, TensorFlow or JAX", "all")
-    networks = {name: registry.load(name).parity_network for name in names}
-    reference = _train(task.network, spec, steps, "float64")
-    travelled = np.linalg.norm(reference.ends[0] - reference.start)
-    if not 0 < travelled < math.inf:
-        outcome = "did not move" if travelled == 0 else "diverged"
-        raise ValueError(f"the weights {outcome} in {steps} steps, so there is nothing to compare")
-    losses, differences = {"numpy": reference.losses}, {}
-    for name, network in networks.items():
-        run = _train(network, spec, steps, dtype)
-        distances = np.linalg.norm(np.array(run.ends) - reference.ends, axis=1)
-        losses[name], differences[name] = run.losses, float(distances.max() / travelled)
-    return Report(dtype, TOLERANCES[dtype] if tolerance is None else tolerance, losses, differences)
 
 
-def _train(network: Callable[..., Any], spec: Spec, steps: int, dtype: str) -> _Run:
-    with network(task.initial_weights(0), dtype) as (params, loss_fn):
-        optimizer = Optimizer(spec, params)
-        start, losses = _flat_weights(optimizer), []
-        for x, y in task.batches(steps, 0):
-            losses.append(float(optimizer.minimize(loss_fn, x.astype(dtype), y.astype(dtype))))
-            optimizer.advance(timesteps=len(x), episodes=1, tokens=len(x), epochs=1)
-        ends = [_flat_weights(optimizer)]
-        if optimizer.driver.plan.has_average:
-            with optimizer.averaged():
-                ends.append(_flat_weights(optimizer))
-    return _Run(losses, start, ends)
+def _each(given: Any, count: int, key: str) -> Sequence[Any]:
+    if not isinstance(given, (list, tuple)):
+        return [given] * count
+    if len(given) != count:
+        whose = "network" + " after the first" * (key != "loss")
+        raise ValueError(f"{key}: expected one for all, or one for each {whose}")
+    return given
 
 
-def _flat_weights(optimizer: Optimizer) -> np.ndarray:
-    """All weights in one order and layout, whatever the framework calls and stores them."""
-    storage, pieces = optimizer.driver.storage, {}
-    for info, array in zip(storage.plan.infos, storage.read_params(), strict=True):
-        layer, leaf = info.name.replace(".", "/").split("/")[-2:]
-        pieces[layer, leaf in ("bias", "beta")] = info.to_canonical(NUMPY, storage.to_numpy(array))
-    return np.concatenate([pieces[key].ravel() for key in sorted(pieces)], dtype=np.float64)
+def _arguments(batch: Any) -> Sequence[Any]:
+    return () if batch is None else batch if isinstance(batch, (tuple, list)) else (batch,)

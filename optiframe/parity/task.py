@@ -44,17 +44,24 @@ def batches(steps: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 @contextlib.contextmanager
 def network(weights: Weights, dtype: str) -> Iterator[tuple[Any, Callable[..., Any]]]:
     """The parameters and `loss_fn(params, x, y)`. Each backend's `parity` module has its own."""
-    yield weights, _loss_and_gradients
+    yield weights, loss_and_gradients
 
 
-def _loss_and_gradients(w: Weights, x: np.ndarray, y: np.ndarray) -> tuple[float, Weights]:
+def _forward(w: Weights, x: np.ndarray) -> tuple[np.ndarray, ...]:
     hidden = x @ w["hidden/kernel"] + w["hidden/bias"]
     spread = np.sqrt(hidden.var(1, keepdims=True) + NORM_EPS)
     normal = (hidden - hidden.mean(1, keepdims=True)) / spread
     active = np.tanh(normal * w["norm/scale"] + w["norm/bias"])
     logits = active @ w["head/kernel"] + w["head/bias"]
-    log_p = logits - np.logaddexp.reduce(logits, 1, keepdims=True)
+    return spread, normal, active, logits - np.logaddexp.reduce(logits, 1, keepdims=True)
 
+
+def predictions(w: Weights, x: np.ndarray) -> np.ndarray:
+    return np.exp(_forward(w, x)[-1])
+
+
+def loss_and_gradients(w: Weights, x: np.ndarray, y: np.ndarray) -> tuple[float, Weights]:
+    spread, normal, active, log_p = _forward(w, x)
     d_logits = (np.exp(log_p) - y) / len(x)
     d_scaled = d_logits @ w["head/kernel"].T * (1 - active**2)
     d_normal = d_scaled * w["norm/scale"]

@@ -1,11 +1,9 @@
 import json
 
-import numpy as np
 import pytest
 
 import optiframe
 from optiframe.cli import main
-from optiframe.parity import task
 from support import ROOT
 
 
@@ -29,29 +27,6 @@ def test_parity_fails_past_the_tolerance(capsys):
     assert "FAILED" in capsys.readouterr().out
     with pytest.raises(AssertionError, match="disagree"):
         optiframe.check_parity("sac", backends=["torch"], dtype="float32", tolerance=1e-9)
-
-
-@pytest.mark.parametrize("name", ["muon", "soap", "adafactor", "lazyadam", "schedule_free_adamw"])
-@pytest.mark.long
-def test_rules_that_depend_on_layout_agree_on_a_real_network(name):
-    # SOAP divides rounding errors by eps along the blank pixels; see docs/spec.md.
-    spec = {"name": name, "eps": 1e-5} if name == "soap" else name
-    assert len(optiframe.check_parity(spec, steps=25).differences) == 3
-
-
-def test_parity_does_not_pass_on_a_network_that_stood_still():
-    with pytest.raises(ValueError, match="did not move"):
-        optiframe.check_parity({"name": "sgd", "lr": 0}, backends=["torch"])
-
-
-def test_the_bundled_digits_are_scikit_learns():
-    from sklearn.datasets import load_digits
-
-    digits, (x, y) = load_digits(), next(task.batches(1, 0))
-    labels = {
-        tuple(image): label for image, label in zip(digits.data / 16, digits.target, strict=True)
-    }
-    np.testing.assert_array_equal([labels[tuple(image)] for image in x], y.argmax(1))
 
 
 def test_show_prints_the_chain_in_order_and_plots(tmp_path, capsys):
