@@ -7,6 +7,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,6 +90,8 @@ class Runner(abc.ABC):
     """
 
     math: Math
+    export_suffix: str
+    """Empty if `export` writes a folder."""
     fixed_shapes = False
     """Inputs come in few shapes, so each may be compiled for."""
 
@@ -162,6 +165,16 @@ class Runner(abc.ABC):
         """For each parameter of one member, the derivatives of the outputs that `task` returns.
 
         Shaped (samples, outputs, *parameter), with several outputs flattened and joined.
+        """
+
+    @abc.abstractmethod
+    def export(
+        self, function: Callable[..., Array], constants: Any, example: Any, path: Path
+    ) -> None:
+        """Write `function(params, buffers, constants, *arguments)` in the framework's own format.
+
+        `constants` and `example`, of the arguments, are trees of NumPy arrays. The arguments'
+        first axis may have any length.
         """
 
     def solve(self, task: Task, steps: Iterable[Step]) -> np.ndarray:

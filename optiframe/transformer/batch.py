@@ -1,13 +1,12 @@
 """Windows of consecutive steps, as the model trains on them and predicts from them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from optiframe.transformer.config import Config
-
-Observations = np.ndarray | tuple[np.ndarray, ...]
+from optiframe.transformer.observations import Observations, form_of, joined, parts_in, parts_of
 
 
 class Batch(NamedTuple):
@@ -23,18 +22,10 @@ class Batch(NamedTuple):
     masks: np.ndarray
 
 
-def parts_of(observations: Any) -> tuple[Any, ...]:
-    return observations if isinstance(observations, tuple) else (observations,)
-
-
-def joined(parts: Sequence[np.ndarray], as_tuple: bool) -> Observations:
-    return tuple(parts) if as_tuple else parts[0]
-
-
 def mapped(function: Callable[[Any], Any], batch: Batch) -> Batch:
     """`function` applied to every array."""
     parts = [function(part) for part in parts_of(batch.observations)]
-    return Batch(joined(parts, isinstance(batch.observations, tuple)), *map(function, batch[1:]))
+    return Batch(joined(parts, form_of(batch.observations)), *map(function, batch[1:]))
 
 
 def without_padding(batch: Batch) -> Batch:
@@ -75,7 +66,7 @@ def checked(batch: Batch, config: Config) -> Batch:
     if not (masks.any() and np.isin(masks, (0, 1)).all()):
         raise ValueError("masks: expected only 0 and 1, with at least one real step")
     masks = masks.astype(bool)
-    parts = parts_of(batch.observations)
+    parts = parts_in(config.form, batch.observations, "observations")
     if len(parts) != len(config.observation_shapes):
         expected = len(config.observation_shapes)
         raise ValueError(f"observations: got {len(parts)} arrays, expected {expected}")
@@ -90,7 +81,7 @@ def checked(batch: Batch, config: Config) -> Batch:
 
     pairs = zip(parts, config.observation_shapes, strict=True)
     batch = Batch(
-        joined([real_steps(x, "observations", shape) for x, shape in pairs], config.is_tuple),
+        joined([real_steps(x, "observations", shape) for x, shape in pairs], config.form),
         real_steps(batch.actions, "actions", config.action_shape),
         real_steps(batch.returns_to_go, "returns_to_go"),
         real_steps(batch.timesteps, "timesteps"),

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from optiframe.base.fields import Beta, Count, Options, Period, Positive
 from optiframe.spec import Spec
+from optiframe.transformer.observations import Form
 
 DEFAULT_LR = 6e-4
 
@@ -29,10 +30,15 @@ class Settings(Options, frozen=True, kw_only=True):
     reward_scale: Positive | None
     dtype: Literal["float32", "float64"]
     seed: Count
+    encoder_convolutions: tuple[tuple[Period, Period, Period], ...] = ()
+    """Each layer's filters, kernel size and stride."""
+    image_channels: Literal["first", "last"] | None = None
 
     def check(self) -> None:
         if self.width % self.heads:
             raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
+        if self.image_channels and not self.encoder_convolutions:
+            raise ValueError("image_channels needs encoder_convolutions")
 
 
 class Config(Settings, frozen=True, kw_only=True):
@@ -44,6 +50,12 @@ class Config(Settings, frozen=True, kw_only=True):
     discrete: bool
     action_size: Period
     """The number of discrete actions, or the length of a continuous one."""
+    observation_keys: tuple[str, ...] = ()
+    """Those of a dict, in the order of the shapes."""
+
+    @property
+    def form(self) -> Form:
+        return self.observation_keys or self.is_tuple
 
     @property
     def action_shape(self) -> tuple[int, ...]:

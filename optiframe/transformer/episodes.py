@@ -11,16 +11,15 @@ import numpy as np
 
 from optiframe.base.fields import Period, read
 from optiframe.errors import OptiframeWarning
+from optiframe.transformer import sources
 from optiframe.transformer.batch import (
     Batch,
-    Observations,
-    joined,
     numbers,
-    parts_of,
     require_finite,
     require_indices,
     without_padding,
 )
+from optiframe.transformer.observations import Observations, form_of, joined, parts_in, parts_of
 
 _KEYS = ("observations", "actions", "rewards")
 _TUPLE_HINT = " Give tuple observations as a tuple with one array for each part."
@@ -30,9 +29,9 @@ class Episodes:
     """Episodes, each a dict of `observations`, `actions` and `rewards` with one row per step.
 
     d3rlpy's episodes, which have these as attributes, are read too. Observations are an array, or
-    a tuple of arrays. Actions that are whole numbers from 0 are discrete unless `discrete` is
-    false, and `n_actions` says how many there are if the data lacks the last one. The arrays are
-    copied.
+    a tuple or dict of arrays. Actions that are whole numbers from 0 are discrete unless `discrete`
+    is false, and `n_actions` says how many there are if the data lacks the last one. The arrays
+    are copied.
     """
 
     def __init__(
@@ -49,7 +48,7 @@ class Episodes:
                 raise ValueError(f"episode {index} has {layout}, but episode 0 has {layouts[0]}")
         observations, actions, rewards = zip(*columns, strict=True)
         parts = [np.concatenate(part) for part in zip(*map(parts_of, observations), strict=True)]
-        self.observations = joined(parts, isinstance(observations[0], tuple))
+        self.observations = joined(parts, form_of(observations[0]))
         discrete = read(discrete, bool | None, "discrete")
         self.actions = _as_meant(np.concatenate(actions), discrete, n_actions)
         self.lengths = np.array([len(x) for x in rewards])
@@ -82,10 +81,10 @@ class Episodes:
         if timeouts is not None:
             ends |= _flags(timeouts, "timeouts", len(rewards))
         bounds = [0, *(np.flatnonzero(ends[:-1]) + 1), len(rewards)]
-        as_tuple = isinstance(observations, tuple)
+        form = form_of(observations)
         episodes = (
             {
-                "observations": joined([x[rows] for x in parts_of(observations)], as_tuple),
+                "observations": joined([x[rows] for x in parts_of(observations)], form),
                 "actions": actions[rows],
                 "rewards": rewards[rows],
             }
@@ -96,22 +95,14 @@ class Episodes:
     @classmethod
     def from_minari(cls, dataset: Any) -> "Episodes":
         """Read a `minari.MinariDataset`, or the local dataset with this id."""
-        if isinstance(dataset, str):
-            import minari
+        episodes, options = sources.minari(dataset)
+        return cls(episodes, **options)
 
-            dataset = minari.load_dataset(dataset)
-
-        def converted(episode: Any) -> dict[str, Any]:
-            observations = episode.observations
-            if not isinstance(observations, Mapping):  # Minari keeps the final observation too.
-                parts = [part[:-1] for part in parts_of(observations)]
-                observations = joined(parts, isinstance(observations, tuple))
-            return dict(zip(_KEYS, (observations, episode.actions, episode.rewards), strict=True))
-
-        episodes = map(converted, dataset.iterate_episodes())
-        n_actions, dtype = (getattr(dataset.action_space, key, None) for key in ("n", "dtype"))
-        is_real = dtype is not None and dtype.kind == "f"
-        return cls(episodes, n_actions=n_actions, discrete=False if is_real else None)
+    @classmethod
+    def from_d3rlpy(cls, dataset: Any) -> "Episodes":
+        """Read a d3rlpy `ReplayBuffer` or `MDPDataset`, or the file of its `dump`."""
+        episodes, options = sources.d3rlpy(dataset)
+        return cls(episodes, **options)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -138,7 +129,7 @@ class Episodes:
         masks = timesteps > 0
         rows = ends + offsets * masks
         parts = [part.take(rows, axis=0) for part in parts_of(self.observations)]
-        observations = joined(parts, isinstance(self.observations, tuple))
+        observations = joined(parts, form_of(self.observations))
         actions, returns = self.actions.take(rows, axis=0), self.returns_to_go.take(rows)
         return without_padding(Batch(observations, actions, returns, timesteps, masks))
 
@@ -175,7 +166,7 @@ def _columns(episode: Any, where: str) -> tuple[Observations, np.ndarray, np.nda
         raise ValueError(f"{where} lacks {missing}; it has {list(episode)}")
     actions, rewards = (numbers(episode[key], f"{where}, {key}") for key in _KEYS[1:])
     given = episode["observations"]
-    given = tuple(given) if _lists_parts(given, rewards.shape[:1]) else given
+    given = tuple(given) if _lists_parts(given, rewards.shape[:1]) else _stacked_dicts(given, where)
     parts = [numbers(x, f"{where}, observations", _TUPLE_HINT) for x in parts_of(given)]
     if rewards.shape[1:] == (1,):
         rewards = rewards[:, 0]
@@ -193,7 +184,18 @@ def _columns(episode: Any, where: str) -> tuple[Observations, np.ndarray, np.nda
                 f"{array.shape}." + (" Leave out the final observation." if final else hint)
             )
         require_finite(array, f"{where}, {name}")
-    return joined(parts, isinstance(given, tuple)), _actions(actions, where), rewards
+    return joined(parts, form_of(given)), _actions(actions, where), rewards
+
+
+def _stacked_dicts(observations: Any, where: str) -> Any:
+    """One dict of columns, if there is a dict for each step."""
+    if not (isinstance(observations, (list, tuple)) and observations):
+        return observations
+    if not isinstance(observations[0], Mapping):
+        return observations
+    form = form_of(observations[0])
+    steps = (parts_in(form, x, f"{where}, observation {i}") for i, x in enumerate(observations))
+    return joined([*map(list, zip(*steps, strict=True))], form)
 
 
 def _lists_parts(observations: Any, steps: tuple[int, ...]) -> bool:
@@ -238,7 +240,7 @@ def _actions(actions: np.ndarray, where: str) -> np.ndarray:
 
 def _layout(observations: Observations, actions: np.ndarray) -> str:
     shapes = [part.shape[1:] for part in parts_of(observations)]
-    shown = shapes if isinstance(observations, tuple) else shapes[0]
+    shown = shapes if isinstance(observations, tuple) else joined(shapes, form_of(observations))
     kind = f"actions of {actions.shape[1]} floats" if actions.ndim == 2 else "discrete actions"
     return f"observations of shape {shown} and {kind}"
 

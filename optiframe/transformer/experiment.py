@@ -3,7 +3,7 @@
 import csv
 import json
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -12,9 +12,9 @@ from optiframe.transformer.saving import last_checkpoint
 
 Row = dict[str, float]
 TIMINGS = ("time_sample", "time_update", "time_evaluate", "time_total")
-_CONFIG = "config.json"
+_CONFIG, _METRICS = "config.json", "metrics.csv"
 _TABLES = {
-    "metrics.csv": ("epoch", "step", "loss", "lr", "grad_norm", "skipped", "return"),
+    _METRICS: ("epoch", "step", "loss", "lr", "grad_norm", "skipped", "return"),
     "timings.csv": ("epoch", "step", *TIMINGS),
 }
 
@@ -37,31 +37,34 @@ class Experiment:
         self,
         folder: Path,
         config: Mapping[str, Any],
-        history: Iterable[Row],
+        history: Sequence[Row],
         step: int,
         tensorboard: bool,
+        returns: Sequence[str],
     ) -> None:
         """Start from `history`, dropping what a killed run wrote after its checkpoint at `step`."""
         self._folder = folder
+        earlier = (name for row in history for name in row if name.startswith("return@"))
+        metrics = (*_TABLES[_METRICS], *dict.fromkeys([*earlier, *returns]))
+        self._tables = _TABLES | {_METRICS: metrics}
         folder.mkdir(parents=True, exist_ok=True)
         self._events = _Events(folder / "tensorboard", step) if tensorboard else None
         with replacing(folder / _CONFIG) as scratch:
             scratch.write_text(json.dumps(config, indent=2) + "\n")
         for name in _TABLES:
             with replacing(folder / name) as scratch, scratch.open("w", newline="") as file:
-                _writer(file, name).writeheader()
-                _writer(file, name).writerows(history)
+                self._writer(file, name).writeheader()
+                self._writer(file, name).writerows(history)
 
     def log(self, row: Row) -> None:
         for name in _TABLES:
             with (self._folder / name).open("a", newline="") as file:
-                _writer(file, name).writerow(row)
+                self._writer(file, name).writerow(row)
         if self._events:
             self._events.log(row)
 
-
-def _writer(file: TextIO, table: str) -> csv.DictWriter:
-    return csv.DictWriter(file, _TABLES[table], extrasaction="ignore")
+    def _writer(self, file: TextIO, table: str) -> csv.DictWriter:
+        return csv.DictWriter(file, self._tables[table], extrasaction="ignore")
 
 
 class _Events:

@@ -2,6 +2,7 @@
 
 Each backend writes the built-in network in its own layers. It is the same everywhere:
 
+    observation = layers(its parts side by side, images after their convolutions)
     tokens  = dropout(norm(return, observation, action of each step, + position))
     block   : x += dropout(attention(norm(x)));  x += dropout(mlp(norm(x)))
     outputs = head(norm(x)) at the observation tokens; through tanh if actions are continuous
@@ -21,8 +22,9 @@ from optiframe.networks import runner
 from optiframe.networks.adapter import Networks
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec
-from optiframe.transformer.batch import Batch, joined, mapped, parts_of
+from optiframe.transformer.batch import Batch, mapped
 from optiframe.transformer.config import Config
+from optiframe.transformer.observations import joined, parts_of
 
 NetworkFactory = Callable[[Config], Any]
 NORM_EPSILON = 1e-5
@@ -45,7 +47,7 @@ class Learner:
         device: Any,
     ) -> None:
         self._config, self._index_dtype = config, networks.index_dtype
-        make, example = factory or networks.transformer, self._typed(example_inputs(config))
+        make, example = factory or networks.transformer, self.example()
         parts, self._untrained, self.view, self.processes = networks.standalone(
             lambda: make(config), (example._asdict(),), config.seed, config.dtype, device
         )
@@ -76,6 +78,15 @@ class Learner:
         batch = runner.Batch(self._flat(inputs), (), (), np.int32(0))
         return self.runner.read(self.runner.run(self._outputs, batch, None))
 
+    def outputs(self, params: Any, buffers: Any, inputs: Batch) -> Array:
+        """`forward` as a function of the framework's arrays."""
+        flat = (*parts_of(inputs.observations), *inputs[1:])
+        return self._outputs(params, buffers, runner.Batch(flat, (), (), np.int32(0)))
+
+    def example(self) -> Batch:
+        """One window, in the dtypes that the network takes."""
+        return self._typed(example_inputs(self._config))
+
     def buffers(self) -> dict[str, np.ndarray]:
         """The network's state that is not trained, such as running statistics."""
         return {name: self.runner.read(x) for name, x in self._untrained().items()}
@@ -102,9 +113,7 @@ class Learner:
         self, params: Any, buffers: Any, batch: runner.Batch, training: bool
     ) -> runner.Called:
         *observations, actions, returns, timesteps, masks = batch.inputs
-        named = Batch(
-            joined(observations, self._config.is_tuple), actions, returns, timesteps, masks
-        )
+        named = Batch(joined(observations, self._config.form), actions, returns, timesteps, masks)
         batch = batch._replace(inputs=(named._asdict(),))
         return self.runner.parts.call(params, buffers, batch, training, ())
 
@@ -134,7 +143,7 @@ def _initial_value(info: ParamInfo, rng: np.random.Generator) -> np.ndarray:
     if info.name == "slot.weight":
         return rng.normal(0.0, 0.02, shape)
     if info.role == "kernel":  # The variance of torch's default.
-        return rng.normal(0.0, (3 * shape[1]) ** -0.5, shape)
+        return rng.normal(0.0, float(3 * np.prod(shape[1:])) ** -0.5, shape)
     # A norm follows these tokens. Without a bias it would leave only the direction of an
     # observation and the sign of a return.
     if info.role == "embedding" or info.name in _TOKEN_BIASES:
@@ -160,7 +169,7 @@ def example_inputs(config: Config) -> Batch:
     lead = (1, config.context_size)
     parts = tuple(np.zeros(lead + shape, config.dtype) for shape in config.observation_shapes)
     return Batch(
-        parts if config.is_tuple else parts[0],
+        joined(parts, config.form),
         np.zeros(lead + config.action_shape, np.int32 if config.discrete else config.dtype),
         np.zeros(lead, config.dtype),
         np.ones(lead, np.int32),

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from optiframe.base.fields import Period, read
@@ -17,7 +18,7 @@ from optiframe.transformer import experiment, saving
 from optiframe.transformer.episodes import Episodes
 from optiframe.transformer.evaluation import check_environment
 from optiframe.transformer.experiment import TIMINGS, Experiment, Row
-from optiframe.transformer.rollout import Sampler, finite, make_sampler
+from optiframe.transformer.rollout import Sampler, is_several, make_sampler, targets
 from optiframe.transformer.trainer import Trainer
 
 _NEEDS = {
@@ -60,8 +61,17 @@ class FitOptions(NamedTuple):
         counts += ["checkpoint_interval"] * (self.checkpoint_interval is not None)
         values = {name: read(getattr(self, name), Period, name) for name in counts}
         if "eval_env" in given:
-            values["eval_target_return"] = finite(self.eval_target_return, "eval_target_return")
+            wanted = targets(self.eval_target_return, "eval_target_return")
+            values["eval_target_return"] = (
+                wanted if is_several(self.eval_target_return) else wanted[0]
+            )
         return self._replace(folder=Path(self.folder) if "folder" in given else None, **values)
+
+    @property
+    def returns(self) -> list[str]:
+        """The metrics' names for each of several targets."""
+        several = self.eval_target_return if is_several(self.eval_target_return) else ()
+        return [f"return@{target:.12g}" for target in several]
 
 
 @dataclasses.dataclass
@@ -95,7 +105,9 @@ def fit(model: Any, trainer: Trainer, data: Episodes, options: FitOptions) -> li
     loggers = [options.logger] if writes and options.logger else []
     if writes and folder:
         described = _described(trainer, run, options)
-        files = Experiment(folder, described, run.history, trainer.step, options.tensorboard)
+        files = Experiment(
+            folder, described, run.history, trainer.step, options.tensorboard, options.returns
+        )
         loggers.insert(0, files.log)
     trainer.built.learner.optimizer.driver.storage.unit_watch.advanced({"epochs": 1})
     interval = options.checkpoint_interval or options.n_steps_per_epoch
@@ -148,7 +160,8 @@ def _end_epoch(model: Any, trainer: Trainer, run: Run, options: FitOptions) -> R
                 options.eval_action_sampler,
                 averaged=options.eval_averaged,
             )
-        row["return"] = float(returns.mean())
+        means = np.atleast_2d(returns).mean(axis=1).tolist()
+        row |= {"return": means[0], **dict(zip(options.returns, means, strict=False))}
     row |= {name: run.sums[name] for name in TIMINGS}
     run.history.append(row)
     run.sums = dict.fromkeys(run.sums, 0.0)

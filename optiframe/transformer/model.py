@@ -2,21 +2,30 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from optiframe.base.fields import Count, Period, Positive, plain, read, read_options
+from optiframe.base.fields import Count, Period, Positive, choose, plain, read, read_options
 from optiframe.errors import SpecError
 from optiframe.optimizer import Optimizer
 from optiframe.spec import Spec, SpecLike
-from optiframe.transformer import evaluation, loop, saving
+from optiframe.transformer import evaluation, exporting, loop, saving
 from optiframe.transformer.batch import Batch, checked
 from optiframe.transformer.config import DEFAULT_LR, Config, Settings
 from optiframe.transformer.episodes import Episodes
+from optiframe.transformer.images import NATURE
 from optiframe.transformer.learner import NetworkFactory
-from optiframe.transformer.rollout import Sampler, StatefulWrapper, make_sampler
+from optiframe.transformer.observations import form_of, parts_of
+from optiframe.transformer.rollout import (
+    Rollouts,
+    Sampler,
+    StatefulWrapper,
+    is_several,
+    make_sampler,
+    targets,
+)
 from optiframe.transformer.trainer import Trainer, check_action_range
 
 
@@ -41,13 +50,15 @@ class DecisionTransformer:
         batch_size: int = 64,
         max_timestep: int = 1000,
         encoder_units: Sequence[int] = (),
+        encoder_convolutions: str | Sequence[Sequence[int]] = (),
+        image_channels: str | None = None,
         activation: str = "relu",
         embedding_activation: str | None = None,
         position_encoding: str = "timestep",
         attention_dropout: float = 0.1,
         residual_dropout: float = 0.1,
         embedding_dropout: float = 0.1,
-        observation_scaler: str | Sequence[str | None] | None = "standard",
+        observation_scaler: str | Sequence[str | None] | Mapping[str, Any] | None = "standard",
         action_scaler: str | None = "min_max",
         reward_scale: float | None = None,
         dtype: str = "float32",
@@ -57,6 +68,15 @@ class DecisionTransformer:
     ) -> None:
         if observation_scaler is None or isinstance(observation_scaler, str):
             observation_scaler = [observation_scaler]
+        scaler_keys: Any = ()
+        if isinstance(observation_scaler, Mapping):
+            scaler_keys, observation_scaler = (
+                form_of(observation_scaler),
+                parts_of(observation_scaler),
+            )
+        if isinstance(encoder_convolutions, str):
+            choose(encoder_convolutions, ["nature"], "encoder_convolutions")
+            encoder_convolutions = NATURE
         arguments = locals()
         given = {name: arguments[name] for name in Settings.__struct_fields__}
         settings = read_options(Settings, plain(given), "", "DecisionTransformer")
@@ -69,7 +89,7 @@ class DecisionTransformer:
         peak = read(DEFAULT_LR if lr is None else lr, Positive, "lr")
         self.backend, self._trainer = (
             backend,
-            Trainer(backend, settings, spec, peak, network, device),
+            Trainer(backend, settings, spec, peak, network, device, scaler_keys),
         )
 
     @property
@@ -116,7 +136,7 @@ class DecisionTransformer:
         *,
         n_steps_per_epoch: int = 1000,
         eval_env: Any = None,
-        eval_target_return: float | None = None,
+        eval_target_return: float | Sequence[float] | None = None,
         eval_episodes: int = 10,
         eval_action_sampler: str | Sampler | None = None,
         eval_averaged: bool = False,
@@ -167,19 +187,42 @@ class DecisionTransformer:
     def evaluate(
         self,
         env: Any,
-        target_return: float,
+        target_return: float | Sequence[float],
         n_episodes: int = 10,
         action_sampler: str | Sampler | None = None,
         *,
         averaged: bool = False,
         seed: int = 0,
     ) -> np.ndarray:
-        """The returns of episodes in a gymnasium environment, reset with `seed`, `seed + 1`..."""
+        """The returns of episodes in a gymnasium environment, reset with `seed`, `seed + 1`...
+
+        It may be a vector environment. With a list of targets, the result has a row for each.
+        """
         n_episodes, seed = read(n_episodes, Period, "n_episodes"), read(seed, Count, "seed")
-        evaluation.check_environment(env, self.config, self._trainer.built.scalers)
-        policy = self.as_stateful_wrapper(target_return, action_sampler)
-        with self.optimizer.averaged() if averaged else contextlib.nullcontext():
-            return np.array([evaluation.play(policy, env, seed + i) for i in range(n_episodes)])
+        config, wanted = self.config, targets(target_return, "target_return")
+        evaluation.check_environment(env, config, self._trainer.built.scalers)
+
+        def play(target: float) -> np.ndarray:
+            sampler = make_sampler(action_sampler, config.discrete, config.seed)
+            return evaluation.play(
+                Rollouts(self._trainer, sampler), config, env, target, n_episodes, seed
+            )
+
+        with self._weights(averaged):
+            returns = np.array([*map(play, wanted)])
+        return returns if is_several(target_return) else returns[0]
+
+    def save_policy(self, path: str | os.PathLike[str], *, averaged: bool = False) -> None:
+        """Write `predict`, with its scalers, in a form that runs without optiframe.
+
+        That is a `.pt2` file of `torch.export`, a SavedModel's folder on TensorFlow, or a `.jax`
+        file of `jax.export`. It takes the fields of a `Batch` that is `context_size` steps long.
+        """
+        with self._weights(averaged):
+            exporting.write(path, self._trainer.built)
+
+    def _weights(self, averaged: bool) -> contextlib.AbstractContextManager[Any]:
+        return self.optimizer.averaged() if averaged else contextlib.nullcontext()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the settings, scalers, weights and optimizer as one safetensors file."""

@@ -1,12 +1,14 @@
 """From the environment's units to the network's, and back."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
-from optiframe.transformer.batch import Batch, joined, parts_of, without_padding
+from optiframe.transformer.batch import Batch, without_padding
 from optiframe.transformer.config import Config
 from optiframe.transformer.episodes import Episodes
+from optiframe.transformer.observations import joined, parts_of
 
 _CHUNK = 2**20  # Numbers at a time, so that fitting never holds a float64 copy of the data.
 
@@ -16,8 +18,11 @@ class Scaler:
 
     def __init__(self, center: np.ndarray, spread: np.ndarray) -> None:
         self.center, self.spread = np.asarray(center, float), np.asarray(spread, float)
+
+    @functools.cached_property
+    def factor(self) -> np.ndarray:
         varies = self.spread > 0
-        self._factor = varies / np.where(varies, self.spread, 1.0)
+        return varies / np.where(varies, self.spread, 1.0)
 
     @classmethod
     def fitted(cls, kind: str | None, values: np.ndarray) -> "Scaler":
@@ -33,7 +38,7 @@ class Scaler:
         return cls(mean, np.sqrt(squares / len(values)) * (high > low))
 
     def scale(self, x: np.ndarray) -> np.ndarray:
-        return (x - self.center) * self._factor
+        return (x - self.center) * self.factor
 
     def unscale(self, x: np.ndarray) -> np.ndarray:
         return self.center + self.spread * x
@@ -71,5 +76,5 @@ class Scalers(NamedTuple):
         returns = (batch.returns_to_go * self.reward_scale).astype(config.dtype)
         timesteps = batch.timesteps.astype(np.int32)
         return without_padding(
-            Batch(joined(parts, config.is_tuple), actions, returns, timesteps, batch.masks)
+            Batch(joined(parts, config.form), actions, returns, timesteps, batch.masks)
         )

@@ -11,10 +11,12 @@ from optiframe.errors import OptiframeWarning
 from optiframe.networks.building import networks_of
 from optiframe.spec import Spec
 from optiframe.transformer import saving
-from optiframe.transformer.batch import Batch, mapped, parts_of
+from optiframe.transformer.batch import Batch, mapped
 from optiframe.transformer.config import Config, Settings, gpt_recipe
 from optiframe.transformer.episodes import Episodes
+from optiframe.transformer.images import images
 from optiframe.transformer.learner import Learner, NetworkFactory, example_inputs
+from optiframe.transformer.observations import parts_of
 from optiframe.transformer.scalers import Scalers
 
 _WEIGHTS, _WINDOWS, _DROPOUT = range(3)  # Independent streams of random numbers.
@@ -27,6 +29,8 @@ class Built(NamedTuple):
 
 
 class Trainer:
+    _scaler_keys: tuple[str, ...] = ()
+
     def __init__(
         self,
         backend: str,
@@ -35,10 +39,12 @@ class Trainer:
         lr: float,
         factory: NetworkFactory | None,
         device: Any,
+        scaler_keys: tuple[str, ...],
     ) -> None:
         """Without a spec, it trains with the default recipe, whose peak is `lr`."""
         self.backend, self._networks, self.spec = backend, networks_of(backend), spec
         self._settings, self._lr, self._factory, self._device = settings, lr, factory, device
+        self._scaler_keys = scaler_keys
         self.held: Built | None = None
         self.step = 0
         self._recipe_steps: int | None = None
@@ -74,10 +80,19 @@ class Trainer:
         shapes = {
             "observation_shapes": tuple(x.shape[1:] for x in parts_of(data.observations)),
             "is_tuple": isinstance(data.observations, tuple),
+            "observation_keys": tuple(data.observations)
+            if isinstance(data.observations, dict)
+            else (),
             "discrete": data.discrete,
             "action_size": data.action_size,
         }
         config = read_options(Config, self._settings.to_data() | shapes, "")
+        if self._scaler_keys not in ((), config.observation_keys):
+            raise ValueError(
+                f"observation_scaler: got the keys {[*self._scaler_keys]}, but the observations "
+                f"have {[*config.observation_keys] or 'none'}"
+            )
+        images(config)  # For its checks.
         longest = int(data.lengths.argmax())
         if data.lengths[longest] > config.max_timestep:
             raise ValueError(

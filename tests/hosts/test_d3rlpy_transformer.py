@@ -2,6 +2,7 @@
 
 import d3rlpy
 import numpy as np
+import pytest
 import torch
 
 import optiframe
@@ -68,3 +69,31 @@ def test_with_equal_weights_a_rollout_is_d3rlpys():
     for observation, reward in zip(EPISODES[4]["observations"], np.arange(12) / 9, strict=True):
         expected = theirs.predict(observation.astype("f4"), reward)
         np.testing.assert_allclose(ours.predict(observation, reward), expected, atol=1e-5)
+
+
+def test_a_replay_buffer_and_its_dump_are_read(tmp_path):
+    buffer = d3rlpy.dataset.create_infinite_replay_buffer(THEIRS)
+    with (tmp_path / "data.h5").open("w+b") as file:
+        buffer.dump(file)
+    for source in (buffer, tmp_path / "data.h5"):
+        assert optiframe.Episodes.from_d3rlpy(source).fingerprint == OURS.fingerprint
+    with pytest.raises(TypeError, match=r"use Episodes\(episodes\)"):
+        optiframe.Episodes.from_d3rlpy(THEIRS)
+
+
+@pytest.mark.filterwarnings("error::optiframe.OptiframeWarning")
+@pytest.mark.parametrize(("space", "size"), [("DISCRETE", 5), ("CONTINUOUS", 1)])
+def test_the_dataset_tells_what_whole_actions_mean(space, size):
+    parts = [np.ones((4, 2), "f4"), np.ones((4, 3), "f4")]
+    dataset = d3rlpy.dataset.MDPDataset(
+        parts,
+        np.array([[0.0], [1], [2], [1]], "f4"),
+        np.ones(4),
+        terminals=np.array([0, 1, 0, 0]),
+        timeouts=np.array([0, 0, 0, 1]),
+        action_space=d3rlpy.ActionSpace[space],
+        action_size=size,
+    )
+    data = optiframe.Episodes.from_d3rlpy(dataset)
+    assert (data.discrete, data.action_size) == (space == "DISCRETE", size)
+    assert (data.lengths.tolist(), len(data.observations)) == ([2, 2], 2)

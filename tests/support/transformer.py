@@ -35,6 +35,26 @@ def data(*args, **options):
     return optiframe.Episodes(episodes(*args, **options))
 
 
+CONVOLUTIONS = [(3, 3, 2), (2, 2, 1)]
+FOR_SEEING = {
+    "encoder_convolutions": CONVOLUTIONS,
+    "observation_scaler": {"speed": None, "camera": "pixel", "map": "pixel"},
+    "reward_scale": 1,
+}
+
+
+def seeing():
+    """One episode of dicts, with an image whose channels are last, and one where they are first."""
+    rng = np.random.default_rng(0)
+    observations = {
+        "speed": rng.normal(size=(6, 2)),
+        "map": rng.integers(256, size=(6, 1, 5, 8), dtype=np.uint8),
+        "camera": rng.integers(256, size=(6, 7, 9, 3), dtype=np.uint8),
+    }
+    steps = {"actions": [0, 1, 2, 1, 0, 2], "rewards": rng.random(6)}
+    return optiframe.Episodes([steps | {"observations": observations}])
+
+
 def model(backend="torch", optimizer=ADAM, **options):
     return optiframe.DecisionTransformer(backend, optimizer, **TINY | options)
 

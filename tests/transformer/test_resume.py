@@ -186,7 +186,7 @@ def test_files_that_do_not_hold_a_model_are_refused(tmp_path):
     with pytest.raises(CheckpointError, match="not a saved decision transformer"):
         load(path)
     header, _ = file.read(SAVED, "decision transformer")
-    for change, message in [({"format": 2}, "upgrade optiframe"), ({"spec": "adam"}, "damaged")]:
+    for change, message in [({"format": 3}, "upgrade optiframe"), ({"spec": "adam"}, "damaged")]:
         file.write(path, "decision transformer", header | change, {})
         with pytest.raises(CheckpointError, match=message):
             load(path)

@@ -2,14 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optiframe.base.atomic import replacing
 from optiframe.base.ops import Array
+from optiframe.base.trees import mapped
 from optiframe.networks.runner import Batch, Math, Parts, Runner, Step, Task, leaves
 from optiframe.spec import Spec
 
@@ -86,6 +89,7 @@ class JaxRunner(Runner):
         lambda kind, x, axes: getattr(jnp, kind)(x, axes),
         jnp.stack,
     )
+    export_suffix = ".jax"
 
     def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
         super().__init__(parts, members, spec)
@@ -218,6 +222,18 @@ class JaxRunner(Runner):
             ]
         trained, state, skipped = self._driver.pure_step(trained, grads, state, written, active)
         return state, trained, changed, jnp.append(loss, skipped)
+
+    def export(
+        self, function: Callable[..., Any], constants: Any, example: Any, path: Path
+    ) -> None:
+        (rows,) = jax.export.symbolic_shape("rows")
+        shapes = mapped(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), example)
+        bound = functools.partial(function, _values(self.params), _values(self.buffers), constants)
+        platforms = sorted({"cpu", jax.export.default_export_platform()})
+        with replacing(path) as scratch:
+            scratch.write_bytes(
+                jax.export.export(jax.jit(bound), platforms=platforms)(*shapes).serialize()
+            )
 
     def jacobian(self, task: Task, batch: Batch, idx: int | None) -> list[np.ndarray]:
         found = self._jacobian(task, _values(self.params), _values(self.buffers), batch, idx or 0)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,9 +10,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from optiframe.base.ops import Array
-from optiframe.transformer.batch import parts_of
 from optiframe.transformer.config import Config
+from optiframe.transformer.images import Image, images, n_features
 from optiframe.transformer.learner import NORM_EPSILON, OBSERVATION_TOKENS
+from optiframe.transformer.observations import parts_of
 
 _ACTIVATIONS = {"relu": jax.nn.relu, "gelu": functools.partial(jax.nn.gelu, approximate=False)}
 _List = getattr(nnx, "List", list)  # Before flax 0.12, modules held plain lists.
@@ -28,6 +28,10 @@ class Layers:
 
     def linear(self, inputs: int, outputs: int) -> nnx.Linear:
         return nnx.Linear(inputs, outputs, kernel_init=nnx.initializers.zeros, **self._shared)
+
+    def convolution(self, inputs: int, filters: int, kernel: int, stride: int) -> nnx.Conv:
+        options = {"padding": "VALID", "kernel_init": nnx.initializers.zeros, **self._shared}
+        return nnx.Conv(inputs, filters, (kernel, kernel), stride, **options)
 
     def embed(self, rows: int) -> nnx.Embed:
         return nnx.Embed(rows, self._width, embedding_init=nnx.initializers.zeros, **self._shared)
@@ -67,10 +71,17 @@ class Block(nnx.Module):
         return x + self.dropout(self.contract(expanded))
 
 
+def _convolutions(config: Config, image: Image, make: Layers) -> Any:
+    layers = config.encoder_convolutions
+    inputs = [image.channels, *(filters for filters, *_ in layers)]
+    return _List([make.convolution(size, *x) for size, x in zip(inputs, layers, strict=False)])
+
+
 class Network(nnx.Module):
     def __init__(self, config: Config) -> None:
         self.config, width, make = config, config.width, Layers(config)
-        sizes = [sum(map(math.prod, config.observation_shapes)), *config.encoder_units]
+        self.images = _List([_convolutions(config, x, make) for x in images(config).values()])
+        sizes = [n_features(config), *config.encoder_units]
         self.encoder = _List([make.linear(*pair) for pair in itertools.pairwise(sizes)])
         self.observation = make.linear(sizes[-1], width)
         size = config.action_size
@@ -88,7 +99,12 @@ class Network(nnx.Module):
 
     def __call__(self, inputs: Mapping[str, Any]) -> Array:
         config, masks, timesteps = self.config, inputs["masks"], inputs["timesteps"]
-        parts = parts_of(inputs["observations"])
+        parts = list(parts_of(inputs["observations"]))
+        for (at, image), layers in zip(images(config).items(), self.images, strict=True):
+            x = jnp.moveaxis(parts[at], 2, -1) if image.channels_first else parts[at]
+            for layer in layers:
+                x = _ACTIVATIONS[config.activation](layer(x.reshape(-1, *x.shape[-3:])))
+            parts[at] = x
         encoded = jnp.concatenate([part.reshape(*masks.shape, -1) for part in parts], -1)
         for layer in self.encoder:
             encoded = _ACTIVATIONS[config.activation](layer(encoded))
@@ -100,7 +116,7 @@ class Network(nnx.Module):
             position = self.timestep(timesteps.max(1, keepdims=True)) + slots
         else:
             position = self.timestep(timesteps)
-        x = (x + position[:, :, None]).reshape(len(x), -1, config.width)
+        x = (x + position[:, :, None]).reshape(x.shape[0], -1, config.width)
         x = self.dropout(self.embedding_norm(x[:, :-1]))  # Nothing follows the last action.
         token = jnp.arange(x.shape[1])
         # Padding sees itself, since a softmax over nothing is NaN.

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from optiframe.base.ops import Array
+from optiframe.base.trees import mapped
 from optiframe.networks.runner import Batch, Math, Parts, Runner, Step, Task, leaves
 from optiframe.spec import Spec
 from optiframe_keras import xla
@@ -27,6 +29,7 @@ class TfRunner(Runner):
         lambda kind, x, axes: getattr(tf.math, f"reduce_{kind}")(x, axes),
         tf.stack,
     )
+    export_suffix = ""
 
     def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
         super().__init__(parts, members, spec)
@@ -159,6 +162,19 @@ class TfRunner(Runner):
             return tf.pad(loss, [[0, 1]]), grads
         count = self.optimizer.native.stepper.apply(grads, active)
         return tf.concat([loss, [tf.cast(count, tf.float64)]], 0)
+
+    def export(
+        self, function: Callable[..., Any], constants: Any, example: Any, path: Path
+    ) -> None:
+        module = tf.Module()
+        module.held = [[tf.Variable(x) for x in _values(xs)] for xs in (self.params, self.buffers)]
+
+        def call(*arguments: Any) -> Array:
+            return function(*map(_values, module.held), _tensors(constants), *arguments)
+
+        signature = mapped(lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype), example)
+        module.__call__ = tf.function(call, signature, autograph=False)
+        tf.saved_model.save(module, str(path))
 
     def jacobian(self, task: Task, batch: Batch, idx: int | None) -> list[np.ndarray]:
         found = self._functions(self._per_sample, task)(*_tensors((batch, idx or 0)))

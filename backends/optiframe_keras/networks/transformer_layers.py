@@ -10,7 +10,9 @@ from keras import layers, ops
 
 from optiframe.base.ops import Array
 from optiframe.transformer.config import Config
+from optiframe.transformer.images import Image, images
 from optiframe.transformer.learner import NORM_EPSILON, OBSERVATION_TOKENS
+from optiframe.transformer.observations import parts_of
 
 
 def _gelu(x: Array) -> Array:
@@ -27,6 +29,13 @@ class Layers:
     def dense(self, outputs: int, activation: str | None = None) -> layers.Dense:
         function = _gelu if activation == "gelu" else activation
         return layers.Dense(outputs, function, kernel_initializer="zeros", dtype=self._dtype)
+
+    def convolution(self, filters: int, kernel: int, stride: int, activation: str) -> layers.Conv2D:
+        function = _gelu if activation == "gelu" else activation
+        options = {"kernel_initializer": "zeros", "data_format": "channels_last"}
+        return layers.Conv2D(
+            filters, kernel, stride, activation=function, dtype=self._dtype, **options
+        )
 
     def embedding(self, rows: int) -> layers.Embedding:
         return layers.Embedding(rows, self._width, "zeros", dtype=self._dtype)
@@ -69,10 +78,27 @@ class Block(layers.Layer):
         return x + self.dropout(self.contract(self.expand(self.mlp_norm(x))), training=training)
 
 
+class Convolutions(layers.Layer):
+    def __init__(self, config: Config, image: Image) -> None:
+        super().__init__(dtype=config.dtype)
+        self.image, self.depth = image, len(config.encoder_convolutions)
+        for position, layer in enumerate(config.encoder_convolutions):  # Named as torch's are.
+            setattr(self, str(position), Layers(config).convolution(*layer, config.activation))
+        self.built = True
+
+    def call(self, x: Array) -> Array:
+        steps, x = x.shape[1], ops.reshape(x, (-1, *x.shape[2:]))
+        x = ops.moveaxis(x, 1, -1) if self.image.channels_first else x
+        for position in range(self.depth):
+            x = getattr(self, str(position))(x)
+        return ops.reshape(x, (-1, steps, self.image.features))
+
+
 class Network(keras.Model):
     def __init__(self, config: Config) -> None:
         super().__init__(dtype=config.dtype)
         self.config, width, make = config, config.width, Layers(config)
+        self.images = [Convolutions(config, image) for image in images(config).values()]
         self.encoder = [make.dense(units, config.activation) for units in config.encoder_units]
         self.observation = make.dense(width)
         self.action = make.embedding(config.action_size) if config.discrete else make.dense(width)
@@ -90,8 +116,10 @@ class Network(keras.Model):
 
     def call(self, inputs: Mapping[str, Any], training: bool = False) -> Array:
         config, steps, timesteps = self.config, self.config.context_size, inputs["timesteps"]
-        parts = keras.tree.flatten(inputs["observations"])
+        parts = parts_of(keras.tree.lists_to_tuples(inputs["observations"]))
         flat = [ops.reshape(part, (-1, steps, math.prod(part.shape[2:]))) for part in parts]
+        for at, convolutions in zip(images(config), self.images, strict=True):
+            flat[at] = convolutions(parts[at])
         encoded = ops.concatenate(flat, -1)
         for layer in self.encoder:
             encoded = layer(encoded)

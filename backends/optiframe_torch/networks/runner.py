@@ -1,13 +1,15 @@
 """Runs and trains networks whose variables are torch tensors."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from optiframe.base.atomic import replacing
 from optiframe.base.trees import mapped
 from optiframe.networks.runner import Batch, Math, Runner, Step, Task, leaves
 from optiframe_torch.batching import vmap
@@ -58,6 +60,7 @@ class TorchRunner(Runner):
         _reduce,
         lambda members: torch.stack(list(members)),
     )
+    export_suffix = ".pt2"
     _fitting = False
 
     @staticmethod
@@ -183,6 +186,28 @@ class TorchRunner(Runner):
             if new is not old:
                 old.detach().copy_(new.detach())
         return loss.detach()
+
+    def export(
+        self, function: Callable[..., Any], constants: Any, example: Any, path: Path
+    ) -> None:
+        params, buffers, device = self.params, self.buffers, self.params[0].device
+        constants = mapped(lambda x: torch.tensor(x, device=device), constants)
+
+        class Policy(torch.nn.Module):
+            def forward(self, *arguments: Any) -> Tensor:
+                return function(params, buffers, constants, *arguments)
+
+        # An example of one row would fix that length.
+        arguments = mapped(lambda x: torch.tensor(x.repeat(2, 0), device=device), example)
+        lengths = mapped(lambda _: {0: torch.export.Dim.DYNAMIC}, example)
+        policy = Policy()
+        policy.network = self.parts.network  # So that its weights are saved under their names.
+        with torch.no_grad():
+            program = torch.export.export(
+                policy, arguments, dynamic_shapes=(lengths,), strict=False
+            )
+        with replacing(path) as scratch, scratch.open("wb") as file:
+            torch.export.save(program, file)
 
     def jacobian(self, task: Task, batch: Batch, idx: int | None) -> list[np.ndarray]:
         params, buffers = (

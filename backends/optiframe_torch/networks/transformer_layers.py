@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from optiframe.transformer.batch import parts_of
 from optiframe.transformer.config import Config
+from optiframe.transformer.images import Image, images, n_features
 from optiframe.transformer.learner import NORM_EPSILON, OBSERVATION_TOKENS
+from optiframe.transformer.observations import parts_of
 
 
 class Dropout(nn.Dropout):
@@ -56,11 +57,28 @@ class Block(nn.Module):
         return x + self.dropout(self.contract(self.activation(self.expand(self.mlp_norm(x)))))
 
 
+class Convolutions(nn.ModuleList):
+    def __init__(self, config: Config, image: Image) -> None:
+        inputs = [image.channels, *(filters for filters, *_ in config.encoder_convolutions)]
+        super().__init__(
+            nn.Conv2d(size, *layer)
+            for size, layer in zip(inputs, config.encoder_convolutions, strict=False)
+        )
+        self.image, self.activation = image, getattr(functional, config.activation)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.flatten(0, 1) if self.image.channels_first else x.flatten(0, 1).movedim(-1, 1)
+        for layer in self:
+            x = self.activation(layer(x))
+        return x.movedim(1, -1)
+
+
 class Network(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config, width = config, config.width
-        sizes = [sum(map(math.prod, config.observation_shapes)), *config.encoder_units]
+        self.images = nn.ModuleList(Convolutions(config, x) for x in images(config).values())
+        sizes = [n_features(config), *config.encoder_units]
         self.encoder = nn.ModuleList(itertools.starmap(nn.Linear, itertools.pairwise(sizes)))
         self.activation = getattr(functional, config.activation)
         self.observation = nn.Linear(sizes[-1], width)
@@ -78,7 +96,9 @@ class Network(nn.Module):
 
     def forward(self, inputs: Mapping[str, Any]) -> Tensor:
         config, masks, timesteps = self.config, inputs["masks"], inputs["timesteps"]
-        parts = parts_of(inputs["observations"])
+        parts = list(parts_of(inputs["observations"]))
+        for position, at in enumerate(images(config)):
+            parts[at] = self.images[position](parts[at])
         encoded = torch.cat([part.reshape(*masks.shape, -1) for part in parts], -1)
         for layer in self.encoder:
             encoded = self.activation(layer(encoded))

@@ -1,0 +1,49 @@
+"""The network with its scalers as one function, in a file that needs only the framework."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from optiframe.base.ops import Array
+from optiframe.transformer.batch import Batch
+from optiframe.transformer.observations import joined, parts_of
+from optiframe.transformer.trainer import Built
+
+
+def write(path: str | os.PathLike[str], built: Built) -> None:
+    config, scalers, learner = built
+    math, suffix = learner.runner.math, learner.runner.export_suffix
+    if Path(path).suffix != suffix:
+        kind = f"a file that ends in {suffix}" if suffix else "a folder, so leave out the ending"
+        raise ValueError(
+            f"{os.fspath(path)}: this backend's policy is {kind}. For another format, load the "
+            "model on that backend."
+        )
+    numbers: Any = [
+        (x.center, x.factor, x.spread) for x in (*scalers.observations, scalers.actions) if x
+    ]
+
+    def policy(params: Any, buffers: Any, constants: Any, *arguments: Any) -> Array:
+        observations, actions, returns, timesteps, masks = arguments
+
+        def real(x: Array) -> Array:
+            return math.where(masks[(..., *[None] * (len(x.shape) - 2))], x, 0)
+
+        given = [*parts_of(observations), *[actions] * (not config.discrete)]
+        scaled = [(x - k[0]) * k[1] for x, k in zip(given, constants, strict=True)]
+        actions = actions if config.discrete else scaled.pop()
+        timesteps = math.where(timesteps > config.max_timestep, config.max_timestep, timesteps)
+        inputs = Batch(
+            joined([*map(real, scaled)], config.form),
+            real(actions),
+            real(returns * scalers.reward_scale),
+            real(timesteps),
+            masks,
+        )
+        outputs = learner.outputs(params, buffers, inputs)
+        return outputs if config.discrete else constants[-1][0] + constants[-1][2] * outputs
+
+    constants = [[np.asarray(x, config.dtype) for x in each] for each in numbers]
+    learner.runner.export(policy, constants, tuple(learner.example()), Path(path))
