@@ -2,6 +2,12 @@
 
 Data, model and training are those of examples/decision_transformer.py. A seed decides both the
 data and the model. Name backends on the command line to run only those.
+
+CartPole: 1,000 steps, greedy. The data follows `action = obs @ w > 0` with 10% random actions: 10
+episodes with w = [0.1, 0.5, 10, 2], 60 with [0, -1, 10, 2] and 300 with [0, 0, 1, 0].
+
+Pendulum: 5,000 steps, seed 0. The data is 100 episodes of a swing-up controller whose share of
+random torques rises from none to all; its five fifths return -166, -226, -534, -793 and -1061.
 """
 
 import sys

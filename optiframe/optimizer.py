@@ -217,6 +217,31 @@ class Optimizer:
         Equal architectures are matched layer by layer. `names` maps the saved name of a
         parameter or layer to its name here, wherever that is not enough. `flatten` gives, for a
         layer after a flattened map, that map's saved shape and the order of its axes here.
+
+        Equal names match. Otherwise layers are paired by their roles and shapes, and among equal
+        ones by the first of these that applies:
+
+        - their part in attention, such as `k`, `k_proj` and `key`;
+        - names that are equal apart from separators and a common prefix;
+        - names that differ only in their numbers, in the order of those;
+        - the order of declaration in torch or Keras, with a warning that gives the `names` that
+          confirm it. JAX sorts its names, so there it is an error, as are names that contradict the
+          order.
+
+        `nn.MultiheadAttention`'s fused kernel is cut into query, key and value, and so, with a
+        warning, is a linear layer named `qkv` or `c_attn`, since some models interleave heads.
+        Adafactor's and SOAP's factors cannot be cut, and Muon and LAMB then see one matrix on one
+        side and three on the other. A stack matches numbered layers or experts, which must have
+        equal counts to be joined. A square kernel whose layout is a guess gives a warning.
+
+        An array outside a known layer has no known layout. To match it with a kernel, which counts
+        as (outputs, inputs, *window), give `(name, axes)` in `names`, with the axes of
+        `numpy.transpose`.
+
+        For a map that is joined with three more inputs, `flatten` takes `[(shape, axes), 3]`. It
+        cannot reorder SOAP's slots or a decoder's outputs. Between convolutional networks, loading
+        warns of layers whose input size no other layer explains; an image that is flattened without
+        a convolution goes unnoticed.
         """
         state.import_state(self._driver, self.backend, saved, names, flatten)
 
@@ -236,6 +261,19 @@ class Optimizer:
 
         The hyperparameters come from the spec. `step` is the number of updates in the run so far,
         for a stock optimizer that keeps no count, or one for each parameter.
+
+        Of Keras, all but Muon and ScheduleFreeAdamW are taken, with `use_ema`, accumulation and
+        Addons' wrappers. Of optax, all but the schedule-free two, also inside `chain`, `masked`,
+        `partition`, `inject_hyperparams`, `apply_if_finite` and `MultiSteps`; pass the state, a
+        `TrainState` or an `nnx.Optimizer`. For `optax.lookahead` pass `(state, lookahead_params)`,
+        and train `.fast` from then on.
+
+        Lookahead or an average that only the spec has starts from the current weights. State that
+        only the stock optimizer has is an error, since it would be lost. A schedule over epochs or
+        tokens starts again, with a warning, until you `advance` it. torch's SGD, Muon and LBFGS,
+        and some optax chains, keep no count. Where torch's parameters have different counts, the
+        run's is the largest, and a spec with a schedule, lookahead or `count: shared` asks for
+        `step`.
         """
         read = backend.load(self.backend).read_stock
         adoption.adopt(self._driver.storage, read(stock, self._driver), step)

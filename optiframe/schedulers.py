@@ -2,6 +2,13 @@
 
 The value is a function of a count and of the attribute's initial value, so a run resumes exactly.
 The arguments are those of TorchRL's schedulers of the same names.
+
+Unlike TorchRL's, they set the value for count 0 at once (if `lambda_fn` is undefined at 0, the
+attribute stays), overwrite a value that was set from outside, refuse a negative factor, and set the
+attribute on loading. Given a TorchRL replay buffer, they set the attribute of its sampler.
+
+A Python number becomes a float, and an array a new one of the same dtype, shape and device. A
+variable, a torch parameter or a module's buffer is changed in place.
 """
 
 import abc

@@ -27,3 +27,10 @@ def test_trpo_learns_from_one_spec(framework):
     lengths = main("cartpole_trpo.py")(framework, updates=10)
     assert lengths[0] < 40
     assert lengths[-1] > 70
+
+
+@pytest.mark.parametrize("name", ["three_frameworks.py", "uncertainty.py", "fitted_q.py"])
+def test_a_script_passes_its_own_assertions(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with support.precision(32):
+        runpy.run_path(support.ROOT / "examples" / name)

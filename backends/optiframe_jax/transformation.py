@@ -53,6 +53,21 @@ class Transformation(optax.GradientTransformationExtraArgs):
     """An optax transformation, with pure functions for what optax has no place for.
 
     Each takes the whole optimizer state, also that of a chain or a partition which this one is in.
+
+    `advance` reaches every optiframe transformation in it. A step that is compiled before the first
+    `advance` holds a dormant call to the host, to warn of a unit that never moves;
+    `advance(timesteps=0)` beforehand leaves that out.
+
+    `state.slots[name][slot]` reads one array. Inside, each slot is a tree shaped like the
+    parameters, so `optax.tree.map_params` and flax's `get_partition_spec` treat it as optax's own.
+    The remainders of 16-bit weights, in `state.slots.others`, are sharded like their parameters,
+    but `map_params` passes them by. `init` also takes shapes alone.
+
+    Updates of 16-bit weights are float32, so that each step lands on the float32 run's weight,
+    rounded. They have the gradients' dtype under `weights: nearest`, for an Equinox model, and
+    inside `optax.apply_if_finite` and optax's other conditions, where a step that is larger than
+    its weight is itself rounded. Casting the gradients to float32 avoids that, and is needed in a
+    `lax.cond` of your own or with `jit` inside the wrapper.
     """
 
     spec: Spec

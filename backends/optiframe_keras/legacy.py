@@ -58,6 +58,18 @@ class LegacyOptimizer(SpecMethods, FormatInCheckpoints, _OptimizerV2, _SavedWith
 
     `learning_rate` is the nominal rate: callbacks may write it, and a schedule in the spec keeps
     its shape on top of it. Clipping, decay, averaging and accumulation belong in the spec.
+
+    It resumes exactly from `.keras`, `.weights.h5`, whole-model `.h5` and `tf.train.Checkpoint`.
+    Keras 2 restores no optimizer from a SavedModel, so there it warns that it restarts. In a
+    `LossScaleOptimizer`, an overflow counts as no update.
+
+    Addons' `Lookahead` and `MovingAverage` accept it, but hand it the gradients one by one, so a
+    global `clip_norm`, `accumulate` and `tf.distribute` are refused. Save a wrapped optimizer with
+    `tf.train.Checkpoint`: Keras 2 leaves it out of `.keras`, which gives that warning, and out of
+    `.weights.h5`, which gives none.
+
+    The counts are slots too, named `tally_*`. Zeroing all of a variable's slots, each with
+    `zeros_like` of the slot, restarts it, unless the rule carries a scalar as Nadam does.
     """
 
     _HAS_AGGREGATE_GRAD = True

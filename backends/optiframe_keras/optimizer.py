@@ -77,6 +77,15 @@ class Optimizer(SpecMethods, FormatInCheckpoints, keras.optimizers.Optimizer):
 
     `learning_rate` is the nominal rate: callbacks may write it, and a schedule in the spec keeps
     its shape on top of it. Clipping, decay, averaging and accumulation belong in the spec.
+
+    Where the spec has no schedule, the rate may be a callable without arguments or one of Keras's
+    schedules. `weight_decay`, the clipping limits, `ema_momentum` and the rule's numbers may be
+    written under Keras's names, such as `beta_1`. Assigning `iterations` sets the run's count, and
+    every parameter's with it. `build(variables)` names more variables than the first update has.
+
+    On TensorFlow the step is compiled by XLA, unless the variables are on several devices or on a
+    plug-in's, such as Apple's GPU, or op determinism is on. Each optimizer compiles its own, and
+    again for each pattern of missing gradients.
     """
 
     _tracker: Any

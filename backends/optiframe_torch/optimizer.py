@@ -36,6 +36,22 @@ class Optimizer(torch.optim.Optimizer):
     `params` is a module, or what torch takes: parameters, named parameters or group dicts. Only a
     module tells the roles `norm` and `embedding`. `lr` replaces the spec's nominal rate, as does
     writing `param_groups[i]["lr"]`. `weight_decay` and the rule's options may be written too.
+
+    The spec's own `groups` do not show in `param_groups`, and their `rule` and `weight_decay` win;
+    a key that therefore reaches no parameter gives a warning. A key of the chain, such as
+    `clip_norm`, is refused there. A tensor given for a setting is read in every step. With several
+    groups, `hyperparams` keeps their ratios of `lr` and `weight_decay` and gives any other value to
+    all, and `del` gives each what it was made with. A group that is added later starts at the
+    constructor's rate.
+
+    From the first step on, `state[p]["step"]` is each parameter's own count, which the rule reads
+    unless `count` is `shared`. You may read, write or delete an entry, and assign `param_groups`;
+    the run and its schedules go on. Emptying all of `state` starts a new run and frees the slots,
+    so read `average` again. One entry also holds the dict `run_counters`, and that of a 16-bit
+    parameter `weight_remainder`.
+
+    `load_state_dict` matches by name where there are names, and checks everything first. A state
+    dict that is saved after `eval()` has the training weights too.
     """
 
     _is_built = True

@@ -18,6 +18,15 @@ class Ensemble(Approximator):
     `prediction` is what `predict` gives by default. With `bootstrap`, each member trains on its
     own resample of the rows. `seed` is one number, or one for each member, which then starts and
     shuffles as an `Approximator` with that seed does. The other options are `Approximator`'s.
+
+    `prediction` is `all`, `mean`, `min`, `max`, `sum` or `std` (divided by the number of members).
+    A member's resample is the same in every fit with as many rows. A `History` has NaN after a
+    member has stopped.
+
+    Only parameters and buffers are stacked: any other attribute comes from the first member's
+    network, and a trainable layer that `make_network` shares between members is refused. On torch,
+    the members draw their dropout masks from one generator, so a member's masks depend on which
+    others train with it.
     """
 
     n_models: int

@@ -38,6 +38,26 @@ class Approximator:
     `make_network()` returns a fresh network; if it has a parameter named `seed`, it is given one.
     `loss` is a name or a function of the outputs and the targets, and a `batch_size` of 0 is the
     full batch. `input_shape` is one sample's shape, or a list of them for several inputs.
+
+    - `optimizer`: any spec; by default Adam.
+    - `loss`: `mse`, `mae` and `huber` (threshold 1) take a target like the output. `cross_entropy`
+      takes logits on the last axis, with labels or probabilities, and `binary_cross_entropy` logits
+      with probabilities. Several outputs are each paired with one target, and their means added. A
+      function returns a value per sample or element, or without `weights` a scalar; Keras's losses
+      and torch's functional ones work as they are.
+    - `n_fit_targets`: how many of `fit`'s arrays are targets.
+    - `input_shape`: None in it is any length. A linen module, an unbuilt Keras model and a lazy
+      torch module have no weights until it (for float inputs), `fit`, `predict` or `load` shows
+      them an input.
+    - `reinitialize`: start every fit from a fresh network and optimizer.
+    - `seed`: decides the weights, shuffles and dropout; by default it is drawn from `np.random`.
+    - `quiet`: None shows a progress bar on a terminal, once a fit has taken a second.
+
+    Training mode is torch's and NNX's `train()`, Keras's `training=`, and a flax module's argument
+    `train`, `training`, `is_training`, `deterministic` or `use_running_average`. Parameters are
+    frozen by `requires_grad`, by `trainable=False` inside `make_network`, or by the spec's groups.
+    Keras's regularizers count in the loss and its constraints are refused; several inputs reach it
+    as a list, unless `call` names a parameter for each.
     """
 
     n_models: int | None = None
@@ -125,6 +145,12 @@ class Approximator:
 
         In an ensemble, a target or the weights may have a leading axis of members. Where there are
         as many members as samples, `per_member=True` says so of the targets.
+
+        Floats are cast to the network's dtype. `weights` has a number >= 0 for each sample, and a
+        batch of zero weights makes no step. A last batch of one row joins the one before it if the
+        network has buffers. `restore_best` also restores batch statistics, but not the optimizer's
+        moments. Validation uses the training weights. The values of `network_kwargs` must be
+        hashable. Data that does not fit raises before any weight changes.
         """
         stops = epsilon is not None or patience is not None
         if n_epochs is not None or not stops:
@@ -193,6 +219,9 @@ class Approximator:
 
         NumPy gives NumPy; if any input is the framework's tensor, so are the outputs, and they
         are differentiable. `averaged` uses the optimizer's averaged weights.
+
+        An input is one sample if it has one axis fewer than a batch, as known from `input_shape` or
+        the first fit. Before either, a vector of floats is one sample. `batched` settles it.
         """
         return self.outputs(inputs, None, "all", averaged, batched, network_kwargs)
 
@@ -330,7 +359,12 @@ class Approximator:
         return sum(math.prod(info.shape) for info in self.runner.parts.infos)
 
     def get_weights(self, *, averaged: bool = False, idx: Members = None) -> np.ndarray:
-        """A flat copy, laid out alike on every framework; one row per member in an ensemble."""
+        """A flat copy, laid out alike on every framework; one row per member in an ensemble.
+
+        It lists the parameters, frozen ones too, in the order of their declaration (in linen, of
+        their first use), and each kernel as (outputs, inputs, *window). It holds no batch
+        statistics.
+        """
         runner, rows = self.runner, self._several(idx) or self._member(idx)
         params = runner.params
         if averaged:  # Not the views, which are rounded to the parameters' dtype.

@@ -16,6 +16,14 @@ class MushroomApproximator:
 
     `optimizer` is a spec, or MushroomRL's `{"class": ..., "params": ...}`. `model` is the
     `Approximator` inside. Other keywords go to `network`, as in MushroomRL.
+
+    It differs from MushroomRL's in these points:
+
+    - `fit` runs in training mode and everything else in evaluation mode, whatever `dropout` says.
+    - `reinitialize` builds a fresh network, calls its `weights_init` if it has one, and resets the
+      optimizer.
+    - `loss_fit` is the mean over samples, not over batches.
+    - A batch of one keeps its axis even if the network squeezes it.
     """
 
     def __init__(

@@ -2,6 +2,12 @@
 
 The remainder is what rounding to nearest-even dropped, in 65536ths of the step between 16-bit
 floats. Being relative, it is at most half a step of whichever weight it is joined with.
+
+A second bfloat16 number, as in Kahan's sum, would hold 8 more bits, and this holds 16. For bfloat16
+that is a float32 exactly, except that about one value in 131,072 is off in its last bit; for
+float16 it is from 2^-17 upwards. A weight that is set from outside inherits the old remainder, and
+at exactly half a step the next update may round it to its neighbour. A clamp sees only the rounded
+weight, so one at its limit may be half a step beyond it.
 """
 
 from typing import Any, NamedTuple

@@ -1,4 +1,10 @@
-"""The numbers that each parameter keeps, as a step reads and writes them."""
+"""The numbers that each parameter keeps, as a step reads and writes them.
+
+Where Python can read them, parameters with equal ones share one computation of the scalars. Where
+they are traced, a cohort's scalars are computed once, as vectors. Keras and flax restore into the
+arrays that they find and tell nobody, so their states keep format 1's counters and stamp the
+tallies with the run's count. Tallies with another stamp give way to that count.
+"""
 
 import struct
 from collections.abc import Mapping, Sequence

@@ -2,6 +2,9 @@
 
 The header may hold NumPy arrays at any depth, so a `state_dict()` can be put in it as it is. They
 are stored as tensors named by their path, and `read` puts them back. Tuples come back as lists.
+
+The metadata is `optiframe`, the version of this layout (1), `kind`, `header` and `crc32`, a
+checksum of the header and the tensors.
 """
 
 import contextlib

@@ -3,6 +3,8 @@
 Format 1 had one count for all parameters, and kept what a rule carries among the run's counters,
 as `name@cohort`. In format 2 both are tallies of each parameter. Format 3 differs from it in the
 roles and layouts that it rests on, so a run that goes on under the earlier ones stays in format 2.
+
+Keras and optax state has no version, so where the two plans differ, today's has one array more.
 """
 
 import warnings

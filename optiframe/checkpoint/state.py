@@ -1,6 +1,15 @@
 """An optimizer's state as plain data that does not depend on the framework.
 
 Slots are keyed by parameter name and held in the canonical layout.
+
+- `params/<name>/slots/<slot>`: the slots, with `slow`, `average` and what the rule carries, in at
+  least float32. A compensated weight's `weight_remainder` is int16, and `remainder_of` names the
+  weight's dtype.
+- `params/<name>/value` and `statistics/<layer>/mean`, `var`, `count`: the parameters and batch
+  norm's statistics, if asked for; bfloat16 as float32.
+- Plain data: the format, the spec (null if it has a Python callable), the run's counters, the
+  written settings, and each parameter's rule, role, layout, counts, and its group's settings and
+  `options`.
 """
 
 import contextlib

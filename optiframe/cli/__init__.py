@@ -9,12 +9,14 @@ from collections.abc import Sequence
 
 import optiframe
 
+_START = "`optiframe list` names the rules and presets. Then try `optiframe diff adam adamw`."
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit with 0 on success, 1 for a failed check and 2 for bad input."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Its banner ignores the log level.
-    parser = argparse.ArgumentParser(prog="optiframe", description=optiframe.__doc__)
+    parser = argparse.ArgumentParser(prog="optiframe", description=optiframe.__doc__, epilog=_START)
     parser.add_argument("--version", action="version", version=optiframe.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for found in pkgutil.iter_modules(__path__):

@@ -1,4 +1,8 @@
-"""Skipping an update under XLA, which cannot return early, without copying the state."""
+"""Skipping an update under XLA, which cannot return early, without copying the state.
+
+Selecting between new and old values last makes XLA copy every slot. So the rule is replayed from
+its recording, with each slot masked before anything reads it.
+"""
 
 from collections.abc import Callable
 

@@ -41,6 +41,13 @@ def from_native(
     The rest says what a config may not: the rate `lr`, the library (`dialect`), which of several
     optimizers to `select`, the schedule's length in `steps`, and whether a scheduler's `interval`
     is a "step" or an "epoch".
+
+    torch's param groups become `groups`: by role where that selects the same parameters, and
+    otherwise by name. Parameters of `model` that the optimizer lacks are frozen. Keras's wrappers
+    and `exclude_from_weight_decay` are read, and a LossScaleOptimizer gives the optimizer inside
+    it. From a config, d3rlpy's `gpt_adam_w` decays every `kernel`; with `model`, just the weights
+    of Linear and Conv2d layers, as d3rlpy does. Likewise the decay of TrainingArguments spares with
+    `model` just what the Trainer spares, and without it every `norm` and any bias.
     """
     answers = Answers(dialect, select, lr, steps, interval)
     packages = [cls.__module__.partition(".")[0] for cls in type(optimizer).__mro__]

@@ -42,6 +42,17 @@ def to_stock(spec: SpecLike, library: str, params: Any = None) -> Any:
     "tensorforce" and "d3rlpy" the result is a config. torch needs `params`, a module or its
     parameters; the others need the model only to select parameters. Raises `SpecError` with what
     the library lacks if its updates would not be the spec's.
+
+    - torch: clipping and the scheduler run as hooks of `step`, so do not step `optimizer.scheduler`
+      yourself; `state_dict()` includes it.
+    - Keras 2 and Addons: `groups` make a MultiOptimizer.
+    - optax: a chain, which with lookahead takes `optax.LookaheadParams`.
+    - Tensorforce 0.5.5: no clipping is written as a limit of 1e30.
+
+    Given 16-bit parameters, it warns unless the spec has `precision: {weights: nearest}`, and given
+    stacks, unless it has `tensors: as_stored`. It accepts either `count`, since the updates are
+    equal while every parameter has a gradient. At a constant rate, the two forms of momentum are
+    equal, and the decay modes `decoupled` and `unscaled` are converted into each other.
     """
     spec, dialect = Spec(spec), registry.load(library, "library")
     for backend in backends.every():

@@ -18,6 +18,11 @@ def explain(spec: SpecLike, model: Any) -> Explanation:
     """Each parameter's role, layout, rule, rate, decay and state size. It prints as a table.
 
     `model` is whatever `Optimizer` takes. What an optimizer would warn of stands under the table.
+
+    A notebook shows it as HTML, where as in the text `!` marks a guess that the numbers depend on,
+    and `?` any other. A row's `layout` is empty if the array is taken as it is stored, and its `lr`
+    and `weight_decay` are those after groups and layer decay; of a schedule, the peak. Keras's
+    frozen variables are not listed.
     """
     spec, model = Spec(spec), list(model) if isinstance(model, Iterator) else model
     if spec.is_traced:

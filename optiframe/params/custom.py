@@ -1,4 +1,11 @@
-"""A parameter that a custom module holds itself, on any framework."""
+"""A parameter that a custom module holds itself, on any framework.
+
+Its name, its neighbours and the module's attributes tell the role. `cls_token` and `pos_embed` are
+embeddings. `weight`, `w1`, `down_proj` and `lora_A` are kernels, whose third axis is a stack under
+a name such as `experts` or with a stacked bias. `b1`, `dt_bias` and `relative_position_bias_table`
+are biases. The scale and offset of a class named like a norm, weight norm's gain and DoRA's
+magnitude are norms. `A_log`, `log_std`, a layer scale and anything unknown are `other`.
+"""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,4 +1,11 @@
-"""Muon."""
+"""Muon.
+
+Where one side is over 1.5 times the other, up to three steps run on the small Gram matrix alone, so
+five steps multiply by the whole matrix 4 times and not 10. Products that may be rounded take the
+plain iteration, since the Gram form would amplify that: in bfloat16, below torch's `highest` matmul
+precision, under autocast, and on JAX or TensorFlow with an accelerator. On a CPU without bfloat16
+instructions, torch multiplies in float32 and rounds each result.
+"""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -39,6 +46,11 @@ class Muon(Rule, frozen=True):
     `orthogonalize` can go by rank instead of role: all `matrices` (torch, optax), or those that are
     no embedding (`hidden_matrices`; Keras).
     Jordan et al. 2024, "Muon: An optimizer for hidden layers in neural networks".
+
+    Two defaults differ from torch's so that results do not depend on the framework: the scale is
+    equal for a matrix and its transpose, and `ns_precision` is not bfloat16, whose rounding moves
+    an update by about 1% and which the NumPy reference lacks. `bare_outputs` says which axis holds
+    the outputs when no layer is known.
     """
 
     decay_mode: ClassVar = "decoupled"

@@ -34,6 +34,10 @@ class Soap(Rule, frozen=True):
     refreshes it. Where L has low rank, rounding alone would choose Q, differently on each
     framework. So L gains a fixed diagonal of `damping` times its mean eigenvalue; the paper has 0.
     Vyas et al. 2024, "SOAP: Improving and Stabilizing Shampoo using Adam".
+
+    It still divides rounding errors by eps in directions without a gradient, so backends agree
+    better with a larger eps. A null `shampoo_beta` is b2. On Apple's MPS, the decompositions run on
+    the CPU.
     """
 
     default_lr: ClassVar = 3e-3

@@ -1,4 +1,8 @@
-"""Counts that stay exact with 32-bit numbers, which is all that JAX has by default."""
+"""Counts that stay exact with 32-bit numbers, which is all that JAX has by default.
+
+The run's counts and the schedules' boundaries are exact up to 2^52. What stays at float32's
+precision is the place of a restart under `period_factor`, or with a period above 2^30.
+"""
 
 from typing import NamedTuple
 

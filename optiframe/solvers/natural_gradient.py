@@ -20,6 +20,9 @@ class NaturalGradient(LossRule, frozen=True):
     test is c > eps sqrt(lr), and eps is added to sqrt(lr) and to every denominator.
     Schulman et al. 2015, "Trust Region Policy Optimization"; Kakade 2001, "A Natural Policy
     Gradient".
+
+    sb3-contrib's TRPO has `cg_iterations: 15` and `line_search: {factor: 0.8}`, and starts its
+    iteration from a little noise.
     """
 
     default_lr: ClassVar = 1e-2

@@ -19,6 +19,9 @@ class AdaptiveClip(UnitStage, frozen=True, kw_only=True):
 
     Of a vector, and with `per_tensor`, they are over the whole tensor.
     Brock et al. 2021, "High-Performance Large-Scale Image Recognition Without Normalization".
+
+    `bare_outputs` says which axis holds the outputs when no layer is known. optax's
+    `adaptive_grad_clip` is `last`, except on arrays of three axes or with an axis of length 1.
     """
 
     key: ClassVar = "adaptive_clip"

@@ -21,6 +21,16 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
     """After every `every`-th update: average = decay average + (1 - decay) p.
 
     Polyak and Juditsky 1992, "Acceleration of Stochastic Approximation by Averaging".
+
+    - `init`: start from the weights that the first update finds (`params`), from those that it
+      leaves (`first`), or from `zero`, which `debias` divides by 1 - decay^t.
+    - `start_step`: for this many updates, the average just copies the weights.
+    - `dynamic_decay`: use min(decay, (1 + n)/(10 + n)), with n counted from `start_step`.
+    - `equal_weight`: the plain mean, as in stochastic weight averaging.
+    - `every`: t and n count the average's moves. With `from_start`, as in Addons' SWA, it counts
+      from the first update after `start_step`, which is averaged.
+    - `overwrite_every`: replace the weights by the average after every so many updates.
+      `overwrite_on_finalize` does so when Keras 3's `fit` ends, as `use_ema` does.
     """
 
     key: ClassVar = "moving_average"

@@ -16,6 +16,9 @@ class Centralize(UnitStage, frozen=True, kw_only=True):
 
     Yong et al. 2020, "Gradient Centralization: A New Optimization Technique for Deep Neural
     Networks".
+
+    `bare_outputs` says which axis holds the outputs when no layer is known. optax's `centralize` is
+    `first`, which on a flax kernel is the inputs' axis.
     """
 
     key: ClassVar = "centralize"

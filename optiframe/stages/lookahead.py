@@ -16,6 +16,8 @@ class Lookahead(Stage, frozen=True, kw_only=True):
     """After every period-th update: slow += step_size (p - slow), then p = slow.
 
     Zhang et al. 2019, "Lookahead Optimizer: k steps forward, 1 step back".
+
+    `reset_state` restarts the rule and the rate's schedule at each sync, as optax can.
     """
 
     key: ClassVar = "lookahead"

@@ -18,6 +18,9 @@ class GradientNoise(Stage, frozen=True, kw_only=True):
     """g += z sqrt(eta / t^gamma), where z is standard normal: a hash of seed, t and the element.
 
     Neelakantan et al. 2015, "Adding Gradient Noise Improves Learning for Very Deep Networks".
+
+    So it is the same on each framework and for each member of an ensemble, and repeats after 2^24
+    elements. A layer that is added later may get noise that another has had.
     """
 
     key: ClassVar = "gradient_noise"

@@ -34,7 +34,28 @@ class DecisionTransformer:
 
     The network is made when the model first sees data, in `fit` or `build`. Without `optimizer`
     it trains with the GPT recipe, whose peak rate is `lr`. `network(config)` may return a network
-    of your own. docs/decision-transformer.md describes every argument.
+    of your own.
+
+    - `optimizer`: any spec. Schedules in `tokens` or `timesteps` count a batch's real steps. The
+      recipe is AdamW with betas (0.9, 0.95), a decay of 0.1 that spares biases, norms and
+      embeddings, and clipping at norm 1. Its rate warms up over 5% of the first `fit` and follows a
+      cosine to a tenth of the peak, where it stays.
+    - `width`, `layers`, `heads`: pre-norm blocks with an MLP of four times the width.
+    - `max_timestep`: the longest episode in the data; rollouts stop counting there.
+    - `encoder_convolutions`: (filters, kernel size, stride) for each layer, without padding, or
+      "nature". `image_channels` is "first" or "last"; by default, the shorter end.
+    - `encoder_units`: hidden layers that read the flattened observation.
+    - `activation`: "relu" or "gelu". `embedding_activation`: "tanh" or None.
+    - `position_encoding`: "timestep", or "global" for the window's last timestep plus the place in
+      the window.
+    - `observation_scaler`: "standard", "min_max", "pixel" or None, or a list or dict with one for
+      each part. `action_scaler` may be None if continuous actions lie within tanh's range.
+      `reward_scale` by default gives the returns-to-go a root mean square of 1.
+    - `dtype`: "float64" needs x64 mode on JAX, and TensorFlow under Keras.
+    - `seed`: decides the initial weights and batches, alike on every backend, and the dropout.
+    - `device`: a torch device.
+
+    A copy or pickle on Keras or JAX calls `network` again, so that must make new layers each time.
     """
 
     def __init__(
@@ -153,6 +174,13 @@ class DecisionTransformer:
         With `resume`, go on from the last checkpoint in `folder`, if it has one, until the run
         has had its `n_steps`. `callback(model, epoch, step)` follows every step, and
         `logger(row)` every epoch.
+
+        `eval_env` is played after each epoch, as by `evaluate` with the other `eval_` arguments.
+        Checkpoints come every `checkpoint_interval` steps, by default each epoch, and at the end.
+        `folder` gets `config.json`; `metrics.csv`, with each epoch's mean `loss` and `return`, its
+        last `lr` and `grad_norm`, and the updates `skipped` so far; `timings.csv`;
+        `checkpoint_<step>.safetensors`; and with `tensorboard`, both tables as events. The data,
+        the environment's spaces and these arguments are checked before the first step.
         """
         arguments = locals()
         options = loop.FitOptions(**{name: arguments[name] for name in loop.FitOptions._fields})

@@ -7,7 +7,7 @@ between them use every option. OPTIFRAME_TEST_EXHAUSTIVE=1 runs them all.
 import pytest
 
 import optiframe
-from support import BACKENDS, EXHAUSTIVE, make, recorded, to_numpy
+from support import BACKENDS, EXHAUSTIVE, make, recorded, recording, to_numpy
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -49,3 +49,9 @@ def test_what_a_dialect_reads_is_saved_as_a_plain_spec():
     for case in recorded.CASES:
         spec = optiframe.Spec(recorded.spec_of(case))
         assert optiframe.Spec(spec.to_dict()) == spec
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("library", ["torch", "keras", "optax"])
+def test_the_recording_script_gives_the_files(library):
+    recording.assert_reproduces(library)

@@ -4,6 +4,7 @@ Each library ran eagerly in float64 on one problem: `w` (3x4) and `b` (4) under 
 A case has the class, its keywords, any schedule and wrappers (innermost first), and the 16
 values after updates 1, 2, 10 and 50, to 14 digits. `atol` is 1e-11 unless the library rounds a
 constant to float32. In a `sparse` case, w's gradient holds only the problem's `rows`.
+`support.recording` records them.
 """
 
 import json
@@ -12,14 +13,14 @@ import numpy as np
 
 from support import ROOT
 
-_FOLDER = ROOT / "tests" / "data" / "recorded"
-PROBLEM = json.loads((_FOLDER / "problem.json").read_text())
+FOLDER = ROOT / "tests" / "data" / "recorded"
+PROBLEM = json.loads((FOLDER / "problem.json").read_text())
 START = {name: np.array(PROBLEM[name]) for name in "wb"}
 LIBRARIES = ("torch", "keras", "keras2", "tfa", "optax")
 CASES = [
     {"dialect": library, **case}
     for library in LIBRARIES
-    for case in json.loads((_FOLDER / f"{library}.json").read_text())["cases"]
+    for case in json.loads((FOLDER / f"{library}.json").read_text())["cases"]
 ]
 
 

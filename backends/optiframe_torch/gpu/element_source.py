@@ -2,6 +2,10 @@
 
 One instance handles one chunk of one member's share of a tensor, and writes only its own elements
 and its own partial sums. Whoever needs a total adds those up in order, so no atomic is involved.
+
+Aligned whole blocks have a loop apart from the masked rest, since only there does Triton move 16
+bytes at a time. Multiply-adds are not fused and bfloat16 is rounded with integers, so that the
+interpreter, a GPU and the CPU round alike.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""The tables that point the element kernels at a list of tensors, of any programs and dtypes."""
+"""The tables that point the element kernels at a list of tensors, of any programs and dtypes.
+
+torch's multi-tensor kernels pass their pointers as arguments, and so must split a long list.
+"""
 
 import functools
 import itertools

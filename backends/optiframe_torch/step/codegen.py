@@ -2,6 +2,10 @@
 
 A kernel is `void kernel(int64 *job)`. Any number of threads may run it at once: each claims chunks
 from `job` until none are left. Results do not depend on which thread takes which chunk.
+
+Every hyperparameter is an input and each tensor has its own row of scalars, so the code depends
+only on the chain's structure. Using llvmlite directly skips Numba's import and type inference, and
+explicit vector code does not depend on a loop being auto-vectorised.
 """
 
 import functools

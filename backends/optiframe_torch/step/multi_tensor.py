@@ -1,4 +1,8 @@
-"""The chain as torch operations, on any device, for whatever the kernels cannot take."""
+"""The chain as torch operations, on any device, for whatever the kernels cannot take.
+
+The number of calls grows with every 2^27 elements, which bounds the temporaries. Inside a call with
+a factor for each tensor, such as LAMB's, torch still launches once per tensor.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence

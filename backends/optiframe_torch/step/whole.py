@@ -1,6 +1,10 @@
 """The chain on whole tensors: for rules that need a matrix, for lazy rows, and for ensembles.
 
 Off the host every slot is written in place, and no value is read, so a CUDA graph can capture it.
+
+Muon and Adafactor stack parameters of one shape and update them together: up to 2^24 elements on a
+device, and on the CPU five or more with up to 2^16 in all, since other stacks cost more there than
+they save.
 """
 
 import contextlib

@@ -1,4 +1,10 @@
-"""Tensorforce's optimizers: its own two, and those of Keras 2 and Addons that it wraps."""
+"""Tensorforce's optimizers: its own two, and those of Keras 2 and Addons that it wraps.
+
+0.5.5's rate defaults to 3e-4 and its `gradient_norm_clipping` to 1.0; 0.6 has 1e-3 and, from 0.6.1
+on, no clipping. A parameter with `num_steps`, which only 0.6 has, decays over one count more.
+Random parameters draw from a seeded stream of their own, and `absolute` takes the absolute value of
+the process where Tensorforce reflects it at 0.
+"""
 
 import math
 from collections.abc import Iterator, Mapping

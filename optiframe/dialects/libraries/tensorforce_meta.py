@@ -1,4 +1,12 @@
-"""Tensorforce's meta-optimizers, and the wrapper's keys for them, as a spec's solvers."""
+"""Tensorforce's meta-optimizers, and the wrapper's keys for them, as a spec's solvers.
+
+- `multi_step`, `subsampling_step` and `evolutionary` are the same, with other draws. A jump that
+  leaves the loss equal counts for nothing, where 0.6 goes the other way.
+- `natural_gradient`'s rate is the limit in 0.5, and in 0.6 the limit's root, which is squared here.
+- `optimizing_step`, `linesearch_step` and `doublecheck_step` are `line_search`, which never takes a
+  step whose loss is not finite.
+- `clipping_step` is `clip_update`, or around a search or several steps, `multi_step.max_norm`.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple

@@ -281,3 +281,12 @@ def test_a_decay_that_is_written_later_is_not_lost_for_want_of_the_parameters(mo
     with pytest.raises(ValueError, match="reads the parameters"):
         tx.update(grads, state)
     assert jnp.isnan(update(grads, state)[0]["w"])
+
+
+def test_our_functions_find_their_state_under_inject_hyperparams():
+    def adam(lr, beta):
+        return optiframe.to_optax({"name": "adam", "lr": lr, "betas": [beta, 0.99]})
+
+    injected = optax.inject_hyperparams(adam)(optax.linear_schedule(0.1, 0.0, 100), 0.9)
+    _, state = jax.jit(injected.update)(jnp.ones(2), injected.init(jnp.ones(2)))
+    assert adam(**state.hyperparams).metrics(state)["step"] == 1
