@@ -33,4 +33,4 @@ def test_trpo_learns_from_one_spec(framework):
 def test_a_script_passes_its_own_assertions(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with support.precision(32):
-        runpy.run_path(support.ROOT / "examples" / name)
+        runpy.run_path(str(support.ROOT / "examples" / name))

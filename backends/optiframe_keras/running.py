@@ -1,10 +1,10 @@
 """Runs a copy of any Keras optimizer on stand-ins for a model's variables."""
 
 import contextlib
+import copy
 import importlib
-import inspect
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from optiframe.backend.running import Running, StandIns
+from optiframe.base import trees
 from optiframe.dialects.libraries import keras_configs
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import words
@@ -21,7 +22,7 @@ from optiframe_keras.interop import reading
 from optiframe_keras.precision import precision
 
 _EXCLUSIONS = ("_exclude_from_weight_decay_pattern", "_exclude_from_weight_decay_names")
-_OF_THE_RUN = ("built", "_built", "_hypers_created")
+_MAKE_IT = "Pass a function without arguments that makes a new one."
 
 
 def held_by(optimizer: Any) -> Any:
@@ -39,7 +40,9 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
         pairs = zip(stand_ins.infos, stand_ins.weights, strict=True)
         variables = [_variable(info.name, x, is_keras_3) for info, x in pairs]
         tensor = keras.ops.array if is_keras_3 else importlib.import_module("tensorflow").constant
-        optimizer = _copy(given)
+        made = stand_ins.make() if stand_ins.make else given
+        made = getattr(made, "inner_optimizer", made)
+        optimizer = _copy(given) if made is given else made
         _exclude_alike(given, optimizer, stand_ins.model, variables)
         spec, is_ours = _spec(optimizer, variables), hasattr(optimizer, "spec")
         for name, value in vars(optimizer).items():
@@ -75,7 +78,7 @@ def _variable(name: str, value: np.ndarray, is_keras_3: bool) -> Any:
 
 
 def _copy(given: Any) -> Any:
-    """From its config, with the plain attributes that a subclass's config may have left out."""
+    """From its config, with the attributes that the config leaves out."""
     stripped = object.__new__(type(given))  # A schedule of the user's may have no config.
     rate = getattr(given, "_learning_rate", None)
     is_code = callable(rate) and not hasattr(given, "spec")
@@ -85,18 +88,38 @@ def _copy(given: Any) -> Any:
         config = {key: _as_typed(value) for key, value in config.items()}
         optimizer = type(given).from_config(config | ({"learning_rate": rate} if is_code else {}))
     except (TypeError, ValueError, NotImplementedError) as error:
-        raise TypeError(
-            f"{type(given).__name__} cannot be copied by its config ({error}). Pass a function "
-            "without arguments that makes it."
-        ) from error
+        name = type(given).__name__
+        raise TypeError(f"{name} cannot be copied by its config ({error}). {_MAKE_IT}") from error
+    if transformers := getattr(given, "gradient_transformers", None):  # Keras 2's.
+        optimizer.gradient_transformers = transformers
     if not keras_configs.is_stock(type(given)) and not hasattr(given, "spec"):
-        for name, value in vars(given).items():
-            is_plain = isinstance(value, (bool, int, float, str, tuple)) or inspect.isfunction(
-                value
-            )
-            if is_plain and name not in _OF_THE_RUN:
-                vars(optimizer)[name] = value
+        _copy_attributes(given, optimizer)
     return optimizer
+
+
+def _copy_attributes(given: Any, optimizer: Any) -> None:
+    """Those that a subclass adds, apart from its variables."""
+    is_legacy = not hasattr(given, "use_ema")
+    stock = keras.optimizers.legacy.SGD if is_legacy else keras.optimizers.SGD
+    for name in (vars(optimizer).keys() & vars(given).keys()) - vars(stock()).keys():
+        ours, theirs = vars(optimizer)[name], vars(given)[name]
+        if any(hasattr(x, "assign") for x in trees.flatten(theirs).values()):
+            continue
+        if int(given.iterations.numpy()) and repr(ours) != repr(theirs):
+            raise ValueError(
+                f"{type(given).__name__} has been stepped, and its {name} is not in its config, so "
+                f"its start is not known. {_MAKE_IT}"
+            )
+        vars(optimizer)[name] = _plain_copy(theirs)
+
+
+def _plain_copy(value: Any) -> Any:
+    """Keras wraps an attribute's containers in its own, which know their optimizer."""
+    if isinstance(value, Mapping):
+        return {key: _plain_copy(x) for key, x in value.items()}
+    if isinstance(value, list):
+        return [*map(_plain_copy, value)]
+    return value if callable(value) else copy.copy(value)
 
 
 def _as_typed(value: Any) -> Any:
@@ -136,4 +159,6 @@ def _label(given: Any, is_keras_3: bool) -> tuple[str, str | None]:
         return cls.__name__, None
     if "addons" in cls.__module__:
         return f"Addons' {cls.__name__}", "tfa"
-    return f"Keras's {cls.__name__}", "keras" if hasattr(given, "use_ema") else "keras2"
+    if hasattr(given, "use_ema"):
+        return f"Keras's {cls.__name__}", "keras"
+    return f"Keras 2's legacy {cls.__name__}", "keras2"

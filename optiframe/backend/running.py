@@ -31,6 +31,8 @@ class StandIns(NamedTuple):
     untrained: Container[str] = ()
     model: Any = None
     """What `infos` describes, if it is of this framework."""
+    make: Callable[[], Any] | None = None
+    """Gives the optimizer again, and may spare copying it."""
 
 
 class Running(NamedTuple):

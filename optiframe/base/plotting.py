@@ -4,9 +4,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from optiframe.errors import not_installed
 
 _STYLES = ("-", "--", "-.", ":")
+_LEAST = 1e-17
+"""Where a logarithmic axis shows 0."""
 
 
 class Panel(NamedTuple):
@@ -25,15 +29,20 @@ class Bars(NamedTuple):
     lengths: Mapping[str, float]
 
 
-def save_plot(path: str | os.PathLike[str], panels: Sequence[Panel | Bars]) -> None:
-    """A label has one look in all panels, and one entry in the legend below them."""
+def save_plot(
+    path: str | os.PathLike[str], panels: Sequence[Panel | Bars], usual: Sequence[str] = ()
+) -> None:
+    """A label has one look in all panels, and one entry in the legend below them.
+
+    The `usual` labels keep their look from one plot to the next.
+    """
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
         raise not_installed("matplotlib", "plot") from error
 
     figure = Figure(figsize=(max(4.8 * len(panels), 6.4), 3.8), layout="constrained")
-    looks: dict[str, dict[str, str]] = {}
+    labels = list(usual)
     legend: dict[str, Any] = {}
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         axes.set(title=panel.title, xlabel=panel.x_label)
@@ -42,13 +51,14 @@ def save_plot(path: str | os.PathLike[str], panels: Sequence[Panel | Bars]) -> N
             axes.set_ylim(max(len(panel.lengths), 3) - 0.5, -0.5)
             continue
         for label, values in panel.lines.items():
-            look = {"color": f"C{len(looks)}", "linestyle": _STYLES[len(looks) % len(_STYLES)]}
-            (line,) = axes.plot(
-                panel.x, values, **look if label == panel.title else looks.setdefault(label, look)
-            )
+            labels += [label] if label not in (*labels, panel.title) else []
+            number = labels.index(label) if label in labels else 0
+            values = np.maximum(values, _LEAST).tolist() if panel.log else values
+            (line,) = axes.plot(panel.x, values, _STYLES[number % len(_STYLES)], color=f"C{number}")
             legend |= {} if label == panel.title else {label: line}
-        for label, level in panel.limits.items():
-            legend[label] = axes.axhline(level, color="black", linewidth=0.8)
+        for (label, level), style in zip(panel.limits.items(), _STYLES, strict=False):
+            legend[label] = axes.axhline(level, color="black", linewidth=0.8, linestyle=style)
+        axes.locator_params(axis="x", integer=True)
         axes.set_yscale("log" if panel.log else "linear")
     if legend:
         longest = max(map(len, legend))

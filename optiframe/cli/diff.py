@@ -7,6 +7,7 @@ import os
 import re
 import runpy
 import sys
+import traceback
 from typing import Any
 
 import msgspec
@@ -32,6 +33,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # The person's code may print.
+            report = _compared(args)
+    except (ValueError, ImportError, OSError):
+        raise
+    except Exception as error:  # Status 1 would say that the sides differ.
+        traceback.print_exc()
+        raise ValueError(error) from error
+    print(msgspec.json.encode(report.to_dict()).decode() if args.json else report)
+    if args.plot:
+        report.plot(args.plot)
+    return 0 if report.passed else 1
+
+
+def _compared(args: argparse.Namespace) -> Any:
     from optiframe.comparing import compare
 
     code = _Code()
@@ -41,14 +57,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--model: give one for both sides, or one for each")
     models = [x() if inspect.isfunction(x) or inspect.isclass(x) else x for x in models]
     params = tuple(models) if len(models) == 2 else next(iter(models), None)
-    try:
-        report = compare(a, b, params, args.steps, tolerance=args.tolerance)
-    except TypeError as error:
-        raise ValueError(error) from error
-    print(msgspec.json.encode(report.to_dict()).decode() if args.json else report)
-    if args.plot:
-        report.plot(args.plot)
-    return 0 if report.passed else 1
+    return compare(a, b, params, args.steps, tolerance=args.tolerance)
 
 
 def _names_code(text: str) -> bool:
@@ -68,8 +77,7 @@ class _Code:
         path = os.path.abspath(file)
         if path not in self._files:
             sys.path.insert(0, os.path.dirname(path))  # As for a script.
-            with contextlib.redirect_stdout(sys.stderr):
-                self._files[path] = runpy.run_path(path)
+            self._files[path] = runpy.run_path(path)
         if name not in (names := self._files[path]):
             raise ValueError(f"{file} has no {name!r}.{suggestion(name, names)}")
         return names[name]

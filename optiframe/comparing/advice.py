@@ -21,14 +21,18 @@ from optiframe.comparing.settings import (
 )
 from optiframe.comparing.sides import Side
 from optiframe.dialects import curves, differences, outgoing, recipes, registry
+from optiframe.dialects.table import Dialect
 from optiframe.errors import SpecError
 from optiframe.rules import RULES
 from optiframe.schedules import Schedule, Value
-from optiframe.spec import Spec
+from optiframe.schedules.curves import Piecewise
+from optiframe.spec import Spec, chain_keys
+
+_LISTED = 8
+"""A piecewise rate with more values is a measured curve, and no use as code."""
 
 
 class Party(NamedTuple):
-    name: str
     settings: Settings
     label: Label
 
@@ -48,16 +52,21 @@ def about(key: str, a: Party, b: Party, steps: int) -> Words:
     fix = _change(key, b, a)
     if key == "lr" and any(isinstance(x, Schedule) for x in (ours, theirs)):
         difference, simple = _of_rates(ours, theirs, steps // a.settings["accumulate"] or 1)
-        fix = simple or fix or "take over a's schedule, as a function of the count"
+        is_measured = isinstance(ours, Piecewise) and len(ours.values) > _LISTED
+        fix = (
+            simple
+            or (None if is_measured else fix)
+            or "take over a's schedule, as a function of the count"
+        )
     if fix:
         return Words(plain(ours), plain(theirs), difference, f"in b, {fix}")
-    fix = f"{registry.DIALECTS[str(b.label.library)].title} has no such option"
+    fix = f"{registry.DIALECTS[str(b.label.library)].title} has no option for this"
     if other := _change(key, a, b):
         fix += f"; in a, {other}"
     return Words(plain(ours), plain(theirs), difference, fix, is_closable=False)
 
 
-def _shown(key: str, settings: Settings, with_meaning: bool = True) -> str:
+def _shown(key: str, settings: Settings) -> str:
     value = settings[key]
     if value is None or value == ():
         return "none"
@@ -69,7 +78,7 @@ def _shown(key: str, settings: Settings, with_meaning: bool = True) -> str:
     if key == "clip_norm" and settings["clip_norm.per_tensor"]:
         return f"{text} (per tensor)"
     meaning = differences.MEANINGS.get((key, value)) if isinstance(value, (str, bool)) else None
-    return f"{text} ({meaning})" if meaning and with_meaning else text
+    return f"{text} ({meaning})" if meaning else text
 
 
 def _text(value: Any) -> str:
@@ -100,16 +109,16 @@ def _of_rates(a: Value, b: Value, updates: int) -> tuple[str, str | None]:
         return "b's schedule is one step behind a's", "read the schedule one step later, at n + 1"
     if factor and alike([factor * x for x in theirs], ours):
         return f"b's rate is {1 / factor:.4g} times a's", f"multiply the rate by {factor:.4g}"
-    first = next((n for n in range(updates) if abs(ours[n] - theirs[n]) > small), 0)
+    first = next((n for n in range(updates) if abs(ours[n] - theirs[n]) > 2 * small), 0)
     counts = sorted({first, (first + updates) // 2, updates - 1})
-    pairs = (f"{ours[n]:.4g} and {theirs[n]:.4g} in update {n + 1}" for n in counts)
+    pairs = (f"{ours[n]:.6g} and {theirs[n]:.6g} in update {n + 1}" for n in counts)
     return f"a's and b's rates are {', '.join(pairs)}", None
 
 
 def _change(key: str, party: Party, other: Party) -> str | None:
     """What gives one side the other's setting; None if its library cannot."""
     if party.label.library is None:
-        return f"set {key} to {_shown(key, other.settings, with_meaning=False)}"
+        return _in_a_spec(key, party, other)
     dialect, wanted = registry.DIALECTS[party.label.library], _spec_with(key, party, other)
     if recipe := recipes.of(dialect.name, key, wanted):
         return recipe
@@ -124,11 +133,25 @@ def _change(key: str, party: Party, other: Party) -> str | None:
         return None
     before, after = (dialect.flatten(dict(x.config)) for x in (old, new))
     keywords = {k: x for k, x in after.items() if before.get(k) != x}
-    keywords |= {k: _off(x) for k, x in before.items() if k not in after}
-    if keywords.pop("name", None):
-        kept = ", ".join(f"{k}={_call(x)}" for k, x in keywords.items() if k in after)
-        return f"use {after['name']}" + f" with {kept}" * bool(kept)
-    return "pass " + ", ".join(f"{k}={_call(x)}" for k, x in keywords.items()) if keywords else None
+    is_another = keywords.pop("name", None) is not None
+    if not is_another:
+        keywords |= {k: _off(dialect, after["name"], k) for k in before.keys() - after.keys()}
+    known = {dialect.rate_key, *dialect.entries[after["name"]].keys}
+    if any(k in chain_keys() and k not in known for k in keywords):  # It stands for a wrapper.
+        return f"make its {key} {_shown(key, other.settings)}"
+    code = ", ".join(f"{k}={_call(x)}" for k, x in keywords.items())
+    if is_another:
+        return f"use {after['name']} with {code}" if code else f"use {after['name']}"
+    return f"pass {code}" if code else None
+
+
+def _in_a_spec(key: str, party: Party, other: Party) -> str:
+    """With what must be written together with the key."""
+    if key == "name" or len(differing(party.settings, other.settings)[key]) == 1:
+        value = other.settings[key]
+    else:
+        value = brief(other.settings).get(key, other.settings[key])
+    return f"set {key} to {'null' if value is None else _text(plain(value))}"
 
 
 def _spec_with(key: str, party: Party, other: Party) -> Spec:
@@ -145,8 +168,9 @@ def _named(spec: Spec) -> Spec:
     return spec
 
 
-def _off(value: Any) -> Any:
-    return type(value)() if isinstance(value, (bool, float)) else None
+def _off(dialect: Dialect, name: str, keyword: str) -> Any:
+    """A config leaves a keyword out where its default is nothing."""
+    return getattr(dialect.entries[name].keys.get(keyword), "default", None)
 
 
 def _call(value: Any) -> str:
@@ -156,7 +180,7 @@ def _call(value: Any) -> str:
         return f"{name}({', '.join(f'{k}={_call(x)}' for k, x in keywords.items())})"
     if isinstance(value, list):
         return f"({', '.join(map(_call, value))}{',' * (len(value) == 1)})"
-    return repr(value)
+    return repr(float(f"{value:.12g}") if isinstance(value, float) else value)
 
 
 def replacement(wanted: Settings, side: Side, label: Label) -> str:

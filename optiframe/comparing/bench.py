@@ -1,5 +1,6 @@
 """Runs settings on the NumPy reference, many times over, to explain a gap."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 
@@ -16,6 +17,9 @@ class Bench:
         self, trial: Trial, tolerance: float, rounding: float, tick: Callable[[], object]
     ) -> None:
         self.trial, self.tolerance, self._rounding, self._tick = trial, tolerance, rounding, tick
+        infos = [dataclasses.replace(info, named=True) for info in trial.view.infos]
+        self._view = dataclasses.replace(trial.view, infos=infos)
+        """Here a position will do for a name."""
 
     def on(self, trial: Trial) -> "Bench":
         return Bench(trial, self.tolerance, self._rounding, self._tick)
@@ -26,7 +30,7 @@ class Bench:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # They would be about our own guesses.
-                path = self.trial.path(Side(spec_of(settings)), self.trial.view)
+                path = self.trial.path(Side(spec_of(settings)), self._view)
         except (SpecError, NonFiniteError):
             return None
         return path if np.isfinite(path).all() else None
@@ -37,7 +41,7 @@ class Bench:
             return np.inf
         norms = self.trial.view.norms
         travels = np.maximum(norms(a), norms(b))
-        return float(self.trial.shares(norms(a - b), travels, self._rounding).max())
+        return float(self.trial.relative(norms(a - b), travels, self._rounding).max())
 
     def agree(self, a: np.ndarray | None, b: np.ndarray | None) -> bool:
         return self.gap(a, b) <= self.tolerance

@@ -33,35 +33,48 @@ def explained(report: Comparison, full: Pair, tick: Callable[[], object]) -> Com
             "causes are looked for on a model with shorter axes, and there they agree, so the "
             "cause depends on the tensors' sizes, as Adafactor's min_factored_size does",
         )
-    found, searched = _readings(pair), []
-    for i, (reading, path) in enumerate(zip(found.copy(), paths, strict=True)):
-        if reading is None or not bench.agree(bench.path(reading), path):
-            start = reading or found[1 - i] or flat(Spec(_FIRST_GUESS))
-            found[i] = _matched(pair, i, path, start, bench)
-            searched.append("ab"[i])
-    a, b = map(advice.Party, "ab", filter(None, found), pair.labels)
-    ends = [bench.path(x.settings) for x in (a, b)]
+    found, searched = _settings(pair, paths, bench)
+    a, b = map(advice.Party, found, pair.labels)
+    ends = [bench.path(settings) for settings in found]
     left = _left(bench, ends, paths)
-    parts = (
-        shares.measure(bench, a.settings, b.settings) if left < _MOSTLY else shares.Shares({}, [])
-    )
+    report = dataclasses.replace(report, unexplained=1.0, notes=_of_names(pair))
+    if bench.agree(ends[0], paths[0]):
+        wanted = a.settings if pair.sides[0].framework else flat(pair.sides[0].optimizer)
+        line = advice.replacement(wanted, pair.sides[1], b.label)
+        report = dataclasses.replace(report, replacement=line)
+    if left >= _MOSTLY or not (parts := shares.measure(bench, *found)).of_gap:
+        return report
     findings = tuple(
         Finding(key, share * (1 - left), *advice.about(key, a, b, pair.trial.steps))
         for key, share in parts.of_gap.items()
     )
     if searched:
-        notes = [f"the settings of {' and '.join(searched)} were found by matching the steps"]
-        notes[0] += ", and only come near" * (left > 0)
+        how = "only come near the steps" if left else "were found by matching the steps"
+        notes = [f"the settings of {' and '.join(searched)} {how}"]
     else:
         notes = _unseen(a.settings, b.settings, parts.idle, pair.trial.steps)
-    wanted = a.settings if pair.sides[0].framework else flat(pair.sides[0].optimizer)
-    is_known = bench.agree(ends[0], paths[0])
-    return dataclasses.replace(
-        report,
-        findings=findings,
-        unexplained=left if findings else 1.0,
-        replacement=advice.replacement(wanted, pair.sides[1], b.label) if is_known else None,
-        notes=tuple(notes if findings else ()),
+    notes += report.notes
+    return dataclasses.replace(report, findings=findings, unexplained=left, notes=tuple(notes))
+
+
+def _settings(pair: Pair, paths: np.ndarray, bench: Bench) -> tuple[list[Settings], list[str]]:
+    """Of each side, and the sides whose reading was missing or did not give their steps."""
+    found: list[Settings] = []
+    readings, searched = _readings(pair), []
+    for side, (reading, path) in enumerate(zip(readings, paths, strict=True)):
+        if reading is None or not bench.agree(bench.path(reading), path):
+            start = reading or next(filter(None, [*found, readings[1]]), flat(Spec(_FIRST_GUESS)))
+            reading = _matched(pair, side, path, start, bench)
+            searched.append("ab"[side])
+        found.append(reading)
+    return found, searched
+
+
+def _of_names(pair: Pair) -> tuple[str, ...]:
+    if any(info.named for info in pair.trial.view.infos):
+        return ()
+    return (
+        "these parameters have no names, so if a side selects by name, pass the model as params",
     )
 
 
@@ -95,6 +108,16 @@ def unseen(pair: Pair) -> tuple[str, ...]:
     """For sides that agree, the settings that differ all the same."""
     a, b = _readings(pair)
     return tuple(_unseen(a, b, list(differing(a, b)), pair.trial.steps)) if a and b else ()
+
+
+def beyond(pair: Pair) -> tuple[str, ...]:
+    """For sides that agree, that nothing vouches for the rest of a schedule."""
+    readings = [label.reading for label in pair.labels]
+    if all(readings) or not any(spec and [*spec.schedules()] for spec in readings):
+        return ()
+    return (
+        f"one side cannot be read, so the schedule is checked for {pair.trial.steps} steps only",
+    )
 
 
 def _unseen(a: Settings, b: Settings, keys: list[str], steps: int) -> list[str]:

@@ -21,7 +21,7 @@ from optiframe.spec import Spec
 
 _DECAY_MODES = ("decoupled", "l2", "unscaled")
 _SWITCHED = ("centralize", "cautious")
-_OPTIONAL = ("clip_norm", "clip_value", "adaptive_clip", "clip_update", "lookahead", *_SWITCHED)
+OPTIONAL = ("clip_norm", "clip_value", "adaptive_clip", "clip_update", "lookahead", *_SWITCHED)
 
 
 def as_libraries_do(settings: Settings, library: str | None) -> Iterator[Settings]:
@@ -79,7 +79,7 @@ def of_the_rule(settings: Settings) -> Iterator[Settings]:
 
 def of_the_chain(settings: Settings, norm: float, element: float) -> Iterator[Settings]:
     """`norm` and `element` are limits that clip about half of the gradients."""
-    yield from ({key: None} for key in _OPTIONAL)
+    yield from ({key: None} for key in OPTIONAL)
     yield from ({key: True} for key in _SWITCHED)
     yield {"maximize": not settings["maximize"]}
     for per_tensor in (False, True):

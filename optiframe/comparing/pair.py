@@ -1,6 +1,8 @@
 """Two sides on one trial, and how far apart they really run."""
 
 import contextlib
+import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -28,21 +30,34 @@ class Label(NamedTuple):
 
 class Gaps(NamedTuple):
     by_tensor: np.ndarray
-    """For each step and tensor, as `Trial.shares` has it."""
+    """For each step and tensor, as `Trial.relative` has it."""
     whole: np.ndarray
     """For each step, over the furthest that either side got."""
+    resolution: float
+    """The least of `by_tensor` that rounding would not hide."""
 
 
 def models_of(params: Any, sides: Sequence[Side]) -> list[View]:
     """One for both sides, or one for each."""
     if params is None:
-        held = [View.of(x) for side in sides if (x := side.held()) is not None]
-        return held if len({x.backend for x in held}) > 1 else held[:1] or [View.of(None)]
+        return _held([x for side in sides if (x := side.held()) is not None])
     if isinstance(params, Iterator):
         params = list(params)
     if isinstance(params, (tuple, list)) and len(params) == 2 and _are_two_models(params):
         return [*map(View.of, params)]
     return [View.of(params)]
+
+
+def _held(held: Sequence[Any]) -> list[View]:
+    """The parameters that the optimizers bring. Two copies of a model are paired in their order."""
+    views = [*map(View.of, held)] or [View.of(None)]
+    if len(views) == 1 or views[0].backend != views[1].backend:
+        return views
+    (first, second), (ours, theirs) = views, ({*map(id, trees.flatten(x).values())} for x in held)
+    if ours & theirs or [x.shape for x in first.infos] != [x.shape for x in second.infos]:
+        return [first]
+    frozen = {x.name for x in itertools.compress(first.infos, ~second.trained)}
+    return [first, dataclasses.replace(second, infos=first.infos, untrained=frozen)]
 
 
 def _are_two_models(items: Sequence[Any]) -> bool:
@@ -72,9 +87,17 @@ class Pair:
                 second = models[1].paired_with(first, names)
             except CheckpointError as error:
                 raise ValueError(
-                    f"params: b's model takes a's weights as it would a checkpoint's, and {error}"
+                    f"params: b's model takes a's weights as it would a checkpoint's, and {error} "
+                    "(A Keras model lists only its trainable variables.)"
                 ) from None
-        self.trial = Trial(first, steps, scale)
+        # What only one of two models freezes is a difference between the sides.
+        trains = first.split(second.join([*map(np.full, second.sizes, second.trained)]))
+        frozen = {
+            x.name
+            for x, flags in zip(first.infos, trains, strict=True)
+            if x.name in first.untrained and not flags.any()
+        }
+        self.trial = Trial(dataclasses.replace(first, untrained=frozen), steps, scale)
         self.views = [side.view(x) for side, x in zip(sides, (first, second), strict=True)]
         self.labels: list[Label] = []
         """Known once they have run."""
@@ -123,7 +146,12 @@ class Pair:
         wholes = np.linalg.norm(travels, axis=-1)
         with np.errstate(all="ignore"):
             whole = np.linalg.norm(gaps, axis=-1) / wholes[np.isfinite(wholes)].max(initial=0)
-        return Gaps(self.trial.shares(gaps, np.fmax(*travels), self.rounding), whole)
+        furthest = np.fmax(*travels)
+        moved = furthest.max(axis=0) > 0
+        hidden = self.trial.floors(self.rounding)[moved] / furthest.max(axis=0)[moved]
+        return Gaps(
+            self.trial.relative(gaps, furthest, self.rounding), whole, hidden.max(initial=0)
+        )
 
 
 def _read(read: Callable[[], Spec]) -> Spec | None:

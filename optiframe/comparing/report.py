@@ -10,7 +10,6 @@ from typing import Any
 from optiframe.base.plotting import Bars, Panel, save_plot
 
 _DRAWN = 8
-_FLOOR = 1e-17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,10 +70,10 @@ class Comparison:
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw the gaps of the tensors that part most, and the causes' shares."""
         widest = sorted(self.gaps, key=lambda name: -max(self.gaps[name]))[:_DRAWN]
-        lines = {x: [max(gap, _FLOOR) for gap in self.gaps[x]] for x in self.gaps if x in widest}
+        lines = {x: self.gaps[x] for x in self.gaps if x in widest}
         steps, limit = range(1, self._steps + 1), {"tolerance": self.tolerance}
         panels: list[Panel | Bars] = [
-            Panel("gap over the way gone", "step", steps, lines, True, limit)
+            Panel("gap, over the distance travelled", "step", steps, lines, True, limit)
         ]
         if not self.passed:
             shares = {finding.key: 100 * finding.share for finding in self.findings}
@@ -113,19 +112,15 @@ class Comparison:
         if self.passed:
             worst = max(map(max, self.gaps.values()))
             yield (
-                f"They agree over {self._steps} steps: the largest gap is {worst:.0e} of the way "
-                f"gone (tolerance {self.tolerance:g})."
+                f"They agree over {self._steps} steps: the largest gap is {worst:.0e} of the "
+                f"distance travelled (tolerance {self.tolerance:g})."
             )
             return
         if self.gradient_scale != 1:
             yield f"They agree until the gradients are made {self.gradient_scale:g} times as large."
-        end = (
-            f"{_percent(self.gap)} of the way gone" if math.isfinite(self.gap) else "infinitely far"
-        )
-        yield (
-            f"They part at step {self.first_step}, in {self.first_tensor}, and after "
-            f"{self._steps} steps are {end} apart."
-        )
+        share = _percent(self.gap) if math.isfinite(self.gap) else "more than all"
+        yield f"They part at step {self.first_step}, in {self.first_tensor}."
+        yield f"After {self._steps} steps they are apart by {share} of the distance travelled."
 
 
 def _percent(share: float) -> str:

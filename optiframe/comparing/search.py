@@ -18,7 +18,7 @@ from optiframe.dialects import curves
 from optiframe.rules import RULES
 from optiframe.schedules import Schedule, nominal
 
-_ROUNDS, _FINALISTS = 4, 3
+_ROUNDS, _FINALISTS, _EXACT = 4, 3, 1e-11
 _GAIN, _SURE = 0.8, 0.05
 """A change counts if it leaves less than the first share of the error, and surely at the second."""
 
@@ -38,7 +38,7 @@ class Search:
         for found in self._attempts(start):
             best = min(best, found, key=lambda fit: fit.error)
             if self.closes(found):
-                return self._tidied(found, start)
+                return self._sharpened(self._tidied(found, start))
         return self._tidied(best, start)
 
     def closes(self, fit: Fit) -> bool:
@@ -47,9 +47,8 @@ class Search:
     def _attempts(self, measured: Settings) -> Iterator[Fit]:
         yield self._guessed(measured)
         rival, gain = self._other_rule(measured)
-        for settings in (
-            (rival, measured) if gain < _SURE else (measured, rival)[: 1 + (gain < _GAIN)]
-        ):
+        order = [measured, rival] if gain < _GAIN else [measured]
+        for settings in order[::-1] if gain < _SURE else order:
             if settings is rival:
                 yield self._guessed(settings)
             yield self._fitted(settings, self._exact)
@@ -151,6 +150,17 @@ class Search:
         near = (x for x, error in zip(others, errors, strict=True) if error <= 1.01 * best)
         return next(near, settings), best / own
 
+    def _sharpened(self, fit: Fit) -> Fit:
+        """With what the library does where that fits far better, though both are near enough.
+
+        A large setting can drown a small one, which would surface once the first is mended.
+        """
+        for edit in guesses.as_libraries_do(fit.settings, self._library) if self._library else ():
+            for settings in variants(fit.settings, [edit]) if fit.error > _EXACT else ():
+                if (other := self._exact.tried(settings)).error < _SURE * fit.error:
+                    fit = other
+        return fit
+
     def _tidied(self, fit: Fit, start: Settings) -> Fit:
         """Without the changes that do little, and with round numbers."""
         bench, target = self._bench, self._target
@@ -167,7 +177,8 @@ class Search:
 
         for key, back in differing(fit.settings, start).items():
             simpler = _simpler_rates(fit.settings["lr"], start["lr"]) if key == "lr" else ()
-            fit = first_good(tried([back, *({"lr": rate} for rate in simpler)]))
+            off = [{key: None}] if key in guesses.OPTIONAL else []  # A limit that is never reached.
+            fit = first_good(tried([back, *off, *({"lr": rate} for rate in simpler)]))
         for knob in (x for x in turned() if x.key in RULES[start["name"]].__struct_fields__):
             # Another number may do the same: Adam's eps, and a limit that always clips.
             rest = [x for x in turned() if x.key != knob.key]

@@ -159,7 +159,7 @@ def plain(value: Any) -> Any:
         return dict(_stated(value))
     if isinstance(value, dict):
         return {key: plain(x) for key, x in value.items()}
-    return [*map(plain, value)] if isinstance(value, tuple) else to_data(value)
+    return [*map(plain, value)] if isinstance(value, (tuple, list)) else to_data(value)
 
 
 def _stated(schedule: Schedule) -> Iterator[tuple[str, Any]]:

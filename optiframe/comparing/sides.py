@@ -29,6 +29,8 @@ class Side:
     """The dialect that a spec was written in."""
     origin: str = ""
     """The file or preset that it came from."""
+    make: Callable[[], Any] | None = None
+    """The function without arguments that gave the optimizer."""
 
     @classmethod
     def of(cls, given: Any, label: str) -> "Side":
@@ -36,7 +38,7 @@ class Side:
             spec, library, _ = incoming.read_any(given)
             return cls._of_spec(spec, library, label, "" if isinstance(given, Mapping) else given)
         if _takes_nothing(given):
-            return cls.of(given(), label)
+            return dataclasses.replace(cls.of(given(), label), make=given)
         for found in registry.every():
             if found.runs(given):
                 return cls(given, registry.load(found.name))
@@ -48,7 +50,7 @@ class Side:
             raise TypeError(
                 f"{label}: got a {type(given).__name__}; expected a spec, a config, a Keras "
                 "optimizer, an optax transformation, a torch optimizer or scheduler, or a "
-                "function from torch parameters to one"
+                "function from torch parameters to one. Of a TrainState or nnx.Optimizer, pass tx."
             ) from None
 
     @classmethod
@@ -67,7 +69,7 @@ class Side:
 
     @contextlib.contextmanager
     def running(self, view: View, start: np.ndarray) -> Iterator[Running]:
-        stand_ins = StandIns(view.infos, view.split(start), view.untrained, view.model)
+        stand_ins = StandIns(view.infos, view.split(start), view.untrained, view.model, self.make)
         if self.framework:
             with self.framework.running(self.optimizer, stand_ins) as running:
                 yield running

@@ -9,12 +9,12 @@ import numpy as np
 
 from optiframe.backend.running import Running
 from optiframe.comparing.sides import Side
-from optiframe.comparing.views import View
+from optiframe.comparing.views import View, relative
 
-SMALLEST = 1e-6
-"""The elements' sizes span this to 1, so that epsilons show."""
-_SWING = (1 / 30, 3.0)
-"""Each step's gradient is scaled by a factor in this range, so that clipping shows."""
+_SMALLEST = 1e-6
+"""A tensor's elements go down to this share of its largest, for epsilons to show."""
+_NORMS = (10.0, 0.1)
+"""The steps' gradients have these norms, whatever the model's size, for clipping to show."""
 _ROUNDINGS = 30
 """How many of the weights' own roundings a gap may hold and still count as none."""
 
@@ -45,13 +45,13 @@ class Trial:
 
     def gradients(self) -> Iterator[np.ndarray]:
         random = np.random.default_rng(1)
-        factors = random.permutation(np.geomspace(*_SWING[::-1], self.steps))
-        sizes = np.concatenate(
-            [random.permutation(np.geomspace(1, SMALLEST, n)) for n in self.view.sizes]
-        )
-        sizes *= self.scale * self.spread(self.view.trained)
-        for factor in factors:
-            yield random.normal(0.3, 1, sizes.size) * sizes * factor
+        norms = self.scale * random.permutation(np.geomspace(*_NORMS, self.steps))
+        spans = (random.permutation(np.geomspace(1, _SMALLEST, n)) for n in self.view.sizes)
+        sizes = np.concatenate([x / (np.linalg.norm(x) or 1) for x in spans])
+        sizes *= self.spread(self.view.trained)
+        for norm in norms:
+            gradient = random.normal(0.3, 1, sizes.size) * sizes
+            yield gradient * (norm / (np.linalg.norm(gradient) or 1))
 
     def follow(self, runs: Sequence[tuple[Running, View]]) -> Iterator[np.ndarray]:
         """After each step and for each run, how far each element is from its start."""
@@ -71,11 +71,11 @@ class Trial:
         """From a value for each tensor to one for each element."""
         return np.repeat(values, self.view.sizes)
 
-    def shares(self, gaps: np.ndarray, travels: np.ndarray, rounding: float) -> np.ndarray:
+    def floors(self, rounding: float) -> np.ndarray:
+        """For each tensor, the gap that the rounding of its weights may make."""
+        return _ROUNDINGS * rounding * self.view.norms(self.start)
+
+    def relative(self, gaps: np.ndarray, travels: np.ndarray, rounding: float) -> np.ndarray:
         """Each tensor's gap at each step, over the furthest that it got from its start."""
-        floor = _ROUNDINGS * rounding * self.view.norms(self.start)
-        with np.errstate(all="ignore"):
-            furthest = np.where(np.isfinite(travels), travels, 0.0).max(axis=0)
-            return np.nan_to_num(
-                np.where(gaps <= floor, 0.0, gaps / furthest), nan=np.inf, posinf=np.inf
-            )
+        furthest = np.where(np.isfinite(travels), travels, 0.0).max(axis=0)
+        return relative(gaps, furthest, self.floors(rounding))

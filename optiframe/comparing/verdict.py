@@ -20,6 +20,8 @@ PATIENCE = 2
 """Seconds until a progress bar shows."""
 _SCALES = (1.0, 100.0)
 """Sides that agree run again on larger gradients, which reach a high clipping limit."""
+_BLIND = 0.01
+"""A comparison that cannot see a gap of this size proves nothing."""
 
 
 def compare(
@@ -40,7 +42,7 @@ def compare(
 
     `params` is the model whose names and shapes to use, or a pair with one for each side; `names`
     pairs their layers as in `Optimizer.load`. The sides agree if no tensor's gap ever exceeds
-    `tolerance` times the way that it goes. A progress bar shows after two seconds, unless `quiet`.
+    `tolerance` times the distance that it travels. Long work shows a progress bar, unless `quiet`.
     """
     if type(steps) is not int or steps < 1:
         raise ValueError(f"steps: got {steps!r}, expected a whole number >= 1")
@@ -60,10 +62,10 @@ def compare(
             with _bar("looking for causes", "run", quiet) as bar:
                 return causes.explained(report, pair, bar.update)
         agreed.append(report)
-    notes = causes.unseen(pair)
+    notes = (*agreed[0].notes, *causes.unseen(pair))
     for note in notes:
         warnings.warn(f"the two agree here, but {note}", OptiframeWarning, stacklevel=2)
-    return dataclasses.replace(agreed[0], notes=notes)
+    return dataclasses.replace(agreed[0], notes=(*notes, *causes.beyond(pair)))
 
 
 def _bar(title: str, unit: str, quiet: bool, total: int | None = None) -> tqdm:
@@ -71,10 +73,16 @@ def _bar(title: str, unit: str, quiet: bool, total: int | None = None) -> tqdm:
 
 
 def _verdict(pair: Pair, tolerance: float, tick: Callable[[], object]) -> Comparison:
-    by_tensor, whole = pair.gaps(tick)
+    by_tensor, whole, resolution = pair.gaps(tick)
     names = [info.name for info in pair.trial.view.infos]
     parted = np.flatnonzero((by_tensor > tolerance).any(axis=1))
+    notes = []
+    if resolution > tolerance and not parted.size:
+        notes = [f"one side rounds its weights so that a gap below {resolution:.0e} would not show"]
+        if resolution > _BLIND:
+            raise ValueError(f"{notes[0]}. Compare at a larger rate, or on more steps.")
     return Comparison(
+        notes=tuple(notes),
         titles=(pair.labels[0].title, pair.labels[1].title),
         tolerance=tolerance,
         gradient_scale=pair.trial.scale,

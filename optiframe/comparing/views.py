@@ -154,3 +154,10 @@ def _ported(info: ParamInfo, habits: Habits) -> ParamInfo:
         return ParamInfo.of_layer(name, shape, info.role)
     layout = [[-1], [-2], *each_alone(range(len(window)))]
     return ParamInfo.of_layer(name, (*window, inputs, outputs), info.role, layout)
+
+
+def relative(gaps: np.ndarray, sizes: np.ndarray, floor: Any) -> np.ndarray:
+    """Gaps over sizes: 0 up to the floor that rounding sets, and infinite where a gap is NaN."""
+    with np.errstate(all="ignore"):
+        ratios = np.where(gaps <= floor, 0.0, gaps / sizes)
+    return np.where(np.isnan(ratios), np.inf, ratios)

@@ -18,23 +18,24 @@ _RECIPES = {
         "exclude": "pass a mask that is False for just these: {}",
         "l2": "put optax.add_decayed_weights({}) before the optimizer, as the only decay",
         "groups": "use optax.partition, with a label for each of the other side's groups",
+        "maximize": "flip the sign of the updates: optax.scale(-rate) descends",
         "accumulate": "wrap it in optax.MultiSteps(tx, {})",
         "lookahead": "wrap it in optax.lookahead(tx, {})",
     },
     "keras": {"exclude": "call exclude_from_weight_decay for just these: {}"},
 }
-_STAGES = ("clip_norm", "clip_value", "lookahead")
+_STAGES = {
+    "clip_norm": "clipping by norm",
+    "clip_value": "clipping by value",
+    "lookahead": "lookahead",
+}
 
 
 def of(library: str, key: str, wanted: Spec) -> str | None:
     """What gives the library's optimizer the setting `key` of `wanted`."""
     recipes, stage = _RECIPES.get(library, {}), key.partition(".")[0]
     if stage in _STAGES and getattr(wanted, stage) is None:
-        return (
-            f"take out the {stage.replace('_', ' by ').replace('clip', 'clipping')}"
-            if stage in recipes
-            else None
-        )
+        return f"take out the {_STAGES[stage]}" if stage in recipes else None
     name, value = _wish(key, wanted)
     if name == "exclude" and not value:
         return "decay every parameter" if name in recipes else None

@@ -6,9 +6,9 @@ import textwrap
 
 import numpy as np
 
+from optiframe.backend import registry
 from optiframe.base.plotting import Panel, save_plot
 
-_FLOOR = 1e-17
 _STAGES = {"forward": "the forward pass", "gradients": "the gradients", "update": "the update"}
 
 
@@ -28,6 +28,7 @@ class Report:
     """Of a person's own networks: "forward", "gradients" or "update"."""
     first_step: int | None = None
     first_tensor: str | None = None
+    forward_tolerance: float | None = None
 
     @property
     def passed(self) -> bool:
@@ -36,13 +37,15 @@ class Report:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         steps = range(1, self._steps + 1)
-        gaps = {name: np.maximum(x, _FLOOR).tolist() for name, x in self.gaps.items()}
-        limit = {"tolerance": self.tolerance}
+        title, limits = "distance from the reference's weights", {"tolerance": self.tolerance}
+        if self.forward_tolerance is not None:
+            title = "largest gap of the three stages"
+            limits["of the forward pass"] = self.forward_tolerance
         panels = [
             Panel("loss", "step", steps, self.losses),
-            Panel("distance from the reference's weights", "step", steps, gaps, True, limit),
+            Panel(title, "step", steps, self.gaps, True, limits),
         ]
-        save_plot(path, panels)
+        save_plot(path, panels, [found.name for found in registry.every()])
 
     @property
     def _steps(self) -> int:
@@ -60,9 +63,11 @@ class Report:
             stage = _STAGES[self.parted_first]
             lines.append(f"FAILED: {stage} parted first, at step {self.first_step}{where}")
         else:
+            forward = f", forward {self.forward_tolerance:.0e}" if self.forward_tolerance else ""
             lines.append(
                 f"{'OK' if self.passed else 'FAILED'}: largest difference "
                 f"{np.max(list(self.differences.values())):.1e} after {self._steps} "
-                f"step{'s' * (self._steps > 1)} in {self.dtype} (tolerance {self.tolerance:.0e})"
+                f"step{'s' * (self._steps > 1)} in {self.dtype} "
+                f"(tolerance {self.tolerance:.0e}{forward})"
             )
         return "\n".join([*lines, *(textwrap.fill(note, 100) for note in self.notes)])

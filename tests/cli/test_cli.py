@@ -52,3 +52,16 @@ def test_show_prints_the_chain_in_order_and_plots(tmp_path, capsys):
 def test_bad_input_gets_one_line_and_status_2(arguments, capsys):
     assert main(arguments) == 2
     assert "Did you mean" in capsys.readouterr().err
+
+
+def test_help_leads_to_the_rules_and_presets(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    assert "`optiframe list`" in capsys.readouterr().out
+    assert main(["list"]) == 0
+    names = capsys.readouterr().out.replace(",", " ").split()
+    assert {*optiframe.presets(), "adamw", "soap", "cosine", "lookahead", "tfa"} <= {*names}
+    for name in names[: names.index("For")]:
+        assert name.endswith(":") or main(["list", name]) == 0
+    assert "eps_mode: outside/raw" in capsys.readouterr().out
+    assert main(["list", "adamm"]) == 2

@@ -92,6 +92,20 @@ def test_following_the_advice_closes_the_gap(a, make):
     assert len(keywords) == 2 and compare(a, make(**keywords))
 
 
+@pytest.mark.long
+def test_the_advice_covers_what_a_larger_cause_drowns():
+    fixes = [x.key for x in compare({"name": "adagrad", "lr": 0.1}, optax.adagrad(0.1)).findings]
+    assert fixes[0] == "initial_accumulator_value" and "eps_mode" in fixes
+
+
+def test_advice_that_the_library_would_refuse_is_not_given():
+    sgd = keras.optimizers.SGD
+    (finding,) = compare(sgd(global_clipnorm=1.0), sgd(clipnorm=1.0)).findings
+    assert finding.fix == "in b, pass global_clipnorm=1.0, clipnorm=None"
+    (finding,) = compare(SGD, optax.scale(0.1)).findings
+    assert "flip the sign" in finding.fix
+
+
 def test_where_the_library_has_no_such_option_the_optiframe_line_closes_the_gap():
     def original(params):
         optimizer = torch.optim.AdamW(params, 0.01, (0.8, 0.9), 1e-7, 0.004)
@@ -99,7 +113,7 @@ def test_where_the_library_has_no_such_option_the_optiframe_line_closes_the_gap(
 
     report = compare(original, keras.optimizers.AdamW(0.01, 0.004, 0.8, 0.9))
     by_key = {x.key: x for x in report.findings}
-    assert by_key["eps_mode"].fix == "Keras has no such option"
+    assert by_key["eps_mode"].fix == "Keras has no option for this"
     assert report.replacement.startswith("optiframe.to_keras(") and report.replacement in str(
         report
     )
@@ -114,7 +128,7 @@ def test_where_the_library_has_no_such_option_the_optiframe_line_closes_the_gap(
         ("keras", {"clip_norm": 1}, "pass global_clipnorm=1.0"),
         ("optax", {"decoupled_weight_decay": 0.1}, "use adamw with weight_decay=0.1"),
         ("optax", {"weight_decay": {"value": 0.1, "mode": "l2"}}, "add_decayed_weights(0.1)"),
-        ("torch", {"lookahead": True}, "torch has no such option; in a, set lookahead to none"),
+        ("torch", {"lookahead": True}, "torch has no option for this; in a, set lookahead to null"),
         ("optax", {"lr": {"schedule": "linear", "peak": 1e-3, "steps": 9}}, "linear_schedule("),
     ],
 )
@@ -142,6 +156,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
         "import torch\nprint('loading')\n"
         "model = torch.nn.Linear(2, 3)\n"
         "optimizer = torch.optim.AdamW(model.parameters())\n"
+        "broken = lambda params: params.missing\n"
     )
     assert main(["diff", "adamw", "port.py:optimizer", "--steps", "5"]) == 0
     assert "They agree over 5 steps" in capsys.readouterr().out
@@ -152,6 +167,10 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     assert list(report["gaps"]) == ["weight", "bias"]
     assert all(x in (tmp_path / "gap.svg").read_text() for x in ("tolerance", "weight_decay"))
     assert main([*command, "--tolerance", "0.5"]) == 0
-    for side, message in [("port.py", "FILE.py:NAME"), ("port.py:optimiser", "'optimizer'?")]:
+    for side, message in [
+        ("port.py", "FILE.py:NAME"),
+        ("port.py:optimiser", "'optimizer'?"),
+        ("port.py:broken", "no attribute"),
+    ]:
         assert main(["diff", "adam", side]) == 2
         assert message in capsys.readouterr().err

@@ -41,6 +41,12 @@ def planted(name, port, found, spec=ADAMW, marks=long):
         ),
         planted("mask", adamw(mask=matrices), {"weight_decay.exclude": ["bias", "norm"]}, marks=()),
         planted("no clip", adamw(), {"clip_norm": None}, ADAMW | {"clip_norm": 1.0}),
+        planted(
+            "no clip, and a rate",
+            adamw(3e-4),
+            {"clip_norm": None, "lr": 3e-4},
+            ADAMW | {"clip_norm": 1.0},
+        ),
         planted("by value", optax.chain(optax.clip(0.5), adamw()), {"clip_value": 0.5}),
         planted(
             "always clipped",  # To Adam, a lower limit is then nearly a larger epsilon.
@@ -133,6 +139,14 @@ def test_a_model_of_many_tensors(groups):
     report = compare(ADAMW, port, params=model, steps=5)
     assert sorted(report.causes) == ["groups"] * len(groups) + ["weight_decay.exclude"]
     assert report.unexplained == 0
+
+
+@long
+@pytest.mark.parametrize("limit", [5.0, 400.0])
+def test_a_shrunk_model_is_clipped_as_the_whole_is(limit):
+    sgd, model = {"name": "sgd", "lr": 0.1}, torch.nn.Linear(256, 256)
+    report = compare(sgd | {"clip_norm": limit}, optax.sgd(0.1), params=model)
+    assert (report.causes, report.unexplained) == (["clip_norm"], 0)
 
 
 @long

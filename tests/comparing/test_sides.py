@@ -64,6 +64,7 @@ def chained_schedule(optimizer):
     return lr_scheduler.ChainedScheduler(parts)
 
 
+@pytest.mark.filterwarnings("error:Seems like")
 @pytest.mark.parametrize("schedule", [step_schedule, lambda_schedule, chained_schedule])
 @pytest.mark.parametrize("is_used", [False, True])
 def test_a_live_torch_optimizer_runs_from_its_start_and_is_left_alone(schedule, is_used):
@@ -125,10 +126,10 @@ class Halved(keras.optimizers.SGD):
 
     def __init__(self, factor=1.0, **keywords):
         super().__init__(**keywords)
-        self.factor = factor
+        self.factors = {"any": factor}
 
     def update_step(self, gradient, variable, learning_rate):
-        super().update_step(gradient * self.factor, variable, learning_rate)
+        super().update_step(gradient * self.factors["any"], variable, learning_rate)
 
 
 def test_a_torch_class_of_ones_own_keeps_its_attributes():
@@ -139,6 +140,48 @@ def test_a_torch_class_of_ones_own_keeps_its_attributes():
 def test_a_keras_class_of_ones_own_keeps_its_attributes():
     report = compare({"name": "sgd", "lr": 0.1}, Halved(0.5, learning_rate=0.1))
     assert [(x.key, x.b) for x in report.findings] == [("lr", 0.05)]
+
+
+def test_a_used_keras_class_needs_a_function_that_makes_it():
+    used, variable = Halved(0.5, learning_rate=0.1), keras.Variable(np.ones(2, "float32"))
+    used.apply([keras.ops.ones(2)], [variable])
+    with pytest.raises(ValueError, match="its factors is not in its config"):
+        compare("sgd", used)
+
+    class Unconfigured(Halved):
+        def __init__(self, factor):
+            super().__init__(factor, learning_rate=0.1)
+
+    with pytest.raises(TypeError, match="Pass a function"):
+        compare("sgd", Unconfigured(0.5))
+    assert compare({"name": "sgd", "lr": 0.05}, lambda: Unconfigured(0.5))
+
+
+def test_a_hook_that_clips_the_real_model_is_caught():
+    model = torch_model()
+    model(torch.ones(3)).sum().backward()
+    before = [x.grad.clone() for x in model.parameters()]
+
+    def mistaken(params):
+        def clip(*_):
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+
+        optimizer = torch.optim.SGD(params)
+        optimizer.register_step_pre_hook(clip)
+        return optimizer
+
+    with pytest.raises(ValueError, match="changes the gradients of your model"):
+        compare(mistaken, "sgd", model)
+    torch.testing.assert_close([x.grad for x in model.parameters()], before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+@pytest.mark.parametrize("is_told", [False, True])
+def test_what_one_of_two_models_freezes_is_a_difference(frozen, is_told):
+    models = torch_model(), torch_model()
+    models[frozen][0].requires_grad_(False)
+    optimizers = [torch.optim.SGD(x.parameters(), 0.1) for x in models]
+    assert compare(*optimizers, models if is_told else None).causes == ["groups"]
 
 
 def test_what_a_hook_does_is_found_although_the_optimizer_can_be_read():
@@ -226,6 +269,14 @@ def test_the_verdict_has_the_models_own_sizes():
     report = compare(optax.adafactor(0.1), optax.adafactor(0.1, factored=False), model)
     assert (report.passed, report.causes) == (False, [])
     assert "depends on the tensors' sizes" in " ".join(report.notes)
+
+
+def test_weights_that_round_too_coarsely_to_tell():
+    sgd = {"name": "sgd", "lr": 1e-11}
+    with pytest.warns(OptiframeWarning, match="would not show"):
+        assert compare(sgd, sgd)
+    with pytest.raises(ValueError, match="larger rate"):
+        compare(sgd | {"lr": 1e-14}, sgd | {"lr": 1e-14})
 
 
 def used_subclass():

@@ -31,7 +31,7 @@ CAUSES = {
     ("Adagrad", "keras", "equal"): ["eps_mode"],
     ("Adagrad", "optax", "equal"): ["eps_mode"],
     ("Adagrad", "keras", "defaults"): ["initial_accumulator_value", "eps_mode", "eps"],
-    ("Adagrad", "optax", "defaults"): ["initial_accumulator_value"],  # It drowns epsilon.
+    ("Adagrad", "optax", "defaults"): ["initial_accumulator_value", "eps_mode", "eps"],
     ("RMSprop", "keras", "equal"): ["eps_mode"],
     ("RMSprop", "optax", "equal"): ["eps_mode"],
     ("RMSprop", "keras", "defaults"): ["alpha", "eps_mode", "eps"],

@@ -81,6 +81,26 @@ def test_the_gradients_part_at_a_stopped_gradient():
     assert (stage, step) == ("gradients", 1) and tensor[0] in "01"
 
 
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_the_gradients_part_at_a_frozen_layer(frozen):
+    networks = [on_torch(), on_torch()]
+    networks[frozen][0].requires_grad_(False)
+    assert failure(networks, torch_loss)[:2] == ("gradients", 1)
+
+
+def test_a_frozen_keras_layer_is_refused():
+    port = on_keras()
+    port.layers[0].trainable = False
+    with pytest.raises(ValueError, match="freeze them in the spec"):
+        check([on_torch(), port], [torch_loss, keras_loss])
+
+
+def test_outputs_whose_sum_is_constant_and_a_batch_with_words():
+    losses = [lambda m, x: m(x["x"]).softmax(-1), lambda m, x: keras.ops.softmax(m(x["x"]))]
+    batch = {"x": BATCH[0], "task": "walk"}
+    assert check([on_torch(), on_keras()], losses, batch=batch, tolerance=1e-5).passed
+
+
 def test_the_update_parts_where_a_name_selects_on_one_side_only():
     spec = SPEC | {"groups": [{"match": "3.bias", "lr_scale": 2}]}
     with pytest.warns(optiframe.OptiframeWarning):

@@ -3,14 +3,13 @@
 import contextlib
 import copy
 import inspect
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
-from optiframe.errors import OptiframeWarning, SpecError
+from optiframe.errors import SpecError
 from optiframe_torch.interop import reading, stock
 from optiframe_torch.optimizer import Optimizer
 
@@ -51,12 +50,6 @@ def copies(optimizer: Any, scheduler: Any, twins: Twins) -> tuple[Any, Any]:
         own = {key: x for key, x in vars(optimizer).items() if key != "step"}
         vars(new).update(copy.deepcopy(own, memo))
     if scheduler is None:
-        if any("initial_lr" in group for group in new.param_groups):
-            warnings.warn(
-                f"{name} has a scheduler, which is left out. Pass (optimizer, scheduler).",
-                OptiframeWarning,
-                stacklevel=2,
-            )
         return new, None
     if any(getattr(x, "last_epoch", 0) > 0 for x in _parts(scheduler)):
         return new, _rewound(scheduler, new)
