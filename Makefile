@@ -4,10 +4,12 @@ PYTEST_FLAGS ?= -q
 # Tests run side by side, so each gets one thread.
 TEST_ENV = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 TESTS = $(TEST_ENV) .venv/bin/pytest -n 2 --dist worksteal $(PYTEST_FLAGS)
-# Much of the tests' time is XLA's compiling, which takes half as long without LLVM's passes.
+# Much of the tests' time is XLA's compiling, which is far quicker without LLVM's passes and,
+# on JAX, without the fusion emitters.
 UNOPTIMIZED = XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
-	--xla_cpu_parallel_codegen_split_count=1"
-# Those passes can change the rounding, so `test-long` runs these with them.
+	--xla_cpu_parallel_codegen_split_count=1" \
+	OPTIFRAME_TEST_JAX_FLAGS=--xla_cpu_use_fusion_emitters=false
+# Those can change the rounding, so `test-long` runs these with them.
 ROUNDING = (keras or jax) and (float32 or test_halves or bit_for_bit)
 # The installs compile nothing, so each module is compiled on its first import, and must be kept.
 unexport PYTHONDONTWRITEBYTECODE
@@ -17,10 +19,11 @@ GPU_PYTHON ?= python3
 .PHONY: demo environments test test-long lint test-legacy test-hosts test-oldest test-triton \
 	test-legacy-hosts test-gpu bench bench-gpu
 
-demo: .venv/.installed
+demo: .venv/.demo
+	.venv/bin/optiframe diff examples/port.py:original examples/port.py:port || test $$? = 1
 	.venv/bin/optiframe parity ranger
 
-environments: .venv-hosts/.installed .venv/.installed .venv-triton/.installed .venv-legacy/.installed \
+environments: .venv/.installed .venv-legacy/.installed .venv-triton/.installed .venv-hosts/.installed \
 	.venv-oldest/.installed
 
 test: .venv/.installed
@@ -40,7 +43,7 @@ test-legacy: .venv-legacy/.installed
 		tests/conformance/test_life.py tests/backends/keras/test_attributes.py $(PYTEST_FLAGS)
 
 test-hosts: .venv-hosts/.installed
-	$(TEST_ENV) .venv-hosts/bin/pytest -n 2 --dist worksteal tests/hosts $(PYTEST_FLAGS)
+	$(TEST_ENV) .venv-hosts/bin/python -m pytest -n 2 --dist worksteal tests/hosts $(PYTEST_FLAGS)
 
 test-legacy-hosts: .venv-legacy/.installed
 	OPTIFRAME_TEST_BACKENDS=numpy,keras .venv-legacy/bin/pytest tests/legacy_hosts $(PYTEST_FLAGS)
@@ -79,10 +82,14 @@ bench-gpu:
 # Compiling every module takes longer than installing it, and the tests import few of them.
 define install
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-deps --no-compile $(addprefix -r ,$(filter %.txt,$^))
+	$(@D)/bin/pip install --quiet --no-deps --no-compile -r $< $(1)
 	$(@D)/bin/pip install --quiet --no-deps --editable .
 	touch $@
 endef
+
+# TensorFlow is half of the whole, so the demo leaves it to the tests.
+.venv/.demo: requirements/demo.txt requirements/main.txt pyproject.toml
+	$(call install,-c requirements/main.txt)
 
 .venv/.installed: requirements/main.txt pyproject.toml
 	$(install)
@@ -93,8 +100,12 @@ endef
 .venv-triton/.installed: requirements/triton.txt pyproject.toml
 	$(install)
 
-.venv-hosts/.installed: requirements/main.txt requirements/hosts.txt pyproject.toml
+# It adds to .venv, whose packages and compiled modules it shares.
+PACKAGES = -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+
+.venv-hosts/.installed: requirements/hosts.txt pyproject.toml | .venv/.installed
 	$(install)
+	.venv/bin/python $(PACKAGES) > "$$($(@D)/bin/python $(PACKAGES))/main.pth"
 
 .venv-oldest/.installed: requirements/oldest.txt | .venv/.installed
 	rm -rf $(@D)

@@ -1,6 +1,7 @@
 import gc
 import importlib
 import os
+from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("MPLBACKEND", "Agg")
@@ -10,6 +11,11 @@ import pytest
 import support
 
 gc.set_threshold(50_000, 20, 20)  # A full collection walks all that three frameworks have loaded.
+
+if flags := os.environ.get("OPTIFRAME_TEST_JAX_FLAGS"):
+    # TensorFlow would abort at a flag that only JAX knows. Each reads them once, on first use.
+    with mock.patch.dict(os.environ, XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} {flags}"):
+        importlib.import_module("jax.numpy").ones(2)
 
 
 @pytest.fixture(params=support.BACKENDS)

@@ -23,7 +23,8 @@ from optiframe_torch.hooks import unwrapped_unless_observed
 from optiframe_torch.interop import stock_state
 from optiframe_torch.solving import ClosureProblem
 from optiframe_torch.state_dict import loading, notes, saving
-from optiframe_torch.step import overrides, route, scheduled, sharding
+from optiframe_torch.step import route, sharding
+from optiframe_torch.step.param_groups import overrides, scheduled
 from optiframe_torch.step.peers import Peers
 from optiframe_torch.step.storage import TorchStorage
 

@@ -12,12 +12,17 @@ TORCH_PATHS = ["without_llvmlite", "as_on_a_device"] * ("torch" in support.BACKE
 EVERY = [*support.BACKENDS, *TORCH_PATHS, "cells"]
 
 
-@pytest.fixture(params=EVERY)
+def marked(names):
+    """Each Keras optimizer compiles its own step."""
+    return [pytest.param(name, marks=[pytest.mark.long] * (name == "keras")) for name in names]
+
+
+@pytest.fixture(params=marked(EVERY))
 def backend(request, float64):
     return prepared(request)
 
 
-@pytest.fixture(params=[name for name in EVERY if name != "numpy"])
+@pytest.fixture(params=marked(name for name in EVERY if name != "numpy"))
 def narrow_backend(request):
     """Those that store 16-bit weights. The reference has float64 only; the cells are NumPy's."""
     return prepared(request)

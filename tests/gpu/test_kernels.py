@@ -232,7 +232,7 @@ def spoil(monkeypatch):
         kernel = jit.kernel
         monkeypatch.setattr(jit, "kernel", faulty)
 
-    monkeypatch.setattr("optiframe_torch.step.probe._passed", set())
+    monkeypatch.setattr("optiframe_torch.step.device.probe._passed", set())
     return spoiled
 
 

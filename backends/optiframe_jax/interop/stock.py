@@ -9,7 +9,8 @@ import jax
 import optax
 
 from optiframe.dialects import outgoing
-from optiframe.dialects.libraries.optax import ENTRIES, MASK_KEYS, OTHER_NOISE
+from optiframe.dialects.libraries.optax import MASK_KEYS
+from optiframe.dialects.libraries.optax_entries import ENTRIES, OTHER_NOISE
 from optiframe.errors import OptiframeWarning
 from optiframe.spec import Spec
 from optiframe_jax import masks

@@ -15,9 +15,10 @@ from optiframe.chain.written import Written
 from optiframe_keras.step.storage import KerasStorage
 from optiframe_keras.step.variables import read
 from optiframe_torch import capture, ops
-from optiframe_torch.step import probe, threads
-from optiframe_torch.step.device_executor import DeviceExecutor
-from optiframe_torch.step.device_state import DeviceState
+from optiframe_torch.step.cpu import threads
+from optiframe_torch.step.device import probe
+from optiframe_torch.step.device.executor import DeviceExecutor
+from optiframe_torch.step.device.state import DeviceState
 from optiframe_torch.step.executor import TorchExecutor
 
 Entries = Sequence[dict[str, Any]]

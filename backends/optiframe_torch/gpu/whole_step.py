@@ -13,8 +13,8 @@ from optiframe.chain.recorded import Bound, Place, RecordedStep
 from optiframe_torch import capture
 from optiframe_torch.gpu import jit, scalar_source
 from optiframe_torch.gpu.launch import DeviceLaunch
-from optiframe_torch.step.device_settings import IS_WRITTEN, VALUE
-from optiframe_torch.step.device_state import DeviceState
+from optiframe_torch.step.device.settings import IS_WRITTEN, VALUE
+from optiframe_torch.step.device.state import DeviceState
 
 _OWN_ARGUMENTS = ("square_sum", "active", "has_gradient")
 

@@ -20,8 +20,8 @@ from optiframe_torch.modes import TRAINING
 from optiframe_torch.state_dict import stock
 from optiframe_torch.state_dict.notes import STAMP, WRITTEN, Notes, checked_version, live_keys
 from optiframe_torch.step.entries import RUN, columns_of
-from optiframe_torch.step.groups import Groups
-from optiframe_torch.step.options import Group
+from optiframe_torch.step.param_groups.groups import Groups
+from optiframe_torch.step.param_groups.options import Group
 from optiframe_torch.step.slots import slot_dtype, slot_shape
 from optiframe_torch.step.storage import TorchStorage
 

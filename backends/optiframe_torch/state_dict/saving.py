@@ -12,7 +12,7 @@ from optiframe.checkpoint import migrations
 from optiframe_torch.interop import stock_state
 from optiframe_torch.state_dict.notes import STAMP, WRITTEN, Notes, stamp
 from optiframe_torch.step.entries import RUN, holder
-from optiframe_torch.step.scheduled import hidden
+from optiframe_torch.step.param_groups.scheduled import hidden
 from optiframe_torch.step.slots import fitted_slots
 from optiframe_torch.step.storage import TorchStorage
 

@@ -15,9 +15,9 @@ from optiframe.errors import CheckpointError, OptiframeWarning
 from optiframe.rules import is_shipped
 from optiframe_torch.interop import lbfgs_state, stock_state
 from optiframe_torch.state_dict.notes import STAMP, WRITTEN, Notes, stamp
-from optiframe_torch.step import options
 from optiframe_torch.step.entries import RUN
-from optiframe_torch.step.options import Group
+from optiframe_torch.step.param_groups import options
+from optiframe_torch.step.param_groups.options import Group
 from optiframe_torch.step.slots import as_tensor, fitted_slots, work_dtype
 from optiframe_torch.step.storage import TorchStorage
 

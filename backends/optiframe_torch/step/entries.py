@@ -19,7 +19,7 @@ from optiframe.chain.plan import STEP
 from optiframe.chain.tallies import Columns, Table
 from optiframe.rules import Slots
 from optiframe_torch import capture, ops
-from optiframe_torch.step.device_state import Cell, DeviceState
+from optiframe_torch.step.device.state import Cell, DeviceState
 from optiframe_torch.step.slots import fitted_slots
 
 RUN = "run_counters"

@@ -16,7 +16,8 @@ from optiframe.chain.tallies import Tallies
 from optiframe.chain.written import Written
 from optiframe.rules import Scalars
 from optiframe_torch.ops import TorchOps
-from optiframe_torch.step import multi_tensor, sharding, surveying
+from optiframe_torch.step import multi_tensor, sharding
+from optiframe_torch.step.cpu import surveying
 from optiframe_torch.step.peers import Peers
 from optiframe_torch.step.route import Route, check_gradients
 from optiframe_torch.step.slots import fitted_slots

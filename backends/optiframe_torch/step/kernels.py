@@ -21,7 +21,7 @@ def _optional(name: str) -> ModuleType | None:
 
 
 def cpu_module() -> Any:
-    return _optional("step.launch")
+    return _optional("step.cpu.launch")
 
 
 def gpu_module(name: str) -> Any:

@@ -21,12 +21,15 @@ from optiframe.rules import Slots
 from optiframe.spec import Spec
 from optiframe_torch import capture
 from optiframe_torch.ops import TorchOps
-from optiframe_torch.step import options, probe, sharding, threads
-from optiframe_torch.step.device_executor import DeviceExecutor
+from optiframe_torch.step import sharding
+from optiframe_torch.step.cpu import threads
+from optiframe_torch.step.device import probe
+from optiframe_torch.step.device.executor import DeviceExecutor
 from optiframe_torch.step.entries import Entries
 from optiframe_torch.step.executor import TorchExecutor
-from optiframe_torch.step.groups import Groups
-from optiframe_torch.step.names import Names
+from optiframe_torch.step.param_groups import options
+from optiframe_torch.step.param_groups.groups import Groups
+from optiframe_torch.step.param_groups.names import Names
 from optiframe_torch.step.peers import Peers
 from optiframe_torch.step.slots import as_tensor, fitted_slots, slot_shape, work_dtype
 

@@ -23,7 +23,7 @@ from optiframe.spec.spec import CHOICES
 from optiframe.stages import STAGES
 from optiframe.stages.decay import read_weight_decay
 from optiframe_torch import capture, ops
-from optiframe_torch.step.scheduled import is_shown, shown
+from optiframe_torch.step.param_groups.scheduled import is_shown, shown
 
 Group = dict[str, Any]
 Live = dict[str, tuple[Tensor, Any]]

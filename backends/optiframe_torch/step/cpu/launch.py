@@ -14,7 +14,7 @@ from optiframe.chain.plan import REMAINDER
 from optiframe.chain.scalars import ParamScalars
 from optiframe.compiler.graph import ARRAY, CONSTANT, SCALAR, SUM
 from optiframe.compiler.program import Program, Recording
-from optiframe_torch.step import codegen, threads
+from optiframe_torch.step.cpu import codegen, threads
 from optiframe_torch.step.guards import guard, increment_version
 
 CHUNK_ELEMENTS = (2**15, 2**18)

@@ -12,7 +12,7 @@ from optiframe.chain.executor import Gradients
 from optiframe.chain.plan import SUM
 from optiframe_torch import capture
 from optiframe_torch.step import kernels
-from optiframe_torch.step.device_state import DeviceState
+from optiframe_torch.step.device.state import DeviceState
 from optiframe_torch.step.executor import TorchExecutor
 from optiframe_torch.step.route import Route
 from optiframe_torch.step.slots import fitted_slots

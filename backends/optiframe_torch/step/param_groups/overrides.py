@@ -10,7 +10,7 @@ from optiframe.chain import Plan
 from optiframe.chain.written import Settings
 from optiframe.errors import OptiframeWarning
 from optiframe.spec import Spec
-from optiframe_torch.step.options import Group
+from optiframe_torch.step.param_groups.options import Group
 
 
 def warn_if_decay_is_replaced(spec: Spec, ours: Any, groups: Sequence[Group]) -> None:

@@ -15,7 +15,7 @@ from optiframe.errors import OptiframeWarning
 from optiframe.rules import Scalars
 from optiframe_torch import ops
 from optiframe_torch.ops import TorchOps
-from optiframe_torch.step.device_settings import DeviceSettings
+from optiframe_torch.step.device.settings import DeviceSettings
 
 
 class Cell(Tensor):

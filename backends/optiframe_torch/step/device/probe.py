@@ -15,8 +15,8 @@ from optiframe.chain.written import Written
 from optiframe.errors import OptiframeWarning
 from optiframe.stages.noise import PLACE
 from optiframe_torch.step import kernels, sharding
-from optiframe_torch.step.device_executor import DeviceExecutor
-from optiframe_torch.step.device_state import DeviceState
+from optiframe_torch.step.device.executor import DeviceExecutor
+from optiframe_torch.step.device.state import DeviceState
 from optiframe_torch.step.entries import Entries
 from optiframe_torch.step.route import Route
 

@@ -19,9 +19,9 @@ from optiframe.params import ParamInfo
 from optiframe.spec import Spec
 from optiframe.spec.settings import Setting
 from optiframe_torch import capture
-from optiframe_torch.step import overrides
-from optiframe_torch.step.options import Group, GroupOptions, Read, get, put
-from optiframe_torch.step.scheduled import is_shown, shown
+from optiframe_torch.step.param_groups import overrides
+from optiframe_torch.step.param_groups.options import Group, GroupOptions, Read, get, put
+from optiframe_torch.step.param_groups.scheduled import is_shown, shown
 
 _PARAMS = operator.itemgetter("params")
 

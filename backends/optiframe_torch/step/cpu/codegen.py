@@ -17,7 +17,7 @@ import llvmlite.binding as llvm
 
 from optiframe.compiler.graph import ARRAY, CONSTANT, SCALAR, SUM, needed
 from optiframe.compiler.program import Program
-from optiframe_torch.step.conversions import Conversions
+from optiframe_torch.step.cpu.conversions import Conversions
 
 JOB = (
     "next",

@@ -1,0 +1,1 @@
+"""The one-pass kernel for CPU tensors."""

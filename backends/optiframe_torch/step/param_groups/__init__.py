@@ -1,0 +1,1 @@
+"""What hosts and schedulers write into `param_groups`."""
