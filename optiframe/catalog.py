@@ -13,8 +13,9 @@ from optiframe.dialects.registry import DIALECTS
 from optiframe.dialects.table import Dialect
 from optiframe.rules import RULES, Rule
 from optiframe.schedules import KINDS, Schedule
+from optiframe.solvers import LossRule, Solver
 from optiframe.spec import files
-from optiframe.stages import STAGES
+from optiframe.stages import STAGES, Stage
 
 
 def kinds() -> dict[str, Mapping[str, Any]]:
@@ -65,15 +66,18 @@ def described(entry: Any) -> str:
         lines = [f"Optimizers: {', '.join(entry.entries)}"]
         lines += [f"Schedules: {', '.join(entry.schedules)}"] * bool(entry.schedules)
         return "\n".join([*lines, *(f"Refused: {x}: {why}" for x, why in entry.refused.items())])
-    texts = [inspect.cleandoc(cls.__doc__) for cls in entry.__mro__ if _adds(cls)]
+    own, *bases = (cls for cls in entry.__mro__ if _adds(cls))
+    texts = [inspect.cleandoc(own.__doc__)]
+    texts += [f"{cls.__name__}: {inspect.cleandoc(cls.__doc__)}" for cls in bases]
     listed = options(entry)
     if issubclass(entry, Rule):
         decay = f"weight_decay: {shown(entry.default_decay)}, {entry.decay_mode or 'needs a mode'}"
-        listed = [f"lr: {shown(entry.default_lr)}", *listed, decay]
+        listed = [f"lr: {shown(entry.default_lr)}", *listed]
+        listed += [] if issubclass(entry, LossRule) else [decay]
     return "\n\n".join([*texts, "\n".join(f"  {x}" for x in listed)]).rstrip()
 
 
 def _adds(cls: type) -> bool:
     """Whether its docstring says more than what all of its kind share."""
-    is_base = cls in (Rule, Schedule) or cls.__name__ in ("Stage", "Solver")
+    is_base = cls in (Rule, LossRule, Schedule, Stage, Solver)
     return bool(cls.__doc__) and issubclass(cls, Options) and cls is not Options and not is_base

@@ -18,6 +18,8 @@ class OneCycle(Spanning, frozen=True, kw_only=True):
 
     With `three_phase`, it first goes back to `start` in as many counts as it rose.
     Smith and Topin 2019, "Super-Convergence"; the phases are those of torch's OneCycleLR.
+
+    `start` defaults to peak / `div_factor` (25), and `end` to start / `final_div_factor` (1e4).
     """
 
     aliases: ClassVar[dict[str, str]] = {"max_lr": "peak", "total_steps": "steps"}

@@ -1,21 +1,26 @@
 """The network with its scalers as one function, in a file that needs only the framework."""
 
 import os
+import re
+import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from optiframe.base.ops import Array
+from optiframe.errors import OptiframeWarning
 from optiframe.transformer.batch import Batch
 from optiframe.transformer.observations import joined, parts_of
 from optiframe.transformer.trainer import Built
+
+_NOTICEABLE = 1e-3
 
 
 def write(path: str | os.PathLike[str], built: Built) -> None:
     config, scalers, learner = built
     math, suffix = learner.runner.math, learner.runner.export_suffix
-    if Path(path).suffix != suffix:
+    if re.findall(r"\.[a-zA-Z]\w*$|$", Path(path).name)[0] != suffix:
         kind = f"a file that ends in {suffix}" if suffix else "a folder, so leave out the ending"
         raise ValueError(
             f"{os.fspath(path)}: this backend's policy is {kind}. For another format, load the "
@@ -24,6 +29,15 @@ def write(path: str | os.PathLike[str], built: Built) -> None:
     numbers: Any = [
         (x.center, x.factor, x.spread) for x in (*scalers.observations, scalers.actions) if x
     ]
+
+    lost = max(np.abs(center * factor).max() for center, factor, _ in numbers)
+    if (lost := lost * np.finfo(config.dtype).eps) > _NOTICEABLE:
+        warnings.warn(
+            f"the policy takes its inputs in {config.dtype}, where a feature is so far from 0 that "
+            f"rounding moves it by {lost:.0e} of its spread. Center it, or train in float64.",
+            OptiframeWarning,
+            stacklevel=3,
+        )
 
     def policy(params: Any, buffers: Any, constants: Any, *arguments: Any) -> Array:
         observations, actions, returns, timesteps, masks = arguments

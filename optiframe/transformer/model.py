@@ -48,9 +48,10 @@ class DecisionTransformer:
     - `activation`: "relu" or "gelu". `embedding_activation`: "tanh" or None.
     - `position_encoding`: "timestep", or "global" for the window's last timestep plus the place in
       the window.
-    - `observation_scaler`: "standard", "min_max", "pixel" or None, or a list or dict with one for
-      each part. `action_scaler` may be None if continuous actions lie within tanh's range.
-      `reward_scale` by default gives the returns-to-go a root mean square of 1.
+    - `observation_scaler`: "standard", "min_max", "pixel" or None, or one for each part, as a list
+      for a tuple and a dict for a dict. `action_scaler` may be None if continuous actions lie
+      within tanh's range. `reward_scale` by default gives the returns-to-go a root mean square of
+      1.
     - `dtype`: "float64" needs x64 mode on JAX, and TensorFlow under Keras.
     - `seed`: decides the initial weights and batches, alike on every backend, and the dropout.
     - `device`: a torch device.
@@ -224,7 +225,8 @@ class DecisionTransformer:
     ) -> np.ndarray:
         """The returns of episodes in a gymnasium environment, reset with `seed`, `seed + 1`...
 
-        It may be a vector environment. With a list of targets, the result has a row for each.
+        It may be a vector environment, which gets the seed of each round's first episode. With a
+        list of targets, the result has a row for each.
         """
         n_episodes, seed = read(n_episodes, Period, "n_episodes"), read(seed, Count, "seed")
         config, wanted = self.config, targets(target_return, "target_return")

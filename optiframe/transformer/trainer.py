@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optiframe.base.fields import read_options
+from optiframe.checkpoint import state
 from optiframe.errors import OptiframeWarning
 from optiframe.networks.building import networks_of
 from optiframe.spec import Spec
@@ -91,6 +92,12 @@ class Trainer:
             raise ValueError(
                 f"observation_scaler: got the keys {[*self._scaler_keys]}, but the observations "
                 f"have {[*config.observation_keys] or 'none'}"
+            )
+        is_listed = len(config.observation_scaler) > 1 and not (self._scaler_keys or self.held)
+        if config.observation_keys and is_listed:
+            raise ValueError(
+                "observation_scaler: the observations are a dict, so give a dict with the keys "
+                f"{[*config.observation_keys]}"
             )
         images(config)  # For its checks.
         longest = int(data.lengths.argmax())
@@ -182,7 +189,11 @@ class Trainer:
         saved.require_network(self._factory is not None)
         learner = self._new_learner(saved.config, saved.spec, make)
         saved.require_buffers(learner.buffers())
-        learner.optimizer.load_state_dict(saved.optimizer)
+        with warnings.catch_warnings():
+            if self._factory is None:  # The built-in network flattens alike on every backend.
+                warnings.filterwarnings("ignore", ".*flattened feature map", OptiframeWarning)
+            # Under Keras, the optimizer's own backend may be another framework.
+            state.import_state(learner.optimizer.driver, self.backend, saved.optimizer)
         learner.set_buffers(saved.buffers)
         self.held, self.spec = Built(saved.config, saved.scalers, learner), saved.spec
         self.step, self._recipe_steps = saved.step, saved.recipe_steps

@@ -25,7 +25,7 @@ FAMILIES = {
     "mamba": r"^norm_f\.weight$",
     "mamba2": r"^norm_f\.weight$",
 }
-"""Each with the parameters in which docs/models.md says that the Trainer differs."""
+"""Each with the parameters in which the Trainer differs, as docs/models.md says."""
 
 
 def family(name, **options):

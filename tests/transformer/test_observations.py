@@ -105,11 +105,15 @@ def test_convolutions_are_those_worked_in_numpy_and_learn(name, float64):
     assert all((dt.weights(model)[x] != weights[x]).any() for x in weights if "images" in x)
 
 
-def test_format_2_still_loads():
-    model = optiframe.DecisionTransformer.load(SAVED)
+@pytest.mark.filterwarnings("error::optiframe.OptiframeWarning")
+@pytest.mark.parametrize("name", ["torch", pytest.param("jax", marks=pytest.mark.long)])
+def test_format_2_still_loads(name):
+    model = optiframe.DecisionTransformer.load(SAVED, name)
     expected = worked(dt.weights(model), model.config)
     np.testing.assert_allclose(model.predict(SEEING.windows([3], 4))[0], expected, atol=1e-5)
     assert (model.step, model.config.observation_keys) == (2, ("camera", "map", "speed"))
+    if name == "torch":
+        dt.fit(model, SEEING, 1)
 
 
 def of_shape(*shape):
@@ -146,6 +150,7 @@ def test_image_channels_settles_a_cube():
         (of_shape(8, 8), {"encoder_convolutions": "nature"}, "an axis of 1"),
         (of_shape(1, 9, 9), {"encoder_convolutions": "nature"}, "1 x 1 pixels are left"),
         (SEEING, {"encoder_convolutions": "impala"}, "one of nature"),
+        (SEEING, {"observation_scaler": ["pixel", "pixel", None]}, "give a dict with the keys"),
         (SEEING, {"image_channels": "last"}, "needs encoder_convolutions"),
         (SEEING, {"observation_scaler": {"camera": "pixel"}}, r"got the keys \['camera'\]"),
     ],

@@ -244,7 +244,11 @@ for model in (ours, theirs):
 dt.assert_same_weights(ours, theirs, atol=1e-4)
 batch = data.sample(6, 4, seed=0)
 np.testing.assert_allclose(ours.predict(batch), theirs.predict(batch), atol=1e-4)
+theirs.save(path)
+loaded = type(ours).load(path, "keras")
+np.testing.assert_allclose(loaded.predict(batch), theirs.predict(batch), atol=1e-4)
 """
+    code = f"path = {str(tmp_path / 'model.safetensors')!r}{code}"
     assert exit_codes(python(code, KERAS_BACKEND=keras_backend)) == [0]
 
 

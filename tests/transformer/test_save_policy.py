@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+import optiframe
 from optiframe.transformer.batch import mapped
 from support import transformer as dt
 
@@ -84,3 +85,10 @@ def test_another_ending_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"a file that ends in \.pt2"):
         dt.built(dt.data()).save_policy(tmp_path / "policy.onnx")
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.long
+def test_a_feature_that_float32_cannot_hold_is_said(tmp_path):
+    episodes = [x | {"observations": x["observations"] + 1e6} for x in dt.episodes()]
+    with pytest.warns(optiframe.OptiframeWarning, match="so far from 0"):
+        dt.built(optiframe.Episodes(episodes)).save_policy(tmp_path / "policy_v1.2.pt2")
