@@ -47,11 +47,6 @@ def running(tx: Any, stand_ins: StandIns) -> Iterator[Running]:
         leaves = jax.tree.leaves(params.fast if looks_ahead else params)
         return [np.asarray(leaves[position]) for position in np.argsort(places)]
 
-    def read() -> Spec:
-        if not isinstance(spec, Spec):
-            raise SpecError("an optax transformation is a pair of closures")
-        return spec
-
     spec, update = getattr(tx, "spec", None), jax.jit(apply)
     looks_ahead = getattr(tx.init, "__qualname__", "").startswith("lookahead.")
     with precision("float64"):
@@ -59,9 +54,9 @@ def running(tx: Any, stand_ins: StandIns) -> Iterator[Running]:
         params = optax.LookaheadParams.init_synced(params) if looks_ahead else params
         state = tx.init(params)
         if isinstance(spec, Spec):
-            yield Running(step, weights, read, f"optiframe's {spec.name} on optax", None)
+            yield Running(step, weights, spec, f"optiframe's {spec.name} on optax", None)
         else:
-            yield Running(step, weights, read, "an optax transformation", "optax")
+            yield Running(step, weights, None, "an optax transformation", "optax")
 
 
 def _tree_of(stand_ins: StandIns) -> tuple[Any, list[int]]:

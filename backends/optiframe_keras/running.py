@@ -57,14 +57,9 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
                 [(tensor(grads[i], "float64"), variables[i]) for i in trained]
             )
 
-        def read() -> Spec:
-            if isinstance(spec, SpecError):
-                raise spec
-            return spec
-
         rounding = float(np.finfo(np.float64 if on_tensorflow else np.float32).eps)
-        title, library = _label(given, is_keras_3)
-        yield Running(step, lambda: [x.numpy() for x in variables], read, title, library, rounding)
+        title, library = _label(given)
+        yield Running(step, lambda: [x.numpy() for x in variables], spec, title, library, rounding)
 
 
 def _variable(name: str, value: np.ndarray, is_keras_3: bool) -> Any:
@@ -142,16 +137,16 @@ def _exclude_alike(given: Any, optimizer: Any, model: Any, variables: Sequence[A
     vars(optimizer)["_exclude_from_weight_decay"] = excluded
 
 
-def _spec(optimizer: Any, variables: Sequence[Any]) -> Spec | SpecError:
+def _spec(optimizer: Any, variables: Sequence[Any]) -> Spec | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", OptiframeWarning)  # The run shows what it does.
             return reading.read(optimizer, None, SimpleNamespace(trainable_variables=variables))
-    except SpecError as error:
-        return error
+    except SpecError:
+        return None
 
 
-def _label(given: Any, is_keras_3: bool) -> tuple[str, str | None]:
+def _label(given: Any) -> tuple[str, str | None]:
     cls = type(given)
     if isinstance(spec := getattr(given, "spec", None), Spec):
         return f"optiframe's {spec.name} on Keras", None

@@ -39,8 +39,8 @@ class Running(NamedTuple):
     step: Callable[[Sequence[np.ndarray]], None]
     """Takes a gradient for each of the stand-ins."""
     weights: Callable[[], Sequence[np.ndarray]]
-    read: Callable[[], Spec]
-    """The spec that its settings tell, or `SpecError`. Called before the first step."""
+    reading: Spec | None
+    """The spec that its settings tell before the first step, if they can be read."""
     title: str
     library: str | None
     """The dialect of its keywords, unless it is optiframe's own."""

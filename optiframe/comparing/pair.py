@@ -14,7 +14,7 @@ from optiframe.checkpoint.names import Names
 from optiframe.comparing.sides import Side
 from optiframe.comparing.trial import Trial
 from optiframe.comparing.views import View
-from optiframe.errors import CheckpointError, SpecError
+from optiframe.errors import CheckpointError
 from optiframe.spec import Spec
 
 SMALL = 5000
@@ -91,12 +91,8 @@ class Pair:
                     "(A Keras model lists only its trainable variables.)"
                 ) from None
         # What only one of two models freezes is a difference between the sides.
-        trains = first.split(second.join([*map(np.full, second.sizes, second.trained)]))
-        frozen = {
-            x.name
-            for x, flags in zip(first.infos, trains, strict=True)
-            if x.name in first.untrained and not flags.any()
-        }
+        is_frozen = ~(first.trained | first.flags_from(second, second.trained))
+        frozen = {x.name for x in itertools.compress(first.infos, is_frozen)}
         self.trial = Trial(dataclasses.replace(first, untrained=frozen), steps, scale)
         self.views = [side.view(x) for side, x in zip(sides, (first, second), strict=True)]
         self.labels: list[Label] = []
@@ -123,7 +119,7 @@ class Pair:
                 stack.enter_context(side.running(view, self.trial.start))
                 for side, view in zip(self.sides, self.views, strict=True)
             ]
-            self.labels = [Label(x.title, x.library, _read(x.read), x.rounding) for x in runs]
+            self.labels = [Label(x.title, x.library, x.reading, x.rounding) for x in runs]
             yield from self.trial.follow([*zip(runs, self.views, strict=True)])
 
     @property
@@ -152,10 +148,3 @@ class Pair:
         return Gaps(
             self.trial.relative(gaps, furthest, self.rounding), whole, hidden.max(initial=0)
         )
-
-
-def _read(read: Callable[[], Spec]) -> Spec | None:
-    try:
-        return read()
-    except SpecError:
-        return None

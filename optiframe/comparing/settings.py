@@ -115,8 +115,7 @@ def in_terms_of(settings: Settings, own: View, common: View) -> Settings:
 
     def again(selectors: Iterable[str]) -> tuple[str, ...]:
         chosen = [any(selects(x, info) for x in selectors) for info in own.infos]
-        marks = own.join([np.full(n, flag) for n, flag in zip(own.sizes, chosen, strict=True)])
-        return selecting([x.any() for x in common.split(marks)], common.infos)
+        return selecting(common.flags_from(own, chosen), common.infos)
 
     groups = ({**group, "match": again(group["match"])} for group in settings["groups"])
     settings = settings | {"groups": tuple(group for group in groups if group["match"])}
@@ -125,7 +124,7 @@ def in_terms_of(settings: Settings, own: View, common: View) -> Settings:
     return settings
 
 
-def selecting(flags: Sequence[Any], infos: Sequence[ParamInfo]) -> tuple[str, ...]:
+def selecting(flags: Sequence[Any] | np.ndarray, infos: Sequence[ParamInfo]) -> tuple[str, ...]:
     """The roles that are chosen whole, and the names of the rest."""
     chosen = [info for info, flag in zip(infos, flags, strict=True) if flag]
     roles = {info.role for info in chosen}

@@ -34,16 +34,15 @@ class Side:
 
     @classmethod
     def of(cls, given: Any, label: str) -> "Side":
-        if isinstance(given, (str, os.PathLike, Mapping)):
+        if isinstance(given, (str, os.PathLike, Mapping, Spec)):
             spec, library, _ = incoming.read_any(given)
-            return cls._of_spec(spec, library, label, "" if isinstance(given, Mapping) else given)
+            origin = given if isinstance(given, (str, os.PathLike)) else ""
+            return cls._of_spec(spec, library, label, origin)
         if _takes_nothing(given):
             return dataclasses.replace(cls.of(given(), label), make=given)
         for found in registry.every():
             if found.runs(given):
                 return cls(given, registry.load(found.name))
-        if isinstance(given, Spec):
-            return cls._of_spec(given, None, label)
         try:
             return cls._of_spec(incoming.from_native(given), None, label)
         except TypeError:
@@ -83,7 +82,7 @@ class Side:
             driver.step([None if info.name in view.untrained else g for info, g in pairs], None)
 
         title = f"{self.origin} ({title})" if self.origin else title
-        yield Running(step, driver.storage.read_params, lambda: spec, title, self.library)
+        yield Running(step, driver.storage.read_params, spec, title, self.library)
 
 
 def _takes_nothing(given: Callable[..., Any]) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -86,6 +86,11 @@ class View:
             norms = np.stack([np.linalg.norm(x, axis=-1) for x in pieces], axis=-1)
         return np.where(self.trained, norms, 0.0)
 
+    def flags_from(self, other: "View", flags: Iterable[Any]) -> np.ndarray:
+        """For each tensor here, whether it has an element of one that is flagged in `other`."""
+        marks = other.join([*map(np.full, other.sizes, flags)])
+        return np.array([x.any() for x in self.split(marks)])
+
     def places(self) -> list[np.ndarray]:
         return self.split(np.arange(sum(self.sizes)))
 
@@ -127,13 +132,13 @@ class View:
 
 
 def _shrunk(info: ParamInfo, short: dict[int, int]) -> ParamInfo:
+    if 0 in info.shape:
+        return info
     canonical = (*info.stack_shape, *(short.get(n, n) for n in info.slice_shape))
     shape = [1] * len(info.shape)
     for length, axes in zip(canonical, info.layout, strict=True):
         if axes:
             shape[axes[-1]] *= length
-    if 0 in info.shape:
-        return info
     return dataclasses.replace(info, shape=tuple(shape), canonical_shape=canonical, earlier=None)
 
 

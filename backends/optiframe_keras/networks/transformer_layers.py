@@ -20,6 +20,10 @@ def _gelu(x: Array) -> Array:
     return x * (1 + ops.erf(x * 2**-0.5)) / 2
 
 
+def _function(activation: str | None) -> Any:
+    return _gelu if activation == "gelu" else activation
+
+
 class Layers:
     """Makes layers that start at zero, since the core draws the weights."""
 
@@ -27,14 +31,14 @@ class Layers:
         self._width, self._dtype = config.width, config.dtype
 
     def dense(self, outputs: int, activation: str | None = None) -> layers.Dense:
-        function = _gelu if activation == "gelu" else activation
-        return layers.Dense(outputs, function, kernel_initializer="zeros", dtype=self._dtype)
+        return layers.Dense(
+            outputs, _function(activation), kernel_initializer="zeros", dtype=self._dtype
+        )
 
     def convolution(self, filters: int, kernel: int, stride: int, activation: str) -> layers.Conv2D:
-        function = _gelu if activation == "gelu" else activation
         options = {"kernel_initializer": "zeros", "data_format": "channels_last"}
         return layers.Conv2D(
-            filters, kernel, stride, activation=function, dtype=self._dtype, **options
+            filters, kernel, stride, activation=_function(activation), dtype=self._dtype, **options
         )
 
     def embedding(self, rows: int) -> layers.Embedding:

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 
 from optiframe.backend.running import NEEDS_LOSS, Running, StandIns
 from optiframe.errors import OptiframeWarning, SpecError
-from optiframe.params import words
+from optiframe.params import ParamInfo, words
 from optiframe.spec import Spec
 from optiframe_torch import driver
 from optiframe_torch.comparing.copying import Twins, copies, params_of
@@ -71,15 +71,9 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
                 if scheduler is not None:
                     scheduler.step()
 
-        def read() -> Spec:
-            if isinstance(optimizer, Optimizer):
-                return optimizer.spec
-            return reading.read_described(
-                optimizer, scheduler, dict(zip(params, infos, strict=True))
-            )
-
+        spec = _spec(optimizer, scheduler, dict(zip(params, infos, strict=True)))
         yield Running(
-            step, lambda: [x.detach().numpy() for x in params], read, *_label(optimizer, scheduler)
+            step, lambda: [x.detach().numpy() for x in params], spec, *_label(optimizer, scheduler)
         )
 
 
@@ -120,6 +114,15 @@ def _unpacked(given: Any) -> tuple[Any, Any]:
     if getattr(scheduler, "optimizer", optimizer) is not optimizer:
         raise ValueError("the scheduler does not belong to this optimizer")
     return optimizer, scheduler
+
+
+def _spec(optimizer: Any, scheduler: Any, infos: Mapping[Tensor, ParamInfo]) -> Spec | None:
+    if isinstance(optimizer, Optimizer):
+        return optimizer.spec
+    try:
+        return reading.read_described(optimizer, scheduler, infos)
+    except SpecError:
+        return None
 
 
 def _label(optimizer: Any, scheduler: Any) -> tuple[str, str | None]:
