@@ -20,7 +20,7 @@ from optiframe.stages import STAGES
 
 Settings = dict[str, Any]
 """A stage's key holds its `value`, or else true; it is None if the stage is off."""
-SLIGHT = ("precision", "count", "on_nonfinite")
+SLIGHT = ("precision", "count", "on_nonfinite", "max_skips")
 """Libraries differ in these, which do nothing while every gradient is there, finite and wide."""
 _STAGES = {stage.key for stage in STAGES}
 

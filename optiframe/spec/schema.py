@@ -22,7 +22,7 @@ from optiframe.spec.groups import Group
 from optiframe.spec.layers import LayerDecay
 from optiframe.spec.parameters import Statement
 from optiframe.spec.precision import Precision
-from optiframe.spec.spec import CHOICES, FORMAT, chain_keys
+from optiframe.spec.spec import CHOICES, FORMAT, MAX_SKIPS, chain_keys
 from optiframe.stages.adaptive_clip import AdaptiveClip
 from optiframe.stages.average import MovingAverage
 from optiframe.stages.cautious import Cautious
@@ -150,6 +150,7 @@ def build() -> Schema:
         "precision": _either({"type": "null"}, _block(Precision)),
         "accumulate": _field(Period),
         **{key: {"enum": list(choices), "default": choices[0]} for key, choices in CHOICES.items()},
+        "max_skips": _field(Period) | {"default": MAX_SKIPS},
         "maximize": {"type": "boolean", "default": False},
     }
     assert set(chain_keys()) <= set(chain)

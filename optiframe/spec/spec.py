@@ -47,6 +47,8 @@ CHOICES = {
     "tensors": ("by_layer", "as_stored"),
 }
 """The settings of the step itself. Each defaults to its first choice."""
+MAX_SKIPS = 100
+"""By default, so many skipped updates in a row are an error."""
 
 
 class Dialects(Protocol):
@@ -62,7 +64,8 @@ class Dialects(Protocol):
 def chain_keys() -> tuple[str, ...]:
     """The keys that stand beside a rule's name and options."""
     of_stages = (key for stage in STAGES for key in (stage.key, *stage.shorthands))
-    return ("lr", *of_stages, "groups", "layer_decay", "parameters", "precision", *CHOICES)
+    others = ("groups", "layer_decay", "parameters", "precision", *CHOICES, "max_skips")
+    return ("lr", *of_stages, *others)
 
 
 class Spec:
@@ -99,6 +102,7 @@ class Spec:
     on_nonfinite: str
     count: str
     tensors: str
+    max_skips: int
 
     def __init__(self, source: SpecLike) -> None:
         if isinstance(source, Spec):
@@ -219,4 +223,5 @@ def _read_native(data: Mapping[str, Any]) -> dict[str, Any]:
     fields["precision"] = read_precision(data.get("precision"))
     for key, choices in CHOICES.items():
         fields[key] = choose(data.get(key, choices[0]), choices, key)
+    fields["max_skips"] = read(data.get("max_skips", MAX_SKIPS), Period, "max_skips")
     return fields
