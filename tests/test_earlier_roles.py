@@ -43,6 +43,16 @@ def test_a_run_ends_where_the_release_took_it_and_says_so_once(name, tmp_path):
         ends_as(case, run, RESULTS[name])
 
 
+@pytest.mark.filterwarnings(f"ignore:.*{EARLIER}")
+@pytest.mark.parametrize("name", earlier_roles.SAVED_AGAIN)
+def test_a_run_that_the_second_release_saved_again_ends_there_too(name):
+    source, case = earlier_roles.SAVED_AGAIN[name]
+    with earlier_roles.precision(case):
+        run = case.load(earlier_roles.SECOND_FOLDER / name)
+        case.train(run, release.AFTER - earlier_roles.BETWEEN)
+        ends_as(case, run, RESULTS[source])
+
+
 @pytest.mark.parametrize("name", MARKED)
 def test_a_new_run_ends_elsewhere_and_keeps_todays_roles_when_saved(name, tmp_path):
     case = earlier_roles.RUNS[name]

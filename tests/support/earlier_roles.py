@@ -1,20 +1,24 @@
 """Runs that a release saved of models whose roles and layouts are others today.
 
-`python -m support.earlier_roles` records them with the optiframe that it imports. The files in
-`tests/data/release-1/roles` come from commit 1c0c351, and are never recorded again.
+The files in `tests/data/release-1/roles` come from commit 1c0c351, and are in state format 1.
+Commit f617c4d loaded them, trained on, and saved those in `tests/data/release-2/roles`, in format
+2. Neither is recorded again. `python -m support.earlier_roles 1`, or `2`, records with the
+optiframe that it imports.
 """
 
 import importlib
-import json
+import sys
 
 import numpy as np
 
 import optiframe
-import support
 from optiframe import checkpoint
 from support import networks, release
 
 FOLDER = release.FOLDER / "roles"
+SECOND_FOLDER = release.SECOND_FOLDER / "roles"
+BETWEEN = 2
+"""Of the calls after the first release saved, those before the second saved again."""
 SHAPES = {
     "body": {"pos_embed": (5, 3)},
     "experts": {"kernel": (2, 3, 4), "bias": (2, 4)},
@@ -57,6 +61,14 @@ class OfModule:
         return model, optiframe.to_torch(self.spec, model)
 
 
+class TorchPickle(release.Torch):
+    def save(self, run, path):
+        from torch import nn
+
+        model, optimizer = run  # A pickle cannot name the model's class.
+        super().save((nn.ParameterList(model.parameters()), optimizer), path)
+
+
 class TorchStateDict(OfModule, release.TorchStateDict):
     pass
 
@@ -82,6 +94,10 @@ class KerasModel(release.KerasModel):
 
     def wrapped(self, optimizer):
         return optimizer
+
+
+class KerasWeights(KerasModel, release.KerasWeights):
+    pass
 
 
 class KerasLossScale(KerasModel):
@@ -168,28 +184,42 @@ RUNS = {
     "nnx-orbax": _of_tree(NnxOrbax, FACTORED),
     "approximator.safetensors": ApproximatorFile(MUON | {"eps": 1e-3}, tolerance=1e-7),
 }
+SAVED_AGAIN = {name: (name, case) for name, case in RUNS.items()} | {
+    "torch.pickle": ("torch.pt", TorchPickle(tolerance=1e-9)),
+    "keras3.weights.h5": ("keras3.keras", KerasWeights(FACTORED)),
+    "keras2.keras": ("keras2.h5", RUNS["keras2.h5"]),
+    "approximator.pickle": ("approximator.safetensors", release.ApproximatorPickle(tolerance=1e-7)),
+}
+"""For each file of the second release, the first release's run that it continues, and its case."""
 
-
-def precision(case):
-    return support.precision(32 if case.tolerance == 1e-5 else 64)
+precision = release.precision
 
 
 def results():
-    return json.loads((FOLDER / "results.json").read_text())
+    return release.results(FOLDER)
 
 
-def record():
+def record_first():
     FOLDER.mkdir(exist_ok=True)
-    rows = []
-    for name, case in RUNS.items():
+    ends = {name: release.recorded(case, FOLDER / name) for name, case in RUNS.items()}
+    release.write_json(FOLDER / "results.json", ends)
+
+
+def record_second(names=SAVED_AGAIN):
+    """The second release ends where the first did, so the first's results serve for both."""
+    SECOND_FOLDER.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        source, case = SAVED_AGAIN[name]
+        first = RUNS[source]
         with precision(case):
-            run = case.start()
-            case.train(run, release.BEFORE)
-            case.save(run, FOLDER / name)
-            case.train(run, release.AFTER)
-            rows.append(f"{json.dumps(name)}: {json.dumps(case.result(run).tolist())}")
-    (FOLDER / "results.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")
+            run = first.load(FOLDER / source)
+            first.train(run, BETWEEN)
+            case.save(run, SECOND_FOLDER / name)
+            first.train(run, release.AFTER - BETWEEN)
+            end = first.result(run)
+        np.testing.assert_allclose(end, results()[source], rtol=0, atol=case.tolerance)
 
 
 if __name__ == "__main__":
-    importlib.import_module("support.earlier_roles").record()
+    module = importlib.import_module("support.earlier_roles")  # Pickles name that module.
+    {"1": module.record_first, "2": module.record_second}[sys.argv[1]]()

@@ -1,24 +1,32 @@
 """Runs that a release saved in mid-training, and its public names.
 
-`python -m support.release [RUN ...]` records them with the optiframe that it imports. The files in
-`tests/data/release-1` come from commit 1c0c351, and are never recorded again.
+`python -m support.release FOLDER [RUN ...]` records them with the optiframe that it imports. The
+files in `tests/data/release-1` come from commit 1c0c351, and those in `tests/data/release-2` from
+f617c4d. They are never recorded again. A folder's `results.json` names the runs that it has.
 """
 
+import contextlib
+import copy
 import importlib
 import inspect
 import json
 import pickle
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 
 import optiframe
 import support
 from optiframe import checkpoint
+from optiframe.rules import RULES
 from support import networks, pages
 from support import transformer as dt
 
 FOLDER = support.ROOT / "tests/data/release-1"
+SECOND_FOLDER = support.ROOT / "tests/data/release-2"
+FOLDERS = FOLDER, SECOND_FOLDER
 BEFORE, AFTER = 7, 6
 """Calls before and after saving. The first ends inside an accumulation and a lookahead period."""
 
@@ -65,10 +73,24 @@ class Run:
     needs = "numpy"
     tolerance = 1e-12
     shapes = SHAPES
+    dtype = "float64"
+    has_average = True
+    written = None
+    """Settings that are written in mid-run, before saving."""
 
     def __init__(self, spec=SPEC, **attributes):
         self.spec = spec
         vars(self).update(attributes)
+
+    def gradient(self, x, sin):
+        """A weight of 16 bits is its own gradient, which no compiler can round in another way."""
+        return x if self.dtype == "bfloat16" else sin(3 * x)
+
+    def averaged(self, optimizer):
+        return optimizer.averaged() if self.has_average else contextlib.nullcontext()
+
+    def write(self, run):
+        run.optimizer.hyperparams.update(self.written)
 
     def save(self, run, path):
         path.write_bytes(pickle.dumps(run))
@@ -84,17 +106,19 @@ class Common(Run):
 
     def start(self):
         values = start_values((self.members,) if self.members else (), self.shapes)
-        return support.make(self.needs, self.spec, values, members=self.members)
+        return support.make(self.needs, self.spec, values, self.dtype, members=self.members)
+
+    def write(self, optimizer):
+        optimizer.hyperparams.update(self.written)
 
     def train(self, optimizer, calls):
         for _ in range(calls):
-            optimizer.step(
-                {n: np.sin(3 * x) for n, x in support.to_numpy(optimizer.params).items()}
-            )
+            params = support.to_numpy(optimizer.params)
+            optimizer.step({name: self.gradient(x, np.sin) for name, x in params.items()})
             optimizer.advance(tokens=2**26)
 
     def result(self, optimizer):
-        trees = (optimizer.params, optimizer.average)
+        trees = (optimizer.params, optimizer.average if self.has_average else {})
         return flat(tree[name] for tree in trees for name in sorted(tree))
 
 
@@ -105,6 +129,25 @@ class Portable(Common):
     def load(self, path):
         optimizer = self.start()
         optimizer.load(path)
+        return optimizer
+
+
+class PortableWithItsSpec(Portable):
+    def load(self, path):
+        optimizer = Common(checkpoint.read_spec(path)).start()
+        optimizer.load(path)
+        return optimizer
+
+
+class SpecFile(Common):
+    """Only the spec is saved, so the run is repeated under it."""
+
+    def save(self, optimizer, path):
+        optimizer.spec.save(path)
+
+    def load(self, path):
+        optimizer = Common(optiframe.Spec.load(path)).start()
+        self.train(optimizer, BEFORE)
         return optimizer
 
 
@@ -130,7 +173,7 @@ class Torch(Run):
 
         model = nn.ModuleDict({"body": nn.Linear(3, 4), "head": nn.Linear(4, 2)}).double()
         for param, value in zip(model.parameters(), start_values().values(), strict=True):
-            param.data = torch.tensor(value.T.copy())
+            param.data = torch.tensor(value.T.copy()).to(getattr(torch, self.dtype))
         groups = [{"params": list(layer.named_parameters(name))} for name, layer in model.items()]
         groups[1]["lr"] = 0.02
         return model, optiframe.to_torch(self.spec, groups)
@@ -139,13 +182,16 @@ class Torch(Run):
         model, optimizer = run
         for _ in range(calls):
             for param in model.parameters():
-                param.grad = (3 * param.detach()).sin()
+                param.grad = self.gradient(param.detach().clone(), lambda x: x.sin())
             optimizer.step()
             optimizer.advance(tokens=2**26)
 
+    def write(self, run):
+        run[1].hyperparams.update(self.written)
+
     def result(self, run):
         model, optimizer = run
-        with optimizer.averaged():
+        with self.averaged(optimizer):
             average = flat(model.parameters())
         return flat([*model.parameters(), average])
 
@@ -159,6 +205,25 @@ class TorchStateDict(Torch):
         saved = importlib.import_module("torch").load(path, weights_only=True)
         for part, state in zip(run, saved, strict=True):
             part.load_state_dict(state)
+        return run
+
+
+class TorchScheduled(TorchStateDict):
+    """Settings are written as torch's schedulers write them."""
+
+    def write(self, run):
+        run[1].param_groups[0].update(self.written)
+
+
+class TorchAfterEval(TorchStateDict):
+    def save(self, run, path):
+        run[1].eval()
+        super().save(run, path)
+        run[1].train()
+
+    def load(self, path):
+        run = super().load(path)
+        run[1].train()
         return run
 
 
@@ -204,14 +269,15 @@ class TorchDistributed(Torch):
 
 class KerasModel(Run):
     needs, legacy = "keras", False
-    tolerance = 1e-5
+    tolerance, dtype = 1e-5, "float32"
 
     def keras(self):
         return importlib.import_module("tf_keras" if self.legacy else "keras")
 
     def start(self):
         keras = self.keras()
-        layers = [keras.layers.Dense(n, name=name) for name, n in (("body", 4), ("head", 2))]
+        units = {"body": 4, "head": 2}
+        layers = [keras.layers.Dense(n, name=name, dtype=self.dtype) for name, n in units.items()]
         model = keras.Sequential([keras.Input((3,)), *layers], name="network")
         model.set_weights(list(start_values().values()))
         model.compile(optiframe.to_keras(self.spec, legacy=self.legacy), "mse")
@@ -230,9 +296,28 @@ class KerasModel(Run):
         return self.keras().models.load_model(path)
 
     def result(self, model):
-        with model.optimizer.averaged():
+        with self.averaged(model.optimizer):
             average = model.get_weights()
         return flat(model.get_weights() + average)
+
+
+class KerasWeights(KerasModel):
+    def save(self, model, path):
+        model.save_weights(path)
+
+    def load(self, path):
+        model = self.start()
+        model.load_weights(path)
+        return model
+
+
+class KerasLoop(KerasModel):
+    """The gradients are given, since a processor may round a model's own in its own way."""
+
+    def train(self, model, calls):
+        ops, weights = self.keras().ops, model.trainable_variables
+        for _ in range(calls):
+            model.optimizer.apply([self.gradient(ops.copy(x), ops.sin) for x in weights], weights)
 
 
 class KerasLossScale(KerasModel):
@@ -277,7 +362,7 @@ class TfCheckpoint(Run):
         return run
 
     def result(self, run):
-        with run.optimizer.averaged():
+        with self.averaged(run.optimizer):
             average = flat(run.params.values())
         return flat([*run.params.values(), average])
 
@@ -285,17 +370,17 @@ class TfCheckpoint(Run):
 class Optax(Run):
     """Parameters and the state of a chain around ours, pickled."""
 
-    needs = "jax"
+    needs, is_chained = "jax", True
 
     def start(self):
         import jax.numpy as jnp
         import optax
 
         self.ours = optiframe.to_optax(self.spec)
-        self.tx = optax.chain(optax.trace(0.5), self.ours)
+        self.tx = optax.chain(optax.trace(0.5), self.ours) if self.is_chained else self.ours
         values = start_values((), self.shapes)
         params = {
-            layer: {leaf: jnp.asarray(values[f"{layer}/{leaf}"]) for leaf in leaves}
+            layer: {leaf: jnp.asarray(values[f"{layer}/{leaf}"], self.dtype) for leaf in leaves}
             for layer, leaves in self.shapes.items()
         }
         return {"params": params, "state": self.tx.init(params)}
@@ -306,20 +391,23 @@ class Optax(Run):
 
         def step(carry, _):
             params, state = carry
-            grads = jax.tree.map(lambda x: jax.numpy.sin(3 * x), params)
+            grads = jax.tree.map(lambda x: self.gradient(x, jax.numpy.sin), params)
             updates, state = self.tx.update(grads, state, params)
             return (optax.apply_updates(params, updates), self.ours.advance(state, tokens=2**26)), 0
 
         carry = jax.lax.scan(step, (run["params"], run["state"]), length=calls)[0]
         run["params"], run["state"] = carry
 
+    def write(self, run):
+        run["state"] = self.ours.with_hyperparams(run["state"], self.written)
+
     def load(self, path):
         self.start()
         return super().load(path)
 
     def result(self, run):
-        trees = run["params"], self.ours.average(run["state"], run["params"])
-        return flat(importlib.import_module("jax").tree.leaves(trees))
+        average = self.ours.average(run["state"], run["params"]) if self.has_average else {}
+        return flat(importlib.import_module("jax").tree.leaves((run["params"], average)))
 
 
 class FlaxBytes(Optax):
@@ -336,6 +424,7 @@ class Orbax(Optax):
     def save(self, run, path):
         with importlib.import_module("orbax.checkpoint").StandardCheckpointer() as checkpointer:
             checkpointer.save(path, run)
+        (path / "commit_success.txt").write_text("")  # It names the folder.
 
     def load(self, path):
         fresh = self.start()
@@ -455,6 +544,26 @@ class TransformerAsSaved(Transformer):
 # A bias before a batch norm has only rounding for a gradient, which a small eps would amplify.
 DAMPED = SPEC | {"eps": 1e-3}
 SGD = {"name": "sgd", "lr": 0.1, "momentum": 0.5, "lookahead": {"period": 3}}
+ADAMW = {"name": "adamw", "lr": 0.02, "weight_decay": 0.1}
+WRITTEN = {"lr": 0.03, "betas[0]": 0.7}
+HALVES = {
+    "spec": ADAMW | {"eps": 0.1},
+    "dtype": "bfloat16",
+    "tolerance": 1e-5,
+    "has_average": False,
+}
+ITERATES = {
+    "name": "schedule_free_adamw",
+    "lr": 0.05,
+    "groups": [{"match": "head", "rule": "ftrl"}],
+}
+"""Both rules compute the weights from their slots."""
+UNMATCHED = ADAMW | {
+    "weight_decay": {"value": 0.1, "exclude": ["bias", "decoder"]},
+    "groups": [{"match": "encoder", "frozen": True}],
+    "moving_average": True,
+}
+"""No model here has an encoder or a decoder, so these runs load only under their saved spec."""
 RUNS = {
     "portable.safetensors": Portable(),
     "portable-mixed.safetensors": Portable(MIXED, members=2),
@@ -485,7 +594,30 @@ RUNS = {
     **{f"transformer-{x}.safetensors": Transformer(SGD, needs=x) for x in dt.NETWORKS},
     "transformer-dropout-jax.safetensors": Transformer(SGD, needs="jax", dropout=True),
     **{f"transformer-own-{x}.safetensors": TransformerAsSaved(SGD, needs=x) for x in dt.NETWORKS},
+    "keras3.weights.h5": KerasWeights(written=WRITTEN),
+    "torch-adamw.pt": TorchStateDict(ADAMW, has_average=False),
+    "optax-adamw.msgpack": FlaxBytes(ADAMW, has_average=False, is_chained=False),
+    "portable-written.safetensors": Portable(written=WRITTEN),
+    "torch-written.pt": TorchStateDict(written=WRITTEN),
+    "torch-written.pickle": Torch(written=WRITTEN),
+    "torch-scheduled.pt": TorchScheduled(
+        ADAMW, has_average=False, written={"lr": 0.03, "betas": (0.7, 0.999)}
+    ),
+    "portable-bfloat16.safetensors": Portable(**HALVES, needs="torch"),
+    "torch-bfloat16.pt": TorchStateDict(**HALVES),
+    "keras3-bfloat16.keras": KerasLoop(**HALVES, written=WRITTEN),
+    "optax-bfloat16.msgpack": FlaxBytes(**HALVES, written=WRITTEN, is_chained=False),
+    "portable-iterates.safetensors": Portable(ITERATES),
+    "torch-iterates.pt": TorchStateDict(ITERATES),
+    "torch-after-eval.pt": TorchAfterEval(ITERATES),
+    "keras3-iterates-checkpoint": TfCheckpoint(ITERATES),
+    "optax-iterates.msgpack": FlaxBytes(ITERATES),
+    "spec-unmatched.json": SpecFile(UNMATCHED),
+    "portable-unmatched.safetensors": PortableWithItsSpec(UNMATCHED),
+    "torch-unmatched.pickle": Torch(UNMATCHED),
+    "keras3-unmatched.keras": KerasLoop(UNMATCHED),
 }
+NEED_THE_LOSS = {"evolutionary", "lbfgs", "natural_gradient", "polyak_sgd"}
 
 PUBLIC = {
     "optiframe": optiframe.__all__,
@@ -495,7 +627,7 @@ PUBLIC = {
     ],
     "optiframe.approximators": ["History", "MushroomApproximator"],
     "optiframe.transformer": ["Batch", "Config", "SoftmaxSampler", "StatefulWrapper"],
-    "optiframe_torch": ["Optimizer"],
+    "optiframe_torch": ["Optimizer", "SpecScheduler"],
     "optiframe_keras": ["Optimizer", "LegacyOptimizer"],
 }
 
@@ -529,38 +661,96 @@ def _parameters(value):
     ]
 
 
+def documented_signatures():
+    """Those of `signatures` that docs/api.md shows, each in the row or section of its owner."""
+    text = (support.ROOT / "docs/api.md").read_text()
+    of_optimizers = text[text.index("## Optimizers") : text.index("## Other modules")]
+    rows = [row for row in text.replace(of_optimizers, "").splitlines() if row.startswith("| `")]
+    found, kept = signatures(), {}
+    for path, parameters in found.items():
+        owner, _, name = path.rpartition(".")
+        if owner.endswith(("Optimizer", "to_optax()")):
+            shown = of_optimizers
+        elif owner in found:
+            cls = owner.rpartition(".")[2]
+            shown = "".join(row for row in rows if re.search(rf"`{cls}[`(]", row))
+        else:
+            shown = "".join(row for row in rows if row.startswith(f"| `{owner}` |"))
+            shown = shown or text
+        if re.search(rf"`{name.removesuffix('()')}[`(]", shown):
+            kept[path] = parameters
+    return kept
+
+
 def programs(page):
     """The page with nothing but its code."""
     return "\n".join(match[0] for match in pages.BLOCK.finditer(page.read_text())) + "\n"
 
 
-def results():
-    return json.loads((FOLDER / "results.json").read_text())
+def precision(case):
+    return support.precision(32 if case.tolerance == 1e-5 else 64)
 
 
-def _write_json(name, table):
+def results(folder=FOLDER):
+    return json.loads((folder / "results.json").read_text())
+
+
+def write_json(path, table):
     rows = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in table.items())
-    (FOLDER / name).write_text("{\n" + ",\n".join(rows) + "\n}\n")
+    path.write_text("{\n" + ",\n".join(rows) + "\n}\n")
 
 
-def record(names):
-    (FOLDER / "programs").mkdir(parents=True, exist_ok=True)
-    ends = results()
+def recorded(case, path):
+    """Save a run in mid-training, and return the result that it goes on to."""
+    with precision(case):
+        run = case.start()
+        case.train(run, BEFORE)
+        if case.written:
+            case.write(run)
+        case.save(run, path)
+        case.train(run, AFTER)
+        return case.result(run).tolist()
+
+
+def step_by_cosine(optimizer):
+    """Step a torch optimizer that has one weight, and return a copy of that weight."""
+    (weight,) = optimizer.param_groups[0]["params"]
+    weight.grad = weight.detach().cos()
+    optimizer.step()
+    return weight.detach().clone()
+
+
+def record_rules(path):
+    import torch
+
+    runs = {}
+    for name in sorted(RULES.keys() - NEED_THE_LOSS):
+        weight = torch.nn.Parameter(torch.tensor(X[:2]))
+        optimizer = optiframe.to_torch(name, [weight])
+        step_by_cosine(optimizer)
+        runs[name] = {
+            "before": step_by_cosine(optimizer),
+            "state": copy.deepcopy(optimizer.state_dict()),
+            "pickle": torch.tensor(list(pickle.dumps(optimizer)), dtype=torch.uint8),
+            "after": step_by_cosine(optimizer),
+        }
+    torch.save(runs, path)
+
+
+def record(folder, names):
+    (folder / "programs").mkdir(parents=True, exist_ok=True)
+    ends = results(folder) if (folder / "results.json").exists() else {}
     for name in names or RUNS:
-        case = RUNS[name]
-        with support.precision(32 if case.tolerance == 1e-5 else 64):
-            run = case.start()
-            case.train(run, BEFORE)
-            case.save(run, FOLDER / name)
-            case.train(run, AFTER)
-            ends[name] = case.result(run).tolist()
-        _write_json("results.json", ends)
+        ends[name] = recorded(RUNS[name], folder / name)
+        write_json(folder / "results.json", ends)
     if not names:
-        _write_json("signatures.json", signatures())
+        record_rules(folder / "torch-rules.pt")
+        write_json(folder / "signatures.json", documented_signatures())
         for page in pages.PAGES:
             if "```python" in page.read_text():
-                (FOLDER / "programs" / page.name).write_text(programs(page))
+                (folder / "programs" / page.name).write_text(programs(page))
 
 
 if __name__ == "__main__":
-    importlib.import_module("support.release").record(sys.argv[1:])  # Pickles name that module.
+    module = importlib.import_module("support.release")  # Pickles name that module.
+    module.record(Path(sys.argv[1]).resolve(), sys.argv[2:])
