@@ -19,7 +19,10 @@ class CheckpointError(ValueError):
 
 
 class NonFiniteError(FloatingPointError):
-    """A gradient was NaN or infinite under `on_nonfinite: raise`. The update was not applied."""
+    """A gradient was NaN or infinite under `on_nonfinite: raise`, or `max_skips` times in a row.
+
+    The update was not applied.
+    """
 
     def __init__(self, message: str = "") -> None:
         super().__init__(message or NON_FINITE_MESSAGE)

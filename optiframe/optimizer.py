@@ -8,6 +8,7 @@ import numpy as np
 
 from optiframe import backend
 from optiframe.backend.solving import DriverProblem
+from optiframe.base import interrupts
 from optiframe.chain import Plan, averaging, life, progress
 from optiframe.chain.hyperparams import Hyperparams
 from optiframe.chain.written import simplest
@@ -68,14 +69,15 @@ class Optimizer:
         A parameter whose gradient is None is left alone, as is a member that is not `active`.
         """
         driver = self._driver
-        life.require_training_weights(driver.storage, "step")
         life.require_solver(driver.storage)
         mask = None if active is None else np.asarray(active, bool)
         if mask is not None and mask.shape != (driver.storage.members,):
             raise ValueError(f"active needs one flag per member, got shape {mask.shape}")
-        driver.step(driver.gradients(grads), mask)
-        life.watch_units(driver.storage)
-        return driver.params
+        with driver.storage.lock:
+            life.wait_for_training_weights(driver.storage, "step")
+            driver.step(driver.gradients(grads), mask)
+            life.watch(driver.storage)
+            return driver.params
 
     def minimize(
         self,
@@ -91,36 +93,38 @@ class Optimizer:
         With `return_deltas`, return the loss and how each parameter changed.
         """
         driver = self._driver
-        life.require_training_weights(driver.storage, "minimize")
         if isinstance(self.spec.rule, NaturalGradient) and divergence is None:
             raise SpecError("natural_gradient needs minimize(loss_fn, *batch, divergence=kl_fn).")
         if divergence is not None and not isinstance(self.spec.rule, NaturalGradient):
             raise SpecError(f"divergence: only natural_gradient takes one, not {self.spec.name}.")
-        before = life.weights(driver.storage) if return_deltas else []
-        if driver.plan.needs_loss:
-            loss = DriverProblem(driver, loss_fn, args, divergence).run()
-        else:
-            loss, grads = driver.differentiate(loss_fn, args)
-            self.step(grads)
-        if not return_deltas:
-            return loss
-        pairs = zip(driver.storage.read_params(), before, strict=True)
-        return loss, driver.shaped([after - earlier for after, earlier in pairs])
+        with driver.storage.lock:  # The gradient too must be that of the training weights.
+            life.wait_for_training_weights(driver.storage, "minimize")
+            before = life.weights(driver.storage) if return_deltas else []
+            if driver.plan.needs_loss:
+                loss = DriverProblem(driver, loss_fn, args, divergence).run()
+            else:
+                loss, grads = driver.differentiate(loss_fn, args)
+                self.step(grads)
+            if not return_deltas:
+                return loss
+            pairs = zip(driver.storage.read_params(), before, strict=True)
+            return loss, driver.shaped([after - earlier for after, earlier in pairs])
 
     @property
     def params(self) -> Any:
-        """The model, or the current tree of arrays. After setting it, call `resync`."""
+        """The model, or the current tree of arrays."""
         return self._driver.params
 
     @params.setter
     def params(self, values: Any) -> None:
         driver = self._driver
+        life.require_training_weights(driver.storage, "setting params")
         arrays = driver.flatten(values, "values")
         for info, array in zip(driver.plan.infos, arrays, strict=True):
             if array is None:
                 raise ValueError(f"the new parameters lack {info.name}")
             check_shape(info, np.shape(array), driver.storage.members, "new value")
-        driver.storage.write_params(arrays)
+        interrupts.completed(lambda: driver.storage.write_params(arrays))
 
     @property
     def average(self) -> Any:
@@ -177,7 +181,7 @@ class Optimizer:
         life.advance(self._driver.storage, amounts)
 
     def resync(self) -> None:
-        """Restart the slow weights and the average from weights that were set from outside."""
+        """Restart the average, and all else that follows the weights, from the weights now."""
         life.resync(self._driver.storage)
 
     def reset(

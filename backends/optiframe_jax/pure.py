@@ -14,7 +14,7 @@ import optax
 
 from optiframe.base.ops import Array
 from optiframe.chain import Counters, Plan, State
-from optiframe.chain.plan import REMAINDER, SEEN
+from optiframe.chain.plan import IN_A_ROW, REMAINDER, SEEN
 from optiframe.chain.table import VALUE, to_table
 from optiframe.checkpoint import migrations
 from optiframe.errors import OptiframeWarning
@@ -114,7 +114,7 @@ def with_remainders(state: OptiframeState) -> set[str]:
 
 def run_counters(state: OptiframeState) -> Counters:
     tallies = getattr(state.slots, "tallies", {})
-    return state.counters | {"step_high": tallies.get("step_high", 0)}
+    return state.counters | {name: tallies.get(name, 0) for name in ("step_high", IN_A_ROW)}
 
 
 def unpack(plan: Plan, state: OptiframeState) -> State:

@@ -15,9 +15,10 @@ from optiframe.chain.table import (
     VALUE,
     aligned,
     as_typed,
+    bases,
     from_table,
     read_table,
-    tags,
+    tag,
     to_table,
 )
 from optiframe.chain.written import Settings, Written
@@ -84,7 +85,9 @@ def updated(plan: Plan, state: OptiframeState, changes: Settings) -> OptiframeSt
         rest = aligned(JaxOps(), plan, table)[..., 1:]
         table = table.at[..., 1:].set(0).at[..., 1 : len(columns)].set(rest)
     for key, x in values.items():
-        cells = (0, 0, plan.nominals[key], 0) if x is None else (*tags(key), x, 1 - x)
+        cells = (
+            (0, 0, plan.nominals[key], 0) if x is None else (tag(key), bases(plan)[key], x, 1 - x)
+        )
         column = jnp.stack([jnp.full(table.shape[:-2], cell, table.dtype) for cell in cells], -1)
         table = table.at[..., columns.index(key)].set(column)
     return _with_table(state, table)

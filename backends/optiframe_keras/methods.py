@@ -104,7 +104,7 @@ class SpecMethods:
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """Keras 3 ends `fit` with this. Under `overwrite_on_finalize`, they take their averages."""
-        life.watch_units(self.storage, now=True)
+        life.watch(self.storage, now=True)
         average = self.spec.moving_average
         if average and average.overwrite_on_finalize and self.storage.params:
             averaging.overwrite(self.storage, set(map(self.storage.position, var_list)))
@@ -130,7 +130,7 @@ def step(storage: KerasStorage, stepper: Any, grads: Sequence[Array], **options:
     for index, constraint in storage.constraints().items():
         if grads[index] is not None and index not in stepper.constraints:
             storage.params[index].assign(constraint(storage.params[index]))
-    life.watch_units(storage)
+    life.watch(storage)
 
 
 def stand_ins_for_averages(storage: KerasStorage, copy: Callable[[Any], Any]) -> list[Any]:

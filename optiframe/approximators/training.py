@@ -96,7 +96,7 @@ class Fit:
             training = training.of_member(self._idx)
         spans = self._spans(training.size)
         storage = runner.optimizer.driver.storage
-        storage.unit_watch.advanced({"epochs": 1})
+        storage.watch.units.advanced({"epochs": 1})
         losses, validation_losses = [], []
         counts = np.zeros(len(self._members), int)
         watch = _Watch(settings, len(self._members))
@@ -121,7 +121,7 @@ class Fit:
                     self._running = self._running & watch.has_patience(watched)
                     if not self._running.any():
                         break
-        life.watch_units(storage, now=True)
+        life.watch(storage, now=True)
         if settings.restore_best and (past := watch.is_past_lowest(counts)).any():
             weights.write(runner, best, self._spread(past))
             life.resync(storage, self._spread(past))

@@ -59,7 +59,7 @@ class DriverProblem(StoredProblem):
     def apply(self, grads: Arrays) -> None:
         self._restore_statistics()
         self._driver.step(grads, None)
-        life.watch_units(self.storage)
+        life.watch(self.storage)
 
     def preview(self, gradient: Vector, counters: dict[str, Number]) -> Vector:
         kept, after = self._statistics, super().preview(gradient, counters)

@@ -5,9 +5,8 @@ floats. Being relative, it is at most half a step of whichever weight it is join
 
 A second bfloat16 number, as in Kahan's sum, would hold 8 more bits, and this holds 16. For bfloat16
 that is a float32 exactly, except that about one value in 131,072 is off in its last bit; for
-float16 it is from 2^-17 upwards. A weight that is set from outside inherits the old remainder, and
-at exactly half a step the next update may round it to its neighbour. A clamp sees only the rounded
-weight, so one at its limit may be half a step beyond it.
+float16 it is from 2^-17 upwards. A clamp sees only the rounded weight, so with its remainder one
+at its limit may be half a step beyond it.
 """
 
 from typing import Any, NamedTuple
@@ -26,6 +25,11 @@ class Half(NamedTuple):
     """Of the remainder, for numbers from 1 to 2."""
     least_binade: float
     """Below it, the steps get no finer."""
+
+    @property
+    def epsilon(self) -> float:
+        """The step between its numbers from 1 to 2."""
+        return self.unit * 2 * _TIE
 
     @property
     def has_subnormals(self) -> bool:

@@ -265,6 +265,12 @@ class Ops:
         """Along the last axis."""
         return [x[..., index] for index in range(x.shape[-1])]
 
+    def elements(self, x: Array, shape: tuple[int, ...], positions: np.ndarray) -> Array:
+        """Those at these flat positions in the last axes of `x`, which have this `shape`."""
+        lead = tuple(x.shape[: len(x.shape) - len(shape)])
+        flat = self.reshape(x, (*lead, math.prod(shape)))
+        return self.take(flat, self.constant(positions, self.integer, x), len(lead))
+
     def stack(self, arrays: Sequence[Array]) -> Array:
         return self.lib.stack(list(arrays))
 

@@ -2,13 +2,18 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Container, Iterator
 
-from optiframe.base.ops import Array, Ops, known
-from optiframe.chain import elementwise, life
+import numpy as np
+
+from optiframe.base import interrupts
+from optiframe.base.ops import NUMPY, Array, Ops, known
+from optiframe.chain import elementwise, life, replacement
 from optiframe.chain.constraints import ConstrainedStorage, for_any_dtype
 from optiframe.chain.plan import REMAINDER
 from optiframe.chain.storage import Storage
+from optiframe.errors import listed
 
 
 def copies(storage: Storage) -> list[Array]:
@@ -44,7 +49,10 @@ def _start(storage: Storage) -> set[int]:
 
 
 def _values(storage: Storage, current: Container[int] = ()) -> Iterator[Array]:
-    """The average of a parameter that has had no update is the parameter."""
+    """The average of a parameter that has had no update is the parameter.
+
+    So is any that its next update will start again, because the parameter was replaced.
+    """
     plan, xp = storage.plan, storage.xp
     plan.require_average()
     settings_of = functools.cache(functools.partial(life.settings, storage))
@@ -54,6 +62,9 @@ def _values(storage: Storage, current: Container[int] = ()) -> Iterator[Array]:
         unstarted = False if index in current else unstarted
         if cohort and unstarted is not True:
             slots, stored = storage.read_slots(index), param
+            if "average" not in slots or "average" in cohort.moving_copies:
+                replaced = replacement.was_replaced(xp, plan.infos[index], param, slots)
+                slots = slots | replacement.restarted_where(xp, cohort, param, slots, replaced)
             if cohort.rule.keeps_average or "average" not in slots:
                 param = elementwise.exact(xp, cohort, param, slots)
             value = slots.get("average", param)
@@ -82,31 +93,92 @@ def _beside(xp: Ops, value: Array, like: Array) -> Array:
 def overwrite(storage: Storage, indices: Container[int]) -> None:
     """Put the averaged weights into these parameters for good."""
     life.require_training_weights(storage, "overwriting the weights")
-    values, params = list(_values(storage)), storage.read_params()
+    values, params, new_slots = list(_values(storage)), storage.read_params(), {}
     for index in filter(indices.__contains__, storage.plan.trained):
         cohort, slots = storage.plan.cohort_of[index], storage.read_slots(index)
-        own = cohort.copies if cohort and cohort.rule.keeps_average else ()
-        if own or "average" in slots:
-            params[index] = values[index]
+        if cohort and (cohort.rule.keeps_average or "average" in slots):
+            params[index] = storage.xp.copy(values[index])
             # A rule that derives its average from the parameter must go on giving this one.
-            new = dict.fromkeys(own, values[index])
-            new |= {REMAINDER: slots[REMAINDER] * 0} if REMAINDER in slots else {}
-            storage.write_slots(index, new)
-    storage.write_params(params)
+            own = cohort.copies if cohort.rule.keeps_average else ("average",)
+            new_slots[index] = dict.fromkeys(own, params[index])
+            if REMAINDER in slots:
+                new_slots[index][REMAINDER] = slots[REMAINDER] * 0
+
+    def write() -> None:
+        for index, slots in new_slots.items():
+            storage.write_slots(index, slots)
+        storage.write_params(params)
+        life.end_step_here(storage, new_slots)
+
+    interrupts.completed(write)
 
 
 @contextlib.contextmanager
 def swapped_in(storage: Storage) -> Iterator[None]:
-    """Swap the averaged weights in. The training weights come back bit for bit."""
-    if storage.swapped:
+    """Swap the averaged weights in. The training weights come back bit for bit.
+
+    Another thread's step waits meanwhile. Weights that are set inside would be lost, so that is an
+    error, which comes once the training weights are back.
+    """
+    if storage.swapped and storage.swapped_by in (None, threading.get_ident()):
         yield
         return
-    values, training = list(_values(storage)), life.weights(storage)
-    storage.swapped = True
+    training: list[Array] = []
+
+    def swap_back() -> None:
+        with storage.lock:
+            if training:
+                storage.return_params(training)
+                storage.swapped, storage.swapped_by = False, None
+                storage.swap_ended.notify_all()
+                training.clear()
+
     try:
-        storage.write_params(values)
-        del values
+        with storage.lock:
+            life.wait_for_training_weights(storage, "averaged()")
+            values = list(_values(storage))
+            training += storage.keep_params()
+            storage.swapped, storage.swapped_by = True, threading.get_ident()
+            storage.lend_params(values)
+            del values
+        lent = _sampled(storage)
         yield
+        changed = _changed(storage, lent)
+        interrupts.completed(swap_back)
     finally:
-        storage.write_params(training)
-        storage.swapped = False
+        if training:  # Something was raised, maybe as the line above began.
+            interrupts.completed(swap_back)
+    if changed:
+        raise RuntimeError(
+            f"{listed(changed)} changed inside `with optimizer.averaged()`, and the training "
+            "weights have now taken their place again. Load or edit weights outside the block, or "
+            "on a copy of the model."
+        )
+
+
+def _sampled(storage: Storage) -> dict[int, np.ndarray]:
+    """A few elements of each parameter, unless they are being traced."""
+    xp, found = storage.xp, {}
+    infos, params = storage.plan.infos, storage.read_params()
+    for index in range(len(infos)):
+        if 0 not in infos[index].shape and not infos[index].is_statistic:
+            found[index] = xp.readable(replacement.elements(xp, infos[index], params[index]))
+    return {index: x for index, x in found.items() if x is not None}
+
+
+def _changed(storage: Storage, lent: dict[int, np.ndarray]) -> list[str]:
+    """The parameters whose sampled elements are no longer those that were `lent`."""
+    names, infos, params = [], storage.plan.infos, storage.read_params()
+    for index, now in _sampled(storage).items():
+        if (was := lent.get(index)) is None or np.array_equal(was, now):
+            continue
+        # An embedding with a `max_norm` shortens the rows that it looks up.
+        if infos[index].role == "embedding" and np.all(
+            (was * now >= 0) & now.any() & (abs(now) <= abs(was))
+        ):
+            continue
+        sample = replacement.taken(NUMPY, was, was, was.dtype)
+        rounding = replacement.precision(params[index].dtype)
+        if replacement.is_replaced(NUMPY, sample, now, rounding).any():
+            names.append(infos[index].name)
+    return names

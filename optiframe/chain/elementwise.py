@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from optiframe.base.ops import NUMPY, Array, Ops, known, known_zero
 from optiframe.chain.constraints import Constraint, imposed
-from optiframe.chain.plan import REMAINDER, SUM, Cohort, Plan
+from optiframe.chain.plan import REMAINDER, SAMPLE, SUM, Cohort, Plan
 from optiframe.chain.scalars import StepScalars
 from optiframe.chain.slices import declared_slots
 from optiframe.chain.treatment import has_lazy_rows
@@ -228,7 +228,7 @@ def record(plan: Plan, cohort: Cohort) -> program.Recording | None:
     """The cohort's whole chain, for an update that applies; None if it is not element-wise."""
     if cohort.by_slice:
         return None
-    slots = plan.slots(plan.cohorts[cohort][0])
+    slots = {name: x for name, x in plan.slots(plan.cohorts[cohort][0]).items() if name != SAMPLE}
     structure = (cohort.rule, cohort.stages, cohort.half, *slots.items())
     if structure not in plan.recordings:
         plan.recordings[structure] = _record(plan, cohort, slots)

@@ -1,12 +1,12 @@
 """What runs a step's arithmetic on arrays, and the executor that any array library can use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from optiframe.base.ops import Array, Ops, known_zero
-from optiframe.chain import elementwise
+from optiframe.chain import elementwise, replacement
 from optiframe.chain.constraints import Constraints, for_any_dtype, imposed
-from optiframe.chain.plan import Cohort, Plan
+from optiframe.chain.plan import SAMPLE, Cohort, Plan
 from optiframe.chain.scalars import ParamScalars
 from optiframe.chain.survey import Job, Measure, added
 from optiframe.chain.tallies import Tallies, is_vector
@@ -75,6 +75,8 @@ class ArrayExecutor:
         self.grads: Gradients = ()
         self.squares: dict[int, Array] = {}
         self.constraints: Constraints = {}
+        self._found: dict[int, Array] = {}
+        """The sampled elements of each parameter, from before its update."""
 
     def read(self, index: int, rows: Array = None) -> tuple[Array, Slots]:
         return self.params[index], self.slots[index]
@@ -82,6 +84,10 @@ class ArrayExecutor:
     def write(self, index: int, param: Array | None, slots: Slots, rows: Array = None) -> None:
         self.params[index] = self.params[index] if param is None else param
         self.slots[index] = self.slots[index] | slots
+
+    def elements(self, index: int) -> Array:
+        """The sampled elements of a parameter, as they are now."""
+        return replacement.elements(self.xp, self.plan.infos[index], self.read(index)[0])
 
     def constrain(self, constraints: Constraints) -> None:
         """Before the step, which then imposes them."""
@@ -115,6 +121,7 @@ class ArrayExecutor:
     def survey(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
         totals: Scalars = {}
         for cohort, indices, scalars in jobs:
+            self._start(cohort, indices, False, scalars.flags["applies"])
             for position, index in enumerate(indices):
                 (p, s), g, info = self.read(index), self.grads[index], self.plan.infos[index]
                 k, flags = _picked(scalars.k, position), _picked(scalars.flags, position)
@@ -124,7 +131,7 @@ class ArrayExecutor:
 
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
         flags = dict(scalars.flags)
-        self._start(cohort, indices, flags.pop("first", False))
+        self._start(cohort, indices, flags.pop("first", False), flags["applies"])
         xp, cast = self.xp, {}  # Casting once for each dtype keeps a traced step small.
         for position, index in enumerate(indices):
             if (dtype := self.params[index].dtype) not in cast:
@@ -132,6 +139,8 @@ class ArrayExecutor:
                 cast[dtype] = {name: xp.cast(x, like) for name, x in scalars.k.items()}
             k, flags_here = _picked(cast[dtype], position), _picked(flags, position)
             self.update_one(self.xp, cohort, index, k, flags_here)
+            if index in self._found:
+                self._take_sample(index, flags_here["applies"])
 
     def update_one(self, xp: Ops, cohort: Cohort, index: int, k: Scalars, flags: Flags) -> None:
         g, info, k = self.grads[index], self.plan.infos[index], self.with_norm(k, index)
@@ -160,27 +169,62 @@ class ArrayExecutor:
             return k
         return k | {"tensor_norm": self.xp.sqrt(self.squares[index])}
 
-    def _start(self, cohort: Cohort, indices: Sequence[int], first: Array) -> None:
-        """Ahead of the chain, within which XLA would have to keep a copy of each old weight."""
-        if known_zero(first):
+    def _start(self, cohort: Cohort, indices: Sequence[int], first: Array, applies: Array) -> None:
+        """Start the slots of parameters that are new or were replaced.
+
+        It comes ahead of the chain, within which XLA would have to keep a copy of each old weight.
+        """
+        xp, replaced = self.xp, self._replaced(indices, applies)
+        if known_zero(first) and not replaced:
             return
-        xp, held = self.xp, [self.read(index) for index in indices]
+        held = [self.read(index) for index in indices]
         # A weight may be initialized outside its constraint.
         allowed = [self.constraints.get(index, lambda p: p) for index in indices]
 
-        def copies(first: Array) -> tuple[Array, ...]:
-            flags = [first[i] if is_vector(first) else first for i in range(len(held))]
-            every = [
-                s if known_zero(flag) else s | elementwise.started(xp, cohort, allow(p), s, flag)
-                for (p, s), allow, flag in zip(held, allowed, flags, strict=True)
-            ]
-            return tuple(s[name] for s in every for name in cohort.copies)
+        def started(position: int) -> Slots:
+            index, (p, s) = indices[position], held[position]
+            p, flag = allowed[position](p), replaced.get(index, False)
+            new = replacement.restarted_where(xp, cohort, p, s, flag)
+            return new | elementwise.started(xp, cohort, p, s | new, _at(first, position))
 
-        any_first = xp.sum(xp.count(first)) > 0 if is_vector(first) else first
-        any_first = any_first if xp.branches else True
-        values = iter(xp.cond(any_first, lambda: copies(first), lambda: copies(False)))
+        def copies(every: Iterable[Slots]) -> tuple[Array, ...]:
+            pairs = zip(held, every, strict=True)
+            return tuple((s | new)[name] for (_, s), new in pairs for name in cohort.copies)
+
+        for position, index in enumerate(indices):
+            if index in replaced:  # Other slots than copies cost nothing inside the chain's pass.
+                p, s = held[position]
+                new = replacement.restarted_where(xp, cohort, p, s, replaced[index])
+                self.write(index, None, {n: x for n, x in new.items() if n not in cohort.copies})
+        if not cohort.copies:
+            return
+        counts = [xp.count(x) for x in (first, *replaced.values())]
+        is_any = sum(xp.sum(x) if is_vector(x) else x for x in counts) > 0 if xp.branches else True
+        values = iter(
+            xp.cond(
+                is_any,
+                lambda: copies(map(started, range(len(held)))),
+                lambda: copies([{}] * len(held)),
+            )
+        )
         for index in indices:
             self.write(index, None, {name: next(values) for name in cohort.copies})
+
+    def _replaced(self, indices: Sequence[int], applies: Array) -> dict[int, Array]:
+        """For those that keep a sample, whether this update finds other weights than it expects."""
+        xp, flags = self.xp, {}
+        for position, index in enumerate(indices):
+            if SAMPLE in self.slots[index]:
+                now = self._found[index] = self.elements(index)
+                rounding = replacement.precision(self.params[index].dtype)
+                is_replaced = replacement.is_replaced(xp, self.slot(SAMPLE, index), now, rounding)
+                flags[index] = xp.both(_at(applies, position), is_replaced)
+        return flags
+
+    def _take_sample(self, index: int, applies: Array) -> None:
+        xp, old, dtype = self.xp, self.slot(SAMPLE, index), self.params[index].dtype
+        new = replacement.taken(xp, self._found.pop(index), self.elements(index), dtype)
+        self.write(index, None, {SAMPLE: xp.where(applies, xp.cast(new, old), old)})
 
     def finish(self) -> None:
         pass
@@ -191,5 +235,9 @@ class ArrayExecutor:
             self.write(index, None, {slot: self.xp.where(due, self.xp.full(None, 0, total), total)})
 
 
+def _at(value: Array, position: int) -> Array:
+    return value[position] if is_vector(value) else value
+
+
 def _picked(values: Scalars, position: int) -> Scalars:
-    return {name: x[position] if is_vector(x) else x for name, x in values.items()}
+    return {name: _at(x, position) for name, x in values.items()}

@@ -2,8 +2,7 @@
 
 import re
 import types
-import warnings
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from optiframe.chain import life
 from optiframe.chain.plan import Plan
 from optiframe.chain.storage import Storage
 from optiframe.chain.written import Settings, of_member, simplest
-from optiframe.errors import OptiframeWarning, SpecError, UnknownSettingError, suggestion
+from optiframe.errors import SpecError, UnknownSettingError, suggestion
 from optiframe.rules import Rule
 from optiframe.schedules.blocks import stand_in, with_reals
 from optiframe.spec.settings import Block, Setting, Values
@@ -69,7 +68,8 @@ class Hyperparams(MutableMapping[str, Any]):
 
     def _forget(self, keys: set[str]) -> None:
         storage = self._storage
-        storage.write_settings(checked(storage.plan, without(storage, keys), storage.members))
+        every = without(storage.read_settings(), storage.first_settings(), keys)
+        storage.write_settings(checked(storage.plan, every, storage.members))
 
     def __iter__(self) -> Iterator[str]:
         return iter(by_name(self._storage.plan.settings))
@@ -146,10 +146,7 @@ def parse(plan: Plan, changes: Mapping[str, Any], members: int | None = None) ->
 
 
 def parse_saved(plan: Plan, saved: Mapping[str, Any], members: int | None) -> Settings:
-    """A run may go on under a spec that lacks some of the settings that it had written."""
-    if unknown := sorted(saved.keys() - plan.settings.keys()):
-        message = f"the saved state has values for {unknown}, which this spec lacks"
-        warnings.warn(message, OptiframeWarning, stacklevel=2)
+    """A run may go on under a spec that lacks some settings, as `resuming` announces."""
     return parse(plan, {key: x for key, x in saved.items() if key in plan.settings}, members)
 
 
@@ -193,11 +190,13 @@ def spread(storage: Storage, values: Settings) -> list[Settings]:
     return every
 
 
-def without(storage: Storage, keys: set[str]) -> list[Settings]:
+def without(
+    every: Sequence[Settings], firsts: Sequence[Settings], keys: Set[str]
+) -> list[Settings]:
     """Each host group's settings once these are as they were at first."""
     return [
         {k: x for k, x in now.items() if k not in keys} | {k: first[k] for k in keys & first.keys()}
-        for now, first in zip(storage.read_settings(), storage.first_settings(), strict=True)
+        for now, first in zip(every, firsts, strict=True)
     ]
 
 

@@ -3,15 +3,16 @@
 `chosen` is True, or has a flag for each member of an ensemble.
 """
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from optiframe.base import trees
 from optiframe.base.ops import NUMPY, Array, Ops, known
-from optiframe.chain import elementwise, progress, written
-from optiframe.chain.plan import ORIGIN, REMAINDER, STARTED, STEP, Plan
+from optiframe.chain import elementwise, progress, replacement, written
+from optiframe.chain.plan import IN_A_ROW, ORIGIN, REMAINDER, SAMPLE, STARTED, STEP, Plan
 from optiframe.chain.storage import Storage
 from optiframe.errors import SpecError, suggestion
 from optiframe.params import ROLES, read_selectors, selects
@@ -19,6 +20,9 @@ from optiframe.rules import Slots
 from optiframe.rules.base import EstimatingRule
 from optiframe.schedules.clock import INT32_MAX, LIMB
 from optiframe.spec.settings import Values
+
+_WAIT_SECONDS = 60
+"""For another thread to leave `averaged()`. It may itself be waiting for this one."""
 
 
 class Snapshot(NamedTuple):
@@ -52,6 +56,18 @@ def require_training_weights(storage: Storage, action: str) -> None:
         raise RuntimeError(f"{action} cannot be used {storage.while_swapped}")
 
 
+def wait_for_training_weights(storage: Storage, action: str) -> None:
+    """`require_training_weights`, once another thread's `averaged()` has ended. Hold the lock."""
+    if storage.swapped_by not in (None, threading.get_ident()):
+        storage.swap_ended.wait_for(lambda: storage.swapped_by is None, _WAIT_SECONDS)
+        if storage.swapped_by is not None:
+            raise RuntimeError(
+                f"{action} has waited {_WAIT_SECONDS} s for another thread to leave averaged(). "
+                "To evaluate while training goes on, read optimizer.average instead."
+            )
+    require_training_weights(storage, action)
+
+
 def needs_minimize(plan: Plan) -> SpecError:
     return SpecError(
         f"{plan.needs_loss} needs the loss, and was given only gradients. Call "
@@ -68,21 +84,21 @@ def require_solver(storage: Storage) -> None:
 
 def metrics(storage: Storage) -> dict[str, Any]:
     counters = _counters(storage)
-    storage.unit_watch.look(counters)
+    storage.watch.look(counters, raises=False)
     values = progress.metrics(NUMPY, counters | {"step_high": 0})
     return {name: progress.to_python(value) for name, value in values.items()}
 
 
 def advance(storage: Storage, amounts: Mapping[str, Array]) -> None:
     storage.write_counters(progress.advanced(storage.read_counters(), amounts))
-    storage.unit_watch.advanced(amounts)
+    storage.watch.units.advanced(amounts)
 
 
-def watch_units(storage: Storage, now: bool = False) -> None:
-    """After a step, or `now` after many that ran compiled."""
-    watch = storage.unit_watch
-    if watch.waiting and (now or watch.is_time_to_look()) and not storage.traced_settings():
-        watch.look(_counters(storage))
+def watch(storage: Storage, now: bool = False, raises: bool = True) -> None:
+    """Say if the run does not train: after a step, or `now` after many that ran compiled."""
+    storage.watch.countdown -= 1
+    if (now or storage.watch.countdown < 1) and not storage.traced_settings():
+        storage.watch.look(_counters(storage), raises)
 
 
 def _as_scheduled(storage: Storage, group: int) -> tuple[Ops, Plan, Values, written.Written]:
@@ -122,28 +138,42 @@ def weights(storage: Storage) -> list[Array]:
     return [storage.xp.copy(param) for param in storage.read_params()]
 
 
-def _clear_remainders(storage: Storage, chosen: Array) -> None:
-    plan, xp = storage.plan, storage.xp
-    for index in filter(plan.compensated, plan.trained):
-        old = storage.read_slots(index)[REMAINDER]
-        if not storage.in_place or old.any():  # A write would make the state of a new optimizer.
-            storage.write_slots(index, {REMAINDER: xp.select(chosen, old * 0, old)})
-
-
 def resync(storage: Storage, chosen: Array = True) -> None:
     """Restart the copies, the average and the remainders from weights set from outside."""
     require_training_weights(storage, "resync")
-    _clear_remainders(storage, chosen)
     plan, xp = storage.plan, storage.xp
     pairs = zip(plan.cohort_of, storage.read_params(), unstarted_flags(storage), strict=True)
     for index, (cohort, param, unstarted) in enumerate(pairs):
-        copies = set(cohort.copies if cohort else ())
-        names = copies | ({"average"} & plan.slots(index).keys())
-        if names := names - copies if unstarted is True else names:  # Its first update takes them.
-            old = storage.read_slots(index)
-            storage.write_slots(
-                index, {n: xp.select(chosen, xp.widen(param), old[n]) for n in names}
-            )
+        if cohort is None or not (cohort.is_sampled or "average" in plan.slots(index)):
+            continue
+        old = storage.read_slots(index)
+        new = {"average": xp.widen(param)} if "average" in old else {}
+        if storage.has_slots(index):
+            new |= replacement.restarted(xp, cohort, param, old)
+            new |= _sample_at_rest(storage, index, param)
+        if unstarted is True:  # Its first update takes the copies.
+            new = {name: x for name, x in new.items() if name not in cohort.copies}
+        if new:
+            storage.write_slots(index, {n: xp.select(chosen, x, old[n]) for n, x in new.items()})
+
+
+def _sample_at_rest(storage: Storage, index: int, param: Array) -> Slots:
+    """The sample after an update that left `param` as it is, if the parameter keeps one."""
+    if SAMPLE not in storage.plan.slots(index):
+        return {}
+    found = replacement.elements(storage.xp, storage.plan.infos[index], param)
+    return {SAMPLE: replacement.taken(storage.xp, found, found, param.dtype)}
+
+
+def end_step_here(storage: Storage, indices: Iterable[int]) -> None:
+    """Count what we have just written to these parameters as part of their last update."""
+    xp, params = storage.xp, storage.read_params()
+    for index in indices:
+        if (old := storage.read_slots(index).get(SAMPLE)) is not None:
+            left = replacement.elements(xp, storage.plan.infos[index], params[index])
+            before = xp.cast(old[..., replacement.BEFORE], left)
+            new = replacement.taken(xp, before, left, params[index].dtype)
+            storage.write_slots(index, {SAMPLE: xp.where(old[..., -1:] > 0, new, old)})
 
 
 def selected(plan: Plan, selector: str | Sequence[str] | None) -> list[int]:
@@ -168,10 +198,15 @@ def reset(storage: Storage, indices: Sequence[int], chosen: Array = True) -> Non
     columns, counters = storage.read_tallies(), storage.read_counters()
     for index in indices:
         old = storage.read_slots(index)
-        first = {  # The remainder is part of the weight, which stays.
+        first = {
             n: plan.slots(index)[n].first_value(xp, params[index], storage.members)
             for n in plan.required_slots(index)
         }
+        if SAMPLE in old:
+            first[SAMPLE] = xp.full(None, 0.0, old[SAMPLE])
+        if REMAINDER in old:  # It is part of the weight, and stays unless that was replaced.
+            replaced = replacement.was_replaced(xp, plan.infos[index], params[index], old)
+            first[REMAINDER] = xp.select(replaced, old[REMAINDER] * 0, old[REMAINDER])
         storage.write_slots(index, {n: xp.select(chosen, x, old[n]) for n, x in first.items()})
     if isinstance(rule := plan.spec.rule, EstimatingRule):
         names = plan.estimates if {*plan.trained} <= {*indices} else rule.running_sums
@@ -244,6 +279,7 @@ def snapshot(storage: Storage) -> Snapshot:
 def restore(storage: Storage, saved: Snapshot) -> None:
     """Take over a snapshot that is known to fit the plan."""
     plan, counters, narrow = storage.plan, dict(saved.counters), storage.xp.narrow
+    counters.setdefault(IN_A_ROW, np.zeros(storage.lead, int))  # Formats before 4 lack it.
     for name in ("step", *plan.units):
         split = counters[name] > (-1 if name != "step" else INT32_MAX if narrow else np.inf)
         high = counters[f"{name}_high"] = np.asarray(counters[name] // LIMB * split)

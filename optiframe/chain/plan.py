@@ -40,6 +40,12 @@ SUM = "accumulated"
 """The slot in which the step adds up gradients."""
 REMAINDER = "weight_remainder"
 """The slot for what rounding a 16-bit parameter has dropped."""
+SAMPLE, SAMPLE_SIZE = "weight_sample", 16
+"""The slot by which `replacement` notices new weights, and the number of elements it looks at."""
+OPTIONAL_SLOTS = (SAMPLE, REMAINDER)
+"""A saved run can go on without these."""
+IN_A_ROW = "skips_in_a_row"
+"""The counter of the updates that were skipped since the last one that applied."""
 
 
 class HostGroup(NamedTuple):
@@ -79,6 +85,8 @@ class Cohort:
     stages: tuple[Stage, ...]
     copies: tuple[str, ...]
     """The slots that a parameter's first update fills from the parameter."""
+    moving_copies: tuple[str, ...]
+    """The copies that move the parameter, as slow weights do and a plain average does not."""
     restart_period: int | None
     shares_count: bool
     sources: Sources
@@ -106,6 +114,12 @@ class Cohort:
     @functools.cached_property
     def is_periodic(self) -> bool:
         return type(self.rule).periodic_scalars is not Rule.periodic_scalars
+
+    @functools.cached_property
+    def is_sampled(self) -> bool:
+        """Some slot moves the parameter, so each update looks whether that was replaced."""
+        has_sums = type(self.rule).after_replacement is not Rule.after_replacement
+        return bool(has_sums or self.moving_copies or self.compensated)
 
     @functools.cached_property
     def carried(self) -> dict[str, str]:
@@ -265,6 +279,7 @@ class Plan:
             decay.options if decay else None,
             stages,
             tuple(name for name, slot in _with_stages(slots, stages) if slot.start == "param"),
+            _moving_copies(slots, stages),
             _restart_period(stages),
             self.spec.count == "shared",
             sources,
@@ -290,11 +305,13 @@ class Plan:
         return treatment.changed_since_earlier(self.spec, self.described)
 
     def slots(self, index: int) -> dict[str, Slot]:
-        """The arrays that one parameter keeps: the rule's, the stages', then its remainder."""
+        """The arrays that one parameter keeps: the rule's, the stages', then the optional ones."""
         cohort = self.cohort_of[index]
         if cohort is not None and index not in self._slots:
             of_rule = declared_slots(cohort.rule, self.infos[index])
             every = _with_stages(of_rule, cohort.stages)
+            if cohort.is_sampled and 0 not in self.infos[index].shape:
+                every.append((SAMPLE, Slot(shape=(2 * SAMPLE_SIZE + 1,))))
             every += [(REMAINDER, Slot(dtype="int16"))] * bool(cohort.compensated)
             names = [*dict(every[len(of_rule) :]), *cohort.first_tallies]
             if clashes := sorted(of_rule.keys() & names):
@@ -314,9 +331,8 @@ class Plan:
         return cohort.compensated if cohort else None
 
     def required_slots(self, index: int) -> list[str]:
-        """All but the remainder, without which a saved run can go on."""
-        names = list(self.slots(index))
-        return names[:-1] if self.compensated(index) else names
+        """All but the `OPTIONAL_SLOTS`."""
+        return [name for name in self.slots(index) if name not in OPTIONAL_SLOTS]
 
     def first_tallies(self, index: int) -> Scalars:
         cohort = self.cohort_of[index]
@@ -344,7 +360,8 @@ class Plan:
             counters["last_lr"] = rate.value.first
         else:
             counters["last_lr"] = 0.0 if rate.is_traced else rate.at(NUMPY, Clock(0))
-        return counters | {"grad_norm": 0.0 if self.needs_norm else math.nan, "step_high": 0}
+        counters["grad_norm"] = 0.0 if self.needs_norm else math.nan
+        return counters | {"step_high": 0, IN_A_ROW: 0}
 
     def takes_rows(self, index: int) -> bool:
         """Whether a sparse gradient may stay sparse. Otherwise the backend makes it dense."""
@@ -368,6 +385,11 @@ _MAXIMIZE = Block(Maximize(), Maximize.key)
 
 def _restart_period(stages: Sequence[Stage]) -> int | None:
     return next(filter(None, (stage.restart_period() for stage in stages)), None)
+
+
+def _moving_copies(slots: dict[str, Slot], stages: Sequence[Stage]) -> tuple[str, ...]:
+    of_rule = (name for name, slot in slots.items() if slot.start == "param")
+    return (*of_rule, *(name for stage in stages for name in stage.moving_copies()))
 
 
 def _having(stages: Sequence[Stage], method: str) -> tuple[Stage, ...]:

@@ -210,3 +210,4 @@ class StoredProblem(abc.ABC):
         self.storage.write_params(
             parts.get(i, old) for i, old in enumerate(life.weights(self.storage))
         )
+        life.end_step_here(self.storage, parts)

@@ -3,15 +3,16 @@
 import math
 import numbers
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from optiframe.base.ops import Array, Ops, known_zero
-from optiframe.chain.plan import Counters, Plan
+from optiframe.base.ops import NUMPY, Array, Ops, known_zero
+from optiframe.base.traced import Traced, holds
+from optiframe.chain.plan import IN_A_ROW, Counters, Plan
 from optiframe.errors import NON_FINITE_MESSAGE, NonFiniteError, OptiframeWarning
-from optiframe.schedules import UNITS, Schedule
+from optiframe.schedules import UNITS, Function, Schedule
 from optiframe.schedules.clock import INT32_MAX, LIMB, Clock
 from optiframe.solvers.line_search import SHARE
 from optiframe.spec import Spec
@@ -87,41 +88,94 @@ class UnitWatch:
     """Warns once if a schedule's unit is not advanced. A call of `advance` with nothing to add
     shows that the program knows of it."""
 
-    PATIENCE = 200
-    """Updates."""
+    PATIENCE, PATIENCE_AT_RATE_0 = 200, 3
+    """In updates. The second is for a rate that starts at 0, under which nothing trains."""
 
     def __init__(self, spec: Spec) -> None:
-        followed = ((x.unit, path) for path, x in spec.schedules() if x.unit != "updates")
-        self.waiting: dict[str, str] = dict(followed)
+        followed = [(path, x) for path, x in spec.schedules() if x.unit != "updates"]
+        self.waiting: dict[str, str] = {x.unit: path for path, x in followed}
         """Each unit that may never have been advanced, with a setting that follows it."""
-        self._calls = 0
+        self._at_rate_0 = {x.unit: path for path, x in followed if _is_rate_from_0(path, x)}
+        self.waiting |= self._at_rate_0
 
     def advanced(self, amounts: Mapping[str, Array]) -> None:
         for unit in [unit for unit, x in amounts.items() if not known_zero(x)] or amounts:
             self.waiting.pop(unit, None)
 
-    def is_time_to_look(self) -> bool:
-        """Counts a step. Reading the counters may stall a device, so it is done rarely."""
-        self._calls += 1
-        return self._calls % self.PATIENCE == 0
+    def patience(self, unit: str) -> int:
+        return self.PATIENCE_AT_RATE_0 if unit in self._at_rate_0 else self.PATIENCE
 
     def is_stuck(self, counters: Counters, unit: str) -> Array:
         idle = (counters[unit] < 1) & (counters.get(f"{unit}_high", 0) < 1)
-        return (counters["step"] >= self.PATIENCE) & idle
+        return (counters["step"] >= self.patience(unit)) & idle
 
     def look(self, counters: Counters) -> None:
         """At numbers that are not traced."""
-        self.warn([unit for unit in self.waiting if np.any(self.is_stuck(counters, unit))])
+        for unit in list(self.waiting):
+            if np.any(self.is_stuck(counters, unit)):
+                result = "the rate is still 0" if unit in self._at_rate_0 else "it is at its start"
+                warnings.warn(
+                    f"the schedule of {self.waiting.pop(unit)} counts {unit}, and none have passed "
+                    f"in {self.patience(unit)} updates, so {result}. Count them with "
+                    f"advance({unit}=...). If that is still to come, advance({unit}=0) says so.",
+                    OptiframeWarning,
+                    stacklevel=2,
+                )
 
-    def warn(self, units: Sequence[str]) -> None:
-        for unit in filter(self.waiting.__contains__, units):
-            warnings.warn(
-                f"the schedule of {self.waiting.pop(unit)} counts {unit}, and none have passed in "
-                f"{self.PATIENCE} updates, so it is still at its start. Count them with "
-                f"advance({unit}=...). If that is still to come, advance({unit}=0) says so.",
-                OptiframeWarning,
-                stacklevel=2,
-            )
+
+def _is_rate_from_0(path: str, schedule: Schedule) -> bool:
+    is_rate = path.rpartition(".")[2] == "lr"
+    return is_rate and not holds(schedule, (Traced, Function)) and not schedule.at(NUMPY, Clock(0))
+
+
+class RunWatch:
+    """Says when a run does not train, because all is skipped or a unit never moves.
+
+    It judges by the counters alone. Python asks for them only when `countdown` runs out, since
+    that may stall a device. Compiled code calls `look` on the host where `is_due` holds.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        self.units = UnitWatch(spec)
+        self._max_skips = spec.max_skips if spec.on_nonfinite == "skip" else math.inf
+        self._told: set[int] = set()
+        """The members that are known to skip without end; 0 stands for a single model."""
+        self.countdown = self._calls_until_due(0, 0)
+        """In calls of the step. Nothing can be due sooner."""
+
+    def _calls_until_due(self, updates: int, skips: int) -> float:
+        units = [self.units.patience(unit) - updates for unit in self.units.waiting]
+        return max(min([self._max_skips - skips, *(x for x in units if x > 0)]), 1)
+
+    def is_due(self, counters: Counters) -> Array:
+        """After a step, on arrays that may be traced. It holds at few steps of any run."""
+        due = counters[IN_A_ROW] < 0
+        if self._max_skips < math.inf:
+            due = (counters[IN_A_ROW] > 0) & (counters[IN_A_ROW] % self._max_skips < 1)
+        for unit in self.units.waiting:
+            is_now = counters["step"] % self.units.patience(unit) < 1
+            due = due | (self.units.is_stuck(counters, unit) & is_now)
+        return due
+
+    def look(self, counters: Counters, raises: bool = True) -> None:
+        """At numbers that are not traced. Without `raises`, it warns where it would raise."""
+        skips = np.ravel(counters[IN_A_ROW])
+        self.countdown = self._calls_until_due(int(np.max(counters["step"])), int(skips.min()))
+        self.units.look(counters)
+        stuck = np.flatnonzero(skips >= self._max_skips).tolist()
+        is_news, self._told = not self._told.issuperset(stuck), set(stuck)
+        if not stuck:
+            return
+        whose = "the run" if len(stuck) == len(skips) else f"the members {stuck}"
+        message = (
+            f"{whose} skipped the last {skips[stuck].min()} updates, whose gradients were not "
+            f"finite, and so stopped training (max_skips: {self._max_skips}). Look for a NaN or an "
+            "infinity in the data, the weights or the loss."
+        )
+        if raises and len(stuck) == len(skips):
+            raise NonFiniteError(message)
+        if is_news:
+            warnings.warn(message, OptiframeWarning, stacklevel=2)
 
 
 class RateWatch:

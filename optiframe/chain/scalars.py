@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.chain.plan import (
     HAS_GRADIENT,
+    IN_A_ROW,
     ORIGIN,
     SEEN,
     SINCE_RESET,
@@ -89,6 +90,9 @@ class StepScalars:
                     skips = xp.count(xp.both(due, xp.logical_not(finite)))
                     new["skipped"] = counters["skipped"] + skips
                     self.skipped = skips * new["skipped"]
+                    new[IN_A_ROW] = xp.where(self.applies, 0, counters[IN_A_ROW] + skips)
+                else:
+                    new[IN_A_ROW] = 0 if due is True else xp.where(due, 0, counters[IN_A_ROW])
         step = counters["step"]
         if xp.narrow:
             carry = xp.count(step >= INT32_MAX)

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from optiframe.base import trees
 from optiframe.base.ops import Array, Ops, to_numpy
 from optiframe.chain.plan import Counters, Plan
-from optiframe.chain.progress import RateWatch, UnitWatch
+from optiframe.chain.progress import RateWatch, RunWatch
 from optiframe.chain.tallies import Columns
 from optiframe.chain.written import Settings, Written
 from optiframe.errors import CheckpointError
@@ -29,6 +30,8 @@ class Storage(abc.ABC):
     members: int | None = None
     swapped = False
     """The averaged weights are in the parameters."""
+    swapped_by: int | None = None
+    """The thread that is inside `averaged()`."""
     while_swapped = "inside `with optimizer.averaged()`"
     is_solving = False
     """A solver is making the steps."""
@@ -36,8 +39,21 @@ class Storage(abc.ABC):
     """What it gives to read goes on changing as the steps do."""
 
     @functools.cached_property
-    def unit_watch(self) -> UnitWatch:
-        return UnitWatch(self.plan.spec)
+    def watch(self) -> RunWatch:
+        return RunWatch(self.plan.spec)
+
+    @functools.cached_property
+    def lock(self) -> Any:
+        """Held during a step, a load, and each of the two swaps of `averaged()`."""
+        return vars(self).setdefault("lock", threading.RLock())
+
+    @functools.cached_property
+    def swap_ended(self) -> threading.Condition:
+        condition: threading.Condition = threading.Condition(self.lock)
+        return condition
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in ("lock", "swap_ended")}
 
     @abc.abstractmethod
     def read_params(self) -> list[Array]: ...
@@ -71,6 +87,22 @@ class Storage(abc.ABC):
     @abc.abstractmethod
     def write_settings(self, settings: Sequence[Settings]) -> None:
         """All of them, checked. What a group's dict lacks goes back to the spec."""
+
+    def has_slots(self, index: int) -> bool:
+        """False while they are still to be made, which a write would do."""
+        return True
+
+    def keep_params(self) -> list[Array]:
+        """Before `lend_params`, what `return_params` will take. It changes nothing."""
+        return [self.xp.copy(param) for param in self.read_params()]
+
+    def lend_params(self, values: Sequence[Array]) -> None:
+        """Put other values into the parameters for a while."""
+        self.write_params(values)
+
+    def return_params(self, kept: Sequence[Array]) -> None:
+        """Undo `lend_params`, however far that got. It may be called twice."""
+        self.write_params(kept)
 
     def write_slot_start(self, index: int, name: str, start: Array, axis: int) -> None:
         """Replace as much of a slot as `start` covers along an axis."""

@@ -1,47 +1,123 @@
 """The written settings as one array, so that a compiled step is the same code whichever they are.
 
 The frameworks' own checkpoints keep it, and a run may go on under a spec with other settings. So
-its shape rarely depends on the spec, and each column says whose it is, by a hash of the key.
+its shape rarely depends on the spec, and each column says by two hashes which setting it is for,
+and what the spec said of that setting. A written value counts only while the spec says the same.
 """
 
+import functools
 import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from optiframe.base.ops import NUMPY, Array, Ops
+from optiframe.chain import resuming
 from optiframe.chain.plan import Plan
 from optiframe.chain.written import Settings, Written, flagged, simplest
+from optiframe.schedules import Schedule
+from optiframe.spec import Spec
 
-TAG, SECOND_TAG, VALUE, COMPLEMENT = range(4)
-"""The rows. The tags of a column that holds no written setting are 0."""
+TAG, BASIS, VALUE, COMPLEMENT = range(4)
+"""The rows. `TAG` hashes the key, and is negative while the column holds the spec's own number.
+`BASIS` hashes the spec's value. Before format 4, both were 0 unless the setting was written."""
 _COLUMNS = 32
 """Or the next multiple that has room."""
+_OTHERS, _MEANING = "an option that is no number", " or ".join(resuming.SLOT_MEANING)
+"""The keys of two further columns, which hash the rest of the spec."""
 
 
-def tags(key: str) -> tuple[int, int]:
+def _hashes(text: str) -> tuple[int, int]:
     """Two numbers above 0 that float32 holds exactly."""
-    digest = hashlib.sha256(key.encode()).digest()
+    digest = hashlib.sha256(text.encode()).digest()
     return 1 + int.from_bytes(digest[:3], "big"), 1 + int.from_bytes(digest[3:6], "big")
+
+
+def tag(key: str) -> int:
+    return _hashes(key)[0]
+
+
+def _any_basis(key: str) -> int:
+    """That of a value which holds under any spec, since the spec's own was not known."""
+    return _hashes(key)[1]
+
+
+@functools.lru_cache(16)
+def _stated(spec: Spec) -> dict[str, Any]:
+    """What the spec says under the key of each column."""
+    summary = resuming.summary(spec)
+    options = summary["options"]
+    meaning = [options.get(key) for key in resuming.SLOT_MEANING]
+    return summary["settings"] | {_OTHERS: _without_reals(options), _MEANING: meaning}
+
+
+def _without_reals(data: Any) -> Any:
+    if isinstance(data, dict) and "schedule" not in data:
+        return {key: _without_reals(x) for key, x in data.items() if x or isinstance(x, float)}
+    if isinstance(data, list):
+        return [_without_reals(item) for item in data]
+    return "a number" if isinstance(data, (float, dict)) or data == resuming.UNSAVED else data
+
+
+def bases(plan: Plan) -> dict[str, int]:
+    """Each column's `BASIS` under this plan. A traced setting has none of its own."""
+    if plan.spec.is_traced:  # The cache would keep its tracers alive.
+        return {key: _any_basis(key) for key in (*plan.settings, _OTHERS, _MEANING)}
+    stated = _stated(plan.spec).items()
+    return {key: _hashes(json.dumps([key, value], sort_keys=True))[0] for key, value in stated}
 
 
 def to_table(plan: Plan, settings: Mapping[str, Any], lead: tuple[int, ...] = ()) -> np.ndarray:
     """Its columns are in the order of `plan.settings`, so the first is the rate's."""
     table = np.zeros((*lead, 4, -(-len(plan.settings) // _COLUMNS) * _COLUMNS))
-    for column, key in enumerate(plan.settings):
-        if key in settings:
-            for row, value in enumerate((*tags(key), settings[key], 1 - settings[key])):
-                table[..., row, column] = value
+    for column, (key, basis) in zip(range(table.shape[-1]), bases(plan).items(), strict=False):
+        value = settings.get(key, plan.nominals.get(key, 0.0))
+        cells = (tag(key) if key in settings else -tag(key), basis, value, 1 - value)
+        for row, cell in enumerate(cells):
+            table[..., row, column] = cell
     return table
 
 
+def holds_under(xp: Ops, plan: Plan, table: Array) -> Array:
+    """For each of `plan.settings` and each column: it was not made under another value of it."""
+    every, found = bases(plan), table[..., BASIS, None, :]
+    pairs = np.array([(every[key], _any_basis(key)) for key in plan.settings])
+    own, anyones = (xp.constant(x[:, None], table.dtype, table) for x in pairs.T)
+    return (found == own) | (found == anyones) | (found == 0) | (own == anyones)
+
+
 def aligned(xp: Ops, plan: Plan, table: Array) -> Array:
-    """With a column for each of `plan.settings`, whichever spec it was written under."""
-    wanted = xp.constant(np.array([*map(tags, plan.settings)]).T[..., None], table.dtype, table)
-    first, second = (table[..., row, None, :] == wanted[row] for row in (TAG, SECOND_TAG))
-    found = xp.where((first & second)[..., None, :, :], table[..., None, :], 0.0)
+    """With a column for each of `plan.settings`, which is 0 unless a written value counts."""
+    wanted = xp.constant(np.array([*map(tag, plan.settings)])[:, None], table.dtype, table)
+    counts = (table[..., TAG, None, :] == wanted) & holds_under(xp, plan, table)
+    found = xp.where(counts[..., None, :, :], table[..., None, :], 0.0)
     return xp.sum(found, -1)[..., 0]
+
+
+def spec_changes(plan: Plan, table: np.ndarray) -> resuming.Changes:
+    """`resuming.changes`, as far as a table tells of the spec that it was made under."""
+    columns = {abs(x[TAG]): x for x in table.reshape(-1, *table.shape[-2:])[0].T if x[TAG]}
+    every, sentences = bases(plan), {}
+    for key, basis in every.items():
+        saved = columns.get(tag(key))
+        if saved is None or saved[BASIS] == basis or _any_basis(key) in (saved[BASIS], basis):
+            continue
+        if key in plan.settings:
+            sentences[key] = _sentence(plan, key, saved)
+        else:
+            sentences[key] = f"{key} has changed"
+    if _MEANING in sentences:
+        resuming.require_same_meaning(dict.fromkeys(resuming.SLOT_MEANING, sentences[_MEANING]))
+    return resuming.Changes(frozenset(sentences.keys() & plan.settings.keys()), sentences)
+
+
+def _sentence(plan: Plan, key: str, saved: np.ndarray) -> str:
+    setting = plan.settings[key]
+    now = _stated(plan.spec)[key] if isinstance(setting.value, Schedule) else setting.nominal
+    was = as_typed(saved[VALUE])
+    return resuming.sentence(key, f"written as {was}" if saved[TAG] > 0 else was, now)
 
 
 def from_table(plan: Plan, table: np.ndarray) -> Settings:

@@ -7,8 +7,8 @@ import numpy as np
 
 from optiframe.base.ops import NUMPY
 from optiframe.chain import Plan, life
-from optiframe.chain.plan import REMAINDER, STEP
-from optiframe.checkpoint import remainders
+from optiframe.chain.plan import IN_A_ROW, REMAINDER, SAMPLE, STEP
+from optiframe.checkpoint import remainders, samples
 from optiframe.checkpoint.fitting import Entry, numbers
 from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
@@ -24,9 +24,15 @@ class Read(NamedTuple):
 
 
 def read(
-    plan: Plan, index: int, info: ParamInfo, entry: Entry, lead: Shape, has_value: bool
+    plan: Plan,
+    index: int,
+    info: ParamInfo,
+    entry: Entry,
+    lead: Shape,
+    has_value: bool,
+    sample: Any = None,
 ) -> Read:
-    """`entry` comes from `Fitting`."""
+    """`entry` comes from `Fitting`. `sample` was saved for this very parameter, if at all."""
 
     def stored(what: str, x: Any) -> np.ndarray:
         return info.from_canonical(NUMPY, numbers(what, x, lead + info.canonical_shape), lead)
@@ -39,6 +45,7 @@ def read(
             f"but this optimizer has {rule or 'frozen'}"
         )
     saved, held = dict(entry["slots"]), None
+    marks = saved.pop(SAMPLE, None)
     if "remainder_of" in entry:
         bits = stored(f"the remainder of {info.name}", saved.pop(REMAINDER))
         held = remainders.checked(info.name, entry["remainder_of"], bits)
@@ -56,11 +63,15 @@ def read(
     tallies |= {name: slots.pop(name) for name in reals}
     value = stored(info.name, entry["value"]) if has_value else None
     value, remainder = remainders.fitted(value, held, plan.compensated(index), lead + info.shape)
+    if SAMPLE in declared:
+        marks = None if marks is None else stored(info.name, marks)
+        slots[SAMPLE] = samples.fitted(plan.infos[index], sample, marks, value, lead)
     return Read(value, slots if remainder is None else slots | {REMAINDER: remainder}, tallies)
 
 
 def counters(plan: Plan, saved: Mapping[str, Any], lead: Shape) -> dict[str, np.ndarray]:
     first = life.whole_counters(plan)
+    saved = {IN_A_ROW: np.zeros(lead, int), **saved}  # Formats before 4 lack it.
     _same_names("the counters", saved, list(first))
     found = {}
     for name, start in first.items():

@@ -5,6 +5,8 @@ as `name@cohort`. In format 2 both are tallies of each parameter. Format 3 diffe
 roles and layouts that it rests on, so a run that goes on under the earlier ones stays in format 2.
 
 Keras and optax state has no version, so where the two plans differ, today's has one array more.
+Format 4 adds the samples of the weights, the count of skips in a row and a summary of the spec. A
+run can go on without each of them, and one under the earlier roles keeps them too.
 """
 
 import warnings
@@ -16,13 +18,13 @@ import numpy as np
 from optiframe.base import versions
 from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.chain import Cohort, Counters, Plan, Storage, progress
-from optiframe.chain.plan import SEEN, STEP
+from optiframe.chain.plan import IN_A_ROW, SEEN, STEP
 from optiframe.chain.tallies import Columns
 from optiframe.errors import CheckpointError, OptiframeWarning, listed
 from optiframe.rules import Scalars
 from optiframe.schedules.clock import LIMB
 
-FORMAT = 3
+FORMAT = 4
 _LAST_WITH_EARLIER_ROLES = 2
 
 
@@ -105,16 +107,17 @@ def is_marked(plan: Plan) -> bool:
 
 # Keras and flax restore into the arrays that they find, by position or name, and tell nobody. So
 # those states keep all of format 1's counters, and add to them.
-ADDED_COUNTERS = ("step_high", "as_of")
+ADDED_COUNTERS = ("step_high", "as_of", IN_A_ROW)
 """`as_of` is the run's count when the tallies were written."""
 
 
 def split_counters(plan: Plan, counters: Counters, columns: Columns) -> tuple[Counters, Counters]:
     """Format 1's counters, and the added ones."""
-    old = {name: x for name, x in counters.items() if name != "step_high"}
+    old = {name: x for name, x in counters.items() if name not in ADDED_COUNTERS}
     for cohort, indices in plan.cohorts.items():
         old |= {f"{n}@{cohort.key}": columns[x][..., indices[0]] for n, x in cohort.carried.items()}
-    return old, {"step_high": counters["step_high"], "as_of": counters["step"]}
+    added = {name: counters[name] for name in ADDED_COUNTERS if name in counters}
+    return old, added | {"as_of": counters["step"]}
 
 
 def current_tallies(

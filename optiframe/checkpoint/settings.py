@@ -1,7 +1,7 @@
 """Written settings in the portable state. The rate keeps the key that format 1 gave it."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,13 @@ def host_options(ours: Rule, spec: Rule) -> dict[str, Any]:
     return {n: plain(getattr(ours, n)) for n in names if getattr(ours, n) != getattr(spec, n)}
 
 
-def imported(storage: Storage, saved: Entry, entries: Sequence[Entry]) -> list[Settings]:
-    """Each host group gets the settings of its parameters. Groups keep their ratios to one rate."""
+def imported(
+    storage: Storage, saved: Entry, entries: Sequence[Entry], changed: Set[str]
+) -> list[Settings]:
+    """Each host group gets the settings of its parameters. Groups keep their ratios to one rate.
+
+    Those that have `changed` in the spec are what the groups here were made with.
+    """
     plan, old = storage.plan, storage.read_settings()
     try:
         if any("written_lr" in entry for entry in entries):
@@ -39,6 +44,7 @@ def imported(storage: Storage, saved: Entry, entries: Sequence[Entry]) -> list[S
             every = _for_all_groups(storage, saved)
         else:
             every = [_read(storage, saved, old[0])]
+        every = hyperparams.without(every, storage.first_settings(), changed)
         return hyperparams.checked(plan, every, storage.members)
     except SpecError as error:
         raise CheckpointError(f"a saved setting does not fit: {error}") from None

@@ -5,11 +5,12 @@ Slots are keyed by parameter name and held in the canonical layout.
 - `params/<name>/slots/<slot>`: the slots, with `slow`, `average` and what the rule carries, in at
   least float32. A compensated weight's `weight_remainder` is int16, and `remainder_of` names the
   weight's dtype.
+- `params/<name>/weight_sample`: the sample of `chain.replacement`, if the parameter keeps one.
 - `params/<name>/value` and `statistics/<layer>/mean`, `var`, `count`: the parameters and batch
   norm's statistics, if asked for; bfloat16 as float32.
-- Plain data: the format, the spec (null if it has a Python callable), the run's counters, the
-  written settings, and each parameter's rule, role, layout, counts, and its group's settings and
-  `options`.
+- Plain data: the format, the spec (null if it has a Python callable) and its `summary`, the run's
+  counters, the written settings, and each parameter's rule, role, layout, counts, and its group's
+  settings and `options`.
 """
 
 import contextlib
@@ -22,19 +23,18 @@ from typing import Any
 import numpy as np
 
 from optiframe.backend import Driver
+from optiframe.base import interrupts
 from optiframe.base.fields import plain
 from optiframe.base.ops import NUMPY
-from optiframe.chain import Plan, life, treatment
-from optiframe.checkpoint import entries, migrations, settings, statistics
+from optiframe.chain import Plan, life, resuming, treatment
+from optiframe.chain.plan import SAMPLE
+from optiframe.checkpoint import entries, migrations, samples, settings, statistics
 from optiframe.checkpoint.fitting import Entry, Fitting, form
 from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Names
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError, listed
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec
-
-# These options change what a slot's numbers mean, but not its name or shape.
-_SLOT_MEANING = ("lr_in_momentum", "amsgrad_mode")
 
 
 def export_state(
@@ -52,6 +52,7 @@ def export_state(
     for index, info in infos.items():
         cohort, slots = plan.cohort_of[index], snapshot.slots[index]
         tallies = snapshot.tallies[index].items()
+        sample = samples.exported(plan, index, info, slots.pop(SAMPLE, None))
         for name, slot in plan.slots(index).items():
             if slot.shape is None:
                 slots[name] = info.to_canonical(NUMPY, slots[name], lead)
@@ -60,6 +61,7 @@ def export_state(
             **form(info),
             "counts": {name: x.tolist() for name, x in tallies if x.dtype.kind == "i"},
             "slots": slots | {name: x for name, x in tallies if x.dtype.kind == "f"},
+            **sample,
         }
         if half := plan.compensated(index):
             entry["remainder_of"] = half.name
@@ -74,6 +76,7 @@ def export_state(
         "format": migrations.format_of(plan),
         "backend": backend,
         "spec": _spec_data(plan.spec),
+        "summary": resuming.summary(plan.spec),
         **written[0],
         "counters": {name: x.tolist() for name, x in snapshot.counters.items()},
         "params": params,
@@ -125,7 +128,9 @@ def of_member(saved: Mapping[str, Any], member: int) -> dict[str, Any]:
         return {name: value[member] for name, value in values.items()}
 
     params = {
-        name: entry | {"counts": one(entry["counts"]), "slots": one(entry["slots"])}
+        name: entry
+        | {"counts": one(entry["counts"]), "slots": one(entry["slots"])}
+        | ({SAMPLE: entry[SAMPLE][member]} if SAMPLE in entry else {})
         for name, entry in saved["params"].items()
     }
     changed = {"counters": one(saved["counters"]), "params": params}
@@ -160,38 +165,49 @@ def import_state(
         has_values = any("value" in entry for entry in saved["params"].values())
         held = _statistics(driver, infos) if has_values else {}
         running = statistics.Move(saved.get("statistics", {}), held, lead)
-        theirs, ours = {**saved["params"], **running.entries}, [*infos.values(), *running.infos]
+        theirs = {**samples.with_marks(saved["params"], lead), **running.entries}
+        ours = [*infos.values(), *running.infos]
         names = running.with_their_layers(names or {})
         fitting = Fitting(theirs, ours, (saved["backend"], backend), lead, names, flatten)
         order = fitting.in_reading_order(infos)
+        whole = {here: saved["params"].get(x, {}) for x, here in fitting.whole_pairs().items()}
 
         def read(index: int) -> entries.Read:
-            factors = {name for name, slot in plan.slots(index).items() if slot.shape is not None}
+            declared = plan.slots(index)
+            factors = {x for x in plan.required_slots(index) if declared[x].shape is not None}
             entry = fitting.entry(infos[index].name, factors, plan.first_tallies(index))
-            return entries.read(plan, index, infos[index], entry, lead, has_values)
+            sample = whole.get(infos[index].name, {}).get(SAMPLE)
+            return entries.read(plan, index, infos[index], entry, lead, has_values, sample)
 
         tallies = {index: read(index).tallies for index in order}
         counters = entries.counters(plan, saved["counters"], lead)
         moved, every = running.values(fitting), range(len(plan.infos))
         others = [fitting.plain_data(infos[at].name) if at in infos else {} for at in every]
-        _compare_specs(saved["spec"], _spec_data(plan.spec))
-        _compare_host_options(plan, others)
-        written = settings.imported(storage, saved, others)
+        changes = _spec_changes(saved, plan.spec)
+        of_groups = _host_option_changes(plan, others)
+        written = settings.imported(storage, saved, others, changes.settings)
     if has_values and ("statistics" in saved or not is_old):
         running.warn_if_one_side_lacks_them()
-    migrations.take_roles(storage, is_old)
-    values = {}
-    for index in order:
-        found = read(index)
-        storage.write_slots(index, found.slots)
-        values[index] = found.value
-    if has_values:  # Each is let go once it is written.
-        values |= {at: x for at, x in enumerate(storage.read_params()) if at not in values}
-        storage.write_params(map(values.pop, every))
-        driver.write_statistics(moved)
-    no_slots: list[dict[str, Any]] = [{} for _ in every]
-    life.restore(storage, life.Snapshot(counters, no_slots, [tallies.get(at, {}) for at in every]))
-    storage.write_settings(written)
+    resuming.announce({**of_groups, **changes.sentences})
+
+    def write() -> None:
+        migrations.take_roles(storage, is_old)
+        values = {}
+        for index in order:
+            found = read(index)
+            storage.write_slots(index, found.slots)
+            values[index] = found.value
+        if has_values:  # Each is let go once it is written.
+            values |= {at: x for at, x in enumerate(storage.read_params()) if at not in values}
+            storage.write_params(map(values.pop, every))
+            driver.write_statistics(moved)
+        counts = [tallies.get(at, {}) for at in every]
+        life.restore(storage, life.Snapshot(counters, [{} for _ in every], counts))
+        storage.write_settings(written)
+
+    with storage.lock:
+        life.wait_for_training_weights(storage, "loading")
+        interrupts.completed(write)
 
 
 def _check_arguments(saved: Any, names: Any) -> None:
@@ -212,40 +228,26 @@ def _as_state_dict() -> Iterator[None]:
         raise CheckpointError(f"this is not an optiframe state dict: {error!r}") from error
 
 
-def _compare_specs(theirs: Mapping[str, Any] | None, ours: Mapping[str, Any] | None) -> None:
-    if theirs is None or ours is None:
-        return
-    with contextlib.suppress(SpecError):  # Spell out the options that are newer than the file.
-        theirs = {key: x for key, x in Spec(dict(theirs)).to_dict().items() if key in theirs}
-    changes = {
-        key: f"{key} was {theirs[key]} and is now {value}"
-        for key, value in ours.items()
-        if key != "format" and theirs.get(key, value) != value
-    }
-    if not any((x.get("weight_decay") or {}).get("value") for x in (theirs, ours)):
-        changes.pop("weight_decay", None)  # The mode of a decay of 0 changes nothing.
-    _report(changes)
+def _spec_changes(saved: Mapping[str, Any], spec: Spec) -> resuming.Changes:
+    """The saved spec is read if it can be, which spells out the keys that are newer than it."""
+    summary = saved.get("summary")
+    if saved["spec"] is not None:
+        with contextlib.suppress(SpecError):
+            summary = resuming.summary(Spec(dict(saved["spec"])))
+            stated = {key: x for key, x in summary["options"].items() if key in saved["spec"]}
+            summary["options"] = stated
+    return resuming.changes(summary, spec) if summary else resuming.Changes()
 
 
-def _compare_host_options(plan: Plan, saved: Sequence[Entry]) -> None:
-    """They are structure, which loading does not change."""
+def _host_option_changes(plan: Plan, saved: Sequence[Entry]) -> dict[str, str]:
+    """The flags of a host's groups are structure, which loading does not change."""
     changes = {}
     for info, group, entry in zip(plan.infos, plan.host_group_of, saved, strict=True):
         for key, theirs in entry.get("options", {}).items():
             if (ours := plain(getattr(plan.host_rules[group].options, key, theirs))) != theirs:
-                changes[key] = f"{key} was {theirs} in the group of {info.name} and is now {ours}"
-    _report(changes)
-
-
-def _report(changes: Mapping[str, str]) -> None:
-    for key in filter(changes.__contains__, _SLOT_MEANING):
-        raise CheckpointError(f"{changes[key]}, which gives the saved slots another meaning")
-    if changes:
-        warnings.warn(
-            f"the run goes on under another spec: {'; '.join(changes.values())}",
-            OptiframeWarning,
-            stacklevel=2,
-        )
+                changes[key] = resuming.sentence(key, f"{theirs} in the group of {info.name}", ours)
+    resuming.require_same_meaning(changes)
+    return changes
 
 
 def _same_members(saved: tuple[int, ...], expected: tuple[int, ...]) -> None:

@@ -105,6 +105,13 @@ class Rule(Options, frozen=True):
         """The weights to evaluate with, if the rule keeps an average of its own."""
         return None
 
+    def after_replacement(self, xp: Ops, p: Array, s: Slots) -> Slots:
+        """New values for slots that would undo setting the weights to `p` from outside.
+
+        Those that start as a copy of the parameter become `p` in any case.
+        """
+        return {}
+
     @property
     def keeps_average(self) -> bool:
         return type(self).evaluation is not Rule.evaluation

@@ -32,6 +32,9 @@ class Cocob(Rule, frozen=True):
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         return {"lr": lr, "alpha": self.alpha}
 
+    def after_replacement(self, xp: Ops, p: Array, s: Slots) -> Slots:
+        return {name: slot.first_value(xp, p) for name, slot in self.slots(()).items()}
+
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         bound = xp.maximum(s["max_abs"], xp.abs(g))
         sizes, total = s["abs_sum"] + xp.abs(g), s["grad_sum"] + g

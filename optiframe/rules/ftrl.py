@@ -8,6 +8,9 @@ from optiframe.base.fields import NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 
+_TINY = 1e-37
+"""Nearly the least float32, for a v of 0, which has no sign to compare."""
+
 
 @register_rule("ftrl")
 class Ftrl(Rule, frozen=True):
@@ -36,10 +39,17 @@ class Ftrl(Rule, frozen=True):
         k = {"lr": lr, "per_lr": 1 / xp.where(lr > 0, lr, 1.0), "q": -self.lr_power}
         return k | {"l1": self.l1, "l2": self.l2, "shrinkage": self.l2_shrinkage, "beta": self.beta}
 
+    def after_replacement(self, xp: Ops, p: Array, s: Slots) -> Slots:
+        """The z that gives p depends on the rate, so a negative v asks the next update for it."""
+        return {"accumulator": -xp.maximum(xp.abs(s["accumulator"]), _TINY)}
+
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
-        v = s["accumulator"] + g * g
-        before, after = (xp.power(x, k["q"]) for x in (s["accumulator"], v))
-        z = s["linear"] + g + (2 * k["shrinkage"] - (after - before) * k["per_lr"]) * p
+        old = xp.abs(s["accumulator"])
+        v = old + g * g
+        before, after = (xp.power(x, k["q"]) for x in (old, v))
+        giving_p = -xp.sign(p) * k["l1"] - p * ((before + k["beta"]) * k["per_lr"] + 2 * k["l2"])
+        z = xp.where(s["accumulator"] < 0, giving_p, s["linear"])
+        z = z + g + (2 * k["shrinkage"] - (after - before) * k["per_lr"]) * p
         curvature = (after + k["beta"]) * k["per_lr"] + 2 * k["l2"]
         excess = xp.maximum(xp.abs(z) - k["l1"], 0.0)
         target = -xp.sign(z) * excess / xp.where(curvature > 0, curvature, 1.0)

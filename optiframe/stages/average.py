@@ -71,6 +71,9 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
         from_zero = self.init == "zero" and not self.debias  # A debiased average forgets its start.
         return {"average": Slot(0.0 if from_zero else "param")}
 
+    def moving_copies(self) -> tuple[str, ...]:
+        return ("average",) if self.overwrite_every or self.overwrite_on_finalize else ()
+
     def flags(self, step: Step) -> Flags:
         period = self.overwrite_every
         return {"moving_average.overwrite": step.ends_period(period)} if period else {}

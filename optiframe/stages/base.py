@@ -134,6 +134,10 @@ class Stage(Options, frozen=True):
         """The state for each parameter."""
         return {}
 
+    def moving_copies(self) -> tuple[str, ...]:
+        """The slots that move the parameter, and so start again from one that was replaced."""
+        return ()
+
     def needs_norm(self) -> str | None:
         """To read `step.norm`, "global"; to read `k["tensor_norm"]`, "per_tensor"."""
         return None

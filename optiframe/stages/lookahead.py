@@ -34,6 +34,9 @@ class Lookahead(Stage, frozen=True, kw_only=True):
     def slots(self) -> dict[str, Slot]:
         return {"slow": Slot("param")}
 
+    def moving_copies(self) -> tuple[str, ...]:
+        return ("slow",)
+
     def restart_period(self) -> int | None:
         return self.period if self.reset_state else None
 

@@ -109,7 +109,7 @@ def fit(model: Any, trainer: Trainer, data: Episodes, options: FitOptions) -> li
             folder, described, run.history, trainer.step, options.tensorboard, options.returns
         )
         loggers.insert(0, files.log)
-    trainer.built.learner.optimizer.driver.storage.unit_watch.advanced({"epochs": 1})
+    trainer.built.learner.optimizer.driver.storage.watch.units.advanced({"epochs": 1})
     interval = options.checkpoint_interval or options.n_steps_per_epoch
     done, hidden = trainer.step - run.first_step, not (writes and options.show_progress)
     with tqdm(total=options.n_steps, initial=done, unit="step", disable=hidden) as bar:

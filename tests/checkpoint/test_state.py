@@ -195,7 +195,7 @@ def damaged(saved, *keys, value=None):
 @pytest.mark.parametrize(
     ("keys", "value", "message"),
     [
-        (["format"], 4, "format 4.*upgrade"),
+        (["format"], 5, "format 5.*upgrade"),
         (["params", "b"], None, "lacks b"),
         (["params", "b", "rule"], "lamb", "saved with the rule lamb, but this optimizer has adam"),
         (["params", "b", "shape"], [3], r"b was saved with shape \(3,\), but here it has \(2,\)"),

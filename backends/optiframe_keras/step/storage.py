@@ -8,7 +8,7 @@ import numpy as np
 from optiframe.base.ops import Array, Ops
 from optiframe.chain import Counters, Plan, life, progress
 from optiframe.chain.constraints import ConstrainedStorage, Constraints
-from optiframe.chain.plan import REMAINDER, SEEN
+from optiframe.chain.plan import REMAINDER, SAMPLE, SEEN
 from optiframe.chain.table import as_typed, from_table, read_table, to_table
 from optiframe.chain.tallies import Columns
 from optiframe.chain.written import Settings, Written
@@ -71,7 +71,11 @@ class KerasStorage(ConstrainedStorage):
         """Loaded values for the variables that `bind` will create."""
         self._watch = progress.RateWatch(spec)
         self._add_counters(
-            {n: x for n, x in self.plan.first_counters().items() if n != "step_high"}
+            {
+                n: x
+                for n, x in self.plan.first_counters().items()
+                if n not in migrations.ADDED_COUNTERS
+            }
         )
 
     @property
@@ -146,6 +150,12 @@ class KerasStorage(ConstrainedStorage):
         self.added.append(self.table)
         if migrations.is_marked(plan):
             self.added.append(self._add(migrations.TODAYS_ROLES, (), _MARK, 0, None))
+        for index in plan.trained:
+            if slot := plan.slots(index).get(SAMPLE):
+                dtype = "float64" if dtype_name(params[index]) == "float64" else "float32"
+                shape = self.lead + (slot.shape or ())
+                self.slots[index][SAMPLE] = self._add(f"{SAMPLE}_{index}", shape, dtype, 0.0, None)
+                self.added.append(self.slots[index][SAMPLE])
         for index in filter(plan.compensated, plan.trained):
             name, param = f"{REMAINDER}_{index}", params[index]
             self.slots[index][REMAINDER] = self._add(name, tuple(param.shape), "int16", 0, param)

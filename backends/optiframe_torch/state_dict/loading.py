@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from optiframe.chain import Plan
-from optiframe.chain.plan import REMAINDER, TALLIES
+from optiframe.chain.plan import OPTIONAL_SLOTS, TALLIES
 from optiframe.checkpoint import migrations
 from optiframe.errors import CheckpointError
 from optiframe_torch.interop import stock_state
@@ -136,11 +136,10 @@ def _checked_entry(
     plan: Plan, index: int, saved: dict[str, Any], notes: Notes, storage: TorchStorage
 ) -> dict[str, Any]:
     declared, name, param = plan.slots(index), plan.infos[index].name, storage.params[index]
-    if REMAINDER not in declared:  # It was saved in 16 bits, or with another `precision`.
-        saved = {n: x for n, x in saved.items() if n != REMAINDER}
+    saved = {n: x for n, x in saved.items() if n in declared or n not in OPTIONAL_SLOTS}
     others = {*notes.others} - declared.keys()
     held = [n for n in saved if n not in (RUN, *TALLIES, *plan.first_tallies(index), *others)]
-    if held and set(held) not in (set(declared), set(plan.required_slots(index))):
+    if held and set(held) - {*OPTIONAL_SLOTS} != set(plan.required_slots(index)):
         raise CheckpointError(
             f"{name} was saved with the slots {held}, but this spec keeps {list(declared)}"
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from optiframe.base.ops import NUMPY, Array, Ops, known
 from optiframe.chain import ArrayExecutor, Cohort, Plan, Rows, elementwise
-from optiframe.chain.plan import SUM
+from optiframe.chain.plan import SAMPLE, SUM
 from optiframe.chain.scalars import ParamScalars
 from optiframe.chain.survey import Job, Measure, added
 from optiframe.chain.tallies import Tallies
@@ -125,7 +125,7 @@ class MultiTensor(ArrayExecutor):
         for i in indices:
             self.grads[i] = _usable_gradient(plan, i, params[i], grads[i], stacked)
             entries[i].update(fitted := fitted_slots(plan, i, params[i], entries[i], members))
-            self.slots[i] = {name: x for name, x in fitted.items() if name != SUM}
+            self.slots[i] = {name: x for name, x in fitted.items() if name not in (SUM, SAMPLE)}
         self._whole = WholeTensors(
             plan, params, self.grads, self.slots, entries, overlapping, stacked
         )

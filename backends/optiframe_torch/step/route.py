@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from optiframe.chain import Cohort, Plan, elementwise
-from optiframe.chain.plan import SUM
+from optiframe.chain.plan import SAMPLE, SUM
 from optiframe.chain.treatment import has_lazy_rows
 from optiframe_torch import capture, ops
 from optiframe_torch.step import kernels, sharding
@@ -223,7 +223,7 @@ class Route:
         _lay_out_slots(self._plan, index, param, entry, self._members)
         if sharding.is_sharded(param):  # A guard would not see the shards.
             return True
-        names = tuple(name for name in self._plan.slots(index) if name != SUM)
+        names = tuple(name for name in self._plan.slots(index) if name not in (SUM, SAMPLE))
         tensors, key = [param, grad, *map(entry.__getitem__, names)], (self._forms[index], names)
         shared = self._shared_guards.get(key)  # A few guards stay in the cache; a thousand do not.
         if not (shared and shared[0](*tensors)):
@@ -281,7 +281,8 @@ def _lay_out_slots(
 ) -> None:
     for name, value in fitted_slots(plan, index, param, entry, members).items():
         shard, like = sharding.local(value), sharding.local(param)
-        if not (type(shard) in _PLAIN and same_layout(shard, like) and not shard.is_neg()):
+        is_fit = type(shard) in _PLAIN and same_layout(shard, like) and not shard.is_neg()
+        if not (is_fit or name == SAMPLE):
             capture.refuse(f"laying out the state of {plan.infos[index].name}")
             value = torch.empty_like(param.detach(), dtype=value.dtype).copy_(value.detach())
         entry[name] = value

@@ -60,7 +60,7 @@ class TorchStorage(Storage):
         self._executor = TorchExecutor(members)
         self._device_executor = DeviceExecutor(members, probe.check)
         self.peers = self._executor.peers = self._device_executor.peers = peers
-        self._lock = threads.step_lock()  # Kernels release the GIL, and their tables are shared.
+        self.lock = threads.step_lock()  # Kernels release the GIL, and their tables are shared.
 
     @property
     def plan(self) -> Plan:  # type: ignore[override]
@@ -95,7 +95,7 @@ class TorchStorage(Storage):
         return self._entries.slot_names
 
     def redescribe(self, earlier: bool) -> None:
-        with self._lock:
+        with self.lock:
             self.groups.is_earlier, self._infos = earlier, list(self._infos)
             plan = self._refresh()
             for index, param in enumerate(self.params):
@@ -111,9 +111,9 @@ class TorchStorage(Storage):
                 self._optimizer.state.get(param, {}).pop(REMAINDER, None)
 
     def step(self, grads: Sequence[Any] | None, active: Any) -> None:
-        if self.swapped:
-            life.require_training_weights(self, "step")
-        with self._lock:
+        with self.lock:
+            if self.swapped:
+                life.wait_for_training_weights(self, "step")
             plan, params = self._refresh(), self.params
             if plan.needs_loss:
                 life.require_solver(self)
@@ -136,8 +136,11 @@ class TorchStorage(Storage):
                 self._executor.run(plan, params, grads, entries, *counts, active)
                 if self.groups.options.scheduled:
                     self.groups.show(held.xp, optimizer.param_groups, held.counters)
-            if plan.units and not capture.is_capturing():
-                life.watch_units(self)
+            watch = self.watch
+            if watch.countdown > 1:  # As `life.watch` does, whose call a small model's step feels.
+                watch.countdown -= 1
+            elif not capture.is_capturing():
+                life.watch(self)
 
     def _require_shared_options(self, plan: Plan) -> None:
         for key in getattr(plan.spec.rule, "shared_options", ()):
@@ -212,7 +215,7 @@ class TorchStorage(Storage):
 
     def entries(self, create: bool = False) -> Entries:
         """Reading leaves an empty `state` empty, which hosts take for an optimizer that is new."""
-        with self._lock:
+        with self.lock:
             plan, state = self.plan, self._optimizer.state
             self._entries.read(plan, self.params, state if create or any(state.values()) else {})
         return self._entries
@@ -231,6 +234,10 @@ class TorchStorage(Storage):
         param = self.params[index]
         entry = self._optimizer.state.get(param, {})
         return fitted_slots(self._plan, index, param, entry, self.members)
+
+    def has_slots(self, index: int) -> bool:
+        entry = self._optimizer.state.get(self.params[index], {})
+        return not entry.keys().isdisjoint(self._plan.slots(index))
 
     def write_slots(self, index: int, slots: Slots) -> None:
         param, held = self.params[index], self.read_slots(index)
@@ -271,7 +278,7 @@ class TorchStorage(Storage):
                 "ZeroRedundancyOptimizer would overwrite or lose these settings. Write its own "
                 "param_groups, or schedule them in the spec."
             )
-        with self._lock:
+        with self.lock:
             self.read_settings()
             self.groups.write(self._optimizer.param_groups, self._optimizer.defaults, settings)
             self.update_graphs()

@@ -1,0 +1,96 @@
+"""Going on under another spec than the one that a state was saved with.
+
+Settings come from the spec that the person has now. Where it differs from the saved one, it wins,
+also over a value that was written during the run. Where it does not, a written value is kept.
+"""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from optiframe.base.fields import to_data
+from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
+from optiframe.spec import Spec
+from optiframe.spec.settings import blocks, settings
+
+SLOT_MEANING = ("lr_in_momentum", "amsgrad_mode")
+"""These options change what a slot's numbers mean, but not its name or shape."""
+UNSAVED = "a Python function"
+"""Stands for a value that is no plain data."""
+
+Summary = dict[str, dict[str, Any]]
+"""A spec as JSON data: its `options` by their keys, and its `settings` by those of `hyperparams`.
+"""
+
+
+def summary(spec: Spec) -> Summary:
+    """What a state keeps of its spec. Unlike `Spec.to_dict`, it takes any spec."""
+    fields = dict(vars(spec))
+    rule = fields.pop("rule")
+    fields |= {name: getattr(rule, name) for name in rule.__struct_fields__}
+    values = {key: setting.value for key, setting in settings(spec, blocks(spec)).items()}
+    return {
+        "options": {"name": rule.name} | {key: _data(x) for key, x in fields.items()},
+        "settings": {key: _data(x) for key, x in values.items()},
+    }
+
+
+def _data(value: Any) -> Any:
+    try:
+        return to_data(value)
+    except SpecError:
+        return UNSAVED
+
+
+class Changes(NamedTuple):
+    settings: frozenset[str] = frozenset()
+    """The keys whose written values give way to the spec."""
+    sentences: Mapping[str, str] = {}
+    """What was and what is, by the spec's keys."""
+
+
+def changes(saved: Summary, spec: Spec) -> Changes:
+    """From a saved spec to this one. It raises if the saved slots would mean something else."""
+    now = summary(spec)
+    theirs, ours = saved["options"], now["options"]
+    differing = [key for key, x in ours.items() if theirs.get(key, x) != x]
+    if not any(each["settings"].get("weight_decay") for each in (saved, now)):
+        differing = [key for key in differing if key != "weight_decay"]  # Any mode decays by 0.
+    sentences = {key: sentence(key, theirs[key], ours[key]) for key in differing}
+    require_same_meaning(sentences)
+    _require_same_meaning_in_groups(theirs.get("groups"), ours["groups"])
+    keys = (key for key, x in now["settings"].items() if saved["settings"].get(key, x) != x)
+    return Changes(frozenset(keys), sentences)
+
+
+def sentence(key: str, was: Any, now: Any) -> str:
+    return f"{key} was {was} and is now {now}"
+
+
+def require_same_meaning(sentences: Mapping[str, str]) -> None:
+    for key in filter(sentences.__contains__, SLOT_MEANING):
+        raise CheckpointError(
+            f"{sentences[key]}, which gives the saved slots another meaning. Keep it as it was, "
+            "or load only the weights."
+        )
+
+
+def _require_same_meaning_in_groups(saved: Any, now: Any) -> None:
+    if not (isinstance(saved, list) and isinstance(now, list)):
+        return
+    for position, (theirs, ours) in enumerate(zip(saved, now, strict=False)):
+        old, new = theirs.get("rule") or {}, ours.get("rule") or {}
+        differing = [key for key in old.keys() & new.keys() if old[key] != new[key]]
+        if theirs["match"] == ours["match"]:
+            path = f"groups[{position}].rule"
+            require_same_meaning({x: sentence(f"{path}.{x}", old[x], new[x]) for x in differing})
+
+
+def announce(sentences: Mapping[str, str]) -> None:
+    """The one warning of a load. Give it after the checks, and before anything is written."""
+    if sentences:
+        warnings.warn(
+            f"the run goes on under another spec: {'; '.join(sentences.values())}",
+            OptiframeWarning,
+            stacklevel=3,
+        )
