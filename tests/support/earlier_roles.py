@@ -156,6 +156,38 @@ class ApproximatorFile(release.EnsembleFile):
         return model
 
 
+class EnsembleFile(release.EnsembleFile):
+    def start(self):
+        def make(seed):
+            network = torch_network()
+            network.pos_embed.data += seed % 7 / 10
+            return network
+
+        options = {"optimizer": self.spec, "batch_size": 4, "seed": 1, "input_shape": (3,)}
+        return optiframe.Ensemble(make, 2, **options)
+
+
+class Transformer(release.Transformer):
+    """A user's network, since the built-in one has the roles that it always had."""
+
+    needs, own_network, tolerance = "torch", True, 1e-5
+
+    def network(self):
+        import torch
+        from torch import nn
+
+        class Policy(nn.Module):
+            def __init__(self, config):
+                super().__init__()
+                self.pos_embed = nn.Parameter(torch.zeros(config.context_size, 4))
+                self.head = nn.Linear(4, config.action_size)
+
+            def forward(self, inputs):
+                return self.head(inputs["observations"] + self.pos_embed)
+
+        return Policy
+
+
 def _of_tree(kind, spec, **attributes):
     return kind(spec, shapes=SHAPES, tolerance=1e-9, **attributes)
 
@@ -183,6 +215,8 @@ RUNS = {
     "optax-orbax": _of_tree(release.Orbax, GROUPED),
     "nnx-orbax": _of_tree(NnxOrbax, FACTORED),
     "approximator.safetensors": ApproximatorFile(MUON | {"eps": 1e-3}, tolerance=1e-7),
+    "ensemble.safetensors": EnsembleFile(FACTORED, tolerance=1e-7),
+    "transformer.safetensors": Transformer(release.SGD | {"weight_decay": DECAY}),
 }
 SAVED_AGAIN = {name: (name, case) for name, case in RUNS.items()} | {
     "torch.pickle": ("torch.pt", TorchPickle(tolerance=1e-9)),
