@@ -83,6 +83,13 @@ class TorchOps(Ops):
     def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
         return x.index_select(axis, indices)
 
+    def elements(self, x: Array, shape: tuple[int, ...], positions: np.ndarray) -> Array:
+        """Flattening would copy a tensor that is not contiguous."""
+        x = x.full_tensor() if hasattr(x, "device_mesh") else x
+        where = np.unravel_index(positions, shape or (1,))
+        indices = (self.constant(along, self.integer, x) for along in where)
+        return (x if shape else x[..., None])[(..., *indices)]
+
     def add_product(self, beta: Array, x: Array, alpha: Array, a: Array, b: Array) -> Array:
         if not (known(beta) and known(alpha)):
             return super().add_product(beta, x, alpha, a, b)

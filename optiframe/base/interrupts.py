@@ -1,7 +1,7 @@
 """Keeping Ctrl-C, and other signals that Python handles, from leaving a change half made."""
 
+import _signal as signal  # `signal` wraps each result in an enum, at ten times the cost of a call.
 import contextlib
-import signal
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any

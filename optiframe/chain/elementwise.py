@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 
 from optiframe.base.ops import NUMPY, Array, Ops, known, known_zero
+from optiframe.chain import replacement
 from optiframe.chain.constraints import Constraint, imposed
 from optiframe.chain.plan import REMAINDER, SAMPLE, SUM, Cohort, Plan
 from optiframe.chain.scalars import StepScalars
@@ -40,7 +41,7 @@ def update(
     constraint: Constraint | None = None,
 ) -> ParamUpdate:
     """The whole chain for a dense gradient."""
-    first = started(xp, cohort, p, s, flags.get("first", False))
+    first = fresh_slots(xp, cohort, p, s, flags)
     moves = moving(xp, cohort, info, g, flags["applies"])
     u = descend(xp, cohort, info, p, g, s | first, k, moves)
     if constraint:
@@ -91,6 +92,12 @@ def started(xp: Ops, cohort: Cohort, p: Array, s: Slots, first: Array) -> Slots:
         return {}
     wide = xp.widen(exact(xp, cohort, p, s))
     return {name: xp.select(first, wide, s[name]) for name in cohort.copies}
+
+
+def fresh_slots(xp: Ops, cohort: Cohort, p: Array, s: Slots, flags: Flags) -> Slots:
+    """Those that start anew in this update, if it is the `first` or finds `replaced` weights."""
+    new = replacement.restarted_where(xp, cohort, p, s, flags.get("replaced", False))
+    return new | started(xp, cohort, p, s | new, flags.get("first", False))
 
 
 def descend(

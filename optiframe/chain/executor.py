@@ -183,9 +183,8 @@ class ArrayExecutor:
 
         def started(position: int) -> Slots:
             index, (p, s) = indices[position], held[position]
-            p, flag = allowed[position](p), replaced.get(index, False)
-            new = replacement.restarted_where(xp, cohort, p, s, flag)
-            return new | elementwise.started(xp, cohort, p, s | new, _at(first, position))
+            flags = {"first": _at(first, position), "replaced": replaced.get(index, False)}
+            return elementwise.fresh_slots(xp, cohort, allowed[position](p), s, flags)
 
         def copies(every: Iterable[Slots]) -> tuple[Array, ...]:
             pairs = zip(held, every, strict=True)

@@ -292,6 +292,7 @@ def restore(storage: Storage, saved: Snapshot) -> None:
             columns[name][..., index] = np.minimum(value, INT32_MAX) if capped else value
     storage.write_counters(counters)
     storage.write_tallies(columns)
+    storage.watch.countdown = 1  # The run may have been saved just short of an alarm.
 
 
 def _counters(storage: Storage) -> dict[str, np.ndarray]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from optiframe.base.ops import Array, Ops
-from optiframe.chain import elementwise, written
+from optiframe.chain import elementwise, replacement, written
 from optiframe.chain.executor import Gradients
 from optiframe.chain.plan import HAS_GRADIENT, Cohort, Plan
 from optiframe.chain.scalars import ParamScalars
@@ -64,6 +64,29 @@ def record_start(cohort: Cohort, of_update: Recording) -> Recording | None:
         return lambda _: elementwise.started(xp, cohort, arrays[elementwise.PARAM], arrays, True)
 
     return record(arithmetic, of_update.arrays, (), ()) if cohort.copies else None
+
+
+def record_restart(cohort: Cohort, of_update: Recording) -> Recording | None:
+    """What an update does beforehand if the weights were replaced. None if it does nothing."""
+
+    def arithmetic(xp: Ops, arrays: Scalars, k: Scalars) -> Any:
+        return lambda _: replacement.restarted(xp, cohort, arrays[elementwise.PARAM], arrays)
+
+    return record(arithmetic, of_update.arrays, (), ()) if cohort.is_sampled else None
+
+
+def record_look() -> Recording:
+    """`replacement.is_far` on a sample's elements. It stores its answer as the first array."""
+
+    def arithmetic(xp: Ops, arrays: Scalars, k: Scalars) -> Any:
+        far = replacement.is_far(
+            xp, arrays["now"], arrays["before"], arrays["left"], k["rounding"], xp.norm
+        )
+        return lambda _: {"now": far}
+
+    recording = record(arithmetic, ("now", "before", "left"), ("rounding",), ())
+    assert recording is not None
+    return recording
 
 
 def record_step(plan: Plan) -> RecordedStep | None:

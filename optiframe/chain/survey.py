@@ -33,7 +33,7 @@ def of_rule(
     """What an `EstimatingRule` asks for."""
     if not isinstance(cohort.rule, EstimatingRule):
         return {}
-    s = s | elementwise.started(xp, cohort, p, s, flags.get("first", False))
+    s = s | elementwise.fresh_slots(xp, cohort, p, s, flags)
     u = elementwise.descend(xp, cohort, info, p, g, s, k, True, stops_at_rule=True)
     k = {name: xp.cast(value, u.p) for name, value in k.items()}
     totals = cohort.rule.totals(xp, xp.widen(u.stored), u.change, s, k)
@@ -43,7 +43,7 @@ def of_rule(
 def of_change(
     xp: Ops, cohort: Cohort, info: ParamInfo, p: Array, g: Array, s: Slots, k: Scalars, flags: Flags
 ) -> Scalars:
-    s = s | elementwise.started(xp, cohort, p, s, flags.get("first", False))
+    s = s | elementwise.fresh_slots(xp, cohort, p, s, flags)
     last = next(at for at, stage in enumerate(cohort.stages) if stage.needs_change_norm())
     cohort = dataclasses.replace(cohort, stages=cohort.stages[: last + 1])
     moves = elementwise.moving(xp, cohort, info, g, flags["applies"])

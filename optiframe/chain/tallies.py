@@ -81,6 +81,13 @@ class Table:
                 for index in indices:
                     _CELL.pack_into(self._bytes, 8 * (start + self._places[index]), value)
 
+    def saved(self) -> bytearray:
+        """A copy for `restore`, with which a step that was cut short is taken back."""
+        return self._bytes[:]
+
+    def restore(self, saved: bytearray) -> None:
+        self._bytes[:] = saved
+
     def columns(self) -> Columns:
         array = to_numpy(self.array)
         return {name: array[at, self.places].T for name, at in self.positions.items()}

@@ -10,12 +10,15 @@ interpreter, a GPU and the CPU round alike.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from optiframe.chain.recorded import CLEAR, FIRST, MODE, SKIP, VALUES
+from optiframe.chain import replacement
+from optiframe.chain.plan import SAMPLE_SIZE
+from optiframe.chain.recorded import CLEAR, FIRST, MODE, SKIP, VALUES, record_look
 from optiframe.compiler.graph import ARRAY, CONSTANT, SCALAR, SUM, needed
 from optiframe.compiler.program import Program
 from optiframe_torch.gpu.writer import ARITHMETIC, Writer
@@ -35,7 +38,9 @@ CHUNK = ("row", "kind", "size", "start", "stop", "first_chunk", "chunk_count", "
 """The words of a chunk. `size` is a member's share of the tensor, and `start` is in blocks."""
 IS_PRESENT, HAS_GRADIENT, INCOMING, ARRAYS = range(4)
 """A tensor's row of pointers: whether it has anything to update with; whether this call brought a
-gradient; that gradient, if it is still to be added to the sum; and the program's arrays."""
+gradient; that gradient, if it is still to be added to the sum; and the program's arrays.
+Where the kernels take samples, it ends with the sample's address and its elements' offsets."""
+SAMPLE_WORDS = 1 + SAMPLE_SIZE
 _GRADIENT, _INCOMING = 1, INCOMING - ARRAYS
 
 
@@ -51,41 +56,54 @@ class Kind(NamedTuple):
     has_norm: bool
     """The gradient's norm is one more scalar."""
     accumulates: bool
+    restart: Program | None = None
+    """Starts the slots again if the last of the tensor's scalars says that it was replaced."""
+    samples: bool = False
+    """The kernels take the sample, and set that scalar."""
 
 
 class Sources(NamedTuple):
     squares: str
     sums: str | None
     update: str
+    look: str | None
+    """What `squares` does with the samples, for a step that needs no squares."""
 
 
 def widths(kinds: Sequence[Kind]) -> tuple[int, int]:
     """Of the rows of pointers and of scalars."""
-    return ARRAYS + max(len(x.dtypes) for x in kinds), VALUES + max(x.scalars for x in kinds)
+    pointers = ARRAYS + max(len(x.dtypes) for x in kinds)
+    if any(kind.samples for kind in kinds):
+        pointers += SAMPLE_WORDS
+    scalars = VALUES + max(x.scalars for x in kinds)
+    return pointers, scalars + any(kind.restart for kind in kinds)
 
 
 @functools.cache
-def sources(kinds: tuple[Kind, ...]) -> Sources:
+def sources(kinds: tuple[Kind, ...], needs_squares: bool) -> Sources:
     def kernel(part: str) -> str:
         writer = _ChunkWriter(kinds)
         if part == "squares":
             with writer.block(f"if tl.load(addresses + {IS_PRESENT}) == 0"):
                 writer.line("tl.store(mine, 0.0)")
         for number, kind in enumerate(kinds):
-            if part != "sums" or kind.program.sums:
+            if {"sums": kind.program.sums, "look": kind.samples}.get(part, True):
                 condition = f"(kind == {number}) & (tl.load(addresses + {IS_PRESENT}) != 0)"
                 with writer.block(f"if {condition}"):
                     getattr(writer.of(kind), part)()
         return writer.source()
 
     has_sums = any(kind.program.sums for kind in kinds)
-    return Sources(kernel("squares"), kernel("sums") if has_sums else None, kernel("update"))
+    looks = any(kind.samples for kind in kinds) and not needs_squares
+    sums, look = kernel("sums") if has_sums else None, kernel("look") if looks else None
+    return Sources(kernel("squares"), sums, kernel("update"), look)
 
 
 class _ChunkWriter(Writer):
     def __init__(self, kinds: Sequence[Kind]) -> None:
         super().__init__(list(ARGUMENTS))
         pointers, scalars = widths(kinds)
+        self._sample_column, self._replaced_column = pointers - SAMPLE_WORDS, scalars - 1
         for axis, name in enumerate(("chunk", "member")):
             self.line(f"{name} = tl.program_id({axis}).to(tl.int64)")
             self.line(f"{name}_total = tl.num_programs({axis}).to(tl.int64)")
@@ -109,6 +127,75 @@ class _ChunkWriter(Writer):
             self.line("tl.debug_barrier()")
         squares = Program(((ARRAY, _GRADIENT), ("mul", 0, 0)), (), (1,))
         self._add_up(squares, 0)
+        if self._kind.samples:
+            self.look()
+
+    def look(self) -> None:
+        """A tensor's first chunk finds out whether it was replaced, before any chunk changes it."""
+        recording = record_look()
+        with self.block("if chunk == first_chunk"):
+            sample, offsets = self._sample()
+            saved = self.let(f"tl.load({sample} + {replacement.PRECISION})")
+            least = replacement.precision(self._kind.dtypes[0])
+            lanes = f"{sample} + tl.arange(0, {SAMPLE_SIZE})"
+            arrays = [self._sampled(offsets, None)]
+            arrays += [
+                self.let(f"tl.load({lanes} + {x.start})")
+                for x in (replacement.BEFORE, replacement.LEFT)
+            ]
+            constants = (f"tl.full([], float('{x}'), tl.{self._work})" for x in recording.constants)
+            leaves = {
+                ARRAY: arrays,
+                SCALAR: [self.let(f"tl.maximum({saved}, {least}).to(tl.{self._work})")],
+                CONSTANT: [*map(self.let, constants)],
+            }
+            is_far = self.number(self._evaluated(recording.program, leaves), "float64")
+            cell = f"numbers + {self._replaced_column} * member_total"
+            self.line(f"tl.store({cell}, tl.where({saved} > 0.0, {is_far}, 0.0))")
+
+    def _evaluated(self, program: Program, leaves: dict[str, list[str]]) -> str:
+        """What a program stores, for arrays that are short enough to be summed in one piece."""
+        values: list[str] = []
+        for name, *operands in program.nodes:
+            if name == SUM:
+                values.append(self.let(f"tl.sum({values[program.sums[operands[0]]]}, 0)"))
+            elif name in leaves:
+                values.append(leaves[name][operands[0]])
+            else:
+                values.append(self.operation(name, [values[n] for n in operands], self._work))
+        (((_, result),),) = program.stores
+        return values[result]
+
+    def _sample(self) -> tuple[str, str]:
+        """Where this member's sample is, and the offsets of its elements in the member's share."""
+        words = f"addresses + {self._sample_column}"
+        start = f"tl.load({words}).to(tl.pointer_type(tl.{self._work}))"
+        sample = self.let(f"{start} + member * {replacement.PRECISION + 1}")
+        return sample, self.let(f"tl.load({words} + 1 + tl.arange(0, {SAMPLE_SIZE}))")
+
+    def _sampled(self, offsets: str, mask: str | None) -> str:
+        start = f"tl.load(addresses + {ARRAYS}).to(tl.pointer_type(tl.{self._memory(0)}))"
+        self._places, self._mask = {0: self.let(f"{start} + member * size + {offsets}")}, mask
+        return self._load(0)
+
+    @contextlib.contextmanager
+    def _sampling(self) -> Iterator[None]:
+        """Each chunk notes its own share of the sampled elements, before and after it writes."""
+        sample, offsets = self._sample()
+        mask = self.let(f"({offsets} >= start * {BLOCK}) & ({offsets} < stop)")
+
+        def note(part: slice) -> None:
+            cells = f"{sample} + {part.start} + tl.arange(0, {SAMPLE_SIZE})"
+            self.line(f"tl.store({cells}, {self._sampled(offsets, mask)}, mask={mask})")
+
+        note(replacement.BEFORE)
+        self.line("tl.debug_barrier()")
+        yield
+        self.line("tl.debug_barrier()")
+        note(replacement.LEFT)
+        with self.block("if chunk == first_chunk"):
+            value = f"tl.full([], {replacement.precision(self._kind.dtypes[0])}, tl.{self._work})"
+            self.line(f"tl.store({sample} + {replacement.PRECISION}, {value})")
 
     def sums(self) -> None:
         with self._unless_skipped():
@@ -119,7 +206,8 @@ class _ChunkWriter(Writer):
         with self._unless_skipped() as mode:
             if not self._kind.program.sums:
                 self._start()
-            self._write(self._kind.program, mode)
+            with self._sampling() if self._kind.samples else contextlib.nullcontext():
+                self._write(self._kind.program, mode)
         if self._kind.accumulates:
             self.line("tl.debug_barrier()")
             with self.block(f"if {self._scalar(CLEAR)} != 0.0"):
@@ -133,10 +221,12 @@ class _ChunkWriter(Writer):
             yield mode
 
     def _start(self) -> None:
-        if self._kind.start is not None:
-            with self.block(f"if {self._scalar(FIRST)} != 0.0"):
-                self._write(self._kind.start, "")
-                self.line("tl.debug_barrier()")
+        kind = self._kind
+        for program, column in ((kind.restart, self._replaced_column), (kind.start, FIRST)):
+            if program is not None:
+                with self.block(f"if {self._scalar(column)} != 0.0"):
+                    self._write(program, "")
+                    self.line("tl.debug_barrier()")
 
     def _add_up(self, program: Program, first_row: int) -> None:
         order = needed(program.nodes, program.sums)
@@ -183,8 +273,11 @@ class _ChunkWriter(Writer):
         return {number: self.let(f"{x}.to(tl.{self._work})") for number, x in wide.items()}
 
     def _input(self, program: Program, table: str, column: int) -> str:
-        if table == CONSTANT:  # Those of the start follow the program's.
-            before = 0 if program is self._kind.program else _constant_count(self._kind.program)
+        if table == CONSTANT:  # Those of the start and the restart follow the program's.
+            every = filter(None, (self._kind.program, self._kind.start, self._kind.restart))
+            before = sum(
+                map(_constant_count, itertools.takewhile(lambda x: x is not program, every))
+            )
             return f"tl.load(constants + first_constant + {before + column})"
         if table == SUM:
             return self._total(1 + column)

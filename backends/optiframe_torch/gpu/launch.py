@@ -5,7 +5,7 @@ torch's multi-tensor kernels pass their pointers as arguments, and so must split
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from optiframe.base.ops import known
 from optiframe.chain import Cohort, Plan, elementwise, recorded
-from optiframe.chain.plan import SUM
+from optiframe.chain.plan import SAMPLE, SUM
 from optiframe.chain.scalars import ParamScalars
 from optiframe.compiler.program import Recording
 from optiframe_torch.gpu import element_source, jit
@@ -24,11 +24,12 @@ from optiframe_torch.gpu.element_source import (
     HAS_GRADIENT,
     INCOMING,
     IS_PRESENT,
+    SAMPLE_WORDS,
     Kind,
 )
 from optiframe_torch.gpu.pointers import Pointers
 from optiframe_torch.ops import TorchOps
-from optiframe_torch.step import sharding
+from optiframe_torch.step import sampling, sharding
 from optiframe_torch.step.guards import guard, increment_version
 from optiframe_torch.step.slots import slot_dtype, work_dtype
 
@@ -54,10 +55,20 @@ class DeviceLaunch:
         self._xp = xp = TorchOps(self.device)
 
         describe = functools.cache(functools.partial(_describe, plan))
-        described = [describe(plan.cohort_of[i], params[i].dtype) for i in indices]
+        # Shards are sampled across the ranks, and a survey needs the flags before any kernel runs.
+        can_sample = not (self._is_sharded or plan.needs_survey)
+        self.sampled = {
+            index: sampling.offsets(plan.infos[index], params[index], members)[0]
+            for index in indices
+            if can_sample and SAMPLE in plan.slots(index)
+        }
+        """The parameters whose samples the kernels take, each with its elements' offsets."""
+        described = [
+            describe(plan.cohort_of[i], params[i].dtype, i in self.sampled) for i in indices
+        ]
         self._recordings = [recording for recording, _, _ in described]
         self.kinds = tuple(dict.fromkeys(kind for _, kind, _ in described))
-        self.sources = element_source.sources(self.kinds)
+        self.sources = element_source.sources(self.kinds, plan.needs_norm)
         offsets: dict[tuple[float, ...], int] = {}
         for _, _, constants in described:
             offsets.setdefault(constants, sum(map(len, offsets)))
@@ -110,6 +121,8 @@ class DeviceLaunch:
             for index, row in chosen
             for column, name in enumerate(self._recordings[row].arrays[2:], ARRAYS + 2)
         ]
+        start, sampled = self.pointers.width - SAMPLE_WORDS, self.sampled.keys() & self._indices
+        slots += [(index, SAMPLE, self.rows[index], start) for index in sorted(sampled)]
         self._slot_owners, self._slot_names = ([slot[n] for slot in slots] for n in (0, 1))
         cells = [(row, ARRAYS + n) for n in (0, 1) for row in self._chosen]
         self._cells = tuple(np.array([*cells, *(x[2:] for x in slots)], int).reshape(-1, 2).T)
@@ -119,6 +132,8 @@ class DeviceLaunch:
         table = self.pointers.edit()
         table[:] = 0
         table[self._chosen, IS_PRESENT] = table[self._chosen, HAS_GRADIENT] = 1
+        for index in sampled:
+            table[self.rows[index], start + 1 :] = self.sampled[index]
         self._incoming: list[int] = []
         return bool(chosen)
 
@@ -138,6 +153,9 @@ class DeviceLaunch:
         self, grads: Sequence[Tensor], entries: Sequence[dict[str, Any]], is_steady: bool
     ) -> Any:
         """For tensors that the caller has just checked. If `is_steady`, `bind` can follow."""
+        for index in self.sampled.keys() & self._indices:
+            param = self._every[self.rows[index]]
+            sampling.held(self._plan, index, param, entries[index], self._members)
         shards = self._local(tensors := self._tensors(grads, entries))
         if is_steady:
             self._unchanged, self._layouts = guard(shards), [*map(sharding.layout, tensors)]
@@ -194,8 +212,20 @@ class DeviceLaunch:
         every = self.scalars[:, : len(row)].unbind()
         torch._foreach_copy_([every[row] for row in rows], torch.stack(columns, 1).unbind())
 
+    def set_replaced(self, flags: Mapping[int, Tensor]) -> None:
+        """By parameter, for those whose samples the kernels do not take."""
+        if indices := [index for index in flags if index in self.rows]:
+            cells = self.scalars[:, -1].unbind()
+            values = torch.stack([flags[index] for index in indices]).to(self.scalars.dtype)
+            torch._foreach_copy_([cells[self.rows[index]] for index in indices], values.unbind())
+
+    def get_ready(self) -> None:
+        """The CPU's launch has work to do here."""
+
     def update(self, tensors: list[Tensor]) -> None:
         """On what the last bind returned."""
+        if self.sources.look:
+            self._run(self.sources.look, self.everyone)
         if self.sources.sums:
             self._run(self.sources.sums, self.everyone)
             self._sum_over_shards(self.partial[1:])
@@ -219,11 +249,12 @@ class DeviceLaunch:
 
 
 def _describe(
-    plan: Plan, cohort: Cohort, dtype: torch.dtype
+    plan: Plan, cohort: Cohort, dtype: torch.dtype, samples: bool
 ) -> tuple[Recording, Kind, tuple[float, ...]]:
     recording, like = elementwise.record(plan, cohort), torch.empty(0, dtype=dtype, device="meta")
     assert recording is not None
     start, slots = recorded.record_start(cohort, recording), plan.slots(plan.cohorts[cohort][0])
+    restart = recorded.record_restart(cohort, recording)
     dtypes = [dtype, work_dtype(like) if SUM in slots else dtype]
     dtypes += [slot_dtype(slots[name], like) for name in recording.arrays[2:]]
     kind = Kind(
@@ -233,5 +264,8 @@ def _describe(
         len(recording.scalars) - plan.needs_tensor_norms,
         plan.needs_tensor_norms,
         SUM in slots,
+        restart.program if restart else None,
+        samples,
     )
-    return recording, kind, recording.constants + (start.constants if start else ())
+    constants = (x for each in (recording, start, restart) if each for x in each.constants)
+    return recording, kind, tuple(constants)

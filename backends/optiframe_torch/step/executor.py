@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optiframe.base import interrupts
 from optiframe.base.ops import NUMPY, Array, Ops
-from optiframe.chain import Cohort, Counters, Plan, elementwise, progress, run_step
+from optiframe.chain import Cohort, Counters, Plan, elementwise, progress, replacement, run_step
 from optiframe.chain.executor import Gradients
 from optiframe.chain.scalars import ParamScalars
 from optiframe.chain.survey import Job, Measure, added
-from optiframe.chain.tallies import Tallies
+from optiframe.chain.tallies import Table, Tallies
 from optiframe.chain.written import Written
 from optiframe.rules import Scalars
 from optiframe_torch.ops import TorchOps
@@ -34,6 +35,10 @@ class TorchExecutor:
         self.pinned: Any = None
         self.grads: Gradients = ()
         self.peers: Peers | None = None
+        self.tallies: Tallies
+        self.replaced: dict[int, Array] = {}
+        """This step's flags from the route's samplers. On the CPU, only those that are set."""
+        self._writes_later = self._is_ready = False
 
     def run(
         self,
@@ -41,23 +46,40 @@ class TorchExecutor:
         params: list[Tensor],
         grads: Gradients,
         entries: Sequence[dict[str, Any]],
-        tallies: Tallies,
+        tallies: Table,
         counters: Counters,
         written: Sequence[Written],
         active: Any = True,
     ) -> None:
-        """One call on the CPU. The slots in `entries`, and `counters`, change in place."""
-        self.tallies, is_part = tallies, self.peers is not None
+        """One call on the CPU. The slots in `entries`, and `counters`, change in place.
+
+        An interrupt leaves all of the call done, or none of it. Where kernels do all the writing,
+        what they began is finished. That costs a step less than deferring the signals.
+        """
+        self.tallies, is_part, route = tallies, self.peers is not None, self.route
         self.plan, self.params, self.entries = plan, params, entries
+        self._writes_later = bool(route) and route.writes_by_kernels
         try:
-            if self.members is None:
-                changed, skipped = run_step(plan, self, grads, counters, written, True, is_part)
+            if self._writes_later:
+                saved, changed, self._is_ready = tallies.saved(), None, False
+                try:
+                    changed, skipped = run_step(plan, self, grads, counters, written, True, is_part)
+                    self._write()
+                    counters.update(changed)
+                except BaseException:
+                    if changed is None:
+                        tallies.restore(saved)
+                    else:
+                        self._write()
+                        counters.update(changed)
+                    raise
             else:
-                with np.errstate(all="ignore"):
-                    changed, skipped = run_step(plan, self, grads, counters, written, active)
+                with interrupts.deferred(), np.errstate(all="ignore" if self.members else None):
+                    step = (plan, self, grads, counters, written, active, is_part)
+                    changed, skipped = run_step(*step)
+                    counters.update(changed)
         finally:
             self.entries, self.grads, self.pinned, self.fallback = (), (), None, None
-        counters.update(changed)
         if skipped := skipped if type(skipped) is int else int(skipped.max()):
             progress.report_skip(plan, skipped)
 
@@ -90,6 +112,11 @@ class TorchExecutor:
         if rest := self.route.rest:
             fallback = (self.tallies, rest, self.route.overlapping, self.members)
             self.fallback = multi_tensor.MultiTensor(self.xp, *step, *fallback)
+        if self.route.samplers or self.replaced:
+            self.replaced = {}
+            for sampler in self.route.samplers:
+                if replaced := sampler.look(self.entries):
+                    self.replaced |= replaced
         return self.route.cohorts
 
     def new_route(self, grads: Gradients) -> Route:
@@ -105,6 +132,8 @@ class TorchExecutor:
         totals: Scalars = {}
         others = []
         for job in jobs:
+            if self.replaced:
+                self.restart(*job)
             if not self.route.parts[job.cohort].rest:
                 self._take_copies(*job)
             arguments = (self.plan, self.route, measure, job, self.grads, self.entries)
@@ -124,6 +153,11 @@ class TorchExecutor:
 
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
         present, launches, rest = self.route.parts[cohort]
+        if self.replaced:
+            self.restart(cohort, indices, scalars)
+        if (applies := scalars.flags["applies"]) is not True:
+            for sampler in self.route.samplers:
+                sampler.set_applies(indices, applies)
         if scalars.flags.get("first", False) is not False:
             self._take_copies(cohort, indices, scalars)
         if rest:
@@ -132,6 +166,17 @@ class TorchExecutor:
         for launch, rows in launches:
             is_all = indices is present and (self.xp is NUMPY or len(rows) == len(indices))
             launch.set_scalars(rows if is_all else launch.rows_of(indices), scalars)
+
+    def restart(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
+        """Start the slots of replaced weights again. The CPU's kernel has no code for it."""
+        for index in self.replaced.keys() & indices:
+            param, entry = self.params[index].detach(), self.entries[index]
+            xp, flags = (
+                TorchOps(param.device),
+                NUMPY.both(self.replaced[index], scalars.flags["applies"]),
+            )
+            for name, x in replacement.restarted_where(xp, cohort, param, entry, flags).items():
+                entry[name].copy_(x)
 
     def _take_copies(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
         """The CPU's kernel has no code for it."""
@@ -156,5 +201,16 @@ class TorchExecutor:
             self.fallback.update(cohort, chosen, multi_tensor.of_some(scalars, others))
 
     def finish(self) -> None:
-        for number, launch in enumerate(self.route.launches):
-            launch.update(self.pinned[number])
+        for launch in self.route.launches:
+            launch.get_ready()
+        self._is_ready = True
+        if not self._writes_later:
+            self._write()
+
+    def _write(self) -> None:
+        """What `finish` has made ready. On the CPU, a second call changes nothing."""
+        if self._is_ready:
+            for launch, tensors in zip(self.route.launches, self.pinned, strict=True):
+                launch.update(tensors)
+            for sampler in self.route.samplers:
+                sampler.take()

@@ -24,6 +24,10 @@ def cpu_module() -> Any:
     return _optional("step.cpu.launch")
 
 
+def cpu_sampling() -> Any:
+    return cpu_module() and _optional("step.cpu.sampling")
+
+
 def gpu_module(name: str) -> Any:
     return _optional(f"gpu.{name}")
 

@@ -213,8 +213,8 @@ class MultiTensor(ArrayExecutor):
             {name: x.reshape(()) if isinstance(x, Tensor) else x for name, x in values.items()}
             for values in (scalars.k, scalars.flags)
         )
-        xp, first = TorchOps(param.device), flags.get("first", False)
-        self.write(index, None, elementwise.started(xp, cohort, param, self.slots[index], first))
+        xp, slots = TorchOps(param.device), self.slots[index]
+        self.write(index, None, elementwise.fresh_slots(xp, cohort, param, slots, flags))
         self.update_one(xp, cohort, index, k, flags)
 
     def _update_together(self, cohort: Cohort, indices: list[int], scalars: ParamScalars) -> None:

@@ -11,7 +11,7 @@ from optiframe.chain import Cohort, Plan, elementwise
 from optiframe.chain.plan import SAMPLE, SUM
 from optiframe.chain.treatment import has_lazy_rows
 from optiframe_torch import capture, ops
-from optiframe_torch.step import kernels, sharding
+from optiframe_torch.step import kernels, sampling, sharding
 from optiframe_torch.step.guards import guard
 from optiframe_torch.step.slots import fitted_slots, is_dense, same_layout, work_dtype
 
@@ -164,8 +164,28 @@ class Route:
         self.on_gpu: Any = made.get(False)
         self._launches = list(made.values())
         self._rows = {c: [(made[k], x) for k, x in each.items()] for c, each in spans.items()}
+        self._samplers = self._make_samplers(on_host)
         self._select([grad is not None for grad in grads])
         self.is_steady = False
+
+    def _make_samplers(self, on_host: bool) -> list[Any]:
+        """For the parameters that keep a sample, unless the GPU's kernels take it themselves."""
+        plan, params, compiled = self._plan, self.params, on_host and kernels.cpu_sampling()
+        in_kernels = self.on_gpu.sampled if self.on_gpu else ()
+        indices = [i for i in plan.trained if SAMPLE in plan.slots(i) and i not in in_kernels]
+        self._homes = {i: _home(params[i]) for i in indices if i in self._obstacles}
+        """Of the sampled parameters that no launch keeps an eye on."""
+        alike: dict[Any, list[int]] = {}
+        for index in indices:
+            param = params[index]
+            kind = (param.dtype, param.device, sharding.layout(param))
+            alike.setdefault(None if compiled and compiled.takes(param) else kind, []).append(index)
+        return [
+            sampling.Sampler(plan, each, params, self._members, on_host)
+            if kind
+            else compiled.CompiledSampler(plan, each, params, self._members)
+            for kind, each in alike.items()
+        ]
 
     def bind(
         self, plan: Plan, params: list[Tensor], grads: Sequence[Any], entries: Sequence[Any]
@@ -217,6 +237,8 @@ class Route:
             if index not in self._checked or grad.shape != param.shape:
                 _check_gradient(self._plan.infos[index].name, param, grad)
                 self._checked.add(index)
+            if index in self._homes and _home(param) != self._homes[index]:
+                return False
             return _obstacle_in(self._plan, param, grad, stacked) == self._obstacles[index]
         if _obstacle_in(self._plan, param, grad, stacked) or _form(param) != self._forms[index]:
             return False
@@ -244,12 +266,20 @@ class Route:
             self.parts[cohort] = Part(chosen, self._rows[cohort], rest)
         self.cohorts = [(cohort, part.present) for cohort, part in self.parts.items()]
         self.launches = [launch for launch in self._launches if launch.select(present)]
+        self.samplers = [sampler for sampler in self._samplers if sampler.select(present)]
         self.rest = [i for part in self.parts.values() for i in part.rest]
+        self.writes_by_kernels = not (self.rest or self._members or self._plan.spec.accumulate > 1)
+        """Nothing but the launches changes a weight, and nothing follows them in the step."""
         self._absent = [index for index in self._plan.trained if not present[index]]
 
 
 def _form(param: Tensor) -> tuple[Any, ...]:
     return param.device, param.dtype, param.shape, param.stride()
+
+
+def _home(param: Tensor) -> tuple[Any, ...]:
+    local = sharding.local(param)
+    return _form(local), type(local) in _PLAIN and local.data_ptr()
 
 
 def check_gradients(plan: Plan, params: Sequence[Tensor], grads: Sequence[Any]) -> None:

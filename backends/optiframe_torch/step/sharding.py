@@ -51,6 +51,21 @@ def layout(x: Any) -> tuple[Any, Any] | None:
     return (x.device_mesh, x.placements) if is_sharded(x) else None
 
 
+def numbers_in_shard(x: Tensor) -> list[Sequence[int]]:
+    """For each axis of `x`, the positions along it that this rank holds, in their local order."""
+    held: list[Sequence[int]] = [range(size) for size in x.shape]
+    axes = [getattr(placement, "dim", None) for placement in x.placements] if is_sharded(x) else []
+    for axis in sorted({axis for axis in axes if axis is not None}):
+        # Sharding the positions as torch shards the axis holds for uneven and strided shards too.
+        shape = [size if other == axis else 1 for other, size in enumerate(x.shape)]
+        pairs = zip(x.placements, axes, strict=True)
+        placements = [p if dim == axis else _dtensor().Replicate() for p, dim in pairs]
+        positions = torch.arange(x.shape[axis], device=x.device).view(shape)
+        own = _dtensor().distribute_tensor(positions, x.device_mesh, placements, src_data_rank=None)
+        held[axis] = own.to_local().flatten().tolist()
+    return held
+
+
 def mean_size(x: Tensor) -> int:
     """Of the shards, which unlike a shard's own size is the same on every rank."""
     placements = enumerate(x.placements if is_sharded(x) else ())

@@ -112,7 +112,7 @@ class WholeTensors:
         p, g, s = self.params[index], self.grads[index], self.slots[index]
         xp, first = TorchOps(p.device), flags.get("first", False)
         follows = cohort.having("after_rule") or cohort.rule.lazy or first is not False
-        if follows or p.itemsize < 4 or not ops.on_host([p]):
+        if follows or "replaced" in flags or p.itemsize < 4 or not ops.on_host([p]):
             self._write(index, *_chain(xp, cohort, self.plan.infos[index], p, g, s, k, flags))
             return
         xp = ops.OverwritingOps(p.device) if flags["applies"] is True else xp

@@ -101,10 +101,16 @@ def kernel(program: Program, dtypes: tuple[str, ...], summing: bool, processor: 
     `dtypes` are those of the arrays in memory: the parameter, its gradient, then the slots. The
     arithmetic is float64 if the parameter is, and otherwise float32.
     """
+    source = _Writer(program, dtypes, processor).function(summing)
+    return compiled(source, processor, "kernel")[0]
+
+
+def compiled(source: str, processor: Processor, *functions: str) -> list[int]:
+    """The addresses of these functions of a module of LLVM's IR."""
     with _lock:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        module = llvm.parse_assembly(_Writer(program, dtypes, processor).function(summing))
+        module = llvm.parse_assembly(source)
         module.verify()
         target = llvm.Target.from_triple(llvm.get_process_triple())
         machine = target.create_target_machine(
@@ -113,7 +119,7 @@ def kernel(program: Program, dtypes: tuple[str, ...], summing: bool, processor: 
         engine = llvm.create_mcjit_compiler(module, machine)
         engine.finalize_object()
         _engines.append(engine)
-        return int(engine.get_function_address("kernel"))
+        return [int(engine.get_function_address(name)) for name in functions]
 
 
 class _Writer:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optiframe.base import interrupts
 from optiframe.chain.plan import REMAINDER
 from optiframe.chain.scalars import ParamScalars
 from optiframe.compiler.graph import ARRAY, CONSTANT, SCALAR, SUM
@@ -83,6 +84,7 @@ class Launch:
         words |= {"parts": tensors * count, "pointers": self._pointers.ctypes.data}
         words |= {name: table.ctypes.data for name, table in tables.items()}
         self._job = np.array([words[word] for word in codegen.JOB], np.uint64)
+        self._words = self._job.data
 
     def _compile_for(self, tensors: list[Tensor]) -> None:
         """Have kernels for the dtypes of these tensors: one for each dtype of gradient."""
@@ -103,7 +105,7 @@ class Launch:
 
         def runner(
             program: Program, summing: bool, arrays: int | None = None
-        ) -> Callable[[], None]:
+        ) -> Callable[..., None]:
             kernels = [
                 codegen.kernel(program, x[:arrays], summing, codegen.host()) for x in variants
             ]
@@ -113,7 +115,7 @@ class Launch:
         self._add_up = [runner(program, summing=True)] if program.sums else []
         if program.stores:
             self._update = runner(program, summing=False)
-        self._dtypes = dtypes
+        self._dtypes, self._has_variants = dtypes, len(variants) > 1
 
     def select(self, present: Sequence[bool]) -> bool:
         """Run on the parameters that have a gradient. False if there is none."""
@@ -205,12 +207,20 @@ class Launch:
         for column, value in enumerate((np.where(flags["applies"], mode, _SKIP), *values)):
             self._scalars[chosen, :, column] = value
 
-    def update(self, tensors: list[Tensor]) -> None:
-        """On what the last bind returned."""
+    def get_ready(self) -> None:
+        """Once the scalars are set, all of the update that changes no tensor."""
         for add_up in self._add_up:
             add_up()
             self._sums[:, self._chosen] = [self._per_tensor(row) for row in range(len(self._sums))]
-        self._update()
+        self._words[0] = 0
+
+    def update(self, tensors: list[Tensor]) -> None:
+        """On what the last bind returned. Until the next `get_ready`, it does nothing again."""
+        if not self._has_variants:
+            self._update(False)
+        elif not self._words[0]:
+            with interrupts.deferred():
+                self._update()
         # Autograd must notice, also in a target network, which runs on the averages themselves.
         increment_version(self._params + tensors[self._averages])
 

@@ -61,16 +61,20 @@ def _parallel() -> Any:
     return function
 
 
-def runner(kernels: Sequence[int], job: Any, parallel: bool) -> Callable[[], None]:
-    """What runs each kernel on `job`, a NumPy array whose first word counts the claimed chunks."""
+def runner(kernels: Sequence[int], job: Any, parallel: bool) -> Callable[..., None]:
+    """What runs each kernel on `job`, a NumPy array whose first word counts the claimed chunks.
+
+    With `rewinds=False` a lone kernel goes on from that count, so running it twice does no harm.
+    """
     words, address = job.data, ctypes.c_void_p(job.ctypes.data)
     function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
     entries = [(function(kernel), ctypes.c_void_p(kernel)) for kernel in kernels]
     together = _parallel() if parallel else None
 
-    def run() -> None:
+    def run(rewinds: bool = True) -> None:
         for alone, code in entries:
-            words[0] = 0
+            if rewinds:
+                words[0] = 0
             # Always the full team: OpenMP ends and restarts threads whenever its size changes.
             if together and not _forked and (threads := torch.get_num_threads()) > 1:
                 together(code, address, threads, 0)

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optiframe.base import interrupts
 from optiframe.base.ops import known
-from optiframe.chain import Plan, progress, recorded, run_step
+from optiframe.chain import Cohort, Plan, progress, recorded, run_step
 from optiframe.chain.executor import Gradients
 from optiframe.chain.plan import SUM
+from optiframe.chain.scalars import ParamScalars
 from optiframe_torch import capture
 from optiframe_torch.step import kernels
 from optiframe_torch.step.device.state import DeviceState
@@ -57,20 +59,36 @@ class DeviceExecutor(TorchExecutor):
         if not known(active):
             active = self.xp.constant(active, torch.bool, state.tallies.array)
         try:
-            if active is not False and self._bind_whole_step(grads):
-                skipped = self._run_whole_step(active)
-            else:
-                written = state.settings.for_operations(plan, self._capturing)
-                counters = state.read_counters()
-                is_part = self.peers is not None
-                changed, skipped = run_step(plan, self, grads, counters, written, active, is_part)
-                state.write_counters(changed)
+            with interrupts.deferred():
+                skipped = self._step(grads, active)
         finally:
             self.entries, self.grads, self.pinned, self.fallback = (), (), None, None
         if self._capturing:
             state.captured += [self.route, whole := self.whole_step, whole and whole.table]
         if reports and (raises or known(skipped)):  # Asking the device stalls it.
             progress.report_skip(plan, skipped if known(skipped) else int(skipped.max()))
+
+    def _step(self, grads: Gradients, active: Any) -> Any:
+        if active is not False and self._bind_whole_step(grads):
+            return self._run_whole_step(active)
+        plan, state, is_part = self.plan, self._state, self.peers is not None
+        written, counters = (
+            state.settings.for_operations(plan, self._capturing),
+            state.read_counters(),
+        )
+        changed, skipped = run_step(plan, self, grads, counters, written, active, is_part)
+        state.write_counters(changed)
+        return skipped
+
+    def restart(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
+        """Python must not read the flags, so the chain gets them as it gets `first`."""
+        if flags := [self.replaced[index] for index in indices if index in self.replaced]:
+            device = self._state.device
+            if len(flags) < len(indices):  # The others are empty, or a kernel samples them.
+                unset = torch.zeros_like(flags[0])
+                flags = [self.replaced.get(index, unset) for index in indices]
+            every = torch.stack([flag.to(device) for flag in flags])
+            scalars.flags["replaced"] = self.xp.both(every, scalars.flags["applies"])
 
     def warn_unless_captured_with(self, plan: Plan) -> None:
         tensors = self._state.settings.followed
@@ -110,9 +128,14 @@ class DeviceExecutor(TorchExecutor):
         return sums
 
     def _run_whole_step(self, active: Any) -> Tensor:
-        everyone = self.route.on_gpu.everyone
-        active = everyone if active is True else active.to(everyone.dtype)
+        launch = self.route.on_gpu
+        active = launch.everyone if active is True else active.to(launch.everyone.dtype)
         self.whole_step.run(self._state, self.pinned[0], active)
+        for sampler in self.route.samplers:
+            sampler.set_applies(
+                list(launch.rows), launch.scalars[:, recorded.MODE] != recorded.SKIP
+            )
+            sampler.take()
         self.coming = self.whole_step.coming
         return self.whole_step.skipped
 
@@ -120,6 +143,7 @@ class DeviceExecutor(TorchExecutor):
         cohorts = super().prepare(grads)
         if self.route.on_gpu:
             self.route.on_gpu.pointers.begin_step(self._capturing)
+            self.route.on_gpu.set_replaced(self.replaced)
         return cohorts
 
     @torch.inference_mode(False)
