@@ -35,9 +35,11 @@ def deferred() -> Iterator[None]:
             signal.signal(number, note)
         yield
     finally:
-        is_open = False
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        try:
+            for number in reversed(handlers):  # SIGINT comes last, so it cannot cut this short.
+                signal.signal(number, handlers[number])
+        finally:
+            is_open = False
         for number, frame in arrived.items():
             handlers[number](number, frame)
 
