@@ -75,7 +75,8 @@ class Optimizer:
             raise ValueError(f"active needs one flag per member, got shape {mask.shape}")
         with driver.storage.lock:
             life.wait_for_training_weights(driver.storage, "step")
-            driver.step(driver.gradients(grads), mask)
+            with interrupts.deferred():
+                driver.step(driver.gradients(grads), mask)
             life.watch(driver.storage)
             return driver.params
 

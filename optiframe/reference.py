@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from optiframe.backend import Backend, Driver
-from optiframe.base import interrupts, trees
+from optiframe.base import trees
 from optiframe.base.ops import NUMPY, Array
 from optiframe.chain import Plan, progress
 from optiframe.chain.problem import Arrays
@@ -72,12 +72,8 @@ class ReferenceDriver(Driver):
                 new = pure_step(NUMPY, self.plan, params, grads, state, written, enabled)
             results.append((new.params, new.state, new.skipped))
         params, state, skipped = trees.mapped(lambda *x: np.array(x if members else x[0]), *results)
-
-        def commit() -> None:
-            storage.replace_params(params)
-            storage.state = state._replace(slots=list(state.slots))
-
-        interrupts.completed(commit)
+        storage.replace_params(params)
+        storage.state = state._replace(slots=list(state.slots))
         progress.report_skip(self.plan, int(skipped.max()))
 
     def differentiate(self, loss_fn: Callable[..., Array], args: Sequence[Any]) -> tuple[Any, Any]:

@@ -139,9 +139,9 @@ def weights(storage: Storage) -> list[Array]:
 
 
 def resync(storage: Storage, chosen: Array = True) -> None:
-    """Restart the copies, the average and the remainders from weights set from outside."""
+    """Restart the average, and all that `replacement` would, from the weights as they are."""
     require_training_weights(storage, "resync")
-    plan, xp = storage.plan, storage.xp
+    plan, xp, counts = storage.plan, storage.xp, storage.read_tallies()[STEP]
     pairs = zip(plan.cohort_of, storage.read_params(), unstarted_flags(storage), strict=True)
     for index, (cohort, param, unstarted) in enumerate(pairs):
         if cohort is None or not (cohort.is_sampled or "average" in plan.slots(index)):
@@ -150,30 +150,35 @@ def resync(storage: Storage, chosen: Array = True) -> None:
         new = {"average": xp.widen(param)} if "average" in old else {}
         if storage.has_slots(index):
             new |= replacement.restarted(xp, cohort, param, old)
-            new |= _sample_at_rest(storage, index, param)
+            new |= _sample_ending_at(storage, index, param, old, stands_still=True)
+        for name in new.keys() - {*cohort.copies, "average", REMAINDER, SAMPLE}:
+            # A rule's sums have nothing to undo before its first update.
+            new[name] = xp.select(counts[..., index] > 0, new[name], old[name])
         if unstarted is True:  # Its first update takes the copies.
             new = {name: x for name, x in new.items() if name not in cohort.copies}
         if new:
             storage.write_slots(index, {n: xp.select(chosen, x, old[n]) for n, x in new.items()})
 
 
-def _sample_at_rest(storage: Storage, index: int, param: Array) -> Slots:
-    """The sample after an update that left `param` as it is, if the parameter keeps one."""
-    if SAMPLE not in storage.plan.slots(index):
-        return {}
-    found = replacement.elements(storage.xp, storage.plan.infos[index], param)
-    return {SAMPLE: replacement.taken(storage.xp, found, found, param.dtype)}
-
-
 def end_step_here(storage: Storage, indices: Iterable[int]) -> None:
     """Count what we have just written to these parameters as part of their last update."""
-    xp, params = storage.xp, storage.read_params()
-    for index in indices:
-        if (old := storage.read_slots(index).get(SAMPLE)) is not None:
-            left = replacement.elements(xp, storage.plan.infos[index], params[index])
-            before = xp.cast(old[..., replacement.BEFORE], left)
-            new = replacement.taken(xp, before, left, params[index].dtype)
-            storage.write_slots(index, {SAMPLE: xp.where(old[..., -1:] > 0, new, old)})
+    params = storage.read_params()
+    for index in filter(storage.has_slots, indices):
+        if new := _sample_ending_at(storage, index, params[index], storage.read_slots(index)):
+            storage.write_slots(index, new)
+
+
+def _sample_ending_at(
+    storage: Storage, index: int, param: Array, slots: Slots, stands_still: bool = False
+) -> Slots:
+    """The sample if the last update had left `param`. One that was never taken stays so."""
+    if (old := slots.get(SAMPLE)) is None:
+        return {}
+    xp = storage.xp
+    left = replacement.elements(xp, storage.plan.infos[index], param)
+    before = left if stands_still else xp.cast(old[..., replacement.BEFORE], left)
+    new = xp.cast(replacement.taken(xp, before, left, param.dtype), old)
+    return {SAMPLE: xp.where(old[..., replacement.PRECISION :] > 0, new, old)}
 
 
 def selected(plan: Plan, selector: str | Sequence[str] | None) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from optiframe import solvers
+from optiframe.base import interrupts
 from optiframe.base.ops import Array, known
 from optiframe.chain import life, progress
 from optiframe.chain.storage import Storage
@@ -65,13 +66,14 @@ class StoredProblem(abc.ABC):
 
     def run(self) -> Any:
         """Return the first loss that was evaluated."""
-        life.require_training_weights(self.storage, "minimize")
-        self.storage.is_solving = True
-        try:
-            solvers.minimize(self)
-        finally:
-            self.storage.is_solving = False
-            self.go(None)
+        with self.storage.lock:
+            life.wait_for_training_weights(self.storage, "minimize")
+            try:
+                self.storage.is_solving = True
+                solvers.minimize(self)
+            finally:
+                self.storage.is_solving = False
+                interrupts.completed(lambda: self.go(None))
         return self.first_loss
 
     @functools.cached_property
@@ -182,13 +184,14 @@ class StoredProblem(abc.ABC):
     def preview(self, gradient: Vector, counters: dict[str, Number]) -> Vector:
         self.go(None)
         weights, state = life.weights(self.storage), life.snapshot(self.storage)
-        try:
-            self.storage.write_counters(counters)
-            self.step(gradient)
-            return self.weights()
-        finally:
-            self.storage.write_params(weights)
-            life.restore(self.storage, state)
+        with interrupts.deferred():
+            try:
+                self.storage.write_counters(counters)
+                self.step(gradient)
+                return self.weights()
+            finally:
+                self.storage.write_params(weights)
+                life.restore(self.storage, state)
 
     def as_gradients(self, gradient: Vector) -> Arrays:
         """For the chain, which negates them again under `maximize`."""
@@ -202,12 +205,13 @@ class StoredProblem(abc.ABC):
             self._seen(loss)
         else:
             grads = self.as_gradients(gradient)
-        self.apply(grads)
+        with interrupts.deferred():
+            self.apply(grads)
 
     def place(self, x: Vector) -> None:
         self.go(None)
         parts = self.space.parts(x)
-        self.storage.write_params(
-            parts.get(i, old) for i, old in enumerate(life.weights(self.storage))
-        )
-        life.end_step_here(self.storage, parts)
+        weights = [parts.get(i, old) for i, old in enumerate(life.weights(self.storage))]
+        with interrupts.deferred():
+            self.storage.write_params(weights)
+            life.end_step_here(self.storage, parts)

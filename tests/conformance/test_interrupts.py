@@ -32,18 +32,24 @@ def places(backend, action):
 )
 @pytest.mark.filterwarnings("ignore:centralize")
 def test_a_step_happens_wholly_or_not_at_all(backend, more):
-    if backend == "cells" or (more and backend != "torch"):
-        pytest.skip("The cells guard nothing, and only torch takes other paths for other specs.")
-    optimizer = make(backend, SPEC | more, START)
-    reference = make(backend, SPEC | more, START)
+    if more and backend != "torch":
+        pytest.skip("Only torch takes other paths for other specs.")
+    optimizer, reference = (make(backend, SPEC | more, START) for _ in range(2))
+
+    def step():  # The common API defers signals, and a native torch optimizer need not.
+        if backend == "torch":
+            optimizer.native.step(grads=optimizer.driver.gradients(GRADS))
+        else:
+            optimizer.step(GRADS)
+
     for each in (optimizer, reference):
         run(each, [GRADS] * 4)
-    lines = places(backend, lambda: optimizer.step(GRADS))
+    lines = places(backend, step)
     run(reference, [GRADS])
     outcomes = set()
     for line in lines:
         before = observed(optimizer)
-        interrupting.at_line(line, lambda: optimizer.step(GRADS))
+        interrupting.at_line(line, step)
         outcomes.add(has_happened := observed(optimizer) != before)
         run(reference, [GRADS] * has_happened)
         assert observed(optimizer) == observed(reference), line

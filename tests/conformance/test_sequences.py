@@ -1,15 +1,17 @@
 """Seeded random sequences of operations, in which each backend must follow the reference."""
 
 import copy
+import functools
 import importlib
 
 import numpy as np
 import pytest
 
+import optiframe
 import support
-from support import make, to_numpy
+from support import interrupting, make, to_numpy
 
-pytestmark = pytest.mark.filterwarnings("ignore:skipped an update")
+pytestmark = pytest.mark.filterwarnings("ignore:skipped an update", "ignore:the learning rate is")
 SHAPES = {"w": (3, 2), "b": (2,), "s": ()}
 RULES = [
     {"name": "nadam"},
@@ -18,9 +20,13 @@ RULES = [
     {"name": "lamb"},
     {"name": "adafactor"},
     {"name": "radam", "betas": [0.5, 0.8]},
+    {"name": "ftrl", "l1": 0.01},
+    {"name": "cocob", "alpha": 2},
 ]
 AVERAGES = [{}, {"init": "zero"}, {"init": "zero", "debias": True}, {"overwrite_every": 3}]
-OPERATIONS = ["step"] * 30 + ["set"] * 5 + ["resync", "averaged", "advance", "move"] * 2 + ["copy"]
+OPERATIONS = ["step"] * 30 + ["set"] * 3 + ["resync", "averaged", "advance", "move"] * 2 + ["copy"]
+OPERATIONS += ["replace one", "write", "interrupt a step", "interrupt averaged"] * 2
+OPERATIONS += ["step and project"] * 4 + ["edit the spec", "interrupt a load"]
 SEEDS = {"keras": [0, 2], "jax": [0, 1, 2, 3]}
 """Fewer where a new optimizer, or a new pattern of absent gradients, means compiling."""
 
@@ -49,8 +55,28 @@ def observed(optimizer):
     found = {("counters", name): value for name, value in state["counters"].items()}
     for name, entry in state["params"].items():
         values = entry["slots"] | entry["counts"] | {"value": entry["value"]}
+        values["sample"] = entry.get("weight_sample", 0)
         found |= {(name, key): value for key, value in values.items()}
+    found |= {("setting", key): x for key, x in optimizer.hyperparams.items()}
     return found | {(name, "evaluated"): x for name, x in to_numpy(optimizer.average).items()}
+
+
+def edited(rng, spec):
+    """With another rate, or another limit on the gradients."""
+    key, field = [("lr", "peak"), ("clip_norm", "value")][rng.integers(2)]
+    return spec | {key: spec[key] | {field: spec[key][field] / 2}}
+
+
+def interrupted(rng, optimizer, action):
+    """Whether `action` took effect, under a Ctrl-C at a line that it may or may not reach."""
+    before = repr(observed(optimizer))
+    interrupting.at_line(int(rng.lognormal(6, 1.5)) + 1, action)
+    return repr(observed(optimizer)) != before
+
+
+def look_at_the_average(optimizer):
+    with optimizer.averaged():
+        pass
 
 
 def check_sequence(backend, seed, path):
@@ -66,13 +92,42 @@ def check_sequence(backend, seed, path):
     reference, optimizer = (make(name, spec, start, members=members) for name in ("numpy", backend))
     for number, operation in enumerate(rng.permutation(OPERATIONS)):
         given = values()
-        if operation == "step":
+        if operation in ("step", "step and project"):
             if rng.random() < 0.15:
                 given["w"].flat[-1] = rng.choice([np.nan, np.inf])
             given |= dict.fromkeys(absent[rng.integers(len(absent)) if number > 5 else 0])
             active = rng.random(members) < 0.7 if members else None
             for each in (reference, optimizer):
                 each.step(given, active=active)
+                if operation == "step and project":
+                    each.params = {n: x.clip(-1, 1) for n, x in to_numpy(each.params).items()}
+        elif operation == "interrupt a step":
+            if interrupted(rng, optimizer, functools.partial(optimizer.step, given)):
+                reference.step(given)
+        elif operation == "interrupt averaged":
+            interrupted(rng, optimizer, functools.partial(look_at_the_average, optimizer))
+        elif operation == "interrupt a load":
+            other = make("numpy", spec, given, members=members)
+            other.step(values())
+            saved = other.state_dict(params=True)
+            if interrupted(rng, optimizer, functools.partial(optimizer.load_state_dict, saved)):
+                reference.load_state_dict(saved)
+        elif operation == "replace one":
+            reference.params = optimizer.params = to_numpy(reference.params) | {"w": given["w"]}
+        elif operation == "write":
+            settings = {"lr": rng.uniform(0.05, 0.1), "clip_norm": rng.uniform(1, 2)}
+            reference.hyperparams.update(settings), optimizer.hyperparams.update(settings)
+        elif operation == "edit the spec":
+            spec, states = (
+                edited(rng, spec),
+                [x.state_dict(params=True) for x in (reference, optimizer)],
+            )
+            reference, optimizer = (
+                make(x, spec, given, members=members) for x in ("numpy", backend)
+            )
+            for each, saved in zip((reference, optimizer), states, strict=True):
+                with pytest.warns(optiframe.OptiframeWarning, match="another spec"):
+                    each.load_state_dict(saved)
         elif operation == "set":
             reference.params = optimizer.params = given
         elif operation == "resync":

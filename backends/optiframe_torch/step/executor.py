@@ -72,6 +72,7 @@ class TorchExecutor:
                     else:
                         self._write()
                         counters.update(changed)
+                    self.route = None  # Its tables of addresses may be half written.
                     raise
             else:
                 with interrupts.deferred(), np.errstate(all="ignore" if self.members else None):
