@@ -35,7 +35,6 @@ def assert_ends_as_saved(case, path):
 
 
 @pytest.mark.filterwarnings("ignore:weight_decay.exclude has bias")
-@pytest.mark.filterwarnings("ignore:the pattern '(en|de)coder' matches no parameter")
 @pytest.mark.filterwarnings("error::optiframe.errors.OptiframeWarning")
 @pytest.mark.parametrize("path", RESULTS, ids=label)
 def test_a_saved_run_ends_where_the_release_took_it(path):

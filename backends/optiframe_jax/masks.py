@@ -1,24 +1,48 @@
-"""A spec whose weight decay has optax's `mask`, read against a tree of parameters."""
+"""A spec read against optax's masks: that of its weight decay, and those around it."""
 
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 from msgspec.structs import replace
 
 from optiframe.dialects.outgoing import changed
 from optiframe.errors import SpecError, listed
-from optiframe.spec import Spec
+from optiframe.params.selectors import matches
+from optiframe.spec import Spec, optional
+from optiframe.spec.parameters import Statement
 from optiframe.stages.mask import TreeMask, selecting
-from optiframe_jax.describe import named_leaves
+from optiframe_jax.describe import name_of, named_leaves
 
 
 def resolved(spec: Spec, tree: Any) -> Spec:
     """With the names that the mask spares in its place. For None, it spares nothing."""
     decay: Any = spec.weight_decay
-    if not (decay and isinstance(decay.exclude, TreeMask)):
+    if decay and isinstance(decay.exclude, TreeMask):
+        spec = changed(spec, weight_decay=replace(decay, exclude=_spared(decay.exclude, tree)))
+    return _for_part_of_model(spec, tree)
+
+
+def _for_part_of_model(spec: Spec, tree: Any) -> Spec:
+    """A pattern may be meant for leaves that `optax.partition` or a filter has taken out."""
+
+    def is_gap(node: Any) -> bool:
+        return node is None or isinstance(node, optax.MaskedNode)
+
+    if tree is None or not any(map(is_gap, jax.tree.leaves(tree, is_gap))):
         return spec
-    return changed(spec, weight_decay=replace(decay, exclude=_spared(decay.exclude, tree)))
+    names = [name_of(path) for path, _ in jax.tree.leaves_with_path(tree, is_gap)]
+
+    def is_optional(entry: optional.Entry) -> bool:
+        patterns = optional.patterns_of(entry)
+        if isinstance(entry, Statement) and not patterns:  # A leaf that is gone has no shape.
+            return True
+        if entry.optional or not patterns:
+            return entry.optional
+        return all(any(matches(pattern, name) for name in names) for pattern in patterns)
+
+    return optional.marked(spec, is_optional)
 
 
 def _spared(mask: TreeMask, tree: Any) -> tuple[str, ...]:

@@ -26,4 +26,6 @@ def freezing(spec: Spec, names: Sequence[str]) -> Spec:
     if not names:
         return spec
     group = Group(match=selecting(names), frozen=True)
-    return changed(spec, groups=(*(x for x in spec.groups if x != group), group))
+    return changed(
+        spec, groups=(*(x for x in spec.groups if replace(x, optional=False) != group), group)
+    )

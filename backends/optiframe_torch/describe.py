@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
-from optiframe.params import ParamInfo, words
+from optiframe.params import ParamInfo, words, wrappers
 from optiframe.params.custom import Holder, describe_held, flat
 from optiframe.params.info import Shape, each_alone
 from optiframe_torch import earlier
@@ -15,29 +15,57 @@ _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
 _MATRICES = (nn.Linear, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 _CONTAINERS = (nn.ParameterDict, nn.ParameterList)
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _PARAMETRIZED = re.compile(r"(.*?)\.?parametrizations\.(\w+)\.original(\d*)")
 
 
 def describe_module(model: nn.Module) -> dict[Tensor, ParamInfo]:
     """Every parameter once, under its first name. A tied embedding stays an embedding."""
-    modules = dict(model.named_modules())
+    wrapped = dict(model.named_modules())
+    plain = _plain_paths(wrapped)
+    modules = {plain[path]: layer for path, layer in wrapped.items()}  # The innermost comes last.
     now: dict[Tensor, ParamInfo] = {}
     before: dict[Tensor, ParamInfo] = {}
-    for path, layer in modules.items():
+    names: dict[Tensor, str] = {}
+    for path, layer in wrapped.items():
         for leaf, param in layer.named_parameters(recurse=False):
+            names.setdefault(param, f"{plain[path]}.{leaf}".lstrip("."))
             name = now[param].name if param in now else f"{path}.{leaf}".lstrip(".")
             shape = tuple(param.shape)
-            today = dataclasses.replace(_unwrapped(modules, path, leaf, shape), name=name)
+            today = dataclasses.replace(_unwrapped(modules, plain[path], leaf, shape), name=name)
             for infos, info in ((now, today), (before, earlier.describe(name, leaf, layer, shape))):
                 if param not in infos or info.role == "embedding":
                     infos[param] = info
-    return {param: info.formerly(before[param]) for param, info in now.items()}
+    return {
+        param: wrappers.renamed(info, names[param]).formerly(before[param])
+        for param, info in now.items()
+    }
+
+
+def _plain_paths(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+    """For each module's path, the one that it would have without wrappers."""
+    plain = {"": ""}
+    for path in filter(None, modules):
+        above, _, own = path.rpartition(".")
+        is_parallel = own == wrappers.PARALLEL and isinstance(modules.get(above), _PARALLEL)
+        outer = plain.get(above, above)
+        plain[path] = (
+            outer if is_parallel or own in wrappers.INSIDE else f"{outer}.{own}".lstrip(".")
+        )
+    return plain
 
 
 def statistics(model: nn.Module) -> dict[str, Tensor]:
     """The running statistics of its norm layers."""
     kept = ("running_mean", "running_var", "num_batches_tracked")
-    return {name: x for name, x in model.named_buffers() if name.rpartition(".")[2] in kept}
+    modules = dict(model.named_modules())
+    plain = _plain_paths(modules)
+    found = {}
+    for path, layer in modules.items():
+        for leaf, buffer in layer.named_buffers(recurse=False):
+            if leaf in kept:
+                found[f"{plain[path]}.{leaf}".lstrip(".")] = buffer
+    return found
 
 
 def _unwrapped(modules: Mapping[str, nn.Module], path: str, leaf: str, shape: Shape) -> ParamInfo:

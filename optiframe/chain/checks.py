@@ -4,17 +4,23 @@ import re
 import warnings
 from collections.abc import Container, Sequence
 
+from msgspec.structs import replace
+
 from optiframe.chain import guesses
 from optiframe.chain.treatment import treatment
 from optiframe.errors import OptiframeWarning, SpecError, listed, suggestion
-from optiframe.params import ROLES, ParamInfo, selects, stating
+from optiframe.params import ROLES, ParamInfo, bare, selects, stating
 from optiframe.params.info import BY_RANK
+from optiframe.params.selectors import matches, nearest
 from optiframe.params.words import parts
-from optiframe.spec import Spec
+from optiframe.spec import Spec, optional
+from optiframe.spec.parameters import Statement
+from optiframe.stages.decay import WeightDecay
 from optiframe.stages.units import UnitStage
 
 _LISTS_POSITIONS = re.compile(r"re:\^\([\d|]+\)\$")
 """How a mask, or a list of variables, picks among parameters that have no names."""
+_MAY_BE_IDLE = " If it may match nothing, write optional: true in {}."
 
 
 def check(
@@ -24,34 +30,26 @@ def check(
     undecayed: Container[str],
 ) -> None:
     """`infos` are `described` with what the spec says of them. For `undecayed`, see `advice`."""
-    decays = [spec.weight_decay, *(group.weight_decay for group in spec.groups)]
-    exclusions = [decay.exclude for decay in decays if decay]
-    lists = exclusions + [group.match for group in spec.groups]
-    by_unit = [stage for stage in spec.stages() if isinstance(stage, UnitStage)]
-    lists += [stage.exclude for stage in by_unit]
-    lists += [layers.before] if (layers := spec.layer_decay) and layers.before else []
-    for selector in dict.fromkeys(selector for items in lists for selector in items):
-        _check_pattern(selector, infos)
-    for position, statement in enumerate(spec.parameters):
-        if not any(map(statement.selects, described)):
-            shown = listed(f"{info.name} {info.shape}" for info in described)
-            _warn(f"parameters[{position}] matches no parameter ({shown}).")
+    entries = list(optional.entries(vars(spec)))
+    for path, entry in entries:
+        if isinstance(entry, Statement):
+            _check_statement(path, entry, described)
+            continue
+        for pattern in optional.patterns_of(entry):
+            _check_pattern(path, pattern, entry.optional, infos)
     if spec.layer_decay:
         spec.layer_decay.check_selectors(infos)
-    needs_layers = any("embedding" in x or ("norm" in x and "bias" not in x) for x in lists)
-    advice = guesses.advice(spec, infos, infos, undecayed)
-    if needs_layers and all(BY_RANK in info.doubts for info in infos) and not spec.parameters:
-        _warn(
-            "the spec selects norm or embedding parameters, but without their layers every vector "
-            "counts as a bias and every matrix as a kernel. Pass the model"
-            + (f", since {advice}" if advice else ", or give the roles in the spec's parameters.")
-        )
-    elif advice:
+    if advice := guesses.advice(spec, infos, infos, undecayed):
+        for path, entry in entries:
+            if not (entry.optional or isinstance(entry, Statement)):
+                _check_roles(spec, path, optional.selectors_of(entry), infos, undecayed, advice)
         _warn(advice)
+    exclusions = [entry.exclude for _, entry in entries if isinstance(entry, WeightDecay)]
     if any("bias" in items and "norm" not in items for items in exclusions):
         _warn_of_decayed_offsets(spec, described, infos)
-    for stage in by_unit:
-        _warn_of_bare_units(stage, infos)
+    for stage in spec.stages():
+        if isinstance(stage, UnitStage):
+            _warn_of_bare_units(stage, infos)
 
 
 def check_added(
@@ -62,19 +60,68 @@ def check_added(
         _warn(advice)
 
 
-def _check_pattern(selector: str, infos: Sequence[ParamInfo]) -> None:
-    """Refuse one that cannot work here, and warn of one that selects nothing."""
-    if selector in ROLES:
-        return
-    if not (any(info.named for info in infos) or _LISTS_POSITIONS.fullmatch(selector)):
-        raise SpecError(
-            f"the pattern {selector!r} needs parameter names, but these parameters have "
-            "none. Pass the model, or named parameters." + suggestion(selector, ROLES)
+def for_stand_ins(spec: Spec, names: Sequence[str], keyword: str) -> Spec:
+    """For a tool's own small network. `keyword` is how the tool takes the user's model."""
+    required = (entry for _, entry in optional.entries(vars(spec)) if not entry.optional)
+    patterns = dict.fromkeys(x for entry in required for x in optional.patterns_of(entry))
+    if idle := [x for x in patterns if not any(matches(x, n) for n in names)]:
+        _warn(
+            f"{listed(map(repr, idle))} matches no parameter of the built-in network, so that part "
+            f"of the spec is not checked. To check it, pass your own as {keyword}."
         )
-    if not any(selects(selector, info) for info in infos):
-        names = ", ".join(info.name for info in infos[:6])
-        problem = f"the pattern {selector!r} matches no parameter ({names}, ...)."
-        _warn(problem + suggestion(selector, ROLES))
+    return optional.everywhere(spec)
+
+
+def _check_pattern(path: str, pattern: str, is_optional: bool, infos: Sequence[ParamInfo]) -> None:
+    if not (any(info.named for info in infos) or _LISTS_POSITIONS.fullmatch(pattern)):
+        raise SpecError(
+            f"the pattern {pattern!r} needs parameter names, but these parameters have "
+            "none. Pass the model, or named parameters." + suggestion(pattern, ROLES)
+        )
+    if not (is_optional or any(selects(pattern, info) for info in infos)):
+        names = [info.name for info in infos]
+        raise SpecError(
+            f"{path}: the pattern {pattern!r} matches no parameter ({listed(names)})."
+            + nearest(pattern, names)
+            + _MAY_BE_IDLE.format(path)
+        )
+
+
+def _check_statement(path: str, statement: Statement, described: Sequence[ParamInfo]) -> None:
+    """Each of its patterns must find a parameter of its shape."""
+    patterns = optional.patterns_of(statement)
+    if statement.optional or (statement.match and not patterns):
+        return
+    for match in [(pattern,) for pattern in patterns] or [()]:
+        if not any(map(replace(statement, match=match).selects, described)):
+            shown = listed(f"{info.name} {info.shape}" for info in described)
+            raise SpecError(
+                f"{path} matches no parameter{''.join(f' by {x!r}' for x in match)} ({shown})."
+                + "".join(nearest(x, (info.name for info in described)) for x in match)
+                + _MAY_BE_IDLE.format(path)
+            )
+
+
+def _check_roles(
+    spec: Spec,
+    path: str,
+    selectors: Sequence[str],
+    infos: Sequence[ParamInfo],
+    undecayed: Container[str],
+    advice: str,
+) -> None:
+    """Refuse a role that finds nothing only because no layer is there to tell it."""
+    for role, by_rank in (("norm", "bias"), ("embedding", "kernel")):
+        if role not in selectors or by_rank in selectors:
+            continue
+        if any(role in (info.role, bare.named_role(info)) for info in infos):
+            continue
+        unknown = (info for info in infos if BY_RANK in info.doubts)
+        if any(role in guesses.that_matter(spec, x, x.name not in undecayed) for x in unknown):
+            raise SpecError(
+                f"{path} selects {role} parameters, but without their layers every vector counts "
+                f"as a bias and every matrix as a kernel. Pass the model, since {advice}"
+            )
 
 
 def _warn_of_decayed_offsets(

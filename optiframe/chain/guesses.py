@@ -8,7 +8,7 @@ from typing import Any
 
 from optiframe.chain.treatment import treatment
 from optiframe.errors import listed
-from optiframe.params import ROLES, ParamInfo, selects, stating
+from optiframe.params import ROLES, ParamInfo, bare, selects, stating
 from optiframe.params.info import OUTPUTS, STACKED
 from optiframe.spec import Spec
 
@@ -45,7 +45,9 @@ def that_matter(spec: Spec, info: ParamInfo, may_decay: bool = True) -> list[str
 
 def _statement(info: ParamInfo, doubts: Sequence[str]) -> dict[str, Any]:
     """What confirms the guess."""
-    said: dict[str, Any] = {"role": info.role} if set(doubts) & set(ROLES) else {}
+    said: dict[str, Any] = {}
+    if set(doubts) & set(ROLES):
+        said["role"] = bare.named_role(info) or info.role
     if STACKED in doubts:
         axes = list(info.axes[: info.stacked])
         said[STACKED] = info.stacked if axes == [*range(info.stacked)] else axes
@@ -87,7 +89,8 @@ def advice(
     for info in infos:
         if doubts := that_matter(spec, info, info.name not in undecayed):
             alike.setdefault(json.dumps(_statement(info, doubts))[1:-1], []).append(info)
-            others |= dict.fromkeys(doubt for doubt in doubts if doubt in ROLES)
+            roles = [info.role if x == bare.named_role(info) else x for x in doubts if x in ROLES]
+            others |= dict.fromkeys(roles)
     if not alike:
         return ""
     entries = []

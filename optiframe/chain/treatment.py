@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from optiframe.chain.slices import declared_slots, reads_whole_tensor
-from optiframe.params import ParamInfo, selects, stating
+from optiframe.params import ParamInfo, bare, selects, stating
 from optiframe.rules import Rule
 from optiframe.spec import Spec
 from optiframe.spec.parameters import stated
@@ -23,11 +23,13 @@ def overriding_groups(spec: Spec, positions: Sequence[int]) -> dict[str, int]:
         name: position
         for position in positions
         for name in spec.groups[position].__struct_fields__
-        if name != "match" and getattr(spec.groups[position], name) is not None
+        if name not in ("match", "optional") and getattr(spec.groups[position], name) is not None
     }
 
 
 def is_spared(decay: WeightDecay, info: ParamInfo) -> bool:
+    if info.doubts[1:] and (role := bare.named_role(info)):  # See `_with_slots_of_rank`.
+        info = dataclasses.replace(info, role=role)
     return any(selects(selector, info) for selector in decay.exclude)
 
 
@@ -87,9 +89,25 @@ def resolved(spec: Spec, described: Sequence[ParamInfo], earlier: bool = False) 
     infos = list(described)
     if earlier:
         return [dataclasses.replace(x.earlier or x, name=x.name) for x in infos]
+    infos = [_with_slots_of_rank(spec, info) for info in infos]
     if spec.tensors == "as_stored":
         infos = [_as_stored(spec, info) for info in infos]
     return [stated(spec.parameters, info) for info in infos] if spec.parameters else infos
+
+
+def _with_slots_of_rank(spec: Spec, info: ParamInfo) -> ParamInfo:
+    """A bare array's name alone does not give it other slots, since saved state has its rank's.
+
+    It then stays a guess, for the spec to settle. A group that selects the role has settled it.
+    """
+    if bare.named_role(info) != info.role or (ranked := bare.by_rank(info)).role == info.role:
+        return info
+    if matching_groups(spec, ranked) != matching_groups(spec, info):
+        return info
+    old, new = (treatment(spec, x) for x in (ranked, info))
+    if old and new and declared_slots(old.rule, ranked) != declared_slots(new.rule, info):
+        return ranked
+    return info
 
 
 def differs_as_stored(spec: Spec, info: ParamInfo) -> bool:

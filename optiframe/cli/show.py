@@ -52,6 +52,7 @@ def _chain(spec: Spec) -> str:
     rows = [(f"{number}. {name}", value) for number, (name, value) in enumerate(stages.items(), 1)]
     rows += [
         ("lr", data["lr"]),
+        ("max_skips", spec.max_skips),
         ("count", spec.count),
         ("precision", data["precision"]),
         *[("layer_decay", data["layer_decay"])] * bool(spec.layer_decay),

@@ -10,6 +10,7 @@ from optiframe.comparing.settings import Settings, spec_of
 from optiframe.comparing.sides import Side
 from optiframe.comparing.trial import Trial
 from optiframe.errors import NonFiniteError, SpecError
+from optiframe.spec import optional
 
 
 class Bench:
@@ -30,7 +31,7 @@ class Bench:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # They would be about our own guesses.
-                path = self.trial.path(Side(spec_of(settings)), self._view)
+                path = self.trial.path(Side(optional.everywhere(spec_of(settings))), self._view)
         except (SpecError, NonFiniteError):
             return None
         return path if np.isfinite(path).all() else None

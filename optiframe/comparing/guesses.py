@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from optiframe.backend import registry as backends
 from optiframe.base.fields import fields_of, type_of
 from optiframe.comparing.settings import Settings, flat
-from optiframe.dialects import differences, registry
+from optiframe.dialects import registry
 from optiframe.dialects.curves import value_at
 from optiframe.errors import SpecError
 from optiframe.rules import RULES
 from optiframe.schedules import Function, Schedule, nominal
 from optiframe.schedules.composite import Product, Sequence
 from optiframe.spec import Spec
+from optiframe.spec.groups import family
 
 _DECAY_MODES = ("decoupled", "l2", "unscaled")
 _SWITCHED = ("centralize", "cautious")
@@ -52,7 +53,7 @@ def defaults(library: str | None, settings: Settings) -> Iterator[Settings]:
 
 def other_rules(settings: Settings, library: str | None) -> Iterator[Settings]:
     for usual in defaults(library, settings):
-        if usual["name"] != differences.family(settings["name"]):
+        if usual["name"] != family(settings["name"]):
             fields = ("name", *RULES[usual["name"]].__struct_fields__)
             yield (rule := {key: usual[key] for key in fields})
             yield from [rule | {"momentum": 0.9}] * (rule.get("momentum") == 0)

@@ -16,6 +16,7 @@ from optiframe.params import ROLES, ParamInfo, selects
 from optiframe.rules import RULES, Rule, is_shipped
 from optiframe.schedules import Schedule
 from optiframe.spec import Spec
+from optiframe.spec.groups import family
 from optiframe.stages import STAGES
 
 Settings = dict[str, Any]
@@ -27,13 +28,14 @@ _STAGES = {stage.key for stage in STAGES}
 
 def flat(spec: Spec) -> Settings:
     """Specs that differ only in their wording give equal dicts, as far as that is easy to see."""
-    name = differences.family(spec.name) if is_shipped(spec.rule) else spec.name
+    name = family(spec.name) if is_shipped(spec.rule) else spec.name
     settings: Settings = {"name": name}
     for key, value in vars(spec).items():
         if key == "weight_decay" and value and value.value == 0:
             value = None
         if key in _STAGES and isinstance(value, Options) and not isinstance(value, Schedule):
             fields = asdict(value)
+            fields.pop("optional", None)
             settings[key] = fields.pop("value", True)
             settings |= {f"{key}.{field}": x for field, x in fields.items()}
         elif key != "rule":
@@ -44,8 +46,10 @@ def flat(spec: Spec) -> Settings:
 def _data(value: Any) -> Any:
     """Schedules stay whole, since they may hold a function."""
     if isinstance(value, Options) and not isinstance(value, Schedule):
-        name = {"name": value.name} if isinstance(value, Rule) else {}
-        return name | {key: _data(x) for key, x in asdict(value).items() if x is not None}
+        fields = {key: _data(x) for key, x in asdict(value).items()}
+        if isinstance(value, Rule):  # Its nulls stay, or it would inherit those options.
+            return {"name": value.name} | fields
+        return {key: x for key, x in fields.items() if x is not None and key != "optional"}
     return tuple(map(_data, value)) if isinstance(value, tuple) else value
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from optiframe import backend
 from optiframe.backend import registry
 from optiframe.backend.running import NEEDS_LOSS, Running, StandIns
+from optiframe.chain import checks
 from optiframe.comparing.views import View
 from optiframe.dialects import incoming
 from optiframe.errors import SpecError
@@ -74,6 +75,8 @@ class Side:
                 yield running
             return
         spec = self.optimizer
+        if view.is_stand_in:
+            spec = checks.for_stand_ins(spec, [info.name for info in view.infos], "params")
         driver = ReferenceDriver(spec, stand_ins.weights, None, view.infos)
         title = f"{spec.name} spec" + f" in the dialect {self.library}" * bool(self.library)
 

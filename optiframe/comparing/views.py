@@ -42,12 +42,14 @@ class View:
     untrained: Container[str] = ()
     order: np.ndarray | None = None
     """For each element here its place in the vector, if that is another."""
+    is_stand_in: bool = False
+    """Nobody gave a model, so the names are not those that a spec's patterns are meant for."""
 
     @classmethod
     def of(cls, model: Any) -> "View":
         """Of a small network with every role, if there is no model."""
         if model is None:
-            return cls(describe_tree(_DEFAULT))
+            return cls(describe_tree(_DEFAULT), is_stand_in=True)
         found = backend.detect(model)
         infos, _, untrained = found.describe(model, None)
         if not any(math.prod(info.shape) for info in infos):

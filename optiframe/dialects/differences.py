@@ -12,11 +12,10 @@ from optiframe.rules.base import EstimatingRule
 from optiframe.schedules import Function, Schedule, Value
 from optiframe.solvers import MultiStep
 from optiframe.solvers.lbfgs import usual_max_eval
-from optiframe.spec import Spec
+from optiframe.spec import Spec, optional
 from optiframe.stages import STAGES
 from optiframe.stages.average import MovingAverage
 
-_FAMILIES = {"adamw": "adam", "sgdw": "sgd", "ranger": "radam"}
 _FINALIZE = "moving_average.overwrite_on_finalize"
 
 MEANINGS: dict[tuple[str, Any], str] = {
@@ -94,12 +93,8 @@ _ADVICE = {
 _CONSTANT = "as long as the rate never changes"
 
 
-def family(rule: str) -> str:
-    """The name of a rule's arithmetic, whatever stages its own name implies."""
-    return _FAMILIES.get(rule, rule)
-
-
 def between(wanted: Spec, got: Spec) -> list[Difference]:
+    wanted, got = optional.ignored(wanted), optional.ignored(got)
     found = [
         *_rule(wanted, got),
         *_fields("", {"lr": wanted.lr}, {"lr": got.lr}),

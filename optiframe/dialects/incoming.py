@@ -35,8 +35,8 @@ def from_native(
     TrainingArguments, or a config that has an optimizer (a dict or a file), which needs no
     framework installed.
 
-    `scheduler` is a torch optimizer's scheduler, if it is stepped after every update. `model`
-    names the parameters that the optimizer treats differently.
+    `scheduler` is a torch optimizer's scheduler, if it is stepped after every update. An optimizer
+    that has one is refused without it. `model` names the parameters that it treats differently.
 
     The rest says what a config may not: the rate `lr`, the library (`dialect`), which of several
     optimizers to `select`, the schedule's length in `steps`, and whether a scheduler's `interval`
@@ -72,6 +72,8 @@ def from_native(
         raise SpecError(HAS_A_RATE)
     if given := [key for key, answer in answers._asdict().items() if answer is not None]:
         raise SpecError(f"{given[0]}: only a config takes it, and this is a live optimizer.")
+    if scheduler is None:
+        _refuse_unseen_scheduler(optimizer, isinstance(spec, Spec))
     if isinstance(spec, Spec):
         return spec
     if backend is not None:
@@ -80,6 +82,20 @@ def from_native(
         "from_native takes a torch, Keras or Addons optimizer, a d3rlpy factory or a serialized "
         f"config, not a {type(optimizer).__name__}"
     )
+
+
+def _refuse_unseen_scheduler(optimizer: Any, is_ours: bool) -> None:
+    """torch's schedulers leave `initial_lr` in the groups, whose `lr` is then only this step's."""
+    if any("initial_lr" in group for group in getattr(optimizer, "param_groups", ())):
+        remedy = (
+            "For the spec without it, read optimizer.spec."
+            if is_ours
+            else "Pass it: from_native(optimizer, scheduler). If it is no longer stepped, delete "
+            "'initial_lr' from the param groups."
+        )
+        raise SpecError(
+            f"scheduler: this optimizer has one, and the spec would lack its schedule. {remedy}"
+        )
 
 
 class Read(NamedTuple):

@@ -23,6 +23,7 @@ from optiframe.params import ParamInfo
 from optiframe.rules import is_shipped
 from optiframe.schedules import Function, Schedule, nominal
 from optiframe.spec import Spec, SpecLike
+from optiframe.spec.groups import family
 
 
 class Translation(NamedTuple):
@@ -44,13 +45,14 @@ def to_stock(spec: SpecLike, library: str, params: Any = None) -> Any:
     the library lacks if its updates would not be the spec's.
 
     - torch: clipping and the scheduler run as hooks of `step`, so do not step `optimizer.scheduler`
-      yourself; `state_dict()` includes it.
+      yourself; `state_dict()` includes it, and a copy or a pickle includes both. With a scheduler,
+      it refuses a state dict that lacks one.
     - Keras 2 and Addons: `groups` make a MultiOptimizer.
     - optax: a chain, which with lookahead takes `optax.LookaheadParams`.
     - Tensorforce 0.5.5: no clipping is written as a limit of 1e30.
 
-    Given 16-bit parameters, it warns unless the spec has `precision: {weights: nearest}`, and given
-    stacks, unless it has `tensors: as_stored`. It accepts either `count`, since the updates are
+    Given 16-bit parameters, the spec must have `precision: {weights: nearest}`, and given stacks
+    whose slices matter, `tensors: as_stored`. It accepts either `count`, since the updates are
     equal while every parameter has a gradient. At a constant rate, the two forms of momentum are
     equal, and the decay modes `decoupled` and `unscaled` are converted into each other.
     """
@@ -83,30 +85,28 @@ def check_precision(spec: Spec, title: str, dtypes: Iterable[Any]) -> None:
     """Stock optimizers round to nearest, which matters once the parameters are known."""
     half = next(filter(None, map(half_of, dtypes)), None)
     if half and spec.precision.weights == "compensated":
-        warnings.warn(
+        reason = (
             f"precision.weights: {title} loses what rounding drops from {half.name} weights, which "
-            "this spec would keep. Set it to nearest to accept that.",
-            OptiframeWarning,
-            stacklevel=4,
+            "this spec would keep. Set it to nearest to accept that"
         )
+        raise lacking(title, [reason])
 
 
 def check_tensors(spec: Spec, title: str, described: Sequence[ParamInfo]) -> None:
     """Stock optimizers take each array for one tensor, which matters likewise."""
     infos = treatment.resolved(spec, described)
     if names := [info.name for info in infos if treatment.differs_as_stored(spec, info)]:
-        warnings.warn(
+        reason = (
             f"tensors: {title} takes {listed(names)} as stored, where this spec would see a "
-            "stack's slices or a kernel's heads. Set it to as_stored to accept that.",
-            OptiframeWarning,
-            stacklevel=4,
+            "stack's slices or a kernel's heads. Set it to as_stored to accept that"
         )
+        raise lacking(title, [reason])
 
 
 def translate(spec: Spec, dialect: Dialect) -> Translation:
     """Raises `SpecError` only if the library has nothing near the spec's rule."""
-    wanted = differences.family(spec.name)
-    names = [n for n, entry in dialect.entries.items() if differences.family(entry.rule) == wanted]
+    wanted = family(spec.name)
+    names = [n for n, entry in dialect.entries.items() if family(entry.rule) == wanted]
     if not (names and is_shipped(spec.rule)):
         whose = "equal of this program's " * bool(names)
         raise lacking(dialect.title, [f"name: {dialect.title} has no {whose}{spec.name}"])

@@ -5,7 +5,7 @@ import functools
 import inspect
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from optiframe.base.fields import (
@@ -24,6 +24,7 @@ from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.rules import RULES, is_shipped
 from optiframe.schedules import KINDS, Schedule, Value, nominal
 from optiframe.spec import Spec, chain_keys
+from optiframe.stages.decay import WeightDecay
 
 Data = dict[str, Any]
 REQUIRED: Any = object()
@@ -185,7 +186,7 @@ class Dialect:
         return data.pop("name" if "name" in data else "schedule", None), data
 
     def read_decay(self, value: Any, mode: str | None, path: str) -> Data | None:
-        if isinstance(value, Mapping) and value.keys() <= {"value", "mode", "exclude"}:
+        if isinstance(value, Mapping) and value.keys() <= {*WeightDecay.__struct_fields__}:
             block = {"mode": mode, **value}
             return block | {"value": self.read_value(block.get("value"), join(path, "value"))}
         if value is None or (value == 0 and value is not False and not moves(value)):
@@ -250,6 +251,11 @@ class Dialect:
 
 def name_in(config: Mapping[str, Any]) -> str | None:
     return next((x for key in NAME_KEYS if isinstance(x := config.get(key), str)), None)
+
+
+def sparing(patterns: Sequence[str]) -> Data:
+    """A weight decay's keys for a library's own patterns, which it lets match nothing."""
+    return {"exclude": patterns, "optional": bool(patterns)}
 
 
 def tell(message: str) -> None:

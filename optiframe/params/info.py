@@ -44,6 +44,8 @@ class ParamInfo:
     """A running mean or variance that came in a tree with the parameters. It is not trained."""
     earlier: "ParamInfo | None" = None
     """How state of formats 1 and 2 describes it."""
+    wrapped_name: str = ""
+    """Its name with the levels that wrappers such as DDP add, if there are any."""
 
     @classmethod
     def of_bare(

@@ -2,10 +2,21 @@
 
 import fnmatch
 import re
+from collections.abc import Iterable
 from typing import Any
 
-from optiframe.base.fields import invalid, read
+from optiframe.base.fields import Options, invalid, read
+from optiframe.errors import suggestion
+from optiframe.params import wrappers
 from optiframe.params.info import ROLES, ParamInfo
+
+
+class Selecting(Options, frozen=True):
+    """A pattern that matches no parameter is an error, unless `optional` is true."""
+
+    def to_data(self) -> dict[str, Any]:
+        """Without `optional`, which changes no number. Only a whole spec's `to_dict` has it."""
+        return {key: value for key, value in super().to_data().items() if key != "optional"}
 
 
 def read_selectors(data: Any, path: str) -> tuple[str, ...]:
@@ -32,7 +43,33 @@ def selects(selector: str, info: ParamInfo) -> bool:
     """Match a role, a `re:` regular expression, or a glob on whole parts of the name."""
     if selector in ROLES:
         return info.role == selector
-    if selector.startswith("re:"):
-        return re.search(selector[3:], info.name) is not None
-    name, pattern = info.name.replace("/", "."), selector.replace("/", ".")
+    return matches(selector, name_for(selector, info))
+
+
+def name_for(pattern: str, info: ParamInfo) -> str:
+    """The name in the plain model, unless the pattern itself spells out a wrapper's level."""
+    return info.wrapped_name if info.wrapped_name and wrappers.is_spelled_in(pattern) else info.name
+
+
+def matches(pattern: str, name: str) -> bool:
+    if pattern.startswith("re:"):
+        return re.search(pattern[3:], name) is not None
+    name, pattern = name.replace("/", "."), pattern.replace("/", ".")
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def nearest(pattern: str, names: Iterable[str]) -> str:
+    """A sentence with the role or the part of a name that is nearest to a misspelt word, or ""."""
+    known = {part.lower(): part for name in names for part in re.split("[./]", name)}
+    if pattern.startswith("re:"):
+        typed = re.findall(r"\w+", re.sub(r"\\.", " ", pattern[3:]))
+    else:
+        typed = re.split("[./]", pattern)
+        known = {role: role for role in ROLES} | known
+    for word in typed:
+        is_found = any(fnmatch.fnmatchcase(part, word) for part in known.values())
+        if not is_found and (sentence := suggestion(word, known)):
+            return next(
+                sentence.replace(repr(x), repr(known[x])) for x in known if repr(x) in sentence
+            )
+    return ""

@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from optiframe.params import earlier, stacks
+from optiframe.params import bare, earlier, stacks, wrappers
 from optiframe.params.custom import Holder, describe_held
-from optiframe.params.info import BY_RANK, STACKED, ParamInfo, Shape
+from optiframe.params.info import STACKED, ParamInfo, Shape
 from optiframe.params.layers import NamedLayer
 from optiframe.params.members import member_shape
 
@@ -83,16 +83,12 @@ def _described(shapes: Mapping[str, Shape], types: Mapping[str, str]) -> list[Pa
             return ParamInfo.of_bare(name, shape, named=not name.isdigit())
         return _held(name, layer, depths[name])
 
-    return without_settled_doubts(list(map(describe, shapes)))
+    return bare.settled(list(map(describe, shapes)))
 
 
 def without_settled_doubts(infos: list[ParamInfo]) -> list[ParamInfo]:
-    """By rank, a matrix may be a table and a vector a norm's. Not so `x.weight` with `x.bias`."""
-    ranks = {info.name: len(info.shape) for info in infos if BY_RANK in info.doubts}
-    layers = (name.removesuffix("weight") for name in ranks if name.endswith(".weight"))
-    dense = [x for x in layers if ranks[f"{x}weight"] > 1 and ranks.get(f"{x}bias") == 1]
-    settled = {layer + leaf for layer in dense for leaf in ("weight", "bias")}
-    return [dataclasses.replace(x, doubts=(BY_RANK,)) if x.name in settled else x for x in infos]
+    """For a list of torch's parameters: with the plain model's names, and what those tell."""
+    return bare.settled(wrappers.unwrapped(infos))
 
 
 def _held(name: str, layer: NamedLayer, depth: int) -> ParamInfo:

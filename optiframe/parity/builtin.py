@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from optiframe import backend as registry
+from optiframe.chain import checks
 from optiframe.errors import not_installed
 from optiframe.parity import rounding, task, training, warmup
 from optiframe.parity.report import Report
@@ -20,6 +21,7 @@ def measure(
     if not names:
         raise not_installed("torch, TensorFlow or JAX", "all")
     networks = {name: registry.load(name).parity_network for name in names}
+    spec = checks.for_stand_ins(spec, list(task.initial_weights(0)), "networks")
     spec, notes = warmup.skipped(spec, steps, training.PER_STEP)
     if tolerance is None:
         reference, gap = _while_steady(spec, steps, dtype)

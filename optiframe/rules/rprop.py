@@ -16,6 +16,7 @@ class Rprop(Rule, frozen=True):
     Where g keeps its sign, h grows by etas[1]. Where the sign flips, h shrinks by etas[0] and g
     counts as 0. h stays within `step_sizes`. `delayed` (optax) makes each move one update later,
     unless the sign has flipped by then, and leaves a first h as it is.
+    While lr is 0, nothing moves.
     Riedmiller and Braun 1993, "A Direct Adaptive Method for Faster Backpropagation Learning".
     """
 
@@ -33,6 +34,11 @@ class Rprop(Rule, frozen=True):
         return {"lr": lr, "down": down, "up": up, "low": low, "high": high}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        change, new = self._moved(xp, g, s, k)
+        moves = k["lr"] > 0
+        return xp.where(moves, change, 0.0), {x: xp.where(moves, new[x], s[x]) for x in new}
+
+    def _moved(self, xp: Ops, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         old = xp.where(s["step_size"] < 0, k["lr"], s["step_size"])
         agreement = g * s["prev"]
         flips = agreement < 0

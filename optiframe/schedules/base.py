@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from optiframe.base.fields import Count, Fraction, Options, PositiveCount, join, read, read_options
 from optiframe.base.ops import Array, Ops
@@ -119,12 +119,18 @@ class Function(Schedule, frozen=True, kw_only=True):
     path: str
     first: float | None = None
     """Its value at 0, taken on reading: inside a trace, a framework's schedule gives no number."""
+    traced_first: Any = None
+    """That value in place of `first`, if the callable closes over a traced number."""
 
     def at(self, xp: Ops, clock: Clock) -> Array:
         return xp.call(self.function, clock.low + clock.high * LIMB)
 
     @property
     def nominal(self) -> float:
+        if isinstance(traced := self.traced_first, Traced):
+            return cast(float, traced)
+        if traced is not None:  # It has been unwrapped, and 0 counts as 1 here too.
+            return cast(float, traced + (traced == 0))
         first = float(self.function(0)) if self.first is None else self.first
         return first if first and math.isfinite(first) else 1.0
 

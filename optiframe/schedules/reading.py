@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from optiframe.base.fields import choose, invalid, join, read, rename
 from optiframe.base.ops import Array, Ops
-from optiframe.base.traced import Traced
+from optiframe.base.traced import Traced, of_array
 from optiframe.errors import SpecError
 from optiframe.schedules.base import KINDS, Function, Schedule
 from optiframe.schedules.clock import Clock
@@ -25,7 +25,10 @@ def read_value(data: Any, limits: Any, path: str, levels: Any = None) -> Value:
     if isinstance(data, (Schedule, Traced)):
         return cast(Value, data)  # Code that meets a `Traced` knows that it may.
     if callable(data):
-        return Function(function=data, path=path, first=float(data(0)))
+        first = data(0)
+        if hasattr(first, "aval") and isinstance(value := of_array(first.reshape(())), Traced):
+            return Function(function=data, path=path, traced_first=value)
+        return Function(function=data, path=path, first=float(first))
     if not isinstance(data, Mapping):
         return float(read(data, limits, path))
     if "schedule" not in data:

@@ -1,23 +1,27 @@
 """`extends`: a spec that is written as its changes to a preset or a file."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from optiframe.base.fields import invalid, squash
-from optiframe.errors import OptiframeWarning, SpecError
+from optiframe.errors import SpecError
 from optiframe.rules import RULES
 from optiframe.schedules import KINDS
-from optiframe.spec import files
-from optiframe.stages.base import as_block
+from optiframe.spec import files, upgrading
+from optiframe.stages import STAGES
+from optiframe.stages.base import as_block, is_off
 
 _SPELLINGS = [{"lr", "learning_rate"}, {"weight_decay", "decoupled_weight_decay"}]
 """Sets of keys that say one thing, so that any of them replaces the others."""
-_BLOCKS = ("clip_norm", "weight_decay", "decoupled_weight_decay")
-"""Where a bare number or schedule stands for {value: ...}."""
-_BLOCK_KEYS = {"value", "mode", "exclude", "per_tensor", "eps"}
+_BLOCKS: dict[str, tuple[str, ...]] = {
+    stage.key: stage.__struct_fields__
+    for stage in STAGES
+    if stage.key not in ("accumulate", "maximize", "clip_value")
+}
+"""The stages that may be written as a dict, each with its keys."""
+_BLOCKS["decoupled_weight_decay"] = _BLOCKS["weight_decay"]
 
 
 def extended(data: Any, source: str | os.PathLike[str] | None = None) -> Any:
@@ -27,7 +31,7 @@ def extended(data: Any, source: str | os.PathLike[str] | None = None) -> Any:
 
 def _extended(data: Any, trail: list[Path]) -> Any:
     if not isinstance(data, Mapping) or "extends" not in data or _is_an_option(data):
-        return data
+        return upgrading.upgraded(data) if upgrading.is_older(data) else data
     data = dict(data)
     if (parent := data.pop("extends")) is None:
         return data
@@ -59,35 +63,43 @@ def _decay_spelled_as(here: Mapping[str, Any], base: Mapping[str, Any]) -> Mappi
     short, full = "decoupled_weight_decay", "weight_decay"
     if here.get(full) and base.get(short):
         return {**base, short: {**as_block(base[short]), "mode": "decoupled"}}
-    if here.get(short) and _is_block(base.get(full)):
+    if here.get(short) and _is_block(full, base.get(full)):
         return {**base, full: {key: x for key, x in base[full].items() if key != "mode"}}
     return base
 
 
 def _merged(base: Mapping[str, Any], here: Mapping[str, Any], same: list[set[str]]) -> Any:
     merged = dict(base)
+    if "exclude" in here:  # Only the inherited patterns were allowed to match nothing.
+        merged.pop("optional", None)
     for key, value in here.items():
         spellings = next((keys for keys in same if key in keys), {key})
         old = next((base[k] for k in sorted(spellings) if k in base), None)
         for other in spellings - here.keys():
             merged.pop(other, None)
-        merged[key] = _merged_value(key, old, value)
+        merged[key] = (
+            _merged_stage(key, old, value) if key in _BLOCKS else _merged_value(old, value)
+        )
     return merged
 
 
-def _merged_value(key: str, old: Any, new: Any) -> Any:
-    if key in _BLOCKS and _is_block(old) and new and not _is_block(new):
-        if isinstance(new, Mapping) and "schedule" not in new:  # Keys of the value's schedule.
-            return _merged(old, {"value": new}, [])
-        if dropped := sorted(old.keys() - {"value"}):
-            warnings.warn(
-                f"extends: this {key} replaces the whole block, and so drops its "
-                f"{' and '.join(dropped)}. To change only the value, write {{value: ...}}.",
-                OptiframeWarning,
-                stacklevel=2,
-            )
-    elif key in _BLOCKS and _is_block(new) and old and not _is_block(old):
-        old = {"value": old}
+def _merged_stage(key: str, old: Any, new: Any) -> Any:
+    """A bare number or schedule, or `true`, keeps the stage's other settings."""
+    if is_off(old) or is_off(new) or _is_word(old, "false") or _is_word(new, "false"):
+        return new
+    if _is_block(key, old) and _is_word(new, "true"):
+        return old
+    if _is_block(key, old) and not _is_block(key, new):
+        is_mixed = isinstance(new, Mapping) and "schedule" not in new and new.keys() & old.keys()
+        new = new if is_mixed else _as_block(key, new)  # The reader names a misspelt key.
+    elif _is_block(key, new) and not (_is_block(key, old) or _is_word(old, "true")):
+        old = _as_block(key, old)
+    if key == "subsample" and _is_block(key, old) and _is_block(key, new):
+        return _merged(old, new, [{"fraction", "rows"}])
+    return _merged_value(old, new)
+
+
+def _merged_value(old: Any, new: Any) -> Any:
     if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
         return new
     kind = squash(str(old.get("schedule")))
@@ -96,8 +108,21 @@ def _merged_value(key: str, old: Any, new: Any) -> Any:
     return _merged(old, new, _schedule_spellings(kind) if "schedule" in old else [])
 
 
-def _is_block(value: Any) -> bool:
-    return isinstance(value, Mapping) and value.keys() <= _BLOCK_KEYS
+def _is_word(value: Any, word: str) -> bool:
+    return isinstance(value, bool | str) and str(value).strip().lower() == word
+
+
+def _is_block(key: str, value: Any) -> bool:
+    return isinstance(value, Mapping) and value.keys() <= {*_BLOCKS[key]}
+
+
+def _as_block(key: str, value: Any) -> Any:
+    """The dict that a bare number or schedule stands for, if the stage has such a short form."""
+    if key in ("centralize", "cautious", "lookahead", "moving_average"):
+        return value
+    if key == "subsample" and type(value) is int and value > 1:
+        return {"rows": value}
+    return {"value" if "value" in _BLOCKS[key] else _BLOCKS[key][0]: value}
 
 
 def _schedule_spellings(name: str) -> list[set[str]]:

@@ -21,6 +21,16 @@ ZIP, HDF5 = b"PK\x03\x04", b"\x89HDF\r\n\x1a\n"
 _ENDINGS = (".json", ".yaml", ".yml", ".toml")
 _NO_BREAK = "\N{NO-BREAK SPACE}"
 """Text pasted from a web page is indented with these."""
+_TOML_TEXT = re.compile(
+    r'"""(?:\\.|[^\\])*?(?:"{3,5}|\\?\Z)'
+    r"|'{3}.*?(?:'{3,5}|\Z)"
+    r'|"(?:\\.|[^\\"\n])*"?'
+    r"|'[^'\n]*'?"
+    r"|#[^\n]*",
+    re.DOTALL,
+)
+"""TOML's four kinds of string, and its comments. A dot in these separates nothing."""
+_DEEP_KEY = re.compile(rf"(?:\.[ \t]*[\w-]+[ \t]*){{{MAX_DEPTH + 1}}}")
 _PACKAGE = Path(__file__).parent.parent
 # A wheel has the presets inside the package; a checkout has them beside it.
 PRESETS = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"
@@ -96,7 +106,11 @@ def dumps(data: Mapping[str, Any], ending: str) -> str:
 def parse(raw: bytes, ending: str) -> Any:
     if ending == ".toml":
         text = io.TextIOWrapper(io.BytesIO(raw), "utf-8-sig").read()
-        return msgspec.toml.decode(text.replace(_NO_BREAK, " "))
+        text = text.replace(_NO_BREAK, " ")
+        # The parser needs memory that grows with the square of a dotted key's length.
+        if _DEEP_KEY.search(_TOML_TEXT.sub("_", text)):
+            raise SpecError(f"the spec is nested deeper than {MAX_DEPTH} levels")
+        return msgspec.toml.decode(text)
     if ending == ".json":
         try:
             return json.loads(
@@ -127,5 +141,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _without_nulls(data: Any) -> Any:
     """TOML has no null. Each setting that can be null defaults to it, so it can be left out."""
     if isinstance(data, Mapping):
+        if isinstance(rule := data.get("rule"), Mapping):  # A group's would inherit the spec's.
+            data = {**data, "rule": {key: "None" if x is None else x for key, x in rule.items()}}
         return {key: _without_nulls(value) for key, value in data.items() if value is not None}
     return [_without_nulls(item) for item in data] if isinstance(data, list) else data

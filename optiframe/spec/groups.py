@@ -8,27 +8,30 @@ import msgspec
 
 from optiframe.base.fields import (
     NonNegative,
-    Options,
     choose,
     fields_of,
     invalid,
     join,
     refuse_unknown,
     rename,
+    squash,
     to_data,
 )
 from optiframe.base.traced import Traced, holds
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import read_selectors
-from optiframe.rules import RULES, Rule
+from optiframe.params.selectors import Selecting
+from optiframe.rules import RULES, Rule, is_shipped
 from optiframe.schedules import Schedule, Value, read_value
 from optiframe.schedules.blocks import read_block
 from optiframe.spec import probing
 from optiframe.stages.base import is_off
 from optiframe.stages.decay import NO_DECAY, WeightDecay, check_decay_mode, read_weight_decay
 
+_FAMILIES = {"adamw": "adam", "sgdw": "sgd", "ranger": "radam"}
 
-class Group(Options, frozen=True, kw_only=True):
+
+class Group(Selecting, frozen=True, kw_only=True):
     """Overrides for the parameters that `match` selects. A null override changes nothing."""
 
     value_ranges: ClassVar = {"lr": NonNegative}
@@ -42,6 +45,12 @@ class Group(Options, frozen=True, kw_only=True):
     rule: Rule | None = None
     lookahead: bool | None = None
     moving_average: bool | None = None
+    optional: bool = False
+
+
+def family(rule: str) -> str:
+    """The name of a rule's arithmetic, whatever stages its own name implies."""
+    return _FAMILIES.get(rule, rule)
 
 
 def read_rule(data: Mapping[str, Any], path: str, other_keys: tuple[str, ...] = ()) -> Rule:
@@ -78,16 +87,18 @@ def _read_group(data: Any, main: Rule, inherit: WeightDecay | None, path: str) -
     rule = data.get("rule")
     if rule is not None:
         given = rule if isinstance(rule, Mapping) else {"name": rule}
-        rule = read_rule(given, join(path, "rule"))
+        rule = read_rule(_inherited(main, given) | dict(given), join(path, "rule"))
         _warn_of_defaults(main, rule, given, join(path, "rule"))
     match = read_selectors(data["match"], join(path, "match"))
     decay = None
     where = join(path, "weight_decay")
     if data.get("weight_decay") is not None:
         if inherit:  # What the group itself names or selects is not taken from the spec.
-            mode = rule.decay_mode if rule and rule.decay_mode else inherit.mode
+            own_mode = rule.decay_mode if rule and rule.name != main.name else None
             exclude = tuple(selector for selector in inherit.exclude if selector not in match)
-            inherit = msgspec.structs.replace(inherit, mode=mode, exclude=exclude)
+            inherit = msgspec.structs.replace(
+                inherit, mode=own_mode or inherit.mode, exclude=exclude
+            )
         decay = read_weight_decay(data["weight_decay"], rule or main, where, inherit=inherit)
         decay = decay or NO_DECAY
     elif rule and inherit:
@@ -96,8 +107,18 @@ def _read_group(data: Any, main: Rule, inherit: WeightDecay | None, path: str) -
     return read_block(Group, data, path, match=match, lr=lr, weight_decay=decay, rule=rule)
 
 
+def _inherited(main: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The spec's options, if the group names the same arithmetic."""
+    name = squash(str(given.get("name")))
+    cls = next((cls for known, cls in RULES.items() if squash(known) == name), None)
+    is_related = (
+        cls and is_shipped(cls) and is_shipped(main) and family(cls.name) == family(main.name)
+    )
+    return msgspec.structs.asdict(main) if cls is type(main) or is_related else {}
+
+
 def _warn_of_defaults(main: Rule, rule: Rule, given: Mapping[str, Any], path: str) -> None:
-    """A group's rule inherits no option, which is easy to miss where the spec has set one."""
+    """Another rule inherits no option, which is easy to miss where the spec has set one."""
     defaults = {field.name: field.default for field in fields_of(type(main))}
     lost = [
         f"{key}: {to_data(getattr(rule, key))}"
@@ -108,8 +129,8 @@ def _warn_of_defaults(main: Rule, rule: Rule, given: Mapping[str, Any], path: st
     ]
     if lost:
         warnings.warn(
-            f"{path}: a group's rule does not inherit the spec's options, so it has its default "
-            f"{', '.join(lost)}. Write them in the group.",
+            f"{path}: {rule.name} does not inherit the options of {main.name}, so it has its "
+            f"default {', '.join(lost)}. Write them in the group.",
             OptiframeWarning,
             stacklevel=2,
         )

@@ -3,23 +3,44 @@
 import fnmatch
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-from optiframe.base.fields import Options, Positive, invalid, refuse_unknown
-from optiframe.errors import OptiframeWarning, SpecError
+from optiframe.base.fields import Positive, invalid, refuse_unknown
+from optiframe.errors import OptiframeWarning, SpecError, listed
 from optiframe.params import ROLES, ParamInfo, read_selectors, selects
+from optiframe.params.selectors import Selecting, name_for, nearest
 from optiframe.schedules.blocks import read_block
 from optiframe.stages.base import is_off
 
 # Words in a parameter's name that tell where in the network it is.
 _FIRST = {"embed", "embedder", "embedding", "embeddings", "stem", "token"}
 _LAST = {"head", "classifier", "pool", "pooler", "final", "out", "output", "logits", "unembed"}
+_OF_INPUTS = {
+    *("patch", "pos", "position", "positions", "positional", "tok", "tokens", "word", "words"),
+    *(
+        "cls",
+        "reg",
+        "register",
+        "dist",
+        "type",
+        "segment",
+        "conv",
+        "input",
+        "in",
+        "pre",
+        "absolute",
+    ),
+    *("obs", "observation", "state", "action", "return", "time", "timestep", "text", "image"),
+}
+"""With these alone beside it, a word of `_FIRST` names what takes in the network's input."""
+_OF_HEADS = {"decoder", "dec", "class", "bbox", "box", "query", "pred", "predictor"}
+"""An embedding that is named so often feeds a head, or is one."""
 _NORM = {"norm", "layernorm", "ln"}
 _EARLY = {"pre", "in", "input", "first"}
 
 
-class LayerDecay(Options, frozen=True, kw_only=True):
+class LayerDecay(Selecting, frozen=True, kw_only=True):
     """Of n layers, the i-th from 1 has its rate times rate^(n + 1 - i).
 
     What comes `before` them counts as layer 0, and all else keeps the full rate.
@@ -29,23 +50,28 @@ class LayerDecay(Options, frozen=True, kw_only=True):
     rate: Positive
     layers: tuple[str, ...]
     before: tuple[str, ...] | None = None
+    optional: bool = False
 
     def depths(self, infos: Sequence[ParamInfo]) -> list[int]:
         """Each parameter's exponent. Layers go by the numbers in their names, as on any backend."""
         places = list(map(self._place, infos))
         order = sorted(set(filter(None, places)), reverse=True)
-        return [
-            1 + order.index(place) if place else (len(order) + 1) * self._is_before(info)
-            for place, info in zip(places, infos, strict=True)
-        ]
+        around = self._around(infos)
+        depths = []
+        for place, info in zip(places, infos, strict=True):
+            if place:
+                depths.append(1 + order.index(place))
+            else:
+                depths.append(len(order) + 1 if self._is_before(info, around) else 0)
+        return depths
 
     def comes_first(self, info: ParamInfo) -> bool:
-        return not self._place(info) and self._is_before(info)
+        return not self._place(info) and bool(self._is_before(info, ()))
 
     def check_selectors(self, infos: Sequence[ParamInfo]) -> None:
         names = ", ".join(info.name for info in infos[:6])
         for selector in self.layers:
-            layers = filter(None, (_layer(selector, info.name) for info in infos))
+            layers = filter(None, (_layer(selector, info) for info in infos))
             if len(stacks := sorted({re.sub(r"_?\d+", "", layer) for layer in layers})) > 1:
                 raise SpecError(
                     f"layer_decay.layers: {selector!r} matches {stacks}, whose order no number "
@@ -54,16 +80,26 @@ class LayerDecay(Options, frozen=True, kw_only=True):
             if not stacks:
                 raise SpecError(
                     f"layer_decay.layers: {selector!r} matches no parameter ({names}, ...)."
+                    + nearest(selector, (info.name for info in infos))
                 )
-            inside = [(x, layer) for x in infos if (layer := _layer(selector, x.name))]
+            inside = [(x, layer) for x in infos if (layer := _layer(selector, x))]
             is_stack = all(x.stacked and x.has_whole_stack for x, _ in inside)
             if is_stack and len({layer for _, layer in inside}) == 1:
                 raise SpecError(
                     f"layer_decay.layers: {selector!r} matches one stack of layers, as under scan, "
                     "but a parameter has one rate for all its slices. Unroll the layers."
                 )
+        around = self._around(infos)
         outside = (info for info in infos if self.before is None and not self._place(info))
-        if unclear := [x.name for x in outside if not (self._is_before(x) or _is_after(x))]:
+        found = [(info, self._is_before(info, around)) for info in outside]
+        if (either := [x.name for x, first in found if first is None]) and not self.optional:
+            known = [x.name for x, first in found if first]
+            raise SpecError(
+                f"layer_decay: {listed(either)} may come before the layers or after them. List all "
+                f"that comes before them in layer_decay.before, such as {known[:8]}; "
+                "the rest keeps the full rate."
+            )
+        if unclear := [x.name for x, first in found if not (first or _is_after(x))]:
             warnings.warn(
                 f"layer_decay: {unclear} are in no layer, and get the full rate as if they came "
                 "last. List what comes first in layer_decay.before, or write before: [].",
@@ -71,29 +107,46 @@ class LayerDecay(Options, frozen=True, kw_only=True):
                 stacklevel=2,
             )
 
-    def _is_before(self, info: ParamInfo) -> bool:
+    def _around(self, infos: Sequence[ParamInfo]) -> set[str]:
+        """The parts of names that lead to the layers, such as `decoder` of `decoder.layers.0`."""
+        layers = (_layer(selector, info) for selector in self.layers for info in infos)
+        return {part for layer in layers if layer for part in re.split("[./]", layer)}
+
+    def _is_before(self, info: ParamInfo, around: Container[str]) -> bool | None:
+        """None for an embedding whose name leaves open on which side of the layers it is."""
         if self.before is not None:
             return any(selects(selector, info) for selector in self.before)
-        return info.role == "embedding" or bool(_words(info) & _FIRST and not _words(info) & _LAST)
+        is_table, words = info.role == "embedding", _words(info.name)
+        if not (is_table or (words & _FIRST and not words & _LAST)):
+            return False
+        for part in re.split("[./]", info.name):
+            if part not in around and _words(part) & _OF_HEADS:
+                return None
+            if _words(part) & _FIRST:
+                is_late = _words(part) & _LAST
+                is_clear = (is_table and not is_late) or _words(part) <= _FIRST | _OF_INPUTS | _NORM
+                return True if is_clear else None
+        return True
 
     def _place(self, info: ParamInfo) -> tuple[Any, ...] | None:
         for position, selector in enumerate(self.layers):
-            if layer := _layer(selector, info.name):
+            if layer := _layer(selector, info):
                 pieces = re.split(r"(\d+)", layer)
                 return position, *(int(x) if i % 2 else x for i, x in enumerate(pieces))
         return None
 
 
-def _words(info: ParamInfo) -> set[str]:
-    return {word.lower() for word in re.findall("[A-Z]?[a-z]+", info.name)}
+def _words(name: str) -> set[str]:
+    return {word.lower() for word in re.findall("[A-Z]?[a-z]+", name)}
 
 
 def _is_after(info: ParamInfo) -> bool:
-    return bool(_words(info) & (_LAST | _NORM) and not _words(info) & _EARLY)
+    return bool(_words(info.name) & (_LAST | _NORM) and not _words(info.name) & _EARLY)
 
 
-def _layer(selector: str, name: str) -> str | None:
+def _layer(selector: str, info: ParamInfo) -> str | None:
     """The name up to where the selector's match ends. A `*` stays within one part of it."""
+    name = name_for(selector, info)
     if selector.startswith("re:"):
         found = re.search(selector[3:], name)
         return name[: found.end()] if found else None

@@ -5,16 +5,17 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from optiframe.base.fields import Count, Options, invalid, join, read, read_options, refuse_unknown
+from optiframe.base.fields import Count, invalid, join, read, read_options, refuse_unknown
 from optiframe.errors import SpecError
 from optiframe.params import ParamInfo, read_selectors, selects, stating
+from optiframe.params.selectors import Selecting
 from optiframe.stages.base import is_off
 
 Axes = tuple[Annotated[int, Meta(ge=-64, lt=64)], ...]
 Depth = Annotated[int, Meta(ge=0, le=64)]
 
 
-class Statement(Options, frozen=True, kw_only=True):
+class Statement(Selecting, frozen=True, kw_only=True):
     """The role and layout of the parameters that `match` selects and that have this `shape`."""
 
     match: tuple[str, ...] | None = None
@@ -23,6 +24,7 @@ class Statement(Options, frozen=True, kw_only=True):
     stacked: Depth | Axes | None = None
     outputs: Axes | None = None
     window: Axes | None = None
+    optional: bool = False
 
     def check(self) -> None:
         if not self.match and self.shape is None:

@@ -21,7 +21,7 @@ from optiframe.errors import SpecError
 from optiframe.rules import Rule
 from optiframe.schedules import Schedule, Value, read_value
 from optiframe.solvers import LineSearch, LossRule, MultiStep, Sam, Solver, Subsample
-from optiframe.spec import combinations, files
+from optiframe.spec import combinations, files, optional, upgrading
 from optiframe.spec.extending import extended
 from optiframe.spec.groups import Group, read_groups, read_rule
 from optiframe.spec.layers import LayerDecay, read_layer_decay
@@ -127,10 +127,10 @@ class Spec:
         files.write(self.to_dict(), path)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON data with every default spelled out; `Spec` reads it back unchanged."""
+        """Plain JSON data with every setting spelled out; `Spec` reads it back unchanged."""
         chain = {key: to_data(value) for key, value in vars(self).items()}
         rule = chain.pop("rule")
-        return {"format": FORMAT, **rule, **chain} | rule
+        return {"format": FORMAT, **rule, **optional.with_key(vars(self), chain)} | rule
 
     @property
     def name(self) -> str:
@@ -162,10 +162,13 @@ class Spec:
         return holds(tuple(vars(self).values()), Traced)
 
     def __eq__(self, other: object) -> bool:
-        return vars(self) == vars(other) if isinstance(other, Spec) else NotImplemented
+        """`optional` does not count, since it changes no number."""
+        if not isinstance(other, Spec):
+            return NotImplemented
+        return vars(optional.ignored(self)) == vars(optional.ignored(other))
 
     def __hash__(self) -> int:
-        return hash(frozenset(vars(self).items()))
+        return hash(frozenset(vars(optional.ignored(self)).items()))
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
@@ -173,6 +176,8 @@ class Spec:
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """A key that is newer than the pickle gets its default."""
         vars(self).update(_read_native({"name": "sgd"}) | fields)
+        if upgrading.NEWER_KEY not in fields:
+            vars(self).update(vars(optional.everywhere(self)))
 
     def __repr__(self) -> str:
         try:

@@ -15,13 +15,14 @@ from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.base.traced import Traced, holds
 from optiframe.errors import SpecError
 from optiframe.params import read_selectors
+from optiframe.params.selectors import Selecting
 from optiframe.rules import Rule, Scalars
 from optiframe.schedules import Value, nominal, read_value
 from optiframe.stages.base import ParamUpdate, Stage, Step, as_block, is_off
 from optiframe.stages.mask import TreeMask
 
 
-class WeightDecay(Stage, frozen=True, kw_only=True):
+class WeightDecay(Stage, Selecting, frozen=True, kw_only=True):
     """decoupled: p *= 1 - lr value.  unscaled: p *= 1 - value.  l2: g += value p.
 
     Loshchilov and Hutter 2019, "Decoupled Weight Decay Regularization".
@@ -34,6 +35,7 @@ class WeightDecay(Stage, frozen=True, kw_only=True):
     value: Value
     mode: Literal["decoupled", "unscaled", "l2", "in_trust_ratio", "in_momentum"]
     exclude: tuple[str, ...] = ()
+    optional: bool = False
 
     @classmethod
     def read(cls, data: Mapping[str, Any], rule: Rule) -> "WeightDecay | None":
@@ -77,12 +79,8 @@ class WeightDecay(Stage, frozen=True, kw_only=True):
             u.change = self._added(xp, u.change, xp.widen(u.stored), k["shrink"])
 
     def _added(self, xp: Ops, x: Array, p: Array, scale: Array) -> Array:
-        """x + scale p. Where `scale` may stand for no decay, an infinite p must not give NaN."""
-        if xp.records:  # Cheaper, but under autodiff it would lose the slope at a scale of 0.
-            p = xp.where(scale, p, 0.0)
-        elif known_zero(self.value):
-            p = xp.where(xp.abs(p) >= math.inf, 0.0, p)
-        return xp.add_scaled(x, p, scale)
+        """x + scale p. An infinite weight, as in a mask of logits, is left as it is."""
+        return xp.add_scaled(x, xp.where(xp.abs(p) < math.inf, p, 0.0), scale)
 
 
 NO_DECAY = WeightDecay(value=0.0, mode="decoupled")
@@ -101,7 +99,7 @@ def read_weight_decay(
     if mode and block.setdefault("mode", mode) != mode:
         raise invalid(join(path, "mode"), block["mode"], repr(mode), " Use weight_decay instead.")
     if block.setdefault("mode", inherit.mode if inherit else rule.decay_mode) is None:
-        if value == 0 and len(block) == 2:
+        if value == 0 and block.keys() <= {"value", "mode"}:
             return None
         shown = "..." if holds(value, Traced) else f"{nominal(value):g}"
         raise SpecError(
@@ -110,6 +108,8 @@ def read_weight_decay(
             f"decoupled}} (the latter is also decoupled_weight_decay: {shown}), or mode: unscaled "
             "for the decay of TensorFlow Addons."
         )
+    if inherit and "exclude" not in block:
+        block.setdefault("optional", inherit.optional)
     exclude = block.get("exclude", inherit.exclude if inherit else ())
     if not isinstance(exclude, TreeMask):
         exclude = read_selectors(exclude, join(path, "exclude"))

@@ -5,15 +5,17 @@ from typing import Any, ClassVar, Literal
 
 from optiframe.base.fields import join
 from optiframe.params import ParamInfo, read_selectors, selects
+from optiframe.params.selectors import Selecting
 from optiframe.stages.base import Stage
 
 
-class UnitStage(Stage, frozen=True, kw_only=True):
+class UnitStage(Stage, Selecting, frozen=True, kw_only=True):
     takes_rows: ClassVar = False
 
     exclude: tuple[str, ...] = ()
     bare_outputs: Literal["first", "last"] | None = None
     """The axis of outputs where no layer tells it. Null guesses the first, and says so."""
+    optional: bool = False
 
     @classmethod
     def selectors(cls, data: Mapping[str, Any]) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 
-from optiframe import OptiframeWarning, Spec, from_native, to_stock, to_torch
+from optiframe import OptiframeWarning, Spec, SpecError, from_native, to_stock, to_torch
 from optiframe.cli import main
 from support import native
 
@@ -43,10 +43,10 @@ def test_a_ported_optimizer_loses_the_steps_that_the_stock_one_loses():
         assert weight.tolist() == [1.5, 2**-7]
 
 
-def test_to_stock_warns_that_it_loses_the_remainder(framework):
+def test_to_stock_refuses_to_lose_the_remainder(framework):
     library = "optax" if framework == "jax" else framework
     narrow, wide = ([native(framework, [1], dtype)] for dtype in ("bfloat16", "float32"))
-    with pytest.warns(OptiframeWarning, match=r"precision\.weights: .* from bfloat16 weights"):
+    with pytest.raises(SpecError, match=r"precision\.weights: .* from bfloat16 weights"):
         to_stock("sgd", library, narrow)
     warnings.simplefilter("error", OptiframeWarning)
     assert type(to_stock(NEAREST, library, narrow)) is type(to_stock("sgd", library, wide))

@@ -63,8 +63,8 @@ def test_a_group_that_is_added_later_is_looked_at():
 )
 def test_a_nameless_list_gets_roles_by_position_or_shape(table):
     params = list(nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 2)).parameters())
-    with pytest.warns(OptiframeWarning, match='"parameters"'):
-        assert after_a_step(to_torch(shrinking(["embedding"]), params), params) == [0.9] * 3
+    with pytest.raises(SpecError, match='"parameters"'):
+        to_torch(shrinking(["embedding"]), params)
     said = [table | {"role": "embedding"}, {"match": 1, "role": "kernel"}]
     optimizer = to_torch(shrinking(["embedding"], parameters=said), params)
     assert after_a_step(optimizer, params) == [1, 0.9, 0.9]
@@ -120,15 +120,15 @@ def test_a_statement_that_cannot_hold_is_refused(said, message):
         Optimizer({"name": "adam", "parameters": [said]}, TREE)
 
 
-def test_a_statement_that_selects_nothing_is_said():
-    with pytest.warns(OptiframeWarning, match=r"parameters\[0\] matches no parameter"):
+def test_a_statement_that_selects_nothing_is_refused():
+    with pytest.raises(SpecError, match=r"parameters\[0\] matches no parameter"):
         Optimizer({"name": "adam", "parameters": [{"shape": [9], "role": "norm"}]}, TREE)
 
 
 def test_the_line_for_a_long_nameless_list_is_whole_and_changes_nothing():
     params = list(nn.Sequential(*(nn.Linear(2, 2) for _ in range(20))).parameters())
     spec = shrinking(["norm", "embedding"])
-    with pytest.warns(OptiframeWarning, match="Pass the model") as said:
+    with pytest.raises(SpecError, match="Pass the model") as said:
         to_torch(spec, params)
-    line = json.loads("{" + re.search(r'"parameters": \[.*\]', str(said[0].message))[0] + "}")
+    line = json.loads("{" + re.search(r'"parameters": \[.*\]', str(said.value))[0] + "}")
     assert after_a_step(to_torch(spec | line, params), params) == [0.9] * 40

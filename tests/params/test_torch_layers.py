@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import optiframe
-from optiframe import OptiframeWarning, explain, to_torch
+from optiframe import explain, to_torch
 
 pytestmark = pytest.mark.filterwarnings("error::optiframe.OptiframeWarning")
 
@@ -93,7 +93,7 @@ def test_a_dialect_takes_tensors_as_its_library_does_and_to_stock_says_so():
     np.testing.assert_allclose(stepped(lambda x: to_torch(spec, x)), stock, atol=1e-12)
     by_layer = spec | {"tensors": "by_layer"}
     assert (stepped(lambda x: to_torch(by_layer, x)) - stock).abs().max() > 1e-3
-    with pytest.warns(OptiframeWarning, match=r"takes in_proj_weight.* as stored"):
+    with pytest.raises(optiframe.SpecError, match=r"takes in_proj_weight.* as stored"):
         stepped(lambda x: optiframe.to_stock(by_layer, "torch", x))
     stepped(lambda x: optiframe.to_stock(spec, "torch", x))
     with pytest.raises(optiframe.SpecError, match=r"parameters: .*stacked axes"):

@@ -1,6 +1,6 @@
 import pytest
 
-from optiframe import OptiframeWarning, Spec, SpecError
+from optiframe import Spec, SpecError
 
 COSINE = {"schedule": "cosine", "peak": 1, "steps": 100, "warmup_steps": 10}
 
@@ -24,10 +24,9 @@ def test_a_preset_is_changed_key_by_key():
     assert spec.to_dict() == expected
 
 
-def test_a_bare_number_replaces_a_block_and_says_what_is_lost():
-    with pytest.warns(OptiframeWarning, match="drops its exclude"):
-        decay = Spec({"extends": "gpt2", "weight_decay": 0.2}).weight_decay
-    assert (decay.value, decay.exclude) == (0.2, ())
+def test_a_bare_number_changes_the_value_and_keeps_the_exclusions():
+    decay = Spec({"extends": "gpt2", "weight_decay": 0.2}).weight_decay
+    assert (decay.value, decay.exclude) == (0.2, ("bias", "norm", "embedding"))
 
 
 @pytest.mark.parametrize(

@@ -47,13 +47,13 @@ def test_what_cannot_work_is_refused(changes, message):
         Spec({"name": "adam", **changes})
 
 
-def test_a_groups_rule_says_that_it_inherits_nothing():
+def test_another_rule_in_a_group_says_that_it_inherits_nothing():
     spec = {"name": "adamw", "betas": [0.9, 0.95]}
     with pytest.warns(OptiframeWarning, match=r"default betas: \[0.9, 0.999\]"):
-        Spec(spec | {"groups": [{"match": "a", "rule": {"name": "adamw", "eps": 1e-6}}]})
+        Spec(spec | {"groups": [{"match": "a", "rule": {"name": "lamb", "eps": 1e-6}}]})
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        Spec(spec | {"groups": [{"match": "a", "rule": {"name": "adamw", "betas": [0.9, 0.999]}}]})
+        Spec(spec | {"groups": [{"match": "a", "rule": {"name": "lamb", "betas": [0.9, 0.999]}}]})
 
 
 def test_layer_decay_names_what_it_cannot_place():

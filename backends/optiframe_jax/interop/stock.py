@@ -59,7 +59,8 @@ def build(spec: Spec, params: Any) -> Any:
 
 
 def _decayed(spec: Spec, tree: Any) -> Any:
-    exempt, structure = set(outgoing.undecayed(spec, describe(tree))), jax.tree.structure(tree)
+    exempt = set(outgoing.undecayed(masks.resolved(spec, tree), describe(tree)))
+    structure = jax.tree.structure(tree)
     return structure.unflatten([i not in exempt for i in range(structure.num_leaves)])
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from optiframe.dialects.incoming import NO_SCHEDULER
 from optiframe.dialects.libraries import keras_configs, tfa, tfa_multi
 from optiframe.dialects.libraries.keras import ALIASED_SLOT
+from optiframe.dialects.table import sparing
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.spec import Spec
 from optiframe_keras.describe import excludes_by_whole_names, raw_name
@@ -32,7 +33,7 @@ def read(optimizer: Any, scheduler: Any, model: Any) -> Spec:
     data = spec.to_dict()
     for block in (data, *data["groups"]):
         if block["weight_decay"]:
-            block["weight_decay"]["exclude"] = exclude
+            block["weight_decay"] |= sparing(exclude)
     return Spec(data)
 
 

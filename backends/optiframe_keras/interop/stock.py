@@ -1,7 +1,7 @@
 """Builds a spec from Keras 3's own classes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 
@@ -24,7 +24,15 @@ def build(spec: Spec, model: Any) -> Any:
     optimizer = getattr(keras.optimizers, config["class_name"]).from_config(config["config"])
     if exempt:
         optimizer.exclude_from_weight_decay(var_list=exempt)
+        optimizer.__reduce_ex__ = _refuse_copy
     return optimizer
+
+
+def _refuse_copy(protocol: int) -> NoReturn:
+    raise TypeError(
+        "Keras leaves exclude_from_weight_decay out of a copy or a pickle, which would then decay "
+        "every variable. Call to_stock again for the other model, or use to_keras."
+    )
 
 
 def check_model(spec: Spec, model: Any) -> None:

@@ -13,6 +13,7 @@ from optiframe.base.fields import NonNegative
 from optiframe.dialects.libraries import torch_schedulers, transformers_schedules
 from optiframe.errors import SpecError
 from optiframe.params import ROLES, ParamInfo
+from optiframe.params.trees import without_settled_doubts
 from optiframe.schedules import read_value
 from optiframe.spec import Spec
 from optiframe_torch.describe import describe_module
@@ -168,7 +169,12 @@ def _override(
 def infos_of(model: Any) -> dict[Tensor, ParamInfo]:
     if isinstance(model, torch.nn.Module):
         return describe_module(model)
-    return {param: ParamInfo.of_bare(name, param.shape) for name, param in dict(model).items()}
+    return _settled({x: ParamInfo.of_bare(name, x.shape) for name, x in dict(model).items()})
+
+
+def _settled(infos: Mapping[Tensor, ParamInfo]) -> dict[Tensor, ParamInfo]:
+    """As `to_torch` would describe them."""
+    return dict(zip(infos, without_settled_doubts([*infos.values()]), strict=True))
 
 
 def _bare_infos(groups: Sequence[Mapping[str, Any]]) -> dict[Tensor, ParamInfo]:
@@ -177,7 +183,7 @@ def _bare_infos(groups: Sequence[Mapping[str, Any]]) -> dict[Tensor, ParamInfo]:
         for i, param in enumerate(group["params"]):
             name = group["param_names"][i] if "param_names" in group else ""
             infos[param] = ParamInfo.of_bare(name, param.shape, named=bool(name))
-    return infos
+    return _settled(infos)
 
 
 def selectors(params: Sequence[Tensor], infos: Mapping[Tensor, ParamInfo]) -> list[str]:

@@ -1,7 +1,7 @@
 """Builds a spec from torch.optim's own classes."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from optiframe.dialects.libraries import torch_schedulers
 from optiframe.params import ParamInfo
 from optiframe.rules.muon import Muon
 from optiframe.spec import Spec
+from optiframe_torch.interop import stock_hooks
 from optiframe_torch.interop.reading import infos_of
 
 _OUTSIDE = ("name", "lr_scheduler", "clip_norm", "clip_value")
@@ -54,10 +55,13 @@ def build(spec: Spec, params: Any) -> torch.optim.Optimizer:
         items = [(info.name, param) if named else param for param, info in infos.items()]
         members = ([items[i] for i in indices] for _, indices in parts)
         optimizer = cls([{"params": m, **s} for m, s in zip(members, settings, strict=True)])
-    if spec.clip_norm or spec.clip_value:
-        _attach_clipping(optimizer, configs[0].get("clip_norm"), configs[0].get("clip_value"))
-    if scheduler := next((c["lr_scheduler"] for c in configs if "lr_scheduler" in c), None):
-        _attach_scheduler(optimizer, make_scheduler(optimizer, scheduler))
+    scheduler = next((c["lr_scheduler"] for c in configs if "lr_scheduler" in c), None)
+    stock_hooks.attach(
+        optimizer,
+        configs[0].get("clip_norm"),
+        configs[0].get("clip_value"),
+        make_scheduler(optimizer, scheduler) if scheduler else None,
+    )
     return optimizer
 
 
@@ -100,40 +104,3 @@ def make_scheduler(optimizer: Any, config: Mapping[str, Any]) -> Any:
             make_scheduler(optimizer, part) for part in keywords["schedulers"]
         ]
     return getattr(lr_scheduler, config["name"])(optimizer=optimizer, **keywords)
-
-
-def _attach_scheduler(optimizer: Any, scheduler: Any) -> None:
-    def save(_: Any, state: dict[str, Any]) -> None:
-        state["scheduler"] = scheduler.state_dict()
-
-    def load(_: Any, state: dict[str, Any]) -> None:
-        if "scheduler" in state:
-            scheduler.load_state_dict(state["scheduler"])
-
-    optimizer.scheduler = scheduler
-    optimizer.register_step_post_hook(lambda *_: scheduler.step())
-    optimizer.register_state_dict_post_hook(save)
-    optimizer.register_load_state_dict_pre_hook(load)
-
-
-def _attach_clipping(optimizer: Any, norm: float | None, value: float | None) -> None:
-    def clip() -> None:
-        params = [p for group in optimizer.param_groups for p in group["params"]]
-        if norm:
-            torch.nn.utils.clip_grad_norm_(params, norm)
-        if value and any(p.grad is not None for p in params):
-            torch.nn.utils.clip_grad_value_(params, value)
-
-    def before_step(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            return clip()
-
-        def then_clip() -> Any:  # The gradients do not exist until the closure has run.
-            loss = closure()
-            clip()
-            return loss
-
-        return args[:1], {"closure": then_clip}
-
-    optimizer.register_step_pre_hook(before_step)

@@ -79,7 +79,7 @@ def _muon(given: Data, native: Data) -> None:
     if patterns := read(given["exclude_layers"] or [], tuple[str, ...], "exclude_layers"):
         adam = {"betas": native["adamw_betas"], "eps": given["epsilon"], "eps_mode": "raw"}
         match = [f"re:{pattern}" for pattern in patterns]
-        native["groups"] = [{"match": match, "rule": {"name": "adam", **adam}}]
+        native["groups"] = [{"match": match, "rule": {"name": "adam", **adam}, "optional": True}]
 
 
 def _propose_muon(spec: Spec) -> Data:

@@ -24,7 +24,16 @@ from optiframe.dialects.curves import curve
 from optiframe.dialects.libraries import keras2, tfa_multi
 from optiframe.dialects.libraries.keras import ADAM, BETAS, CLASSIC, CLIPS, EPSILON, write_clips
 from optiframe.dialects.libraries.keras_configs import unpack
-from optiframe.dialects.table import HINT, REQUIRED, Data, Entry, Key, Only, drop_idle_penalties
+from optiframe.dialects.table import (
+    HINT,
+    REQUIRED,
+    Data,
+    Entry,
+    Key,
+    Only,
+    drop_idle_penalties,
+    sparing,
+)
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.schedules import Value, nominal
 from optiframe.schedules.curves import Linear
@@ -48,7 +57,7 @@ def _selectors(patterns: Any, key: str) -> list[str]:
 
 def _exclude(given: Data, native: Data) -> None:
     if native["weight_decay"] and given[_EXCLUDE]:
-        native["weight_decay"]["exclude"] = _selectors(given[_EXCLUDE], _EXCLUDE)
+        native["weight_decay"] |= sparing(_selectors(given[_EXCLUDE], _EXCLUDE))
 
 
 def _propose_exclude(spec: Spec) -> Data:
@@ -70,7 +79,7 @@ def _unadapted(given: Data, native: Data) -> None:
         decay = native["weight_decay"] or {"value": 0.0}
         rule = {"name": "adam", "betas": native["betas"], "eps": native["eps"] or 1e-7}
         group = {"match": match, "rule": rule, "weight_decay": decay | {"mode": "decoupled"}}
-        native["groups"] = [group]
+        native["groups"] = [group | {"optional": True}]
 
 
 def _built_in_schedule(given: Data, native: Data) -> None:
@@ -294,7 +303,7 @@ class Addons(keras2.Keras2):
                 raise SpecError("weight_decay: over LAMB, Addons' extension decays twice.")
             exclude = _selectors(data.pop(_EXCLUDE, None), _EXCLUDE)
             value = data.get("weight_decay")
-            data["weight_decay"] = {"value": value, "mode": "unscaled", "exclude": exclude}
+            data["weight_decay"] = {"value": value, "mode": "unscaled", **sparing(exclude)}
         elif name in ("radam", "ranger"):
             data = ({"lookahead": True} if name == "ranger" else {}) | data
             data["name"] = "RectifiedAdam"

@@ -52,4 +52,4 @@ def _check_shared(spec: Spec, first: Spec) -> None:
 def _group(spec: Spec, names: tuple[str, ...]) -> Data:
     own = {key: to_data(getattr(spec, key)) for key in ("rule", *_OF_A_GROUP)}
     match = selecting(name.removesuffix(":0") for name in names)
-    return {"match": list(match), "frozen": False, **own}
+    return {"match": list(match), "frozen": False, "optional": True, **own}

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from optiframe.base.fields import read
 from optiframe.dialects.libraries import keras2, transformers_arguments
 from optiframe.dialects.libraries.keras_configs import KerasFamily, is_serialized
-from optiframe.dialects.table import Data, Key, name_in, tell
+from optiframe.dialects.table import Data, Key, name_in, sparing, tell
 from optiframe.errors import SpecError
 from optiframe.spec import Spec
 
@@ -31,7 +31,7 @@ def _exclude(given: Data, native: Data) -> None:
     if excluded := "|".join(read(patterns or [], tuple[str, ...], _EXCLUDE)):
         included = "|".join(read(given[_INCLUDE] or [], tuple[str, ...], _INCLUDE))
         pattern = f"^(?!.*({included})).*({excluded})" if included else excluded
-        native["weight_decay"]["exclude"] = [f"re:{pattern}"]
+        native["weight_decay"] |= sparing([f"re:{pattern}"])
 
 
 _KEYS = {"weight_decay_rate": Key(0.0, "weight_decay"), _EXCLUDE: Key(_UNSAID), _INCLUDE: Key(None)}

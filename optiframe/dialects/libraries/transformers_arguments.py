@@ -89,7 +89,7 @@ def as_torch(config: Mapping[str, Any]) -> Data:
     data = _optimizer(given) | {"lr": read(given["learning_rate"], NonNegative, "learning_rate")}
     data["weight_decay"] = decay = given["weight_decay"]
     if not isinstance(decay, Mapping) and read(decay, NonNegative, "weight_decay"):
-        data["weight_decay"] = {"value": decay, "exclude": UNDECAYED}
+        data["weight_decay"] = {"value": decay, "exclude": UNDECAYED, "optional": True}
     limit = read(given["max_grad_norm"], float | None, "max_grad_norm") or 0.0
     data["clip_norm"] = limit if limit > 0 else None
     calls = "gradient_accumulation_steps"

@@ -311,7 +311,7 @@ def test_the_gpt_recipe_finds_roles_in_real_layers():
 def test_selectors_that_bare_parameters_cannot_serve_are_reported():
     with pytest.raises(SpecError, match="needs parameter names"):
         to_torch({"name": "sgd", "groups": [{"match": "head", "frozen": True}]}, [weight()])
-    with pytest.warns(optiframe.OptiframeWarning, match="Pass the model"):
+    with pytest.raises(SpecError, match="Pass the model"):
         to_torch("gpt2", network().parameters())
 
 
