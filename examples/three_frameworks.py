@@ -74,7 +74,7 @@ for model, loss in [
     (keras_network, keras_loss),
 ]:
     opt = optiframe.Optimizer(spec, model)
-    opt.load("run.safetensors")
+    opt.load("run.safetensors", names="in_order")  # flax's Dense_0 does come before Dense_1.
     for _ in range(20):
         opt.minimize(loss)
     opt.save("run.safetensors", params=True)

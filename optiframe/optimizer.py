@@ -206,7 +206,8 @@ class Optimizer:
     def state_dict(self, *, params: bool = False) -> dict[str, Any]:
         """A copy of all state as plain data and NumPy arrays, keyed by parameter name.
 
-        With `params`, it holds the parameters and batch norm's statistics, and loading sets them.
+        With `params`, it holds the model too: its parameters, frozen or not, its statistics and its
+        other buffers. Loading sets them.
         """
         return state.export_state(self._driver, self.backend, params)
 
@@ -229,24 +230,28 @@ class Optimizer:
         - their part in attention, such as `k`, `k_proj` and `key`;
         - names that are equal apart from separators and a common prefix;
         - names that differ only in their numbers, in the order of those;
-        - the order of declaration in torch or Keras, with a warning that gives the `names` that
-          confirm it. JAX sorts its names, so there it is an error, as are names that contradict the
-          order.
+        - the order of declaration in torch or Keras. That is a guess.
 
-        `nn.MultiheadAttention`'s fused kernel is cut into query, key and value, and so, with a
-        warning, is a linear layer named `qkv` or `c_attn`, since some models interleave heads.
-        Adafactor's and SOAP's factors cannot be cut, and Muon and LAMB then see one matrix on one
-        side and three on the other. A stack matches numbered layers or experts, which must have
-        equal counts to be joined. A square kernel whose layout is a guess gives a warning.
+        A guess is refused. The error gives the `names` that confirm it, and `names="in_order"`
+        accepts every guess. flax and Haiku number layers as they are made, and not as they are
+        used. Their numbers are refused if the tree shows another order of use, and give a warning
+        if JAX has sorted the tree.
+
+        `nn.MultiheadAttention`'s fused kernel is cut into query, key and value. For a linear layer
+        named `qkv` or `c_attn` that is a guess, since some models interleave heads. Adafactor's and
+        SOAP's factors cannot be cut, and Muon and LAMB then see one matrix on one side and three on
+        the other. A stack matches numbered layers or experts, which must have equal counts to be
+        joined. The layout of a custom module's square kernel is a guess, and so is flax's
+        `transpose_kernel` where a transposed convolution has as many inputs as outputs.
 
         An array outside a known layer has no known layout. To match it with a kernel, which counts
         as (outputs, inputs, *window), give `(name, axes)` in `names`, with the axes of
         `numpy.transpose`.
 
-        For a map that is joined with three more inputs, `flatten` takes `[(shape, axes), 3]`. It
-        cannot reorder SOAP's slots or a decoder's outputs. Between convolutional networks, loading
-        warns of layers whose input size no other layer explains; an image that is flattened without
-        a convolution goes unnoticed.
+        For a map that is joined with three more inputs, `flatten` takes `[(shape, axes), 3]`. For a
+        layer whose outputs are folded into a map, it gives that map. It cannot reorder SOAP's
+        slots. Between convolutional networks, a layer that may need it is refused without it. No
+        shape shows an image that is flattened without a convolution, so state that yourself.
         """
         state.import_state(self._driver, self.backend, saved, names, flatten)
 
@@ -274,11 +279,10 @@ class Optimizer:
         and train `.fast` from then on.
 
         Lookahead or an average that only the spec has starts from the current weights. State that
-        only the stock optimizer has is an error, since it would be lost. A schedule over epochs or
-        tokens starts again, with a warning, until you `advance` it. torch's SGD, Muon and LBFGS,
-        and some optax chains, keep no count. Where torch's parameters have different counts, the
-        run's is the largest, and a spec with a schedule, lookahead or `count: shared` asks for
-        `step`.
+        only the stock optimizer has is an error, since it would be lost. For a schedule over epochs
+        or tokens, `advance` by those so far before you adopt. torch's SGD, Muon and LBFGS, and some
+        optax chains, keep no count. Where torch's parameters have different counts, the run's is
+        the largest, and a spec with a schedule, lookahead or `count: shared` asks for `step`.
         """
         read = backend.load(self.backend).read_stock
         adoption.adopt(self._driver.storage, read(stock, self._driver), step)

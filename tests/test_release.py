@@ -2,12 +2,14 @@
 
 import json
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 import optiframe
+from optiframe.networks import ending
 from support import pages, release
 
 pytestmark = pytest.mark.long
@@ -28,7 +30,9 @@ def label(path):
 
 
 def assert_ends_as_saved(case, path):
-    with release.precision(case):
+    """The releases' `fit` left its last window open, so their results are from before it closes."""
+    left_open = mock.patch.object(ending, "apply_last_window", lambda _, chosen: chosen & False)
+    with release.precision(case), left_open:
         run = case.load(path)
         case.train(run, release.AFTER)
         np.testing.assert_allclose(case.result(run), RESULTS[path], rtol=0, atol=case.tolerance)

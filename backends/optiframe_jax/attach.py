@@ -1,15 +1,20 @@
 """A driver around an optax transformation's state, for `optiframe.checkpoint`."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from optiframe.backend import Attached
+from optiframe.backend.driver import Surroundings
+from optiframe.base import interrupts
 from optiframe.chain.storage import ArrayStorage
 from optiframe.checkpoint import migrations
-from optiframe_jax import pure, restoring, settings, transformation, within
+from optiframe_jax import pure, restoring, settings, transformation, untrained, within
+from optiframe_jax.describe import name_of, named_leaves
 from optiframe_jax.driver import JaxDriver
 from optiframe_jax.pure import OptiframeState
 
@@ -26,11 +31,16 @@ def attach(optimizer: Any, model: Any, state: Any) -> Attached:
         )
     is_among_variables = _are_variables_around(model, old)
     params = model["params"] if is_among_variables else model
+    nnx: Any = sys.modules.get("flax.nnx")
+    if is_nnx := isinstance(model, getattr(nnx, "Module", ())):
+        params = nnx.clone(model)  # The model changes only together with the state.
     driver = JaxDriver(optimizer.spec, params, None, None, checked=True)
     driver.beside, storage = dict(model) if is_among_variables else {}, driver.storage
     if was_earlier := migrations.needs_earlier_roles(driver.plan, pure.is_unmarked(old)):
         storage.redescribe(True)
     _take_over(storage, old)
+    driver.surroundings, prefix = _surroundings(state)
+    before = driver.surroundings
 
     def result() -> tuple[Any, Any]:
         def filled(old: OptiframeState) -> OptiframeState:
@@ -44,9 +54,68 @@ def attach(optimizer: Any, model: Any, state: Any) -> Attached:
         loaded = driver.params
         if is_among_variables:
             loaded = type(model)(driver.beside | {"params": loaded})
-        return loaded, within.mapped(filled, room, None)
+        new, values = within.mapped(filled, room, None), {}
+        if prefix:
+            values["step"] = _calls(storage)
+        if prefix and driver.params is not params:  # A `TrainState` holds the weights too.
+            leaves = {name: untrained.plain(x) for name, x in named_leaves(loaded).items()}
+            values |= leaves if is_among_variables else {}
+            values |= {f"params/{name}": x for name, x in leaves.items()}
+        if driver.surroundings is not before:
+            values |= {prefix + name: x for name, x in driver.surroundings.needed.items()}
+            values |= driver.surroundings.optional
+        new = untrained.written(new, values)
+
+        def update_in_place() -> None:
+            if is_nnx:
+                nnx.update(model, nnx.state(loaded))
+            if nnx:
+                _update_variables(nnx, state, new)
+
+        interrupts.completed(update_in_place)
+        is_optimizer = isinstance(state, getattr(nnx, "Optimizer", ()))
+        return model if is_nnx else loaded, state if is_optimizer else new
 
     return Attached(driver, driver.plan.described, result)
+
+
+def _surroundings(state: Any) -> tuple[Surroundings, str]:
+    """With the start of the names under which a host keeps optax's state, if it is a host's."""
+    leaves = jax.tree.leaves_with_path(state, lambda x: isinstance(x, OptiframeState))
+    named = {name_of(path): x for path, x in leaves}
+    (ours,) = (name for name, x in named.items() if isinstance(x, OptiframeState))
+    prefix = "opt_state/" if ours.partition("/")[0] == "opt_state" else ""
+    needed, optional = {}, {}
+    for name, leaf in named.items():
+        if not untrained.is_numeric(leaf) or (prefix and name.startswith(("params/", "model/"))):
+            continue
+        # `apply_if_finite` only keeps a record of the steps that it has refused.
+        is_record = name.rpartition("/")[2] in optax.ApplyIfFiniteState._fields
+        if name.startswith(prefix) and not is_record:
+            needed[name.removeprefix(prefix)] = untrained.plain(leaf)
+        else:
+            optional[name] = untrained.plain(leaf)
+    return Surroundings(needed, optional), prefix
+
+
+def _calls(storage: ArrayStorage) -> Any:
+    counters = storage.read_counters()
+    updates = counters["step"] + counters["skipped"]
+    return updates * storage.plan.spec.accumulate + counters.get("pending", 0)
+
+
+def _update_variables(nnx: Any, state: Any, new: Any) -> None:
+    """An `nnx.Optimizer` and its `opt_state` change in place, as their model does."""
+
+    def variables(tree: Any) -> list[Any]:
+        return jax.tree.leaves(tree, lambda x: isinstance(x, nnx.Variable))
+
+    if isinstance(state, nnx.Optimizer) and jax.tree.structure(state) != jax.tree.structure(new):
+        state.opt_state = new.opt_state  # The roles of earlier state need other slots.
+    if jax.tree.structure(state) == jax.tree.structure(new):
+        for old, loaded in zip(variables(state), variables(new), strict=True):
+            if isinstance(old, nnx.Variable):
+                old.set_value(loaded.get_value())
 
 
 def _are_variables_around(model: Any, state: OptiframeState) -> bool:

@@ -1,5 +1,6 @@
 """`optiframe.Optimizer` on JAX, for a tree of arrays or an NNX model."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optiframe.backend import Driver, Listing
+from optiframe.backend.driver import Untrained
 from optiframe.base import trees
 from optiframe.base.ops import Array
 from optiframe.chain import Plan, State
@@ -19,8 +21,8 @@ from optiframe.chain.table import read_table, to_table
 from optiframe.chain.written import Settings, Written
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec
-from optiframe_jax import equinox, masks, ops, transformation
-from optiframe_jax.describe import describe, name_of, named_leaves
+from optiframe_jax import equinox, masks, ops, precision, transformation, untrained
+from optiframe_jax.describe import describe, named_leaves
 from optiframe_jax.solving import hessian_products
 from optiframe_jax.step import executor, sharding
 
@@ -41,6 +43,14 @@ def _is_state_view(params: Any) -> bool:
 def trainable(params: Any) -> Any:
     nnx = _nnx(params)
     return nnx.state(params, nnx.Param) if nnx else equinox.trained(params)
+
+
+def _order_of_use(params: Any, names: Sequence[str]) -> list[str]:
+    """`init` fills its dicts as it runs. JAX sorts them whenever they pass through it."""
+    if not isinstance(params, Mapping) or _is_state_view(params):
+        return []
+    found = list(trees.flatten(params))
+    return found if found != list(names) and set(found) == set(names) else []
 
 
 def listing(params: Any, members: int | None) -> Listing:
@@ -93,6 +103,7 @@ class JaxDriver(Driver):
     ) -> None:
         self.native, leaves = transformation.create(spec), named_leaves(trainable(params))
         self._names, arrays = list(leaves), list(map(jnp.asarray, leaves.values()))
+        self._used = _order_of_use(params, self._names)
         infos = infos or describe(trainable(params), members)
         plan = Plan(
             masks.resolved(spec, trainable(params)), infos, dtypes=[x.dtype for x in arrays]
@@ -128,18 +139,47 @@ class JaxDriver(Driver):
         return found | {info.name: x for info, x in pairs if info.is_statistic}
 
     def write_statistics(self, values: Mapping[str, np.ndarray]) -> None:
-        def written(tree: Any) -> Any:
-            def one(path: Any, old: Array) -> Array:
-                return ops.like(values[name_of(path)], old) if name_of(path) in values else old
-
-            return jax.tree.map_with_path(one, tree)
-
         if nnx := _nnx(tree := self.storage.tree):
-            nnx.update(tree, written(nnx.state(tree, nnx.BatchStat)))
-        elif _STATISTICS in self.beside:
-            self.beside[_STATISTICS] = written(self.beside[_STATISTICS])
+            nnx.update(tree, untrained.written(nnx.state(tree, nnx.Not(nnx.Param)), values))
+        elif self.beside:
+            for collection, names in self._names_beside().items():
+                own = {name: values[known] for name, known in names.items() if known in values}
+                self.beside[collection] = untrained.written(self.beside[collection], own)
         elif values:
-            self.storage.tree = written(tree)
+            self.storage.tree = untrained.written(tree, values)
+
+    def untrained(self) -> Untrained:
+        leaves: dict[str, Any] = {}
+        random: dict[str, Any] = {}
+        if nnx := _nnx(tree := self.storage.tree):
+            random, leaves = map(named_leaves, nnx.state(tree, nnx.RngState, nnx.Not(nnx.Param)))
+        elif equinox.has_modules(tree):
+            arrays = {name: x for name, x in named_leaves(tree).items() if untrained.is_array(x)}
+            leaves = {name: x for name, x in arrays.items() if name not in self._names}
+        for collection, names in self._names_beside().items():
+            leaves |= {names[name]: x for name, x in named_leaves(self.beside[collection]).items()}
+        statistics = self.statistics()
+        return untrained.sorted_out(
+            {n: x for n, x in leaves.items() if n not in statistics}, random
+        )
+
+    def _names_beside(self) -> dict[str, dict[str, str]]:
+        """For each leaf of each collection, a name that puts it in its layer and is its alone."""
+        found: dict[str, dict[str, str]] = {}
+        taken = set(self._names)
+        for collection in sorted(
+            self.beside.keys() - {"params"}, key=lambda x: (x != _STATISTICS, x)
+        ):
+            names = named_leaves(self.beside[collection])
+            found[collection] = {x: f"{x}:{collection}" if x in taken else x for x in names}
+            taken.update(names)
+        return found
+
+    def order_of_use(self) -> Sequence[str]:
+        return self._used
+
+    def full_products(self) -> contextlib.AbstractContextManager[None]:
+        return precision.full_products()
 
     def written(self, table: Array) -> Written:
         """From `storage.table`, inside a compiled function."""

@@ -1,5 +1,6 @@
 """`optiframe.Optimizer` on a Keras model, a `tf.Module`, or a tree of their variables."""
 
+import contextlib
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,12 +9,14 @@ import keras
 import numpy as np
 
 from optiframe.backend import Attached, Driver
+from optiframe.backend.driver import Untrained
 from optiframe.base import trees
 from optiframe.base.ops import Array
 from optiframe.chain.problem import Arrays
 from optiframe.checkpoint.statistics import of_trained_layers
 from optiframe.params import ParamInfo, describe_leaves
 from optiframe.spec import Spec
+from optiframe_keras import precision, untrained
 from optiframe_keras.describe import describe, layer_types, loaded_classes, raw_name, statistics
 from optiframe_keras.methods import SpecMethods
 from optiframe_keras.step.storage import KerasStorage
@@ -104,13 +107,32 @@ class KerasDriver(Driver):
             if name in values:
                 self.storage.assign(variable, values[name])
 
-    def left_out(self) -> list[str]:
-        held = set(map(id, (*self.storage.params, *self._statistics().values())))
-        return [
-            raw_name(x)
-            for x in getattr(self.params, "non_trainable_weights", ())
-            if id(x) not in held
-        ]
+    def untrained(self) -> Untrained:
+        frozen, *named, _ = self._untrained()
+        statistics, buffers, random = (
+            {name: read(x) for name, x in each.items()} for each in named
+        )
+        return Untrained(
+            [x._replace(value=read(x.value)) for x in frozen], statistics, buffers, random
+        )
+
+    def write_untrained(self, values: Mapping[str, np.ndarray]) -> None:
+        self.write_statistics(values)
+        frozen, statistics, buffers, random, _ = self._untrained()
+        variables = {**{x.info.name: x.value for x in frozen}, **statistics, **buffers, **random}
+        for name in variables.keys() & values.keys():
+            self.storage.assign(variables[name], values[name])
+        if buffers.keys() & values.keys():
+            untrained.finalize(self.params)
+
+    def _untrained(self) -> Untrained:
+        """With variables in the place of arrays."""
+        if not _is_model(self.params):
+            return Untrained()
+        return untrained.variables(self.params, self.storage.params, self._statistics())
+
+    def full_products(self) -> contextlib.AbstractContextManager[None]:
+        return precision.full_products(self._framework)
 
     def _statistics(self) -> dict[str, Any]:
         if not (found := statistics(self.params)):

@@ -8,8 +8,25 @@ import keras
 
 
 @contextlib.contextmanager
+def full_products(framework: str) -> Iterator[None]:
+    """Unless asked, TensorFlow multiplies float32 matrices in TF32 on a GPU."""
+    if framework != "tensorflow":
+        with importlib.import_module(f"optiframe_{framework}.precision").full_products():
+            yield
+        return
+    config = importlib.import_module("tensorflow").config.experimental
+    before = config.tensor_float_32_execution_enabled()
+    config.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        config.enable_tensor_float_32_execution(before)
+
+
+@contextlib.contextmanager
 def precision(dtype: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
+        stack.enter_context(full_products(keras.backend.backend()))
         if keras.backend.backend() == "jax":
             stack.enter_context(importlib.import_module("optiframe_jax.precision").precision(dtype))
         if hasattr(keras, "config"):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from optiframe.backend import Attached, Driver, Listing
+from optiframe.backend.driver import Frozen, Untrained
 from optiframe.base import trees
 from optiframe.chain.problem import Arrays
 from optiframe.checkpoint.statistics import of_trained_layers
@@ -17,7 +18,7 @@ from optiframe.errors import CheckpointError, SpecError
 from optiframe.params import Described, ParamInfo, describe_leaves
 from optiframe.solvers import LossRule
 from optiframe.spec import Spec
-from optiframe_torch import modes, solving
+from optiframe_torch import modes, precision, solving
 from optiframe_torch.describe import describe_module, statistics
 from optiframe_torch.optimizer import Optimizer, unwrapped
 from optiframe_torch.step import sharding
@@ -115,6 +116,39 @@ class TorchDriver(Driver):
         for name, buffer in self.statistics().items():
             if name in values:
                 buffer.copy_(as_tensor(values[name], buffer))
+
+    def untrained(self) -> Untrained:
+        if not isinstance(model := self.params, torch.nn.Module):
+            return Untrained()
+        ours, every, trained = set(self.storage.params), statistics(model), self.statistics()
+        params = enumerate(describe_module(model).items())
+        frozen = [Frozen(info, x, position) for position, (x, info) in params if x not in ours]
+        saved = model.state_dict(keep_vars=True)
+        persistent = set(map(id, saved.values()))
+        buffers = {n: x for n, x in model.named_buffers() if id(x) in persistent and n not in every}
+        return Untrained(
+            frozen,
+            {name: x for name, x in every.items() if name not in trained},
+            {name: x.to_dense() for name, x in buffers.items()},
+            unreadable=[
+                n for n, x in saved.items() if n.endswith("_extra_state") and x is not None
+            ],
+        )
+
+    @torch.no_grad()
+    def write_untrained(self, values: Mapping[str, np.ndarray]) -> None:
+        if not values:
+            return
+        for name, old in (*self.params.named_parameters(), *self.params.named_buffers()):
+            if name in values:
+                new = as_tensor(values[name], old)
+                if old.layout != torch.strided:
+                    new = new.to_sparse(layout=old.layout)
+                old.copy_(sharding.placed_like(new, old))
+        sharding.reshard(sharding.fsdp_modules(self.params))
+
+    def full_products(self) -> contextlib.AbstractContextManager[None]:
+        return precision.full_products()
 
     def gradients(self, tree: Any) -> list[Any] | None:
         if tree is not None:

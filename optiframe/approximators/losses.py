@@ -67,6 +67,11 @@ class NamedLoss:
     def __init__(self, name: str) -> None:
         self._name, self._function = name, NAMED[name]
 
+    @property
+    def functions(self) -> tuple[Any, ...]:
+        """Those that the user wrote."""
+        return ()
+
     def __call__(
         self, math: Math, outputs: Any, targets: Sequence[Array], weights: Sequence[Array]
     ) -> Array:
@@ -117,6 +122,11 @@ class CustomLoss:
             names = []
         self._targets_first = names[:1] == ["y_true"]
         self._unreduced = {"reduction": "none"} if "reduction" in names else {}
+
+    @property
+    def functions(self) -> tuple[Any, ...]:
+        """Those that the user wrote."""
+        return (self._function,)
 
     def __call__(
         self, math: Math, outputs: Any, targets: Sequence[Array], weights: Sequence[Array]

@@ -18,6 +18,7 @@ from optiframe.chain import life, progress
 from optiframe.chain.hyperparams import Hyperparams
 from optiframe.checkpoint import file
 from optiframe.checkpoint.flattening import Flatten
+from optiframe.checkpoint.names import Names
 from optiframe.errors import CheckpointError
 from optiframe.networks import building
 from optiframe.networks.adapter import Example
@@ -93,20 +94,22 @@ class Approximator:
         """The losses of the last fit."""
         if self._shapes is not None:
             self._example = tuple(np.zeros([1] + [n or 1 for n in x], "f") for x in self._shapes)
-        self._start([self._streams.draw_seed(i) for i in range(self.n_models or 1)])
+        self._start([self._streams.draw_seed(i) for i in range(self.n_models or 1)], is_new=True)
 
-    def _start(self, network_seeds: list[int]) -> None:
+    def _start(self, network_seeds: list[int], is_new: bool = False) -> None:
         self._network_seeds = network_seeds
         self._drafts = [Draft(self._make_network, seed) for seed in network_seeds]
         self.backend = self._drafts[0].backend
         self._built: Runner | None = None
         self._output_shapes: dict[Any, list[Shape]] = {}
-        self._build(self._example)
+        self._build(self._example, is_new)
 
-    def _build(self, example: Example | None) -> None:
+    def _build(self, example: Example | None, is_new: bool = True) -> None:
         parts = [part for draft in self._drafts if (part := draft.take_apart(example))]
         if len(parts) == len(self._drafts):
             building.check_members(parts)
+            if is_new:  # The members of a copy get their weights afterwards.
+                building.check_different_starts(parts, self._drafts[0].is_seeded)
             self._built = parts[0].runner(parts, self.n_models, self._spec)
             self._drafts, self._example = [], example
             if self._rate is not None:
@@ -151,6 +154,10 @@ class Approximator:
         network has buffers. `restore_best` also restores batch statistics, but not the optimizer's
         moments. Validation uses the training weights. The values of `network_kwargs` must be
         hashable. Data that does not fit raises before any weight changes.
+
+        Under `accumulate`, the last update takes the mean of the gradients that are left. Under
+        `moving_average.overwrite_on_finalize`, the weights end as their average, and with
+        `restore_best` as the average after the best epoch.
         """
         stops = epsilon is not None or patience is not None
         if n_epochs is not None or not stops:
@@ -177,6 +184,7 @@ class Approximator:
             self.reinitialize(idx=idx)
 
         history = Fit(runner, objective, self._streams, settings, chosen).run(training, validation)
+        runner.follow_python_values(self._loss.functions, after_run=True)
         counts = np.reshape(history.n_epochs, -1)
         last = history.loss.reshape(-1, len(counts))[counts - 1, np.arange(len(counts))]
         self._loss_fit, self.history = np.where(counts, last, self._loss_fit), history
@@ -206,6 +214,7 @@ class Approximator:
             data.check_input_shapes(inputs, self._shapes)
         if self._built is None:
             self._build(_example_of(inputs))
+        self.runner.follow_python_values(self._loss.functions)
         return self.runner
 
     def predict(
@@ -257,6 +266,7 @@ class Approximator:
             if all(tuple(x.shape[1:]) == known.shape[1:] for x, known in pairs):
                 raise
             raise refusal(batch.inputs, error) from error
+        runner.follow_python_values(self._loss.functions, after_run=True)
         stacked = self.n_models is not None and one is None
 
         def finish(output: Any) -> Any:
@@ -425,7 +435,7 @@ class Approximator:
         self,
         path: file.PathLike,
         *,
-        names: Mapping[str, str] | None = None,
+        names: Names | None = None,
         flatten: Flatten | None = None,
     ) -> None:
         """Continue from a file that `save` wrote. A file that does not fit changes nothing.
@@ -447,14 +457,14 @@ class Approximator:
     def _import(
         self,
         saved: Mapping[str, Any],
-        names: Mapping[str, str] | None,
+        names: Names | None,
         flatten: Flatten | None = None,
     ) -> None:
         saving.check_header(saved, self.n_models)
         streams, loss_fit = saving.import_streams(saved["random"]), np.array(saved["loss_fit"])
         example = saving.import_example(saved["example"])
         if self._built is None:
-            self._build(example)
+            self._build(example, is_new=False)
         saving.restore(self.runner, self.backend, saved, names, flatten)
         self._streams, self._loss_fit = streams, loss_fit
         self._example = self._example or example

@@ -1,20 +1,20 @@
 """A model's whole state as plain data and NumPy arrays."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from optiframe.approximators import weights
 from optiframe.approximators.training import Streams
-from optiframe.base import versions
+from optiframe.base import interrupts, versions
 from optiframe.base.ops import NUMPY
 from optiframe.chain import treatment
-from optiframe.checkpoint import migrations, state
+from optiframe.checkpoint import migrations, state, statistics
 from optiframe.checkpoint.fitting import Fitting, form, same_shape
-from optiframe.checkpoint.flattening import Flatten
-from optiframe.checkpoint.names import is_under
+from optiframe.checkpoint.flattening import Alike, Flatten
+from optiframe.checkpoint.names import Confirmed, NameMap, Names, is_under, read_names, split_leaf
 from optiframe.errors import CheckpointError
 from optiframe.networks.adapter import Example
 from optiframe.networks.runner import Runner
@@ -74,7 +74,7 @@ def restore(
     runner: Runner,
     backend: str,
     saved: Mapping[str, Any],
-    names: Mapping[str, str] | None,
+    names: Names | None,
     flatten: Flatten | None,
 ) -> None:
     """Everything is checked before anything changes."""
@@ -87,38 +87,76 @@ def restore(
             known = axes.get(name, range(len(shape)))
             entry = entry | {"shape": shape, "axes": None if entry["bare"] else list(known)}
         theirs[name] = entry
-    fitting = Fitting(theirs, infos, (saved["backend"], backend), lead, names, flatten)
-    values = [info.from_canonical(NUMPY, fitting.entry(info.name)["value"], lead) for info in infos]
+    given, backends = read_names(names), (saved["backend"], backend)
+    used = list(theirs), [info.name for info in infos]  # A runner has linen's in the order of use.
+    fitting = Fitting(theirs, infos, backends, lead, given, flatten, used)
+    values = [info.from_canonical(NUMPY, fitting.value(info.name), lead) for info in infos]
     pairs = fitting.whole_pairs()
-    values += _buffers(runner, saved["buffers"], pairs)
-    trained = {name: pairs[name] for name in saved["optimizer"]["params"] if name in pairs}
-    cut = saved["optimizer"]["params"].keys() - pairs
-    for source, target in (names or {}).items():  # What was cut or joined is paired once more.
-        if any(is_under(name, source) for name in cut):
-            trained[source] = target
-    runner.optimizer.load_state_dict(saved["optimizer"], names=trained, flatten=flatten)
-    weights.write(runner, values, np.ones(1, bool))
+    values += _buffers(
+        runner, saved["buffers"], pairs, backends[0] == backend or isinstance(given, Confirmed)
+    )
+    trained = _names_of_trained(saved["optimizer"]["params"], pairs, given)
+    stated = {x: order for x, order in (flatten or {}).items() if _is_trained(runner, x)}
+    with interrupts.deferred():
+        runner.optimizer.load_state_dict(saved["optimizer"], names=trained, flatten=Alike(stated))
+        weights.write(runner, values, np.ones(1, bool))
+        runner.parts.after_load()
+
+
+def _is_trained(runner: Runner, layer: str) -> bool:
+    return any(
+        x.name == layer or is_under(x.name, layer) for x in runner.optimizer.driver.plan.infos
+    )
+
+
+def _names_of_trained(saved: Collection[str], pairs: Mapping[str, str], given: NameMap) -> NameMap:
+    """For the optimizer's state, which goes where the weights went."""
+    names = Confirmed({name: given.get(name, pairs[name]) for name in saved if name in pairs})
+    cut = [name for name in saved if name not in pairs]
+    for source, target in given.items():  # What was cut or joined is paired once more.
+        is_piece = not any(is_under(name, source) or name == source for name in (*saved, *pairs))
+        if any(is_under(name, source) for name in cut) or (cut and is_piece):
+            names[source] = target
+    return names
 
 
 def _buffers(
-    runner: Runner, saved: Mapping[str, np.ndarray], pairs: Mapping[str, str]
+    runner: Runner, saved: Mapping[str, np.ndarray], pairs: Mapping[str, str], in_order: bool
 ) -> list[np.ndarray]:
-    """A buffer goes where its layer's parameters went; one without such a layer, by position."""
+    """A buffer goes where its layer's parameters went, and there by its name or else its shape.
+
+    `in_order` lets the position decide among those that are still alike.
+    """
     ours = list(runner.parts.buffers)
     if len(saved) != len(ours):
         raise CheckpointError(f"the saved buffers are {list(saved)}, but this network has {ours}")
     layers = {_layer(there): _layer(here) for there, here in pairs.items()}
-    waiting: dict[str | None, list[np.ndarray]] = {}
-    for name, value in saved.items():
-        waiting.setdefault(layers.get(_layer(name)), []).append(value)
+    waiting: dict[str | None, list[str]] = {}
+    for name in saved:
+        waiting.setdefault(layers.get(_layer(name)), []).append(name)
     values = []
     for name, variable in zip(ours, runner.buffers, strict=True):
         queue = waiting.get(_layer(name) if _layer(name) in layers.values() else None)
         if not queue:
             raise CheckpointError(f"none of the saved buffers {list(saved)} stands for {name}")
-        values.append(queue.pop(0))
+        alike = [x for x in queue if x == name] or [x for x in queue if _kind(x) == _kind(name)]
+        alike = alike or queue
+        source, *others = [x for x in alike if saved[x].shape == tuple(variable.shape)] or alike[:1]
+        if others and not in_order:
+            raise CheckpointError(
+                f"only their order tells which of the saved buffers {[source, *others]} is {name}. "
+                'names="in_order" accepts it.'
+            )
+        queue.remove(source)
+        values.append(saved[source])
         same_shape(name, values[-1].shape, tuple(variable.shape))
     return values
+
+
+def _kind(name: str) -> str:
+    """A buffer's own name, without linen's collection or Keras's number."""
+    own = split_leaf(statistics.portable_name(name) or name)[1]
+    return re.sub(r":\d+$", "", own).rpartition(":")[2]
 
 
 def _layer(name: str) -> str:

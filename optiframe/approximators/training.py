@@ -13,6 +13,7 @@ from optiframe.approximators import weights
 from optiframe.approximators.data import Data, whole
 from optiframe.approximators.tasks import Objective
 from optiframe.chain import life
+from optiframe.networks import ending
 from optiframe.networks.runner import Batch, Runner, Step
 
 
@@ -100,12 +101,17 @@ class Fit:
         losses, validation_losses = [], []
         counts = np.zeros(len(self._members), int)
         watch = _Watch(settings, len(self._members))
-        best = weights.read_all(runner) if settings.restore_best else []
-        epochs = itertools.count() if settings.n_epochs is None else range(settings.n_epochs)
+        best = self._outcome() if settings.restore_best else []
+        epochs = (
+            itertools.count(1) if settings.n_epochs is None else range(1, settings.n_epochs + 1)
+        )
+        chosen = self._spread(self._running)
         with runner.fitting(), _Bar(settings, len(spans)) as bar, contextlib.ExitStack() as stack:
             stack.callback(runner.rest)
-            for _ in epochs:
+            for epoch in epochs:
                 losses.append(self._train_epoch(training, spans, bar))
+                if epoch == settings.n_epochs:  # Validation judges the weights that the fit leaves.
+                    ending.apply_last_window(runner.optimizer, self._spread(self._running))
                 if validation is not None:
                     validation_losses.append(self._validate(validation))
                 counts += self._running
@@ -115,21 +121,31 @@ class Fit:
                 watched = (validation_losses or losses)[-1]
                 bar.end_epoch(watched[self._running])
                 if settings.restore_best and (lowest := watch.is_lowest(watched)).any():
-                    pairs = zip(weights.read_all(runner), best, strict=True)
+                    pairs = zip(self._outcome(), best, strict=True)
                     best = [weights.merged(new, old, self._spread(lowest)) for new, old in pairs]
                 if settings.patience is not None:
                     self._running = self._running & watch.has_patience(watched)
                     if not self._running.any():
                         break
+            moved = ending.apply_last_window(runner.optimizer, chosen)  # Those that stopped early.
         life.watch(storage, now=True)
-        if settings.restore_best and (past := watch.is_past_lowest(counts)).any():
-            weights.write(runner, best, self._spread(past))
-            life.resync(storage, self._spread(past))
+        ending.take_average(runner.optimizer, chosen)
+        past = self._spread(watch.is_past_lowest(counts)) | moved
+        if settings.restore_best and past.any():
+            weights.write(runner, best, past)
+            life.resync(storage, past)
         return History(
             self._table(losses),
             self._table(validation_losses) if validation_losses else None,
             self._spread(counts) if runner.members else int(counts[0]),
         )
+
+    def _outcome(self) -> list[np.ndarray]:
+        """The parameters and buffers that the fit would leave if it ended now."""
+        runner, values = self._runner, weights.read_all(self._runner)
+        if ending.ends_on_average(runner.optimizer):
+            return runner.with_trained(values, [*map(runner.read, runner.averages())])
+        return values
 
     def _spans(self, size: int) -> list[slice]:
         starts = list(range(0, size, self._settings.batch_size or size))

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,37 @@ from optiframe.base import trees
 from optiframe.base.ops import Array
 from optiframe.chain import Plan, Storage, life
 from optiframe.chain.problem import Arrays
-from optiframe.params import check_shape
+from optiframe.params import ParamInfo, check_shape
+
+
+class Frozen(NamedTuple):
+    """A parameter of the model that the optimizer does not have."""
+
+    info: ParamInfo
+    value: Array
+    position: int
+    """Among all of the model's parameters, in the order of their declaration."""
+
+
+class Untrained(NamedTuple):
+    """What a model holds beside the optimizer's parameters and the statistics of their layers."""
+
+    frozen: Sequence[Frozen] = ()
+    frozen_statistics: Mapping[str, Array] = {}
+    buffers: Mapping[str, Array] = {}
+    random: Mapping[str, Array] = {}
+    """The state of its random generators, in an order that a model made alike has too."""
+    unreadable: Sequence[str] = ()
+    """The names of what is state, but no array."""
+
+
+class Surroundings(NamedTuple):
+    """The arrays of an optax state that are not optiframe's, by name."""
+
+    needed: Mapping[str, Array] = {}
+    """Those that the next step depends on."""
+    optional: Mapping[str, Array] = {}
+    """Those of a host, such as the count in a `TrainState`."""
 
 
 class Driver(abc.ABC):
@@ -24,6 +54,8 @@ class Driver(abc.ABC):
     native: Any = None
     params: Any
     """As the user holds them: a model, or a tree of arrays."""
+    surroundings = Surroundings()
+    """A load puts here the arrays that are to change."""
 
     @property
     def plan(self) -> Plan:
@@ -78,9 +110,20 @@ class Driver(abc.ABC):
     def write_statistics(self, values: Mapping[str, np.ndarray]) -> None:  # noqa: B027
         """Some of `statistics`."""
 
-    def left_out(self) -> list[str]:
-        """The model's frozen weights, where a framework keeps those from its optimizers."""
-        return []
+    def untrained(self) -> Untrained:
+        return Untrained()
+
+    def write_untrained(self, values: Mapping[str, np.ndarray]) -> None:
+        """Some of `statistics` and of `untrained`."""
+        self.write_statistics(values)
+
+    def order_of_use(self) -> Sequence[str]:
+        """The parameters as flax or Haiku first used them; empty once JAX has sorted their tree."""
+        return ()
+
+    def full_products(self) -> contextlib.AbstractContextManager[None]:
+        """Matrix products and convolutions at their dtype's precision, for a while."""
+        return contextlib.nullcontext()
 
     def shaped(self, arrays: Sequence[Array]) -> Any:
         """`arrays` as a tree like the parameters; for a model, a dict by name."""

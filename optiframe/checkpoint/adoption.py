@@ -1,7 +1,6 @@
 """Taking over the state of a framework's own optimizer in mid-run."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 
@@ -9,9 +8,10 @@ from optiframe.backend.stock import Stock
 from optiframe.base.ops import NUMPY
 from optiframe.chain import Cohort, Plan, Storage, life
 from optiframe.chain.plan import SEEN, SUM
-from optiframe.errors import CheckpointError, OptiframeWarning
+from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
 from optiframe.rules import Scalars, Slots, is_shipped
+from optiframe.schedules.clock import LIMB
 
 _STAGES = {"slow": "lookahead", "average": "moving_average", SUM: "accumulate"}
 
@@ -21,7 +21,9 @@ def adopt(storage: Storage, stock: Stock, step: int | None) -> None:
     if storage.members is not None:
         raise CheckpointError("an ensemble cannot adopt the state of one stock optimizer")
     plan = storage.plan
-    step = run_count(plan, stock, step, "Pass the number of updates so far as step=.")
+    passed = _units_passed(storage)
+    counted = [x for x in plan.units if passed[x] or x not in storage.watch.units.waiting]
+    step = run_count(plan, stock, step, "Pass the number of updates so far as step=.", counted)
     if stock.pending >= plan.spec.accumulate:
         raise CheckpointError(
             f"{stock.name} has summed {stock.pending} gradients for its next update, but the "
@@ -29,6 +31,7 @@ def adopt(storage: Storage, stock: Stock, step: int | None) -> None:
         )
     state = life.Snapshot.first(storage)
     given = {"step": step, "skipped": stock.skipped, "pending": stock.pending} | stock.estimates
+    given |= passed
     state.counters.update(
         {name: np.array(x) for name, x in given.items() if name in state.counters}
     )
@@ -40,6 +43,11 @@ def adopt(storage: Storage, stock: Stock, step: int | None) -> None:
     life.restore(storage, state)
 
 
+def _units_passed(storage: Storage) -> dict[str, int]:
+    held = storage.read_counters()
+    return {x: int(held[x]) + int(held.get(f"{x}_high", 0)) * LIMB for x in storage.plan.units}
+
+
 def taken(plan: Plan, index: int, cohort: Cohort, stock: Stock, step: int) -> tuple[Slots, Scalars]:
     """A parameter's slots and tallies, as far as a stock optimizer at `step` tells them."""
     slots, held = _checked_slots(plan, index, cohort, stock), stock.held[index]
@@ -48,8 +56,13 @@ def taken(plan: Plan, index: int, cohort: Cohort, stock: Stock, step: int) -> tu
     return slots, tallies | ({SEEN: float(stock.pending)} if SUM in slots else {})
 
 
-def run_count(plan: Plan, stock: Stock, given: int | None, hint: str) -> int:
-    """The run's updates so far. `hint` says how to give them where `stock` does not tell."""
+def run_count(
+    plan: Plan, stock: Stock, given: int | None, hint: str, counted: Container[str] = ()
+) -> int:
+    """The run's updates so far. `hint` says how to give them where `stock` does not tell.
+
+    `counted` has the units, such as epochs, whose count the program has given.
+    """
     if given is not None:
         if (
             isinstance(given, bool)
@@ -73,13 +86,11 @@ def run_count(plan: Plan, stock: Stock, given: int | None, hint: str) -> int:
         step = stock.since_sync or int(any(held and held.slots for held in stock.held))
         if stock.since_sync == 0 and plan.spec.lookahead:
             step = plan.spec.lookahead.period
-    if step and plan.units:
-        unit = plan.units[0]
-        warnings.warn(
-            f"the spec has a schedule over {' and '.join(plan.units)}, which {stock.name} does not "
-            f"count, so it is back at its start. Call advance({unit}=...) with those so far.",
-            OptiframeWarning,
-            stacklevel=2,
+    if step and (unknown := [unit for unit in plan.units if unit not in counted]):
+        raise CheckpointError(
+            f"the spec has a schedule over {unknown[0]}, which {stock.name} does not count, so it "
+            f"would be back at its start. Call advance({unknown[0]}=...) with those so far, and "
+            "then adopt the stock optimizer."
         )
     lookahead = plan.spec.lookahead
     if lookahead and stock.since_sync not in (None, step % lookahead.period):

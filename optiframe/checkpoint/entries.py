@@ -69,6 +69,12 @@ def read(
     return Read(value, slots if remainder is None else slots | {REMAINDER: remainder}, tallies)
 
 
+def fresh(plan: Plan, index: int, value: np.ndarray) -> Read:
+    """For a weight that was frozen in the saved run, and so starts its state here."""
+    slots = {name: x.first_value(NUMPY, value, None) for name, x in plan.slots(index).items()}
+    return Read(value, slots, {name: np.array(x) for name, x in plan.first_tallies(index).items()})
+
+
 def counters(plan: Plan, saved: Mapping[str, Any], lead: Shape) -> dict[str, np.ndarray]:
     first = life.whole_counters(plan)
     saved = {IN_A_ROW: np.zeros(lead, int), **saved}  # Formats before 4 lack it.

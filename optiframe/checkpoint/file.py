@@ -29,6 +29,10 @@ PathLike = str | os.PathLike[str]
 _ARRAY, _FLOAT = "$array", "$float"
 
 
+class DamagedError(CheckpointError):
+    """The file is not as it was written."""
+
+
 def write(
     path: PathLike, kind: str, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
 ) -> None:
@@ -86,15 +90,15 @@ def _checked(path: PathLike, kind: str, array: Callable[[Any, str], Any]) -> Ite
             tensors = {name: array(file, name) for name in file.keys()}  # noqa: SIM118
             checksum = _checksum(text := metadata.get("header", ""), tensors)
         except (safetensors.SafetensorError, TypeError) as error:
-            raise CheckpointError(
+            raise DamagedError(
                 f"{where} is truncated, corrupted or not a safetensors file ({error})"
             ) from error
         if metadata.get("crc32") != checksum:
-            raise CheckpointError(f"{where} is corrupted: its content does not match its checksum")
+            raise DamagedError(f"{where} is corrupted: its content does not match its checksum")
         try:
             header = _decoded(json.loads(text), tensors)
         except (KeyError, TypeError, ValueError) as error:
-            raise CheckpointError(f"{where} has a corrupted header ({error!r})") from error
+            raise DamagedError(f"{where} has a corrupted header ({error!r})") from error
         yield header, tensors
 
 

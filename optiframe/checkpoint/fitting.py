@@ -1,17 +1,27 @@
 """Bringing saved parameters to the names, stacks and axes that they have here."""
 
 import math
-import warnings
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from optiframe.base.ops import NUMPY
-from optiframe.checkpoint import flattening, pieces
-from optiframe.checkpoint.names import Names, Param, Side, match, split_leaf
+from optiframe.checkpoint import flattening, mirroring, pieces
+from optiframe.checkpoint.names import (
+    Confirmed,
+    GuessError,
+    Names,
+    Param,
+    Side,
+    keeps_order,
+    line,
+    match,
+    read_names,
+    split_leaf,
+)
 from optiframe.checkpoint.pieces import Cut, Piece
-from optiframe.errors import CheckpointError, OptiframeWarning, listed
+from optiframe.errors import CheckpointError, listed
 from optiframe.params import ParamInfo
 from optiframe.params.info import OUTPUTS
 
@@ -35,18 +45,19 @@ def form(info: ParamInfo) -> dict[str, Any]:
     return dict(zip(_FORM, values, strict=True))
 
 
-def _side(entries: Mapping[str, Entry], backend: str) -> Side:
+def _side(entries: Mapping[str, Entry], backend: str, used: Sequence[str]) -> Side:
     params = {
         name: Param(x["role"], tuple(x["shape"]), x["axes"] is None, x.get("stacked", 0))
         for name, x in entries.items()
     }
-    return Side(params, backend)
+    return Side(params, backend, used)
 
 
 class Fitting:
     """Pairs a file's entries with parameters, and makes each one's entry when it is asked for.
 
     So a load holds one parameter's arrays at a time. `lead` is the shape of an ensemble's axis.
+    `used` has each side's `Side.used`.
     """
 
     def __init__(
@@ -57,26 +68,36 @@ class Fitting:
         lead: tuple[int, ...],
         names: Names | None = None,
         flatten: flattening.Flatten | None = None,
+        used: tuple[Sequence[str], Sequence[str]] = ((), ()),
     ) -> None:
-        self._saved, self._names, self._lead = saved, names or {}, lead
+        self._saved, self._names, self._lead = saved, read_names(names), lead
         self._infos = {info.name: info for info in infos}
         self._same_backend = backends[0] == backends[1]
-        self._orders = flattening.orders(flatten, infos)
         self._read: tuple[str, dict[str, np.ndarray]] = ("", {})
-        ours = _side({info.name: form(info) for info in infos}, backends[1])
-        theirs, here, pairs = self._paired(_side(saved, backends[0]), ours)
+        ours = _side({info.name: form(info) for info in infos}, backends[1], used[1])
+        theirs, here, pairs = self._paired(_side(saved, backends[0], used[0]), ours)
         self.sources: dict[str, list[tuple[Piece, Piece]]] = {name: [] for name in self._infos}
         """For each parameter, pairs of a saved piece and its place."""
         for source, target in pairs.items():
             place = here.pieces[target]
             self.sources[place.param].append((theirs.pieces[source], place))
-        self._warn_of_thirds()
-        self._warn_of_squares()
-        flattening.warn_if_unstated(saved, infos, self._orders)
+        declared = list(infos)
+        if keeps_order(backends[0]) and not keeps_order(backends[1]):
+            positions = {name: position for position, name in enumerate(saved)}
+            declared.sort(key=lambda info: positions[self._source_of(info.name)])
+        self._orders = flattening.orders(flatten, saved, declared)
+        self._mirrored = {name for name in self._infos if self._is_mirrored(name)}
+        if not isinstance(self._names, Confirmed):
+            self._refuse_thirds(
+                {a: b for a, b in pairs.items() if _splits(theirs.pieces[a], here.pieces[b])}
+            )
+            self._refuse_squares()
 
     def _paired(self, saved: Side, ours: Side) -> tuple[Cut, Cut, dict[str, str]]:
         try:
             return pieces.uncut(saved), pieces.uncut(ours), match(saved, ours, self._names)
+        except GuessError:
+            raise
         except CheckpointError:
             given = {a: b if isinstance(b, str) else b[0] for a, b in self._names.items()}
             theirs, here = pieces.cut(saved, ours, (given, set(given.values())))
@@ -88,22 +109,30 @@ class Fitting:
                 raise
         return theirs, here, match(theirs.side, here.side, self._names)
 
-    def _warn_of_thirds(self) -> None:
-        every = (pair for pairs in self.sources.values() for pair in pairs)
-        fused = (max(pair, key=lambda x: x.is_third) for pair in every if _splits(*pair))
-        if layers := dict.fromkeys(split_leaf(piece.param)[0] for piece in fused):
-            warnings.warn(
-                f"the outputs of {listed(layers)} were taken to be all queries, then all keys, "
-                "then all values. If the model interleaves them by head, this load is wrong.",
-                OptiframeWarning,
-                stacklevel=2,
+    def _source_of(self, name: str) -> str:
+        return self.sources[name][0][0].param
+
+    def _told_axes(self, source: str) -> Sequence[int] | None:
+        target = self._names.get(source, "")
+        return None if isinstance(target, str) else target[1]
+
+    def _refuse_thirds(self, pairs: Mapping[str, str]) -> None:
+        """`pairs` has the thirds of fused layers, each with the whole layer on the other side."""
+        layers = {
+            split_leaf(a)[0]: split_leaf(b)[0] for a, b in pairs.items() if a not in self._names
+        }
+        if guessed := {a: b for a, b in layers.items() if a not in self._names}:
+            raise GuessError(
+                "a fused layer's outputs may be all queries, then all keys, then all values, or be "
+                "interleaved by head, and no shape shows which. If they are in that order, pass "
+                f'{line(self._names, guessed)} or names="in_order".'
             )
 
-    def _warn_of_squares(self) -> None:
+    def _refuse_squares(self) -> None:
         """Shapes cannot show that one is the wrong way round."""
-        names = []
+        guessed = {}
         for name, info in self._infos.items():
-            source = self.sources[name][0][0].param
+            source = self._source_of(name)
             entry = self._saved[source]
             is_guessed = OUTPUTS in info.doubts or entry.get("outputs_guessed")
             matrices = (info.slice_shape[:2], entry["shape"][entry.get("stacked", 0) :][:2])
@@ -112,17 +141,40 @@ class Fitting:
                 split_leaf(name)[1],
                 [*info.shape],
             )
-            is_told = not isinstance(self._names.get(source, ""), str)
+            is_told = self._told_axes(source) is not None
             if is_guessed and is_square and not (is_told or (self._same_backend and is_alike)):
-                names.append(f"{source} -> {name}")
-        if names:
-            warnings.warn(
-                f"this load rests on a GUESS of which axis holds the outputs, and may have "
-                f"transposed these square kernels: {listed(names)}. State their "
-                "outputs in the spec's parameters, on the side whose custom module holds them.",
-                OptiframeWarning,
-                stacklevel=2,
+                guessed[source] = (name, _guessed_axes(source, entry, info))
+        if not guessed:
+            return
+        remedy = 'names="in_order" accepts the guess'
+        if guessed.keys() <= self.whole_pairs().keys():
+            remedy += f", as does {line(self._names, guessed)}, where other axes correct it"
+        raise GuessError(
+            "it is a guess which axis holds the outputs of these square kernels: "
+            f"{listed(f'{a} -> {b}' for a, (b, _) in guessed.items())}. State their outputs in the "
+            f"spec's parameters, on the side whose custom module holds them. Or {remedy}."
+        )
+
+    def _is_mirrored(self, name: str) -> bool:
+        source, stacked = self._source_of(name), self._infos[name].stacked
+        theirs = mirroring.Kernel.of(source, self._saved[source])
+        ours = mirroring.Kernel.of(name, form(self._infos[name]))
+        if not (theirs and ours) or theirs.is_of_gradient(ours) == ours.is_of_gradient(theirs):
+            return False
+        if (axes := self._told_axes(source)) is not None:
+            return list(axes) == sorted(axes)  # With `transpose_kernel` the channels change places.
+        is_same_layer = self._same_backend and source == name  # `_check_layout` refuses that.
+        is_open = theirs.may_be_either or ours.may_be_either
+        if is_open and not (is_same_layer or isinstance(self._names, Confirmed)):
+            straight = tuple(range(stacked + len(ours.shape)))
+            turned = (*straight[:stacked], stacked + 1, stacked, *straight[stacked + 2 :])
+            raise GuessError(
+                f"{source} -> {name} is a transposed convolution with as many inputs as outputs, "
+                "so no shape shows whether flax's has transpose_kernel. Without it, pass "
+                f'{line(self._names, {source: (name, straight)})} or names="in_order"; with it, '
+                f"the axes are {turned}."
             )
+        return True
 
     def whole_pairs(self) -> dict[str, str]:
         """For each saved parameter that is one of those here, and not cut or joined, its name."""
@@ -140,14 +192,22 @@ class Fitting:
             self._check_alike(name, first, other)
         return {key: x for key, x in self._saved[first].items() if key not in ("value", "slots")}
 
+    def value(self, name: str) -> Any:
+        """The `value` of `entry` alone."""
+        return self.entry(name, with_slots=False)["value"]
+
     def entry(
-        self, name: str, factors: Container[str] = (), carried: Container[str] = ()
+        self,
+        name: str,
+        factors: Container[str] = (),
+        carried: Container[str] = (),
+        with_slots: bool = True,
     ) -> dict[str, Any]:
         """With its arrays in memory, in the canonical layout.
 
         Slots are shaped like the parameter, but for the rule's `factors` and `carried` scalars.
         """
-        info, pairs, order = self._infos[name], self.sources[name], self._orders.get(name)
+        info, pairs = self._infos[name], self.sources[name]
         first, entry = self._saved[pairs[0][0].param], self.plain_data(name)
         is_whole = len(pairs) == 1 and not (pairs[0][0].at or pairs[0][1].at)
         turn = self._turning(pairs[0][0].param, info) if is_whole else None
@@ -160,9 +220,13 @@ class Fitting:
                 x = turn(what, _numbers(what, _held(first, slot)), is_factor)
             else:
                 x = self._assembled(what, info, slot, is_factor)
-            return x if order is None else flattening.reordered(what, x, order, is_factor)
+            if name in self._mirrored:
+                x = mirroring.mirrored(what, x, info, self._lead)
+            for order in self._orders.get(name, ()):
+                x = flattening.reordered(what, x, order, is_factor)
+            return x
 
-        if "slots" in first:
+        if with_slots and "slots" in first:
             entry["slots"] = {slot: array(slot) for slot in first["slots"]}
         return entry | ({"value": array(None)} if "value" in first else {})
 
@@ -270,6 +334,15 @@ def _goes_as_stored(source: str, entry: Entry, info: ParamInfo) -> bool:
         return False
     straight = all(list(x) == sorted(x) for x in (entry["axes"] or (), info.axes))
     return leaf not in ("weight", "kernel") or (straight and source == info.name)
+
+
+def _guessed_axes(source: str, entry: Entry, info: ParamInfo) -> tuple[int, ...]:
+    """Those that `names` would need for the load to do what it does by itself."""
+    straight = tuple(range(len(entry["shape"])))
+    axes = tuple(entry["axes"] or straight)
+    if _goes_as_stored(source, entry, info) and len(axes) == len(straight) == len(info.axes):
+        return tuple(map(axes.index, info.axes))
+    return straight
 
 
 def _check_layout(source: str, entry: Entry, info: ParamInfo, same_backend: bool) -> None:

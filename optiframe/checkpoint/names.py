@@ -1,22 +1,25 @@
 """Which saved parameter is which parameter here, when two models name theirs differently.
 
 Layers are paired by their parameters' roles and canonical shapes. Among layers that are alike in
-these, their part in attention decides, then their names, then the numbers in their names, and last,
-as a guess, the order in which torch or Keras declared them. What is still open then is an error.
+these, their part in attention decides, then their names, then the numbers in their names. The order
+in which torch or Keras declared them is a guess, which is refused until it is confirmed. So are the
+numbers that flax and Haiku give by themselves, if the layers were used in another order.
 """
 
 import collections
+import dataclasses
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from optiframe.backend import registry
 from optiframe.errors import CheckpointError, OptiframeWarning, listed, suggestion
 from optiframe.params import words
 
-Names = Mapping[str, str | tuple[str, Sequence[int]]]
+NameMap = Mapping[str, str | tuple[str, Sequence[int]]]
 """A saved parameter's or layer's name -> its name here; for a parameter, with axes if need be."""
+Names = NameMap | Literal["in_order"]
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "params"}
 _WEIGHTS = {
@@ -30,9 +33,34 @@ _WEIGHTS = {
     "w",
 }
 _BIASES = {"bias", "beta", "offset", "b"}
+_OF_HAIKU = {"w", "offset", "embeddings"}
 _SLICE = "#"
 """In a path, the word before a slice's number, which a name has as `[0]`."""
 _HINT = "Say which is which with names={saved name: name here}, for parameters or whole layers."
+
+
+class Confirmed(dict[str, str | tuple[str, Sequence[int]]]):
+    """Names beside which every guess is accepted."""
+
+
+class GuessError(CheckpointError):
+    """The parameters fit, but only by a guess."""
+
+
+def read_names(names: Names | None) -> NameMap:
+    if isinstance(names, Mapping):
+        return names
+    if names is None:
+        return {}
+    if isinstance(names, str) and names == "in_order":
+        return Confirmed()
+    got = repr(names) if isinstance(names, str) else f"a {type(names).__name__}"
+    raise TypeError(f'names: got {got}, expected {{saved name: name here}} or "in_order"')
+
+
+def line(given: NameMap, more: NameMap) -> str:
+    """The argument to paste into the call."""
+    return f"names={ ({**given, **more})!r}"
 
 
 class Param(NamedTuple):
@@ -48,10 +76,12 @@ class Side(NamedTuple):
 
     params: Mapping[str, Param]
     backend: str
+    used: Sequence[str] = ()
+    """The parameters in the order in which flax or Haiku first used them, if that is known."""
 
     def without(self, names: Iterable[str]) -> "Side":
         taken = set(names)
-        return Side({n: p for n, p in self.params.items() if n not in taken}, self.backend)
+        return self._replace(params={n: p for n, p in self.params.items() if n not in taken})
 
 
 class _Layer(NamedTuple):
@@ -71,9 +101,58 @@ def split_leaf(name: str) -> tuple[str, str]:
     return name[: max(len(name) - len(leaf) - 1, 0)], leaf
 
 
+@dataclasses.dataclass
+class _Guesses:
+    """Each maps saved layers to layers here."""
+
+    by_order: dict[str, str] = dataclasses.field(default_factory=dict)
+    against_use: dict[str, str] = dataclasses.field(default_factory=dict)
+    """As the order of use pairs them, where automatic numbers pair them otherwise."""
+    by_number: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By automatic numbers, where the order of use is not known."""
+
+
 def match(saved: Side, ours: Side, names: Names | None = None) -> dict[str, str]:
     """For each saved parameter its name here, or a `CheckpointError`."""
-    pairs = _given(saved, ours, names or {})
+    given, guesses = read_names(names), _Guesses()
+    pairs = _matched(saved, ours, given, guesses)
+    if not isinstance(given, Confirmed):
+        _refuse(guesses, given)
+    return pairs
+
+
+def _refuse(guesses: _Guesses, given: NameMap) -> None:
+    def arrows(layers: Mapping[str, str]) -> str:
+        return listed(f"{a} -> {b}" for a, b in layers.items())
+
+    argument = line(given, guesses.by_number | guesses.by_order | guesses.against_use)
+    numbering = (
+        "flax and Haiku number layers as they are made, so in Dense(relu(Dense(x))) the outer one "
+        "comes first."
+    )
+    if guesses.against_use:
+        raise GuessError(
+            f"layers of equal shapes were used in another order than their numbers say. {numbering}"
+            f' To pair them by their use, pass {argument}. names="in_order" pairs them by their '
+            "numbers."
+        )
+    remedy = f'Confirm or correct that with {argument}, or accept it with names="in_order".'
+    if guesses.by_order:
+        raise GuessError(
+            "these layers have equal shapes, and only their order pairs them: "
+            f"{arrows(guesses.by_order)}. {remedy}"
+        )
+    if guesses.by_number:
+        warnings.warn(
+            "these layers have equal shapes, and only their numbers pair them: "
+            f"{arrows(guesses.by_number)}. {numbering} {remedy}",
+            OptiframeWarning,
+            stacklevel=2,
+        )
+
+
+def _matched(saved: Side, ours: Side, names: NameMap, guesses: _Guesses) -> dict[str, str]:
+    pairs = _given(saved, ours, names, guesses)
     saved, ours = saved.without(pairs), ours.without(pairs.values())
     if saved.params.keys() == ours.params.keys():
         return pairs | {name: name for name in saved.params}
@@ -87,19 +166,12 @@ def match(saved: Side, ours: Side, names: Names | None = None) -> dict[str, str]
     layers = [pair for k in their_kinds for pair in pairing.pair(their_kinds[k], our_kinds[k])]
     if saved.backend == ours.backend and _partly_renamed(layers):
         raise _different_names(saved, ours)
-    if pairing.by_order:
-        guessed = ", ".join(f"{a} -> {b}" for a, b in pairing.by_order.items())
-        warnings.warn(
-            "this load rests on a GUESS, and may have put weights into the wrong layers. These "
-            f"have equal shapes, and only their order paired them: {guessed}. Check them, and "
-            f"confirm or correct them with names={pairing.by_order}.",
-            OptiframeWarning,
-            stacklevel=2,
-        )
+    guesses.by_order |= _spelled(pairing.by_order)
+    _check_numbers(layers, (saved, ours), guesses)
     return pairs | {name: b.params[kind] for a, b in layers for kind, name in a.params.items()}
 
 
-def _given(saved: Side, ours: Side, names: Names) -> dict[str, str]:
+def _given(saved: Side, ours: Side, names: NameMap, guesses: _Guesses) -> dict[str, str]:
     """The user's mapping, checked, with layers spelled out as their parameters."""
     pairs: dict[str, str] = {}
     of_params = {source: target for source, target in names.items() if source in saved.params}
@@ -117,9 +189,8 @@ def _given(saved: Side, ours: Side, names: Names) -> dict[str, str]:
             raise CheckpointError(f"names: axes go with one parameter, but {source!r} is a layer")
         if not _under(ours, target).params:
             raise _unknown("this optimizer has no layer", target, ours)
-        pairs |= match(
-            _under(saved, source).without(pairs), _under(ours, target).without(pairs.values())
-        )
+        inside = _under(saved, source).without(pairs), _under(ours, target).without(pairs.values())
+        pairs |= _matched(*inside, {}, guesses)
     for name, count in collections.Counter(pairs.values()).items():
         if count > 1:
             raise CheckpointError(f"names: {count} saved parameters are mapped to {name!r}")
@@ -186,7 +257,7 @@ class _Pairing:
 
     def __init__(self, their_backend: str, our_backend: str) -> None:
         self._backends = (their_backend, our_backend)
-        self.by_order: dict[str, str] = {}
+        self.by_order: _Pairs = []
 
     def pair(self, theirs: list[_Layer], ours: list[_Layer]) -> _Pairs:
         if len(theirs) == 1:
@@ -201,7 +272,8 @@ class _Pairing:
             or self._by_blocks(theirs, ours)
             or self._in_order(theirs, ours)
         )
-        self.by_order |= {x.name: y.name for x, y in pairs if is_doubtful}
+        if is_doubtful:
+            self.by_order += pairs
         return pairs
 
     def _by(self, key: Callable[[_Layer], Any], theirs: list[_Layer], ours: list[_Layer]) -> _Pairs:
@@ -235,16 +307,65 @@ class _Pairing:
             starts = {layer.path[:1] for layer in ours}
             if any(x.path[:1] in starts and x.path[:1] != y.path[:1] for x, y in pairs):
                 raise _ambiguous(theirs, ours)  # The names contradict the order.
-            self.by_order |= {x.name: y.name for x, y in pairs}
+            self.by_order += pairs
         return pairs
 
     def _ordered(self, layers: list[_Layer], backend: str) -> list[_Layer] | None:
-        declared = any(b.name == backend and b.keeps_order for b in registry.every())
+        declared = keeps_order(backend)
         if not _numbered(layers):
             return layers if declared else None
         counted = sorted(layers, key=lambda layer: layer.path)
         disagree = declared and counted != layers and len(set(self._backends)) > 1
         return None if disagree else counted
+
+
+def keeps_order(backend: str) -> bool:
+    return any(b.name == backend and b.keeps_order for b in registry.every())
+
+
+def _spelled(pairs: _Pairs) -> dict[str, str]:
+    """As entries of `names`. The model's root has no name, so its parameters stand for it."""
+    found = {}
+    for a, b in pairs:
+        if a.name and b.name:
+            found[a.name] = b.name
+        else:
+            found |= {name: b.params[kind] for kind, name in a.params.items()}
+    return found
+
+
+def _check_numbers(pairs: _Pairs, sides: tuple[Side, Side], guesses: _Guesses) -> None:
+    """Note the pairs that rest on the numbers which flax or Haiku gave to one side's layers."""
+    for at, side in enumerate(sides):
+        if keeps_order(side.backend):
+            continue
+        families = collections.defaultdict(list)
+        for pair in pairs:
+            families[_without_automatic_numbers(pair[at]), frozenset(pair[at].params)].append(pair)
+        use = {split_leaf(name)[0]: position for position, name in enumerate(side.used)}
+        for family in families.values():
+            family.sort(key=lambda pair: _path(pair[at].name))
+            own, others = ([pair[x] for pair in family] for x in (at, 1 - at))
+            if len(family) < 2 or all(_end_alike(a.name, b.name) for a, b in family):
+                continue
+            if not all(layer.name in use for layer in own):
+                guesses.by_number |= _spelled(family)
+            elif (used := sorted(own, key=lambda layer: use[layer.name])) != own:
+                both = (others, used) if at else (used, others)
+                guesses.against_use |= _spelled(list(zip(*both, strict=True)))
+
+
+def _end_alike(first: str, second: str) -> bool:
+    """Whether the names are equal but for a prefix, or from their first number on."""
+    a, b = (re.sub(r"^([^/\d]*/)*", "/", _plain(name)) for name in (first, second))
+    return a.endswith(b) or b.endswith(a)
+
+
+def _without_automatic_numbers(layer: _Layer) -> str:
+    """flax numbers a class's name from `Dense_0`, and Haiku its own from `linear`, `linear_1`."""
+    is_haikus = any(split_leaf(name)[1] in _OF_HAIKU for name in layer.params.values())
+    numbered = r"([^/]*)_\d+(?=/|$)" if is_haikus else r"(?<![^/])(_?[A-Z]\w*)_\d+(?=/|$)"
+    return re.sub(numbered, r"\1", layer.name)
 
 
 def _in_blocks(layers: list[_Layer]) -> list[_Layer]:

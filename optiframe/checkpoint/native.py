@@ -19,7 +19,7 @@ def save(
     """Write the file that `Optimizer.save` writes.
 
     With optax, `model` is the parameters, flax's variables or an NNX or Equinox model, and `state`
-    is the optimizer's state.
+    is the whole optimizer state, that of the transformations around this one included.
     """
     with _attached(optimizer, model, state) as (backend, attached):
         saved = export_state(attached.driver, backend.name, params, attached.infos)
@@ -35,7 +35,10 @@ def load(
     names: Names | None = None,
     flatten: Flatten | None = None,
 ) -> Any:
-    """Read a file as `Optimizer.load` does. With optax, return the new `(model, state)`."""
+    """Read a file as `Optimizer.load` does. With optax, return the new `(model, state)`.
+
+    An NNX model changes in place, and so does an `nnx.Optimizer` or its `opt_state`.
+    """
     with (
         file.opened(path, "optimizer") as saved,
         _attached(optimizer, model, state) as (backend, attached),

@@ -156,7 +156,7 @@ def _unstacked(side: Side, parts: list[_Part], kept: Mapping[str, int]) -> Cut:
             placed.append((order, "/".join(filter(None, named)), form, Piece(part.param, at)))
     for _, name, form, piece in sorted(placed, key=lambda x: x[0]):  # As if it were unrolled.
         params[name], pieces[name] = form, piece
-    return Cut(Side(params, side.backend), pieces)
+    return Cut(side._replace(params=params), pieces)
 
 
 def _owner(path: Sequence[str], stack: Shape, stacks: Mapping[tuple[str, ...], set[Shape]]) -> int:

@@ -7,7 +7,9 @@ Slots are keyed by parameter name and held in the canonical layout.
   weight's dtype.
 - `params/<name>/weight_sample`: the sample of `chain.replacement`, if the parameter keeps one.
 - `params/<name>/value` and `statistics/<layer>/mean`, `var`, `count`: the parameters and batch
-  norm's statistics, if asked for; bfloat16 as float32.
+  norm's statistics, if asked for; bfloat16 as float32. With them come `frozen`,
+  `frozen_statistics`, `buffers` and `random`, the rest of the model; see `untrained`.
+- `surroundings`: the arrays of an optax state that are not ours.
 - Plain data: the format, the spec (null if it has a Python callable) and its `summary`, the run's
   counters, the written settings, and each parameter's rule, role, layout, counts, and its group's
   settings and `options`.
@@ -16,7 +18,6 @@ Slots are keyed by parameter name and held in the canonical layout.
 import contextlib
 import copy
 import dataclasses
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -28,11 +29,11 @@ from optiframe.base.fields import plain
 from optiframe.base.ops import NUMPY
 from optiframe.chain import Plan, life, resuming, treatment
 from optiframe.chain.plan import SAMPLE
-from optiframe.checkpoint import entries, migrations, samples, settings, statistics
+from optiframe.checkpoint import entries, migrations, samples, settings, surroundings, untrained
 from optiframe.checkpoint.fitting import Entry, Fitting, form
 from optiframe.checkpoint.flattening import Flatten
-from optiframe.checkpoint.names import Names
-from optiframe.errors import CheckpointError, OptiframeWarning, SpecError, listed
+from optiframe.checkpoint.names import Names, read_names
+from optiframe.errors import CheckpointError, SpecError
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec
 
@@ -72,7 +73,7 @@ def export_state(
             entry |= copy.deepcopy(written[group])
         if with_params:
             entry["value"] = info.to_canonical(NUMPY, storage.to_numpy(arrays[index]), lead)
-    saved = {
+    saved: dict[str, Any] = {
         "format": migrations.format_of(plan),
         "backend": backend,
         "spec": _spec_data(plan.spec),
@@ -81,16 +82,10 @@ def export_state(
         "counters": {name: x.tolist() for name, x in snapshot.counters.items()},
         "params": params,
     }
-    if with_params and (frozen := driver.left_out()):
-        warnings.warn(
-            f"params=True saves what the optimizer trains, and not the frozen {listed(frozen)}. "
-            "Save those with the model, or leave them trainable and freeze them in the spec.",
-            OptiframeWarning,
-            stacklevel=3,
-        )
-    held = _statistics(driver, infos) if with_params else {}
-    kept = {statistics.portable_name(name): storage.to_numpy(x) for name, x in held.items()}
-    return saved | ({"statistics": kept} if kept else {})
+    if used := driver.order_of_use():
+        saved["order_of_use"] = list(used)
+    saved |= surroundings.exported(driver, with_params)
+    return saved | (untrained.exported(driver, infos.values()) if with_params else {})
 
 
 def _in_file(plan: Plan, of_model: Sequence[ParamInfo]) -> dict[int, ParamInfo]:
@@ -113,12 +108,6 @@ def _better_known(plan: Plan, index: int, known: ParamInfo) -> ParamInfo:
             "was not told. Build it from the model."
         )
     return dataclasses.replace(known, canonical_shape=used.canonical_shape, stacked=used.stacked)
-
-
-def _statistics(driver: Driver, infos: Mapping[int, ParamInfo]) -> dict[str, Any]:
-    """Those of the model, but for any that the earlier descriptions take for parameters."""
-    taken = {info.name for info in infos.values()}
-    return {name: x for name, x in driver.statistics().items() if name not in taken}
 
 
 def of_member(saved: Mapping[str, Any], member: int) -> dict[str, Any]:
@@ -151,28 +140,39 @@ def import_state(
     names: Names | None = None,
     flatten: Flatten | None = None,
     of_model: Sequence[ParamInfo] = (),
+    strict: bool = True,
 ) -> None:
-    """Each parameter's slots are read twice, to check and to write, and never all held at once."""
+    """Each parameter's slots are read twice, to check and to write, and never all held at once.
+
+    `strict` is that of `untrained.Move`.
+    """
     storage, lead = driver.storage, driver.storage.lead
     life.require_training_weights(storage, "loading")
-    _check_arguments(saved, names)
+    given = read_names(names)
+    _refuse_torchs(saved)
     with _as_state_dict():
         saved, plan = migrations.portable(saved), storage.plan
         is_old = migrations.has_earlier_roles(migrations.version_of(saved))
         plan = plan if plan.is_earlier == is_old else plan.redescribed(is_old)
         _same_members(np.shape(saved["counters"]["step"]), lead)
         infos = _in_file(plan, of_model)
-        has_values = any("value" in entry for entry in saved["params"].values())
-        held = _statistics(driver, infos) if has_values else {}
-        running = statistics.Move(saved.get("statistics", {}), held, lead)
-        theirs = {**samples.with_marks(saved["params"], lead), **running.entries}
-        ours = [*infos.values(), *running.infos]
-        names = running.with_their_layers(names or {})
-        fitting = Fitting(theirs, ours, (saved["backend"], backend), lead, names, flatten)
+        rest = untrained.Move(saved, driver, backend, infos.values(), given, strict)
+        has_values = rest.has_values
+        fitting = Fitting(
+            rest.entries(samples.with_marks(saved["params"], lead)),
+            rest.infos(infos.values()),
+            (saved["backend"], backend),
+            lead,
+            rest.with_their_layers(given),
+            flatten,
+            (saved.get("order_of_use", ()), driver.order_of_use()),
+        )
         order = fitting.in_reading_order(infos)
         whole = {here: saved["params"].get(x, {}) for x, here in fitting.whole_pairs().items()}
 
         def read(index: int) -> entries.Read:
+            if "rule" not in fitting.plain_data(infos[index].name):
+                return entries.fresh(plan, index, untrained.stored_value(fitting, infos[index]))
             declared = plan.slots(index)
             factors = {x for x in plan.required_slots(index) if declared[x].shape is not None}
             entry = fitting.entry(infos[index].name, factors, plan.first_tallies(index))
@@ -181,13 +181,13 @@ def import_state(
 
         tallies = {index: read(index).tallies for index in order}
         counters = entries.counters(plan, saved["counters"], lead)
-        moved, every = running.values(fitting), range(len(plan.infos))
+        moved, every = rest.values(fitting), range(len(plan.infos))
         others = [fitting.plain_data(infos[at].name) if at in infos else {} for at in every]
         changes = _spec_changes(saved, plan.spec)
         of_groups = _host_option_changes(plan, others)
         written = settings.imported(storage, saved, others, changes.settings)
-    if has_values and ("statistics" in saved or not is_old):
-        running.warn_if_one_side_lacks_them()
+        around = surroundings.imported(saved, driver)
+    rest.warn()
     resuming.announce({**of_groups, **changes.sentences})
 
     def write() -> None:
@@ -200,19 +200,18 @@ def import_state(
         if has_values:  # Each is let go once it is written.
             values |= {at: x for at, x in enumerate(storage.read_params()) if at not in values}
             storage.write_params(map(values.pop, every))
-            driver.write_statistics(moved)
+            driver.write_untrained(moved)
         counts = [tallies.get(at, {}) for at in every]
         life.restore(storage, life.Snapshot(counters, [{} for _ in every], counts))
         storage.write_settings(written)
+        driver.surroundings = around
 
     with storage.lock:
         life.wait_for_training_weights(storage, "loading")
         interrupts.completed(write)
 
 
-def _check_arguments(saved: Any, names: Any) -> None:
-    if not isinstance(names, Mapping | None):
-        raise TypeError(f"names: got a {type(names).__name__}, expected {{saved name: name here}}")
+def _refuse_torchs(saved: Any) -> None:
     if isinstance(saved, Mapping) and "param_groups" in saved:
         raise CheckpointError(
             "this is a torch optimizer's state dict: load it into that optimizer (ours is "

@@ -1,15 +1,13 @@
 """Batch norm's running statistics, which are not parameters, but move with them."""
 
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from optiframe.checkpoint.fitting import Fitting, form, numbers
-from optiframe.checkpoint.names import Names, split_leaf
-from optiframe.errors import OptiframeWarning, listed
+from optiframe.checkpoint.names import split_leaf
 from optiframe.params import ParamInfo
 from optiframe.params.info import Shape
 
@@ -56,38 +54,14 @@ class Move:
             if split_leaf(name)[1] != _COUNT
         ]
 
-    def with_their_layers(self, names: Names) -> Names:
-        """Where `names` maps a layer's parameters one by one, its statistics go with them."""
-        ours = {info.name for info in self.infos}
-        more: dict[str, str] = {}
-        for source, target in names.items():
-            theirs = split_leaf(source)[0]
-            here = split_leaf(target if isinstance(target, str) else target[0])[0]
-            pairs = ((f"{theirs}/{kind}", f"{here}/{kind}") for kind in ("mean", "var"))
-            more |= {a: b for a, b in pairs if a in self.entries and b in ours}
-        return {**more, **names}
-
     def values(self, fitting: Fitting) -> dict[str, np.ndarray]:
         """By their names in the model."""
         found = {}
         for info in self.infos:
-            value = fitting.entry(info.name)["value"]
+            value = fitting.value(info.name)
             found[self._names[info.name]] = numbers(info.name, value, self._lead + info.shape)
             source = fitting.sources[info.name][0][0].param
             theirs, ours = (f"{split_leaf(name)[0]}/{_COUNT}" for name in (source, info.name))
             if theirs in self._saved and ours in self._names:
                 found[self._names[ours]] = numbers(ours, self._saved[theirs], self._lead)
         return found
-
-    def warn_if_one_side_lacks_them(self) -> None:
-        if bool(self._saved) == bool(self._held):
-            return
-        layers = listed(dict.fromkeys(split_leaf(name)[0] for name in self._saved or self._held))
-        side = "this optimizer has no place for" if self._saved else "the saved state lacks"
-        warnings.warn(
-            f"the weights were loaded, but {side} the running statistics of {layers}, so the model "
-            "will evaluate differently. Save and load with the whole model, or with all of flax's "
-            "variables.",
-            OptiframeWarning,
-            stacklevel=2,
-        )

@@ -12,7 +12,7 @@ from optiframe import backend
 from optiframe.backend.running import Habits
 from optiframe.base.ops import NUMPY
 from optiframe.checkpoint import state
-from optiframe.checkpoint.flattening import Flatten
+from optiframe.checkpoint.flattening import Alike, Flatten
 from optiframe.checkpoint.names import Names, split_leaf
 from optiframe.errors import listed
 from optiframe.params import ParamInfo, words
@@ -129,7 +129,7 @@ class View:
             for view in (first, self)
         )
         saved = state.export_state(source, str(first.backend), with_params=True)
-        state.import_state(target, str(self.backend), saved, names, flatten)
+        state.import_state(target, str(self.backend), saved, names, flatten or Alike())
         return dataclasses.replace(self, order=self.join(target.storage.read_params()).astype(int))
 
 

@@ -45,6 +45,10 @@ class Networks(abc.ABC):
         """A context in which new networks draw their weights from `seed`."""
         return contextlib.nullcontext()
 
+    def seeds(self, network: Any) -> bool:
+        """Whether `seeded`, or the seed of `take_apart`, decides the weights of such a network."""
+        return True
+
     @abc.abstractmethod
     def take_apart(self, network: Any, example: Example | None, seed: int) -> Parts | None:
         """None if the network has no weights until it has seen an example."""

@@ -27,6 +27,8 @@ class Draft:
         if self.backend not in adapters:  # It imported its framework, too late to be seeded.
             self._network = _make(make_network, seed, _loaded_adapters())
         self._seed = seed
+        self.is_seeded = _takes_seed(make_network) or self._adapter.seeds(self._network)
+        """Whether the seed can have reached the network's weights."""
 
     def take_apart(self, example: Example | None) -> Parts | None:
         # Late weights get a seed of their own, or they would repeat the early ones.
@@ -56,21 +58,33 @@ def require_one_process(backend: str, device: Any) -> None:
 
 
 def check_members(parts: Sequence[Parts]) -> None:
-    """Refuse networks that cannot be stacked, and warn of ones that start alike."""
+    """Refuse networks that cannot be stacked."""
     first = parts[0]
     for number, other in enumerate(parts[1:], 1):
         if layout(other) != layout(first):
             raise ValueError(f"make_network gave member {number} other shapes than member 0")
     if len(parts) > 1:
         _refuse_shared_layers(first, parts[1])
-        pairs = zip(first.params, parts[1].params, strict=True)
-        if all(np.array_equal(first.runner.read(a), first.runner.read(b)) for a, b in pairs):
-            warnings.warn(
-                "the members start from the same weights. If that is not meant, give make_network "
-                "a parameter named seed and use it, as in nnx.Rngs(seed).",
-                OptiframeWarning,
-                stacklevel=2,
-            )
+
+
+def check_different_starts(parts: Sequence[Parts], is_seeded: bool) -> None:
+    """A function that had a seed and gave equal weights may mean to, as for a pretrained model."""
+    if len(parts) < 2:
+        return
+    read, pairs = parts[0].runner.read, zip(parts[0].params, parts[1].params, strict=True)
+    if not all(np.array_equal(read(a), read(b)) for a, b in pairs):
+        return
+    remedy = "give make_network a parameter named seed and use it, as in nnx.Rngs(seed)"
+    if not is_seeded:
+        raise ValueError(
+            f"the members would start from the same weights: {remedy}. If they are meant to, take "
+            "the parameter and leave it unused."
+        )
+    warnings.warn(
+        f"the members start from the same weights. If that is not meant, {remedy}.",
+        OptiframeWarning,
+        stacklevel=2,
+    )
 
 
 def _refuse_shared_layers(first: Parts, second: Parts) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from optiframe.base.ops import Array, to_numpy
 from optiframe.chain import life, progress
 from optiframe.errors import OptiframeWarning
+from optiframe.networks.captured import Captured
 from optiframe.optimizer import Optimizer
 from optiframe.params import Described, ParamInfo
 from optiframe.spec import Spec
@@ -77,6 +78,12 @@ class Parts:
     """Takes parameters, buffers, a batch, whether to train, and options."""
     constraints: Mapping[str, Callable[[], Any]] = dataclasses.field(default_factory=dict)
     """By a parameter's name, what must follow each of its updates."""
+    layers: Sequence[Any] = ()
+    """Those whose Python attributes a compiled `call` holds as constants."""
+    settings: Sequence[Callable[[], Any]] = ()
+    """Each reads a further such value, which no public attribute holds."""
+    after_load: Callable[[], None] = lambda: None
+    """For layers that keep what they have derived from their buffers."""
 
 
 Task = Callable[[Sequence[Array], Sequence[Array], Batch], Any]
@@ -94,6 +101,8 @@ class Runner(abc.ABC):
     """Empty if `export` writes a folder."""
     fixed_shapes = False
     """Inputs come in few shapes, so each may be compiled for."""
+    compiles = False
+    _captured: Captured | None = None
 
     def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
         first = self.parts = parts[0]
@@ -177,6 +186,21 @@ class Runner(abc.ABC):
         first axis may have any length.
         """
 
+    def forget_compiled(self) -> None:  # noqa: B027  torch compiles nothing.
+        """Trace each task again when it next runs."""
+
+    def follow_python_values(self, functions: Sequence[Any], after_run: bool = False) -> None:
+        """Compile anew if a Python value has changed that the network or these functions hold.
+
+        `after_run` only takes note, since tracing itself may change such values.
+        """
+        if not self.compiles or (self._captured and not self._captured.has_changed()):
+            return
+        if self._captured and not after_run:
+            self.forget_compiled()
+        parts = self.parts
+        self._captured = Captured([parts.network, *parts.layers, *functions], parts.settings)
+
     def solve(self, task: Task, steps: Iterable[Step]) -> np.ndarray:
         """`train` for a spec that needs the loss. The buffers move once for each batch."""
         losses = []
@@ -224,6 +248,12 @@ class Runner(abc.ABC):
 
     def require_training_weights(self, action: str) -> None:
         life.require_training_weights(self.optimizer.driver.storage, action)
+
+    def count_steps(self, count: int) -> None:
+        """After compiled steps, which cannot say themselves that the run does not train."""
+        storage = self.optimizer.driver.storage
+        storage.watch.countdown -= count - 1
+        life.watch(storage)
 
     def unpack(self, results: Sequence[Array]) -> np.ndarray:
         """The losses in the results of compiled steps, one row for each step.

@@ -11,6 +11,7 @@ import numpy as np
 
 from optiframe.base import trees
 from optiframe.base.ops import to_numpy
+from optiframe.checkpoint import state
 from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Names
 from optiframe.comparing.views import View
@@ -56,8 +57,11 @@ def measure(
         dtype = _common_dtype(trainees, dtype)
         batch = trees.mapped(lambda x: _as_array(x, dtype), task.batch)
         run = Run(spec, trainees, dtype)
-        for _ in range(steps):
-            run.step(task.losses, batch)
+        with contextlib.ExitStack() as stack:
+            for trainee in trainees:
+                stack.enter_context(trainee.optimizer.driver.full_products())
+            for _ in range(steps):
+                run.step(task.losses, batch)
     if not run.scales["update"].any():
         raise ValueError(
             f"the weights did not move in {steps} steps, so there is nothing to compare"
@@ -72,7 +76,7 @@ def measure(
 def _with_equal_weights(task: Task) -> Iterator[tuple[list[Any], list[View]]]:
     """Networks are trained in place, since a loss may refer to them, and then put back."""
     keepers = [Optimizer("sgd", network) for network in task.networks]
-    if frozen := [name for keeper in keepers for name in keeper.driver.left_out()]:
+    if frozen := [x.info.name for keeper in keepers for x in keeper.driver.untrained().frozen]:
         raise ValueError(
             f"networks: an optimizer cannot reach the frozen {listed(frozen)}, to give them equal "
             "weights. Make them trainable, and freeze them in the spec."
@@ -81,7 +85,10 @@ def _with_equal_weights(task: Task) -> Iterator[tuple[list[Any], list[View]]]:
     first, *others = map(View.of, task.networks)
     try:
         for keeper, names, flatten in zip(keepers[1:], task.names, task.flatten, strict=True):
-            keeper.load_state_dict(saved[0], names=names, flatten=flatten)
+            # Running statistics are not compared, so a network may come without them.
+            state.import_state(
+                keeper.driver, keeper.backend, saved[0], names, flatten, strict=False
+            )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", OptiframeWarning)  # Loading has given them.
             views = [
@@ -90,8 +97,8 @@ def _with_equal_weights(task: Task) -> Iterator[tuple[list[Any], list[View]]]:
             ]
         yield [keeper.params for keeper in keepers], views
     finally:
-        for keeper, state in zip(keepers, saved, strict=True):
-            keeper.load_state_dict(state)
+        for keeper, own in zip(keepers, saved, strict=True):
+            keeper.load_state_dict(own)
 
 
 def _common_dtype(trainees: Sequence[Trainee], wanted: str | None) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from optiframe.base.atomic import replacing
-from optiframe.transformer.saving import last_checkpoint
+from optiframe.transformer.saving import checkpoints
 
 Row = dict[str, float]
 TIMINGS = ("time_sample", "time_update", "time_evaluate", "time_total")
@@ -21,7 +21,7 @@ _TABLES = {
 
 def holds_run(folder: Path) -> bool:
     names = (_CONFIG, *_TABLES)
-    return any((folder / name).exists() for name in names) or bool(last_checkpoint(folder))
+    return any((folder / name).exists() for name in names) or bool(checkpoints(folder))
 
 
 def first_step(folder: Path) -> int:

@@ -18,7 +18,7 @@ import numpy as np
 
 from optiframe.base.ops import NUMPY, Array
 from optiframe.errors import SpecError
-from optiframe.networks import runner
+from optiframe.networks import ending, runner
 from optiframe.networks.adapter import Networks
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec
@@ -69,9 +69,19 @@ class Learner:
         batch = runner.Batch(self._flat(inputs), (), (weights,), np.int32(seed))
         with self.runner.fitting():
             loss = self.runner.train(self._loss, [runner.Step(batch, None)], None)
+        self._constrain()
+        return self.processes.mean(loss.item())
+
+    def finish(self) -> None:
+        """End a `fit`: apply what is left of an accumulation, and take the average if asked to."""
+        if ending.changes_weights(self.optimizer):
+            for end in (ending.apply_last_window, ending.take_average):
+                end(self.optimizer, np.ones(1, bool))
+                self._constrain()
+
+    def _constrain(self) -> None:
         for constrain in self.runner.parts.constraints.values():
             constrain()
-        return self.processes.mean(loss.item())
 
     def forward(self, inputs: Batch) -> np.ndarray:
         """The outputs in evaluation mode: (window, step, action)."""
@@ -94,6 +104,7 @@ class Learner:
     def set_buffers(self, buffers: Mapping[str, np.ndarray]) -> None:
         for name, variable in self._untrained().items():
             self.runner.write(variable, buffers[name])
+        self.runner.parts.after_load()
 
     def initialize(self, rng: np.random.Generator) -> None:
         """Draw the built-in network's weights here, so that a seed means the same everywhere."""

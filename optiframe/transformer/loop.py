@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from optiframe.base.fields import Period, read
 from optiframe.chain import Plan
 from optiframe.errors import CheckpointError
+from optiframe.networks import ending
 from optiframe.transformer import experiment, saving
 from optiframe.transformer.episodes import Episodes
 from optiframe.transformer.evaluation import check_environment
@@ -112,6 +113,8 @@ def fit(model: Any, trainer: Trainer, data: Episodes, options: FitOptions) -> li
     trainer.built.learner.optimizer.driver.storage.watch.units.advanced({"epochs": 1})
     interval = options.checkpoint_interval or options.n_steps_per_epoch
     done, hidden = trainer.step - run.first_step, not (writes and options.show_progress)
+    if done == options.n_steps:  # The checkpoint may be from the middle of a longer run.
+        trainer.built.learner.finish()
     with tqdm(total=options.n_steps, initial=done, unit="step", disable=hidden) as bar:
         while done < options.n_steps:
             with run.timing("time_total"):
@@ -120,6 +123,8 @@ def fit(model: Any, trainer: Trainer, data: Episodes, options: FitOptions) -> li
                     options.callback(model, len(run.history) + 1, trainer.step)
             done += 1
             last = done == options.n_steps
+            if last:
+                _finish(trainer, folder if writes else None)
             if last or done % options.n_steps_per_epoch == 0:
                 row = _end_epoch(model, trainer, run, options)
                 for log in loggers:
@@ -128,6 +133,14 @@ def fit(model: Any, trainer: Trainer, data: Episodes, options: FitOptions) -> li
                 saving.write(saving.checkpoint_path(folder, trainer.step), trainer.saved(vars(run)))
     processes.barrier()  # No rank goes on before the last checkpoint is there.
     return run.history
+
+
+def _finish(trainer: Trainer, folder: Path | None) -> None:
+    """A longer run would not have ended here, so the folder also gets the state from before."""
+    learner = trainer.built.learner
+    if folder and ending.changes_weights(learner.optimizer):
+        saving.write(saving.unfinished_path(folder, trainer.step), trainer.saved())
+    learner.finish()
 
 
 def _step(trainer: Trainer, data: Episodes, run: Run, bar: Any) -> None:
@@ -182,7 +195,7 @@ def _start(trainer: Trainer, data: Episodes, options: FitOptions) -> Run:
     if folder and experiment.holds_run(folder):
         if not options.resume:
             raise FileExistsError(f"{folder} holds a run: pass resume=True, or another folder")
-        if saving.last_checkpoint(folder):
+        if saving.checkpoints(folder):
             saved = saving.read(folder)
         elif experiment.first_step(folder) != trainer.step:
             raise CheckpointError(
@@ -191,7 +204,14 @@ def _start(trainer: Trainer, data: Episodes, options: FitOptions) -> Run:
             )
     if saved is not None:
         run = _resumed(saved, config.to_data() | {"optimizer": spec.to_dict()}, data, options)
-        trainer.restore(saved)
+        assert folder
+        unfinished = saving.unfinished_path(folder, saved.step)
+        if saved.step - run.first_step < options.n_steps and unfinished.exists():
+            trainer.restore(saving.read(unfinished))
+            if run.epoch_start == saved.step:  # It was written before the epoch was counted.
+                trainer.built.learner.optimizer.advance(epochs=1)
+        else:
+            trainer.restore(saved)
         return run
     if trainer.held is None:
         trainer.build(config, scalers, options.n_steps)

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from optiframe.base.fields import Count, Period, Positive, choose, plain, read, read_options
+from optiframe.checkpoint.flattening import Flatten
+from optiframe.checkpoint.names import Names
 from optiframe.errors import SpecError
 from optiframe.optimizer import Optimizer
 from optiframe.spec import Spec, SpecLike
@@ -174,7 +176,11 @@ class DecisionTransformer:
 
         With `resume`, go on from the last checkpoint in `folder`, if it has one, until the run
         has had its `n_steps`. `callback(model, epoch, step)` follows every step, and
-        `logger(row)` every epoch.
+        `logger(row)` every epoch. A damaged checkpoint is passed by, with a warning.
+
+        Under `accumulate`, the last update takes the mean of the gradients that are left. Under
+        `moving_average.overwrite_on_finalize`, the weights end as their average. `folder` then also
+        gets `unfinished_<step>.safetensors`, the state from before, for a longer run to go on from.
 
         `eval_env` is played after each epoch, as by `evaluate` with the other `eval_` arguments.
         Checkpoints come every `checkpoint_interval` steps, by default each epoch, and at the end.
@@ -266,14 +272,17 @@ class DecisionTransformer:
         *,
         network: NetworkFactory | None = None,
         device: Any = None,
+        names: Names | None = None,
+        flatten: Flatten | None = None,
     ) -> "DecisionTransformer":
-        """Read a file of `save`, or a checkpoint, or the last checkpoint in a folder.
+        """Read a file of `save`, or a checkpoint, or the last whole checkpoint in a folder.
 
         `backend` defaults to the one that saved it. A network of your own must be passed again.
+        For a port of it, `names` and `flatten` are as in `Optimizer.load_state_dict`.
         """
         saved = saving.read(path)
         settings = {name: getattr(saved.config, name) for name in Settings.__struct_fields__}
         backend = backend or saved.optimizer["backend"]
         model = cls(backend, saved.spec, network=network, device=device, **settings)
-        model._trainer.restore(saved)
+        model._trainer.restore(saved, names=names, flatten=flatten)
         return model

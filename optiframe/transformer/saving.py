@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from optiframe.base import versions
 from optiframe.base.fields import Count, read_options
 from optiframe.base.fields import read as read_value
 from optiframe.checkpoint import file
-from optiframe.errors import CheckpointError
+from optiframe.errors import CheckpointError, OptiframeWarning
 from optiframe.spec import Spec
 from optiframe.transformer.config import Config
 from optiframe.transformer.scalers import Scaler, Scalers
@@ -55,11 +56,17 @@ def checkpoint_path(folder: Path, step: int) -> Path:
     return folder / f"checkpoint_{step}.safetensors"
 
 
-def last_checkpoint(folder: Path) -> Path | None:
+def unfinished_path(folder: Path, step: int) -> Path:
+    """For the model after a run's last step, before the end of `fit` has changed its weights."""
+    return folder / f"unfinished_{step}.safetensors"
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """The last comes first."""
     found = {
         int(m[1]): path for path in folder.glob("*") if (m := _CHECKPOINT.fullmatch(path.name))
     }
-    return found[max(found)] if found else None
+    return [found[step] for step in sorted(found, reverse=True)]
 
 
 def write(path: file.PathLike, saved: Saved) -> None:
@@ -82,15 +89,32 @@ def write(path: file.PathLike, saved: Saved) -> None:
 
 def read(path: file.PathLike) -> Saved:
     if os.path.isdir(path):
-        if (last := last_checkpoint(Path(path))) is None:
-            raise FileNotFoundError(f"the folder {os.fspath(path)} holds no checkpoint")
-        path = last
+        return _last_whole(Path(path))
     header, _ = file.read(path, _KIND)
     versions.readable(header.pop("format", None), FORMAT, os.fspath(path))
     try:
         return _parsed(header)
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{os.fspath(path)} has a damaged header ({error!r})") from error
+
+
+def _last_whole(folder: Path) -> Saved:
+    """Only damage makes it pass a checkpoint by. One of a newer release is whole, and refused."""
+    damaged: list[file.DamagedError] = []
+    for path in checkpoints(folder):
+        try:
+            saved = read(path)
+        except file.DamagedError as error:
+            damaged.append(error)
+            continue
+        if damaged:
+            warnings.warn(
+                f"{'; '.join(map(str, damaged))}. The checkpoint before, {path.name}, is used.",
+                OptiframeWarning,
+                stacklevel=4,
+            )
+        return saved
+    raise damaged[0] if damaged else FileNotFoundError(f"the folder {folder} holds no checkpoint")
 
 
 def _parsed(header: dict[str, Any]) -> Saved:

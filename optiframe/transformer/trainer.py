@@ -8,6 +8,8 @@ import numpy as np
 
 from optiframe.base.fields import read_options
 from optiframe.checkpoint import state
+from optiframe.checkpoint.flattening import Alike, Flatten
+from optiframe.checkpoint.names import Names
 from optiframe.errors import OptiframeWarning
 from optiframe.networks.building import networks_of
 from optiframe.spec import Spec
@@ -184,16 +186,21 @@ class Trainer:
             run=run,
         )
 
-    def restore(self, saved: saving.Saved, make: NetworkFactory | None = None) -> None:
+    def restore(
+        self,
+        saved: saving.Saved,
+        make: NetworkFactory | None = None,
+        names: Names | None = None,
+        flatten: Flatten | None = None,
+    ) -> None:
         """Load into a new network, so that a failure changes nothing."""
         saved.require_network(self._factory is not None)
         learner = self._new_learner(saved.config, saved.spec, make)
         saved.require_buffers(learner.buffers())
-        with warnings.catch_warnings():
-            if self._factory is None:  # The built-in network flattens alike on every backend.
-                warnings.filterwarnings("ignore", ".*flattened feature map", OptiframeWarning)
-            # Under Keras, the optimizer's own backend may be another framework.
-            state.import_state(learner.optimizer.driver, self.backend, saved.optimizer)
+        if self._factory is None:  # The built-in network flattens alike on every backend.
+            flatten = Alike()
+        # Under Keras, the optimizer's own backend may be another framework.
+        state.import_state(learner.optimizer.driver, self.backend, saved.optimizer, names, flatten)
         learner.set_buffers(saved.buffers)
         self.held, self.spec = Built(saved.config, saved.scalers, learner), saved.spec
         self.step, self._recipe_steps = saved.step, saved.recipe_steps

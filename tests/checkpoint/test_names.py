@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import optiframe
-from optiframe import CheckpointError, OptiframeWarning
+from optiframe import CheckpointError
 from optiframe.checkpoint.names import Param, Side, match
 
 pytestmark = pytest.mark.filterwarnings("error::optiframe.OptiframeWarning")
@@ -30,14 +30,14 @@ def targets(saved, ours, names=None):
     ("saved", "ours", "expected"),
     [
         ("torch: a=1 b=2", "jax: x=2 y=1", "y x"),
-        ("torch: 0 2 10", "jax: Dense_10 Dense_8 Dense_9", "Dense_8 Dense_9 Dense_10"),
+        ("torch: 0 2 10", "jax: fc_10 fc_8 fc_9", "fc_8 fc_9 fc_10"),
         ("keras: dense dense_1", "keras: dense_1 dense_2", "dense_1 dense_2"),
         ("keras: m/dense_9 m/dense_10", "torch: fc1 fc2", "fc1 fc2"),
         ("keras: dense_1 dense", "keras: dense_3 dense_2", "dense_3 dense_2"),
         ("torch: value policy", "jax: params/policy params/value", "params/value params/policy"),
         ("torch: module.b module.a", "torch: _orig_mod.a _orig_mod.b", "_orig_mod.b _orig_mod.a"),
         ("torch: h.0.q h.0.k h.1.q", "jax: h_0/k h_0/q h_1/q", "h_0/q h_0/k h_1/q"),
-        ("torch: v.0 v.2 pi.0", "jax: pi/D_0 v/D_0 v/D_1", "v/D_0 v/D_1 pi/D_0"),
+        ("torch: v.0 v.2 pi.0", "jax: pi/d_0 v/d_0 v/d_1", "v/d_0 v/d_1 pi/d_0"),
         ("keras: b/d b/d_1 b_1/d_2", "torch: 0.0 0.2 1.0", "0.0 0.2 1.0"),
     ],
 )
@@ -45,9 +45,11 @@ def test_shapes_names_and_numbers_decide(saved, ours, expected):
     assert targets(saved, ours) == expected
 
 
-def test_the_order_of_declaration_is_used_with_a_warning():
-    with pytest.warns(OptiframeWarning, match="hidden -> Dense_0, head -> Dense_1"):
-        assert targets("torch: hidden head", "jax: Dense_0 Dense_1") == "Dense_0 Dense_1"
+def test_the_order_of_declaration_is_used_only_when_asked_for():
+    sides = "torch: hidden head", "jax: Dense_0 Dense_1"
+    with pytest.raises(CheckpointError, match=r"names={'hidden': 'Dense_0', 'head': 'Dense_1'}"):
+        targets(*sides)
+    assert targets(*sides, "in_order") == "Dense_0 Dense_1"
 
 
 @pytest.mark.parametrize(
@@ -69,8 +71,8 @@ def test_the_users_names_come_first_and_the_rest_is_automatic():
     assert targets(saved, ours, {"fc1": "hidden"}) == "hidden head last"
     assert targets(saved, ours, {"fc1.weight": "hidden/kernel"}) == "hidden head last"
     assert targets("jax: a b", "jax: a b", {"a": "b", "b": "a"}) == "b a"
-    blocks = targets("torch: a.0 a.1 b.0", "jax: x/D_0 y/D_0 y/D_1", {"a": "y"})
-    assert blocks == "y/D_0 y/D_1 x/D_0"
+    blocks = targets("torch: a.0 a.1 b.0", "jax: x/d_0 y/d_0 y/d_1", {"a": "y"})
+    assert blocks == "y/d_0 y/d_1 x/d_0"
 
 
 @pytest.mark.parametrize(

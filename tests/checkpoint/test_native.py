@@ -34,14 +34,14 @@ def test_a_run_passes_through_the_three_native_optimizers(path):
     params, forward = convnets.build("jax")
     tx = optiframe.to_optax(SPEC)
     chain = optax.chain(optax.identity(), tx)
-    params, state = checkpoint.load(path, tx, params, state=chain.init(params))
+    params, state = checkpoint.load(path, tx, params, state=chain.init(params), names="in_order")
     grads = jax.grad(lambda p: convnets.squared_error(forward(p)))(params)
     updates, state = jax.jit(chain.update)(grads, state, params)
     checkpoint.save(path, tx, optax.apply_updates(params, updates), state=state, params=True)
 
     model, forward = convnets.build("keras")
     unbuilt = optiframe.to_keras(SPEC)
-    assert checkpoint.load(path, unbuilt, model) is None
+    assert checkpoint.load(path, unbuilt, model, names="in_order") is None
     with tf.GradientTape() as tape:
         loss = convnets.squared_error(forward(model))
     unbuilt.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)

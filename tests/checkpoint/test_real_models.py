@@ -14,6 +14,7 @@ from torch import nn
 import optiframe
 import support
 from optiframe import CheckpointError, OptiframeWarning, Optimizer
+from support.convnets import names_in
 
 pytestmark = pytest.mark.filterwarnings("error::optiframe.OptiframeWarning")
 
@@ -54,14 +55,16 @@ def test_a_fused_matrix_splits_and_joins_with_its_slots():
     np.testing.assert_equal(back.state_dict(params=True), saved)
 
 
-def test_the_thirds_of_a_plain_layer_are_said_to_be_an_assumption():
+def test_the_thirds_of_a_plain_layer_are_a_guess():
     fused, apart = linears("out"), linears("q", "k", "v", "out")
     fused["qkv"] = nn.Linear(4, 12)
-    with pytest.warns(OptiframeWarning, match="qkv were taken to be all queries"):
+    with pytest.raises(CheckpointError, match=r"all queries.*names={'query': 'q', 'key': 'k', 'v"):
         Optimizer("adam", apart).load_state_dict(trained(fused))
+    names = {"query": "q", "key": "k", "value": "v"}
+    Optimizer("adam", apart).load_state_dict(trained(fused), names=names)
     assert torch.equal(apart.v.weight, fused.qkv.weight[8:])
-    with pytest.warns(OptiframeWarning), pytest.raises(CheckpointError, match="cannot be split"):
-        Optimizer("adafactor", apart).load_state_dict(trained(fused, "adafactor"))
+    with pytest.raises(CheckpointError, match="cannot be split"):
+        Optimizer("adafactor", apart).load_state_dict(trained(fused, "adafactor"), names="in_order")
 
 
 def test_unrolled_layers_stack_in_the_order_of_their_numbers_and_back():
@@ -81,7 +84,7 @@ def test_unrolled_layers_stack_in_the_order_of_their_numbers_and_back():
 
 def test_a_pairing_by_order_alone_is_called_a_guess():
     saved, model = trained(linears("actor", "critic")), linears("value", "policy")
-    with pytest.warns(OptiframeWarning, match="GUESS.*actor -> value, critic -> policy"):
+    with pytest.raises(CheckpointError, match="actor -> value, critic -> policy"):
         Optimizer("adam", model).load_state_dict(saved)
     Optimizer("adam", model).load_state_dict(saved, names={"actor": "policy"})
     np.testing.assert_array_equal(
@@ -129,15 +132,18 @@ def test_running_statistics_travel_with_the_parameters(make):
     assert torch.equal(back(torch.tensor(X)), expected)
 
 
-def test_torch_gets_its_batch_counts_back_and_missing_statistics_are_said():
+def test_torch_gets_its_batch_counts_back_and_missing_statistics_are_refused():
     model, other = normed(), normed()
     model(torch.tensor(X))
     saved = trained(model)
     Optimizer("adam", other).load_state_dict(saved)
     assert other[2].num_batches_tracked == 1
-    with pytest.warns(OptiframeWarning, match="no place for the running statistics"):
+    with pytest.raises(CheckpointError, match="no place for the running statistics"):
         Optimizer("adam", linen_normed()[0]["params"]).load_state_dict(saved)
     del saved["statistics"]
+    with pytest.raises(CheckpointError, match="saved state lacks the running statistics of 1, 2"):
+        Optimizer("adam", other).load_state_dict(saved)
+    del saved["surroundings"]  # As an earlier release wrote it, which must still open.
     with pytest.warns(OptiframeWarning, match="saved state lacks the running statistics of 1, 2"):
         Optimizer("adam", other).load_state_dict(saved)
 
@@ -157,8 +163,9 @@ def test_the_order_of_a_flattened_map_can_be_stated():
         model(torch.tensor(x).permute(0, 3, 1, 2)).detach(),
         Optimizer("adam", other),
     )
-    with pytest.warns(OptiframeWarning, match="net/head may follow a flattened feature map"):
+    with pytest.raises(CheckpointError, match=r"net/head may take.*flatten={'net/head': \[24\]}"):
         optimizer.load_state_dict(saved)
+    optimizer.load_state_dict(saved, flatten={"net/head": [24]})
     assert np.abs(other(x) - expected).max() > 0.01
     optimizer.load_state_dict(saved, flatten={"net/head": ((2, 3, 4), (1, 2, 0))})
     np.testing.assert_allclose(other(x), expected, atol=1e-5)
@@ -206,7 +213,7 @@ def test_statistics_follow_parameters_that_are_named_one_by_one():
     torch.testing.assert_close(second.b.state_dict(), first.a.state_dict())
 
 
-def test_keras_layers_of_one_name_keep_their_statistics_and_frozen_ones_are_said():
+def test_keras_layers_of_one_name_keep_their_statistics():
     def towers():
         x, made = keras.Input((3,)), []
         for scale in (1.0, 2.0):
@@ -220,17 +227,13 @@ def test_keras_layers_of_one_name_keep_their_statistics_and_frozen_ones_are_said
     first(X, training=True)
     Optimizer("adam", second).load_state_dict(Optimizer("adam", first).state_dict(params=True))
     np.testing.assert_equal(second.get_weights(), first.get_weights())
-    frozen = keras.layers.Dense(2, name="trunk", trainable=False)
-    model = keras.Sequential([keras.Input((3,)), frozen, keras.layers.Dense(2)])
-    with pytest.warns(OptiframeWarning, match="not the frozen .*trunk/kernel"):
-        Optimizer("adam", model).state_dict(params=True)
 
 
-def test_a_square_kernel_whose_outputs_are_a_guess_is_said_and_its_factors_do_not_turn():
+def test_a_square_kernel_whose_outputs_are_a_guess_is_refused_and_its_factors_do_not_turn():
     model = nn.Module()
     model.weight, model.bias = nn.Parameter(torch.randn(4, 4)), nn.Parameter(torch.zeros(4))
     target = Optimizer("adam", {"dense": {"kernel": jnp.zeros((4, 4)), "bias": jnp.zeros(4)}})
-    with pytest.warns(OptiframeWarning, match="GUESS of which axis.*weight -> dense/kernel"):
+    with pytest.raises(CheckpointError, match=r"guess which axis.*weight -> dense/kernel"):
         target.load_state_dict(trained(model))
     said = {"parameters": [{"match": "weight", "outputs": [1]}]}
     with pytest.warns(OptiframeWarning, match="another spec"):
@@ -261,7 +264,7 @@ def test_a_map_that_is_joined_with_other_inputs_and_a_norm_after_it():
         "adam", jax.tree.map(np.zeros, shapes, is_leaf=lambda x: type(x) is tuple)
     )
     joined = [((2, 3), (1, 0)), 1]
-    with pytest.warns(OptiframeWarning, match="head, ln may follow"):
+    with pytest.raises(CheckpointError, match="head, ln may take"):
         optimizer.load_state_dict(saved)
     optimizer.load_state_dict(saved, flatten={"head": joined, "ln": joined})
     expected = saved["params"]["2.weight"]["value"].T[[0, 3, 1, 4, 2, 5, 6]]
@@ -286,10 +289,13 @@ def test_an_approximators_slots_go_where_names_send_its_fused_weights(tmp_path):
     np.testing.assert_array_equal(target["slots"]["exp_avg"], source["slots"]["exp_avg"][1])
 
 
-def test_square_experts_that_go_to_another_framework_as_stored_are_said():
+def test_square_experts_that_go_to_another_framework_as_stored_are_a_guess():
     target = Optimizer("adam", {"experts_w1": jnp.zeros((3, 4, 4))})
     model = nn.Module()
     model.experts_w1 = nn.Parameter(torch.randn(3, 4, 4))
-    with pytest.warns(OptiframeWarning, match="GUESS of which axis"):
+    with pytest.raises(CheckpointError, match="guess which axis") as error:
         target.load_state_dict(trained(model))
+    for names in ("in_order", names_in(error.value)):
+        target.load_state_dict(trained(model), names=names)
+        np.testing.assert_array_equal(target.params["experts_w1"], model.experts_w1.detach())
     Optimizer("adam", model).load_state_dict(trained(model))

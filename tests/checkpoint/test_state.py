@@ -83,7 +83,7 @@ def test_a_network_goes_from_every_framework_to_every_other(path):
     route = ["torch", "jax", "keras", "torch", "keras", "jax", "torch"]
     for source, target in itertools.pairwise(route):
         runs[source].train(1).optimizer.save(path, params=True)
-        runs[target].optimizer.load(path)
+        runs[target].optimizer.load(path, names="in_order")
     moved, whole = runs["torch"].optimizer, whole.train(6).optimizer
     assert_close(dict(moved.params.state_dict()), dict(whole.params.state_dict()), 1e-9)
     assert_close(moved.average, whole.average, 1e-9)

@@ -4,6 +4,9 @@ Its two hidden kernels are square and alike, so neither a missed transposition n
 two shows in the shapes.
 """
 
+import ast
+import re
+
 import numpy as np
 
 import optiframe
@@ -82,6 +85,11 @@ def build(framework):
 def squared_error(outputs):
     errors = outputs - (outputs.new_tensor(TARGETS) if hasattr(outputs, "new_tensor") else TARGETS)
     return sum(sum(errors * errors)) / len(TARGETS)
+
+
+def names_in(error):
+    """The argument that an error offers for pasting."""
+    return ast.literal_eval(re.search(r"names=(\{.*?\})", str(error))[1])
 
 
 class Run:

@@ -34,6 +34,9 @@ class FlaxNetworks(Networks):
     def accepts(self, network: Any) -> bool:
         return _is(network, "flax.linen") or _is(network, "flax.nnx")
 
+    def seeds(self, network: Any) -> bool:
+        return not _is(network, "flax.nnx")
+
     def take_apart(self, network: Any, example: Example | None, seed: int) -> Parts | None:
         if _is(network, "flax.nnx"):
             return _nnx_parts(network)
@@ -110,13 +113,16 @@ def _nnx_parts(network: Any) -> Parts:
     from flax import nnx
 
     network.eval()
-    graph, state = nnx.split(network)
-    found = dict(nnx.to_flat_state(state))
+    found = dict(nnx.to_flat_state(nnx.state(network)))
     paths = sorted(found, key=lambda path: list(_declared_positions(network, path)))
     noise = [path for path in paths if isinstance(found[path], nnx.RngKey)]
     held = [p for p in paths if isinstance(found[p], nnx.Variable)]
     param_paths = [path for path in held if isinstance(found[path], nnx.Param)]
     buffer_paths = [p for p in held if not isinstance(found[p], (nnx.Param, nnx.RngState))]
+
+    def graph() -> Any:
+        """It holds the layers' Python attributes, which may have changed."""
+        return nnx.graphdef(network)
 
     def call(
         params: Sequence[Array],
@@ -131,7 +137,7 @@ def _nnx_parts(network: Any) -> Parts:
         given = {
             path: x.replace(values[path]) if path in values else x for path, x in found.items()
         }
-        module = nnx.merge(graph, nnx.from_flat_state(given), copy=True)
+        module = nnx.merge(graph(), nnx.from_flat_state(given), copy=True)
         module.train() if training else module.eval()
         outputs = module(*batch.inputs, **_mode(module, training) | dict(options))
         after = dict(nnx.to_flat_state(nnx.state(module)))
@@ -143,7 +149,14 @@ def _nnx_parts(network: Any) -> Parts:
     )
     trainable = [True] * len(params)
     return Parts(
-        JaxRunner, network, _describe(params), list(params.values()), trainable, buffers, call
+        JaxRunner,
+        network,
+        _describe(params),
+        list(params.values()),
+        trainable,
+        buffers,
+        call,
+        layers=[node for _, node in nnx.iter_graph(network) if isinstance(node, nnx.Module)],
     )
 
 

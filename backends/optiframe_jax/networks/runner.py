@@ -90,18 +90,23 @@ class JaxRunner(Runner):
         jnp.stack,
     )
     export_suffix = ".jax"
+    compiles = True
 
     def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
         super().__init__(parts, members, spec)
         self._driver: Any = self.optimizer.driver
+        self.forget_compiled()
+
+    def forget_compiled(self) -> None:
         # The optimizer's state is ours to donate; the user may still hold the parameters.
         self._steps = functools.cache(
             lambda task, scanned, plan: jax.jit(  # Loading may replace the plan.
                 functools.partial(self._chunk, task, scanned), donate_argnums=0
             )
         )
-        self._run = jax.jit(self._shared, static_argnums=0)
-        self._jacobian = jax.jit(self._per_sample, static_argnums=0)
+        # jit remembers a function's traces, so each gets a new function.
+        self._run = jax.jit(functools.partial(self._shared), static_argnums=0)
+        self._jacobian = jax.jit(functools.partial(self._per_sample), static_argnums=0)
 
     @staticmethod
     def stack(variables: Sequence[Cell]) -> Cell:
@@ -178,6 +183,7 @@ class JaxRunner(Runner):
             if raises:
                 self.unpack([result])
             results.append(result)
+            self.count_steps(CHUNK if scanned else 1)
         return self.unpack(results)
 
     def _chunk(self, task: Task, scanned: bool, *args: Any) -> Any:

@@ -1,6 +1,7 @@
 """Keras 3 models as functions of their weights, on whichever framework Keras runs."""
 
 import contextlib
+import functools
 import inspect
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ from optiframe.base.trees import mapped
 from optiframe.networks.adapter import Example, Networks, Standalone
 from optiframe.networks.building import require_one_process
 from optiframe.networks.runner import Batch, Called, Keywords, Parts, Runner
+from optiframe_keras import untrained
 from optiframe_keras.describe import describe, layer_type, raw_name
 from optiframe_keras.networks.names import named_weights
 
@@ -91,7 +93,7 @@ def _parts(network: Any, metrics: Sequence[Any] = ()) -> tuple[Parts, list[Any]]
     params = [variable for variable in network.weights if id(variable) in owners]
     buffers = [variable for variable in network.weights if id(variable) not in owners]
     buffers += metrics
-    weights = set(map(id, network.weights))
+    weights, trainable = set(map(id, network.weights)), [x.trainable for x in params]
     noise = [v for v in network.variables if id(v) not in weights and "seed_generator" in v.name]
 
     def call(
@@ -101,6 +103,13 @@ def _parts(network: Any, metrics: Sequence[Any] = ()) -> tuple[Parts, list[Any]]
         training: bool,
         options: Keywords,
     ) -> Called:
+        is_fixed = keras.backend.backend() != "torch"  # There it sets `requires_grad`.
+        if training and is_fixed and trainable != [variable.trainable for variable in params]:
+            raise ValueError(
+                "a layer's `trainable` has changed since the network was made, and the optimizer "
+                "cannot follow that. Set it inside make_network, and take the weights over with "
+                "get_weights and set_weights."
+            )
         mapping = list(zip([*params, *buffers], [*values, *statistics], strict=True))
         for number, state in enumerate(noise):
             pair = (batch.seed, number * _DRAWS_PER_GENERATOR)
@@ -117,7 +126,7 @@ def _parts(network: Any, metrics: Sequence[Any] = ()) -> tuple[Parts, list[Any]]
         network,
         describe(params, [owners[id(variable)] for variable in params]),
         list(map(_rebindable, params)),
-        [variable.trainable for variable in params],
+        trainable,
         {f"{raw_name(variable)}:{i}": _rebindable(variable) for i, variable in enumerate(buffers)},
         call,
         {
@@ -125,6 +134,9 @@ def _parts(network: Any, metrics: Sequence[Any] = ()) -> tuple[Parts, list[Any]]
             for x in params
             if x.constraint and x.trainable
         },
+        list(network._flatten_layers()),
+        [functools.partial(getattr, variable, "trainable") for variable in params],
+        functools.partial(untrained.finalize, network),
     ), params
 
 

@@ -30,12 +30,16 @@ class TfRunner(Runner):
         tf.stack,
     )
     export_suffix = ""
+    compiles = True
 
     def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
         super().__init__(parts, members, spec)
         raises = spec.on_nonfinite == "raise"
         self._stepper_suits_xla = functools.cache(lambda x: x.suits_xla() and not raises)
         self._has_xla = self._suits_xla = xla.can_compile(self.params)
+        self.forget_compiled()
+
+    def forget_compiled(self) -> None:
         self._steps: dict[Any, Callable[..., Any]] = {}
         self._functions = functools.cache(self._compiled)
 
@@ -112,6 +116,7 @@ class TfRunner(Runner):
         else:
             self._steps[key], result = self._first_call(task, given, tensors)
         if self._steps_inside:
+            self.count_steps(1)
             return result
         self.optimizer.step(result[1], active=active)
         return result[0]
