@@ -116,6 +116,15 @@ def test_a_replay_sees_what_was_done_between(between):
     assert_replays_as_it_runs(lambda: spec, between, 4)
 
 
+@pytest.mark.parametrize("on_nonfinite", ["skip", "ignore"])
+def test_a_replay_notices_replaced_weights(on_nonfinite):
+    spec = {"name": "sgd", "lr": 0.01, "lookahead": {"period": 3}, "on_nonfinite": on_nonfinite}
+    replay = captured((run := Run(spec)).step)
+    run.params[0].data.fill_(10)
+    replay()
+    assert (run.params[0] - 10).abs().max() <= 0.005
+
+
 def test_a_scheduler_on_a_tensor_rate():
     def schedule(run, number):
         run.optimizer.param_groups[0]["lr"].mul_(0.5)

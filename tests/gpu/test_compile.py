@@ -74,6 +74,11 @@ def test_the_further_stages(stages, target):
     assert "update" in compiled({"name": "sgd"} | stages, torch.float32, target)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_samples_of_a_step_that_needs_no_squares(target):
+    assert "look" in compiled({"name": "ranger", "on_nonfinite": "ignore"}, torch.float16, target)
+
+
 def unguarded_stores(ir):
     """Places that are loaded in one layout and stored in another, with no barrier between."""
     loads, found = {}, []

@@ -147,7 +147,8 @@ def test_mixed_steps(spec):
 @pytest.mark.parametrize(
     ("spec", "launches"),
     [
-        ({"name": "adamw", "on_nonfinite": "ignore"}, 2),
+        ({"name": "adamw", "on_nonfinite": "ignore", "precision": {"weights": "nearest"}}, 2),
+        ({"name": "adamw", "on_nonfinite": "ignore"}, 3),  # Remainders need a look at the samples.
         ({"name": "adamw"}, 3),
         (full_chain(RULES["adamw"]) | PER_TENSOR, 3),
         (full_chain(RULES["lamb"]), 4),
@@ -194,6 +195,13 @@ def test_the_order_of_blocks_does_not_matter(monkeypatch):
     monkeypatch.setattr(jit, "kernel", backwards)
     torch.testing.assert_close(weights(), expected, rtol=0, atol=0)
     assert sum(turned) == 6
+
+
+def test_each_chunk_takes_its_share_of_the_sample():
+    optimizer, reference = make("torch", "ranger", START), make("numpy", "ranger", START)
+    run(optimizer, GRADS[:2]), run(reference, GRADS[:2])
+    found, expected = (x.state_dict()["params"]["w"] for x in (optimizer, reference))
+    np.testing.assert_allclose(found["weight_sample"], expected["weight_sample"], atol=1e-12)
 
 
 def test_chunks_of_many_blocks(monkeypatch):

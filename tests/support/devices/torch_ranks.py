@@ -90,7 +90,21 @@ def run(engine, case, mesh):
         with CommDebugMode() as traffic:
             optimizer.step()
         assert {op.__name__ for op in traffic.get_comm_counts()} == {"all_reduce"}
+    if engine == "fsdp" and "lookahead" in devices.SPECS[case]:
+        check_replaced(optimizer)
     return optimizer
+
+
+@torch.no_grad()
+def check_replaced(optimizer):
+    """Only the second rank's shard of a bias changes, and both ranks must restart it."""
+    bias = optimizer.param_groups[0]["params"][1]
+    if dist.get_rank() == 1:
+        bias.to_local().fill_(10)
+    expected = bias.full_tensor()
+    optimizer.param_groups[0]["lr"] = 0.0
+    optimizer.step(), optimizer.step()
+    torch.testing.assert_close(bias.full_tensor(), expected, rtol=0, atol=1e-12)
 
 
 def run_zero(case):
@@ -142,7 +156,8 @@ def check_averaged(model, optimizer):
 def check_sharded(optimizer):
     for param in optimizer.param_groups[0]["params"]:
         for name, slot in optimizer.state[param].items():
-            if getattr(slot, "ndim", 0) and not name.startswith(("gram", "basis", "row_", "col_")):
+            is_whole = name.startswith(("gram", "basis", "row_", "col_", "weight_sample"))
+            if getattr(slot, "ndim", 0) and not is_whole:
                 assert (slot.placements, slot.device_mesh) == (param.placements, param.device_mesh)
 
 
