@@ -1,12 +1,11 @@
 """The attributes by which Keras's own optimizers show their settings, to read and to write."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from optiframe.chain import life
 from optiframe.chain.hyperparams import Hyperparams, by_name
-from optiframe.errors import OptiframeWarning, SpecError
+from optiframe.errors import SpecError
 from optiframe.spec import Spec
 from optiframe_keras.step.storage import KerasStorage
 
@@ -107,12 +106,10 @@ def write(storage: KerasStorage, name: str, value: Any) -> None:
         raise SpecError(f"{name}: {'change' if now else 'put'} {where} in the spec instead.")
 
 
-def warn_unless_kerass(optimizer: Any, storage: KerasStorage, name: str) -> None:
+def refuse_idle_write(optimizer: Any, storage: KerasStorage, name: str) -> None:
     """Before an attribute is set. One with the spec's name for a setting would do nothing."""
     if name in by_name(storage.plan.settings) and not hasattr(optimizer, name):
-        warnings.warn(
-            f"Keras has no attribute {name}, so setting it has no effect. "
-            f"Write optimizer.hyperparams[{name!r}] instead.",
-            OptiframeWarning,
-            stacklevel=3,
+        raise SpecError(
+            f"{name}: Keras has no such attribute, so setting it would have no effect. "
+            f"Write optimizer.hyperparams[{name!r}] instead."
         )

@@ -9,20 +9,23 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from optiframe.base import interrupts
 from optiframe.base.ops import Array
 from optiframe.chain import life
-from optiframe.chain.plan import SEEN
-from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
+from optiframe.chain.plan import IN_A_ROW, REMAINDER, SAMPLE, SEEN
+from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import ParamInfo
 from optiframe.rules.base import EstimatingRule
 from optiframe.solvers import LossRule
 from optiframe.spec import Spec, SpecLike
 from optiframe.stages import ClipNorm, ClipValue, Lookahead, Maximize, MovingAverage, WeightDecay
-from optiframe_keras import attributes, wrappers
+from optiframe_keras import attributes, loading, progress, tf_checkpoints, wrappers
 from optiframe_keras.describe import describe, layer_types
 from optiframe_keras.methods import (
     SpecMethods,
+    hide_from_autograph,
     step,
+    stepping,
     warn_if_averaged,
     warn_of_missing,
     written_config,
@@ -31,7 +34,7 @@ from optiframe_keras.ops import TfOps
 from optiframe_keras.step.on_tensorflow import Part, TfStepper
 from optiframe_keras.step.storage import KerasStorage
 from optiframe_keras.step.variables import packed
-from optiframe_keras.tf_checkpoints import FormatInCheckpoints
+from optiframe_keras.tf_checkpoints import InCheckpoints, Saved
 
 if tuple(map(int, tf.__version__.split(".")[:2])) <= (2, 15):
     keras = tf.keras
@@ -43,6 +46,9 @@ else:
             f"legacy=True needs Keras 2: pip install tf_keras~={tf.__version__}"
         ) from error
 
+wrappers.extend_end_of_fit(keras.callbacks.CallbackList)
+
+_TABLE = "written_settings"
 _PIECEMEAL = (Maximize, ClipNorm, ClipValue, WeightDecay, Lookahead, MovingAverage)
 """The stages that can run on one variable at a time."""
 
@@ -53,7 +59,7 @@ _OptimizerV2: Any = keras.optimizers.legacy.Optimizer
 
 
 @keras.utils.register_keras_serializable("optiframe")
-class LegacyOptimizer(SpecMethods, FormatInCheckpoints, _OptimizerV2, _SavedWithModel):
+class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel):
     """A Keras 2 optimizer for any spec. It is bound to the first variables that it sees.
 
     `learning_rate` is the nominal rate: callbacks may write it, and a schedule in the spec keeps
@@ -61,7 +67,7 @@ class LegacyOptimizer(SpecMethods, FormatInCheckpoints, _OptimizerV2, _SavedWith
 
     It resumes exactly from `.keras`, `.weights.h5`, whole-model `.h5` and `tf.train.Checkpoint`.
     Keras 2 restores no optimizer from a SavedModel, so there it warns that it restarts. In a
-    `LossScaleOptimizer`, an overflow counts as no update.
+    `LossScaleOptimizer`, an overflow counts as no update, and towards `max_skips`.
 
     Addons' `Lookahead` and `MovingAverage` accept it, but hand it the gradients one by one, so a
     global `clip_norm`, `accumulate` and `tf.distribute` are refused. Save a wrapped optimizer with
@@ -74,6 +80,7 @@ class LegacyOptimizer(SpecMethods, FormatInCheckpoints, _OptimizerV2, _SavedWith
 
     _HAS_AGGREGATE_GRAD = True
     _exporting = False
+    _held_back = "skipped"
 
     def __init__(
         self,
@@ -106,14 +113,6 @@ class LegacyOptimizer(SpecMethods, FormatInCheckpoints, _OptimizerV2, _SavedWith
         if _written:
             self.hyperparams.update(_written)
         self.shows_settings = True
-        if self.spec.moving_average and self.spec.moving_average.overwrite_on_finalize:
-            warnings.warn(
-                "Keras 2's fit does not end by putting this optimizer's average into the model, as "
-                "use_ema asks. Call optimizer.finalize_variable_values(model.trainable_variables) "
-                "after it.",
-                OptiframeWarning,
-                stacklevel=2,
-            )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         life.require_training_weights(self.storage, "copying or pickling")
@@ -131,20 +130,19 @@ class LegacyOptimizer(SpecMethods, FormatInCheckpoints, _OptimizerV2, _SavedWith
 
     def build(self, variables: Sequence[Any], infos: Sequence[ParamInfo] | None = None) -> None:
         """Bind the optimizer to `variables` and create its state."""
-        if self.storage.params:
-            return
-        variables = list(variables)
-        loaded = len(self._weights)  # The rate and the counters, which may have moved on since.
-        with tf.init_scope():
-            self._bind(variables, infos or describe(variables, self._layer_types))
-            if self.storage.waiting:
-                saved, self.storage.waiting = self.storage.waiting, []
-                self._load(self._weights[loaded:], saved)
+        if not self.storage.params:
+            variables = list(variables)
+            with tf.init_scope():
+                self._bind(variables, infos or describe(variables, self._layer_types))
+        if self.storage.waiting:
+            with tf.init_scope():
+                loading.load_waiting(self.storage, self._weights)
 
     def _bind(self, variables: Sequence[Any], infos: Sequence[ParamInfo]) -> None:
         self.storage.bind(variables, infos, _key, self._add_tally)
         self._track_state()
         self.stepper = TfStepper(self.storage)
+        self._take_named_values()
 
     def _rebind(self) -> None:
         self._slots.clear()
@@ -166,12 +164,66 @@ class LegacyOptimizer(SpecMethods, FormatInCheckpoints, _OptimizerV2, _SavedWith
 
     def get_slot_names(self) -> list[str]:
         names = super().get_slot_names()
-        return [name for name in names if not (self._exporting and name.startswith("tally_"))]
+        return [x for x in names if not (self._exporting and x.startswith(("tally_", SAMPLE)))]
+
+    def _create_or_restore_slot_variable(self, *args: Any, **named: Any) -> Any:
+        """A checkpoint of another spec may bring slots that are no part of our `weights`."""
+        count = len(self._weights)
+        slot = super()._create_or_restore_slot_variable(*args, **named)
+        del self._weights[count:]
+        return slot
+
+    def _restore(self, children: dict[str, Saved], is_old: bool) -> None:
+        """A checkpoint has our variables by name, and ties the slots to their parameters."""
+        storage, ours = self.storage, self._trackable_children()
+        saved_table = children[_TABLE].value() if _TABLE in children else None
+        run = loading.resumed(storage, children["learning_rate"].value(), saved_table)
+        taken = {"skipped", IN_A_ROW}
+        if not storage.params:  # These would wait in TensorFlow, which does not save them again.
+            taken |= children.keys() - (ours.keys() - storage.stand_ins.keys())
+        values = {n: x.value() for n, x in children.items() if n in taken and x.has_value()}
+        if IN_A_ROW in values:  # It is negative in a state that was saved inside `averaged()`.
+            values[IN_A_ROW] = np.maximum(values[IN_A_ROW], 0)
+
+        def write() -> None:
+            storage.take_roles(is_old)
+            for name in (REMAINDER, IN_A_ROW, SAMPLE):  # The checkpoint may lack them.
+                for variable in storage.optional.get(name, ()):
+                    loading.assign(variable, np.zeros(variable.shape))
+            loading.take_settings(storage, run)
+            storage.waiting, storage.named_values = [], dict(values)
+            storage.restore = children["skipped"].checkpoint
+            storage.rate._update_uid = storage.restore.restore_uid  # It is queued already.
+            for name in children.keys() & {*values, _TABLE}:
+                children[name].consume(self)
+            self._take_named_values()
+
+        with storage.lock:
+            life.wait_for_training_weights(storage, "loading")
+            loading.announce(storage, run)
+            interrupts.completed(write)
+
+    def _take_named_values(self) -> None:
+        """Those from a checkpoint whose variables exist by now."""
+        storage, taken = self.storage, []
+        for name in storage.named_values.keys() & self._tracked_names:
+            taken.append(self._lookup_dependency(name))
+            if name != _TABLE:  # It has started with the settings that go on.
+                loading.assign(taken[-1], storage.named_values[name])
+        left = storage.named_values.items()
+        storage.named_values = {n: x for n, x in left if n not in self._tracked_names}
+        tf_checkpoints.count_as_restored(storage, [*taken, *storage.added])
+
+    def _children_until_built(self) -> dict[str, Any]:
+        values = {**self.storage.named_values, _TABLE: self.storage.early_table()}
+        return tf_checkpoints.stand_ins(self.storage, values)
 
     def _add(self, name: str, shape: tuple[int, ...], dtype: str, fill: Any, param: Any) -> Any:
         dtype = "int64" if dtype == "int" else dtype
         if param is not None and param.dtype == dtype:
             slot, _, index = name.rpartition("_")
+            if slot == SAMPLE:
+                return self.add_slot(param, slot, tf.zeros(shape, dtype))
             # Format 1 cannot tell that a variable is new since then, and has no copies yet.
             late = self._started() and self.storage.plan.slots(int(index))[slot].start == "param"
             return self.add_slot(param, slot, param.read_value() if late else _filled(fill))
@@ -210,7 +262,7 @@ class LegacyOptimizer(SpecMethods, FormatInCheckpoints, _OptimizerV2, _SavedWith
             "iter": storage.iterations,
             "learning_rate": storage.rate,
             **storage.counts.counters,
-            **({} if storage.table is None else {"written_settings": storage.table}),
+            **({} if storage.table is None else {_TABLE: storage.table}),
         }
         added = set(map(id, storage.added))
         every = [*named.values(), *(x for held in slots for x in held.values())]
@@ -238,10 +290,21 @@ class LegacyOptimizer(SpecMethods, FormatInCheckpoints, _OptimizerV2, _SavedWith
         self._warn_if_restarted()
         present = self._transform_gradients([pair for pair in pairs if pair[0] is not None])
         variables = [variable for _, variable in present]
-        grads = self.storage.in_order([grad for grad, _ in present], variables)
-        warn_of_missing(*zip(*pairs, strict=True))
-        step(self.storage, self.stepper, grads, reduce=experimental_aggregate_gradients)
+        with stepping(self):
+            grads = self.storage.in_order([grad for grad, _ in present], variables)
+            warn_of_missing(*zip(*pairs, strict=True))
+            step(self.storage, self.stepper, grads, reduce=experimental_aggregate_gradients)
         return self.iterations if tf.executing_eagerly() else tf.no_op()
+
+    def _aggregate_gradients(self, grads_and_vars: Any) -> Any:
+        """Only a `LossScaleOptimizer` calls this, before it decides whether to go on."""
+        pairs = list(super()._aggregate_gradients(grads_and_vars))
+        if self.spec.on_nonfinite == "skip":
+            self.build([variable for _, variable in pairs])
+            values = (g.values if isinstance(g, tf.IndexedSlices) else g for g, _ in pairs)
+            is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in values])
+            progress.count_overflow(self.storage, self.stepper, ~is_finite)
+        return pairs
 
     def _trains(self, variable: Any) -> bool:
         return self.storage.plan.cohort_of[self.storage.position(variable)] is not None
@@ -262,9 +325,12 @@ class LegacyOptimizer(SpecMethods, FormatInCheckpoints, _OptimizerV2, _SavedWith
         if self._trains(var):
             position = self.storage.position(var)
             part = Part(position, *(position == end for end in self._ends))
-            self.storage.poll_rate()
-            self.stepper.apply(self.storage.in_order([grad], [var]), part=part)
-            self.storage.is_compiled_in |= self.stepper.is_tracing()
+            with stepping(self):
+                self.storage.poll_rate()
+                self.stepper.apply(self.storage.in_order([grad], [var]), part=part)
+                self.storage.is_compiled_in |= self.stepper.is_tracing()
+                if part.last:
+                    progress.watch(self.storage, self.stepper)
         return tf.no_op()
 
     def _resource_apply_sparse(self, grad: Array, var: Any, indices: Array) -> Any:
@@ -272,34 +338,16 @@ class LegacyOptimizer(SpecMethods, FormatInCheckpoints, _OptimizerV2, _SavedWith
 
     def save_own_variables(self, store: Any) -> None:
         warn_if_averaged(self.storage)
-        for position, value in enumerate(self.get_weights() + self.storage.waiting):
+        later = loading.values_without_variables(self.storage)
+        for position, value in enumerate(self.get_weights() + later):
             store[str(position)] = value
 
     def load_own_variables(self, store: Any) -> None:
         """Keras loads before the optimizer is built, so the slots may have to wait for `build`."""
-        saved = [np.array(store[str(position)]) for position in range(len(store.keys()))]
-        self.storage.take_roles_of(saved, self._weights)
-        if saved and self.storage.params:
-            self._load(self._weights, saved)
-        elif saved:
-            self._load(self._weights, saved[: len(self._weights)])
-            self.storage.waiting = saved[len(self._weights) :]
-
-    def _load(self, variables: Sequence[Any], saved: Sequence[np.ndarray]) -> None:
-        saved = self.storage.completed(saved, variables)
-        expected = [(tuple(x.shape), x.dtype.name) for x in variables]
-        if [(x.shape, x.dtype.name) for x in saved] != expected:
-            raise CheckpointError(
-                f"the saved optimizer has {len(saved)} variables that do not fit this one's "
-                f"{len(variables)}. To take only the model's weights, load them before compile()."
-            )
-        for variable, value in zip(variables, saved, strict=True):
-            for replica in tf.distribute.get_strategy().experimental_local_results(variable):
-                replica.assign(value)
+        loading.load_store(self.storage, store, lambda: list(self._weights))
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
-        self.storage.take_roles_of(weights, self._weights)
-        super().set_weights(self.storage.completed(weights, self._weights))
+        loading.load(self.storage, weights, lambda: list(self._weights))
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -311,6 +359,7 @@ class LegacyOptimizer(SpecMethods, FormatInCheckpoints, _OptimizerV2, _SavedWith
         }
 
 
+hide_from_autograph(LegacyOptimizer, tf.autograph.experimental.do_not_convert)
 # Inside a wrapper, an .h5 file names the class without its package.
 keras.utils.get_custom_objects().setdefault("LegacyOptimizer", LegacyOptimizer)
 

@@ -1,16 +1,19 @@
 """What optiframe adds to a Keras optimizer of either generation."""
 
 import contextlib
+import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from optiframe.base import interrupts
 from optiframe.base.ops import Array
 from optiframe.chain import Plan, averaging, life
+from optiframe.chain.constraints import in_chain
 from optiframe.chain.hyperparams import Hyperparams
 from optiframe.errors import OptiframeWarning
 from optiframe.spec import Spec
-from optiframe_keras import attributes
+from optiframe_keras import attributes, progress
 from optiframe_keras.describe import raw_name
 from optiframe_keras.step.storage import KerasStorage
 
@@ -46,7 +49,7 @@ class SpecMethods:
             attributes.write(self.storage, name, value)
         elif name not in attributes.NAMES:
             if self.shows_settings:
-                attributes.warn_unless_kerass(self, self.storage, name)
+                attributes.refuse_idle_write(self, self.storage, name)
             super().__setattr__(name, value)
 
     @property
@@ -103,11 +106,14 @@ class SpecMethods:
         return contextlib.nullcontext()
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        """Keras 3 ends `fit` with this. Under `overwrite_on_finalize`, they take their averages."""
-        life.watch(self.storage, now=True)
-        average = self.spec.moving_average
-        if average and average.overwrite_on_finalize and self.storage.params:
-            averaging.overwrite(self.storage, set(map(self.storage.position, var_list)))
+        """`fit` ends with this. Under `overwrite_on_finalize`, they take their averages."""
+        storage, average = self.storage, self.spec.moving_average
+        progress.look_after_fit(storage)
+        if average and average.overwrite_on_finalize and storage.params:
+            with storage.lock:
+                life.wait_for_training_weights(storage, "overwriting the weights")
+                ours = filter(storage.has, var_list)  # A custom step may train a part of the model.
+                averaging.overwrite(storage, set(map(storage.position, ours)))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         life.require_training_weights(self.storage, "copying or pickling")
@@ -121,16 +127,38 @@ def written_config(storage: KerasStorage) -> dict[str, Any]:
     return {"learning_rate": rate, **({"_written": settings} if settings else {})}
 
 
-def step(storage: KerasStorage, stepper: Any, grads: Sequence[Array], **options: Any) -> None:
-    """`grads` are in the order of the variables."""
+@contextlib.contextmanager
+def stepping(optimizer: SpecMethods) -> Iterator[None]:
+    """Around a step. An eager one waits for another thread's `averaged()`, and Ctrl-C for it."""
+    storage, stepper = optimizer.storage, optimizer.stepper
     life.require_solver(storage)
+    if not storage.members and stepper.constraints != in_chain(storage.plan, storage.constraints()):
+        optimizer.stepper = type(stepper)(storage)  # A constraint has changed since `build`.
+    if stepper.is_tracing() or stepper.is_on_replica():  # Replicas' threads wait for each other.
+        yield
+        return
+    with storage.lock:
+        life.wait_for_training_weights(storage, "step")
+        with interrupts.deferred():
+            yield
+
+
+def step(storage: KerasStorage, stepper: Any, grads: Sequence[Array], **options: Any) -> None:
+    """Inside `stepping`. `grads` are in the order of the variables."""
     storage.poll_rate()
     stepper.apply(grads, **options)
     storage.is_compiled_in |= stepper.is_tracing()
     for index, constraint in storage.constraints().items():
         if grads[index] is not None and index not in stepper.constraints:
             storage.params[index].assign(constraint(storage.params[index]))
-    life.watch(storage)
+    progress.watch(storage, stepper)
+
+
+def hide_from_autograph(cls: type, do_not_convert: Callable[[Any], Any]) -> None:
+    """AutoGraph leaves Keras's own classes alone, but would rewrite ours and all that they call."""
+    for name, method in (vars(SpecMethods) | vars(cls)).items():
+        if inspect.isfunction(method) and not name.startswith("__"):
+            setattr(cls, name, do_not_convert(method))
 
 
 def stand_ins_for_averages(storage: KerasStorage, copy: Callable[[Any], Any]) -> list[Any]:

@@ -42,7 +42,7 @@ class TfOps(Ops):
         return tf.linalg.diag(x)
 
     def has_exact_products(self, x: Array) -> bool:
-        return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
+        return True  # The step asks a GPU or TPU for them, through `step.products`.
 
     def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
         return tf.gather(x, indices, axis=axis)

@@ -12,21 +12,24 @@ import numpy as np
 
 from optiframe.base.ops import Array, Ops
 from optiframe.chain import Plan
-from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec, SpecLike
-from optiframe_keras import amending, methods, wrappers
+from optiframe_keras import amending, loading, methods, tf_checkpoints, wrappers
 from optiframe_keras.describe import describe, excludes_by_whole_names, layer_types
 from optiframe_keras.methods import SpecMethods
 from optiframe_keras.step import polling
 from optiframe_keras.step.overwriting import Overwritten
 from optiframe_keras.step.storage import KerasStorage
-from optiframe_keras.tf_checkpoints import FormatInCheckpoints
+from optiframe_keras.tf_checkpoints import InCheckpoints, Saved
 
 if not keras.__version__.startswith("3"):
     raise ImportError(f"Keras {keras.__version__} is installed: use to_keras(spec, legacy=True)")
-wrappers.extend_load_own_variables(keras.optimizers.LossScaleOptimizer)
-wrappers.extend_set_weights(keras.optimizers.LossScaleOptimizer)
+wrappers.extend_loss_scaling(keras.optimizers.LossScaleOptimizer)
+
+_OTHER_VARIABLES = (
+    "the model trains other variables than those that this optimizer was built with, and on JAX "
+    "Keras pairs them by position. After replacing or freezing layers, compile with a new one."
+)
 
 
 def _framework() -> tuple[Callable[[], Ops], str, Callable[[KerasStorage], Any]]:
@@ -67,12 +70,17 @@ def _on_device_of(param: Any) -> contextlib.AbstractContextManager[Any]:
     return tf.device((param.value if isinstance(param, keras.Variable) else param).device)
 
 
+def _is_in_fit(variable: Any) -> bool:
+    """On JAX, `fit` takes the values out of the model's variables and of its optimizer's."""
+    return isinstance(variable, keras.Variable) and variable._value is None
+
+
 def _copy(variable: Any) -> Any:
     return keras.Variable(keras.ops.copy(variable), dtype=variable.dtype, trainable=False)
 
 
 @keras.saving.register_keras_serializable("optiframe")
-class Optimizer(SpecMethods, FormatInCheckpoints, keras.optimizers.Optimizer):
+class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
     """A Keras 3 optimizer for any spec.
 
     `learning_rate` is the nominal rate: callbacks may write it, and a schedule in the spec keeps
@@ -90,6 +98,8 @@ class Optimizer(SpecMethods, FormatInCheckpoints, keras.optimizers.Optimizer):
 
     _tracker: Any
     _is_spared: Callable[[Any], bool] | None = None
+    _held_back = "_variables"
+    _has_stepped_by_position = False
 
     def __init__(
         self,
@@ -148,12 +158,17 @@ class Optimizer(SpecMethods, FormatInCheckpoints, keras.optimizers.Optimizer):
         return self.__getattribute__(name)
 
     def build(self, variables: Sequence[Any], infos: Sequence[ParamInfo] | None = None) -> None:
-        if self.built:
-            return
-        variables, early = list(variables), len(self.variables)
+        if not self.built:
+            self._build(list(variables), infos)
+        if self.storage.waiting:
+            with _outside_graphs():
+                loading.load_waiting(self.storage, self.variables)
+        self._count_as_restored()
+
+    def _build(self, variables: list[Any], infos: Sequence[ParamInfo] | None) -> None:
         infos = infos or describe(variables, self._layer_types)
         self._overwritten = Overwritten(variables, self.spec.accumulate, self._add)
-        self._unbound = len(self._owned)
+        self._unbound, self.storage.host_count = len(self._owned), self._overwritten.variable_count
         self.storage.plan = Plan(self._spec_for(variables, infos), [])
         self.storage.bind(variables, infos, self._var_key)
         self.shows_settings = False
@@ -162,10 +177,6 @@ class Optimizer(SpecMethods, FormatInCheckpoints, keras.optimizers.Optimizer):
         finally:
             self.shows_settings = True
         self.stepper = _framework()[2](self.storage)
-        if waiting := self.storage.waiting:
-            self.storage.waiting = []
-            with _outside_graphs():
-                self._assign_saved(waiting, self.variables[early:])
 
     def _rebind(self) -> None:
         """Keras has no public way to drop a variable, and TensorFlow saves no shortened list."""
@@ -185,20 +196,19 @@ class Optimizer(SpecMethods, FormatInCheckpoints, keras.optimizers.Optimizer):
     ) -> None:
         if len(grads) == 0:
             return
-        if trainable_variables is not None:
-            trainable_variables = list(trainable_variables)
-            self.build(trainable_variables)
-        elif not self.built:
+        if trainable_variables is None and not self.built:
             raise ValueError(
                 "pass the variables with the gradients, or call build(variables) first"
             )
-        variables = trainable_variables or self.storage.params
-        ordered = self.storage.in_order(grads, variables)
-        methods.warn_of_missing(grads, variables)
-        self._overwritten.apply(self.storage, ordered)
-        if (scale := self.loss_scale_factor) is not None:
-            ordered = [g if g is None else keras.ops.divide(g, scale) for g in ordered]
-        methods.step(self.storage, self.stepper, ordered)
+        variables = self.storage.params if trainable_variables is None else [*trainable_variables]
+        self.build(variables)
+        with methods.stepping(self):
+            ordered = self.storage.in_order(grads, variables)
+            methods.warn_of_missing(grads, variables)
+            self._overwritten.apply(self.storage, ordered)
+            if (scale := self.loss_scale_factor) is not None:
+                ordered = [g if g is None else keras.ops.divide(g, scale) for g in ordered]
+            methods.step(self.storage, self.stepper, ordered)
 
     def stateless_apply(
         self, optimizer_variables: Any, grads: Any, trainable_variables: Any
@@ -208,7 +218,21 @@ class Optimizer(SpecMethods, FormatInCheckpoints, keras.optimizers.Optimizer):
                 [keras.ops.convert_to_tensor(x).detach().clone() for x in values]
                 for values in (optimizer_variables, trainable_variables)
             )
+        elif self.built and _is_in_fit(self.storage.rate):
+            if not all(map(_is_in_fit, self.storage.params)):
+                raise ValueError(_OTHER_VARIABLES)
+            self._has_stepped_by_position = True
         return super().stateless_apply(optimizer_variables, grads, trainable_variables)
+
+    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        is_as_long = len(var_list) == len(self.storage.params)
+        if (
+            self._has_stepped_by_position
+            and is_as_long
+            and not all(map(self.storage.has, var_list))
+        ):
+            raise ValueError(_OTHER_VARIABLES)
+        super().finalize_variable_values(var_list)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         """As in Keras. `build` writes the variables' names into `spec`, so they are saved."""
@@ -235,31 +259,36 @@ class Optimizer(SpecMethods, FormatInCheckpoints, keras.optimizers.Optimizer):
     def save_own_variables(self, store: Any) -> None:
         methods.warn_if_averaged(self.storage)
         super().save_own_variables(store)
-        for position, value in enumerate(self.storage.waiting, len(self.variables)):
+        later = loading.values_without_variables(self.storage)
+        for position, value in enumerate(later, len(self.variables)):
             store[str(position)] = value
 
     def load_own_variables(self, store: Any) -> None:
         """Keras would only warn of a mismatch, and drop the state of an unbuilt optimizer."""
-        saved = [np.array(store[str(i)]) for i in range(len(store.keys()))]
-        self.storage.take_roles_of(saved, self.variables)
-        present = len(saved) if self.built else len(self.variables)
-        self._assign_saved(saved[:present], self.variables)
-        self.storage.waiting = saved[present:]
+        loading.load_store(self.storage, store, lambda: self.variables)
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
-        self.storage.take_roles_of(weights, self.variables)
-        super().set_weights(self.storage.completed(weights, self.variables))
+        loading.load(self.storage, weights, lambda: self.variables)
 
-    def _assign_saved(self, saved: Sequence[np.ndarray], variables: Sequence[Any]) -> None:
-        saved = self.storage.completed(saved, variables)
-        if [value.shape for value in saved] != [tuple(variable.shape) for variable in variables]:
-            raise CheckpointError(
-                "the saved optimizer's variables do not fit this one's. "
-                "That happens with another spec, or if layers were frozen since it was built. To "
-                "take only the weights, load them before compile(), or with compile=False."
-            )
-        for variable, value in zip(variables, saved, strict=True):
-            variable.assign(value)
+    def _restore(self, children: dict[str, Saved], is_old: bool) -> None:
+        """A checkpoint has our variables in a list, so it is loaded as Keras's own files are."""
+        saved = list(children["_variables"].children().values())
+        loading.load(self.storage, [x.value() for x in saved], lambda: self.variables, is_old)
+        for each in (*saved, children["_owned"]):
+            each.consume(self)
+        self.storage.restore = saved[0].checkpoint
+        self._count_as_restored()
+
+    def _count_as_restored(self) -> None:
+        if self.storage.restore is not None:
+            every = [*self.variables, *(x.value for x in self.variables)]
+            tf_checkpoints.count_as_restored(self.storage, every)
+
+    def _children_until_built(self) -> dict[str, Any]:
+        later = loading.values_without_variables(self.storage)
+        values = {str(position): x for position, x in enumerate(later, len(self.variables))}
+        every = {str(position): x for position, x in enumerate(self.variables)}
+        return {"_variables": tf_checkpoints.holder(self.storage, every, values)}
 
     def get_config(self) -> dict[str, Any]:
         source = self.storage.rate_source
@@ -271,6 +300,11 @@ class Optimizer(SpecMethods, FormatInCheckpoints, keras.optimizers.Optimizer):
             "loss_scale_factor": self.loss_scale_factor,
             "_layer_types": self._layer_types and list(self._layer_types),
         }
+
+
+if keras.backend.backend() == "tensorflow":
+    _autograph = importlib.import_module("tensorflow").autograph
+    methods.hide_from_autograph(Optimizer, _autograph.experimental.do_not_convert)
 
 
 def create(spec: Spec, model: Any, members: int | None) -> Optimizer:

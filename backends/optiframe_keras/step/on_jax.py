@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from optiframe.base import interrupts
 from optiframe.base.ops import Array
 from optiframe.chain import State
 from optiframe.chain.constraints import in_chain
@@ -12,7 +13,7 @@ from optiframe.chain.table import read_table
 from optiframe_jax.ops import report_skip
 from optiframe_jax.step import executor
 from optiframe_keras.step.storage import KerasStorage
-from optiframe_keras.step.variables import Counts, read
+from optiframe_keras.step.variables import Counts, read, unless_averaged, with_refusal
 
 
 class JaxStepper:
@@ -24,14 +25,21 @@ class JaxStepper:
     def is_tracing(self) -> bool:
         return isinstance(read(self._storage.rate), jax.core.Tracer)
 
+    @staticmethod
+    def is_on_replica() -> bool:
+        return False
+
+    def watch_when_run(self) -> None:
+        pass
+
     def _step(self, params: Any, slots: Any, counts: Counts, settings: Any, grads: Any) -> Any:
-        plan = self._storage.plan
-        state = State(slots, *counts.read(self._storage.xp, plan, read=lambda x: x))
-        written = read_table(self._storage.xp, plan, *settings)
-        new = executor.step(plan, params, grads, state, written, constraints=self.constraints)
-        counted = self._storage.counts.writes(
-            self._storage.xp, plan, new.state.counters, new.state.tallies
-        )
+        plan, xp = self._storage.plan, self._storage.xp
+        state = State(slots, *counts.read(xp, plan, read=lambda x: x))
+        written = read_table(xp, plan, *settings)
+        active = unless_averaged(xp, plan, state.counters, True)
+        new = executor.step(plan, params, grads, state, written, active, self.constraints)
+        counters = with_refusal(xp, plan, new.state.counters)
+        counted = self._storage.counts.writes(xp, plan, counters, new.state.tallies)
         values = {id(variable): x.astype(variable.dtype) for variable, x in counted}
         counts = _mapped(lambda variable: values[id(variable)], self._storage.counts)
         return (new.params, new.state.slots, counts), new.skipped
@@ -42,7 +50,7 @@ class JaxStepper:
         grads = [g.todense() if hasattr(g, "todense") else getattr(g, "value", g) for g in grads]
         settings = (read(storage.table), read(storage.rate))
         values, skipped = self._compiled(*_mapped(read, variables), settings, grads)
-        _mapped(lambda variable, value: variable.assign(value), variables, values)
+        interrupts.completed(lambda: _mapped(lambda old, new: old.assign(new), variables, values))
         report_skip(storage.plan, skipped)
 
 

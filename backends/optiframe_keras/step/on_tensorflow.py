@@ -1,14 +1,30 @@
 """One step on `tf.Variable`s, compiled as a whole, by XLA if it can, in eager code and graphs."""
 
+import contextlib
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
+from tensorflow.python.saved_model.save_context import in_save_context
 
 from optiframe.base.ops import Array
 from optiframe.base.traced import holds
-from optiframe.chain import ArrayExecutor, Counters, Plan, Rows, State, progress, run_step
+from optiframe.chain import (
+    ArrayExecutor,
+    Cohort,
+    Counters,
+    Plan,
+    Rows,
+    State,
+    progress,
+    replacement,
+    run_step,
+)
 from optiframe.chain.constraints import in_chain
+from optiframe.chain.plan import IN_A_ROW, SAMPLE
 from optiframe.chain.step import pure_step
 from optiframe.chain.table import read_table
 from optiframe.chain.tallies import Columns, Vectors
@@ -18,8 +34,9 @@ from optiframe.rules import Slots
 from optiframe.schedules import Function
 from optiframe_keras import xla
 from optiframe_keras.ops import TfOps
-from optiframe_keras.step.storage import KerasStorage
-from optiframe_keras.step.variables import Counts
+from optiframe_keras.step import products
+from optiframe_keras.step.storage import STEP_WHILE_AVERAGED, KerasStorage
+from optiframe_keras.step.variables import Counts, unless_averaged, with_refusal
 
 _XP = TfOps()
 
@@ -42,7 +59,29 @@ class InPlace(ArrayExecutor):
         def value(variable: Any) -> Array:
             return variable.read_value() if rows is None else variable.sparse_read(rows)
 
-        return value(self.params[index]), {name: value(x) for name, x in self.slots[index].items()}
+        slots = {n: value(x) for n, x in self.slots[index].items() if rows is None or n != SAMPLE}
+        return value(self.params[index]), slots
+
+    def elements(self, index: int) -> Array:
+        info, param = self.plan.infos[index], self.params[index]
+        if not isinstance(self.grads[index], Rows):
+            return replacement.elements(self.xp, info, param.read_value())
+        width = math.prod(info.shape[1:])
+        rows, places = np.divmod(replacement.positions(info), width)
+        picked = tf.reshape(param.sparse_read(rows), [-1])
+        return self.xp.widen(tf.gather(picked, np.arange(len(rows)) * width + places))
+
+    def _start(self, cohort: Cohort, indices: Sequence[int], first: Array, applies: Array) -> None:
+        """A sparse step reads a whole table only if that was replaced, or has copies."""
+        if cohort.copies or not any(isinstance(self.grads[index], Rows) for index in indices):
+            super()._start(cohort, indices, first, applies)
+            return
+
+        def restart(index: int) -> None:
+            self.write(index, None, replacement.restarted(self.xp, cohort, *self.read(index)))
+
+        for index, is_replaced in self._replaced(indices, applies).items():
+            tf.cond(is_replaced, functools.partial(restart, index), lambda: None)
 
     def slot(self, slot: str, index: int) -> Array:
         return self.slots[index][slot].read_value()
@@ -74,7 +113,7 @@ def tf_variable(variable: Any) -> Any:
 
 class TfStepper:
     def __init__(self, storage: KerasStorage) -> None:
-        self._members, self._plan = storage.members, storage.plan
+        self._storage, self._members, self._plan = storage, storage.members, storage.plan
         self.constraints = {} if storage.members else in_chain(storage.plan, storage.constraints())
         held = Variables(
             storage.params,
@@ -96,6 +135,37 @@ class TfStepper:
     @staticmethod
     def is_tracing() -> bool:
         return not tf.executing_eagerly()
+
+    @staticmethod
+    def is_on_replica() -> bool:
+        return tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+
+    def watch_when_run(self) -> None:
+        """Make the graph call `RunWatch.look` where that is due, which is how a graph raises.
+
+        XLA cannot call Python, and nor can an exported graph.
+        """
+        storage, spec = self._storage, self._plan.spec
+        is_watched = spec.on_nonfinite == "skip" or self._plan.units or self._plan.has_average
+        if not is_watched or _is_in_xla() or in_save_context():
+            return
+        units = [name for unit in self._plan.units for name in (unit, f"{unit}_high")]
+        held = self._variables.counts.counters
+        counters = {name: held[name].read_value() for name in ("step", IN_A_ROW, *units)}
+
+        def look(*values: np.ndarray) -> bool:
+            found = dict(zip(counters, values, strict=True))
+            if np.any(found[IN_A_ROW] < 0):
+                storage.was_refusal_raised = True
+                raise RuntimeError(STEP_WHILE_AVERAGED)
+            storage.watch.look(found)
+            return True
+
+        def call() -> Array:
+            return tf.numpy_function(look, list(counters.values()), tf.bool)
+
+        is_due = storage.watch.is_due(counters) | (counters[IN_A_ROW] < 0)
+        tf.cond(tf.reduce_any(is_due), call, lambda: False)
 
     def suits_xla(self, variables: Variables | None = None) -> bool:
         held = tf.nest.flatten(variables or self._variables)
@@ -156,7 +226,7 @@ class TfStepper:
     ) -> Array:
         eager = tf.executing_eagerly()
         raises = self._plan.spec.on_nonfinite == "raise"
-        if raises and not eager and tf.__internal__.get_enclosing_xla_context() is not None:
+        if raises and not eager and _is_in_xla():
             raise SpecError(
                 "on_nonfinite: XLA drops assertions, so 'raise' needs jit_compile=False. "
                 "Otherwise use 'skip'."
@@ -180,8 +250,7 @@ class TfStepper:
             step = self._compiled[key] = self._compile(variables, grads, inputs, masked, part)
         skipped = step(*inputs)
         if self._plan.spec.on_nonfinite != "ignore":
-            count = int(skipped.numpy()) if eager else 0  # AutoGraph cannot convert a `:=`.
-            if count:
+            if eager and (count := int(skipped.numpy())):
                 progress.report_skip(self._plan, count)
             elif raises and not eager:
                 tf.debugging.Assert(skipped < 1, [NON_FINITE_MESSAGE])
@@ -219,7 +288,8 @@ class TfStepper:
                 None if s is None else _distinct(next(rest), next(rest)) if s else next(rest)
                 for s in sparse
             ]
-            return self._step(variables, given, next(rest, True), part)
+            with self._exact_products(variables):
+                return self._step(variables, given, next(rest, True), part)
 
         # With sparse gradients, XLA would compile for each number of rows.
         jit = self.suits_xla(variables) and not any(sparse)
@@ -227,6 +297,12 @@ class TfStepper:
             step, input_signature=signature, jit_compile=jit or None, autograph=False
         )
         return function.get_concrete_function()
+
+    def _exact_products(self, variables: Variables) -> contextlib.AbstractContextManager[None]:
+        if not products.may_round(variables.params):
+            return contextlib.nullcontext()
+        # `tf.vectorized_map` has no rule for XLA's product.
+        return products.in_full_precision(not self._members and xla.can_compile(variables.params))
 
     def _step(
         self, variables: Variables, grads: list[Array], active: Array, part: Part | None
@@ -238,6 +314,7 @@ class TfStepper:
         if part and part.first:
             _assign(counts.writes(_XP, plan, *counts.read(_XP, plan)))
         counters, columns = counts.read(_XP, plan, only)
+        active = unless_averaged(_XP, plan, counters, active)
         settings = (variables.table.read_value(), variables.rate.read_value())
         executor = InPlace(_XP, plan, variables.params, variables.slots, Vectors(_XP, columns))
         if self._members is None:
@@ -250,6 +327,7 @@ class TfStepper:
             counters, columns, skipped = _step_members(
                 plan, executor, grads, state, settings, active
             )
+        counters = with_refusal(_XP, plan, counters)
         _assign(counts.writes(_XP, plan, counters, columns, only))
         if part and part.last:
             _assign(
@@ -258,6 +336,10 @@ class TfStepper:
         elif not part and variables.iterations is not None:
             _assign([(variables.iterations, tf.reduce_max(counters["step"]))])
         return tf.reduce_max(tf.cast(skipped, tf.int64))
+
+
+def _is_in_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def _assign(pairs: Sequence[tuple[Any, Array]]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from optiframe.base import interrupts
 from optiframe.base.ops import NUMPY, Array, to_numpy
 from optiframe.chain import Counters, State, progress
 from optiframe.chain.constraints import in_chain
@@ -37,6 +38,10 @@ class TorchStepper:
 
     @staticmethod
     def is_tracing() -> bool:
+        return False
+
+    @staticmethod
+    def is_on_replica() -> bool:
         return False
 
     @torch.no_grad()
@@ -74,11 +79,16 @@ class TorchStepper:
         dense = [g if g is None else g.to_dense() for g in grads]
         params = storage.read_params()
         new = pure_step(xp, plan, params, dense, state, written, constraints=self.constraints)
-        storage.write_params(new.params)
-        for index in plan.trained:
-            storage.write_slots(index, new.state.slots[index])
-        for variable, x in storage.counts.writes(xp, plan, new.state.counters, new.state.tallies):
-            storage.assign(variable, x)
+        counted = storage.counts.writes(xp, plan, new.state.counters, new.state.tallies)
+
+        def write() -> None:
+            storage.write_params(new.params)
+            for index in plan.trained:
+                storage.write_slots(index, new.state.slots[index])
+            for variable, value in counted:
+                storage.assign(variable, value)
+
+        interrupts.completed(write)
         progress.report_skip(plan, int(new.skipped))
 
     def _read(self) -> tuple[Counters, Columns, list[Written]]:

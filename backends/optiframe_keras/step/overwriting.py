@@ -26,6 +26,10 @@ class Overwritten:
     def indices(self) -> list[int]:
         return list(self._largest)
 
+    @property
+    def variable_count(self) -> int:
+        return sum(largest is not None for largest in self._largest.values())
+
     def apply(self, storage: KerasStorage, grads: Sequence[Array]) -> None:
         """Before the step, which moves the count of pending calls."""
         for index, largest in self._largest.items():

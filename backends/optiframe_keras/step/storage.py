@@ -1,6 +1,6 @@
 """An optimizer's state in Keras's or TensorFlow's variables."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from optiframe.base.ops import Array, Ops
 from optiframe.chain import Counters, Plan, life, progress
 from optiframe.chain.constraints import ConstrainedStorage, Constraints
-from optiframe.chain.plan import REMAINDER, SAMPLE, SEEN
+from optiframe.chain.plan import IN_A_ROW, REMAINDER, SAMPLE, SEEN
 from optiframe.chain.table import as_typed, from_table, read_table, to_table
 from optiframe.chain.tallies import Columns
 from optiframe.chain.written import Settings, Written
@@ -23,12 +23,12 @@ from optiframe_keras.step.variables import Counts, dtype_name, read
 
 AddVariable = Callable[[str, tuple[int, ...], str, Any, Any], Any]
 """Makes a variable from its name, shape, dtype, fill value and the parameter it belongs to."""
-_MARK = "uint8"
+MARK_DTYPE = "uint8"
 """Saved values have no names, so `migrations.TODAYS_ROLES` alone has this dtype."""
-
-
-def _is_mark(value: Any) -> bool:
-    return hasattr(value, "dtype") and dtype_name(value) == _MARK
+STEP_WHILE_AVERAGED = (
+    "a compiled step cannot be used inside `with optimizer.averaged()`, in this thread or another, "
+    "and its update was not applied. To evaluate while training goes on, read optimizer.average."
+)
 
 
 class KerasStorage(ConstrainedStorage):
@@ -36,6 +36,25 @@ class KerasStorage(ConstrainedStorage):
 
     Keras saves variables by position, so those of format 1 are made first, and in its order.
     """
+
+    host_count = 0
+    """How many variables the optimizer makes for itself when it is built, ahead of `bind`."""
+    was_spec_compared = True
+    """False while the values that are `waiting` may still tell of another spec."""
+    values_to_come_again: int | None = None
+    """How many a wrapper has just loaded, which Keras will hand to the optimizer once more."""
+    restore: Any = None
+    """The restore of a `tf.train.Checkpoint`, until the variables exist that it has filled."""
+    named_values: Mapping[str, np.ndarray] = {}
+    """Like `waiting`, from Keras 2's checkpoints, which have names."""
+    stand_ins: Mapping[str, Any] = {}
+    """The variables by which such a checkpoint saves the values that have none yet."""
+    holder: Any = None
+    """What has those as its children, in place of Keras 3's list of variables."""
+    was_refusal_raised = False
+    """A compiled step has itself said that it ran inside `averaged()`."""
+    _counts_at_swap: dict[str, np.ndarray] | None = None
+    _is_lent = False
 
     def __init__(
         self,
@@ -66,7 +85,9 @@ class KerasStorage(ConstrainedStorage):
         self.iterations: Any = None
         """Follows the count, if the optimizer has such a variable apart from it."""
         self.added: list[Any] = []
-        """The variables that format 1 lacks. The remainders, which any file may lack, are last."""
+        """The variables that format 1 lacks."""
+        self.optional: dict[str, list[Any]] = {}
+        """The last of those, which any file may lack, by their names."""
         self.waiting: list[np.ndarray] = []
         """Loaded values for the variables that `bind` will create."""
         self._watch = progress.RateWatch(spec)
@@ -112,7 +133,7 @@ class KerasStorage(ConstrainedStorage):
             if "float" not in dtype_name(param):
                 raise TypeError(f"{info.name} is not a floating-point variable")
         self.plan, self.params, self.key, self._positions = plan, list(params), key, positions
-        self.slots = []
+        self.slots, self.stand_ins, self.holder = [], {}, None
         self._add_counters(
             migrations.split_counters(plan, plan.first_counters(), plan.first_columns)[0]
         )
@@ -130,7 +151,7 @@ class KerasStorage(ConstrainedStorage):
             if SEEN in plan.first_tallies(index):
                 seen[index] = self._add(f"{SEEN}_{index}", self.lead, dtype, 0.0, None)
 
-        self.added = self._add_counters(dict.fromkeys(migrations.ADDED_COUNTERS, 0))
+        self.added = self._add_counters({n: 0 for n in migrations.ADDED_COUNTERS if n != IN_A_ROW})
         for name, first in plan.first_columns.items():
             if name == SEEN:
                 self.counts.tallies[name] = seen
@@ -145,21 +166,45 @@ class KerasStorage(ConstrainedStorage):
                 )
                 self.counts.tallies[name] = self._add(f"tally_{name}", shape, dtype, first, None)
                 self.added.append(self.counts.tallies[name])
-        table = to_table(plan, self._early, self.lead)
+        table = self.early_table()
         self.table = self._add("written_settings", table.shape, self._wide, table, None)
         self.added.append(self.table)
-        if migrations.is_marked(plan):
-            self.added.append(self._add(migrations.TODAYS_ROLES, (), _MARK, 0, None))
+        self._add_optional(ties_samples=add_tally is not None)
+
+    def _add_optional(self, ties_samples: bool) -> None:
+        plan, mark = self.plan, migrations.TODAYS_ROLES
+        self.optional = {mark: [], REMAINDER: [], IN_A_ROW: [], SAMPLE: []}
+        if not plan.is_earlier:
+            self.optional[mark].append(self._add(mark, (), MARK_DTYPE, 0, None))
+        for index in filter(plan.compensated, plan.trained):
+            name, param = f"{REMAINDER}_{index}", self.params[index]
+            self.slots[index][REMAINDER] = self._add(name, tuple(param.shape), "int16", 0, param)
+            self.optional[REMAINDER].append(self.slots[index][REMAINDER])
+        self.optional[IN_A_ROW] = self._add_counters({IN_A_ROW: 0})
         for index in plan.trained:
             if slot := plan.slots(index).get(SAMPLE):
-                dtype = "float64" if dtype_name(params[index]) == "float64" else "float32"
-                shape = self.lead + (slot.shape or ())
-                self.slots[index][SAMPLE] = self._add(f"{SAMPLE}_{index}", shape, dtype, 0.0, None)
-                self.added.append(self.slots[index][SAMPLE])
-        for index in filter(plan.compensated, plan.trained):
-            name, param = f"{REMAINDER}_{index}", params[index]
-            self.slots[index][REMAINDER] = self._add(name, tuple(param.shape), "int16", 0, param)
-            self.added.append(self.slots[index][REMAINDER])
+                name, param = f"{SAMPLE}_{index}", self.params[index]
+                dtype = "float64" if dtype_name(param) == "float64" else "float32"
+                shape, owner = self.lead + (slot.shape or ()), param if ties_samples else None
+                self.slots[index][SAMPLE] = self._add(name, shape, dtype, 0.0, owner)
+                self.optional[SAMPLE].append(self.slots[index][SAMPLE])
+        self.added += [variable for each in self.optional.values() for variable in each]
+
+    @property
+    def early_settings(self) -> Settings:
+        """The written settings that the table starts with."""
+        return self._early
+
+    @early_settings.setter
+    def early_settings(self, settings: Settings) -> None:
+        self._early = settings
+
+    def early_table(self) -> np.ndarray:
+        return to_table(self.plan, self._early, self.lead)
+
+    @property
+    def waits_with_old_state(self) -> bool:
+        return self._gets_old_state and not self.params
 
     def take_roles(self, is_old: bool) -> None:
         """Before state is loaded, now or when the variables are bound."""
@@ -167,24 +212,6 @@ class KerasStorage(ConstrainedStorage):
             migrations.take_roles(self, is_old)
         else:
             self._gets_old_state = is_old
-
-    def take_roles_of(self, saved: Sequence[Any], variables: Sequence[Any]) -> None:
-        """Unless it is not our state, and its load is about to fail or be skipped."""
-        is_old = not any(map(_is_mark, saved))
-        unbound = len(variables) - len(self._first_shapes(self.plan)) - len(self.added)
-        expected = [tuple(x.shape) for x in variables[:unbound]]
-        expected += self._first_shapes(self.plan.redescribed(is_old))
-        if [tuple(np.shape(x)) for x in saved[: len(expected)]] == expected:
-            self.take_roles(is_old)
-
-    def _first_shapes(self, plan: Plan) -> list[tuple[int, ...]]:
-        """Of the variables that `bind` makes before those `added`."""
-        shapes = [self.lead] * len({(n, x.key) for x in plan.cohorts for n in x.carried})
-        for index, info in enumerate(plan.infos):
-            for slot in map(plan.slots(index).__getitem__, plan.required_slots(index)):
-                shapes.append(self.lead + (info.shape if slot.shape is None else slot.shape))
-            shapes += [self.lead] * (SEEN in plan.first_tallies(index))
-        return shapes
 
     def redescribe(self, earlier: bool) -> None:
         if self.is_compiled_in:
@@ -199,19 +226,8 @@ class KerasStorage(ConstrainedStorage):
         self.counts = Counts({n: x for n, x in self.counts.counters.items() if n in unbound}, {})
         self._rebind()
 
-    def completed(self, saved: Sequence[np.ndarray], variables: Sequence[Any]) -> list[np.ndarray]:
-        """The values for `variables`, which end with `added`, from those of any format."""
-        if not migrations.is_marked(self.plan):
-            saved = [x for x in saved if not _is_mark(x)]
-        remainders = sum(1 for _ in filter(self.plan.compensated, self.plan.trained))
-        if (missing := len(variables) - len(saved)) < 0 and not remainders:
-            surplus = saved[missing:]  # A 16-bit run's remainders, for which there is no use here.
-            return list(saved[:missing] if all(x.dtype == np.int16 for x in surplus) else saved)
-        if not missing or missing not in (len(self.added), remainders):
-            return list(saved)
-        as_of = self.counts.counters["as_of"]
-        lacking = self.added[-missing:]
-        return [*saved, *(np.full(x.shape, -(x is as_of), dtype_name(x)) for x in lacking)]
+    def has(self, variable: Any) -> bool:
+        return bool(self.params) and self.key(variable) in self._positions
 
     def position(self, variable: Any) -> int:
         position = self._positions.get(self.key(variable))
@@ -256,6 +272,37 @@ class KerasStorage(ConstrainedStorage):
         for variable, value in zip(self.params, values, strict=True):
             self.assign(variable, value)
 
+    def keep_params(self) -> list[Array]:
+        counters = self.read_counters()
+        counts = {n: self.xp.readable(counters[n]) for n in ("step", IN_A_ROW)}
+        self._counts_at_swap = None
+        if counts["step"] is not None:  # On torch they share the variables' memory.
+            self._counts_at_swap = {name: np.array(x) for name, x in counts.items()}
+        return super().keep_params()
+
+    def lend_params(self, values: Sequence[Array]) -> None:
+        """Python never sees a compiled step run. So `IN_A_ROW` is -1 meanwhile, and a step that
+        finds it negative does nothing but set it to -2."""
+        self._is_lent, self.was_refusal_raised = True, False
+        if self._counts_at_swap:
+            self.write_counters({IN_A_ROW: np.full(self.lead, -1)})
+        self.write_params(values)
+
+    def return_params(self, kept: Sequence[Array]) -> None:
+        if not self._is_lent:
+            return
+        self.write_params(kept)
+        has_stepped = False
+        if before := self._counts_at_swap:
+            now = {name: self.to_numpy(read(self.counts.counters[name])) for name in before}
+            has_stepped = bool(np.any(now[IN_A_ROW] < -1) or np.any(now["step"] != before["step"]))
+            self.write_counters({IN_A_ROW: before[IN_A_ROW]})
+        self._is_lent = False
+        if has_stepped and not self.was_refusal_raised:
+            self.swapped, self.swapped_by = False, None  # The error would keep the caller from it.
+            self.swap_ended.notify_all()
+            raise RuntimeError(STEP_WHILE_AVERAGED)
+
     def read_slots(self, index: int) -> Slots:
         return {name: read(variable) for name, variable in self.slots[index].items()}
 
@@ -264,7 +311,12 @@ class KerasStorage(ConstrainedStorage):
             self.assign(self.slots[index][name], value)
 
     def read_counters(self) -> Counters:
-        return {name: read(variable) for name, variable in self.counts.counters.items()}
+        counters = {name: read(variable) for name, variable in self.counts.counters.items()}
+        if self._is_lent and self._counts_at_swap:
+            counters[IN_A_ROW] = self.xp.convert(self._counts_at_swap[IN_A_ROW], counters[IN_A_ROW])
+        elif IN_A_ROW not in counters:  # It is made when the optimizer is built.
+            counters[IN_A_ROW] = counters["step"] * 0
+        return counters
 
     def write_counters(self, counters: Counters) -> None:
         for name, value in counters.items():

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from optiframe.base.ops import Array, Ops
 from optiframe.chain import Counters, Plan
+from optiframe.chain.plan import IN_A_ROW
 from optiframe.chain.tallies import Columns
 from optiframe.checkpoint import migrations
 
@@ -20,6 +21,18 @@ def read(variable: Any) -> Array:
     if hasattr(value, "read_value"):
         return value.read_value()
     return value.detach() if hasattr(value, "detach") else value
+
+
+def unless_averaged(xp: Ops, plan: Plan, counters: Counters, active: Array) -> Array:
+    """`active` for a compiled step, which sits out while the averaged weights are swapped in."""
+    return xp.both(active, counters[IN_A_ROW] >= 0) if plan.has_average else active
+
+
+def with_refusal(xp: Ops, plan: Plan, counters: Counters) -> Counters:
+    """After such a step, the counters that tell `KerasStorage.return_params` if it sat out."""
+    if not plan.has_average:
+        return counters
+    return counters | {IN_A_ROW: xp.where(counters[IN_A_ROW] < 0, -2, counters[IN_A_ROW])}
 
 
 def packed(xp: Ops, value: Array, like: Any) -> Array:

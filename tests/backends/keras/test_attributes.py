@@ -37,8 +37,8 @@ def test_the_attributes_show_the_settings(is_built):
 
 
 @pytest.mark.parametrize("name", ["betas", "clip_norm", *["lr"] * (not LEGACY)])
-def test_a_specs_key_as_an_attribute_is_said_to_have_no_effect(name):
-    with pytest.warns(OptiframeWarning, match=rf"no effect. Write optimizer.hyperparams\['{name}"):
+def test_a_specs_key_as_an_attribute_is_refused(name):
+    with pytest.raises(SpecError, match=rf"no effect. Write optimizer.hyperparams\['{name}"):
         setattr(to_keras(FULL, legacy=LEGACY), name, 0.5)
 
 
@@ -78,7 +78,8 @@ def test_written_settings_keep_their_meaning_under_another_spec():
     source, _ = built({"name": "sgd", "lr": 1, "clip_norm": 9, "clip_value": 1})
     source.clipvalue = 0.5
     target, step = built({"name": "sgdw", "lr": 1, "clip_value": 1, "weight_decay": 0.25}, 4)
-    target.set_weights([x.numpy() for x in (source.weights if LEGACY else source.variables)])
+    with pytest.warns(OptiframeWarning, match="under another spec"):
+        target.set_weights([x.numpy() for x in (source.weights if LEGACY else source.variables)])
     assert (target.weight_decay, step(2)) == (0.25, 2.5)
 
 

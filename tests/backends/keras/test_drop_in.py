@@ -85,7 +85,8 @@ def test_a_constraint_holds_for_every_copy(spec):
     optimizer = to_keras(spec | {"lr": 1})
     for _ in range(10):
         optimizer.apply([keras.ops.array([1.0, -1.0])], [w])
-    copies = [to_numpy(x) for x in (w, *optimizer.storage.slots[0].values())]
+    slots = [x for name, x in optimizer.storage.slots[0].items() if name != "weight_sample"]
+    copies = [to_numpy(x) for x in (w, *slots)]
     assert len(copies) > 1
     assert all(x[0] == 0 and x[1] > 1 for x in copies)
 

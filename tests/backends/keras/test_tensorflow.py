@@ -7,7 +7,8 @@ from tensorflow.python.framework.config import disable_op_determinism
 
 import optiframe
 from optiframe import to_keras
-from support import make
+from optiframe_keras.step import products
+from support import make, run
 from support.problem import FULL_CHAIN, draw, relative_error
 from support.schedules import EXAMPLES
 
@@ -168,3 +169,61 @@ def test_op_determinism_turns_xla_off(deterministic, request):
     assert variable.numpy() == 0.5
     functions = step.get_concrete_function().graph.as_graph_def().library.function
     assert any(x.attr["_XlaMustCompile"].b for x in functions) is not deterministic
+
+
+def test_lazyadam_notices_a_new_16_bit_table_without_reading_it_at_each_step():
+    table = tf.Variable(tf.ones((1000, 3), tf.bfloat16))
+    optimizer = to_keras({"name": "lazyadam", "lr": 2**-10})
+    step = tf.function(lookup_step(optimizer, table), autograph=False)
+    step(tf.constant([1, 2]))
+    (inner,) = optimizer.stepper._compiled.values()
+    shapes = {tuple(x.shape) for op in inner.graph.get_operations() for x in op.outputs if x.shape}
+    assert (1000, 3) not in shapes  # It is only in the branch that a replacement takes.
+    remainder = optimizer.storage.slots[0]["weight_remainder"]
+    step(tf.constant([3, 4]))
+    assert remainder.numpy()[1:5].all()
+    table.assign(table * 4)
+    step(tf.constant([3, 4]))
+    assert not remainder.numpy()[1:3].any()
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_graph_raises_at_max_skips_and_is_exported_without_python(legacy, tmp_path, caplog):
+    module = tf.Module()
+    module.weight = tf.Variable([1.0])
+    module.optimizer = to_keras({"name": "sgd", "lr": 0.25, "max_skips": 2}, legacy=legacy)
+
+    @tf.function(input_signature=[tf.TensorSpec([1])])
+    def step(gradient):
+        module.optimizer.apply_gradients([(gradient, module.weight)])
+        module.optimizer.advance(epochs=1)
+
+    for gradient in (np.nan, 1.0, np.nan):
+        step([gradient])
+    with pytest.raises(tf.errors.OpError, match="skipped the last 2 updates"):
+        step([np.nan])
+    assert "AutoGraph" not in caplog.text
+    module.step = step
+    tf.saved_model.save(module, str(tmp_path))
+    assert b"PyFunc" not in (tmp_path / "saved_model.pb").read_bytes()
+
+
+@pytest.mark.parametrize(("name", "members"), [("muon", None), ("soap", None), ("muon", 2)])
+def test_products_ask_for_all_digits_where_a_device_would_round(name, members, monkeypatch):
+    monkeypatch.setattr(products, "may_round", lambda variables: True)
+    start, grads = draw(3, {"w": (2, 4, 3) if members else (4, 3)})
+    optimizer = make("keras", name, start, "float32", members=members)
+    reference = make("numpy", name, start, members=members)
+    assert relative_error(run(optimizer, grads), run(reference, grads), start) < 1e-3
+    (step,) = optimizer.native.stepper._compiled.values()
+    graph = step.graph.as_graph_def()
+    nodes = [*graph.node, *(x for function in graph.library.function for x in function.node_def)]
+    used = {source.partition(":")[0] for node in nodes for source in node.input}
+    plain = [x for x in nodes if "MatMul" in x.op and x.name in used]
+    by_xla = [x for x in nodes if x.op.startswith("XlaDot")]
+    if members:
+        assert tf.float64 in {x.attr["T"].type for x in plain}
+    else:
+        assert not plain
+        assert {x.attr["precision_config"].s for x in by_xla} == {b"\n\x02\x02\x02"}  # HIGHEST
+    assert tf.config.experimental.tensor_float_32_execution_enabled()
