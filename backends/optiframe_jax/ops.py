@@ -11,6 +11,7 @@ import numpy as np
 
 from optiframe.base.ops import NUMPY, Array, Ops, known
 from optiframe.chain import Plan, progress
+from optiframe_jax.alarms import Alarm, Rank, armed
 
 
 @jax.custom_jvp
@@ -35,6 +36,11 @@ def _with_slope_one(rounding: Callable[[Array], Array], x: Array) -> Array:
 
 
 _with_slope_one.defjvp(lambda rounding, primals, tangents: (rounding(*primals), *tangents))
+
+
+def _product(a: Array, b: Array) -> Array:
+    """A rule that has rounded its operands to 16 bits wants the fast product."""
+    return jnp.matmul(a, b, precision="default" if a.dtype.itemsize < 4 else "highest")
 
 
 class JaxOps(Ops):
@@ -97,7 +103,23 @@ class JaxOps(Ops):
         return jnp.sum(jnp.square(jax.lax.optimization_barrier(x)))
 
     def has_exact_products(self, x: Array) -> bool:
-        return jax.default_backend() == "cpu"
+        return True  # `executor.step` asks for them.
+
+    def gram(self, x: Array) -> Array:
+        return _product(x, x.T)
+
+    def add_product(self, beta: Array, x: Array, alpha: Array, a: Array, b: Array) -> Array:
+        return beta * x + alpha * _product(a, b)
+
+    def elements(self, x: Array, shape: tuple[int, ...], positions: np.ndarray) -> Array:
+        """By an index for each axis, since flattening a sharded array would gather it."""
+        if not shape:
+            return jnp.repeat(x[..., None], len(positions), -1)
+        at, sharding = x.at[(..., *np.unravel_index(positions, shape))], jax.typeof(x).sharding
+        if not any(sharding.spec):
+            return at.get(mode="promise_in_bounds", wrap_negative_indices=False)
+        lead = jax.P(*tuple(sharding.spec)[: x.ndim - len(shape)])
+        return at.get(out_sharding=jax.NamedSharding(sharding.mesh, lead))
 
     def full(self, shape: Sequence[int] | None, value: float, like: Array) -> Array:
         if shape is None:
@@ -122,15 +144,24 @@ class JaxOps(Ops):
             )
 
 
+def skip_alarm(plan: Plan, skipped: Array) -> Alarm | None:
+    """Compiled code raises at a skip if the spec says so, but does not warn of one."""
+    mode, is_traced = plan.spec.on_nonfinite, isinstance(skipped, jax.core.Tracer)
+    if mode == "ignore" or (is_traced and mode != "raise"):
+        return None
+
+    def report(count: np.ndarray) -> None:
+        progress.report_skip(plan, int(count.max()))
+
+    due = (skipped if is_traced else np.asarray(skipped)) > 0
+    return Alarm(due, report, skipped, lambda: Rank.ABOVE_EXPORT)
+
+
 def report_skip(plan: Plan, skipped: Array) -> None:
-    """While tracing, a warning is not worth a call to the host in each step; an error is."""
-    if not isinstance(skipped, jax.core.Tracer):
-        progress.report_skip(
-            plan, 0 if plan.spec.on_nonfinite == "ignore" else int(np.asarray(skipped).max())
-        )
-    elif plan.spec.on_nonfinite == "raise":
-        report = functools.partial(report_skip, plan)
-        jax.lax.cond(skipped > 0, lambda: jax.debug.callback(report, skipped), lambda: None)
+    """After a compiled step. Inside one, `watching.watched` costs less."""
+    if not known(zero := armed(skip_alarm(plan, skipped))):
+        # With no result to tie the alarm to, an effect that never runs has to keep it.
+        jax.lax.cond(zero > 0, lambda: jax.debug.callback(lambda: None), lambda: None)
 
 
 def like(new: Array, old: Array) -> Array:

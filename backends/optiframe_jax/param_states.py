@@ -5,13 +5,25 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from optiframe.base.ops import Array
-from optiframe.chain.plan import REMAINDER, SEEN, SUM
+from optiframe.chain.plan import IN_A_ROW, REMAINDER, SEEN, SUM
+from optiframe.chain.table import BASIS
 from optiframe.rules import Slots
 from optiframe_jax.describe import name_of, named_leaves
 
 TABLE = "written_settings"
+SKIPS = f"{IN_A_ROW}__older_states_need_tx_migrate"
+"""The key of that counter. orbax refuses an older state by listing it, so it names the remedy."""
+
+unpickled_specs: set[bytes] = set()
+"""The `spec_mark` of each state that this process has unpickled."""
+
+
+def spec_mark(table: Array) -> bytes:
+    """It is equal for tables that were made under one spec."""
+    return np.asarray(table, np.float32).reshape(-1, *table.shape[-2:])[0, BASIS].tobytes()
 
 
 def tally_key(name: str) -> str:
@@ -59,7 +71,12 @@ class ParamStates(Mapping[str, Slots]):
         return cls(*fields)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ParamStates, tuple(self.fields().values())
+        return ParamStates, tuple(self.fields().values()), True
+
+    def __setstate__(self, _: bool) -> None:
+        table = self.tallies.get(TABLE) if isinstance(self.tallies, dict) else None
+        if isinstance(table, (jax.Array, np.ndarray)) and not isinstance(table, jax.core.Tracer):
+            unpickled_specs.add(spec_mark(table))
 
     def __repr__(self) -> str:
         return f"ParamStates({self.fields()})"

@@ -14,15 +14,16 @@ import optax
 
 from optiframe.base.ops import Array
 from optiframe.chain import Counters, Plan, State
-from optiframe.chain.plan import IN_A_ROW, REMAINDER, SEEN
+from optiframe.chain.plan import IN_A_ROW, OPTIONAL_SLOTS, REMAINDER, SAMPLE, SEEN
 from optiframe.chain.table import VALUE, to_table
 from optiframe.checkpoint import migrations
-from optiframe.errors import OptiframeWarning
+from optiframe.errors import CheckpointError, OptiframeWarning
 from optiframe.rules import Slots
-from optiframe_jax import restoring  # noqa: F401  It tells flax how to save the state.
+from optiframe_jax import restoring, upgrade  # noqa: F401  `restoring` registers with flax.
+from optiframe_jax.alarms import Alarm, armed
 from optiframe_jax.describe import boxes
 from optiframe_jax.ops import JaxOps
-from optiframe_jax.param_states import TABLE, ParamStates, tally_key
+from optiframe_jax.param_states import SKIPS, TABLE, ParamStates, tally_key
 from optiframe_jax.step.executor import first_state
 
 
@@ -38,13 +39,21 @@ class OptiframeState(_Fields):
     __slots__ = ()
 
     def __new__(cls, *fields: Any, **named: Any) -> "OptiframeState":
+        if len(fields) == len(cls._fields):  # As pickle gives them.
+            return super().__new__(cls, *upgrade.to_format_4(*fields[:2]), fields[2])
         state = super().__new__(cls, *fields, **named)
-        # flax names the fields when it restores, which is the last chance before jit hides them.
-        if named and isinstance(state.slots, ParamStates):
-            stamp, step = state.slots.tallies["as_of"], state.counters["step"]
+        # flax names the fields when it restores.
+        if isinstance(state.slots, ParamStates):
+            stamp = state.slots.tallies["as_of"]
             if isinstance(stamp, (jax.Array, np.ndarray)):
-                _as_of(stamp, step)
+                armed(lost_slots_alarm(state))
         return state
+
+
+def first_table(plan: Plan) -> np.ndarray:
+    table = to_table(plan, {})
+    table[VALUE, 0] = plan.nominal_lr
+    return table
 
 
 def init(plan: Plan, params: Any) -> OptiframeState:
@@ -80,9 +89,8 @@ def init(plan: Plan, params: Any) -> OptiframeState:
         for name, first in plan.redescribed(True).first_columns.items():  # Room for a restore.
             dtype = counters["step"].dtype if first.dtype.kind == "i" else lr.dtype
             tallies.setdefault(tally_key(name), jnp.asarray(first[order], dtype))
-    table = to_table(plan, {})
-    table[VALUE, 0] = plan.nominal_lr
-    added[TABLE] = jnp.asarray(table, lr.dtype)
+    added[SKIPS] = added.pop(IN_A_ROW)
+    added[TABLE] = jnp.asarray(first_table(plan), lr.dtype)
     slots = ParamStates(trees, others, jax.tree.map(jnp.copy, tallies | added))
     return OptiframeState(counters, slots, lr)
 
@@ -105,16 +113,17 @@ def by_name(state: OptiframeState) -> dict[str, Slots]:
     return state.slots.by_name() if isinstance(state.slots, ParamStates) else state.slots
 
 
-def with_remainders(state: OptiframeState) -> set[str]:
-    """The names of the parameters that have one."""
+def having(state: OptiframeState, slot: str) -> set[str]:
+    """The names of the parameters that have this one of the `OPTIONAL_SLOTS`."""
     slots = state.slots.others if isinstance(state.slots, ParamStates) else state.slots
     named = slots.items() if isinstance(slots, Mapping) else ()
-    return {name for name, found in named if REMAINDER in found}
+    return {name for name, found in named if slot in found}
 
 
 def run_counters(state: OptiframeState) -> Counters:
     tallies = getattr(state.slots, "tallies", {})
-    return state.counters | {name: tallies.get(name, 0) for name in ("step_high", IN_A_ROW)}
+    added = {"step_high": tallies.get("step_high", 0), IN_A_ROW: tallies.get(SKIPS, 0)}
+    return added | state.counters
 
 
 def unpack(plan: Plan, state: OptiframeState) -> State:
@@ -123,10 +132,12 @@ def unpack(plan: Plan, state: OptiframeState) -> State:
     slots = [dict(named.get(info.name, {})) for info in plan.infos]
     seen = [found.pop(SEEN, 0.0) for found in slots]
     for index, info in enumerate(plan.infos):
-        if REMAINDER not in plan.slots(index):
-            slots[index].pop(REMAINDER, None)
-        elif plan.compensated(index) and REMAINDER not in slots[index]:  # `pack` drops it again.
-            slots[index][REMAINDER] = jnp.zeros(info.shape, jnp.int16)
+        for name in OPTIONAL_SLOTS:
+            if (slot := plan.slots(index).get(name)) is None:
+                slots[index].pop(name, None)
+            elif name not in slots[index]:  # `pack` drops it again.
+                dtype = xp.wide if name == SAMPLE else slot.dtype
+                slots[index][name] = jnp.zeros(slot.shape or info.shape, dtype)
         if slots[index].keys() != plan.slots(index).keys():
             raise ValueError(
                 f"the state of {info.name} was made for other parameters or another spec"
@@ -135,7 +146,8 @@ def unpack(plan: Plan, state: OptiframeState) -> State:
     if (positions := _positions(plan, state)) is not None:
         held = state.slots.tallies
         tallies = {name: _taken(held[tally_key(name)], positions) for name in plan.first_columns}
-        as_of = _as_of(held["as_of"], counters["step"])
+        # Under a count that came without them, new tallies stand, since the slots are new too.
+        as_of = jnp.where(held["as_of"] == 0, counters["step"], held["as_of"])
     else:
         tallies, as_of = {name: jnp.asarray(x) for name, x in plan.first_columns.items()}, -1
         tallies |= {SEEN: jnp.stack(jnp.broadcast_arrays(*seen), -1)} if SEEN in tallies else {}
@@ -144,17 +156,25 @@ def unpack(plan: Plan, state: OptiframeState) -> State:
     return State(slots, counters, tallies)
 
 
-def _as_of(stamp: Array, step: Array) -> Array:
-    """Under a count that came without them, new tallies stand, since the slots are new too."""
-    slotless = (stamp == 0) & (step > 0)
-    if not isinstance(slotless, jax.core.Tracer) and jnp.any(slotless):
-        warnings.warn(
-            "this state has a run's count but new slots, as a partial restore leaves a checkpoint "
-            "of format 1. Restore without a target, and call tx.migrate(restored, fresh).",
-            OptiframeWarning,
-            stacklevel=2,
-        )
-    return jnp.where(slotless, step, stamp)
+def lost_slots_alarm(state: OptiframeState) -> Alarm | None:
+    """A partial restore of format 1 brings a run's counters, and leaves the slots new."""
+    if not (isinstance(state.slots, ParamStates) and state.slots.by_name()):
+        return None
+    step, norm = state.counters["step"], state.counters["grad_norm"]
+    # A count that was set by hand comes with no gradient norm.
+    is_lost = (state.slots.tallies["as_of"] == 0) & (step > 0) & (norm != 0)
+    return Alarm(is_lost, _report_lost_slots, norm)
+
+
+def _report_lost_slots(norm: np.ndarray) -> None:
+    message = (
+        "this state has a run's count but new slots, as a partial restore leaves a checkpoint "
+        "of format 1. Restore without a target, and call tx.migrate(restored, fresh). To start "
+        "the slots anew on purpose, call tx.reset."
+    )
+    if not np.isnan(norm).all():
+        raise CheckpointError(message)
+    warnings.warn(message, OptiframeWarning, stacklevel=2)  # The spec takes no norm to tell by.
 
 
 def pack(plan: Plan, new: State, old: OptiframeState) -> OptiframeState:
@@ -169,7 +189,8 @@ def pack(plan: Plan, new: State, old: OptiframeState) -> OptiframeState:
             seen = new.tallies[SEEN][..., index].astype(old.slots[name][SEEN].dtype)
             slots[name] = slots[name] | {SEEN: seen}
         kept = {n: {s: slots.get(n, x).get(s, x[s]) for s in x} for n, x in old.slots.items()}
-        return OptiframeState(old.counters | counters, kept, old.lr)
+        return OptiframeState(old.counters | counters | {IN_A_ROW: added[IN_A_ROW]}, kept, old.lr)
+    added[SKIPS] = added.pop(IN_A_ROW)
     slots = old.slots.with_slots(slots)
     if (positions := _positions(plan, old)) is not None:
         tallies = slots.tallies | jax.tree.map(jnp.copy, added)

@@ -1,7 +1,8 @@
 """Filling a fresh optax state from one that flax or orbax saved, in any format."""
 
+import collections
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,19 +11,20 @@ import numpy as np
 import optax
 
 from optiframe.base.ops import Array
-from optiframe.chain.plan import REMAINDER, SEEN
+from optiframe.chain.plan import OPTIONAL_SLOTS, SEEN
+from optiframe.chain.table import require_same_meaning
 from optiframe.checkpoint.migrations import TODAYS_ROLES
 from optiframe.errors import CheckpointError
 from optiframe.rules import Slots
 from optiframe_jax.describe import name_of, named_leaves
 from optiframe_jax.ops import like
-from optiframe_jax.param_states import ParamStates, tally_key
+from optiframe_jax.param_states import SKIPS, TABLE, ParamStates, tally_key
 
 
 def with_room_for(fresh: ParamStates, slots: Mapping[str, Slots], is_marked: bool) -> ParamStates:
     """With these slots in place of its own, as a state under other roles has them.
 
-    The remainders stay, since the roles do not decide them.
+    The remainders and samples stay, since a run can go on with or without them.
     """
 
     def in_tree(slot: str, path: Any) -> Any:
@@ -37,10 +39,10 @@ def with_room_for(fresh: ParamStates, slots: Mapping[str, Slots], is_marked: boo
         slot: jax.tree.map_with_path(lambda at, _, x=slot: in_tree(x, at), tree, is_leaf=is_masked)
         for slot, tree in fields["trees"].items()
     }
-    elsewhere, others = {*trees, SEEN, REMAINDER}, {}
+    elsewhere, others = {*trees, SEEN, *OPTIONAL_SLOTS}, {}
     for name, held in fields["others"].items():
         new = {n: _boxed(fresh, x) for n, x in slots.get(name, {}).items() if n not in elsewhere}
-        others[name] = new | {n: x for n, x in held.items() if n == REMAINDER}
+        others[name] = new | {n: x for n, x in held.items() if n in OPTIONAL_SLOTS}
     tallies = {name: x for name, x in fresh.tallies.items() if name != TODAYS_ROLES}
     mark = {TODAYS_ROLES: _boxed(fresh, np.int32(0))} if is_marked else {}
     return ParamStates(trees, others, tallies | mark)
@@ -83,7 +85,7 @@ def _fitted(fresh: ParamStates, saved: Mapping[str, Array]) -> ParamStates:
 def _from_format_1(fresh: ParamStates, saved: Mapping[str, Slots]) -> ParamStates:
     ours, theirs = ({n: set(x) for n, x in slots.items()} for slots in (fresh.by_name(), saved))
     unlike = {name: ours.get(name, set()) ^ theirs.get(name, set()) for name in ours | theirs}
-    if differing := sorted(name for name, slots in unlike.items() if slots - {REMAINDER}):
+    if differing := sorted(name for name, slots in unlike.items() if slots - {*OPTIONAL_SLOTS}):
         raise CheckpointError(f"the saved slots of {differing} do not fit this optimizer")
     new = {"as_of": -jnp.ones_like(jax.tree.leaves(fresh.tallies["as_of"])[0])}
     if tally_key(SEEN) in fresh.tallies:
@@ -91,10 +93,19 @@ def _from_format_1(fresh: ParamStates, saved: Mapping[str, Slots]) -> ParamState
         new[tally_key(SEEN)] = jnp.stack(jnp.broadcast_arrays(*seen), -1)
     tallies = {n: jax.tree.map(lambda x, n=n: like(new[n], x), fresh.tallies[n]) for n in new}
     arrays = jax.tree.map(
-        lambda x: jax.tree.leaves(x)[0], saved, is_leaf=lambda x: hasattr(x, "shape")
+        lambda x: jax.tree.leaves(x)[0], dict(saved), is_leaf=lambda x: hasattr(x, "shape")
     )
     filled = fresh.with_slots(arrays)
     return ParamStates(filled.trees, filled.others, fresh.tallies | tallies)
+
+
+def _checked_table(saved: Array, fresh: Any) -> Array:
+    """The saved table of settings, with as much room as the fresh one."""
+    if isinstance(fresh, (jax.Array, np.ndarray)) and getattr(fresh, "is_fully_addressable", True):
+        require_same_meaning(np.asarray(saved), np.asarray(fresh))
+    if (missing := fresh.shape[-1] - saved.shape[-1]) <= 0:
+        return saved
+    return np.pad(saved, [*[(0, 0)] * (saved.ndim - 1), (0, missing)])
 
 
 def migrate(saved: Any, fresh: Any) -> Any:
@@ -105,8 +116,10 @@ def migrate(saved: Any, fresh: Any) -> Any:
 
     def fill(path: Any, leaf: Array) -> Array:
         found = arrays.get(name := name_of(path), arrays.get(f"{name}/value"))  # As NNX saves it.
-        if found is None and REMAINDER in name.split("/")[-2:] and leaf.dtype == jnp.int16:
+        if found is None and not {SKIPS, *OPTIONAL_SLOTS}.isdisjoint(name.split("/")[-2:]):
             return jnp.zeros_like(leaf)
+        if found is not None and TABLE in name.split("/")[-2:]:
+            found = _checked_table(found, leaf)
         if found is None or np.shape(found) != np.shape(leaf):
             raise CheckpointError(f"the saved state has no {name} of shape {np.shape(leaf)}")
         return like(found, leaf)
@@ -128,7 +141,9 @@ def migrate(saved: Any, fresh: Any) -> Any:
     fresh = jax.tree.map_with_path(with_room, fresh, is_leaf=is_state)
     if any("tallies/as_of" in name for name in arrays):
         return jax.tree.map_with_path(fill, fresh)
-    old = jax.tree.map(lambda x: x.by_name() if ours(x) else x, fresh, is_leaf=ours)
+    # A plain dict would be taken for a pickle's, and upgraded.
+    named = collections.OrderedDict[str, Slots]
+    old = jax.tree.map(lambda x: named(x.by_name()) if ours(x) else x, fresh, is_leaf=ours)
     old = jax.tree.map_with_path(fill, old)
     return jax.tree.map(
         lambda x, y: _from_format_1(x, y) if ours(x) else y, fresh, old, is_leaf=ours
@@ -142,12 +157,18 @@ with contextlib.suppress(ImportError):
         target = _fitted(target, _under(named_leaves(saved), ""))
         if "as_of" not in saved.get("tallies", ()):
             return _from_format_1(target, saved)
-        others = dict(saved["others"])
+
+        def zeros(held: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+            """For what the saved run may not have kept."""
+            wanted = {name: held[name] for name in names if name in held}
+            return dict(serialization.to_state_dict(jax.tree.map(jnp.zeros_like, wanted)))
+
+        others, tallies = dict(saved["others"]), zeros(target.tallies, [SKIPS]) | saved["tallies"]
         for name in others.keys() & target.names:
-            if REMAINDER in target.others[name]:  # The saved run may have kept none.
-                zeros = jax.tree.map(jnp.zeros_like, target.others[name][REMAINDER])
-                others[name] = {REMAINDER: serialization.to_state_dict(zeros)} | others[name]
-        saved = saved | {"others": others}
+            others[name] = zeros(target.others[name], OPTIONAL_SLOTS) | others[name]
+        if hasattr(tallies.get(TABLE), "shape"):
+            tallies[TABLE] = _checked_table(tallies[TABLE], target.tallies[TABLE])
+        saved = saved | {"others": others, "tallies": tallies}
         return ParamStates(**serialization.from_state_dict(target.fields(), saved))
 
     serialization.register_serialization_state(

@@ -4,28 +4,36 @@ The rate is the state's `lr`, as in format 1, where it may be restored or replac
 the table keeps in its place the rate that `lr` started from.
 """
 
+import functools
+from collections.abc import Mapping
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optiframe.base.ops import Array
 from optiframe.base.traced import Traced
-from optiframe.chain import Plan
+from optiframe.chain import Plan, resuming
 from optiframe.chain.table import (
+    BASIS,
     TAG,
     VALUE,
     aligned,
     as_typed,
     bases,
     from_table,
+    holds_under,
     read_table,
+    spec_changes,
     tag,
     to_table,
 )
 from optiframe.chain.written import Settings, Written
 from optiframe.errors import SpecError
+from optiframe_jax.alarms import Alarm, armed, tied
 from optiframe_jax.ops import JaxOps, like
-from optiframe_jax.param_states import TABLE, ParamStates
-from optiframe_jax.pure import OptiframeState
+from optiframe_jax.param_states import TABLE, ParamStates, spec_mark, unpickled_specs
+from optiframe_jax.pure import OptiframeState, first_table
 
 NEEDS_FORMAT_2 = "this state is of format 1: call tx.migrate(state, tx.init(params)) first"
 
@@ -34,17 +42,31 @@ def _table(state: OptiframeState) -> Array | None:
     return state.slots.tallies[TABLE] if isinstance(state.slots, ParamStates) else None
 
 
+def _started_elsewhere(plan: Plan, table: Array) -> Array:
+    """All that formats 2 and 3 tell of their spec is its rate, where none was written."""
+    differs = table[..., VALUE, 0].astype(np.float32) != np.float32(plan.nominal_lr)
+    return (table[..., TAG, 0] == 0) & differs & (not plan.settings["lr"].is_traced)
+
+
+def _rate(plan: Plan, state: OptiframeState, table: Array) -> tuple[Array, Array]:
+    """The nominal rate in force, and whether it is a written one."""
+    xp = JaxOps()
+    rate, start = xp.real(jnp.asarray(state.lr)), xp.real(table[..., VALUE, 0])
+    holds = holds_under(xp, plan, table)[..., 0, 0] & ~_started_elsewhere(plan, table)
+    is_written = holds & ((table[..., TAG, 0] > 0) | (rate != start))
+    # The difference is 0, but it carries the gradient with respect to `state.lr`.
+    unwritten = plan.nominal_lr + jnp.where(holds, rate - start, 0)
+    return jnp.where(is_written, rate, unwritten), is_written
+
+
 def written(plan: Plan, state: OptiframeState) -> Written:
     xp, table = JaxOps(), _table(state)
-    rate = xp.real(jnp.asarray(state.lr))
     if table is None:
+        rate = xp.real(jnp.asarray(state.lr))
         return Written({} if plan.settings["lr"].is_traced else {"lr": rate})
     table = jnp.asarray(table)
     values, flags, complements = read_table(xp, plan, table)
-    start = xp.real(table[..., VALUE, 0])
-    is_written = (table[..., TAG, 0] > 0) | (rate != start)
-    # The difference is 0, but it carries the gradient with respect to `state.lr`.
-    rate = jnp.where(is_written, rate, plan.nominal_lr + (rate - start))
+    rate, is_written = _rate(plan, state, table)
     flags = {**flags, "lr": is_written} if "lr" in flags else flags
     return Written({**values, "lr": rate}, flags, complements)
 
@@ -52,9 +74,84 @@ def written(plan: Plan, state: OptiframeState) -> Written:
 def readable(plan: Plan, state: OptiframeState) -> Settings:
     table, rate = _table(state), np.asarray(state.lr)
     settings = {} if table is None else from_table(plan, np.asarray(table))
-    if table is None or "lr" in settings or rate != table[VALUE, 0]:
+    if table is None or _rate(plan, state, jnp.asarray(table))[1]:
         settings["lr"] = as_typed(rate) if rate.itemsize < 8 else float(rate)
     return settings
+
+
+def under_spec(plan: Plan, state: OptiframeState, rate: Array) -> OptiframeState:
+    """One model's state as this spec's own, without the written values that gave way to the spec.
+
+    `rate` is the one that `written` gives.
+    """
+    if (old := _table(state)) is None or old.shape[-1] < len(plan.settings):
+        return state
+    fresh = jnp.asarray(_fresh(plan, old))
+    kept = aligned(JaxOps(), plan, jnp.asarray(old))
+    kept = jnp.pad(kept, [(0, 0), (0, old.shape[-1] - kept.shape[-1])])
+    is_kept = (kept[TAG] > 0) & (np.arange(len(fresh)) != BASIS)[:, None]
+    rate = rate.astype(jnp.result_type(state.lr))
+    return _with_table(state._replace(lr=rate), jnp.where(is_kept, kept, fresh))
+
+
+def _fresh(plan: Plan, like: Array) -> np.ndarray:
+    table = first_table(plan)[:, : like.shape[-1]]
+    return np.pad(table, [(0, 0), (0, like.shape[-1] - table.shape[-1])]).astype(like.dtype)
+
+
+class SpecWatch:
+    """Says once that a state comes from another spec.
+
+    A program may also make the transformation anew for each step, as `inject_hyperparams` does.
+    Such a one gets no call of `init`, whereas a restore needs a fresh state, unless it unpickles.
+    """
+
+    def __init__(self) -> None:
+        self.has_made_a_state = False
+        self._told: set[bytes] = set()
+
+    def alarm(self, plan: Plan, state: OptiframeState) -> Alarm | None:
+        if (table := _table(state)) is None:
+            return None
+        fresh = _fresh(plan, table)
+        due = (abs(table[TAG]) != abs(fresh[TAG])) | (table[BASIS] != fresh[BASIS])
+        return Alarm(due.any(), functools.partial(self._report, plan), table)
+
+    def _report(self, plan: Plan, table: np.ndarray) -> None:
+        sentences, mark = dict(spec_changes(plan, table).sentences), spec_mark(table)
+        if np.all(_started_elsewhere(plan, table)):
+            was = as_typed(table[..., VALUE, 0].flat[0])
+            sentences["lr"] = resuming.sentence("lr", was, plan.nominal_lr)
+        if (self.has_made_a_state or mark in unpickled_specs) and mark not in self._told:
+            resuming.announce(sentences)
+            self._told.add(mark)
+            unpickled_specs.discard(mark)
+
+
+def range_alarm(plan: Plan, values: Mapping[str, Array]) -> Alarm | None:
+    """For settings that are traced, which Python could not check."""
+    traced = {key: x for key, x in values.items() if isinstance(x, jax.core.Tracer)}
+    kinds = {key: plan.settings[key].real.kind for key in traced}
+
+    def is_outside(key: str, x: Array) -> Array:
+        kind = kinds[key]  # An open lower bound is let through, as it is for a schedule.
+        low = next((bound for bound in (kind.ge, kind.gt) if bound is not None), -np.inf)
+        if kind.lt is not None:
+            return (x < low) | (x >= kind.lt)
+        return (x < low) | (x > (np.inf if kind.le is None else kind.le))
+
+    def report(found: Mapping[str, np.ndarray]) -> None:
+        for key, x in found.items():
+            for value in x[is_outside(key, x)]:
+                signs = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
+                bounds = {sign: getattr(kinds[key], name) for name, sign in signs.items()}
+                wanted = " and ".join(f"{s} {b:g}" for s, b in bounds.items() if b is not None)
+                raise SpecError(
+                    f"{key}: got the traced value {value:g}, expected a number {wanted}."
+                )
+
+    flags = [jnp.any(is_outside(key, x)) for key, x in traced.items()]
+    return Alarm(functools.reduce(jnp.logical_or, flags), report, traced) if flags else None
 
 
 def replaced(plan: Plan, state: OptiframeState, settings: Settings) -> OptiframeState:
@@ -80,17 +177,23 @@ def updated(plan: Plan, state: OptiframeState, changes: Settings) -> OptiframeSt
         return state
     if old.shape[-1] < len(plan.settings):
         raise ValueError("the state was made for a spec with fewer settings, and has no room")
-    table, columns = jnp.asarray(old), list(plan.settings)
-    if values.keys() != {"lr"}:  # The rate's column is the first under any spec.
-        rest = aligned(JaxOps(), plan, table)[..., 1:]
-        table = table.at[..., 1:].set(0).at[..., 1 : len(columns)].set(rest)
+    table, every = jnp.asarray(old), bases(plan)
     for key, x in values.items():
-        cells = (
-            (0, 0, plan.nominals[key], 0) if x is None else (tag(key), bases(plan)[key], x, 1 - x)
-        )
+        sign, x = (-1, plan.nominals[key]) if x is None else (1, x)
+        cells = (sign * tag(key), every[key], x, 1 - x)
         column = jnp.stack([jnp.full(table.shape[:-2], cell, table.dtype) for cell in cells], -1)
-        table = table.at[..., columns.index(key)].set(column)
-    return _with_table(state, table)
+        table = jnp.where(_place(table, key)[..., None, :], column[..., None], table)
+    return _with_table(state, tied(table, armed(range_alarm(plan, values))))
+
+
+def _place(table: Array, key: str) -> Array:
+    """A flag for each column. The others stay, since they tell which spec the state comes from."""
+    columns, tags = np.arange(table.shape[-1]), table[..., TAG, :]
+    if key == "lr":  # Its column is the first under any spec.
+        return columns == 0
+    # The key's own column is best, then an empty one, and then one that is not written.
+    merit = (4 * (abs(tags) == tag(key)) + 2 * (tags == 0) + (tags < 0)) * (columns > 0)
+    return columns == merit.argmax(-1, keepdims=True)
 
 
 def _with_table(state: OptiframeState, table: Array) -> OptiframeState:

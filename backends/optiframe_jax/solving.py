@@ -12,8 +12,10 @@ from optiframe.chain import life
 from optiframe.chain.problem import Arrays, StoredProblem
 from optiframe.chain.storage import ArrayStorage
 from optiframe.solvers.base import Number, Vector
-from optiframe_jax.ops import report_skip
+from optiframe_jax.alarms import armed
+from optiframe_jax.ops import skip_alarm
 from optiframe_jax.step import executor
+from optiframe_jax.watching import tied_to_one
 
 
 def hessian_products(
@@ -90,8 +92,8 @@ class ValueProblem(StoredProblem):
     def apply(self, grads: Arrays) -> None:
         new, self._has_stepped = self._stepped(grads), True
         self.storage.state = new.state
-        self.storage.replace_params(new.params)
-        report_skip(self.plan, new.skipped)
+        zero = armed(skip_alarm(self.plan, new.skipped))
+        self.storage.replace_params(tied_to_one(new.params, zero))
 
     def preview(self, gradient: Vector, counters: dict[str, Number]) -> Vector:
         before = self.storage.state

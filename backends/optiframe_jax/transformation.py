@@ -3,6 +3,7 @@
 import functools
 import sys
 import warnings
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,24 +13,29 @@ import optax
 
 from optiframe.base.ops import Array
 from optiframe.chain import Plan, State, averaging, hyperparams, life, progress
+from optiframe.chain.plan import REMAINDER, SAMPLE
+from optiframe.chain.step import Stepped
 from optiframe.chain.storage import ArrayStorage
 from optiframe.chain.written import Written, as_read, scheduled
 from optiframe.checkpoint import migrations
 from optiframe.errors import OptiframeWarning
+from optiframe.rules import Rule
 from optiframe.spec import Spec
 from optiframe_jax import (
     equinox,
+    followers,
     masks,
     narrowing,
     param_states,
     pure,
     restoring,
     settings,
-    units,
+    watching,
     within,
 )
+from optiframe_jax.alarms import Alarm, armed
 from optiframe_jax.describe import describe, named_leaves, only
-from optiframe_jax.ops import JaxOps, report_skip
+from optiframe_jax.ops import JaxOps
 from optiframe_jax.pure import OptiframeState
 from optiframe_jax.solving import ValueProblem
 from optiframe_jax.step import executor
@@ -40,6 +46,8 @@ class _Storage(ArrayStorage):
 
     def __init__(self, plan: Plan, params: list[Array], held: OptiframeState) -> None:
         super().__init__(JaxOps(), plan, params, state=pure.unpack(plan, held))
+        if not isinstance(held.counters["step"], jax.core.Tracer):
+            armed(pure.lost_slots_alarm(held))
         self._held = held
 
     def traced_settings(self) -> Written:
@@ -54,9 +62,10 @@ class Transformation(optax.GradientTransformationExtraArgs):
 
     Each takes the whole optimizer state, also that of a chain or a partition which this one is in.
 
-    `advance` reaches every optiframe transformation in it. A step that is compiled before the first
-    `advance` holds a dormant call to the host, to warn of a unit that never moves;
-    `advance(timesteps=0)` beforehand leaves that out.
+    `advance` reaches every optiframe transformation in it.
+
+    A compiled step holds a dormant call to the host, by which it raises or warns. JAX hands on such
+    an error as one of its own, with our message.
 
     `state.slots[name][slot]` reads one array. Inside, each slot is a tree shaped like the
     parameters, so `optax.tree.map_params` and flax's `get_partition_spec` treat it as optax's own.
@@ -75,7 +84,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
     """The parameters that it has been given, by which it knows its state among others."""
     told: set[tuple[within.Names, bool]]
     """Those that it has said its warnings for, each with whether that was under earlier roles."""
-    unit_watch: progress.UnitWatch
+    run_watch: progress.RunWatch
 
     def average(self, state: Any, params: Any) -> Any:
         """A copy of the averaged weights, shaped like `params` and in at least float32."""
@@ -99,7 +108,10 @@ class Transformation(optax.GradientTransformationExtraArgs):
 
     def metrics(self, state: Any) -> dict[str, Array]:
         """Updates done and skipped, and the last update's rate and gradient norm."""
-        counters = map(pure.run_counters, within.find(state, self.own))
+        counters = list(map(pure.run_counters, within.find(state, self.own)))
+        for each in counters:  # An exported or cached step cannot say that it does not train.
+            if all(map(_is_readable, each.values())):
+                self.run_watch.look(jax.device_get(each), raises=False)
         first, *rest = (progress.metrics(JaxOps(), each) for each in counters)
         for other in rest:  # It serves several parts of a partition.
             first["step"] = jnp.maximum(first["step"], other["step"])
@@ -128,7 +140,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
             return old._replace(counters=old.counters | counters)
 
         state = within.mapped(advanced, state, None)
-        self.unit_watch.advanced(amounts)
+        self.run_watch.units.advanced(amounts)
         return state
 
     def resync(self, state: Any, params: Any) -> Any:
@@ -209,6 +221,12 @@ class Transformation(optax.GradientTransformationExtraArgs):
         return _Storage(_plan_for(self.spec, params, state, arrays), arrays, state)
 
 
+def _is_readable(x: Array) -> bool:
+    if isinstance(x, jax.core.Tracer):
+        return False
+    return not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
+
+
 def _plan_for(spec: Spec, tree: Any, state: OptiframeState | None, params: Any = ()) -> Plan:
     """Under the roles that the state rests on."""
     dtypes = [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(params)]
@@ -218,8 +236,8 @@ def _plan_for(spec: Spec, tree: Any, state: OptiframeState | None, params: Any =
 
 
 def create(spec: Spec) -> Transformation:
-    own, unit_watch = set[within.Names](), progress.UnitWatch(spec)
-
+    run_watch, spec_watch = progress.RunWatch(spec), settings.SpecWatch()
+    own, checked_followers = set[within.Names](), deque[Any](maxlen=64)
     told: set[tuple[within.Names, bool]] = set()
 
     def planned(tree: Any, params: Any, state: OptiframeState | None = None) -> Plan:
@@ -232,7 +250,7 @@ def create(spec: Spec) -> Transformation:
         return plan
 
     def init(params: Any) -> OptiframeState:
-        params = equinox.trained(params)
+        params, spec_watch.has_made_a_state = equinox.trained(params), True
         return pure.init(planned(params, params), params)
 
     def update(
@@ -256,30 +274,36 @@ def create(spec: Spec) -> Transformation:
                 OptiframeWarning,
                 stacklevel=2,
             )
-        _warn_if_uncompensated(plan, state, params)
+        _check_optional_slots(plan, state, params)
+        followers.require_last(plan, _following_the_updates(plan, state), checked_followers)
+        alarms = [pure.lost_slots_alarm(state), spec_watch.alarm(plan, state)]
+        traced = [x for x in plan.moving if x.is_traced and not x.is_scheduled]
+        alarms.append(settings.range_alarm(plan, {x.key: x.peak(JaxOps()) for x in traced}))
+        written = settings.written(plan, state)
+        state = settings.under_spec(plan, state, written.values.get("lr"))
         if plan.needs_loss:
-            return _solved(plan, grads, state, params, model, extra, unit_watch)
-        old, written = pure.unpack(plan, state), settings.written(plan, state)
+            return _solved(plan, grads, state, params, model, extra, run_watch, alarms)
+        old, given = pure.unpack(plan, state), list(map(grads.get, names))
         if params is None:
-            _require_no_params(plan, old)
-            unknown = _unknown_weight(plan, written)
-            params = jax.tree.map(lambda g: jnp.full_like(g, unknown), updates)
-        leaves, structure = jax.tree.flatten(params)
-        new = executor.step(plan, leaves, list(map(grads.get, names)), old, written)
-        report_skip(plan, new.skipped)
-        after = new.state._replace(counters=units.watched(unit_watch, new.state.counters))
+            leaves, structure = jax.tree.flatten(params := updates)
+            new, alarm = _step_without_params(plan, given, old, written)
+            alarms.append(alarm)
+        else:
+            leaves, structure = jax.tree.flatten(params)
+            new = executor.step(plan, leaves, given, old, written)
         pairs = zip(new.changes, leaves, strict=True)
         changes = [jnp.zeros_like(p) if change is None else change for change, p in pairs]
-        kept = pure.with_remainders(state)  # A state made for float32 master weights has none.
+        kept = pure.having(state, REMAINDER)  # A state made for float32 master weights has none.
         for index in filter(plan.compensated, plan.trained):
             if names[index] in kept:
                 changes[index] = _landing_on(new.params[index], leaves[index], changes[index])
-        changes = narrowing.as_needed(spec, changes, list(map(grads.get, names)), params)
+        changes = narrowing.as_needed(spec, changes, given, params)
+        new = watching.watched(plan, run_watch, new._replace(params=[], changes=changes), *alarms)
         shape = jax.tree.structure(updates) if len(grads) == len(names) else structure
-        return shape.unflatten(changes), pure.pack(plan, after, state)
+        return shape.unflatten(new.changes), pure.pack(plan, new.state, state)
 
     transformation = Transformation(init, update)
-    transformation.spec, transformation.own, transformation.unit_watch = spec, own, unit_watch
+    transformation.spec, transformation.own, transformation.run_watch = spec, own, run_watch
     transformation.told = told
     return transformation
 
@@ -291,7 +315,8 @@ def _solved(
     params: Any,
     model: Any,
     extra: Mapping[str, Any],
-    unit_watch: progress.UnitWatch,
+    run_watch: progress.RunWatch,
+    alarms: Sequence[Alarm | None],
 ) -> tuple[Any, OptiframeState]:
     """`model` is `params`, or the Equinox model of which they are a part."""
 
@@ -307,12 +332,11 @@ def _solved(
     storage = _Storage(plan, [*map(jnp.asarray, leaves)], state)
     given = [grads.get(info.name) for info in plan.infos]
     ValueProblem(storage, as_model, given, extra).run()
-    storage.write_counters(units.watched(unit_watch, storage.read_counters()))
     widen, pairs = storage.xp.widen, zip(storage.read_params(), leaves, strict=True)
     changes = [widen(new) - widen(jnp.asarray(old)) for new, old in pairs]
-    return structure.unflatten(
-        narrowing.as_needed(plan.spec, changes, given, params)
-    ), storage.packed()
+    changes = narrowing.as_needed(plan.spec, changes, given, params)
+    new = watching.watched(plan, run_watch, Stepped([], changes, storage.state, 0), *alarms)
+    return structure.unflatten(new.changes), pure.pack(plan, new.state, state)
 
 
 def _landing_on(new: Array, old: Array, change: Array) -> Array:
@@ -321,33 +345,71 @@ def _landing_on(new: Array, old: Array, change: Array) -> Array:
     return jnp.where(jnp.isfinite(old), difference, change)
 
 
-def _warn_if_uncompensated(plan: Plan, state: OptiframeState, params: Any) -> None:
-    wanted = {plan.infos[index].name for index in plan.trained if plan.compensated(index)}
-    if params is None and plan.spec.precision.weights == "compensated":
-        if not pure.with_remainders(state):
-            return
-        remedy = "call update(grads, state, params)"
-    elif wanted and not wanted <= pure.with_remainders(state):
-        remedy = "give the state room for it with tx.migrate(state, tx.init(params))"
+def _check_optional_slots(plan: Plan, state: OptiframeState, params: Any) -> None:
+    """That the remainders and the samples of the weights can be kept."""
+    remainders, samples = pure.having(state, REMAINDER), pure.having(state, SAMPLE)
+    nearest = "precision: {weights: nearest}"
+    if params is None:
+        if remainders and plan.spec.precision.weights == "compensated":
+            raise ValueError(
+                "small steps of 16-bit weights are lost unless the update sees the weights: call "
+                f"update(grads, state, params). To accept that loss, set {nearest}."
+            )
+        return
+    remedy = "give the state room with tx.migrate(state, tx.init(params))"
+    trained = [(index, plan.infos[index].name) for index in plan.trained]
+    if any(plan.compensated(index) and name not in remainders for index, name in trained):
+        message = (
+            f"what rounding drops from the 16-bit weights is lost. To keep it, {remedy}; to accept "
+            f"that, or if you apply the updates to float32 master weights, set {nearest}."
+        )
+    elif any(SAMPLE in plan.slots(index) and name not in samples for index, name in trained):
+        message = f"this state cannot notice when the weights are replaced: {remedy}."
     else:
         return
-    warnings.warn(
-        f"what rounding drops from the 16-bit weights is lost. To keep it, {remedy}; to accept "
-        "that, or if you apply the updates to float32 master weights, set "
-        "precision: {weights: nearest}.",
-        OptiframeWarning,
-        stacklevel=3,
-    )
+    warnings.warn(message, OptiframeWarning, stacklevel=3)
 
 
-def _unknown_weight(plan: Plan, written: Written) -> Array:
-    """What stands for missing parameters. If a decay has been written since, that is an error,
-    which compiled code can only show as NaN."""
+def _following_the_updates(plan: Plan, state: OptiframeState) -> dict[str, list[str]]:
+    """By parameter, the slots that take its next value to be the sum of it and its update."""
+    remainders, found = pure.having(state, REMAINDER), {}
+    for cohort, indices in plan.cohorts.items():
+        sums = type(cohort.rule).after_replacement is not Rule.after_replacement
+        for index in indices:
+            name = plan.infos[index].name
+            slots = [x for x in plan.slots(index) if x in (*cohort.copies, "average")]
+            if sums:
+                slots.append(f"the sums of {cohort.rule.name}")
+            if cohort.compensated and name in remainders:
+                slots.append(REMAINDER)
+            if slots:
+                found[name] = slots
+    return found
+
+
+def _step_without_params(
+    plan: Plan, grads: list[Array], old: State, written: Written
+) -> tuple[Stepped, Alarm]:
+    """With an alarm for a decay that has been written since the spec was. Where a program has to
+    leave that out, the updates are NaN."""
+    unsampled = [{name: x for name, x in slots.items() if name != SAMPLE} for slots in old.slots]
+    _require_no_params(plan, old._replace(slots=unsampled))
     keys = [key for key in written.values if key.endswith("weight_decay")]
     is_needed = sum((written.values[key] for key in keys if not plan.nominals[key]), 0.0) > 0
-    if not isinstance(is_needed, jax.core.Tracer) and is_needed:
-        raise _needs_params(plan)
-    return jnp.where(is_needed, jnp.nan, 0.0)
+    unknown = [jnp.full_like(grad, jnp.where(is_needed, jnp.nan, 0.0)) for grad in grads]
+    new = executor.step(plan, unknown, grads, old._replace(slots=unsampled), written)
+    for slots, held in zip(new.state.slots, old.slots, strict=True):
+        if SAMPLE in held:  # The weights move on, so an earlier sample must not stay.
+            slots[SAMPLE] = jnp.zeros_like(held[SAMPLE])
+    name = plan.spec.name
+
+    def report(_: None) -> None:
+        raise ValueError(
+            f"a weight decay has been written, so this optiframe spec ({name}) reads the "
+            "parameters: call update(grads, state, params)"
+        )
+
+    return new, Alarm(is_needed, report)
 
 
 def _needs_params(plan: Plan) -> ValueError:

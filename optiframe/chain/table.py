@@ -61,12 +61,28 @@ def _without_reals(data: Any) -> Any:
     return "a number" if isinstance(data, (float, dict)) or data == resuming.UNSAVED else data
 
 
+def _stated_by(plan: Plan) -> dict[str, Any]:
+    # The cache would keep the tracers of a traced spec alive.
+    return _stated.__wrapped__(plan.spec) if plan.spec.is_traced else _stated(plan.spec)
+
+
+@functools.lru_cache(1024)
+def _basis(text: str) -> int:
+    """Of JSON. Numbers count with 32 bits, which is how `inject_hyperparams` hands them back."""
+    with np.errstate(over="ignore"):
+        rounded = json.loads(text, parse_float=lambda number: float(np.float32(number)))
+    return _hashes(json.dumps(rounded, sort_keys=True))[0]
+
+
 def bases(plan: Plan) -> dict[str, int]:
     """Each column's `BASIS` under this plan. A traced setting has none of its own."""
-    if plan.spec.is_traced:  # The cache would keep its tracers alive.
-        return {key: _any_basis(key) for key in (*plan.settings, _OTHERS, _MEANING)}
-    stated = _stated(plan.spec).items()
-    return {key: _hashes(json.dumps([key, value], sort_keys=True))[0] for key, value in stated}
+    unknown = {x.key for x in plan.moving if x.is_traced}
+    if plan.spec.is_traced:
+        unknown.add(_OTHERS)
+    return {
+        key: _any_basis(key) if key in unknown else _basis(json.dumps([key, value]))
+        for key, value in _stated_by(plan).items()
+    }
 
 
 def to_table(plan: Plan, settings: Mapping[str, Any], lead: tuple[int, ...] = ()) -> np.ndarray:
@@ -96,28 +112,44 @@ def aligned(xp: Ops, plan: Plan, table: Array) -> Array:
     return xp.sum(found, -1)[..., 0]
 
 
+def _columns(table: np.ndarray) -> dict[int, np.ndarray]:
+    """By their tags. Of an ensemble's, the first member's."""
+    return {int(abs(x[TAG])): x for x in table.reshape(-1, *table.shape[-2:])[0].T if x[TAG]}
+
+
+def require_same_meaning(saved: np.ndarray, now: np.ndarray) -> None:
+    """Of the slots that go with two tables."""
+    theirs, ours = (_columns(table).get(tag(_MEANING)) for table in (saved, now))
+    if theirs is not None and ours is not None and theirs[BASIS] != ours[BASIS]:
+        sentence = f"{_MEANING} has changed"
+        resuming.require_same_meaning(dict.fromkeys(resuming.SLOT_MEANING, sentence))
+
+
 def spec_changes(plan: Plan, table: np.ndarray) -> resuming.Changes:
     """`resuming.changes`, as far as a table tells of the spec that it was made under."""
-    columns = {abs(x[TAG]): x for x in table.reshape(-1, *table.shape[-2:])[0].T if x[TAG]}
-    every, sentences = bases(plan), {}
-    for key, basis in every.items():
+    require_same_meaning(table, to_table(plan, {}))
+    columns, sentences = _columns(table), {}
+    for key, basis in bases(plan).items():
         saved = columns.get(tag(key))
-        if saved is None or saved[BASIS] == basis or _any_basis(key) in (saved[BASIS], basis):
+        if saved is None and key in plan.settings and tag(_OTHERS) in columns:
+            sentences[key] = resuming.sentence(key, "not set", _now(plan, key))
+        elif saved is None or saved[BASIS] == basis or _any_basis(key) in (saved[BASIS], basis):
             continue
-        if key in plan.settings:
-            sentences[key] = _sentence(plan, key, saved)
+        elif key in plan.settings:
+            sentences[key] = resuming.sentence(key, _was(saved), _now(plan, key))
         else:
             sentences[key] = f"{key} has changed"
-    if _MEANING in sentences:
-        resuming.require_same_meaning(dict.fromkeys(resuming.SLOT_MEANING, sentences[_MEANING]))
     return resuming.Changes(frozenset(sentences.keys() & plan.settings.keys()), sentences)
 
 
-def _sentence(plan: Plan, key: str, saved: np.ndarray) -> str:
+def _was(saved: np.ndarray) -> Any:
+    value = as_typed(saved[VALUE])
+    return f"written as {value}" if saved[TAG] > 0 else value
+
+
+def _now(plan: Plan, key: str) -> Any:
     setting = plan.settings[key]
-    now = _stated(plan.spec)[key] if isinstance(setting.value, Schedule) else setting.nominal
-    was = as_typed(saved[VALUE])
-    return resuming.sentence(key, f"written as {was}" if saved[TAG] > 0 else was, now)
+    return _stated_by(plan)[key] if isinstance(setting.value, Schedule) else setting.nominal
 
 
 def from_table(plan: Plan, table: np.ndarray) -> Settings:

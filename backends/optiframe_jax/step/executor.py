@@ -1,7 +1,7 @@
 """The core's step and first state on JAX's arrays, for a caller to compile."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,7 +32,13 @@ def first_state(plan: Plan, params: Sequence[Array], members: int | None = None)
                 f"{plan.infos[index].name} has dtype {params[index].dtype}; "
                 "only real floating point is supported"
             )
-    return State.first(JaxOps(), plan, params, members)
+    state = State.first(JaxOps(), plan, params, members)
+    # A `scan` inside `shard_map` needs the types that an update will give the arrays.
+    if plan.needs_norm or plan.needs_survey or plan.needs_loss:
+        varying: State = sharding.varying_like(state, [params[index] for index in plan.trained])
+        return varying
+    pairs = zip(state.slots, params, strict=True)
+    return state._replace(slots=[sharding.varying_like(slots, [x]) for slots, x in pairs])
 
 
 def step(
@@ -50,8 +56,10 @@ def step(
             check_shape(info, jnp.shape(grad), None, "gradient")
     xp, arrays = JaxOps(), jax.tree.map(jnp.asarray, (list(params), list(grads), state, written))
     xp.narrow = arrays[2].counters["step"].dtype.itemsize < 8  # Keras's has 32 bits in any mode.
+    run: Callable[..., Stepped]
     run = functools.partial(pure_step, xp, plan, active=active, constraints=constraints)
     mesh = sharding.explicit_mesh(params) if any(c.rule.canonical for c in plan.cohorts) else None
-    if mesh is None:
+    if mesh is not None:
+        run = sharding.automatic(run, mesh, Stepped(arrays[0], arrays[0], arrays[2], 0))
+    with jax.default_matmul_precision("highest"):  # A GPU or TPU would round the operands.
         return run(*arrays)
-    return sharding.automatic(run, mesh, Stepped(arrays[0], arrays[0], arrays[2], 0))(*arrays)

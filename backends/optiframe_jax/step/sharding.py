@@ -1,5 +1,6 @@
 """Parameters on a mesh. Element-wise work follows their sharding by itself; the rest is here."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +32,31 @@ def automatic(function: Callable[..., Any], mesh: Any, like: Any) -> Callable[..
             )
 
     return jax.jit(call)
+
+
+def _varying_axes(x: Array) -> frozenset[Any]:
+    """The axes of a `shard_map` along which its type lets it differ."""
+    kind: Any = jax.typeof(x)
+    return frozenset(kind.mat.varying if hasattr(kind, "mat") else kind.vma)  # JAX renamed it.
+
+
+def may_differ_between_devices(x: Array) -> bool:
+    """Under `pmap`, and a `shard_map` that checks no types, anything may."""
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = [axis for axis in mesh.manual_axes if mesh.shape[axis] > 1]
+    if not axes:
+        return False
+    is_checked = _varying_axes(jax.lax.axis_index(axes[0]))
+    return not (is_checked and _varying_axes(x).isdisjoint(axes))
+
+
+def varying_like(tree: Any, arrays: Sequence[Array]) -> Any:
+    """Inside `shard_map`, `tree` with types that differ between devices as any of `arrays` does."""
+    if not (axes := frozenset().union(*map(_varying_axes, arrays))):
+        return tree
+    lax: Any = jax.lax
+    vary = functools.partial(lax.pcast, to="varying") if hasattr(lax, "pcast") else lax.pvary
+    return jax.tree.map(lambda x: vary(x, tuple(axes - _varying_axes(x))), tree)
 
 
 def beside(state: Any, params: Sequence[Array]) -> Any:

@@ -75,7 +75,7 @@ def test_resync_drops_the_remainder_and_reset_keeps_it():
 
 def test_a_remainder_that_cannot_be_kept_is_said():
     tx = to_optax(SMALL_STEPS)
-    with pytest.warns(OptiframeWarning, match=r"update\(grads, state, params\)"):
+    with pytest.raises(ValueError, match=r"update\(grads, state, params\)"):
         tx.update(ONE, tx.init(START))
     made_for_float32 = tx.init(optax.tree.cast(START, jnp.float32))
     with pytest.warns(OptiframeWarning, match="tx.migrate"):

@@ -255,15 +255,6 @@ def test_a_unit_that_is_never_advanced_warns_from_inside_a_compiled_loop():
     assert not caught
 
 
-def test_a_step_that_advances_after_its_update_never_calls_the_host():
-    tx, other = to_optax("ppo"), to_optax("ppo")
-    step = jax.jit(lambda state: tx.advance(tx.update(1.0, state, 0.0)[1], timesteps=8))
-    assert "callback" not in step.lower(tx.init(0.0)).as_text()
-    bare = jax.jit(lambda grad: other.update(grad, other.init(grad), grad)[1].counters)
-    assert "callback" not in jax.export.export(bare)(1.0).mlir_module()
-    assert "callback" in bare.lower(1.0).as_text()
-
-
 def test_traced_settings_are_refused_where_they_would_be_kept():
     with pytest.raises(SpecError, match="only to_optax"):
         jax.jit(lambda lr: optiframe.Optimizer({"name": "sgd", "lr": lr}, START))(0.1)
@@ -280,7 +271,8 @@ def test_a_decay_that_is_written_later_is_not_lost_for_want_of_the_parameters(mo
     state = tx.with_hyperparams(state, weight_decay=0.1)
     with pytest.raises(ValueError, match="reads the parameters"):
         tx.update(grads, state)
-    assert jnp.isnan(update(grads, state)[0]["w"])
+    with pytest.raises(Exception, match="reads the parameters"):
+        jax.block_until_ready(update(grads, state))
 
 
 def test_our_functions_find_their_state_under_inject_hyperparams():

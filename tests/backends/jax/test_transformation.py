@@ -74,10 +74,10 @@ def test_jit_with_donation_traces_once(rate):
 
 def test_inside_a_chain():
     ours = to_optax({"name": "sgd", "lr": 1, "lookahead": {"period": 1}, "moving_average": True})
-    tx = optax.chain(optax.clip(1.0), ours, optax.scale(10.0))
+    tx = optax.chain(optax.clip(1.0), ours, optax.identity())
     params = {"w": jnp.zeros(())}
     updates, state = tx.update({"w": jnp.array(5.0)}, tx.init(params), params, unrelated=1)
-    assert (updates["w"], ours.metrics(state)["step"]) == (-5, 1)
+    assert (updates["w"], ours.metrics(state)["step"]) == (-0.5, 1)
     assert ours.average(ours.resync(state, {"w": jnp.array(7.0)}), params)["w"] == 7
 
 
@@ -118,7 +118,6 @@ def test_non_finite_gradients_under_jit():
         tx.update(bad, tx.init(params), params)
     with pytest.raises(Exception, match="not finite"):
         jax.block_until_ready(jax.jit(tx.update)(bad, tx.init(params), params))
-        jax.effects_barrier()
 
 
 def test_the_default_check_copies_no_slot():
@@ -214,9 +213,8 @@ def test_flaxs_partial_restore_of_format_1_says_that_the_slots_are_new():
     from flax.training import checkpoints
 
     case = release.RUNS["optax-orbax"]
-    with pytest.warns(optiframe.OptiframeWarning, match="new slots.*tx.migrate"):
-        saved = checkpoints.restore_checkpoint(release.FOLDER / "optax-orbax", case.start())
-    assert saved["state"][1].counters["step"] == 3
+    with pytest.raises(optiframe.CheckpointError, match=r"new slots.*tx.migrate"):
+        checkpoints.restore_checkpoint(release.FOLDER / "optax-orbax", case.start())
 
 
 def test_new_slots_under_a_runs_count_take_a_first_step():

@@ -1,0 +1,158 @@
+"""How compiled code raises or warns: a call to the host, in a branch that is taken when it is due.
+
+JAX's own callbacks need a CPU device, and those with an effect make each call of a compiled step
+ten times as slow to start. So this is a pure primitive. It gives a zero, which the caller has to
+tie to a result, or JAX drops the call.
+
+JAX neither exports a program that can call the host nor keeps it in its persistent cache. There the
+call is left out, unless an alarm's `Rank` says otherwise.
+"""
+
+import enum
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import batching, mlir
+
+from optiframe.base.ops import Array, known_zero
+
+
+class Rank(enum.IntEnum):
+    """What a program gives up in order to keep an alarm."""
+
+    USUAL = 0
+    ABOVE_THE_CACHE = 1
+    ABOVE_EXPORT = 2
+
+
+class Alarm(NamedTuple):
+    due: Array
+    report: Callable[[Any], None]
+    """It raises or warns. It gets `values` in NumPy, with a leading axis for each `vmap`."""
+    values: Any = None
+    rank: Callable[[], Rank] = lambda: Rank.USUAL
+    """It is asked when the program is compiled, which is after all of that has been traced."""
+
+
+_sound = Primitive("optiframe_alarm")
+"""Its operands are whether any alarm is due, and then each alarm's flag and values."""
+_one_at_a_time = threading.RLock()
+"""Each device of a mesh makes the call, on a thread of its own."""
+
+
+def armed(*alarms: Alarm | None) -> Array:
+    """Report those that are due: now, or when the traced code runs. Pass the result to `tied`."""
+    traced = []
+    for alarm in filter(None, alarms):
+        if isinstance(alarm.due, jax.core.Tracer):
+            traced.append(alarm)
+        elif np.any(alarm.due):
+            if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(alarm.values)):
+                traced.append(alarm)
+            else:
+                alarm.report(jax.tree.map(np.asarray, alarm.values))
+    if not traced:
+        return 0
+    leaves, structure = jax.tree.flatten([(x.due, x.values) for x in traced])
+    is_due = functools.reduce(jnp.logical_or, [jnp.any(x.due) for x in traced])
+    return _sound.bind(
+        is_due,
+        *(jax.lax.stop_gradient(jnp.asarray(x)) for x in leaves),
+        report=functools.partial(_report, [x.report for x in traced], structure),
+        ranks=tuple(x.rank for x in traced),
+    )
+
+
+def tied(x: Array, zero: Array) -> Array:
+    """The same numbers, which now need the result of `armed`."""
+    return x if known_zero(zero) else x - zero.astype(jnp.result_type(x))
+
+
+def _report(reports: Sequence[Callable[[Any], None]], structure: Any, _: Array, *rest: Any) -> Any:
+    pairs = structure.unflatten([np.array(x) for x in rest])
+    with _one_at_a_time:
+        for report, (due, values) in zip(reports, pairs, strict=True):
+            if due.any():
+                report(values)
+    return np.int32(0)
+
+
+def _evaluated(is_due: Array, *rest: Array, report: Any, ranks: Any) -> Array:
+    return jnp.asarray(report(is_due, *rest) if is_due else np.int32(0))
+
+
+def _batched(values: Any, axes: Any, **options: Any) -> tuple[Array, None]:
+    """All members share one call."""
+    pairs = list(zip(values, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    is_due, *rest = (
+        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in pairs
+    )
+    return _sound.bind(is_due.any(), *rest, **options), None
+
+
+def _least_rank(module: Any) -> Rank:
+    if getattr(module.lowering_parameters, "for_export", False):
+        return Rank.ABOVE_EXPORT
+    config: Any = jax.config
+    is_cached = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
+    return Rank.ABOVE_THE_CACHE if is_cached else Rank.USUAL
+
+
+def _lowered(context: Any, *operands: Any, report: Any, ranks: Any) -> Any:
+    try:
+        context.module_context.get_backend()
+    except ValueError:  # The program is for a platform that this process lacks, or for several.
+        return _lowered_elsewhere(context, *operands, report=report, ranks=ranks)
+    zero = mlir.ir_constant(np.int32(0))
+    if max(rank() for rank in ranks) < _least_rank(context.module_context):
+        return [zero]
+    branches = stablehlo.IfOp([zero.type], operands[0])
+    with ir.InsertionPoint(branches.true_branch.blocks.append()):
+        # With no sharding of its own the call is made on every device. If one alone raised, the
+        # others would wait for it.
+        results, *_ = mlir.emit_python_callback(
+            context,
+            lambda *values: (report(*values),),
+            None,
+            list(operands),
+            context.avals_in,
+            context.avals_out,
+            has_side_effect=False,
+        )
+        stablehlo.return_(list(results))
+    with ir.InsertionPoint(branches.false_branch.blocks.append()):
+        stablehlo.return_([zero])
+    return branches.results
+
+
+def _lowered_elsewhere(context: Any, *operands: Any, report: Any, ranks: Any) -> Any:
+    """A TPU reaches the host by a channel that only JAX's own callback can set up, and other
+    devices may have none. So only an alarm above the usual rank makes a call there."""
+    least = max(_least_rank(context.module_context), Rank.ABOVE_THE_CACHE)
+
+    def sound(is_due: Array, *rest: Array) -> Array:
+        zero = jnp.zeros_like(is_due, jnp.int32)
+        if max(rank() for rank in ranks) < least:
+            return zero
+        call = functools.partial(jax.pure_callback, report, zero, is_due, *rest)
+        return jax.lax.cond(is_due, lambda: zero + call(), lambda: zero)
+
+    return mlir.lower_fun(sound, multiple_results=False)(context, *operands)
+
+
+_sound.def_impl(_evaluated)
+_sound.def_abstract_eval(lambda is_due, *_, **__: is_due.update(dtype=np.dtype("int32")))
+batching.primitive_batchers[_sound] = _batched
+mlir.register_lowering(_sound, _lowered_elsewhere, cacheable=False)
+for _platform in ("cpu", "cuda", "rocm"):
+    mlir.register_lowering(_sound, _lowered, _platform, cacheable=False)
