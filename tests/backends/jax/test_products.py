@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import pytest
 
 import optiframe
+from optiframe.rules import RULES
 
 
-class Whitened(optiframe.Rule, frozen=True):
+class Cubed(optiframe.Rule, frozen=True):
     canonical = True
 
     def update(self, xp, p, g, s, k):
@@ -28,8 +29,11 @@ def test_a_rule_asks_for_all_digits(spec):
         assert all("[HIGHEST, HIGHEST]" in line for line in products(spec))
 
 
-def test_so_does_a_users_rule():
-    assert all("[HIGHEST, HIGHEST]" in line for line in products(optiframe.Spec(rule=Whitened())))
+def test_so_does_a_users_rule(monkeypatch):
+    monkeypatch.setitem(RULES, "cubed", None)
+    del RULES["cubed"]  # So that the name is free again afterwards.
+    optiframe.register_rule("cubed")(Cubed)
+    assert all("[HIGHEST, HIGHEST]" in line for line in products("cubed"))
 
 
 def test_an_iteration_in_bfloat16_keeps_the_fast_product():
