@@ -92,12 +92,14 @@ def _check_statement(path: str, statement: Statement, described: Sequence[ParamI
     patterns = optional.patterns_of(statement)
     if statement.optional or (statement.match and not patterns):
         return
-    for match in [(pattern,) for pattern in patterns] or [()]:
-        if not any(map(replace(statement, match=match).selects, described)):
+    for pattern in patterns or [""]:
+        alone = replace(statement, match=(pattern,)) if pattern else statement
+        if not any(map(alone.selects, described)):
             shown = listed(f"{info.name} {info.shape}" for info in described)
+            by = f" by {pattern!r}" if pattern else ""
             raise SpecError(
-                f"{path} matches no parameter{''.join(f' by {x!r}' for x in match)} ({shown})."
-                + "".join(nearest(x, (info.name for info in described)) for x in match)
+                f"{path} matches no parameter{by} ({shown})."
+                + nearest(pattern, (info.name for info in described))
                 + _MAY_BE_IDLE.format(path)
             )
 

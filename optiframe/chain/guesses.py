@@ -89,8 +89,8 @@ def advice(
     for info in infos:
         if doubts := that_matter(spec, info, info.name not in undecayed):
             alike.setdefault(json.dumps(_statement(info, doubts))[1:-1], []).append(info)
-            roles = [info.role if x == bare.named_role(info) else x for x in doubts if x in ROLES]
-            others |= dict.fromkeys(roles)
+            rest = [info.role if x == bare.named_role(info) else x for x in doubts if x in ROLES]
+            others |= dict.fromkeys(rest)
     if not alike:
         return ""
     entries = []

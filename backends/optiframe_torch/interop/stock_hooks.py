@@ -28,7 +28,8 @@ def attach(optimizer: Any, norm: float | None, value: float | None, scheduler: A
 
 def _state_with_hooks(optimizer: Any, hooks: dict[str, Callable[..., Any]]) -> dict[str, Any]:
     """torch leaves every hook out of a copy, but keeps a table of them that it finds there."""
-    state: dict[str, Any] = type(optimizer).__getstate__(optimizer)
+    cls: Any = type(optimizer)
+    state: dict[str, Any] = cls.__getstate__(optimizer)
     for name, hook in hooks.items():  # A number as the key could clash with a later hook's.
         state[f"_optimizer_{name}_hooks"] = collections.OrderedDict(optiframe=hook)
     own = vars(optimizer)
