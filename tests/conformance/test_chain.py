@@ -168,8 +168,8 @@ def test_whose_weight_decay_a_group_has(spec, group, expected):
     assert run(optimizer, [{"b": [0]}])["b"] == expected
 
 
-def test_a_pattern_that_matches_nothing_is_reported(backend):
-    with pytest.warns(optiframe.OptiframeWarning, match="'biases' matches no.*Did you mean 'bias'"):
+def test_a_pattern_that_matches_nothing_is_refused(backend):
+    with pytest.raises(optiframe.SpecError, match=r"'biases' matches no.*Did you mean 'bias'"):
         make(backend, {"name": "adamw", "weight_decay": {"exclude": "biases"}}, {"w": [0]})
 
 

@@ -21,9 +21,9 @@ def test_a_file_holds_the_remainder(name, tmp_path):
     assert half_runs.interrupted(name, tmp_path) == half_runs.MOVED
 
 
-def test_to_stock_warns_that_it_loses_the_remainder():
+def test_to_stock_refuses_to_lose_the_remainder():
     variables = [tf.Variable(tf.ones(1, tf.float16))]
-    with pytest.warns(optiframe.OptiframeWarning, match=r"precision\.weights: .* float16 weights"):
+    with pytest.raises(optiframe.SpecError, match=r"precision\.weights: .* float16 weights"):
         optiframe.to_stock("sgd", "keras2", variables)
     warnings.simplefilter("error", optiframe.OptiframeWarning)
     stock = optiframe.to_stock(

@@ -102,9 +102,8 @@ def test_outputs_whose_sum_is_constant_and_a_batch_with_words():
 
 
 def test_the_update_parts_where_a_name_selects_on_one_side_only():
-    spec = SPEC | {"groups": [{"match": "3.bias", "lr_scale": 2}]}
-    with pytest.warns(optiframe.OptiframeWarning):
-        found = failure([on_torch(), on_keras()], [torch_loss, keras_loss], spec)
+    spec = SPEC | {"groups": [{"match": "3.bias", "lr_scale": 2, "optional": True}]}
+    found = failure([on_torch(), on_keras()], [torch_loss, keras_loss], spec)
     assert found == ("update", 1, "3.bias")
 
 
