@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from torch import Tensor, nn
 
@@ -26,10 +26,8 @@ def describe_module(model: nn.Module) -> dict[Tensor, ParamInfo]:
     modules = {plain[path]: layer for path, layer in wrapped.items()}  # The innermost comes last.
     now: dict[Tensor, ParamInfo] = {}
     before: dict[Tensor, ParamInfo] = {}
-    names: dict[Tensor, str] = {}
     for path, layer in wrapped.items():
         for leaf, param in layer.named_parameters(recurse=False):
-            names.setdefault(param, f"{plain[path]}.{leaf}".lstrip("."))
             name = now[param].name if param in now else f"{path}.{leaf}".lstrip(".")
             shape = tuple(param.shape)
             today = dataclasses.replace(_unwrapped(modules, plain[path], leaf, shape), name=name)
@@ -37,8 +35,8 @@ def describe_module(model: nn.Module) -> dict[Tensor, ParamInfo]:
                 if param not in infos or info.role == "embedding":
                     infos[param] = info
     return {
-        param: wrappers.renamed(info, names[param]).formerly(before[param])
-        for param, info in now.items()
+        param: wrappers.renamed(now[param], name).formerly(before[param])
+        for name, param in named_parameters(model).items()
     }
 
 
@@ -55,17 +53,32 @@ def _plain_paths(modules: Mapping[str, nn.Module]) -> dict[str, str]:
     return plain
 
 
+def named_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """Each parameter once, under its first name in the plain model."""
+    return _named(model, lambda layer: layer.named_parameters(recurse=False))
+
+
+def named_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Each buffer once, under its first name in the plain model."""
+    return _named(model, lambda layer: layer.named_buffers(recurse=False))
+
+
+def _named(
+    model: nn.Module, held_by: Callable[[nn.Module], Iterator[tuple[str, Tensor]]]
+) -> dict[str, Tensor]:
+    modules = dict(model.named_modules())
+    plain = _plain_paths(modules)
+    names: dict[Tensor, str] = {}
+    for path, layer in modules.items():
+        for leaf, tensor in held_by(layer):
+            names.setdefault(tensor, f"{plain[path]}.{leaf}".lstrip("."))
+    return {name: tensor for tensor, name in names.items()}
+
+
 def statistics(model: nn.Module) -> dict[str, Tensor]:
     """The running statistics of its norm layers."""
     kept = ("running_mean", "running_var", "num_batches_tracked")
-    modules = dict(model.named_modules())
-    plain = _plain_paths(modules)
-    found = {}
-    for path, layer in modules.items():
-        for leaf, buffer in layer.named_buffers(recurse=False):
-            if leaf in kept:
-                found[f"{plain[path]}.{leaf}".lstrip(".")] = buffer
-    return found
+    return {name: x for name, x in named_buffers(model).items() if name.rpartition(".")[2] in kept}
 
 
 def _unwrapped(modules: Mapping[str, nn.Module], path: str, leaf: str, shape: Shape) -> ParamInfo:

@@ -53,9 +53,11 @@ def test_state_under_wrapped_names_loads(tmp_path):
     assert resumed.metrics["step"] == 1
 
     model.module["h"][1].bn.running_mean.fill_(3)
+    model.module["h"][1].attn.bias.requires_grad_(False).fill_(4)
     Optimizer("adam", model).save(tmp_path / "run", params=True)
     Optimizer("adam", plain := network()).load(tmp_path / "run")
     assert plain["h"][1].bn.running_mean.tolist() == [3, 3]
+    assert plain["h"][1].attn.bias.tolist() == [4, 4]
 
 
 @pytest.mark.parametrize(
