@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -48,6 +49,8 @@ def trainable(params: Any) -> Any:
 def _order_of_use(params: Any, names: Sequence[str]) -> list[str]:
     """`init` fills its dicts as it runs. JAX sorts them whenever they pass through it."""
     if not isinstance(params, Mapping) or _is_state_view(params):
+        return []
+    if not any(re.search(r"_\d+/", name) for name in names):  # Only numbers are checked by it.
         return []
     found = list(trees.flatten(params))
     return found if found != list(names) and set(found) == set(names) else []
