@@ -39,6 +39,7 @@ def attach(optimizer: Any, model: Any, state: Any) -> Attached:
     if was_earlier := migrations.needs_earlier_roles(driver.plan, pure.is_unmarked(old)):
         storage.redescribe(True)
     _take_over(storage, old)
+    storage.watch.units = optimizer.run_watch.units  # It knows of an `advance` by 0.
     driver.surroundings, prefix = _surroundings(state)
     before = driver.surroundings
 

@@ -236,3 +236,10 @@ def test_adopting_needs_the_count_of_a_schedules_unit():
     optimizer.adopt(stock)
     optimizer.step()
     assert (optimizer.metrics["step"], optimizer.metrics["lr"]) == (2, 0.25)
+
+    params, tx = {"w": jnp.ones(1)}, optiframe.to_optax(optimizer.spec)
+    _, stock = optax.adam(1.0).update(params, optax.adam(1.0).init(params))
+    with pytest.raises(CheckpointError, match="back at its start"):
+        checkpoint.adopt(stock, tx, params, state=tx.init(params))
+    _, state = checkpoint.adopt(stock, tx, params, state=tx.advance(tx.init(params), epochs=0))
+    assert tx.metrics(state)["step"] == 1
