@@ -19,7 +19,7 @@ from optiframe.params import Described, ParamInfo, describe_leaves
 from optiframe.solvers import LossRule
 from optiframe.spec import Spec
 from optiframe_torch import modes, precision, solving
-from optiframe_torch.describe import describe_module, statistics
+from optiframe_torch.describe import describe_module, named_buffers, named_parameters, statistics
 from optiframe_torch.optimizer import Optimizer, unwrapped
 from optiframe_torch.step import sharding
 from optiframe_torch.step.slots import as_tensor
@@ -108,7 +108,7 @@ class TorchDriver(Driver):
     def statistics(self) -> dict[str, Tensor]:
         if not isinstance(self.params, torch.nn.Module):
             return {}
-        ours, named = set(self.storage.params), dict(self.params.named_parameters())
+        ours, named = set(self.storage.params), named_parameters(self.params)
         trained = [name for name, param in named.items() if param in ours]
         return of_trained_layers(statistics(self.params), trained, named)
 
@@ -125,7 +125,9 @@ class TorchDriver(Driver):
         frozen = [Frozen(info, x, position) for position, (x, info) in params if x not in ours]
         saved = model.state_dict(keep_vars=True)
         persistent = set(map(id, saved.values()))
-        buffers = {n: x for n, x in model.named_buffers() if id(x) in persistent and n not in every}
+        buffers = {
+            n: x for n, x in named_buffers(model).items() if id(x) in persistent and n not in every
+        }
         return Untrained(
             frozen,
             {name: x for name, x in every.items() if name not in trained},
@@ -139,7 +141,7 @@ class TorchDriver(Driver):
     def write_untrained(self, values: Mapping[str, np.ndarray]) -> None:
         if not values:
             return
-        for name, old in (*self.params.named_parameters(), *self.params.named_buffers()):
+        for name, old in (named_parameters(self.params) | named_buffers(self.params)).items():
             if name in values:
                 new = as_tensor(values[name], old)
                 if old.layout != torch.strided:
