@@ -27,7 +27,7 @@ if not keras.__version__.startswith("3"):
 wrappers.extend_loss_scaling(keras.optimizers.LossScaleOptimizer)
 
 _OTHER_VARIABLES = (
-    "the model trains other variables than those that this optimizer was built with, and on JAX "
+    "fit has trained other variables than those that this optimizer was built with, since on JAX "
     "Keras pairs them by position. After replacing or freezing layers, compile with a new one."
 )
 
@@ -70,9 +70,10 @@ def _on_device_of(param: Any) -> contextlib.AbstractContextManager[Any]:
     return tf.device((param.value if isinstance(param, keras.Variable) else param).device)
 
 
-def _is_in_fit(variable: Any) -> bool:
-    """On JAX, `fit` takes the values out of the model's variables and of its optimizer's."""
-    return isinstance(variable, keras.Variable) and variable._value is None
+def _has_lost_its_value(variable: Any) -> bool:
+    """On JAX, `fit` takes the values out of the variables, and donates them to its step."""
+    value = variable._value
+    return value is None or (hasattr(value, "is_deleted") and value.is_deleted())
 
 
 def _copy(variable: Any) -> Any:
@@ -218,13 +219,12 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
                 [keras.ops.convert_to_tensor(x).detach().clone() for x in values]
                 for values in (optimizer_variables, trainable_variables)
             )
-        elif self.built and _is_in_fit(self.storage.rate):
-            if not all(map(_is_in_fit, self.storage.params)):
-                raise ValueError(_OTHER_VARIABLES)
-            self._has_stepped_by_position = True
+        self._has_stepped_by_position = True
         return super().stateless_apply(optimizer_variables, grads, trainable_variables)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        if _has_lost_its_value(self.storage.rate):
+            return  # `fit` is on its way out with an error, which another would hide.
         is_as_long = len(var_list) == len(self.storage.params)
         if (
             self._has_stepped_by_position

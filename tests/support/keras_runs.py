@@ -10,7 +10,6 @@ from optiframe import to_keras
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 IS_KERAS_2 = keras.__version__.startswith("2")
-on_tensorflow = pytest.mark.skipif(not ON_TENSORFLOW, reason="Keras runs on another backend")
 each_generation = pytest.mark.parametrize(
     "legacy",
     [True] if IS_KERAS_2 else [False, True] if ON_TENSORFLOW else [False],

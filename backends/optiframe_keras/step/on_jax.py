@@ -1,5 +1,6 @@
 """One step for Keras 3 on JAX, through the JAX backend's executor."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,9 @@ from optiframe.base import interrupts
 from optiframe.base.ops import Array
 from optiframe.chain import State
 from optiframe.chain.constraints import in_chain
+from optiframe.chain.plan import IN_A_ROW
 from optiframe.chain.table import read_table
+from optiframe_jax import alarms, watching
 from optiframe_jax.ops import report_skip
 from optiframe_jax.step import executor
 from optiframe_keras.step.storage import KerasStorage
@@ -23,14 +26,21 @@ class JaxStepper:
         self._compiled = jax.jit(self._step)
 
     def is_tracing(self) -> bool:
-        return isinstance(read(self._storage.rate), jax.core.Tracer)
+        """In a loss scale's `cond`, only what has been assigned may be traced."""
+        variables = (self._storage.rate, self._storage.counts.counters[IN_A_ROW])
+        return any(isinstance(read(x), jax.core.Tracer) for x in variables)
 
     @staticmethod
     def is_on_replica() -> bool:
         return False
 
     def watch_when_run(self) -> None:
-        pass
+        """It only warns. Keras donates the weights to its step, so an error would destroy them."""
+        storage = self._storage
+        counters = {name: read(x) for name, x in storage.counts.counters.items()}
+        warn = functools.partial(storage.watch.look, raises=False)
+        zero = alarms.armed(watching.run_alarm(storage.watch, counters)._replace(report=warn))
+        storage.counts.counters[IN_A_ROW].assign(alarms.tied(counters[IN_A_ROW], zero))
 
     def _step(self, params: Any, slots: Any, counts: Counts, settings: Any, grads: Any) -> Any:
         plan, xp = self._storage.plan, self._storage.xp

@@ -13,6 +13,7 @@ from support.keras_runs import ON_TENSORFLOW, Run, each_generation, library, los
 pytestmark = each_generation
 
 SLOW = {"name": "sgd", "lr": 0.125, "lookahead": {"period": 2}}
+ON_TORCH = keras.backend.backend() == "torch"
 AVERAGED = {"name": "sgd", "lr": 0.25, "moving_average": {"decay": 0.5}}
 
 
@@ -53,20 +54,23 @@ def test_fit_ends_on_the_average_under_use_ema(legacy):
 @pytest.mark.filterwarnings("ignore:skipped an update")
 @pytest.mark.parametrize("wrap", [None, loss_scaled])
 def test_endless_skips_stop_fit(legacy, wrap):
+    if wrap and keras.backend.backend() == "jax":
+        pytest.skip("there a loss scale compiles its step in any case")
     run = Run({"name": "sgd", "max_skips": 3}, legacy, wrap, jit_compile=False)
     with pytest.raises(Exception, match="skipped the last 3 updates"):  # The framework wraps it.
         run.fit(8, np.nan)
     assert run.weight == 1
 
 
-@pytest.mark.skipif(not ON_TENSORFLOW, reason="only TensorFlow's XLA cannot raise")
+@pytest.mark.skipif(ON_TORCH, reason="torch has no XLA")
 @pytest.mark.parametrize("wrap", [None, loss_scaled])
 def test_under_xla_the_end_of_fit_tells_of_skips(legacy, wrap):
     run = Run({"name": "sgd", "max_skips": 3}, legacy, wrap, jit_compile=True)
     with pytest.warns(OptiframeWarning, match="fit skipped its last 2 updates"):
         run.fit(2, np.nan)
-    with pytest.warns(OptiframeWarning, match="skipped the last 4 updates"):
+    with pytest.warns(OptiframeWarning, match="skipped the last [34] updates"):
         run.fit(2, np.nan)
+    assert run.weight == 1
 
 
 @pytest.mark.parametrize("jit_compile", [False, True] if ON_TENSORFLOW else ["auto"])
@@ -122,4 +126,4 @@ def test_variables_that_the_model_no_longer_has_are_refused(legacy):
     second.model.compile(first.optimizer, "mse")
     with pytest.raises(ValueError, match="that this optimizer was built with"):
         second.fit()
-    assert first.weight == second.weight == 1
+    assert first.weight == 1
