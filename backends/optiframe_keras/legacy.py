@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from optiframe.base import interrupts
 from optiframe.base.ops import Array
-from optiframe.chain import life
+from optiframe.chain import Plan, life
 from optiframe.chain.plan import IN_A_ROW, REMAINDER, SAMPLE, SEEN
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import ParamInfo
@@ -49,6 +49,8 @@ else:
 wrappers.extend_end_of_fit(keras.callbacks.CallbackList)
 
 _TABLE = "written_settings"
+_WAITING = "waiting_"
+"""With a position, names the values from a file of Keras's that are saved again before `build`."""
 _PIECEMEAL = (Maximize, ClipNorm, ClipValue, WeightDecay, Lookahead, MovingAverage)
 """The stages that can run on one variable at a time."""
 
@@ -118,6 +120,17 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
         life.require_training_weights(self.storage, "copying or pickling")
         return super().__deepcopy__(memo)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickled variables have new ids, and an earlier release's state lacks some."""
+        vars(self).update(state)
+        storage, old = self.storage, self.storage.plan
+        storage.plan = Plan(old.spec, old.described, earlier=old.is_earlier)
+        vars(storage).setdefault("optional", {})
+        if storage.params:
+            saved = self.get_weights()
+            storage.redescribe(old.is_earlier)
+            self.set_weights(saved)
+
     def _set_hyper(self, name: str, value: Any) -> None:
         if isinstance(value, keras.optimizers.schedules.LearningRateSchedule):
             raise TypeError(f"{name}: put the schedule in the spec, which is what gets saved")
@@ -178,10 +191,15 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
         storage, ours = self.storage, self._trackable_children()
         saved_table = children[_TABLE].value() if _TABLE in children else None
         run = loading.resumed(storage, children["learning_rate"].value(), saved_table)
-        taken = {"skipped", IN_A_ROW}
+        positional = [name for name in children if name.startswith(_WAITING)]
+        taken = {"skipped", IN_A_ROW, *positional}
         if not storage.params:  # These would wait in TensorFlow, which does not save them again.
             taken |= children.keys() - (ours.keys() - storage.stand_ins.keys())
         values = {n: x.value() for n, x in children.items() if n in taken and x.has_value()}
+        waiting = [values.pop(f"{_WAITING}{i}") for i in range(len(positional))]
+        if "added_0" in children and "as_of" in children:
+            # A SavedModel ties no tally to its variable, so each takes the run's count.
+            values["as_of"] = np.full(storage.lead, -1)
         if IN_A_ROW in values:  # It is negative in a state that was saved inside `averaged()`.
             values[IN_A_ROW] = np.maximum(values[IN_A_ROW], 0)
 
@@ -191,12 +209,14 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
                 for variable in storage.optional.get(name, ()):
                     loading.assign(variable, np.zeros(variable.shape))
             loading.take_settings(storage, run)
-            storage.waiting, storage.named_values = [], dict(values)
+            storage.waiting, storage.named_values = waiting, dict(values)
             storage.restore = children["skipped"].checkpoint
             storage.rate._update_uid = storage.restore.restore_uid  # It is queued already.
-            for name in children.keys() & {*values, _TABLE}:
+            for name in children.keys() & {*values, *positional, _TABLE}:
                 children[name].consume(self)
             self._take_named_values()
+            if storage.params:
+                self.build(storage.params)  # It takes the values that are waiting.
 
         with storage.lock:
             life.wait_for_training_weights(storage, "loading")
@@ -216,6 +236,7 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
 
     def _children_until_built(self) -> dict[str, Any]:
         values = {**self.storage.named_values, _TABLE: self.storage.early_table()}
+        values |= {f"{_WAITING}{i}": x for i, x in enumerate(self.storage.waiting)}
         return tf_checkpoints.stand_ins(self.storage, values)
 
     def _add(self, name: str, shape: tuple[int, ...], dtype: str, fill: Any, param: Any) -> Any:
@@ -294,7 +315,11 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
             grads = self.storage.in_order([grad for grad, _ in present], variables)
             warn_of_missing(*zip(*pairs, strict=True))
             step(self.storage, self.stepper, grads, reduce=experimental_aggregate_gradients)
-        return self.iterations if tf.executing_eagerly() else tf.no_op()
+        if tf.executing_eagerly():
+            return self.iterations
+        # A loss scale's `cond` needs one operation for all replicas.
+        merge = tf.__internal__.distribute.interim.maybe_merge_call
+        return merge(lambda _: tf.no_op(), tf.distribute.get_strategy())
 
     def _aggregate_gradients(self, grads_and_vars: Any) -> Any:
         """Only a `LossScaleOptimizer` calls this, before it decides whether to go on."""
@@ -338,6 +363,15 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
 
     def save_own_variables(self, store: Any) -> None:
         warn_if_averaged(self.storage)
+        if self._slots and not self.storage.params:
+            warnings.warn(
+                "this file will not hold the optimizer's state, whose slots come from a "
+                "tf.train.Checkpoint and have no order yet. To resume from it, call "
+                "optimizer.build(model.trainable_variables) before saving.",
+                OptiframeWarning,
+                stacklevel=1,
+            )
+            return
         later = loading.values_without_variables(self.storage)
         for position, value in enumerate(self.get_weights() + later):
             store[str(position)] = value

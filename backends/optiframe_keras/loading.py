@@ -68,9 +68,9 @@ def announce(storage: KerasStorage, run: Resumed) -> None:
     if run.is_rate_in_doubt:
         nominal = storage.plan.nominal_lr
         warnings.warn(
-            f"the run goes on at its saved rate of {run.rate:g}, and the spec says {nominal:g}. An "
-            "earlier release saved it, and did not record whether a callback wrote that rate or "
-            f"the spec was another. For the spec's, set optimizer.learning_rate = {nominal:g}.",
+            f"the run goes on at its saved rate of {run.rate:g}, and the spec says {nominal:g}. "
+            "This state does not tell whether a callback wrote that rate or its spec was another. "
+            f"For the spec's, set optimizer.learning_rate = {nominal:g}.",
             OptiframeWarning,
             stacklevel=2,
         )
@@ -115,13 +115,16 @@ def load(
             raise CheckpointError(_DOES_NOT_FIT)
         rest = values[len(early) :]
         saved_table = _table_among(rest, storage.lead)
-        is_unstarted = len(rest) == (0 if saved_table is None else 1)  # It was never built.
+        found = {id(variable): x for variable, x in zip(early, values, strict=False)}
+        if rest:  # An optimizer that was never built adds only its table, or before format 4 none.
+            is_unstarted = rest[0] is saved_table and _tells_its_spec(rest[0])
+        else:
+            is_unstarted = not found[id(storage.counts.counters["step"])].any()
         if is_unstarted:
             is_old = storage.plan.is_earlier
         elif storage.params:
             _check_fit(storage, rest, variables()[len(early) :], is_old)
-        rate = next(x for v, x in zip(early, values, strict=False) if v is storage.rate)
-        run = resumed(storage, rate, saved_table)
+        run = resumed(storage, found[id(storage.rate)], saved_table)
         if not _repeats_wrappers_load(storage, len(values)):
             announce(storage, run)
 

@@ -1,6 +1,7 @@
 """The OptimizerV2 on TensorFlow 2.15."""
 
 import copy
+import pickle
 import warnings
 
 import numpy as np
@@ -132,6 +133,20 @@ def test_an_unused_optimizer_can_be_copied():
     original = create(FULL_CHAIN)
     assert_close(run(copy.deepcopy(original), variables()), reference(FULL_CHAIN))
     assert original.metrics["step"] == 0
+
+
+def test_a_built_optimizer_is_pickled_with_its_variables():
+    optimizer, params = create(FULL_CHAIN), variables()
+    optimizer.build(params.values())
+    assert_close(run(*pickle.loads(pickle.dumps((optimizer, params)))), reference(FULL_CHAIN))
+
+
+def test_the_weights_of_a_saved_model_bring_the_counts(tmp_path):
+    model, loaded = compiled(create("adam")), compiled(create("adam"))
+    fit(model)
+    model.save(tmp_path / "saved")
+    loaded.load_weights(tmp_path / "saved").expect_partial()
+    assert_close(fit(loaded), fit(model), 0)
 
 
 @pytest.mark.parametrize("options", [{}, {"jit_compile": True}, {"run_eagerly": True}])

@@ -101,6 +101,16 @@ def test_an_optimizer_that_is_not_built_saves_its_spec_and_what_it_loaded(legacy
     assert target.apply() == 1 - 0.25 * 0.5
 
 
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="it needs TensorFlow's checkpoints")
+@pytest.mark.parametrize("is_built", [False, True])
+def test_a_weights_file_is_saved_again_as_a_checkpoint_before_build(legacy, is_built, tmp_path):
+    source, between, target = (Run(SLOW, legacy) for _ in range(3))
+    source.apply()
+    move(source, between, "weights.h5", tmp_path)
+    move(between, target.build() if is_built else target, "checkpoint", tmp_path)
+    assert target.apply() == 0.75
+
+
 @each_way
 def test_slots_that_would_change_their_meaning_are_refused(legacy, way, tmp_path):
     spec = {"name": "sgd", "momentum": 0.9}
