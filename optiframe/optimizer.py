@@ -10,7 +10,7 @@ from optiframe import backend
 from optiframe.backend.solving import DriverProblem
 from optiframe.base import interrupts
 from optiframe.chain import Plan, averaging, life, progress
-from optiframe.chain.hyperparams import Hyperparams
+from optiframe.chain.hyperparams import Hyperparams, require_effect
 from optiframe.chain.written import simplest
 from optiframe.checkpoint import adoption, file, migrations, state
 from optiframe.checkpoint.flattening import Flatten
@@ -160,8 +160,10 @@ class Optimizer:
         if np.ndim(rate) and self._driver.storage.members:
             self.hyperparams["lr"] = rate
             return
-        first, *rest = self._driver.storage.read_settings()
-        self._driver.storage.write_settings([first | {"lr": progress.checked_rate(rate)}, *rest])
+        storage, rate = self._driver.storage, progress.checked_rate(rate)
+        require_effect(storage, rate)
+        first, *rest = storage.read_settings()
+        storage.write_settings([first | {"lr": rate}, *rest])
 
     @property
     def metrics(self) -> dict[str, Any]:

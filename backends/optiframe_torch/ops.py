@@ -43,9 +43,12 @@ class TorchOps(Ops):
         device = (b if known(a) else a).device
         return torch.where(condition.to(device, torch.bool), a, b)
 
-    # These two save passes over memory, which nothing fuses away on this path.
+    # These three save passes over memory, which nothing fuses away on this path.
     def lerp(self, a: Array, b: Array, weight: Array) -> Array:
         return torch.lerp(a, b, weight)
+
+    def finite_or_zero(self, x: Array) -> Array:
+        return torch.nan_to_num(x, 0.0, 0.0, 0.0)
 
     def add_scaled(self, a: Array, b: Array, scale: Array) -> Array:
         return torch.add(a, b, alpha=scale) if known(scale) else torch.addcmul(a, b, scale)

@@ -115,6 +115,9 @@ class Ops:
     def lerp(self, a: Array, b: Array, weight: Array) -> Array:
         return a + weight * (b - a)
 
+    def finite_or_zero(self, x: Array) -> Array:
+        return self.where(self.abs(x) < math.inf, x, 0.0)
+
     def add_scaled(self, a: Array, b: Array, scale: Array) -> Array:
         return a + scale * b
 

@@ -11,11 +11,12 @@ from optiframe.base.fields import invalid, join, plain, read
 from optiframe.base.ops import known_zero
 from optiframe.base.traced import Traced
 from optiframe.chain import life
-from optiframe.chain.plan import Plan
+from optiframe.chain.plan import STEP, Plan
 from optiframe.chain.storage import Storage
 from optiframe.chain.written import Settings, of_member, simplest
 from optiframe.errors import SpecError, UnknownSettingError, suggestion
 from optiframe.rules import Rule
+from optiframe.rules.rprop import Rprop
 from optiframe.schedules.blocks import stand_in, with_reals
 from optiframe.spec.settings import Block, Setting, Values
 
@@ -57,6 +58,8 @@ class Hyperparams(MutableMapping[str, Any]):
         values = parse(storage.plan, dict(changes, **more), storage.members)
         if traced := [key for key, x in values.items() if isinstance(x, Traced)]:
             raise SpecError(f"{traced[0]}: only to_optax takes a traced value.")
+        if "lr" in values:
+            require_effect(storage, values["lr"])
         storage.write_settings(checked(storage.plan, spread(storage, values), storage.members))
 
     def __delitem__(self, key: str) -> None:
@@ -79,6 +82,20 @@ class Hyperparams(MutableMapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Hyperparams({dict(self)})"
+
+
+def require_effect(storage: Storage, rate: Any) -> None:
+    """Refuse a rate that the rule would ignore. One of 0 pauses it, and any other ends a pause."""
+    plan = storage.plan
+    if not (plan.cohorts and all(isinstance(cohort.rule, Rprop) for cohort in plan.cohorts)):
+        return
+    old = storage.read_settings()[0].get("lr", plan.nominal_lr)
+    has_begun = storage.to_numpy(storage.read_tallies()[STEP])[..., plan.trained].all(-1)
+    if np.any(has_begun & (old != 0) & (rate != 0) & (rate != old)):
+        raise SpecError(
+            "lr: rprop reads it only in a parameter's first update, so this would have no effect. "
+            "Write step_sizes to bound its steps, or call reset() first to start them again."
+        )
 
 
 def by_name(values: Values) -> dict[str, Any]:

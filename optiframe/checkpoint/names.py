@@ -15,13 +15,13 @@ from typing import Any, Literal, NamedTuple
 
 from optiframe.backend import registry
 from optiframe.errors import CheckpointError, OptiframeWarning, listed, suggestion
-from optiframe.params import words
+from optiframe.params import words, wrappers
 
 NameMap = Mapping[str, str | tuple[str, Sequence[int]]]
 """A saved parameter's or layer's name -> its name here; for a parameter, with axes if need be."""
 Names = NameMap | Literal["in_order"]
 
-_WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "params"}
+_WRAPPERS = {*wrappers.INSIDE, wrappers.PARALLEL, "params"}
 _WEIGHTS = {
     "weight",
     "kernel",

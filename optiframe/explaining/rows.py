@@ -7,6 +7,7 @@ from typing import Any
 
 from optiframe import backend
 from optiframe.chain import Plan, guesses
+from optiframe.chain.plan import SAMPLE
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.explaining.table import FROZEN, Explanation, Row
 from optiframe.params import ParamInfo
@@ -50,7 +51,8 @@ def _row(plan: Plan, index: int, dtype: Any, is_untrained: bool) -> Row:
     width = 8 if "float64" in str(dtype) else 4
     size = sum(
         math.prod(info.shape if slot.shape is None else slot.shape) * (2 if slot.dtype else width)
-        for slot in plan.slots(index).values()
+        for name, slot in plan.slots(index).items()
+        if name != SAMPLE  # Like the counts, it does not grow with the parameter.
     )
     return Row(*told, cohort.rule.name, float(rate), float(decay), size)
 

@@ -1,5 +1,6 @@
 """The moving average of the parameters."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
@@ -110,7 +111,9 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
         if not known_zero(due):
             p = xp.widen(u.param(xp))
             weight = xp.where(xp.both(due, flags["applies"]), k["moving_average.weight"], 0.0)
-            average = u.new["average"] = xp.lerp(average, p, xp.cast(weight, p))
+            mixed = xp.lerp(average, p, xp.cast(weight, p))
+            # Mixing an infinite weight with its average would give NaN.
+            average = u.new["average"] = xp.where(xp.abs(p) < math.inf, mixed, p)
         overwrite = xp.both(flags.get("moving_average.overwrite", False), flags["applies"])
         if not known_zero(overwrite):
             u.jump(xp, overwrite, u.allowed(average))

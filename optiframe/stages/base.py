@@ -81,7 +81,8 @@ class ParamUpdate:
         self._sum = self.change, param
 
     def jump(self, xp: Ops, condition: Array, target: Array) -> None:
-        self.change = xp.where(condition, target - xp.widen(self.stored), self.change)
+        distance = xp.finite_or_zero(target - xp.widen(self.stored))  # An infinite weight stays.
+        self.change = xp.where(condition, distance, self.change)
 
 
 class Stage(Options, frozen=True):

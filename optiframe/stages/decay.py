@@ -1,6 +1,5 @@
 """Weight decay."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
@@ -80,7 +79,7 @@ class WeightDecay(Stage, Selecting, frozen=True, kw_only=True):
 
     def _added(self, xp: Ops, x: Array, p: Array, scale: Array) -> Array:
         """x + scale p. An infinite weight, as in a mask of logits, is left as it is."""
-        return xp.add_scaled(x, xp.where(xp.abs(p) < math.inf, p, 0.0), scale)
+        return xp.add_scaled(x, xp.finite_or_zero(p), scale)
 
 
 NO_DECAY = WeightDecay(value=0.0, mode="decoupled")

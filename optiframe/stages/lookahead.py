@@ -50,7 +50,7 @@ class Lookahead(Stage, frozen=True, kw_only=True):
         sync, slow = xp.both(flags["lookahead.sync"], flags["applies"]), u.old["slow"]
         if known_zero(sync):
             return
-        gap = xp.widen(u.param(xp)) - slow
+        gap = xp.finite_or_zero(xp.widen(u.param(xp)) - slow)
         moved = slow + xp.cast(k["lookahead.step_size"], gap) * gap
         u.new["slow"] = xp.where(sync, u.allowed(moved), slow)
         u.jump(xp, sync, u.new["slow"])

@@ -15,7 +15,9 @@ from optiframe.base.fields import Period, read
 from optiframe.chain import Plan
 from optiframe.errors import CheckpointError
 from optiframe.networks import ending
+from optiframe.spec import Spec, optional
 from optiframe.transformer import experiment, saving
+from optiframe.transformer.config import Config
 from optiframe.transformer.episodes import Episodes
 from optiframe.transformer.evaluation import check_environment
 from optiframe.transformer.experiment import TIMINGS, Experiment, Row
@@ -203,7 +205,7 @@ def _start(trainer: Trainer, data: Episodes, options: FitOptions) -> Run:
                 "where that run began: make the model anew"
             )
     if saved is not None:
-        run = _resumed(saved, config.to_data() | {"optimizer": spec.to_dict()}, data, options)
+        run = _resumed(saved, _settings(config, spec), data, options)
         assert folder
         unfinished = saving.unfinished_path(folder, saved.step)
         if saved.step - run.first_step < options.n_steps and unfinished.exists():
@@ -225,13 +227,18 @@ def _resumed(saved: saving.Saved, ours: dict[str, Any], data: Episodes, options:
     run = Run(**saved.run)
     if run.data != data.fingerprint:
         raise CheckpointError(problem + "it was trained on other data")
-    changes = list(_changes(saved.config.to_data() | {"optimizer": saved.spec.to_dict()}, ours))
+    changes = list(_changes(_settings(saved.config, saved.spec), ours))
     if changes:
         hint = ". To train on in another way, load the model and fit it in a new folder"
         raise CheckpointError(problem + "; ".join(changes) + hint)
     if (done := saved.step - run.first_step) > options.n_steps:
         raise CheckpointError(problem + f"it has had {done} steps, more than n_steps")
     return run
+
+
+def _settings(config: Config, spec: Spec) -> dict[str, Any]:
+    """What a resumed run must share with the saved one."""
+    return config.to_data() | {"optimizer": optional.ignored(spec).to_dict()}
 
 
 def _changes(before: Any, now: Any, path: str = "") -> Iterator[str]:

@@ -32,7 +32,11 @@ def fresh():
 def test_safetensors_and_strict_json_alone_can_read_it(path):
     tensors = safetensors.numpy.load_file(path)
     slots = ["exp_avg", "exp_avg_sq", "slow", "average"]
-    assert set(tensors) == {"params/w/value", *(f"params/w/slots/{name}" for name in slots)}
+    assert set(tensors) == {
+        "params/w/value",
+        "params/w/weight_sample",
+        *(f"params/w/slots/{name}" for name in slots),
+    }
     np.testing.assert_allclose(tensors["params/w/slots/exp_avg"], np.full((2, 3), 0.2))
     with safetensors.safe_open(path, "numpy") as opened:
         metadata = opened.metadata()

@@ -43,7 +43,7 @@ def test_a_group_opts_out_of_the_average_or_of_lookahead(backend):
     expected = {"a": -1, "b": -1.25, "c": -0.75}
     assert to_numpy(optimizer.average) == to_numpy(optimizer.average_view) == expected
     assert resumed.average == expected
-    assert [len(optimizer.driver.plan.slots(i)) for i in range(3)] == [1, 1, 2]
+    assert [len(optimizer.driver.plan.required_slots(i)) for i in range(3)] == [1, 1, 2]
 
 
 def test_the_view_before_the_first_update_is_the_weights_as_they_are_now(backend):

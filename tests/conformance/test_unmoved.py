@@ -26,6 +26,27 @@ def test_decay_leaves_an_infinite_weight_as_it_is(backend, mode):
     np.testing.assert_allclose(after, [-np.inf, np.inf, 0.875], rtol=1e-12)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered")
+def test_lookahead_and_the_average_leave_an_infinite_weight_as_it_is(backend):
+    spec = {"name": "sgd", "lr": 1, "lookahead": {"period": 2}}
+    spec["moving_average"] = {"decay": 0.5, "overwrite_every": 3}
+    optimizer = make(backend, spec, {"w": [-np.inf, np.inf, 0]})
+    assert run(optimizer, [{"w": [0, 1, 1]}] * 3)["w"].tolist() == [-np.inf, np.inf, -1.375]
+    with optimizer.averaged():
+        assert run(optimizer, [])["w"].tolist() == [-np.inf, np.inf, -1.375]
+
+
+def test_a_rate_that_rprop_would_ignore_is_refused(backend):
+    optimizer = make(backend, "rprop", {"w": 0})
+    optimizer.lr = 1
+    run(optimizer, [{"w": 1}])
+    with pytest.raises(SpecError, match=r"no effect.*reset"):
+        optimizer.hyperparams["lr"] = 0.5
+    optimizer.reset()
+    optimizer.lr = 0.5
+    assert run(optimizer, [{"w": 1}])["w"] == -1.5
+
+
 def test_a_misspelt_frozen_group_is_refused(backend):
     spec = {"name": "sgd", "groups": [{"match": "encodr", "frozen": True}]}
     with pytest.raises(SpecError, match="Did you mean 'encoder'"):

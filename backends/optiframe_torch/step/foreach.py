@@ -188,6 +188,11 @@ class ForeachOps(TorchOps):
             return a.apply("lerp", b, weight)
         return Ops.lerp(self, a, b, weight)
 
+    def finite_or_zero(self, x: Array) -> Array:
+        integer = _INTEGERS[x.dtype.itemsize]
+        is_finite = (x - x + 1).apply("sign")  # torch's sign of a NaN is 0.
+        return (x.view(integer) * is_finite.to(integer)).view(x.dtype)
+
     def add_scaled(self, a: Array, b: Array, scale: Array) -> Array:
         if isinstance(a, Many) and isinstance(b, Many) and known(scale):
             return a.apply("add", b, alpha=scale)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from optiframe.chain import Plan
 from optiframe.params import ParamInfo
+from optiframe.params.trees import without_settled_doubts
 from optiframe.spec import Spec
 
 
@@ -48,7 +49,7 @@ class Peers:
             for position, param in enumerate(group["params"]):
                 name = names[position] if names else str(len(found))
                 found.setdefault(param, ParamInfo.of_bare(name, param.shape, named=bool(names)))
-        return found
+        return dict(zip(found, without_settled_doubts([*found.values()]), strict=True))
 
     def summed(self, value: Any) -> Any:
         """A number, or a tensor, as it was given."""
