@@ -40,6 +40,7 @@ def assert_ends_as_saved(case, path):
 
 @pytest.mark.filterwarnings("ignore:weight_decay.exclude has bias")
 @pytest.mark.filterwarnings("ignore:the run goes on at its saved rate of 0.03")
+@pytest.mark.filterwarnings("ignore:.*did not save its spec.*lr goes on at 0.03, not 0.02")
 @pytest.mark.filterwarnings("error::optiframe.errors.OptiframeWarning")
 @pytest.mark.parametrize("path", RESULTS, ids=label)
 def test_a_saved_run_ends_where_the_release_took_it(path):

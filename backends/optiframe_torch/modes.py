@@ -4,31 +4,40 @@ Meanwhile the training weights wait in `optimizer.state`, so that a host's check
 """
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from optiframe.base import interrupts
 from optiframe.chain import averaging, life
-from optiframe.errors import OptiframeWarning, listed
 from optiframe_torch.step import sharding
 from optiframe_torch.step.storage import TorchStorage
 
 TRAINING = "training_weights"
 
 
+@torch.inference_mode(False)
 def evaluate(storage: TorchStorage, state: Any) -> None:
-    has_two_points = any(cohort.rule.keeps_average for cohort in storage.plan.cohorts)
-    if storage.swapped or not has_two_points or not any(state.values()):
-        return
-    values, params = averaging.views(storage), storage.read_params()
-    for index in storage.plan.trained:
-        if storage.params[index].requires_grad or not _equal(values[index], params[index]):
-            state[storage.params[index]][TRAINING] = params[index].clone()
-    storage.write_params(values)
-    follow(storage, state)
+    with storage.lock:
+        has_two_points = any(cohort.rule.keeps_average for cohort in storage.plan.cohorts)
+        if storage.swapped or not has_two_points or not any(state.values()):
+            return
+        values, params = averaging.views(storage), storage.read_params()
+        kept = {
+            storage.params[index]: params[index].clone()
+            for index in storage.plan.trained
+            if storage.params[index].requires_grad or not _equal(values[index], params[index])
+        }
+
+        def swap() -> None:
+            for param, weights in kept.items():
+                state[param][TRAINING] = weights
+            storage.write_params(values)
+            follow(storage, state)
+
+        interrupts.completed(swap)
 
 
 def follow(storage: TorchStorage, state: Any) -> None:
@@ -37,30 +46,30 @@ def follow(storage: TorchStorage, state: Any) -> None:
         storage.swapped = storage.is_evaluating = True
 
 
-def train(storage: TorchStorage, state: Any, warns: bool = True) -> None:
-    if not storage.is_evaluating:
-        return
-    storage.swapped = storage.is_evaluating = False
-    found = life.weights(storage)
-    pairs = zip(storage.params, found, strict=True)
-    training = [state.get(param, {}).pop(TRAINING, now).to(now) for param, now in pairs]
-    storage.write_params(training)
-    averages = averaging.views(storage)
-    from_outside = [
-        index
-        for index, (now, old, average) in enumerate(zip(found, training, averages, strict=True))
-        if not (_equal(now, old) or _is_close(now, average))
-    ]
-    if from_outside:
-        storage.write_params(found[i] if i in from_outside else x for i, x in enumerate(training))
-    if from_outside and warns:
-        warnings.warn(
-            f"{listed([storage.plan.infos[i].name for i in from_outside])} changed between eval() "
-            "and train(), and training goes on from the new values. Call optimizer.resync() to "
-            "restart the rule's own copies from them.",
-            OptiframeWarning,
-            stacklevel=3,
-        )
+def train(storage: TorchStorage, state: Any) -> None:
+    """Weights that were set since `eval()` stay, and the next step starts again from them."""
+    with storage.lock:
+        if not storage.is_evaluating:
+            return
+        found = life.weights(storage)
+        pairs = zip(storage.params, found, strict=True)
+        training = [state.get(param, {}).get(TRAINING, now).to(now) for param, now in pairs]
+
+        def swap_back() -> None:
+            storage.write_params(training)
+            storage.swapped = storage.is_evaluating = False
+            for param in storage.params:
+                state.get(param, {}).pop(TRAINING, None)
+            averages = averaging.views(storage) if storage.plan.has_average else found
+            is_set = [
+                not (_equal(now, old) or _is_close(now, average))
+                for now, old, average in zip(found, training, averages, strict=True)
+            ]
+            if any(is_set):
+                triples = zip(is_set, found, training, strict=True)
+                storage.write_params(now if flag else old for flag, now, old in triples)
+
+        interrupts.completed(swap_back)
 
 
 @contextlib.contextmanager

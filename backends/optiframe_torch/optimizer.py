@@ -9,26 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optiframe.base import trees, versions
+from optiframe.base import interrupts, trees, versions
 from optiframe.base.ops import known_zero
 from optiframe.chain import Plan, averaging, checks, life, progress
 from optiframe.chain.hyperparams import Hyperparams
+from optiframe.chain.plan import IN_A_ROW
 from optiframe.checkpoint import migrations
-from optiframe.errors import OptiframeWarning
+from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import Described, ParamInfo
 from optiframe.spec import Spec, SpecLike
-from optiframe_torch import modes
+from optiframe_torch import modes, scaling
 from optiframe_torch.describe import describe_module
 from optiframe_torch.hooks import unwrapped_unless_observed
 from optiframe_torch.interop import stock_state
 from optiframe_torch.solving import ClosureProblem
-from optiframe_torch.state_dict import loading, notes, saving
+from optiframe_torch.state_dict import loading, notes, resuming, saving
 from optiframe_torch.step import route, sharding
+from optiframe_torch.step.model import Model
 from optiframe_torch.step.param_groups import overrides, scheduled
 from optiframe_torch.step.peers import Peers
 from optiframe_torch.step.storage import TorchStorage
 
-_PICKLED = ("spec", "_infos", "_members", "_format", "_written")
+_PICKLED = ("spec", "_infos", "_members", "_format", "_written", "_skips")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -39,7 +41,7 @@ class Optimizer(torch.optim.Optimizer):
     writing `param_groups[i]["lr"]`. `weight_decay` and the rule's options may be written too.
 
     The spec's own `groups` do not show in `param_groups`, and their `rule` and `weight_decay` win;
-    a key that therefore reaches no parameter gives a warning. A key of the chain, such as
+    a key that therefore reaches no parameter is refused. A key of the chain, such as
     `clip_norm`, is refused there. A tensor given for a setting is read in every step. With several
     groups, `hyperparams` keeps their ratios of `lr` and `weight_decay` and gives any other value to
     all, and `del` gives each what it was made with. A group that is added later starts at the
@@ -48,11 +50,14 @@ class Optimizer(torch.optim.Optimizer):
     From the first step on, `state[p]["step"]` is each parameter's own count, which the rule reads
     unless `count` is `shared`. You may read, write or delete an entry, and assign `param_groups`;
     the run and its schedules go on. Emptying all of `state` starts a new run and frees the slots,
-    so read `average` again. One entry also holds the dict `run_counters`, and that of a 16-bit
-    parameter `weight_remainder`.
+    so read `average` again. One entry also holds the run's counters, as `run_counters.step` and so
+    on, and that of a 16-bit parameter `weight_remainder`. All values are tensors, which change in
+    place and which `state_dict()` shares. Several optimizers may hold the same ones, also in
+    shared memory, and then share the run's count.
 
-    `load_state_dict` matches by name where there are names, and checks everything first. A state
-    dict that is saved after `eval()` has the training weights too.
+    `load_state_dict` matches by name where there are names, and checks everything first. Where the
+    spec or a group was made otherwise than the saved one, it wins. A state dict that is saved
+    after `eval()` or inside `averaged()` has the training weights too, which `train()` brings back.
     """
 
     _is_built = True
@@ -66,6 +71,8 @@ class Optimizer(torch.optim.Optimizer):
             described = describe_module(params)
         self.storage = TorchStorage(self, self.spec, members, Peers.of_caller(self.spec))
         self.storage.names.known.update(described)
+        if isinstance(params, torch.nn.Module):
+            self.storage.model = Model(params)
         self.storage.fsdp_modules = sharding.fsdp_modules(params)
         if isinstance(params, (Described, torch.nn.Module)):
             params = [(info.name, param) for param, info in described.items()]
@@ -79,14 +86,25 @@ class Optimizer(torch.optim.Optimizer):
         peers = self.storage.peers
         plan = Plan(self.spec, [*peers.described().values()]) if peers else self.storage.plan
         plan.check_selectors(self._undecayed())
-        if lr is not None:
-            overrides.warn_if_group_rates_are_scaled(self.storage.plan, rate)
+        rates = [each.get("lr", plan.nominal_lr) for each in self.storage.groups.first]
+        overrides.warn_if_rate_is_replaced(plan, spec, rates, lr is not None)
         overrides.warn_if_decay_is_replaced(self.spec, defaults["weight_decay"], self.param_groups)
         self.storage.follow(spec)
+        if peers:
+            self.register_step_pre_hook(resuming.follow_shard)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
+        with self.storage.lock:
+            self._require_no_swap("add_param_group")
+            self._add_param_group(param_group)
+
+    def _require_no_swap(self, action: str) -> None:
+        if not self.storage.is_evaluating:
+            life.wait_for_training_weights(self.storage, action)
+
+    def _add_param_group(self, param_group: dict[str, Any]) -> None:
         params = param_group["params"]
         if not isinstance(params, set):  # torch refuses those.
             params = _each_once([params] if isinstance(params, Tensor) else list(params))
@@ -107,9 +125,17 @@ class Optimizer(torch.optim.Optimizer):
         path = f"param_groups[{len(self.param_groups)}]"
         first = self.storage.groups.options.own_settings(group, self.defaults, path)
         super().add_param_group(group)
-        self.storage.groups.first.append(first)
-        if self._is_built and not (plan := self.storage.plan).is_earlier:
-            checks.check_added(self.spec, plan.infos, start, self._undecayed())
+        groups = self.storage.groups
+        groups.first = [*groups.first[: len(self.param_groups) - 1], first]
+        groups.flags = [*groups.flags[: len(self.param_groups) - 1], groups.options.flags_of(group)]
+        try:
+            if self._is_built and not (plan := self.storage.plan).is_earlier:
+                checks.check_added(self.spec, plan.infos, start, self._undecayed())
+        except SpecError:
+            del self.param_groups[-1], groups.first[-1], groups.flags[-1]
+            raise
+        if self.storage.peers:
+            resuming.mark_shard(self.spec, groups, self.param_groups)
         if any(self.state.values()):
             self.storage.entries()
             self.storage.update_graphs()
@@ -141,6 +167,11 @@ class Optimizer(torch.optim.Optimizer):
             run = torch.compiler.disable(run)
         run(grads, active)
         return loss
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler asks this before each step, and leaves an overflow to us if it is true."""
+        return scaling.takes_overflow(self.storage)
 
     def _solve(self, closure: Callable[[], Any]) -> Any:
         def run() -> Any:
@@ -206,32 +237,49 @@ class Optimizer(torch.optim.Optimizer):
         def as_plain_data(_: Any, saved: dict[str, Any]) -> None:
             saving.as_plain_data(saved, self.storage)
 
-        self.storage.entries()
-        with self.register_state_dict_post_hook(as_plain_data, prepend=True):
-            return super().state_dict()
+        with self.storage.lock:
+            self.storage.entries()
+            with self.register_state_dict_post_hook(as_plain_data, prepend=True):
+                return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load ours or a stock optimizer's, by name where there are names, or change nothing."""
+        storage, load_as_torch = self.storage, super().load_state_dict
+        prepared: dict[str, Any] = {}
+        hooks: list[Any] = []
 
         def prepare(_: Any, saved: dict[str, Any]) -> Any:
-            prepared.update(loading.prepare(saved, self.param_groups, self.storage))
-            modes.train(self.storage, self.state, warns=False)
-            migrations.take_roles(self.storage, migrations.has_earlier_roles(prepared[notes.STAMP]))
+            if not hooks:  # An interrupt has left this hook behind.
+                return None
+            if not prepared:
+                prepared.update(loading.prepare(saved, self.param_groups, storage))
+            modes.train(storage, self.state)
+            migrations.take_roles(storage, migrations.has_earlier_roles(prepared[notes.STAMP]))
             return prepared
 
         def restore(_: Any) -> None:
-            self.storage.groups.restore(prepared[notes.WRITTEN])
+            if hooks:
+                storage.groups.restore(prepared[notes.WRITTEN])
 
-        prepared: dict[str, Any] = {}
-        with (
-            self.storage.keeping_addresses(),
-            self.register_load_state_dict_pre_hook(prepare),
-            self.register_load_state_dict_post_hook(restore, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
-        self.storage.entries()
-        self.storage.show_schedules()
-        modes.follow(self.storage, self.state)
+        def load() -> None:
+            hooks.append(self.register_load_state_dict_pre_hook(prepare))
+            hooks.append(self.register_load_state_dict_post_hook(restore, prepend=True))
+            load_as_torch(state_dict)
+            move_back()
+            storage.watch.countdown = 1  # The loaded run may be about to give up.
+            storage.entries()
+            storage.show_schedules()
+            modes.follow(storage, self.state)
+
+        with storage.lock, torch.inference_mode(False):
+            self._require_no_swap("load_state_dict")
+            move_back = storage.keep_addresses()
+            try:
+                interrupts.completed(load)
+            finally:
+                handles, hooks = hooks, []
+                for handle in handles:
+                    handle.remove()
 
     def __getstate__(self) -> dict[str, Any]:
         if not self.storage.is_evaluating:
@@ -245,6 +293,7 @@ class Optimizer(torch.optim.Optimizer):
         ours = {"spec": spec, "_infos": infos, "_members": self.storage.members}
         ours |= {"_format": migrations.format_of(self.storage.plan)}
         ours |= {"_written": self.storage.groups.saved()}
+        ours |= {"_skips": self.storage.read_counters()[IN_A_ROW]}  # The entries do not show it.
         state = super().__getstate__() | ours
         if self.storage.groups.options.scheduled:
             every = (self.defaults, *self.param_groups)
@@ -275,7 +324,7 @@ class Optimizer(torch.optim.Optimizer):
             if version == 1:
                 upgraded = loading.upgraded(plan, [entries.get(param, {}) for param in params])
                 entries.update(zip(params, upgraded, strict=True))
-            storage.entries()
+            storage.entries(are_copies=True).write_counters({IN_A_ROW: state.get("_skips", 0)})
             storage.show_schedules()
             modes.follow(storage, self.state)
 
@@ -296,6 +345,6 @@ def _each_once(params: list[Any]) -> list[Any]:
             "got a parameter group with duplicate parameters. Each is updated once in a step, "
             "where a stock optimizer would update it as often as it is listed.",
             OptiframeWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
     return [*distinct.values()]

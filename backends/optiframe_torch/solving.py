@@ -9,6 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from optiframe.chain.problem import Arrays, StoredProblem
 from optiframe.errors import SpecError
+from optiframe.solvers.base import Number, Vector
+from optiframe_torch.describe import statistics
 from optiframe_torch.step import sharding
 from optiframe_torch.step.storage import TorchStorage
 
@@ -44,7 +46,10 @@ def hessian_products(
 
 
 class ClosureProblem(StoredProblem):
-    """The closure of `step` computes the loss, calls `backward` and returns the loss."""
+    """The closure of `step` computes the loss, calls `backward` and returns the loss.
+
+    The model's running statistics move once for each update, however often that runs.
+    """
 
     caller = "a closure"
     storage: TorchStorage
@@ -52,6 +57,18 @@ class ClosureProblem(StoredProblem):
     def __init__(self, storage: TorchStorage, closure: Callable[[], Any]) -> None:
         super().__init__(storage)
         self._closure, self._has_run = closure, False
+        self._statistics: list[tuple[Tensor, Tensor]] | None = None
+        """Each buffer, with what the update's first evaluation left in it."""
+
+    def run(self) -> Any:
+        try:
+            return super().run()
+        finally:
+            self._restore_statistics()
+
+    def _restore_statistics(self) -> None:
+        for buffer, kept in self._statistics or ():
+            buffer.copy_(kept)
 
     def movable(self) -> Sequence[int]:
         return [
@@ -62,8 +79,12 @@ class ClosureProblem(StoredProblem):
         for param in self.storage.params if self._has_run else ():
             param.grad = None
         self._has_run = True
+        torch.clear_autocast_cache()  # A step may have changed the weights since the last run.
         with torch.enable_grad():
             loss = self._closure()
+        model = self.storage.model.module
+        if self._statistics is None and self.plan.spec.tries_steps and model is not None:
+            self._statistics = [(x, x.clone()) for x in statistics(model).values()]
         if loss is None and self.plan.spec.tries_steps:
             raise TypeError(f"{self.plan.spec.needs_loss} needs the closure to return the loss")
         return loss
@@ -72,4 +93,14 @@ class ClosureProblem(StoredProblem):
         return self.evaluate(), [param.grad for param in self.storage.params]
 
     def apply(self, grads: Arrays) -> None:
+        self._restore_statistics()
         self.storage.step(grads, True)
+
+    def preview(self, gradient: Vector, counters: dict[str, Number]) -> Vector:
+        kept, after = self._statistics, super().preview(gradient, counters)
+        self._statistics = kept
+        return after
+
+    def step(self, gradient: Vector | None) -> None:
+        super().step(gradient)
+        self._statistics = None

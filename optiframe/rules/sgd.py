@@ -44,6 +44,8 @@ class MomentumRule(Rule, frozen=True):
 class SGD(MomentumRule, frozen=True):
     """Momentum on u = (1 - dampening) g, where the first update is not dampened.
 
+    As in torch, `dampening` rests while the momentum is 0.
+
     Polyak 1964; Sutskever et al. 2013, "On the importance of initialization and momentum in deep
     learning".
     """
@@ -51,7 +53,7 @@ class SGD(MomentumRule, frozen=True):
     dampening: Fraction = 0.0
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
-        gain = xp.where(t > 1, 1 - self.dampening, 1.0)
+        gain = xp.where(xp.both(t > 1, self.momentum > 0), 1 - self.dampening, 1.0)
         return {"lr": lr, "momentum": self.momentum, "gain": gain}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
@@ -60,8 +62,8 @@ class SGD(MomentumRule, frozen=True):
 
     def check(self) -> None:
         super().check()
-        if self.dampening and (self.nesterov or not self.momentum):
-            raise ValueError("dampening needs a momentum above 0, and excludes nesterov")
+        if self.dampening and self.nesterov:
+            raise ValueError("dampening excludes nesterov")
 
 
 @register_rule("sgdw")

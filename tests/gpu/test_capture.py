@@ -41,7 +41,7 @@ class Run:
         self.optimizer.step()
 
     def result(self):
-        state = [{**x, "run_counters": 0} for x in self.optimizer.state_dict()["state"].values()]
+        state = self.optimizer.state_dict()["state"]
         return self.params, state, self.optimizer.metrics
 
 
@@ -150,11 +150,12 @@ def test_a_tensor_rate_outlasts_a_load():
     assert assert_replays_as_it_runs(spec, load_and_write, 4)["lr"] == pytest.approx(0.04)
 
 
-def test_a_tensor_rate_that_the_graph_does_not_read_is_reported():
-    run, other = Run("sgd"), Run({"name": "sgd", "lr": torch.tensor(0.5, device=DEVICE)})
+@pytest.mark.filterwarnings("error::optiframe.OptiframeWarning")
+def test_a_loaded_tensor_rate_reaches_a_graph_that_read_a_number():
+    run, other = Run("sgd"), Run("sgd")
+    other.optimizer.param_groups[0]["lr"] = torch.tensor(0.5, device=DEVICE)
     replay = captured(run.step)
-    with pytest.warns(optiframe.OptiframeWarning, match="capture the step again"):
-        run.optimizer.load_state_dict(other.optimizer.state_dict())
+    run.optimizer.load_state_dict(other.optimizer.state_dict())
     replay()
     assert run.optimizer.metrics["lr"] == 0.5
 

@@ -6,22 +6,25 @@ with the dict.
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from optiframe.chain import Plan
-from optiframe.chain.plan import OPTIONAL_SLOTS, TALLIES
+from optiframe.chain import Plan, progress, resuming
+from optiframe.chain.plan import IN_A_ROW, OPTIONAL_SLOTS, SAMPLE, TALLIES
 from optiframe.checkpoint import migrations
-from optiframe.errors import CheckpointError
+from optiframe.errors import CheckpointError, OptiframeWarning
 from optiframe_torch.interop import stock_state
 from optiframe_torch.modes import TRAINING
 from optiframe_torch.state_dict import stock
 from optiframe_torch.state_dict.notes import STAMP, WRITTEN, Notes, checked_version, live_keys
-from optiframe_torch.step.entries import RUN, columns_of
+from optiframe_torch.state_dict.resuming import Resume
+from optiframe_torch.step.entries import columns_of
 from optiframe_torch.step.param_groups.groups import Groups
 from optiframe_torch.step.param_groups.options import Group
+from optiframe_torch.step.run_counters import RUN, counters_in, is_counter
 from optiframe_torch.step.slots import slot_dtype, slot_shape
 from optiframe_torch.step.storage import TorchStorage
 
@@ -52,6 +55,7 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
     keys = [key for group in saved_groups for key in group["params"]]
     entries = [_without_blanks(saved["state"].get(key) or {}) for key in keys]
     notes, theirs = Notes.of(saved_groups[0]), None
+    entries = [_with_counters_as_dict(entry, saved_groups[0]) for entry in entries]
     if stock.is_stock(saved_groups[0], entries):
         theirs = stock.StockStateDict(saved_groups[0], entries, storage)
         saved_groups = [*map(theirs.group, saved_groups, groups)]
@@ -61,15 +65,22 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
     for group in saved_groups:
         group.pop(stock_state.MUON_SCALE, None)
         group.update(live_keys(spec))
-        storage.groups.options.complete(group)
     try:
+        resume = None if theirs else Resume(spec, storage.groups, written)
+        if resume:
+            resume.settle(saved_groups, groups)
+        for group in saved_groups:
+            storage.groups.options.complete(group)
         reader = Groups(spec, storage.members)
         reader.dtypes, reader.first = storage.groups.dtypes, storage.groups.first
+        reader.flags = storage.groups.flags
         is_old = migrations.has_earlier_roles(version)
         reader.is_earlier = migrations.needs_earlier_roles(storage.plan, is_old)
-        reader.restore(storage.groups.saved() if theirs else written)
+        reader.restore(resume.written() if resume else storage.groups.saved())
         plan = reader.plan(saved_groups, storage.plan.described)
-    except (KeyError, TypeError, ValueError) as error:
+    except CheckpointError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         if theirs:
             raise CheckpointError(f"the spec cannot take {error} {stock.AFRESH}") from error
         raise CheckpointError(f"the saved param groups are damaged: {error}") from error
@@ -78,6 +89,9 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
         entries = theirs.entries(plan, entries, notes)
     entries = upgraded(plan, entries) if version == 1 else entries
     _check_counts(plan, entries, spare, storage)
+    for entry in entries:
+        if RUN in entry:
+            entry[RUN] = {IN_A_ROW: notes.skips_in_a_row} | entry[RUN]
     if TRAINING in notes.others and not any(TRAINING in entry for entry in entries):
         raise CheckpointError(
             f"this state was saved after optimizer.eval(), but its {TRAINING} were not read. With "
@@ -91,7 +105,32 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
     }
     if theirs:
         theirs.warn_of_settings()
+    if resume:
+        _announce(resume)
     return {"state": state, "param_groups": saved_groups, WRITTEN: reader.saved(), STAMP: version}
+
+
+def _announce(resume: Resume) -> None:
+    if not resume.doubts:
+        resuming.announce(resume.sentences)
+        return
+    changes = "".join(f" {sentence}." for sentence in resume.sentences.values())
+    warnings.warn(
+        "this state dict is from a release that did not save its spec, so its settings are taken "
+        f"for values that were written during the run: {'; '.join(resume.doubts.values())}. If you "
+        f"have changed the spec, call optimizer.hyperparams.clear() to go on under it.{changes}",
+        OptiframeWarning,
+        stacklevel=2,
+    )
+
+
+def _with_counters_as_dict(entry: dict[str, Any], group: Group) -> dict[str, Any]:
+    """torch.distributed.checkpoint may leave today's sample in an earlier state that it reads."""
+    if str(group.get(STAMP)).partition("/")[0] == "3":
+        entry.pop(SAMPLE, None)
+    if not any(map(is_counter, entry)):
+        return entry
+    return {key: x for key, x in entry.items() if not is_counter(key)} | {RUN: counters_in(entry)}
 
 
 def _matched(saved: Sequence[Group], groups: Sequence[Group]) -> list[Group]:
@@ -148,6 +187,9 @@ def _checked_entry(
     entry = {
         n: x.detach().clone() if isinstance(x, Tensor) else copy.copy(x) for n, x in saved.items()
     }
+    for tally in entry.keys() & plan.first_tallies(index):
+        if not getattr(entry[tally], "is_meta", False):
+            entry[tally] = progress.to_python(entry[tally])
     for slot in held:
         shape = slot_shape(declared[slot], param, storage.members)
         if not isinstance(entry[slot], Tensor) or entry[slot].shape != shape:

@@ -27,6 +27,8 @@ class Notes:
     """Stock optimizers add that key to a group that they load, which tells that one has."""
     has_stored_factors: bool = False
     """Adafactor's factors are laid out as torch's are."""
+    skips_in_a_row: Any = 0
+    """The one counter that the entries do not show."""
 
     @classmethod
     def of(cls, group: Mapping[str, Any]) -> "Notes":

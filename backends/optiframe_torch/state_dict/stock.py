@@ -4,20 +4,22 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
 from optiframe.base.fields import plain
-from optiframe.chain import Plan
-from optiframe.chain.plan import REMAINDER, STARTED, STEP, TALLIES
+from optiframe.chain import Plan, progress, resuming
+from optiframe.chain.plan import OPTIONAL_SLOTS, STARTED, STEP, TALLIES
 from optiframe.checkpoint import adoption, migrations
 from optiframe.errors import CheckpointError, OptiframeWarning
 from optiframe.rules import is_shipped
+from optiframe.spec import Spec
 from optiframe_torch.interop import lbfgs_state, stock_state
 from optiframe_torch.state_dict.notes import STAMP, WRITTEN, Notes, stamp
-from optiframe_torch.step.entries import RUN
-from optiframe_torch.step.param_groups import options
+from optiframe_torch.step.param_groups import options, overrides
 from optiframe_torch.step.param_groups.options import Group
+from optiframe_torch.step.run_counters import RUN
 from optiframe_torch.step.slots import as_tensor, fitted_slots, work_dtype
 from optiframe_torch.step.storage import TorchStorage
 
@@ -42,15 +44,28 @@ def is_stock(group: Group, entries: Sequence[Entry]) -> bool:
 
 
 def _stamped_rule(group: Group) -> str:
-    """Empty unless the group comes from a state dict of ours, in today's format."""
-    start, given = stamp(migrations.FORMAT, ""), str(group.get(STAMP))
-    return given.removeprefix(start) if given.startswith(start) else ""
+    """Empty unless the group comes from a state dict of ours that rests on today's roles."""
+    version, _, rule = str(group.get(STAMP)).partition("/")
+    is_known = version.isdecimal() and int(version) <= migrations.FORMAT
+    return rule if is_known and not migrations.has_earlier_roles(int(version)) else ""
+
+
+def _is_stated(spec: Spec, key: str, live: Group) -> bool:
+    """Whether someone chose this value, and it says nothing about the slots."""
+    rule, value = spec.rule, plain(live[key])
+    if key in ("weight_decay", "decoupled_weight_decay"):
+        return bool(plain(live["weight_decay"]) != rule.default_decay)
+    if key not in rule.__struct_fields__ or isinstance(value, (bool, str)):
+        return False
+    defaults = {field.name: field.default for field in msgspec.structs.fields(rule)}
+    return bool(value != plain(defaults[key]))
 
 
 class StockStateDict:
     def __init__(self, group: Group, entries: Sequence[Entry], storage: TorchStorage) -> None:
         self._storage = storage
         self._replaced: dict[str, str] = {}
+        self._kept: dict[str, str] = {}
         self._scheduled: dict[str, list[tuple[float, float]]] = {}
         """For a rate or decay that the spec schedules, each group's saved and live one."""
         self._assumes_mode = False
@@ -71,7 +86,10 @@ class StockStateDict:
             )
 
     def group(self, saved: Group, live: Group) -> Group:
-        """The saved settings win, as in torch, apart from those that the spec schedules."""
+        """What the spec states or schedules stays. Otherwise the saved settings win, as in torch.
+
+        So does the saved rate, which a scheduler has usually written.
+        """
         spec, known = self._storage.plan.spec, self._storage.groups.options
         dtype = live["params"][0].dtype if live["params"] else torch.float32
         group = stock_state.in_our_words(saved, spec.rule, dtype)
@@ -91,14 +109,22 @@ class StockStateDict:
             options.put(group, setting, options.get(live, setting))
         if known.settings["lr"].is_scheduled and "initial_lr" not in live:
             group.pop("initial_lr", None)
-        for key in known.defaults().keys() - {"lr"}:
-            if (theirs := plain(group[key])) != (ours := plain(live[key])):
+        for key in sorted(known.defaults().keys() - {"lr"}):
+            if (theirs := plain(group[key])) == (ours := plain(live[key])):
+                continue
+            is_cycled = "base_momentum" in saved and key in ("momentum", "betas")
+            if _is_stated(spec, key, live) and not is_cycled:
+                group[key], self._kept[key] = live[key], f"{key} was {theirs} and is now {ours}"
+            else:
                 self._replaced[key] = f"{key} is now {theirs}, not {ours}"
+        theirs, ours = (plain(x.get("initial_lr", x["lr"])) for x in (group, live))
+        if theirs != ours and "initial_lr" not in group and overrides.states_rate(spec):
+            self._replaced["lr"] = f"lr is now {theirs}, not {ours}"
         return group
 
     def entries(self, plan: Plan, saved: Sequence[Entry], notes: Notes) -> list[dict[str, Any]]:
         """Lookahead and the average start with the next update. It fills in `notes`."""
-        storage, ours = self._storage, {RUN, REMAINDER, *TALLIES}
+        storage, ours = self._storage, {RUN, *OPTIONAL_SLOTS, *TALLIES}
         if storage.members is not None:
             raise CheckpointError("an ensemble cannot load the state of one stock optimizer")
         if self._kind == "LBFGS" and saved and "n_iter" in saved[0]:
@@ -109,7 +135,11 @@ class StockStateDict:
             each.factors = {axis: storage.to_numpy(x) for axis, x in each.factors.items()}
         hint = f"To give the number of updates so far, {_ADOPT}, step=n)."
         done = max(stock.steps, default=None if any(held) else 0)
-        step, entries = adoption.run_count(plan, stock, done, hint), []
+        counters = {n: progress.to_python(x) for n, x in storage.read_counters().items()}
+        passed = {n: x for n, x in counters.items() if n.removesuffix("_high") in plan.units}
+        waiting = storage.watch.units.waiting
+        counted = [x for x in plan.units if passed[x] or passed[f"{x}_high"] or x not in waiting]
+        step, entries = adoption.run_count(plan, stock, done, hint, counted), []
         for index, (cohort, param) in enumerate(zip(plan.cohort_of, storage.params, strict=True)):
             taken = {*ours, *stock_state.KEYS, *plan.slots(index), *plan.first_tallies(index)}
             entries.append({n: x for n, x in saved[index].items() if n not in taken})
@@ -134,11 +164,12 @@ class StockStateDict:
             for name in entry.keys() - plan.slots(index) - plan.first_tallies(index).keys()
         ]
         if any(entries):
-            entries[0][RUN] = plan.first_counters() | {"step": step}
+            entries[0][RUN] = plan.first_counters() | passed | {"step": step}
         return entries
 
     def warn_of_settings(self) -> None:
         name = f"torch's {self._kind}"
+        resuming.announce(self._kept)
         if self._replaced:
             _warn(
                 f"the settings saved by {name} replace the spec's: "

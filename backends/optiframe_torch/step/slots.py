@@ -62,7 +62,8 @@ def fitted_slots(
         value, shape = entry.get(name), slot_shape(slot, param, members)
         if value is None:
             capture.refuse(f"the first update of {plan.infos[index].name}")
-            value = slot.first_value(TorchOps(param.device), param.detach(), members)
+            with torch.inference_mode(False):  # Or no step could write to it.
+                value = slot.first_value(TorchOps(param.device), param.detach(), members)
         elif value.shape != shape:
             raise ValueError(
                 f"{plan.infos[index].name} now has shape {tuple(param.shape)}, which does not fit "
@@ -70,6 +71,12 @@ def fitted_slots(
             )
         elif value.dtype != (dtype := slot_dtype(slot, param)) or value.device != param.device:
             capture.refuse(f"moving the state of {plan.infos[index].name}")
-            value = value.to(param.device, dtype)
+            if param.is_cpu and param.is_shared() and value.is_cpu and value.is_shared():
+                raise TypeError(
+                    f"the {name} of {plan.infos[index].name} is in shared memory as {value.dtype}, "
+                    f"and converting it would end the sharing. Make it {dtype}."
+                )
+            with torch.inference_mode(False):
+                value = value.to(param.device, dtype)
         slots[name] = sharding.placed_like(value, param) if slot.shape is None else value
     return slots

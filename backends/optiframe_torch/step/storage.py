@@ -1,16 +1,18 @@
 """A torch optimizer's state, which is all in its `state` and `param_groups`."""
 
-import contextlib
+import gc
+import itertools
 import operator
+import sys
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from optiframe.base.ops import Array, to_numpy
+from optiframe.base.ops import Array, known_zero, to_numpy
 from optiframe.chain import Counters, Plan, Storage, averaging, life
 from optiframe.chain.plan import REMAINDER
 from optiframe.chain.tallies import Columns
@@ -21,12 +23,13 @@ from optiframe.rules import Slots
 from optiframe.spec import Spec
 from optiframe_torch import capture
 from optiframe_torch.ops import TorchOps
-from optiframe_torch.step import sharding
+from optiframe_torch.step import lending, sharding
 from optiframe_torch.step.cpu import threads
 from optiframe_torch.step.device import probe
 from optiframe_torch.step.device.executor import DeviceExecutor
 from optiframe_torch.step.entries import Entries
 from optiframe_torch.step.executor import TorchExecutor
+from optiframe_torch.step.model import Model
 from optiframe_torch.step.param_groups import options
 from optiframe_torch.step.param_groups.groups import Groups
 from optiframe_torch.step.param_groups.names import Names
@@ -34,6 +37,7 @@ from optiframe_torch.step.peers import Peers
 from optiframe_torch.step.slots import as_tensor, fitted_slots, slot_shape, work_dtype
 
 _GRADIENT, _DTYPE = operator.attrgetter("grad"), operator.attrgetter("dtype")
+_IS, _NONES = operator.is_, itertools.repeat(None)
 
 
 class TorchStorage(Storage):
@@ -44,6 +48,8 @@ class TorchStorage(Storage):
     """Someone may hold the averages' tensors, so loading must write into them."""
     is_evaluating = False
     """It is `swapped` by `eval()`."""
+    calls_of_scaler = 0
+    """Since the last step."""
 
     def __init__(
         self, optimizer: Any, spec: Spec, members: int | None, peers: Peers | None = None
@@ -52,14 +58,22 @@ class TorchStorage(Storage):
         self.members, self.xp = members, TorchOps(torch.device("cpu"))
         self.needs_loss = spec.needs_loss
         self.names = Names(members)
+        self.model = Model()
         self.fsdp_modules: Sequence[Any] = ()
+        self._fsdp_found: weakref.WeakSet[Any] | None = None
+        self.kept: Sequence[lending.Kept] = ()
+        """Inside `averaged()`, the training weights."""
+        self._hooks: list[Any] = []
+        self.saved_averages: list[weakref.ref[Tensor]] = []
+        """The views of lent averages that state dicts hold."""
         self.params: list[Tensor] = []
-        self._ids: list[int] = []
         self._infos: list[ParamInfo] = []
-        self.groups, self._entries = Groups(spec, members), Entries(members)
+        self.groups = Groups(spec, members)
+        self._entries = Entries(members, self.groups)
         self._executor = TorchExecutor(members)
         self._device_executor = DeviceExecutor(members, probe.check)
         self.peers = self._executor.peers = self._device_executor.peers = peers
+        self._entries.are_copies = bool(peers)
         self.lock = threads.step_lock()  # Kernels release the GIL, and their tables are shared.
 
     @property
@@ -72,10 +86,10 @@ class TorchStorage(Storage):
         params: list[Tensor] = []
         for group in groups:
             params += group["params"]
-        if [*map(id, params)] != self._ids or [*map(_DTYPE, params)] != self.groups.dtypes:
+        if [*map(_DTYPE, params)] != self.groups.dtypes or not all(map(_IS, params, self.params)):
             self._drop_remainders_of_converted()
             self._infos = self.names.describe(groups, params, self.params)
-            self.params, self._ids = params, list(map(id, params))
+            self.params = params
             self.groups.dtypes = [*map(_DTYPE, params)]
         try:
             self._plan = self.groups.plan(groups, self._infos)
@@ -87,7 +101,9 @@ class TorchStorage(Storage):
 
     @property
     def while_swapped(self) -> str:  # type: ignore[override]
-        return "after eval(); call train() first" if self.is_evaluating else Storage.while_swapped
+        if self.is_evaluating:
+            return "after eval(), or on state that was saved inside averaged(); call train() first"
+        return Storage.while_swapped
 
     @property
     def slot_names(self) -> set[str]:
@@ -115,32 +131,65 @@ class TorchStorage(Storage):
             if self.swapped:
                 life.wait_for_training_weights(self, "step")
             plan, params = self._refresh(), self.params
+            state, held, model = self._optimizer.state, self._entries, self.model
+            grads = grads or [*map(_GRADIENT, params)]
+            if not state and self._only_asks_for_slots(plan, grads):
+                return
             if plan.needs_loss:
                 life.require_solver(self)
             if plan.estimates:
                 self._require_shared_options(plan)
-            optimizer, held = self._optimizer, self._entries
-            grads = grads or [*map(_GRADIENT, params)]
-            if self.peers:
-                if not self._takes_part(self.peers, plan, grads):
-                    return
-            elif not grads or (grads[0] is None and all(g is None for g in grads)):
-                return
-            entries = held.read(plan, params, optimizer.state)
-            if held.device:
-                self._step_on_device(plan, grads, entries, active)
+            self.calls_of_scaler = 0
+            if model.countdown and grads and not any(map(_IS, grads, _NONES)):
+                model.countdown -= 1
             else:
-                if capture.is_capturing():
-                    capture.refuse("a step of parameters on the CPU", "")
-                counts = (held.tallies, held.counters, self.groups.written)
-                self._executor.run(plan, params, grads, entries, *counts, active)
+                model.check(params, grads)
+                if not self.peers and all(map(_IS, grads, _NONES)):
+                    return
+            if self.peers and not self._takes_part(self.peers, plan, grads):
+                return
+            entries = held.read(plan, params, state)
+            try:
+                if held.device:
+                    self._step_on_device(plan, grads, entries, active)
+                else:
+                    if capture.is_capturing():
+                        capture.refuse("a step of parameters on the CPU", "")
+                    counters, written = held.counters, self.groups.written
+                    self._executor.run(
+                        plan, params, grads, entries, held.tallies, counters, written, active
+                    )
+            finally:  # A step that is interrupted, or that raises, may have counted.
+                if held.links:
+                    held.settle(entries)
+                elif not held.device:
+                    held.shown.show(held.counters)
                 if self.groups.options.scheduled:
-                    self.groups.show(held.xp, optimizer.param_groups, held.counters)
+                    self._show_coming(held)
             watch = self.watch
             if watch.countdown > 1:  # As `life.watch` does, whose call a small model's step feels.
                 watch.countdown -= 1
             elif not capture.is_capturing():
                 life.watch(self)
+
+    def _only_asks_for_slots(self, plan: Plan, grads: Sequence[Any]) -> bool:
+        """torch.distributed.checkpoint makes a new optimizer's slots by a step with zero gradients
+        at a rate of 0. That is no update of the run, so this makes the slots and nothing else."""
+        rates = [each.values.get("lr") for each in self.groups.written]
+        given = [index for index, grad in enumerate(grads) if grad is not None]
+        if self.peers or not given or not all(map(known_zero, rates)) or capture.is_capturing():
+            return False
+        for grad in map(grads.__getitem__, given):
+            if grad.is_meta or grad.layout != torch.strided or sharding.whole(grad.abs().sum()):
+                return False
+        self.entries(create=True)
+        for index in given:
+            self.write_slots(index, {})
+        return True
+
+    def _show_coming(self, held: Entries) -> None:
+        ready = self._device_executor.coming if held.device else {}
+        self.groups.show(held.xp, self._optimizer.param_groups, held.read_counters(), ready)
 
     def _require_shared_options(self, plan: Plan) -> None:
         for key in getattr(plan.spec.rule, "shared_options", ()):
@@ -163,9 +212,6 @@ class TorchStorage(Storage):
             groups.refuse_what_a_replay_would_miss(self._optimizer.param_groups)
         state.settings.upload(plan, groups.written, groups.live)
         executor.run_on(state, plan, self.params, grads, entries, active)
-        if groups.options.scheduled:
-            counters = state.read_counters()
-            groups.show(state.xp, self._optimizer.param_groups, counters, executor.coming)
 
     def follow(self, source: Any) -> None:
         """Put the tensors that a spec's dict holds where its numbers are, to be read each step."""
@@ -176,30 +222,37 @@ class TorchStorage(Storage):
                     options.put(group, setting, tensor)
             self.groups.read_again()
 
-    @contextlib.contextmanager
-    def keeping_addresses(self) -> Iterator[None]:
-        """While a state is loaded. A reader may hold the averages, and a graph points at all."""
+    def keep_addresses(self) -> Callable[[], None]:
+        """Before a load. A reader may hold the averages, and a graph points at all of the state.
+
+        It returns what to call after the load.
+        """
         is_captured = self._entries.device and self._entries.device.captured
-        plan, state = self.plan, self._optimizer.state
+        plan, state, live = self.plan, self._optimizer.state, self.groups.live
         held = [
             (index, name, state[param][name])
             for index, param in enumerate(self.params)
             for name in plan.slots(index).keys() & state.get(param, {})
             if is_captured or (self.lends_averages and name == "average")
         ]
-        live = self.groups.live
-        yield
-        if is_captured:
-            self.groups.move_into(self._optimizer.param_groups, live)
-        if held:
-            self.entries(create=True)
-            if self.lends_averages:
-                averaging.views(self)  # Starts those that the new state lacks.
-        for index, name, old in held:
-            if (new := self.read_slots(index).get(name)) is not None and new.shape == old.shape:
-                self.write_slots(index, {})
-                self._optimizer.state[self.params[index]][name] = old.copy_(new)
-        self.update_graphs()
+        while self.saved_averages:  # An earlier state dict keeps its numbers.
+            if (saved := self.saved_averages.pop()()) is not None:
+                saved.data = saved.clone()
+
+        def move_back() -> None:
+            if is_captured:
+                self.groups.move_into(self._optimizer.param_groups, live)
+            if held:
+                self.entries(create=True)
+                if self.lends_averages:
+                    averaging.views(self)  # Starts those that the new state lacks.
+            for index, name, old in held:
+                if (new := self.read_slots(index).get(name)) is not None and new.shape == old.shape:
+                    self.write_slots(index, {})
+                    self._optimizer.state[self.params[index]][name] = old.copy_(new)
+            self.update_graphs()
+
+        return move_back
 
     def update_graphs(self) -> None:
         """Put the settings where a replay reads them."""
@@ -213,22 +266,79 @@ class TorchStorage(Storage):
             held = self.entries()
             self.groups.show(held.xp, self._optimizer.param_groups, held.read_counters())
 
-    def entries(self, create: bool = False) -> Entries:
+    def entries(self, create: bool = False, are_copies: bool = False) -> Entries:
         """Reading leaves an empty `state` empty, which hosts take for an optimizer that is new."""
         with self.lock:
-            plan, state = self.plan, self._optimizer.state
-            self._entries.read(plan, self.params, state if create or any(state.values()) else {})
-        return self._entries
+            plan, state, held = self.plan, self._optimizer.state, self._entries
+            held.are_copies = are_copies or bool(self.peers)
+            try:
+                entries = held.read(
+                    plan, self.params, state if create or any(state.values()) else {}
+                )
+            finally:
+                held.are_copies = bool(self.peers)
+            if not held.device:
+                held.settle(entries)  # An interrupt may have come before a step had done that.
+        return held
 
     def read_params(self) -> list[Tensor]:
         return [param.detach() for _, param in zip(self.plan.infos, self.params, strict=True)]
 
     def write_params(self, values: Iterable[Array]) -> None:
-        for param, value in zip(self.read_params(), values, strict=True):
-            param.copy_(sharding.placed_like(as_tensor(value, param), param))
-        sharding.reshard(self.fsdp_modules)
+        self._write(zip(self.read_params(), values, strict=True))
+
+    def _write(self, pairs: Iterable[tuple[Tensor, Array]]) -> None:
+        for param, value in pairs:
+            param.detach().copy_(sharding.placed_like(as_tensor(value, param), param))
+        sharding.reshard(self._sharded_modules())
         if self.peers:
             self.peers.share(self.params)
+        torch.clear_autocast_cache()  # It holds the old weights, in 16 bits.
+
+    def _sharded_modules(self) -> Sequence[Any]:
+        """Parameters do not lead to their modules, so without the model these are all of FSDP's."""
+        if self.model.module is not None or not any(map(sharding.is_sharded, self.params)):
+            return self.fsdp_modules
+        if self._fsdp_found is None:
+            kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+            found = (x for x in gc.get_objects() if issubclass(type(x), kind))
+            self._fsdp_found = weakref.WeakSet(found)
+        return [*self._fsdp_found]
+
+    @torch.inference_mode(False)
+    def keep_params(self) -> list[Array]:
+        plan, ours = self.plan, set(self.params)
+        kept = [
+            lending.Kept.of(
+                param, True, bool(cohort) and (param.requires_grad or self.has_slots(i))
+            )
+            for i, (param, cohort) in enumerate(zip(self.params, plan.cohort_of, strict=True))
+        ]
+        others = [x for x in self.peers.described() if x not in ours] if self.peers else []
+        self.kept = kept + [lending.Kept.of(x, False, x.requires_grad) for x in others]
+        return list(self.kept)
+
+    @torch.inference_mode(False)
+    def lend_params(self, values: Sequence[Array]) -> None:
+        pairs = list(zip(self.kept, values, strict=False))
+        self._write((kept.param, value) for kept, value in pairs if not kept.is_shared)
+        lending.move_out(self.kept)
+        for kept, value in pairs:
+            if kept.is_shared:
+                kept.param.detach().copy_(value)
+        if any(map(sharding.is_sharded, self.params)):
+            model = self.model.module
+            for module in self._sharded_modules() if model is None else [model]:
+                self._hooks.append(module.register_state_dict_post_hook(lending.copy_shards))
+
+    @torch.inference_mode(False)
+    def return_params(self, kept: Sequence[Array]) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        lending.move_back(kept)
+        ours = (x for x in kept if x.weights is not None)
+        self._write((x.param, x.weights) for x in ours if not (x.is_shared and x.is_home))
+        self.kept, self._hooks = (), []
 
     def read_slots(self, index: int) -> Slots:
         param = self.params[index]

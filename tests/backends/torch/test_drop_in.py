@@ -68,9 +68,13 @@ def test_what_a_stock_state_dict_cannot_hand_over_is_said():
     step(stock := torch.optim.AdamW(groups(lr=0.005), 0.5), params)
     with pytest.warns(OptiframeWarning, match=r"had the lr \[0.005, 0.5\].*keep \[0.5, 0.5\]"):
         to_torch({"name": "adamw", "lr": cosine}, groups()).load_state_dict(stock.state_dict())
-    with pytest.warns(OptiframeWarning, match=r"advance\(epochs="):
-        spec = {"name": "adamw", "lr": cosine | {"unit": "epochs"}}
-        to_torch(spec, groups(lr=0.005)).load_state_dict(stock.state_dict())
+    by_epochs = to_torch({"name": "adamw", "lr": cosine | {"unit": "epochs"}}, groups(lr=0.005))
+    with pytest.raises(CheckpointError, match=r"advance\(epochs="):
+        by_epochs.load_state_dict(stock.state_dict())
+    by_epochs.advance(epochs=3)
+    by_epochs.load_state_dict(stock.state_dict())
+    step(by_epochs, params)
+    assert by_epochs.metrics["lr"] == pytest.approx(0.005 * 0.75)
     older = stock.state_dict()
     for group in older["param_groups"]:
         del group["decoupled_weight_decay"]

@@ -42,11 +42,12 @@ def test_a_tensor_rate_is_read_in_each_step(where):
     assert (param.item(), lr.item()) == (-2.5, 2)
 
 
-def test_a_tensor_as_the_decay_is_followed_and_one_elsewhere_is_named():
+def test_a_tensor_as_the_decay_is_followed_and_one_elsewhere_is_refused():
     decay, param = torch.tensor(0.5), weight(4)
-    spec = {"name": "sgd", "lr": 1, "decoupled_weight_decay": decay, "clip_norm": torch.tensor(9.0)}
-    with pytest.warns(OptiframeWarning, match=r"\['clip_norm'\] were read once"):
-        optimizer = to_torch(spec, [param])
+    spec = {"name": "sgd", "lr": 1, "decoupled_weight_decay": decay}
+    with pytest.raises(SpecError, match=r"\['clip_norm'\] would be read only once"):
+        to_torch(spec | {"clip_norm": torch.tensor(9.0)}, [param])
+    optimizer = to_torch(spec, [param])
     decay.fill_(0.25)
     optimizer.step()
     assert param.item() == 2
@@ -140,16 +141,16 @@ def test_a_spec_groups_rate_reads_as_its_own_param_group_scales_it():
         ("momentum", {"rule": {"name": "sgdw", "momentum": 1}}),
     ],
 )
-def test_a_key_that_a_spec_group_overrules_is_named_once(key, head):
+def test_a_key_that_a_spec_group_overrules_is_refused(key, head):
     optimizer = with_head(**head)
     optimizer.hyperparams[key] = 0.25
     optimizer.param_groups[0][key] = 0.125
     optimizer.step()
     optimizer.param_groups[1][key] = 0.125
-    with pytest.warns(OptiframeWarning, match=rf"param_groups\[1\].{key} has no effect"):
+    with pytest.raises(SpecError, match=rf"param_groups\[1\].{key} would have no effect"):
         optimizer.step()
-    optimizer.param_groups[1][key] = 0.375
-    optimizer.step()
+    optimizer.param_groups[1][key] = 0.25
+    with_head(**head).load_state_dict(optimizer.state_dict())
 
 
 @pytest.mark.filterwarnings("error::optiframe.OptiframeWarning")

@@ -4,6 +4,7 @@ import datetime
 from collections import OrderedDict
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -107,6 +108,13 @@ def check_replaced(optimizer):
     torch.testing.assert_close(bias.full_tensor(), expected, rtol=0, atol=1e-12)
 
 
+def consolidated(optimizer):
+    optimizer.consolidate_state_dict()
+    saved = [optimizer.state_dict() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(saved)
+    return saved[0]
+
+
 def run_zero(case):
     """Halfway, and again at the end, the state goes through the consolidated state dict."""
 
@@ -114,12 +122,6 @@ def run_zero(case):
         model, spec = nn.parallel.DistributedDataParallel(network()), devices.SPECS[case]
         cls = optiframe_torch.Optimizer
         return model, ZeroRedundancyOptimizer(model.parameters(), cls, spec=spec)
-
-    def consolidated(optimizer):
-        optimizer.consolidate_state_dict()
-        saved = [optimizer.state_dict() if dist.get_rank() == 0 else None]
-        dist.broadcast_object_list(saved)
-        return saved[0]
 
     (model, optimizer), rows = build(), slice(dist.get_rank(), None, 2)
     checkpoint.load(f"{case}-start", optiframe.to_torch(devices.SPECS[case], model), model)
@@ -135,7 +137,31 @@ def run_zero(case):
         expected = {name: x.clone() for name, x in plain.average.items()}
         with resumed.optim.averaged():
             torch.testing.assert_close(dict(second.module.named_parameters()), expected)
+            best = second.module.state_dict()
+        torch.testing.assert_close(dict(best), expected)
     checkpoint.save(f"zero-{case}-end-{dist.get_rank()}", plain, second.module, params=True)
+
+
+def check_zero_under_another_spec():
+    def build(**settings):
+        spec = {"name": "adam", **settings}
+        return ZeroRedundancyOptimizer(model.parameters(), optiframe_torch.Optimizer, spec=spec)
+
+    model = network()
+    train(model, first := build(lr=0.1), [0])
+    first.param_groups[0]["eps"] = 0.5
+    (second := build(lr=0.01)).load_state_dict(consolidated(first))
+    with pytest.warns(optiframe.OptiframeWarning, match="lr was 0.1 and is now 0.01"):
+        train(model, second, [0])
+    assert [second.param_groups[0][key] for key in ("lr", "eps")] == [0.01, 0.5]
+    assert (second.optim.metrics["step"], second.optim.metrics["lr"]) == (2, 0.01)
+
+
+def check_shards_without_the_model(mesh):
+    model = fully_shard(network(), mesh=mesh)
+    optimizer = optiframe.to_torch({"name": "adam", "moving_average": True}, model.parameters())
+    train(model, optimizer, [0, 0])
+    check_averaged(model, optimizer)
 
 
 @torch.no_grad()
@@ -147,8 +173,9 @@ def check_averaged(model, optimizer):
     assert torch.equal(model(x), before)
     whole = network()
     with optimizer.averaged():
-        for target, param in zip(whole.parameters(), model.parameters(), strict=True):
-            target.copy_(param.full_tensor() if hasattr(param, "full_tensor") else param)
+        best = model.state_dict()
+    for target, value in zip(whole.parameters(), best.values(), strict=True):
+        target.copy_(value.full_tensor() if hasattr(value, "full_tensor") else value)
     assert torch.equal(whole(x), averaged) and not torch.equal(averaged, before)
     model(x)  # Saving comes next, and must cope with gathered weights.
 
@@ -174,6 +201,8 @@ def main(rank):
             run(engine, case, mesh)
     for case in devices.SPECS:
         run_zero(case)
+    check_zero_under_another_spec()
+    check_shards_without_the_model(mesh)
     for _, title, _, code in pages.blocks(support.ROOT / "docs" / "distributed.md"):
         if title == "train.py":
             exec(code, {})

@@ -15,20 +15,9 @@ from optiframe.errors import OptiframeWarning
 from optiframe.rules import Scalars
 from optiframe_torch import ops
 from optiframe_torch.ops import TorchOps
+from optiframe_torch.step.device.cells import CounterCopies
 from optiframe_torch.step.device.settings import DeviceSettings
-
-
-class Cell(Tensor):
-    """A view of a `DeviceTable`. A write through an ordinary `.data` would leave no trace."""
-
-    __torch_function__: Any = torch.nn.Parameter.__torch_function__
-    data: Any = property(Tensor.detach, Tensor.data.__set__)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.clone()
+from optiframe_torch.step.run_counters import shown_names
 
 
 class DeviceTable(Table):
@@ -60,6 +49,11 @@ class DeviceTable(Table):
         self.array = old.array.copy_(self.array)
         self._seen_version = self.array._version
         return True
+
+    def take_version(self, old: "DeviceTable") -> None:
+        """Cells of the old table that come to show this one go on counting their edits there."""
+        old.array.data = self.array
+        self.array, self._seen_version = old.array, old.array._version
 
     def groups(self, indices: Sequence[int]) -> Sequence[tuple[Sequence[int], Scalars]]:
         if not indices:
@@ -97,8 +91,9 @@ class DeviceState:
         self.settings = DeviceSettings(self.xp, device, members)
         self.tallies: Any = None
         self.counters: dict[str, Tensor] = {}
-        self._cells: dict[str, Tensor] = {}
-        """`counters` is among the entries, where a host may replace a value."""
+        self._copies = CounterCopies(device, self.xp.wide)
+        self.tensors: dict[str, Tensor] = {}
+        """The copies of the counters that `state` shows."""
         self._known: dict[str, tuple[int, Any]] = {}
         """Counters that Python has followed, with the version of the tensor that held each."""
         self.captured: list[Any] = []
@@ -106,8 +101,15 @@ class DeviceState:
 
     def has_changed(self, params: Sequence[Tensor]) -> bool:
         """Whether a host has edited a count, or moved the model."""
-        same = [*map(id, self.counters.values())] == [*map(id, self._cells.values())]
-        return self.tallies.edited or not same or ops.device_of(params) != self.device
+        return self.tallies.edited or self.edited or ops.device_of(params) != self.device
+
+    @property
+    def edited(self) -> bool:
+        return self._copies.edited
+
+    def show(self, counters: Counters) -> None:
+        """Bring `tensors` up to date with these, which are its own `counters`."""
+        self._copies.refresh(overwrites_edits=True)
 
     def load(self, plan: Plan, columns: Columns, order: Sequence[int], counters: Counters) -> None:
         old, self.tallies = self.tallies, DeviceTable(columns, order, self.xp, self.device)
@@ -116,13 +118,24 @@ class DeviceState:
             if not self.tallies.move_into(old):
                 self.warn_of_stale_graphs()
         else:
-            lead = () if self.members is None else (self.members,)
-            self._known, self._cells = {}, {}
-            for name, first in plan.first_counters().items():
-                dtype = self.xp.integer if isinstance(first, int) else self.xp.wide
-                self._cells[name] = torch.zeros(lead, dtype=dtype, device=self.device)
-        self.counters = dict(self._cells)
+            if old is not None:
+                self.tallies.take_version(old)
+            self._make_counters(plan.first_counters())
         self.write_counters(counters)
+
+    def _make_counters(self, first: Counters) -> None:
+        def zeros(dtype: Any, *rows: int) -> Tensor:
+            return torch.zeros((*rows, *lead), dtype=dtype, device=self.device)
+
+        lead, shown = () if self.members is None else (self.members,), shown_names(first)
+        whole = [name for name in shown if isinstance(first[name], int)]
+        others = [name for name in shown if name not in whole]
+        blocks = [zeros(self.xp.integer, len(whole)), zeros(self.xp.wide, len(others))]
+        # Through `data`, each row counts its own versions.
+        rows = (row.data for block in blocks for row in block)
+        cells = dict(zip([*whole, *others], rows, strict=True))
+        self.counters = {n: cells[n] if n in cells else zeros(self.xp.integer) for n in first}
+        self._known, self.tensors = {}, dict(zip(cells, self._copies.follow(blocks), strict=True))
 
     def warn_of_stale_graphs(self) -> None:
         warnings.warn(
@@ -136,14 +149,14 @@ class DeviceState:
     def read_counters(self) -> Counters:
         """As Python numbers where they are certain, which spares a step whole branches."""
         known_now = {
-            n: x for n, (seen, x) in self._known.items() if seen == self._cells[n]._version
+            n: x for n, (seen, x) in self._known.items() if seen == self.counters[n]._version
         }
-        return self._cells | known_now
+        return self.counters | known_now
 
     def write_counters(self, counters: Counters) -> None:
         old = self.read_counters()
         for name, value in counters.items():
-            cell = self._cells[name]
+            cell = self.counters[name]
             if not known(value):
                 cell.copy_(value if isinstance(value, Tensor) else self.xp.convert(value, cell))
             elif not known(old[name]) or old[name] != value:
@@ -158,5 +171,5 @@ class DeviceState:
             self._known.pop(name, None)
 
     def begin_capture(self) -> None:
-        self.forget(list(self._cells))
+        self.forget(list(self.counters))
         self.captured += [self.tallies.array, self.settings.table, self.settings.live]

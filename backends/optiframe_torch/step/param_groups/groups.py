@@ -38,6 +38,10 @@ class Groups:
         """Each group's settings that are tensors on a device. `written` may lag behind these."""
         self.first: list[Settings] = []
         """What each group was made with."""
+        self.flags: list[Group] = []
+        """The same for its other options."""
+        self.mark: str | None = None
+        """In a shard, what the first group says of the spec unless another one's was loaded."""
         self._shared: Settings = {}
         """Written settings that no group has a key for, such as the clipping limit."""
         self._kept: set[str] = set()
@@ -56,7 +60,9 @@ class Groups:
         self._overruled = overrides.OverruledWatch()
 
     def plan(self, groups: Sequence[Group], infos: Sequence[ParamInfo]) -> Plan:
-        sizes = [*map(len, map(_PARAMS, groups))]
+        # A single group cannot change its size under the same `infos`.
+        is_single = len(groups) == len(self._sizes) == 1 and infos is self._infos
+        sizes = self._sizes if is_single else [*map(len, map(_PARAMS, groups))]
         if sizes != self._sizes or infos is not self._infos or not _equal(groups, self._seen):
             self._update(groups, infos, sizes)
         return self._plan
@@ -78,8 +84,9 @@ class Groups:
             self._overruled.places = overrides.overruled(self._plan)
         if len(self.first) != len(read):  # The host has assigned `param_groups`.
             self.first = [x.settings for x in read]
-        if self._overruled.places:
-            self._overruled.look(self._plan, [x.settings for x in read])
+        if len(self.flags) != len(read):
+            self.flags = [*map(self.options.flags_of, groups)]
+        self._overruled.look(self._plan, [x.settings for x in read])
         if self._watch.is_active:
             both = min(len(read), len(self._read))
             self._watch.written(self._rates(self._read[:both]), self._rates(read[:both]))
@@ -106,13 +113,15 @@ class Groups:
                 )
 
     def move_into(self, groups: Sequence[Group], tensors: Sequence[dict[str, Tensor]]) -> None:
-        """Have these tensors, once `live`, hold the groups' settings again."""
+        """Have these tensors, once `live`, hold the groups' settings again, and no others."""
         for group, each in zip(groups, tensors, strict=True):
-            for key, tensor in each.items():
-                value = get(group, setting := self.options.settings[key])
-                if value is not None and not is_shown(value):
-                    tensor.detach().copy_(torch.as_tensor(value, dtype=tensor.dtype))
-                    put(group, setting, tensor)
+            for key, setting in self.options.settings.items():
+                value = get(group, setting)
+                if key in each and not is_shown(value):
+                    each[key].detach().copy_(torch.as_tensor(value, dtype=each[key].dtype))
+                    put(group, setting, each[key])
+                elif _is_hosts_tensor(value):
+                    put(group, setting, progress.to_python(value.squeeze()))
         self.read_again()
 
     def _rates(self, read: Sequence[Read]) -> np.ndarray:
@@ -140,7 +149,7 @@ class Groups:
             if changed and key != "lr":  # For the groups that are still to come.
                 agree = all(np.array_equal(x, values[0]) for x in values)
                 put(defaults, setting, values[0] if agree else unwritten)
-        self._overruled.ours = dict(enumerate(every))
+        self._overruled.ours = list(every)
         self._shared = {k: x for k, x in every[0].items() if k not in self.options.settings}
         self._seen = [None] * len(self._seen)
 
@@ -151,7 +160,8 @@ class Groups:
         """
         for setting in self.options.scheduled:
             if setting.key in ready:
-                value = shown(ready[setting.key] if self._members else ready[setting.key][0])
+                coming = ready[setting.key].clone()  # The next step writes there again.
+                value = shown(coming if self._members else coming[0])
             else:
                 value = shown(setting.at(xp, progress.clock(xp, counters, setting.unit)))
             for group in groups:
@@ -178,6 +188,7 @@ class Groups:
             "kept": sorted(self._kept),
             "proportions": self._proportions,
             "first": [*map(as_data, self.first)],
+            "flags": self.flags,
         }
         return json.dumps(data | more)
 
@@ -189,6 +200,8 @@ class Groups:
         self._proportions = data["proportions"]
         if "first" in data:
             self.first = [hyperparams.parse_saved(plan, x, self._members) for x in data["first"]]
+        self.flags = data.get("flags", self.flags)
+        self._overruled.is_loading = True
         self._seen = [None] * len(self._seen)
 
 

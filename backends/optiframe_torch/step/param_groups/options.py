@@ -1,6 +1,5 @@
 """One param group's keys: which of them are numbers for the step, and which are structure."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from optiframe.base.fields import NonNegative, join, plain, read, read_options
 from optiframe.base.ops import NUMPY, known, known_zero
 from optiframe.chain import Plan, hyperparams, progress
 from optiframe.chain.written import Settings, simplest
-from optiframe.errors import OptiframeWarning, SpecError
+from optiframe.errors import SpecError
 from optiframe.rules import Rule
 from optiframe.rules.adagrad import Adagrad
 from optiframe.rules.sgd import MomentumRule
@@ -31,13 +30,8 @@ Live = dict[str, tuple[Tensor, Any]]
 
 # Groups may carry any key of the host's own, so only torch's usual options are checked.
 _RULE_KEYS = ("momentum", "dampening", "nesterov", "betas", "eps", "amsgrad", "rho", "centered")
-_LATER_STAGES = (
-    *("adaptive_clip", "centralize", "gradient_noise", "cautious", "clip_update"),
-    *("sam", "line_search", "subsample", "multi_step"),
-)
-"""Programs may have kept such keys in their groups before the spec had them."""
 _DECAYS = ("weight_decay", "decoupled_weight_decay")
-_SWITCHES = ("maximize", "decoupled_weight_decay")
+SWITCHES = ("maximize", "decoupled_weight_decay")
 _MODES = {False: "l2", True: "decoupled"}
 _SPELLINGS = {
     "lr": ["lr", "learning_rate"],
@@ -73,7 +67,9 @@ class GroupOptions:
         self.scheduled = [x for x in self.settings.values() if x.is_scheduled and not x.keeps_shape]
         self._fields: dict[str, list[Setting]] = {}
         for setting in self.settings.values():
-            self._fields.setdefault(_field(setting), []).append(setting)
+            self._fields.setdefault(field_of(setting), []).append(setting)
+        self.fields = frozenset(self._fields)
+        """The groups' keys that hold settings."""
         whole = {
             field
             for field, items in self._fields.items()
@@ -81,7 +77,7 @@ class GroupOptions:
         }
         self._structural = [key for key in (*options, "weight_decay") if key not in whole]
         stages = [key for stage in STAGES for key in (stage.key, *stage.shorthands)]
-        of_chain = {*stages, "layer_decay"} - {"weight_decay", *_SWITCHES, *options}
+        of_chain = {*stages, "layer_decay"} - {"weight_decay", *SWITCHES, *options}
         of_torch = (*_RULE_KEYS, *["adjust_lr_fn"] * ("adjust_lr" in options), "differentiable")
         self._foreign = {*of_chain, *of_torch, "count"} - {*options}
         self._needs_momentum = {
@@ -103,6 +99,12 @@ class GroupOptions:
             put(group, setting, shown(setting.at(NUMPY, Clock(0))) if is_live else setting.nominal)
         return group
 
+    def flags_of(self, group: Group) -> Group:
+        """The options that are no settings, as JSON data."""
+        keys = (*self._options, "weight_decay", *SWITCHES)
+        found = {key: plain(group[key]) for key in keys if key in group and key not in self.fields}
+        return {key: value for key, value in found.items() if _is_data(value)}
+
     def complete(self, saved: Group) -> None:
         """Give a saved group the options that its rule has gained since."""
         defaults = self.defaults()
@@ -121,7 +123,7 @@ class GroupOptions:
         structure = [*map(group.__getitem__, self._structural)]
         if not _IMMUTABLE.issuperset(map(type, structure)):
             structure, is_volatile = plain(structure), True
-        signature = (structure, odd, off, foreign, *map(group.get, _SWITCHES))
+        signature = (structure, odd, off, foreign, *map(group.get, SWITCHES))
         if before is not None and signature == before.signature:
             rule, *_ = found = before.structure
         else:
@@ -137,7 +139,9 @@ class GroupOptions:
     def own_settings(self, group: Group, defaults: Group, path: str) -> Settings:
         """Check a new group. Of `defaults`, only the rate is the host's; we write the others."""
         settings = self.read(defaults | group, path).settings
-        return {k: x for k, x in settings.items() if k == "lr" or _field(self.settings[k]) in group}
+        return {
+            k: x for k, x in settings.items() if k == "lr" or field_of(self.settings[k]) in group
+        }
 
     def _numbers(
         self, group: Group, path: str, asked: Live, live: Live
@@ -204,17 +208,11 @@ class GroupOptions:
                 raise SpecError(f"{path}.{key}: once the group is added, write adjust_lr.")
             elif key in _RULE_KEYS:
                 raise SpecError(f"{path}.{key}: {self._spec.name} has no such option.")
-            elif key in _LATER_STAGES and self._changes_the_chain(key, value):
-                warnings.warn(
-                    f"{path}.{key}: this is taken for a note of the program's own. The stage of "
-                    "that name is set in the spec, for all param groups.",
-                    OptiframeWarning,
-                    stacklevel=2,
-                )
             elif self._changes_the_chain(key, value):
                 raise SpecError(
                     f"{path}.{key}: cannot be set for one param group; put it in the spec, and "
-                    "change its numbers through optimizer.hyperparams."
+                    "change its numbers through optimizer.hyperparams. If it is a note of the "
+                    "program's own, give it another name."
                 )
 
     def _changes_the_chain(self, key: str, value: Any) -> bool:
@@ -230,7 +228,7 @@ class GroupOptions:
             None
             if key in options or group.get(key) is None
             else read(plain(group[key]), bool, f"{path}.{key}")
-            for key in _SWITCHES
+            for key in SWITCHES
         )
         mode = None if decoupled is None or not spec.weight_decay else _MODES[decoupled]
         is_own = spec.weight_decay and mode != spec.weight_decay.mode
@@ -269,20 +267,34 @@ def _group_options(rule: Rule) -> tuple[str, ...]:
     return tuple(key for key in rule.__struct_fields__ if key not in idle)
 
 
-def _field(setting: Setting) -> str:
+def field_of(setting: Setting) -> str:
     return "weight_decay" if setting.key == "weight_decay" else setting.real.field
 
 
+def _is_data(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_data, value))
+    return value is None or isinstance(value, (bool, int, float, str))
+
+
+def has_place(group: Group, setting: Setting, like: Group) -> bool:
+    """Whether a saved group holds the setting where a live one does."""
+    field = field_of(setting)
+    if field not in group or setting.real.item is None:
+        return field in group
+    return isinstance(items := plain(group[field]), list) and len(items) == len(like[field])
+
+
 def get(group: Mapping[str, Any], setting: Setting) -> Any:
-    value = group[_field(setting)]
+    value = group[field_of(setting)]
     return value if setting.real.item is None else value[setting.real.item]
 
 
 def put(group: Group, setting: Setting, value: Any) -> None:
     if (item := setting.real.item) is not None:
-        items = group[_field(setting)]
+        items = group[field_of(setting)]
         value = (*items[:item], value, *items[item + 1 :])
-    group[_field(setting)] = value
+    group[field_of(setting)] = value
 
 
 def tensors_in(source: Any, settings: Mapping[str, Setting]) -> list[tuple[Setting, Tensor]]:
@@ -294,11 +306,9 @@ def tensors_in(source: Any, settings: Mapping[str, Setting]) -> list[tuple[Setti
         paths = [path for path in _SPELLINGS.get(key, [key]) if path in given]
         found += [(setting, given.pop(path)) for path in paths if not setting.is_scheduled]
     if given:
-        warnings.warn(
-            f"the tensors at {list(given)} were read once, and changing them will have no effect. "
-            "Write optimizer.hyperparams instead, and give the spec plain numbers.",
-            OptiframeWarning,
-            stacklevel=4,
+        raise SpecError(
+            f"the tensors at {list(given)} would be read only once, and changing them would have "
+            "no effect. Give the spec plain numbers, and change them through optimizer.hyperparams."
         )
     return found
 

@@ -1,14 +1,14 @@
-"""Warnings for where the spec and a host's groups both set a number, and one of them loses."""
+"""Where the spec and a host's groups both set a number, and one of them loses."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from optiframe.chain import Plan
 from optiframe.chain.written import Settings
-from optiframe.errors import OptiframeWarning
+from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.spec import Spec
 from optiframe_torch.step.param_groups.options import Group
 
@@ -26,16 +26,30 @@ def warn_if_decay_is_replaced(spec: Spec, ours: Any, groups: Sequence[Group]) ->
         )
 
 
-def warn_if_group_rates_are_scaled(plan: Plan, rate: float) -> None:
-    """A spec that leaves its rate to the host has the rule's default, which nobody chose."""
-    if plan.group_rates and plan.nominal_lr and rate != plan.nominal_lr:
-        warnings.warn(
-            f"lr={rate:g} replaces the spec's {plan.nominal_lr:g}, and so multiplies "
-            f"{', '.join(x.key for x in plan.group_rates)} by {rate / plan.nominal_lr:g}. "
-            "Give the spec the same lr, or give its groups an lr_scale.",
-            OptiframeWarning,
-            stacklevel=3,
-        )
+def warn_if_rate_is_replaced(plan: Plan, source: Any, rates: Sequence[Any], is_given: bool) -> None:
+    """`rates` are the groups' own, and `is_given` says that the constructor got one.
+
+    A spec that leaves its rate to the host has the rule's default, which nobody chose.
+    """
+    ours, theirs = plan.nominal_lr, [x for x in rates if np.any(x != plan.nominal_lr)]
+    is_scaled = bool(is_given and plan.group_rates and ours)
+    if not (theirs and len(theirs) == len(rates) and (is_scaled or states_rate(plan.spec, source))):
+        return
+    given = ", ".join(f"{rate:g}" for rate in dict.fromkeys(np.hstack(theirs).tolist()))
+    message = f"the host's lr={given} replaces the spec's {ours:g}"
+    if is_scaled:
+        keys = ", ".join(x.key for x in plan.group_rates)
+        message += f", and so multiplies {keys} by {np.max(theirs[0]) / ours:g}"
+    remedy = "give the spec's groups an lr_scale" if is_scaled else "leave it out of the spec"
+    warnings.warn(f"{message}. Give both the same lr, or {remedy}.", OptiframeWarning, stacklevel=3)
+
+
+def states_rate(spec: Spec, source: Any = None) -> bool:
+    """`Spec.to_dict` writes the default too, and is known by its `format`."""
+    is_typed = isinstance(source, Mapping) and "format" not in source
+    if is_typed and any(isinstance(source.get(x), (int, float)) for x in ("lr", "learning_rate")):
+        return True
+    return bool(spec.lr != spec.rule.default_lr)
 
 
 def overruled(plan: Plan) -> dict[tuple[int, str], str]:
@@ -55,25 +69,28 @@ def overruled(plan: Plan) -> dict[tuple[int, str], str]:
 
 
 class OverruledWatch:
-    """Says once for each key that a host has given it a value which no parameter gets."""
+    """Refuses a value that a host has given a group's key, and which no parameter would get."""
 
     def __init__(self) -> None:
         self.places: dict[tuple[int, str], str] = {}
         """Those that are `overruled`."""
-        self.ours: dict[int, Settings] = {}
-        """What we wrote into each group ourselves, since we write to all."""
-        self._told: set[str] = set()
+        self.ours: Sequence[Settings] = ()
+        """What we wrote into the groups ourselves, since we write to all."""
+        self.is_loading = False
+        """The next values come from a checkpoint, and so count as ours."""
 
     def look(self, plan: Plan, every: Sequence[Settings]) -> None:
+        if self.is_loading:
+            self.ours, self.is_loading = every, False
         for (number, key), block in self.places.items():
-            if key in self._told or (value := every[number].get(key)) is None:
+            if (value := every[number].get(key)) is None:
                 continue
             theirs = plan.nominals.get(block if key == "weight_decay" else f"{block}.{key}")
-            if np.any(value != theirs) and np.any(value != self.ours.get(number, {}).get(key)):
-                self._told.add(key)
-                warnings.warn(
-                    f"param_groups[{number}].{key} has no effect, since the spec's {block} holds "
-                    "for all of its parameters. Change that through optimizer.hyperparams.",
-                    OptiframeWarning,
-                    stacklevel=2,
+            # A group that was added since then has taken its defaults from the others.
+            ours = [each.get(key) for each in self.ours[number : number + 1] or self.ours]
+            if all(np.any(value != other) for other in (theirs, plan.nominals.get(key), *ours)):
+                raise SpecError(
+                    f"param_groups[{number}].{key} would have no effect, since the spec's {block} "
+                    "holds for all of its parameters. Leave the key as it was, and change that "
+                    "through optimizer.hyperparams."
                 )

@@ -1,0 +1,86 @@
+"""The tensors by which `optimizer.state` shows the counts that are on a device."""
+
+from collections.abc import Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
+
+
+class Cell(Tensor):
+    """A view of a table of counts. A write through an ordinary `.data` would leave no trace."""
+
+    __torch_function__: Any = torch.nn.Parameter.__torch_function__
+    data: Any = property(Tensor.detach, Tensor.data.__set__)
+    was_sent = False
+    """Another process has its memory too."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+
+class CounterCopies:
+    """Copies of the run's counters, made when someone uses one, so that a step adds no launch."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._table = torch.zeros(0, dtype=dtype, device=device)
+        self._blocks: Sequence[Tensor] = ()
+        self._seen_version = 0
+        self.address: int | None = None
+        """Of the table, until other processes share it and so write it too."""
+
+    def follow(self, blocks: Sequence[Tensor]) -> list[Tensor]:
+        """Return a cell for each row of these, in new memory."""
+        self._table.data = torch.cat(blocks).to(self._table.dtype)  # Its count of versions stays.
+        self._blocks, self._seen_version = blocks, self._table._version
+        self.address = self._table.data_ptr()
+        cells = [self._table[row].as_subclass(CounterCell) for row in range(len(self._table))]
+        for cell in cells:
+            cell.copies = self
+        return cells
+
+    @property
+    def edited(self) -> bool:
+        return bool(self._table._version != self._seen_version)
+
+    def refresh(self, overwrites_edits: bool = False) -> None:
+        if self._table.data_ptr() == self.address and (overwrites_edits or not self.edited):
+            torch.cat(self._blocks, out=self._table)
+            self._seen_version = self._table._version
+
+
+class CounterCell(Cell):
+    copies: CounterCopies
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not Tensor.data_ptr:  # Each step asks for that.
+            for argument in (*args, *(kwargs or {}).values()):
+                for item in argument if isinstance(argument, (list, tuple)) else (argument,):
+                    if isinstance(item, CounterCell):
+                        item.copies.refresh()
+        return Cell.__torch_function__(func, types, args, kwargs or {})
+
+
+def _sent(cell: Cell) -> tuple[Any, ...]:
+    """multiprocessing shares a count, as it does any tensor, where a pickle copies it."""
+    plain, cell.was_sent = cell.detach(), True
+    if isinstance(cell, CounterCell):
+        cell.copies.address = None
+    torch.autograd.graph.increment_version(plain)  # Its optimizer will now look at it.
+    return _received, reduce_tensor(plain)
+
+
+def _received(rebuild: Any, arguments: tuple[Any, ...]) -> Cell:
+    cell: Cell = rebuild(*arguments).as_subclass(Cell)
+    cell.was_sent = True
+    return cell
+
+
+ForkingPickler.register(Cell, _sent)
+ForkingPickler.register(CounterCell, _sent)

@@ -1,0 +1,83 @@
+"""The module that an optimizer was made for, whose Parameter objects a host may replace."""
+
+import operator
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from optiframe.errors import OptiframeWarning, listed
+
+_PERIOD = 8
+"""A replaced parameter usually has no gradient, which shows at once. One may keep its last."""
+
+
+class Model:
+    """It does not keep the module alive."""
+
+    def __init__(self, module: nn.Module | None = None) -> None:
+        self._module = weakref.ref(module) if module is not None else lambda: None
+        self._names: dict[Tensor, str] = {}
+        """Of the parameters that the module has had."""
+        self._tables: Sequence[Any] = ()
+        self._keys: Sequence[str] = ()
+        self._values: Sequence[Any] = ()
+        """What each of the modules' tables had under its key, at the last look."""
+        self.countdown = 0
+        """In steps, until `check` is due although every parameter has a gradient."""
+        if module is not None:
+            self._remember(module)
+
+    @property
+    def module(self) -> nn.Module | None:
+        return self._module()
+
+    def _remember(self, module: nn.Module) -> None:
+        self._names |= {param: name for name, param in module.named_parameters()}
+        tables = [x for layer in module.modules() for x in (layer._parameters, layer._modules)]
+        found = [(table, key, value) for table in tables for key, value in table.items()]
+        self._tables, self._keys, self._values = ([x[n] for x in found] for n in range(3))
+
+    def check(self, params: Sequence[Tensor], grads: Sequence[Any]) -> None:
+        """Raise if the step would train parameters in place of those that the module now has."""
+        try:
+            now = map(operator.getitem, self._tables, self._keys)
+            is_same = all(map(operator.is_, now, self._values))
+        except KeyError:
+            is_same = False
+        if not is_same and (module := self.module) is not None:
+            self._compare(module, params, grads)
+            self._remember(module)
+        self.countdown = _PERIOD
+
+    def _compare(self, module: nn.Module, params: Sequence[Tensor], grads: Sequence[Any]) -> None:
+        if any(hasattr(layer, "reshard") for layer in module.modules()):
+            # FSDP shows gathered weights in place of the shards from one pass to the next.
+            grads = [param.grad if hasattr(param, "device_mesh") else None for param in params]
+            if any(grad is not None for grad in grads):
+                return
+        now, ours = {param: name for name, param in module.named_parameters()}, set(params)
+        untrained = {name for x, name in now.items() if x.requires_grad and x not in ours}
+        lost = [
+            name
+            for param, grad in zip(params, grads, strict=True)
+            if param not in now and (name := self._names.get(param)) and param.requires_grad
+            if grad is None or name in untrained
+        ]
+        newcomers = any(x.requires_grad and x not in ours and x not in self._names for x in now)
+        if lost and (newcomers or ours.isdisjoint(now)):
+            self.countdown = 0
+            raise RuntimeError(
+                f"the model no longer has the Parameter objects {listed(lost)} that this optimizer "
+                "was made for, so what took their place would not train. Make the optimizer after "
+                "the parameters are replaced, load weights without assign=True, or put the new "
+                "parameters into param_groups in place of the old ones."
+            )
+        if gone := [name for name in lost if name not in now.values()]:
+            warnings.warn(
+                f"the model no longer has {listed(gone)}. Its other parameters go on training.",
+                OptiframeWarning,
+                stacklevel=2,
+            )
