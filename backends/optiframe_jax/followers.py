@@ -18,20 +18,39 @@ from jax.extend.core import Literal
 from optiframe.chain import Plan
 from optiframe.chain.plan import REMAINDER
 from optiframe.errors import SpecError
+from optiframe.rules import Rule
 from optiframe_jax.describe import named_leaves
 
 _GUARDS = {x().update.__code__ for x in (optax.zero_nans, optax.keep_params_nonnegative)}
 """One changes only what is not finite. The other is a clamp, under which the slots go on."""
 
 
-def require_last(plan: Plan, slots: dict[str, list[str]], checked: deque[Any]) -> None:
-    """`slots` are those that follow the updates, by parameter. `checked` keeps what has passed."""
+def require_last(plan: Plan, remainders: set[str], checked: deque[Any]) -> None:
+    """`remainders` names the parameters that keep one. `checked` remembers what has passed."""
+    slots = _following_the_updates(plan, remainders)
     for follower, position, arguments in _followers() if slots else ():
         if (key := (follower, *slots)) in checked or _is_guard(follower):
             continue
         if changed := _changed_by(follower, list(slots), *arguments):
             raise SpecError(_message(plan, position, changed[0], slots[changed[0]]))
         checked.append(key)
+
+
+def _following_the_updates(plan: Plan, remainders: set[str]) -> dict[str, list[str]]:
+    """By parameter, the slots that take its next value to be the sum of it and its update."""
+    found = {}
+    for cohort, indices in plan.cohorts.items():
+        has_sums = type(cohort.rule).after_replacement is not Rule.after_replacement
+        for index in indices:
+            name = plan.infos[index].name
+            slots = [x for x in plan.slots(index) if x in (*cohort.copies, "average")]
+            if has_sums:
+                slots.append(f"the sums of {cohort.rule.name}")
+            if cohort.compensated and name in remainders:
+                slots.append(REMAINDER)
+            if slots:
+                found[name] = slots
+    return found
 
 
 def _message(plan: Plan, position: Any, name: str, slots: Sequence[str]) -> str:

@@ -18,13 +18,13 @@ from optiframe.chain.table import (
     BASIS,
     TAG,
     VALUE,
+    Statement,
     aligned,
     as_typed,
     bases,
     from_table,
     holds_under,
     read_table,
-    spec_changes,
     tag,
     to_table,
 )
@@ -42,17 +42,21 @@ def _table(state: OptiframeState) -> Array | None:
     return state.slots.tallies[TABLE] if isinstance(state.slots, ParamStates) else None
 
 
-def _started_elsewhere(plan: Plan, table: Array) -> Array:
+def _known_rate(plan: Plan) -> float | None:
+    return None if plan.settings["lr"].is_traced else plan.nominal_lr
+
+
+def _started_elsewhere(rate: float | None, table: Array) -> Array:
     """All that formats 2 and 3 tell of their spec is its rate, where none was written."""
-    differs = table[..., VALUE, 0].astype(np.float32) != np.float32(plan.nominal_lr)
-    return (table[..., TAG, 0] == 0) & differs & (not plan.settings["lr"].is_traced)
+    differs = rate is not None and table[..., VALUE, 0].astype(np.float32) != np.float32(rate)
+    return (table[..., TAG, 0] == 0) & differs
 
 
 def _rate(plan: Plan, state: OptiframeState, table: Array) -> tuple[Array, Array]:
     """The nominal rate in force, and whether it is a written one."""
     xp = JaxOps()
     rate, start = xp.real(jnp.asarray(state.lr)), xp.real(table[..., VALUE, 0])
-    holds = holds_under(xp, plan, table)[..., 0, 0] & ~_started_elsewhere(plan, table)
+    holds = holds_under(xp, plan, table)[..., 0, 0] & ~_started_elsewhere(_known_rate(plan), table)
     is_written = holds & ((table[..., TAG, 0] > 0) | (rate != start))
     # The difference is 0, but it carries the gradient with respect to `state.lr`.
     unwritten = plan.nominal_lr + jnp.where(holds, rate - start, 0)
@@ -115,13 +119,13 @@ class SpecWatch:
             return None
         fresh = _fresh(plan, table)
         due = (abs(table[TAG]) != abs(fresh[TAG])) | (table[BASIS] != fresh[BASIS])
-        return Alarm(due.any(), functools.partial(self._report, plan), table)
+        report = functools.partial(self._report, Statement.of(plan), _known_rate(plan))
+        return Alarm(due.any(), report, table)
 
-    def _report(self, plan: Plan, table: np.ndarray) -> None:
-        sentences, mark = dict(spec_changes(plan, table).sentences), spec_mark(table)
-        if np.all(_started_elsewhere(plan, table)):
-            was = as_typed(table[..., VALUE, 0].flat[0])
-            sentences["lr"] = resuming.sentence("lr", was, plan.nominal_lr)
+    def _report(self, spec: Statement, rate: float | None, table: np.ndarray) -> None:
+        sentences, mark = dict(spec.changes(table).sentences), spec_mark(table)
+        if np.all(_started_elsewhere(rate, table)):
+            sentences["lr"] = resuming.sentence("lr", as_typed(table[..., VALUE, 0].flat[0]), rate)
         if (self.has_made_a_state or mark in unpickled_specs) and mark not in self._told:
             resuming.announce(sentences)
             self._told.add(mark)

@@ -19,7 +19,6 @@ from optiframe.chain.storage import ArrayStorage
 from optiframe.chain.written import Written, as_read, scheduled
 from optiframe.checkpoint import migrations
 from optiframe.errors import OptiframeWarning
-from optiframe.rules import Rule
 from optiframe.spec import Spec
 from optiframe_jax import (
     equinox,
@@ -275,7 +274,7 @@ def create(spec: Spec) -> Transformation:
                 stacklevel=2,
             )
         _check_optional_slots(plan, state, params)
-        followers.require_last(plan, _following_the_updates(plan, state), checked_followers)
+        followers.require_last(plan, pure.having(state, REMAINDER), checked_followers)
         alarms = [pure.lost_slots_alarm(state), spec_watch.alarm(plan, state)]
         traced = [x for x in plan.moving if x.is_traced and not x.is_scheduled]
         alarms.append(settings.range_alarm(plan, {x.key: x.peak(JaxOps()) for x in traced}))
@@ -368,23 +367,6 @@ def _check_optional_slots(plan: Plan, state: OptiframeState, params: Any) -> Non
     else:
         return
     warnings.warn(message, OptiframeWarning, stacklevel=3)
-
-
-def _following_the_updates(plan: Plan, state: OptiframeState) -> dict[str, list[str]]:
-    """By parameter, the slots that take its next value to be the sum of it and its update."""
-    remainders, found = pure.having(state, REMAINDER), {}
-    for cohort, indices in plan.cohorts.items():
-        sums = type(cohort.rule).after_replacement is not Rule.after_replacement
-        for index in indices:
-            name = plan.infos[index].name
-            slots = [x for x in plan.slots(index) if x in (*cohort.copies, "average")]
-            if sums:
-                slots.append(f"the sums of {cohort.rule.name}")
-            if cohort.compensated and name in remainders:
-                slots.append(REMAINDER)
-            if slots:
-                found[name] = slots
-    return found
 
 
 def _step_without_params(

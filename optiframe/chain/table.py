@@ -9,7 +9,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.chain import resuming
 from optiframe.chain.plan import Plan
 from optiframe.chain.written import Settings, Written, flagged, simplest
-from optiframe.schedules import Schedule
 from optiframe.spec import Spec
 
 TAG, BASIS, VALUE, COMPLEMENT = range(4)
@@ -119,37 +118,54 @@ def _columns(table: np.ndarray) -> dict[int, np.ndarray]:
 
 def require_same_meaning(saved: np.ndarray, now: np.ndarray) -> None:
     """Of the slots that go with two tables."""
-    theirs, ours = (_columns(table).get(tag(_MEANING)) for table in (saved, now))
-    if theirs is not None and ours is not None and theirs[BASIS] != ours[BASIS]:
+    if (ours := _columns(now).get(tag(_MEANING))) is not None:
+        _require_meaning(_columns(saved), ours[BASIS])
+
+
+def _require_meaning(columns: Mapping[int, np.ndarray], basis: int) -> None:
+    if (saved := columns.get(tag(_MEANING))) is not None and saved[BASIS] != basis:
         sentence = f"{_MEANING} has changed"
         resuming.require_same_meaning(dict.fromkeys(resuming.SLOT_MEANING, sentence))
 
 
 def spec_changes(plan: Plan, table: np.ndarray) -> resuming.Changes:
     """`resuming.changes`, as far as a table tells of the spec that it was made under."""
-    require_same_meaning(table, to_table(plan, {}))
-    columns, sentences = _columns(table), {}
-    for key, basis in bases(plan).items():
-        saved = columns.get(tag(key))
-        if saved is None and key in plan.settings and tag(_OTHERS) in columns:
-            sentences[key] = resuming.sentence(key, "not set", _now(plan, key))
-        elif saved is None or saved[BASIS] == basis or _any_basis(key) in (saved[BASIS], basis):
-            continue
-        elif key in plan.settings:
-            sentences[key] = resuming.sentence(key, _was(saved), _now(plan, key))
-        else:
-            sentences[key] = f"{key} has changed"
-    return resuming.Changes(frozenset(sentences.keys() & plan.settings.keys()), sentences)
+    return Statement.of(plan).changes(table)
+
+
+class Statement(NamedTuple):
+    """What a spec says, for compiled code to keep. A plan would keep its tracers alive."""
+
+    bases: dict[str, int]
+    settings: dict[str, Any]
+    """A number or a schedule's data, by key."""
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Statement":
+        stated = _stated_by(plan)
+        schedules = {x.key: stated[x.key] for x in plan.moving if x.is_scheduled}
+        return cls(bases(plan), plan.nominals | schedules)
+
+    def changes(self, table: np.ndarray) -> resuming.Changes:
+        columns, sentences = _columns(table), {}
+        _require_meaning(columns, self.bases[_MEANING])
+        for key, basis in self.bases.items():
+            saved = columns.get(tag(key))
+            if saved is None:
+                if key in self.settings and tag(_OTHERS) in columns:
+                    sentences[key] = resuming.sentence(key, "not set", self.settings[key])
+            elif saved[BASIS] == basis or _any_basis(key) in (saved[BASIS], basis):
+                continue
+            elif key in self.settings:
+                sentences[key] = resuming.sentence(key, _was(saved), self.settings[key])
+            else:
+                sentences[key] = f"{key} has changed"
+        return resuming.Changes(frozenset(sentences.keys() & self.settings.keys()), sentences)
 
 
 def _was(saved: np.ndarray) -> Any:
     value = as_typed(saved[VALUE])
     return f"written as {value}" if saved[TAG] > 0 else value
-
-
-def _now(plan: Plan, key: str) -> Any:
-    setting = plan.settings[key]
-    return _stated_by(plan)[key] if isinstance(setting.value, Schedule) else setting.nominal
 
 
 def from_table(plan: Plan, table: np.ndarray) -> Settings:

@@ -58,7 +58,9 @@ def step(
     xp.narrow = arrays[2].counters["step"].dtype.itemsize < 8  # Keras's has 32 bits in any mode.
     run: Callable[..., Stepped]
     run = functools.partial(pure_step, xp, plan, active=active, constraints=constraints)
-    mesh = sharding.explicit_mesh(params) if any(c.rule.canonical for c in plan.cohorts) else None
+    # On explicit axes, JAX refuses matrix products, and under `vmap` the branch that starts copies.
+    is_refused = any(cohort.rule.canonical or cohort.copies for cohort in plan.cohorts)
+    mesh = sharding.explicit_mesh(params) if is_refused else None
     if mesh is not None:
         run = sharding.automatic(run, mesh, Stepped(arrays[0], arrays[0], arrays[2], 0))
     with jax.default_matmul_precision("highest"):  # A GPU or TPU would round the operands.

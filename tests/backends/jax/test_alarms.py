@@ -1,7 +1,6 @@
 """Compiled code raises or warns when a run does not train."""
 
 import contextlib
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -137,10 +136,9 @@ def test_slots_that_a_partial_restore_left_new_are_an_error_under_jit_too():
         jax.block_until_ready(jax.jit(tx.update)(1.0, restored))
 
 
-def test_meta_gradients_pass_the_alarms():
+def test_meta_gradients_pass_the_alarms_which_keep_no_tracer():
     def final(lr):
         return trainer(to_optax(SGD | {"lr": lr}))(jnp.ones(4))
 
-    with warnings.catch_warnings(record=True) as caught:
-        assert jax.jit(jax.grad(final))(0.5) == -4
-    assert not caught
+    with jax.checking_leaks():
+        assert jax.jit(jax.vmap(jax.grad(final)))(jnp.array([0.5])) == -4

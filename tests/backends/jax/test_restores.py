@@ -140,6 +140,18 @@ def test_slots_that_would_change_their_meaning_are_refused(restore, tmp_path):
         new.update(W, restore(old.update(W, old.init(W))[1], new, tmp_path))
 
 
+def test_an_earlier_state_tells_its_rate_and_so_gives_way_to_another(float64):
+    case = release.RUNS["optax-adamw.msgpack"]
+    run = case.load(release.FOLDERS[-1] / "optax-adamw.msgpack")
+    state = run["state"]._replace(lr=run["state"].lr / 2)  # As a scheduler may write it.
+    tx = to_optax(case.spec | {"lr": 0.25})
+    with pytest.warns(OptiframeWarning, match="lr was .* and is now 0.25"):
+        state = tx.update(run["params"], tx.migrate(state, tx.init(run["params"])), run["params"])[
+            1
+        ]
+    assert tx.metrics(state)["lr"] == 0.25
+
+
 def test_a_transformation_that_is_made_anew_for_each_step_makes_no_noise():
     def sgd(lr):
         return to_optax({"name": "sgd", "lr": lr, "clip_value": 0.9})

@@ -42,6 +42,15 @@ def sharded_weights_are_sampled_in_place(kind):
         jax.block_until_ready(step((ones, state), ones * jnp.nan))
 
 
+def sharded_members_train_on_explicit_axes():
+    frozen = LOOKAHEAD | {"groups": [{"match": "b", "frozen": True}]}
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (AxisType.Explicit,))):
+        grads = dict.fromkeys("ab", jax.device_put(jnp.ones((3, 2, 4)), P(None, None, "d")))
+        params = dict.fromkeys("ab", jax.device_put(jnp.zeros((3, 4)), P(None, "d")))
+        found = jax.jit(jax.vmap(trainer(frozen)))(params, grads)
+    np.testing.assert_array_equal([found["a"] + 1, found["b"]], 0)
+
+
 def each_device_trains_its_own_model(spec):
     mesh, rng = jax.make_mesh((2,), ("d",), (AxisType.Auto,)), np.random.default_rng(0)
     params, grads = (
@@ -87,5 +96,6 @@ if __name__ == "__main__":
     for spec in ("adam", "soap", LOOKAHEAD, LOOKAHEAD | {"on_nonfinite": "ignore"}):
         each_device_trains_its_own_model(spec)
     a_bad_device_does_not_stop_the_other()
+    sharded_members_train_on_explicit_axes()
     for axes in ({"d", "m"}, {"d"}):
         replicas_raise_together(axes)
