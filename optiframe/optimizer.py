@@ -236,8 +236,8 @@ class Optimizer:
 
         A guess is refused. The error gives the `names` that confirm it, and `names="in_order"`
         accepts every guess. flax and Haiku number layers as they are made, and not as they are
-        used. Their numbers are refused if the tree shows another order of use, and give a warning
-        if JAX has sorted the tree.
+        used. Their numbers are a guess unless the tree, as `init` returns it outside `jit`, shows
+        that order of use.
 
         `nn.MultiheadAttention`'s fused kernel is cut into query, key and value. For a linear layer
         named `qkv` or `c_attn` that is a guess, since some models interleave heads. Adafactor's and

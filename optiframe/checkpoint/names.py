@@ -3,18 +3,17 @@
 Layers are paired by their parameters' roles and canonical shapes. Among layers that are alike in
 these, their part in attention decides, then their names, then the numbers in their names. The order
 in which torch or Keras declared them is a guess, which is refused until it is confirmed. So are the
-numbers that flax and Haiku give by themselves, if the layers were used in another order.
+numbers that flax and Haiku give by themselves, unless the order of use is known to agree.
 """
 
 import collections
 import dataclasses
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from optiframe.backend import registry
-from optiframe.errors import CheckpointError, OptiframeWarning, listed, suggestion
+from optiframe.errors import CheckpointError, listed, suggestion
 from optiframe.params import words, wrappers
 
 NameMap = Mapping[str, str | tuple[str, Sequence[int]]]
@@ -143,11 +142,9 @@ def _refuse(guesses: _Guesses, given: NameMap) -> None:
             f"{arrows(guesses.by_order)}. {remedy}"
         )
     if guesses.by_number:
-        warnings.warn(
+        raise GuessError(
             "these layers have equal shapes, and only their numbers pair them: "
-            f"{arrows(guesses.by_number)}. {numbering} {remedy}",
-            OptiframeWarning,
-            stacklevel=2,
+            f"{arrows(guesses.by_number)}. {numbering} {remedy}"
         )
 
 

@@ -13,7 +13,7 @@ from optiframe.base import trees
 from optiframe.base.ops import to_numpy
 from optiframe.checkpoint import state
 from optiframe.checkpoint.flattening import Flatten
-from optiframe.checkpoint.names import Names
+from optiframe.checkpoint.names import Confirmed, Names, read_names
 from optiframe.comparing.views import View
 from optiframe.errors import OptiframeWarning, SpecError, listed
 from optiframe.optimizer import Optimizer
@@ -89,11 +89,12 @@ def _with_equal_weights(task: Task) -> Iterator[tuple[list[Any], list[View]]]:
             state.import_state(
                 keeper.driver, keeper.backend, saved[0], names, flatten, strict=False
             )
+        confirmed = [Confirmed(read_names(x)) for x in task.names]  # Loading has checked them.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", OptiframeWarning)  # Loading has given them.
             views = [
                 first,
-                *map(View.paired_with, others, [first] * len(others), task.names, task.flatten),
+                *map(View.paired_with, others, [first] * len(others), confirmed, task.flatten),
             ]
         yield [keeper.params for keeper in keepers], views
     finally:

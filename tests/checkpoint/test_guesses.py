@@ -9,7 +9,7 @@ from flax import linen, nnx
 from torch import nn
 
 import optiframe
-from optiframe import CheckpointError, OptiframeWarning, Optimizer, checkpoint
+from optiframe import CheckpointError, Optimizer, checkpoint
 from support.convnets import names_in
 
 pytestmark = pytest.mark.filterwarnings("error::optiframe.OptiframeWarning")
@@ -76,9 +76,9 @@ def test_numbers_that_agree_with_the_order_of_use_are_no_guess():
 
 def test_a_sorted_tree_does_not_show_the_order_of_use():
     model, params = in_torch(), jax.tree.map(lambda x: x, InTurn().init(KEY, X))
-    with pytest.warns(OptiframeWarning, match="only their numbers") as caught:
+    with pytest.raises(CheckpointError, match="only their numbers") as error:
         loaded(params, state_of(model))
-    for names in (names_in(caught[0].message), "in_order"):
+    for names in (names_in(error.value), "in_order"):
         assert_same_outputs(InTurn(), loaded(params, state_of(model), names=names), model)
     loaded(params["params"], state_of(params))  # The same numbers on both sides are no guess.
 
