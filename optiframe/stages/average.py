@@ -31,7 +31,7 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
     - `every`: t and n count the average's moves. With `from_start`, as in Addons' SWA, it counts
       from the first update after `start_step`, which is averaged.
     - `overwrite_every`: replace the weights by the average after every so many updates.
-      `overwrite_on_finalize` does so when Keras 3's `fit` ends, as `use_ema` does.
+      `overwrite_on_finalize` does so when Keras's `fit` or one of ours ends, as `use_ema` does.
     """
 
     key: ClassVar = "moving_average"
@@ -46,7 +46,7 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
     overwrite_every: Period | None = None
     every: Period = 1
     overwrite_on_finalize: bool = False
-    """Keras's `finalize_variable_values`, which ends its `fit`, puts the average into the model."""
+    """Keras's `fit`, and each of ours, ends by putting the average into the model."""
     from_start: bool = False
     """`every` counts from the update at `start_step`, which is the first to be averaged."""
 
