@@ -28,7 +28,8 @@ def overriding_groups(spec: Spec, positions: Sequence[int]) -> dict[str, int]:
 
 
 def is_spared(decay: WeightDecay, info: ParamInfo) -> bool:
-    if info.doubts[1:] and (role := bare.named_role(info)):  # See `_with_slots_of_rank`.
+    """An array that `_with_slots_of_rank` has left a guess is still spared as its name says."""
+    if info.doubts[1:] and (role := bare.named_role(info)):
         info = dataclasses.replace(info, role=role)
     return any(selects(selector, info) for selector in decay.exclude)
 
@@ -88,7 +89,7 @@ def resolved(spec: Spec, described: Sequence[ParamInfo], earlier: bool = False) 
     """With what the spec says of them. Or as in formats 1 and 2, when a spec had no say."""
     infos = list(described)
     if earlier:
-        return [dataclasses.replace(x.earlier or x, name=x.name) for x in infos]
+        return [dataclasses.replace(x.earlier or x, name=x.name, doubts=()) for x in infos]
     infos = [_with_slots_of_rank(spec, info) for info in infos]
     if spec.tensors == "as_stored":
         infos = [_as_stored(spec, info) for info in infos]
