@@ -122,7 +122,7 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Unpickled variables have new ids, and an earlier release's state lacks some."""
-        vars(self).update(state)
+        self.__dict__.update(state)
         storage, old = self.storage, self.storage.plan
         storage.plan = Plan(old.spec, old.described, earlier=old.is_earlier)
         vars(storage).setdefault("optional", {})

@@ -45,7 +45,7 @@ def resumed(storage: KerasStorage, rate: np.ndarray, saved_table: np.ndarray | N
     plan, is_polled = storage.plan, storage.rate_source is not None
     settings = {} if saved_table is None else table.from_table(plan, saved_table)
     if saved_table is None or not _tells_its_spec(saved_table):
-        expected = np.float32([plan.nominal_lr, storage.to_numpy(read(storage.rate))])
+        expected = np.array([plan.nominal_lr, storage.to_numpy(read(storage.rate))], np.float32)
         return Resumed(float(rate), settings, {}, not (is_polled or np.float32(rate) in expected))
     changes = table.spec_changes(plan, saved_table)
     sentences = dict(changes.sentences)
