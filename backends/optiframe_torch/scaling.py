@@ -1,5 +1,7 @@
 """GradScaler, which drops a call of `step` whose gradients have overflowed, and tells nobody."""
 
+import torch
+
 from optiframe.errors import NonFiniteError
 from optiframe_torch.step import sharding
 from optiframe_torch.step.storage import TorchStorage
@@ -30,4 +32,4 @@ def _overflows(storage: TorchStorage) -> bool:
     values = [x.coalesce().values() if x.is_sparse else x for x in grads if x is not None]
     # A product with 0 is NaN exactly where the gradient is not finite.
     sums = [sharding.whole((x.detach() * 0).sum()) for x in values]
-    return bool(sums and sum(x.to(sums[0].device) for x in sums).isnan())
+    return bool(sums and torch.stack([x.to(sums[0].device) for x in sums]).isnan().any())

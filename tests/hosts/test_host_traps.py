@@ -78,8 +78,8 @@ def test_sb3_gives_no_names_so_a_name_pattern_is_refused():
         sb3.Ppo().build({"name": "adam", "groups": [{"match": "value_net", "lr_scale": 2}]})
 
 
-@pytest.mark.parametrize(("resync", "expected"), [(True, 100), (False, 50)])
-def test_resync_keeps_the_weights_that_mushroom_sets(resync, expected):
+@pytest.mark.parametrize("resync", [True, False])
+def test_the_weights_that_mushroom_sets_are_kept(resync):
     spec = {"name": "sgd", "clip_norm": 1e-3, "lookahead": {"period": 2}}
     model = TorchApproximator(**mushroom.approximator_params(spec))
     x, y = np.ones((4, 2), "float32"), np.zeros((4, 3), "float32")
@@ -89,7 +89,7 @@ def test_resync_keeps_the_weights_that_mushroom_sets(resync, expected):
     if resync:
         model._optimizer.resync()
     model.fit(x, y)
-    assert model.get_weights() == pytest.approx(expected, abs=1e-3)
+    assert model.get_weights() == pytest.approx(100, abs=1e-3)
 
 
 def test_lightning_validates_with_the_average_and_checkpoints_the_training_weights():

@@ -49,7 +49,7 @@ class Resume:
 
     def written(self) -> str:
         """For `Groups.restore`."""
-        data = {"settings": {}, "kept": [], "proportions": {}} | self._data
+        data: dict[str, Any] = {"settings": {}, "kept": [], "proportions": {}} | self._data
         return json.dumps(
             {
                 "settings": _without(data["settings"], self._changed),
@@ -82,7 +82,7 @@ class Resume:
     def _settle(self, number: int, setting: Setting, group: Group, live: Group, path: str) -> None:
         key, own = setting.key, self._ours.first[number]
         follows = setting in self._ours.options.scheduled
-        first = own.get(key, None if follows else setting.nominal)
+        first: Any = own.get(key, None if follows else setting.nominal)
         if not options.has_place(group, setting, live):
             group[options.field_of(setting)] = live[options.field_of(setting)]
             options.put(group, setting, first)

@@ -59,8 +59,10 @@ class Link:
         if _same(ours, self._agreed):
             if is_news:
                 self._agree(theirs)
-        elif is_news and self.name in _SUMS:
-            self.overwrite(theirs + (ours - self._agreed))
+        elif self.name in _SUMS:
+            share = ours - self._agreed
+            self._agree(theirs + share)
+            self.tensor.detach().add_(self.tensor.new_tensor(share).reshape(self.tensor.shape))
         else:
             self.overwrite(ours)
             return None

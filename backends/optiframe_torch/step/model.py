@@ -47,7 +47,8 @@ class Model:
             is_same = all(map(operator.is_, now, self._values))
         except KeyError:
             is_same = False
-        if not is_same and (module := self.module) is not None:
+        is_frozen = not any(param.requires_grad for param in params)  # As adapters leave it.
+        if (is_frozen or not is_same) and (module := self.module) is not None:
             self._compare(module, params, grads)
             self._remember(module)
         self.countdown = _PERIOD
@@ -74,6 +75,13 @@ class Model:
                 "was made for, so what took their place would not train. Make the optimizer after "
                 "the parameters are replaced, load weights without assign=True, or put the new "
                 "parameters into param_groups in place of the old ones."
+            )
+        if newcomers and not any(param.requires_grad for param in params):
+            self.countdown = 0
+            raise RuntimeError(
+                f"the model has gained {listed(sorted(untrained))} since this optimizer was made, "
+                "whose own parameters are all frozen, so nothing would train. Make the optimizer "
+                "after the adapters are added, or pass them to add_param_group."
             )
         if gone := [name for name in lost if name not in now.values()]:
             warnings.warn(

@@ -61,6 +61,13 @@ def test_replaced_parameters_that_keep_their_last_gradient_are_refused_too():
         train(model, optimizer, 10, model.zero_grad)
 
 
+def test_adapters_that_came_after_the_optimizer_are_refused():
+    model, optimizer = two_layers()
+    model.requires_grad_(False).append(nn.Linear(1, 1))
+    with pytest.raises(RuntimeError, match="nothing would train"):
+        train(model, optimizer)
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_new_layer_that_was_added_to_the_optimizer_trains():
     model, optimizer = two_layers()
