@@ -237,3 +237,15 @@ def test_sam_moves_the_running_statistics_once():
 def test_a_stage_as_a_groups_key_is_refused():
     with pytest.raises(SpecError, match="cautious: cannot be set for one param group"):
         to_torch("adam", [{"params": nn.Linear(1, 1).parameters(), "cautious": True}])
+
+
+@pytest.mark.filterwarnings("error")
+def test_weights_that_are_set_after_eval_are_trained_on():
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = to_torch({"name": "schedule_free_sgd", "lr": 0.01}, model)
+    train(model, optimizer, 5)
+    optimizer.eval()
+    nn.init.constant_(model.weight, 10)
+    optimizer.train()
+    train(model, optimizer, 3)
+    assert model.weight.item() == pytest.approx(10, abs=0.03)
