@@ -25,7 +25,7 @@ TAG, BASIS, VALUE, COMPLEMENT = range(4)
 _COLUMNS = 32
 """Or the next multiple that has room."""
 _OTHERS, _MEANING = "an option that is no number", " or ".join(resuming.SLOT_MEANING)
-"""The keys of two further columns, which hash the rest of the spec."""
+"""The keys of two further columns, which hash the rest of the spec. A group's rule may add one."""
 
 
 def _hashes(text: str) -> tuple[int, int]:
@@ -49,7 +49,12 @@ def _stated(spec: Spec) -> dict[str, Any]:
     summary = resuming.summary(spec)
     options = summary["options"]
     meaning = [options.get(key) for key in resuming.SLOT_MEANING]
-    return summary["settings"] | {_OTHERS: _without_reals(options), _MEANING: meaning}
+    stated = summary["settings"] | {_OTHERS: _without_reals(options), _MEANING: meaning}
+    for group in spec.groups:
+        meaning = [getattr(group.rule, key, None) for key in resuming.SLOT_MEANING]
+        if any(x is not None for x in meaning):
+            stated[f"{_MEANING} of the group {group.match}"] = meaning
+    return stated
 
 
 def _without_reals(data: Any) -> Any:
@@ -119,12 +124,12 @@ def _columns(table: np.ndarray) -> dict[int, np.ndarray]:
 def require_same_meaning(saved: np.ndarray, now: np.ndarray) -> None:
     """Of the slots that go with two tables."""
     if (ours := _columns(now).get(tag(_MEANING))) is not None:
-        _require_meaning(_columns(saved), ours[BASIS])
+        _require_meaning(_MEANING, _columns(saved).get(tag(_MEANING)), ours[BASIS])
 
 
-def _require_meaning(columns: Mapping[int, np.ndarray], basis: int) -> None:
-    if (saved := columns.get(tag(_MEANING))) is not None and saved[BASIS] != basis:
-        sentence = f"{_MEANING} has changed"
+def _require_meaning(key: str, saved: np.ndarray | None, basis: int) -> None:
+    if saved is not None and saved[BASIS] != basis:
+        sentence = f"{key} has changed"
         resuming.require_same_meaning(dict.fromkeys(resuming.SLOT_MEANING, sentence))
 
 
@@ -148,9 +153,10 @@ class Statement(NamedTuple):
 
     def changes(self, table: np.ndarray) -> resuming.Changes:
         columns, sentences = _columns(table), {}
-        _require_meaning(columns, self.bases[_MEANING])
         for key, basis in self.bases.items():
             saved = columns.get(tag(key))
+            if key.startswith(_MEANING):
+                _require_meaning(key, saved, basis)
             if saved is None:
                 if key in self.settings and tag(_OTHERS) in columns:
                     sentences[key] = resuming.sentence(key, "not set", self.settings[key])

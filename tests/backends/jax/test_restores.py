@@ -140,6 +140,13 @@ def test_slots_that_would_change_their_meaning_are_refused(restore, tmp_path):
         new.update(W, restore(old.update(W, old.init(W))[1], new, tmp_path))
 
 
+def test_so_are_those_of_a_groups_own_rule():
+    rules = ({"name": "sgd", "momentum": 0.9, "lr_in_momentum": x} for x in (False, True))
+    old, new = (to_optax({"name": "adam", "groups": [{"match": "w", "rule": x}]}) for x in rules)
+    with pytest.raises(CheckpointError, match=r"of the group.*another meaning"):
+        new.update(W, by_flax(old.update(W, old.init(W))[1], new, None))
+
+
 def test_an_earlier_state_tells_its_rate_and_so_gives_way_to_another(float64):
     case = release.RUNS["optax-adamw.msgpack"]
     run = case.load(release.FOLDERS[-1] / "optax-adamw.msgpack")
