@@ -12,6 +12,7 @@ import numpy as np
 
 from optiframe.base.ops import Array, Ops
 from optiframe.chain import Plan
+from optiframe.chain.plan import SAMPLE
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec, SpecLike
 from optiframe_keras import amending, loading, methods, tf_checkpoints, wrappers
@@ -130,7 +131,8 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
         def initializer(shape: Any, dtype: Any = None) -> Any:
             return np.full(shape, fill, dtype)
 
-        layout = getattr(param, "_layout", None)  # Sharded like its parameter.
+        # A slot is sharded like its parameter, and a sample is only on the same device.
+        layout = None if name.startswith(SAMPLE) else getattr(param, "_layout", None)
         with _on_device_of(param):
             first = "only_first_replica"
             variable = self.add_variable(shape, initializer, dtype, first, layout, name)

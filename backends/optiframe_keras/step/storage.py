@@ -169,9 +169,9 @@ class KerasStorage(ConstrainedStorage):
         table = self.early_table()
         self.table = self._add("written_settings", table.shape, self._wide, table, None)
         self.added.append(self.table)
-        self._add_optional(ties_samples=add_tally is not None)
+        self._add_optional()
 
-    def _add_optional(self, ties_samples: bool) -> None:
+    def _add_optional(self) -> None:
         plan, mark = self.plan, migrations.TODAYS_ROLES
         self.optional = {mark: [], REMAINDER: [], IN_A_ROW: [], SAMPLE: []}
         if not plan.is_earlier:
@@ -185,8 +185,8 @@ class KerasStorage(ConstrainedStorage):
             if slot := plan.slots(index).get(SAMPLE):
                 name, param = f"{SAMPLE}_{index}", self.params[index]
                 dtype = "float64" if dtype_name(param) == "float64" else "float32"
-                shape, owner = self.lead + (slot.shape or ()), param if ties_samples else None
-                self.slots[index][SAMPLE] = self._add(name, shape, dtype, 0.0, owner)
+                shape = self.lead + (slot.shape or ())
+                self.slots[index][SAMPLE] = self._add(name, shape, dtype, 0.0, param)
                 self.optional[SAMPLE].append(self.slots[index][SAMPLE])
         self.added += [variable for each in self.optional.values() for variable in each]
 
