@@ -130,9 +130,8 @@ def _entry(name: str, **defaults: Any) -> Entry:
     base = torch.ENTRIES[name]
     keys = {key: Key(default, key) for key, default in (defaults | {"weight_decay": 0.0}).items()}
     keys |= dict.fromkeys((_SCHEDULER, *_OF_TRANSFORMERS), Key(None))
-    idle = (torch.drop_idle_dampening,) if name == "SGD" else ()
     return Entry(
-        base.rule, base.lr, keys, decay=base.decay, adjust=(*idle, _stages, _transformer_schedule)
+        base.rule, base.lr, keys, decay=base.decay, adjust=(_stages, _transformer_schedule)
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from optiframe.base.fields import NonNegative, read, rename
 from optiframe.dialects import curves
 from optiframe.dialects.libraries import torch_schedulers
-from optiframe.dialects.table import HINT, Data, Dialect, Entry, Key, Only, moves
+from optiframe.dialects.table import HINT, Data, Dialect, Entry, Key, Only
 from optiframe.errors import SpecError
 from optiframe.rules import RULES
 from optiframe.schedules import Schedule, nominal
@@ -25,14 +25,8 @@ def _schedule(given: Data, native: Data) -> None:
             native["betas"] = [momentum, *native["betas"][1:]]
         elif momentum and "momentum" in given:
             native["momentum"] = momentum
-            native |= {"dampening": given["dampening"]} if "dampening" in given else {}
         elif momentum:
             raise SpecError("lr_scheduler.cycle_momentum: this optimizer has no momentum to cycle.")
-
-
-def drop_idle_dampening(given: Data, native: Data) -> None:
-    if not (moves(given["momentum"]) or given["momentum"]):
-        native["dampening"] = 0.0
 
 
 def _decouple(given: Data, native: Data) -> None:
@@ -96,12 +90,7 @@ _MOMENTS = _same(betas=(0.9, 0.999), eps=1e-8)
 _ADAM = _MOMENTS | _same(amsgrad=False)
 
 ENTRIES = {
-    "SGD": _entry(
-        "sgd",
-        1e-3,
-        _same(momentum=0.0, dampening=0.0, nesterov=False),
-        adjust=(drop_idle_dampening,),
-    ),
+    "SGD": _entry("sgd", 1e-3, _same(momentum=0.0, dampening=0.0, nesterov=False)),
     "Adam": _entry("adam", 1e-3, _ADAM | {"decoupled_weight_decay": _DECOUPLED}),
     "AdamW": _entry(
         "adamw",

@@ -207,7 +207,8 @@ def test_dampening_waits_for_a_momentum_as_torchs_does(plain_steps):
         train(model, optimizer, 3)
         return model.weight.item()
 
-    ours = run(lambda params: to_torch({"name": "sgd", "lr": 1, "dampening": 0.5}, params))
+    spec = {"dialect": "torch", "name": "SGD", "lr": 1, "dampening": 0.5}
+    ours = run(lambda params: to_torch(spec, params))
     in_group = run(lambda params: to_torch("sgd", [{"params": params, "lr": 1, "dampening": 0.5}]))
     stock = run(lambda params: torch.optim.SGD(params, 1, dampening=0.5))
     assert [ours, in_group] == pytest.approx([stock] * 2)
