@@ -19,8 +19,6 @@ TREES = {name: ast.parse(path.read_text()) for name, path in FILES.items()}
 THEIRS = {"_fields", "_optimizer", "_slots", "_slot_names", "_weights", "_name", "_buffers"}
 """Attributes of Python's, Keras's and torch's objects that one of ours happens to share."""
 THEIRS |= {"_value", "_lookup_dependency"}
-INHERITED = {"_replaced"}
-"""Methods of the core's `ArrayExecutor` that a backend's subclass calls."""
 
 
 def imports(module):
@@ -58,8 +56,7 @@ def test_no_file_uses_anothers_private_names():
     names = {module: set(defined(tree)) for module, tree in TREES.items()}
     private = {name for found in names.values() for name in found if re.match("_[A-Za-z]", name)}
     foreign = {
-        module: private.intersection(used(tree)) - names[module] - INHERITED
-        for module, tree in TREES.items()
+        module: private.intersection(used(tree)) - names[module] for module, tree in TREES.items()
     }
     assert {module: found - THEIRS for module, found in foreign.items() if found - THEIRS} == {}
 

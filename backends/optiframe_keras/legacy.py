@@ -46,8 +46,6 @@ else:
             f"legacy=True needs Keras 2: pip install tf_keras~={tf.__version__}"
         ) from error
 
-wrappers.extend_end_of_fit(keras.callbacks.CallbackList)
-
 _TABLE = "written_settings"
 _WAITING = "waiting_"
 """With a position, names the values from a file of Keras's that are saved again before `build`."""
@@ -83,6 +81,11 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
     _HAS_AGGREGATE_GRAD = True
     _exporting = False
     _held_back = "skipped"
+
+    def __new__(cls, spec: SpecLike | None = None, *_: Any, **__: Any) -> "LegacyOptimizer":
+        average = spec is not None and Spec(spec).moving_average
+        is_finalized = average and average.overwrite_on_finalize
+        return super().__new__(FinalizedLegacyOptimizer if is_finalized else cls)
 
     def __init__(
         self,
@@ -323,6 +326,7 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
 
     def _aggregate_gradients(self, grads_and_vars: Any) -> Any:
         """Only a `LossScaleOptimizer` calls this, before it decides whether to go on."""
+        _refuse_finalizing(self.spec)
         pairs = list(super()._aggregate_gradients(grads_and_vars))
         if self.spec.on_nonfinite == "skip":
             self.build([variable for _, variable in pairs])
@@ -393,6 +397,29 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
         }
 
 
+class _NewerInNameOnly(keras.optimizers.Optimizer):
+    """Keras 2's newer base class, less what it would change in an OptimizerV2."""
+
+    __setattr__, __delattr__ = object.__setattr__, object.__delattr__
+    _trackable_children = _OptimizerV2._trackable_children
+    learning_rate = lr = property()  # Reading fails, so OptimizerV2 looks in its own table.
+
+
+class _Variables(list[Any]):
+    def __call__(self) -> list[Any]:
+        return list(self)
+
+
+@keras.utils.register_keras_serializable("optiframe")
+class FinalizedLegacyOptimizer(LegacyOptimizer, _NewerInNameOnly):
+    """For `overwrite_on_finalize`, since `fit` finalizes only optimizers of the newer class."""
+
+    @property
+    def variables(self) -> _Variables:
+        """An .h5 file takes it as a list, and an OptimizerV2's users call it."""
+        return _Variables(self._weights)
+
+
 hide_from_autograph(LegacyOptimizer, tf.autograph.experimental.do_not_convert)
 # Inside a wrapper, an .h5 file names the class without its package.
 keras.utils.get_custom_objects().setdefault("LegacyOptimizer", LegacyOptimizer)
@@ -413,9 +440,19 @@ def _age(variable: Any) -> str:
     return _key(variable).rpartition("_")[2].zfill(20)  # The id ends in a running number.
 
 
+def _refuse_finalizing(spec: Spec) -> None:
+    if spec.moving_average and spec.moving_average.overwrite_on_finalize:
+        raise SpecError(
+            "moving_average.overwrite_on_finalize, or use_ema: inside a wrapper or a loss scale, "
+            "Keras 2's fit would not end on the average. Write moving_average without it, and "
+            "use or save the model inside averaged()."
+        )
+
+
 def _check_piecemeal(spec: Spec) -> None:
     """Refuse what cannot work when a wrapper hands the gradients over one by one."""
     advice = "Drop the wrapper, and put lookahead or moving_average in the spec."
+    _refuse_finalizing(spec)
     if tf.distribute.has_strategy():
         raise RuntimeError(f"this wrapper cannot run a spec under tf.distribute. {advice}")
     if isinstance(spec.rule, (EstimatingRule, LossRule)):

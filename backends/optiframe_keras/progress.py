@@ -22,7 +22,7 @@ def watch(storage: KerasStorage, stepper: Any) -> None:
 
 
 def count_overflow(storage: KerasStorage, stepper: Any, is_overflow: Array) -> None:
-    """A loss scale drops such a gradient before we see it, and it counts towards `max_skips`."""
+    """Keras 2's loss scale shows us a gradient that it will drop. That counts as a skip."""
     if storage.plan.spec.on_nonfinite == "skip":
         xp, variable = storage.xp, storage.counts.counters[IN_A_ROW]
         count = read(variable)
@@ -40,9 +40,13 @@ def look_after_fit(storage: KerasStorage) -> None:
     skips = int(np.min(counters[IN_A_ROW]))
     least = 2 if np.any(counters["step"]) else 1  # A loss scale overflows now and then by design.
     if least <= skips < storage.plan.spec.max_skips:
-        warnings.warn(
-            f"fit skipped its last {skips} updates, whose gradients were not finite. Look for a "
-            "NaN or an infinity in the data, the weights or the loss.",
-            OptiframeWarning,
-            stacklevel=3,
-        )
+        cause = f"fit skipped its last {skips} updates, whose gradients were not finite"
+    elif not any(np.any(counters.get(name)) for name in ("step", "pending", IN_A_ROW)):
+        cause = "fit made no update. A loss scale drops gradients that are not finite"
+    else:
+        return
+    warnings.warn(
+        f"{cause}. Look for a NaN or an infinity in the data, the weights or the loss.",
+        OptiframeWarning,
+        stacklevel=3,
+    )

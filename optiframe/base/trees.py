@@ -6,14 +6,10 @@ from typing import Any
 
 def flatten(tree: Any, path: str = "") -> dict[str, Any]:
     """The leaves by name, with `/` between levels. A lone array is named "param"."""
-    if isinstance(tree, Mapping):
-        items: Iterable[tuple[Any, Any]] = tree.items()
-    elif isinstance(tree, (list, tuple)):
-        items = enumerate(tree)
-    else:
-        return {path or "param": tree}
     leaves: dict[str, Any] = {}
-    for key, child in items:
+    if not isinstance(tree, (Mapping, list, tuple)):
+        return {path or "param": tree}
+    for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
         for name, leaf in flatten(child, f"{path}/{key}" if path else str(key)).items():
             if name in leaves:
                 raise ValueError(f"two parameters are both named {name!r}")

@@ -121,7 +121,7 @@ class ArrayExecutor:
     def survey(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
         totals: Scalars = {}
         for cohort, indices, scalars in jobs:
-            self._start(cohort, indices, False, scalars.flags["applies"])
+            self.start(cohort, indices, False, scalars.flags["applies"])
             for position, index in enumerate(indices):
                 (p, s), g, info = self.read(index), self.grads[index], self.plan.infos[index]
                 k, flags = _picked(scalars.k, position), _picked(scalars.flags, position)
@@ -131,7 +131,7 @@ class ArrayExecutor:
 
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
         flags = dict(scalars.flags)
-        self._start(cohort, indices, flags.pop("first", False), flags["applies"])
+        self.start(cohort, indices, flags.pop("first", False), flags["applies"])
         xp, cast = self.xp, {}  # Casting once for each dtype keeps a traced step small.
         for position, index in enumerate(indices):
             if (dtype := self.params[index].dtype) not in cast:
@@ -169,12 +169,12 @@ class ArrayExecutor:
             return k
         return k | {"tensor_norm": self.xp.sqrt(self.squares[index])}
 
-    def _start(self, cohort: Cohort, indices: Sequence[int], first: Array, applies: Array) -> None:
+    def start(self, cohort: Cohort, indices: Sequence[int], first: Array, applies: Array) -> None:
         """Start the slots of parameters that are new or were replaced.
 
         It comes ahead of the chain, within which XLA would have to keep a copy of each old weight.
         """
-        xp, replaced = self.xp, self._replaced(indices, applies)
+        xp, replaced = self.xp, self.replaced(indices, applies)
         if known_zero(first) and not replaced:
             return
         held = [self.read(index) for index in indices]
@@ -209,7 +209,7 @@ class ArrayExecutor:
         for index in indices:
             self.write(index, None, {name: next(values) for name in cohort.copies})
 
-    def _replaced(self, indices: Sequence[int], applies: Array) -> dict[int, Array]:
+    def replaced(self, indices: Sequence[int], applies: Array) -> dict[int, Array]:
         """For those that keep a sample, whether this update finds other weights than it expects."""
         xp, flags = self.xp, {}
         for position, index in enumerate(indices):

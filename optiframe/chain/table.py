@@ -24,7 +24,8 @@ TAG, BASIS, VALUE, COMPLEMENT = range(4)
 `BASIS` hashes the spec's value. Before format 4, both were 0 unless the setting was written."""
 _COLUMNS = 32
 """Or the next multiple that has room."""
-_OTHERS, _MEANING = "an option that is no number", " or ".join(resuming.SLOT_MEANING)
+_OTHERS = "an option that is no number"
+_MEANING = " or ".join(["the rule", *resuming.SLOT_MEANING])
 """The keys of two further columns, which hash the rest of the spec. A group's rule may add one."""
 
 
@@ -48,7 +49,7 @@ def _stated(spec: Spec) -> dict[str, Any]:
     """What the spec says under the key of each column."""
     summary = resuming.summary(spec)
     options = summary["options"]
-    meaning = [options.get(key) for key in resuming.SLOT_MEANING]
+    meaning = [*map(options.get, resuming.SLOT_MEANING), *spec.rule.slots((2, 2))]
     stated = summary["settings"] | {_OTHERS: _without_reals(options), _MEANING: meaning}
     for group in spec.groups:
         meaning = [getattr(group.rule, key, None) for key in resuming.SLOT_MEANING]

@@ -25,6 +25,10 @@ def loss_scaled(optimizer, legacy):
     return library(legacy).mixed_precision.LossScaleOptimizer(optimizer)
 
 
+def output_as_loss(_, output):
+    return output
+
+
 class Run:
     """The weight starts at 1, and its gradient is the input."""
 
@@ -34,7 +38,7 @@ class Run:
         self.model = lib.Sequential([lib.Input((1,)), layer])
         self.optimizer, self.legacy = to_keras(spec, legacy=legacy), legacy
         outermost = wrap(self.optimizer, legacy) if wrap else self.optimizer
-        self.model.compile(outermost, lambda _, output: output, **options)
+        self.model.compile(outermost, output_as_loss, **options)
         (self.variable,) = self.model.trainable_variables
 
     @property

@@ -71,16 +71,16 @@ class InPlace(ArrayExecutor):
         picked = tf.reshape(param.sparse_read(rows), [-1])
         return self.xp.widen(tf.gather(picked, np.arange(len(rows)) * width + places))
 
-    def _start(self, cohort: Cohort, indices: Sequence[int], first: Array, applies: Array) -> None:
+    def start(self, cohort: Cohort, indices: Sequence[int], first: Array, applies: Array) -> None:
         """A sparse step reads a whole table only if that was replaced, or has copies."""
         if cohort.copies or not any(isinstance(self.grads[index], Rows) for index in indices):
-            super()._start(cohort, indices, first, applies)
+            super().start(cohort, indices, first, applies)
             return
 
         def restart(index: int) -> None:
             self.write(index, None, replacement.restarted(self.xp, cohort, *self.read(index)))
 
-        for index, is_replaced in self._replaced(indices, applies).items():
+        for index, is_replaced in self.replaced(indices, applies).items():
             tf.cond(is_replaced, functools.partial(restart, index), lambda: None)
 
     def slot(self, slot: str, index: int) -> Array:

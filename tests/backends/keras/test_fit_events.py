@@ -8,12 +8,21 @@ import numpy as np
 import pytest
 
 from optiframe import OptiframeWarning
-from support.keras_runs import ON_TENSORFLOW, Run, each_generation, library, loss_scaled
+from support.keras_runs import (
+    ON_TENSORFLOW,
+    Run,
+    each_generation,
+    library,
+    loss_scaled,
+    output_as_loss,
+)
 
 pytestmark = each_generation
 
 SLOW = {"name": "sgd", "lr": 0.125, "lookahead": {"period": 2}}
 ON_TORCH = keras.backend.backend() == "torch"
+EMA = {"dialect": "keras", "name": "SGD", "learning_rate": 0.25, "use_ema": True}
+EMA |= {"ema_momentum": 0.5}
 AVERAGED = {"name": "sgd", "lr": 0.25, "moving_average": {"decay": 0.5}}
 
 
@@ -46,16 +55,34 @@ def test_a_constraint_that_is_set_late_holds_for_the_slow_weights_too(legacy):
 
 
 def test_fit_ends_on_the_average_under_use_ema(legacy):
-    spec = {"dialect": "keras", "name": "SGD", "learning_rate": 0.25}
-    run = Run(spec | {"use_ema": True, "ema_momentum": 0.5}, legacy)
-    assert run.fit(2) == (0.75 + 0.5) / 2
+    assert Run(EMA, legacy).fit(2) == (0.75 + 0.5) / 2
+
+
+@pytest.mark.parametrize("suffix", ["keras", "h5"])
+def test_fit_ends_on_the_average_after_a_load_too(legacy, suffix, tmp_path):
+    if suffix == "h5" and not legacy:
+        pytest.skip("Keras 3 restores no optimizer from such a file")
+    run, path = Run(EMA, legacy), str(tmp_path / f"run.{suffix}")
+    run.apply(2)
+    run.model.save(path)
+    run.model = library(legacy).models.load_model(path, {"output_as_loss": output_as_loss})
+    assert run.fit(1) == (0.625 + 0.25) / 2
+
+
+def test_a_loss_scale_ends_on_the_average_or_is_refused(legacy):
+    run = Run(EMA, legacy, loss_scaled)
+    if legacy:
+        with pytest.raises(Exception, match="would not end on the average"):  # Keras wraps it.
+            run.fit(2)
+    else:
+        assert run.fit(2) == (0.75 + 0.5) / 2
 
 
 @pytest.mark.filterwarnings("ignore:skipped an update")
 @pytest.mark.parametrize("wrap", [None, loss_scaled])
 def test_endless_skips_stop_fit(legacy, wrap):
-    if wrap and keras.backend.backend() == "jax":
-        pytest.skip("there a loss scale compiles its step in any case")
+    if wrap and not legacy:
+        pytest.skip("Keras 3's loss scale keeps such gradients from us")
     run = Run({"name": "sgd", "max_skips": 3}, legacy, wrap, jit_compile=False)
     with pytest.raises(Exception, match="skipped the last 3 updates"):  # The framework wraps it.
         run.fit(8, np.nan)
@@ -63,14 +90,22 @@ def test_endless_skips_stop_fit(legacy, wrap):
 
 
 @pytest.mark.skipif(ON_TORCH, reason="torch has no XLA")
-@pytest.mark.parametrize("wrap", [None, loss_scaled])
-def test_under_xla_the_end_of_fit_tells_of_skips(legacy, wrap):
-    run = Run({"name": "sgd", "max_skips": 3}, legacy, wrap, jit_compile=True)
+def test_under_xla_the_end_of_fit_tells_of_skips(legacy):
+    # Keras 2 tells only an optimizer that ends on its average that `fit` has ended.
+    average = {"moving_average": {"decay": 0.5, "overwrite_on_finalize": True}} if legacy else {}
+    run = Run({"name": "sgd", "max_skips": 3} | average, legacy, jit_compile=True)
     with pytest.warns(OptiframeWarning, match="fit skipped its last 2 updates"):
         run.fit(2, np.nan)
     with pytest.warns(OptiframeWarning, match="skipped the last [34] updates"):
         run.fit(2, np.nan)
     assert run.weight == 1
+
+
+def test_the_end_of_fit_tells_of_a_loss_scale_that_dropped_every_gradient(legacy):
+    if legacy:
+        pytest.skip("Keras 2's loss scale shows us the gradients")
+    with pytest.warns(OptiframeWarning, match="fit made no update"):
+        Run("sgd", legacy, loss_scaled).fit(2, np.nan)
 
 
 @pytest.mark.parametrize("jit_compile", [False, True] if ON_TENSORFLOW else ["auto"])
@@ -82,6 +117,8 @@ def test_a_warm_up_that_nobody_advances_is_heard_of(legacy, jit_compile):
             on_epoch_end=lambda *_: heard.extend(str(x.message) for x in said)
         )
         run.fit(4, callbacks=[note])
+        if legacy:
+            assert run.optimizer.metrics["lr"] == 0
     assert any("still 0" in message for message in heard) == (jit_compile is not True)
 
 

@@ -112,9 +112,10 @@ def test_a_weights_file_is_saved_again_as_a_checkpoint_before_build(legacy, is_b
 
 
 @each_way
-def test_slots_that_would_change_their_meaning_are_refused(legacy, way, tmp_path):
-    spec = {"name": "sgd", "momentum": 0.9}
-    source, target = Run(spec, legacy).build(), Run(spec | {"lr_in_momentum": True}, legacy).build()
+@pytest.mark.parametrize("edit", [{"momentum": 0.9, "lr_in_momentum": True}, {"name": "lion"}])
+def test_slots_that_would_change_their_meaning_are_refused(legacy, way, edit, tmp_path):
+    source = Run({"name": "sgd", "momentum": 0.9}, legacy).build()
+    target = Run({"name": "sgd"} | edit, legacy).build()
     source.optimizer.iterations.assign(5)
     before = target.state()
     with pytest.raises(ValueError, match="another meaning"):
