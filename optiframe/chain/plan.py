@@ -33,7 +33,8 @@ TALLIES = ("step", "has_started", "steps_since_reset", "seen", "run_step_at_rese
 STEP, STARTED, SINCE_RESET, SEEN, ORIGIN = TALLIES
 """The chain's tallies, which are numbers that each parameter keeps: its updates; whether its copies
 have been taken; its updates since lookahead restarted the rule; the gradients in its sum; and under
-a shared count, where the run stood at its last `reset`."""
+a shared count, where the run stood at its last `reset`. If a stage has flags for it, `STARTED` may
+be above 1, and is then 2 more than the index in the run of its last update."""
 HAS_GRADIENT = "has a gradient"
 """A flag beside the tallies, from an executor that runs one recording whichever gradients come."""
 SUM = "accumulated"
@@ -109,7 +110,7 @@ class Cohort:
 
     @functools.cached_property
     def flag_stages(self) -> tuple[Stage, ...]:
-        return tuple(stage for stage in self.stages if stage.param_flags(NUMPY, 0))
+        return tuple(stage for stage in self.stages if stage.param_flags(NUMPY, 0, 0, 0))
 
     @functools.cached_property
     def is_periodic(self) -> bool:

@@ -95,7 +95,9 @@ class UnitWatch:
         followed = [(path, x) for path, x in spec.schedules() if x.unit != "updates"]
         self.waiting: dict[str, str] = {x.unit: path for path, x in followed}
         """Each unit that may never have been advanced, with a setting that follows it."""
-        self._at_rate_0 = {x.unit: path for path, x in followed if _is_rate_from_0(path, x)}
+        self._at_rate_0: dict[str, str] = {
+            x.unit: path for path, x in followed if _is_rate_from_0(path, x)
+        }
         self.waiting |= self._at_rate_0
 
     def advanced(self, amounts: Mapping[str, Array]) -> None:

@@ -1,6 +1,7 @@
 """The scalar work of one update: whether it applies, the new counts, and what the chain reads."""
 
 import dataclasses
+import math
 import operator
 from collections.abc import Sequence
 
@@ -75,29 +76,24 @@ class StepScalars:
         self.applies = due
         self.skipped: Array = 0
         """The number of skipped updates if this is one, or else 0."""
-        self.counters: Counters = {}
+        new: Counters = {}
+        self.counters = new
         """Those that change."""
-        new = self.counters
         if plan.needs_norm:
-            self.norm = xp.sqrt(square_sum)
-            new["grad_norm"] = xp.where(due, self.norm / self.summed, counters["grad_norm"])
-            if spec.on_nonfinite != "ignore":
-                finite = xp.isfinite(self.norm)
-                for key in plan.unchecked:
-                    finite = xp.both(finite, xp.isfinite(shared[key]))
-                self.applies = xp.both(due, finite)
-                if finite is not True:
-                    skips = xp.count(xp.both(due, xp.logical_not(finite)))
-                    new["skipped"] = counters["skipped"] + skips
-                    self.skipped = skips * new["skipped"]
-                    new[IN_A_ROW] = xp.where(self.applies, 0, counters[IN_A_ROW] + skips)
-                else:
-                    new[IN_A_ROW] = 0 if due is True else xp.where(due, 0, counters[IN_A_ROW])
+            is_usual = due is True and type(square_sum) is float and square_sum < math.inf
+            if is_usual and not plan.unchecked:  # A small model's step feels each call of `xp`.
+                self.norm: Array = math.sqrt(square_sum)
+                new["grad_norm"] = self.norm / self.summed
+                if spec.on_nonfinite != "ignore":
+                    new[IN_A_ROW] = 0
+            else:
+                self._take_norm(xp.sqrt(square_sum), due)
         step = counters["step"]
         if xp.narrow:
             carry = xp.count(step >= INT32_MAX)
             step, new["step_high"] = step - carry * LIMB, counters["step_high"] + carry
-        new["step"] = step + xp.count(self.applies)
+        is_certain = self.applies is True
+        new["step"] = step + (1 if is_certain else xp.count(self.applies))
 
         self._k: Scalars = {}
         self._flags: Flags = {}
@@ -108,7 +104,22 @@ class StepScalars:
         for stage in plan.flag_stages:
             self._flags |= stage.flags(self)
         rate = shared.get("lr", plan.nominal_lr)
-        new["last_lr"] = xp.where(self.applies, rate, counters["last_lr"])
+        new["last_lr"] = rate if is_certain else xp.where(self.applies, rate, counters["last_lr"])
+
+    def _take_norm(self, norm: Array, due: Array) -> None:
+        """Decide by it whether the update applies."""
+        xp, old, new = self.xp, self._old, self.counters
+        self.norm = norm
+        new["grad_norm"] = xp.where(due, norm / self.summed, old["grad_norm"])
+        if self._plan.spec.on_nonfinite != "ignore":
+            finite = xp.isfinite(norm)
+            for key in self._plan.unchecked:
+                finite = xp.both(finite, xp.isfinite(self._values[0][key]))
+            self.applies = xp.both(due, finite)
+            skips = xp.count(xp.both(due, xp.logical_not(finite)))
+            new["skipped"] = old["skipped"] + skips
+            self.skipped = skips * new["skipped"]
+            new[IN_A_ROW] = xp.where(self.applies, 0, old[IN_A_ROW] + skips)
 
     def counter(self, name: str) -> Array:
         return self._old[name]
@@ -147,15 +158,21 @@ class StepScalars:
             applies = xp.both(applies, tallies[HAS_GRADIENT])
         count = tallies[STEP]
         counted = xp.both(applies, count < INT32_MAX) if xp.narrow else applies
-        new, flags = {STEP: count + xp.count(counted)}, self._flags | {"applies": applies}
+        new = {STEP: count + (1 if counted is True else xp.count(counted))}
+        flags = self._flags | {"applies": applies}
         if STARTED in cohort.first_tallies:
-            new[STARTED] = xp.maximum(tallies[STARTED], xp.count(applies))
+            if (first := tallies[STARTED] < 1) is not False:
+                new[STARTED] = xp.maximum(tallies[STARTED], xp.count(applies))
             if cohort.copies:
-                flags["first"] = tallies[STARTED] < 1
+                flags["first"] = first
 
         done = of_rule = updates_done(xp, self._old) - tallies[ORIGIN] if shared else count
-        for stage in cohort.flag_stages:
-            flags |= stage.param_flags(xp, done)
+        if cohort.flag_stages:
+            of_run, stamp = updates_done(xp, self._old), tallies[STARTED]
+            missed = xp.where(stamp > 1, of_run - (stamp - 1), 0)
+            new[STARTED] = xp.where(applies, xp.minimum(of_run, INT32_MAX - 2) + 2, stamp)
+            for stage in cohort.flag_stages:
+                flags |= stage.param_flags(xp, done, of_run, missed)
         if period := cohort.restart_period:
             restarts, since = self.ends_period(period), tallies[SINCE_RESET]
             new[SINCE_RESET] = xp.where(xp.both(restarts, applies), 0, since + xp.count(applies))

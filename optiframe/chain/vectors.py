@@ -63,7 +63,8 @@ class Space:
     def row_products(self, a: str, b: str) -> list[float]:
         """Of two such slots, each row of which is a vector."""
         pairs = ((self._rows(index, a), self._rows(index, b)) for index in self.indices)
-        shares = [to_numpy(self._xp.lib.einsum("sre,sre->r", *pair)) for pair in pairs]
+        # Autocast, a GPU or a TPU would round a matrix product.
+        shares = [to_numpy(self._xp.sum(x * y, (0, 2))).ravel() for x, y in pairs]
         return [*map(float, np.array(shares, np.float64).sum(0))]
 
     def read_rows(self, name: str, count: int) -> list[Array]:

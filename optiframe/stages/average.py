@@ -28,8 +28,10 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
     - `start_step`: for this many updates, the average just copies the weights.
     - `dynamic_decay`: use min(decay, (1 + n)/(10 + n)), with n counted from `start_step`.
     - `equal_weight`: the plain mean, as in stochastic weight averaging.
-    - `every`: t and n count the average's moves. With `from_start`, as in Addons' SWA, it counts
-      from the first update after `start_step`, which is averaged.
+    - `every` counts the run's updates, and a parameter that had no gradient when it was due moves
+      at its next update. Under `debias`, `dynamic_decay`, `equal_weight` and `init: first` it
+      counts the parameter's own, and t and n count the average's moves. With `from_start`, as in
+      Addons' SWA, it counts from the first update after `start_step`, which is averaged.
     - `overwrite_every`: replace the weights by the average after every so many updates.
       `overwrite_on_finalize` does so when Keras's `fit` or one of ours ends, as `use_ema` does.
     """
@@ -79,12 +81,14 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
         period = self.overwrite_every
         return {"moving_average.overwrite": step.ends_period(period)} if period else {}
 
-    def param_flags(self, xp: Ops, done: Array) -> Flags:
-        """By the run's count, a parameter that sits out every other update might never be due."""
+    def param_flags(self, xp: Ops, done: Array, of_run: Array, missed: Array) -> Flags:
         if self.every == 1:
             return {}
+        if self.debias or self.dynamic_decay or self.equal_weight or self.init == "first":
+            of_run, missed = done, 0  # Their weight needs the number of moves, which `done` gives.
         shift = (-self.start_step - 1) % self.every if self.from_start else 0
-        is_due = (done % self.every + shift) % self.every >= self.every - 1
+        phase = (of_run % self.every + shift) % self.every
+        is_due = (phase >= self.every - 1) | (missed > phase)
         return {"moving_average.due": is_due | (done < self.start_step)}
 
     def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:

@@ -155,8 +155,9 @@ class Stage(Options, frozen=True):
         """What happens on some updates only. The kernel has code for each combination."""
         return {}
 
-    def param_flags(self, xp: Ops, done: Array) -> Flags:
-        """Further flags, for parameters that have had `done` updates."""
+    def param_flags(self, xp: Ops, done: Array, of_run: Array, missed: Array) -> Flags:
+        """Further flags, for parameters that have had `done` updates where the run has had
+        `of_run`, of which they `missed` the last few."""
         return {}
 
     def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:

@@ -85,6 +85,8 @@ class ClipValue(Stage, frozen=True):
 def scale_to(xp: Ops, norm: Array, limit: Array) -> Array:
     """The factor that brings a norm within a limit."""
     over = norm > limit
+    if type(over) is bool:
+        return limit / norm if over else 1.0
     return xp.where(over, limit / xp.where(over, norm, 1.0), 1.0)
 
 

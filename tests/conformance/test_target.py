@@ -27,10 +27,34 @@ def test_the_average_moves_on_every_second_update(backend, options, expected):
     assert seen == pytest.approx(expected)
 
 
-def test_each_parameter_counts_its_own_updates_towards_a_move(backend):
-    optimizer = make(backend, SGD | {"moving_average": {"decay": 0, "every": 2}}, {"a": 0, "b": 0})
-    run(optimizer, [{"a": 1, "b": 1}, {"b": 1}] * 3)
-    assert to_numpy(optimizer.average) == {"a": -2, "b": -6}
+def test_a_parameter_without_a_gradient_when_it_is_due_moves_at_its_next_update(backend):
+    optimizer = make(backend, SGD | {"moving_average": {"decay": 0, "every": 4}}, {"a": 0, "b": 0})
+    seen = []
+    for grads in [{"a": 1, "b": 1}, {"b": 1}] * 5:
+        run(optimizer, [grads])
+        seen.append(to_numpy(optimizer.average))
+    assert [x["a"] for x in seen] == [0, 0, 0, 0, -3, -3, -3, -3, -5, -5]
+    assert [x["b"] for x in seen] == [0, 0, 0, -4, -4, -4, -4, -8, -8, -8]
+
+
+def test_a_mean_of_equal_weights_counts_each_parameters_own_updates(backend):
+    average = {"equal_weight": True, "every": 2}
+    optimizer = make(backend, SGD | {"moving_average": average}, {"a": 0, "b": 0})
+    run(optimizer, [{"a": 1, "b": 1}, {"b": 1}] * 4)
+    assert to_numpy(optimizer.average) == pytest.approx({"a": -3, "b": -5})
+
+
+@pytest.mark.parametrize("count", ["per_parameter", "shared"])
+def test_a_layer_that_is_reset_is_copied_with_the_others(backend, count):
+    spec = SGD | {"moving_average": {"decay": 0, "every": 10}, "count": count}
+    optimizer, seen = make(backend, spec, {"a": 0, "b": 0}), {"a": set(), "b": set()}
+    for update in range(1, 36):
+        run(optimizer, [{"a": 1, "b": 1}])
+        if update == 14:
+            optimizer.reset("a")
+        for name, value in to_numpy(optimizer.average).items():
+            seen[name].add(-float(value))
+    assert seen == {"a": {0, 10, 14, 20, 30}, "b": {0, 10, 20, 30}}
 
 
 def test_a_group_opts_out_of_the_average_or_of_lookahead(backend):

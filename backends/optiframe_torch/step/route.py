@@ -170,7 +170,8 @@ class Route:
 
     def _make_samplers(self, on_host: bool) -> list[Any]:
         """For the parameters that keep a sample, unless the GPU's kernels take it themselves."""
-        plan, params, compiled = self._plan, self.params, on_host and kernels.cpu_sampling()
+        plan, params = self._plan, self.params
+        compiled: Any = on_host and kernels.cpu_sampling()
         in_kernels = self.on_gpu.sampled if self.on_gpu else ()
         indices = [i for i in plan.trained if SAMPLE in plan.slots(i) and i not in in_kernels]
         self._homes = {i: _home(params[i]) for i in indices if i in self._obstacles}

@@ -52,7 +52,8 @@ def held(
 
 def on_host(indices: Sequence[int], flags: np.ndarray, members: int | None) -> dict[int, Array]:
     """From flags of shape (parameters, members or 1), those of the parameters that have any."""
-    return {indices[at]: flags[at] if members else True for at in np.flatnonzero(flags.any(1))}
+    found = np.flatnonzero(flags.any(1)).tolist()
+    return {indices[at]: flags[at] if members else True for at in found}
 
 
 class Sampler:

@@ -180,3 +180,15 @@ def test_asking_for_a_distributed_state_dict_is_no_update():
     assert "exp_avg" in distributed.get_optimizer_state_dict(model, optimizer)["state"]["weight"]
     steps(optimizer, 1)
     assert (model.weight.item(), optimizer.metrics["step"]) == (pytest.approx(-8), 1)
+
+
+def test_a_hard_target_is_copied_although_a_host_keeps_zeroing_the_step():
+    param, seen = weight(), set()
+    spec = {"name": "sgd", "lr": 1, "moving_average": {"decay": 0, "every": 10}}
+    optimizer = to_torch(spec, [param])
+    for update in range(1, 36):
+        optimizer.step()
+        if update % 8 == 0:
+            optimizer.state[param]["step"].zero_()
+        seen |= {-x[0].item() for x in optimizer.average.values()}
+    assert seen == {0, 10, 20, 30}
