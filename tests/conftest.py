@@ -1,6 +1,7 @@
 import gc
 import importlib
 import os
+import signal
 from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -48,3 +49,11 @@ def without_llvmlite(monkeypatch):
 def as_on_a_device(monkeypatch):
     """torch treats CPU tensors as it treats a GPU's: counters and flags stay in tensors."""
     monkeypatch.setattr("optiframe_torch.ops.on_host", lambda tensors: False)
+
+
+@pytest.fixture
+def ctrl_c():
+    """A shell starts a job in the background with SIGINT ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)

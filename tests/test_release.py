@@ -8,6 +8,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint import state_dict as distributed
 
 import optiframe
 from optiframe.networks import ending
@@ -40,6 +42,7 @@ def assert_ends_as_saved(case, path):
 
 
 @pytest.mark.filterwarnings("ignore:weight_decay.exclude has bias")
+@pytest.mark.filterwarnings("ignore:.*the pattern '(en|de)coder' matches no parameter")
 @pytest.mark.filterwarnings("ignore:the run goes on at its saved rate of 0.03")
 @pytest.mark.filterwarnings("ignore:.*did not save its spec.*lr goes on at 0.03, not 0.02")
 @pytest.mark.filterwarnings("error::optiframe.errors.OptiframeWarning")
@@ -52,6 +55,21 @@ def test_a_saved_run_ends_where_the_release_took_it(path):
 def test_a_portable_file_goes_on_in_any_framework(framework, path):
     case = release.Portable(**vars(release.RUNS[path.name]) | {"needs": framework})
     assert_ends_as_saved(case, path)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_distributed_checkpoint_without_samples_is_read_in_place():
+    class InPlace(release.TorchDistributed):
+        def load(self, path):
+            run = self.start()
+            saved = dict(zip(("model", "optim"), distributed.get_state_dict(*run), strict=True))
+            planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+            dcp.load(saved, checkpoint_id=path, planner=planner)
+            model, state = saved.values()
+            distributed.set_state_dict(*run, model_state_dict=model, optim_state_dict=state)
+            return run
+
+    assert_ends_as_saved(InPlace(), release.FOLDERS[1] / "torch-distributed")
 
 
 @each_release

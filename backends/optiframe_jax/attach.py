@@ -90,8 +90,9 @@ def _surroundings(state: Any) -> tuple[Surroundings, str]:
     for name, leaf in named.items():
         if not untrained.is_numeric(leaf) or (prefix and name.startswith(("params/", "model/"))):
             continue
-        # `apply_if_finite` only keeps a record of the steps that it has refused.
+        # `apply_if_finite` and `zero_nans` only keep a record of what they have found.
         is_record = name.rpartition("/")[2] in optax.ApplyIfFiniteState._fields
+        is_record |= not set(optax.ZeroNansState._fields).isdisjoint(name.split("/"))
         if name.startswith(prefix) and not is_record:
             needed[name.removeprefix(prefix)] = untrained.plain(leaf)
         else:

@@ -155,7 +155,8 @@ class JaxDriver(Driver):
         leaves: dict[str, Any] = {}
         random: dict[str, Any] = {}
         if nnx := _nnx(tree := self.storage.tree):
-            random, leaves = map(named_leaves, nnx.state(tree, nnx.RngState, nnx.Not(nnx.Param)))
+            held = nnx.Not((nnx.Param, nnx.Intermediate))  # What a call has sown is its output.
+            random, leaves = map(named_leaves, nnx.state(tree, nnx.RngState, held))
         elif equinox.has_modules(tree):
             arrays = {name: x for name, x in named_leaves(tree).items() if untrained.is_array(x)}
             leaves = {name: x for name, x in arrays.items() if name not in self._names}
@@ -171,7 +172,7 @@ class JaxDriver(Driver):
         found: dict[str, dict[str, str]] = {}
         taken = set(self._names)
         for collection in sorted(
-            self.beside.keys() - {"params"}, key=lambda x: (x != _STATISTICS, x)
+            self.beside.keys() - {"params", "intermediates"}, key=lambda x: (x != _STATISTICS, x)
         ):
             names = named_leaves(self.beside[collection])
             found[collection] = {x: f"{x}:{collection}" if x in taken else x for x in names}

@@ -5,9 +5,7 @@ the table keeps in its place the rate that `lr` started from.
 """
 
 import functools
-from collections.abc import Mapping
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,6 +14,7 @@ from optiframe.base.traced import Traced
 from optiframe.chain import Plan, resuming
 from optiframe.chain.table import (
     BASIS,
+    COMPLEMENT,
     TAG,
     VALUE,
     Statement,
@@ -30,7 +29,7 @@ from optiframe.chain.table import (
 )
 from optiframe.chain.written import Settings, Written
 from optiframe.errors import SpecError
-from optiframe_jax.alarms import Alarm, armed, tied
+from optiframe_jax.alarms import Alarm
 from optiframe_jax.ops import JaxOps, like
 from optiframe_jax.param_states import TABLE, ParamStates, spec_mark, unpickled_specs
 from optiframe_jax.pure import OptiframeState, first_table
@@ -132,30 +131,39 @@ class SpecWatch:
             unpickled_specs.discard(mark)
 
 
-def range_alarm(plan: Plan, values: Mapping[str, Array]) -> Alarm | None:
-    """For settings that are traced, which Python could not check."""
-    traced = {key: x for key, x in values.items() if isinstance(x, jax.core.Tracer)}
-    kinds = {key: plan.settings[key].real.kind for key in traced}
+def range_alarm(plan: Plan, state: OptiframeState) -> Alarm | None:
+    """For settings that are traced, or were written while traced, which Python could not check.
 
-    def is_outside(key: str, x: Array) -> Array:
-        kind = kinds[key]  # An open lower bound is let through, as it is for a schedule.
-        low = next((bound for bound in (kind.ge, kind.gt) if bound is not None), -np.inf)
-        if kind.lt is not None:
-            return (x < low) | (x >= kind.lt)
-        return (x < low) | (x > (np.inf if kind.le is None else kind.le))
+    A write is not checked at once, since its result may be the side of a `where` that is dropped.
+    """
+    xp, kinds = JaxOps(), [setting.real.kind for setting in plan.settings.values()]
+    traced = {x.key: x.peak(xp) for x in plan.moving if x.is_traced and not x.is_scheduled}
+    if (table := _table(state)) is None:
+        return None
+    table = aligned(xp, plan, xp.real(table))
+    is_checked, values, rests = table[TAG] > 0, table[VALUE], table[COMPLEMENT]
+    for key, x in traced.items():
+        takes = np.array([other == key for other in plan.settings]) & ~is_checked
+        values, rests = jnp.where(takes, x, values), jnp.where(takes, 1 - x, rests)
+        is_checked |= takes
+    # An open lower bound is let through, as it is for a schedule.
+    low = np.array([next(x for x in (k.ge, k.gt, -np.inf) if x is not None) for k in kinds])
+    high = np.array([next(x for x in (k.le, k.lt, np.inf) if x is not None) for k in kinds])
+    is_one = np.array([kind.lt == 1 for kind in kinds]) & (rests <= 0)
+    is_outside = is_checked & ((values < low) | (values > high) | is_one)
+    keys = list(plan.settings)
 
-    def report(found: Mapping[str, np.ndarray]) -> None:
-        for key, x in found.items():
-            for value in x[is_outside(key, x)]:
-                signs = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
-                bounds = {sign: getattr(kinds[key], name) for name, sign in signs.items()}
-                wanted = " and ".join(f"{s} {b:g}" for s, b in bounds.items() if b is not None)
-                raise SpecError(
-                    f"{key}: got the traced value {value:g}, expected a number {wanted}."
-                )
+    def report(found: tuple[np.ndarray, np.ndarray]) -> None:
+        place = tuple(np.argwhere(found[0])[0])
+        signs = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
+        bounds = {sign: getattr(kinds[place[-1]], name) for name, sign in signs.items()}
+        wanted = " and ".join(f"{sign} {x:g}" for sign, x in bounds.items() if x is not None)
+        raise SpecError(
+            f"{keys[place[-1]]}: got the traced value {found[1][place]:g}, expected a number "
+            f"{wanted}."
+        )
 
-    flags = [jnp.any(is_outside(key, x)) for key, x in traced.items()]
-    return Alarm(functools.reduce(jnp.logical_or, flags), report, traced) if flags else None
+    return Alarm(is_outside.any(), report, (is_outside, values))
 
 
 def replaced(plan: Plan, state: OptiframeState, settings: Settings) -> OptiframeState:
@@ -187,7 +195,7 @@ def updated(plan: Plan, state: OptiframeState, changes: Settings) -> OptiframeSt
         cells = (sign * tag(key), every[key], x, 1 - x)
         column = jnp.stack([jnp.full(table.shape[:-2], cell, table.dtype) for cell in cells], -1)
         table = jnp.where(_place(table, key)[..., None, :], column[..., None], table)
-    return _with_table(state, tied(table, armed(range_alarm(plan, values))))
+    return _with_table(state, table)
 
 
 def _place(table: Array, key: str) -> Array:

@@ -276,8 +276,7 @@ def create(spec: Spec) -> Transformation:
         _check_optional_slots(plan, state, params)
         followers.require_last(plan, pure.having(state, REMAINDER), checked_followers)
         alarms = [pure.lost_slots_alarm(state), spec_watch.alarm(plan, state)]
-        traced = [x for x in plan.moving if x.is_traced and not x.is_scheduled]
-        alarms.append(settings.range_alarm(plan, {x.key: x.peak(JaxOps()) for x in traced}))
+        alarms.append(settings.range_alarm(plan, state))
         written = settings.written(plan, state)
         state = settings.under_spec(plan, state, written.values.get("lr"))
         if plan.needs_loss:

@@ -12,7 +12,7 @@ import numpy as np
 
 from optiframe.base.ops import Array
 from optiframe.chain import Counters
-from optiframe.chain.plan import IN_A_ROW, REMAINDER, SAMPLE, SAMPLE_SIZE
+from optiframe.chain.plan import IN_A_ROW, REMAINDER, SAMPLE, SAMPLE_LENGTH
 from optiframe.rules import Slots
 from optiframe_jax.param_states import SKIPS, ParamStates
 
@@ -42,7 +42,7 @@ def _is_array(x: Any) -> bool:
 
 
 def _samples(slots: Mapping[str, Slots], counters: Counters) -> dict[str, dict[str, Array]]:
-    shape, samples = (*np.shape(counters["step"]), 2 * SAMPLE_SIZE + 1), {}
+    shape, samples = (*np.shape(counters["step"]), SAMPLE_LENGTH), {}
     for name, held in slots.items():
         like = next((held[slot] for slot in _SAMPLED_SLOTS if slot in held), None)
         if like is not None and like.size and SAMPLE not in held:

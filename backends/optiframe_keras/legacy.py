@@ -1,6 +1,7 @@
 """The OptimizerV2 that runs a spec, for Keras 2 (TensorFlow 2.15) and tf_keras."""
 
 import functools
+import inspect
 import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -56,6 +57,7 @@ _PIECEMEAL = (Maximize, ClipNorm, ClipValue, WeightDecay, Lookahead, MovingAvera
 # a loss or a new-style optimizer. Of these, only a loss brings no behaviour with it.
 _SavedWithModel: Any = keras.losses.Loss
 _OptimizerV2: Any = keras.optimizers.legacy.Optimizer
+_FIT = inspect.unwrap(keras.Model.fit).__code__
 
 
 @keras.utils.register_keras_serializable("optiframe")
@@ -82,10 +84,16 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
     _exporting = False
     _held_back = "skipped"
 
-    def __new__(cls, spec: SpecLike | None = None, *_: Any, **__: Any) -> "LegacyOptimizer":
-        average = spec is not None and Spec(spec).moving_average
-        is_finalized = average and average.overwrite_on_finalize
-        return super().__new__(FinalizedLegacyOptimizer if is_finalized else cls)
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`fit` finalizes only an optimizer of Keras 2's newer class, so to `fit` this is one.
+
+        Deriving from that class would also make a SavedModel record it as one, and not open.
+        """
+        asker = sys._getframe(1)
+        while asker.f_code.co_name == "__getattribute__" and asker.f_back:
+            asker = asker.f_back
+        return keras.optimizers.Optimizer if asker.f_code is _FIT else type(self)
 
     def __init__(
         self,
@@ -395,29 +403,6 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
             "_layer_types": self._layer_types and list(self._layer_types),
             "_expects_state": self._started(),
         }
-
-
-class _NewerInNameOnly(keras.optimizers.Optimizer):
-    """Keras 2's newer base class, less what it would change in an OptimizerV2."""
-
-    __setattr__, __delattr__ = object.__setattr__, object.__delattr__
-    _trackable_children = _OptimizerV2._trackable_children
-    learning_rate = lr = property()  # Reading fails, so OptimizerV2 looks in its own table.
-
-
-class _Variables(list[Any]):
-    def __call__(self) -> list[Any]:
-        return list(self)
-
-
-@keras.utils.register_keras_serializable("optiframe")
-class FinalizedLegacyOptimizer(LegacyOptimizer, _NewerInNameOnly):
-    """For `overwrite_on_finalize`, since `fit` finalizes only optimizers of the newer class."""
-
-    @property
-    def variables(self) -> _Variables:
-        """An .h5 file takes it as a list, and an OptimizerV2's users call it."""
-        return _Variables(self._weights)
 
 
 hide_from_autograph(LegacyOptimizer, tf.autograph.experimental.do_not_convert)

@@ -15,7 +15,7 @@ import numpy as np
 from optiframe.base import interrupts
 from optiframe.base.ops import to_numpy
 from optiframe.chain import Plan, life, resuming, table
-from optiframe.chain.plan import IN_A_ROW, REMAINDER, SAMPLE, SAMPLE_SIZE, SEEN
+from optiframe.chain.plan import IN_A_ROW, REMAINDER, SAMPLE, SAMPLE_LENGTH, SEEN
 from optiframe.chain.written import Settings
 from optiframe.checkpoint import migrations
 from optiframe.errors import CheckpointError, OptiframeWarning
@@ -250,7 +250,7 @@ def _optional_name(value: np.ndarray, lead: tuple[int, ...]) -> str:
         return REMAINDER
     if value.shape == lead:
         return IN_A_ROW
-    if value.shape == (*lead, 2 * SAMPLE_SIZE + 1):
+    if value.shape == (*lead, SAMPLE_LENGTH):
         return SAMPLE
     raise CheckpointError(_DOES_NOT_FIT)
 

@@ -23,12 +23,11 @@ def watch(storage: KerasStorage, stepper: Any) -> None:
 
 def count_overflow(storage: KerasStorage, stepper: Any, is_overflow: Array) -> None:
     """Keras 2's loss scale shows us a gradient that it will drop. That counts as a skip."""
-    if storage.plan.spec.on_nonfinite == "skip":
-        xp, variable = storage.xp, storage.counts.counters[IN_A_ROW]
-        count = read(variable)
-        added = xp.cast(xp.both(is_overflow, count >= 0), count)  # It is negative in `averaged()`.
-        storage.assign(variable, count + added)
-        watch(storage, stepper)
+    xp, variable = storage.xp, storage.counts.counters[IN_A_ROW]
+    count = read(variable)
+    added = xp.cast(xp.both(is_overflow, count >= 0), count)  # It is negative in `averaged()`.
+    storage.assign(variable, count + added)
+    watch(storage, stepper)
 
 
 def look_after_fit(storage: KerasStorage) -> None:
@@ -42,7 +41,7 @@ def look_after_fit(storage: KerasStorage) -> None:
     if least <= skips < storage.plan.spec.max_skips:
         cause = f"fit skipped its last {skips} updates, whose gradients were not finite"
     elif not any(np.any(counters.get(name)) for name in ("step", "pending", IN_A_ROW)):
-        cause = "fit made no update. A loss scale drops gradients that are not finite"
+        cause = "fit made no update: it had no batch, or a loss scale dropped every gradient"
     else:
         return
     warnings.warn(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -266,6 +267,8 @@ class Optimizer(torch.optim.Optimizer):
             hooks.append(self.register_load_state_dict_post_hook(restore, prepend=True))
             load_as_torch(state_dict)
             move_back()
+            if old_bases := prepared.get(loading.OLD_BASES):
+                storage.before_next_step(functools.partial(resuming.rebase_schedulers, old_bases))
             storage.watch.countdown = 1  # The loaded run may be about to give up.
             storage.entries()
             storage.show_schedules()

@@ -11,7 +11,7 @@ from optiframe.base import interrupts
 from optiframe.base.ops import NUMPY, Array, Ops, known
 from optiframe.chain import elementwise, life, replacement
 from optiframe.chain.constraints import ConstrainedStorage, for_any_dtype
-from optiframe.chain.plan import REMAINDER
+from optiframe.chain.plan import REMAINDER, SAMPLE_SIZE
 from optiframe.chain.storage import Storage
 from optiframe.errors import listed
 
@@ -172,13 +172,17 @@ def _changed(storage: Storage, lent: dict[int, np.ndarray]) -> list[str]:
     for index, now in _sampled(storage).items():
         if (was := lent.get(index)) is None or np.array_equal(was, now):
             continue
-        # An embedding with a `max_norm` shortens the rows that it looks up.
-        if infos[index].role == "embedding" and np.all(
-            (was * now >= 0) & now.any() & (abs(now) <= abs(was))
-        ):
-            continue
-        sample = replacement.taken(NUMPY, was, was, was.dtype)
+        sample = replacement.taken(NUMPY, was, was, was, was.dtype)
         rounding = replacement.precision(params[index].dtype)
-        if replacement.is_replaced(NUMPY, sample, now, rounding).any():
+        is_new = replacement.is_replaced(NUMPY, sample, now, rounding).any()
+        if is_new and not _is_constrained(now, was):
             names.append(infos[index].name)
     return names
+
+
+def _is_constrained(now: np.ndarray, was: np.ndarray) -> bool:
+    """A layer may clamp its weights, or shorten their rows, when it is called. Loaded weights would
+    not all be smaller, unless there are only a few different ones."""
+    is_telling = len(np.unique(was)) >= SAMPLE_SIZE // 2 and now.any()
+    is_slight = np.all(abs(now) >= 0.75 * abs(was))
+    return bool(replacement.has_shrunk(NUMPY, now, was).all() and (is_telling or is_slight))

@@ -37,6 +37,12 @@ def check(
             continue
         for pattern in optional.patterns_of(entry):
             _check_pattern(path, pattern, entry.optional, infos)
+            if hasattr(spec, "is_upgraded") and not any(selects(pattern, x) for x in infos):
+                _warn(
+                    f"{path}: the pattern {pattern!r} matches no parameter, which a spec that an "
+                    f"earlier release saved may do.{nearest(pattern, [x.name for x in infos])} "
+                    "If that is meant, save the spec again."
+                )
     if spec.layer_decay:
         spec.layer_decay.check_selectors(infos)
     if advice := guesses.advice(spec, infos, infos, undecayed):

@@ -222,7 +222,8 @@ class ArrayExecutor:
 
     def _take_sample(self, index: int, applies: Array) -> None:
         xp, old, dtype = self.xp, self.slot(SAMPLE, index), self.params[index].dtype
-        new = replacement.taken(xp, self._found.pop(index), self.elements(index), dtype)
+        earlier, before = old[..., replacement.LEFT], self._found.pop(index)
+        new = replacement.taken(xp, earlier, before, self.elements(index), dtype)
         self.write(index, None, {SAMPLE: xp.where(applies, xp.cast(new, old), old)})
 
     def finish(self) -> None:

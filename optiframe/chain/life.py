@@ -177,7 +177,8 @@ def _sample_ending_at(
     xp = storage.xp
     left = replacement.elements(xp, storage.plan.infos[index], param)
     before = left if stands_still else xp.cast(old[..., replacement.BEFORE], left)
-    new = xp.cast(replacement.taken(xp, before, left, param.dtype), old)
+    earlier = left if stands_still else old[..., replacement.EARLIER]
+    new = xp.cast(replacement.taken(xp, earlier, before, left, param.dtype), old)
     return {SAMPLE: xp.where(old[..., replacement.PRECISION :] > 0, new, old)}
 
 

@@ -43,6 +43,7 @@ REMAINDER = "weight_remainder"
 """The slot for what rounding a 16-bit parameter has dropped."""
 SAMPLE, SAMPLE_SIZE = "weight_sample", 16
 """The slot by which `replacement` notices new weights, and the number of elements it looks at."""
+SAMPLE_LENGTH = 3 * SAMPLE_SIZE + 1
 OPTIONAL_SLOTS = (SAMPLE, REMAINDER)
 """A saved run can go on without these."""
 IN_A_ROW = "skips_in_a_row"
@@ -312,7 +313,7 @@ class Plan:
             of_rule = declared_slots(cohort.rule, self.infos[index])
             every = _with_stages(of_rule, cohort.stages)
             if cohort.is_sampled and 0 not in self.infos[index].shape:
-                every.append((SAMPLE, Slot(shape=(2 * SAMPLE_SIZE + 1,))))
+                every.append((SAMPLE, Slot(shape=(SAMPLE_LENGTH,))))
             every += [(REMAINDER, Slot(dtype="int16"))] * bool(cohort.compensated)
             names = [*dict(every[len(of_rule) :]), *cohort.first_tallies]
             if clashes := sorted(of_rule.keys() & names):

@@ -169,15 +169,18 @@ class RunWatch:
         if not stuck:
             return
         whose = "the run" if len(stuck) == len(skips) else f"the members {stuck}"
-        message = (
-            f"{whose} skipped the last {skips[stuck].min()} updates, whose gradients were not "
-            f"finite, and so stopped training (max_skips: {self._max_skips}). Look for a NaN or an "
-            "infinity in the data, the weights or the loss."
-        )
+        message = self.message(whose, skips[stuck].min())
         if raises and len(stuck) == len(skips):
             raise NonFiniteError(message)
         if is_news:
             warnings.warn(message, OptiframeWarning, stacklevel=2)
+
+    def message(self, whose: str, skips: int) -> str:
+        return (
+            f"{whose} skipped the last {skips} updates, whose gradients were not finite, and so "
+            f"stopped training (max_skips: {self._max_skips}). Look for a NaN or an infinity in "
+            "the data, the weights or the loss."
+        )
 
 
 class RateWatch:

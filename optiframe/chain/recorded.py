@@ -79,12 +79,11 @@ def record_look() -> Recording:
     """`replacement.is_far` on a sample's elements. It stores its answer as the first array."""
 
     def arithmetic(xp: Ops, arrays: Scalars, k: Scalars) -> Any:
-        far = replacement.is_far(
-            xp, arrays["now"], arrays["before"], arrays["left"], k["rounding"], xp.norm
-        )
+        now, *parts = arrays.values()
+        far = replacement.is_far(xp, now, parts, k["rounding"], xp.norm)
         return lambda _: {"now": far}
 
-    recording = record(arithmetic, ("now", "before", "left"), ("rounding",), ())
+    recording = record(arithmetic, ("now", "before", "left", "earlier"), ("rounding",), ())
     assert recording is not None
     return recording
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from optiframe.base.ops import NUMPY
 from optiframe.chain import Plan, replacement
-from optiframe.chain.plan import SAMPLE, SAMPLE_SIZE
+from optiframe.chain.plan import SAMPLE, SAMPLE_LENGTH, SAMPLE_SIZE
 from optiframe.checkpoint.fitting import Entry, numbers
 from optiframe.params import ParamInfo
 from optiframe.params.info import Shape
@@ -62,7 +62,7 @@ def fitted(
 
     `marks` and `value` are in its stored layout. `saved` is None unless the parameter is whole.
     """
-    shape = (*lead, 2 * SAMPLE_SIZE + 1)
+    shape = (*lead, SAMPLE_LENGTH)
     if saved is not None and marks is not None:
         sample = numbers(f"the sample of {info.name}", saved, shape)
         if np.array_equal(marks, _marks(lead, info.shape, replacement.positions(info))):
@@ -70,4 +70,4 @@ def fitted(
     if value is None:
         return np.zeros(shape)
     found = replacement.elements(NUMPY, info, value)
-    return replacement.taken(NUMPY, found, found, value.dtype)
+    return replacement.taken(NUMPY, found, found, found, value.dtype)

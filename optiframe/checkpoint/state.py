@@ -186,7 +186,7 @@ def import_state(
         changes = _spec_changes(saved, plan.spec)
         of_groups = _host_option_changes(plan, others)
         written = settings.imported(storage, saved, others, changes.settings)
-        around = surroundings.imported(saved, driver)
+        around = surroundings.imported(saved, driver, changes.settings)
     rest.warn()
     resuming.announce({**of_groups, **changes.sentences})
 

@@ -4,7 +4,7 @@ It decides the next step, so a file goes on only within the same transformations
 """
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,8 +26,9 @@ def exported(driver: Driver, with_params: bool) -> dict[str, Any]:
     return {"surroundings": {"needed": {n: read(x) for n, x in needed.items()}, "optional": kept}}
 
 
-def imported(saved: Mapping[str, Any], driver: Driver) -> Surroundings:
-    """The arrays that are to replace those of the driver."""
+def imported(saved: Mapping[str, Any], driver: Driver, changed: Iterable[str]) -> Surroundings:
+    """The arrays that are to replace those of the driver. `changed` are the settings in which the
+    spec differs from the saved one. A number that is injected as one of them stays."""
     held = driver.surroundings
     if not is_complete(saved):
         if held.needed:
@@ -54,4 +55,10 @@ def imported(saved: Mapping[str, Any], driver: Driver) -> Surroundings:
         for name, x in theirs.optional.items()
         if name in held.optional and np.shape(x) == np.shape(held.optional[name])
     }
-    return Surroundings({name: np.asarray(x) for name, x in theirs.needed.items()}, fitting)
+    stated = [np.float32(driver.plan.nominals[key]) for key in changed]
+    needed = {name: np.asarray(x) for name, x in theirs.needed.items()}
+    for name, x in held.needed.items():
+        is_injected = "hyperparams" in name.split("/") and not np.ndim(x)
+        if is_injected and np.float32(x) in stated:
+            needed[name] = np.asarray(x)
+    return Surroundings(needed, fitting)

@@ -1,10 +1,11 @@
 """The Python values that a compiled network or loss holds as constants."""
 
+import dis
 import functools
 import inspect
 import itertools
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,16 +20,18 @@ _DEPTH, _ITEMS = 4, 64
 class Captured:
     """Notices when a value changes that these functions and objects can reach.
 
-    It follows closures, the globals that the code names, public attributes and small containers.
-    What `readers` return is watched too.
+    It follows closures, small containers, and the globals and public attributes that the code
+    names. An agent's other attributes change all the time. What `readers` return is watched too.
     """
 
     def __init__(self, roots: Iterable[Any], readers: Iterable[Callable[[], Any]]) -> None:
-        self._watched = [(read, read()) for read in readers]
-        self._seen: dict[int, Any] = {}
-        level = list(roots)
-        for _ in range(_DEPTH):
-            level = [found for node in level for found in self._visit(node)]
+        roots, given, known = list(roots), [(read, read()) for read in readers], -1
+        self._names: set[str] = set()
+        while len(self._names) > known:  # Code that is found late may name what was passed by.
+            known, level, self._watched = len(self._names), roots, list(given)
+            self._seen: dict[int, Any] = {}
+            for _ in range(_DEPTH):
+                level = [found for node in level for found in self._visit(node)]
 
     def has_changed(self) -> bool:
         for read, old in self._watched:
@@ -48,11 +51,16 @@ class Captured:
             yield from self._visit(node.__func__)
             yield from self._visit(node.__self__)
             return
-        if not (inspect.isroutine(node) or inspect.isclass(node) or inspect.ismodule(node)):
-            for name in ("call", "__call__"):
-                if inspect.isfunction(method := getattr(type(node), name, None)):
+        if inspect.isfunction(node):
+            self._names.update(*(code.co_names for code in _codes(node.__code__)))
+            self._names.update(x for x in node.__code__.co_consts if isinstance(x, str))
+        elif not (inspect.isroutine(node) or inspect.isclass(node) or inspect.ismodule(node)):
+            own = (name for name in _own_attributes(node) if name in self._names)
+            for name in ("call", "__call__", *own):
+                method = getattr(type(node), name, None)
+                if inspect.isfunction(method := getattr(method, "fget", method)):
                     yield from self._visit(inspect.unwrap(method))
-        for read in _readers(node):
+        for read in _readers(node, self._names):
             self._watched.append((read, value := read()))
             yield value
 
@@ -72,25 +80,32 @@ def _libraries() -> frozenset[str]:
     return frozenset({*frameworks, "flax", "numpy", "builtins"})
 
 
-def _readers(node: Any) -> Iterator[Callable[[], Any]]:
+def _readers(node: Any, names: Container[str]) -> Iterator[Callable[[], Any]]:
     """A function for each value that `node` holds, which reads it as it is then."""
     if isinstance(node, functools.partial):
         yield from (lambda: node.func, lambda: node.args, lambda: node.keywords)
     elif inspect.isfunction(node):
         if _package(node) not in _libraries():
             yield from (functools.partial(_content, cell) for cell in node.__closure__ or ())
-            yield from _of_keys(node.__globals__, _names(node.__code__))
+            yield from _of_keys(node.__globals__, _globals_of(node.__code__))
             yield lambda: node.__defaults__
     elif isinstance(node, (dict, list, tuple)):
         if len(node) <= _ITEMS and isinstance(node, dict):
-            yield from _of_keys(node, list(node))
+            yield from (node.__len__, *_of_keys(node, list(node)))
         elif len(node) <= _ITEMS:
             yield from (functools.partial(_item, node, index) for index in range(len(node)))
     elif _has_settings(node):
-        own = (cls for cls in type(node).__mro__ if _package(cls) not in _libraries())
-        defaults = [name for cls in own for name, x in vars(cls).items() if isinstance(x, _PLAIN)]
-        yield from (functools.partial(getattr, node, x, None) for x in defaults if x[0] != "_")
-        yield from _of_keys(vars(node), [name for name in vars(node) if name[0] != "_"])
+        defaults = [name for name, x in _own_attributes(node).items() if isinstance(x, _PLAIN)]
+        is_layer = _package(type(node)) in _libraries()  # Its code is not searched for names.
+        for name in dict.fromkeys([*defaults, *vars(node)]):
+            if name[0] != "_" and (is_layer or name in names):
+                yield functools.partial(_attribute, node, name)
+
+
+def _own_attributes(node: Any) -> dict[str, Any]:
+    """Of its classes, apart from a library's."""
+    classes = (cls for cls in type(node).__mro__[::-1] if _package(cls) not in _libraries())
+    return {name: x for cls in classes for name, x in vars(cls).items()}
 
 
 def _has_settings(node: Any) -> bool:
@@ -102,9 +117,19 @@ def _has_settings(node: Any) -> bool:
     return hasattr(node, "__dict__") and not hasattr(type(node), "shape")
 
 
-def _names(code: types.CodeType) -> list[str]:
-    inner = (_names(x) for x in code.co_consts if isinstance(x, types.CodeType))
-    return [*code.co_names, *itertools.chain(*inner)]
+def _attribute(node: Any, name: str) -> Any:
+    return vars(node).get(name, getattr(type(node), name, None))
+
+
+def _codes(code: types.CodeType) -> list[types.CodeType]:
+    inner = (_codes(x) for x in code.co_consts if isinstance(x, types.CodeType))
+    return [code, *itertools.chain(*inner)]
+
+
+@functools.lru_cache(1024)
+def _globals_of(code: types.CodeType) -> list[str]:
+    every = itertools.chain(*map(dis.get_instructions, _codes(code)))
+    return [x.argval for x in every if x.opname == "LOAD_GLOBAL"]
 
 
 def _of_keys(held: Mapping[Any, Any], keys: Iterable[Any]) -> Iterator[Callable[[], Any]]:

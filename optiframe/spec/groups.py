@@ -87,7 +87,8 @@ def _read_group(data: Any, main: Rule, inherit: WeightDecay | None, path: str) -
     rule = data.get("rule")
     if rule is not None:
         given = rule if isinstance(rule, Mapping) else {"name": rule}
-        rule = read_rule(_inherited(main, given) | dict(given), join(path, "rule"))
+        given = _inherited(main, given) | dict(given)
+        rule = read_rule(given, join(path, "rule"))
         _warn_of_defaults(main, rule, given, join(path, "rule"))
     match = read_selectors(data["match"], join(path, "match"))
     decay = None
@@ -114,7 +115,10 @@ def _inherited(main: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
     is_related = (
         cls and is_shipped(cls) and is_shipped(main) and family(cls.name) == family(main.name)
     )
-    return msgspec.structs.asdict(main) if cls is type(main) or is_related else {}
+    options = msgspec.structs.asdict(main) if cls is type(main) or is_related else {}
+    if given.get("momentum") == 0:  # Nesterov's variant cannot do without one.
+        options |= dict.fromkeys(options.keys() & {"nesterov"}, False)
+    return options
 
 
 def _warn_of_defaults(main: Rule, rule: Rule, given: Mapping[str, Any], path: str) -> None:

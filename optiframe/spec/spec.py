@@ -104,7 +104,11 @@ class Spec:
     tensors: str
     max_skips: int
 
+    __slots__ = ("__dict__", "__weakref__", "is_upgraded")
+    """`is_upgraded` is no key. It is set if patterns are optional only because the spec is old."""
+
     def __init__(self, source: SpecLike) -> None:
+        data: Any = source
         if isinstance(source, Spec):
             vars(self).update(vars(source))
         elif isinstance(source, (str, os.PathLike)):
@@ -115,6 +119,8 @@ class Spec:
                 raise SpecError(f"{os.fspath(source)}: {error}") from None
         else:
             vars(self).update(_read_fields(extended(source)))
+        if getattr(source, "is_upgraded", False) or upgrading.is_older(data):
+            object.__setattr__(self, "is_upgraded", True)
         combinations.check(self)
 
     @classmethod
@@ -172,6 +178,9 @@ class Spec:
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """A key that is newer than the pickle gets its default."""

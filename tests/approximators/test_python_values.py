@@ -28,6 +28,32 @@ def test_a_loss_sees_its_variables_change_and_is_compiled_only_then(kind):
     assert len(traces) == (kind == "torch")
 
 
+def test_only_the_attributes_that_a_loss_reads_make_it_compile_again(kind):
+    traces = []
+
+    class Agent:
+        def __init__(self):
+            self.steps, self.factor, self.settings = 0, 1.0, {}
+
+        def weight(self):
+            return self.factor * self.settings.get("more", 1)
+
+        def loss(self, outputs, target):
+            traces.append(None)
+            return self.weight() * (outputs - target) ** 2
+
+    agent = Agent()
+    model = Approximator(networks.mlp(kind), optimizer=STILL, loss=agent.loss)
+    first = model.fit(X, Y).loss[0]
+    agent.steps, before = 1, len(traces)
+    model.fit(X, Y)
+    assert len(traces) - before == (kind == "torch")
+    agent.factor = 2.0
+    assert model.fit(X, Y).loss[0] == pytest.approx(2 * first)
+    agent.settings["more"] = 3
+    assert model.fit(X, Y).loss[0] == pytest.approx(6 * first)
+
+
 def in_keras():
     import keras
 

@@ -223,6 +223,29 @@ def test_the_transformations_around_ours_go_on(path, name):
         checkpoint.load(path, sgd(), params, state=outer.init(params))
 
 
+def test_an_injected_rate_gives_way_to_an_edited_spec(path):
+    params = {"w": jnp.ones(2)}
+    checkpoint.save(path, sgd(0.1), params, state=optax.inject_hyperparams(sgd)(0.1).init(params))
+    outer = optax.inject_hyperparams(sgd)(0.001)
+    with pytest.warns(OptiframeWarning, match="lr was 0.1 and is now 0.001"):
+        _, state = checkpoint.load(path, sgd(0.001), params, state=outer.init(params))
+    np.testing.assert_allclose(outer.update(params, state, params)[0]["w"], -0.001, 1e-6)
+
+
+def test_what_is_only_a_record_keeps_no_run_from_moving(path):
+    class Sowing(nnx.Linear):
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "seen", x)
+            return super().__call__(x)
+
+    first, second = (Sowing(3, 2, rngs=nnx.Rngs(seed)) for seed in range(2))
+    first(X)
+    state = nnx.Optimizer(first, optax.chain(optax.zero_nans(), sgd()), wrt=nnx.Param)
+    checkpoint.save(path, sgd(), first, state=state, params=True)
+    checkpoint.load(path, sgd(), second, state=nnx.Optimizer(second, sgd(), wrt=nnx.Param))
+    np.testing.assert_array_equal(second(X), first(X))
+
+
 def test_adopting_needs_the_count_of_a_schedules_unit():
     model = nn.Linear(1, 1)
     stock = torch.optim.Adam(model.parameters())

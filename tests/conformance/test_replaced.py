@@ -75,23 +75,48 @@ def test_weights_from_a_few_updates_earlier_count_as_replaced(backend):
 
 @pytest.mark.parametrize(
     "project",
-    [lambda w: np.clip(w, -0.3, 0.3), lambda w: w / np.linalg.norm(w, axis=1, keepdims=True)],
-    ids=["clamp", "unit rows"],
+    [
+        lambda w: np.clip(w, -0.3, 0.3),
+        lambda w: w / np.linalg.norm(w, axis=1, keepdims=True),
+        lambda w: 0.99 * w,
+        lambda w: w + 0.01,
+    ],
+    ids=["clamp", "unit rows", "decay", "drift"],
 )
-def test_projected_weights_go_on_as_lookahead_and_the_average_are_defined(backend, project):
+@pytest.mark.parametrize("lr", [0.1, 1e-4])
+def test_edited_weights_go_on_as_lookahead_and_the_average_are_defined(backend, project, lr):
     rng = np.random.default_rng(0)
-    w = slow = average = project(rng.normal(size=(5, 7)))
-    spec = SGD | {"lookahead": {"period": 3}, "moving_average": {"decay": 0.5}}
+    w = slow = average = rng.normal(size=(5, 7))
+    spec = SGD | {"lr": lr, "lookahead": {"period": 3}, "moving_average": {"decay": 0.5}}
     optimizer, drift = make(backend, spec, {"w": w}), rng.normal(size=w.shape)
     for count in range(1, 20):
         grad = drift + rng.normal(size=w.shape)
-        w = w - 0.1 * grad
+        w = w - lr * grad
         if count % 3 == 0:
             w = slow = (slow + w) / 2
         w, average = project(w), (average + w) / 2
         optimizer.params = {"w": project(run(optimizer, [{"w": grad}])["w"])}
     np.testing.assert_allclose(to_numpy(optimizer.params)["w"], w, atol=1e-12)
     np.testing.assert_allclose(to_numpy(optimizer.average)["w"], average, atol=1e-12)
+
+
+def test_weights_that_are_set_before_every_update_are_not_taken_for_edited(backend):
+    optimizer = make(backend, SGD | {"lookahead": {"period": 2}}, ONES)
+    found = []
+    for value in (1, 3, 5, 7):
+        optimizer.params = full(value)
+        found.append(run(optimizer, [ONES])["w"][0, 0])
+    np.testing.assert_allclose(found, [0.9, 2.95, 4.9, 6.95])
+
+
+def test_a_table_of_which_only_the_first_rows_are_used_is_seen_to_be_restored(backend):
+    grads = {"w": np.zeros((10_000, 8))}
+    grads["w"][:100] = 1
+    optimizer = make(backend, MOVERS["lookahead"], {"w": np.zeros((10_000, 8))})
+    best = run(optimizer, [grads] * 6)
+    run(optimizer, [grads] * 17)
+    optimizer.params = best
+    np.testing.assert_allclose(run(optimizer, [grads])["w"][:100], -0.35)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -159,3 +184,12 @@ def test_a_spec_that_moves_no_weight_by_a_copy_keeps_no_sample(spec):
     optimizer = optiframe.Optimizer(spec, ONES)
     assert "weight_sample" not in optimizer.state_dict()["params"]["w"]
     assert "weight_sample" in optiframe.Optimizer("ranger", ONES).state_dict()["params"]["w"]
+
+
+def test_a_member_that_sat_out_is_not_taken_for_replaced(backend):
+    spec = SGD | {"lookahead": {"period": 5}, "on_nonfinite": "ignore"}
+    ones = {"w": np.ones((2, 3))}
+    optimizer = make(backend, spec, ones, members=2)
+    run(optimizer, [ones] * 2)
+    optimizer.step(ones, active=[True, False])
+    np.testing.assert_allclose(run(optimizer, [ones] * 18)["w"][:, 0], [-0.1, 0], atol=1e-12)

@@ -217,3 +217,12 @@ def test_what_cannot_be_captured_raises(spec, change, message):
         change(run)
     with pytest.raises(RuntimeError, match=f"{message}.* cannot be captured in a CUDA graph"):
         captured(run.step)
+
+
+def test_a_logged_momentum_keeps_its_value():
+    momentum = {"schedule": "linear", "start": 0.5, "end": 0.9, "steps": 4}
+    run, logged = Run({"name": "sgd", "momentum": momentum}), []
+    for _ in range(3):
+        logged.append(run.optimizer.param_groups[0]["momentum"])
+        run.step()
+    assert [*map(float, logged)] == pytest.approx([0.6, 0.7, 0.8])

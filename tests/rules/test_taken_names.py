@@ -59,8 +59,9 @@ def test_a_second_rule_of_that_name_is_refused():
 
 def test_a_programs_own_keys_in_a_param_group_stay_its_own():
     weight = native("torch", 1)
-    with pytest.warns(optiframe.OptiframeWarning, match="sam: this is taken for a note"):
-        optimizer = optiframe.to_torch("adagrad", [{"params": [weight], "l1": 9.0, "sam": True}])
+    with pytest.raises(optiframe.SpecError, match="give it another name"):
+        optiframe.to_torch("adagrad", [{"params": [weight], "sam": True}])
+    optimizer = optiframe.to_torch("adagrad", [{"params": [weight], "l1": 9.0}])
     weight.backward()
     optimizer.step()
     assert weight.item() == pytest.approx(0.99)

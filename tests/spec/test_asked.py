@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -79,6 +80,14 @@ def test_a_spec_that_was_saved_before_the_key_existed_goes_on(path):
     assert Optimizer(pickle.loads(pickle.dumps(older)), TREE).spec == spec
 
 
+def test_a_typo_in_such_a_spec_is_heard_of_until_it_is_saved_again():
+    older = as_saved_earlier({"name": "sgd"})
+    with pytest.warns(OptiframeWarning, match="'haed' matches no parameter.*head"):
+        optimizer = Optimizer(older | {"groups": [{"match": "haed", "frozen": True}]}, TREE)
+    with warnings.catch_warnings(action="error"):
+        Optimizer(optimizer.spec.to_dict(), TREE)
+
+
 def test_new_patterns_on_top_of_such_a_spec_are_checked(tmp_path):
     (path := tmp_path / "old.json").write_text(
         json.dumps(as_saved_earlier(selecting("weight_decay")))
@@ -129,6 +138,12 @@ def test_a_groups_rule_of_the_same_family_keeps_the_specs_options(name):
     group = {"match": "head", "rule": {"name": name, "eps": 1e-6}}
     rule = Spec({"name": "adamw", "betas": [0.5, 0.9], "groups": [group]}).groups[0].rule
     assert (rule.betas, rule.eps) == ((0.5, 0.9), 1e-6)
+
+
+def test_a_group_without_a_momentum_does_not_inherit_nesterov():
+    groups = [{"match": "bias", "rule": {"name": "sgd", "momentum": 0}}]
+    spec = Spec({"name": "sgd", "momentum": 0.9, "nesterov": True, "groups": groups})
+    assert not spec.groups[0].rule.nesterov
 
 
 def test_a_null_of_a_groups_rule_survives_toml(tmp_path):

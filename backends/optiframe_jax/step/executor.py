@@ -13,6 +13,7 @@ from optiframe.chain.constraints import Constraints
 from optiframe.chain.step import Stepped, pure_step
 from optiframe.chain.written import Written
 from optiframe.params import check_shape
+from optiframe_jax import precision
 from optiframe_jax.ops import JaxOps
 from optiframe_jax.step import sharding
 
@@ -63,5 +64,5 @@ def step(
     mesh = sharding.explicit_mesh(params) if is_refused else None
     if mesh is not None:
         run = sharding.automatic(run, mesh, Stepped(arrays[0], arrays[0], arrays[2], 0))
-    with jax.default_matmul_precision("highest"):  # A GPU or TPU would round the operands.
+    with precision.full_products():
         return run(*arrays)

@@ -141,9 +141,10 @@ class TfStepper:
         return tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
 
     def watch_when_run(self) -> None:
-        """Make the graph call `RunWatch.look` where that is due, which is how a graph raises.
+        """Make the graph raise or warn where that is due.
 
-        XLA cannot call Python, and nor can an exported graph.
+        A warning needs a call of Python, which XLA refuses even in a function that was traced
+        earlier. So where none can be due, the graph only asserts, and XLA drops that.
         """
         storage, spec = self._storage, self._plan.spec
         is_watched = spec.on_nonfinite == "skip" or self._plan.units or self._plan.has_average
@@ -153,10 +154,17 @@ class TfStepper:
         held = self._variables.counts.counters
         counters = {name: held[name].read_value() for name in ("step", IN_A_ROW, *units)}
 
+        if not (storage.watch.units.waiting or storage.members):
+            skips = counters[IN_A_ROW]
+            tf.debugging.Assert(skips >= 0, [STEP_WHILE_AVERAGED])
+            if spec.on_nonfinite == "skip":
+                message = storage.watch.message("the run", spec.max_skips)
+                tf.debugging.Assert(skips < spec.max_skips, [message])
+            return
+
         def look(*values: np.ndarray) -> bool:
             found = dict(zip(counters, values, strict=True))
             if np.any(found[IN_A_ROW] < 0):
-                storage.was_refusal_raised = True
                 raise RuntimeError(STEP_WHILE_AVERAGED)
             storage.watch.look(found)
             return True

@@ -51,8 +51,6 @@ class KerasStorage(ConstrainedStorage):
     """The variables by which such a checkpoint saves the values that have none yet."""
     holder: Any = None
     """What has those as its children, in place of Keras 3's list of variables."""
-    was_refusal_raised = False
-    """A compiled step has itself said that it ran inside `averaged()`."""
     _counts_at_swap: dict[str, np.ndarray] | None = None
     _is_lent = False
 
@@ -80,7 +78,7 @@ class KerasStorage(ConstrainedStorage):
         self.rate = add("learning_rate", (), wide, self.plan.nominal_lr, None)
         self.table: Any = None
         """The other written settings, once the optimizer is built."""
-        self._early: Settings = {}
+        self.early_settings: Settings = {}
         """Those until then."""
         self.iterations: Any = None
         """Follows the count, if the optimizer has such a variable apart from it."""
@@ -190,17 +188,8 @@ class KerasStorage(ConstrainedStorage):
                 self.optional[SAMPLE].append(self.slots[index][SAMPLE])
         self.added += [variable for each in self.optional.values() for variable in each]
 
-    @property
-    def early_settings(self) -> Settings:
-        """The written settings that the table starts with."""
-        return self._early
-
-    @early_settings.setter
-    def early_settings(self, settings: Settings) -> None:
-        self._early = settings
-
     def early_table(self) -> np.ndarray:
-        return to_table(self.plan, self._early, self.lead)
+        return to_table(self.plan, self.early_settings, self.lead)
 
     @property
     def waits_with_old_state(self) -> bool:
@@ -220,7 +209,7 @@ class KerasStorage(ConstrainedStorage):
                 f"{listed(self.plan.changed_since_earlier)}, but a compiled step holds those of "
                 "this optimizer. Load it into a new optimizer, before the first step."
             )
-        self._early = from_table(self.plan, self.to_numpy(read(self.table)))
+        self.early_settings = from_table(self.plan, self.to_numpy(read(self.table)))
         self._gets_old_state = earlier
         unbound = Plan(self.plan.spec, []).first_counters().keys() - migrations.ADDED_COUNTERS
         self.counts = Counts({n: x for n, x in self.counts.counters.items() if n in unbound}, {})
@@ -283,7 +272,7 @@ class KerasStorage(ConstrainedStorage):
     def lend_params(self, values: Sequence[Array]) -> None:
         """Python never sees a compiled step run. So `IN_A_ROW` is -1 meanwhile, and a step that
         finds it negative does nothing but set it to -2."""
-        self._is_lent, self.was_refusal_raised = True, False
+        self._is_lent = True
         if self._counts_at_swap:
             self.write_counters({IN_A_ROW: np.full(self.lead, -1)})
         self.write_params(values)
@@ -298,7 +287,7 @@ class KerasStorage(ConstrainedStorage):
             has_stepped = bool(np.any(now[IN_A_ROW] < -1) or np.any(now["step"] != before["step"]))
             self.write_counters({IN_A_ROW: before[IN_A_ROW]})
         self._is_lent = False
-        if has_stepped and not self.was_refusal_raised:
+        if has_stepped:
             self.swapped, self.swapped_by = False, None  # The error would keep the caller from it.
             self.swap_ended.notify_all()
             raise RuntimeError(STEP_WHILE_AVERAGED)
@@ -333,7 +322,7 @@ class KerasStorage(ConstrainedStorage):
             self.assign(variable, value)
 
     def read_settings(self) -> list[Settings]:
-        rate, settings = self.to_numpy(read(self.rate)), dict(self._early)
+        rate, settings = self.to_numpy(read(self.rate)), dict(self.early_settings)
         if self.table is not None:
             settings = from_table(self.plan, self.to_numpy(read(self.table)))
         if rate != np.array(self.plan.nominal_lr, rate.dtype):
@@ -345,7 +334,7 @@ class KerasStorage(ConstrainedStorage):
         if not np.ndim(rest.get("lr", 0.0)):  # The table has a rate only if the members' differ.
             self._assign_rate(rest.pop("lr", self.plan.nominal_lr))
         if self.table is None:
-            self._early = rest
+            self.early_settings = rest
         else:
             self.table.assign(to_table(self.plan, rest, self.lead).astype(self._wide))
 
@@ -354,7 +343,7 @@ class KerasStorage(ConstrainedStorage):
         if xp.readable(rate) is not None:
             return None
         if self.table is None:
-            return Written(self._early | {"lr": rate})
+            return Written(self.early_settings | {"lr": rate})
         return read_table(xp, self.plan, read(self.table), rate)
 
     def write_rate(self, value: Any) -> None:

@@ -139,10 +139,7 @@ class _ChunkWriter(Writer):
             least = replacement.precision(self._kind.dtypes[0])
             lanes = f"{sample} + tl.arange(0, {SAMPLE_SIZE})"
             arrays = [self._sampled(offsets, None)]
-            arrays += [
-                self.let(f"tl.load({lanes} + {x.start})")
-                for x in (replacement.BEFORE, replacement.LEFT)
-            ]
+            arrays += [self.let(f"tl.load({lanes} + {x.start})") for x in replacement.PARTS]
             constants = (f"tl.full([], float('{x}'), tl.{self._work})" for x in recording.constants)
             leaves = {
                 ARRAY: arrays,
@@ -184,15 +181,18 @@ class _ChunkWriter(Writer):
         sample, offsets = self._sample()
         mask = self.let(f"({offsets} >= start * {BLOCK}) & ({offsets} < stop)")
 
-        def note(part: slice) -> None:
-            cells = f"{sample} + {part.start} + tl.arange(0, {SAMPLE_SIZE})"
-            self.line(f"tl.store({cells}, {self._sampled(offsets, mask)}, mask={mask})")
+        def cells(part: slice) -> str:
+            return f"{sample} + {part.start} + tl.arange(0, {SAMPLE_SIZE})"
 
-        note(replacement.BEFORE)
+        def note(part: slice, value: str) -> None:
+            self.line(f"tl.store({cells(part)}, {value}, mask={mask})")
+
+        note(replacement.EARLIER, self.let(f"tl.load({cells(replacement.LEFT)}, mask={mask})"))
+        note(replacement.BEFORE, self._sampled(offsets, mask))
         self.line("tl.debug_barrier()")
         yield
         self.line("tl.debug_barrier()")
-        note(replacement.LEFT)
+        note(replacement.LEFT, self._sampled(offsets, mask))
         with self.block("if chunk == first_chunk"):
             value = f"tl.full([], {replacement.precision(self._kind.dtypes[0])}, tl.{self._work})"
             self.line(f"tl.store({sample} + {replacement.PRECISION}, {value})")

@@ -28,6 +28,8 @@ from optiframe_torch.step.run_counters import RUN, counters_in, is_counter
 from optiframe_torch.step.slots import slot_dtype, slot_shape
 from optiframe_torch.step.storage import TorchStorage
 
+OLD_BASES = "old_bases"
+
 
 @dataclasses.dataclass
 class Shielded:
@@ -50,7 +52,7 @@ def upgraded(plan: Plan, entries: Sequence[Mapping[str, Any]]) -> list[dict[str,
 
 
 def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchStorage) -> Any:
-    """`saved`, checked and put in the order of `groups`. `WRITTEN` and `STAMP` join its keys."""
+    """`saved`, checked and put in the order of `groups`. Three keys of ours join it."""
     spec, saved_groups = storage.plan.spec, _matched(saved["param_groups"], groups)
     keys = [key for group in saved_groups for key in group["params"]]
     entries = [_without_blanks(saved["state"].get(key) or {}) for key in keys]
@@ -97,6 +99,8 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
             f"this state was saved after optimizer.eval(), but its {TRAINING} were not read. With "
             "torch.distributed.checkpoint, take a step and call eval() before get_state_dict."
         )
+    if resume and version < 4:
+        _drop_slots_of_frozen(plan, entries, notes, resume)
     listed = {key for group in saved["param_groups"] for key in group["params"]}
     state = {key: x for key, x in saved["state"].items() if key not in listed} | {
         key: Shielded(_checked_entry(plan, index, entries[index], notes, storage))
@@ -107,7 +111,19 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
         theirs.warn_of_settings()
     if resume:
         _announce(resume)
-    return {"state": state, "param_groups": saved_groups, WRITTEN: reader.saved(), STAMP: version}
+    ours = {WRITTEN: reader.saved(), STAMP: version, OLD_BASES: resume and resume.old_bases}
+    return {"state": state, "param_groups": saved_groups, **ours}
+
+
+def _drop_slots_of_frozen(
+    plan: Plan, entries: list[dict[str, Any]], notes: Notes, resume: Resume
+) -> None:
+    """An earlier release's pattern may have missed a parameter, such as one inside a wrapper."""
+    for index, cohort in enumerate(plan.cohort_of):
+        kept = {key: x for key, x in entries[index].items() if key in (RUN, *notes.others)}
+        if cohort is None and entries[index].keys() - kept.keys() - {*TALLIES}:
+            entries[index], name = kept, plan.infos[index].name
+            resume.sentences[name] = resuming.sentence(name, "trained", "frozen")
 
 
 def _announce(resume: Resume) -> None:

@@ -4,12 +4,14 @@ A group's *basis* for a setting is the value that it was made with: its own, the
 the spec's. Where that is as it was, a value that was written during the run is kept.
 """
 
+import gc
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from optiframe.base.fields import plain
 from optiframe.chain import resuming
@@ -38,6 +40,8 @@ class Resume:
         self.sentences = dict(changes.sentences)
         self.doubts: dict[str, str] = {}
         """Before format 4, the saved values that may be another spec's or written ones."""
+        self.old_bases: dict[int, float] = {}
+        """By group, where a scheduler started that now has another start."""
 
     def settle(self, saved: Sequence[Group], live: Sequence[Group]) -> None:
         """Put into the `saved` groups what takes the place of their settings."""
@@ -104,6 +108,11 @@ class Resume:
         held = options.get(live, setting)
         is_followed = isinstance(held, Tensor) and np.array_equal(plain(held), first)
         options.put(group, setting, held if is_followed else first)
+        if key == "lr" and "initial_lr" in live and plain(group.get("initial_lr")):
+            # A scheduler is running, and goes on from the same share of its new start.
+            share = value / plain(group["initial_lr"])
+            options.put(group, setting, share * plain(live["initial_lr"]))
+            self.old_bases[number] = plain(group["initial_lr"])
         if not np.array_equal(value, first) and (
             key in own or key in (then or ()) or not self._then
         ):
@@ -122,6 +131,18 @@ class Resume:
     def _say(self, path: str, key: str, was: Any, now: Any) -> None:
         if key not in self.sentences:
             self.sentences[path + key] = resuming.sentence(path + key, was, now)
+
+
+def rebase_schedulers(old_bases: Mapping[int, float], optimizer: Any) -> None:
+    """Before the first step after a load. A scheduler's own state, which is loaded after ours, has
+    brought back the old start, and an optimizer is not told of its schedulers."""
+    groups = optimizer.param_groups
+    for scheduler in (x for x in gc.get_objects() if issubclass(type(x), LRScheduler)):
+        bases = vars(scheduler).get("base_lrs")
+        if bases and getattr(vars(scheduler).get("optimizer"), "param_groups", None) is groups:
+            for number, old in old_bases.items():
+                if plain(bases[number]) == old:
+                    bases[number] = groups[number]["initial_lr"]
 
 
 def mark_shard(spec: Spec, ours: Groups, groups: Sequence[Group]) -> None:

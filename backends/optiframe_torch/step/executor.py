@@ -156,7 +156,7 @@ class TorchExecutor:
         present, launches, rest = self.route.parts[cohort]
         if self.replaced:
             self.restart(cohort, indices, scalars)
-        if (applies := scalars.flags["applies"]) is not True:
+        if (applies := scalars.flags["applies"]) is not True or self.members:
             for sampler in self.route.samplers:
                 sampler.set_applies(indices, applies)
         if scalars.flags.get("first", False) is not False:

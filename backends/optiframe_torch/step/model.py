@@ -12,6 +12,8 @@ from optiframe.errors import OptiframeWarning, listed
 
 _PERIOD = 8
 """A replaced parameter usually has no gradient, which shows at once. One may keep its last."""
+_PATIENCE = 100
+"""In steps without any gradient. That is the only sign if the module is unknown."""
 
 
 class Model:
@@ -27,6 +29,7 @@ class Model:
         """What each of the modules' tables had under its key, at the last look."""
         self.countdown = 0
         """In steps, until `check` is due although every parameter has a gradient."""
+        self._idle_calls = 0
         if module is not None:
             self._remember(module)
 
@@ -52,6 +55,17 @@ class Model:
             self._compare(module, params, grads)
             self._remember(module)
         self.countdown = _PERIOD
+        if is_frozen or any(grad is not None for grad in grads):
+            self._idle_calls = 0
+            return
+        self.countdown, self._idle_calls = 0, self._idle_calls + 1
+        if self._idle_calls == _PATIENCE and self.module is None:
+            warnings.warn(
+                f"none of this optimizer's parameters had a gradient in {_PATIENCE} steps. If the "
+                "model's Parameter objects were replaced, make the optimizer afterwards.",
+                OptiframeWarning,
+                stacklevel=2,
+            )
 
     def _compare(self, module: nn.Module, params: Sequence[Tensor], grads: Sequence[Any]) -> None:
         if any(hasattr(layer, "reshard") for layer in module.modules()):
@@ -74,7 +88,8 @@ class Model:
                 f"the model no longer has the Parameter objects {listed(lost)} that this optimizer "
                 "was made for, so what took their place would not train. Make the optimizer after "
                 "the parameters are replaced, load weights without assign=True, or put the new "
-                "parameters into param_groups in place of the old ones."
+                "parameters into param_groups in place of the old ones. If another optimizer "
+                "trains the new ones, take the old ones out of param_groups."
             )
         if newcomers and not any(param.requires_grad for param in params):
             self.countdown = 0

@@ -115,6 +115,7 @@ class Sampler:
         xp, like, old = self._xp, self._found, self._samples
         new = torch.full_like(old, replacement.precision(self._like.dtype))
         new[..., replacement.BEFORE], new[..., replacement.LEFT] = self._found, self._elements()
+        new[..., replacement.EARLIER] = old[..., replacement.LEFT]
         flags = [self._applies.get(index, True) for index in self._indices]
         if not all(flag is True for flag in flags):
             constants = {x: xp.constant(x, torch.bool, like) for x in (False, True)}

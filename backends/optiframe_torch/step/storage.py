@@ -64,6 +64,7 @@ class TorchStorage(Storage):
         self.kept: Sequence[lending.Kept] = ()
         """Inside `averaged()`, the training weights."""
         self._hooks: list[Any] = []
+        self._before_step: list[Callable[[Any], None]] = []
         self.saved_averages: list[weakref.ref[Tensor]] = []
         """The views of lent averages that state dicts hold."""
         self.params: list[Tensor] = []
@@ -143,6 +144,8 @@ class TorchStorage(Storage):
             if model.countdown and grads and not any(map(_IS, grads, _NONES)):
                 model.countdown -= 1
             else:
+                while self._before_step:
+                    self._before_step.pop()(self._optimizer)
                 model.check(params, grads)
                 if not self.peers and all(map(_IS, grads, _NONES)):
                     return
@@ -171,6 +174,11 @@ class TorchStorage(Storage):
                 watch.countdown -= 1
             elif not capture.is_capturing():
                 life.watch(self)
+
+    def before_next_step(self, action: Callable[[Any], None]) -> None:
+        """It gets the optimizer. A hook of torch's could not take itself off."""
+        self._before_step.append(action)
+        self.model.countdown = 0
 
     def _only_asks_for_slots(self, plan: Plan, grads: Sequence[Any]) -> bool:
         """torch.distributed.checkpoint makes a new optimizer's slots by a step with zero gradients

@@ -124,8 +124,16 @@ def test_a_traced_setting_that_is_out_of_range_is_an_error():
     with pytest.raises(Exception, match=r"betas\[0\]: got the traced value 1.5.*>= 0 and < 1"):
         sweep(jnp.array([0.5, 1.5])).block_until_ready()
     tx = to_optax("sgd")
+
+    def update_at(lr, least):
+        fresh = tx.init(0.0)
+        state = jax.lax.cond(lr > least, lambda: tx.with_lr(fresh, lr), lambda: fresh)
+        return tx.update(1.0, state)[0]
+
+    sweep, rates = jax.vmap(update_at, (0, None)), jnp.array([1.0, -1.0])
+    assert sweep(rates, 0).tolist() == pytest.approx([-1, -1e-3])
     with pytest.raises(SpecError, match="lr: got the traced value -1"):
-        jax.vmap(lambda lr: tx.with_lr(tx.init(0.0), lr))(jnp.array([1.0, -1.0]))
+        sweep(rates, -2)
 
 
 def test_slots_that_a_partial_restore_left_new_are_an_error_under_jit_too():

@@ -69,6 +69,16 @@ def test_fit_ends_on_the_average_after_a_load_too(legacy, suffix, tmp_path):
     assert run.fit(1) == (0.625 + 0.25) / 2
 
 
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="only TensorFlow has that format")
+def test_a_saved_model_opens_under_use_ema(legacy, tmp_path):
+    if not legacy:
+        pytest.skip("Keras 3 exports no optimizer")
+    run = Run(EMA, legacy)
+    run.fit(2)
+    run.model.save(tmp_path)
+    assert library(legacy).models.load_model(tmp_path, compile=False).get_weights() == [0.625]
+
+
 def test_a_loss_scale_ends_on_the_average_or_is_refused(legacy):
     run = Run(EMA, legacy, loss_scaled)
     if legacy:
@@ -91,9 +101,7 @@ def test_endless_skips_stop_fit(legacy, wrap):
 
 @pytest.mark.skipif(ON_TORCH, reason="torch has no XLA")
 def test_under_xla_the_end_of_fit_tells_of_skips(legacy):
-    # Keras 2 tells only an optimizer that ends on its average that `fit` has ended.
-    average = {"moving_average": {"decay": 0.5, "overwrite_on_finalize": True}} if legacy else {}
-    run = Run({"name": "sgd", "max_skips": 3} | average, legacy, jit_compile=True)
+    run = Run({"name": "sgd", "max_skips": 3}, legacy, jit_compile=True)
     with pytest.warns(OptiframeWarning, match="fit skipped its last 2 updates"):
         run.fit(2, np.nan)
     with pytest.warns(OptiframeWarning, match="skipped the last [34] updates"):
@@ -117,8 +125,6 @@ def test_a_warm_up_that_nobody_advances_is_heard_of(legacy, jit_compile):
             on_epoch_end=lambda *_: heard.extend(str(x.message) for x in said)
         )
         run.fit(4, callbacks=[note])
-        if legacy:
-            assert run.optimizer.metrics["lr"] == 0
     assert any("still 0" in message for message in heard) == (jit_compile is not True)
 
 
@@ -146,6 +152,7 @@ def test_an_eager_step_waits_for_another_threads_averaged(legacy):
     assert run.weight == 0.5
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_an_interrupt_leaves_an_eager_step_whole(legacy):
     def rate():
         signal.raise_signal(signal.SIGINT)

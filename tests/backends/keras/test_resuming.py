@@ -155,6 +155,7 @@ def test_state_that_does_not_fit_is_refused_at_each_step(legacy, tmp_path):
     assert target.weight == 1
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_an_interrupt_leaves_a_load_whole(legacy, monkeypatch):
     source, target = Run(OLD, legacy).build(), Run(OLD, legacy).build()
     source.optimizer.storage.write_slots(0, {"exp_avg_sq": np.ones((1, 1))})

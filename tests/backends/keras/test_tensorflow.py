@@ -187,6 +187,28 @@ def test_lazyadam_notices_a_new_16_bit_table_without_reading_it_at_each_step():
     assert not remainder.numpy()[1:3].any()
 
 
+def test_a_step_that_was_traced_alone_also_runs_under_xla():
+    weight, optimizer = tf.Variable(1.0), to_keras({"name": "sgd", "lr": 0.25})
+    step = tf.function(lambda: optimizer.apply([tf.constant(1.0)], [weight]), autograph=False)
+    step()
+    tf.function(lambda: step(), jit_compile=True, autograph=False)()
+    assert weight.numpy() == 0.5
+
+
+def test_autograph_has_nothing_to_say_of_apply_or_of_the_common_api(caplog):
+    weight = tf.Variable(1.0)
+    native, common = to_keras({"name": "sgd", "lr": 0.25}), make("keras", "sgd", {"w": 1})
+
+    @tf.function
+    def step():
+        native.apply([tf.constant(1.0)], [weight])
+        common.step({"w": tf.constant(1.0, tf.float64)})
+
+    step()
+    assert weight.numpy() == 0.75
+    assert "AutoGraph" not in caplog.text
+
+
 @pytest.mark.parametrize("legacy", [False, True])
 def test_a_graph_raises_at_max_skips_and_is_exported_without_python(legacy, tmp_path, caplog):
     module = tf.Module()

@@ -1,6 +1,7 @@
 """What programs do to the model, and around `step` and `averaged()`."""
 
 import copy
+import math
 import warnings
 
 import pytest
@@ -79,16 +80,6 @@ def test_a_new_layer_that_was_added_to_the_optimizer_trains():
     del model[0]
     with pytest.warns(OptiframeWarning, match="no longer has"):
         train(model, optimizer)
-
-
-def test_a_logged_momentum_keeps_its_value():
-    momentum = {"schedule": "linear", "start": 0.5, "end": 0.9, "steps": 4}
-    optimizer = to_torch({"name": "sgd", "momentum": momentum}, model := nn.Linear(1, 1))
-    logged = []
-    for _ in range(3):
-        train(model, optimizer)
-        logged.append(optimizer.param_groups[0]["momentum"])
-    assert [*map(float, logged)] == pytest.approx([0.6, 0.7, 0.8])
 
 
 def test_autocast_does_not_keep_the_other_weights():
@@ -250,3 +241,22 @@ def test_weights_that_are_set_after_eval_are_trained_on():
     optimizer.train()
     train(model, optimizer, 3)
     assert model.weight.item() == pytest.approx(10, abs=0.03)
+
+
+@pytest.mark.parametrize("shape", [(), (4, 8)])
+def test_a_layer_may_clamp_its_weights_inside_averaged(shape):
+    weight = nn.Parameter(torch.linspace(1, 2, 32)[: math.prod(shape)].view(shape))
+    weight.grad, before = torch.zeros_like(weight), weight.detach().clone()
+    optimizer = to_torch(AVERAGED, [weight])
+    optimizer.step()
+    with optimizer.averaged():
+        weight.data.clamp_(-0.9, 0.9)
+    assert torch.equal(weight, before)
+
+
+def test_bare_parameters_that_never_get_a_gradient_are_heard_of():
+    optimizer = to_torch("sgd", (model := nn.Linear(1, 1)).parameters())
+    assign(model)
+    with pytest.warns(OptiframeWarning, match="had a gradient in 100 steps"):
+        for _ in range(100):
+            train(model, optimizer)

@@ -183,3 +183,47 @@ def test_an_interrupt_in_eval_or_train_loses_no_weights(method):
         optimizer.train()
         assert w.item() == -1.5
         at += 1 + at // 16
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda x: torch.optim.lr_scheduler.LambdaLR(x, lambda n: 0.5**n),
+        lambda x: torch.optim.lr_scheduler.MultiStepLR(x, [2, 6], 0.5),
+        lambda x: torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(x, 7),
+    ],
+)
+def test_a_scheduler_goes_on_in_the_same_place_under_a_new_rate(schedule):
+    def start(optimizer):
+        optimizer.param_groups[0]["params"][0].grad = torch.ones(())
+        return optimizer, schedule(optimizer)
+
+    def rates(optimizer, scheduler, count):
+        found = []
+        for _ in range(count):
+            found.append(optimizer.param_groups[0]["lr"])
+            optimizer.step()
+            scheduler.step()
+        return found
+
+    specs = ({"name": "sgd", "lr": rate} for rate in (1e-2, 1e-3))
+    old, new = (start(to_torch(spec, [nn.Parameter(torch.zeros(()))])) for spec in specs)
+    rates(*old, 5)
+    with pytest.warns(OptiframeWarning, match="lr was 0.01 and is now 0.001"):
+        new[0].load_state_dict(old[0].state_dict())
+    new[1].load_state_dict(copy.deepcopy(old[1].state_dict()))
+    stock = start(torch.optim.SGD([nn.Parameter(torch.zeros(()))], 1e-3))
+    assert rates(*new, 4) == pytest.approx(rates(*stock, 9)[5:])
+
+
+def test_earlier_state_opens_where_a_pattern_now_freezes_what_it_missed():
+    model = nn.Linear(1, 1)
+    model(torch.ones(1)).backward()
+    (first := to_torch("adam", model)).step()
+    saved = copy.deepcopy(first.state_dict())
+    saved["param_groups"][0].update(optiframe="3/adam", optiframe_settings=None)
+    second = to_torch({"name": "adam", "groups": [{"match": "weight", "frozen": True}]}, model)
+    with pytest.warns(OptiframeWarning, match="weight was trained and is now frozen"):
+        second.load_state_dict(saved)
+    second.step()
+    assert (second.metrics["step"], second.state[model.bias]["step"]) == (2, 2)

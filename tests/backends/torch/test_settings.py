@@ -265,7 +265,10 @@ def test_no_written_value_compiles_or_plans_again(name):
     optimizer = make("torch", spec, start)
     run(optimizer, grads)
     before = codegen.kernel.cache_info().misses, optimizer.driver.plan
-    optimizer.hyperparams.update(moved(optimizer.hyperparams))
+    written = moved(optimizer.hyperparams)
+    if name == "rprop":
+        del written["lr"]  # Only its first update reads that.
+    optimizer.hyperparams.update(written)
     run(optimizer, grads)
     assert (codegen.kernel.cache_info().misses, optimizer.driver.plan) == before
 

@@ -102,6 +102,9 @@ _TAKE = """
   %found{n} = load double, ptr %at_found{n}
   %before{n} = {narrow} double %found{n} to {real}
   store {real} %before{n}, ptr %at_before{n}
+  %earlier{n} = load {real}, ptr %at_left{n}
+  %at_earlier{n} = getelementptr {real}, ptr %at_left{n}, i64 {size}
+  store {real} %earlier{n}, ptr %at_earlier{n}
   store {real} %value{n}, ptr %at_left{n}
   %precision{n} = {narrow} double %precision to {real}
   %at_precision{n} = getelementptr {real}, ptr %held, i64 {last}
