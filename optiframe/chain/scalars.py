@@ -71,7 +71,7 @@ class StepScalars:
             for each in written:
                 self._values.append(in_force(xp, plan, now, each))
         else:
-            self._values = [*map(_VALUES, written)]
+            self._values = [written[0].values] if len(written) == 1 else [*map(_VALUES, written)]
         shared = self._values[0]
         self.applies = due
         self.skipped: Array = 0
@@ -139,10 +139,10 @@ class StepScalars:
 
     def ends_period(self, period: int) -> Array:
         old = self._old
-        if known_zero(old["step_high"]):
+        if known_zero(high := old["step_high"]):
             ends = old["step"] % period >= period - 1
         else:
-            ends = Clock(old["step"], old["step_high"]).remainder(self.xp, period) >= period - 1
+            ends = Clock(old["step"], high).remainder(self.xp, period) >= period - 1
         return self.xp.both(ends, old[PREVIEW] < 1) if PREVIEW in old else ends
 
     def of_params(self, cohort: Cohort, tallies: Scalars, present: bool = True) -> ParamScalars:
@@ -181,23 +181,28 @@ class StepScalars:
             )
             of_rule = xp.minimum(since, done)
 
-        t, lr = xp.real(of_rule) + 1, values.get(sources.rate, self._plan.nominals[sources.rate])
+        t = (of_rule if type(of_rule) is float else xp.real(of_rule)) + 1
+        lr = values[sources.rate] if sources.rate in values else self._plan.nominals[sources.rate]
         for key, power in sources.factors:
             factor = values.get(key, self._plan.nominals[key])
             lr = lr * (factor if power == 1 else factor**power)
-        carried = {}
-        for name, tally in cohort.carried.items():
-            carried[name] = tallies[tally]
-        for name in self._plan.estimates:
-            carried[name] = self._old[name]
-        k = rule.scalars(xp, t, lr, carried) | self._k
+        if cohort.carried or self._plan.estimates:
+            carried = {}
+            for name, tally in cohort.carried.items():
+                carried[name] = tallies[tally]
+            for name in self._plan.estimates:
+                carried[name] = self._old[name]
+            k = rule.scalars(xp, t, lr, carried) | self._k
+            for name, tally in cohort.carried.items():
+                start = rule.carried[name]
+                value = xp.where(restarts, float(start), k[name]) if period else k[name]
+                new[tally] = xp.where(self.applies if shared else applies, value, tallies[tally])
+        else:
+            k = rule.scalars(xp, t, lr, {}) | self._k
         for real in sources.passed_on:
             k[f"rule.{real.name}"] = real.of(rule)
         if cohort.is_periodic:
             k |= rule.periodic_scalars(xp, of_rule)
-        for name, tally in cohort.carried.items():
-            value = xp.where(restarts, float(rule.carried[name]), k[name]) if period else k[name]
-            new[tally] = xp.where(self.applies if shared else applies, value, tallies[tally])
         for block in sources.stages:
             k |= (block.bound(values) if values else block.options).param_scalars(
                 self, rule, lr, done

@@ -102,9 +102,11 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
         if self.dynamic_decay or self.equal_weight:
             age = self._times(xp, xp.maximum(xp.real(done) - float(self.start_step), 0.0))
             weight = 1 / (age + 1) if self.equal_weight else xp.maximum(weight, 9 / (age + 10))
+        if not self.start_step and self.init != "first":
+            return weight
         first = 1 if self.from_start else self.every
         start = max(self.start_step, first * (self.init == "first"))
-        return xp.where(xp.real(done) < float(start), 1.0, weight) if start else weight
+        return xp.where(xp.real(done) < float(start), 1.0, weight)
 
     def _times(self, xp: Ops, updates: Array) -> Array:
         """How often the average has moved in so many updates before one in which it moves."""

@@ -58,7 +58,7 @@ class TorchExecutor:
         """
         self.tallies, is_part, route = tallies, self.peers is not None, self.route
         self.plan, self.params, self.entries = plan, params, entries
-        self._writes_later = bool(route) and route.writes_by_kernels
+        self._writes_later = route is not None and route.writes_by_kernels
         try:
             if self._writes_later:
                 saved, changed, self._is_ready = tallies.saved(), None, False
@@ -113,11 +113,11 @@ class TorchExecutor:
         if rest := self.route.rest:
             fallback = (self.tallies, rest, self.route.overlapping, self.members)
             self.fallback = multi_tensor.MultiTensor(self.xp, *step, *fallback)
-        if self.route.samplers or self.replaced:
+        if self.replaced:
             self.replaced = {}
-            for sampler in self.route.samplers:
-                if replaced := sampler.look(self.entries):
-                    self.replaced |= replaced
+        for sampler in self.route.samplers:
+            if replaced := sampler.look(self.entries):
+                self.replaced |= replaced
         return self.route.cohorts
 
     def new_route(self, grads: Gradients) -> Route:
@@ -211,7 +211,7 @@ class TorchExecutor:
     def _write(self) -> None:
         """What `finish` has made ready. On the CPU, a second call changes nothing."""
         if self._is_ready:
-            for launch, tensors in zip(self.route.launches, self.pinned, strict=True):
-                launch.update(tensors)
+            for number, launch in enumerate(self.route.launches):
+                launch.update(self.pinned[number])
             for sampler in self.route.samplers:
                 sampler.take()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from optiframe.errors import OptiframeWarning, listed
 
+_TRAINS = operator.attrgetter("requires_grad")
 _PERIOD = 8
 """A replaced parameter usually has no gradient, which shows at once. One may keep its last."""
 _PATIENCE = 100
@@ -50,7 +51,7 @@ class Model:
             is_same = all(map(operator.is_, now, self._values))
         except KeyError:
             is_same = False
-        is_frozen = not any(param.requires_grad for param in params)  # As adapters leave it.
+        is_frozen = not any(map(_TRAINS, params))  # As adapters leave it.
         if (is_frozen or not is_same) and (module := self.module) is not None:
             self._compare(module, params, grads)
             self._remember(module)
