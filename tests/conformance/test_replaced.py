@@ -1,4 +1,4 @@
-"""Weights that are set from outside between two updates. The values were worked out by hand."""
+"""Weights that are set from outside between two updates. The values follow from the definitions."""
 
 import numpy as np
 import pytest
