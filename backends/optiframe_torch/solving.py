@@ -9,7 +9,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from optiframe.chain.problem import Arrays, StoredProblem
 from optiframe.errors import SpecError
-from optiframe.solvers.base import Number, Vector
 from optiframe_torch.describe import statistics
 from optiframe_torch.step import sharding
 from optiframe_torch.step.storage import TorchStorage
@@ -57,17 +56,9 @@ class ClosureProblem(StoredProblem):
     def __init__(self, storage: TorchStorage, closure: Callable[[], Any]) -> None:
         super().__init__(storage)
         self._closure, self._has_run = closure, False
-        self._statistics: list[tuple[Tensor, Tensor]] | None = None
-        """Each buffer, with what the update's first evaluation left in it."""
 
-    def run(self) -> Any:
-        try:
-            return super().run()
-        finally:
-            self._restore_statistics()
-
-    def _restore_statistics(self) -> None:
-        for buffer, kept in self._statistics or ():
+    def restore_statistics(self) -> None:
+        for buffer, kept in self.statistics or ():
             buffer.copy_(kept)
 
     def movable(self) -> Sequence[int]:
@@ -83,8 +74,8 @@ class ClosureProblem(StoredProblem):
         with torch.enable_grad():
             loss = self._closure()
         model = self.storage.model.module
-        if self._statistics is None and self.plan.spec.tries_steps and model is not None:
-            self._statistics = [(x, x.clone()) for x in statistics(model).values()]
+        if self.statistics is None and self.plan.spec.tries_steps and model is not None:
+            self.statistics = [(x, x.clone()) for x in statistics(model).values()]
         if loss is None and self.plan.spec.tries_steps:
             raise TypeError(f"{self.plan.spec.needs_loss} needs the closure to return the loss")
         return loss
@@ -93,14 +84,4 @@ class ClosureProblem(StoredProblem):
         return self.evaluate(), [param.grad for param in self.storage.params]
 
     def apply(self, grads: Arrays) -> None:
-        self._restore_statistics()
         self.storage.step(grads, True)
-
-    def preview(self, gradient: Vector, counters: dict[str, Number]) -> Vector:
-        kept, after = self._statistics, super().preview(gradient, counters)
-        self._statistics = kept
-        return after
-
-    def step(self, gradient: Vector | None) -> None:
-        super().step(gradient)
-        self._statistics = None

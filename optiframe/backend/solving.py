@@ -25,26 +25,18 @@ class DriverProblem(StoredProblem):
         super().__init__(driver.storage)
         self._driver, self._loss_fn, self._divergence_fn = driver, loss_fn, divergence
         self._batch = self._rows = tuple(batch)
-        self._statistics: dict[str, np.ndarray] | None = None
-        """As the update's first evaluation left them."""
-
-    def run(self) -> Any:
-        try:
-            return super().run()
-        finally:
-            self._restore_statistics()
 
     def movable(self) -> Sequence[int]:
         return self._driver.movable()
 
     def _keep_statistics(self) -> None:
-        if self._statistics is None and self.plan.spec.tries_steps:
+        if self.statistics is None and self.plan.spec.tries_steps:
             held = self._driver.statistics().items()
-            self._statistics = {name: self.storage.to_numpy(x) for name, x in held}
+            self.statistics = {name: self.storage.to_numpy(x) for name, x in held}
 
-    def _restore_statistics(self) -> None:
-        if self._statistics:
-            self._driver.write_statistics(self._statistics)
+    def restore_statistics(self) -> None:
+        if self.statistics:
+            self._driver.write_statistics(self.statistics)
 
     def evaluate(self) -> Any:
         loss = self._driver.evaluate(self._loss_fn, self._rows)
@@ -57,18 +49,8 @@ class DriverProblem(StoredProblem):
         return found
 
     def apply(self, grads: Arrays) -> None:
-        self._restore_statistics()
         self._driver.step(grads, None)
         life.watch(self.storage)
-
-    def preview(self, gradient: Vector, counters: dict[str, Number]) -> Vector:
-        kept, after = self._statistics, super().preview(gradient, counters)
-        self._statistics = kept
-        return after
-
-    def step(self, gradient: Vector | None) -> None:
-        super().step(gradient)
-        self._statistics = None
 
     def divergence(self, x: Vector) -> Number:
         assert self._divergence_fn

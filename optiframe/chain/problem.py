@@ -33,6 +33,8 @@ class StoredProblem(abc.ABC):
         self._home: list[Array] | None = None
         """The model's weights, while others are in their place."""
         self._absent: set[int] = set()
+        self.statistics: Any = None
+        """The model's running ones, as the update's first evaluation left them."""
         signs = {any(x.key == "maximize" for x in cohort.stages) for cohort in self.plan.cohorts}
         if len(signs) > 1:
             raise SpecError("maximize: the groups differ in it, but a solver has one loss.")
@@ -74,7 +76,11 @@ class StoredProblem(abc.ABC):
             finally:
                 self.storage.is_solving = False
                 interrupts.completed(lambda: self.go(None))
+                self.restore_statistics()
         return self.first_loss
+
+    def restore_statistics(self) -> None:  # noqa: B027  A pure function has none.
+        """Put `statistics` back, which later evaluations have moved."""
 
     @functools.cached_property
     def space(self) -> Space:
@@ -184,10 +190,12 @@ class StoredProblem(abc.ABC):
     def preview(self, gradient: Vector, counters: dict[str, Number]) -> Vector:
         self.go(None)
         weights, state = life.weights(self.storage), life.snapshot(self.storage)
+        statistics = self.statistics
         with interrupts.deferred():
             try:
                 self.storage.write_counters(counters)
                 self.step(gradient)
+                self.statistics = statistics
                 return self.weights()
             finally:
                 self.storage.write_params(weights)
@@ -206,7 +214,9 @@ class StoredProblem(abc.ABC):
         else:
             grads = self.as_gradients(gradient)
         with interrupts.deferred():
+            self.restore_statistics()
             self.apply(grads)
+            self.statistics = None
 
     def place(self, x: Vector) -> None:
         self.go(None)
