@@ -96,7 +96,9 @@ _LOOK = """
   %found{n} = {widen} {real} %value{n} to double
   store double %found{n}, ptr %at_found{n}
   %left{n} = load {real}, ptr %at_left{n}
-  %differs{n} = fcmp une {real} %left{n}, %value{n}
+  %unequal{n} = fcmp une {real} %left{n}, %value{n}
+  %is_number{n} = fcmp ord {real} %value{n}, %value{n}
+  %differs{n} = and i1 %unequal{n}, %is_number{n}
   %is{n} = or i1 %was{n}, %differs{n}"""
 _TAKE = """
   %found{n} = load double, ptr %at_found{n}
