@@ -21,10 +21,12 @@ from optiframe_torch.step.cpu import codegen
 
 PARAM, HELD, DTYPE, PRECISION, APPLIES, DIFFERS, OFFSETS = range(7)
 FOUND = OFFSETS + SAMPLE_SIZE
-WIDTH = FOUND + SAMPLE_SIZE
+LAST = FOUND + SAMPLE_SIZE
+WIDTH = LAST + SAMPLE_SIZE
 """The words of a row, which is for a tensor or one member's share of it: the addresses of the
 parameter and of its sample, the place of its dtype in `_READERS`, its precision, whether the update
-applies, whether its elements differ from the sample, their offsets, and their values as found."""
+applies, whether its elements differ from the sample, their offsets, their values as found, and those
+that the last update left. With these at hand, taking a sample twice does no harm."""
 
 _HALF = """
   %bits{n} = zext i16 %raw{n} to i32
@@ -87,6 +89,7 @@ loop{n}:
   %at_raw{n} = getelementptr {memory}, ptr %param, i64 %offset{n}
   %raw{n} = load {memory}, ptr %at_raw{n}{read}
   %at_found{n} = getelementptr double, ptr %at_FOUND, i64 %i{n}
+  %at_last_left{n} = getelementptr double, ptr %at_found{n}, i64 {size}
   %at_before{n} = getelementptr {real}, ptr %held, i64 %i{n}
   %at_left{n} = getelementptr {real}, ptr %at_before{n}, i64 {size}{body}
   %j{n} = add i64 %i{n}, 1
@@ -96,6 +99,7 @@ _LOOK = """
   %found{n} = {widen} {real} %value{n} to double
   store double %found{n}, ptr %at_found{n}
   %left{n} = load {real}, ptr %at_left{n}
+  store {real} %left{n}, ptr %at_last_left{n}
   %unequal{n} = fcmp une {real} %left{n}, %value{n}
   %is_number{n} = fcmp ord {real} %value{n}, %value{n}
   %differs{n} = and i1 %unequal{n}, %is_number{n}
@@ -104,7 +108,7 @@ _TAKE = """
   %found{n} = load double, ptr %at_found{n}
   %before{n} = {narrow} double %found{n} to {real}
   store {real} %before{n}, ptr %at_before{n}
-  %earlier{n} = load {real}, ptr %at_left{n}
+  %earlier{n} = load {real}, ptr %at_last_left{n}
   %at_earlier{n} = getelementptr {real}, ptr %at_left{n}, i64 {size}
   store {real} %earlier{n}, ptr %at_earlier{n}
   store {real} %value{n}, ptr %at_left{n}
@@ -211,7 +215,7 @@ class CompiledSampler:
         differ = np.flatnonzero(self._rows[self._chosen, :, DIFFERS].any(1))
         indices, reals = [self._indices[at] for at in differ], self._reals[self._chosen[differ]]
         samples = np.array([self._held[index][1] for index in indices], np.float64)
-        now, rounding = reals[..., FOUND:], reals[..., PRECISION, None]
+        now, rounding = reals[..., FOUND:LAST], reals[..., PRECISION, None]
         flags = replacement.is_replaced(NUMPY, samples, now, rounding)
         return sampling.on_host(indices, flags, self._members)
 
