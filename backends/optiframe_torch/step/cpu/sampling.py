@@ -25,8 +25,8 @@ LAST = FOUND + SAMPLE_SIZE
 WIDTH = LAST + SAMPLE_SIZE
 """The words of a row, which is for a tensor or one member's share of it: the addresses of the
 parameter and of its sample, the place of its dtype in `_READERS`, its precision, whether the update
-applies, whether its elements differ from the sample, their offsets, their values as found, and those
-that the last update left. With these at hand, taking a sample twice does no harm."""
+applies, whether its elements differ from the sample, their offsets, their values as found, and
+those that the last update left. With these at hand, taking a sample twice does no harm."""
 
 _HALF = """
   %bits{n} = zext i16 %raw{n} to i32
