@@ -138,8 +138,8 @@ def rebase_schedulers(old_bases: Mapping[int, float], optimizer: Any) -> None:
     brought back the old start, and an optimizer is not told of its schedulers."""
     groups = optimizer.param_groups
     for scheduler in (x for x in gc.get_objects() if issubclass(type(x), LRScheduler)):
-        bases: Any = vars(scheduler).get("base_lrs")
-        if bases and getattr(vars(scheduler).get("optimizer"), "param_groups", None) is groups:
+        theirs: Any = getattr(vars(scheduler).get("optimizer"), "param_groups", ())
+        if theirs is groups and (bases := vars(scheduler).get("base_lrs")):
             for number, old in old_bases.items():
                 if plain(bases[number]) == old:
                     bases[number] = groups[number]["initial_lr"]
