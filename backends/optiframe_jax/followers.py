@@ -18,7 +18,6 @@ from jax.extend.core import Literal
 from optiframe.chain import Plan
 from optiframe.chain.plan import REMAINDER
 from optiframe.errors import SpecError
-from optiframe.rules import Rule
 from optiframe_jax.describe import named_leaves
 
 _GUARDS = {x().update.__code__ for x in (optax.zero_nans, optax.keep_params_nonnegative)}
@@ -40,11 +39,10 @@ def _following_the_updates(plan: Plan, remainders: set[str]) -> dict[str, list[s
     """By parameter, the slots that take its next value to be the sum of it and its update."""
     found = {}
     for cohort, indices in plan.cohorts.items():
-        has_sums = type(cohort.rule).after_replacement is not Rule.after_replacement
         for index in indices:
             name = plan.infos[index].name
             slots = [x for x in plan.slots(index) if x in (*cohort.copies, "average")]
-            if has_sums:
+            if cohort.has_sums:
                 slots.append(f"the sums of {cohort.rule.name}")
             if cohort.compensated and name in remainders:
                 slots.append(REMAINDER)

@@ -136,10 +136,10 @@ def range_alarm(plan: Plan, state: OptiframeState) -> Alarm | None:
 
     A write is not checked at once, since its result may be the side of a `where` that is dropped.
     """
-    xp, kinds = JaxOps(), [setting.real.kind for setting in plan.settings.values()]
-    traced = {x.key: x.peak(xp) for x in plan.moving if x.is_traced and not x.is_scheduled}
     if (table := _table(state)) is None:
         return None
+    xp, kinds = JaxOps(), [setting.real.kind for setting in plan.settings.values()]
+    traced = {x.key: x.peak(xp) for x in plan.moving if x.is_traced and not x.is_scheduled}
     table = aligned(xp, plan, xp.real(table))
     is_checked, values, rests = table[TAG] > 0, table[VALUE], table[COMPLEMENT]
     for key, x in traced.items():

@@ -36,13 +36,7 @@ def check(
             _check_statement(path, entry, described)
             continue
         for pattern in optional.patterns_of(entry):
-            _check_pattern(path, pattern, entry.optional, infos)
-            if hasattr(spec, "is_upgraded") and not any(selects(pattern, x) for x in infos):
-                _warn(
-                    f"{path}: the pattern {pattern!r} matches no parameter, which a spec that an "
-                    f"earlier release saved may do.{nearest(pattern, [x.name for x in infos])} "
-                    "If that is meant, save the spec again."
-                )
+            _check_pattern(spec, path, pattern, entry.optional, infos)
     if spec.layer_decay:
         spec.layer_decay.check_selectors(infos)
     if advice := guesses.advice(spec, infos, infos, undecayed):
@@ -78,18 +72,27 @@ def for_stand_ins(spec: Spec, names: Sequence[str], keyword: str) -> Spec:
     return optional.everywhere(spec)
 
 
-def _check_pattern(path: str, pattern: str, is_optional: bool, infos: Sequence[ParamInfo]) -> None:
+def _check_pattern(
+    spec: Spec, path: str, pattern: str, is_optional: bool, infos: Sequence[ParamInfo]
+) -> None:
     if not (any(info.named for info in infos) or _LISTS_POSITIONS.fullmatch(pattern)):
         raise SpecError(
             f"the pattern {pattern!r} needs parameter names, but these parameters have "
             "none. Pass the model, or named parameters." + suggestion(pattern, ROLES)
         )
-    if not (is_optional or any(selects(pattern, info) for info in infos)):
-        names = [info.name for info in infos]
+    if any(selects(pattern, info) for info in infos):
+        return
+    names = [info.name for info in infos]
+    if not is_optional:
         raise SpecError(
             f"{path}: the pattern {pattern!r} matches no parameter ({listed(names)})."
             + nearest(pattern, names)
             + _MAY_BE_IDLE.format(path)
+        )
+    if hasattr(spec, "is_upgraded"):
+        _warn(
+            f"{path}: the pattern {pattern!r} matches no parameter, which a spec that an earlier "
+            f"release saved may do.{nearest(pattern, names)} If that is meant, save the spec again."
         )
 
 

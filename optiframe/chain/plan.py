@@ -117,11 +117,15 @@ class Cohort:
     def is_periodic(self) -> bool:
         return type(self.rule).periodic_scalars is not Rule.periodic_scalars
 
+    @property
+    def has_sums(self) -> bool:
+        """The rule derives the parameter from sums of its own, as FTRL does."""
+        return type(self.rule).after_replacement is not Rule.after_replacement
+
     @functools.cached_property
     def is_sampled(self) -> bool:
         """Some slot moves the parameter, so each update looks whether that was replaced."""
-        has_sums = type(self.rule).after_replacement is not Rule.after_replacement
-        return bool(has_sums or self.moving_copies or self.compensated)
+        return bool(self.has_sums or self.moving_copies or self.compensated)
 
     @functools.cached_property
     def carried(self) -> dict[str, str]:

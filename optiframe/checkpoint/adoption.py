@@ -21,8 +21,7 @@ def adopt(storage: Storage, stock: Stock, step: int | None) -> None:
     if storage.members is not None:
         raise CheckpointError("an ensemble cannot adopt the state of one stock optimizer")
     plan = storage.plan
-    passed = _units_passed(storage)
-    counted = [x for x in plan.units if passed[x] or x not in storage.watch.units.waiting]
+    counted = counted_units(storage)
     step = run_count(plan, stock, step, "Pass the number of updates so far as step=.", counted)
     if stock.pending >= plan.spec.accumulate:
         raise CheckpointError(
@@ -31,7 +30,7 @@ def adopt(storage: Storage, stock: Stock, step: int | None) -> None:
         )
     state = life.Snapshot.first(storage)
     given = {"step": step, "skipped": stock.skipped, "pending": stock.pending} | stock.estimates
-    given |= passed
+    given |= _units_passed(storage)
     state.counters.update(
         {name: np.array(x) for name, x in given.items() if name in state.counters}
     )
@@ -41,6 +40,12 @@ def adopt(storage: Storage, stock: Stock, step: int | None) -> None:
             state.tallies[index] |= tallies
             state.slots[index] |= slots
     life.restore(storage, state)
+
+
+def counted_units(storage: Storage) -> list[str]:
+    """Those whose count the program has given, if only by an `advance` of 0."""
+    passed, waiting = _units_passed(storage), storage.watch.units.waiting
+    return [unit for unit, count in passed.items() if count or unit not in waiting]
 
 
 def _units_passed(storage: Storage) -> dict[str, int]:

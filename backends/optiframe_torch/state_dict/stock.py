@@ -114,7 +114,7 @@ class StockStateDict:
                 continue
             is_cycled = "base_momentum" in saved and key in ("momentum", "betas")
             if _is_stated(spec, key, live) and not is_cycled:
-                group[key], self._kept[key] = live[key], f"{key} was {theirs} and is now {ours}"
+                group[key], self._kept[key] = live[key], resuming.sentence(key, theirs, ours)
             else:
                 self._replaced[key] = f"{key} is now {theirs}, not {ours}"
         theirs, ours = (plain(x.get("initial_lr", x["lr"])) for x in (group, live))
@@ -137,8 +137,7 @@ class StockStateDict:
         done = max(stock.steps, default=None if any(held) else 0)
         counters = {n: progress.to_python(x) for n, x in storage.read_counters().items()}
         passed = {n: x for n, x in counters.items() if n.removesuffix("_high") in plan.units}
-        waiting = storage.watch.units.waiting
-        counted = [x for x in plan.units if passed[x] or passed[f"{x}_high"] or x not in waiting]
+        counted = adoption.counted_units(storage)
         step, entries = adoption.run_count(plan, stock, done, hint, counted), []
         for index, (cohort, param) in enumerate(zip(plan.cohort_of, storage.params, strict=True)):
             taken = {*ours, *stock_state.KEYS, *plan.slots(index), *plan.first_tallies(index)}

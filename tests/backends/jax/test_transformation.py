@@ -10,18 +10,11 @@ import optiframe
 from optiframe import to_optax
 from support import make, release, run, to_numpy
 from support.problem import FULL_CHAIN, draw, relative_error
+from support.scanning import stepper
 from support.schedules import EXAMPLES
 
 pytestmark = pytest.mark.usefixtures("float64")
 CHAIN = {"name": "nadam", **FULL_CHAIN}
-
-
-def stepper(tx):
-    def step(carry, grads):
-        updates, state = tx.update(grads, carry[1], carry[0])
-        return (optax.apply_updates(carry[0], updates), state), None
-
-    return step
 
 
 def stack(trees):

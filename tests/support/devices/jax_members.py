@@ -5,22 +5,14 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 from optiframe import OptiframeWarning, to_optax
+from support.scanning import stepper
 
 LOOKAHEAD = {"name": "sgd", "lr": 1, "lookahead": {"period": 2, "step_size": 0.5}, "max_skips": 2}
-
-
-def stepper(tx):
-    def step(carry, grads):
-        updates, state = tx.update(grads, carry[1], carry[0])
-        return (optax.apply_updates(carry[0], updates), state), None
-
-    return step
 
 
 def trainer(spec):
