@@ -67,8 +67,6 @@ class Ops:
     """`cond` is worth its cost just to spare a pass over some arrays."""
     fuses = False
     """A compiler will fuse the operations, and reuse the slots' memory if it can."""
-    records = False
-    """The operations become a kernel, which specs with other numbers will share."""
 
     # Element-wise. A rule that keeps to these, `norm` and `rms` can be compiled to one pass.
     sqrt = _unary("sqrt", math.sqrt)

@@ -71,8 +71,6 @@ for _name in ("lt", "le", "gt", "ge"):
 class Graph(Ops):
     """An `Ops` that records. Every Python number becomes an input, never part of the code."""
 
-    records = True
-
     def __init__(self) -> None:
         self.nodes: dict[Node, int] = {}
         self.constants: list[float] = []
