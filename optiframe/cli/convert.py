@@ -31,6 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--interval", choices=("step", "epoch"), help="when the file's scheduler is stepped"
     )
+    parser.add_argument(
+        "--partial",
+        action="store_true",
+        help="read the file although keys that change the updates are left out, and list them",
+    )
     parser.add_argument("-o", "--output", help="write to this file instead of printing JSON")
     parser.add_argument(
         "--nearest", action="store_true", help="write the nearest config if none is exact"
@@ -75,10 +80,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _read(args: argparse.Namespace) -> tuple[Spec, str]:
     """The file's spec, and the library that it is written for."""
-    from optiframe.dialects.configs.reading import Answers
     from optiframe.dialects.incoming import read_any
+    from optiframe.dialects.questions import Answers
 
-    answers = Answers(args.source, args.select, args.lr, args.steps, args.interval)
+    answers = Answers(args.source, args.select, args.lr, args.steps, args.interval, args.partial)
     spec, dialect, is_inferred = read_any(args.file, answers)
     if is_inferred:
         print(f"note: read in the dialect {dialect}.", file=sys.stderr)

@@ -17,7 +17,7 @@ from optiframe.stages import Stage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("spec", help="a spec file, a preset or a rule")
+    parser.add_argument("spec", help="a spec file, a preset, a rule or a library's config")
     parser.add_argument("--json", action="store_true", help="print the whole spec as JSON")
     parser.add_argument("--plot", metavar="FILE", help="draw the schedules")
     parser.add_argument(
@@ -26,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    spec = Spec(args.spec)
+    from optiframe.dialects.incoming import read_any
+
+    spec = read_any(args.spec).spec
     if args.steps is not None and (args.steps < 1 or not args.plot):
         raise ValueError("--steps takes a number >= 1, and needs --plot")
     print(json.dumps(spec.to_dict(), indent=2) if args.json else _chain(spec))

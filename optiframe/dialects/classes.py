@@ -8,15 +8,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from optiframe.base.fields import join, squash
-from optiframe.dialects.table import Data, tell
+from optiframe.dialects.questions import needs_partial
+from optiframe.dialects.table import Data
 from optiframe.errors import SpecError
 
 _PATH_KEYS = ("_target_", "_component_", "class_path")
 _NESTS = ("init_args", "dict_kwargs")
+_KERAS = r"(tensorflow(\.keras)?|tf(\.keras)?|(tf_keras|keras_core|keras)(\.src)?)\.optimizers"
 _OPTIMIZERS = {
     "torch": r"(torch\.optim\.((?!lr_scheduler|swa_utils)[a-z_]+\.)?)[A-Z]\w+",
-    "keras2": r"(tensorflow\.keras|tf\.keras|tf_keras|keras)\.optimizers\.legacy\.\w+",
-    "keras": r"(tensorflow\.keras|tf\.keras|tf_keras|keras)\.optimizers\.(experimental\.)?\w+",
+    "keras2": rf"{_KERAS}\.legacy\.([a-z_]+\.)?\w+",
+    "keras": rf"{_KERAS}\.((?!schedules)[a-z_]+\.)?\w+",
     "tfa": r"(tensorflow_addons|tfa)\.optimizers\.(?!\w*LearningRate)\w+",
     "optax": r"optax\.(contrib\.|_src\.alias\.)?(?!\w*(schedule$|schedules|decay|chain|clip))\w+",
     "d3rlpy": r"d3rlpy\.(models\.)?optimizers\.(optimizers\.)?(SGD|Adam|RMSprop|GPT)\w*Factory",
@@ -25,7 +27,7 @@ _OPTIMIZERS = {
 _PARTS = re.compile(
     r"torch\.optim\.lr_scheduler\.\w+|transformers\.(\w+\.)?(get_\w*schedule\w*|WarmUp)"
     r"|torchtune\.[\w.]+\.get_cosine_schedule_with_warmup|optax\.(schedules\.)?\w+"
-    r"|(tensorflow\.keras|tf\.keras|tf_keras|keras)\.optimizers\.schedules\.\w+"
+    rf"|{_KERAS}\.schedules\.(learning_rate_schedule\.)?\w+"
     r"|(tensorflow_addons|tfa)\.optimizers\.\w+|d3rlpy\.[\w.]+Factory"
 )
 """Schedules and the like, which the dialects know by the last part of the path."""
@@ -50,6 +52,23 @@ def is_known(block: Any) -> bool:
     return bool(is_short or dialect_of(block) or _PARTS.fullmatch(path))
 
 
+def is_scheduler(block: Any) -> bool:
+    """Whether the block names a class or function that is called as torch's schedulers are."""
+    return bool(re.search(r"lr_sched|LR$|Restarts$|Plateau$|get_\w*schedule", path_of(block) or ""))
+
+
+def without_groups(block: Mapping[str, Any], where: str) -> tuple[Data, list[str]]:
+    """The block without its param groups, which only the program can resolve, and their paths."""
+    data, paths = dict(block), []
+    if isinstance(data.get("params"), (list, Mapping)) and data.pop("params"):
+        paths.append(join(where, "params"))
+    for nest in _NESTS:
+        if isinstance(data.get(nest), Mapping):
+            data[nest], inner = without_groups(data[nest], join(where, nest))
+            paths += inner
+    return data, paths
+
+
 def unknown(block: Any, where: str) -> SpecError:
     return SpecError(
         f"{where or 'the config'}: {path_of(block)} is not a class of torch, Keras, Addons, optax, "
@@ -63,14 +82,15 @@ def keywords(block: Mapping[str, Any], where: str = "") -> Data:
         raise unknown(block, where)
     if block.get("_args_"):
         raise SpecError(f"{join(where, '_args_')}: write positional arguments as keywords.")
+    if groups := without_groups(block, where)[1]:
+        raise needs_partial(groups)
     data = {k: x for k, x in block.items() if not re.fullmatch(r"_\w+_|class_path", str(k))}
     for nest in _NESTS:
         inner = data.pop(nest, None)
         data |= inner if isinstance(inner, Mapping) else {}
     path = str(path_of(block))
     name = path.rpartition(".")[2]
-    if isinstance(groups := data.pop("params", None), (list, Mapping)) and groups:
-        tell(f"left out of the spec: {join(where, 'params')}. Write its settings as groups.")
+    data.pop("params", None)
     if dialect_of(block) != "tfa":  # The program passes it in; Addons' wrappers hold their own.
         data.pop("optimizer", None)
     data.pop("verbose", None)

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 from optiframe.backend import registry as backends
 from optiframe.base.fields import invalid, squash
 from optiframe.dialects import registry
-from optiframe.dialects.configs import formats
-from optiframe.dialects.configs.reading import HAS_A_RATE, Answers, read_config
+from optiframe.dialects.configs import formats, unread
+from optiframe.dialects.configs.blanks import HAS_A_RATE
+from optiframe.dialects.configs.reading import read_config
 from optiframe.dialects.libraries import transformers_arguments
+from optiframe.dialects.questions import Answers
 from optiframe.errors import SpecError
 from optiframe.rules import RULES
 from optiframe.spec import Spec, SpecLike, chain_keys, files
@@ -28,19 +30,29 @@ def from_native(
     select: str | None = None,
     steps: int | None = None,
     interval: str | None = None,
+    partial: bool = False,
 ) -> Spec:
     """The spec of an existing optimizer. Its state stays behind.
 
-    `optimizer` is a torch, Keras 3, Keras 2 or Addons optimizer, a d3rlpy factory, transformers'
-    TrainingArguments, or a config that has an optimizer (a dict or a file), which needs no
-    framework installed.
+    Args:
+        optimizer: A torch, Keras 3, Keras 2 or Addons optimizer, a d3rlpy factory, transformers'
+            TrainingArguments, or a config that has an optimizer (a dict or a file), which needs no
+            framework installed.
+        scheduler: A torch optimizer's scheduler, if it is stepped after every update. An optimizer
+            that has one is refused without it.
+        model: The model, which names the parameters that the optimizer treats differently.
+        lr: The rate, if a config leaves it to the program.
+        dialect: The library that a config is written for, if its keys do not tell.
+        select: Which of a config's several optimizers is meant.
+        steps: The schedule's length, if a config leaves it to the program.
+        interval: Whether a config's scheduler is stepped each "step" or each "epoch".
+        partial: Read a config although some of its keys that change the updates are left out. A
+            warning then lists them.
 
-    `scheduler` is a torch optimizer's scheduler, if it is stepped after every update. An optimizer
-    that has one is refused without it. `model` names the parameters that it treats differently.
-
-    The rest says what a config may not: the rate `lr`, the library (`dialect`), which of several
-    optimizers to `select`, the schedule's length in `steps`, and whether a scheduler's `interval`
-    is a "step" or an "epoch".
+    Raises:
+        SpecError: A spec cannot follow the optimizer, or the config cannot be read whole. The
+            message names the key, and the arguments with which it can be read, if there are any.
+        TypeError: `optimizer` is none of the above.
 
     torch's param groups become `groups`: by role where that selects the same parameters, and
     otherwise by name. Parameters of `model` that the optimizer lacks are frozen. Keras's wrappers
@@ -49,7 +61,7 @@ def from_native(
     of Linear and Conv2d layers, as d3rlpy does. Likewise the decay of TrainingArguments spares with
     `model` just what the Trainer spares, and without it every `norm` and any bias.
     """
-    answers = Answers(dialect, select, lr, steps, interval)
+    answers = Answers(dialect, select, lr, steps, interval, partial)
     packages = [cls.__module__.partition(".")[0] for cls in type(optimizer).__mro__]
     spec = getattr(optimizer, "spec", None)
     readers = (b for package in packages for b in backends.every() if package in b.packages)
@@ -70,7 +82,7 @@ def from_native(
         return _from_config(optimizer, answers, model)
     if lr is not None:
         raise SpecError(HAS_A_RATE)
-    if given := [key for key, answer in answers._asdict().items() if answer is not None]:
+    if given := answers.given():
         raise SpecError(f"{given[0]}: only a config takes it, and this is a live optimizer.")
     if scheduler is None:
         _refuse_unseen_scheduler(optimizer, isinstance(spec, Spec))
@@ -105,8 +117,11 @@ class Read(NamedTuple):
     """Nobody had named the dialect."""
 
 
-def read_any(source: SpecLike, answers: Answers = Answers()) -> Read:  # noqa: B008
-    """A spec in any form, or a library's config. The dialect "optiframe" stands for a spec."""
+def read_any(source: SpecLike, answers: Answers | None = None) -> Read:
+    """A spec in any form, or a library's config. The dialect "optiframe" stands for a spec.
+
+    A caller that has no way to take `answers` passes none. Its errors then lead to `convert`.
+    """
     if isinstance(source, Spec):
         return Read(source, None)
     if isinstance(source, Mapping):
@@ -117,15 +132,17 @@ def read_any(source: SpecLike, answers: Answers = Answers()) -> Read:  # noqa: B
         data = files.resolve(file) if is_a_name else formats.load(file)
         if not isinstance(data, Mapping):
             raise invalid(file, data, "a dict of an optimizer's settings")
+    detour = (file or "FILE") if answers is None else None
+    answers = answers or Answers()
     said, written = answers.dialect, data.get("dialect")
     if said and written and written != said:
         raise SpecError(f"{file}: its dialect is {written!r}, but --from is {said!r}")
     if said == "optiframe" or (said is None and _is_a_spec(data)):
-        if any(answer is not None for answer in answers._replace(dialect=None)):
+        if answers._replace(dialect=None).given():
             raise SpecError("--select, --lr, --steps and --interval are for other libraries' files")
         return Read(Spec(source), extended(data, file).get("dialect"))
     try:
-        spec, dialect = read_config(extended(data, file), answers)
+        spec, dialect = read_config(extended(data, file), answers, detour)
     except SpecError as error:
         raise SpecError(f"{file}: {error}" if file else str(error)) from None
     return Read(spec, dialect, bool(dialect) and not (said or written))
@@ -136,11 +153,14 @@ def _is_a_spec(data: Mapping[str, Any]) -> bool:
     if (
         data.get("dialect")
         or "optimizer" in data
+        or unread.title_of(data)
         or ("learning_rate" in data and registry.owner(data))
     ):
         return False
     is_whole = any(isinstance(x, Mapping) for key, x in data.items() if key not in chain_keys())
     names_a_rule = squash(str(data.get("name"))) in map(squash, RULES)
+    if data.keys() <= {*chain_keys()}:  # It lacks only its name.
+        return True
     return "extends" in data or names_a_rule or ("name" in data and not is_whole)
 
 

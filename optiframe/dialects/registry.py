@@ -1,5 +1,6 @@
 """The dialects by name, and telling which ones a dict may be written in."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ from optiframe.dialects.libraries import (
 from optiframe.dialects.table import NAME_KEYS, Data, Dialect
 from optiframe.errors import SpecError
 from optiframe.rules import RULES
-from optiframe.spec import chain_keys
+from optiframe.spec import Spec, chain_keys
 from optiframe.stages import STAGES
 
 DIALECTS: dict[str, Dialect] = {
@@ -87,6 +88,17 @@ def _flat(dialect: Dialect, config: Data) -> Data:
     return rename(config, {key: "name"}, "")
 
 
+def _refusal(dialect: str, data: Mapping[str, Any]) -> SpecError | None:
+    """The error that a person would meet who added this dialect to the data."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            Spec({**data, "dialect": dialect})
+        except SpecError as error:
+            return error
+    return None
+
+
 class _Reader:
     """The `Dialects` of `Spec`."""
 
@@ -109,16 +121,19 @@ class _Reader:
 
     def hint(self, data: Mapping[str, Any]) -> str:
         fitting = [] if _has_a_specs_keys(data) else candidates(data)
+        fitting = [name for name in fitting if _refusal(name, data) is None]
         if sure := owner(data):
+            if refusal := _refusal(sure, data):
+                return f" Read as a config of {DIALECTS[sure].title}, it fails too: {refusal}"
             others = [name for name in fitting if name != sure]
-            also = f" Its keys also fit {', '.join(others)}." * bool(others)
+            also = f" Its keys also fit {', '.join(others)}." if others else ""
             return f"{also} If it is written for {DIALECTS[sure].title}, add dialect: {sure}."
         if fitting:
             return (
                 f" If it is written for a library, add its dialect; {', '.join(fitting)} would fit."
             )
         if "name" not in data and any(isinstance(value, Mapping) for value in data.values()):
-            return " To find the optimizer in a whole config file, use from_native."
+            return " Spec takes one optimizer; it is from_native that searches a whole config."
         return ""
 
 

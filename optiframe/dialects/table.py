@@ -20,6 +20,7 @@ from optiframe.base.fields import (
 )
 from optiframe.base.traced import ArrayZero, Traced
 from optiframe.dialects import curves
+from optiframe.dialects.questions import needs_rate
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.rules import RULES, is_shipped
 from optiframe.schedules import KINDS, Schedule, Value, nominal
@@ -129,7 +130,7 @@ class Dialect:
 
         rate = data.get(self.rate_key, entry.lr)
         if rate is REQUIRED:
-            raise SpecError(f"{self.rate_key}: missing; {owner} has no default.")
+            raise needs_rate(f"{self.rate_key}: missing; {owner} has no default.")
         native = {"name": entry.rule, "lr": self.read_value(rate, self.rate_key), **entry.fixed}
         given = {key: _keyword(data, key, row, owner) for key, row in entry.keys.items()}
         for key, row in entry.keys.items():
@@ -259,16 +260,8 @@ def sparing(patterns: Sequence[str]) -> Data:
 
 
 def tell(message: str) -> None:
-    """Say aloud what reading a config guesses or leaves out."""
+    """Say aloud what a person must know about how a config was read."""
     warnings.warn(message, OptiframeWarning, stacklevel=3)
-
-
-def needs_length(path: str) -> SpecError:
-    return SpecError(
-        f"{path}: the schedule needs the length of the run, which the config does not hold. "
-        "Write it there, or pass steps= to from_native or --steps to convert: in updates, or in "
-        "epochs for a scheduler that is stepped once an epoch."
-    )
 
 
 def is_own_schedule(data: Mapping[str, Any]) -> bool:

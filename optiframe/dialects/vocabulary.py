@@ -1,43 +1,157 @@
-"""The words by which a config's key shows that it has a say in the updates."""
+"""The words by which a config's key shows that it has a say in the updates.
 
+A name is split into words, so `ema` is found in `use_ema` and `EMACallback`, and not in `schema`.
+"""
+
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from optiframe.dialects.table import tell
+from optiframe.dialects.table import NAME_KEYS, tell
 
-_SETTINGS = re.compile(
-    r"grad.*(clip|norm(_|$))|clip.*(grad|norm|val)|max_norm|warm_?up|sched|accum|lookahead"
-    r"|layer.*decay|layer_?wise|llrd|paramwise|param_groups|weight_decay|no_decay|l2_reg"
-    r"|weight_averag|finetuning$|(^|_)(ema|swa|sam|wd)(_|$)|(^|_)lr_|._lr$|_learning_rate$"
-    r"|(^|_)(optim|optimizers?|adamw?|badam|muon|lion|galore|apollo)(_|$)|^(clip|momentum|betas)$"
-    r"|grad_acc|update_freq$|parameter_groups|^norm_type$|noise_multiplier"
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    """Finds any of the patterns as whole words of a name in snake case."""
+    return re.compile(rf"(?:^|_)(?:{'|'.join(patterns)})(?=_|\d|$)")
+
+
+RATES = ("lr", "learning_rate")
+_RATE = _any_of("lr[sf]?", "blr", "learning_?rates?")
+_CLIPPING = _any_of(
+    r"grad\w*clip\w*|clip\w*grad\w*|grad(ient)?s?_?(max_)?norm(alization)?|max_grad(ient)?",
+    r"max_norm|(global_)?clip(ping)?_?(by_)?(global_)?(norm|val|value|threshold)|agc",
 )
-_UNRELATED = re.compile(r"eval|noise(?!_mult)|target|(^|_)log|monitor|track")
+_SCHEDULE = _any_of(r"warm_?up\w*|sched(ule[rs]?|ulers|uling)?|lrschedule\w*|one_?cycle")
+_ACCUMULATION = _any_of(r"accum\w*|grad(ient)?_acc\w*|acc_(grad|steps|iter)\w*|^update_freq$")
+_DECAY = _any_of("weight_?decay|wd|no_decay|l[12]_(reg[a-z]*|penalty|coef[a-z]*|lambda|decay)")
+_OTHERS = _any_of(
+    r"layer\w*decay|layer_?wise|llrd|paramwise|param(eter)?_groups?|finetuning$",
+    r"ema|swa|weight_averag\w*|(exponential_)?moving_average|lookahead|^(use_)?a?sam$|sam_rho",
+    r"grad(ient)?_(noise|centrali[sz]ation)|noise_multiplier|(un)?freeze|frozen",
+    r"optim|optimi[sz]ers?|adamw?|badam|muon|lion|galore|apollo|adafactor|schedule_?free",
+    r"use_(sgd|rmsprop|lamb|lar[sc]|sophia|shampoo|soap|prodigy|8bit)|lar[sc]",
+)
+_NEARBY = re.compile(
+    r"momentum|nesterov|dampening|amsgrad|betas|(beta|b)_?[12]|eps|epsilon|opt|opt_\w+|clip|decay"
+    r"|norm_type|l2|milestones|decay_(steps?|rate|epochs?|factor|style|type|milestones)"
+)
+"""Networks, losses and agents have these too, so they count only close to the optimizer."""
+_BOOKKEEPING = _any_of(
+    r"log|logs|logging|logger|monitor|track|print|plot|report|verbose|save|load|resume|offload",
+    r"dir|path|folder|root|checkpoint|ckpt|in_bwd|in_backward|distributed|overlap|dtype|device",
+)
+_OF_OTHER_THINGS = _any_of(
+    r"eval|evaluation|test|validation|inference|target|exploration|explore|entropy|ent|kl|loss",
+    r"(epsilon|eps|beta|noise|sigma|temp|temperature|dropout|mask|tau)_(sched|warm|decay)\w*",
+    r"reward|rewards|obs|action|actions|advantage|vf|range|cliprange|episodes|buffer|replay",
+    r"vq|codebook|quantizer|bn|diffusion|sampling|sampler|curriculum|aug|augmentation",
+)
+_OWN_LOOP = _any_of("train|training|trainer|solver|optimization|h(yper_?)?param(eter)?s")
+_OTHER_SECTIONS = re.compile(
+    r"profiler|(\w+_)?loggers?|logging|hydra|wandb|sweep|tokenizer|checkpoint(er|ing)?|compile"
+    r"|eval|evaluation|inference|generation|env|environment|exploration|loss|criterion|metrics"
+    r"|(\w+_)?(transforms?|augmentations?)|(accelerator|fsdp)_config|zero_optimization"
+)
+_DATA = re.compile(r"(\w+_)?data_?(set|module|loader)?s?")
+_SWITCH_WORDS = ("use", "enable", "enabled", "with", "do", "apply")
+_FACTORS = _any_of(r"(lr|rate|decay|wd)_(mult|multiplier|scale|factor)|layer\w*decay|llrd")
+_FLOORS = _any_of("min|minimum|end|final|warmup|start|init|initial|decay|steps|epochs|iters")
 
 
-def words(name: str) -> str:
+def words(name: Any) -> str:
     """`name` in snake case, as `EMACallback` is `ema_callback`."""
-    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name)
-    return name.replace("-", "_").lower()
+    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", str(name))
+    return re.sub(r"[-./\s]", "_", name).lower()
+
+
+def number(value: Any) -> float | None:
+    """The number that a value is, or spells: YAML leaves `1e-3` as a string."""
+    if isinstance(value, bool) or not isinstance(value, (int, float, str)):
+        return None
+    try:
+        return float(value)
+    except ValueError:
+        return None
 
 
 def is_off(value: Any) -> bool:
-    if isinstance(value, dict):
-        return not value or any(value.get(key) is False for key in ("enabled", "enable"))
-    return not value or value in ("none", "None")
+    """Whether the value is empty, zero or false, or is a block that says that it is off."""
+    if isinstance(value, Mapping):
+        switches = [value[key] for key in ("enabled", "enable", "use") if key in value]
+        return not value or any(map(is_off, switches))
+    if isinstance(value, str):
+        return value.strip().lower() in ("", "none", "null", "false", "no", "off", "0", "0.0")
+    return not value
 
 
-def changes_updates(name: str, value: Any) -> bool:
-    """Whether a key, or a class, looks like clipping, a schedule, averaging or their like."""
+def is_a_setting(name: Any) -> bool:
+    """Whether a key, or a class, is named like clipping, a schedule, averaging or their like."""
     name = words(name)
-    is_idle = is_off(value) or (re.search("acc|freq", name) and value == 1)
-    return bool(_SETTINGS.search(name)) and not (is_idle or _UNRELATED.search(name))
+    if _BOOKKEEPING.search(name):
+        return False
+    if _RATE.search(name):
+        return not name.endswith("lr_size")  # There it stands for a low resolution.
+    if _DECAY.search(name) or "grad_norm" in name or "grad_clip" in name:
+        return not name.startswith("eval")
+    kinds = (_CLIPPING, _SCHEDULE, _ACCUMULATION, _OTHERS)
+    return any(kind.search(name) for kind in kinds) and not _OF_OTHER_THINGS.search(name)
 
 
-def tell_of_left_out(names: Sequence[str]) -> None:
-    if names:
-        tell(f"left out of the spec, though it may change the updates: {', '.join(names)}.")
+def is_a_setting_nearby(name: Any, value: Any) -> bool:
+    """Whether a key with a common name is the optimizer's, given that it stands close to it."""
+    name, amount = words(name), number(value)
+    if name in ("eps", "epsilon"):  # An agent's exploration and PPO's range are far larger.
+        return amount is not None and amount < 0.01
+    if name == "norm_type":
+        return amount not in (None, 2)
+    if name == "clip":  # It is also the name of a network.
+        return amount is not None or value is True
+    return bool(_NEARBY.fullmatch(name)) and name != "opt_level"
+
+
+def is_idle(name: Any, value: Any) -> bool:
+    """Whether a setting has the value at which it does nothing."""
+    name, amount = words(name), number(value)
+    if isinstance(value, Mapping):
+        kinds = [value[key] for key in NAME_KEYS if key in value]
+        if len(value) == len(kinds) == 1 or (kinds and all(map(is_off, kinds))):
+            return is_idle(name, kinds[0])
+        return is_off(value) or all(x is None or x is False for x in value.values())
+    if amount == 0:  # A rate of 0 freezes what it is for.
+        return not _RATE.search(name) or bool(_FLOORS.search(name) or _SCHEDULE.search(name))
+    if amount == 1:
+        is_period = _ACCUMULATION.search(name) or name.endswith("frequency")
+        return bool(is_period or _FACTORS.search(name))
+    if amount is not None:
+        return amount < 0 or math.isinf(amount) if name != "norm_type" else False
+    return is_off(value) or value in ("constant", "fixed")
+
+
+def is_a_decay(name: Any) -> bool:
+    return bool(_DECAY.search(words(name)))
+
+
+def is_about_other_things(section: Any) -> bool:
+    """Whether a section's name shows that nothing in it is about the updates."""
+    return bool(_OTHER_SECTIONS.fullmatch(words(section)))
+
+
+def is_about_data(section: Any) -> bool:
+    return bool(_DATA.fullmatch(words(section)))
+
+
+def is_about_training(section: Any) -> bool:
+    return bool(_OWN_LOOP.search(words(section)))
+
+
+def is_accumulation(name: Any) -> bool:
+    return bool(_ACCUMULATION.search(words(name)))
+
+
+def switched(name: Any) -> str:
+    """What a switch turns on and off, as `ema` for `use_ema`."""
+    return "_".join(word for word in words(name).split("_") if word not in _SWITCH_WORDS)
 
 
 def tell_of_accumulation(key: str, calls: int) -> None:

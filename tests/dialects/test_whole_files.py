@@ -85,9 +85,8 @@ def test_hydra_with_references_a_scheduler_and_clipping(saved):
     expected = of_torch(
         lr=1e-4, betas=(0.9, 0.95), lr_scheduler=cosine, clip_norm=0.5, accumulate=2
     )
-    with pytest.warns(OptiframeWarning) as said:
-        assert from_native(saved(HYDRA)) == expected
-    assert "stepped after every update" in str(said[0].message)
+    with pytest.raises(SpecError, match="pass interval="):
+        from_native(saved(HYDRA))
     with pytest.warns(OptiframeWarning, match="a trainer that accumulates by itself"):
         assert from_native(saved(HYDRA), interval="step") == expected
 
@@ -126,8 +125,10 @@ optimizer: {_target_: torch.optim.Adam, lr: 0.1}
 scheduler: {_target_: torch.optim.lr_scheduler.ReduceLROnPlateau, patience: 3}
 ema_decay: 0.999
 """)
+    with pytest.raises(SpecError, match=r"ReduceLROnPlateau.*ema_decay.*partial=True"):
+        from_native(file)
     with pytest.warns(OptiframeWarning, match="left out.*ReduceLROnPlateau.*ema_decay"):
-        assert from_native(file) == of_torch("Adam", lr=0.1)
+        assert from_native(file, partial=True) == of_torch("Adam", lr=0.1)
 
 
 SGD = {"_target_": "torch.optim.SGD", "lr": 0.1}
@@ -153,8 +154,10 @@ TRAINER = {"learning_rate": 0.1, "lr_scheduler_type": "cosine", "max_steps": 9}
     ],
 )
 def test_a_setting_that_may_overrule_what_was_read_is_named(config, named):
-    with pytest.warns(OptiframeWarning, match=named):
+    with pytest.raises(SpecError, match=named):
         from_native(config)
+    with pytest.warns(OptiframeWarning, match=named):
+        from_native(config, partial=True)
 
 
 def test_keys_that_are_added_to_a_d3rlpy_config_count():

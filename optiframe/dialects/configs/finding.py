@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from optiframe.base.fields import invalid
 from optiframe.dialects import classes, registry
-from optiframe.dialects.configs.formats import READ
-from optiframe.dialects.configs.tree import Place, children, shown
+from optiframe.dialects.leftovers import Judge
 from optiframe.dialects.libraries import d3rlpy, tensorforce_agents, transformers_arguments
+from optiframe.dialects.questions import OpenQuestion
 from optiframe.dialects.table import NAME_KEYS, Data, name_in
-from optiframe.dialects.vocabulary import words
-from optiframe.errors import SpecError
+from optiframe.dialects.tree import Place, children, sections, shown
+from optiframe.dialects.vocabulary import is_off, words
+from optiframe.errors import SpecError, listed
 
 
 class Found(NamedTuple):
@@ -19,37 +19,49 @@ class Found(NamedTuple):
     config: Data
     dialect: str | None
     """None if the config does not say."""
-    is_whole: bool = False
-    """It already has all that the file says about this optimizer."""
-    notes: tuple[str, ...] = ()
+    parts: tuple[Place, ...] = ()
+    """The places that `config` was gathered from, if it is not simply the block at `place`."""
+    judge: Judge | None = None
+    """What its format knows about the file's other keys."""
+    is_trainers: bool = False
+    """It is transformers' TrainingArguments."""
+
+    @property
+    def used(self) -> tuple[Place, ...]:
+        return self.parts if self.parts or self.is_trainers else (self.place,)
 
 
-def find(
-    root: Mapping[str, Any], dialect: str | None, select: str | None
-) -> tuple[Found, list[Found]]:
-    """The optimizer that is meant, and the file's others."""
+def optimizers_in(root: Mapping[str, Any], dialect: str | None) -> list[Found]:
+    """All that the file has. `dialect` is the one that was asked for, if any."""
     every = list(_search(root, (), dialect))
-    if not every and dialect is None:
-        hint = transformers_arguments.hint(root) or " For a library's keywords, pass its dialect."
-        raise SpecError(f"no optimizer was found.{hint} {READ}")
-    every = every or [Found((), dict(root), None)]
+    if dialect != "transformers":
+        return every
+    every = [x for x in every if x.dialect or classes.path_of(x.config)]
+    return every or [_trainers(block, place) for place, block in likeliest_arguments(root)]
+
+
+def likeliest_arguments(root: Mapping[str, Any]) -> list[tuple[Place, Mapping[str, Any]]]:
+    """The sections that have the most keys of TrainingArguments. None has, if no key is there."""
+    counted = [(transformers_arguments.count_keys(x), place, x) for place, x in sections(root)]
+    most = max(count for count, _, _ in counted)
+    return [(place, block) for count, place, block in counted if count == most > 0]
+
+
+def chosen(every: list[Found], select: str | None) -> Found:
+    """The optimizer that is meant."""
     names = [shown(found.place) for found in every]
-    if select is None and len(every) > 1:
-        raise SpecError(
-            f"there are several optimizers ({', '.join(names)}). "
-            "Choose one with from_native(..., select=) or convert --select."
-        )
-    chosen = every[0] if select is None else every[_position(select, names)]
-    return chosen, [found for found in every if found is not chosen]
-
-
-def _position(select: str, names: list[str]) -> int:
+    if select is None and len(every) == 1:
+        return every[0]
+    if select is None:
+        raise OpenQuestion(f"there are several optimizers ({listed(names)}).", "select", names)
     part = re.compile(rf"(^|[._]){re.escape(str(select))}($|[._])")
     matches = [name for name in names if name == select] or [*filter(part.search, names)]
-    if len(matches) != 1:
-        allowed = f"one of {', '.join(names)}" if any(names) else "none: the file is one optimizer"
-        raise invalid("select", select, allowed)
-    return names.index(matches[0])
+    if len(matches) == 1:
+        return every[names.index(matches[0])]
+    if not any(names):
+        raise SpecError(f"select: got {select!r}, expected none: the file is one optimizer.")
+    cause = f"select: got {select!r}, expected the name of just one of {listed(names)}."
+    raise OpenQuestion(cause, "select", names)
 
 
 def _is_an_optimizers(place: Place) -> bool:
@@ -84,24 +96,57 @@ def _has_a_name(node: Mapping[str, Any]) -> bool:
 
 
 def _recognize(node: Mapping[str, Any], place: Place, dialect: str | None) -> Iterator[Found]:
-    if classes.path_of(node):
-        if named := classes.dialect_of(node):
+    if path := classes.path_of(node):
+        if (named := classes.dialect_of(node)) == "transformers" and path.endswith("Arguments"):
+            yield _trainers(node, place)
+        elif named:
             yield Found(place, dict(node), named)
-    elif factories := d3rlpy.factories_in(node):
-        beside = d3rlpy.chain_in(node) if len(factories) == 1 else {}
-        for key, factory in factories.items():
-            yield Found((*place, key), factory | beside, "d3rlpy", is_whole=True)
+    elif d3rlpy.factories_in(node):
+        yield from _of_algorithm(node, place)
     elif tensorforce_agents.is_agent(node, str(dialect).startswith("tensorforce")):
-        version, notes = tensorforce_agents.dialect_of(node), tensorforce_agents.notes(node)
-        chosen = str(dialect) if str(dialect).startswith("tensorforce") else version
-        for key, config in tensorforce_agents.optimizers(node, chosen).items():
-            yield Found((*place, key), config, version, True, notes)
+        yield from _of_agent(node, place, dialect)
     elif not place and dialect and _is_written_in(node, dialect):
-        yield Found(place, dict(node), registry.owner(node), is_whole=True)
-    elif sure := registry.owner(node):
-        is_trainers = sure == "transformers" and "name" not in node
-        if is_trainers or _is_an_optimizers(place):
-            yield Found(place, dict(node), sure, is_whole=not place)
+        is_named = dialect == "transformers"  # The name is that of AdamWeightDecay.
+        yield Found(place, dict(node), dialect if is_named else registry.owner(node))
+    elif (sure := registry.owner(node)) == "transformers":
+        if transformers_arguments.is_marked(node):
+            yield _trainers(node, place)
+        elif "name" not in node or _is_an_optimizers(place):
+            yield Found(place, dict(node), sure)
+    elif sure and _is_an_optimizers(place):
+        yield Found(place, dict(node), sure)
+
+
+def _trainers(block: Mapping[str, Any], place: Place) -> Found:
+    home = place
+    if classes.path_of(block) and not classes.dialect_of(block):
+        raise classes.unknown(block, shown(place))
+    if classes.path_of(block) and isinstance(block.get("init_args"), Mapping):
+        home, block = (*place, "init_args"), block["init_args"]
+    own = transformers_arguments.own_keys(block)
+    parts = tuple((*home, key) for key in own)
+    return Found(home, own, "transformers", parts, transformers_arguments.judge(own, home), True)
+
+
+def _of_algorithm(node: Mapping[str, Any], place: Place) -> Iterator[Found]:
+    factories, added = d3rlpy.factories_in(node), d3rlpy.chain_in(node)
+    taken = {k: x for k, x in added.items() if d3rlpy.takes(k) and len(factories) == 1}
+    parts = [(*place, *x) for x in (*d3rlpy.used_places(node), *((key,) for key in taken))]
+
+    def counts(where: Place, value: Any) -> bool | None:
+        """d3rlpy saves no such key, so someone has added it for a purpose."""
+        return not is_off(value) if where[:-1] == place and where[-1] in added else None
+
+    for key, factory in factories.items():
+        yield Found((*place, key), factory | taken, "d3rlpy", tuple(parts), counts)
+
+
+def _of_agent(node: Mapping[str, Any], place: Place, dialect: str | None) -> Iterator[Found]:
+    version = tensorforce_agents.dialect_of(node)
+    read_as = str(dialect) if str(dialect).startswith("tensorforce") else version
+    parts = tuple((*place, key) for key in tensorforce_agents.used_keys(node, read_as))
+    for key, config in tensorforce_agents.optimizers(node, read_as).items():
+        yield Found((*place, key), config, version, parts, tensorforce_agents.judge(place))
 
 
 def _is_written_in(root: Mapping[str, Any], dialect: str) -> bool:

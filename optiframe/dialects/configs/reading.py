@@ -1,33 +1,27 @@
 """From a config, or a whole file that has one, to a spec."""
 
-import inspect
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from optiframe.base.fields import PositiveCount, choose, invalid, join, plain, read
-from optiframe.dialects import classes, registry
-from optiframe.dialects.configs import formats
-from optiframe.dialects.configs.finding import Found, find
-from optiframe.dialects.configs.surroundings import LENGTHS, Surroundings
-from optiframe.dialects.configs.tree import References, children, is_open, shown
+from optiframe.base.fields import PositiveCount, choose, invalid, join, plain, read, squash
+from optiframe.dialects import classes, registry, vocabulary
+from optiframe.dialects.configs import advice, finding, formats, unread
+from optiframe.dialects.configs.blanks import Blanks, has_rate
+from optiframe.dialects.configs.finding import Found
+from optiframe.dialects.configs.surroundings import Surroundings
+from optiframe.dialects.leftovers import Item
 from optiframe.dialects.libraries import tensorforce, torch_schedulers, transformers_arguments
-from optiframe.dialects.table import Data, name_in, needs_length, tell
-from optiframe.errors import SpecError
-from optiframe.spec import Spec
+from optiframe.dialects.questions import Answers, OpenQuestion, needs_partial, needs_rate
+from optiframe.dialects.table import NAME_KEYS, Data, name_in, tell
+from optiframe.dialects.tree import References, shown
+from optiframe.errors import SpecError, listed
+from optiframe.spec import Spec, chain_keys
 
-HAS_A_RATE = "lr: only a d3rlpy factory, or a config that leaves its rate open, takes it."
-_RATES = ("lr", "learning_rate")
-
-
-class Answers(NamedTuple):
-    """What the caller knows and a file may not say."""
-
-    dialect: str | None = None
-    select: str | None = None
-    lr: float | None = None
-    steps: int | None = None
-    interval: str | None = None
+_FLAT = ("torch", "optax", "keras", "keras2")
+"""The dialects in which an optimizer is a name beside its keywords."""
+_SCHEDULER_KEYS = ("lr_scheduler", "scheduler")
 
 
 class Reading(NamedTuple):
@@ -36,7 +30,11 @@ class Reading(NamedTuple):
     """None for a spec of our own inside a saved model."""
 
 
-def read_config(data: Any, answers: Answers) -> Reading:
+def read_config(data: Any, answers: Answers, detour: str | None = None) -> Reading:
+    """The spec of a config, or an error whose advice has been tried on it.
+
+    `detour` is the file's name, for a caller that takes no answers and so must use `convert`.
+    """
     if not isinstance(data, Mapping):
         raise invalid("config", data, "a dict of an optimizer's settings", f" {formats.READ}")
     root = plain(formats.without_layers(data))
@@ -45,32 +43,55 @@ def read_config(data: Any, answers: Answers) -> Reading:
         answers = answers._replace(
             dialect=answers.dialect or registry.owner({**root, "learning_rate": 0})
         )
-    found, others = find(root, answers.dialect, answers.select)
+    # Only a reading that succeeds has something to say.
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always")
+        try:
+            reading = _read(root, answers)
+        except OpenQuestion as question:
+            attempt = functools.partial(_read, root)
+            raise advice.advised(question, attempt, answers, detour) from None
+    for note in notes:
+        warnings.warn(note.message, stacklevel=4)
+    return reading
+
+
+def _read(root: Data, answers: Answers) -> Reading:
+    every = _optimizers(root, answers)
+    found, blanks = finding.chosen(every, answers.select), Blanks(answers)
+    references, where = References(root), shown(found.place)
+    beside = Surroundings(references, found, [x for x in every if x is not found])
     if (own := _saved_spec(found.config)) is not None:
-        _refuse_unused(answers._replace(dialect=None, select=None))
+        blanks.refuse_unused()
+        _settle(beside.left_out({}, False, False), answers)
         return Reading(Spec(own), None)
-    references = References(root)
     config = references.resolved(found.config, found.place)
-    dialect = answers.dialect or found.dialect or _ask(found)
-    if classes.path_of(config):
-        registry.check_class(dialect, config)
-        config = classes.keywords(config, shown(found.place))
-    blanks = _Blanks(answers)
-    config = blanks.filled(config, shown(found.place), dialect)
-    if not found.is_whole:
-        beside = Surroundings(references, found, others)
-        if dialect == "torch" and (taken := beside.scheduler(answers.interval)):
-            config = {"lr_scheduler": blanks.filled(*taken, dialect), **config}
-            blanks.unused.discard("interval")
-        config = {**({} if dialect == "transformers" else beside.stages()), **config}
-        beside.report()
-    _refuse_unused(Answers(**{key: getattr(answers, key) for key in blanks.unused}))
+    dialect = answers.dialect or found.dialect
+    if dialect is None:
+        raise _which_dialect(root, found)
+    config, left_out = _keywords(config, found, dialect)
+    if dialect == "torch" and (scheduler := _scheduler(config, found, beside, blanks)):
+        config = {key: x for key, x in config.items() if key not in _SCHEDULER_KEYS}
+        config["lr_scheduler"] = scheduler
+    config = blanks.optimizer(config, where, dialect, found.is_trainers)
+    if not (has_rate(config) or found.is_trainers):
+        _check_absent_rate(found, dialect, beside.rates(), answers)
+    if not (found.parts or dialect == "transformers"):
+        config = beside.stages(config) | config
+    blanks.refuse_unused()
     spec = Spec({**_as_keras_ran_it(config, dialect), "dialect": dialect})
-    for note in found.notes:
-        tell(note)
+    decays = bool(spec.weight_decay and spec.weight_decay.value)
+    _settle(left_out + beside.left_out(config, decays, answers.lr is not None), answers)
     if answers.dialect is None:
         _tell_of_other_version(spec, dialect, found, root, config)
     return Reading(spec, dialect)
+
+
+def _settle(left_out: list[str], answers: Answers) -> None:
+    if left_out and not answers.partial:
+        raise needs_partial(left_out)
+    if left_out:
+        tell(f"left out of the spec, though it may change the updates: {', '.join(left_out)}.")
 
 
 def _checked(answers: Answers, written: Any) -> Answers:
@@ -79,16 +100,30 @@ def _checked(answers: Answers, written: Any) -> Answers:
         raise SpecError(f"dialect: the config says {named[0]}, but {named[1]} was asked for.")
     interval = answers.interval and choose(answers.interval, torch_schedulers.INTERVALS, "interval")
     steps = read(plain(answers.steps), PositiveCount | None, "steps")
-    return answers._replace(dialect=next(iter(named), None), steps=steps, interval=interval)
+    partial = read(answers.partial, bool | None, "partial")
+    return Answers(next(iter(named), None), answers.select, answers.lr, steps, interval, partial)
 
 
-def _refuse_unused(answers: Answers) -> None:
-    if answers.lr is not None:
-        raise SpecError(HAS_A_RATE)
-    if answers.steps is not None:
-        raise SpecError("steps: this config leaves no length open.")
-    if answers.interval is not None:
-        raise SpecError("interval: no torch scheduler is read from beside this optimizer.")
+def _optimizers(root: Data, answers: Answers) -> list[Found]:
+    """The file's optimizers. There is at least one, or else an error."""
+    dialect = answers.dialect
+    if unread.title_of(root):
+        blocks = finding.optimizers_in(root, None)
+        if not any(x.dialect for x in blocks):
+            cause = "" if blocks else "no optimizer was found, since "
+            raise unread.refusal(root, cause, answers.select)
+    if every := finding.optimizers_in(root, dialect):
+        return every
+    if dialect == "transformers" and root:
+        raise SpecError("no key of TrainingArguments that is about the updates was found.")
+    if dialect is not None:  # The dialect says what the keywords lack.
+        return [Found((), root, None, is_trainers=dialect == "transformers")]
+    likely = finding.likeliest_arguments(root)
+    if not any("learning_rate" in block for _, block in likely):
+        raise unread.refusal(root, "no optimizer was found, so ")
+    where = f"under {shown(likely[0][0])}" if likely[0][0] else "at the top"
+    cause = f"no optimizer was found, unless the keys {where} are transformers' TrainingArguments."
+    raise OpenQuestion(cause, "dialect", ["transformers"])
 
 
 def _saved_spec(config: Mapping[str, Any]) -> Data | None:
@@ -101,85 +136,86 @@ def _saved_spec(config: Mapping[str, Any]) -> Data | None:
     return None
 
 
-def _ask(found: Found) -> str:
-    where = shown(found.place)
+def _which_dialect(root: Data, found: Found) -> SpecError:
+    """The error for a block that does not say which library it is for."""
+    where, name = shown(found.place), name_in(found.config)
     if classes.path_of(found.config):
-        raise classes.unknown(found.config, where)
-    if fitting := registry.candidates(found.config):
-        own = " If it is an optiframe spec, read it with Spec." if "name" in found.config else ""
-        raise SpecError(
-            f"{where or 'dialect'}: the keys of {name_in(found.config)} do not say which library "
-            "they are for, and libraries differ in defaults and arithmetic. Pass dialect= to "
-            f"from_native or --from to convert. The candidates: {', '.join(fitting)}.{own}"
+        return classes.unknown(found.config, where)
+    fitting = registry.candidates(found.config) or [
+        x for x in _FLAT if registry.load(x).fits(_without_settings(found.config, x, "")[0])
+    ]
+    if fitting:
+        return OpenQuestion(
+            f"{where or 'dialect'}: the keys of {name} do not say which library they are for, and "
+            "libraries differ in defaults and arithmetic.",
+            "dialect",
+            fitting,
         )
-    hint = transformers_arguments.hint(found.config)
-    raise SpecError(
-        f"{where or 'config'}: no dialect has {name_in(found.config)} with these keys."
-        f"{hint or ' Pass the one that is meant, to learn which key it lacks.'} {formats.READ}"
+    lacking = (
+        [str(key) for key in found.config if not registry.load(x).fits({"name": name, key: None})]
+        for x in registry.candidates({"name": name})
     )
+    unknown = [key for key in min(lacking, key=len, default=[]) if key not in NAME_KEYS]
+    keys = f" with {listed(unknown)}" if unknown else ""
+    return unread.refusal(root, f"{where or 'config'}: no dialect has {name}{keys}, so ")
 
 
-class _Blanks:
-    """Fills in the rate and the length where a config leaves them to the program."""
-
-    def __init__(self, answers: Answers) -> None:
-        self.answers = answers
-        self.unused = {"lr", "steps", "interval"}
-
-    def filled(self, config: Data, where: str, dialect: str) -> Data:
-        config = {key: self._value(key, x, join(where, key), dialect) for key, x in config.items()}
-        if (key := _missing_length(config)) is not None:
-            config[key] = self._length(join(where, key))
-        if "interval" in config:  # A scheduler, which has no rate of its own.
-            return config
-        is_trainers = dialect == "transformers" and "name" not in config
-        if is_trainers and self.answers.steps and config.get("max_steps") in (None, -1, 0):
-            config["max_steps"] = self._length("max_steps")
-        inner = config["params"] if isinstance(config.get("params"), Mapping) else {}
-        has_rate = any(key in config or key in inner for key in _RATES)
-        if dialect == "d3rlpy" and not has_rate and self.answers.lr is None:
-            tell("lr: a d3rlpy factory has no rate, so torch's default applies. Pass lr=.")
-        takes_rate = dialect == "d3rlpy" or not (has_rate or "class_name" in config)
-        if takes_rate and self.answers.lr is not None:
-            config["learning_rate"] = self._value("lr", "???", "lr", dialect)
-        return config
-
-    def _length(self, where: str) -> int:
-        if self.answers.steps is None:
-            raise needs_length(where)
-        self.unused.discard("steps")
-        return self.answers.steps
-
-    def _value(self, key: Any, value: Any, where: str, dialect: str) -> Any:
-        if isinstance(value, (Mapping, list)):
-            items = {k: self._value(k, x, join(where, k), dialect) for k, x in children(value)}
-            return items if isinstance(value, Mapping) else list(items.values())
-        if not is_open(value) or (isinstance(key, int) and not value.startswith("${")):
-            return value
-        if key in LENGTHS:
-            return self._length(where)
-        if key in _RATES and self.answers.lr is not None:
-            self.unused.discard("lr")
-            return self.answers.lr
-        if dialect == "transformers" and key not in transformers_arguments.DEFAULTS:
-            return value
-        hint = "Pass lr= to from_native or --lr to convert, or write" if key in _RATES else "Write"
-        raise SpecError(f"{where}: {value} has no value in this file. {hint} the value there.")
+def _keywords(config: Data, found: Found, dialect: str) -> tuple[Data, list[str]]:
+    """The block as its dialect takes it, and the paths of the settings that it cannot take."""
+    where, groups = shown(found.place), list[str]()
+    if found.is_trainers:
+        if dialect != "transformers":
+            raise SpecError(f"dialect: these keys are of transformers, not of {dialect}.")
+        return transformers_arguments.without_metric(config, found.place)
+    if classes.path_of(config):
+        registry.check_class(dialect, config)
+        config, groups = classes.without_groups(config, where)
+        # A scheduler keeps its class's path, which tells how it is stepped.
+        own = {key: config.pop(key) for key in _SCHEDULER_KEYS if key in config}
+        config = classes.keywords(config, where) | own
+    config, settings = _without_settings(config, dialect, where)
+    return config, groups + settings
 
 
-def _missing_length(config: Data) -> str | None:
-    """The keyword of a scheduler's length, if the scheduler needs one that it was not given."""
-    name = str(config.get("name"))
-    row = (torch_schedulers.SCHEDULERS | torch_schedulers.CYCLES).get(name)
-    if row is None or any(config.get(key) for key in ("steps_per_epoch", "num_stable_steps")):
-        return None
-    parameters = inspect.signature(row).parameters
-    needed = (
-        k
-        for k in LENGTHS
-        if k in parameters and parameters[k].default in (None, inspect.Parameter.empty)
+def _without_settings(config: Data, dialect: str, where: str) -> tuple[Data, list[str]]:
+    """The block without the settings that a program keeps among its keywords, and their paths."""
+    entries = registry.load(dialect).entries if dialect in _FLAT else {}
+    entry = next(
+        (x for k, x in entries.items() if squash(k) == squash(name_in(config) or "")), None
     )
-    return next((key for key in needed if config.get(key) in (None, -1)), None)
+    if entry is None:
+        return config, []
+    known = {*entry.keys, *chain_keys(), *vocabulary.RATES, *NAME_KEYS}
+    known -= {key for key in _SCHEDULER_KEYS if not isinstance(config.get(key), Mapping)}
+    if dialect == "torch" and isinstance(config.get("scheduler"), Mapping):
+        known.add("scheduler")
+    settings = [key for key in config if key not in known and vocabulary.is_a_setting(key)]
+    paths = [join(where, key) for key in settings if not vocabulary.is_idle(key, config[key])]
+    return {key: x for key, x in config.items() if key not in settings}, paths
+
+
+def _scheduler(config: Data, found: Found, beside: Surroundings, blanks: Blanks) -> Data | None:
+    """A torch optimizer's scheduler: the one in its block, or else the one beside it."""
+    inside = [key for key in _SCHEDULER_KEYS if isinstance(config.get(key), Mapping)]
+    if len(inside) == 1:
+        item = Item((*found.place, inside[0]), config[inside[0]])
+        return blanks.scheduler(item, None, found.place)
+    if not inside and (taken := beside.scheduler()):
+        return blanks.scheduler(taken, beside.interval(taken.place), found.place)
+    return None
+
+
+def _check_absent_rate(found: Found, dialect: str, elsewhere: list[str], answers: Answers) -> None:
+    """A block without a rate has its library's, unless there is a sign that it is given one."""
+    where = shown(found.place) or "lr"
+    if dialect == "d3rlpy" and found.parts:
+        raise needs_rate(f"{where}: the rate is the algorithm's, and the config does not hold it.")
+    if elsewhere and not answers.partial:
+        raise needs_rate(f"{where}: it has no rate, and the program may give it {elsewhere[0]}.")
+    if dialect == "d3rlpy":
+        tell(
+            "lr: a d3rlpy factory has no rate, so torch's default applies. Pass lr= to from_native."
+        )
 
 
 def _as_keras_ran_it(config: Data, dialect: str) -> Data:

@@ -1,205 +1,191 @@
-"""What stands beside an optimizer in a file: it is taken into the spec, or named aloud."""
+"""What stands beside an optimizer in a file: it is taken into the spec, or named as left out."""
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from optiframe.base.fields import Period, choose, read, squash
-from optiframe.dialects import classes
+from optiframe.dialects import classes, vocabulary
 from optiframe.dialects.configs.finding import Found
-from optiframe.dialects.configs.tree import Place, References, at, children, is_open, shown
-from optiframe.dialects.libraries import torch_schedulers
+from optiframe.dialects.leftovers import Item, Leftovers
+from optiframe.dialects.libraries import torch_schedulers, transformers_arguments
 from optiframe.dialects.table import Data, tell
-from optiframe.dialects.vocabulary import (
-    changes_updates,
-    is_off,
-    tell_of_accumulation,
-    tell_of_left_out,
-    words,
-)
+from optiframe.dialects.tree import Place, References, at, is_open, sections, shown
+from optiframe.dialects.vocabulary import RATES, number, tell_of_accumulation, words
 
 _CLIPS = ("gradient_clip_val", "clip_grad_norm", "max_grad_norm")
 _ALGORITHM = "gradient_clip_algorithm"
 _ACCUMULATIONS = ("accumulate_grad_batches", "gradient_accumulation_steps")
-_ELSEWHERE = re.compile(r"profiler|loggers?|hydra|wandb|tokenizer|data(set|module|loader)?s?")
-_WRAPS = "optim|chain|lookahead"
 _READABLE = {*map(squash, torch_schedulers.SCHEDULERS | torch_schedulers.CYCLES)}
-LENGTHS = ("T_max", "total_steps", "total_iters", "num_training_steps", "decay_steps", "max_steps")
-
-
-class Item(NamedTuple):
-    place: Place
-    value: Any
-
-    def __str__(self) -> str:
-        path = classes.path_of(self.value)
-        return shown(self.place) + (f" ({path})" if path else "")
+_CLIP_SWITCH = re.compile(r"(grad(ient)?s?_)?(norm_)?clip(ping)?(_grad(ient)?s?)?(_norm)?")
+_SCHEDULER_SWITCH = re.compile(r"(lr_)?sched(uler?|uling)?")
+_INTERVAL = re.compile(r"((lr_)?sched(uler?)?_(step_)?)?interval")
+_COMMON_WORDS = {
+    *("optimizer", "optimizers", "optim", "opt", "factory", "model", "module", "trainer", "train"),
+    *("training", "init", "args", "config", "params", "fit"),
+}
+"""These words of a place do not tell one optimizer from another."""
 
 
 class Surroundings:
-    """The settings around one optimizer. Each method takes its own; `report` names the rest."""
+    """The settings around one optimizer. Each method takes its own; `left_out` names the rest."""
 
     def __init__(self, references: References, chosen: Found, others: list[Found]) -> None:
         self._references, self._root, self._chosen = references, references.root, chosen
         # The Trainer's arguments clip and schedule an optimizer that is given beside them.
-        self._rivals = [x.place for x in others if x.dialect != "transformers"]
-        self._lacks_rate = not re.search(r"'(lr|learning_rate)'", repr(chosen.config))
-        self._items = [x for x in self._gather(self._root, ()) if self._lead(x.place) >= 0]
-        self._trainers = [shown(x.place) for x in others if x.dialect == "transformers"]
+        self._trainers = [x for x in others if x.is_trainers and not chosen.is_trainers]
+        self._rivals = [x for x in others if x not in self._trainers]
+        self._used = [place for x in (chosen, *self._rivals) for place in x.used]
+        self._doubted: dict[Place, str] = {}
+        self._keywords: Data = {}
+        self._decays = False
+        self._items = self._unused()
 
-    def _gather(self, node: Any, place: Place) -> Iterator[Item]:
-        if place in (self._chosen.place, *self._rivals) or is_off(node):
-            return
-        key, path = str(place[-1]) if place else "", classes.path_of(node)
-        holds_it = self._chosen.place[: len(place)] == place
-        if not holds_it and _ELSEWHERE.fullmatch(key):
-            return
-        if key == "defaults" and isinstance(node, list):  # Hydra merges other files in.
-            has_a_base = any(isinstance(x, str) and x != "_self_" for x in node)
-            if has_a_base or re.search(r"optim|sched|trainer|callbacks", repr(node)):
-                yield Item(place, node)
-            return
-        is_rate = self._lacks_rate and key in ("lr", "learning_rate")
-        is_named = is_rate or changes_updates(key, node)
-        if (
-            path
-            and not holds_it
-            and (is_named or changes_updates(path.rpartition(".")[2], 2) or _is_scheduler(node))
-        ):
-            yield Item(place, node)
-            return
-        if path and holds_it and re.search(_WRAPS, words(f"{key}_{path.rpartition('.')[2]}")):
-            yield Item(place, {"_target_": path})  # A wrapper around the optimizer.
-        inside = [x for name, child in children(node) for x in self._gather(child, (*place, name))]
-        has_block = any(_is_scheduler(item.value) for item in inside)
-        yield from [Item(place, node)] if is_named and not (holds_it or has_block) else inside
+    def _unused(self) -> list[Item]:
+        found = Leftovers(self._references, self._chosen.place, self._used, self._counts)
+        return [item for item in found if self._lead(item.place) >= 0]
+
+    def _counts(self, place: Place, value: Any) -> bool | None:
+        key, judge = place[-1], self._chosen.judge
+        if judge and (verdict := judge(place, value)) is not None:
+            return verdict
+        if key in self._keywords and _is_same(value, self._keywords[key]):
+            return False
+        if key == _ALGORITHM:  # Without a limit, its kind has no say.
+            return value == "value" and "clip_norm" in self._keywords
+        if self._decays and number(value) == 0 and vocabulary.is_a_decay(key):
+            return True  # It spares some parameters, or all.
+        return None
 
     def _lead(self, place: Place) -> int:
-        """How many more words this place shares with the chosen optimizer's than with another's."""
+        """Above 0 for a place that is named for the chosen optimizer, and below 0 for another's."""
+        if not self._rivals:
+            return 1
+        named = _words_of(place)
+        rival = max((_words_of(x.place) for x in self._rivals), key=lambda x: len(x & named))
+        lead = len(named & _words_of(self._chosen.place)) - len(named & rival)
+        return lead if named & ((rival - _COMMON_WORDS) or rival) else max(lead, 0)
 
-        def shared(optimizer: Place) -> int:
-            mine, its = (
-                {*re.split(r"[._]|(?<=\D)(?=\d)", words(shown(x)))} for x in (place, optimizer)
-            )
-            return len(mine & its)
-
-        return shared(self._chosen.place) - max(map(shared, self._rivals), default=-1)
-
-    def _take(self, items: list[Item]) -> Item | None:
-        """The one that is nearest, with its references followed. Of several, none is taken."""
-        if self._rivals and items:
-            nearest = max(self._lead(item.place) for item in items)
-            items = [item for item in items if self._lead(item.place) == nearest]
-        if len(items) != 1:
+    def _take(self, items: list[Item], switch: re.Pattern[str] | None = None) -> Item | None:
+        """The nearest, with its references followed. If the nearest disagree, none is taken."""
+        if not items:
             return None
-        self._items.remove(item := items[0])
-        if not self._lead(item.place):
+        lead = max(self._lead(item.place) for item in items)
+        item, *same = (x for x in items if self._lead(x.place) == lead)
+        if not all(_is_same(x.value, item.value) for x in same):
+            return None
+        switches = list(self._switches(switch)) if switch else []
+        if off := [shown(x.place) for x in switches if x.value is False]:
+            self._doubted[item.place] = f" ({', '.join(off)} may switch it off)"
+            return None
+        # Beside one that is named for this optimizer, one that names none is another's.
+        self._used += [x.place for x in items if self._lead(x.place) in (lead, 0)]
+        self._used += [x.place for x in switches]
+        if not lead:
             tell(f"{item} does not say which optimizer it is for, and is taken for this one.")
-        return Item(item.place, self._references.resolved(item.value, item.place))
+        written = at(self._root, item.place)
+        return Item(item.place, self._references.resolved(written, item.place))
 
-    def _number(self, keys: tuple[str, ...]) -> Item | None:
-        def is_plain(item: Item) -> bool:
-            value = self._references.resolved(item.value, item.place)
-            return not (is_open(value) or isinstance(value, (Mapping, list, bool)))
+    def _switches(self, pattern: re.Pattern[str]) -> Iterator[Item]:
+        for place, key, value in self._keys():
+            name = vocabulary.switched(key)
+            if isinstance(value, bool) and pattern.fullmatch(name) and name != "clip":
+                yield Item((*place, key), value)
 
-        named = [x for x in self._items if x.place and x.place[-1] in keys and is_plain(x)]
-        # A key that only serves as another's value is no second setting.
-        return self._take(
-            [x for x in named if shown(x.place) not in self._references.followed] or named
-        )
+    def _keys(self) -> Iterator[tuple[Place, Any, Any]]:
+        """Each key that may be about this optimizer, after its section and before its value."""
+        for place, block in sections(self._root):
+            if not any(map(vocabulary.is_about_other_things, place)):
+                for key, value in block.items():
+                    if isinstance(value, (bool, str)) and self._lead((*place, key)) >= 0:
+                        yield place, key, self._references.end_of(value, (*place, key))[1]
+
+    def _number(self, keys: tuple[str, ...], switch: re.Pattern[str] | None = None) -> Item | None:
+        named = [x for x in self._items if x.place[-1:] and x.place[-1] in keys]
+        plain = [x for x in named if not isinstance(x.value, (Mapping, list, bool))]
+        return self._take([x for x in plain if not is_open(x.value)], switch)
 
     def _sibling(self, place: Place, key: str) -> Any:
-        where = (*place[:-1], key)
-        parent = at(self._root, place[:-1])
-        self._items = [item for item in self._items if item.place != where]
-        return (
-            self._references.resolved(parent.get(key), where)
-            if isinstance(parent, Mapping)
-            else None
-        )
+        where, parent = (*place[:-1], key), at(self._root, place[:-1])
+        self._used.append(where)
+        value = parent.get(key) if isinstance(parent, Mapping) else None
+        return self._references.resolved(value, where)
 
-    def stages(self) -> Data:
-        """Clipping and accumulation, as a spec's keys."""
+    def stages(self, own: Mapping[str, Any]) -> Data:
+        """Clipping and accumulation as a spec's keys, unless the optimizer has its `own`."""
         data: Data = {}
-        if (clip := self._number(_CLIPS)) and clip.value not in ("inf", float("inf")):
+        has_clip = any(own.get(key) for key in ("clip_norm", "clip_value"))
+        if not has_clip and (clip := self._number(_CLIPS, _CLIP_SWITCH)):
             where = shown((*clip.place[:-1], _ALGORITHM))
             kind = choose(self._sibling(clip.place, _ALGORITHM) or "norm", ("norm", "value"), where)
-            if (limit := read(clip.value, float | None, str(clip)) or 0.0) > 0:
-                data[f"clip_{kind}"] = limit
-                self._tell_of_switches("clip", clip)
-        if not data:  # Without a limit, its kind has no say.
-            self._items = [x for x in self._items if x.place[-1:] != (_ALGORITHM,)]
-        if (calls := self._number(_ACCUMULATIONS)) and calls.value:
+            data[f"clip_{kind}"] = read(clip.value, float, str(clip))
+        if "accumulate" not in own and (calls := self._number(_ACCUMULATIONS)):
             data["accumulate"] = read(calls.value, Period, str(calls))
             tell_of_accumulation(str(calls), data["accumulate"])
         return data
 
-    def _tell_of_switches(self, word: str, taken: Item) -> None:
-        """What a switch means is up to the program, which is not read."""
-        off = [shown(x) for x in _switched_off(self._root, (), word) if self._lead(x) >= 0]
-        if off:
-            tell(f"{taken} is taken into the spec, though {', '.join(off)} may switch it off.")
-
-    def scheduler(self, interval: str | None) -> tuple[Data, str] | None:
-        """A torch scheduler as the dialect `torch` has it, and its place."""
-        item = self._take(
-            [x for x in self._items if _is_scheduler(x.value) and _is_readable(x.value)]
-        )
+    def scheduler(self) -> Item | None:
+        """The block of a torch scheduler that can be read."""
+        blocks = [x for x in self._items if classes.is_scheduler(x.value) and _is_readable(x.value)]
+        item = self._take(blocks, _SCHEDULER_SWITCH)
         if item is None:
             return None
-        self._tell_of_switches("sched", item)
         block = dict(item.value)
-        said = block.pop("interval", None) or self._sibling(item.place, "interval")
-        if (frequency := self._sibling(item.place, "frequency")) not in (None, 1):
-            self._items.append(Item((*item.place[:-1], "frequency"), frequency))
-        data = classes.keywords(block, shown(item.place))
-        data["interval"] = interval or said or self._guess_interval(item, data)
-        if data["interval"] == "epoch" and not interval:
-            tell(
-                f"{item} is read as stepped once an epoch, so count epochs with advance(epochs=1). "
-                'If it is stepped after every update, pass interval="step" or --interval step.'
-            )
-        return data, shown(item.place)
+        frequencies = {
+            (*item.place, "frequency"): block.pop("frequency", None),
+            (*item.place[:-1], "frequency"): self._sibling(item.place, "frequency"),
+        }
+        self._doubted |= {place: "" for place, x in frequencies.items() if x not in (None, 1)}
+        return Item(item.place, block)
 
-    def _guess_interval(self, item: Item, data: Data) -> str:
-        counts_updates = data["name"].startswith("get_") or "_component_" in item.value
-        if "class_path" in item.value and not counts_updates:
-            return "epoch"  # As LightningCLI steps it.
-        if counts_updates:
-            return "step"
-        written = at(self._root, item.place)
-        lengths = (
-            repr([written.get(key) for key in LENGTHS]) if isinstance(written, Mapping) else ""
-        )
-        uses_lightning = re.search(r"lightning[\w.]*\.Trainer|'max_epochs'", repr(self._root))
-        per_step = data["name"] in torch_schedulers.CYCLES or re.search(r"\$.*(step|iter)", lengths)
-        if "epoch" in lengths or (uses_lightning and not per_step):
-            return "epoch"
-        tell(
-            f"{item} is read as stepped after every update, which the file does not say. If it is "
-            'stepped once an epoch, pass interval="epoch" or --interval epoch.'
-        )
-        return "step"
+    def interval(self, scheduler: Place) -> str | None:
+        """When the file says that this scheduler is stepped, if it says one thing."""
+        said = [
+            Item((*place, key), value)
+            for place, key, value in self._keys()
+            if value in torch_schedulers.INTERVALS and _INTERVAL.fullmatch(words(key))
+        ]
+        beside = [x for x in said if x.place[:-1] == scheduler[:-1]]
+        named = [x for x in said if "sched" in words(shown(x.place[-2:]))]
+        # One in another scheduler's block is that scheduler's.
+        named = [x for x in named if not classes.path_of(at(self._root, x.place[:-1]))]
+        self._used += [x.place for x in (*beside, *named)]
+        values = {x.value for x in beside or named}
+        return values.pop() if len(values) == 1 else None
 
-    def report(self) -> None:
-        used = self._references.followed
-        left = [str(x) for x in self._items if shown(x.place) not in used]
-        if self._chosen.dialect != "transformers":
-            left += [f"the Trainer's default schedule and clipping ({x})" for x in self._trainers]
-        tell_of_left_out(left)
+    def rates(self) -> list[str]:
+        """The paths of the rates that stand outside the optimizer's block."""
+        return [shown(x.place) for x in self._items if x.place[-1:] and x.place[-1] in RATES]
+
+    def left_out(self, keywords: Data, decays: bool, is_rate_given: bool) -> list[str]:
+        """The paths of what has not been taken, now that the optimizer has these `keywords`."""
+        rates = [keywords[key] for key in RATES if key in keywords]
+        self._keywords, self._decays = dict.fromkeys(RATES, *rates[:1]) | keywords, decays
+        for rival in self._rivals:  # What another optimizer refers to is that optimizer's.
+            self._references.resolved(rival.config, rival.place)
+        self._used += self._references.followed
+        names = {
+            item.place: self._named(item)
+            for item in self._unused()
+            if not (is_rate_given and item.place[-1:] and item.place[-1] in RATES)
+        }
+        for place, doubt in self._doubted.items():
+            names[place] = names.get(place, shown(place)) + doubt
+        implied = "the Trainer's default schedule and clipping"
+        return [*names.values(), *(f"{implied} ({shown(x.place)})" for x in self._trainers)]
+
+    def _named(self, item: Item) -> str:
+        if self._chosen.is_trainers and item.place and item.place[:-1] == self._chosen.place:
+            return transformers_arguments.with_suggestion(str(item), item.place[-1])
+        return str(item)
 
 
-def _switched_off(node: Any, place: Place, word: str) -> Iterator[Place]:
-    for key, child in children(node):
-        is_unset = child is None and str(key).endswith("scheduler")
-        if word in str(key) and (child is False or is_unset):
-            yield (*place, key)
-        yield from _switched_off(child, (*place, key), word)
+def _words_of(place: Place) -> set[str]:
+    return {*re.split(r"_|(?<=\D)(?=\d)", words(shown(place)))}
 
 
-def _is_scheduler(block: Any) -> bool:
-    path = classes.path_of(block) or ""
-    return bool(re.search(r"lr_sched|LR$|Restarts$|Plateau$|get_\w*schedule", path))
+def _is_same(first: Any, second: Any) -> bool:
+    return bool(first == second) or (number(first) is not None and number(first) == number(second))
 
 
 def _is_readable(block: Any) -> bool:

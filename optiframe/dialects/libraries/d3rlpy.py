@@ -19,6 +19,7 @@ from optiframe.dialects import curves
 from optiframe.dialects.curves import curve
 from optiframe.dialects.libraries import torch
 from optiframe.dialects.table import Data, Dialect, Entry, Key, name_in
+from optiframe.dialects.tree import Place
 from optiframe.errors import SpecError
 from optiframe.schedules import Schedule, nominal, read_value
 from optiframe.spec import Spec, chain_keys
@@ -96,11 +97,26 @@ def _rate_key(factory: str) -> str:
     return factory.replace("optim_factory", "learning_rate")
 
 
+def _algorithm(config: Mapping[str, Any]) -> tuple[Place, Mapping[str, Any]]:
+    """The algorithm's own settings and their place, since 2.x nests them."""
+    place: Place = ()
+    for key in ("config", "params"):
+        if isinstance(inner := config.get(key), Mapping):
+            place, config = (*place, key), inner
+    return place, config
+
+
+def used_places(config: Mapping[str, Any]) -> list[Place]:
+    """Where an algorithm has its factories, and what belongs to one of them."""
+    place, settings = _algorithm(config)
+    beside = _OF_TRANSFORMERS if "optim_factory" in settings else ("warmup_steps",)
+    endings = ("optim_factory", "learning_rate")
+    return [(*place, key) for key in settings if key in beside or str(key).endswith(endings)]
+
+
 def factories_in(config: Mapping[str, Any]) -> dict[str, Data]:
     """An algorithm's factories by key, each with the rate and whatever else belongs to it."""
-    for key in ("config", "params"):  # 2.x nests the algorithm's settings in these.
-        inner = config.get(key)
-        config = inner if isinstance(inner, Mapping) else config
+    config = _algorithm(config)[1]
     found = {}
     for key, factory in config.items():
         if str(key).endswith("optim_factory"):
@@ -118,6 +134,12 @@ def chain_in(config: Mapping[str, Any]) -> Data:
     if isinstance(config.get("config"), Mapping):
         return {key: x for key, x in config.items() if key not in _OF_SAVED}
     return {key: x for key, x in config.items() if key in (*chain_keys(), "learning_rate")}
+
+
+def takes(key: Any) -> bool:
+    """Whether some factory, or a spec, has this key."""
+    known = (entry.keys for entry in D3rlpy.entries.values())
+    return key in (*chain_keys(), "learning_rate") or any(key in keys for keys in known)
 
 
 def _kernels_only(given: Data, native: Data) -> None:
@@ -182,7 +204,7 @@ class D3rlpy(Dialect):
         if len(factories) > 1:
             raise SpecError(
                 f"this algorithm has several optimizers ({', '.join(factories)}). "
-                "Choose one with from_native(..., select=) or convert --select."
+                "A spec is one of them, so keep only its factory and its rate."
             )
         ((key, factory),) = factories.items()
         is_saved = "algorithm" in config or "params" in config

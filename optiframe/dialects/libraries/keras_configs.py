@@ -12,7 +12,7 @@ from optiframe.dialects.table import Data, Dialect
 from optiframe.errors import SpecError
 from optiframe.schedules import Schedule
 
-_PACKAGES = ("keras", "tf_keras", "tensorflow", "tensorflow_addons")
+_PACKAGES = ("keras", "keras_core", "tf_keras", "tensorflow", "tensorflow_addons")
 _ENVELOPE = (
     "class_name",
     "config",
@@ -27,6 +27,7 @@ _ONLY_IN_ADDONS = (
     *("RectifiedAdam", "LazyAdam", "SGDW", "AdaBelief", "Yogi", "NovoGrad", "COCOB"),
     *("ProximalAdagrad", "ConditionalGradient"),
 )
+_MARKS_OF_ADDONS = ("tensorflow_addons", "Addons", "OptimizerWithDecoupledWeightDecay")
 _FROM_TRANSFORMERS = ("WarmUp", "AdamWeightDecay")
 
 
@@ -89,19 +90,20 @@ def library_of(data: Mapping[str, Any]) -> str:
     """The dialect of a serialized optimizer, or of what `get_config()` returns."""
     config = data.get("config", data)
     config = config if isinstance(config, Mapping) else {}
-    labels = " ".join(str(data.get(key)) for key in ("module", "class_name", "registered_name"))
+    labels = (data.get(key) for key in ("module", "class_name", "registered_name"))
+    parts = {part for x in labels if isinstance(x, str) for part in re.split("[.>]", x)}
     if isinstance(inner := config.get("inner_optimizer"), Mapping):
         return library_of(inner)
     name = str(data.get("class_name", config.get("name")))
     if name.endswith("AdamWeightDecay"):
         return "transformers"
-    if re.search("addons|OptimizerWithDecoupled", labels, re.IGNORECASE) or "optimizer" in config:
+    if not parts.isdisjoint(_MARKS_OF_ADDONS) or "optimizer" in config:
         return "tfa"
     if name in _ONLY_IN_ADDONS or tfa_multi.PARTS in config:
         return "tfa"
     if "use_ema" in config:
         return "keras"
-    if "legacy" in labels or "decay" in config or "schedule_decay" in config:
+    if "legacy" in parts or "decay" in config or "schedule_decay" in config:
         return "tfa" if "weight_decay" in config else "keras2"
     return "tfa" if name == "LAMB" else "keras"
 

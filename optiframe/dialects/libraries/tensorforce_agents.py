@@ -3,8 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from optiframe.dialects.leftovers import Judge
 from optiframe.dialects.libraries.tensorforce import Tensorforce, Tensorforce06, version_of
+from optiframe.dialects.libraries.tensorforce_meta import WRAPPER_KEYS
 from optiframe.dialects.table import Data
+from optiframe.dialects.tree import Place
+from optiframe.dialects.vocabulary import is_off
 
 _GENERAL = ("tensorforce", "default")
 _WITH_ADAM = (
@@ -30,6 +34,7 @@ _OWN_KEYS = {
         "parallel_interactions",
     ),
 }
+_IDLE_AT_1 = ("multi_step", "subsampling_fraction")
 _SECOND = ("baseline_optimizer", "critic_optimizer")
 
 
@@ -63,12 +68,23 @@ def optimizers(agent: Mapping[str, Any], dialect: str) -> dict[str, Data]:
     return {key: x for key, x in blocks.items() if key == "optimizer" or not _copies(x)}
 
 
-def notes(agent: Mapping[str, Any]) -> tuple[str, ...]:
-    left = [
-        f"{key}, which copies weights to a target" for key in _SECOND if _copies(agent.get(key))
-    ]
-    left += ["l2_regularization, a term of the loss"] * bool(agent.get("l2_regularization"))
-    return tuple(f"left out of the spec: {what}." for what in left)
+def used_keys(agent: Mapping[str, Any], dialect: str) -> list[str]:
+    """The keys that `optimizers` reads. A target network's copying is no part of an update."""
+    if agent.get("agent", "default") in _GENERAL or "optimizer" in agent:
+        return ["optimizer", *_SECOND]
+    made = _main(agent, dialect == Tensorforce06.name)
+    return [*(key for key in made if agent.get(key) == made[key]), *_SECOND]
+
+
+def judge(home: Place) -> Judge:
+    """The wrapper's keys count where the kind of the agent at `home` has not taken them."""
+
+    def counts(place: Place, value: Any) -> bool | None:
+        if place[:-1] == home and place[-1] in WRAPPER_KEYS:
+            return not (is_off(value) or (value == 1 and place[-1] in _IDLE_AT_1))
+        return None
+
+    return counts
 
 
 def _copies(block: Any) -> bool:

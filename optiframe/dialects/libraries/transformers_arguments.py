@@ -16,9 +16,11 @@ from optiframe.base.fields import (
     invalid,
     read,
 )
-from optiframe.dialects.libraries import torch
-from optiframe.dialects.table import Data, needs_length, tell
-from optiframe.dialects.vocabulary import changes_updates, tell_of_accumulation, tell_of_left_out
+from optiframe.dialects.leftovers import Judge, Leftovers
+from optiframe.dialects.questions import needs_length, needs_partial
+from optiframe.dialects.table import Data, tell
+from optiframe.dialects.tree import Place, References, shown
+from optiframe.dialects.vocabulary import is_idle, is_off, number, tell_of_accumulation
 from optiframe.errors import SpecError
 from optiframe.spec import chain_keys
 
@@ -61,32 +63,102 @@ _SCHEDULERS = {
     "cosine_warmup_with_min_lr": "get_cosine_with_min_lr_schedule_with_warmup_lr_rate",
     "warmup_stable_decay": "get_wsd_schedule",
 }
-_BESIDES = ("deepspeed", "beta1", "beta2", "epsilon")
-_FOREIGN = ("optimizer", "lr_scheduler", "scheduler")
+_BY_A_METRIC = ("reduce_lr_on_plateau", "greedy")
+_FOREIGN = {"optimizer": "optim"} | dict.fromkeys(
+    ("lr_scheduler", "scheduler"), "lr_scheduler_type"
+)
+"""Other programs' keys, each with the Trainer's own."""
+_MARKS = ("lr_scheduler_type", "per_device_train_batch_size", "optim_args")
+_BEFORE_5_3 = (
+    *("_n_gpu", "adafactor", "dispatch_batches", "evaluation_strategy", "fp16_backend"),
+    *("fp16_opt_level", "fsdp_min_num_params", "fsdp_transformer_layer_cls_to_wrap"),
+    *("group_by_length", "half_precision_backend", "include_inputs_for_metrics"),
+    *("include_tokens_per_second", "jit_mode_eval", "mp_parameters", "no_cuda"),
+    *("overwrite_output_dir", "past_index", "per_gpu_eval_batch_size", "per_gpu_train_batch_size"),
+    *("push_to_hub_model_id", "push_to_hub_organization", "push_to_hub_token", "ray_scope"),
+    *("save_safetensors", "sharded_ddp", "split_batches", "torchdynamo", "tpu_metrics_debug"),
+    *("tpu_num_cores", "use_ipex", "use_legacy_prediction_loop", "use_mps_device", "xpu_backend"),
+)
+"""Keys that were gone by 5.3, the first version to pass `optim_args` to torch's classes."""
+_SINCE_5 = ("enable_jit_checkpoint", "train_sampling_strategy")
+"""From version 5 on, a `warmup_ratio` replaces `warmup_steps`. Before, it gave way to them."""
 
 
 def is_marked(config: Mapping[str, Any]) -> bool:
     """Whether it has the Trainer's own words, and does not name its optimizer in another way."""
-    marks = ("lr_scheduler_type", "per_device_train_batch_size")
-    count = sum(key in config for key in marks) + 2 * (config.get("optim") in _ADAMW)
+    count = sum(key in config for key in _MARKS) + 2 * (config.get("optim") in _ADAMW)
     count += any(key in config for key in ("learning_rate", "warmup_ratio", "max_steps"))
     return count > 1 and all(config.get(key) is None for key in (*_FOREIGN, "lr"))
 
 
-def hint(config: Mapping[str, Any]) -> str:
-    """For a config that may be meant for the Trainer, and does not say so."""
-    if str(config.get("optimizer")).startswith("adamw_torch"):
-        return " If it is for transformers' Trainer, name the keys optim and lr_scheduler_type."
-    is_likely = "learning_rate" in config and "optimizer" not in config
-    return " If these are TrainingArguments, the dialect is transformers." * is_likely
+def count_keys(config: Mapping[str, Any]) -> int:
+    """How many of the Trainer's keys the block has."""
+    sections = [key for key in ("optim", "weight_decay") if isinstance(config.get(key), Mapping)]
+    return len((config.keys() & {*DEFAULTS, *_MARKS, "num_train_epochs"}) - {*sections})
+
+
+def own_keys(config: Mapping[str, Any]) -> Data:
+    """The keys that are read: the Trainer's, those that tell its version, and a spec's own."""
+    own = {*DEFAULTS, *_BEFORE_5_3, *_SINCE_5, *chain_keys()}
+    if not isinstance(config.get("precision"), Mapping):  # Scripts name their dtype so.
+        own.remove("precision")
+    return {key: x for key, x in config.items() if key in own}
+
+
+def without_metric(config: Data, place: Place) -> tuple[Data, list[str]]:
+    """The arguments without a scheduler that follows a metric, and its path if there is one."""
+    if (kind := config.get("lr_scheduler_type")) not in _BY_A_METRIC:
+        return config, []
+    idle = {"lr_scheduler_kwargs": None, "warmup_steps": 0, "warmup_ratio": None}
+    path = f"{shown((*place, 'lr_scheduler_type'))} ({kind} follows a metric)"
+    return config | idle | {"lr_scheduler_type": "constant"}, [path]
+
+
+def judge(config: Mapping[str, Any], home: Place) -> Judge:
+    """What counts among the other keys of a file whose arguments, at `home`, are `config`."""
+
+    def counts(place: Place, value: Any) -> bool | None:
+        key = place[-1]
+        if "deepspeed" in place and value == "auto":  # The Trainer fills in its own value.
+            return False
+        if key == "deepspeed":  # Its file may replace the optimizer and the scheduler.
+            return None if isinstance(value, Mapping) else not is_off(value)
+        if place[:-1] == home:
+            return not is_idle(key, value) if meant_by(key) else None
+        if key in DEFAULTS and not isinstance(value, Mapping):
+            taken = config.get(key, DEFAULTS[key])
+            is_same = value == taken or (
+                number(value) is not None and number(value) == number(taken)
+            )
+            return not (value is None or is_same)
+        return None
+
+    return counts
+
+
+def meant_by(key: Any) -> str | None:
+    """The Trainer's key for which this one may be a slip."""
+    near = difflib.get_close_matches(str(key), DEFAULTS, n=1, cutoff=0.86)
+    return _FOREIGN.get(key) or next(iter(near), None)
+
+
+def with_suggestion(name: str, key: Any) -> str:
+    return f"{name} (the Trainer's key is {meant!r})" if (meant := meant_by(key)) else name
 
 
 def as_torch(config: Mapping[str, Any]) -> Data:
     """The same optimizer in the dialect `torch`."""
-    given = DEFAULTS | {key: x for key, x in config.items() if key in DEFAULTS}
-    chain = {key: x for key, x in config.items() if key in chain_keys() and key not in DEFAULTS}
-    _check_others({key: x for key, x in config.items() if key not in (*DEFAULTS, *chain)})
-    data = _optimizer(given) | {"lr": read(given["learning_rate"], NonNegative, "learning_rate")}
+    own = own_keys(config)
+    others = Leftovers(References(config), (), [(key,) for key in own], judge(own, ()))
+    left_out = [with_suggestion(str(item), item.place[0]) for item in others]
+    if left_out := left_out + without_metric(own, ())[1]:
+        raise needs_partial(left_out)
+    given = DEFAULTS | {key: x for key, x in own.items() if key in DEFAULTS}
+    chain = {key: x for key, x in own.items() if key in chain_keys() and key not in DEFAULTS}
+    if given["warmup_ratio"] is not None and not own.keys().isdisjoint(_SINCE_5):
+        given["warmup_steps"] = 0
+    data = _optimizer(given, next((key for key in _BEFORE_5_3 if key in own), None))
+    data |= {"lr": read(given["learning_rate"], NonNegative, "learning_rate")}
     data["weight_decay"] = decay = given["weight_decay"]
     if not isinstance(decay, Mapping) and read(decay, NonNegative, "weight_decay"):
         data["weight_decay"] = {"value": decay, "exclude": UNDECAYED, "optional": True}
@@ -105,24 +177,8 @@ def as_torch(config: Mapping[str, Any]) -> Data:
     return data | {"lr_scheduler": _scheduler(given)} | chain
 
 
-def _check_others(others: Mapping[str, Any]) -> None:
-    """Versions and subclasses add arguments, so an unknown one need not be a mistake."""
-    for key, value in others.items():
-        near = difflib.get_close_matches(str(key), DEFAULTS, n=1, cutoff=0.86)
-        if value is not None and (near or key in _FOREIGN):
-            meant = near[0] if near else "optim" if key == "optimizer" else "lr_scheduler_type"
-            expected = "no such key in TrainingArguments"
-            raise invalid(str(key), value, expected, f" Did you mean {meant!r}?")
-    torch_keys = {key for entry in torch.ENTRIES.values() for key in entry.keys}
-    left_out = [
-        str(key)
-        for key, value in others.items()
-        if changes_updates(str(key), value) or (value and key in (*_BESIDES, *torch_keys))
-    ]
-    tell_of_left_out(left_out)
-
-
-def _optimizer(given: Data) -> Data:
+def _optimizer(given: Data, old_key: str | None) -> Data:
+    """`old_key` is a key of the config that only versions before 5.3 have."""
     name = "adafactor" if given["adafactor"] else getattr(given["optim"], "value", given["optim"])
     hint = " The others have arithmetic that a spec lacks."
     if name not in (known := (*_ADAMW, *_WITH_ARGS)):
@@ -130,8 +186,11 @@ def _optimizer(given: Data) -> Data:
     text = read(given["optim_args"] or "", str, "optim_args").replace(" ", "")
     pairs = dict(item.partition("=")[::2] for item in text.split(",") if item)
     cls, passed = _WITH_ARGS.get(name, ("AdamW", ()))
+    trainer = "the Trainer"
+    if passed and old_key:
+        passed, trainer = (), f"the Trainer of a version that has {old_key}"
     if ignored := [key for key in pairs if key not in passed]:
-        tell(f"optim_args: for {name} the Trainer ignores {', '.join(ignored)}, as does the spec.")
+        tell(f"optim_args: for {name} {trainer} ignores {', '.join(ignored)}, as does the spec.")
     data: Data = {"name": cls} | {key: x for key, x in pairs.items() if key in passed}
     for flag in data.keys() & {"nesterov", "centered"}:
         data[flag] = data[flag].lower() in ("true", "1", "yes")
@@ -142,11 +201,7 @@ def _optimizer(given: Data) -> Data:
 
 
 def _scheduler(given: Data) -> Data | None:
-    kind = given["lr_scheduler_type"]
-    if kind in ("reduce_lr_on_plateau", "greedy"):
-        tell(f"left out of the spec: the scheduler {kind}, which follows a metric.")
-        return None
-    kind = choose(kind, _SCHEDULERS, "lr_scheduler_type")
+    kind = choose(given["lr_scheduler_type"], _SCHEDULERS, "lr_scheduler_type")
     keywords = _keywords(given["lr_scheduler_kwargs"])
     warmup = read(given["warmup_steps"] or 0, NonNegative, "warmup_steps")
     ratio = read(given["warmup_ratio"] or 0, Fraction, "warmup_ratio")
