@@ -10,6 +10,7 @@ from optiframe.dialects.vocabulary import is_a_setting, is_off, words
 Judge = Callable[[Place, Any], bool | None]
 """Says whether a key counts, or gives None to leave that to its name and value."""
 _INCLUDES = ("_base_", "base_config", "extends", "include", "includes", "inherit", "inherit_from")
+_OPTIONS = ("args", "kwargs", "params", "config", "interval")
 _HYDRA_GROUPS = ("trainer", "train", "training", "optimization", "callbacks", "experiment")
 
 
@@ -114,8 +115,8 @@ def _switched_off(node: Any) -> list[str]:
     if not isinstance(node, Mapping):
         return []
     off = [key for key, x in node.items() if x is False and is_a_setting(key)]
-    if not any(map(classes.is_scheduler, node.values())):
-        off += [key for key in ("scheduler", "lr_scheduler") if node.get(key, True) is None]
+    unset = [key for key in ("scheduler", "lr_scheduler") if node.get(key, True) is None]
+    off += [f"{key}_{option}" for key in unset for option in _OPTIONS]
     return [name for name in map(vocabulary.switched, off) if name not in vocabulary.RATES]
 
 

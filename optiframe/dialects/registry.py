@@ -88,8 +88,8 @@ def _flat(dialect: Dialect, config: Data) -> Data:
     return rename(config, {key: "name"}, "")
 
 
-def _refusal(dialect: str, data: Mapping[str, Any]) -> SpecError | None:
-    """The error that a person would meet who added this dialect to the data."""
+def refusal(dialect: str | None, data: Mapping[str, Any]) -> SpecError | None:
+    """The error that a person would meet who gave the data to `Spec`, with this dialect."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -121,10 +121,10 @@ class _Reader:
 
     def hint(self, data: Mapping[str, Any]) -> str:
         fitting = [] if _has_a_specs_keys(data) else candidates(data)
-        fitting = [name for name in fitting if _refusal(name, data) is None]
+        fitting = [name for name in fitting if refusal(name, data) is None]
         if sure := owner(data):
-            if refusal := _refusal(sure, data):
-                return f" Read as a config of {DIALECTS[sure].title}, it fails too: {refusal}"
+            if error := refusal(sure, data):
+                return f" Read as a config of {DIALECTS[sure].title}, it fails too: {error}"
             others = [name for name in fitting if name != sure]
             also = f" Its keys also fit {', '.join(others)}." if others else ""
             return f"{also} If it is written for {DIALECTS[sure].title}, add dialect: {sure}."

@@ -51,6 +51,7 @@ _OWN_LOOP = _any_of("train|training|trainer|solver|optimization|h(yper_?)?param(
 _OTHER_SECTIONS = re.compile(
     r"profiler|(\w+_)?loggers?|logging|hydra|wandb|sweep|tokenizer|checkpoint(er|ing)?|compile"
     r"|eval|evaluation|inference|generation|env|environment|exploration|loss|criterion|metrics"
+    r"|objective|reward_estimation|(\w+_)?preprocessing|replay_buffer"
     r"|(\w+_)?(transforms?|augmentations?)|(accelerator|fsdp)_config|zero_optimization"
 )
 _DATA = re.compile(r"(\w+_)?data_?(set|module|loader)?s?")
@@ -73,6 +74,10 @@ def number(value: Any) -> float | None:
         return float(value)
     except ValueError:
         return None
+
+
+def is_same(first: Any, second: Any) -> bool:
+    return bool(first == second) or (number(first) is not None and number(first) == number(second))
 
 
 def is_off(value: Any) -> bool:

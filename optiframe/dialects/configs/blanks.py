@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from optiframe.base.fields import join
+from optiframe.base.fields import choose, join
 from optiframe.dialects import classes
 from optiframe.dialects.leftovers import Item
 from optiframe.dialects.libraries import torch_schedulers
@@ -45,7 +45,8 @@ class Blanks:
     def scheduler(self, item: Item, said: str | None, optimizer: Place) -> Data:
         """A torch scheduler as the dialect has it. `said` is the interval that stands beside it."""
         where, block = shown(item.place), dict(item.value)
-        said = block.pop("interval", None) or said
+        if (own := block.pop("interval", None)) and not self._answers.interval:
+            said = choose(own, torch_schedulers.INTERVALS, join(where, "interval"))
         data = classes.keywords(block, where) if classes.path_of(block) else block
         said = said or _interval_by_format(item, data, optimizer)
         data = self._with_lengths(data, where)

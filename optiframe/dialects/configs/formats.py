@@ -26,7 +26,7 @@ def load(source: str | os.PathLike[str]) -> Any:
     path = Path(source)
     path = path / "config.json" if path.is_dir() else path  # An unzipped Keras model.
     try:
-        if path.suffix in _CODE:
+        if path.suffix.lower() in _CODE:
             raise SpecError(f"a {path.suffix} file is code or a pickle, and is never run. {READ}")
         with open(path, "rb") as file:
             raw = _bounded(file)
@@ -39,16 +39,25 @@ def load(source: str | os.PathLike[str]) -> Any:
             return plain(without_layers(_from_archive(path)))
         if raw.startswith(files.HDF5):
             return plain(_from_hdf5(path))
-        if path.suffix == ".md":
+        if path.suffix.lower() == ".md":
             return plain(_from_model_card(raw.decode(errors="replace")))
-        if path.suffix == ".json" and b'"class_name"' in raw and len(raw) <= MAX_BYTES:
-            return plain(without_layers(files.parse(raw, ".json")))
+        if path.suffix.lower() == ".json" and (serialized := _serialized(raw)):
+            return plain(without_layers(serialized))
     except (ValueError, OSError, RecursionError, zipfile.BadZipFile) as error:
         raise SpecError(f"{path}: {error}") from None
     try:
         return files.read(path)
     except SpecError as error:
         raise SpecError(f"{str(error).rstrip('.')}. {READ}") from None
+
+
+def _serialized(raw: bytes) -> Any:
+    """The JSON's data if it is a Keras object, which the limits on a spec would refuse."""
+    try:
+        data = files.parse(raw, ".json") if len(raw) <= MAX_BYTES else None
+    except (ValueError, RecursionError):
+        return None  # Reading it as any other file says what is wrong.
+    return data if isinstance(data, dict) and "class_name" in data else None
 
 
 def without_layers(data: Any) -> Any:

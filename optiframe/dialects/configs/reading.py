@@ -21,6 +21,7 @@ from optiframe.spec import Spec, chain_keys
 
 _FLAT = ("torch", "optax", "keras", "keras2")
 """The dialects in which an optimizer is a name beside its keywords."""
+_IS_A_SPEC = "this is an optiframe spec, so read it with Spec."
 _SCHEDULER_KEYS = ("lr_scheduler", "scheduler")
 
 
@@ -74,8 +75,9 @@ def _read(root: Data, answers: Answers) -> Reading:
         config = {key: x for key, x in config.items() if key not in _SCHEDULER_KEYS}
         config["lr_scheduler"] = scheduler
     config = blanks.optimizer(config, where, dialect, found.is_trainers)
-    if not (has_rate(config) or found.is_trainers):
-        _check_absent_rate(found, dialect, beside.rates(), answers)
+    has_default = found.is_trainers and "learning_rate" not in config
+    if not (has_rate(config) or has_default):
+        _check_absent_rate(config, found, dialect, beside.rates(), answers)
     if not (found.parts or dialect == "transformers"):
         config = beside.stages(config) | config
     blanks.refuse_unused()
@@ -118,8 +120,11 @@ def _optimizers(root: Data, answers: Answers) -> list[Found]:
         raise SpecError("no key of TrainingArguments that is about the updates was found.")
     if dialect is not None:  # The dialect says what the keywords lack.
         return [Found((), root, None, is_trainers=dialect == "transformers")]
+    if registry.refusal(None, root) is None:
+        raise SpecError(f"config: {_IS_A_SPEC}")
     likely = finding.likeliest_arguments(root)
-    if not any("learning_rate" in block for _, block in likely):
+    # Any program may have a learning_rate and a weight_decay.
+    if not any(transformers_arguments.count_keys(block) > 2 for _, block in likely):
         raise unread.refusal(root, "no optimizer was found, so ")
     where = f"under {shown(likely[0][0])}" if likely[0][0] else "at the top"
     cause = f"no optimizer was found, unless the keys {where} are transformers' TrainingArguments."
@@ -144,10 +149,14 @@ def _which_dialect(root: Data, found: Found) -> SpecError:
     fitting = registry.candidates(found.config) or [
         x for x in _FLAT if registry.load(x).fits(_without_settings(found.config, x, "")[0])
     ]
+    is_a_spec = registry.refusal(None, found.config) is None
+    if is_a_spec and not fitting:
+        return SpecError(f"{where or 'config'}: {_IS_A_SPEC}")
     if fitting:
+        own = " If it is an optiframe spec, read it with Spec." if is_a_spec else ""
         return OpenQuestion(
             f"{where or 'dialect'}: the keys of {name} do not say which library they are for, and "
-            "libraries differ in defaults and arithmetic.",
+            f"libraries differ in defaults and arithmetic.{own}",
             "dialect",
             fitting,
         )
@@ -205,11 +214,15 @@ def _scheduler(config: Data, found: Found, beside: Surroundings, blanks: Blanks)
     return None
 
 
-def _check_absent_rate(found: Found, dialect: str, elsewhere: list[str], answers: Answers) -> None:
+def _check_absent_rate(
+    config: Data, found: Found, dialect: str, elsewhere: list[str], answers: Answers
+) -> None:
     """A block without a rate has its library's, unless there is a sign that it is given one."""
     where = shown(found.place) or "lr"
     if dialect == "d3rlpy" and found.parts:
         raise needs_rate(f"{where}: the rate is the algorithm's, and the config does not hold it.")
+    if dialect != "optax" and not config.keys().isdisjoint(vocabulary.RATES):  # optax allows null.
+        raise needs_rate(f"{where}: its rate is null.")
     if elsewhere and not answers.partial:
         raise needs_rate(f"{where}: it has no rate, and the program may give it {elsewhere[0]}.")
     if dialect == "d3rlpy":

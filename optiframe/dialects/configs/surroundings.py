@@ -11,7 +11,7 @@ from optiframe.dialects.leftovers import Item, Leftovers
 from optiframe.dialects.libraries import torch_schedulers, transformers_arguments
 from optiframe.dialects.table import Data, tell
 from optiframe.dialects.tree import Place, References, at, is_open, sections, shown
-from optiframe.dialects.vocabulary import RATES, number, tell_of_accumulation, words
+from optiframe.dialects.vocabulary import RATES, is_same, number, tell_of_accumulation, words
 
 _CLIPS = ("gradient_clip_val", "clip_grad_norm", "max_grad_norm")
 _ALGORITHM = "gradient_clip_algorithm"
@@ -36,6 +36,7 @@ class Surroundings:
         self._trainers = [x for x in others if x.is_trainers and not chosen.is_trainers]
         self._rivals = [x for x in others if x not in self._trainers]
         self._used = [place for x in (chosen, *self._rivals) for place in x.used]
+        self._rivals_words = [_words_of(x.place) for x in self._rivals]
         self._doubted: dict[Place, str] = {}
         self._keywords: Data = {}
         self._decays = False
@@ -49,7 +50,7 @@ class Surroundings:
         key, judge = place[-1], self._chosen.judge
         if judge and (verdict := judge(place, value)) is not None:
             return verdict
-        if key in self._keywords and _is_same(value, self._keywords[key]):
+        if key in self._keywords and is_same(value, self._keywords[key]):
             return False
         if key == _ALGORITHM:  # Without a limit, its kind has no say.
             return value == "value" and "clip_norm" in self._keywords
@@ -62,7 +63,7 @@ class Surroundings:
         if not self._rivals:
             return 1
         named = _words_of(place)
-        rival = max((_words_of(x.place) for x in self._rivals), key=lambda x: len(x & named))
+        rival = max(self._rivals_words, key=lambda x: len(x & named))
         lead = len(named & _words_of(self._chosen.place)) - len(named & rival)
         return lead if named & ((rival - _COMMON_WORDS) or rival) else max(lead, 0)
 
@@ -72,7 +73,7 @@ class Surroundings:
             return None
         lead = max(self._lead(item.place) for item in items)
         item, *same = (x for x in items if self._lead(x.place) == lead)
-        if not all(_is_same(x.value, item.value) for x in same):
+        if not all(is_same(x.value, item.value) for x in same):
             return None
         switches = list(self._switches(switch)) if switch else []
         if off := [shown(x.place) for x in switches if x.value is False]:
@@ -87,18 +88,19 @@ class Surroundings:
         return Item(item.place, self._references.resolved(written, item.place))
 
     def _switches(self, pattern: re.Pattern[str]) -> Iterator[Item]:
-        for place, key, value in self._keys():
-            name = vocabulary.switched(key)
-            if isinstance(value, bool) and pattern.fullmatch(name) and name != "clip":
-                yield Item((*place, key), value)
+        for item in self._keys(pattern):
+            if isinstance(item.value, bool) and vocabulary.switched(item.place[-1]) != "clip":
+                yield item  # `use_clip` is about the network of that name.
 
-    def _keys(self) -> Iterator[tuple[Place, Any, Any]]:
-        """Each key that may be about this optimizer, after its section and before its value."""
-        for place, block in sections(self._root):
-            if not any(map(vocabulary.is_about_other_things, place)):
-                for key, value in block.items():
-                    if isinstance(value, (bool, str)) and self._lead((*place, key)) >= 0:
-                        yield place, key, self._references.end_of(value, (*place, key))[1]
+    def _keys(self, pattern: re.Pattern[str]) -> Iterator[Item]:
+        """The keys of this name, or their switches, that may be about this optimizer."""
+        for section, block in sections(self._root):
+            if any(map(vocabulary.is_about_other_things, section)):
+                continue
+            for key, value in block.items():
+                place = (*section, key)
+                if pattern.fullmatch(vocabulary.switched(key)) and self._lead(place) >= 0:
+                    yield Item(place, self._references.end_of(value, place)[1])
 
     def _number(self, keys: tuple[str, ...], switch: re.Pattern[str] | None = None) -> Item | None:
         named = [x for x in self._items if x.place[-1:] and x.place[-1] in keys]
@@ -140,18 +142,14 @@ class Surroundings:
 
     def interval(self, scheduler: Place) -> str | None:
         """When the file says that this scheduler is stepped, if it says one thing."""
-        said = [
-            Item((*place, key), value)
-            for place, key, value in self._keys()
-            if value in torch_schedulers.INTERVALS and _INTERVAL.fullmatch(words(key))
-        ]
-        beside = [x for x in said if x.place[:-1] == scheduler[:-1]]
-        named = [x for x in said if "sched" in words(shown(x.place[-2:]))]
+        keys = [x for x in self._keys(_INTERVAL) if isinstance(x.value, str)]
+        beside = [x for x in keys if x.place[:-1] == scheduler[:-1]]
+        named = [x for x in keys if "sched" in words(shown(x.place[-2:]))]
         # One in another scheduler's block is that scheduler's.
         named = [x for x in named if not classes.path_of(at(self._root, x.place[:-1]))]
         self._used += [x.place for x in (*beside, *named)]
-        values = {x.value for x in beside or named}
-        return values.pop() if len(values) == 1 else None
+        values = {squash(x.value) for x in beside or named}
+        return values.pop() if len(values) == 1 and values < {*torch_schedulers.INTERVALS} else None
 
     def rates(self) -> list[str]:
         """The paths of the rates that stand outside the optimizer's block."""
@@ -182,10 +180,6 @@ class Surroundings:
 
 def _words_of(place: Place) -> set[str]:
     return {*re.split(r"_|(?<=\D)(?=\d)", words(shown(place)))}
-
-
-def _is_same(first: Any, second: Any) -> bool:
-    return bool(first == second) or (number(first) is not None and number(first) == number(second))
 
 
 def _is_readable(block: Any) -> bool:

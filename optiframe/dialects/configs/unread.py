@@ -4,18 +4,17 @@ The nearest spec only goes into the error, as a start for a person who writes on
 """
 
 import json
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from optiframe.base.fields import squash
+from optiframe.dialects import registry
 from optiframe.dialects.configs.formats import READ
 from optiframe.dialects.table import NAME_KEYS, Data
 from optiframe.dialects.tree import sections
 from optiframe.dialects.vocabulary import is_about_other_things, number
 from optiframe.errors import SpecError
 from optiframe.rules import RULES
-from optiframe.spec import Spec
 
 Block = Mapping[str, Any]
 _OF_DEEPSPEED = (
@@ -40,7 +39,7 @@ def title_of(root: Block) -> str | None:
         return "timm"
     if not root.keys().isdisjoint(_OF_MAXTEXT):
         return "MaxText"
-    return "RL Zoo" if _zoo_entry(root) else None
+    return "RL Zoo" if _zoo_entry(root) or _is_zoo_entry(root) else None
 
 
 def refusal(root: Block, cause: str, select: str | None = None) -> SpecError:
@@ -48,33 +47,25 @@ def refusal(root: Block, cause: str, select: str | None = None) -> SpecError:
     title = title_of(root)
     is_nested = "params" in _block(root, "optimizer")  # DeepSpeed's shape, without its other keys.
     guess = _NEAREST.get(title or ("DeepSpeed" if is_nested else ""), _any)
-    nearest = _valid(guess(_zoo_entry(root, select) if title == "RL Zoo" else root))
+    entry = _zoo_entry(root, select) if title == "RL Zoo" else None
+    nearest = _valid(guess(root[entry] if entry else root))
     whose = f": it is that of {title}" if title else ""
+    part = f" to {entry}" if entry else ""
     return SpecError(
         f"{cause}this format is not read{whose}. Write a spec instead. This one is only the "
-        f"nearest, so check it against the program: {json.dumps(nearest)} {READ}"
+        f"nearest{part}, so check it against the program: {json.dumps(nearest)} {READ}"
     )
 
 
 def _valid(wanted: Data) -> Data:
     """As much of `wanted` as makes a spec. A tuple holds a key's choices, best first."""
     spec: Data = {"name": wanted.pop("name")}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for key, value in wanted.items():
-            for choice in value if isinstance(value, tuple) else (value,):
-                if choice and _is_valid(spec | {key: choice}):
-                    spec[key] = choice
-                    break
+    for key, value in wanted.items():
+        for choice in value if isinstance(value, tuple) else (value,):
+            if choice and registry.refusal(None, spec | {key: choice}) is None:
+                spec[key] = choice
+                break
     return spec
-
-
-def _is_valid(data: Data) -> bool:
-    try:
-        Spec(data)
-    except SpecError:
-        return False
-    return True
 
 
 def _block(node: Block, key: str) -> Block:
@@ -192,10 +183,15 @@ def _whole(count: float) -> int | None:
     return int(count) if 0 <= count < 2**53 else None
 
 
-def _zoo_entry(root: Block, select: str | None = None) -> Block:
-    """The settings of one environment: the one that is asked for, or else the first."""
-    blocks = [_block(root, select or ""), root, *(_block(root, key) for key in root)]
-    return next((x for x in blocks if "n_timesteps" in x and "policy" in x), {})
+def _is_zoo_entry(block: Block) -> bool:
+    return "n_timesteps" in block and "policy" in block
+
+
+def _zoo_entry(root: Block, select: str | None = None) -> str | None:
+    """The environment that is asked for, or else the first that sets a rate, or else the first."""
+    names = [key for key in root if _is_zoo_entry(_block(root, key))]
+    names.sort(key=lambda name: (name != select, "learning_rate" not in root[name]))
+    return next(iter(names), None)
 
 
 def _zoo(entry: Block) -> Data:

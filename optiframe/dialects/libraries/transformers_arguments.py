@@ -20,7 +20,7 @@ from optiframe.dialects.leftovers import Judge, Leftovers
 from optiframe.dialects.questions import needs_length, needs_partial
 from optiframe.dialects.table import Data, tell
 from optiframe.dialects.tree import Place, References, shown
-from optiframe.dialects.vocabulary import is_idle, is_off, number, tell_of_accumulation
+from optiframe.dialects.vocabulary import is_idle, is_off, is_same, tell_of_accumulation
 from optiframe.errors import SpecError
 from optiframe.spec import chain_keys
 
@@ -126,11 +126,7 @@ def judge(config: Mapping[str, Any], home: Place) -> Judge:
         if place[:-1] == home:
             return not is_idle(key, value) if meant_by(key) else None
         if key in DEFAULTS and not isinstance(value, Mapping):
-            taken = config.get(key, DEFAULTS[key])
-            is_same = value == taken or (
-                number(value) is not None and number(value) == number(taken)
-            )
-            return not (value is None or is_same)
+            return not (value is None or is_same(value, config.get(key, DEFAULTS[key])))
         return None
 
     return counts
@@ -139,7 +135,8 @@ def judge(config: Mapping[str, Any], home: Place) -> Judge:
 def meant_by(key: Any) -> str | None:
     """The Trainer's key for which this one may be a slip."""
     near = difflib.get_close_matches(str(key), DEFAULTS, n=1, cutoff=0.86)
-    return _FOREIGN.get(key) or next(iter(near), None)
+    slips = (x for x in near if not str(key).endswith(f"_{x}"))  # As `kl_warmup_steps` is none.
+    return _FOREIGN.get(key) or next(slips, None)
 
 
 def with_suggestion(name: str, key: Any) -> str:
