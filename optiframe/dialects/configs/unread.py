@@ -98,7 +98,7 @@ def _decay(value: Any, **more: Any) -> tuple[Any, ...]:
 def _rate(kind: str | None, peak: Any, **shape: Any) -> tuple[Any, ...]:
     """The schedule, or failing that its warm-up alone, or the plain rate."""
     shape = {key: x for key, x in shape.items() if x}
-    warmup = {key: shape[key] for key in ("warmup_steps", "unit") if key in shape}
+    warmup: Data = {key: shape[key] for key in ("warmup_steps", "unit") if key in shape}
     choices = [{"schedule": kind, "peak": peak, **shape}] if kind else []
     if "warmup_steps" in warmup:
         choices.append({"schedule": "constant", "peak": peak, **warmup})
