@@ -22,24 +22,27 @@ _CLIPPING = _any_of(
     r"grad\w*clip\w*|clip\w*grad\w*|grad(ient)?s?_?(max_)?norm(alization)?|max_grad(ient)?",
     r"max_norm|(global_)?clip(ping)?_?(by_)?(global_)?(norm|val|value|threshold)|agc",
 )
-_SCHEDULE = _any_of(r"warm_?up\w*|sched(ule[rs]?|ulers|uling)?|lrschedule\w*|one_?cycle")
+_SCHEDULE = _any_of(
+    r"warm_?up\w*|sched(ule[rs]?|ulers|uling)?|lrschedule\w*|one_?cycle|plateau|warm_restarts",
+    r"^(use_)?(cosine|linear|step|poly(nomial)?)_(decay|anneal(ing)?)",
+)
 _ACCUMULATION = _any_of(r"accum\w*|grad(ient)?_acc\w*|acc_(grad|steps|iter)\w*|^update_freq$")
-_DECAY = _any_of("weight_?decay|wd|no_decay|l[12]_(reg[a-z]*|penalty|coef[a-z]*|lambda|decay)")
+_DECAY = _any_of("w(eight)?_?decay|wd|no_decay|l[12]_(reg[a-z]*|penalty|coef[a-z]*|lambda|decay)")
 _OTHERS = _any_of(
     r"layer\w*decay|layer_?wise|llrd|paramwise|param(eter)?_groups?|finetuning$",
-    r"ema|swa|weight_averag\w*|(exponential_)?moving_average|lookahead|^(use_)?a?sam$|sam_rho",
+    r"ema|swa|(weights?|polyak|model)_averag\w*|(exponential_)?moving_average|lookahead|^(use_)?a?sam$|sam_rho",
     r"grad(ient)?_(noise|centrali[sz]ation)|noise_multiplier|(un)?freeze|frozen",
     r"optim|optimi[sz]ers?|adamw?|badam|muon|lion|galore|apollo|adafactor|schedule_?free",
     r"use_(sgd|rmsprop|lamb|lar[sc]|sophia|shampoo|soap|prodigy|8bit)|lar[sc]",
 )
 _NEARBY = re.compile(
     r"momentum|nesterov|dampening|amsgrad|betas|(beta|b)_?[12]|eps|epsilon|opt|opt_\w+|clip|decay"
-    r"|norm_type|l2|milestones|decay_(steps?|rate|epochs?|factor|style|type|milestones)"
+    r"|clipping|anneal(ing)?|norm_type|l2|milestones|decay_(steps?|rate|epochs?|factor|style|type|milestones)"
 )
 """Networks, losses and agents have these too, so they count only close to the optimizer."""
 _BOOKKEEPING = _any_of(
     r"log|logs|logging|logger|monitor|track|print|plot|report|verbose|save|load|resume|offload",
-    r"dir|path|folder|root|checkpoint|ckpt|in_bwd|in_backward|distributed|overlap|dtype|device",
+    r"dir|path|folder|root|checkpoint|ckpt|in_bwd|in_backward|distributed|overlap|dtype|device|fused",
 )
 _OF_OTHER_THINGS = _any_of(
     r"eval|evaluation|test|validation|inference|target|exploration|explore|entropy|ent|kl|loss",
@@ -47,11 +50,14 @@ _OF_OTHER_THINGS = _any_of(
     r"reward|rewards|obs|action|actions|advantage|vf|range|cliprange|episodes|buffer|replay",
     r"vq|codebook|quantizer|bn|diffusion|sampling|sampler|curriculum|aug|augmentation",
 )
-_OWN_LOOP = _any_of("train|training|trainer|solver|optimization|h(yper_?)?param(eter)?s")
+_OWN_LOOP = _any_of(
+    "train|training|trainer|solver|optimi[sz]ation|h(yper_?)?param(eter)?s",
+    "regulari[sz]ation|grad(ient)?s?",
+)
 _OTHER_SECTIONS = re.compile(
     r"profiler|(\w+_)?loggers?|logging|hydra|wandb|sweep|tokenizer|checkpoint(er|ing)?|compile"
     r"|eval|evaluation|inference|generation|env|environment|exploration|loss|criterion|metrics"
-    r"|objective|reward_estimation|(\w+_)?preprocessing|replay_buffer"
+    r"|objective|reward_estimation|(\w+_)?preprocessing|replay_buffer|slurm|cluster|launcher|search"
     r"|(\w+_)?(transforms?|augmentations?)|(accelerator|fsdp)_config|zero_optimization"
 )
 _DATA = re.compile(r"(\w+_)?data_?(set|module|loader)?s?")

@@ -116,6 +116,7 @@ def test_a_choice_that_would_be_refused_is_not_offered(run):
     message = run(READABLE["one of two"], "convert in.yaml")[1]
     assert "The candidates: b.optimizer." in message
     assert "a.optimizer cannot be read" in message
+    assert "optimizer.warmup_steps" in run(READABLE["a program's keys"], "convert in.yaml")[1]
     assert "torch" not in run(READABLE["one library's range"], "convert in.yaml")[1]
 
 

@@ -63,6 +63,8 @@ SETTINGS = {
     "model: {backbone_lr: 0}": "model.backbone_lr",
     "model: {layer_decay: 0.75}": "model.layer_decay",
     "model: {freeze_encoder: true}": "model.freeze_encoder",
+    "gradient: {clip: 1}": "gradient.clip",
+    "cosine_decay: true": "cosine_decay",
     "anneal_lr: true": "anneal_lr",
     "warmup_epochs: 5": "warmup_epochs",
     "l2_regularization: 0.01": "l2_regularization",
@@ -184,6 +186,7 @@ def test_a_dialects_dict_is_as_strict_as_a_file():
         {"use_max_grad_norm": False, "max_grad_norm": 10},
         {"scheduler": None, "scheduler_kwargs": {"gamma": 0.5}},
         {"scheduler": {"name": "constant"}},
+        {"optimizer_name": "adamw", "slurm": {"scheduler": "backfill"}},
     ],
 )
 def test_a_repeated_value_or_one_that_is_switched_off_is_no_error(more):
@@ -212,6 +215,7 @@ def test_the_trainers_keys_are_found_in_a_section():
     config = {"model": {"name": "small"}, "training": section}
     spec = from_native(config, dialect="transformers")
     assert (rates(spec, 4), spec.clip_norm.value) == ([0, 0.5, 1, 0.5], 0.3)
+    assert from_native(config | {"num_train_epochs": 1}, dialect="transformers") == spec
     spread = config | {"regularization": {"weight_decay": 0.1}}
     assert assert_left_out(spread, "regularization.weight_decay", dialect="transformers") == spec
     with pytest.raises(SpecError, match="no key of TrainingArguments"):
@@ -221,6 +225,11 @@ def test_the_trainers_keys_are_found_in_a_section():
 def test_one_of_several_stages_of_training_is_chosen():
     config = {"sft": TRAINER, "dpo": TRAINER | {"learning_rate": 0.25}}
     assert from_native(config, select="dpo").lr.peak == 0.25
+    config = {
+        "sft": {"learning_rate": 1, "max_steps": 2},
+        "dpo": {"learning_rate": 3, "max_steps": 4},
+    }
+    assert from_native(config, select="dpo", dialect="transformers").lr.steps == 4
 
 
 def test_what_deepspeed_leaves_to_the_trainer_is_no_error():

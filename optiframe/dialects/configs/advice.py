@@ -59,6 +59,8 @@ def advised(
         return SpecError(_dead_end(question, failures))
     if question.keyword in _OF_CHOICES:
         lines = [_choices(question, ways)]
+        for first, *rest in ways:  # Nobody should pass --partial without knowing what it drops.
+            lines += [f"For {first.choice}, {x.question}" for x in rest if x.flag == "--partial"]
         if question.keyword == "select":
             lines += [f"{name} cannot be read: {why}" for name, why in failures.items()]
     else:

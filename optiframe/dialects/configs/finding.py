@@ -41,10 +41,21 @@ def optimizers_in(root: Mapping[str, Any], dialect: str | None) -> list[Found]:
 
 
 def likeliest_arguments(root: Mapping[str, Any]) -> list[tuple[Place, Mapping[str, Any]]]:
-    """The sections that have the most keys of TrainingArguments. None has, if no key is there."""
-    counted = [(transformers_arguments.count_keys(x), place, x) for place, x in sections(root)]
-    most = max(count for count, _, _ in counted)
-    return [(place, block) for count, place, block in counted if count == most > 0]
+    """The section that is most like TrainingArguments, and those beside it that have a rate too."""
+    counted = [(place, x) for place, x in sections(root) if transformers_arguments.count_keys(x)]
+    if not counted:
+        return []
+    best, block = max(
+        counted, key=lambda x: ("learning_rate" in x[1], transformers_arguments.count_keys(x[1]))
+    )
+    stages = [
+        (place, x)
+        for place, x in counted
+        if len(place) == len(best)
+        and "learning_rate" in x
+        and transformers_arguments.count_keys(x) > 1
+    ]
+    return stages or [(best, block)]
 
 
 def chosen(every: list[Found], select: str | None) -> Found:

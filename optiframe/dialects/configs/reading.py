@@ -117,7 +117,10 @@ def _optimizers(root: Data, answers: Answers) -> list[Found]:
     if every := finding.optimizers_in(root, dialect):
         return every
     if dialect == "transformers" and root:
-        raise SpecError("no key of TrainingArguments that is about the updates was found.")
+        raise SpecError(
+            "no key of TrainingArguments that is about the updates was found. The Trainer's are "
+            f"{', '.join(transformers_arguments.DEFAULTS)}."
+        )
     if dialect is not None:  # The dialect says what the keywords lack.
         return [Found((), root, None, is_trainers=dialect == "transformers")]
     if registry.refusal(None, root) is None:

@@ -9,13 +9,14 @@ from optiframe.dialects import classes, vocabulary
 from optiframe.dialects.configs.finding import Found
 from optiframe.dialects.leftovers import Item, Leftovers
 from optiframe.dialects.libraries import torch_schedulers, transformers_arguments
-from optiframe.dialects.table import Data, tell
+from optiframe.dialects.table import Data, name_in, tell
 from optiframe.dialects.tree import Place, References, at, is_open, sections, shown
 from optiframe.dialects.vocabulary import RATES, is_same, number, tell_of_accumulation, words
 
 _CLIPS = ("gradient_clip_val", "clip_grad_norm", "max_grad_norm")
 _ALGORITHM = "gradient_clip_algorithm"
 _ACCUMULATIONS = ("accumulate_grad_batches", "gradient_accumulation_steps")
+_NAMES = ("optimizer", "optimizer_name", "optimizer_type", "optim", "opt")
 _READABLE = {*map(squash, torch_schedulers.SCHEDULERS | torch_schedulers.CYCLES)}
 _CLIP_SWITCH = re.compile(r"(grad(ient)?s?_)?(norm_)?clip(ping)?(_grad(ient)?s?)?(_norm)?")
 _SCHEDULER_SWITCH = re.compile(r"(lr_)?sched(uler?|uling)?")
@@ -51,6 +52,8 @@ class Surroundings:
         if judge and (verdict := judge(place, value)) is not None:
             return verdict
         if key in self._keywords and is_same(value, self._keywords[key]):
+            return False
+        if key in _NAMES and squash(str(value)) == squash(str(name_in(self._keywords))):
             return False
         if key == _ALGORITHM:  # Without a limit, its kind has no say.
             return value == "value" and "clip_norm" in self._keywords

@@ -18,7 +18,7 @@ from optiframe.rules import RULES
 
 Block = Mapping[str, Any]
 _OF_DEEPSPEED = (
-    *("zero_optimization", "train_micro_batch_size_per_gpu", "steps_per_print"),
+    *("zero_optimization", "train_micro_batch_size_per_gpu"),
     *("wall_clock_breakdown", "zero_allow_untested_optimizer"),
 )
 _OF_TIMM = ("sched", "opt_eps", "opt_betas", "model_ema_decay", "lr_base", "clip_mode")
@@ -32,12 +32,12 @@ _ON_POLICY = ("n_steps", "n_epochs", "gae_lambda", "clip_range", "vf_coef")
 
 def title_of(root: Block) -> str | None:
     """The program whose keys the file has, if it is one of the common ones that are not read."""
-    has_batch = "train_batch_size" in root and "params" in _block(root, "optimizer")
-    if has_batch or not root.keys().isdisjoint(_OF_DEEPSPEED):
+    is_alike = root.keys() & {"gradient_clipping", "steps_per_print"} or _is_nested(root)
+    if ("train_batch_size" in root and is_alike) or not root.keys().isdisjoint(_OF_DEEPSPEED):
         return "DeepSpeed"
     if isinstance(root.get("opt"), str) and not root.keys().isdisjoint(_OF_TIMM):
         return "timm"
-    if not root.keys().isdisjoint(_OF_MAXTEXT):
+    if {"opt_type", "steps"} <= root.keys() or not root.keys().isdisjoint(_OF_MAXTEXT):
         return "MaxText"
     return "RL Zoo" if _zoo_entry(root) or _is_zoo_entry(root) else None
 
@@ -45,8 +45,7 @@ def title_of(root: Block) -> str | None:
 def refusal(root: Block, cause: str, select: str | None = None) -> SpecError:
     """The error for a file that no answer would make readable. `cause` begins its sentence."""
     title = title_of(root)
-    is_nested = "params" in _block(root, "optimizer")  # DeepSpeed's shape, without its other keys.
-    guess = _NEAREST.get(title or ("DeepSpeed" if is_nested else ""), _any)
+    guess = _NEAREST.get(title or ("DeepSpeed" if _is_nested(root) else ""), _any)
     entry = _zoo_entry(root, select) if title == "RL Zoo" else None
     nearest = _valid(guess(root[entry] if entry else root))
     whose = f": it is that of {title}" if title else ""
@@ -55,6 +54,11 @@ def refusal(root: Block, cause: str, select: str | None = None) -> SpecError:
         f"{cause}this format is not read{whose}. Write a spec instead. This one is only the "
         f"nearest{part}, so check it against the program: {json.dumps(nearest)} {READ}"
     )
+
+
+def _is_nested(root: Block) -> bool:
+    """Whether the optimizer's keywords are nested as DeepSpeed nests them."""
+    return {"type", "params"} <= _block(root, "optimizer").keys()
 
 
 def _valid(wanted: Data) -> Data:
@@ -184,7 +188,9 @@ def _whole(count: float) -> int | None:
 
 
 def _is_zoo_entry(block: Block) -> bool:
-    return "n_timesteps" in block and "policy" in block
+    return "n_timesteps" in block and not block.keys().isdisjoint(
+        ("policy", "learning_rate", "n_envs")
+    )
 
 
 def _zoo_entry(root: Block, select: str | None = None) -> str | None:
