@@ -1,5 +1,6 @@
 """From a library's live optimizer, or its saved config, to a spec."""
 
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 from optiframe.backend import registry as backends
 from optiframe.base.fields import invalid, squash
 from optiframe.dialects import registry
-from optiframe.dialects.configs import formats, unread
+from optiframe.dialects.configs import advice, formats, unread
 from optiframe.dialects.configs.blanks import HAS_A_RATE
 from optiframe.dialects.configs.reading import read_config
 from optiframe.dialects.libraries import transformers_arguments
@@ -120,7 +121,8 @@ class Read(NamedTuple):
 def read_any(source: SpecLike, answers: Answers | None = None) -> Read:
     """A spec in any form, or a library's config. The dialect "optiframe" stands for a spec.
 
-    A caller that has no way to take `answers` passes none. Its errors then lead to `convert`.
+    A caller that has no way to take `answers` passes none. Its errors then give the call that
+    makes the spec.
     """
     if isinstance(source, Spec):
         return Read(source, None)
@@ -132,7 +134,7 @@ def read_any(source: SpecLike, answers: Answers | None = None) -> Read:
         data = files.resolve(file) if is_a_name else formats.load(file)
         if not isinstance(data, Mapping):
             raise invalid(file, data, "a dict of an optimizer's settings")
-    detour = (file or "FILE") if answers is None else None
+    advise = functools.partial(advice.detour, file) if answers is None else advice.direct
     answers = answers or Answers()
     said, written = answers.dialect, data.get("dialect")
     if said and written and written != said:
@@ -142,7 +144,7 @@ def read_any(source: SpecLike, answers: Answers | None = None) -> Read:
             raise SpecError("--select, --lr, --steps and --interval are for other libraries' files")
         return Read(Spec(source), extended(data, file).get("dialect"))
     try:
-        spec, dialect = read_config(extended(data, file), answers, detour)
+        spec, dialect = read_config(extended(data, file), answers, advise)
     except SpecError as error:
         raise SpecError(f"{file}: {error}" if file else str(error)) from None
     return Read(spec, dialect, bool(dialect) and not (said or written))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from optiframe.dialects import classes, vocabulary
+from optiframe.dialects.table import NAME_KEYS
 from optiframe.dialects.tree import Place, References, children, shown, spelt
 from optiframe.dialects.vocabulary import is_a_setting, is_off, words
 
@@ -64,7 +65,8 @@ class Leftovers:
     def _inside(self, node: Any, place: Place) -> Iterator[Item]:
         off = _switched_off(node)
         for key, child in children(node):
-            if not any(f"_{name}_" in f"_{words(key)}_" for name in off):
+            # The switch itself is judged, since it may turn off one of the format's defaults.
+            if child is False or not any(f"_{name}_" in f"_{words(key)}_" for name in off):
                 yield from self._at(child, (*place, key))
 
     def _wraps_the_optimizer(self, node: Any, place: Place) -> bool:
@@ -83,12 +85,14 @@ class Leftovers:
             return not is_off(value)
         if vocabulary.is_about_other_things(key) or _schedules_noise(path):
             return False
-        if any(map(vocabulary.is_about_data, place[:-1])) and not vocabulary.is_accumulation(key):
+        is_apart = any(map(vocabulary.is_about_data_or_loss, place[:-1]))
+        if is_apart and not vocabulary.is_a_setting_anywhere(key):
             return None
         if path and _is_a_settings_class(value):
             return not is_off(value)
-        if place[-2:-1] == ("callbacks",) and isinstance(value, str):
-            return is_a_setting(value)
+        is_a_callback = len(place) > 1 and vocabulary.is_about_callbacks(place[-2])
+        if is_a_callback and any(map(is_a_setting, _names_of(value))):
+            return not is_off(value)
         if is_a_setting(key) or (
             self._is_near(place) and vocabulary.is_a_setting_nearby(key, value)
         ):
@@ -98,6 +102,14 @@ class Leftovers:
     def _is_near(self, place: Place) -> bool:
         parent = spelt(place[:-1])
         return parent == self._home[: len(parent)] or vocabulary.is_about_training(parent[-1])
+
+
+def _names_of(callback: Any) -> list[str]:
+    """A callback is given by its name, or as a block that holds the name."""
+    names = [callback]
+    if isinstance(callback, Mapping):
+        names = [callback.get(key) for key in (*NAME_KEYS, "class_name")]
+    return [name for name in names if isinstance(name, str)]
 
 
 def _is_a_settings_class(block: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from optiframe.base.fields import choose, rename, squash
 from optiframe.chain.slices import sees_whole_tensors
 from optiframe.dialects import classes
+from optiframe.dialects.configs import unread
 from optiframe.dialects.libraries import (
     d3rlpy,
     keras,
@@ -132,6 +133,8 @@ class _Reader:
             return (
                 f" If it is written for a library, add its dialect; {', '.join(fitting)} would fit."
             )
+        if unread.title_of(data):
+            return f" {unread.refusal(data, 'The cause is that ')}"
         if "name" not in data and any(isinstance(value, Mapping) for value in data.values()):
             return " Spec takes one optimizer; it is from_native that searches a whole config."
         return ""

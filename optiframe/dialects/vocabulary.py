@@ -8,7 +8,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from optiframe.base.fields import squash
 from optiframe.dialects.table import NAME_KEYS, tell
+from optiframe.rules import RULES
+from optiframe.stages import STAGES
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -24,25 +27,37 @@ _CLIPPING = _any_of(
 )
 _SCHEDULE = _any_of(
     r"warm_?up\w*|sched(ule[rs]?|ulers|uling)?|lrschedule\w*|one_?cycle|plateau|warm_restarts",
+    r"cooldown_(steps|epochs|iters|ratio|frac[a-z]*)",
     r"^(use_)?(cosine|linear|step|poly(nomial)?)_(decay|anneal(ing)?)",
 )
-_ACCUMULATION = _any_of(r"accum\w*|grad(ient)?_acc\w*|acc_(grad|steps|iter)\w*|^update_freq$")
+_CHOICE_OF_SCHEDULE = re.compile(
+    r"((lr|learning_rate)_)?sched(uler?|uling)?(_(type|name))?"
+    r"|(anneal|decay)_lr|lr_(anneal(ing)?|decay(_(type|style))?)"
+)
+_ACCUMULATION = _any_of(
+    r"accum\w*|grad(ient)?_acc\w*|acc_(grad|steps|iter)\w*|^(update_freq|iter_size)$"
+)
 _DECAY = _any_of("w(eight)?_?decay|wd|no_decay|l[12]_(reg[a-z]*|penalty|coef[a-z]*|lambda|decay)")
 _OTHERS = _any_of(
     r"layer\w*decay|layer_?wise|llrd|paramwise|param(eter)?_groups?|finetuning$",
-    r"ema|swa|(weights?|polyak|model)_averag\w*|(exponential_)?moving_average|lookahead|^(use_)?a?sam$|sam_rho",
+    r"ema|swa|(weights?|polyak|model)_averag\w*|(exponential_)?moving_average",
+    r"lookahead|^(use_)?a?sam$|sam_rho|stochastic_round(ing)?|trainable_(param|layer|module)\w*",
     r"grad(ient)?_(noise|centrali[sz]ation)|noise_multiplier|(un)?freeze|frozen",
     r"optim|optimi[sz]ers?|adamw?|badam|muon|lion|galore|apollo|adafactor|schedule_?free",
-    r"use_(sgd|rmsprop|lamb|lar[sc]|sophia|shampoo|soap|prodigy|8bit)|lar[sc]",
+    r"use_(sophia|shampoo|(ada)?lomo|dion|scion|mars|psgd|kfac|grokfast|8bit)|lar[sc]",
 )
+_BETA = re.compile(r"(adamw?_)?(beta|b)_?[12]")
 _NEARBY = re.compile(
-    r"momentum|nesterov|dampening|amsgrad|betas|(beta|b)_?[12]|eps|epsilon|opt|opt_\w+|clip|decay"
-    r"|clipping|anneal(ing)?|norm_type|l2|milestones|decay_(steps?|rate|epochs?|factor|style|type|milestones)"
+    rf"momentum|nesterov|dampening|amsgrad|betas|{_BETA.pattern}|eps|epsilon|opt|opt_\w+|clip|decay"
+    r"|clipping|anneal(ing)?|norm_type|l2|milestones"
+    r"|decay_(steps?|rate|ratio|epochs?|factor|style|type|milestones)"
 )
 """Networks, losses and agents have these too, so they count only close to the optimizer."""
 _BOOKKEEPING = _any_of(
     r"log|logs|logging|logger|monitor|track|print|plot|report|verbose|save|load|resume|offload",
-    r"dir|path|folder|root|checkpoint|ckpt|in_bwd|in_backward|distributed|overlap|dtype|device|fused",
+    r"dir|path|folder|root|checkpoint|ckpt",
+    r"in_bwd|in_backward|distributed|overlap|dtype|device|fused|untested",
+    r"^(n|num|max|total)_optim[a-z]*_(steps|epochs)$",
 )
 _OF_OTHER_THINGS = _any_of(
     r"eval|evaluation|test|validation|inference|target|exploration|explore|entropy|ent|kl|loss",
@@ -56,11 +71,12 @@ _OWN_LOOP = _any_of(
 )
 _OTHER_SECTIONS = re.compile(
     r"profiler|(\w+_)?loggers?|logging|hydra|wandb|sweep|tokenizer|checkpoint(er|ing)?|compile"
-    r"|eval|evaluation|inference|generation|env|environment|exploration|loss|criterion|metrics"
+    r"|eval|evaluation|inference|generation|env|environment|exploration|metrics"
     r"|objective|reward_estimation|(\w+_)?preprocessing|replay_buffer|slurm|cluster|launcher|search"
     r"|(\w+_)?(transforms?|augmentations?)|(accelerator|fsdp)_config|zero_optimization"
 )
-_DATA = re.compile(r"(\w+_)?data_?(set|module|loader)?s?")
+_DATA_OR_LOSS = re.compile(r"(\w+_)?data_?(set|module|loader)?s?|loss|criterion")
+_UNMISTAKABLE = _any_of(r"grad\w*clip\w*|clip\w*grad\w*|max_grad_norm|weight_?decay")
 _SWITCH_WORDS = ("use", "enable", "enabled", "with", "do", "apply")
 _FACTORS = _any_of(r"(lr|rate|decay|wd)_(mult|multiplier|scale|factor)|layer\w*decay|llrd")
 _FLOORS = _any_of("min|minimum|end|final|warmup|start|init|initial|decay|steps|epochs|iters")
@@ -101,12 +117,25 @@ def is_a_setting(name: Any) -> bool:
     name = words(name)
     if _BOOKKEEPING.search(name):
         return False
+    if _switches_a_rule_or_stage(name):
+        return True
     if _RATE.search(name):
         return not name.endswith("lr_size")  # There it stands for a low resolution.
     if _DECAY.search(name) or "grad_norm" in name or "grad_clip" in name:
         return not name.startswith("eval")
     kinds = (_CLIPPING, _SCHEDULE, _ACCUMULATION, _OTHERS)
     return any(kind.search(name) for kind in kinds) and not _OF_OTHER_THINGS.search(name)
+
+
+def _switches_a_rule_or_stage(name: str) -> bool:
+    own = map(squash, [*RULES, *(stage.key for stage in STAGES)])
+    return switched(name) != name and squash(switched(name)) in own
+
+
+def is_a_setting_anywhere(name: Any) -> bool:
+    """Whether a key is about the updates even among the settings of the data or the loss."""
+    name = words(name)
+    return bool(_UNMISTAKABLE.search(name) or _ACCUMULATION.search(name))
 
 
 def is_a_setting_nearby(name: Any, value: Any) -> bool:
@@ -129,6 +158,8 @@ def is_idle(name: Any, value: Any) -> bool:
         if len(value) == len(kinds) == 1 or (kinds and all(map(is_off, kinds))):
             return is_idle(name, kinds[0])
         return is_off(value) or all(x is None or x is False for x in value.values())
+    if _BETA.fullmatch(name):
+        return value is None
     if amount == 0:  # A rate of 0 freezes what it is for.
         return not _RATE.search(name) or bool(_FLOORS.search(name) or _SCHEDULE.search(name))
     if amount == 1:
@@ -143,21 +174,30 @@ def is_a_decay(name: Any) -> bool:
     return bool(_DECAY.search(words(name)))
 
 
+def is_a_clip(name: Any) -> bool:
+    return is_a_setting(name) and bool(_CLIPPING.search(words(name)))
+
+
+def is_a_choice_of_schedule(name: Any) -> bool:
+    """Whether the key says which schedule there is, or whether there is one."""
+    return bool(_CHOICE_OF_SCHEDULE.fullmatch(switched(name)))
+
+
 def is_about_other_things(section: Any) -> bool:
     """Whether a section's name shows that nothing in it is about the updates."""
     return bool(_OTHER_SECTIONS.fullmatch(words(section)))
 
 
-def is_about_data(section: Any) -> bool:
-    return bool(_DATA.fullmatch(words(section)))
+def is_about_data_or_loss(section: Any) -> bool:
+    return bool(_DATA_OR_LOSS.fullmatch(words(section)))
+
+
+def is_about_callbacks(section: Any) -> bool:
+    return words(section).endswith(("callbacks", "hooks"))
 
 
 def is_about_training(section: Any) -> bool:
     return bool(_OWN_LOOP.search(words(section)))
-
-
-def is_accumulation(name: Any) -> bool:
-    return bool(_ACCUMULATION.search(words(name)))
 
 
 def switched(name: Any) -> str:

@@ -6,7 +6,9 @@ import re
 import shlex
 
 import pytest
+import yaml
 
+import optiframe
 from optiframe import Spec, SpecError, from_native
 from optiframe.cli import main
 
@@ -71,10 +73,13 @@ UNREAD = {
         | {"lr": {"schedule": "linear", "peak": 0.001, "steps": 100_000, "unit": "timesteps"}},
     ),
     "": (
-        "{optimizer: rmsprop, learning_rate: 0.01, batch_size: 32, grad_clip: 5}",
-        {"name": "rmsprop", "lr": 0.01, "clip_norm": 5},
+        "{optimizer: rmsprop, learning_rate: 0.01, batch_size: 32, grad_clip: 5,"
+        " lr_scheduler: cosine, max_steps: 50}",
+        {"name": "rmsprop", "clip_norm": 5}
+        | {"lr": {"schedule": "cosine", "peak": 0.01, "steps": 50}},
     ),
 }
+BLANKS = {"RATE": 0.1, "LENGTH": 1000, "INTERVAL": "step"}
 VALUES = {"--lr": ["0.1"], "--steps": ["1000"], "--interval": ["step", "epoch"], "--partial": [""]}
 
 
@@ -133,11 +138,27 @@ def test_no_flag_is_advised_where_none_would_help(text, cause, run):
 def test_a_command_without_those_flags_gives_the_convert_that_works(name, command, run):
     status, message = run(READABLE[name], command)
     assert status == 2
-    advice = re.search(r"optiframe (convert .*)", message)[1]
-    for blank, value in {"RATE": "0.1", "LENGTH": "1000", "step|epoch": "step"}.items():
-        advice = advice.replace(blank, value)
-    assert run(READABLE[name], advice)[0] == 0
-    assert run("", "show spec.yaml")[0] == 0
+    commands = re.findall(r"optiframe (convert .*)", message)
+    assert commands
+    for advice in commands:
+        message = message.replace(advice, "")
+        for blank, value in BLANKS.items():
+            advice = advice.replace(blank, str(value))
+        assert run(READABLE[name], advice)[0] == 0
+        assert run("", "show spec.yaml")[0] == 0
+    assert "--" not in message
+
+
+@pytest.mark.filterwarnings("ignore::optiframe.errors.OptiframeWarning")
+@pytest.mark.parametrize("name", ["several", "all at once", "no library", "muon"])
+def test_compare_gives_the_from_native_that_reads_a_dict(name):
+    config = yaml.safe_load(READABLE[name])
+    with pytest.raises(SpecError) as error:
+        optiframe.compare(config, "adam")
+    calls = re.findall(r"optiframe\.from_native\(.*\)", str(error.value))
+    assert calls
+    for call in calls:
+        assert isinstance(eval(call, {"optiframe": optiframe, "config": config, **BLANKS}), Spec)
 
 
 def test_show_reads_a_config_that_needs_no_answers(run):
@@ -150,6 +171,8 @@ def test_a_format_that_is_not_read_gets_the_nearest_spec_and_no_flag(title, run)
     commands = ["convert in.yaml", "convert in.yaml --partial", "show in.yaml"]
     if title:
         commands += [f"convert in.yaml --from {x}" for x in ("torch", "transformers", "d3rlpy")]
+        with pytest.raises(SpecError, match=f"this format is not read.*{title}"):
+            Spec(yaml.safe_load(text))
     for command in commands:
         status, message = run(text, command)
         assert status == 2

@@ -55,6 +55,12 @@ def assert_left_out(config, path, **answers):
 
 SETTINGS = {
     "use_muon: true": "use_muon",
+    "use_adan: true": "use_adan",
+    "use_cautious: true": "use_cautious",
+    "beta1: 0": "beta1",
+    "loss: {weight_decay: 0.2}": "loss.weight_decay",
+    "callbacks: [{class_name: ReduceLROnPlateau, config: {}}]": "callbacks.0",
+    "custom_hooks: [{type: EMAHook}]": "custom_hooks.0",
     "clip_grad_norm: {max_norm: 0.4}": "clip_grad_norm",
     "loop: {grad_clip: 1}": "loop.grad_clip",
     "gradientClipping: 5": "gradientClipping",
@@ -90,7 +96,10 @@ swa: {enabled: false, start: 5}
 warmup_epochs: 0
 min_lr: 0
 lr_scale: 1.0
-grad_clip: -1
+use_adan: false
+loss: {clip_value: 0.2, weight_schedule: linear}
+num_optim_steps: 100
+strategy: {zero_allow_untested_optimizer: true}
 gradient_clip_algorithm: norm
 accumulate_grad_batches: 1
 layer_wise_decay: null
@@ -149,6 +158,11 @@ def test_keys_that_are_off_or_about_other_things_are_no_error(base):
             {"optimizer": ADAMW, "scheduler": HALVING, "interval": "step", "frequency": 2},
             "frequency",
         ),
+        ({"optimizer": ADAMW, "use_weight_decay": False}, "use_weight_decay"),
+        (TRAINER | {"grad_clip": 0}, "grad_clip"),
+        (TRAINER | {"use_gradient_clipping": False}, "use_gradient_clipping"),
+        (TRAINER | {"use_scheduler": False}, "use_scheduler"),
+        (TRAINER | {"loop": {"lr_schedule": "constant"}}, "loop.lr_schedule"),
         (TRAINER | {"learning_rte": 1}, "learning_rte (the Trainer's key is 'learning_rate')"),
         (TRAINER | {"lr_scheduler_type": "reduce_lr_on_plateau"}, "lr_scheduler_type"),
         (TRAINER | {"deepspeed": "zero3.json"}, "deepspeed"),
@@ -182,6 +196,7 @@ def test_a_dialects_dict_is_as_strict_as_a_file():
     [
         {"lr": 0.5, "model": {"learning_rate": "5e-1", "optimizer": "${optimizer}"}},
         {"optimizer": ADAMW | {"lr": "${optim_args.rate}"}, "optim_args": {"rate": 0.5}},
+        {"grad_clip": -1, "clip_grad_norm": 0, "anneal_lr": False},
         {"use_scheduler": False, "scheduler": HALVING},
         {"use_max_grad_norm": False, "max_grad_norm": 10},
         {"scheduler": None, "scheduler_kwargs": {"gamma": 0.5}},
@@ -244,6 +259,8 @@ def test_optim_args_count_only_in_the_versions_that_pass_them_on(optim, old):
     assert from_native(config).rule.momentum == 0.9
     with pytest.warns(OptiframeWarning, match=f"{old} ignores momentum"):
         assert from_native(config | {old: False}).rule.momentum == 0
+    with pytest.warns(OptiframeWarning, match=f"{old} ignores momentum"):
+        assert from_native({"training": config, "saving": {old: False}}).rule.momentum == 0
 
 
 def test_the_version_says_which_of_two_warm_ups_counts():
@@ -264,6 +281,7 @@ def test_the_version_says_which_of_two_warm_ups_counts():
         {"optimizer": SGD, "scheduler": HALVING | {"step_size": "${epochs}"}, "epochs": 1},
         {"optimizer": SGD, "scheduler": HALVING, "logger": {"interval": "step"}, "interval": 10},
         {"optimizer": SGD | {"lr_scheduler": HALVING}},
+        {"optimizer": SGD | {"lr_scheduler": {"name": "StepLR", "step_size": 1, "gamma": 0.5}}},
         yaml.safe_load("""
         model:
           class_path: my.Module
@@ -275,7 +293,7 @@ def test_the_version_says_which_of_two_warm_ups_counts():
 )
 def test_an_interval_that_the_file_does_not_say_is_asked_for(config):
     for partial in (False, True):
-        with pytest.raises(SpecError, match=r"StepLR.*pass interval="):
+        with pytest.raises(SpecError, match=r"scheduler.*pass interval="):
             from_native(config, partial=partial)
     assert rates(from_native(config, interval="step"), 3) == [1, 0.5, 0.25]
     assert rates(from_native(config, interval="epoch"), 3) == [1, 1, 1]

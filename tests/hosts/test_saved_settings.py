@@ -28,6 +28,12 @@ def test_an_argument_that_a_subclass_adds_is_an_error_only_when_it_is_on(tmp_pat
         assert from_native(Arguments(**keywords, use_muon=True), partial=True) == plain
 
 
+def test_the_arguments_are_read_in_each_form_that_they_save(tmp_path):
+    arguments = transformers.Seq2SeqTrainingArguments(str(tmp_path), max_steps=10, use_cpu=True)
+    for saved in (json.loads(arguments.to_json_string()), arguments.to_sanitized_dict()):
+        assert from_native(saved) == from_native(arguments)
+
+
 def test_each_optimizer_of_each_d3rlpy_algorithm_is_read_with_its_rate():
     configs = [
         x() for name, x in vars(d3rlpy.algos).items() if name.endswith("Config") and is_real(x)

@@ -141,8 +141,8 @@ def _is_unset(length: Any) -> bool:
 def _interval_by_format(item: Item, data: Data, optimizer: Place) -> str | None:
     """The interval that follows from the scheduler's class, or from the program that runs it."""
     name = str(data.get("name"))
-    if not classes.path_of(item.value):
-        return "step"  # This is the dialect's own form, which counts updates unless it says so.
+    if not (classes.path_of(item.value) or optimizer):
+        return "step"  # The whole file is in the dialect's own form, which counts updates.
     if name.startswith("get_") or "_component_" in item.value or "steps_per_epoch" in data:
         return "step"
     # LightningCLI steps these two keys itself. Inside a model's arguments, the model decides.

@@ -31,11 +31,8 @@ class Reading(NamedTuple):
     """None for a spec of our own inside a saved model."""
 
 
-def read_config(data: Any, answers: Answers, detour: str | None = None) -> Reading:
-    """The spec of a config, or an error whose advice has been tried on it.
-
-    `detour` is the file's name, for a caller that takes no answers and so must use `convert`.
-    """
+def read_config(data: Any, answers: Answers, advise: advice.Advise = advice.direct) -> Reading:
+    """The spec of a config, or an error whose advice was tried on it. `advise` words that."""
     if not isinstance(data, Mapping):
         raise invalid("config", data, "a dict of an optimizer's settings", f" {formats.READ}")
     root = plain(formats.without_layers(data))
@@ -51,7 +48,7 @@ def read_config(data: Any, answers: Answers, detour: str | None = None) -> Readi
             reading = _read(root, answers)
         except OpenQuestion as question:
             attempt = functools.partial(_read, root)
-            raise advice.advised(question, attempt, answers, detour) from None
+            raise advice.advised(question, attempt, answers, advise) from None
     for note in notes:
         warnings.warn(note.message, stacklevel=4)
     return reading
@@ -70,6 +67,8 @@ def _read(root: Data, answers: Answers) -> Reading:
     dialect = answers.dialect or found.dialect
     if dialect is None:
         raise _which_dialect(root, found)
+    if found.is_trainers:
+        config = transformers_arguments.with_version(config, root)
     config, left_out = _keywords(config, found, dialect)
     if dialect == "torch" and (scheduler := _scheduler(config, found, beside, blanks)):
         config = {key: x for key, x in config.items() if key not in _SCHEDULER_KEYS}
@@ -225,12 +224,13 @@ def _check_absent_rate(
     if dialect == "d3rlpy" and found.parts:
         raise needs_rate(f"{where}: the rate is the algorithm's, and the config does not hold it.")
     if dialect != "optax" and not config.keys().isdisjoint(vocabulary.RATES):  # optax allows null.
-        raise needs_rate(f"{where}: its rate is null.")
+        raise needs_rate(f"{where}: the rate is null.")
     if elsewhere and not answers.partial:
         raise needs_rate(f"{where}: it has no rate, and the program may give it {elsewhere[0]}.")
     if dialect == "d3rlpy":
         tell(
-            "lr: a d3rlpy factory has no rate, so torch's default applies. Pass lr= to from_native."
+            "lr: a d3rlpy factory has no rate, so torch's default applies. Pass lr= to from_native "
+            "or --lr to convert."
         )
 
 
@@ -262,5 +262,6 @@ def _tell_of_other_version(
     if differs:
         tell(
             f"the config does not say which version it is for. It is read as {dialect}; the "
-            f"dialect {other} gives other numbers. Pass dialect=, or --from to convert."
+            f"dialect {other} gives other numbers. Pass dialect= to from_native or --from to "
+            "convert."
         )

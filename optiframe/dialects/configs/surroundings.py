@@ -18,7 +18,7 @@ _ALGORITHM = "gradient_clip_algorithm"
 _ACCUMULATIONS = ("accumulate_grad_batches", "gradient_accumulation_steps")
 _NAMES = ("optimizer", "optimizer_name", "optimizer_type", "optim", "opt")
 _READABLE = {*map(squash, torch_schedulers.SCHEDULERS | torch_schedulers.CYCLES)}
-_CLIP_SWITCH = re.compile(r"(grad(ient)?s?_)?(norm_)?clip(ping)?(_grad(ient)?s?)?(_norm)?")
+_CLIP_SWITCH = re.compile(r"(grad(ient)?s?_)?(norm_)?clip(ping)?(_grad(ient)?s?)?(_norm|_val)?")
 _SCHEDULER_SWITCH = re.compile(r"(lr_)?sched(uler?|uling)?")
 _INTERVAL = re.compile(r"((lr_)?sched(uler?)?_(step_)?)?interval")
 _COMMON_WORDS = {
@@ -59,6 +59,8 @@ class Surroundings:
             return value == "value" and "clip_norm" in self._keywords
         if self._decays and number(value) == 0 and vocabulary.is_a_decay(key):
             return True  # It spares some parameters, or all.
+        if self._decays and value is False and vocabulary.switched(key) == "weight_decay":
+            return True
         return None
 
     def _lead(self, place: Place) -> int:

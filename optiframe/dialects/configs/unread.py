@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from optiframe.base.fields import squash
-from optiframe.dialects import registry
 from optiframe.dialects.configs.formats import READ
 from optiframe.dialects.table import NAME_KEYS, Data
 from optiframe.dialects.tree import sections
 from optiframe.dialects.vocabulary import is_about_other_things, number
 from optiframe.errors import SpecError
 from optiframe.rules import RULES
+from optiframe.spec import Spec
 
 Block = Mapping[str, Any]
 _OF_DEEPSPEED = (
@@ -66,10 +66,18 @@ def _valid(wanted: Data) -> Data:
     spec: Data = {"name": wanted.pop("name")}
     for key, value in wanted.items():
         for choice in value if isinstance(value, tuple) else (value,):
-            if choice and registry.refusal(None, spec | {key: choice}) is None:
+            if choice and _is_a_spec(spec | {key: choice}):
                 spec[key] = choice
                 break
     return spec
+
+
+def _is_a_spec(data: Data) -> bool:
+    try:
+        Spec(data)
+    except SpecError:
+        return False
+    return True
 
 
 def _block(node: Block, key: str) -> Block:
@@ -220,9 +228,16 @@ def _any(root: Block) -> Data:
     names = (block.get(key) for block in blocks for key in (*NAME_KEYS, "optim", "opt", "_name"))
     name = next((rule for x in names if (rule := _rule(x, ""))), "adamw")
     clips = ("max_grad_norm", "gradient_clip_val", "clip_grad_norm", "grad_clip", "clip_norm")
+    kinds = (keys.get(key) for key in ("lr_scheduler_type", "lr_scheduler", "scheduler"))
+    lr = _rate(
+        next((x for x in kinds if x in ("linear", "cosine")), None),
+        _first(keys, "lr", "learning_rate", "base_lr"),
+        warmup_steps=_first(keys, "warmup_steps"),
+        steps=_first(keys, "max_steps", "total_steps"),
+    )
     return {
         "name": name,
-        "lr": _first(keys, "lr", "learning_rate", "base_lr"),
+        "lr": lr,
         "betas": _betas(keys.get("betas")),
         "momentum": _first(keys, "momentum"),
         "weight_decay": _decay(_first(keys, "weight_decay", "wd")),

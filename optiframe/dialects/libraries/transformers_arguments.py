@@ -16,10 +16,11 @@ from optiframe.base.fields import (
     invalid,
     read,
 )
+from optiframe.dialects import vocabulary
 from optiframe.dialects.leftovers import Judge, Leftovers
 from optiframe.dialects.questions import needs_length, needs_partial
 from optiframe.dialects.table import Data, tell
-from optiframe.dialects.tree import Place, References, shown
+from optiframe.dialects.tree import Place, References, sections, shown
 from optiframe.dialects.vocabulary import is_idle, is_off, is_same, tell_of_accumulation
 from optiframe.errors import SpecError
 from optiframe.spec import chain_keys
@@ -78,6 +79,7 @@ _BEFORE_5_3 = (
     *("push_to_hub_model_id", "push_to_hub_organization", "push_to_hub_token", "ray_scope"),
     *("save_safetensors", "sharded_ddp", "split_batches", "torchdynamo", "tpu_metrics_debug"),
     *("tpu_num_cores", "use_ipex", "use_legacy_prediction_loop", "use_mps_device", "xpu_backend"),
+    "tp_size",
 )
 """Keys that were gone by 5.3, the first version to pass `optim_args` to torch's classes."""
 _SINCE_5 = ("enable_jit_checkpoint", "train_sampling_strategy")
@@ -102,7 +104,14 @@ def own_keys(config: Mapping[str, Any]) -> Data:
     own = {*DEFAULTS, *_BEFORE_5_3, *_SINCE_5, *chain_keys()}
     if not isinstance(config.get("precision"), Mapping):  # Scripts name their dtype so.
         own.remove("precision")
-    return {key: x for key, x in config.items() if key in own}
+    # `to_sanitized_dict`, which loggers save, writes None as text.
+    return {key: None if x == "None" else x for key, x in config.items() if key in own}
+
+
+def with_version(config: Data, root: Data) -> Data:
+    """The arguments with the keys that tell their version, from any section of their file."""
+    marks = {*_BEFORE_5_3, *_SINCE_5} - {*DEFAULTS}
+    return {key: None for _, block in sections(root) for key in block if key in marks} | config
 
 
 def without_metric(config: Data, place: Place) -> tuple[Data, list[str]]:
@@ -123,6 +132,8 @@ def judge(config: Mapping[str, Any], home: Place) -> Judge:
             return False
         if key == "deepspeed":  # Its file may replace the optimizer and the scheduler.
             return None if isinstance(value, Mapping) else not is_off(value)
+        if _undoes_a_default(key, value, config):
+            return True
         if place[:-1] == home:
             return not is_idle(key, value) if meant_by(key) else None
         if key in DEFAULTS and not isinstance(value, Mapping):
@@ -130,6 +141,16 @@ def judge(config: Mapping[str, Any], home: Place) -> Judge:
         return None
 
     return counts
+
+
+def _undoes_a_default(key: Any, value: Any, config: Mapping[str, Any]) -> bool:
+    """Unless told otherwise, the Trainer clips and lets the rate fall, so an off switch counts."""
+    if value is None or not is_idle(key, value):
+        return False
+    if vocabulary.is_a_clip(key):
+        return config.keys().isdisjoint(("max_grad_norm", "clip_norm"))
+    kind = str(config.get("lr_scheduler_type"))
+    return vocabulary.is_a_choice_of_schedule(key) and not kind.startswith("constant")
 
 
 def meant_by(key: Any) -> str | None:
