@@ -1,7 +1,7 @@
 """Runs any optax transformation on stand-ins for a tree's arrays."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from optiframe.backend.running import NEEDS_LOSS, Running, StandIns
+from optiframe.backend.skipping import Counts
 from optiframe.errors import SpecError
 from optiframe.params import words
 from optiframe.spec import Spec
@@ -19,44 +20,84 @@ from optiframe_jax.precision import precision
 
 @contextlib.contextmanager
 def running(tx: Any, stand_ins: StandIns) -> Iterator[Running]:
-    structure, places = _tree_of(stand_ins)
-    params: Any = None
-    state: Any = None
-    update: Any = None
+    with precision("float64"):
+        run, spec = _Run(tx, stand_ins), getattr(tx, "spec", None)
+        common = Running(run.step, run.weights, None, "an optax transformation", "optax")
+        if isinstance(spec, Spec):
+            title = f"optiframe's {spec.name} on optax"
+            yield common._replace(
+                reading=spec, title=title, library=None, is_whole=True, advance=run.advance
+            )
+        else:
+            yield common._replace(skip=run.skip)
 
-    def tree(arrays: Sequence[np.ndarray]) -> Any:
-        return structure.unflatten([jnp.asarray(arrays[place]) for place in places])
 
-    def apply(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        updates, state = tx.update(grads, state, params)
+class _Run:
+    def __init__(self, tx: Any, stand_ins: StandIns) -> None:
+        self._tx, (self._structure, self._places) = tx, _tree_of(stand_ins)
+        self._looks_ahead = getattr(tx.init, "__qualname__", "").startswith("lookahead.")
+        params = self._tree([*map(jnp.asarray, stand_ins.weights)])
+        self._params = optax.LookaheadParams.init_synced(params) if self._looks_ahead else params
+        self._state = tx.init(self._params)
+        self._update: Callable[..., Any] = self._first_update
+        self._counts = Counts(self._numbers)
+
+    def _tree(self, arrays: Sequence[Any]) -> Any:
+        return self._structure.unflatten([arrays[place] for place in self._places])
+
+    def _apply(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        updates, state = self._tx.update(jax.tree.map(jnp.asarray, grads), state, params)
         return optax.apply_updates(params, updates), state
 
-    def step(grads: Sequence[np.ndarray]) -> None:
-        nonlocal params, state, update
+    def _first_update(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        """Chooses how to run: compiled if it can be, and with 64-bit counts if it takes them."""
+        self._update = jax.jit(self._apply)
+        for first in (jax.tree.map(_widened, state), state):
+            with contextlib.suppress(TypeError, jax.errors.JAXIndexError):
+                return self._update(grads, first, params)  # type: ignore[no-any-return]
+        self._update = self._apply  # A schedule in plain Python cannot be traced.
         try:
-            params, state = update(tree(grads), state, params)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # A schedule in plain Python.
-            update = apply
-            params, state = update(tree(grads), state, params)
+            return self._apply(grads, jax.tree.map(_widened, state), params)
         except TypeError as error:
             if "keyword-only argument" not in str(error):
                 raise
             raise SpecError(f"the optax transformation {NEEDS_LOSS} ({error}).") from None
 
-    def weights() -> list[np.ndarray]:
-        leaves = jax.tree.leaves(params.fast if looks_ahead else params)
-        return [np.asarray(leaves[position]) for position in np.argsort(places)]
+    def step(self, grads: Sequence[np.ndarray]) -> None:
+        self._params, self._state = self._update(self._tree(grads), self._state, self._params)
+        self._counts.note_step()
 
-    spec, update = getattr(tx, "spec", None), jax.jit(apply)
-    looks_ahead = getattr(tx.init, "__qualname__", "").startswith("lookahead.")
-    with precision("float64"):
-        params = tree(stand_ins.weights)
-        params = optax.LookaheadParams.init_synced(params) if looks_ahead else params
-        state = tx.init(params)
-        if isinstance(spec, Spec):
-            yield Running(step, weights, spec, f"optiframe's {spec.name} on optax", None)
-        else:
-            yield Running(step, weights, None, "an optax transformation", "optax")
+    def weights(self) -> list[np.ndarray]:
+        leaves = jax.tree.leaves(self._params.fast if self._looks_ahead else self._params)
+        return [np.asarray(leaves[position]) for position in np.argsort(self._places)]
+
+    def advance(self, **amounts: int) -> None:
+        self._state = self._tx.advance(self._state, **amounts)
+
+    def skip(self, steps: int) -> bool:
+        """A transformation is a pure function, so its state has all of its counts."""
+        gains = self._counts.skip(steps)
+        leaves, structure = jax.tree.flatten(self._state)
+        moved = (x + gains[at] if at in gains else x for at, x in enumerate(leaves))
+        self._state = structure.unflatten(moved)
+        return True
+
+    def _numbers(self) -> dict[Any, float]:
+        leaves = enumerate(jax.tree.leaves(self._state))
+        return {at: float(np.asarray(x).max()) for at, x in leaves if _may_count(x)}
+
+
+def _may_count(leaf: Any) -> bool:
+    kind = jax.typeof(leaf).dtype
+    if jnp.issubdtype(kind, jnp.signedinteger):
+        return np.size(leaf) > 0
+    return jnp.issubdtype(kind, jnp.floating) and np.size(leaf) == 1
+
+
+def _widened(leaf: Any) -> Any:
+    """JAX divides an int32 in float32, so a schedule would round a count that stayed one."""
+    is_count = getattr(leaf, "dtype", None) == jnp.int32 and leaf.shape == ()
+    return leaf.astype(jnp.int64) if is_count else leaf
 
 
 def _tree_of(stand_ins: StandIns) -> tuple[Any, list[int]]:

@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import importlib
+import inspect
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,7 @@ import keras
 import numpy as np
 
 from optiframe.backend.running import Running, StandIns
+from optiframe.backend.skipping import WATCHED, Counts, changed_numbers, python_numbers
 from optiframe.base import trees
 from optiframe.dialects.libraries import keras_configs
 from optiframe.errors import OptiframeWarning, SpecError
@@ -22,6 +24,8 @@ from optiframe_keras.interop import reading
 from optiframe_keras.precision import precision
 
 _EXCLUSIONS = ("_exclude_from_weight_decay_pattern", "_exclude_from_weight_decay_names")
+_EAGER = 60
+"""Compiling takes about as long as so many eager steps."""
 _MAKE_IT = "Pass a function without arguments that makes a new one."
 
 
@@ -52,14 +56,101 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
         if is_ours and is_keras_3:
             optimizer.build([variables[i] for i in trained], [stand_ins.infos[i] for i in trained])
 
-        def step(grads: Sequence[np.ndarray]) -> None:
-            optimizer.apply_gradients(
-                [(tensor(grads[i], "float64"), variables[i]) for i in trained]
+        run = _Run(optimizer, variables, trained, tensor, spec is None, on_tensorflow)
+        if optimizer is not made and int(given.iterations.numpy()):
+            run.is_copy_of_stepped = True
+        yield Running(
+            run.step,
+            lambda: [x.numpy() for x in variables],
+            spec,
+            *_label(given),
+            rounding=float(np.finfo(np.float64 if on_tensorflow else np.float32).eps),
+            is_whole=spec is not None,
+            averaging=_averaging(optimizer),
+            skip=run.skip,
+            advance=optimizer.advance if is_ours else None,
+        )
+
+
+class _Run:
+    """Steps eagerly at first, and compiled once it is known that Python keeps no count."""
+
+    is_copy_of_stepped = False
+
+    def __init__(
+        self,
+        optimizer: Any,
+        variables: Sequence[Any],
+        trained: Sequence[int],
+        tensor: Callable[..., Any],
+        is_foreign: bool,
+        on_tensorflow: bool,
+    ) -> None:
+        self._optimizer, self._trained, self._tensor = optimizer, trained, tensor
+        self._variables = [variables[i] for i in trained]
+        self._is_foreign, self._compiles, self._steps = is_foreign, is_foreign and on_tensorflow, 0
+        self._apply: Callable[[Sequence[Any]], None] = self._apply_eagerly
+        self._counts = Counts(lambda: {at: x.numpy().item() for at, x in self._scalars().items()})
+        self._has_hidden_state = False
+
+    def _apply_eagerly(self, grads: Sequence[Any]) -> None:
+        tensors = [self._tensor(x, "float64") if isinstance(x, np.ndarray) else x for x in grads]
+        self._optimizer.apply_gradients([*zip(tensors, self._variables, strict=True)])
+
+    def step(self, grads: Sequence[np.ndarray]) -> None:
+        is_watched = self._steps < WATCHED and self._is_foreign
+        before = self._python_numbers() if is_watched else {}
+        self._apply([grads[i] for i in self._trained])
+        if is_watched and (changed := changed_numbers(before, self._python_numbers())):
+            self._has_hidden_state |= self._steps > 0  # The first step builds the optimizer.
+            if self.is_copy_of_stepped and not self._steps:
+                self._refuse_counts([path for path in changed if before.get(path)])
+        self._steps += 1
+        self._counts.note_step()
+        if self._steps == _EAGER and self._compiles and not self._has_hidden_state:
+            tf = importlib.import_module("tensorflow")
+            shapes = [tf.TensorSpec(x.shape, "float64") for x in self._variables]
+            with contextlib.suppress(AttributeError, NotImplementedError, TypeError, ValueError):
+                # Code that needs a tensor's value cannot be traced, and goes on eagerly.
+                traced = tf.function(self._apply_eagerly, autograph=False).get_concrete_function(
+                    shapes
+                )
+                self._apply = lambda grads: traced([*map(tf.constant, grads)])
+
+    def skip(self, steps: int) -> bool:
+        if self._has_hidden_state or hasattr(self._optimizer, "spec"):
+            return False
+        scalars = self._scalars()
+        for at, gain in self._counts.skip(steps).items():
+            scalars[at].assign_add(np.asarray(gain, scalars[at].numpy().dtype))
+        return True
+
+    def _state(self) -> list[Any]:
+        variables = self._optimizer.variables
+        return variables() if inspect.ismethod(variables) else variables  # type: ignore[no-any-return]
+
+    def _scalars(self) -> dict[Any, Any]:
+        return {at: x for at, x in enumerate(self._state()) if len(x.shape) == 0}
+
+    def _python_numbers(self) -> dict[str, Any]:
+        return python_numbers(vars(self._optimizer), {*map(id, (*self._state(), *self._variables))})
+
+    def _refuse_counts(self, names: Sequence[str]) -> None:
+        if names:
+            raise ValueError(
+                f"{type(self._optimizer).__name__} has been stepped, and the first value of its "
+                f"{names[0]} is not known. {_MAKE_IT}"
             )
 
-        rounding = float(np.finfo(np.float64 if on_tensorflow else np.float32).eps)
-        title, library = _label(given)
-        yield Running(step, lambda: [x.numpy() for x in variables], spec, title, library, rounding)
+
+def _averaging(optimizer: Any) -> Spec | None:
+    """A subclass of Keras's optimizer leaves the moving average to its base."""
+    if not hasattr(optimizer, "use_ema"):
+        return None
+    keywords = {key: getattr(optimizer, key) for key in ("use_ema", "ema_momentum")}
+    if not hasattr(keras, "ops"):
+        keywords["is_legacy_optimizer"] = False
+    return Spec({"dialect": "keras", "name": "SGD", **keywords})
 
 
 def _variable(name: str, value: np.ndarray, is_keras_3: bool) -> Any:

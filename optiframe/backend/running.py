@@ -1,5 +1,6 @@
 """A person's own optimizer at work on stand-ins for their parameters, as `compare` runs it."""
 
+import math
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec
 
+FLOAT64 = float(np.finfo(np.float64).eps)
 NEEDS_LOSS = "needs the loss, and a comparison has only gradients"
 
 
@@ -35,6 +37,10 @@ class StandIns(NamedTuple):
     """Gives the optimizer again, and may spare copying it."""
 
 
+def _never(steps: int) -> bool:
+    return False
+
+
 class Running(NamedTuple):
     step: Callable[[Sequence[np.ndarray]], None]
     """Takes a gradient for each of the stand-ins."""
@@ -44,5 +50,18 @@ class Running(NamedTuple):
     title: str
     library: str | None
     """The dialect of its keywords, unless it is optiframe's own."""
-    rounding: float = float(np.finfo(np.float64).eps)
+    rounding: float = FLOAT64
     """Of the weights."""
+    is_whole: bool = False
+    """`reading` tells all that it does: no hook or other code of the user's has a say."""
+    averaging: Spec | None = None
+    """Where there is no `reading`, a spec with its moving average, if that much is known."""
+    skip: Callable[[int], bool] = _never
+    """Moves its counts on by so many steps, or returns False if that would not be sound."""
+    skips_slowly: bool = False
+    """A skip takes time in proportion to its length."""
+    advance: Callable[..., None] | None = None
+    """As `Optimizer.advance`, if it is optiframe's own."""
+    average: Callable[[], Sequence[np.ndarray]] | None = None
+    length: float = math.inf
+    """The number of steps after which it refuses to go on."""

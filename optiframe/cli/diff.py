@@ -8,6 +8,7 @@ import re
 import runpy
 import sys
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -18,37 +19,57 @@ _SIDE = "a spec, a preset, a config file, or FILE.py:NAME for an optimizer in yo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", help=_SIDE)
-    parser.add_argument("b", help="the same; fixes are worded for this side")
+    parser.add_argument("a", help=f"the reference: {_SIDE}")
+    parser.add_argument("b", help="the port, in the same forms; each fix changes this side")
     parser.add_argument(
         "--model",
         metavar="FILE.py:NAME",
         action="append",
         help="the model, or a function that makes it; twice for one on each side",
     )
-    parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument(
+        "--steps", type=int, default=50, help="the first steps, which run at the model's own size"
+    )
+    parser.add_argument(
+        "--horizon", type=int, help="the steps that the verdict is to cover; default: the whole run"
+    )
     parser.add_argument("--tolerance", type=float, default=1e-5, help="default: %(default)g")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--plot", metavar="FILE", help="draw the gaps and the causes")
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # The person's code may print.
-            report = _compared(args)
-    except (ValueError, ImportError, OSError):
-        raise
-    except Exception as error:  # Status 1 would say that the sides differ.
-        traceback.print_exc()
-        raise ValueError(error) from error
-    print(msgspec.json.encode(report.to_dict()).decode() if args.json else report)
+    with _running_user_code():
+        verdict = _verdict(args)
+    if not args.json:
+        print(*verdict.report.verdict_lines(), sep="\n", flush=True)
+    elif not verdict.report.passed:
+        print(verdict.report.place, file=sys.stderr, flush=True)
+    with _running_user_code():
+        report = verdict.explained()
+    for line in (
+        [msgspec.json.encode(report.to_dict()).decode()] if args.json else report.cause_lines()
+    ):
+        print(line)
     if args.plot:
         report.plot(args.plot)
     return 0 if report.passed else 1
 
 
-def _compared(args: argparse.Namespace) -> Any:
-    from optiframe.comparing import compare
+@contextlib.contextmanager
+def _running_user_code() -> Iterator[None]:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # The person's code may print.
+            yield
+    except (ValueError, ImportError, OSError):
+        raise
+    except Exception as error:  # Status 1 would say that the sides differ.
+        traceback.print_exc()
+        raise ValueError(error) from error
+
+
+def _verdict(args: argparse.Namespace) -> Any:
+    from optiframe.comparing.verdict import Verdict
 
     code = _Code()
     a, b = (code.named(x) if _names_code(x) else x for x in (args.a, args.b))
@@ -57,7 +78,7 @@ def _compared(args: argparse.Namespace) -> Any:
         raise ValueError("--model: give one for both sides, or one for each")
     models = [x() if inspect.isfunction(x) or inspect.isclass(x) else x for x in models]
     params = tuple(models) if len(models) == 2 else next(iter(models), None)
-    return compare(a, b, params, args.steps, tolerance=args.tolerance)
+    return Verdict(a, b, params, args.steps, args.tolerance, None, False, args.horizon)
 
 
 def _names_code(text: str) -> bool:

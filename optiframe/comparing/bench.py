@@ -1,37 +1,57 @@
 """Runs settings on the NumPy reference, many times over, to explain a gap."""
 
 import dataclasses
+import math
+import time
 import warnings
 from collections.abc import Callable
 
 import numpy as np
 
+from optiframe.comparing.gauge import LEAST_MOVE, Gauge
 from optiframe.comparing.settings import Settings, spec_of
 from optiframe.comparing.sides import Side
-from optiframe.comparing.trial import Trial
+from optiframe.comparing.trial import Runner, Trial
 from optiframe.errors import NonFiniteError, SpecError
 from optiframe.spec import optional
 
 
+class OutOfTimeError(Exception):
+    """A bench has passed its deadline."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Bench:
-    def __init__(
-        self, trial: Trial, tolerance: float, rounding: float, tick: Callable[[], object]
-    ) -> None:
-        self.trial, self.tolerance, self._rounding, self._tick = trial, tolerance, rounding, tick
-        infos = [dataclasses.replace(info, named=True) for info in trial.view.infos]
-        self._view = dataclasses.replace(trial.view, infos=infos)
-        """Here a position will do for a name."""
+    trial: Trial
+    tolerance: float
+    rounding: float
+    tick: Callable[[], object]
+    least_move: float = LEAST_MOVE
+    deadline: float = math.inf
+    """In this thread's processor time, so that a busy machine finds the same causes."""
 
     def on(self, trial: Trial) -> "Bench":
-        return Bench(trial, self.tolerance, self._rounding, self._tick)
+        return dataclasses.replace(self, trial=trial)
+
+    def limited(self, seconds: float) -> "Bench":
+        return dataclasses.replace(self, deadline=time.thread_time() + seconds)
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return time.thread_time() > self.deadline
+
+    def runner(self, settings: Settings) -> Runner:
+        return Runner(Side(optional.everywhere(spec_of(settings))), self.trial.view.all_named())
 
     def path(self, settings: Settings) -> np.ndarray | None:
         """None if they are no spec, or do not stay finite."""
-        self._tick()
+        if self.is_out_of_time:
+            raise OutOfTimeError
+        self.tick()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # They would be about our own guesses.
-                path = self.trial.path(Side(optional.everywhere(spec_of(settings))), self._view)
+                path = self.trial.path(self.runner(settings))
         except (SpecError, NonFiniteError):
             return None
         return path if np.isfinite(path).all() else None
@@ -40,9 +60,9 @@ class Bench:
         """The largest, as the verdict measures it."""
         if a is None or b is None:
             return np.inf
-        norms = self.trial.view.norms
-        travels = np.maximum(norms(a), norms(b))
-        return float(self.trial.relative(norms(a - b), travels, self._rounding).max())
+        gauge = Gauge(self.trial, self.rounding, self.least_move)
+        gauge.add(np.stack([a, b], axis=1))
+        return float(gauge.read().worst.max())
 
     def agree(self, a: np.ndarray | None, b: np.ndarray | None) -> bool:
         return self.gap(a, b) <= self.tolerance

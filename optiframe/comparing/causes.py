@@ -1,145 +1,235 @@
-"""From two runs that differ to the settings that make them differ."""
+"""From two runs that differ to the settings that make them differ, each with its fix."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from optiframe.comparing import advice, shares
-from optiframe.comparing.bench import Bench
-from optiframe.comparing.measuring import measured
-from optiframe.comparing.pair import Pair
+from optiframe.base.traced import holds
+from optiframe.comparing import fixes, late, matching, shares, wording
+from optiframe.comparing.case import Case
+from optiframe.comparing.following import Parting
+from optiframe.comparing.horizon import LEAST
+from optiframe.comparing.recognising import recognised
 from optiframe.comparing.report import Comparison, Finding
-from optiframe.comparing.search import Search
-from optiframe.comparing.settings import SLIGHT, Settings, differing, flat, in_terms_of, spec_of
+from optiframe.comparing.settings import SLIGHT, Settings, changed, differing, flat, plain, spec_of
 from optiframe.comparing.trial import Trial
-from optiframe.dialects import differences
-from optiframe.errors import listed
-from optiframe.spec import Spec
+from optiframe.dialects import registry
+from optiframe.errors import SpecError
+from optiframe.schedules import Function
+from optiframe.schedules.curves import Piecewise
 
+_EARLY, _USUAL_STEPS, _AFTER = 100, 50, 10
+"""Sides that part within the first number of steps are matched step for step: on the second
+number of steps, or up to the third number after they part."""
 _MOSTLY = 0.25
 """A spec that leaves more of the gap is no explanation, only the nearest thing to one."""
-_FIRST_GUESS = {"name": "adam"}
+_LISTED = 8
+"""A piecewise rate with more values is a measured curve, and no use as code."""
+_BY_SIZE = (
+    "causes are looked for on a model with shorter axes, and there they agree, so the cause "
+    "depends on the tensors' sizes, as Adafactor's min_factored_size does"
+)
+Tick = Callable[[], object]
 
 
-def explained(report: Comparison, full: Pair, tick: Callable[[], object]) -> Comparison:
-    pair = full.small()
-    paths, bench = pair.paths(), Bench(pair.trial, report.tolerance, pair.rounding, tick)
-    if broken := [x for x, path in zip("ab", paths, strict=True) if not np.isfinite(path).all()]:
-        return _with_notes(report, f"the weights of {' and '.join(broken)} do not stay finite")
-    if bench.agree(*paths):
-        return _with_notes(
-            report,
-            "causes are looked for on a model with shorter axes, and there they agree, so the "
-            "cause depends on the tensors' sizes, as Adafactor's min_factored_size does",
+def explained(
+    report: Comparison, case: Case, steps: int, parting: Parting | None, tick: Tick
+) -> Comparison:
+    """`parting` is missing if the first `steps` steps, on the whole model, showed the gap."""
+    report = dataclasses.replace(report, unexplained=1.0)
+    assert report.first_step
+    reached = parting.trial.counts[parting.crossing] + 1 if parting else report.first_step
+    if reached <= _EARLY or report.gradient_scale != 1:
+        if not reached <= steps <= _USUAL_STEPS + _AFTER:
+            steps = min(max(_USUAL_STEPS, reached + _AFTER), _EARLY + _AFTER, case.course.explored)
+        return _Inquiry(case, case.trial(range(steps), report.gradient_scale), tick).explain(report)
+    if parting is None:
+        case = case.confirmed()
+        if (
+            parting := dataclasses.replace(case, horizon=steps).follower().follow(True).parting
+        ) is None:
+            return dataclasses.replace(report, notes=(_BY_SIZE,))
+    if case.is_read:
+        return _Inquiry(case, _around(parting, case), tick).explain(report)
+    return _Inquiry(case, case.trial(range(_USUAL_STEPS)), tick).explain_late(report, parting)
+
+
+def _around(parting: Parting, case: Case) -> Trial:
+    """A short trial that shows the parting, or else the one that did."""
+    block = case.course.block
+    marks = 0, (parting.step - 2) // block, parting.trial.counts[parting.crossing] // block
+    blocks = (mark + i for mark in marks for i in range(max(_AFTER // block, 2)))
+    trial = case.trial(case.course.steps_of(blocks))
+    return parting.trial if case.bench(trial).agree(*map(trial.path, case.running)) else trial
+
+
+class _Inquiry:
+    def __init__(self, case: Case, trial: Trial, tick: Tick) -> None:
+        self._case, self._bench = case, case.bench(trial, tick)
+        self._paths = [trial.path(runner) for runner in case.running]
+        self._until = case.course.explored // case.steps_per_update
+
+    @functools.cached_property
+    def _matched(self) -> matching.Matched:
+        return matching.matched(self._case, self._paths, self._bench)
+
+    def explain(self, report: Comparison) -> Comparison:
+        bench, paths = self._bench, self._paths
+        if lost := [x for x, path in zip("ab", paths, strict=True) if not np.isfinite(path).all()]:
+            note = f"the weights of {' and '.join(lost)} do not stay finite"
+            return dataclasses.replace(report, notes=(note,))
+        if bench.agree(*paths):
+            return dataclasses.replace(report, notes=(_BY_SIZE,))
+        a, b = self._matched.settings
+        left, notes = self._left(), [*self._of_the_search()]
+        if left >= _MOSTLY or not (parts := shares.measure(bench, a, b)).of_gap:
+            return self._with_replacement(dataclasses.replace(report, notes=tuple(notes)))
+        updates = sorted({n // a["accumulate"] for n in bench.trial.counts})
+        port = self._port(b)
+        found = [
+            self._finding(key, share * (1 - left), port, wording.about(key, a, b, updates))
+            for key, share in parts.of_gap.items()
+        ]
+        findings, made = zip(*found, strict=True)
+        if all(made) and not left and fixes.fails_in_the_library(made, port, bench, paths[0]):
+            refused = "The library's own optimizer does not follow the setting that a has"
+            findings = tuple(
+                dataclasses.replace(x, fix=refused, is_closable=False) for x in findings
+            )
+        if searched := self._matched.searched:
+            how = "only come near" if left else "were found by matching"
+            notes.insert(
+                0,
+                f"the settings of {' and '.join(searched)} {how} the first "
+                f"{len(bench.trial.counts)} steps, so compare again after the fixes",
+            )
+        else:
+            notes += self._still_to_come(parts.idle)
+        report = dataclasses.replace(
+            report, findings=findings, unexplained=left, notes=tuple(notes)
         )
-    found, searched = _settings(pair, paths, bench)
-    a, b = map(advice.Party, found, pair.labels)
-    ends = [bench.path(settings) for settings in found]
-    left = _left(bench, ends, paths)
-    report = dataclasses.replace(report, unexplained=1.0, notes=_of_names(pair))
-    if bench.agree(ends[0], paths[0]):
-        wanted = a.settings if pair.sides[0].framework else flat(pair.sides[0].optimizer)
-        line = advice.replacement(wanted, pair.sides[1], b.label)
-        report = dataclasses.replace(report, replacement=line)
-    if left >= _MOSTLY or not (parts := shares.measure(bench, *found)).of_gap:
-        return report
-    findings = tuple(
-        Finding(key, share * (1 - left), *advice.about(key, a, b, pair.trial.steps))
-        for key, share in parts.of_gap.items()
-    )
-    if searched:
-        how = "only come near the steps" if left else "were found by matching the steps"
-        notes = [f"the settings of {' and '.join(searched)} {how}"]
-    else:
-        notes = _unseen(a.settings, b.settings, parts.idle, pair.trial.steps)
-    notes += report.notes
-    return dataclasses.replace(report, findings=findings, unexplained=left, notes=tuple(notes))
+        return self._with_replacement(report)
+
+    def explain_late(self, report: Comparison, parting: Parting) -> Comparison:
+        a, b = self._matched.settings
+        cause = late.cause(parting, a, self._bench.limited(matching.SECONDS))
+        if cause is None:
+            note = f"no single number of a spec accounts for the gap in {report.first_tensor}"
+            return self._with_replacement(dataclasses.replace(report, notes=(note,)))
+        knob, step = cause.knob, parting.trial.counts[parting.crossing] + 1
+        values = [float(f"{x:.7g}") for x in (cause.a, cause.b)]
+        ours, theirs = wording.apart_numbers(
+            *(values if len({*values}) > 1 else (cause.a, cause.b))
+        )
+        words = wording.Words(f"{ours} in a and {theirs} in b, in step {step}")
+        if knob.key not in differing(a, b):  # Its first steps did not tell b's later value.
+            b = b | {knob.key: knob.written(late.at(b, step - 1), cause.b)[knob.key]}
+        finding = self._finding(knob.key, 1.0, self._port(b), words, is_late=True)[0]
+        finding = dataclasses.replace(finding, a=values[0], b=values[1])
+        return self._with_replacement(
+            dataclasses.replace(report, findings=(finding,), unexplained=0.0)
+        )
+
+    def _port(self, settings: Settings) -> fixes.Port:
+        return fixes.Port(settings, self._case.labels[1].library, self._case.originals[1])
+
+    @functools.cached_property
+    def _wanted(self) -> Settings:
+        """The settings of a, with a rate that can be written down, if there is one."""
+        a = self._matched.settings[0]
+        rate = a["lr"]
+        if holds(rate, Function) or (self._matched.searched[:1] == ["a"] and _is_measured(rate)):
+            written = recognised(rate, self._until)
+            return a if written is None else a | {"lr": written}
+        return a
+
+    @functools.cached_property
+    def _is_a_known(self) -> bool:
+        """Whether `_wanted` is what a does for the whole run, and not only in its first steps."""
+        case = self._case
+        if "a" not in self._matched.searched and case.labels[0].is_whole:
+            return True
+        if _is_measured(self._wanted["lr"]):
+            return False
+        follower = case.with_spec(1, spec_of(self._wanted)).follower()
+        outcome = follower.sampled() or follower.each_step(min(case.course.required, LEAST))
+        return outcome.parting is None
+
+    def _finding(
+        self, key: str, share: float, port: fixes.Port, words: wording.Words, is_late: bool = False
+    ) -> tuple[Finding, fixes.Fix | None]:
+        a, fix = self._wanted, None
+        is_known = not (key == "lr" or is_late) or self._is_a_known
+        if is_known and key in differing(port.settings, a):
+            fix = fixes.closing(key, a, port, self._bench, self._until)
+        if words.remedy and "b" in self._matched.searched and fix and words.is_shift:
+            fix = fix._replace(text=f"{words.remedy}, or {fix.text}")
+        elif words.remedy and not fix:
+            fix = fixes.Fix(words.remedy, {key: a[key]})
+        if fix:
+            text = f"in b, {fix.text}"
+        elif not is_known or holds(a[key], Function):
+            text = f"a's {key} cannot be written as data, so give b the same function of the count"
+        elif port.library:
+            text = f"{registry.DIALECTS[port.library].title} has no option for this"
+        else:
+            text = "No change to this key alone gives b the steps of a"
+        values = plain(a[key]), plain(port.settings[key])
+        return Finding(key, share, *values, words.difference, text, fix is not None), fix
+
+    def _with_replacement(self, report: Comparison) -> Comparison:
+        case = self._case
+        is_needed = report.unexplained or not all(x.is_closable for x in report.findings)
+        is_read = case.labels[0].is_whole and "a" not in self._matched.searched
+        if case.is_average_alone or not (is_read or is_needed):
+            return report
+        side = case.originals[0].side
+        wanted = (
+            self._wanted if side.framework else flat(side.optimizer) | {"lr": self._wanted["lr"]}
+        )
+        port = self._port(self._matched.settings[1])
+        line = fixes.replacement(wanted, port, self._bench, self._paths[0])
+        return (
+            dataclasses.replace(report, replacement=line) if line and self._is_a_known else report
+        )
+
+    def _left(self) -> float:
+        """The share of the gap by which the two specs miss the real runs."""
+        bench, paths = self._bench, self._paths
+        misses = (
+            np.inf if end is None else np.linalg.norm(end - path)
+            for end, path in zip(map(bench.path, self._matched.settings), paths, strict=True)
+            if not bench.agree(end, path)
+        )
+        return min(float(sum(misses) / np.linalg.norm(paths[0] - paths[1])), 1.0)
+
+    def _of_the_search(self) -> Iterator[str]:
+        if self._matched.is_cut_short:
+            yield f"the search stopped after {matching.SECONDS} seconds, with what it had found"
+        if not any(info.named for info in self._case.view.infos):
+            yield (
+                "these parameters have no names, so if a side selects by name, pass the model as "
+                "params"
+            )
+
+    def _still_to_come(self, idle: Sequence[str]) -> Iterator[str]:
+        """The differences that show only once those that were found are mended."""
+        (a, b), case = self._matched.settings, self._case
+        edits = differing(a, b)
+        for key in (x for x in idle if x not in SLIGHT):
+            try:
+                other = spec_of(changed(a, edits[key]))
+            except SpecError:
+                continue
+            alone = case.with_spec(0, spec_of(a)).with_spec(1, other)
+            alone = dataclasses.replace(alone, of_average=key.startswith("moving_average"))
+            outcome = alone.follower().sampled()
+            if outcome and outcome.parting:
+                step = outcome.parting.step
+                yield f"they also differ in {key}, which first shows in step {step}"
 
 
-def _settings(pair: Pair, paths: np.ndarray, bench: Bench) -> tuple[list[Settings], list[str]]:
-    """Of each side, and the sides whose reading was missing or did not give their steps."""
-    found: list[Settings] = []
-    readings, searched = _readings(pair), []
-    for side, (reading, path) in enumerate(zip(readings, paths, strict=True)):
-        if reading is None or not bench.agree(bench.path(reading), path):
-            start = reading or next(filter(None, [*found, readings[1]]), flat(Spec(_FIRST_GUESS)))
-            reading = _matched(pair, side, path, start, bench)
-            searched.append("ab"[side])
-        found.append(reading)
-    return found, searched
-
-
-def _of_names(pair: Pair) -> tuple[str, ...]:
-    if any(info.named for info in pair.trial.view.infos):
-        return ()
-    return (
-        "these parameters have no names, so if a side selects by name, pass the model as params",
-    )
-
-
-def _matched(pair: Pair, side: int, path: np.ndarray, start: Settings, bench: Bench) -> Settings:
-    """Of a model with many tensors, a few are tried first, which is quicker."""
-
-    def on(trial: Trial) -> np.ndarray:
-        return trial.path(pair.sides[side], pair.views[side])
-
-    library = pair.labels[side].library
-    start = measured(start, pair.trial, path, on(dataclasses.replace(pair.trial, scale=0.0)))
-    if few := pair.trial.with_few_tensors():
-        search = Search(bench.on(few), on(few), library)
-        fit = search.run(start)
-        if not search.closes(fit) or bench.agree(bench.path(fit.settings), path):
-            return fit.settings
-    return Search(bench, path, library).run(start).settings
-
-
-def _left(bench: Bench, ends: list[np.ndarray | None], paths: np.ndarray) -> float:
-    """The share of the gap by which the two specs miss the real runs."""
-    misses = (
-        np.inf if end is None else np.linalg.norm(end - path)
-        for end, path in zip(ends, paths, strict=True)
-        if not bench.agree(end, path)
-    )
-    return min(float(sum(misses) / np.linalg.norm(paths[0] - paths[1])), 1.0)
-
-
-def unseen(pair: Pair) -> tuple[str, ...]:
-    """For sides that agree, the settings that differ all the same."""
-    a, b = _readings(pair)
-    return tuple(_unseen(a, b, list(differing(a, b)), pair.trial.steps)) if a and b else ()
-
-
-def beyond(pair: Pair) -> tuple[str, ...]:
-    """For sides that agree, that nothing vouches for the rest of a schedule."""
-    readings = [label.reading for label in pair.labels]
-    if all(readings) or not any(spec and [*spec.schedules()] for spec in readings):
-        return ()
-    return (
-        f"one side cannot be read, so the schedule is checked for {pair.trial.steps} steps only",
-    )
-
-
-def _unseen(a: Settings, b: Settings, keys: list[str], steps: int) -> list[str]:
-    keys = [key for key in keys if key not in (*SLIGHT, "clip_norm.eps", "tensors")]
-    if a["name"] == b["name"]:
-        specs = spec_of(a), spec_of(b)
-        every = (*differences.between(*specs), *differences.between(*specs[::-1]))
-        matter = {x.path.removesuffix(".value") for x in every if not x.harmless}
-        keys = [key for key in keys if key in matter]
-    if not keys:
-        return []
-    return [f"they also differ in {listed(keys)}, which {steps} steps of their weights do not show"]
-
-
-def _readings(pair: Pair) -> list[Settings | None]:
-    def common(spec: Spec | None, position: int) -> Settings | None:
-        if spec is None or spec.parameters:  # Its selectors go by roles of its own.
-            return None if spec is None else flat(spec)
-        return in_terms_of(flat(spec), pair.views[position], pair.trial.view)
-
-    return [common(label.reading, i) for i, label in enumerate(pair.labels)]
-
-
-def _with_notes(report: Comparison, note: str) -> Comparison:
-    return dataclasses.replace(report, unexplained=1.0, notes=(note,))
+def _is_measured(rate: object) -> bool:
+    return isinstance(rate, Piecewise) and len(rate.values) > _LISTED

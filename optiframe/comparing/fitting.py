@@ -73,6 +73,8 @@ class Fitter:
         sizes = np.linalg.norm(bench.trial.view.norms(moves), axis=0)
         self._weights = 1 / bench.trial.spread(np.where(sizes > 0, sizes, sizes.max() or 1.0))
         self._moves = moves * self._weights
+        self.best: Fit | None = None
+        """Of all that were tried."""
 
     def tried(self, settings: Settings) -> Fit:
         if (path := self.bench.path(settings)) is None:
@@ -80,7 +82,9 @@ class Fitter:
         moves = _moves(path) * self._weights
         if self.free_rate:
             moves = moves * self._stretches(moves)[:, None]
-        return Fit(settings, path, (moves - self._moves).ravel())
+        fit = Fit(settings, path, (moves - self._moves).ravel())
+        self.best = min(self.best or fit, fit, key=lambda x: x.error)
+        return fit
 
     def _stretches(self, moves: np.ndarray) -> np.ndarray:
         """For each step, the factor that brings it nearest to the target's."""

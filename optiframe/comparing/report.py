@@ -10,6 +10,8 @@ from typing import Any
 from optiframe.base.plotting import Bars, Panel, save_plot
 
 _DRAWN = 8
+_LATE = 10
+"""After so many steps, the run may have ended before the sides part."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Finding:
     difference: str
     fix: str
     is_closable: bool
-    """Whether b's library has the option."""
+    """Whether `fix` is a change to b, which has been run. If not, it says why there is none."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -34,14 +36,22 @@ class Comparison:
     titles: tuple[str, str]
     tolerance: float
     gradient_scale: float
-    """1, or 100 if they part only under gradients so much larger."""
+    """1, unless they part only under gradients so many times as large."""
     first_step: int | None
     """The step after which they first differ, counted from 1."""
     first_tensor: str | None
     gap: float
-    """Their distance at the end, over the furthest that either got from the start."""
+    """Their distance after the last of `gap_steps`, over the furthest that either got."""
     gaps: dict[str, list[float]]
-    """The same for each tensor, after each step."""
+    """The same for each tensor, after each of `gap_steps`."""
+    gap_steps: list[int]
+    """The first steps, or the last ones before the sides part."""
+    horizon: float
+    """The number of steps that the verdict covers; `math.inf` stands for all."""
+    largest_gap: float
+    """In any tensor and step, as `tolerance` measures it."""
+    is_in_average: bool = False
+    """Their averages part before their weights do."""
     findings: tuple[Finding, ...] = ()
     unexplained: float = 0.0
     """The share of the gap that no option accounts for."""
@@ -58,6 +68,12 @@ class Comparison:
         """The spec's keys that explain the gap, largest first."""
         return [finding.key for finding in self.findings]
 
+    @property
+    def place(self) -> str:
+        """The sentence that says where they part."""
+        what = "Their averages part" if self.is_in_average else "They part"
+        return f"{what} at step {self.first_step}, in {self.first_tensor}."
+
     def check(self) -> None:
         """Raise `AssertionError`, with the report, unless they agree."""
         __tracebackhide__ = True  # For pytest.
@@ -71,7 +87,7 @@ class Comparison:
         """Draw the gaps of the tensors that part most, and the causes' shares."""
         widest = sorted(self.gaps, key=lambda name: -max(self.gaps[name]))[:_DRAWN]
         lines = {x: self.gaps[x] for x in self.gaps if x in widest}
-        steps, limit = range(1, self._steps + 1), {"tolerance": self.tolerance}
+        steps, limit = self.gap_steps, {"tolerance": self.tolerance}
         panels: list[Panel | Bars] = [
             Panel("gap, over the distance travelled", "step", steps, lines, True, limit)
         ]
@@ -80,10 +96,6 @@ class Comparison:
             shares |= {"unexplained": 100 * self.unexplained} if self.unexplained else {}
             panels.append(Bars("causes", "share of the gap, %", shares))
         save_plot(path, panels)
-
-    @property
-    def _steps(self) -> int:
-        return len(next(iter(self.gaps.values())))
 
     def __bool__(self) -> bool:
         return self.passed
@@ -94,33 +106,42 @@ class Comparison:
         return f"<Comparison: they part at step {self.first_step}; causes: {self.causes}>"
 
     def __str__(self) -> str:
-        lines = [f"a: {self.titles[0]}", f"b: {self.titles[1]}", *self._verdict()]
-        for finding in self.findings:
-            head = f"{_percent(finding.share):>6}  "
-            lines += ["", *_wrapped(f"{finding.key}: {finding.difference}", head)]
-            lines += _wrapped(f"Fix: {finding.fix}.", " " * len(head))
-        if self.unexplained and self.findings:
-            lines += ["", f"{_percent(self.unexplained):>6}  No option closes the rest."]
-        elif self.unexplained:
-            lines += ["", "No option of a spec closes the gap."]
-        if self.replacement and (self.unexplained or not all(x.is_closable for x in self.findings)):
-            lines += ["", "In place of b, this runs as a does:", f"    {self.replacement}"]
-        notes = [line for note in self.notes for line in _wrapped(f"{note}.", "Note: ")]
-        return "\n".join([*lines, *[""] * bool(notes), *notes])
+        return "\n".join([*self.verdict_lines(), *self.cause_lines()])
 
-    def _verdict(self) -> Iterator[str]:
+    def verdict_lines(self) -> Iterator[str]:
+        yield from (f"a: {self.titles[0]}", f"b: {self.titles[1]}")
         if self.passed:
-            worst = max(map(max, self.gaps.values()))
-            yield (
-                f"They agree over {self._steps} steps: the largest gap is {worst:.0e} of the "
-                f"distance travelled (tolerance {self.tolerance:g})."
-            )
+            span = "in every step" if self.horizon == math.inf else f"over {self.horizon:,} steps"
+            gap = f"{self.largest_gap:.0e}" if self.largest_gap else "within rounding"
+            yield f"They agree {span}. The largest gap is {gap} (tolerance {self.tolerance:g})."
             return
         if self.gradient_scale != 1:
             yield f"They agree until the gradients are made {self.gradient_scale:g} times as large."
-        share = _percent(self.gap) if math.isfinite(self.gap) else "more than all"
-        yield f"They part at step {self.first_step}, in {self.first_tensor}."
-        yield f"After {self._steps} steps they are apart by {share} of the distance travelled."
+        yield self.place
+        if self.gap_steps[0] == 1 and (steps := self.gap_steps[-1]) > 1:
+            share = _percent(self.gap) if math.isfinite(self.gap) else "more than all"
+            yield f"After {steps} steps they are apart by {share} of the distance travelled."
+        elif self.first_step == 1:
+            yield f"They are then apart by {_percent(self.gap)} of the distance travelled."
+        if (agreed := (self.first_step or 1) - 1) >= _LATE:
+            yield f"If the run ends by step {agreed}, a horizon of {agreed} leaves the rest out."
+
+    def cause_lines(self) -> Iterator[str]:
+        for finding in self.findings:
+            head = f"{_percent(finding.share):>6}  "
+            yield from ("", *_wrapped(f"{finding.key}: {finding.difference}", head))
+            # A fix stays on one line and ends without a full stop, so that it can be pasted.
+            yield f"{' ' * len(head)}Fix: {finding.fix}"
+        if self.unexplained and self.findings:
+            yield from ("", f"{_percent(self.unexplained):>6}  No option closes the rest.")
+        elif self.unexplained:
+            yield from ("", "No option of a spec closes the gap.")
+        if self.replacement and (self.unexplained or not all(x.is_closable for x in self.findings)):
+            yield from ("", "In place of b, this runs as a does:", f"    {self.replacement}")
+        if self.notes:
+            yield ""
+        for note in self.notes:
+            yield from _wrapped(f"{note}.", "Note: ")
 
 
 def _percent(share: float) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from optiframe.comparing import guesses
-from optiframe.comparing.bench import Bench
+from optiframe.comparing.bench import Bench, OutOfTimeError
 from optiframe.comparing.fitting import Fit, Fitter, Knob, knobs
 from optiframe.comparing.settings import Settings, differing, selecting, variants
 from optiframe.dialects import curves
@@ -33,13 +33,16 @@ class Search:
         self._limits = float(norm), float(np.median(np.abs(gradients).max(axis=1)) / 2)
 
     def run(self, start: Settings) -> Fit:
-        """The nearest settings found, with as few changes to `start` as that allows."""
-        best = self._exact.tried(start)
-        for found in self._attempts(start):
-            best = min(best, found, key=lambda fit: fit.error)
-            if self.closes(found):
-                return self._sharpened(self._tidied(found, start))
-        return self._tidied(best, start)
+        """The nearest settings found, with as few changes to `start` as that and the time allow."""
+        try:
+            best = self._exact.tried(start)
+            for found in self._attempts(start):
+                best = min(best, found, key=lambda fit: fit.error)
+                if self.closes(found):
+                    return self._sharpened(self._tidied(found, start))
+            return self._tidied(best, start)
+        except OutOfTimeError:
+            return self._exact.best or Fit(start, None, np.full(1, np.inf))
 
     def closes(self, fit: Fit) -> bool:
         return self._bench.agree(fit.path, self._target)

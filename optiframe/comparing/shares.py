@@ -14,6 +14,8 @@ from optiframe.comparing.settings import Settings, changed, differing
 from optiframe.errors import SpecError
 
 _ORDERS = 24
+_SECONDS = 15
+"""After so much processor time, no further order is tried."""
 
 
 class Shares(NamedTuple):
@@ -57,16 +59,18 @@ def measure(bench: Bench, a: Settings, b: Settings) -> Shares:
         found = path(every if taken.issuperset(keys) else taken)
         return None if found is None else float(np.linalg.norm(found - last))
 
-    totals, orders = dict.fromkeys(keys, 0.0), list(_orders(keys))
+    totals, orders, timer = dict.fromkeys(keys, 0.0), 0, bench.limited(_SECONDS)
     whole = float(np.linalg.norm(first - last))
-    for order in orders:
-        before, done = whole, 0
+    for order in _orders(keys):
+        if orders and timer.is_out_of_time:
+            break
+        before, done, orders = whole, 0, orders + 1
         for count in range(1, len(order) + 1):
             if (now := left(frozenset(order[:count]))) is not None:
                 for key in order[done:count]:  # Several, if they are no spec without each other.
-                    totals[key] += (before - now) / (count - done) / whole / len(orders)
+                    totals[key] += (before - now) / (count - done) / whole
                 before, done = now, count
-    ranked = dict(sorted(totals.items(), key=lambda item: -abs(item[1])))
+    ranked = {key: totals[key] / orders for key in sorted(keys, key=lambda x: -abs(totals[x]))}
     return Shares(ranked, [key for key in idle if key not in ranked])
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,11 @@ import numpy as np
 from optiframe import backend
 from optiframe.backend import registry
 from optiframe.backend.running import NEEDS_LOSS, Running, StandIns
-from optiframe.chain import checks
+from optiframe.comparing.simulation import Simulation
 from optiframe.comparing.views import View
 from optiframe.dialects import incoming
 from optiframe.errors import SpecError
-from optiframe.reference import ReferenceDriver
-from optiframe.spec import Spec
+from optiframe.spec import Spec, optional
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,18 +73,10 @@ class Side:
             with self.framework.running(self.optimizer, stand_ins) as running:
                 yield running
             return
-        spec = self.optimizer
-        if view.is_stand_in:
-            spec = checks.for_stand_ins(spec, [info.name for info in view.infos], "params")
-        driver = ReferenceDriver(spec, stand_ins.weights, None, view.infos)
-        title = f"{spec.name} spec" + f" in the dialect {self.library}" * bool(self.library)
-
-        def step(grads: Sequence[np.ndarray]) -> None:
-            pairs = zip(view.infos, grads, strict=True)
-            driver.step([None if info.name in view.untrained else g for info, g in pairs], None)
-
+        spec = optional.everywhere(self.optimizer) if view.is_stand_in else self.optimizer
+        title = f"{spec.name} spec" + (f" in the dialect {self.library}" if self.library else "")
         title = f"{self.origin} ({title})" if self.origin else title
-        yield Running(step, driver.storage.read_params, spec, title, self.library)
+        yield Simulation(spec, stand_ins).running(title, self.library)
 
 
 def _takes_nothing(given: Callable[..., Any]) -> bool:

@@ -1,31 +1,49 @@
-"""The weights and gradients on which optimizers are compared, and the measure of their gap."""
+"""The weights and gradients on which optimizers are compared, and the steps that they make."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from optiframe.backend.running import Running
 from optiframe.comparing.sides import Side
-from optiframe.comparing.views import View, relative
+from optiframe.comparing.views import View
 
 _SMALLEST = 1e-6
 """A tensor's elements go down to this share of its largest, for epsilons to show."""
 _NORMS = (10.0, 0.1)
 """The steps' gradients have these norms, whatever the model's size, for clipping to show."""
-_ROUNDINGS = 30
-"""How many of the weights' own roundings a gap may hold and still count as none."""
+_TURN = 100
+"""The gradients' mean changes its sign after so many steps, or a long run would overflow."""
 
 
-@dataclasses.dataclass(frozen=True)
+class Runner(NamedTuple):
+    """A side, with the names and the layout in which it sees the weights."""
+
+    side: Side
+    view: View
+
+
+class CannotSkipError(Exception):
+    """A side keeps a count that cannot be moved, so it must make each step."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Trial:
     view: View
     """The vector is in its order."""
-    steps: int
-    scale: float
+    counts: Sequence[int]
+    """The steps that are made, in order and counted from 0. The sides skip the others."""
+    scale: float = 1.0
     """Of the gradients."""
+    paces: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """For each unit of a schedule, such as epochs, how many pass in one step."""
+    of_average: bool = False
+    """It looks at the average of each side that keeps one, in place of the weights."""
 
     @functools.cached_property
     def start(self) -> np.ndarray:
@@ -45,37 +63,44 @@ class Trial:
 
     def gradients(self) -> Iterator[np.ndarray]:
         random = np.random.default_rng(1)
-        norms = self.scale * random.permutation(np.geomspace(*_NORMS, self.steps))
+        norms = self.scale * random.permutation(np.geomspace(*_NORMS, len(self.counts)))
         spans = (random.permutation(np.geomspace(1, _SMALLEST, n)) for n in self.view.sizes)
         sizes = np.concatenate([x / (np.linalg.norm(x) or 1) for x in spans])
         sizes *= self.spread(self.view.trained)
-        for norm in norms:
-            gradient = random.normal(0.3, 1, sizes.size) * sizes
+        for position, norm in enumerate(norms):
+            gradient = random.normal(0.3 * (-1) ** (position // _TURN), 1, sizes.size) * sizes
             yield gradient * (norm / (np.linalg.norm(gradient) or 1))
 
     def follow(self, runs: Sequence[tuple[Running, View]]) -> Iterator[np.ndarray]:
         """After each step and for each run, how far each element is from its start."""
-        trained = self.spread(self.view.trained)
-        for gradient in self.gradients():
+        trained, done = self.spread(self.view.trained), 0
+        for count, gradient in zip(self.counts, self.gradients(), strict=True):
+            weights = []
             for running, view in runs:
+                if count > done and not running.skip(count - done):
+                    raise CannotSkipError
+                self._advance(running, count - done)
                 running.step(view.split(gradient))
-            weights = [view.join(running.weights()) for running, view in runs]
+                self._advance(running, 1)
+                shown = (running.average if self.of_average else None) or running.weights
+                weights.append(view.join(shown()))
+            done = count + 1
             yield np.where(trained, weights - self.start, 0.0)
 
-    def path(self, side: Side, view: View) -> np.ndarray:
+    def _advance(self, running: Running, steps: int) -> None:
+        if steps and self.paces and running.advance:
+            running.advance(**{unit: pace * steps for unit, pace in self.paces.items()})
+
+    @contextlib.contextmanager
+    def started(self, runners: Sequence[Runner]) -> Iterator[list[tuple[Running, View]]]:
+        with contextlib.ExitStack() as stack:
+            yield [(stack.enter_context(x.running(view, self.start)), view) for x, view in runners]
+
+    def path(self, runner: Runner) -> np.ndarray:
         """By step and element."""
-        with side.running(view, self.start) as running:
-            return np.concatenate([*self.follow([(running, view)])])
+        with self.started([runner]) as runs:
+            return np.concatenate([*self.follow(runs)])
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """From a value for each tensor to one for each element."""
         return np.repeat(values, self.view.sizes)
-
-    def floors(self, rounding: float) -> np.ndarray:
-        """For each tensor, the gap that the rounding of its weights may make."""
-        return _ROUNDINGS * rounding * self.view.norms(self.start)
-
-    def relative(self, gaps: np.ndarray, travels: np.ndarray, rounding: float) -> np.ndarray:
-        """Each tensor's gap at each step, over the furthest that it got from its start."""
-        furthest = np.where(np.isfinite(travels), travels, 0.0).max(axis=0)
-        return relative(gaps, furthest, self.floors(rounding))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
@@ -67,14 +68,17 @@ class View:
         """A flag for each tensor."""
         return np.array([info.name not in self.untrained for info in self.infos])
 
+    @functools.cached_property
+    def _spans(self) -> list[slice]:
+        return [*itertools.starmap(slice, itertools.pairwise([0, *np.cumsum(self.sizes).tolist()]))]
+
     def split(self, vector: np.ndarray) -> list[np.ndarray]:
         """New arrays, one for each parameter."""
         own = vector.copy() if self.order is None else vector[self.order]
-        pieces = np.split(own, np.cumsum(self.sizes[:-1], dtype=int))
-        return [x.reshape(info.shape) for x, info in zip(pieces, self.infos, strict=True)]
+        return [own[at].reshape(x.shape) for at, x in zip(self._spans, self.infos, strict=True)]
 
     def join(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
-        own = np.concatenate([np.ravel(x) for x in arrays])
+        own = np.concatenate(arrays, axis=None)
         if self.order is None:
             return own
         vector = np.empty_like(own)
@@ -83,10 +87,25 @@ class View:
 
     def norms(self, vectors: np.ndarray) -> np.ndarray:
         """Of each trained tensor, along the last axis, for the view that has the vector's order."""
-        pieces = np.split(vectors, np.cumsum(self.sizes[:-1], dtype=int), axis=-1)
+        norms, is_filled = (
+            np.zeros((*vectors.shape[:-1], len(self.infos))),
+            np.array(self.sizes) > 0,
+        )
+        starts = [span.start for span in itertools.compress(self._spans, is_filled)]
         with np.errstate(all="ignore"):
-            norms = np.stack([np.linalg.norm(x, axis=-1) for x in pieces], axis=-1)
+            norms[..., is_filled] = np.sqrt(np.add.reduceat(np.square(vectors), starts, axis=-1))
         return np.where(self.trained, norms, 0.0)
+
+    def all_named(self) -> "View":
+        """For specs of our own making, in which a position will do for a name."""
+        infos = [dataclasses.replace(x, named=True) for x in self.infos]
+        return dataclasses.replace(self, infos=infos)
+
+    def training_only(self, other: "View") -> "View":
+        """Without the tensors that `other` leaves untrained."""
+        kept = self.trained & self.flags_from(other, other.trained)
+        names = {info.name for info in itertools.compress(self.infos, ~kept)}
+        return dataclasses.replace(self, untrained=names)
 
     def flags_from(self, other: "View", flags: Iterable[Any]) -> np.ndarray:
         """For each tensor here, whether it has an element of one that is flagged in `other`."""

@@ -6,9 +6,11 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
+from optiframe.backend.skipping import changed_numbers, python_numbers
 from optiframe.errors import SpecError
 from optiframe_torch.interop import reading, stock
 from optiframe_torch.optimizer import Optimizer
@@ -21,6 +23,18 @@ def params_of(optimizer: Any) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
+def has_step_hooks(optimizer: Any) -> bool:
+    return any(x for key, x in vars(optimizer).items() if key.startswith("_optimizer_step_"))
+
+
+def unknown_start(optimizer: Any, attribute: str) -> ValueError:
+    name = type(optimizer).__name__
+    return ValueError(
+        f"{name} may have been stepped, and the first value of its {attribute} is not known. "
+        f"{_BUILD_IT}{name}(...)"
+    )
+
+
 def copies(optimizer: Any, scheduler: Any, twins: Twins) -> tuple[Any, Any]:
     """As they were before their first step."""
     name, params = type(optimizer).__name__, params_of(optimizer)
@@ -31,7 +45,7 @@ def copies(optimizer: Any, scheduler: Any, twins: Twins) -> tuple[Any, Any]:
                 "as params=(a's, b's)."
             )
         twins = dict(zip(params, twins.values(), strict=True))
-    if any(hooks for key, hooks in vars(optimizer).items() if key.startswith("_optimizer_step_")):
+    if has_step_hooks(optimizer):
         raise ValueError(f"{name} has step hooks, which cannot be copied. {_BUILD_IT}{name}(...)")
     memo = {id(old): new for old, new in twins.items()}
     if reading.is_stock(optimizer):
@@ -49,11 +63,43 @@ def copies(optimizer: Any, scheduler: Any, twins: Twins) -> tuple[Any, Any]:
         new = memo[id(optimizer)] = object.__new__(type(optimizer))
         own = {key: x for key, x in vars(optimizer).items() if key != "step"}
         vars(new).update(copy.deepcopy(own, memo))
+        _require_first_values(new)
     if scheduler is None:
         return new, None
     if any(getattr(x, "last_epoch", 0) > 0 for x in _parts(scheduler)):
         return new, _rewound(scheduler, new)
     return new, copy.deepcopy(scheduler, memo | {id(optimizer): new})
+
+
+def _require_first_values(optimizer: Any) -> None:
+    """A subclass may count in an attribute, so its numbers must be those of one that is new."""
+    if not (numbers := _own_numbers(optimizer)):
+        return
+    first, *others = inspect.signature(type(optimizer)).parameters.values()
+    known = {name.lstrip("_"): x for name, x in vars(optimizer).items()} | optimizer.defaults
+    names = {x.name for x in others}
+    if any(x.kind is x.VAR_KEYWORD for x in others):
+        names |= optimizer.defaults.keys()
+    groups = [
+        {key: x for key, x in group.items() if key == "params" or key in optimizer.defaults}
+        for group in optimizer.param_groups
+    ]
+    is_wrapper = hasattr(known.get(first.name), "param_groups")
+    try:
+        keywords = {name: known[name] for name in names & known.keys()}
+        new = type(optimizer)(known[first.name] if is_wrapper else groups, **keywords)
+    except (TypeError, ValueError):
+        raise unknown_start(optimizer, next(iter(numbers))) from None
+    if changed := changed_numbers(numbers, _own_numbers(new)):
+        raise unknown_start(optimizer, changed[0])
+
+
+def _own_numbers(optimizer: Any) -> dict[str, Any]:
+    """Those in the attributes that a subclass adds."""
+    usual = {*vars(torch.optim.SGD([torch.zeros(())])), "step", "_opt_called"}
+    own = {name: x for name, x in vars(optimizer).items() if name not in usual}
+    ignored = (optimizer, optimizer.defaults, optimizer.param_groups, *params_of(optimizer))
+    return python_numbers(own, {*map(id, ignored)})
 
 
 def _parts(scheduler: Any) -> list[Any]:

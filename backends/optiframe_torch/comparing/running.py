@@ -1,21 +1,21 @@
 """Runs any torch optimizer, with its scheduler, on stand-ins for a model's parameters."""
 
 import contextlib
-import warnings
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
 from optiframe.backend.running import NEEDS_LOSS, Running, StandIns
-from optiframe.errors import OptiframeWarning, SpecError
+from optiframe.errors import SpecError
 from optiframe.params import ParamInfo, words
 from optiframe.spec import Spec
 from optiframe_torch import driver
 from optiframe_torch.comparing.copying import Twins, copies, params_of
+from optiframe_torch.comparing.stepping import Run
 from optiframe_torch.interop import reading
 from optiframe_torch.optimizer import Optimizer
 
@@ -54,47 +54,28 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
             raise SpecError(f"torch's LBFGS {NEEDS_LOSS}.")
         if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
             raise SpecError("ReduceLROnPlateau follows a metric, so compare without it.")
-        if scheduler is None and any("initial_lr" in group for group in optimizer.param_groups):
-            name = type(optimizer).__name__
-            message = f"{name} has a scheduler, which is left out. Give (optimizer, scheduler)."
-            warnings.warn(message, OptiframeWarning, stacklevel=2)
-        is_sparse = isinstance(optimizer, torch.optim.SparseAdam)
-
-        def step(grads: Sequence[np.ndarray]) -> None:
-            for param, grad in zip(params, map(torch.from_numpy, grads), strict=True):
-                if param.requires_grad:
-                    param.grad = grad.to_sparse() if is_sparse else grad
-            with _guarding(originals):
-                optimizer.step()
-            with warnings.catch_warnings():  # A copied scheduler has not wrapped `step`.
-                warnings.filterwarnings("ignore", "Seems like `optimizer.step")
-                if scheduler is not None:
-                    scheduler.step()
-
+        is_copy = not callable(given)
+        run = Run(optimizer, scheduler, params, originals, is_copy)
+        if not run.has_scheduler and any("initial_lr" in x for x in optimizer.param_groups):
+            raise ValueError(
+                f"{type(optimizer).__name__} has a scheduler, and without it the verdict would be "
+                "about another run. Give (optimizer, scheduler)."
+            )
         spec = _spec(optimizer, scheduler, dict(zip(params, infos, strict=True)))
+        is_ours = isinstance(optimizer, Optimizer)
+        is_read = spec is not None and not (is_ours and scheduler is not None)
         yield Running(
-            step, lambda: [x.detach().numpy() for x in params], spec, *_label(optimizer, scheduler)
-        )
-
-
-@contextlib.contextmanager
-def _guarding(originals: Sequence[Tensor]) -> Iterator[None]:
-    """A hook may clip the real model's gradients by mistake. It finds only a decoy there."""
-    trained = [x for x in originals if x.requires_grad and x.is_leaf and x.numel()]
-    before = [x.grad for x in trained]
-    smallest = min(trained, key=Tensor.numel, default=torch.zeros(1))
-    try:
-        for param in trained:
-            param.grad = None
-        decoy = smallest.grad = torch.ones_like(smallest)
-        yield
-    finally:
-        for param, grad in zip(trained, before, strict=True):
-            param.grad = grad
-    if decoy._version:
-        raise ValueError(
-            "the optimizer's step changes the gradients of your model, and not those of the "
-            "parameters that the function was given"
+            run.step,
+            lambda: [x.detach().numpy() for x in params],
+            spec,
+            *_label(optimizer, scheduler),
+            is_whole=is_read and not run.has_foreign_code,
+            skip=run.skip,
+            skips_slowly=run.skips_slowly,
+            advance=optimizer.advance if is_ours else None,
+            length=scheduler.total_steps
+            if type(scheduler) is lr_scheduler.OneCycleLR
+            else math.inf,
         )
 
 

@@ -1,0 +1,123 @@
+"""A library's config as Python code that a person can paste."""
+
+import importlib
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from optiframe.dialects import curves, registry
+from optiframe.schedules import Schedule
+from optiframe.schedules.curves import Cosine, CosineRestarts, Linear, Step
+
+_SCHEDULES = {"optax": "optax", "torch": "torch.optim.lr_scheduler"}
+_MODULES = {"tensorflow_addons": "tfa.optimizers"}
+_SCHEDULER = "lr_scheduler"
+_STEP_IT = "step {} after each update, as its only scheduler"
+
+
+class Rate(NamedTuple):
+    instruction: str
+    function: Callable[[int], Any]
+    """What running its code gives."""
+
+
+def rounded(value: Any) -> Any:
+    """With the digits that the code has."""
+    if isinstance(value, Mapping):
+        return {key: rounded(x) for key, x in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [*map(rounded, value)]
+    return float(f"{value:.12g}") if isinstance(value, float) else value
+
+
+def instruction(library: str, keywords: Mapping[str, Any], name: str | None = None) -> str:
+    """What gives an optimizer these keywords. With a `name`, it becomes that other optimizer."""
+    own = _arguments({key: x for key, x in keywords.items() if key != _SCHEDULER}, library)
+    parts = []
+    if name:
+        parts.append(f"use {name} with {own}" if own else f"use {name}")
+    elif own:
+        parts.append(f"pass {own}")
+    if keywords.get(_SCHEDULER):
+        parts.append(_STEP_IT.format(_code(keywords[_SCHEDULER], library)))
+    elif _SCHEDULER in keywords:
+        parts.append("take out the scheduler")
+    return ", and ".join(parts)
+
+
+def _arguments(keywords: Mapping[str, Any], library: str) -> str:
+    return ", ".join(f"{key}={_code(x, library)}" for key, x in keywords.items())
+
+
+def _code(value: Any, library: str) -> str:
+    if isinstance(value, Mapping) and (name := value.get("class_name") or value.get("name")):
+        keywords = value.get("config") or {k: x for k, x in value.items() if k != "name"}
+        module = value.get("module") or _SCHEDULES.get(library)
+        module = _MODULES.get(str(module).partition(".")[0], module)
+        arguments = ["optimizer"] if library == "torch" else []
+        arguments.append(_arguments(keywords, library))
+        return f"{module + '.' if module else ''}{name}({', '.join(filter(None, arguments))})"
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(_code(x, library) for x in value)}]"
+    return repr(rounded(value))
+
+
+def rate_as_function(library: str, schedule: Schedule) -> Rate | None:
+    """For a schedule that the library lacks, but that a short function of the count gives."""
+    if library == "torch" and (stairs := _stairs(schedule)):
+        line, period = stairs
+        end = line.end / line.peak
+        fall = f"n // {period} / {line.steps}"
+        fall = f"{rounded(1 - end)} * ({fall})" if end else fall
+        code = f"lambda n: max(1 - {fall}, {rounded(end)})"
+        scheduler = _STEP_IT.format(f"{_SCHEDULES[library]}.LambdaLR(optimizer, {code})")
+        factor = eval(code)
+        return Rate(
+            f"pass lr={rounded(line.peak)}, and {scheduler}", lambda n: line.peak * factor(n)
+        )
+    if library != "optax":
+        return None
+    starts, parts = zip(*curves.pieces(schedule), strict=True)
+    codes = [code for part in parts if (code := _optax_part(part))]
+    if len(codes) < len(parts):
+        return None
+    joined = f"optax.join_schedules([{', '.join(codes)}], {list(starts[1:])})"
+    code = joined if len(codes) > 1 else codes[0]
+    return Rate(
+        f"pass learning_rate={code}", eval(code, {"optax": importlib.import_module("optax")})
+    )
+
+
+def _optax_part(part: Schedule) -> str | None:
+    """One of optax's schedules, which may be given another count."""
+    count = None
+    if stairs := _stairs(part):
+        part, count = stairs[0], f"count // {stairs[1]}"
+    elif isinstance(part, Cosine) and not part.hold:  # After its end it runs backwards.
+        part, count = (
+            replace(part, hold=True),
+            f"abs((count + {part.steps}) % {2 * part.steps} - {part.steps})",
+        )
+    elif isinstance(part, CosineRestarts):
+        part, count = (
+            Cosine(peak=part.peak, end=part.end, steps=part.period),
+            f"count % {part.period}",
+        )
+    spelled = next(registry.DIALECTS["optax"].spell(part), None)
+    if spelled is None:
+        return None
+    code = _code(spelled, "optax")
+    return f"lambda count: {code}({count})" if count else code
+
+
+def _stairs(schedule: Schedule) -> tuple[Linear, int] | None:
+    """A line that is walked down a stair in each period, and that period."""
+    if not (isinstance(schedule, Step) and schedule.mode == "additive" and schedule.gamma < 0):
+        return None
+    end = schedule.min or 0.0
+    stairs = (end - schedule.peak) / schedule.gamma
+    if stairs < 1 or not math.isclose(stairs, round(stairs), rel_tol=1e-9):
+        return None
+    return Linear(peak=schedule.peak, end=end, steps=round(stairs)), schedule.period
