@@ -96,7 +96,7 @@ class _Inquiry:
         if all(made) and not left and fixes.fails_in_the_library(made, port, bench, paths[0]):
             refused = "The library's own optimizer does not follow the setting that a has"
             findings = tuple(
-                dataclasses.replace(x, fix=refused, is_closable=False) for x in findings
+                Finding(x.key, x.share, x.a, x.b, x.difference, refused) for x in findings
             )
         if searched := self._matched.searched:
             how = "only come near" if left else "were found by matching"
@@ -167,7 +167,7 @@ class _Inquiry:
         if words.remedy and "b" in self._matched.searched and fix and words.is_shift:
             fix = fix._replace(text=f"{words.remedy}, or {fix.text}")
         elif words.remedy and not fix:
-            fix = fixes.Fix(words.remedy, {key: a[key]})
+            fix = fixes.Fix(words.remedy, {key: a[key]}, is_pasteable=False)
         if fix:
             text = f"in b, {fix.text}"
         elif not is_known or holds(a[key], Function):
@@ -177,13 +177,17 @@ class _Inquiry:
         else:
             text = "No change to this key alone gives b the steps of a"
         values = plain(a[key]), plain(port.settings[key])
-        return Finding(key, share, *values, words.difference, text, fix is not None), fix
+        finding = Finding(key, share, *values, words.difference, text)
+        if fix is None:
+            return finding, None
+        return dataclasses.replace(
+            finding, is_closable=True, is_pasteable=fix.is_pasteable, code=fix.code
+        ), fix
 
     def _with_replacement(self, report: Comparison) -> Comparison:
         case = self._case
-        is_needed = report.unexplained or not all(x.is_closable for x in report.findings)
         is_read = case.labels[0].is_whole and "a" not in self._matched.searched
-        if case.is_average_alone or not (is_read or is_needed):
+        if case.is_average_alone or not (is_read or report.needs_replacement):
             return report
         side = case.originals[0].side
         wanted = (

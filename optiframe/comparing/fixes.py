@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec.structs import asdict, replace
 
 from optiframe import backend
@@ -27,9 +28,11 @@ from optiframe.comparing.settings import (
 )
 from optiframe.comparing.sides import Side
 from optiframe.comparing.trial import Runner
+from optiframe.comparing.views import View
 from optiframe.dialects import code, curves, outgoing, recipes, registry
 from optiframe.dialects.table import Dialect
 from optiframe.errors import SpecError
+from optiframe.params import selects
 from optiframe.rules import RULES
 from optiframe.schedules import Function, Schedule, Value, nominal
 from optiframe.schedules.composite import Composite
@@ -44,6 +47,9 @@ class Fix(NamedTuple):
     text: str
     edits: Settings
     """What following the text does to b's settings."""
+    is_pasteable: bool = True
+    code: str | None = None
+    """For a text that only describes the change."""
 
 
 class Port(NamedTuple):
@@ -63,7 +69,7 @@ def closing(key: str, a: Settings, b: Port, bench: Bench, until: int) -> Fix | N
     target = bench.path(wanted)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They would be about the fixes that are tried.
-        for fix in _proposed(key, wanted, b, until):
+        for fix in _proposed(key, wanted, b, bench.trial.view, until):
             with contextlib.suppress(SpecError):
                 result = changed(b.settings, fix.edits)
                 is_same = _are_equal(result["lr"], wanted["lr"], until)
@@ -108,7 +114,7 @@ def replacement(wanted: Settings, b: Port, bench: Bench, target: Any) -> str | N
     return (found.call if found else "optiframe.Spec({})").format(text)
 
 
-def _proposed(key: str, wanted: Settings, b: Port, until: int) -> Iterator[Fix]:
+def _proposed(key: str, wanted: Settings, b: Port, view: View, until: int) -> Iterator[Fix]:
     if holds(wanted.get(key), Function):
         return
     if b.library is None:
@@ -118,7 +124,9 @@ def _proposed(key: str, wanted: Settings, b: Port, until: int) -> Iterator[Fix]:
     dialect, edits = registry.DIALECTS[b.library], _edits(b.settings, wanted)
     recipe = recipes.of(dialect.name, key, spec_of(wanted))
     if recipe and not holds(wanted.get(key), Schedule):
-        yield Fix(recipe, edits)
+        if key == "weight_decay.exclude" and _spares_the_vectors(wanted, view, b):
+            yield Fix(recipe.text, edits, code=recipes.SPARING_VECTORS[dialect.name])
+        yield Fix(recipe.text, edits, recipe.is_pasteable)
     rates = dict.fromkeys(_endings(wanted["lr"])) if key == "lr" else [wanted["lr"]]
     spelled = (_by_keywords(key, wanted | {"lr": x}, b.settings, dialect) for x in rates)
     yield from sorted(filter(None, spelled), key=lambda fix: len(fix.text))
@@ -126,6 +134,14 @@ def _proposed(key: str, wanted: Settings, b: Port, until: int) -> Iterator[Fix]:
         written = code.rate_as_function(dialect.name, rate) if rate.unit == "updates" else None
         if written and _are_equal(Function(function=written.function, path=key), rate, until):
             yield Fix(written.instruction, edits)
+
+
+def _spares_the_vectors(wanted: Settings, view: View, b: Port) -> bool:
+    """Whether the decay spares just the tensors that have at most one axis in b's layout."""
+    own, selectors = b.runner.view, wanted["weight_decay.exclude"]
+    spared = [any(selects(x, info) for x in selectors) for info in view.all_named().infos]
+    are_vectors = np.array([len(info.shape) <= 1 for info in own.infos])
+    return bool((own.flags_from(view, spared) == are_vectors)[own.trained].all())
 
 
 def _by_keywords(key: str, wanted: Settings, b: Settings, dialect: Dialect) -> Fix | None:
@@ -149,7 +165,7 @@ def _by_keywords(key: str, wanted: Settings, b: Settings, dialect: Dialect) -> F
         rate_keys = (dialect.rate_key, *known & {"lr_scheduler"})
         keywords = {k: after.get(k) for k in rate_keys} | keywords
     if any(k in chain_keys() and k not in known for k in keywords):  # It stands for a wrapper.
-        return Fix(f"make its {key} {wording.shown(key, wanted)}", _edits(b, wanted))
+        return Fix(f"make its {key} {wording.shown(key, wanted)}", _edits(b, wanted), False)
     if not (keywords or name):
         return None
     try:

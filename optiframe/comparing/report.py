@@ -25,8 +25,12 @@ class Finding:
     b: Any
     difference: str
     fix: str
-    is_closable: bool
+    is_closable: bool = False
     """Whether `fix` is a change to b, which has been run. If not, it says why there is none."""
+    is_pasteable: bool = False
+    """Whether `fix` and `code` have all the code that the change needs."""
+    code: str | None = None
+    """What to paste, where `fix` only describes the change."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -73,6 +77,11 @@ class Comparison:
         """The sentence that says where they part."""
         what = "Their averages part" if self.is_in_average else "They part"
         return f"{what} at step {self.first_step}, in {self.first_tensor}."
+
+    @property
+    def needs_replacement(self) -> bool:
+        """Whether the fixes leave a part of the gap without code to paste."""
+        return bool(self.unexplained) or not all(x.is_pasteable for x in self.findings)
 
     def check(self) -> None:
         """Raise `AssertionError`, with the report, unless they agree."""
@@ -132,11 +141,13 @@ class Comparison:
             yield from ("", *_wrapped(f"{finding.key}: {finding.difference}", head))
             # A fix stays on one line and ends without a full stop, so that it can be pasted.
             yield f"{' ' * len(head)}Fix: {finding.fix}"
+            if finding.code:
+                yield f"{' ' * len(head)}     {finding.code}"
         if self.unexplained and self.findings:
             yield from ("", f"{_percent(self.unexplained):>6}  No option closes the rest.")
         elif self.unexplained:
             yield from ("", "No option of a spec closes the gap.")
-        if self.replacement and (self.unexplained or not all(x.is_closable for x in self.findings)):
+        if self.replacement and self.needs_replacement:
             yield from ("", "In place of b, this runs as a does:", f"    {self.replacement}")
         if self.notes:
             yield ""

@@ -11,14 +11,13 @@ import pytest
 import torch
 
 import optiframe
-from optiframe import OptiframeWarning
 from optiframe.cli import main
 
 SGD = {"name": "sgd", "lr": 0.1}
 
 
 def compare(a, b, **options):
-    return optiframe.compare(a, b, **{"steps": 8, "quiet": True} | options)
+    return optiframe.compare(a, b, **{"steps": 8, "horizon": 24, "quiet": True} | options)
 
 
 def test_the_step_the_tensor_and_the_gap():
@@ -46,13 +45,11 @@ def test_tolerance():
     assert compare(SGD, SGD | {"lr": 0.1001}, tolerance=2e-3)
 
 
-def test_a_difference_that_does_not_show_is_said():
-    a, b = ({"schedule": "step", "peak": 0.1, "gamma": 0.5, "period": n} for n in (10, 20))
-    with pytest.warns(OptiframeWarning, match="also differ in lr, which 8 steps"):
-        assert compare(SGD | {"lr": a}, SGD | {"lr": b})
-    report = compare(SGD | {"lr": a}, SGD | {"lr": b, "momentum": 0.5})
-    assert report.causes == ["momentum"] and "also differ in lr" in str(report)
-    assert compare(SGD | {"lr": a}, SGD | {"lr": b}, steps=12).first_step == 11
+def test_a_later_difference_is_said_beside_the_first():
+    a, b = ({"schedule": "step", "peak": 0.1, "gamma": 0.5, "period": n} for n in (1000, 2000))
+    report = compare(SGD | {"lr": a}, SGD | {"lr": b, "momentum": 0.5}, horizon=None)
+    assert report.causes == ["momentum"]
+    assert "also differ in lr, which first shows in step 1001" in str(report)
 
 
 def test_nothing_moves():
@@ -128,7 +125,7 @@ def test_where_the_library_has_no_such_option_the_optiframe_line_closes_the_gap(
         ("keras", {"clip_norm": 1}, "pass global_clipnorm=1.0"),
         ("optax", {"decoupled_weight_decay": 0.1}, "use adamw with weight_decay=0.1"),
         ("optax", {"weight_decay": {"value": 0.1, "mode": "l2"}}, "add_decayed_weights(0.1)"),
-        ("torch", {"lookahead": True}, "torch has no option for this; in a, set lookahead to null"),
+        ("torch", {"lookahead": True}, "torch has no option for this"),
         ("optax", {"lr": {"schedule": "linear", "peak": 1e-3, "steps": 9}}, "linear_schedule("),
     ],
 )
@@ -159,6 +156,8 @@ def test_the_command(tmp_path, monkeypatch, capsys):
         "broken = lambda params: params.missing\n"
     )
     assert main(["diff", "adamw", "port.py:optimizer", "--steps", "5"]) == 0
+    assert "They agree in every step" in capsys.readouterr().out
+    assert main(["diff", "adamw", "port.py:optimizer", "--horizon", "5"]) == 0
     assert "They agree over 5 steps" in capsys.readouterr().out
     command = ["diff", "adam", "port.py:optimizer", "--model", "port.py:model", "--steps", "5"]
     assert main([*command, "--json", "--plot", "gap.svg"]) == 1
@@ -166,7 +165,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     assert (report["passed"], report["causes"]) == (False, ["weight_decay"])
     assert list(report["gaps"]) == ["weight", "bias"]
     assert all(x in (tmp_path / "gap.svg").read_text() for x in ("tolerance", "weight_decay"))
-    assert main([*command, "--tolerance", "0.5"]) == 0
+    assert main([*command, "--tolerance", "0.5", "--horizon", "5"]) == 0
     for side, message in [
         ("port.py", "FILE.py:NAME"),
         ("port.py:optimiser", "'optimizer'?"),

@@ -20,7 +20,7 @@ SPARING = {"name": "adamw", "lr": 1e-3, "weight_decay": {"value": 0.1, "exclude"
 
 
 def compare(a, b, params=None, **options):
-    return optiframe.compare(a, b, params, **{"steps": 8, "quiet": True} | options)
+    return optiframe.compare(a, b, params, **{"steps": 8, "horizon": 12, "quiet": True} | options)
 
 
 def torch_model(width=8):
@@ -94,10 +94,10 @@ def test_a_torch_optimizer_brings_its_parameters():
     assert (list(report.gaps), report.causes) == (list(model.state_dict()), ["weight_decay"])
 
 
-def test_a_scheduler_that_is_left_out_is_said():
+def test_a_scheduler_that_is_left_out_is_an_error():
     scheduler = step_schedule(torch.optim.Adam(torch_model().parameters()))
-    with pytest.warns(OptiframeWarning, match="has a scheduler, which is left out"):
-        assert compare(scheduler.optimizer, "adam")
+    with pytest.raises(ValueError, match=r"has a scheduler.*Give \(optimizer, scheduler\)"):
+        compare(scheduler.optimizer, "adam")
 
 
 def test_a_function_may_take_its_argument_for_the_model():
@@ -310,6 +310,8 @@ def on_a_plateau(params):
         (lambda: lambda _: torch.optim.SGD(torch_model().parameters()), {}, ValueError, "given"),
         (used_subclass, {"params": torch_model(3)}, ValueError, "trains other parameters"),
         (lambda: "adam", {"steps": 0}, ValueError, "steps"),
+        (lambda: "adam", {"horizon": 0}, ValueError, "horizon"),
+        (lambda: "adam", {"horizon": 1e4}, ValueError, "horizon: got 10000.0, expected a whole"),
         (lambda: "adam", {"tolerance": float("nan")}, ValueError, "tolerance"),
         (lambda: "adam", {"names": {"a": "b"}}, ValueError, "two models"),
         (lambda: "adam", {"params": {}}, ValueError, "no parameters"),

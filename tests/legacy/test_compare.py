@@ -9,7 +9,7 @@ legacy = tf.keras.optimizers.legacy
 
 
 def compare(a, b):
-    return optiframe.compare(a, b, steps=8, quiet=True)
+    return optiframe.compare(a, b, steps=8, horizon=100, quiet=True)
 
 
 def test_addons_ranger_is_its_dialect_and_not_plain_radam():

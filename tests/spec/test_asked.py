@@ -99,8 +99,8 @@ def test_new_patterns_on_top_of_such_a_spec_are_checked(tmp_path):
 
 def test_the_tools_say_what_their_own_network_leaves_unchecked():
     spec = {"name": "sgd", "groups": [{"match": "encoder", "lr_scale": 2}]}
-    with pytest.warns(OptiframeWarning, match="'encoder' matches no parameter of the built-in"):
-        compare(spec, "sgd", steps=3).check()
+    with pytest.raises(ValueError, match="'encoder' matches no parameter of the built-in"):
+        compare(spec, "sgd", steps=3)
     with pytest.warns(OptiframeWarning, match="pass your own as networks"):
         assert check.measure(spec, BACKENDS[-1], 2, "float64", None).passed
     with pytest.raises(SpecError, match="Did you mean 'encoder'"):
