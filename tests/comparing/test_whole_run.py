@@ -18,6 +18,7 @@ from optiframe.cli import main
 from optiframe.comparing import causes, following, horizon, matching
 
 SGD = {"name": "sgd", "lr": 0.1}
+ADAMW = {"name": "adamw", "weight_decay": 0.1}
 TINY = {"kernel": jnp.zeros((3, 4)), "bias": jnp.zeros(4)}
 long = pytest.mark.long
 
@@ -49,7 +50,7 @@ def scheduled(make, name="SGD", **keywords):
         ({"lr": piecewise(10, 3 * 10**9)}, {"lr": piecewise(10)}, 3 * 10**9 + 1, "lr"),
         ({"lr": piecewise(100), "accumulate": 4}, {"accumulate": 4}, 404, "lr"),
         ({"momentum": piecewise(7000)}, {"momentum": 0.1}, 7001, "momentum"),
-        ({"weight_decay": {"value": piecewise(900)}}, {"weight_decay": 0.1}, 901, "weight_decay"),
+        (ADAMW | {"weight_decay": {"value": piecewise(900)}}, ADAMW, 901, "weight_decay"),
         ({"groups": [{"match": "bias", "lr": piecewise(777)}]}, {}, 778, "groups"),
         ({"lookahead": {"period": 5000}}, {}, 5000, "lookahead"),
         ({"name": "asgd", "t0": 1e4}, {"name": "asgd", "t0": 2e4}, None, "t0"),
@@ -208,7 +209,8 @@ def test_the_run_ends_where_its_schedule_does(short):
     report = compare(original, optax.sgd(optax.linear_schedule(0.1, 0, 3000)))
     assert report.passed and report.horizon == 3001
     one_cycle = scheduled(lambda x: lr_scheduler.OneCycleLR(x, 0.1, 500, cycle_momentum=False))
-    assert compare(one_cycle, optiframe.from_native(one_cycle([torch.zeros(1)]))).passed
+    scheduler = one_cycle([torch.zeros(1)])
+    assert compare(one_cycle, optiframe.from_native(scheduler.optimizer, scheduler)).horizon == 500
 
 
 class TorchWarming(torch.optim.SGD):
@@ -246,6 +248,18 @@ def test_a_subclass_with_a_counter_of_its_own(library):
     for _ in range(3):
         step()
     with pytest.raises(ValueError, match=r"stepped.* made .*Pass a function"):
+        compare(optimizer, SGD, None)
+
+
+def test_a_subclass_that_keeps_its_past_in_the_rate():
+    class Decaying(torch.optim.SGD):
+        def step(self):
+            super().step()
+            self.param_groups[0]["lr"] /= 2
+
+    optimizer = Decaying([torch.zeros(2, requires_grad=True)], 0.2)
+    optimizer.step()
+    with pytest.raises(ValueError, match="the first value of its lr is not known"):
         compare(optimizer, SGD, None)
 
 

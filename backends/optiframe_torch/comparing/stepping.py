@@ -100,14 +100,16 @@ class Run:
             found = python_numbers(roots, {*map(id, (*states, *self._params))})
             return {path: x for path, x in found.items() if not path.endswith("._opt_called")}
 
-        before = numbers()
+        before, first = numbers(), python_numbers(getattr(optimizer, "defaults", {}))
         yield
         changed = changed_numbers(before, numbers())
         self._has_hidden_state |= bool(changed)
         if self._is_copy and not self._steps:
             for path in changed:
-                if before.get(path) and path.startswith("optimizer."):
-                    raise unknown_start(optimizer, path.rpartition(".")[2])
+                name = path.rpartition(".")[2]
+                is_as_made = ".param_groups." in path and before.get(path) == first.get(name)
+                if before.get(path) and path.startswith("optimizer.") and not is_as_made:
+                    raise unknown_start(optimizer, name)
 
 
 @contextlib.contextmanager
