@@ -56,9 +56,11 @@ def _of_rates(a: Value, b: Value, updates: Sequence[int]) -> Words:
     ours, theirs = ({n: curves.value_at(x, n) for n in updates} for x in (a, b))
     small = 1e-5 * max(*ours.values(), *theirs.values())
     followed = [n for n in updates if n + 1 in ours]
+    both_move = all(max(x.values()) - min(x.values()) > small for x in (ours, theirs))
 
     def is_ahead(first: dict[int, float], second: dict[int, float]) -> bool:
-        return len(followed) > 1 and all(abs(first[n] - second[n + 1]) <= small for n in followed)
+        gaps = [abs(first[n] - second[n + 1]) for n in followed]
+        return both_move and len(gaps) > 1 and max(gaps) <= small
 
     def are_apart(n: int) -> bool:
         return not math.isclose(ours[n], theirs[n], rel_tol=1e-7)
