@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from optiframe.comparing import compare
     from optiframe.dialects import from_native, to_stock
     from optiframe.explaining import explain
-    from optiframe.parity import check_parity
+    from optiframe.parity import check_parity, record
     from optiframe.transformer import DecisionTransformer, Episodes
 
 __version__ = "0.1.0"
@@ -39,6 +39,7 @@ __all__ = [
     "explain",
     "from_native",
     "presets",
+    "record",
     "register_rule",
     "to_keras",
     "to_optax",
@@ -56,6 +57,7 @@ _LAZY = {
     "to_stock": "dialects",
     "explain": "explaining",
     "check_parity": "parity",
+    "record": "parity",
     "compare": "comparing",
 }
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from optiframe.backend import Attached, Backend, Driver, Listing
+from optiframe.backend.observing import Observer
 from optiframe.backend.running import Habits, Running, StandIns
 from optiframe.backend.stock import Stock
 from optiframe.errors import SpecError
@@ -83,6 +84,11 @@ class JaxBackend(Backend):
         from optiframe_jax.networks import parity
 
         return parity.network(weights, dtype)
+
+    def observer(self, driver: Driver) -> Observer:
+        from optiframe_jax.networks.observing import FlaxObserver
+
+        return FlaxObserver(driver)
 
     def networks(self) -> object:
         from optiframe_jax.networks.adapter import FlaxNetworks

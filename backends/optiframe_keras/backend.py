@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from optiframe.backend import Attached, Backend, Driver
+from optiframe.backend.observing import Observer
 from optiframe.backend.running import Habits, Running, StandIns
 from optiframe.backend.stock import Stock
 from optiframe.base import trees
@@ -99,6 +100,11 @@ class KerasBackend(Backend):
             from optiframe_keras.networks import parity
 
         return parity.network(weights, dtype)
+
+    def observer(self, driver: Driver) -> Observer:
+        from optiframe_keras.networks.observing import KerasObserver
+
+        return KerasObserver(driver)
 
     def networks(self) -> object:
         from optiframe_keras.networks.adapter import KerasNetworks

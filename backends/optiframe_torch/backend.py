@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from optiframe.backend import Attached, Backend, Driver, Listing
+from optiframe.backend.observing import Observer
 from optiframe.backend.running import Habits, Running, StandIns
 from optiframe.backend.stock import Stock
 from optiframe.base import trees
@@ -96,6 +97,11 @@ class TorchBackend(Backend):
         from optiframe_torch.networks import parity
 
         return parity.network(weights, dtype)
+
+    def observer(self, driver: Driver) -> Observer:
+        from optiframe_torch.networks.observing import TorchObserver
+
+        return TorchObserver(driver)
 
     def networks(self) -> object:
         from optiframe_torch.networks.adapter import TorchNetworks

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import numpy as np
 
 from optiframe.backend.driver import Driver
+from optiframe.backend.observing import Observer
 from optiframe.backend.running import Habits, Running, StandIns
 from optiframe.backend.stock import Stock
 from optiframe.params import ParamInfo
@@ -114,6 +115,10 @@ class Backend(Protocol):
     ) -> contextlib.AbstractContextManager[tuple[Any, Callable[..., Any]]]:
         """For `check_parity`: the network of `parity.task`, and its loss."""
         self._lacks("a parity network")
+
+    def observer(self, driver: Driver) -> Observer:
+        """For `check_parity` to name layers. Without it, a network is checked as a whole."""
+        return Observer(driver)
 
     def networks(self) -> object:
         """For approximators and the transformer: a `Networks` of `optiframe.networks`, or None."""

@@ -19,6 +19,7 @@ from optiframe.checkpoint.names import (
     match,
     read_names,
     split_leaf,
+    squeezed,
 )
 from optiframe.checkpoint.pieces import Cut, Piece
 from optiframe.errors import CheckpointError, listed
@@ -45,7 +46,7 @@ def form(info: ParamInfo) -> dict[str, Any]:
     return dict(zip(_FORM, values, strict=True))
 
 
-def _side(entries: Mapping[str, Entry], backend: str, used: Sequence[str]) -> Side:
+def side_of(entries: Mapping[str, Entry], backend: str, used: Sequence[str]) -> Side:
     params = {
         name: Param(x["role"], tuple(x["shape"]), x["axes"] is None, x.get("stacked", 0))
         for name, x in entries.items()
@@ -74,8 +75,8 @@ class Fitting:
         self._infos = {info.name: info for info in infos}
         self._same_backend = backends[0] == backends[1]
         self._read: tuple[str, dict[str, np.ndarray]] = ("", {})
-        ours = _side({info.name: form(info) for info in infos}, backends[1], used[1])
-        theirs, here, pairs = self._paired(_side(saved, backends[0], used[0]), ours)
+        ours = side_of({info.name: form(info) for info in infos}, backends[1], used[1])
+        theirs, here, pairs = self._paired(side_of(saved, backends[0], used[0]), ours)
         self.sources: dict[str, list[tuple[Piece, Piece]]] = {name: [] for name in self._infos}
         """For each parameter, pairs of a saved piece and its place."""
         for source, target in pairs.items():
@@ -286,6 +287,7 @@ class Fitting:
         entry, target, lead = self._saved[source], self._names.get(source, ""), self._lead
         shape = tuple(entry["shape"])
         axes = tuple(entry["axes"] or range(len(entry.get("stored", shape))))
+        steps: list[Callable[..., Any]]
         if not isinstance(target, str):
             if sorted(target[1]) != list(range(len(shape))):
                 raise CheckpointError(
@@ -298,6 +300,9 @@ class Fitting:
             theirs = ParamInfo(source, info.shape, "", axes, shape)
             steps, reached = [theirs.from_canonical, info.to_canonical], info.canonical_shape
             is_same = (axes, shape) == (info.axes, info.canonical_shape)
+        elif _only_broadcasts(entry, info):
+            steps = [lambda _, x, lead: x.reshape(lead + info.canonical_shape)]
+            reached, is_same = info.canonical_shape, False
         else:
             _check_layout(source, entry, info, self._same_backend)
             steps, reached, is_same = [], shape, True
@@ -334,6 +339,16 @@ def _goes_as_stored(source: str, entry: Entry, info: ParamInfo) -> bool:
         return False
     straight = all(list(x) == sorted(x) for x in (entry["axes"] or (), info.axes))
     return leaf not in ("weight", "kernel") or (straight and source == info.name)
+
+
+def _only_broadcasts(entry: Entry, info: ParamInfo) -> bool:
+    """Whether one of the two has further axes of length 1, which mean nothing outside a kernel."""
+    theirs, ours = entry["shape"], info.canonical_shape
+    kernels = (
+        entry["role"] == "kernel" and entry["axes"] is not None,
+        info.role == "kernel" and not info.bare,
+    )
+    return len(theirs) != len(ours) and squeezed(theirs) == squeezed(ours) and not any(kernels)
 
 
 def _guessed_axes(source: str, entry: Entry, info: ParamInfo) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ numbers that flax and Haiku give by themselves, unless the order of use is known
 import collections
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from optiframe.backend import registry
@@ -33,6 +33,7 @@ _WEIGHTS = {
 }
 _BIASES = {"bias", "beta", "offset", "b"}
 _OF_HAIKU = {"w", "offset", "embeddings"}
+_COLLECTION = "params/"
 _SLICE = "#"
 """In a path, the word before a slice's number, which a name has as `[0]`."""
 _HINT = "Say which is which with names={saved name: name here}, for parameters or whole layers."
@@ -40,6 +41,12 @@ _HINT = "Say which is which with names={saved name: name here}, for parameters o
 
 class Confirmed(dict[str, str | tuple[str, Sequence[int]]]):
     """Names beside which every guess is accepted."""
+
+
+class Checked(Confirmed):
+    """The pairing that `check_parity` ran, with the `flatten` that it ran under."""
+
+    flatten: Mapping[str, Any] = {}
 
 
 class GuessError(CheckpointError):
@@ -55,6 +62,24 @@ def read_names(names: Names | None) -> NameMap:
         return Confirmed()
     got = repr(names) if isinstance(names, str) else f"a {type(names).__name__}"
     raise TypeError(f'names: got {got}, expected {{saved name: name here}} or "in_order"')
+
+
+def spelled(name: str, known: Collection[str]) -> str:
+    """With or without linen's `params/`, as `known` has it. Its users pass either tree."""
+    inner = name.removeprefix(_COLLECTION)
+    if all(x.startswith(_COLLECTION) for x in known):
+        return _COLLECTION + inner
+    return name if any(x.startswith(_COLLECTION) for x in known) else inner
+
+
+def respelled(names: NameMap, saved: Collection[str], ours: Collection[str]) -> Confirmed:
+    found = Confirmed()
+    for source, target in names.items():
+        if isinstance(target, str):
+            found[spelled(source, saved)] = spelled(target, ours)
+        else:
+            found[spelled(source, saved)] = spelled(target[0], ours), target[1]
+    return found
 
 
 def line(given: NameMap, more: NameMap) -> str:
@@ -83,7 +108,7 @@ class Side(NamedTuple):
         return self._replace(params={n: p for n, p in self.params.items() if n not in taken})
 
 
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     name: str
     path: tuple[str | int, ...]
     """Words and numbers in turn: `blocks.0.fc1` and `blocks_0/fc_1` are (blocks, 0, fc, 1)."""
@@ -98,6 +123,11 @@ class _Layer(NamedTuple):
 def split_leaf(name: str) -> tuple[str, str]:
     leaf = words.parts(name)[-1]
     return name[: max(len(name) - len(leaf) - 1, 0)], leaf
+
+
+def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
+    """Without the axes that only broadcast, as the first of a log-std of shape (1, 2)."""
+    return tuple(length for length in shape if length != 1)
 
 
 @dataclasses.dataclass
@@ -118,6 +148,11 @@ def match(saved: Side, ours: Side, names: Names | None = None) -> dict[str, str]
     if not isinstance(given, Confirmed):
         _refuse(guesses, given)
     return pairs
+
+
+def stated(saved: Side, ours: Side, names: NameMap) -> dict[str, str]:
+    """The pairs of parameters that `names` gives."""
+    return _given(saved, ours, names, _Guesses())
 
 
 def _refuse(guesses: _Guesses, given: NameMap) -> None:
@@ -156,14 +191,14 @@ def _matched(saved: Side, ours: Side, names: NameMap, guesses: _Guesses) -> dict
     theirs, here = ({_plain(name): name for name in side.params} for side in (saved, ours))
     if theirs.keys() == here.keys() and len(theirs) == len(saved.params) == len(ours.params):
         return pairs | {name: here[plain] for plain, name in theirs.items()}
-    their_kinds, our_kinds = _layers_by_kind(saved), _layers_by_kind(ours)
+    their_kinds, our_kinds = layers_by_kind(saved), layers_by_kind(ours)
     if any(len(their_kinds[kind]) != len(our_kinds[kind]) for kind in {*their_kinds, *our_kinds}):
         raise _unequal(saved, ours, their_kinds, our_kinds)
     pairing = _Pairing(saved.backend, ours.backend)
     layers = [pair for k in their_kinds for pair in pairing.pair(their_kinds[k], our_kinds[k])]
     if saved.backend == ours.backend and _partly_renamed(layers):
         raise _different_names(saved, ours)
-    guesses.by_order |= _spelled(pairing.by_order)
+    guesses.by_order |= _as_names(pairing.by_order)
     _check_numbers(layers, (saved, ours), guesses)
     return pairs | {name: b.params[kind] for a, b in layers for kind, name in a.params.items()}
 
@@ -206,23 +241,25 @@ def _plain(name: str) -> str:
     return "/".join(part for part in words.parts(name) if part not in _WRAPPERS)
 
 
-def _layers_by_kind(side: Side) -> dict[frozenset, list[_Layer]]:
-    layers: dict[str, _Layer] = {}
+def layers_by_kind(side: Side) -> dict[frozenset, list[Layer]]:
+    layers: dict[str, Layer] = {}
     for name, param in side.params.items():
         owner, leaf = split_leaf(name)
-        layer = layers.setdefault(_plain(owner), _Layer(owner, _path(owner), {}))
+        layer = layers.setdefault(_plain(owner), Layer(owner, _path(owner), {}))
         # The layout of anything else is not known to agree, so its own name has to.
-        kind = leaf
+        kind, shape = leaf, squeezed(param.shape) if param.role == "other" else param.shape
         if not param.bare and leaf in _WEIGHTS | _BIASES:
             kind = f"the {'bias' if leaf in _BIASES else param.role}"
-        layer.params[leaf if (kind, param.shape) in layer.params else kind, param.shape] = name
+        elif param.bare:
+            shape = squeezed(param.shape)
+        layer.params[leaf if (kind, shape) in layer.params else kind, shape] = name
     kinds, meanings = collections.defaultdict(list), _meanings(layers)
     for layer in layers.values():
         kinds[frozenset(layer.params)].append(layer._replace(meaning=meanings.get(layer.name)))
     return kinds
 
 
-def _meanings(layers: Mapping[str, _Layer]) -> dict[str, str]:
+def _meanings(layers: Mapping[str, Layer]) -> dict[str, str]:
     """Only beside a query and a key is a `value` attention's."""
     siblings: dict[str, dict[str, str | None]] = collections.defaultdict(dict)
     for name, layer in layers.items():
@@ -246,7 +283,7 @@ def _path(name: str) -> tuple[str | int, ...]:
     return tuple(path)
 
 
-_Pairs = list[tuple[_Layer, _Layer]]
+_Pairs = list[tuple[Layer, Layer]]
 
 
 class _Pairing:
@@ -256,7 +293,7 @@ class _Pairing:
         self._backends = (their_backend, our_backend)
         self.by_order: _Pairs = []
 
-    def pair(self, theirs: list[_Layer], ours: list[_Layer]) -> _Pairs:
+    def pair(self, theirs: list[Layer], ours: list[Layer]) -> _Pairs:
         if len(theirs) == 1:
             return [(theirs[0], ours[0])]
         theirs, ours = _without_common_start(theirs), _without_common_start(ours)
@@ -273,14 +310,14 @@ class _Pairing:
             self.by_order += pairs
         return pairs
 
-    def _by(self, key: Callable[[_Layer], Any], theirs: list[_Layer], ours: list[_Layer]) -> _Pairs:
+    def _by(self, key: Callable[[Layer], Any], theirs: list[Layer], ours: list[Layer]) -> _Pairs:
         """Part by part, if `key` parts both sides alike."""
         a, b = _parted(theirs, key), _parted(ours, key)
         if len(a) > 1 and a.keys() == b.keys() and all(len(a[x]) == len(b[x]) for x in a):
             return [pair for part in a for pair in self.pair(a[part], b[part])]
         return []
 
-    def _by_blocks(self, theirs: list[_Layer], ours: list[_Layer]) -> _Pairs:
+    def _by_blocks(self, theirs: list[Layer], ours: list[Layer]) -> _Pairs:
         """For a stack against its unrolled blocks, which are named and numbered otherwise."""
         if not any(_SLICE in layer.path or layer.above == _SLICE for layer in theirs + ours):
             return []
@@ -295,7 +332,7 @@ class _Pairing:
             raise _ambiguous(theirs, ours)
         return [pair for x, y in zip(*blocks, strict=True) for pair in self.pair(x, y)]
 
-    def _in_order(self, theirs: list[_Layer], ours: list[_Layer]) -> _Pairs:
+    def _in_order(self, theirs: list[Layer], ours: list[Layer]) -> _Pairs:
         first, second = map(self._ordered, (theirs, ours), self._backends)
         if not (first and second):
             raise _ambiguous(theirs, ours)
@@ -307,7 +344,7 @@ class _Pairing:
             self.by_order += pairs
         return pairs
 
-    def _ordered(self, layers: list[_Layer], backend: str) -> list[_Layer] | None:
+    def _ordered(self, layers: list[Layer], backend: str) -> list[Layer] | None:
         declared = keeps_order(backend)
         if not _numbered(layers):
             return layers if declared else None
@@ -320,7 +357,7 @@ def keeps_order(backend: str) -> bool:
     return any(b.name == backend and b.keeps_order for b in registry.every())
 
 
-def _spelled(pairs: _Pairs) -> dict[str, str]:
+def _as_names(pairs: _Pairs) -> dict[str, str]:
     """As entries of `names`. The model's root has no name, so its parameters stand for it."""
     found = {}
     for a, b in pairs:
@@ -346,10 +383,10 @@ def _check_numbers(pairs: _Pairs, sides: tuple[Side, Side], guesses: _Guesses) -
             if len(family) < 2 or all(_end_alike(a.name, b.name) for a, b in family):
                 continue
             if not all(layer.name in use for layer in own):
-                guesses.by_number |= _spelled(family)
+                guesses.by_number |= _as_names(family)
             elif (used := sorted(own, key=lambda layer: use[layer.name])) != own:
                 both = (others, used) if at else (used, others)
-                guesses.against_use |= _spelled(list(zip(*both, strict=True)))
+                guesses.against_use |= _as_names(list(zip(*both, strict=True)))
 
 
 def _end_alike(first: str, second: str) -> bool:
@@ -358,14 +395,14 @@ def _end_alike(first: str, second: str) -> bool:
     return a.endswith(b) or b.endswith(a)
 
 
-def _without_automatic_numbers(layer: _Layer) -> str:
+def _without_automatic_numbers(layer: Layer) -> str:
     """flax numbers a class's name from `Dense_0`, and Haiku its own from `linear`, `linear_1`."""
     is_haikus = any(split_leaf(name)[1] in _OF_HAIKU for name in layer.params.values())
     numbered = r"([^/]*)_\d+(?=/|$)" if is_haikus else r"(?<![^/])(_?[A-Z]\w*)_\d+(?=/|$)"
     return re.sub(numbered, r"\1", layer.name)
 
 
-def _in_blocks(layers: list[_Layer]) -> list[_Layer]:
+def _in_blocks(layers: list[Layer]) -> list[Layer]:
     """Those that come again, under the same words, in a block with another number."""
     blocks = collections.defaultdict(set)
     for layer in layers:
@@ -374,7 +411,7 @@ def _in_blocks(layers: list[_Layer]) -> list[_Layer]:
     return [layer for layer in layers if len(blocks[_words(layer)]) > 1]
 
 
-def _may_be_crossed(stacks: list[_Layer], others: list[_Layer]) -> bool:
+def _may_be_crossed(stacks: list[Layer], others: list[Layer]) -> bool:
     """Whether one side may count layers and then experts, and the other experts and then layers."""
     firsts = [{layer.path[:1] for layer in side} for side in (stacks, others)]
     slices = {x.path[-1] for x in stacks if len(x.path) == 3 and x.path[1] == _SLICE}
@@ -382,35 +419,35 @@ def _may_be_crossed(stacks: list[_Layer], others: list[_Layer]) -> bool:
     return is_alike and stacks[0].above != others[0].above
 
 
-def _without_common_start(layers: list[_Layer]) -> list[_Layer]:
+def _without_common_start(layers: list[Layer]) -> list[Layer]:
     columns = list(zip(*(layer.path for layer in layers), strict=False))
     common = next((i for i, parts in enumerate(columns) if len(set(parts)) > 1), len(columns))
     above = layers[0].path[common - 1] if common else layers[0].above
     return [layer._replace(path=layer.path[common:], above=above) for layer in layers]
 
 
-def _parted(layers: list[_Layer], key: Callable[[_Layer], Any]) -> dict[Any, list[_Layer]]:
-    parts: dict[Any, list[_Layer]] = {}
+def _parted(layers: list[Layer], key: Callable[[Layer], Any]) -> dict[Any, list[Layer]]:
+    parts: dict[Any, list[Layer]] = {}
     for layer in layers:
         parts.setdefault(key(layer), []).append(layer)
     return parts
 
 
-def _words(layer: _Layer) -> tuple[str | int, ...]:
+def _words(layer: Layer) -> tuple[str | int, ...]:
     return tuple(x if isinstance(x, str) else 0 for x in layer.path)
 
 
-def _numbered(layers: list[_Layer]) -> bool:
+def _numbered(layers: list[Layer]) -> bool:
     """Whether the names differ in their numbers, and only in them."""
     return len(set(map(_words, layers))) == 1 and len({layer.path for layer in layers}) == len(
         layers
     )
 
 
-def _partly_renamed(pairs: list[tuple[_Layer, _Layer]]) -> bool:
+def _partly_renamed(pairs: list[tuple[Layer, Layer]]) -> bool:
     """Some names stayed and others changed: that is an edited model, not another naming."""
 
-    def last_word(layer: _Layer) -> str | int:
+    def last_word(layer: Layer) -> str | int:
         return _path(layer.name)[-2]
 
     stayed = any(a.name == b.name for a, b in pairs)
@@ -425,7 +462,7 @@ def _unknown(what: str, name: str, side: Side) -> CheckpointError:
     )
 
 
-def _ambiguous(theirs: list[_Layer], ours: list[_Layer]) -> CheckpointError:
+def _ambiguous(theirs: list[Layer], ours: list[Layer]) -> CheckpointError:
     return CheckpointError(
         f"the saved layers {listed(x.name for x in theirs)} have equal shapes, and nothing tells "
         f"which of {listed(x.name for x in ours)} each one is. {_HINT}"
@@ -446,19 +483,19 @@ def _different_names(saved: Side, ours: Side) -> CheckpointError:
 def _unequal(
     saved: Side,
     ours: Side,
-    their_kinds: Mapping[frozenset, list[_Layer]],
-    our_kinds: Mapping[frozenset, list[_Layer]],
+    their_kinds: Mapping[frozenset, list[Layer]],
+    our_kinds: Mapping[frozenset, list[Layer]],
 ) -> CheckpointError:
     common = saved.params.keys() & ours.params.keys()
     if common and all(saved.params[name].shape == ours.params[name].shape for name in common):
         return _different_names(saved, ours)
 
-    def surplus(kinds: Mapping[frozenset, list[_Layer]], other: Mapping) -> list[str]:
+    def surplus(side: Side, kinds: Mapping[frozenset, list[Layer]], other: Mapping) -> list[str]:
         return [
-            f"{name} of shape {shape}"
+            f"{name} of shape {side.params[name].shape}"
             for kind, layers in kinds.items()
             for layer in layers[len(other.get(kind, ())) :]
-            for (_, shape), name in layer.params.items()
+            for name in layer.params.values()
         ]
 
-    return _differ(surplus(our_kinds, their_kinds), surplus(their_kinds, our_kinds))
+    return _differ(surplus(ours, our_kinds, their_kinds), surplus(saved, their_kinds, our_kinds))

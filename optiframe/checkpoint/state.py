@@ -31,8 +31,8 @@ from optiframe.chain import Plan, life, resuming, treatment
 from optiframe.chain.plan import SAMPLE
 from optiframe.checkpoint import entries, migrations, samples, settings, surroundings, untrained
 from optiframe.checkpoint.fitting import Entry, Fitting, form
-from optiframe.checkpoint.flattening import Flatten
-from optiframe.checkpoint.names import Names, read_names
+from optiframe.checkpoint.flattening import Alike, Flatten
+from optiframe.checkpoint.names import Checked, Names, read_names, respelled, spelled
 from optiframe.errors import CheckpointError, SpecError
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec
@@ -156,6 +156,11 @@ def import_state(
         plan = plan if plan.is_earlier == is_old else plan.redescribed(is_old)
         _same_members(np.shape(saved["counters"]["step"]), lead)
         infos = _in_file(plan, of_model)
+        if isinstance(given, Checked):
+            here = {info.name for info in infos.values()}
+            if flatten is None:
+                flatten = Alike({spelled(name, here): x for name, x in given.flatten.items()})
+            given = respelled(given, saved["params"], here)
         rest = untrained.Move(saved, driver, backend, infos.values(), given, strict)
         has_values = rest.has_values
         fitting = Fitting(

@@ -1,0 +1,183 @@
+"""Watches the layers of a linen model through its interceptor, and those of an NNX model."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optiframe.backend import Driver
+from optiframe.backend.observing import Layer, Loss, Observer, Tap, Trace, settings_of
+from optiframe.base.ops import to_numpy
+from optiframe_jax import precision
+from optiframe_jax.describe import named_leaves
+
+_SETTINGS = {
+    **dict.fromkeys(("epsilon", "eps"), "epsilon"),
+    **dict.fromkeys(("feature_group_count", "num_groups"), "groups"),
+    **{name: name for name in ("momentum", "padding", "rate")},
+    "kernel_size": "window",
+    "strides": "stride",
+    "kernel_dilation": "dilation",
+    "num_heads": "heads",
+}
+_STATISTICS = ("mean", "var")
+
+
+class JaxTrace(Trace):
+    """Callbacks give the values, since inside `grad`, `vmap` or `remat` an array has none yet."""
+
+    def is_array(self, x: Any) -> bool:
+        return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.number)
+
+    def read(self, x: Any, tap: Tap) -> None:
+        _send(x, tap.arrays)
+
+    def followed(self, x: Any, tap: Tap, may_copy: bool) -> Any:
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return x
+
+        def forward(x: Any) -> tuple[Any, None]:
+            tap.expects_gradient = True
+            return x, None
+
+        def backward(_: None, gradient: Any) -> tuple[Any]:
+            _send(gradient, tap.gradients)
+            return (gradient,)
+
+        identity = jax.custom_vjp(lambda x: x)
+        identity.defvjp(forward, backward)
+        return identity(x)
+
+
+def _send(x: Any, arrays: list[np.ndarray]) -> None:
+    jax.debug.callback(lambda value: arrays.append(np.array(to_numpy(value))), x)
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """A jitted function would not be traced again, or would keep the callbacks afterwards."""
+    with jax.disable_jit():
+        yield
+    jax.effects_barrier()
+
+
+def precision_now() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    dtype = "float64" if jax.config.jax_enable_x64 else "float32"
+    return functools.partial(precision.precision, dtype)
+
+
+class FlaxObserver(Observer):
+    def __init__(self, driver: Driver) -> None:
+        super().__init__(driver)
+        self._precision = precision_now()
+
+    def undisturbed(self) -> contextlib.AbstractContextManager[None]:
+        return self._precision()
+
+    @contextlib.contextmanager
+    def observing(self, loss: Loss) -> Iterator[tuple[Loss, Trace | None]]:
+        model, trace = self.driver.params, JaxTrace()
+        names = [info.name for info in self.driver.plan.infos if not info.is_statistic]
+        nnx, linen = sys.modules.get("flax.nnx"), sys.modules.get("flax.linen")
+        if nnx and isinstance(model, nnx.Module):
+            with uncompiled(), contextlib.ExitStack() as stack:
+                for path, module in nnx.iter_graph(model):
+                    if isinstance(module, nnx.Module) and callable(module):
+                        layer = _described("/".join(map(str, path)), module, names)
+                        stack.enter_context(_subclassed(module, layer, trace))
+                yield loss, trace
+        elif linen:
+
+            def intercepted(params: Any, *batch: Any) -> Any:
+                with linen.intercept_methods(_Interceptor(params, names, trace)):
+                    return loss(params, *batch)
+
+            with uncompiled():
+                yield intercepted, trace
+        else:
+            yield loss, None
+
+
+def _described(name: str, module: Any, names: Sequence[str]) -> Layer:
+    settings = settings_of(module, _SETTINGS)
+    if "momentum" in settings:
+        settings["decay"] = settings["momentum"]
+    params = [x for x in names if not name or x.startswith(f"{name}/")]
+    return Layer(name, type(module).__name__, params, settings)
+
+
+@contextlib.contextmanager
+def _subclassed(module: Any, layer: Layer, trace: Trace) -> Iterator[None]:
+    """NNX has no hooks, and its transforms remake each module from its class and attributes.
+
+    So this one instance has a subclass of its own for a while.
+    """
+    cls = type(module)
+
+    def observed(self: Any, *args: Any, **kwargs: Any) -> Any:
+        def statistics() -> dict[str, Any]:
+            held = {key: getattr(self, key, None) for key in _STATISTICS}
+            return {key: x[...] for key, x in held.items() if hasattr(x, "get_metadata")}
+
+        call, args, kwargs = trace.enter(layer, args, kwargs, statistics)
+        return trace.leave(call, cls.__call__(self, *args, **kwargs))
+
+    members = {"__call__": functools.wraps(cls.__call__)(observed), "__module__": cls.__module__}
+    object.__setattr__(module, "__class__", type(cls)(cls.__name__, (cls,), members))
+    try:
+        yield
+    finally:
+        object.__setattr__(module, "__class__", cls)
+
+
+class _Interceptor:
+    """A loss may apply several modules, each to its own part of the tree."""
+
+    def __init__(self, params: Any, names: Sequence[str], trace: Trace) -> None:
+        self._by_identity = {id(x): name for name, x in named_leaves(params).items()}
+        self._names, self._trace = names, trace
+        self._open: list[tuple[Any, str | None]] = []
+        """The modules that are running, each with the place of its root in the tree."""
+
+    def __call__(self, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        module = context.module
+        is_inner = self._open and self._open[-1][0] is module  # As by `super().__call__`.
+        if context.method_name != "__call__" or module.scope is None or is_inner:
+            return method(*args, **kwargs)
+        root = self._root(module)
+        self._open.append((module, root))
+        try:
+            if root is None:
+                return method(*args, **kwargs)
+            layer = _described("/".join(filter(None, (root, *module.path))), module, self._names)
+            call, args, kwargs = self._trace.enter(layer, args, kwargs, lambda: _statistics(module))
+            return self._trace.leave(call, method(*args, **kwargs))
+        finally:
+            self._open.pop()
+
+    def _root(self, module: Any) -> str | None:
+        """None for a module whose parameters are not the network's."""
+        if self._open and self._open[-1][1] is not None and module.path:
+            return self._open[-1][1]
+        held = named_leaves(module.variables.get("params", {}))
+        ends = {"/".join((*module.path, name)): x for name, x in held.items()}
+        for end, leaf in ends.items():
+            if (name := self._by_identity.get(id(leaf), "")).endswith(end):
+                return name.removesuffix(end).rstrip("/")
+        # A loss may have cast or mapped the arrays. Then only their names can tell.
+        roots = [
+            {x.removesuffix(end).rstrip("/") for x in self._names if f"/{x}".endswith(f"/{end}")}
+            for end in ends
+        ]
+        common = set.intersection(*roots) if roots else set()
+        return common.pop() if len(common) == 1 else None
+
+
+def _statistics(module: Any) -> Mapping[str, Any]:
+    held = module.variables.get("batch_stats", {})
+    return {key: held[key] for key in _STATISTICS if key in held}
