@@ -14,7 +14,7 @@ from optiframe.chain.step import pure_step
 from optiframe.chain.storage import ArrayStorage
 from optiframe.chain.written import Written, of_member
 from optiframe.checkpoint import migrations
-from optiframe.params import ParamInfo, describe_leaves
+from optiframe.params import Described, ParamInfo, describe_leaves
 from optiframe.spec import Spec
 
 _DIFFERENCE = 1e-5
@@ -24,12 +24,14 @@ class NumpyBackend(Backend):
     name, priority = "numpy", 2
 
     def handles(self, params: Any) -> bool:
-        leaves = trees.flatten(params).values()
+        leaves = trees.flatten(params.tree if isinstance(params, Described) else params).values()
         return all(isinstance(leaf, (np.ndarray, np.generic, float)) for leaf in leaves)
 
     def driver(
         self, spec: Spec, params: Any, members: int | None, infos: Sequence[ParamInfo] | None
     ) -> Driver:
+        if isinstance(params, Described):
+            params, infos, members = params
         return ReferenceDriver(spec, params, members, infos)
 
 

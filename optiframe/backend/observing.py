@@ -30,6 +30,13 @@ class Layer(NamedTuple):
       `channels_first`.
     """
 
+    @property
+    def kind(self) -> str | None:
+        """What tells a layer without parameters from others, in any framework."""
+        if "epsilon" in self.settings:
+            return "norm"
+        return "window" if "window" in self.settings else None
+
 
 class Value(NamedTuple):
     array: np.ndarray
@@ -44,8 +51,8 @@ class Call(NamedTuple):
     before: Mapping[str, np.ndarray]
     """The layer's running `mean` and `var`, if it has them."""
     after: Mapping[str, np.ndarray]
-    is_leaf: bool
-    """It called no other layer."""
+    inner: int
+    """The number of calls that it made, which are the next ones in the list."""
 
 
 @dataclasses.dataclass
@@ -75,7 +82,8 @@ class OpenCall:
     outputs: list[Tap] = dataclasses.field(default_factory=list)
     before: dict[str, Tap] = dataclasses.field(default_factory=dict)
     after: dict[str, Tap] = dataclasses.field(default_factory=dict)
-    is_leaf: bool = True
+    end: int = 0
+    """The number of calls that had started when it returned."""
 
 
 class Trace(abc.ABC):
@@ -107,20 +115,20 @@ class Trace(abc.ABC):
         with_gradients: bool = True,
     ) -> tuple[OpenCall, tuple[Any, ...], dict[str, Any]]:
         """The call, to pass to `leave`, and the arguments that the layer is to get."""
-        call = OpenCall(layer, statistics, with_gradients)
+        call = OpenCall(layer, statistics, with_gradients and bool(layer.params or layer.kind))
         if not self.is_closed:
             self._calls.append(call)
         call.before = self._statistics(call)
-        tapped = self._tapping(call.inputs, with_gradients, False)
+        tapped = self._tapping(call.inputs, call.with_gradients, False)
         args = tapped(args)
         # Each framework has its own convention for masks, so theirs cannot be compared.
         return call, args, {key: x if "mask" in key else tapped(x) for key, x in kwargs.items()}
 
     def leave(self, call: OpenCall, result: Any) -> Any:
         """The result that the layer's caller is to get."""
-        call.is_leaf = self.is_closed or self._calls[-1] is call
+        call.end = len(self._calls)
         call.after = self._statistics(call)
-        return self._tapping(call.outputs, call.with_gradients, bool(call.layer.params))(result)
+        return self._tapping(call.outputs, call.with_gradients, True)(result)
 
     def _statistics(self, call: OpenCall) -> dict[str, Tap]:
         taps = {}
@@ -157,11 +165,13 @@ class Trace(abc.ABC):
         def arrays(taps: Mapping[str, Tap]) -> dict[str, np.ndarray]:
             return {key: tap.value().array for key, tap in taps.items() if tap.arrays}
 
-        return [
-            Call(x.layer, values(x.inputs), outputs, arrays(x.before), arrays(x.after), x.is_leaf)
-            for x in self._calls
-            if (outputs := values(x.outputs))
-        ]
+        has_run = [any(tap.arrays for tap in x.outputs) for x in self._calls]
+        calls = []
+        for at, x in enumerate(self._calls):
+            if has_run[at]:
+                held = values(x.inputs), values(x.outputs), arrays(x.before), arrays(x.after)
+                calls.append(Call(x.layer, *held, sum(has_run[at + 1 : x.end])))
+        return calls
 
 
 class Observer:

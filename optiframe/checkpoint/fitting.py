@@ -46,6 +46,21 @@ def form(info: ParamInfo) -> dict[str, Any]:
     return dict(zip(_FORM, values, strict=True))
 
 
+def info_of(name: str, entry: Entry) -> ParamInfo:
+    """The inverse of `form`."""
+    stored = tuple(entry["stored"])
+    return ParamInfo(
+        name,
+        stored,
+        entry["role"],
+        tuple(entry["axes"] or range(len(stored))),
+        tuple(entry["shape"]),
+        bare=entry["axes"] is None,
+        stacked=entry["stacked"],
+        doubts=(OUTPUTS,) if entry["outputs_guessed"] else (),
+    )
+
+
 def side_of(entries: Mapping[str, Entry], backend: str, used: Sequence[str]) -> Side:
     params = {
         name: Param(x["role"], tuple(x["shape"]), x["axes"] is None, x.get("stacked", 0))
@@ -86,7 +101,8 @@ class Fitting:
         if keeps_order(backends[0]) and not keeps_order(backends[1]):
             positions = {name: position for position, name in enumerate(saved)}
             declared.sort(key=lambda info: positions[self._source_of(info.name)])
-        self._orders = flattening.orders(flatten, saved, declared)
+        self.orders = flattening.orders(flatten, saved, declared)
+        """For each parameter beside a flattened map, how it is reordered."""
         self._mirrored = {name for name in self._infos if self._is_mirrored(name)}
         if not isinstance(self._names, Confirmed):
             self._refuse_thirds(
@@ -223,7 +239,7 @@ class Fitting:
                 x = self._assembled(what, info, slot, is_factor)
             if name in self._mirrored:
                 x = mirroring.mirrored(what, x, info, self._lead)
-            for order in self._orders.get(name, ()):
+            for order in self.orders.get(name, ()):
                 x = flattening.reordered(what, x, order, is_factor)
             return x
 

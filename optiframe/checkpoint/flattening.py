@@ -17,7 +17,7 @@ Map = tuple[Sequence[int], Sequence[int]]
 model's, as for `numpy.transpose`."""
 Flatten = Mapping[str, Map | Sequence[Map | int]]
 """A layer's name here -> its map, or the maps and the numbers of plain inputs that are joined."""
-_INPUTS, _OUTPUTS = -1, -2
+INPUTS, OUTPUTS = -1, -2
 
 
 class Alike(dict[str, Any]):
@@ -56,17 +56,17 @@ def orders(
         places, kernels = _places(given), [x for x in inside if x.role == "kernel"]
         for info in kernels or inside:
             fits = [len(places) == n for n in info.slice_shape]
-            inputs_are_open = info in readers and not _has(found, info, _INPUTS)
+            inputs_are_open = info in readers and not _has(found, info, INPUTS)
             is_writer = info in writers and not inputs_are_open
             is_of_outputs = fits == [True, False] or (fits == [True, True] and is_writer)
-            order = Order(places, _OUTPUTS if kernels and is_of_outputs else _INPUTS)
+            order = Order(places, OUTPUTS if kernels and is_of_outputs else INPUTS)
             _check(info, given, order)
             found.setdefault(info.name, []).append(order)
-            if order.axis == _OUTPUTS:
+            if order.axis == OUTPUTS:
                 beside = (x for x in infos if split_leaf(x.name)[0] == split_leaf(info.name)[0])
                 found |= {x.name: [Order(places, -1)] for x in beside if x.role == "bias"}
     if _channels_differ(saved, infos) and not isinstance(flatten, Alike):
-        needed = [(x, _INPUTS) for x in readers] + [(x, _OUTPUTS) for x in writers]
+        needed = [(x, INPUTS) for x in readers] + [(x, OUTPUTS) for x in writers]
         if unstated := [(x, axis) for x, axis in needed if not _has(found, x, axis)]:
             raise _unstated(unstated, found)
     return found

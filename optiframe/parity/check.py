@@ -1,16 +1,17 @@
 """The entry to the parity check, on the built-in network or on a person's own."""
 
 import math
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Sequence
 from typing import Any
 
 from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Names
 from optiframe.parity import builtin, own
+from optiframe.parity.network import Loss
+from optiframe.parity.recording import Recording
 from optiframe.parity.report import Report
 from optiframe.spec import Spec, SpecLike
-
-Loss = Callable[..., Any]
 
 
 class _Unsaid(str):
@@ -21,50 +22,79 @@ _FLOAT64 = _Unsaid("float64")
 
 
 def check_parity(
-    spec: SpecLike,
+    spec: SpecLike | None = None,
     *,
     backends: Sequence[str] | None = None,
     steps: int = 100,
     dtype: str = _FLOAT64,
     tolerance: float | None = None,
     networks: Sequence[Any] | None = None,
-    loss: Loss | Sequence[Loss] | None = None,
+    loss: Loss | Sequence[Loss | None] | None = None,
     batch: Any = None,
     names: Names | Sequence[Names | None] | None = None,
     flatten: Flatten | Sequence[Flatten | None] | None = None,
+    optimizers: Sequence[Any] | None = None,
+    horizon: int | None = None,
 ) -> Report:
-    """Train a small network on each backend, by default on every installed one.
+    """Check that ports of a network train as the original does, or name the place where they part.
 
-    Raise `AssertionError` if one ends further from the float64 reference than `tolerance` times
-    the distance travelled: by default 1e-8 in float64 and 1e-3 in float32, and more for a spec
-    that amplifies rounding. The error has the report as `report`.
+    Each port gets the first network's weights. Its forward pass, running statistics, gradients and
+    updates are then compared. The networks and optimizers are left as they were.
 
-    `networks` are your own ports of one model, which run in their own dtype and are put back as
-    they were. Each has a `loss(network, *batch)`, and gets the first one's weights as
-    `Optimizer.load` would give them, with its `names` and `flatten`. The report then says whether
-    the forward pass, the gradients or the update parted first.
+    Without `networks`, the spec trains a small network on each backend, and the results are
+    compared with the NumPy reference.
+
+    Args:
+        spec: The optimizer of each network that has none in `optimizers`.
+        backends: Those that train the small network. By default every installed one does.
+        steps: The number of training steps. A recording gives no more than it holds.
+        dtype: That of the small network. Your own networks run in theirs.
+        tolerance: The largest relative gap that counts as none. The default is 1e-8 in float64 and
+            1e-3 in float32, and more for a spec that amplifies rounding. The forward pass gets a
+            hundredth of it. Only under the default does a known mistake fail however slight it is.
+        networks: The original and then its ports. The original may be the path of a file that
+            `record` wrote.
+        loss: A function `loss(network, *batch)`, or a list with one for each network. A recording
+            needs none.
+        batch: An array, or a tuple of arguments. A recording brings its own.
+        names: Pairs layers as in `Optimizer.load`, where their order of use should not. With
+            several ports, it may be a list with an item for each.
+        flatten: Reorders the weights beside a flattened map, as in `Optimizer.load`. It may be such
+            a list too.
+        optimizers: A list with each network's own optimizer, in any form that `compare` takes. None
+            stands for the spec. A recording needs none.
+        horizon: The number of updates for which `compare` judges the optimizers. By default that is
+            their whole run.
+
+    Returns:
+        A `Report`. Its `names` can be passed to `checkpoint.load`.
+
+    Raises:
+        AssertionError: They differ. The error has the report as `report`.
+        ValueError: The arguments allow no check, or the weights stand still or diverge.
+        CheckpointError: The networks' parameters do not correspond, or a recording is damaged.
+        SpecError: A spec is invalid, or an optimizer needs the loss.
     """
+    __tracebackhide__ = True  # For pytest.
     if networks is None:
-        if any(x is not None for x in (loss, batch, names, flatten)):
-            raise ValueError("loss, batch, names and flatten go with networks, which is missing")
+        if any(x is not None for x in (loss, batch, names, flatten, optimizers, horizon)):
+            raise ValueError(
+                "loss, batch, names, flatten, optimizers and horizon go with networks, which is "
+                "missing"
+            )
+        if spec is None:
+            raise ValueError("spec: missing; pass one, or networks with their optimizers")
         report = measure(spec, backends, steps, str(dtype), tolerance)
     else:
         if backends is not None:
             raise ValueError("backends: the networks tell them, so give only one of the two")
         _check(steps, dtype, tolerance)
-        if not isinstance(networks, (list, tuple)) or len({*map(id, networks)}) < max(
-            len(networks), 2
-        ):
-            raise ValueError("networks: expected a list of two or more different networks")
-        if loss is None:
-            raise ValueError("loss: missing; networks need a function loss(network, *batch)")
-        count = len(networks)
-        pairing = _each(names, count - 1, "names"), _each(flatten, count - 1, "flatten")
-        task = own.Task(networks, _each(loss, count, "loss"), _arguments(batch), *pairing)
+        task = _task(networks, loss, optimizers, batch, names, flatten)
+        _check_optimizers(spec, task, horizon)
         wanted = None if dtype is _FLOAT64 else dtype
-        report = own.measure(Spec(spec), task, steps, wanted, tolerance)
+        report = own.Check(spec, task, steps, wanted, tolerance).report(horizon)
     if not report.passed:
-        error = AssertionError(f"the backends disagree:\n{report}")
+        error = AssertionError(f"the {'networks' if networks else 'backends'} disagree:\n{report}")
         vars(error)["report"] = report
         raise error
     return report
@@ -85,14 +115,60 @@ def _check(steps: int, dtype: str, tolerance: float | None) -> None:
         raise ValueError(f"expected steps >= 1 and a tolerance >= 0, got {steps} and {tolerance}")
 
 
-def _each(given: Any, count: int, key: str) -> Sequence[Any]:
+def _task(
+    networks: Any, loss: Any, optimizers: Any, batch: Any, names: Any, flatten: Any
+) -> own.Task:
+    count = len(networks) if isinstance(networks, (list, tuple)) else 0
+    if count < 2 or len({*map(id, networks)}) < count:
+        raise ValueError("networks: expected a list of two or more different networks")
+    is_recorded, *others = (isinstance(x, (str, os.PathLike)) for x in networks)
+    if any(others):
+        raise ValueError("networks: a recording cannot take other weights, so it must come first")
+    if loss is None:
+        raise ValueError("loss: missing; networks need a function loss(network, *batch)")
+    live = networks[1:] if is_recorded else networks
+    if optimizers is None:
+        optimizers = [None] * len(live)
+    if not isinstance(optimizers, (list, tuple)):
+        raise ValueError("optimizers: expected a list with one for each network")
+    losses = _of_live(loss, len(live), is_recorded, "loss")
+    if not all(map(callable, losses)):
+        raise ValueError("loss: expected a function loss(network, *batch) for each network")
+    return own.Task(
+        Recording.read(networks[0]) if is_recorded else None,
+        live,
+        losses,
+        _of_live(optimizers, len(live), is_recorded, "optimizers"),
+        batch,
+        _each(names, count - 1, "names", "network after the first"),
+        _each(flatten, count - 1, "flatten", "network after the first"),
+    )
+
+
+def _check_optimizers(spec: SpecLike | None, task: own.Task, horizon: int | None) -> None:
+    lacking = [x is None for x in task.optimizers]
+    if spec is None and any(lacking):
+        raise ValueError("spec: missing; pass one, or each network's own optimizer in optimizers")
+    if horizon is None:
+        return
+    if type(horizon) is not int or horizon < 1:
+        raise ValueError(f"horizon: got {horizon!r}, expected a whole number >= 1")
+    if all(lacking) and task.recording is None:
+        raise ValueError("horizon: it goes with optimizers or a recording. Pass steps for a spec.")
+
+
+def _of_live(given: Any, count: int, is_recorded: bool, key: str) -> Sequence[Any]:
+    """A list may leave the recording out, or have None for it."""
+    if is_recorded and isinstance(given, (list, tuple)) and len(given) == count + 1:
+        if given[0] is not None:
+            raise ValueError(f"{key}: the recording has its own, so pass None in its place")
+        return given[1:]
+    return _each(given, count, key, "network")
+
+
+def _each(given: Any, count: int, key: str, whose: str) -> Sequence[Any]:
     if not isinstance(given, (list, tuple)):
         return [given] * count
     if len(given) != count:
-        whose = "network" + " after the first" * (key != "loss")
-        raise ValueError(f"{key}: expected one for all, or one for each {whose}")
+        raise ValueError(f"{key}: got a list of {len(given)}, expected one for each {whose}")
     return given
-
-
-def _arguments(batch: Any) -> Sequence[Any]:
-    return () if batch is None else batch if isinstance(batch, (tuple, list)) else (batch,)

@@ -1,154 +1,235 @@
-"""The check on a person's own networks: giving them equal weights, and judging their gaps."""
+"""The check on a person's own networks, from their first step to the report."""
 
 import contextlib
 import dataclasses
-import re
+import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from optiframe.base import trees
-from optiframe.base.ops import to_numpy
-from optiframe.checkpoint import state
 from optiframe.checkpoint.flattening import Flatten
-from optiframe.checkpoint.names import Confirmed, Names, read_names
-from optiframe.comparing.views import View
-from optiframe.errors import OptiframeWarning, SpecError, listed
-from optiframe.optimizer import Optimizer
-from optiframe.parity import rounding, warmup
+from optiframe.checkpoint.names import Names
+from optiframe.comparing import Comparison
+from optiframe.errors import CheckpointError, OptiframeWarning, SpecError, listed
+from optiframe.parity import original, rounding, updates, warmup, whole_run
 from optiframe.parity.builtin import TOLERANCES
-from optiframe.parity.report import Report
-from optiframe.parity.stages import PER_STEP, STAGES, Run, Trainee
+from optiframe.parity.choosing import Chooser
+from optiframe.parity.links import Links
+from optiframe.parity.network import Loss, Network, common_dtype, read_batch
+from optiframe.parity.recording import Recording
+from optiframe.parity.report import Cause, Report
+from optiframe.parity.stages import Control, Limits, Parting, Port
 from optiframe.spec import Spec
 
 _FORWARD = 0.01
 """Of the tolerance. A difference in the forward pass is often larger in the gradients."""
 _LEAST = 30
 """So many roundings are allowed in any case."""
+_OF_OPTIMIZERS = 1e-5
+"""The tolerance for the person's own optimizers, which run in float64 as they do in `compare`."""
 _HINTS = {
     "forward": "Look at the layers' defaults, such as a norm's epsilon, at padding and at dropout.",
     "gradients": "Look for a stopped gradient, a frozen layer or a custom derivative.",
-    "update": "optiframe.explain shows what the spec does to each network's parameters.",
+    "update": "optiframe.explain shows what a spec does to each network's parameters.",
 }
 
 
 class Task(NamedTuple):
+    recording: Recording | None
     networks: Sequence[Any]
-    losses: Sequence[Callable[..., Any]]
-    batch: Sequence[Any]
+    """Those that are live."""
+    losses: Sequence[Loss]
+    optimizers: Sequence[Any]
+    """One for each live network. None stands for the spec."""
+    batch: Any
     names: Sequence[Names | None]
     flatten: Sequence[Flatten | None]
-    """Both have an item for each network after the first."""
+    """Both have an item for each port."""
 
 
-def measure(
-    spec: Spec, task: Task, steps: int, dtype: str | None, tolerance: float | None
-) -> Report:
+class Check:
     """`dtype`, if given, is what the networks must have."""
+
+    def __init__(
+        self, spec: Any, task: Task, steps: int, dtype: str | None, tolerance: float | None
+    ) -> None:
+        self._task, self._steps, self._tolerance = task, steps, tolerance
+        self._notes: list[str] = []
+        self._spec: Spec | None = None
+        """Unless there are other optimizers, this one runs on each network's own framework."""
+        self._optimizers = [spec if x is None else x for x in task.optimizers]
+        if task.recording is None and all(x is None for x in task.optimizers):
+            self._spec, self._notes = warmup.skipped(_stepping(spec), steps, updates.PER_STEP)
+        self._live = [*map(Network, task.networks, task.losses)]
+        self._first: Network | Recording = task.recording or self._live[0]
+        self._ports = self._live if task.recording else self._live[1:]
+        found = set().union(*(network.dtypes for network in self._live))
+        if task.recording:
+            self._dtype = common_dtype(found | {task.recording.dtype}, dtype)
+            self._batch = task.recording.checked_batch(task.batch)
+        else:
+            self._dtype = common_dtype(found, dtype)
+            self._batch = read_batch(task.batch, self._dtype)
+        backends = [side.backend for side in (self._first, *self._ports)]
+        self._labels = [
+            f"{x} {i}" if backends.count(x) > 1 else x for i, x in enumerate(backends, 1)
+        ]
+        limit = TOLERANCES[self._dtype] if tolerance is None else tolerance
+        of_forward = max(limit * _FORWARD, _LEAST * float(np.finfo(self._dtype).eps))
+        of_update = limit if self._spec else tolerance or _OF_OPTIMIZERS
+        self._limits = Limits(of_forward, limit, limit, of_update)
+
+    def report(self, horizon: int | None) -> Report:
+        losses, ports = self._run()
+        verdicts = [port.verdict(self._limits, self._tolerance is None) for port in ports]
+        partings = [parting for parting, _ in verdicts]
+        notes = [note for _, each in verdicts for note in each] + self._notes
+        comparisons: list[Comparison | None] = [None] * len(ports)
+        if not self._spec and all(x is None or x.stage == "update" for x in partings):
+            comparisons = [self._compared(at, port, horizon) for at, port in enumerate(ports)]
+        has_moved = any(port.updates.scales.any() for port in ports)
+        if not (has_moved or any(x is not None for x in (*comparisons, *partings))):
+            raise ValueError(
+                f"the weights did not move in {len(losses)} steps, so there is nothing to compare"
+            )
+        for at, comparison in enumerate(comparisons):
+            if comparison is not None and comparison.first_step:
+                step, tensor = comparison.first_step, comparison.first_tensor
+                partings[at] = Parting(step, "update", comparison.largest_gap, tensor)
+        failed = [(x.order, at) for at, x in enumerate(partings) if x]
+        at = min(failed)[1] if failed else 0
+        horizons = [len(losses) if x is None else x.horizon for x in comparisons]
+        report = dataclasses.replace(
+            self._measures(losses, ports), horizon=min(horizons), comparison=comparisons[at]
+        )
+        if parting := partings[at]:
+            return self._failed(report, parting, self._labels[at + 1], notes)
+        for limit in self._shortfalls(len(losses)):
+            warnings.warn(f"the networks agree, but {limit}", OptiframeWarning, stacklevel=3)
+            notes.append(f"The check is not complete: {limit}")
+        return dataclasses.replace(report, notes=tuple(dict.fromkeys(notes)))
+
+    def _run(self) -> tuple[list[float], list[Port]]:
+        """The first network's losses, and the ports that have followed it."""
+        with contextlib.ExitStack() as stack:
+            for network in self._live:
+                stack.enter_context(network.borrowed())
+            if isinstance(first := self._first, Recording):
+                run = first.original(self._steps)
+            else:
+                updater = self._updater(first, first.weights(), stack)
+                run = original.trained(first, updater, self._batch, self._steps)
+            step = next(run.steps)
+            start = dataclasses.replace(step.watched(), batch=self._batch)
+            ports = []
+            for at, network in enumerate(self._ports):
+                links = self._paired(at, run, start)
+                updater = self._updater(network, start.weights, stack)
+                ports.append(Port(network, updater, links, self._limits))
+            followers: list[Port | Control] = [*ports]
+            if self._spec and self._tolerance is None:
+                pair = (updates.on_stand_ins(self._spec, run.view, start.weights) for _ in "ab")
+                followers.append(Control([*map(stack.enter_context, pair)], run.view))
+            losses = []
+            for each in itertools.chain([step], run.steps):
+                losses.append(float(each.evaluation.loss.sum()))
+                evaluation = dataclasses.replace(each.evaluation, batch=self._batch)
+                for follower in followers:
+                    follower.follow(each._replace(evaluation=evaluation))
+        if isinstance(control := followers[-1], Control):
+            of_update, said = rounding.widened(self._limits.update, control.gap)
+            self._limits, self._notes = self._limits._replace(update=of_update), self._notes + said
+        return losses, ports
+
+    def _paired(self, at: int, run: original.Original, start: Any) -> Links:
+        task, labels = self._task, (self._labels[0], self._labels[at + 1])
+        chooser = Chooser(run.state, start, self._ports[at], labels, self._limits.forward)
+        try:
+            return chooser.chosen(task.names[at], task.flatten[at])
+        except CheckpointError as error:
+            if task.recording is None:
+                raise
+            raise CheckpointError(
+                f"{task.recording.path} does not fit the {labels[1]} network: {error}"
+            ) from None
+
+    def _updater(
+        self, network: Network, start: np.ndarray, stack: contextlib.ExitStack
+    ) -> updates.Updater:
+        if self._spec:
+            return updates.OnNetwork(self._spec, network)
+        optimizer = self._optimizers[self._live.index(network)]
+        with network.observer.undisturbed():
+            view = updates.view_for_optimizer(network)
+        return stack.enter_context(updates.on_stand_ins(optimizer, view, start))
+
+    def _compared(self, at: int, port: Port, horizon: int | None) -> Comparison | None:
+        network, names = self._ports[at], port.start.pairing.names
+        optimizers = self._optimizers[0], self._optimizers[self._live.index(network)]
+        return whole_run.compared(
+            self._first, network, optimizers, names, self._limits.update, horizon
+        )
+
+    def _shortfalls(self, steps: int) -> list[str]:
+        found = [
+            f"no layers or running statistics are compared. {network.complaint}"
+            for network in self._live
+            if network.obstacle
+        ]
+        if isinstance(first := self._first, Recording) and first.spec is None:
+            found.append(
+                f"{first.title} could not be read as a spec when {first.path} was recorded, so "
+                f"the optimizers are compared for only {steps} updates."
+            )
+        return found
+
+    def _measures(self, losses: list[float], ports: Sequence[Port]) -> Report:
+        by_step = [np.max([x.max(axis=-1) for x in port.gaps().values()], axis=0) for port in ports]
+        labels, names = self._labels, [port.start.pairing.names for port in ports]
+        return Report(
+            self._dtype,
+            max(self._limits),
+            dict(zip(labels, [losses, *(port.losses for port in ports)], strict=True)),
+            {label: float(x.max()) for label, x in zip(labels[1:], by_step, strict=True)},
+            {label: x.tolist() for label, x in zip(labels[1:], by_step, strict=True)},
+            forward_tolerance=self._limits.forward,
+            names=names[0] if len(names) == 1 else names,
+        )
+
+    def _failed(self, report: Report, parting: Parting, label: str, notes: list[str]) -> Report:
+        place, limit, comparison = parting.place, getattr(self._limits, parting.stage), report.comparison
+        findings: tuple[Cause, ...] = place.causes if place else ()
+        said = [place.text] if place else []
+        if comparison is not None and not comparison.passed:
+            findings = tuple(Cause(x.key, x.a, x.b, x.difference, x.fix) for x in comparison.findings)
+        elif place is None:
+            said = [f"There {label} differs by {parting.gap:.1e}, and the limit is {limit:.0e}."]
+            said += [_HINTS[parting.stage]]
+            if parting.stage != "update":
+                said += [network.complaint for network in self._live if network.obstacle]
+            elif isinstance(first := self._first, Recording) and first.spec is None:
+                said[1:] = [f"{first.title} could not be read as a spec, so no cause is known."]
+        elif parting.stage == "gradients":
+            said += [_HINTS[parting.stage]]
+        return dataclasses.replace(
+            report,
+            parted_first=parting.stage,
+            first_step=parting.step,
+            first_tensor=parting.tensor,
+            first_layer=place.name if place else None,
+            port=label,
+            explanation=" ".join(said),
+            findings=findings,
+            notes=tuple(dict.fromkeys(notes)),
+        )
+
+
+def _stepping(given: Any) -> Spec:
+    spec = Spec(given)
     if spec.needs_loss:
         raise SpecError(
             f"{spec.needs_loss} takes its own steps, so it is checked without networks."
         )
-    spec, notes = warmup.skipped(spec, steps, PER_STEP)
-    with _with_equal_weights(task) as (networks, views):
-        trainees = [Trainee(spec, *pair) for pair in zip(networks, views, strict=True)]
-        dtype = _common_dtype(trainees, dtype)
-        batch = trees.mapped(lambda x: _as_array(x, dtype), task.batch)
-        run = Run(spec, trainees, dtype)
-        with contextlib.ExitStack() as stack:
-            for trainee in trainees:
-                stack.enter_context(trainee.optimizer.driver.full_products())
-            for _ in range(steps):
-                run.step(task.losses, batch)
-    if not run.scales["update"].any():
-        raise ValueError(
-            f"the weights did not move in {steps} steps, so there is nothing to compare"
-        )
-    limit = TOLERANCES[dtype] if tolerance is None else tolerance
-    of_update, said = rounding.widened(limit, run.of_rounding) if tolerance is None else (limit, [])
-    of_forward = max(limit * _FORWARD, _LEAST * float(np.finfo(dtype).eps))
-    return _report(run, dtype, (of_forward, limit, of_update), notes + said)
-
-
-@contextlib.contextmanager
-def _with_equal_weights(task: Task) -> Iterator[tuple[list[Any], list[View]]]:
-    """Networks are trained in place, since a loss may refer to them, and then put back."""
-    keepers = [Optimizer("sgd", network) for network in task.networks]
-    if frozen := [x.info.name for keeper in keepers for x in keeper.driver.untrained().frozen]:
-        raise ValueError(
-            f"networks: an optimizer cannot reach the frozen {listed(frozen)}, to give them equal "
-            "weights. Make them trainable, and freeze them in the spec."
-        )
-    saved = [keeper.state_dict(params=True) for keeper in keepers]
-    first, *others = map(View.of, task.networks)
-    try:
-        for keeper, names, flatten in zip(keepers[1:], task.names, task.flatten, strict=True):
-            # Running statistics are not compared, so a network may come without them.
-            state.import_state(
-                keeper.driver, keeper.backend, saved[0], names, flatten, strict=False
-            )
-        confirmed = [Confirmed(read_names(x)) for x in task.names]  # Loading has checked them.
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", OptiframeWarning)  # Loading has given them.
-            views = [
-                first,
-                *map(View.paired_with, others, [first] * len(others), confirmed, task.flatten),
-            ]
-        yield [keeper.params for keeper in keepers], views
-    finally:
-        for keeper, own in zip(keepers, saved, strict=True):
-            keeper.load_state_dict(own)
-
-
-def _common_dtype(trainees: Sequence[Trainee], wanted: str | None) -> str:
-    params = (x for trainee in trainees for x in trainee.storage.read_params())
-    found = {re.findall(r"b?float\d+|$", str(x.dtype))[0] for x in params}
-    if len(found) > 1 or not found <= ({wanted} if wanted else TOLERANCES.keys()):
-        raise ValueError(
-            f"dtype: the networks are in {' and '.join(sorted(found))}; expected all of them in "
-            + (wanted or "float32, or all in float64")
-        )
-    return found.pop()
-
-
-def _as_array(value: Any, dtype: str) -> Any:
-    if not hasattr(value, "shape"):
-        return value
-    array = np.asarray(to_numpy(value))
-    return array.astype(dtype) if array.dtype.kind == "f" else array
-
-
-def _report(run: Run, dtype: str, limits: Sequence[float], notes: list[str]) -> Report:
-    backends = [trainee.optimizer.backend for trainee in run.trainees]
-    labels = [f"{x} {i + 1}" if backends.count(x) > 1 else x for i, x in enumerate(backends)]
-    gaps = {stage: np.array(run.gaps[stage]) for stage in STAGES}
-    if len(run.losses) > 1:  # One step alone may have met the kink of a ReLU.
-        every = gaps["gradients"]
-        gaps["gradients"] = np.minimum(every, np.concatenate([every[1:], every[-2:-1]]))
-    by_step = np.max([x.max(axis=-1) for x in gaps.values()], axis=0)
-    report = Report(
-        dtype,
-        max(limits),
-        dict(zip(labels, np.transpose(run.losses).tolist(), strict=True)),
-        dict(zip(labels[1:], by_step.max(axis=0).tolist(), strict=True)),
-        dict(zip(labels[1:], by_step.T.tolist(), strict=True)),
-        tuple(notes),
-        forward_tolerance=limits[0],
-    )
-    for step in range(len(run.losses)):
-        for stage, limit in zip(STAGES, limits, strict=True):
-            if (found := gaps[stage][step]).max() > limit:
-                other, tensor = np.unravel_index(found.argmax(), found.shape)
-                size = f"There {labels[other + 1]} differs by {found.max():.1e}, and the limit is"
-                return dataclasses.replace(
-                    report,
-                    parted_first=stage,
-                    first_step=step + 1,
-                    first_tensor=None
-                    if stage == "forward"
-                    else run.trainees[0].view.infos[tensor].name,
-                    notes=(f"{size} {limit:.0e}. {_HINTS[stage]}", *notes),
-                )
-    return report
+    return spec

@@ -1,15 +1,44 @@
 """What a parity check found."""
 
 import dataclasses
+import math
 import os
 import textwrap
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from optiframe.backend import registry
 from optiframe.base.plotting import Panel, save_plot
+from optiframe.comparing import Comparison
 
-_STAGES = {"forward": "the forward pass", "gradients": "the gradients", "update": "the update"}
+STAGES = {
+    "forward": "the forward pass",
+    "statistics": "the running statistics",
+    "gradients": "the gradients",
+    "update": "the update",
+}
+_WIDTH = 100
+
+
+class Cause(NamedTuple):
+    """A setting that differs. `a` is its value in the first network, and `b` that in the port."""
+
+    key: str
+    a: Any
+    b: Any
+    difference: str
+    fix: str
+
+
+class Place(NamedTuple):
+    """Where two networks part."""
+
+    name: str
+    text: str
+    causes: tuple[Cause, ...] = ()
+    gap: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,10 +54,27 @@ class Report:
     """The differences after each step."""
     notes: tuple[str, ...] = ()
     parted_first: str | None = None
-    """Of a person's own networks: "forward", "gradients" or "update"."""
+    """Of a person's own networks: "forward", "statistics", "gradients" or "update"."""
     first_step: int | None = None
     first_tensor: str | None = None
     forward_tolerance: float | None = None
+    first_layer: str | None = None
+    """A layer of the first network, "between x and y", or "the loss"."""
+    port: str | None = None
+    """Of `losses`, the one that parted first."""
+    explanation: str = ""
+    findings: tuple[Cause, ...] = ()
+    names: Any = None
+    """The pairing that ran, for `checkpoint.load`. With several ports, a list with one for each."""
+    horizon: float | None = None
+    """The number of updates for which the optimizers were compared; `math.inf` stands for all."""
+    comparison: Comparison | None = None
+    """Of the person's own optimizers."""
+
+    @property
+    def causes(self) -> list[str]:
+        """The settings that were found to differ."""
+        return [finding.key for finding in self.findings]
 
     @property
     def passed(self) -> bool:
@@ -59,9 +105,7 @@ class Report:
             )
             lines.append(f"{name:<8} {losses[0]:14.10f} {losses[-1]:14.10f}  {difference}")
         if self.parted_first:
-            where = f", in {self.first_tensor}" * bool(self.first_tensor)
-            stage = _STAGES[self.parted_first]
-            lines.append(f"FAILED: {stage} parted first, at step {self.first_step}{where}")
+            lines += self._failure(STAGES[self.parted_first])
         else:
             forward = f", forward {self.forward_tolerance:.0e}" if self.forward_tolerance else ""
             lines.append(
@@ -70,4 +114,22 @@ class Report:
                 f"step{'s' * (self._steps > 1)} in {self.dtype} "
                 f"(tolerance {self.tolerance:.0e}{forward})"
             )
-        return "\n".join([*lines, *(textwrap.fill(note, 100) for note in self.notes)])
+            if self.comparison is not None:
+                span = "every update" if self.horizon == math.inf else f"{self.horizon:,} updates"
+                lines.append(f"The optimizers agree in {span}.")
+                lines += [textwrap.fill(f"Note: {x}.", _WIDTH) for x in self.comparison.notes]
+        return "\n".join([*lines, *(textwrap.fill(note, _WIDTH) for note in self.notes)])
+
+    def _failure(self, stage: str) -> Iterator[str]:
+        where = ""
+        if place := self.first_layer or self.first_tensor:
+            where = f", {place}" if place.startswith("between ") else f", in {place}"
+        whose = f" of {self.port}" if len(self.differences) > 1 else ""
+        yield f"FAILED: {stage}{whose} parted first, at step {self.first_step}{where}"
+        yield from textwrap.wrap(self.explanation, _WIDTH, break_long_words=False)
+        if self.comparison is not None and not self.comparison.passed:
+            yield str(self.comparison)
+            return
+        for finding in self.findings:
+            yield f"  {finding.key}: {finding.difference}"
+            yield f"  Fix: {finding.fix}"

@@ -1,130 +1,165 @@
-"""Trains a person's networks side by side, and measures their gaps in each stage of a step.
+"""Lets a port repeat each step of the first network, and measures its gap in each stage.
 
-Before each stage the others get the first one's weights or gradients, so that a difference shows
-in the stage that makes it, and is not carried into the next.
+The port gets the first one's weights for the passes and its gradient for the update, so that a
+difference shows in the stage that makes it, and is not carried into the next.
 """
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from optiframe.base import trees
-from optiframe.base.ops import to_numpy
 from optiframe.comparing.views import View, relative
-from optiframe.optimizer import Optimizer
-from optiframe.params import Described
-from optiframe.parity import rounding
-from optiframe.schedules import UNITS
-from optiframe.spec import Spec
+from optiframe.parity import locating, rounding, statistics
+from optiframe.parity.links import Links
+from optiframe.parity.network import Evaluation, Network
+from optiframe.parity.original import Step
+from optiframe.parity.report import STAGES, Place
+from optiframe.parity.updates import Updater
 
-STAGES = ("forward", "gradients", "update")
 _SLIGHT = 0.01
 """A tensor's gradient counts as at least this share of the whole, below which it may be noise."""
 _ROUNDINGS = 4
 """How many of the weights' own roundings two updates may differ by."""
-PER_STEP = dict.fromkeys(UNITS[1:], 1)
 
 
-class Trainee:
-    """A network with an optimizer. Its vectors are in the order of the first network's."""
-
-    def __init__(self, spec: Spec, params: Any, view: View) -> None:
-        self.optimizer, self.view = Optimizer(spec, params), view
-        self.storage = self.optimizer.driver.storage
-
-    def weights(self) -> np.ndarray:
-        return self.view.join([*map(self.storage.to_numpy, self.storage.read_params())])
-
-    def differentiate(
-        self, loss_fn: Callable[..., Any], batch: Any, dtype: str
-    ) -> tuple[np.ndarray, np.ndarray]:
-        driver, storage = self.optimizer.driver, self.storage
-
-        def weighted(*arguments: Any) -> Any:
-            """A plain sum may be constant, as that of a softmax is."""
-            loss = loss_fn(*arguments)
-            if math.prod(shape := tuple(loss.shape)) == 1:
-                return loss
-            weights = np.random.default_rng(0).uniform(0.5, 1.5, shape)
-            return loss * driver.from_numpy(weights.astype(dtype))
-
-        batch = trees.mapped(
-            lambda x: driver.from_numpy(x) if isinstance(x, np.ndarray) else x, batch
-        )
-        loss, grads = driver.loss_and_gradients(weighted, batch)
-        dense = [
-            np.zeros(info.shape) if x is None else storage.to_numpy(storage.xp.dense(x))
-            for info, x in zip(self.view.infos, grads, strict=True)
-        ]
-        return np.asarray(to_numpy(loss), float), self.view.join(dense).astype(float)
-
-    def change(self, gradient: np.ndarray) -> np.ndarray:
-        """What a step with this gradient does to the weights."""
-        before = self.weights()
-        pairs = zip(self.view.infos, self.view.split(gradient.astype(before.dtype)), strict=True)
-        self.optimizer.step([None if info.name in self.view.untrained else x for info, x in pairs])
-        self.optimizer.advance(**PER_STEP)
-        return self.weights().astype(float) - before
+class Limits(NamedTuple):
+    forward: float
+    statistics: float
+    gradients: float
+    update: float
 
 
-class Run:
-    def __init__(self, spec: Spec, trainees: Sequence[Trainee], dtype: str) -> None:
-        self.trainees, self._dtype = trainees, dtype
-        view = trainees[0].view
-        self._view = dataclasses.replace(view, untrained=())  # Another may train what it freezes.
-        start = trainees[0].weights().astype(float)
-        self._controls = [
-            Trainee(spec, Described(view.split(start), view.infos), view) for _ in "ab"
-        ]
-        self._random = np.random.default_rng(0)
-        self.scales = dict.fromkeys(STAGES, np.zeros(1))
-        """For each stage the largest sizes so far, which are not near 0 as later ones may be."""
-        self.losses: list[list[float]] = []
-        self.gaps: dict[str, list[list[np.ndarray]]] = {stage: [] for stage in STAGES}
-        """By stage, step, network after the first, and tensor."""
-        self.of_rounding = 0.0
+class Parting(NamedTuple):
+    step: int
+    stage: str
+    gap: float
+    tensor: str | None = None
+    place: Place | None = None
 
-    def step(self, loss_fns: Sequence[Callable[..., Any]], batch: Any) -> None:
-        weights, norms = self.trainees[0].weights(), self._view.norms
-        for trainee in self.trainees[1:]:
-            trainee.storage.write_params(trainee.view.split(weights))
-        pairs = zip(self.trainees, loss_fns, strict=True)
-        losses, gradients = zip(
-            *(x.differentiate(fn, batch, self._dtype) for x, fn in pairs), strict=True
-        )
-        if len({loss.size for loss in losses}) > 1:
-            raise ValueError(f"loss: the results have the shapes {[x.shape for x in losses]}")
-        if not (np.isfinite(losses[0]).all() and np.isfinite(gradients[0]).all()):
-            raise ValueError(f"the first network diverged in step {len(self.losses) + 1}")
-        self.losses.append([float(loss.sum()) for loss in losses])
-        self._record(
-            "forward",
-            [x.ravel() for x in losses],
-            lambda x: np.linalg.norm(x, axis=0, keepdims=True),
-        )
-        self._record("gradients", gradients, norms, _SLIGHT * np.linalg.norm(gradients[0]))
-        floor = _ROUNDINGS * np.finfo(self._dtype).eps * norms(weights)
-        self._record("update", [x.change(gradients[0]) for x in self.trainees], norms, 0.0, floor)
-        given = gradients[0], rounding.jittered(gradients[0], self._dtype, self._random)
-        exact, jittered = (x.change(g) for x, g in zip(self._controls, given, strict=True))
-        self.of_rounding = max(
-            self.of_rounding, relative(norms(exact - jittered), self.scales["update"], floor).max()
-        )
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.step, list(STAGES).index(self.stage)
 
-    def _record(
-        self,
-        stage: str,
-        vectors: Sequence[np.ndarray],
-        norms: Callable[[np.ndarray], np.ndarray],
-        least: Any = 0.0,
-        floor: Any = 0.0,
-    ) -> None:
-        sizes = functools.reduce(np.fmax, map(norms, vectors), self.scales[stage])
-        self.scales[stage] = np.maximum(sizes, least)
-        self.gaps[stage].append(
-            [relative(norms(x - vectors[0]), self.scales[stage], floor) for x in vectors[1:]]
-        )
+
+class Meter:
+    """Gaps over the largest sizes so far, which are not near 0 as later ones may be."""
+
+    def __init__(self, norms: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._norms, self.scales = norms, np.zeros(1)
+        self.gaps: list[np.ndarray] = []
+        """By step and tensor."""
+
+    def add(self, first: np.ndarray, other: np.ndarray, least: Any = 0.0, floor: Any = 0.0) -> float:
+        first, other = first.astype(float), other.astype(float)
+        sizes = functools.reduce(np.fmax, map(self._norms, (first, other)), self.scales)
+        self.scales = np.maximum(sizes, least)
+        self.gaps.append(relative(self._norms(other - first), self.scales, floor))
+        return float(self.gaps[-1].max())
+
+
+def _whole(vector: np.ndarray) -> np.ndarray:
+    return np.array([np.linalg.norm(vector)])
+
+
+def _add_update(meter: Meter, view: View, step: Step, change: np.ndarray, eps: float) -> None:
+    floor = _ROUNDINGS * max(eps, step.update.rounding) * view.norms(step.evaluation.weights)
+    meter.add(step.update.change, change, floor=floor)
+
+
+class Port:
+    def __init__(self, network: Network, updater: Updater, start: Links, limits: Limits) -> None:
+        self._network, self._updater, self._limits, self.start = network, updater, limits, start
+        # The port may train what the first network freezes.
+        self._view = dataclasses.replace(start.first.view, untrained=())
+        self._forward = Meter(_whole)
+        self._gradients, self.updates = Meter(self._view.norms), Meter(self._view.norms)
+        self._places: dict[tuple[int, str], Place | None] = {}
+        self.losses: list[float] = []
+
+    def follow(self, step: Step) -> None:
+        theirs, limits = step.evaluation, self._limits
+        ours = self.start.port
+        if self.losses:
+            ours = self._network.evaluate(theirs.weights, theirs.batch)
+        self.losses.append(float(ours.loss.sum()))
+        number, is_open = len(self.losses), self._is_open()
+        losses = theirs.loss.ravel(), ours.loss.ravel()
+        if theirs.loss.size != ours.loss.size:
+            if not locating.has_parting(self.start, limits.forward):
+                shapes = [theirs.loss.shape, ours.loss.shape]
+                raise ValueError(f"loss: the results have the shapes {shapes}")
+            losses = np.zeros(1), np.ones(1)
+        least = _SLIGHT * np.linalg.norm(theirs.gradient.astype(float))
+        forward_gap = self._forward.add(*losses)
+        gradient_gap = self._gradients.add(theirs.gradient, ours.gradient, least)
+        if is_open and forward_gap > limits.forward:
+            place = locating.forward(self._links(step, ours), limits.forward)
+            self._places[number, "forward"] = place
+        elif is_open and gradient_gap > limits.gradients:
+            gaps = self._gradients.gaps[-1]
+            place = locating.backward(self._links(step, ours), gaps, limits.gradients)
+            self._places[number, "gradients"] = place
+        update = self._updater.step(theirs.weights, theirs.gradient)
+        _add_update(self.updates, self._view, step, update.change, update.rounding)
+
+    def _is_open(self) -> bool:
+        """Whether the next step may be the first in which the passes part."""
+        found = self._places.keys()
+        return not any(stage == "forward" or (n + 1, stage) in found for n, stage in found)
+
+    def _links(self, step: Step, ours: Evaluation) -> Links:
+        if len(self.losses) == 1:
+            return self.start
+        watched = step.watched(), self._network.watched(ours)
+        return Links(*watched, self.start.pairing, self.start.labels)
+
+    def gaps(self) -> dict[str, np.ndarray]:
+        """By stage, step and tensor."""
+        every = np.array(self._gradients.gaps)
+        if len(every) > 1:  # One step alone may have met the kink of a ReLU.
+            every = np.minimum(every, np.concatenate([every[1:], every[-2:-1]]))
+        forward, update = np.array(self._forward.gaps), np.array(self.updates.gaps)
+        return {"forward": forward, "gradients": every, "update": update}
+
+    def verdict(self, limits: Limits, is_strict: bool) -> tuple[Parting | None, list[str]]:
+        """Where it parts first, and notes. If `is_strict`, a mistake counts however slight it is."""
+        found = []
+        for stage, gaps in self.gaps().items():
+            if (steps := np.flatnonzero(gaps.max(axis=-1) > getattr(limits, stage))).size:
+                number, row = int(steps[0]) + 1, gaps[steps[0]]
+                tensor = None if stage == "forward" else self._view.infos[row.argmax()].name
+                place = self._places.get((number, stage))
+                found.append(Parting(number, stage, float(row.max()), tensor, place))
+        if (1, "forward") in self._places:
+            return found[0], []
+        place, notes = locating.unseen(self.start, limits.forward)
+        if place and is_strict:
+            return Parting(1, "forward", place.gap, place=place), []
+        if place:
+            notes = [" ".join([place.text, *(f"{x.key}: {x.difference}." for x in place.causes)])]
+        place, more = statistics.compare(self.start, limits.statistics)
+        if place:
+            found.append(Parting(1, "statistics", place.gap, place=place))
+        return min(found, key=lambda x: x.order, default=None), notes + more
+
+
+class Control:
+    """Measures what a rounding of the gradients does to a spec's updates."""
+
+    def __init__(self, updaters: Sequence[Updater], view: View) -> None:
+        self._updaters, self._view = updaters, dataclasses.replace(view, untrained=())
+        self._meter, self._random = Meter(self._view.norms), np.random.default_rng(0)
+
+    def follow(self, step: Step) -> None:
+        weights, gradient = step.evaluation.weights, step.evaluation.gradient
+        jittered = rounding.jittered(gradient, weights.dtype.name, self._random)
+        pairs = zip(self._updaters, (gradient, jittered), strict=True)
+        exact, other = (updater.step(weights, x) for updater, x in pairs)
+        _add_update(self._meter, self._view, step._replace(update=exact), other.change, step.update.rounding)
+
+    @property
+    def gap(self) -> float:
+        return float(np.max(self._meter.gaps))

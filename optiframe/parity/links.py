@@ -1,0 +1,128 @@
+"""The calls of two networks that correspond, with the gaps between their values."""
+
+import collections
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from optiframe.backend.observing import Call, Value
+from optiframe.checkpoint.flattening import INPUTS, OUTPUTS
+from optiframe.parity import flow, values
+from optiframe.parity.network import Evaluation
+from optiframe.parity.pairing import Pairing
+
+_NEAR = 1e-3
+"""Calls of a shared layer whose inputs are this near are taken for the same one."""
+
+
+class Link:
+    """One layer's call in the first network and in the port."""
+
+    def __init__(self, sides: "Links", positions: tuple[int, int]) -> None:
+        self.positions = positions
+        self.calls = sides.first.calls[positions[0]], sides.port.calls[positions[1]]
+        self.name = self.calls[0].layer.name or "the network"
+        self.source: Link | None = None
+        """The link that feeds it in the first network; None stands for the batch."""
+        self.input_order: np.ndarray | None = None
+        """As `flatten` has reordered the port's features."""
+        self._output_order: np.ndarray | None = None
+        infos = {info.name: info for info in sides.port.view.infos} if sides.pairing.orders else {}
+        for name in self.calls[1].layer.params:
+            for order in sides.pairing.orders.get(name, ()):
+                is_norm = infos[name].role == "norm"
+                if is_norm or (infos[name].role == "kernel" and order.axis == INPUTS):
+                    self.input_order = order.places
+                if is_norm or order.axis == OUTPUTS:
+                    self._output_order = order.places
+
+    @functools.cached_property
+    def inputs(self) -> list[values.Match]:
+        first, port = self.calls
+        return values.matches(first.inputs, _put_back(port.inputs, self.input_order))
+
+    @functools.cached_property
+    def outputs(self) -> list[values.Match]:
+        first, port = self.calls
+        return values.matches(first.outputs, _put_back(port.outputs, self._output_order))
+
+    @property
+    def input_gap(self) -> float:
+        return values.widest(self.inputs) if self.calls[0].inputs else 0.0
+
+    @property
+    def output_gap(self) -> float:
+        return values.widest(self.outputs)
+
+
+class Links:
+    """Two watched evaluations at the same weights."""
+
+    def __init__(
+        self, first: Evaluation, port: Evaluation, pairing: Pairing, labels: Sequence[str]
+    ) -> None:
+        self.first, self.port, self.pairing, self.labels = first, port, pairing, labels
+        own = {info.name: frozenset([info.name]) for info in first.view.infos}
+        theirs, ours = _by_key(first.calls, own), _by_key(port.calls, pairing.sources)
+        every = [x for key in theirs if key in ours for x in self._linked(theirs[key], ours[key])]
+        every.sort(key=lambda link: link.positions)
+        spans = [range(x.positions[0] + 1, x.positions[0] + x.calls[0].inner + 1) for x in every]
+        starts = [link.positions[0] for link in every[1:]] + [-1]
+        self.layers = [x for x, span, at in zip(every, spans, starts, strict=False) if at not in span]
+        """Those with no link inside them, in the order of the first network."""
+        self.outermost = [
+            link
+            for link in every
+            if link not in self.layers and not any(link.positions[0] in span for span in spans)
+        ]
+        """The networks, or their largest parts that correspond."""
+        found = flow.sources([link.calls[0] for link in self.layers], first.batch)
+        for link, source in zip(self.layers, found, strict=True):
+            link.source = None if source is None else self.layers[source]
+
+    def _linked(self, theirs: list[int], ours: list[int]) -> list[Link]:
+        """A shared layer may be called in another order on one side, or less often."""
+        if not self.first.calls[theirs[0]].layer.params:
+            if len(theirs) != len(ours):
+                return []
+            return [Link(self, pair) for pair in zip(theirs, ours, strict=True)]
+        found: dict[int, Link] = {}
+        free = list(ours)
+        for at in theirs if len(theirs) + len(ours) > 2 else ():
+            options = (Link(self, (at, other)) for other in free)
+            if link := next((x for x in options if x.input_gap <= _NEAR), None):
+                found[at] = link
+                free.remove(link.positions[1])
+        rest = zip([at for at in theirs if at not in found], free, strict=False)
+        return [*found.values(), *(Link(self, pair) for pair in rest)]
+
+    def followers(self, link: Link) -> list[Link]:
+        return [other for other in self.layers if other.source is link]
+
+
+def _by_key(calls: Sequence[Call], sources: Mapping[str, frozenset[str]]) -> dict[Any, list[int]]:
+    """The positions of calls by their parameters, as the first network names those.
+
+    A container around a single layer may add an activation, so only the layer counts.
+    """
+    found = collections.defaultdict(list)
+    for at, call in enumerate(calls):
+        params, inner = call.layer.params, flow.inner_calls(calls, at)
+        if params and not any(len(x.layer.params) == len(params) for x in inner):
+            found[frozenset().union(*(sources[name] for name in params))].append(at)
+        elif not params and call.layer.kind and not inner:
+            found[call.layer.kind].append(at)
+    return found
+
+
+def _put_back(found: Sequence[Value], places: np.ndarray | None) -> Sequence[Value]:
+    """With the features in the first network's order."""
+    if places is None:
+        return found
+    back = np.argsort(places)
+    return [
+        values.changed(x, lambda a: a[..., back]) if x.array.shape[-1:] == back.shape else x
+        for x in found
+    ]

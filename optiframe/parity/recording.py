@@ -1,0 +1,243 @@
+"""One side of a parity check in a file, so that it can stay in the environment that it needs.
+
+The file is a `checkpoint.file` of the kind "recording". It holds data only:
+
+- `format`, `backend`, `dtype`, the `batch`, and the names of the `untrained` parameters;
+- `state`: the network at the start, as `Optimizer.state_dict(params=True)` gives it;
+- `optimizer`: its `title`, the `rounding` of its weights, and its `spec` if that tells all of it.
+  If the rate is a function, `rates` has its value at each of the first updates;
+- `steps`: for each the `weights`, `loss`, `gradient` and `change`, and the layers' `calls`. A vector
+  has the parameters in the order of `state`, each as its framework stores it.
+"""
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from optiframe.backend.observing import Call, Layer, Value
+from optiframe.backend.running import Running
+from optiframe.base import trees, versions
+from optiframe.checkpoint import file, fitting, migrations
+from optiframe.comparing import compare
+from optiframe.comparing.views import View
+from optiframe.dialects import curves, outgoing
+from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
+from optiframe.parity import original, updates
+from optiframe.parity.network import Evaluation, Loss, Network, common_dtype, read_batch
+from optiframe.parity.original import Original, Step
+from optiframe.parity.updates import Update
+from optiframe.schedules import Function, Schedule
+from optiframe.base.traced import holds
+from optiframe.spec import Spec
+
+FORMAT = 1
+KIND = "recording"
+_RATES = 10_000
+"""A rate that is a function is recorded for so many updates."""
+_CONFIRMING = 50
+"""A spec is kept if it makes so many steps as the optimizer does."""
+
+
+def record(
+    path: file.PathLike,
+    network: Any,
+    *,
+    loss: Loss,
+    batch: Any = None,
+    optimizer: Any,
+    steps: int = 3,
+) -> None:
+    """Write a network's first training steps to a file, which stands in for it in `check_parity`.
+
+    The file holds the weights, the batch, every layer's values and gradients, and the updates. It
+    holds the optimizer's spec if that can be read, and then a check covers the whole run. It holds
+    no code. The network and the optimizer are left as they were.
+
+    Args:
+        path: The file to write.
+        network: A torch module, a Keras 3 or Keras 2 model, an NNX model or a tree of arrays.
+        loss: A function `loss(network, *batch)` that returns an array.
+        batch: An array, or a tuple of arguments, which may be dicts and lists of arrays.
+        optimizer: A spec, or your own optimizer in any form that `compare` takes.
+        steps: The number of training steps, all on this batch.
+
+    Raises:
+        ValueError: The network cannot be checked, or it diverged.
+        TypeError: The batch holds what is no data, or the optimizer is none.
+        SpecError: The spec is invalid, or the optimizer needs the loss.
+    """
+    if type(steps) is not int or steps < 1:
+        raise ValueError(f"steps: got {steps!r}, expected a whole number >= 1")
+    live = Network(network, loss)
+    dtype = common_dtype(live.dtypes, None)
+    arguments = _storable(read_batch(batch, dtype))
+    view = updates.view_for_optimizer(live)
+    with live.borrowed(), updates.on_stand_ins(optimizer, view, live.weights()) as updater:
+        run = original.trained(live, updater, arguments, steps)
+        made = [_step_data(step) for step in run.steps]
+    running = updater.running
+    header = {
+        "format": FORMAT,
+        "backend": live.backend,
+        "dtype": dtype,
+        "batch": arguments,
+        "untrained": [x.name for x in live.view.infos if x.name in live.view.untrained],
+        "state": live.state,
+        "optimizer": {"title": running.title, "rounding": running.rounding}
+        | _reading(running, optimizer, live.model),
+        "steps": made,
+    }
+    file.write(path, KIND, header, {})
+    if live.obstacle:
+        warnings.warn(f"the recording has no layers. {live.complaint}", OptiframeWarning, 2)
+    if "spec" not in header["optimizer"]:
+        warnings.warn(
+            f"{running.title} cannot be read as a spec, so a check against this recording covers "
+            f"only its first {steps} updates. For more, record more steps.",
+            OptiframeWarning,
+            stacklevel=2,
+        )
+
+
+def _storable(batch: Sequence[Any]) -> Sequence[Any]:
+    for name, leaf in trees.flatten(batch).items():
+        is_array = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fiub"
+        if not (is_array or isinstance(leaf, str | int | float | None)):
+            kind = f"an array of {leaf.dtype}" if hasattr(leaf, "dtype") else type(leaf).__name__
+            raise TypeError(
+                f"batch: {name} is {kind}, and a recording holds only arrays of numbers, numbers "
+                "and strings, in dicts, lists and tuples"
+            )
+    return batch
+
+
+def _step_data(step: Step) -> dict[str, Any]:
+    seen = step.watched()
+    calls = [call._asdict() | {"layer": call.layer._asdict()} for call in seen.calls]
+    arrays = {"weights": seen.weights, "loss": seen.loss, "gradient": seen.gradient}
+    return arrays | {"change": step.update.change, "calls": calls}
+
+
+def _reading(running: Running, optimizer: Any, model: Any) -> dict[str, Any]:
+    """The fields from which `_spec` makes a spec that runs as the optimizer does, if any do."""
+    if running.reading is None or not running.is_whole:
+        return {}
+    spec, fields = running.reading, dict[str, Any]()
+    try:
+        if isinstance(rate := spec.lr, Schedule) and holds(rate, Function):
+            fields["rates"] = np.array(list(_rates(rate)))
+            spec = outgoing.changed(spec, lr=1.0)
+        fields["spec"] = spec.to_dict()
+        steps = min(_CONFIRMING, len(fields.get("rates", range(_CONFIRMING))))
+        is_right = compare(_spec(fields), optimizer, model, quiet=True, horizon=steps).passed
+    except (SpecError, ValueError):  # Another setting is a function, or the weights stand still.
+        return {}
+    return fields if is_right else {}
+
+
+def _rates(rate: Schedule) -> Iterator[float]:
+    """Up to the end of the run, which a function shows by failing or by turning negative."""
+    with contextlib.suppress(ArithmeticError, AssertionError, LookupError, ValueError):
+        for count in range(_RATES):
+            if not (value := curves.value_at(rate, count)) >= 0:
+                return
+            yield value
+
+
+def _spec(fields: Mapping[str, Any]) -> Spec:
+    if "rates" not in fields:
+        return Spec(dict(fields["spec"]))
+    rates = fields["rates"].tolist()
+    return Spec({**fields["spec"], "lr": lambda count: rates[min(int(count), len(rates) - 1)]})
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    path: str
+    backend: str
+    dtype: str
+    batch: Sequence[Any]
+    view: View
+    state: Mapping[str, Any]
+    steps: Sequence[Step]
+    title: str
+    """Of the optimizer."""
+    spec: Spec | None
+    reach: int | None
+    """The number of updates for which `spec` is right, if that is not all."""
+
+    @classmethod
+    def read(cls, path: file.PathLike) -> "Recording":
+        header, where = file.read(path, KIND)[0], os.fspath(path)
+        versions.readable(header.get("format"), FORMAT, where)
+        try:
+            return cls._of_header(where, header)
+        except SpecError as error:
+            raise CheckpointError(f"{where} has a spec that cannot be read here: {error}") from error
+        except CheckpointError:
+            raise
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise file.DamagedError(f"{where} is not a whole recording ({error!r})") from error
+
+    @classmethod
+    def _of_header(cls, where: str, header: Mapping[str, Any]) -> "Recording":
+        entries = migrations.portable(header["state"])["params"]
+        infos = [fitting.info_of(name, entry) for name, entry in entries.items()]
+        view = View(infos, header["backend"], untrained=set(header["untrained"]))
+        batch, optimizer = tuple(trees.mapped(lambda x: x, header["batch"])), header["optimizer"]
+        steps = [_step(x, view, batch, optimizer["rounding"]) for x in header["steps"]]
+        if not steps:
+            raise ValueError("it has no steps")
+        return cls(
+            where,
+            header["backend"],
+            header["dtype"],
+            batch,
+            view,
+            header["state"],
+            steps,
+            optimizer["title"],
+            _spec(optimizer) if "spec" in optimizer else None,
+            len(optimizer["rates"]) if "rates" in optimizer else None,
+        )
+
+    def original(self, steps: int) -> Original:
+        return Original(self.backend, self.view, self.state, iter(self.steps[:steps]))
+
+    def checked_batch(self, given: Any) -> Sequence[Any]:
+        """One that is given keeps its own containers, which a file turns into dicts and tuples."""
+        if given is None:
+            return self.batch
+        batch = read_batch(given, self.dtype)
+        ours, theirs = trees.flatten(batch), trees.flatten(self.batch)
+        if ours.keys() != theirs.keys() or not all(np.array_equal(ours[x], theirs[x]) for x in ours):
+            raise ValueError(
+                f"batch: {self.path} was recorded on another one. Leave batch out, and the port's "
+                "loss gets the recorded one."
+            )
+        return batch
+
+
+def _step(data: Mapping[str, Any], view: View, batch: Sequence[Any], rounding: float) -> Step:
+    weights, gradient, change = (data[key] for key in ("weights", "gradient", "change"))
+    if {weights.shape, gradient.shape, change.shape} != {(sum(view.sizes),)}:
+        raise ValueError("a step's vectors do not have the size of its parameters")
+    calls = [
+        Call(
+            Layer(**x["layer"]),
+            [Value(*value) for value in x["inputs"]],
+            [Value(*value) for value in x["outputs"]],
+            x["before"],
+            x["after"],
+            x["inner"],
+        )
+        for x in data["calls"]
+    ]
+    seen = Evaluation(view, weights, batch, data["loss"], gradient, calls)
+    after = (weights + change).astype(weights.dtype)
+    return Step(seen, lambda: seen, Update(after, change, rounding))
