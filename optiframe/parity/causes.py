@@ -37,7 +37,12 @@ def before(link: Link, links: Links) -> list[Cause]:
     """Of a layer whose inputs differ."""
     if not all(call.inputs for call in link.calls):
         return []
-    return [*activation(link, links), *_flatten(link, links), *_fold(link, links), *_dropout(link, links)]
+    return [
+        *activation(link, links),
+        *_flatten(link, links),
+        *_fold(link, links),
+        *_dropout(link, links),
+    ]
 
 
 def after(last: Link, whole: Link, links: Links) -> list[Cause]:

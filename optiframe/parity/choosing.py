@@ -97,7 +97,9 @@ class Chooser:
         links, gap = Links(first, ours, paired, self._labels), math.inf
         if ours.loss.size == first.loss.size:
             gap = max(values.gap(first.loss.ravel(), ours.loss.ravel()), self._limit)
-        layers = {(split_leaf(a)[0], split_leaf(b)[0]) for b, x in paired.sources.items() for a in x}
+        layers = {
+            (split_leaf(a)[0], split_leaf(b)[0]) for b, x in paired.sources.items() for a in x
+        }
         likeness = sum(len(words.words(a) & words.words(b)) for a, b in layers)
         return _Trial(links, locating.agreements(links, self._limit), gap, likeness)
 

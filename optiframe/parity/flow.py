@@ -23,7 +23,9 @@ def have_one_input(first: Call, second: Call) -> bool:
 
 
 def activations_between(source: Call, call: Call) -> list[str]:
-    return formulas.activations(source.outputs[0].array, call.inputs[0].array) if call.inputs else []
+    return (
+        formulas.activations(source.outputs[0].array, call.inputs[0].array) if call.inputs else []
+    )
 
 
 def sources(calls: Sequence[Call], batch: Sequence[Any]) -> list[int | None]:

@@ -70,7 +70,9 @@ class Links:
         every.sort(key=lambda link: link.positions)
         spans = [range(x.positions[0] + 1, x.positions[0] + x.calls[0].inner + 1) for x in every]
         starts = [link.positions[0] for link in every[1:]] + [-1]
-        self.layers = [x for x, span, at in zip(every, spans, starts, strict=False) if at not in span]
+        self.layers = [
+            x for x, span, at in zip(every, spans, starts, strict=False) if at not in span
+        ]
         """Those with no link inside them, in the order of the first network."""
         self.outermost = [
             link

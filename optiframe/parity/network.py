@@ -68,7 +68,9 @@ class Network:
     @property
     def complaint(self) -> str:
         error = f"{type(self.obstacle).__name__}: {str(self.obstacle).partition(chr(10))[0]}"
-        return f"The loss of the {self.backend} network fails while its layers are watched ({error})."
+        return (
+            f"The loss of the {self.backend} network fails while its layers are watched ({error})."
+        )
 
     @property
     def dtypes(self) -> set[str]:

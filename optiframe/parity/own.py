@@ -12,7 +12,7 @@ import numpy as np
 from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Names
 from optiframe.comparing import Comparison
-from optiframe.errors import CheckpointError, OptiframeWarning, SpecError, listed
+from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
 from optiframe.parity import original, rounding, updates, warmup, whole_run
 from optiframe.parity.builtin import TOLERANCES
 from optiframe.parity.choosing import Chooser
@@ -199,11 +199,17 @@ class Check:
         )
 
     def _failed(self, report: Report, parting: Parting, label: str, notes: list[str]) -> Report:
-        place, limit, comparison = parting.place, getattr(self._limits, parting.stage), report.comparison
+        place, limit, comparison = (
+            parting.place,
+            getattr(self._limits, parting.stage),
+            report.comparison,
+        )
         findings: tuple[Cause, ...] = place.causes if place else ()
         said = [place.text] if place else []
         if comparison is not None and not comparison.passed:
-            findings = tuple(Cause(x.key, x.a, x.b, x.difference, x.fix) for x in comparison.findings)
+            findings = tuple(
+                Cause(x.key, x.a, x.b, x.difference, x.fix) for x in comparison.findings
+            )
         elif place is None:
             said = [f"There {label} differs by {parting.gap:.1e}, and the limit is {limit:.0e}."]
             said += [_HINTS[parting.stage]]

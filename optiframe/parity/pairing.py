@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optiframe.backend.observing import Call
+from optiframe.base.ops import NUMPY
 from optiframe.checkpoint import fitting, names, untrained
 from optiframe.checkpoint.flattening import Alike, Flatten, Order
 from optiframe.checkpoint.names import Checked, Layer, NameMap, Side, split_leaf
-from optiframe.base.ops import NUMPY
 from optiframe.comparing.views import View
 from optiframe.params import words
 from optiframe.parity import flow

@@ -22,6 +22,7 @@ import numpy as np
 from optiframe.backend.observing import Call, Layer, Value
 from optiframe.backend.running import Running
 from optiframe.base import trees, versions
+from optiframe.base.traced import holds
 from optiframe.checkpoint import file, fitting, migrations
 from optiframe.comparing import compare
 from optiframe.comparing.views import View
@@ -32,7 +33,6 @@ from optiframe.parity.network import Evaluation, Loss, Network, common_dtype, re
 from optiframe.parity.original import Original, Step
 from optiframe.parity.updates import Update
 from optiframe.schedules import Function, Schedule
-from optiframe.base.traced import holds
 from optiframe.spec import Spec
 
 FORMAT = 1
@@ -178,7 +178,9 @@ class Recording:
         try:
             return cls._of_header(where, header)
         except SpecError as error:
-            raise CheckpointError(f"{where} has a spec that cannot be read here: {error}") from error
+            raise CheckpointError(
+                f"{where} has a spec that cannot be read here: {error}"
+            ) from error
         except CheckpointError:
             raise
         except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -215,7 +217,9 @@ class Recording:
             return self.batch
         batch = read_batch(given, self.dtype)
         ours, theirs = trees.flatten(batch), trees.flatten(self.batch)
-        if ours.keys() != theirs.keys() or not all(np.array_equal(ours[x], theirs[x]) for x in ours):
+        if ours.keys() != theirs.keys() or not all(
+            np.array_equal(ours[x], theirs[x]) for x in ours
+        ):
             raise ValueError(
                 f"batch: {self.path} was recorded on another one. Leave batch out, and the port's "
                 "loss gets the recorded one."

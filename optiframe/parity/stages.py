@@ -52,7 +52,9 @@ class Meter:
         self.gaps: list[np.ndarray] = []
         """By step and tensor."""
 
-    def add(self, first: np.ndarray, other: np.ndarray, least: Any = 0.0, floor: Any = 0.0) -> float:
+    def add(
+        self, first: np.ndarray, other: np.ndarray, least: Any = 0.0, floor: Any = 0.0
+    ) -> float:
         first, other = first.astype(float), other.astype(float)
         sizes = functools.reduce(np.fmax, map(self._norms, (first, other)), self.scales)
         self.scales = np.maximum(sizes, least)
@@ -158,7 +160,9 @@ class Control:
         jittered = rounding.jittered(gradient, weights.dtype.name, self._random)
         pairs = zip(self._updaters, (gradient, jittered), strict=True)
         exact, other = (updater.step(weights, x) for updater, x in pairs)
-        _add_update(self._meter, self._view, step._replace(update=exact), other.change, step.update.rounding)
+        _add_update(
+            self._meter, self._view, step._replace(update=exact), other.change, step.update.rounding
+        )
 
     @property
     def gap(self) -> float:

@@ -94,7 +94,9 @@ def _correction(call: Call, limit: float) -> float | None:
     for axis in formulas.channel_axes(call.inputs[0].array, start.shape[1]):
         mean, variance, count = formulas.batch_moments(call.inputs[0].array, axis)
         for factor in (1.0, count / max(count - 1, 1)):
-            expected = decay * start.astype(float) + (1 - decay) * np.stack([mean, factor * variance])
+            expected = decay * start.astype(float) + (1 - decay) * np.stack(
+                [mean, factor * variance]
+            )
             gaps[factor] = min(gaps.get(factor, math.inf), _gap(start, end, expected))
     best = min(gaps, key=gaps.__getitem__, default=None)
     return best if best and gaps[best] <= min(limit, 1e-3) else None

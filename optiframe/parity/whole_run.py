@@ -1,5 +1,6 @@
 """Lets `compare` judge the person's own optimizers over their whole run."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,12 @@ from optiframe.base import trees
 from optiframe.checkpoint.names import Checked
 from optiframe.comparing import Comparison, compare
 from optiframe.comparing.views import View
+from optiframe.dialects import outgoing
 from optiframe.params import Described
 from optiframe.parity.network import Network
 from optiframe.parity.recording import Recording
 from optiframe.spec import Spec
+from optiframe.spec.groups import Group
 
 
 def compared(
@@ -47,8 +50,7 @@ def _described(view: View) -> Described:
 
 def _with_frozen(spec: Spec, view: View) -> Spec:
     """Bare arrays cannot say that the network froze them."""
-    frozen = [info.name for info in view.infos if info.name in view.untrained]
+    frozen = [f"re:^{re.escape(x.name)}$" for x in view.infos if x.name in view.untrained]
     if not frozen:
         return spec
-    data = outgoing.data(spec)
-    return Spec({**data, "groups": [{"match": frozen, "frozen": True}, *data.get("groups", ())]})
+    return outgoing.changed(spec, groups=(*spec.groups, Group(match=tuple(frozen), frozen=True)))
