@@ -103,7 +103,7 @@ class Trace(abc.ABC):
         """Add a copy of the array to the tap, now or when it has been computed."""
 
     @abc.abstractmethod
-    def followed(self, x: Any, tap: Tap, may_copy: bool) -> Any:
+    def followed(self, x: Any, tap: Tap, is_output: bool) -> Any:
         """An equal array, whose gradient is added to the tap."""
 
     def enter(
@@ -137,7 +137,7 @@ class Trace(abc.ABC):
                 self.read(x, taps.setdefault(key, Tap()))
         return taps
 
-    def _tapping(self, taps: list[Tap], follows: bool, may_copy: bool) -> Callable[[Any], Any]:
+    def _tapping(self, taps: list[Tap], follows: bool, is_output: bool) -> Callable[[Any], Any]:
         known: dict[int, Any] = {}  # Attention asks whether its query is its key.
 
         def tapped(x: Any, may_replace: bool = follows) -> Any:
@@ -151,7 +151,7 @@ class Trace(abc.ABC):
             elif id(x) not in known and self.is_array(x):
                 taps.append(tap := Tap())
                 self.read(x, tap)
-                known[id(x)] = self.followed(x, tap, may_copy) if may_replace else x
+                known[id(x)] = self.followed(x, tap, is_output) if may_replace else x
             return known.get(id(x), x)
 
         return tapped

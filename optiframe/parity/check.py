@@ -129,7 +129,7 @@ def _task(
     live = networks[1:] if is_recorded else networks
     if optimizers is None:
         optimizers = [None] * len(live)
-    if not isinstance(optimizers, (list, tuple)):
+    if type(optimizers) not in (list, tuple):  # An optax transformation is a named tuple.
         raise ValueError("optimizers: expected a list with one for each network")
     losses = _of_live(loss, len(live), is_recorded, "loss")
     if not all(map(callable, losses)):

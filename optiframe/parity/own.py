@@ -106,9 +106,9 @@ class Check:
         )
         if parting := partings[at]:
             return self._failed(report, parting, self._labels[at + 1], notes)
-        for limit in self._shortfalls(len(losses)):
-            warnings.warn(f"the networks agree, but {limit}", OptiframeWarning, stacklevel=3)
-            notes.append(f"The check is not complete: {limit}")
+        for reservation in self._reservations(ports, len(losses)):
+            warnings.warn(f"the networks agree, but {reservation}", OptiframeWarning, stacklevel=3)
+            notes.append(f"They agree, but {reservation}")
         return dataclasses.replace(report, notes=tuple(dict.fromkeys(notes)))
 
     def _run(self) -> tuple[list[float], list[Port]]:
@@ -172,12 +172,20 @@ class Check:
             self._first, network, optimizers, names, self._limits.update, horizon
         )
 
-    def _shortfalls(self, steps: int) -> list[str]:
+    def _reservations(self, ports: Sequence[Port], steps: int) -> list[str]:
         found = [
             f"no layers or running statistics are compared. {network.complaint}"
             for network in self._live
             if network.obstacle
         ]
+        for port in ports:
+            sources = port.start.pairing.sources
+            crossed = [f"{a} -> {b}" for b, x in sources.items() for a in x - {b} if a in sources]
+            if crossed:
+                found.append(
+                    f"only if their layers are paired against their names: {listed(crossed)}. "
+                    "Pass the report's names when you load a checkpoint."
+                )
         if isinstance(first := self._first, Recording) and first.spec is None:
             found.append(
                 f"{first.title} could not be read as a spec when {first.path} was recorded, so "

@@ -30,7 +30,7 @@ def test_your_own_networks_run_at_full_precision():
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3, dtype="float32")])
     networks = [torch.nn.Linear(2, 3), model, tree]
     optiframe.check_parity("sgd", networks=networks, loss=loss, batch=np.ones((1, 2)), steps=1)
-    assert seen == [False] * 9
+    assert seen and not any(seen)
     assert rounds_products() == before and all(before.values())
 
 

@@ -132,8 +132,11 @@ def test_names_and_one_loss_for_all():
         inner, outer = model.values()
         return outer(inner(x)).square().mean()
 
-    assert failure([first, second], loss, batch=BATCH[0])[0] == "forward"
-    report = check([first, second], loss, batch=BATCH[0], names={"a": "b", "b": "a"})
+    names = {"a": "a", "b": "b"}
+    assert failure([first, second], loss, batch=BATCH[0], names=names)[0] == "forward"
+    with pytest.warns(optiframe.OptiframeWarning, match="against their names"):
+        report = check([first, second], loss, batch=BATCH[0])
+    assert report.names["a.weight"] == "b.weight"
     assert list(report.losses) == ["torch 1", "torch 2"]
 
 

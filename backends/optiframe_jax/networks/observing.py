@@ -31,13 +31,17 @@ _STATISTICS = ("mean", "var")
 class JaxTrace(Trace):
     """Callbacks give the values, since inside `grad`, `vmap` or `remat` an array has none yet."""
 
+    was_staged = False
+    """A callback went into a jaxpr, which `jax.checkpoint` and its like keep for the next call."""
+
     def is_array(self, x: Any) -> bool:
-        return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.number)
+        return isinstance(x, jax.Array) and any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer))
 
     def read(self, x: Any, tap: Tap) -> None:
         _send(x, tap.arrays)
+        self.was_staged |= not tap.arrays
 
-    def followed(self, x: Any, tap: Tap, may_copy: bool) -> Any:
+    def followed(self, x: Any, tap: Tap, is_output: bool) -> Any:
         if not jnp.issubdtype(x.dtype, jnp.floating):
             return x
 
@@ -81,7 +85,17 @@ class FlaxObserver(Observer):
 
     @contextlib.contextmanager
     def observing(self, loss: Loss) -> Iterator[tuple[Loss, Trace | None]]:
-        model, trace = self.driver.params, JaxTrace()
+        trace = JaxTrace()
+        try:
+            with self._watching(loss, trace) as result:
+                yield result
+        finally:
+            if trace.was_staged:
+                jax.clear_caches()
+
+    @contextlib.contextmanager
+    def _watching(self, loss: Loss, trace: Trace) -> Iterator[tuple[Loss, Trace | None]]:
+        model = self.driver.params
         names = [info.name for info in self.driver.plan.infos if not info.is_statistic]
         nnx, linen = sys.modules.get("flax.nnx"), sys.modules.get("flax.linen")
         if nnx and isinstance(model, nnx.Module):

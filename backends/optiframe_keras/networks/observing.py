@@ -43,7 +43,7 @@ class _TensorFlowTrace(Trace):
     def read(self, x: Any, tap: Tap) -> None:
         tap.arrays.append(np.array(to_numpy(x)))
 
-    def followed(self, x: Any, tap: Tap, may_copy: bool) -> Any:
+    def followed(self, x: Any, tap: Tap, is_output: bool) -> Any:
         tf = self._tf
         if not (x.dtype.is_floating and tf.executing_eagerly()):
             return x
@@ -53,6 +53,7 @@ class _TensorFlowTrace(Trace):
                 tap.gradients.append(np.array(to_numpy(dense)))
             return gradient
 
+        tap.expects_gradient = is_output
         result = tf.custom_gradient(lambda x: (tf.identity(x), backward))(x)
         for name in ("_keras_mask", "_keras_logits"):  # Keras passes these on with a tensor.
             if hasattr(x, name):

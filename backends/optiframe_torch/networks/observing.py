@@ -29,16 +29,17 @@ _STATISTICS = {"running_mean": "mean", "running_var": "var"}
 
 class TorchTrace(Trace):
     def is_array(self, x: Any) -> bool:
-        return isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
+        is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
+        return is_dense and not x.is_complex()
 
     def read(self, x: Tensor, tap: Tap) -> None:
         tap.arrays.append(np.array(to_numpy(x)))
 
-    def followed(self, x: Tensor, tap: Tap, may_copy: bool) -> Tensor:
+    def followed(self, x: Tensor, tap: Tap, is_output: bool) -> Tensor:
         if not (x.requires_grad and torch.is_grad_enabled()):
             return x
         # A view keeps what an in-place layer does to its input, but then loses its hook.
-        x = x.clone() if may_copy else x.view_as(x)
+        x = x.clone() if is_output else x.view_as(x)
 
         def keep(gradient: Tensor | None) -> None:
             if gradient is not None:
