@@ -34,3 +34,16 @@ def test_a_script_passes_its_own_assertions(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with support.precision(32):
         runpy.run_path(str(support.ROOT / "examples" / name))
+
+
+def test_the_reports_on_a_ppo_port_lead_to_its_five_mistakes_in_turn():
+    with support.precision(32):
+        *wrong, right = main("port_ppo.py")()
+    assert [(x.first_step, x.first_layer, x.causes) for x in wrong] == [
+        (1, "between actor.0 and actor.2", ["activation"]),
+        (1, "actor.3", ["epsilon"]),
+        (1, "the loss", []),
+        (1, None, ["eps"]),
+        (321, None, ["lr"]),
+    ]
+    assert right.passed and right.horizon == 3200

@@ -6,8 +6,8 @@ The file is a `checkpoint.file` of the kind "recording". It holds data only:
 - `state`: the network at the start, as `Optimizer.state_dict(params=True)` gives it;
 - `optimizer`: its `title`, the `rounding` of its weights, and its `spec` if that tells all of it.
   If the rate is a function, `rates` has its value at each of the first updates;
-- `steps`: for each the `weights`, `loss`, `gradient` and `change`, and the layers' `calls`. A vector
-  has the parameters in the order of `state`, each as its framework stores it.
+- `steps`: for each the `weights`, `loss`, `gradient` and `change`, and the layers' `calls`. A
+  vector has the parameters in the order of `state`, each as its framework stores it.
 """
 
 import contextlib
@@ -37,6 +37,8 @@ from optiframe.spec import Spec
 
 FORMAT = 1
 KIND = "recording"
+_WATCHED = 3
+"""The layers' values, which take most of the room, are recorded for so many steps."""
 _RATES = 10_000
 """A rate that is a function is recorded for so many updates."""
 _CONFIRMING = 50
@@ -54,7 +56,7 @@ def record(
 ) -> None:
     """Write a network's first training steps to a file, which stands in for it in `check_parity`.
 
-    The file holds the weights, the batch, every layer's values and gradients, and the updates. It
+    The file holds the weights, the batch, the gradients, the updates and the layers' values. It
     holds the optimizer's spec if that can be read, and then a check covers the whole run. It holds
     no code. The network and the optimizer are left as they were.
 
@@ -79,7 +81,7 @@ def record(
     view = updates.view_for_optimizer(live)
     with live.borrowed(), updates.on_stand_ins(optimizer, view, live.weights()) as updater:
         run = original.trained(live, updater, arguments, steps)
-        made = [_step_data(step) for step in run.steps]
+        made = [_step_data(step, at < _WATCHED) for at, step in enumerate(run.steps)]
     running = updater.running
     header = {
         "format": FORMAT,
@@ -116,8 +118,8 @@ def _storable(batch: Sequence[Any]) -> Sequence[Any]:
     return batch
 
 
-def _step_data(step: Step) -> dict[str, Any]:
-    seen = step.watched()
+def _step_data(step: Step, with_layers: bool) -> dict[str, Any]:
+    seen = step.watched() if with_layers else step.evaluation
     calls = [call._asdict() | {"layer": call.layer._asdict()} for call in seen.calls]
     arrays = {"weights": seen.weights, "loss": seen.loss, "gradient": seen.gradient}
     return arrays | {"change": step.update.change, "calls": calls}

@@ -127,7 +127,7 @@ class Port:
         return {"forward": forward, "gradients": every, "update": update}
 
     def verdict(self, limits: Limits, is_strict: bool) -> tuple[Parting | None, list[str]]:
-        """Where it parts first, and notes. If `is_strict`, a mistake counts however slight it is."""
+        """Where it parts first, and notes. If `is_strict`, even a slight mistake counts."""
         found = []
         for stage, gaps in self.gaps().items():
             if (steps := np.flatnonzero(gaps.max(axis=-1) > getattr(limits, stage))).size:

@@ -29,7 +29,9 @@ def test_a_fresh_recording_of_addons_lookahead_is_the_saved_one(tmp_path):
 def test_a_layer_of_keras_2_is_named():
     def model(**options):
         norm = layers.BatchNormalization(name="norm", **options)
-        return tf.keras.Sequential([layers.Input((5, 5, 1)), layers.Conv2D(2, 3, activation="relu"), norm])
+        return tf.keras.Sequential(
+            [layers.Input((5, 5, 1)), layers.Conv2D(2, 3, activation="relu"), norm]
+        )
 
     def check(port):
         return optiframe.check_parity(

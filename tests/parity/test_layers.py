@@ -272,7 +272,9 @@ def test_statistics_a_mode_and_a_needless_flatten_within_one_framework():
 
 def test_a_pools_padding_and_a_map_that_is_folded():
     first = named(conv=nn.Conv2d(2, 3, 1), pool=nn.MaxPool2d(3, 2, 1))
-    port = keras.Sequential([keras.Input((8, 8, 2)), layers.Conv2D(3, 1), layers.MaxPool2D(3, 2, "same")])
+    port = keras.Sequential(
+        [keras.Input((8, 8, 2)), layers.Conv2D(3, 1), layers.MaxPool2D(3, 2, "same")]
+    )
     losses = lambda net, x: net(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1) ** 2, squares
     report = check(*zip((first, port), losses, strict=True), IMAGES)
     assert (report.first_layer, report.causes) == ("pool", ["padding"])
@@ -396,7 +398,10 @@ def state_of(network):
     if isinstance(network, nnx.Module):
         classes = [type(x) for _, x in nnx.iter_graph(network)]
         return [*map(np.array, jax.tree.leaves(nnx.state(network)))], classes
-    own = [{k: x for k, x in vars(each).items() if k in ("call", "activation")} for each in network.layers]
+    own = [
+        {k: x for k, x in vars(each).items() if k in ("call", "activation")}
+        for each in network.layers
+    ]
     return network.get_weights(), own
 
 

@@ -16,7 +16,9 @@ X = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
 
 
 def tower(outputs):
-    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, outputs))
+    return nn.Sequential(
+        nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, outputs)
+    )
 
 
 class Agent(nn.Module):
@@ -91,7 +93,12 @@ def test_the_names_bring_their_flatten_and_the_statistics_along():
     first = nn.Sequential(nn.Conv2d(1, 3, 3), nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(12, 2))
     first[1].running_mean.normal_()
     norm = keras.layers.BatchNormalization(epsilon=1e-5, momentum=0.9)
-    parts = [keras.layers.Conv2D(3, 3), norm, keras.layers.Flatten(), keras.layers.Dense(2, name="out")]
+    parts = [
+        keras.layers.Conv2D(3, 3),
+        norm,
+        keras.layers.Flatten(),
+        keras.layers.Dense(2, name="out"),
+    ]
     port = keras.Sequential([keras.Input((4, 4, 1)), *parts], name="port")
     losses = [lambda m, x: m.eval()(x.permute(0, 3, 1, 2)), call]
     report = check([first, port], losses, batch=x, flatten={"port/out": ((3, 2, 2), (1, 2, 0))})

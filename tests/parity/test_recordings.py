@@ -79,7 +79,9 @@ def test_the_port_brings_its_own_optimizer():
     own = optiframe.to_torch(RANGER, network)
     assert check((network, [None, loss]), None, optimizers=[None, own]).passed
     assert check(on_jax(), None, optimizers=[optiframe.to_optax(RANGER)]).passed
-    assert check(on_jax(), None, optimizers=[optax.radam(0.01)], horizon=20).parted_first == "update"
+    assert (
+        check(on_jax(), None, optimizers=[optax.radam(0.01)], horizon=20).parted_first == "update"
+    )
 
 
 def linear():
@@ -128,16 +130,13 @@ def test_an_optimizer_that_cannot_be_read_is_checked_for_the_recorded_steps_and_
 
 
 @pytest.mark.long
-def test_a_keras_3_model_with_a_dict_and_a_schedule_of_its_own(tmp_path):
-    class Halving(keras.optimizers.schedules.LearningRateSchedule):
-        def __call__(self, step):
-            return keras.ops.where(step < 40, 0.0625, 0.03125)
-
+def test_a_keras_3_model_with_a_dict_and_a_schedule(tmp_path):
+    halving = keras.optimizers.schedules.PiecewiseConstantDecay([39], [2**-8, 2**-9])
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4), keras.layers.Dense(2)])
     side, batch = (model, lambda model, x: model(x["x"]) ** 2), {"x": X, "task": "walk"}
-    path = recorded(tmp_path / "run", keras.optimizers.SGD(Halving()), side, batch=batch)
+    path = recorded(tmp_path / "run", keras.optimizers.SGD(halving), side, batch=batch)
     port = linear()[0], lambda network, x: network(x["x"]) ** 2
-    assert check(port, {"name": "sgd", "lr": 0.0625}, path).first_step == 41
+    assert check(port, {"name": "sgd", "lr": 2**-8}, path).first_step == 41
 
 
 def rewritten(path, change):
@@ -175,7 +174,11 @@ def test_a_damaged_file(write, message, tmp_path):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"networks": [ranger.PATH, linear()[0]]}, CheckpointError, "does not fit the torch network"),
+        (
+            {"networks": [ranger.PATH, linear()[0]]},
+            CheckpointError,
+            "does not fit the torch network",
+        ),
         ({"networks": [ranger.PATH, on_torch()[0].double()]}, ValueError, "float32 and float64"),
         ({"networks": [on_torch()[0], ranger.PATH]}, ValueError, "must come first"),
         ({"networks": ["no such file", on_torch()[0]]}, FileNotFoundError, "no such file"),

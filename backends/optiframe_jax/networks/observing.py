@@ -35,7 +35,9 @@ class JaxTrace(Trace):
     """A callback went into a jaxpr, which `jax.checkpoint` and its like keep for the next call."""
 
     def is_array(self, x: Any) -> bool:
-        return isinstance(x, jax.Array) and any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer))
+        return isinstance(x, jax.Array) and any(
+            jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer)
+        )
 
     def read(self, x: Any, tap: Tap) -> None:
         _send(x, tap.arrays)
