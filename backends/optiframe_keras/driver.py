@@ -131,6 +131,11 @@ class KerasDriver(Driver):
             return Untrained()
         return untrained.variables(self.params, self.storage.params, self._statistics())
 
+    def from_numpy(self, array: np.ndarray) -> Any:
+        if self._framework == "torch":  # A tensor with a gradient does not compute with NumPy's.
+            return keras.ops.convert_to_tensor(array, array.dtype.name)
+        return array
+
     def full_products(self) -> contextlib.AbstractContextManager[None]:
         return precision.full_products(self._framework)
 

@@ -94,6 +94,9 @@ class Trace(abc.ABC):
         self.is_closed = False
         """The loss has returned, so any further call is a recomputation for the gradient."""
 
+    def close(self) -> None:
+        self.is_closed = True
+
     @abc.abstractmethod
     def is_array(self, x: Any) -> bool:
         """Whether it is one of the framework's that `read` can take."""
@@ -131,7 +134,7 @@ class Trace(abc.ABC):
         return self._tapping(call.outputs, call.with_gradients, True)(result)
 
     def _statistics(self, call: OpenCall) -> dict[str, Tap]:
-        taps = {}
+        taps: dict[str, Tap] = {}
         for key, x in call.statistics().items():
             if self.is_array(x):
                 self.read(x, taps.setdefault(key, Tap()))

@@ -9,7 +9,7 @@ import numpy as np
 from optiframe.backend.observing import Call
 from optiframe.checkpoint.names import split_leaf
 from optiframe.parity import flow, formulas
-from optiframe.parity.formulas import GELU, GELU_BY_TANH, REPRODUCED, Norm, Window
+from optiframe.parity.formulas import GELU, GELU_BY_TANH, NO_ACTIVATION, REPRODUCED, Norm, Window
 from optiframe.parity.links import Link, Links
 from optiframe.parity.network import Evaluation
 from optiframe.parity.report import Cause
@@ -23,7 +23,7 @@ _ALIKE_EVERYWHERE = ("epsilon", "groups", "heads", "rate")
 
 def differing(key: str, pair: Sequence[Any], labels: Sequence[str], fix: str) -> Cause:
     a, b = (f"{x:g}" if isinstance(x, float) else x for x in pair)
-    return Cause(key, *pair, f"{a} in {labels[0]}, and {b} in {labels[1]}", fix)
+    return Cause(key, pair[0], pair[1], f"{a} in {labels[0]}, and {b} in {labels[1]}", fix)
 
 
 def within(link: Link, links: Links) -> list[Cause]:
@@ -84,12 +84,16 @@ def activation(link: Link, links: Links) -> Iterator[Cause]:
         source = link.source.calls[at]
         fits = flow.activations_between(source, link.calls[at])
         following = side.calls[link.source.positions[at] + source.inner + 1 :][:1]
-        if not fits and following and not following[0].layer.params:  # More comes after it.
-            if formulas.NO_ACTIVATION in flow.activations_between(source, following[0]):
-                arrays = following[0].inputs[0].array, following[0].outputs[0].array
-                fits = [x for x in formulas.activations(*arrays) if x != formulas.NO_ACTIVATION]
-        found.append(fits)
+        found.append(fits or (_as_a_layer(source, following[0]) if following else []))
     yield from _activations(found, links)
+
+
+def _as_a_layer(source: Call, following: Call) -> list[str]:
+    """An activation that is a layer of its own shows even if a function follows it."""
+    if following.layer.params or NO_ACTIVATION not in flow.activations_between(source, following):
+        return []
+    fits = formulas.activations(following.inputs[0].array, following.outputs[0].array)
+    return [name for name in fits if name != NO_ACTIVATION]
 
 
 def _activations(found: Sequence[list[str]], links: Links) -> Iterator[Cause]:
@@ -97,7 +101,7 @@ def _activations(found: Sequence[list[str]], links: Links) -> Iterator[Cause]:
     if not (a and b) or set(a) & set(b):
         return
     fix = f"Use {a[0]} in the port."
-    if a[0] == formulas.NO_ACTIVATION:
+    if a[0] == NO_ACTIVATION:
         fix = "Leave it out of the port."
     elif {a[0], b[0]} == {GELU, GELU_BY_TANH}:
         fix += " JAX and flax approximate unless they are given approximate=False."

@@ -1,4 +1,4 @@
-"""Which layer feeds which, as far as their values tell. No framework gives a graph of its layers."""
+"""Which layer feeds which, as far as their values tell. Hooks give no graph of the layers."""
 
 from collections.abc import Sequence
 from typing import Any

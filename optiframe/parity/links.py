@@ -2,6 +2,9 @@
 
 import collections
 import functools
+import itertools
+import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,9 +13,12 @@ import numpy as np
 from optiframe.backend.observing import Call, Value
 from optiframe.checkpoint.flattening import INPUTS, OUTPUTS
 from optiframe.parity import flow, values
+from optiframe.parity.formulas import Window
 from optiframe.parity.network import Evaluation
 from optiframe.parity.pairing import Pairing
 
+_MOST_PADDING = 32
+"""On all sides of a map together."""
 _NEAR = 1e-3
 """Calls of a shared layer whose inputs are this near are taken for the same one."""
 
@@ -22,7 +28,8 @@ class Link:
 
     def __init__(self, sides: "Links", positions: tuple[int, int]) -> None:
         self.positions = positions
-        self.calls = sides.first.calls[positions[0]], sides.port.calls[positions[1]]
+        first, port = sides.first.calls[positions[0]], sides.port.calls[positions[1]]
+        self.calls = _unpadded(first, port), _unpadded(port, first)
         self.name = self.calls[0].layer.name or "the network"
         self.source: Link | None = None
         """The link that feeds it in the first network; None stands for the batch."""
@@ -109,7 +116,7 @@ def _by_key(calls: Sequence[Call], sources: Mapping[str, frozenset[str]]) -> dic
 
     A container around a single layer may add an activation, so only the layer counts.
     """
-    found = collections.defaultdict(list)
+    found: dict[Any, list[int]] = collections.defaultdict(list)
     for at, call in enumerate(calls):
         params, inner = call.layer.params, flow.inner_calls(calls, at)
         if params and not any(len(x.layer.params) == len(params) for x in inner):
@@ -117,6 +124,39 @@ def _by_key(calls: Sequence[Call], sources: Mapping[str, frozenset[str]]) -> dic
         elif not params and call.layer.kind and not inner:
             found[call.layer.kind].append(at)
     return found
+
+
+def _unpadded(call: Call, other: Call) -> Call:
+    """Zeros that were put around its input, which `other` does not get, count as its padding."""
+    if not all("window" in x.layer.settings and len(x.inputs) == 1 for x in (call, other)):
+        return call
+    settings, (value,) = call.layer.settings, call.inputs
+    theirs, axes = other.inputs[0].array, _map_axes(call)
+    lengths = [value.array.shape[axis] for axis in axes]
+    wanted = [theirs.shape[axis] for axis in _map_axes(other)]
+    if len(lengths) != len(wanted) or not 0 < sum(lengths) - sum(wanted) <= _MOST_PADDING:
+        return call
+    best, least = call, math.inf
+    for starts in itertools.product(
+        *(range(a - b + 1) for a, b in zip(lengths, wanted, strict=True))
+    ):
+        index = [slice(None)] * value.array.ndim
+        for axis, start, length in zip(axes, starts, wanted, strict=True):
+            index[axis] = slice(start, start + length)
+        inside = values.changed(value, operator.itemgetter(tuple(index)))
+        if np.count_nonzero(inside.array) < np.count_nonzero(value.array):
+            continue
+        if (gap := values.widest(values.matches(other.inputs, [inside]))) < least:
+            own = np.array(Window.of(settings, lengths).padding)
+            more = np.transpose([starts, np.subtract(lengths, wanted) - starts])
+            layer = call.layer._replace(settings={**settings, "padding": (own + more).tolist()})
+            best, least = call._replace(layer=layer, inputs=[inside]), gap
+    return best
+
+
+def _map_axes(call: Call) -> range:
+    rank = call.inputs[0].array.ndim
+    return range(2, rank) if call.layer.settings.get("channels_first") else range(1, rank - 1)
 
 
 def _put_back(found: Sequence[Value], places: np.ndarray | None) -> Sequence[Value]:

@@ -57,7 +57,12 @@ def has_parting(links: Links, limit: float) -> bool:
 def agreements(links: Links, limit: float) -> int:
     """How many of the layers' inputs and outputs agree."""
     gaps = (gap for link in links.layers for gap in (link.input_gap, link.output_gap))
-    return sum(gap <= _MOST_NOISE * limit for gap in gaps)
+    return sum(is_near(gap, limit) for gap in gaps)
+
+
+def is_near(gap: float, limit: float) -> bool:
+    """Whether rounding may have made the gap, however deep in a network it is."""
+    return gap <= _MOST_NOISE * limit
 
 
 def _partings(links: Links, limit: float) -> Iterator[tuple[Link, Place]]:
@@ -76,7 +81,7 @@ def _partings(links: Links, limit: float) -> Iterator[tuple[Link, Place]]:
 
 
 def _is_made_up_for(link: Link, links: Links, noise: float) -> bool:
-    """Whether the next layer gets equal inputs, as when one side crops what the other never pads."""
+    """Whether the next layer gets equal inputs, as when one side pads more and then crops."""
     shape = link.calls[0].outputs[0].array.shape
     for follower in links.followers(link):
         if follower.inputs and follower.input_gap <= noise < link.output_gap / _GROWTH:

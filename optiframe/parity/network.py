@@ -67,7 +67,8 @@ class Network:
 
     @property
     def complaint(self) -> str:
-        error = f"{type(self.obstacle).__name__}: {str(self.obstacle).partition(chr(10))[0]}"
+        first_line = str(self.obstacle).partition("\n")[0]
+        error = f"{type(self.obstacle).__name__}: {first_line}"
         return (
             f"The loss of the {self.backend} network fails while its layers are watched ({error})."
         )
@@ -147,7 +148,7 @@ class Network:
             """A plain sum may be constant, as that of a softmax is."""
             loss = loss_fn(*arguments)
             if trace:
-                trace.is_closed = True
+                trace.close()
             if not hasattr(loss, "shape"):
                 raise TypeError(f"loss: it returned a {type(loss).__name__}, expected an array")
             if math.prod(shape := tuple(loss.shape)) == 1:

@@ -12,12 +12,12 @@ import numpy as np
 from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Names
 from optiframe.comparing import Comparison
-from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
-from optiframe.parity import original, rounding, updates, warmup, whole_run
+from optiframe.errors import CheckpointError, OptiframeWarning, SpecError, listed
+from optiframe.parity import original, rounding, statistics, updates, warmup, whole_run
 from optiframe.parity.builtin import TOLERANCES
 from optiframe.parity.choosing import Chooser
 from optiframe.parity.links import Links
-from optiframe.parity.network import Loss, Network, common_dtype, read_batch
+from optiframe.parity.network import Evaluation, Loss, Network, common_dtype, read_batch
 from optiframe.parity.recording import Recording
 from optiframe.parity.report import Cause, Report
 from optiframe.parity.stages import Control, Limits, Parting, Port
@@ -143,7 +143,7 @@ class Check:
             self._limits, self._notes = self._limits._replace(update=of_update), self._notes + said
         return losses, ports
 
-    def _paired(self, at: int, run: original.Original, start: Any) -> Links:
+    def _paired(self, at: int, run: original.Original, start: Evaluation) -> Links:
         task, labels = self._task, (self._labels[0], self._labels[at + 1])
         chooser = Chooser(run.state, start, self._ports[at], labels, self._limits.forward)
         try:
@@ -179,6 +179,11 @@ class Check:
             if network.obstacle
         ]
         for port in ports:
+            if layers := statistics.left_out(port.start, "statistics" in self._first.state):
+                found.append(
+                    f"the running statistics of {listed(layers)} are not compared, since they do "
+                    "not show in a layer on both sides."
+                )
             sources = port.start.pairing.sources
             crossed = [f"{a} -> {b}" for b, x in sources.items() for a in x - {b} if a in sources]
             if crossed:

@@ -70,9 +70,9 @@ class Usage:
         self._layers: dict[int, Layer] = {}
         for kind, layers in names.layers_by_kind(self.side).items():
             for layer in layers:
-                at = self.position(layer)
-                if at is not None and self._size(at) == len(layer.params):
-                    self._kinds[at], self._layers[at] = kind, layer
+                first = self.position(layer)
+                if first is not None and self._size(first) == len(layer.params):
+                    self._kinds[first], self._layers[first] = kind, layer
         used = sorted(self._layers)
         found = flow.sources([self._calls[at] for at in used], evaluation.batch)
         self._followers: dict[int | None, list[int]] = collections.defaultdict(list)
@@ -118,18 +118,25 @@ class Usage:
         ]
         return [name for name in dict.fromkeys(found) if name]
 
+    def exchange(self, first: Call, second: Call) -> dict[str, str]:
+        """Each one's parameters for the other's; empty unless they are two layers of one kind."""
+        a, b = (self.positions.get(next(iter(x.layer.params), ""), -1) for x in (first, second))
+        if a == b or a not in self._kinds or self._kinds[a] != self._kinds.get(b):
+            return {}
+        pairs = _pairs(self._layers[a], self._layers[b])
+        return pairs | {target: source for source, target in pairs.items()}
+
     def swaps(self) -> Iterator[dict[str, str]]:
         """Exchanges of parameters between two alike layers with one input, and their chains."""
         for siblings in self._followers.values():
             for a, b in itertools.combinations(siblings, 2):
                 if self._layers[a].meaning or self._layers[b].meaning:
                     continue
-                swap = {}
+                swap: dict[str, str] = {}
                 for x, y in zip(self._chain(a), self._chain(b), strict=False):
-                    if self._kinds[x] != self._kinds[y]:
+                    if not (more := self.exchange(self._calls[x], self._calls[y])):
                         break
-                    pairs = _pairs(self._layers[x], self._layers[y])
-                    swap |= pairs | {target: source for source, target in pairs.items()}
+                    swap |= more
                 if swap:
                     yield swap
 

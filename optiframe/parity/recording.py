@@ -83,6 +83,7 @@ def record(
         run = original.trained(live, updater, arguments, steps)
         made = [_step_data(step, at < _WATCHED) for at, step in enumerate(run.steps)]
     running = updater.running
+    reading = _reading(running, optimizer, live.model)
     header = {
         "format": FORMAT,
         "backend": live.backend,
@@ -90,14 +91,13 @@ def record(
         "batch": arguments,
         "untrained": [x.name for x in live.view.infos if x.name in live.view.untrained],
         "state": live.state,
-        "optimizer": {"title": running.title, "rounding": running.rounding}
-        | _reading(running, optimizer, live.model),
+        "optimizer": {"title": running.title, "rounding": running.rounding, **reading},
         "steps": made,
     }
     file.write(path, KIND, header, {})
     if live.obstacle:
         warnings.warn(f"the recording has no layers. {live.complaint}", OptiframeWarning, 2)
-    if "spec" not in header["optimizer"]:
+    if not reading:
         warnings.warn(
             f"{running.title} cannot be read as a spec, so a check against this recording covers "
             f"only its first {steps} updates. For more, record more steps.",

@@ -139,7 +139,8 @@ class Port:
             return found[0], []
         place, notes = locating.unseen(self.start, limits.forward)
         if place and is_strict:
-            return Parting(1, "forward", place.gap, place=place), []
+            remedy = "If that is meant, pass a tolerance, and only loss and gradients decide."
+            return Parting(1, "forward", place.gap, place=place), [remedy]
         if place:
             notes = [" ".join([place.text, *(f"{x.key}: {x.difference}." for x in place.causes)])]
         place, more = statistics.compare(self.start, limits.statistics)

@@ -20,16 +20,26 @@ def compare(links: Links, limit: float) -> tuple[Place | None, list[str]]:
     """The first layer whose statistics part, and notes on what no port could mend."""
     notes: dict[str, str] = {}
     for link in links.layers:
-        has = [all(key in x.before and key in x.after for key in _KEYS) for x in link.calls]
-        if has[0] != has[1]:
-            notes.setdefault(
-                "missing",
-                f"Only {links.labels[has.index(True)]} shows running statistics in {link.name}, so "
-                "they are not compared.",
-            )
-        elif has[0] and (place := _of_layer(link, links, max(limit, _LEAST), notes)):
+        if _has_both(link) and (place := _of_layer(link, links, max(limit, _LEAST), notes)):
             return place, []
     return None, list(notes.values())
+
+
+def left_out(links: Links, is_known_to_have: bool) -> list[str]:
+    """The layers whose statistics `compare` cannot see on both sides."""
+    found = ["the network"] if is_known_to_have and not links.first.calls else []
+    for at, side in enumerate((links.first, links.port)):
+        seen = {link.calls[at].layer.name for link in links.layers if _has_both(link)}
+        found = found or [x.layer.name for x in side.calls if _has(x) and x.layer.name not in seen]
+    return list(dict.fromkeys(found))
+
+
+def _has(call: Call) -> bool:
+    return all(key in call.before and key in call.after for key in _KEYS)
+
+
+def _has_both(link: Link) -> bool:
+    return all(map(_has, link.calls))
 
 
 def _of_layer(link: Link, links: Links, limit: float, notes: dict[str, str]) -> Place | None:
@@ -49,7 +59,7 @@ def _of_layer(link: Link, links: Links, limit: float, notes: dict[str, str]) -> 
                 f"would part, since its momentum is {momentum.difference}.",
             )
         return None
-    size, start_alike = _gap(starts[0], *ends), np.array_equal(*starts)
+    size, start_alike = _gap(starts[0], *ends), np.array_equal(starts[0], starts[1])
     if start_alike and size <= limit:
         return None
     a, b = (_correction(call, limit) for call in (first, port))
@@ -90,7 +100,7 @@ def _correction(call: Call, limit: float) -> float | None:
     decay, start, end = call.layer.settings.get("decay"), _joined(call.before), _joined(call.after)
     if decay is None or not call.inputs:
         return None
-    gaps = {}
+    gaps: dict[float, float] = {}
     for axis in formulas.channel_axes(call.inputs[0].array, start.shape[1]):
         mean, variance, count = formulas.batch_moments(call.inputs[0].array, axis)
         for factor in (1.0, count / max(count - 1, 1)):

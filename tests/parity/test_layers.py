@@ -287,6 +287,24 @@ def test_a_pools_padding_and_a_map_that_is_folded():
     assert check(*sides, flatten=flatten_of(report)).passed
 
 
+def test_zeros_that_are_added_before_a_layer_count_as_its_padding():
+    def padded(widths):
+        port = convnet(padding=0)
+        port[0].conv.register_forward_pre_hook(lambda _, x: nn.functional.pad(x[0], widths))
+        return port
+
+    assert not check(convnet(), padded((1, 1, 1, 1)), IMAGES).notes
+    causes = [("padding", ((1, 1), (1, 1)), ((1, 1), (0, 2)))]
+    assert found(check(convnet(), padded((0, 2, 1, 1)), IMAGES)) == ("forward", "conv", causes)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_statistics_that_cannot_be_seen_are_not_passed_in_silence():
+    port, loss = convnet(decay=0.5)
+    with pytest.warns(OptiframeWarning, match="running statistics of norm are not compared"):
+        check(convnet(), (torch.jit.script(port), loss), IMAGES)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

@@ -115,3 +115,30 @@ def test_each_of_several_ports_has_its_names_and_the_wrong_one_is_told():
         check([tower(2), right, wrong], call)
     report = caught.value.report
     assert (report.port, report.first_layer, len(report.names)) == ("torch 3", "between 2 and 4", 2)
+
+
+class Residual(nn.Module):
+    def __init__(self, shortcut_first, activation=nn.ReLU):
+        super().__init__()
+        self.shortcut_first = shortcut_first
+        main = [nn.Linear(4, 6), nn.LayerNorm(6), activation(), nn.Linear(6, 6), nn.LayerNorm(6)]
+        self.main = nn.Sequential(*main)
+        self.shortcut = nn.Sequential(nn.Linear(4, 6, bias=False), nn.LayerNorm(6))
+
+    def forward(self, x):
+        if self.shortcut_first:
+            return self.shortcut(x) + self.main(x)
+        return self.main(x) + self.shortcut(x)
+
+
+def test_a_shortcut_that_runs_before_its_block():
+    """The norms start alike, so the loss is the same under a wrong pairing."""
+    block = Residual(True)
+    port = nn.ModuleDict({"b": block.shortcut, "a": block.main})
+    report = check([Residual(False), port], [call, lambda net, x: net.b(x) + net.a(x)])
+    assert (report.names["main.1.bias"], report.names["shortcut.1.bias"]) == (
+        "a.1.bias",
+        "b.1.bias",
+    )
+    with pytest.raises(AssertionError, match=r"between main\.1 and main\.3"):
+        check([Residual(False), Residual(True, nn.Tanh)], call)

@@ -34,13 +34,21 @@ class JaxTrace(Trace):
     was_staged = False
     """A callback went into a jaxpr, which `jax.checkpoint` and its like keep for the next call."""
 
+    def close(self) -> None:
+        jax.effects_barrier()
+        super().close()
+
     def is_array(self, x: Any) -> bool:
         return isinstance(x, jax.Array) and any(
             jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer)
         )
 
     def read(self, x: Any, tap: Tap) -> None:
-        _send(x, tap.arrays)
+        def keep(value: Any) -> None:
+            if not (self.is_closed and tap.arrays):  # `remat` computes it again for the gradient.
+                tap.arrays.append(np.array(to_numpy(value)))
+
+        jax.debug.callback(keep, x)
         self.was_staged |= not tap.arrays
 
     def followed(self, x: Any, tap: Tap, is_output: bool) -> Any:
@@ -52,16 +60,12 @@ class JaxTrace(Trace):
             return x, None
 
         def backward(_: None, gradient: Any) -> tuple[Any]:
-            _send(gradient, tap.gradients)
+            jax.debug.callback(lambda x: tap.gradients.append(np.array(to_numpy(x))), gradient)
             return (gradient,)
 
         identity = jax.custom_vjp(lambda x: x)
         identity.defvjp(forward, backward)
         return identity(x)
-
-
-def _send(x: Any, arrays: list[np.ndarray]) -> None:
-    jax.debug.callback(lambda value: arrays.append(np.array(to_numpy(value))), x)
 
 
 @contextlib.contextmanager
@@ -133,11 +137,11 @@ def _subclassed(module: Any, layer: Layer, trace: Trace) -> Iterator[None]:
 
     So this one instance has a subclass of its own for a while.
     """
-    cls = type(module)
+    cls: Any = type(module)
 
     def observed(self: Any, *args: Any, **kwargs: Any) -> Any:
         def statistics() -> dict[str, Any]:
-            held = {key: getattr(self, key, None) for key in _STATISTICS}
+            held: dict[str, Any] = {key: getattr(self, key, None) for key in _STATISTICS}
             return {key: x[...] for key, x in held.items() if hasattr(x, "get_metadata")}
 
         call, args, kwargs = trace.enter(layer, args, kwargs, statistics)

@@ -6,7 +6,6 @@ Each instance gets its own `call` for a while, in front of its class's.
 import contextlib
 import functools
 import importlib
-import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -136,7 +135,7 @@ def _described(layer: Any, names: Mapping[int, str]) -> Layer:
     if any(kind.startswith("AveragePooling") for kind in _kinds(layer)):
         settings["counts_padding"] = False
     held = [x for x in layer.weights if id(x) in names]
-    path = os.path.commonprefix([raw_name(x).split("/")[:-1] for x in held]) or []
+    path = raw_name(held[0]).split("/")[:-1] if held else []
     name = "/".join(path[: path.index(layer.name) + 1]) if layer.name in path else layer.name
     return Layer(name, type(layer).__name__, [names[id(x)] for x in held], settings)
 
