@@ -34,6 +34,7 @@ _HINTS = {
     "gradients": "Look for a stopped gradient, a frozen layer or a custom derivative.",
     "update": "optiframe.explain shows what a spec does to each network's parameters.",
 }
+_NO_LAYERS = "No layers could be compared, so also look at how the report's names pair them."
 
 
 class Task(NamedTuple):
@@ -193,7 +194,7 @@ class Check:
                 )
         if isinstance(first := self._first, Recording) and first.spec is None:
             found.append(
-                f"{first.title} could not be read as a spec when {first.path} was recorded, so "
+                f"the optimizer of {first.path}, {first.title}, could not be read as a spec, so "
                 f"the optimizers are compared for only {steps} updates."
             )
         return found
@@ -212,26 +213,12 @@ class Check:
         )
 
     def _failed(self, report: Report, parting: Parting, label: str, notes: list[str]) -> Report:
-        place, limit, comparison = (
-            parting.place,
-            getattr(self._limits, parting.stage),
-            report.comparison,
-        )
-        findings: tuple[Cause, ...] = place.causes if place else ()
-        said = [place.text] if place else []
-        if comparison is not None and not comparison.passed:
-            findings = tuple(
-                Cause(x.key, x.a, x.b, x.difference, x.fix) for x in comparison.findings
-            )
-        elif place is None:
-            said = [f"There {label} differs by {parting.gap:.1e}, and the limit is {limit:.0e}."]
-            said += [_HINTS[parting.stage]]
-            if parting.stage != "update":
-                said += [network.complaint for network in self._live if network.obstacle]
-            elif isinstance(first := self._first, Recording) and first.spec is None:
-                said[1:] = [f"{first.title} could not be read as a spec, so no cause is known."]
-        elif parting.stage == "gradients":
-            said += [_HINTS[parting.stage]]
+        place, comparison = parting.place, report.comparison
+        if comparison is not None and not comparison.passed:  # Its own report says it all.
+            findings = [Cause(x.key, x.a, x.b, x.difference, x.fix) for x in comparison.findings]
+            said = []
+        else:
+            findings, said = list(place.causes if place else ()), self._explained(parting, label)
         return dataclasses.replace(
             report,
             parted_first=parting.stage,
@@ -240,9 +227,23 @@ class Check:
             first_layer=place.name if place else None,
             port=label,
             explanation=" ".join(said),
-            findings=findings,
+            findings=tuple(findings),
             notes=tuple(dict.fromkeys(notes)),
         )
+
+    def _explained(self, parting: Parting, label: str) -> list[str]:
+        stage, first = parting.stage, self._first
+        if parting.place:
+            hints = [_HINTS[stage]] if stage == "gradients" else []
+            return [parting.place.text, *hints]
+        limit = getattr(self._limits, stage)
+        size = f"There {label} differs by {parting.gap:.1e}, and the limit is {limit:.0e}."
+        if stage != "update":
+            complaints = [network.complaint for network in self._live if network.obstacle]
+            return [size, _HINTS[stage], *complaints, _NO_LAYERS]
+        if isinstance(first, Recording) and first.spec is None:
+            return [size, f"The recorded optimizer, {first.title}, has no spec to tell the cause."]
+        return [size, _HINTS[stage]]
 
 
 def _stepping(given: Any) -> Spec:

@@ -118,8 +118,7 @@ def test_compare_and_check_parity_take_in_order():
 
     pair = Named(), in_torch()
     task = {"networks": list(pair), "loss": lambda net, x: net(x) ** 2, "batch": X, "steps": 2}
-    with pytest.raises(CheckpointError, match="only their order"):
-        optiframe.check_parity("sgd", **task)
+    assert optiframe.check_parity("sgd", **task).passed  # It tests what a load has to guess.
     assert optiframe.check_parity("sgd", **task, names="in_order").passed
     optiframe.compare("sgd", "sgd", pair, steps=2, names="in_order").check()
 

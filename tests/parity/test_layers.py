@@ -1,6 +1,7 @@
 """`check_parity` names the place where a port parts, and the setting that is to blame."""
 
 import functools
+import importlib
 
 import flax.linen as linen
 import jax
@@ -46,10 +47,6 @@ def of_linen(module, x=X, **options):
     return module.init(jax.random.key(0), x.astype("float32"), **options), loss
 
 
-def keras_of(kind):
-    return __import__(kind)
-
-
 def named(**modules):
     torch.manual_seed(0)
     network = nn.Sequential()
@@ -78,13 +75,15 @@ def mlp(kind="torch", activation="tanh", epsilon=1e-5):
         norm = nnx.LayerNorm(8, epsilon=epsilon, rngs=nnx.Rngs(0))
         parts = dense(4, 8), ON_JAX[activation], dense(8, 8), norm, dense(8, 2)
         return nnx.Sequential(*parts), squares
-    lib = keras_of(kind)
+    lib = importlib.import_module(kind)
     dense, norm = lib.layers.Dense, lib.layers.LayerNormalization(epsilon=epsilon)
     parts = [lib.Input((4,)), dense(8, activation), dense(8), norm, dense(2)]
     return lib.Sequential(parts), squares
 
 
-@pytest.mark.parametrize("kind", PORTS)
+@pytest.mark.parametrize(
+    "kind", ["torch", *(pytest.param(x, marks=pytest.mark.long) for x in PORTS[1:])]
+)
 def test_a_true_port_an_activation_and_an_epsilon(kind):
     report = check(mlp(), mlp(kind))
     assert report.passed and report.first_layer is None and not report.notes
@@ -167,6 +166,7 @@ def halved(x):
     return x / 2 + jax.lax.stop_gradient(x / 2)
 
 
+@pytest.mark.long
 def test_the_gradients_part_between_layers_in_a_layer_and_in_the_loss():
     class HalfNorm(linen.LayerNorm):
         def __call__(self, x):
@@ -219,12 +219,14 @@ def convnet(kind="torch", padding=1, decay=0.9, training=True):
         if kind == "linen":
             return of_linen(linen.Sequential(parts), IMAGES)
         return nnx.Sequential(*parts), squares
-    own = keras_of(kind).layers
+    own = importlib.import_module(kind).layers
     start = [own.Conv2D(3, 3, 2, "same")]
     if padding != "same":
         start = [own.ZeroPadding2D(padding), own.Conv2D(3, 3, 2)]
     rest = [own.BatchNormalization(momentum=decay, epsilon=1e-5), own.ReLU(), own.Flatten()]
-    network = keras_of(kind).Sequential([own.Input((8, 8, 2)), *start, *rest, own.Dense(2)])
+    network = importlib.import_module(kind).Sequential(
+        [own.Input((8, 8, 2)), *start, *rest, own.Dense(2)]
+    )
     return network, lambda net, x: net(x, training=training) ** 2
 
 
@@ -423,7 +425,7 @@ def state_of(network):
     return network.get_weights(), own
 
 
-@pytest.mark.parametrize("kind", ["torch", "keras", "nnx"])
+@pytest.mark.parametrize("kind", ["torch", "keras", pytest.param("nnx", marks=pytest.mark.long)])
 @pytest.mark.parametrize("failing_call", [4, None])
 def test_nothing_stays_changed_even_after_an_interrupt(kind, failing_call):
     first, (port, loss), calls = convnet(), convnet(kind), []

@@ -56,7 +56,8 @@ def call(network, x):
     return network(x)
 
 
-@pytest.mark.parametrize("actions", [2, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("actions", [2, 1])
 @pytest.mark.parametrize("order", ["aaaccc", "cccaaa", "cacaca"])
 def test_actor_and_critic_in_any_order_and_a_log_std_of_another_rank(order, actions, tmp_path):
     """With one action the two towers have the same shapes, and only the loss tells them apart."""

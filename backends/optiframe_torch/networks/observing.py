@@ -89,13 +89,13 @@ class TorchObserver(Observer):
         names = {x: info.name for x, info in zip(self._params, self.driver.plan.infos, strict=True)}
         with contextlib.ExitStack() as stack:
             stack.enter_context(uncompiled())
-            for path, module in _modules(model):
+            for path, module in _watchable(model):
                 params = [names[x] for x in module.parameters() if x in names]
                 _hook(module, _described(path, module, params), trace, stack)
             yield loss, trace
 
 
-def _modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
+def _watchable(model: Any) -> Iterator[tuple[str, nn.Module]]:
     """A scripted one takes no hooks, and a parametrization computes a weight and no output."""
     for path, module in model.named_modules() if isinstance(model, nn.Module) else ():
         is_parametrization = "parametrizations" in path.split(".")
