@@ -11,6 +11,7 @@ ALL = [
     "jax_cpu",
     "new_rules",
     "other_rules",
+    "comparing",
     "ensemble",
     "decision_transformer",
     "fine_tuning",

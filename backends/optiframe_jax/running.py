@@ -1,6 +1,7 @@
 """Runs any optax transformation on stand-ins for a tree's arrays."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -40,24 +41,22 @@ class _Run:
         self._params = optax.LookaheadParams.init_synced(params) if self._looks_ahead else params
         self._state = tx.init(self._params)
         self._update: Callable[..., Any] = self._first_update
+        self._memo = {} if stand_ins.memo is None else stand_ins.memo
         self._counts = Counts(self._numbers)
 
     def _tree(self, arrays: Sequence[Any]) -> Any:
         return self._structure.unflatten([arrays[place] for place in self._places])
 
-    def _apply(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        updates, state = self._tx.update(jax.tree.map(jnp.asarray, grads), state, params)
-        return optax.apply_updates(params, updates), state
-
     def _first_update(self, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
         """Chooses how to run: compiled if it can be, and with 64-bit counts if it takes them."""
-        self._update = jax.jit(self._apply)
+        apply = functools.partial(_apply, self._tx)
+        self._update = self._memo.setdefault("compiled", jax.jit(apply))
         for first in (jax.tree.map(_widened, state), state):
             with contextlib.suppress(TypeError, jax.errors.JAXIndexError):
                 return self._update(grads, first, params)  # type: ignore[no-any-return]
-        self._update = self._apply  # A schedule in plain Python cannot be traced.
+        self._update = apply  # A schedule in plain Python cannot be traced.
         try:
-            return self._apply(grads, jax.tree.map(_widened, state), params)
+            return apply(grads, jax.tree.map(_widened, state), params)
         except TypeError as error:
             if "keyword-only argument" not in str(error):
                 raise
@@ -87,6 +86,11 @@ class _Run:
         return {at: float(np.asarray(x).max()) for at, x in leaves if _may_count(x)}
 
 
+def _apply(tx: Any, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+    updates, state = tx.update(jax.tree.map(jnp.asarray, grads), state, params)
+    return optax.apply_updates(params, updates), state
+
+
 def _may_count(leaf: Any) -> bool:
     kind = jax.typeof(leaf).dtype
     if jnp.issubdtype(kind, jnp.signedinteger):
@@ -104,7 +108,10 @@ def _tree_of(stand_ins: StandIns) -> tuple[Any, list[int]]:
     """Its structure, and for each leaf the position of its stand-in."""
     if stand_ins.model is not None:
         structure = jax.tree.structure(trainable(stand_ins.model))
-        return structure, list(range(structure.num_leaves))
+        leaves: list[int | None] = [None] * structure.num_leaves  # To JAX, None is an empty tree.
+        for position, place in enumerate(stand_ins.chosen(range(len(leaves)))):
+            leaves[place] = position
+        return jax.tree.flatten(structure.unflatten(leaves))[::-1]  # type: ignore[no-any-return]
     tree: Any = {}
     for position, info in enumerate(stand_ins.infos):
         node, (*layers, leaf) = tree, words.parts(info.name)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import importlib
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
@@ -47,7 +48,7 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
         made = stand_ins.make() if stand_ins.make else given
         made = getattr(made, "inner_optimizer", made)
         optimizer = _copy(given) if made is given else made
-        _exclude_alike(given, optimizer, stand_ins.model, variables)
+        _exclude_alike(given, optimizer, stand_ins, variables)
         spec, is_ours = _spec(optimizer, variables), hasattr(optimizer, "spec")
         for name, value in vars(optimizer).items():
             if type(value) is float and not is_ours:  # Keras would pass it through float32.
@@ -61,7 +62,7 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
             run.is_copy_of_stepped = True
         yield Running(
             run.step,
-            lambda: [x.numpy() for x in variables],
+            run.weights,
             spec,
             *_label(given),
             rounding=float(np.finfo(np.float64 if on_tensorflow else np.float32).eps),
@@ -87,11 +88,16 @@ class _Run:
         on_tensorflow: bool,
     ) -> None:
         self._optimizer, self._trained, self._tensor = optimizer, trained, tensor
-        self._variables = [variables[i] for i in trained]
+        self._all_variables, self._variables = variables, [variables[i] for i in trained]
         self._is_foreign, self._compiles, self._steps = is_foreign, is_foreign and on_tensorflow, 0
         self._apply: Callable[[Sequence[Any]], None] = self._apply_eagerly
         self._counts = Counts(lambda: {at: x.numpy().item() for at, x in self._scalars().items()})
         self._has_hidden_state = False
+        self._weights: list[np.ndarray] | None = None
+        """As the compiled step gave them."""
+
+    def weights(self) -> list[np.ndarray]:
+        return self._weights or [x.numpy() for x in self._all_variables]
 
     def _apply_eagerly(self, grads: Sequence[Any]) -> None:
         tensors = [self._tensor(x, "float64") if isinstance(x, np.ndarray) else x for x in grads]
@@ -108,14 +114,30 @@ class _Run:
         self._steps += 1
         self._counts.note_step()
         if self._steps == _EAGER and self._compiles and not self._has_hidden_state:
-            tf = importlib.import_module("tensorflow")
-            shapes = [tf.TensorSpec(x.shape, "float64") for x in self._variables]
+            # Code that needs a tensor's value cannot be traced, and goes on eagerly.
             with contextlib.suppress(AttributeError, NotImplementedError, TypeError, ValueError):
-                # Code that needs a tensor's value cannot be traced, and goes on eagerly.
-                traced = tf.function(self._apply_eagerly, autograph=False).get_concrete_function(
-                    shapes
-                )
-                self._apply = lambda grads: traced([*map(tf.constant, grads)])
+                self._apply = self._compiled()
+
+    def _compiled(self) -> Callable[[Sequence[np.ndarray]], None]:
+        """One vector goes in and one comes out, since each array that crosses takes time."""
+        tf = importlib.import_module("tensorflow")
+        sizes = [math.prod(x.shape) for x in self._variables]
+        shapes = [tuple(x.shape) for x in self._all_variables]
+        ends = np.cumsum([*map(math.prod, shapes)])[:-1]
+
+        def flat_step(vector: Any) -> Any:
+            pairs = zip(tf.split(vector, sizes), self._variables, strict=True)
+            self._apply_eagerly([tf.reshape(grad, x.shape) for grad, x in pairs])
+            return tf.concat([tf.reshape(x, [-1]) for x in self._all_variables], 0)
+
+        signature = tf.TensorSpec([sum(sizes)], "float64")
+        traced = tf.function(flat_step, autograph=False).get_concrete_function(signature)
+
+        def apply(grads: Sequence[np.ndarray]) -> None:
+            flat = traced(tf.constant(np.concatenate(grads, axis=None))).numpy()
+            self._weights = [*map(np.reshape, np.split(flat, ends), shapes)]
+
+        return apply
 
     def skip(self, steps: int) -> bool:
         if self._has_hidden_state or hasattr(self._optimizer, "spec"):
@@ -216,11 +238,14 @@ def _as_typed(value: Any) -> Any:
     return value
 
 
-def _exclude_alike(given: Any, optimizer: Any, model: Any, variables: Sequence[Any]) -> None:
+def _exclude_alike(
+    given: Any, optimizer: Any, stand_ins: StandIns, variables: Sequence[Any]
+) -> None:
     vars(optimizer).update({x: vars(given)[x] for x in _EXCLUSIONS if x in vars(given)})
     if not (keys := getattr(given, "_exclude_from_weight_decay", None)):
         return
-    originals = [] if model is None else variables_of(model, None)[0]
+    model = stand_ins.model
+    originals = [] if model is None else stand_ins.chosen(variables_of(model, None)[0])
     positions = [i for i, x in enumerate(originals) if given._var_key(x) in keys]
     if not positions:
         raise ValueError("params: exclude_from_weight_decay lists variables, so pass their model")

@@ -35,6 +35,14 @@ class StandIns(NamedTuple):
     """What `infos` describes, if it is of this framework."""
     make: Callable[[], Any] | None = None
     """Gives the optimizer again, and may spare copying it."""
+    positions: Sequence[int] | None = None
+    """Those of `infos` among the model's parameters, if some of these are left out."""
+    memo: dict[str, Any] | None = None
+    """It lasts for all runs of this optimizer in one comparison, and may hold compiled code."""
+
+    def chosen(self, of_model: Sequence[Any]) -> Sequence[Any]:
+        """From an item for each of the model's parameters to one for each of `infos`."""
+        return of_model if self.positions is None else [of_model[i] for i in self.positions]
 
 
 def _never(steps: int) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from optiframe.base.traced import holds
-from optiframe.comparing import fixes, late, matching, shares, wording
+from optiframe.comparing import fixes, late, matching, probing, shares, wording
 from optiframe.comparing.case import Case
 from optiframe.comparing.following import Parting
 from optiframe.comparing.horizon import LEAST
@@ -136,33 +136,30 @@ class _Inquiry:
         return fixes.Port(settings, self._case.labels[1].library, self._case.originals[1])
 
     @functools.cached_property
-    def _wanted(self) -> Settings:
-        """The settings of a, with a rate that can be written down, if there is one."""
-        a = self._matched.settings[0]
+    def _for_the_whole_run(self) -> Settings | None:
+        """Settings that give all of a's steps, with a rate that is data where that is possible."""
+        case, a = self._case, self._matched.settings[0]
+        is_read = case.labels[0].is_whole and "a" not in self._matched.searched
         rate = a["lr"]
-        if holds(rate, Function) or (self._matched.searched[:1] == ["a"] and _is_measured(rate)):
-            written = recognised(rate, self._until)
-            return a if written is None else a | {"lr": written}
-        return a
-
-    @functools.cached_property
-    def _is_a_known(self) -> bool:
-        """Whether `_wanted` is what a does for the whole run, and not only in its first steps."""
-        case = self._case
-        if "a" not in self._matched.searched and case.labels[0].is_whole:
-            return True
-        if _is_measured(self._wanted["lr"]):
-            return False
-        follower = case.with_spec(1, spec_of(self._wanted)).follower()
-        outcome = follower.sampled() or follower.each_step(min(case.course.required, LEAST))
-        return outcome.parting is None
+        if holds(rate, Function) and (written := recognised(rate, self._until)) is not None:
+            a = a | {"lr": written}
+        if is_read or (not _is_measured(rate) and _gives_all_steps(a, case)):
+            return a
+        bench = self._bench.limited(probing.SECONDS)
+        if (probed := probing.probed(case.running[0], a, bench, self._until)) is None:
+            return None
+        if probed.until < self._until:
+            case = dataclasses.replace(case, horizon=probed.until)
+        a = a | {"lr": probed.rate}
+        return a if _gives_all_steps(a, case) else None
 
     def _finding(
         self, key: str, share: float, port: fixes.Port, words: wording.Words, is_late: bool = False
     ) -> tuple[Finding, fixes.Fix | None]:
-        a, fix = self._wanted, None
-        is_known = not (key == "lr" or is_late) or self._is_a_known
-        if is_known and key in differing(port.settings, a):
+        first = self._matched.settings[0]
+        known = self._for_the_whole_run if key == "lr" or is_late else first
+        a, fix = known or first, None
+        if known and key in differing(port.settings, a):
             fix = fixes.closing(key, a, port, self._bench, self._until)
         if words.remedy and "b" in self._matched.searched and fix and words.is_shift:
             fix = fix._replace(text=f"{words.remedy}, or {fix.text}")
@@ -170,7 +167,7 @@ class _Inquiry:
             fix = fixes.Fix(words.remedy, {key: a[key]}, is_pasteable=False)
         if fix:
             text = f"in b, {fix.text}"
-        elif not is_known or holds(a[key], Function):
+        elif not known or holds(a[key], Function):
             text = f"a's {key} cannot be written as data, so give b the same function of the count"
         elif port.library:
             text = f"{registry.DIALECTS[port.library].title} has no option for this"
@@ -189,15 +186,13 @@ class _Inquiry:
         is_read = case.labels[0].is_whole and "a" not in self._matched.searched
         if case.is_average_alone or not (is_read or report.needs_replacement):
             return report
-        side = case.originals[0].side
-        wanted = (
-            self._wanted if side.framework else flat(side.optimizer) | {"lr": self._wanted["lr"]}
-        )
+        if (wanted := self._for_the_whole_run) is None:
+            return report
+        if not (side := case.originals[0].side).framework:  # Its own patterns fit any model.
+            wanted = flat(side.optimizer) | {"lr": wanted["lr"]}
         port = self._port(self._matched.settings[1])
         line = fixes.replacement(wanted, port, self._bench, self._paths[0])
-        return (
-            dataclasses.replace(report, replacement=line) if line and self._is_a_known else report
-        )
+        return dataclasses.replace(report, replacement=line)
 
     def _left(self) -> float:
         """The share of the gap by which the two specs miss the real runs."""
@@ -233,6 +228,12 @@ class _Inquiry:
             if outcome and outcome.parting:
                 step = outcome.parting.step
                 yield f"they also differ in {key}, which first shows in step {step}"
+
+
+def _gives_all_steps(of_a: Settings, case: Case) -> bool:
+    follower = case.with_spec(1, spec_of(of_a)).follower()
+    outcome = follower.sampled() or follower.each_step(min(case.course.required, LEAST))
+    return outcome.parting is None
 
 
 def _is_measured(rate: object) -> bool:

@@ -14,7 +14,7 @@ from optiframe.comparing.trial import CannotSkipError, Runner, Trial
 
 MOST = 1_000_000
 """Unless asked, sides that cannot skip ahead make no more steps."""
-_CHUNK, _KEPT = 100, 2000
+_CHUNK, _KEPT, _REHEARSED = 100, 2000, 13
 _SAMPLED_TENSORS, _SAMPLES = 6000, (60, 600)
 """The samples number so many tensors' steps, within these bounds."""
 _RUN_OUT = 1e-3
@@ -114,7 +114,31 @@ class Follower:
         if (few := trial.with_few_tensors()) is None:
             return self._run(trial)._replace(made=steps)
         runners = [Runner(x.side, x.view.training_only(few.view)) for x in self.runners]
-        return dataclasses.replace(self, runners=runners)._run(few)._replace(made=steps)
+        follower = dataclasses.replace(self, trial=few, runners=runners)
+        if steps > _CHUNK and (cut := follower._cut()):
+            outcome = cut._run(cut.trial)
+            if outcome.parting is None:
+                return outcome._replace(made=steps)
+            sampled = self.sampled() if outcome.parting.step > _KEPT else None
+            if sampled and sampled.parting and sampled.parting.step == outcome.parting.step:
+                return sampled
+        return follower._run(few)._replace(made=steps)
+
+    def _cut(self) -> "Follower | None":
+        """Without the untrained tensors, which cost time, unless a side then steps otherwise."""
+        view = self.trial.view
+        runners = [Runner(x.side, x.view.cut_to(view)) for x in self.runners]
+        whole = dataclasses.replace(self.trial, counts=range(_REHEARSED))
+        is_kept = whole.spread(view.trained)
+        cut = dataclasses.replace(self.trial, view=view.cut_to(view))
+        for before, after in zip(self.runners, runners, strict=True):
+            try:
+                path = dataclasses.replace(cut, counts=whole.counts).path(after)
+            except Exception:  # The user's code may ask for a tensor that is left out.
+                return None
+            if not np.allclose(path, whole.path(before)[:, is_kept], rtol=1e-9, atol=1e-13):
+                return None
+        return dataclasses.replace(self, trial=cut, runners=runners)
 
     def _narrowed(self, parting: Parting, number: int) -> Parting:
         """Again with more of the steps before it, until none of them is skipped."""

@@ -21,7 +21,7 @@ from optiframe.errors import SpecError
 from optiframe.schedules import Schedule
 from optiframe.spec import optional
 
-_ROUNDS, _NUDGE = 5, 1e-4
+_ROUNDS, _NUDGE, _NOISE = 5, 1e-4, 1e-10
 _LEFT = 0.05
 """A setting is the cause if its two values leave less than this share of the gap."""
 
@@ -73,7 +73,7 @@ def cause(parting: Parting, shared: Settings, bench: Bench) -> Cause | None:
             with contextlib.suppress(SpecError):
                 (a, a_miss), (b, b_miss) = (fitted(knob, settings, side) for side in (0, 1))
                 if max(a_miss, b_miss) <= allowed:
-                    return Cause(knob, a, b)
+                    return Cause(knob, *(x if x > _NOISE * max(a, b) else 0.0 for x in (a, b)))
     return None
 
 

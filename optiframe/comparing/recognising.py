@@ -76,12 +76,18 @@ def _candidates(curve: Curve, start: int, until: int) -> Iterator[Value]:
             endless.append(Exponential(peak=peak, rate=_tidy(ratio, digits=15)))
         if 0 < ratio < 1 and (timescale := round(1 / (ratio**-2 - 1))):
             endless.append(InverseSqrt(peak=peak, timescale=timescale))
-    elif (third := start + 2 * held) < until and curve(third - 1) == second != curve(third):
+    elif _goes_on_in_stairs(curve, start, held, until):
         if ratio:
             endless.append(Step(peak=peak, gamma=_tidy(ratio), period=held))
         endless.append(Step(peak=peak, gamma=_tidy(second - first), period=held, mode="additive"))
     yield from endless
     yield from (replace(x, min=_tidy(curve(until - 1), first)) for x in endless)
+
+
+def _goes_on_in_stairs(curve: Curve, start: int, length: int, until: int) -> bool:
+    """A few stairs are better written as a list of levels."""
+    edges = range(start + length, until, length)[:_MOST_PARTS]
+    return len(edges) > 1 and all(curve(n - length) == curve(n - 1) != curve(n) for n in edges)
 
 
 def _bends(curve: Curve, start: int, until: int) -> Iterator[Schedule]:

@@ -31,6 +31,7 @@ class Side:
     """The file or preset that it came from."""
     make: Callable[[], Any] | None = None
     """The function without arguments that gave the optimizer."""
+    memo: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, given: Any, label: str) -> "Side":
@@ -69,11 +70,13 @@ class Side:
     @contextlib.contextmanager
     def running(self, view: View, start: np.ndarray) -> Iterator[Running]:
         stand_ins = StandIns(view.infos, view.split(start), view.untrained, view.model, self.make)
+        stand_ins = stand_ins._replace(positions=view.positions, memo=self.memo)
         if self.framework:
             with self.framework.running(self.optimizer, stand_ins) as running:
                 yield running
             return
-        spec = optional.everywhere(self.optimizer) if view.is_stand_in else self.optimizer
+        is_the_model = not view.is_stand_in and view.positions is None
+        spec = self.optimizer if is_the_model else optional.everywhere(self.optimizer)
         title = f"{spec.name} spec" + (f" in the dialect {self.library}" if self.library else "")
         title = f"{self.origin} ({title})" if self.origin else title
         yield Simulation(spec, stand_ins).running(title, self.library)

@@ -40,6 +40,9 @@ class Simulation:
         other._storage.state = old._replace(slots=slots)
         return other
 
+    def replace_weights(self, weights: Sequence[np.ndarray]) -> None:
+        self._storage.write_params(weights)
+
     def _step(self, grads: Sequence[np.ndarray]) -> None:
         pairs = zip(grads, self._is_trained, strict=True)
         self._driver.step([grad if is_trained else None for grad, is_trained in pairs], None)

@@ -48,7 +48,11 @@ class Trial:
     @functools.cached_property
     def start(self) -> np.ndarray:
         """Not the model's weights, whose biases of 0 would hide a decay."""
-        return np.random.default_rng(0).normal(size=sum(self.view.sizes))
+        random, is_trained = np.random.default_rng(0), self.spread(self.view.trained)
+        start = np.empty(is_trained.size)
+        for where in (is_trained, ~is_trained):
+            start[where] = random.normal(size=where.sum())
+        return start
 
     def with_few_tensors(self) -> "Trial | None":
         """With gradients only for the first and last of each role, if that spares much."""
@@ -62,14 +66,17 @@ class Trial:
         return dataclasses.replace(self, view=dataclasses.replace(self.view, untrained=others))
 
     def gradients(self) -> Iterator[np.ndarray]:
-        random = np.random.default_rng(1)
+        """Like `start`, they do not depend on the untrained tensors, which can so be cut out."""
+        random, is_trained = np.random.default_rng(1), self.spread(self.view.trained)
         norms = self.scale * random.permutation(np.geomspace(*_NORMS, len(self.counts)))
-        spans = (random.permutation(np.geomspace(1, _SMALLEST, n)) for n in self.view.sizes)
-        sizes = np.concatenate([x / (np.linalg.norm(x) or 1) for x in spans])
-        sizes *= self.spread(self.view.trained)
+        lengths = itertools.compress(self.view.sizes, self.view.trained)
+        spans = (random.permutation(np.geomspace(1, _SMALLEST, n)) for n in lengths)
+        sizes = np.concatenate([[], *(x / (np.linalg.norm(x) or 1) for x in spans)])
         for position, norm in enumerate(norms):
-            gradient = random.normal(0.3 * (-1) ** (position // _TURN), 1, sizes.size) * sizes
-            yield gradient * (norm / (np.linalg.norm(gradient) or 1))
+            drawn = random.normal(0.3 * (-1) ** (position // _TURN), 1, sizes.size) * sizes
+            gradient = np.zeros(is_trained.size)
+            gradient[is_trained] = drawn * (norm / (np.linalg.norm(drawn) or 1))
+            yield gradient
 
     def follow(self, runs: Sequence[tuple[Running, View]]) -> Iterator[np.ndarray]:
         """After each step and for each run, how far each element is from its start."""

@@ -45,6 +45,8 @@ class View:
     """For each element here its place in the vector, if that is another."""
     is_stand_in: bool = False
     """Nobody gave a model, so the names are not those that a spec's patterns are meant for."""
+    positions: Sequence[int] | None = None
+    """Those of `infos` among the model's parameters, if some of these are left out."""
 
     @classmethod
     def of(cls, model: Any) -> "View":
@@ -106,6 +108,15 @@ class View:
         kept = self.trained & self.flags_from(other, other.trained)
         names = {info.name for info in itertools.compress(self.infos, ~kept)}
         return dataclasses.replace(self, untrained=names)
+
+    def cut_to(self, other: "View") -> "View":
+        """With nothing but the tensors that `other` trains, in a vector of those alone."""
+        positions = np.flatnonzero(self.flags_from(other, other.trained)).tolist()
+        places = self.places()
+        kept = np.concatenate([places[i] for i in positions], axis=None)
+        infos = [self.infos[i] for i in positions]
+        order = None if self.order is None else kept.argsort().argsort()
+        return dataclasses.replace(self, infos=infos, order=order, positions=positions)
 
     def flags_from(self, other: "View", flags: Iterable[Any]) -> np.ndarray:
         """For each tensor here, whether it has an element of one that is flagged in `other`."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from optiframe.dialects import curves, registry
 from optiframe.schedules import Schedule
-from optiframe.schedules.curves import Cosine, CosineRestarts, Linear, Step
+from optiframe.schedules.curves import Cosine, CosineRestarts, Linear, Piecewise, Step
 
 _SCHEDULES = {"optax": "optax", "torch": "torch.optim.lr_scheduler"}
 _MODULES = {"tensorflow_addons": "tfa.optimizers"}
@@ -66,17 +66,10 @@ def _code(value: Any, library: str) -> str:
 
 def rate_as_function(library: str, schedule: Schedule) -> Rate | None:
     """For a schedule that the library lacks, but that a short function of the count gives."""
-    if library == "torch" and (stairs := _stairs(schedule)):
-        line, period = stairs
-        end = line.end / line.peak
-        fall = f"n // {period} / {line.steps}"
-        fall = f"{rounded(1 - end)} * ({fall})" if end else fall
-        code = f"lambda n: max(1 - {fall}, {rounded(end)})"
-        scheduler = _STEP_IT.format(f"{_SCHEDULES[library]}.LambdaLR(optimizer, {code})")
-        factor = eval(code)
-        return Rate(
-            f"pass lr={rounded(line.peak)}, and {scheduler}", lambda n: line.peak * factor(n)
-        )
+    if library == "torch" and (factored := _torch_factor(schedule)):
+        peak, factor = factored[0], eval(factored[1])
+        scheduler = _STEP_IT.format(f"{_SCHEDULES[library]}.LambdaLR(optimizer, {factored[1]})")
+        return Rate(f"pass lr={rounded(peak)}, and {scheduler}", lambda n: peak * factor(n))
     if library != "optax":
         return None
     starts, parts = zip(*curves.pieces(schedule), strict=True)
@@ -88,6 +81,20 @@ def rate_as_function(library: str, schedule: Schedule) -> Rate | None:
     return Rate(
         f"pass learning_rate={code}", eval(code, {"optax": importlib.import_module("optax")})
     )
+
+
+def _torch_factor(schedule: Schedule) -> tuple[float, str] | None:
+    """A rate, and the code of the function by which `LambdaLR` multiplies it."""
+    if isinstance(schedule, Piecewise) and (peak := max(schedule.values)):
+        factors = rounded([value / peak for value in schedule.values])
+        return peak, f"lambda n: {factors}[sum(n >= x for x in {list(schedule.boundaries)})]"
+    if (stairs := _stairs(schedule)) is None:
+        return None
+    line, period = stairs
+    end = line.end / line.peak
+    fall = f"n // {period} / {line.steps}"
+    fall = f"{rounded(1 - end)} * ({fall})" if end else fall
+    return line.peak, f"lambda n: max(1 - {fall}, {rounded(end)})"
 
 
 def _optax_part(part: Schedule) -> str | None:

@@ -83,6 +83,23 @@ def test_a_schedule_for_keras_and_for_torch(rate):
     assert compare(spec, with_scheduler(lambda x: pasted(code, optimizer=x)))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "rate",
+    [
+        lambda n: 0.1 * (1 - n // 320 / 488),
+        optax.piecewise_constant_schedule(0.1, {300: 0.1, 6000: 0.5}),
+    ],
+    ids=["stairs", "levels"],
+)
+def test_the_schedule_of_an_original_that_cannot_be_read_is_measured(rate):
+    report = compare(optax.sgd(rate), lambda params: torch.optim.SGD(params, 0.1), horizon=None)
+    code = re.search(r"step (torch.*) after each update", report.findings[0].fix)[1]
+    scheduler = pasted(code, optimizer=torch.optim.SGD([torch.zeros(1)], 0.1))
+    for n in (0, 299, 300, 319, 320, 5999, 6000, 156_000):
+        assert 0.1 * scheduler.lr_lambdas[0](n) == pytest.approx(float(rate(n)), rel=1e-6)
+
+
 def test_a_mask_for_optax():
     (finding,) = compare(SPARING, optax.adamw(1e-3, weight_decay=0.1)).findings
     assert compare(SPARING, pasted(f"optax.adamw(1e-3, weight_decay=0.1, {finding.code})"))

@@ -213,6 +213,27 @@ def test_the_run_ends_where_its_schedule_does(short):
     assert compare(one_cycle, optiframe.from_native(scheduler.optimizer, scheduler)).horizon == 500
 
 
+def by_position(params):
+    """It asks for a tensor in the middle, so it cannot run without that."""
+    groups = [{"params": [params[10]], "lr": 0.1}, {"params": [*params[:10], *params[11:]]}]
+    return type("Mine", (torch.optim.SGD,), {})(groups, 0.1)
+
+
+@long
+def test_a_model_of_many_tensors_is_followed_on_a_few_and_sampled_on_all(short):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(8)))
+    assert "on the first and last tensor of each role" in " ".join(
+        compare(SGD, optax.sgd(0.1), model).notes
+    )
+    assert compare(SGD, by_position, model)
+    blip = optax.sgd(lambda n: jnp.where(n == 177, 0.2, 0.1))
+    assert compare(SGD, blip, model).first_step == 178
+    late = optax.sgd(optax.piecewise_constant_schedule(0.1, {150: 0.5}))
+    port = optax.partition({0: optax.sgd(0.1), 1: late}, {str(i): int(i == 4) for i in range(8)})
+    report = compare(SGD, port, model)
+    assert report.first_step == 151 and report.first_tensor.startswith("4.")
+
+
 class TorchWarming(torch.optim.SGD):
     def __init__(self, params, lr=0.1):
         super().__init__(params, lr)

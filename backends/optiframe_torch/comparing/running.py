@@ -36,7 +36,7 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
         nn.Parameter(torch.from_numpy(x), requires_grad=info.name not in stand_ins.untrained)
         for info, x in zip(infos, stand_ins.weights, strict=True)
     ]
-    originals = [] if model is None else driver.tensors_of(model)
+    originals = [] if model is None else stand_ins.chosen(driver.tensors_of(model))
     twins = dict(zip(originals, params, strict=False))
     named = dict(zip((info.name for info in infos), params, strict=True))
     with contextlib.ExitStack() as stack:
