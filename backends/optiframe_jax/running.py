@@ -53,7 +53,7 @@ class _Run:
         self._update = self._memo.setdefault("compiled", jax.jit(apply))
         for first in (jax.tree.map(_widened, state), state):
             with contextlib.suppress(TypeError, jax.errors.JAXIndexError):
-                return self._update(grads, first, params)  # type: ignore[no-any-return]
+                return self._update(grads, first, params)
         self._update = apply  # A schedule in plain Python cannot be traced.
         try:
             return apply(grads, jax.tree.map(_widened, state), params)
@@ -111,7 +111,7 @@ def _tree_of(stand_ins: StandIns) -> tuple[Any, list[int]]:
         leaves: list[int | None] = [None] * structure.num_leaves  # To JAX, None is an empty tree.
         for position, place in enumerate(stand_ins.chosen(range(len(leaves)))):
             leaves[place] = position
-        return jax.tree.flatten(structure.unflatten(leaves))[::-1]  # type: ignore[no-any-return]
+        return jax.tree.flatten(structure.unflatten(leaves))[::-1]
     tree: Any = {}
     for position, info in enumerate(stand_ins.infos):
         node, (*layers, leaf) = tree, words.parts(info.name)

@@ -57,7 +57,8 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
         if is_ours and is_keras_3:
             optimizer.build([variables[i] for i in trained], [stand_ins.infos[i] for i in trained])
 
-        run = _Run(optimizer, variables, trained, tensor, spec is None, on_tensorflow)
+        compiles = on_tensorflow and stand_ins.steps > _EAGER
+        run = _Run(optimizer, variables, trained, tensor, spec is None, compiles)
         if optimizer is not made and int(given.iterations.numpy()):
             run.is_copy_of_stepped = True
         yield Running(
@@ -85,11 +86,11 @@ class _Run:
         trained: Sequence[int],
         tensor: Callable[..., Any],
         is_foreign: bool,
-        on_tensorflow: bool,
+        compiles: bool,
     ) -> None:
         self._optimizer, self._trained, self._tensor = optimizer, trained, tensor
         self._all_variables, self._variables = variables, [variables[i] for i in trained]
-        self._is_foreign, self._compiles, self._steps = is_foreign, is_foreign and on_tensorflow, 0
+        self._is_foreign, self._compiles, self._steps = is_foreign, is_foreign and compiles, 0
         self._apply: Callable[[Sequence[Any]], None] = self._apply_eagerly
         self._counts = Counts(lambda: {at: x.numpy().item() for at, x in self._scalars().items()})
         self._has_hidden_state = False
@@ -113,7 +114,7 @@ class _Run:
                 self._refuse_counts([path for path in changed if before.get(path)])
         self._steps += 1
         self._counts.note_step()
-        if self._steps == _EAGER and self._compiles and not self._has_hidden_state:
+        if self._steps == WATCHED and self._compiles and not self._has_hidden_state:
             # Code that needs a tensor's value cannot be traced, and goes on eagerly.
             with contextlib.suppress(AttributeError, NotImplementedError, TypeError, ValueError):
                 self._apply = self._compiled()
@@ -149,7 +150,7 @@ class _Run:
 
     def _state(self) -> list[Any]:
         variables = self._optimizer.variables
-        return variables() if inspect.ismethod(variables) else variables  # type: ignore[no-any-return]
+        return variables() if inspect.ismethod(variables) else variables
 
     def _scalars(self) -> dict[Any, Any]:
         return {at: x for at, x in enumerate(self._state()) if len(x.shape) == 0}

@@ -39,6 +39,8 @@ class StandIns(NamedTuple):
     """Those of `infos` among the model's parameters, if some of these are left out."""
     memo: dict[str, Any] | None = None
     """It lasts for all runs of this optimizer in one comparison, and may hold compiled code."""
+    steps: int = 0
+    """About how many will be made, which tells whether compiling pays."""
 
     def chosen(self, of_model: Sequence[Any]) -> Sequence[Any]:
         """From an item for each of the model's parameters to one for each of `infos`."""

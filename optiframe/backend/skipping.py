@@ -7,7 +7,7 @@ state, and `python_numbers` shows whether it keeps any elsewhere.
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,23 +21,23 @@ _DEPTH = 6
 class Counts:
     """Finds the numbers in a state that change by one amount in every k-th step, for any k."""
 
-    def __init__(self, read: Callable[[], Mapping[Hashable, float]]) -> None:
+    def __init__(self, read: Callable[[], Mapping[Any, float]]) -> None:
         self._read, self._steps = read, 0
-        self._history: list[Mapping[Hashable, float]] = []
+        self._history: list[Mapping[Any, float]] = []
 
     def note_step(self) -> None:
         if self._steps == len(self._history) < _NOTED:
             self._history.append(self._read())
         self._steps += 1
 
-    def skip(self, steps: int) -> dict[Hashable, float]:
+    def skip(self, steps: int) -> dict[Any, float]:
         """What each count gains in so many further steps."""
         before, self._steps = self._steps, self._steps + steps
         paces = self._paces.items()
         return {key: gain * (self._steps // k - before // k) for key, (gain, k) in paces}
 
     @functools.cached_property
-    def _paces(self) -> dict[Hashable, tuple[float, int]]:
+    def _paces(self) -> dict[Any, tuple[float, int]]:
         """For each count, its gain and the number of steps that this takes."""
         paces, steps = {}, np.arange(2, len(self._history) + 1)
         for key in self._history[-1]:

@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from optiframe.backend.running import FLOAT64
-from optiframe.comparing import horizon
 from optiframe.comparing.bench import Bench
 from optiframe.comparing.following import Follower
 from optiframe.comparing.gauge import LEAST_MOVE
+from optiframe.comparing.horizon import Course, paces, planned
 from optiframe.comparing.pair import Label
 from optiframe.comparing.settings import Settings, flat, in_terms_of
 from optiframe.comparing.sides import Side
@@ -37,8 +37,8 @@ class Case:
     """The sides cannot be read, so plain SGD carries their averages."""
 
     @functools.cached_property
-    def course(self) -> horizon.Course:
-        return horizon.planned(self.labels, self.steps_per_update, self.horizon)
+    def course(self) -> Course:
+        return planned(self.labels, self.steps_per_update, self.horizon)
 
     @property
     def is_read(self) -> bool:
@@ -54,7 +54,7 @@ class Case:
         return max(x.rounding if side.framework else FLOAT64 for (side, _), x in pairs)
 
     def trial(self, counts: Sequence[int], scale: float = 1.0) -> Trial:
-        return Trial(self.view, counts, scale, horizon.paces(self.labels), self.of_average)
+        return Trial(self.view, counts, scale, paces(self.labels), self.of_average)
 
     def bench(self, trial: Trial, tick: Callable[[], object] = tuple) -> Bench:
         is_exact = not any(side.framework for side, _ in self.running)

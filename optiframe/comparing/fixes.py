@@ -128,12 +128,12 @@ def _proposed(key: str, wanted: Settings, b: Port, view: View, until: int) -> It
             yield Fix(recipe.text, edits, code=recipes.SPARING_VECTORS[dialect.name])
         yield Fix(recipe.text, edits, recipe.is_pasteable)
     rates = dict.fromkeys(_endings(wanted["lr"])) if key == "lr" else [wanted["lr"]]
-    spelled = (_by_keywords(key, wanted | {"lr": x}, b.settings, dialect) for x in rates)
-    yield from sorted(filter(None, spelled), key=lambda fix: len(fix.text))
+    spelled = [_by_keywords(key, wanted | {"lr": x}, b.settings, dialect) for x in rates]
     if key == "lr" and isinstance(rate := wanted["lr"], Schedule) and b.runner.side.framework:
         written = code.rate_as_function(dialect.name, rate) if rate.unit == "updates" else None
         if written and _are_equal(Function(function=written.function, path=key), rate, until):
-            yield Fix(written.instruction, edits)
+            spelled.append(Fix(written.instruction, edits))
+    yield from sorted(filter(None, spelled), key=lambda fix: len(fix.text))
 
 
 def _spares_the_vectors(wanted: Settings, view: View, b: Port) -> bool:

@@ -154,10 +154,10 @@ def _marks(value: Value, start: int) -> Iterator[int]:
             yield from (begin + within, *_marks(part, begin + within))
 
 
-def _counts(spec: Spec, kind: type = int) -> Iterator[int]:
+def _counts(spec: Spec, kind: type[float] = int) -> Iterator[int]:
     """The settings that may be counts, such as a period. ASGD's `t0` is a float."""
     for key, value in flat(spec).items():
-        if type(value) is kind and 1 < value <= _FAR and key not in _NO_COUNTS:  # type: ignore[operator]
+        if type(value) is kind and 1 < value <= _FAR and key not in _NO_COUNTS:
             yield int(value)
 
 

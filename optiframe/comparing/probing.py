@@ -1,6 +1,7 @@
 """Measures the schedule of a side that cannot be read, by skipping to the counts that tell it."""
 
 import bisect
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +43,7 @@ def probed(runner: Runner, settings: Settings, bench: Bench, until: int) -> Prob
     spec = optional.everywhere(spec_of(settings | {"lr": peak}))
     simulation = Simulation(spec, StandIns(view.infos, view.split(trial.start), view.untrained))
     twin, done, levels = simulation.running(), 0, [0.0]
-    with trial.started([runner]) as [(running, own)]:
+    with dataclasses.replace(trial, counts=range(until)).started([runner]) as [(running, own)]:
 
         def measured(count: int) -> float:
             nonlocal done

@@ -68,9 +68,9 @@ class Side:
         return of_model.ported(found.name, found.habits) if found else of_model
 
     @contextlib.contextmanager
-    def running(self, view: View, start: np.ndarray) -> Iterator[Running]:
+    def running(self, view: View, start: np.ndarray, steps: int) -> Iterator[Running]:
         stand_ins = StandIns(view.infos, view.split(start), view.untrained, view.model, self.make)
-        stand_ins = stand_ins._replace(positions=view.positions, memo=self.memo)
+        stand_ins = stand_ins._replace(positions=view.positions, memo=self.memo, steps=steps)
         if self.framework:
             with self.framework.running(self.optimizer, stand_ins) as running:
                 yield running

@@ -101,7 +101,8 @@ class Trial:
     @contextlib.contextmanager
     def started(self, runners: Sequence[Runner]) -> Iterator[list[tuple[Running, View]]]:
         with contextlib.ExitStack() as stack:
-            yield [(stack.enter_context(x.running(view, self.start)), view) for x, view in runners]
+            runs = ((x.running(view, self.start, len(self.counts)), view) for x, view in runners)
+            yield [(stack.enter_context(running), view) for running, view in runs]
 
     def path(self, runner: Runner) -> np.ndarray:
         """By step and element."""

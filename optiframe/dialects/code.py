@@ -103,15 +103,11 @@ def _optax_part(part: Schedule) -> str | None:
     if stairs := _stairs(part):
         part, count = stairs[0], f"count // {stairs[1]}"
     elif isinstance(part, Cosine) and not part.hold:  # After its end it runs backwards.
-        part, count = (
-            replace(part, hold=True),
-            f"abs((count + {part.steps}) % {2 * part.steps} - {part.steps})",
-        )
+        count = f"abs((count + {part.steps}) % {2 * part.steps} - {part.steps})"
+        part = replace(part, hold=True)
     elif isinstance(part, CosineRestarts):
-        part, count = (
-            Cosine(peak=part.peak, end=part.end, steps=part.period),
-            f"count % {part.period}",
-        )
+        count = f"count % {part.period}"
+        part = Cosine(peak=part.peak, end=part.end, steps=part.period)
     spelled = next(registry.DIALECTS["optax"].spell(part), None)
     if spelled is None:
         return None

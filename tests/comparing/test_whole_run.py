@@ -210,7 +210,8 @@ def test_the_run_ends_where_its_schedule_does(short):
     assert report.passed and report.horizon == 3001
     one_cycle = scheduled(lambda x: lr_scheduler.OneCycleLR(x, 0.1, 500, cycle_momentum=False))
     scheduler = one_cycle([torch.zeros(1)])
-    assert compare(one_cycle, optiframe.from_native(scheduler.optimizer, scheduler)).horizon == 500
+    port = optiframe.to_optax(optiframe.from_native(scheduler.optimizer, scheduler))
+    assert compare(one_cycle, optax.chain(port)).horizon == 500
 
 
 def by_position(params):

@@ -65,7 +65,7 @@ class Run:
     def skip(self, steps: int) -> bool:
         if self._has_hidden_state or self._is_ours:
             return False
-        for (param, name), gain in self._counts.skip(steps).items():  # type: ignore[misc]
+        for (param, name), gain in self._counts.skip(steps).items():
             self._optimizer.state[param][name] += gain
         if self.skips_slowly:
             self._step_scheduler(steps)
