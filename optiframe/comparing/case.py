@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from optiframe.backend.running import FLOAT64
 from optiframe.comparing.bench import Bench
-from optiframe.comparing.following import Follower
+from optiframe.comparing.following import Follower, are_data
 from optiframe.comparing.gauge import LEAST_MOVE
 from optiframe.comparing.horizon import Course, paces, planned
 from optiframe.comparing.pair import Label
@@ -57,8 +57,8 @@ class Case:
         return Trial(self.view, counts, scale, paces(self.labels), self.of_average)
 
     def bench(self, trial: Trial, tick: Callable[[], object] = tuple) -> Bench:
-        is_exact = not any(side.framework for side, _ in self.running)
-        return Bench(trial, self.tolerance, self.rounding, tick, 0.0 if is_exact else LEAST_MOVE)
+        least_move = 0.0 if are_data(self.running) else LEAST_MOVE
+        return Bench(trial, self.tolerance, self.rounding, tick, least_move)
 
     def follower(self, tick: Callable[[int], object] = int) -> Follower:
         return Follower(

@@ -45,6 +45,11 @@ class Outcome(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
+def are_data(runners: Sequence[Runner]) -> bool:
+    """Whether all are specs without functions, which are exact and hide nothing."""
+    return not any(x.side.framework or has_code(x.side.optimizer) for x in runners)
+
+
 @dataclasses.dataclass(frozen=True)
 class Follower:
     trial: Trial
@@ -54,15 +59,10 @@ class Follower:
     tolerance: float
     tick: Callable[[int], object]
 
-    @property
-    def _is_data(self) -> bool:
-        """Whether both are specs without functions, which hide nothing between two landmarks."""
-        return not any(x.side.framework or has_code(x.side.optimizer) for x in self.runners)
-
     def follow(self, may_be_long: bool = False) -> Outcome:
         """`may_be_long` says that the user has asked for the horizon."""
         course, made, first = self.course, 0, Outcome(None, 0, has_moved=False)
-        if not self._is_data:
+        if not are_data(self.runners):
             first = self.each_step(made := min(LEAST, course.required))
             if first.parting or first.horizon < made:
                 return first
@@ -158,8 +158,7 @@ class Follower:
             parting = again
 
     def _run(self, trial: Trial) -> Outcome:
-        is_exact = not any(x.side.framework for x in self.runners)
-        gauge = Gauge(trial, self.rounding, 0.0 if is_exact else LEAST_MOVE)
+        gauge = Gauge(trial, self.rounding, 0.0 if are_data(self.runners) else LEAST_MOVE)
         recent: list[Gaps] = []
         largest, done, last = 0.0, 0, np.zeros((1, 2, trial.start.size))
         for chunk in self._chunks(trial):

@@ -68,7 +68,7 @@ class Side:
         return of_model.ported(found.name, found.habits) if found else of_model
 
     @contextlib.contextmanager
-    def running(self, view: View, start: np.ndarray, steps: int) -> Iterator[Running]:
+    def running(self, view: View, start: np.ndarray, steps: int = 0) -> Iterator[Running]:
         stand_ins = StandIns(view.infos, view.split(start), view.untrained, view.model, self.make)
         stand_ins = stand_ins._replace(positions=view.positions, memo=self.memo, steps=steps)
         if self.framework:

@@ -55,7 +55,7 @@ def test_each_pair(key, names, keywords, is_same):
     module, at = {"keras": (keras.optimizers, 1), "optax": (optax, 2)}[key[1]]
     original = functools.partial(getattr(torch.optim, names[0]), lr=SCRIPT["LR"], **keywords[0])
     port = getattr(module, names[at])(learning_rate=SCRIPT["LR"], **keywords[at])
-    report = optiframe.compare(original, port, quiet=True)
+    report = optiframe.compare(original, port, quiet=True, horizon=200)
     assert (report.passed, report.unexplained) == (is_same, 0)
     expected = [] if is_same else CAUSES[key]
     assert (report.causes[:1], sorted(report.causes)) == (expected[:1], sorted(expected))

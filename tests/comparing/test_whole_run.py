@@ -157,15 +157,16 @@ def falling_at(library, count):
 
     class Falling(keras.optimizers.schedules.LearningRateSchedule):
         def __call__(self, step):
-            return keras.ops.where(step < count, *keras.ops.array([0.1, 0.01], "float64"))
+            return keras.ops.where(step < count, 0.1, 0.01)
 
-    return keras.optimizers.Adam(Falling(), epsilon=1e-8)
+    subclass = type("Mine", (keras.optimizers.Adam,), {})
+    return (keras.optimizers.Adam if library == "keras" else subclass)(Falling(), epsilon=1e-8)
 
 
 @long
-@pytest.mark.parametrize("library", ["optax", "torch", "keras"])
+@pytest.mark.parametrize("library", ["optax", "torch", "keras", "keras subclass"])
 def test_skipping_finds_the_very_step_and_raises_no_false_alarm(library, short):
-    adam = {"name": "adam", "lr": 0.1, "eps_mode": "raw" if library == "keras" else "outside"}
+    adam = {"name": "adam", "lr": 0.1, "eps_mode": "raw" if "keras" in library else "outside"}
     report = compare(adam, falling_at(library, 54_321))
     assert (report.first_step, report.causes) == (54_322, ["lr"])
     report = compare(adam | {"lr": piecewise(54_321)}, falling_at(library, 54_321))
@@ -211,7 +212,7 @@ def test_the_run_ends_where_its_schedule_does(short):
     one_cycle = scheduled(lambda x: lr_scheduler.OneCycleLR(x, 0.1, 500, cycle_momentum=False))
     scheduler = one_cycle([torch.zeros(1)])
     port = optiframe.to_optax(optiframe.from_native(scheduler.optimizer, scheduler))
-    assert compare(one_cycle, optax.chain(port)).horizon == 500
+    assert compare(one_cycle, optax.chain(port), horizon=600).horizon == 500
 
 
 def by_position(params):

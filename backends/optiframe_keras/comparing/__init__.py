@@ -1,0 +1,1 @@
+"""Runs a person's own optimizer for `compare`."""
