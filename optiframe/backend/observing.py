@@ -62,7 +62,7 @@ class Tap:
     arrays: list[np.ndarray] = dataclasses.field(default_factory=list)
     gradients: list[np.ndarray] = dataclasses.field(default_factory=list)
     expects_gradient: bool = False
-    """The array depends on a parameter, so a gradient that never comes is zero."""
+    """A gradient that never comes is zero, and not just unknown."""
 
     def value(self) -> Value:
         first, *rest = self.arrays

@@ -46,7 +46,8 @@ class Confirmed(dict[str, str | tuple[str, Sequence[int]]]):
 class Checked(Confirmed):
     """The pairing that `check_parity` ran, with the `flatten` that it ran under."""
 
-    flatten: Mapping[str, Any] = {}
+    flatten: Mapping[str, Any] | None = None
+    """None if the forward pass failed, so that a load still asks for it."""
 
 
 class GuessError(CheckpointError):

@@ -158,7 +158,7 @@ def import_state(
         infos = _in_file(plan, of_model)
         if isinstance(given, Checked):
             here = {info.name for info in infos.values()}
-            if flatten is None:
+            if flatten is None and given.flatten is not None:
                 flatten = Alike({spelled(name, here): x for name, x in given.flatten.items()})
             given = respelled(given, saved["params"], here)
         rest = untrained.Move(saved, driver, backend, infos.values(), given, strict)

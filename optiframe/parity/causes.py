@@ -216,7 +216,7 @@ def _turn(rank: int, is_first: bool) -> tuple[int, ...]:
 
 
 def _order(name: str, shape: tuple[int, ...], is_first: bool, links: Links, when: str) -> Cause:
-    entry = {**links.pairing.names.flatten, name: (shape, _turn(len(shape), is_first))}
+    entry = {**(links.pairing.names.flatten or {}), name: (shape, _turn(len(shape), is_first))}
     fix = f"Pass flatten={entry} to reorder the weights, or transpose the port's map {when}."
     return differing("flatten", (_FIRST, _LAST) if is_first else (_LAST, _FIRST), links.labels, fix)
 

@@ -39,12 +39,16 @@ class _Trial(NamedTuple):
     """Of the losses and the gradients."""
     likeness: int
     """The number of words that the names of paired layers share."""
+    crossings: int
+    """The number of layers that are paired against their names."""
 
     def beats(self, other: "_Trial") -> bool:
         if self.agreements != other.agreements:
             return self.agreements > other.agreements
         if _CLEARLY * min(self.gap, other.gap) < max(self.gap, other.gap):
             return self.gap < other.gap
+        if self.crossings != other.crossings:
+            return self.crossings < other.crossings
         return self.likeness > other.likeness
 
 
@@ -85,7 +89,8 @@ class Chooser:
             best = self._tried(self._fitted(by_use))
         except CheckpointError:
             return self._tried(self._fitted(Confirmed(given)))
-        if best.gap <= self._limit and best.agreements == 2 * len(best.links.layers):
+        agrees = best.gap <= self._limit and best.agreements == 2 * len(best.links.layers)
+        if agrees and not best.crossings:
             return best
         try:
             paired = self._fitted(Confirmed(given))
@@ -145,7 +150,8 @@ class Chooser:
             (split_leaf(a)[0], split_leaf(b)[0]) for b, x in paired.sources.items() for a in x
         }
         likeness = sum(len(words.words(a) & words.words(b)) for a, b in layers)
-        return _Trial(links, locating.agreements(links, self._limit), gap, likeness)
+        agreements = locating.agreements(links, self._limit)
+        return _Trial(links, agreements, gap, likeness, len(paired.crossed()))
 
     def _load(self, paired: pairing.Pairing) -> None:
         """A network may come without its running statistics, so their lack is only a warning."""

@@ -21,6 +21,7 @@ _MOST_PADDING = 32
 """On all sides of a map together."""
 _NEAR = 1e-3
 """Calls of a shared layer whose inputs are this near are taken for the same one."""
+_ROUNDINGS = 100
 
 
 class Link:
@@ -73,8 +74,11 @@ class Links:
         self.first, self.port, self.pairing, self.labels = first, port, pairing, labels
         own = {info.name: frozenset([info.name]) for info in first.view.infos}
         theirs, ours = _by_key(first.calls, own), _by_key(port.calls, pairing.sources)
-        every = [x for key in theirs if key in ours for x in self._linked(theirs[key], ours[key])]
-        every.sort(key=lambda link: link.positions)
+        groups = [(theirs[key], ours[key]) for key in theirs if key in ours]
+        # Layers without parameters are told only by their kind, so their numbers have to agree.
+        every = self._linked(
+            [(a, b) for a, b in groups if first.calls[a[0]].layer.params or len(a) == len(b)]
+        )
         spans = [range(x.positions[0] + 1, x.positions[0] + x.calls[0].inner + 1) for x in every]
         starts = [link.positions[0] for link in every[1:]] + [-1]
         self.layers = [
@@ -91,21 +95,46 @@ class Links:
         for link, source in zip(self.layers, found, strict=True):
             link.source = None if source is None else self.layers[source]
 
-    def _linked(self, theirs: list[int], ours: list[int]) -> list[Link]:
-        """A shared layer may be called in another order on one side, or less often."""
-        if not self.first.calls[theirs[0]].layer.params:
-            if len(theirs) != len(ours):
-                return []
-            return [Link(self, pair) for pair in zip(theirs, ours, strict=True)]
+    def _linked(self, groups: Sequence[tuple[list[int], list[int]]]) -> list[Link]:
+        """Each group has the positions of one layer's calls in the two networks.
+
+        A shared layer may be called in another order on one side, or less often. Where values do
+        not pair its calls, it gets the port's next one after the link before it.
+        """
         found: dict[int, Link] = {}
-        free = list(ours)
-        for at in theirs if len(theirs) + len(ours) > 2 else ():
-            options = (Link(self, (at, other)) for other in free)
-            if link := next((x for x in options if x.input_gap <= _NEAR), None):
-                found[at] = link
-                free.remove(link.positions[1])
-        rest = zip([at for at in theirs if at not in found], free, strict=False)
-        return [*found.values(), *(Link(self, pair) for pair in rest)]
+        candidates: dict[int, list[int]] = {}
+        for theirs, ours in groups:
+            free = list(ours)
+            candidates |= dict.fromkeys(theirs, free)
+            if len(theirs) + len(ours) > 2:
+                found |= self._by_values(theirs, free)
+        links: list[Link] = []
+        for at, free in sorted(candidates.items()):
+            if at in found:
+                links.append(found[at])
+            elif free:
+                last = links[-1].positions[1] if links else -1
+                other = next((x for x in free if x > last), free[0])
+                free.remove(other)
+                links.append(Link(self, (at, other)))
+        return links
+
+    def _by_values(self, theirs: list[int], free: list[int]) -> dict[int, Link]:
+        """Equal calls are linked before near ones. The port's are taken out of `free`."""
+        rounding = _ROUNDINGS * float(np.finfo(self.first.weights.dtype).eps)
+        found: dict[int, Link] = {}
+        for of_inputs, of_outputs in (
+            (rounding, rounding),
+            (rounding, math.inf),
+            (_NEAR, math.inf),
+        ):
+            for at in [x for x in theirs if x not in found]:
+                for link in (Link(self, (at, other)) for other in free):
+                    if link.input_gap <= of_inputs and link.output_gap <= of_outputs:
+                        found[at] = link
+                        free.remove(link.positions[1])
+                        break
+        return found
 
     def followers(self, link: Link) -> list[Link]:
         return [other for other in self.layers if other.source is link]

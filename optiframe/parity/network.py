@@ -14,6 +14,7 @@ from optiframe import backend
 from optiframe.backend.observing import Call, Trace
 from optiframe.base import trees
 from optiframe.base.ops import NUMPY, to_numpy
+from optiframe.chain.constraints import ConstrainedStorage, Constraints
 from optiframe.comparing.views import View
 from optiframe.errors import listed
 from optiframe.optimizer import Optimizer
@@ -34,6 +35,8 @@ class Evaluation:
     gradient: np.ndarray
     calls: Sequence[Call] = ()
     """Empty unless the layers were watched."""
+    moved: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """The new values of the statistics and buffers that a watched pass changed."""
 
     @functools.cached_property
     def _arrays(self) -> dict[str, tuple[ParamInfo, np.ndarray]]:
@@ -67,8 +70,7 @@ class Network:
 
     @property
     def complaint(self) -> str:
-        first_line = str(self.obstacle).partition("\n")[0]
-        error = f"{type(self.obstacle).__name__}: {first_line}"
+        error = described(self.obstacle)
         return (
             f"The loss of the {self.backend} network fails while its layers are watched ({error})."
         )
@@ -116,26 +118,50 @@ class Network:
         if self.obstacle:
             return plain
         try:
-            with self._at(plain.weights), self.observer.observing(self._loss) as (loss, trace):
-                if trace is None:
-                    return plain
-                self._differentiated(loss, plain.weights, plain.batch, trace)
+            with self._at(plain.weights) as before:
+                with self.observer.observing(self._loss) as (loss, trace):
+                    if trace is None:
+                        return plain
+                    self._differentiated(loss, plain.weights, plain.batch, trace)
+                after = self._untrained()
         except Exception as error:  # The loss has just run, so it only objects to being watched.
             self.obstacle = error
             return plain
-        return dataclasses.replace(plain, calls=trace.calls())
+        moved = {
+            name: x
+            for name, x in after.items()
+            if x.dtype.kind == "f" and not np.array_equal(x, before.get(name, x), equal_nan=True)
+        }
+        return dataclasses.replace(plain, calls=trace.calls(), moved=moved)
+
+    @property
+    def constraints(self) -> Constraints:
+        storage = self.driver.storage
+        return storage.constraints() if isinstance(storage, ConstrainedStorage) else {}
+
+    def constrained(self, weights: np.ndarray) -> np.ndarray:
+        """As the parameters' own constraints leave them after an update."""
+        storage = self.driver.storage
+        with self._at(weights):
+            params = list(storage.read_params())
+            for at, constraint in self.constraints.items():
+                params[at] = constraint(params[at])
+            return self.view.join([*map(storage.to_numpy, self.trained(params))])
+
+    def _untrained(self) -> dict[str, np.ndarray]:
+        driver, rest = self.driver, self.driver.untrained()
+        held = {**driver.statistics(), **rest.frozen_statistics, **rest.buffers, **rest.random}
+        return {name: np.array(driver.storage.to_numpy(x)) for name, x in held.items()}
 
     @contextlib.contextmanager
-    def _at(self, weights: np.ndarray) -> Iterator[None]:
+    def _at(self, weights: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
         """Every evaluation starts from the same statistics, buffers and random state."""
         driver, storage = self.driver, self.driver.storage
         with self.observer.undisturbed():
             storage.write_params(self.with_trained(storage.read_params(), self.view.split(weights)))
-            rest = driver.untrained()
-            held = {**driver.statistics(), **rest.frozen_statistics, **rest.buffers, **rest.random}
-            before = {name: np.array(storage.to_numpy(x)) for name, x in held.items()}
+            before = self._untrained()
             try:
-                yield
+                yield before
             finally:
                 driver.write_untrained(before)
 
@@ -166,6 +192,11 @@ class Network:
         ]
         gradient = self.view.join(dense).astype(weights.dtype)
         return Evaluation(self.view, weights, batch, np.array(to_numpy(loss), float), gradient)
+
+
+def described(error: Exception | None) -> str:
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
 
 
 def common_dtype(found: set[str], wanted: str | None) -> str:

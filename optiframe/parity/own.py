@@ -9,17 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optiframe.base import trees
 from optiframe.checkpoint.flattening import Flatten
-from optiframe.checkpoint.names import Names
+from optiframe.checkpoint.names import Checked, Names
 from optiframe.comparing import Comparison
+from optiframe.comparing.views import View
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError, listed
-from optiframe.parity import original, rounding, statistics, updates, warmup, whole_run
+from optiframe.params import words
+from optiframe.parity import constraints, original, rounding, statistics, updates, warmup, whole_run
 from optiframe.parity.builtin import TOLERANCES
 from optiframe.parity.choosing import Chooser
 from optiframe.parity.links import Links
-from optiframe.parity.network import Evaluation, Loss, Network, common_dtype, read_batch
+from optiframe.parity.network import Evaluation, Loss, Network, common_dtype, described, read_batch
 from optiframe.parity.recording import Recording
-from optiframe.parity.report import Cause, Report
+from optiframe.parity.report import Cause, Place, Report
 from optiframe.parity.stages import Control, Limits, Parting, Port
 from optiframe.spec import Spec
 
@@ -35,6 +38,11 @@ _HINTS = {
     "update": "optiframe.explain shows what a spec does to each network's parameters.",
 }
 _NO_LAYERS = "No layers could be compared, so also look at how the report's names pair them."
+_RECURRENT = {"lstm", "gru", "rnn", "cell", "hh", "recurrent"}
+_NO_RECURRENT = (
+    "A framework's own recurrent layer cannot be paired with another's, since each has its own "
+    "gates and biases. Write the cell with dense layers on both sides, or check the rest alone."
+)
 
 
 class Task(NamedTuple):
@@ -99,17 +107,26 @@ class Check:
             if comparison is not None and comparison.first_step:
                 step, tensor = comparison.first_step, comparison.first_tensor
                 partings[at] = Parting(step, "update", comparison.largest_gap, tensor)
+            elif (place := ports[at].constraint) and not partings[at]:
+                partings[at] = Parting(0, "update", place.gap, place.name, place)
         failed = [(x.order, at) for at, x in enumerate(partings) if x]
         at = min(failed)[1] if failed else 0
         horizons = [len(losses) if x is None else x.horizon for x in comparisons]
         report = dataclasses.replace(
-            self._measures(losses, ports), horizon=min(horizons), comparison=comparisons[at]
+            self._measures(losses, ports, partings),
+            horizon=min(horizons),
+            comparison=comparisons[at],
         )
         if parting := partings[at]:
             return self._failed(report, parting, self._labels[at + 1], notes)
         for reservation in self._reservations(ports, len(losses)):
             warnings.warn(f"the networks agree, but {reservation}", OptiframeWarning, stacklevel=3)
             notes.append(f"They agree, but {reservation}")
+        if unreached := ports[0].unreached:
+            notes.append(
+                f"On this batch the loss has no gradient for {listed(unreached)}, so the check "
+                "does not show what it makes of them."
+            )
         return dataclasses.replace(report, notes=tuple(dict.fromkeys(notes)))
 
     def _run(self) -> tuple[list[float], list[Port]]:
@@ -129,6 +146,7 @@ class Check:
                 links = self._paired(at, run, start)
                 updater = self._updater(network, start.weights, stack)
                 ports.append(Port(network, updater, links, self._limits))
+                ports[-1].constraint = self._constraint(network, links)
             followers: list[Port | Control] = [*ports]
             if self._spec and self._tolerance is None:
                 pair = (updates.on_stand_ins(self._spec, run.view, start.weights) for _ in "ab")
@@ -147,14 +165,28 @@ class Check:
     def _paired(self, at: int, run: original.Original, start: Evaluation) -> Links:
         task, labels = self._task, (self._labels[0], self._labels[at + 1])
         chooser = Chooser(run.state, start, self._ports[at], labels, self._limits.forward)
+        if task.recording:
+            _check_runs(self._ports[at], self._batch, task.recording.path)
         try:
             return chooser.chosen(task.names[at], task.flatten[at])
         except CheckpointError as error:
-            if task.recording is None:
-                raise
-            raise CheckpointError(
-                f"{task.recording.path} does not fit the {labels[1]} network: {error}"
-            ) from None
+            first = task.recording.path if task.recording else f"the {labels[0]} network"
+            said = [f"{first} does not fit the {labels[1]} network: {error}"]
+            said.append(
+                "The saved state is the first network's, and the names here are the port's."
+            )
+            views = run.view, self._ports[at].view
+            if views[0].backend != views[1].backend and all(map(_is_recurrent, views)):
+                said.append(_NO_RECURRENT)
+            raise CheckpointError("\n".join(said)) from None
+
+    def _constraint(self, port: Network, links: Links) -> Place | None:
+        if self._spec:  # It runs on the networks themselves, with their constraints.
+            return None
+        first = self._first
+        theirs = first.constrained if isinstance(first, Recording) else constraints.effects(first)
+        found = theirs, constraints.effects(port)
+        return constraints.compare(links.first.view, found, links.labels, self._limits.forward)
 
     def _updater(
         self, network: Network, start: np.ndarray, stack: contextlib.ExitStack
@@ -185,9 +217,7 @@ class Check:
                     f"the running statistics of {listed(layers)} are not compared, since they do "
                     "not show in a layer on both sides."
                 )
-            sources = port.start.pairing.sources
-            crossed = [f"{a} -> {b}" for b, x in sources.items() for a in x - {b} if a in sources]
-            if crossed:
+            if crossed := port.start.pairing.crossed():
                 found.append(
                     f"only if their layers are paired against their names: {listed(crossed)}. "
                     "Pass the report's names when you load a checkpoint."
@@ -199,9 +229,14 @@ class Check:
             )
         return found
 
-    def _measures(self, losses: list[float], ports: Sequence[Port]) -> Report:
+    def _measures(
+        self, losses: list[float], ports: Sequence[Port], partings: Sequence[Parting | None]
+    ) -> Report:
         by_step = [np.max([x.max(axis=-1) for x in port.gaps().values()], axis=0) for port in ports]
         labels, names = self._labels, [port.start.pairing.names for port in ports]
+        for at, parting in enumerate(partings):
+            if parting and parting.stage == "forward":
+                names[at] = Checked(names[at])  # It no longer vouches for the order of a flatten.
         return Report(
             self._dtype,
             max(self._limits),
@@ -222,7 +257,7 @@ class Check:
         return dataclasses.replace(
             report,
             parted_first=parting.stage,
-            first_step=parting.step,
+            first_step=parting.step or None,
             first_tensor=parting.tensor,
             first_layer=place.name if place else None,
             port=label,
@@ -241,9 +276,29 @@ class Check:
         if stage != "update":
             complaints = [network.complaint for network in self._live if network.obstacle]
             return [size, _HINTS[stage], *complaints, _NO_LAYERS]
+        if parting.tensor in first.view.untrained:
+            return [
+                size,
+                f"It is frozen in {self._labels[0]}, so freeze it in the port's optimizer.",
+            ]
         if isinstance(first, Recording) and first.spec is None:
             return [size, f"The recorded optimizer, {first.title}, has no spec to tell the cause."]
         return [size, _HINTS[stage]]
+
+
+def _check_runs(port: Network, batch: Sequence[Any], path: str) -> None:
+    try:
+        port.evaluate(port.weights(), batch)
+    except Exception as error:
+        shapes = [x.shape for x in trees.flatten(batch).values() if isinstance(x, np.ndarray)]
+        raise CheckpointError(
+            f"{path} does not fit the {port.backend} network or its loss, which fails on the "
+            f"recorded batch of the shapes {shapes} with {described(error)}"
+        ) from error
+
+
+def _is_recurrent(view: View) -> bool:
+    return any(words.words(info.name) & _RECURRENT for info in view.infos)
 
 
 def _stepping(given: Any) -> Spec:

@@ -34,6 +34,28 @@ class Pairing(NamedTuple):
     """For each of the port's parameters, those that it is made of."""
     orders: Mapping[str, Sequence[Order]]
 
+    def crossed(self) -> list[str]:
+        """The pairs of layers that have each other's names, as `mu -> std` and `std -> mu` do.
+
+        Only the parts of a name that both networks use count, so `q1.0` is named as `q1/Dense_0`.
+        """
+        layers = [
+            (split_leaf(a)[0], split_leaf(b)[0]) for b, x in self.sources.items() for a in sorted(x)
+        ]
+        theirs = {part for a, _ in layers for part in words.parts(a)}
+        shared = theirs & {part for _, b in layers for part in words.parts(b)}
+
+        def key(name: str) -> tuple[str, ...]:
+            return tuple(part for part in words.parts(name) if part in shared)
+
+        found = [(a, b) for a, b in layers if key(a) and key(a) != key(b)]
+        while True:  # Numbers that are merely shifted form a chain with an open end, and drop out.
+            taken = {key(a) for a, _ in found}
+            kept = [(a, b) for a, b in found if key(b) in taken]
+            if kept == found:
+                return [f"{a} -> {b}" for a, b in dict.fromkeys(found)]
+            found = kept
+
 
 def fitted(first: View, port: View, given: NameMap, flatten: Flatten | None) -> Pairing:
     """As a checkpoint would load under these names, or a `CheckpointError`."""

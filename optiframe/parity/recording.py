@@ -4,6 +4,7 @@ The file is a `checkpoint.file` of the kind "recording". It holds data only:
 
 - `format`, `backend`, `dtype`, the `batch`, and the names of the `untrained` parameters;
 - `state`: the network at the start, as `Optimizer.state_dict(params=True)` gives it;
+- `constrained`, if any parameter has a constraint: their `constraints.effects`;
 - `optimizer`: its `title`, the `rounding` of its weights, and its `spec` if that tells all of it.
   If the rate is a function, `rates` has its value at each of the first updates;
 - `steps`: for each the `weights`, `loss`, `gradient` and `change`, and the layers' `calls`. A
@@ -28,7 +29,7 @@ from optiframe.comparing import compare
 from optiframe.comparing.views import View
 from optiframe.dialects import curves, outgoing
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
-from optiframe.parity import original, updates
+from optiframe.parity import constraints, original, updates
 from optiframe.parity.network import Evaluation, Loss, Network, common_dtype, read_batch
 from optiframe.parity.original import Original, Step
 from optiframe.parity.updates import Update
@@ -82,6 +83,7 @@ def record(
     with live.borrowed(), updates.on_stand_ins(optimizer, view, live.weights()) as updater:
         run = original.trained(live, updater, arguments, steps)
         made = [_step_data(step, at < _WATCHED) for at, step in enumerate(run.steps)]
+        constrained = constraints.effects(live)
     running = updater.running
     reading = _reading(running, optimizer, live.model)
     header = {
@@ -94,6 +96,8 @@ def record(
         "optimizer": {"title": running.title, "rounding": running.rounding, **reading},
         "steps": made,
     }
+    if constrained is not None:
+        header["constrained"] = constrained
     file.write(path, KIND, header, {})
     if live.obstacle:
         warnings.warn(f"the recording has no layers. {live.complaint}", OptiframeWarning, 2)
@@ -172,6 +176,7 @@ class Recording:
     spec: Spec | None
     reach: int | None
     """The number of updates for which `spec` is right, if that is not all."""
+    constrained: np.ndarray | None
 
     @classmethod
     def read(cls, path: file.PathLike) -> "Recording":
@@ -208,6 +213,7 @@ class Recording:
             optimizer["title"],
             _spec(optimizer) if "spec" in optimizer else None,
             len(optimizer["rates"]) if "rates" in optimizer else None,
+            header.get("constrained"),
         )
 
     def original(self, steps: int) -> Original:

@@ -125,7 +125,8 @@ class Report:
         if place := self.first_layer or self.first_tensor:
             where = f", {place}" if place.startswith("between ") else f", in {place}"
         whose = f" of {self.port}" if len(self.differences) > 1 else ""
-        yield f"FAILED: {stage}{whose} parted first, at step {self.first_step}{where}"
+        when = f", at step {self.first_step}" if self.first_step else ""
+        yield f"FAILED: {stage}{whose} parted first{when}{where}"
         yield from textwrap.wrap(self.explanation, _WIDTH, break_long_words=False)
         if self.comparison is not None and not self.comparison.passed:
             yield str(self.comparison)

@@ -34,6 +34,7 @@ class Limits(NamedTuple):
 
 class Parting(NamedTuple):
     step: int
+    """Counted from 1, or 0 if it is not known when they part."""
     stage: str
     gap: float
     tensor: str | None = None
@@ -80,6 +81,10 @@ class Port:
         self._gradients, self.updates = Meter(self._view.norms), Meter(self._view.norms)
         self._places: dict[tuple[int, str], Place | None] = {}
         self.losses: list[float] = []
+        self.unreached = [x.name for x in self._view.infos]
+        """The parameters that have had no gradient so far."""
+        self.constraint: Place | None = None
+        """Where its constraints differ, if its updates are made without them."""
 
     def follow(self, step: Step) -> None:
         theirs, limits = step.evaluation, self._limits
@@ -94,6 +99,9 @@ class Port:
                 shapes = [theirs.loss.shape, ours.loss.shape]
                 raise ValueError(f"loss: the results have the shapes {shapes}")
             losses = np.zeros(1), np.ones(1)
+        pairs = zip(self._view.infos, self._view.norms(theirs.gradient), strict=True)
+        reached = {info.name for info, size in pairs if size} | {*theirs.view.untrained}
+        self.unreached = [name for name in self.unreached if name not in reached]
         least = _SLIGHT * np.linalg.norm(theirs.gradient.astype(float))
         forward_gap = self._forward.add(*losses)
         gradient_gap = self._gradients.add(theirs.gradient, ours.gradient, least)

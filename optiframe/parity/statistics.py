@@ -22,6 +22,9 @@ def compare(links: Links, limit: float) -> tuple[Place | None, list[str]]:
     for link in links.layers:
         if _has_both(link) and (place := _of_layer(link, links, max(limit, _LEAST), notes)):
             return place, []
+    for link in filter(_has_both, links.layers):
+        if place := _of_repeats(link, links):
+            return place, []
     return None, list(notes.values())
 
 
@@ -31,6 +34,10 @@ def left_out(links: Links, is_known_to_have: bool) -> list[str]:
     for at, side in enumerate((links.first, links.port)):
         seen = {link.calls[at].layer.name for link in links.layers if _has_both(link)}
         found = found or [x.layer.name for x in side.calls if _has(x) and x.layer.name not in seen]
+    for side in (links.first, links.port):
+        # A layer may keep them under names of its own, as a normalizer of observations does.
+        watched = {x.tobytes() for call in side.calls for x in call.after.values()}
+        found = found or [name for name, x in side.moved.items() if x.tobytes() not in watched]
     return list(dict.fromkeys(found))
 
 
@@ -80,6 +87,23 @@ def _of_layer(link: Link, links: Links, limit: float, notes: dict[str, str]) -> 
     found = (momentum,) if momentum and a is not None and b is not None else ()
     text = f"{link.name} updates its running statistics in ways that differ by {size:.1e}."
     return Place(link.name, text, found, size)
+
+
+def _of_repeats(link: Link, links: Links) -> Place | None:
+    """One side may update a layer's statistics more often, as on the next observations too."""
+    counts = []
+    for side, own in zip((links.first, links.port), link.calls, strict=True):
+        calls = (x for x in side.calls if x.layer == own.layer and _has(x))
+        moves = ((_joined(x.before).tobytes(), _joined(x.after).tobytes()) for x in calls)
+        counts.append(len({before for before, after in moves if before != after}))
+    if counts[0] == counts[1]:
+        return None
+    fix = (
+        "Call the port in training mode as often as the first network. In linen, pass each call "
+        "the statistics that the one before it returned."
+    )
+    text = f"{link.name} does not update its running statistics equally often in one step."
+    return Place(link.name, text, (causes.differing("updates", counts, links.labels, fix),), 1.0)
 
 
 def _joined(statistics: Mapping[str, np.ndarray]) -> np.ndarray:

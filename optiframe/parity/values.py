@@ -44,14 +44,17 @@ def changed(value: Value, function: Callable[[np.ndarray], np.ndarray]) -> Value
 
 
 def _layouts(value: Value, shape: tuple[int, ...]) -> Iterator[Value]:
-    """With its axes in each order that gives the shape, or with other axes before its last."""
+    """With its axes in each order that gives the shape, or with some of them split or joined."""
     own, wanted = ([n for n in x if n != 1] for x in (value.array.shape, shape))
     if sorted(own) == sorted(wanted) and len(own) <= _MOST_AXES:
         for axes in itertools.permutations(range(len(own))):
             if [own[axis] for axis in axes] == wanted:
                 yield changed(value, lambda x: x.reshape(own).transpose(axes).reshape(shape))  # noqa: B023
-    elif own[-1:] == wanted[-1:] and math.prod(own) == math.prod(wanted):
-        yield changed(value, lambda x: x.reshape(shape))
+    elif math.prod(own) == math.prod(wanted):
+        shared = min(len(own), len(wanted)) - 1
+        has_heads = own[:shared] == wanted[:shared]  # The last axis is split on one side.
+        if has_heads or own[-1:] == wanted[-1:]:
+            yield changed(value, lambda x: x.reshape(shape))
 
 
 def _match(first: Value, second: Value) -> Match:

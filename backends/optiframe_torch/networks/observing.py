@@ -36,7 +36,10 @@ class TorchTrace(Trace):
         tap.arrays.append(np.array(to_numpy(x)))
 
     def followed(self, x: Tensor, tap: Tap, is_output: bool) -> Tensor:
-        if not (x.requires_grad and torch.is_grad_enabled()):
+        if not torch.is_grad_enabled():
+            tap.expects_gradient = is_output  # `no_grad` does what a stopped gradient does.
+            return x
+        if not x.requires_grad:
             return x
         # A view keeps what an in-place layer does to its input, but then loses its hook.
         x = x.clone() if is_output else x.view_as(x)
