@@ -124,8 +124,8 @@ class Check:
             notes.append(f"They agree, but {reservation}")
         if unreached := ports[0].unreached:
             notes.append(
-                f"On this batch the loss has no gradient for {listed(unreached)}, so the check "
-                "does not show what it makes of them."
+                f"On this batch the loss has next to no gradient for {listed(unreached)}, so a "
+                "mistake there may not show."
             )
         return dataclasses.replace(report, notes=tuple(dict.fromkeys(notes)))
 

@@ -81,8 +81,9 @@ class Port:
         self._gradients, self.updates = Meter(self._view.norms), Meter(self._view.norms)
         self._places: dict[tuple[int, str], Place | None] = {}
         self.losses: list[float] = []
-        self.unreached = [x.name for x in self._view.infos]
-        """The parameters that have had no gradient so far."""
+        frozen = start.first.view.untrained
+        self.unreached = dict.fromkeys(x.name for x in self._view.infos if x.name not in frozen)
+        """The parameters whose gradients have so far been too small to compare."""
         self.constraint: Place | None = None
         """Where its constraints differ, if its updates are made without them."""
 
@@ -99,10 +100,8 @@ class Port:
                 shapes = [theirs.loss.shape, ours.loss.shape]
                 raise ValueError(f"loss: the results have the shapes {shapes}")
             losses = np.zeros(1), np.ones(1)
-        pairs = zip(self._view.infos, self._view.norms(theirs.gradient), strict=True)
-        reached = {info.name for info, size in pairs if size} | {*theirs.view.untrained}
-        self.unreached = [name for name in self.unreached if name not in reached]
-        least = _SLIGHT * np.linalg.norm(theirs.gradient.astype(float))
+        least = _SLIGHT * float(np.linalg.norm(theirs.gradient.astype(float)))
+        self._mark_reached(theirs, least * limits.gradients)
         forward_gap = self._forward.add(*losses)
         gradient_gap = self._gradients.add(theirs.gradient, ours.gradient, least)
         if is_open and forward_gap > limits.forward:
@@ -114,6 +113,12 @@ class Port:
             self._places[number, "gradients"] = place
         update = self._updater.step(theirs.weights, theirs.gradient)
         _add_update(self.updates, self._view, step, update.change, update.rounding)
+
+    def _mark_reached(self, first: Evaluation, unseen: float) -> None:
+        """A bias may have only noise for a gradient, as before a norm, and that hides nothing."""
+        for info, size in zip(self._view.infos, self._view.norms(first.gradient), strict=True):
+            if size > (unseen if info.role == "kernel" else 0):
+                self.unreached.pop(info.name, None)
 
     def _is_open(self) -> bool:
         """Whether the next step may be the first in which the passes part."""

@@ -76,18 +76,29 @@ def test_a_critic_that_the_batch_never_chooses_is_told():
     nn.init.constant_(first["q2"].bias, 100)
     losses = [lambda n, x: torch.minimum(n["q1"](x), n["q2"](x)), lambda n, x: n["q1"](x)]
     report = check([first, heads("q1", "q2")], losses)
-    assert "no gradient for q2.weight, q2.bias" in report.notes[-1]
+    assert "gradient for q2.weight, q2.bias" in report.notes[-1]
+
+
+def test_a_gradient_that_is_lost_beside_a_far_larger_one_is_told():
+    losses = [
+        lambda n, x: 1e3 * n["critic"](x) + 1e-4 * n["actor"](x),
+        lambda n, x: 1e3 * n["critic"](x) + 1e-4 * n["actor"](x).detach(),
+    ]
+    networks = [heads("actor", "critic"), heads("actor", "critic")]
+    assert "gradient for actor.weight" in check(networks, losses).notes[-1]
+    assert check([x.double() for x in networks], losses).parted_first == "gradients"
 
 
 def test_the_cause_is_found_if_the_next_observations_come_first():
     def pooled(activation):
-        layers = nn.Linear(4, 8), nn.MaxPool1d(2), nn.Linear(4, 4), activation(), nn.Linear(4, 2)
-        return nn.Sequential(*layers)
+        head = nn.Linear(4, 2)
+        head.register_forward_pre_hook(lambda _, args: activation(*args))
+        return nn.Sequential(nn.Linear(4, 8), nn.MaxPool1d(2), nn.Linear(4, 4), head)
 
     losses = [lambda n, x, y: 2 * n(x) - n(y), lambda n, x, y: -n(y) + 2 * n(x)]
-    assert not check([pooled(nn.Tanh), pooled(nn.Tanh)], losses, batch=(X, Y)).notes
-    report = check([pooled(nn.Tanh), pooled(nn.ReLU)], losses, batch=(X, Y))
-    assert (report.first_layer, report.causes) == ("between 2 and 4", ["activation"])
+    assert not check([pooled(torch.tanh), pooled(torch.tanh)], losses, batch=(X, Y)).notes
+    report = check([pooled(torch.tanh), pooled(torch.relu)], losses, batch=(X, Y))
+    assert (report.first_layer, report.causes) == ("between 2 and 3", ["activation"])
 
 
 def test_a_target_whose_gradient_the_port_forgets_to_stop():
@@ -142,8 +153,9 @@ def test_outputs_that_one_side_splits_into_heads_hide_no_later_mistake():
         def forward(self, x):
             return super().forward(x).unflatten(-1, (2, 3))
 
-    port = nn.Sequential(Split(4, 6), nn.Flatten(), nn.Tanh(), nn.Linear(6, 2))
-    assert check([mlp(), port], [squares, lambda n, x: n(x) ** 4]).first_layer == "the loss"
+    first = nn.Sequential(nn.Linear(4, 6), nn.Tanh())
+    port = nn.Sequential(Split(4, 6), nn.Flatten(), nn.Tanh())
+    assert check([first, port], [squares, lambda n, x: n(x) ** 4]).first_layer == "the loss"
 
 
 def test_statistics_that_one_side_updates_twice():
