@@ -151,11 +151,6 @@ def match(saved: Side, ours: Side, names: Names | None = None) -> dict[str, str]
     return pairs
 
 
-def stated(saved: Side, ours: Side, names: NameMap) -> dict[str, str]:
-    """The pairs of parameters that `names` gives."""
-    return _given(saved, ours, names, _Guesses())
-
-
 def _refuse(guesses: _Guesses, given: NameMap) -> None:
     def arrows(layers: Mapping[str, str]) -> str:
         return listed(f"{a} -> {b}" for a, b in layers.items())

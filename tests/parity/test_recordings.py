@@ -45,7 +45,7 @@ def check(port, spec=RANGER, path=ranger.PATH, **options):
         return error.report
 
 
-@pytest.mark.parametrize("port", [on_torch, on_jax])
+@pytest.mark.parametrize("port", [on_torch, pytest.param(on_jax, marks=pytest.mark.long)])
 def test_a_true_port_agrees_for_the_whole_run(port):
     report = check(port())
     assert report.passed and report.horizon == math.inf and len(report.losses["keras"]) == 3
