@@ -119,6 +119,16 @@ def test_a_rate_that_is_a_function_is_recorded_by_its_values(tmp_path):
     assert report.passed and report.horizon == 10_000
 
 
+@pytest.mark.long
+def test_a_keras_schedule_of_ones_own_is_recorded_by_its_values(tmp_path):
+    class Halving(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return keras.ops.where(step < 320, 0.5, 0.25)
+
+    path = recorded(tmp_path / "run", keras.optimizers.SGD(Halving()))
+    assert check(linear(), {"name": "sgd", "lr": 0.5}, path).first_step == 321
+
+
 def test_an_optimizer_that_cannot_be_read_is_checked_for_the_recorded_steps_and_says_so(tmp_path):
     with pytest.warns(OptiframeWarning, match="covers only its first 4 updates"):
         path = recorded(tmp_path / "run", optax.adam(0.01, eps=1e-5), steps=4)
