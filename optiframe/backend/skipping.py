@@ -14,19 +14,20 @@ import numpy as np
 
 WATCHED = 8
 """For so many steps, an optimizer is watched for numbers that it keeps outside its state."""
-_NOTED = 512
+LONGEST_PERIOD = 256
+"""`Counts` misses a count that rises less often than once in so many steps."""
 _DEPTH = 6
 
 
 class Counts:
-    """Finds the numbers in a state that change by one amount in every k-th step, for any k."""
+    """Finds the numbers in a state that change by one amount in every k-th step."""
 
     def __init__(self, read: Callable[[], Mapping[Any, float]]) -> None:
         self._read, self._steps = read, 0
         self._history: list[Mapping[Any, float]] = []
 
     def note_step(self) -> None:
-        if self._steps == len(self._history) < _NOTED:
+        if self._steps == len(self._history) < 2 * LONGEST_PERIOD:
             self._history.append(self._read())
         self._steps += 1
 

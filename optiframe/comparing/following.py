@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optiframe.backend.skipping import LONGEST_PERIOD
 from optiframe.comparing.gauge import LEAST_MOVE, Gaps, Gauge
 from optiframe.comparing.horizon import LEAST, Course, has_code, spread
 from optiframe.comparing.trial import CannotSkipError, Runner, Trial
@@ -18,7 +19,9 @@ _CHUNK, _KEPT, _REHEARSED = 100, 2000, 13
 _SAMPLED_TENSORS, _SAMPLES = 6000, (60, 600)
 """The samples number so many tensors' steps, within these bounds."""
 _RUN_OUT = 1e-3
-"""A schedule has run out when the moves have shrunk to this share of the largest."""
+"""A cosine that rises again after its end moves by less than this share of its largest move."""
+_FORWARD = 10
+"""So many first blocks of steps show which way is forward."""
 
 
 class Parting(NamedTuple):
@@ -32,6 +35,11 @@ class Parting(NamedTuple):
     """The position in the trial at which the gap exceeds the tolerance."""
     weights: np.ndarray
     """How far they are from the start, before and after that step, by side and element."""
+
+    @property
+    def moving(self) -> list[int]:
+        """The positions of the sides that move in that step."""
+        return np.flatnonzero((self.weights[0] != self.weights[1]).any(axis=1)).tolist()
 
 
 class Outcome(NamedTuple):
@@ -61,6 +69,30 @@ class Follower:
 
     def follow(self, may_be_long: bool = False) -> Outcome:
         """`may_be_long` says that the user has asked for the horizon."""
+        outcome = self._followed(may_be_long)
+        parting = outcome.parting
+        if parting and len(parting.moving) == 1 and self._goes_back(parting):
+            name, end = "ab"[parting.moving[0]], parting.step - 1
+            note = f"{name}'s rate is negative after step {end:,}, so the run ends there"
+            return Outcome(None, end, min(outcome.made, end), notes=(note,))
+        return outcome
+
+    def _goes_back(self, parting: Parting) -> bool:
+        """Whether the side that still moves then goes the other way on the same gradient."""
+        block = self.course.block
+        last = parting.trial.counts[parting.crossing] // block
+        if last < _FORWARD:
+            return False
+        counts = self.course.steps_of([*range(_FORWARD), last])
+        trial = dataclasses.replace(self.trial, counts=counts, is_steady=True)
+        try:
+            path = trial.path(self.runners[parting.moving[0]])
+        except CannotSkipError:
+            return False
+        forward = path[_FORWARD * block - 1]
+        return bool(forward @ (path[-1] - forward) < 0)
+
+    def _followed(self, may_be_long: bool) -> Outcome:
         course, made, first = self.course, 0, Outcome(None, 0, has_moved=False)
         if not are_data(self.runners):
             first = self.each_step(made := min(LEAST, course.required))
@@ -90,6 +122,8 @@ class Follower:
         number = int(np.clip(_SAMPLED_TENSORS // tensors, *_SAMPLES))
         if course.explored <= after and not self.trial.with_few_tensors():
             return Outcome(None, after, has_moved=False)
+        if course.block > LONGEST_PERIOD and not are_data(self.runners):
+            return None
         try:
             outcome = self._run(dataclasses.replace(self.trial, counts=course.samples(number)))
             if outcome.parting is None:
@@ -99,10 +133,15 @@ class Follower:
             return None
         if parting.step <= after and self._was_followed(parting):
             return None
-        if parting.step > course.required and parting.gaps.liveliness[-1] < _RUN_OUT:
+        if parting.step > course.required and self._has_run_out(parting):
             note = f"their schedules have run out by step {parting.step - 1:,}, so the run ends"
             return Outcome(None, parting.step - 1, notes=(note,))
         return outcome._replace(parting=parting)
+
+    def _has_run_out(self, parting: Parting) -> bool:
+        """Whether both rates had fallen to 0, and one stays there while the other creeps on."""
+        before, now = parting.gaps.liveliness[-2:]
+        return len(parting.moving) == 1 and before <= LEAST_MOVE * self.tolerance and now < _RUN_OUT
 
     def _was_followed(self, parting: Parting) -> bool:
         """Whether a tensor in which they part is among those that make each step."""

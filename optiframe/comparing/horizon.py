@@ -25,6 +25,7 @@ _EXPLORED, _EXPLORED_SLOWLY = 10**7, 10**5
 """If no schedule tells the run's length, sides that can skip ahead are sampled so far."""
 _FAR = 10**9
 _PERIODS = 3
+_FALLEN = 0.01
 _NO_COUNTS = ("max_skips", "accumulate", "gradient_noise.seed", "max_precondition_dim")
 
 
@@ -111,7 +112,10 @@ def planned(labels: Sequence[Label], per_update: int, horizon: int | None) -> Co
         required, explored, is_endless = horizon, horizon, False
     note = ""
     for name, label in zip("ab", labels, strict=True):
-        end = min(_end_of_code(label.reading, explored // per_update) * per_update, label.length)
+        valid = _end_of_code(label.reading, explored // per_update)
+        if name == "b" and not _has_fallen(label.reading, valid - 1):
+            valid = explored  # A port that fails in mid-run does not tell where the run ends.
+        end = min(valid * per_update, label.length)
         if end < explored - per_update and (name == "a" or end >= max(marks[0], default=0)):
             explored, required, is_endless = int(end), min(required, int(end)), False
             note = f"{name}'s schedule has no valid value after step {end:,}, so the run ends there"
@@ -179,6 +183,16 @@ def _end_of_code(spec: Spec | None, until: int) -> int:
             return True
 
     return first_where(is_over, 0, until) if coded else until
+
+
+def _has_fallen(spec: Spec | None, count: int) -> bool:
+    """Whether a function is near 0 at that count, beside its values until then."""
+    for schedule in _schedules(spec):
+        if holds(schedule, Function) and count > 0:
+            values = [schedule.at(NUMPY, Clock(n)) for n in (*spread(count, 30), count)]
+            if values[-1] < _FALLEN * max(values):
+                return True
+    return False
 
 
 def _jumps(spec: Spec, until: int) -> Iterator[int]:

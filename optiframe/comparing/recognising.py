@@ -37,10 +37,13 @@ def recognised(value: Value, until: int) -> Value | None:
             return None
         # The last count of one part is often the first of the next.
         options = [x for x in (reach, reach - 1) if x > max(starts, default=-1)]
-        fits = ((x, part) for x in options for part in _candidates(curve, x, until))
-        reach, start, part = max(
-            ((_reach(curve, *fit, until), *fit) for fit in fits), key=lambda found: found[0]
-        )
+        fits = [
+            (_reach(curve, x, part, until), rank, x, part)
+            for x in options
+            for rank, part in enumerate(_candidates(curve, x, until))
+        ]
+        # Of those that reach furthest, the simplest is taken, and then the one that starts first.
+        reach, _, start, part = min(fits, key=lambda fit: (-fit[0], fit[1], fit[2]))
         parts.append(part)
         starts.append(start)
     if len(parts) == 1:

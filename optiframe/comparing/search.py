@@ -48,10 +48,11 @@ class Search:
         return self._bench.agree(fit.path, self._target)
 
     def _attempts(self, measured: Settings) -> Iterator[Fit]:
-        yield self._guessed(measured)
-        rival, gain = self._other_rule(measured)
-        order = [measured, rival] if gain < _GAIN else [measured]
-        for settings in order[::-1] if gain < _SURE else order:
+        yield (guessed := self._guessed(measured))
+        rival, error = self._other_rule(measured)
+        order = [measured, rival] if error < _GAIN * self._skew(measured) else [measured]
+        is_sure = error < _SURE * min(self._skew(measured), self._skew(guessed.settings))
+        for settings in order[::-1] if is_sure else order:
             if settings is rival:
                 yield self._guessed(settings)
             yield self._fitted(settings, self._exact)
@@ -145,13 +146,16 @@ class Search:
         return heapq.nsmallest(_FINALISTS, self._neighbours(base, fitter), key=would_leave)
 
     def _other_rule(self, settings: Settings) -> tuple[Settings, float]:
-        """The first whose steps point most nearly the right way, and its error over this one's."""
-        rate = {"lr": float(nominal(settings["lr"]))}
+        """The first whose steps point most nearly the right way, and its skew."""
         others = list(variants(settings, guesses.other_rules(settings, self._library)))
-        own, *errors = (self._shaped.tried(x | rate).error + 1e-6 for x in (settings, *others))
+        errors = [*map(self._skew, others)]
         best = min(errors, default=np.inf)
         near = (x for x, error in zip(others, errors, strict=True) if error <= 1.01 * best)
-        return next(near, settings), best / own
+        return next(near, settings), best
+
+    def _skew(self, settings: Settings) -> float:
+        """The error in the directions of the steps, whatever their lengths."""
+        return self._shaped.tried(settings | {"lr": float(nominal(settings["lr"]))}).error + 1e-6
 
     def _sharpened(self, fit: Fit) -> Fit:
         """With what the library does where that fits far better, though both are near enough.

@@ -44,6 +44,8 @@ class Trial:
     """For each unit of a schedule, such as epochs, how many pass in one step."""
     of_average: bool = False
     """It looks at the average of each side that keeps one, in place of the weights."""
+    is_steady: bool = False
+    """Each step has the gradient of the first."""
 
     @functools.cached_property
     def start(self) -> np.ndarray:
@@ -81,7 +83,8 @@ class Trial:
     def follow(self, runs: Sequence[tuple[Running, View]]) -> Iterator[np.ndarray]:
         """After each step and for each run, how far each element is from its start."""
         trained, done = self.spread(self.view.trained), 0
-        for count, gradient in zip(self.counts, self.gradients(), strict=True):
+        gradients = itertools.repeat(next(self.gradients())) if self.is_steady else self.gradients()
+        for count, gradient in zip(self.counts, gradients, strict=False):
             weights = []
             for running, view in runs:
                 if count > done and not running.skip(count - done):

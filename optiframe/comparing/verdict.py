@@ -31,6 +31,8 @@ _SMALLER = (1e-6,)
 _BLIND = 0.01
 """A comparison that cannot see a gap of this size proves nothing."""
 _USUAL_STEPS = 50
+_PAUSED_STEPS = 3 * 1024
+"""Sides that hardly move in the first steps may accumulate, so they are watched for so many."""
 
 
 def compare(
@@ -132,9 +134,8 @@ class Verdict:
             return first
         self._check_resolution(gauge)
         self._case = self._case.confirmed()
-        if not any(self._case.readings) and len(moving := np.flatnonzero(gaps.liveliness)) > 1:
-            per_update = math.gcd(*(moving + 1).tolist())
-            self._case = dataclasses.replace(self._case, steps_per_update=per_update)
+        if not any(self._case.readings):
+            self._case = dataclasses.replace(self._case, steps_per_update=self._per_update(gaps))
         a, b = self._case.readings
         if self._case.is_read and a and b and gauge.has_moved and unseen.are_alike(a, b):
             return self._agreed(first, Outcome(None, self._case.horizon or math.inf))
@@ -163,6 +164,14 @@ class Verdict:
                 gauge.add(moved[None])
                 bar.update()
         return gauge, gauge.read()
+
+    def _per_update(self, first: Gaps) -> int:
+        """The number of steps that an update takes, as the pauses between the moves show."""
+        moving = np.flatnonzero(first.liveliness)
+        if len(moving) < 2:
+            trial = self._case.trial(range(min(_PAUSED_STEPS, self._case.course.explored)))
+            moving = np.flatnonzero(self._run(trial, self._case.running)[1].liveliness)
+        return math.gcd(*(moving + 1).tolist()) if len(moving) > 1 else 1
 
     def _check_resolution(self, gauge: Gauge) -> None:
         if gauge.resolution > self._case.tolerance:
