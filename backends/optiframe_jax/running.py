@@ -58,9 +58,10 @@ class _Run:
         try:
             return apply(grads, jax.tree.map(_widened, state), params)
         except TypeError as error:
-            if "keyword-only argument" not in str(error):
-                raise
-            raise SpecError(f"the optax transformation {NEEDS_LOSS} ({error}).") from None
+            raise SpecError(
+                f"the optax transformation fails on gradients alone ({error}). It may be one that "
+                f"{NEEDS_LOSS}."
+            ) from error
 
     def step(self, grads: Sequence[np.ndarray]) -> None:
         self._params, self._state = self._update(self._tree(grads), self._state, self._params)

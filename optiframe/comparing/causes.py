@@ -15,14 +15,18 @@ from optiframe.comparing.recognising import recognised
 from optiframe.comparing.report import Comparison, Finding
 from optiframe.comparing.settings import SLIGHT, Settings, changed, differing, flat, plain, spec_of
 from optiframe.comparing.trial import Trial
+from optiframe.comparing.views import View
 from optiframe.dialects import registry
 from optiframe.errors import SpecError
-from optiframe.schedules import Function
+from optiframe.schedules import Function, Schedule
 from optiframe.schedules.curves import Piecewise
+from optiframe.spec import optional
 
 _EARLY, _USUAL_STEPS, _AFTER = 100, 50, 10
 """Sides that part within the first number of steps are matched step for step: on the second
 number of steps, or up to the third number after they part."""
+_UPDATES = 4
+"""Sides that accumulate and part later are matched on at least so many updates."""
 _MOSTLY = 0.25
 """A spec that leaves more of the gap is no explanation, only the nearest thing to one."""
 _LISTED = 8
@@ -53,7 +57,8 @@ def explained(
             return dataclasses.replace(report, notes=(_BY_SIZE,))
     if case.is_read:
         return _Inquiry(case, _around(parting, case), tick).explain(report)
-    return _Inquiry(case, case.trial(range(_USUAL_STEPS)), tick).explain_late(report, parting)
+    first = case.trial(range(max(_USUAL_STEPS, _UPDATES * case.steps_per_update)))
+    return _Inquiry(case, first, tick).explain_late(report, parting)
 
 
 def _around(parting: Parting, case: Case) -> Trial:
@@ -165,10 +170,15 @@ class _Inquiry:
             fix = fix._replace(text=f"{words.remedy}, or {fix.text}")
         elif words.remedy and not fix:
             fix = fixes.Fix(words.remedy, {key: a[key]}, is_pasteable=False)
+        if fix and port.library is None and self._case.labels[1].reading is None:
+            fix = fix._replace(is_pasteable=False)  # A class of one's own has its own keywords.
         if fix:
             text = f"in b, {fix.text}"
         elif not known or holds(a[key], Function):
             text = f"a's {key} cannot be written as data, so give b the same function of the count"
+        elif port.library and holds(a[key], Schedule):
+            title = registry.DIALECTS[port.library].title
+            text = f"no schedule of {title} was found that gives a's {key}"
         elif port.library:
             text = f"{registry.DIALECTS[port.library].title} has no option for this"
         else:
@@ -190,6 +200,10 @@ class _Inquiry:
             return report
         if not (side := case.originals[0].side).framework:  # Its own patterns fit any model.
             wanted = flat(side.optimizer) | {"lr": wanted["lr"]}
+        elif not _selects_on_any_model(wanted, case.view):
+            note = "pass your model as params for a line of optiframe that selects as a does"
+            notes = (*report.notes, note) if report.needs_replacement else report.notes
+            return dataclasses.replace(report, notes=notes)
         port = self._port(self._matched.settings[1])
         line = fixes.replacement(wanted, port, self._bench, self._paths[0])
         return dataclasses.replace(report, replacement=line)
@@ -234,6 +248,14 @@ def _gives_all_steps(of_a: Settings, case: Case) -> bool:
     follower = case.with_spec(1, spec_of(of_a)).follower()
     outcome = follower.sampled() or follower.each_step(min(case.course.required, LEAST))
     return outcome.parting is None
+
+
+def _selects_on_any_model(settings: Settings, view: View) -> bool:
+    """Not if they use the built-in network's names, or roles that were guessed from shapes."""
+    entries = [entry for _, entry in optional.entries(vars(spec_of(settings)))]
+    if not any(info.named for info in view.infos):
+        return not any(map(optional.selectors_of, entries))
+    return not (view.is_stand_in and any(map(optional.patterns_of, entries)))
 
 
 def _is_measured(rate: object) -> bool:

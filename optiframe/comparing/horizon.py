@@ -199,7 +199,7 @@ def _jumps(spec: Spec, until: int) -> Iterator[int]:
     """The first counts at which a function leaves a value that it has held."""
     for schedule in (x for x in _schedules(spec) if holds(x, Function)):
         value = functools.cache(lambda n, x=schedule: x.at(NUMPY, Clock(n)))
-        counts = spread(until - 1, 300)
+        counts = spread(_end_of_code(spec, until) - 1, 300)
         for low, high in itertools.pairwise(counts):
             if high > low + 1 and value(low) == value(low + 1) != value(high):
                 yield first_where(lambda n, x=value, at=low: x(n) != x(at), low, high)  # type: ignore[misc]

@@ -76,7 +76,8 @@ class Comparison:
     def place(self) -> str:
         """The sentence that says where they part."""
         what = "Their averages part" if self.is_in_average else "They part"
-        return f"{what} at step {self.first_step}, in {self.first_tensor}."
+        kind = "parameter " if str(self.first_tensor).isdigit() else ""
+        return f"{what} at step {self.first_step}, in {kind}{self.first_tensor}."
 
     @property
     def needs_replacement(self) -> bool:

@@ -76,6 +76,7 @@ def _of_rates(a: Value, b: Value, updates: Sequence[int]) -> Words:
             return Words("b's schedule is one step behind a's", remedy, is_shift=True)
         if (
             factor
+            and abs(factor - 1) > 1e-3
             and len(ours) > 1
             and all(abs(factor * theirs[n] - ours[n]) <= small for n in ours)
         ):

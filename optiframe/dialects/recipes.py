@@ -11,7 +11,7 @@ _RECIPES = {
         "per_tensor": "call torch.nn.utils.clip_grad_norm_(param, {}) on each param before a step",
         "clip_value": "call torch.nn.utils.clip_grad_value_(params, {}) before each step",
         "exclude": "give a param group with weight_decay=0 to just these: {}",
-        "groups": "make a param group for each of a's groups, and no others",
+        "groups": "give it just the param groups that a has, each with a's settings",
         "accumulate": "step once in {} backward passes, on their mean",
     },
     "optax": {

@@ -132,3 +132,47 @@ def test_a_fix_for_a_spec():
     report = compare(original, "rmsprop")
     changes = (re.fullmatch(r"in b, set (\S+) to (.*)", x.fix).groups() for x in report.findings)
     assert compare(original, {"name": "rmsprop"} | {key: float(x) for key, x in changes})
+
+
+def one_cycle(params):
+    return lr_scheduler.OneCycleLR(torch.optim.Adam(params), 0.01, total_steps=40)
+
+
+def test_a_scheduler_that_sets_the_rate_and_the_momentum():
+    report = compare(one_cycle, lambda params: torch.optim.Adam(params, 4e-4))
+    assert sorted(report.causes) == ["betas", "lr"]
+    for finding in report.findings:
+        code = re.search(r"step (torch.*) after each update", finding.fix)[1]
+        assert compare(one_cycle, lambda p, code=code: pasted(code, optimizer=torch.optim.Adam(p)))
+
+
+@pytest.mark.long
+def test_a_momentum_that_does_not_cycle_is_not_taken_for_another_rule():
+    def original(params):
+        return lr_scheduler.OneCycleLR(torch.optim.Adam(params), 0.01, total_steps=5000)
+
+    port = optax.adam(optax.cosine_onecycle_schedule(5000, 0.01))
+    assert compare(original, port, steps=50, horizon=None).causes[0] == "betas"
+
+
+def test_a_warm_up_and_a_fall_are_written_with_their_own_numbers():
+    rate = lambda n: n / 10 if n < 10 else max((30 - n) / 20, 0)  # noqa: E731
+    report = compare(with_scheduler(lambda x: lr_scheduler.LambdaLR(x, rate)), optax.sgd(0.1))
+    assert "init_value=0.1, end_value=0.0, transition_steps=20" in report.findings[0].fix
+
+
+def test_no_line_selects_by_roles_that_were_guessed_from_shapes():
+    """Without names a norm's gain looks like a bias, and the line would decay it."""
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2))
+    kernel, *vectors = model.parameters()
+    original = torch.optim.AdamW([{"params": [kernel]}, {"params": vectors, "weight_decay": 0}])
+    report = compare(original, keras.optimizers.AdamW())
+    assert report.replacement is None and "pass your model as params for a line" in str(report)
+    assert re.search(r"in parameter \d\.$", report.place)
+    assert "'exclude': ['bias', 'norm']" in compare(original, "adam", model).replacement
+
+
+def test_a_class_of_ones_own_gets_a_line_to_paste():
+    mine = type("Mine", (keras.optimizers.SGD,), {})
+    report = compare(SGD, mine(0.2))
+    assert report.causes == ["lr"] and report.replacement in str(report)

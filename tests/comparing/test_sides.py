@@ -304,6 +304,7 @@ def on_a_plateau(params):
         (lambda: "lbfgs", {}, SpecError, "b: lbfgs needs the loss"),
         (lambda: torch.optim.LBFGS, {}, SpecError, "needs the loss"),
         (optax.polyak_sgd, {}, SpecError, "needs the loss"),
+        (lambda: keras.optimizers.SGD(lambda: 0.1), {}, ValueError, "function without arguments"),
         (lambda: on_a_plateau, {}, SpecError, "follows a metric"),
         (used_subclass, {}, ValueError, "Mine has state"),
         (with_a_hook, {}, ValueError, "step hooks"),

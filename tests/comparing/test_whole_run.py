@@ -215,6 +215,49 @@ def test_the_run_ends_where_its_schedule_does(short):
     assert compare(one_cycle, optax.chain(port), horizon=600).horizon == 500
 
 
+@long
+@pytest.mark.parametrize("last", [0.1, 0])
+def test_a_low_rate_is_not_the_end_of_the_run(last, short):
+    drops = {3000: 0.1, 6000: 0.1, 7000: 0.1}
+    a, b = (optax.piecewise_constant_schedule(0.1, x) for x in (drops, drops | {9000: last}))
+    assert compare(optax.adam(a), optax.adam(b)).first_step == 9001
+
+
+@long
+def test_a_cosine_that_rises_again_after_it_has_reached_0(short):
+    rate = lambda n: (1 + math.cos(math.pi * n / 4000)) / 2  # noqa: E731
+    original = scheduled(lambda x: lr_scheduler.LambdaLR(x, rate))
+    report = compare(original, optax.sgd(optax.cosine_decay_schedule(0.1, 4000)))
+    assert report.passed and report.horizon == 4001
+
+
+@long
+def test_a_rate_that_cannot_be_read_ends_the_run_by_turning_negative(short):
+    annealing = optax.adam(lambda n: 0.1 * (1 - n // 32 / 50))
+    held, restarting = (
+        scheduled(lambda x, rate=rate: lr_scheduler.LambdaLR(x, rate), "Adam")
+        for rate in (lambda n: max(1 - n // 32 / 50, 0), lambda n: 1 - n // 32 % 51 / 50)
+    )
+    for report in (compare(annealing, held), compare(held, annealing)):
+        assert report.passed and report.horizon == 51 * 32
+    assert compare(restarting, held).first_step == 51 * 32 + 1
+
+
+def test_a_port_that_fails_in_mid_run_does_not_agree():
+    port = scheduled(lambda x: lr_scheduler.LambdaLR(x, lambda n: [1, 1][n // 40]))
+    with pytest.raises(ValueError, match="a side fails in step 81 with IndexError"):
+        compare(SGD, port)
+
+
+@long
+def test_sides_that_cannot_be_read_and_accumulate_over_many_steps(short):
+    rate = optax.piecewise_constant_schedule(0.1, {1000: 0.1})
+    report = compare(*(optax.MultiSteps(optax.sgd(x), 64) for x in (0.1, rate)))
+    assert (report.first_step, report.causes) == (1001 * 64, ["lr"])
+    rate = optax.piecewise_constant_schedule(0.1, {4: 0.1})
+    assert compare(*(optax.MultiSteps(optax.sgd(x), 300) for x in (0.1, rate))).first_step == 1500
+
+
 def by_position(params):
     """It asks for a tensor in the middle, so it cannot run without that."""
     groups = [{"params": [params[10]], "lr": 0.1}, {"params": [*params[:10], *params[11:]]}]

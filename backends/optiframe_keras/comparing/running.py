@@ -38,6 +38,7 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
         pairs = zip(stand_ins.infos, stand_ins.weights, strict=True)
         variables = [_variable(info.name, x, is_keras_3) for info, x in pairs]
         tensor = keras.ops.array if is_keras_3 else importlib.import_module("tensorflow").constant
+        _refuse_functions(given)
         made = stand_ins.make() if stand_ins.make else given
         made = getattr(made, "inner_optimizer", made)
         optimizer = copied(given) if made is given else made
@@ -46,6 +47,10 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
         for name, value in vars(optimizer).items():
             if type(value) is float and not is_ours:  # Keras would pass it through float32.
                 vars(optimizer)[name] = np.float64(value)
+        for layer in _layers(optimizer):
+            if type(layer).__name__ == "SWA" and keras_configs.is_stock(type(layer)):
+                # Addons' SWA fails in float64. Its average is compared as its settings tell it.
+                layer.average_op = lambda var, average_var, *_: average_var
         trained = [i for i, x in enumerate(stand_ins.infos) if x.name not in stand_ins.untrained]
         if is_ours and is_keras_3:
             optimizer.build([variables[i] for i in trained], [stand_ins.infos[i] for i in trained])
@@ -65,6 +70,26 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
             skip=run.skip,
             advance=optimizer.advance if is_ours else None,
         )
+
+
+def _layers(optimizer: Any) -> Iterator[Any]:
+    """The optimizer, and those that Addons wraps in it."""
+    while optimizer is not None:
+        yield optimizer
+        optimizer = getattr(optimizer, "_optimizer", None)
+
+
+def _refuse_functions(optimizer: Any) -> None:
+    """One without arguments reads a count of the training loop's, which no copy would move."""
+    schedule = keras.optimizers.schedules.LearningRateSchedule
+    for layer in () if hasattr(optimizer, "spec") else _layers(optimizer):
+        rate = {"learning_rate": vars(layer).get("_learning_rate")}
+        for name, value in getattr(layer, "_hyper", rate).items():
+            if callable(value) and not isinstance(value, schedule):
+                raise ValueError(
+                    f"{type(layer).__name__}'s {name} is a function without arguments, so its "
+                    "later values are not known. Write it as a LearningRateSchedule, or a number."
+                )
 
 
 def _averaging(optimizer: Any) -> Spec | None:
