@@ -94,7 +94,7 @@ def _apply(tx: Any, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
 
 def _may_count(leaf: Any) -> bool:
     kind = jax.typeof(leaf).dtype
-    if jnp.issubdtype(kind, jnp.signedinteger):
+    if jnp.issubdtype(kind, jnp.integer):
         return np.size(leaf) > 0
     return jnp.issubdtype(kind, jnp.floating) and np.size(leaf) == 1
 

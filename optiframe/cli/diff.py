@@ -63,6 +63,11 @@ def _running_user_code() -> Iterator[None]:
             yield
     except (ValueError, ImportError, OSError):
         raise
+    except SystemExit as error:  # Its status would pass for a verdict.
+        raise ValueError(
+            "your code exits before there is a verdict. Put what it runs as a script under "
+            'if __name__ == "__main__".'
+        ) from error
     except Exception as error:  # Status 1 would say that the sides differ.
         traceback.print_exc()
         raise ValueError(error) from error

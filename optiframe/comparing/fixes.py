@@ -62,29 +62,20 @@ class Port(NamedTuple):
 
 def closing(key: str, a: Settings, b: Port, bench: Bench, until: int) -> Fix | None:
     """The first fix under which b steps as it would with a's `key`, up to the count `until`."""
+    try:
+        wanted = changed(b.settings, differing(b.settings, a)[key])
+    except SpecError:  # It goes only together with another of the changes.
+        wanted = a
+    target = bench.path(wanted)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They would be about the fixes that are tried.
-        for wanted in _with_the_setting(key, a, b.settings):
-            target = bench.path(wanted)
-            for fix in _proposed(key, wanted, b, bench.trial.view, until):
-                with contextlib.suppress(SpecError):
-                    result = changed(b.settings, fix.edits)
-                    is_same = _are_equal(result["lr"], wanted["lr"], until)
-                    if is_same and bench.agree(bench.path(result), target):
-                        return fix
+        for fix in _proposed(key, wanted, b, bench.trial.view, until):
+            with contextlib.suppress(SpecError):
+                result = changed(b.settings, fix.edits)
+                is_same = _are_equal(result["lr"], wanted["lr"], until)
+                if is_same and bench.agree(bench.path(result), target):
+                    return fix
     return None
-
-
-def _with_the_setting(key: str, a: Settings, b: Settings) -> list[Settings]:
-    """b with a's `key`, and then with all of a's schedules, which one scheduler may set."""
-    edits = differing(b, a)
-    scheduled = {x: a[x] for x in edits if holds(a[x], Schedule) and not holds(a[x], Function)}
-    try:
-        if key in scheduled and len(scheduled) > 1:
-            return [changed(b, edits[key]), changed(b, scheduled)]
-        return [changed(b, edits[key])]
-    except SpecError:  # It goes only together with another of the changes.
-        return [a]
 
 
 def fails_in_the_library(fixes: Iterable[Fix], b: Port, bench: Bench, target: Any) -> bool:

@@ -122,7 +122,7 @@ class Follower:
         number = int(np.clip(_SAMPLED_TENSORS // tensors, *_SAMPLES))
         if course.explored <= after and not self.trial.with_few_tensors():
             return Outcome(None, after, has_moved=False)
-        if course.block > LONGEST_PERIOD and not are_data(self.runners):
+        if course.per_update > LONGEST_PERIOD and not are_data(self.runners):
             return None
         try:
             outcome = self._run(dataclasses.replace(self.trial, counts=course.samples(number)))

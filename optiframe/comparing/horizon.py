@@ -43,6 +43,8 @@ class Course:
     """The counts at which something begins or ends on either side."""
     block: int
     """Steps are made and skipped in blocks of this size, so that periods keep their phase."""
+    per_update: int
+    """The steps that an update takes."""
     note: str = ""
     """Why it ends early."""
 
@@ -125,7 +127,7 @@ def planned(labels: Sequence[Label], per_update: int, horizon: int | None) -> Co
     periods = [x.lookahead.period for x in specs if x.lookahead and x.lookahead.period <= 50]
     periods += [x.moving_average.every for x in specs if x.moving_average]
     block = per_update * min(math.lcm(*periods), max(periods, default=1), 100)
-    return Course(required, explored, is_endless, frozenset(known), block, note)
+    return Course(required, explored, is_endless, frozenset(known), block, per_update, note)
 
 
 def has_code(spec: Spec | None) -> bool:

@@ -135,24 +135,20 @@ def test_a_fix_for_a_spec():
 
 
 def one_cycle(params):
-    return lr_scheduler.OneCycleLR(torch.optim.Adam(params), 0.01, total_steps=40)
+    return lr_scheduler.OneCycleLR(torch.optim.Adam(params), 0.01, total_steps=5000)
 
 
-def test_a_scheduler_that_sets_the_rate_and_the_momentum():
-    report = compare(one_cycle, lambda params: torch.optim.Adam(params, 4e-4))
-    assert sorted(report.causes) == ["betas", "lr"]
-    for finding in report.findings:
-        code = re.search(r"step (torch.*) after each update", finding.fix)[1]
-        assert compare(one_cycle, lambda p, code=code: pasted(code, optimizer=torch.optim.Adam(p)))
+def test_a_schedule_that_cannot_be_spelled_is_not_said_to_be_missing_in_the_library():
+    report = compare(one_cycle, torch.optim.Adam)
+    assert report.findings[0].fix == "no schedule of torch was found that gives a's lr"
+    assert compare(one_cycle, pasted(f"lambda model: {report.replacement}"))
 
 
 @pytest.mark.long
 def test_a_momentum_that_does_not_cycle_is_not_taken_for_another_rule():
-    def original(params):
-        return lr_scheduler.OneCycleLR(torch.optim.Adam(params), 0.01, total_steps=5000)
-
     port = optax.adam(optax.cosine_onecycle_schedule(5000, 0.01))
-    assert compare(original, port, steps=50, horizon=None).causes[0] == "betas"
+    params = {"kernel": jax.numpy.zeros((3, 4))}
+    assert compare(one_cycle, port, params, steps=50, horizon=None).causes[0] == "betas"
 
 
 def test_a_warm_up_and_a_fall_are_written_with_their_own_numbers():

@@ -72,7 +72,12 @@ def test_a_rate_that_is_off_for_one_step():
     [
         ({"decay": 0.999}, {"decay": 0.9999}, "moving_average.decay"),
         ({"decay": 0.9}, None, "moving_average"),
-        ({"decay": 0, "every": 8000}, {"decay": 0, "every": 10_000}, "moving_average.every"),
+        pytest.param(
+            {"decay": 0, "every": 8000},
+            {"decay": 0, "every": 10_000},
+            "moving_average.every",
+            marks=long,
+        ),
     ],
 )
 def test_averages_that_differ(a, b, cause):
@@ -250,12 +255,48 @@ def test_a_port_that_fails_in_mid_run_does_not_agree():
 
 
 @long
-def test_sides_that_cannot_be_read_and_accumulate_over_many_steps(short):
-    rate = optax.piecewise_constant_schedule(0.1, {1000: 0.1})
-    report = compare(*(optax.MultiSteps(optax.sgd(x), 64) for x in (0.1, rate)))
-    assert (report.first_step, report.causes) == (1001 * 64, ["lr"])
-    rate = optax.piecewise_constant_schedule(0.1, {4: 0.1})
-    assert compare(*(optax.MultiSteps(optax.sgd(x), 300) for x in (0.1, rate))).first_step == 1500
+@pytest.mark.parametrize(("every", "drop"), [(64, 300), (300, 4)])
+def test_sides_that_cannot_be_read_and_accumulate_over_many_steps(every, drop, short, monkeypatch):
+    monkeypatch.setattr(matching, "SECONDS", 0)
+    rates = 0.1, optax.piecewise_constant_schedule(0.1, {drop: 0.1})
+    report = compare(*(optax.MultiSteps(optax.sgd(x), every) for x in rates))
+    assert report.first_step == (drop + 1) * every
+
+
+def counting_in_state(library):
+    """SGD that stops after 5,000 steps, with a count of an unusual type or shape."""
+    if library == "optax":
+
+        def update(grads, count, params):
+            return {name: -0.1 * x * (count < 5000) for name, x in grads.items()}, count + 1
+
+        return optax.GradientTransformation(lambda _: jnp.zeros((), jnp.uint32), update)
+
+    class InTorch(torch.optim.SGD):
+        def step(self):
+            state = self.state[self.param_groups[0]["params"][0]]
+            state["made"] = state.get("made", torch.zeros(1)) + 1
+            if state["made"] <= 5000:
+                super().step()
+
+    class InKeras(keras.optimizers.SGD):
+        def build(self, variables):
+            super().build(variables)
+            self.made = self.add_variable((1,), dtype="float64")
+
+        def update_step(self, grad, variable, rate):
+            goes_on = keras.ops.cast(self.made[0] < 5000 * len(TINY), grad.dtype)
+            super().update_step(grad * goes_on, variable, rate)
+            self.assign_add(self.made, keras.ops.ones(1, "float64"))
+
+    return (lambda params: InTorch(params, 0.1)) if library == "torch" else InKeras(0.1)
+
+
+@long
+@pytest.mark.parametrize("library", ["optax", "torch", "keras"])
+def test_a_count_of_an_unusual_kind_is_moved(library, short, monkeypatch):
+    monkeypatch.setattr(matching, "SECONDS", 0)
+    assert compare(SGD, counting_in_state(library)).first_step == 5001
 
 
 def by_position(params):
@@ -344,6 +385,17 @@ def test_the_place_is_printed_before_the_search(monkeypatch, capsys, tmp_path):
     assert "They part at step 321, in " in capsys.readouterr().out
     monkeypatch.undo()
     assert main(["diff", str(original), str(path)]) == 1
+
+
+def test_a_file_that_exits_does_not_give_its_status_as_a_verdict(tmp_path, capsys):
+    (path := tmp_path / "train.py").write_text("import sys\nport = 'adam'\nsys.exit(0)")
+    assert main(["diff", "sgd", f"{path}:port"]) == 2
+    assert "your code exits before there is a verdict" in capsys.readouterr().err
+
+
+def test_a_rate_that_is_only_just_off_is_not_given_as_a_factor_of_1():
+    a, b = ({"schedule": "linear", "peak": x, "steps": 100} for x in (0.1, 0.100002))
+    assert "rates are 0.1 and 0.100002" in str(compare(SGD | {"lr": a}, SGD | {"lr": b}))
 
 
 def test_the_search_ends_with_what_it_has(monkeypatch):

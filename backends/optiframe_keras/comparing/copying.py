@@ -69,12 +69,17 @@ def _copy_attributes(given: Any, optimizer: Any) -> None:
         ours, theirs = vars(optimizer)[name], vars(given)[name]
         if any(hasattr(x, "assign") for x in trees.flatten(theirs).values()):
             continue
-        if int(given.iterations.numpy()) and repr(ours) != repr(theirs):
+        if int(given.iterations.numpy()) and not _are_equal(ours, theirs):
             raise ValueError(
                 f"{type(given).__name__} has been stepped, and its {name} is not in its config, so "
                 f"its start is not known. {MAKE_IT}"
             )
         vars(optimizer)[name] = _plain_copy(theirs)
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    ours, theirs = (trees.flatten(_plain_copy(x)) for x in (a, b))
+    return ours.keys() == theirs.keys() and all(np.array_equal(ours[x], theirs[x]) for x in ours)
 
 
 def _plain_copy(value: Any) -> Any:

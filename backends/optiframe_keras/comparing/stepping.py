@@ -87,7 +87,7 @@ class Run:
             return False
         scalars = self._scalars()
         for at, gain in self._counts.skip(steps).items():
-            scalars[at].assign_add(np.asarray(gain, scalars[at].numpy().dtype))
+            scalars[at].assign_add(np.full_like(scalars[at].numpy(), gain))
         return True
 
     def _state(self) -> list[Any]:
@@ -95,7 +95,7 @@ class Run:
         return variables() if inspect.ismethod(variables) else variables
 
     def _scalars(self) -> dict[Any, Any]:
-        return {at: x for at, x in enumerate(self._state()) if len(x.shape) == 0}
+        return {at: x for at, x in enumerate(self._state()) if tuple(x.shape) in ((), (1,))}
 
     def _python_numbers(self) -> dict[str, Any]:
         return python_numbers(vars(self._optimizer), {*map(id, (*self._state(), *self._variables))})

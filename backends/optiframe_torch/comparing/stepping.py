@@ -83,10 +83,10 @@ class Run:
 
     def _numbers_in_state(self) -> dict[Any, float]:
         return {
-            (param, name): float(value)
+            (param, name): value.item() if hasattr(value, "item") else value
             for param, state in self._optimizer.state.items()
             for name, value in (state.items() if isinstance(state, dict) else ())
-            if isinstance(value, (int, float)) or getattr(value, "ndim", None) == 0
+            if isinstance(value, (int, float)) or getattr(value, "shape", None) in ((), (1,))
         }
 
     @contextlib.contextmanager
