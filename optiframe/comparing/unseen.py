@@ -59,7 +59,7 @@ def _select_alike(a: Spec, b: Spec) -> bool:
 
 
 def conditions(case: Case) -> Iterator[str]:
-    """For sides that agree, the events under which they would not."""
+    """For sides that agree, the events under which they may not."""
     a, b = (
         # A library's own optimizer takes any gradient, whatever its reading would do.
         x | {"on_nonfinite": "ignore"} if x and label.library and side.framework else x
@@ -68,4 +68,4 @@ def conditions(case: Case) -> Iterator[str]:
     keys = [key for key in _CONDITIONS if a and b and key in differing(a, b)]
     if keys:
         events = (f"{_CONDITIONS[key]} ({key})" for key in keys)
-        yield f"they would part if {', or if '.join(events)}"
+        yield f"they may part if {', or if '.join(events)}"
