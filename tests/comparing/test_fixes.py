@@ -73,6 +73,7 @@ def test_a_torch_scheduler_for_optax(scheduler):
     ],
     ids=["cosine", "piecewise"],
 )
+@pytest.mark.long
 def test_a_schedule_for_keras_and_for_torch(rate):
     spec = SGD | {"lr": rate}
     assert compare(

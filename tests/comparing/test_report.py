@@ -103,6 +103,7 @@ def test_advice_that_the_library_would_refuse_is_not_given():
     assert "flip the sign" in finding.fix
 
 
+@pytest.mark.long
 def test_where_the_library_has_no_such_option_the_optiframe_line_closes_the_gap():
     def original(params):
         optimizer = torch.optim.AdamW(params, 0.01, (0.8, 0.9), 1e-7, 0.004)

@@ -215,6 +215,7 @@ def test_keras_sees_its_own_names_and_a_schedule_without_a_config():
 
 
 @pytest.mark.parametrize("make", ["to_torch", "to_keras", "to_optax", "Optimizer"])
+@pytest.mark.long
 def test_optiframes_own(make):
     spec, model = SPARING | {"name": "muon", "clip_norm": 1.0, "lookahead": True}, torch_model()
     own = getattr(optiframe, make)(spec, *[model] * (make in ("to_torch", "Optimizer")))

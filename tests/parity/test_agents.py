@@ -47,6 +47,7 @@ def wrapped(network):
     return nn.ModuleDict({"agent": network})
 
 
+@pytest.mark.long
 def test_heads_that_have_each_others_names_do_not_pass_in_silence():
     losses = [
         lambda n, x: n["mu"](x) * n["std"](x).exp(),
@@ -135,6 +136,7 @@ def test_a_target_network_that_the_loss_of_linen_closes_over():
     assert report.passed and not report.notes
 
 
+@pytest.mark.long
 def test_a_frozen_target_that_the_port_decays():
     first = heads("online", "target")
     first["target"].requires_grad_(False)

@@ -112,6 +112,7 @@ def test_an_epsilon_that_the_layer_does_not_use_is_not_named():
     assert found(check(mlp(), port)) == ("forward", "norm", [])
 
 
+@pytest.mark.long
 def test_gelus_approximation():
     assert check(mlp(activation="gelu"), mlp("linen", "gelu")).passed
     report = check(mlp(activation="gelu"), mlp("linen", "approximate"))

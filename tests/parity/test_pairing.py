@@ -89,6 +89,7 @@ def test_a_checkpoint_moves_a_log_std_and_its_slots(shapes, name):
     np.testing.assert_array_equal(second.params["log_std"], np.zeros(shapes[1]))  # 0.5 - 0.5 * 1.
 
 
+@pytest.mark.long
 def test_the_names_bring_their_flatten_and_the_statistics_along():
     x = np.random.default_rng(0).normal(size=(4, 4, 4, 1)).astype("float32")
     first = nn.Sequential(nn.Conv2d(1, 3, 3), nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(12, 2))

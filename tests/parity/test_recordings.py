@@ -62,6 +62,7 @@ def test_a_true_port_agrees_for_the_whole_run(port):
         (on_jax, {"momentum": 0.01}, "norm", "momentum"),
     ],
 )
+@pytest.mark.long
 def test_a_wrong_port_fails(port, options, layer, cause):
     report = check(port(**options))
     assert (report.passed, report.first_layer, report.causes) == (False, layer, [cause])
