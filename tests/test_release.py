@@ -89,6 +89,9 @@ def test_every_name_takes_the_calls_that_it_took(folder):
     for name, old in json.loads((folder / "signatures.json").read_text()).items():
         assert name in now
         if old is not None:
+            required = {parameter[0] for parameter in old if parameter[2] is None}
+            # A parameter that gains a default still takes every call.
+            now[name] = [[*p[:2], None] if p[0] in required else p for p in now[name]]
             positional = [parameter for parameter in old if parameter[1].startswith("POSITIONAL")]
             assert now[name][: len(positional)] == positional, name
             assert [parameter for parameter in old if parameter not in now[name]] == [], name
