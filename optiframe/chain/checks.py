@@ -60,14 +60,14 @@ def check_added(
         _warn(advice)
 
 
-def for_stand_ins(spec: Spec, names: Sequence[str], keyword: str) -> Spec:
-    """For a tool's own small network. `keyword` is how the tool takes the user's model."""
+def for_stand_ins(spec: Spec, names: Sequence[str]) -> Spec:
+    """For the small network of `check_parity`."""
     required = (entry for _, entry in optional.entries(vars(spec)) if not entry.optional)
     patterns = dict.fromkeys(x for entry in required for x in optional.patterns_of(entry))
     if idle := [x for x in patterns if not any(matches(x, n) for n in names)]:
         _warn(
             f"{listed(map(repr, idle))} matches no parameter of the built-in network, so that part "
-            f"of the spec is not checked. To check it, pass your own as {keyword}."
+            "of the spec is not checked. To check it, pass your own as networks."
         )
     return optional.everywhere(spec)
 

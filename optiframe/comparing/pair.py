@@ -1,7 +1,6 @@
 """Two sides, and the model on which they run."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -88,13 +87,10 @@ class Pair:
         both = zip(sides, (first, second), strict=True)
         self.runners = [Runner(side, side.view(model)) for side, model in both]
 
-    @functools.cached_property
     def small(self) -> "Pair":
         if sum(self.view.sizes) <= SMALL:
             return self
-        small = Pair(self.sides, [x.shrunk() for x in self._models], self._names)
-        small.small = small
-        return small
+        return Pair(self.sides, [x.shrunk() for x in self._models], self._names)
 
     def labels(self) -> list[Label]:
         with Trial(self.view, ()).started(self.runners) as runs:

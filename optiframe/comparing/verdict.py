@@ -104,7 +104,7 @@ class Verdict:
         if names and len(models) == 1:
             raise ValueError("names: it pairs the layers of two models, given as params=(a's, b's)")
         self._pair, self._quiet = Pair(sides, models, names), quiet
-        small = self._pair.small
+        small = self._pair.small()
         labels = small.labels()
         per_update = max((x.reading.accumulate for x in labels if x.reading), default=1)
         self._case = Case(small.view, small.runners, labels, tolerance, horizon, per_update)

@@ -13,7 +13,7 @@ from optiframe import backend
 from optiframe.backend.running import Habits
 from optiframe.base.ops import NUMPY
 from optiframe.checkpoint import state
-from optiframe.checkpoint.flattening import Alike, Flatten
+from optiframe.checkpoint.flattening import Alike
 from optiframe.checkpoint.names import Names, split_leaf
 from optiframe.errors import listed
 from optiframe.params import ParamInfo, words
@@ -147,9 +147,7 @@ class View:
         untrained = {new.name for old, new in pairs if old.name in self.untrained}
         return View(infos, name, None, untrained, np.concatenate(order))
 
-    def paired_with(
-        self, first: "View", names: Names | None, flatten: Flatten | None = None
-    ) -> "View":
+    def paired_with(self, first: "View", names: Names | None) -> "View":
         """Laid over another framework's model, as a checkpoint of that one would load here."""
         if statistics := [x.name for x in (*first.infos, *self.infos) if x.is_statistic]:
             raise ValueError(f"pass the parameters alone, without {listed(statistics)}")
@@ -159,7 +157,7 @@ class View:
             for view in (first, self)
         )
         saved = state.export_state(source, str(first.backend), with_params=True)
-        state.import_state(target, str(self.backend), saved, names, flatten or Alike())
+        state.import_state(target, str(self.backend), saved, names, Alike())
         return dataclasses.replace(self, order=self.join(target.storage.read_params()).astype(int))
 
 

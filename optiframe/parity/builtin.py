@@ -21,7 +21,7 @@ def measure(
     if not names:
         raise not_installed("torch, TensorFlow or JAX", "all")
     networks = {name: registry.load(name).parity_network for name in names}
-    spec = checks.for_stand_ins(spec, list(task.initial_weights(0)), "networks")
+    spec = checks.for_stand_ins(spec, list(task.initial_weights(0)))
     spec, notes = warmup.skipped(spec, steps, training.PER_STEP)
     if tolerance is None:
         reference, gap = _while_steady(spec, steps, dtype)
