@@ -42,6 +42,11 @@ def not_installed(package: str, extra: str) -> ImportError:
     )
 
 
+def require_count(name: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{name}: got {value!r}, expected a whole number >= 1")
+
+
 def listed(names: Iterable[str]) -> str:
     """The first few."""
     names = list(names)

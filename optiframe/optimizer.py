@@ -15,7 +15,7 @@ from optiframe.chain.written import simplest
 from optiframe.checkpoint import adoption, file, migrations, state
 from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Names
-from optiframe.errors import SpecError
+from optiframe.errors import SpecError, require_count
 from optiframe.params import Described, check_shape, member_index, member_indices
 from optiframe.solvers.natural_gradient import NaturalGradient
 from optiframe.spec import Spec, SpecLike
@@ -35,8 +35,8 @@ class Optimizer:
         infos = None
         if isinstance(params, Described):
             params, infos, members = params
-        if members is not None and (type(members) is not int or members < 1):
-            raise ValueError(f"members: got {members!r}, expected a whole number >= 1")
+        if members is not None:
+            require_count("members", members)
         if isinstance(params, Iterator):
             params = list(params)
         self.spec = Spec(spec)

@@ -10,10 +10,8 @@ import numpy as np
 
 from optiframe.comparing.gauge import LEAST_MOVE, Gauge
 from optiframe.comparing.settings import Settings, spec_of
-from optiframe.comparing.sides import Side
-from optiframe.comparing.trial import Runner, Trial
+from optiframe.comparing.trial import Trial, simulated
 from optiframe.errors import NonFiniteError, SpecError
-from optiframe.spec import optional
 
 
 class OutOfTimeError(Exception):
@@ -40,9 +38,6 @@ class Bench:
     def is_out_of_time(self) -> bool:
         return time.thread_time() > self.deadline
 
-    def runner(self, settings: Settings) -> Runner:
-        return Runner(Side(optional.everywhere(spec_of(settings))), self.trial.view.all_named())
-
     def path(self, settings: Settings) -> np.ndarray | None:
         """None if they are no spec, or do not stay finite."""
         if self.is_out_of_time:
@@ -51,7 +46,7 @@ class Bench:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # They would be about our own guesses.
-                path = self.trial.path(self.runner(settings))
+                path = self.trial.path(simulated(spec_of(settings), self.trial.view))
         except (SpecError, NonFiniteError):
             return None
         return path if np.isfinite(path).all() else None

@@ -7,16 +7,14 @@ from collections.abc import Callable, Sequence
 
 from optiframe.backend.running import FLOAT64
 from optiframe.comparing.bench import Bench
-from optiframe.comparing.following import Follower, are_data
-from optiframe.comparing.gauge import LEAST_MOVE
+from optiframe.comparing.following import Follower, least_move
 from optiframe.comparing.horizon import Course, paces, planned
 from optiframe.comparing.pair import Label
 from optiframe.comparing.settings import Settings, flat, in_terms_of
-from optiframe.comparing.sides import Side
-from optiframe.comparing.trial import Runner, Trial
+from optiframe.comparing.trial import Runner, Trial, simulated
 from optiframe.comparing.views import View
 from optiframe.errors import SpecError
-from optiframe.spec import Spec, optional
+from optiframe.spec import Spec
 
 _CONFIRMING_STEPS = 13
 
@@ -57,8 +55,7 @@ class Case:
         return Trial(self.view, counts, scale, paces(self.labels), self.of_average)
 
     def bench(self, trial: Trial, tick: Callable[[], object] = tuple) -> Bench:
-        least_move = 0.0 if are_data(self.running) else LEAST_MOVE
-        return Bench(trial, self.tolerance, self.rounding, tick, least_move)
+        return Bench(trial, self.tolerance, self.rounding, tick, least_move(self.running))
 
     def follower(self, tick: Callable[[int], object] = int) -> Follower:
         return Follower(
@@ -101,7 +98,3 @@ class Case:
 
         pairs = zip(self.labels, self.running, strict=True)
         return [common(label.reading, view) for label, (_, view) in pairs]
-
-
-def simulated(spec: Spec, view: View) -> Runner:
-    return Runner(Side(optional.everywhere(spec)), view.all_named())

@@ -80,6 +80,10 @@ class _Inquiry:
     def _matched(self) -> matching.Matched:
         return matching.matched(self._case, self._paths, self._bench)
 
+    @property
+    def _is_a_read(self) -> bool:
+        return self._case.labels[0].is_whole and "a" not in self._matched.searched
+
     def explain(self, report: Comparison) -> Comparison:
         bench, paths = self._bench, self._paths
         if lost := [x for x, path in zip("ab", paths, strict=True) if not np.isfinite(path).all()]:
@@ -144,11 +148,10 @@ class _Inquiry:
     def _for_the_whole_run(self) -> Settings | None:
         """Settings that give all of a's steps, with a rate that is data where that is possible."""
         case, a = self._case, self._matched.settings[0]
-        is_read = case.labels[0].is_whole and "a" not in self._matched.searched
         rate = a["lr"]
         if holds(rate, Function) and (written := recognised(rate, self._until)) is not None:
             a = a | {"lr": written}
-        if is_read or (not _is_measured(rate) and _gives_all_steps(a, case)):
+        if self._is_a_read or (not _is_measured(rate) and _gives_all_steps(a, case)):
             return a
         bench = self._bench.limited(probing.SECONDS)
         if (probed := probing.probed(case.running[0], a, bench, self._until)) is None:
@@ -193,8 +196,7 @@ class _Inquiry:
 
     def _with_replacement(self, report: Comparison) -> Comparison:
         case = self._case
-        is_read = case.labels[0].is_whole and "a" not in self._matched.searched
-        if case.is_average_alone or not (is_read or report.needs_replacement):
+        if case.is_average_alone or not (self._is_a_read or report.needs_replacement):
             return report
         if (wanted := self._for_the_whole_run) is None:
             return report

@@ -58,6 +58,10 @@ def are_data(runners: Sequence[Runner]) -> bool:
     return not any(x.side.framework or has_code(x.side.optimizer) for x in runners)
 
 
+def least_move(runners: Sequence[Runner]) -> float:
+    return 0.0 if are_data(runners) else LEAST_MOVE
+
+
 @dataclasses.dataclass(frozen=True)
 class Follower:
     trial: Trial
@@ -197,7 +201,7 @@ class Follower:
             parting = again
 
     def _run(self, trial: Trial) -> Outcome:
-        gauge = Gauge(trial, self.rounding, 0.0 if are_data(self.runners) else LEAST_MOVE)
+        gauge = Gauge(trial, self.rounding, least_move(self.runners))
         recent: list[Gaps] = []
         largest, done, last = 0.0, 0, np.zeros((1, 2, trial.start.size))
         for chunk in self._chunks(trial):

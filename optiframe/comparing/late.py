@@ -10,12 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optiframe.backend.running import StandIns
 from optiframe.comparing.bench import Bench
 from optiframe.comparing.fitting import Knob, knobs
 from optiframe.comparing.following import Parting
 from optiframe.comparing.settings import Settings, spec_of
-from optiframe.comparing.simulation import Simulation
 from optiframe.dialects import curves
 from optiframe.errors import SpecError
 from optiframe.schedules import Schedule
@@ -35,9 +33,7 @@ class Cause(NamedTuple):
 def cause(parting: Parting, shared: Settings, bench: Bench) -> Cause | None:
     """`shared` are the settings under which both sides have run."""
     trial = parting.trial
-    view = trial.view.all_named()
-    stand_ins = StandIns(view.infos, view.split(trial.start), view.untrained)
-    past = Simulation(optional.everywhere(spec_of(shared)), stand_ins)
+    view, past = trial.view, trial.simulation(spec_of(shared))
     for _ in itertools.islice(trial.follow([(past.running(), view)]), parting.crossing):
         if bench.is_out_of_time:
             return None

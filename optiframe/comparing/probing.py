@@ -6,15 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optiframe.backend.running import StandIns
 from optiframe.comparing.bench import Bench, OutOfTimeError
 from optiframe.comparing.horizon import first_where
 from optiframe.comparing.recognising import recognised
 from optiframe.comparing.settings import Settings, spec_of
-from optiframe.comparing.simulation import Simulation
 from optiframe.comparing.trial import CannotSkipError, Runner
 from optiframe.schedules import Function, Value, nominal
-from optiframe.spec import optional
 
 SECONDS = 15
 """The measuring ends after so much processor time."""
@@ -39,9 +36,8 @@ def probed(runner: Runner, settings: Settings, bench: Bench, until: int) -> Prob
     if settings["accumulate"] > 1:
         return None
     trial, peak = bench.trial, float(nominal(settings["lr"]))
-    view, gradient = trial.view.all_named(), next(trial.gradients())
-    spec = optional.everywhere(spec_of(settings | {"lr": peak}))
-    simulation = Simulation(spec, StandIns(view.infos, view.split(trial.start), view.untrained))
+    view, gradient = trial.view, next(trial.gradients())
+    simulation = trial.simulation(spec_of(settings | {"lr": peak}))
     twin, done, levels = simulation.running(), 0, [0.0]
     with dataclasses.replace(trial, counts=range(until)).started([runner]) as [(running, own)]:
 

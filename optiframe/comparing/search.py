@@ -50,8 +50,9 @@ class Search:
     def _attempts(self, measured: Settings) -> Iterator[Fit]:
         yield (guessed := self._guessed(measured))
         rival, error = self._other_rule(measured)
-        order = [measured, rival] if error < _GAIN * self._skew(measured) else [measured]
-        is_sure = error < _SURE * min(self._skew(measured), self._skew(guessed.settings))
+        own = self._skew(measured)
+        order = [measured, rival] if error < _GAIN * own else [measured]
+        is_sure = error < _SURE * min(own, self._skew(guessed.settings))
         for settings in order[::-1] if is_sure else order:
             if settings is rival:
                 yield self._guessed(settings)

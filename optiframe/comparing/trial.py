@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optiframe.backend.running import Running
+from optiframe.backend.running import Running, StandIns
 from optiframe.comparing.sides import Side
+from optiframe.comparing.simulation import Simulation
 from optiframe.comparing.views import View
+from optiframe.spec import Spec, optional
 
 _SMALLEST = 1e-6
 """A tensor's elements go down to this share of its largest, for epsilons to show."""
@@ -26,6 +28,11 @@ class Runner(NamedTuple):
 
     side: Side
     view: View
+
+
+def simulated(spec: Spec, view: View) -> Runner:
+    """For a spec of our own making, whose patterns need not match."""
+    return Runner(Side(optional.everywhere(spec)), view.all_named())
 
 
 class CannotSkipError(Exception):
@@ -106,6 +113,12 @@ class Trial:
         with contextlib.ExitStack() as stack:
             runs = ((x.running(view, self.start, len(self.counts)), view) for x, view in runners)
             yield [(stack.enter_context(running), view) for running, view in runs]
+
+    def simulation(self, spec: Spec) -> Simulation:
+        """As `simulated`, for a caller that makes the steps itself."""
+        view = self.view.all_named()
+        stand_ins = StandIns(view.infos, view.split(self.start), view.untrained)
+        return Simulation(optional.everywhere(spec), stand_ins)
 
     def path(self, runner: Runner) -> np.ndarray:
         """By step and element."""

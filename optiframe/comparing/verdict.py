@@ -19,7 +19,7 @@ from optiframe.comparing.pair import Pair, models_of
 from optiframe.comparing.report import Comparison
 from optiframe.comparing.sides import Side
 from optiframe.comparing.trial import Runner, Trial
-from optiframe.errors import OptiframeWarning
+from optiframe.errors import OptiframeWarning, require_count
 from optiframe.spec import Spec
 
 PATIENCE = 2
@@ -94,9 +94,9 @@ class Verdict:
         quiet: bool,
         horizon: int | None,
     ) -> None:
-        for name, count in {"steps": steps, "horizon": 1 if horizon is None else horizon}.items():
-            if type(count) is not int or count < 1:
-                raise ValueError(f"{name}: got {count!r}, expected a whole number >= 1")
+        require_count("steps", steps)
+        if horizon is not None:
+            require_count("horizon", horizon)
         if not 0 < tolerance < math.inf:
             raise ValueError(f"tolerance: got {tolerance!r}, expected a number above 0")
         sides = Side.of(a, "a"), Side.of(b, "b")

@@ -5,10 +5,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from optiframe.backend.observing import Loss
 from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Names
+from optiframe.errors import require_count
 from optiframe.parity import builtin, own
-from optiframe.parity.network import Loss
 from optiframe.parity.recording import Recording
 from optiframe.parity.report import Report
 from optiframe.spec import Spec, SpecLike
@@ -151,8 +152,7 @@ def _check_optimizers(spec: SpecLike | None, task: own.Task, horizon: int | None
         raise ValueError("spec: missing; pass one, or each network's own optimizer in optimizers")
     if horizon is None:
         return
-    if type(horizon) is not int or horizon < 1:
-        raise ValueError(f"horizon: got {horizon!r}, expected a whole number >= 1")
+    require_count("horizon", horizon)
     if all(lacking) and task.recording is None:
         raise ValueError("horizon: it goes with optimizers or a recording. Pass steps for a spec.")
 

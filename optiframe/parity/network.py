@@ -5,13 +5,13 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from optiframe import backend
-from optiframe.backend.observing import Call, Trace
+from optiframe.backend.observing import Call, Loss, Trace
 from optiframe.base import trees
 from optiframe.base.ops import NUMPY, to_numpy
 from optiframe.chain.constraints import ConstrainedStorage, Constraints
@@ -20,7 +20,6 @@ from optiframe.errors import listed
 from optiframe.optimizer import Optimizer
 from optiframe.params import ParamInfo
 
-Loss = Callable[..., Any]
 DTYPES = ("float64", "float32")
 
 
@@ -106,8 +105,11 @@ class Network:
             self._keeper.load_state_dict(self.state)
 
     def weights(self) -> np.ndarray:
-        storage = self.driver.storage
-        return self.view.join([*map(storage.to_numpy, self.trained(storage.read_params()))])
+        return self.vector(self.driver.storage.read_params())
+
+    def vector(self, params: Sequence[Any]) -> np.ndarray:
+        """From one of the framework's arrays for each leaf to the vector of the trained ones."""
+        return self.view.join([*map(self.driver.storage.to_numpy, self.trained(params))])
 
     def evaluate(self, weights: np.ndarray, batch: Sequence[Any]) -> Evaluation:
         with self._at(weights):
@@ -141,12 +143,11 @@ class Network:
 
     def constrained(self, weights: np.ndarray) -> np.ndarray:
         """As the parameters' own constraints leave them after an update."""
-        storage = self.driver.storage
         with self._at(weights):
-            params = list(storage.read_params())
+            params = list(self.driver.storage.read_params())
             for at, constraint in self.constraints.items():
                 params[at] = constraint(params[at])
-            return self.view.join([*map(storage.to_numpy, self.trained(params))])
+            return self.vector(params)
 
     def _untrained(self) -> dict[str, np.ndarray]:
         driver, rest = self.driver, self.driver.untrained()

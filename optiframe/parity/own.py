@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optiframe.backend.observing import Loss
 from optiframe.base import trees
 from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Checked, Names
@@ -20,7 +21,7 @@ from optiframe.parity import constraints, original, rounding, statistics, update
 from optiframe.parity.builtin import TOLERANCES
 from optiframe.parity.choosing import Chooser
 from optiframe.parity.links import Links
-from optiframe.parity.network import Evaluation, Loss, Network, common_dtype, described, read_batch
+from optiframe.parity.network import Evaluation, Network, common_dtype, described, read_batch
 from optiframe.parity.recording import Recording
 from optiframe.parity.report import Cause, Place, Report
 from optiframe.parity.stages import Control, Limits, Parting, Port

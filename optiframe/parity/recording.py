@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from optiframe.backend.observing import Call, Layer, Value
+from optiframe.backend.observing import Call, Layer, Loss, Value
 from optiframe.backend.running import Running
 from optiframe.base import trees, versions
 from optiframe.base.traced import holds
@@ -28,9 +28,9 @@ from optiframe.checkpoint import file, fitting, migrations
 from optiframe.comparing import compare
 from optiframe.comparing.views import View
 from optiframe.dialects import curves, outgoing
-from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
+from optiframe.errors import CheckpointError, OptiframeWarning, SpecError, require_count
 from optiframe.parity import constraints, original, updates
-from optiframe.parity.network import Evaluation, Loss, Network, common_dtype, read_batch
+from optiframe.parity.network import Evaluation, Network, common_dtype, read_batch
 from optiframe.parity.original import Original, Step
 from optiframe.parity.updates import Update
 from optiframe.schedules import Function, Schedule
@@ -74,8 +74,7 @@ def record(
         TypeError: The batch holds what is no data, or the optimizer is none.
         SpecError: The spec is invalid, or the optimizer needs the loss.
     """
-    if type(steps) is not int or steps < 1:
-        raise ValueError(f"steps: got {steps!r}, expected a whole number >= 1")
+    require_count("steps", steps)
     live = Network(network, loss)
     dtype = common_dtype(live.dtypes, None)
     arguments = _storable(read_batch(batch, dtype))

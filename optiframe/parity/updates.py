@@ -44,7 +44,7 @@ class OnNetwork:
         grads = [None if info.name in view.untrained else x for info, x in pairs]
         self._optimizer.step(network.with_trained([None] * len(storage.plan.infos), grads))
         self._optimizer.advance(**PER_STEP)
-        after = view.join([*map(storage.to_numpy, network.trained(storage.read_params()))])
+        after = network.vector(storage.read_params())
         return Update(after, after.astype(float) - weights, float(np.finfo(weights.dtype).eps))
 
 
