@@ -13,9 +13,9 @@ from optiframe.spec.files import presets
 
 if TYPE_CHECKING:
     from optiframe.approximators import Approximator, Ensemble
-    from optiframe.comparing import compare
+    from optiframe.compare.verdict import compare
     from optiframe.dialects import from_native, to_stock
-    from optiframe.explaining import explain
+    from optiframe.explain.rows import explain
     from optiframe.parity import check_parity, record
     from optiframe.transformer import DecisionTransformer, Episodes
 
@@ -55,10 +55,10 @@ _LAZY = {
     "Episodes": "transformer",
     "from_native": "dialects",
     "to_stock": "dialects",
-    "explain": "explaining",
+    "explain": "explain.rows",
     "check_parity": "parity",
     "record": "parity",
-    "compare": "comparing",
+    "compare": "compare.verdict",
 }
 
 
@@ -67,6 +67,10 @@ backend.register(reference.NumpyBackend())
 Spec.dialects = lambda: importlib.import_module("optiframe.dialects.registry").READER
 
 if not TYPE_CHECKING:  # A type checker would take any name for an export.
+    # The first import of a package binds its name here, which would hide the function of that name.
+    for _package in ("compare", "explain"):
+        importlib.import_module(f"optiframe.{_package}")
+        del globals()[_package]
 
     def __getattr__(name: str) -> Any:
         if name in _LAZY:

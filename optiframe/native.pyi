@@ -1,7 +1,7 @@
 from typing import Any, Literal, overload
 
 from optiframe.spec import SpecLike
-from optiframe_jax.transformation import Transformation
+from optiframe_jax.optimizer import Transformation
 from optiframe_keras.legacy import LegacyOptimizer
 from optiframe_keras.optimizer import Optimizer as KerasOptimizer
 from optiframe_torch.optimizer import Optimizer as TorchOptimizer

@@ -9,16 +9,18 @@ import numpy as np
 from optiframe import backend
 from optiframe.backend.solving import DriverProblem
 from optiframe.base import interrupts
-from optiframe.chain import Plan, averaging, life, progress
-from optiframe.chain.hyperparams import Hyperparams, require_effect
-from optiframe.chain.written import simplest
-from optiframe.checkpoint import adoption, file, migrations, state
+from optiframe.checkpoint import adoption, file, state
 from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Names
 from optiframe.errors import SpecError, require_count
 from optiframe.params import Described, check_shape, member_index, member_indices
+from optiframe.plan.plan import Plan
 from optiframe.solvers.natural_gradient import NaturalGradient
 from optiframe.spec import Spec, SpecLike
+from optiframe.state import averaging, life, progress
+from optiframe.state.hyperparams import Hyperparams, require_effect
+from optiframe.state.written import simplest
+from optiframe.upgrade import migrations
 
 
 class Optimizer:

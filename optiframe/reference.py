@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 
 from optiframe.backend import Backend, Driver
+from optiframe.backend.problem import Arrays
 from optiframe.base import trees
 from optiframe.base.ops import NUMPY, Array
-from optiframe.chain import Plan, progress
-from optiframe.chain.problem import Arrays
-from optiframe.chain.step import pure_step
-from optiframe.chain.storage import ArrayStorage
-from optiframe.chain.written import Written, of_member
-from optiframe.checkpoint import migrations
 from optiframe.params import Described, ParamInfo, describe_leaves
+from optiframe.plan.plan import Plan
 from optiframe.spec import Spec
+from optiframe.state import progress
+from optiframe.state.storage import ArrayStorage
+from optiframe.state.written import Written, of_member
+from optiframe.step.run import pure_step
+from optiframe.upgrade import migrations
 
 _DIFFERENCE = 1e-5
 

@@ -41,15 +41,16 @@ def test_the_generated_tables_are_up_to_date():
 
 
 def test_every_attribute_that_a_page_uses_is_in_the_api_reference():
-    import optiframe_jax.transformation
+    import optiframe_jax.optimizer
     import optiframe_keras
     import optiframe_torch
-    from optiframe import approximators, comparing, explaining, parity, schedulers, transformer
+    from optiframe import approximators, parity, schedulers, transformer
+    from optiframe.compare.report import Comparison, Finding
 
-    modules = optiframe, approximators, comparing, explaining, parity, schedulers, transformer
+    modules = optiframe, approximators, parity, schedulers, transformer
     classes = [getattr(x, name) for x in modules for name in x.__all__]
-    classes += [optiframe_torch.Optimizer, optiframe_keras.Optimizer]
-    classes += [optiframe_jax.transformation.Transformation]
+    classes += [optiframe_torch.Optimizer, optiframe_keras.Optimizer, Comparison, Finding]
+    classes += [optiframe_jax.optimizer.Transformation]
     ours = {
         name
         for cls in filter(inspect.isclass, classes)

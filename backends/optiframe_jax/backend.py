@@ -43,12 +43,12 @@ class JaxBackend(Backend):
         return driver.listing(params, members)
 
     def native(self, spec: Spec, model: Any, **options: Any) -> Any:
-        from optiframe_jax import transformation
+        from optiframe_jax import optimizer
 
-        return transformation.create(spec)
+        return optimizer.create(spec)
 
     def attach(self, optimizer: Any, model: Any, state: Any) -> Attached:
-        from optiframe_jax import attach
+        from optiframe_jax.interop import attach
 
         return attach.attach(optimizer, model, state)
 
@@ -74,7 +74,7 @@ class JaxBackend(Backend):
     def running(
         self, optimizer: Any, stand_ins: StandIns
     ) -> contextlib.AbstractContextManager[Running]:
-        from optiframe_jax import running
+        from optiframe_jax.interop import running
 
         return running.running(optimizer, stand_ins)
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 
-from optiframe.params import ParamInfo, earlier, member_shape
+from optiframe.params import ParamInfo, member_shape
+from optiframe.params.infer.trees import describe_tree
 from optiframe.params.info import Shape
-from optiframe.params.trees import describe_tree
+from optiframe.upgrade import roles
 from optiframe_jax import equinox
 
 
@@ -63,7 +64,7 @@ def _described(
     every, typed = dict(shapes), equinox.describe(dict(shapes), dict(owners))
     return [
         typed.get(x.name, x).formerly(
-            earlier.by_name(x.name, x.shape, earlier.type_in_tree(x.name, every))
+            roles.by_name(x.name, x.shape, roles.type_in_tree(x.name, every))
         )
         for x in describe_tree(every)
     ]

@@ -13,19 +13,20 @@ import numpy as np
 
 from optiframe.backend import Driver, Listing
 from optiframe.backend.driver import Untrained
+from optiframe.backend.problem import Arrays
 from optiframe.base import trees
 from optiframe.base.ops import Array
-from optiframe.chain import Plan, State
-from optiframe.chain.problem import Arrays
-from optiframe.chain.storage import ArrayStorage
-from optiframe.chain.table import read_table, to_table
-from optiframe.chain.written import Settings, Written
 from optiframe.params import ParamInfo
+from optiframe.plan.plan import Plan
 from optiframe.spec import Spec
-from optiframe_jax import equinox, masks, ops, precision, transformation, untrained
+from optiframe.state.storage import ArrayStorage, State
+from optiframe.state.table import read_table, to_table
+from optiframe.state.written import Settings, Written
+from optiframe_jax import equinox, ops, optimizer
 from optiframe_jax.describe import describe, named_leaves
-from optiframe_jax.solving import hessian_products
-from optiframe_jax.step import executor, sharding
+from optiframe_jax.state import untrained
+from optiframe_jax.step import executor, masks, sharding
+from optiframe_jax.step.solving import hessian_products
 
 _STATISTICS = "batch_stats"
 
@@ -104,7 +105,7 @@ class JaxDriver(Driver):
         infos: Sequence[ParamInfo] | None,
         checked: bool = False,
     ) -> None:
-        self.native, leaves = transformation.create(spec), named_leaves(trainable(params))
+        self.native, leaves = optimizer.create(spec), named_leaves(trainable(params))
         self._names, arrays = list(leaves), list(map(jnp.asarray, leaves.values()))
         self._used = _order_of_use(params, self._names)
         infos = infos or describe(trainable(params), members)
@@ -183,7 +184,7 @@ class JaxDriver(Driver):
         return self._used
 
     def full_products(self) -> contextlib.AbstractContextManager[None]:
-        return precision.full_products()
+        return ops.full_products()
 
     def written(self, table: Array) -> Written:
         """From `storage.table`, inside a compiled function."""

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from optiframe.params import ParamInfo, stacks
-from optiframe.params.custom import Holder, describe_held, flat
+from optiframe.params import ParamInfo
+from optiframe.params.infer import stacks
+from optiframe.params.infer.custom import Holder, describe_held, flat
 from optiframe.params.info import Shape
 
 

@@ -1,8 +1,9 @@
 """The array interface on JAX."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optiframe.base.ops import NUMPY, Array, Ops, known
-from optiframe.chain import Plan, progress
-from optiframe_jax.alarms import Alarm, Rank, armed
+from optiframe.plan.plan import Plan
+from optiframe.state import progress
+from optiframe_jax.step.alarms import Alarm, Rank, armed
 
 
 @jax.custom_jvp
@@ -169,3 +171,20 @@ def like(new: Array, old: Array) -> Array:
     copy = jnp.array(new, jnp.result_type(old), copy=True)
     placed = not isinstance(old, jax.core.Tracer) and getattr(old, "committed", False)
     return jax.device_put(copy, old.sharding) if placed else copy
+
+
+def full_products() -> contextlib.AbstractContextManager[None]:
+    """Unless asked, a GPU multiplies float32 matrices in TF32, and a TPU in bfloat16."""
+    asked: contextlib.AbstractContextManager[None] = jax.default_matmul_precision("highest")
+    return asked
+
+
+@contextlib.contextmanager
+def precision(dtype: str) -> Iterator[None]:
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", dtype == "float64")
+    try:
+        with full_products():
+            yield
+    finally:
+        jax.config.update("jax_enable_x64", before)

@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optiframe.base.ops import Array
-from optiframe.chain import Counters
-from optiframe.chain.plan import IN_A_ROW, REMAINDER, SAMPLE, SAMPLE_LENGTH
+from optiframe.plan.plan import IN_A_ROW, REMAINDER, SAMPLE, SAMPLE_LENGTH, Counters
 from optiframe.rules import Slots
-from optiframe_jax.param_states import SKIPS, ParamStates
+from optiframe_jax.state.layout import SKIPS, ParamStates
 
 _SAMPLED_SLOTS = ("slow", "z", "ax", "p0", "linear", "reward", REMAINDER)
 """A pickle has no spec. These slots of formats 1 to 3 show that a parameter now keeps a sample."""

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from optiframe.chain import life
-from optiframe.chain.hyperparams import Hyperparams, by_name
 from optiframe.errors import SpecError
 from optiframe.spec import Spec
-from optiframe_keras.step.storage import KerasStorage
+from optiframe.state import life
+from optiframe.state.hyperparams import Hyperparams, by_name
+from optiframe_keras.state.storage import KerasStorage
 
 _OF_RULE = {
     "beta_1": ("betas[0]",),

@@ -84,12 +84,12 @@ class KerasBackend(Backend):
     def running(
         self, optimizer: Any, stand_ins: StandIns
     ) -> contextlib.AbstractContextManager[Running]:
-        from optiframe_keras.comparing import running
+        from optiframe_keras.interop import running
 
         return running.running(optimizer, stand_ins)
 
     def held_by(self, optimizer: Any) -> Any:
-        from optiframe_keras.comparing import running
+        from optiframe_keras.interop import running
 
         return running.held_by(optimizer)
 

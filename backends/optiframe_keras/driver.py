@@ -10,17 +10,18 @@ import numpy as np
 
 from optiframe.backend import Attached, Driver
 from optiframe.backend.driver import Untrained
+from optiframe.backend.problem import Arrays
 from optiframe.base import trees
 from optiframe.base.ops import Array
-from optiframe.chain.problem import Arrays
 from optiframe.checkpoint.statistics import of_trained_layers
 from optiframe.params import ParamInfo, describe_leaves
 from optiframe.spec import Spec
-from optiframe_keras import precision, untrained
 from optiframe_keras.describe import describe, layer_types, loaded_classes, raw_name, statistics
 from optiframe_keras.methods import SpecMethods
-from optiframe_keras.step.storage import KerasStorage
-from optiframe_keras.step.variables import read
+from optiframe_keras.state import untrained
+from optiframe_keras.state.storage import KerasStorage
+from optiframe_keras.state.variables import read
+from optiframe_keras.step import precision
 
 
 def create_native(spec: Spec, model: Any, legacy: bool, members: int | None = None) -> Any:
@@ -190,15 +191,18 @@ class KerasDriver(Driver):
         lib, variables = importlib.import_module(self._framework), self.storage.params
         if self._framework == "tensorflow":
             return _taped_products(lib, lambda: function(self.params, *args), variables)
-        products = importlib.import_module(f"optiframe_{self._framework}.solving").hessian_products
         if self._framework == "torch":
-            return products(lambda: function(self.params, *args), [v.value for v in variables])
+            from optiframe_torch.state import solving as on_torch
+
+            values = [variable.value for variable in variables]
+            return on_torch.hessian_products(lambda: function(self.params, *args), values)
+        from optiframe_jax.step import solving as on_jax
 
         def pure(values: list[Array]) -> Array:
             with keras.StatelessScope(list(zip(variables, values, strict=True))):
                 return function(self.params, *args)
 
-        return products(pure, self.storage.read_params())
+        return on_jax.hessian_products(pure, self.storage.read_params())
 
 
 def _taped_products(

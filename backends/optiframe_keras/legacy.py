@@ -12,15 +12,15 @@ import tensorflow as tf
 
 from optiframe.base import interrupts
 from optiframe.base.ops import Array
-from optiframe.chain import Plan, life
-from optiframe.chain.plan import IN_A_ROW, REMAINDER, SAMPLE, SEEN
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import ParamInfo
+from optiframe.plan.plan import IN_A_ROW, REMAINDER, SAMPLE, SEEN, Plan
 from optiframe.rules.base import EstimatingRule
 from optiframe.solvers import LossRule
 from optiframe.spec import Spec, SpecLike
 from optiframe.stages import ClipNorm, ClipValue, Lookahead, Maximize, MovingAverage, WeightDecay
-from optiframe_keras import attributes, loading, progress, tf_checkpoints, wrappers
+from optiframe.state import life
+from optiframe_keras import attributes
 from optiframe_keras.describe import describe, layer_types
 from optiframe_keras.methods import (
     SpecMethods,
@@ -32,10 +32,12 @@ from optiframe_keras.methods import (
     written_config,
 )
 from optiframe_keras.ops import TfOps
+from optiframe_keras.state import loading, tf_checkpoints, wrappers
+from optiframe_keras.state.storage import KerasStorage
+from optiframe_keras.state.tf_checkpoints import InCheckpoints, Saved
+from optiframe_keras.state.variables import packed
+from optiframe_keras.step import progress
 from optiframe_keras.step.on_tensorflow import Part, TfStepper
-from optiframe_keras.step.storage import KerasStorage
-from optiframe_keras.step.variables import packed
-from optiframe_keras.tf_checkpoints import InCheckpoints, Saved
 
 if tuple(map(int, tf.__version__.split(".")[:2])) <= (2, 15):
     keras = tf.keras

@@ -8,14 +8,16 @@ from typing import Any
 
 from optiframe.base import interrupts
 from optiframe.base.ops import Array
-from optiframe.chain import Plan, averaging, life
-from optiframe.chain.constraints import in_chain
-from optiframe.chain.hyperparams import Hyperparams
 from optiframe.errors import OptiframeWarning
+from optiframe.plan.plan import Plan
 from optiframe.spec import Spec
-from optiframe_keras import attributes, progress
+from optiframe.state import averaging, life
+from optiframe.state.constraints import in_chain
+from optiframe.state.hyperparams import Hyperparams
+from optiframe_keras import attributes
 from optiframe_keras.describe import raw_name
-from optiframe_keras.step.storage import KerasStorage
+from optiframe_keras.state.storage import KerasStorage
+from optiframe_keras.step import progress
 
 _UNBUILT = (
     "the optimizer does not know its variables yet; "

@@ -11,17 +11,16 @@ import keras
 import numpy as np
 
 from optiframe.base.ops import Array, Ops
-from optiframe.chain import Plan
-from optiframe.chain.plan import SAMPLE
 from optiframe.params import ParamInfo
+from optiframe.plan.plan import SAMPLE, Plan
 from optiframe.spec import Spec, SpecLike
-from optiframe_keras import amending, loading, methods, tf_checkpoints, wrappers
+from optiframe_keras import methods
 from optiframe_keras.describe import describe, excludes_by_whole_names, layer_types
 from optiframe_keras.methods import SpecMethods
-from optiframe_keras.step import polling
+from optiframe_keras.state import amending, loading, polling, tf_checkpoints, wrappers
+from optiframe_keras.state.storage import KerasStorage
+from optiframe_keras.state.tf_checkpoints import InCheckpoints, Saved
 from optiframe_keras.step.overwriting import Overwritten
-from optiframe_keras.step.storage import KerasStorage
-from optiframe_keras.tf_checkpoints import InCheckpoints, Saved
 
 if not keras.__version__.startswith("3"):
     raise ImportError(f"Keras {keras.__version__} is installed: use to_keras(spec, legacy=True)")

@@ -82,12 +82,12 @@ class TorchBackend(Backend):
     def running(
         self, optimizer: Any, stand_ins: StandIns
     ) -> contextlib.AbstractContextManager[Running]:
-        from optiframe_torch.comparing import running
+        from optiframe_torch.interop import running
 
         return running.running(optimizer, stand_ins)
 
     def held_by(self, optimizer: Any) -> Any:
-        from optiframe_torch.comparing import running
+        from optiframe_torch.interop import running
 
         return running.held_by(optimizer)
 

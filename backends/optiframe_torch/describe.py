@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 
 from torch import Tensor, nn
 
-from optiframe.params import ParamInfo, words, wrappers
-from optiframe.params.custom import Holder, describe_held, flat
+from optiframe.params import ParamInfo, wrappers
+from optiframe.params.infer import words
+from optiframe.params.infer.custom import Holder, describe_held, flat
 from optiframe.params.info import Shape, each_alone
-from optiframe_torch import earlier
+from optiframe_torch import upgrade
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
@@ -31,7 +32,7 @@ def describe_module(model: nn.Module) -> dict[Tensor, ParamInfo]:
             name = now[param].name if param in now else f"{path}.{leaf}".lstrip(".")
             shape = tuple(param.shape)
             today = dataclasses.replace(_unwrapped(modules, plain[path], leaf, shape), name=name)
-            for infos, info in ((now, today), (before, earlier.describe(name, leaf, layer, shape))):
+            for infos, info in ((now, today), (before, upgrade.describe(name, leaf, layer, shape))):
                 if param not in infos or info.role == "embedding":
                     infos[param] = info
     return {

@@ -11,19 +11,20 @@ from torch import Tensor
 
 from optiframe.backend import Attached, Driver, Listing
 from optiframe.backend.driver import Frozen, Untrained
+from optiframe.backend.problem import Arrays
 from optiframe.base import trees
-from optiframe.chain.problem import Arrays
 from optiframe.checkpoint.statistics import of_trained_layers
 from optiframe.errors import CheckpointError, SpecError
 from optiframe.params import Described, ParamInfo, describe_leaves
 from optiframe.solvers import LossRule
 from optiframe.spec import Spec
-from optiframe_torch import modes, precision, solving
+from optiframe_torch import ops
 from optiframe_torch.describe import describe_module, named_buffers, named_parameters, statistics
 from optiframe_torch.optimizer import Optimizer, unwrapped
+from optiframe_torch.state import modes, solving
+from optiframe_torch.state.storage import TorchStorage
 from optiframe_torch.step import sharding
 from optiframe_torch.step.slots import as_tensor
-from optiframe_torch.step.storage import TorchStorage
 
 
 def create(
@@ -150,7 +151,7 @@ class TorchDriver(Driver):
         sharding.reshard(sharding.fsdp_modules(self.params))
 
     def full_products(self) -> contextlib.AbstractContextManager[None]:
-        return precision.full_products()
+        return ops.full_products()
 
     def gradients(self, tree: Any) -> list[Any] | None:
         if tree is not None:

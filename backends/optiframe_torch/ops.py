@@ -1,8 +1,9 @@
 """The array interface on torch. No operation here waits for a device."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -234,3 +235,19 @@ def _emulates_bfloat16() -> bool:
     """Whether the CPU is known to lack such products. Older versions of torch do not tell."""
     features: Any = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(features) and not any(has for name, has in features.items() if "bf16" in name)
+
+
+_OTHER_FLAGS = ("enabled", "benchmark", "benchmark_limit", "deterministic")
+
+
+@contextlib.contextmanager
+def full_products() -> Iterator[None]:
+    """Unless asked, cuDNN computes float32 convolutions in TF32."""
+    cudnn: Any = torch.backends.cudnn
+    with contextlib.ExitStack() as stack:
+        # torch refuses this flag once a program has chosen precisions by its newer interface.
+        with contextlib.suppress(RuntimeError):
+            kept = {name: getattr(cudnn, name) for name in _OTHER_FLAGS}
+            if cudnn.allow_tf32:
+                stack.enter_context(cudnn.flags(**kept, allow_tf32=False))
+        yield

@@ -12,24 +12,24 @@ from torch import Tensor
 
 from optiframe.base import interrupts, trees, versions
 from optiframe.base.ops import known_zero
-from optiframe.chain import Plan, averaging, checks, life, progress
-from optiframe.chain.hyperparams import Hyperparams
-from optiframe.chain.plan import IN_A_ROW
-from optiframe.checkpoint import migrations
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import Described, ParamInfo
+from optiframe.plan import checks
+from optiframe.plan.plan import IN_A_ROW, Plan
 from optiframe.spec import Spec, SpecLike
-from optiframe_torch import modes, scaling
+from optiframe.state import averaging, life, progress
+from optiframe.state.hyperparams import Hyperparams
+from optiframe.upgrade import migrations
 from optiframe_torch.describe import describe_module
-from optiframe_torch.hooks import unwrapped_unless_observed
-from optiframe_torch.interop import stock_state
-from optiframe_torch.solving import ClosureProblem
-from optiframe_torch.state_dict import loading, notes, resuming, saving
+from optiframe_torch.state import modes, scaling, stock_state
+from optiframe_torch.state.model import Model
+from optiframe_torch.state.param_groups import overrides, scheduled
+from optiframe_torch.state.solving import ClosureProblem
+from optiframe_torch.state.state_dict import loading, notes, resuming, saving
+from optiframe_torch.state.storage import TorchStorage
 from optiframe_torch.step import route, sharding
-from optiframe_torch.step.model import Model
-from optiframe_torch.step.param_groups import overrides, scheduled
+from optiframe_torch.step.hooks import unwrapped_unless_observed
 from optiframe_torch.step.peers import Peers
-from optiframe_torch.step.storage import TorchStorage
 
 _PICKLED = ("spec", "_infos", "_members", "_format", "_written", "_skips")
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from optiframe.chain import life
+from optiframe.state import life
 from optiframe_torch.optimizer import Optimizer, unwrapped
 
 

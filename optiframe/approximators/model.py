@@ -14,8 +14,6 @@ from optiframe.approximators.losses import Shape, read_loss
 from optiframe.approximators.tasks import Forward, Objective, Rehearsal, refusal
 from optiframe.approximators.training import Fit, History, Settings, Streams
 from optiframe.base.trees import mapped
-from optiframe.chain import life, progress
-from optiframe.chain.hyperparams import Hyperparams
 from optiframe.checkpoint import file
 from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Names
@@ -27,6 +25,8 @@ from optiframe.networks.runner import Batch, Keywords, Parts, Runner
 from optiframe.optimizer import Optimizer
 from optiframe.params import member_index, member_indices
 from optiframe.spec import Spec, SpecLike
+from optiframe.state import life, progress
+from optiframe.state.hyperparams import Hyperparams
 
 _KIND = "approximator"
 Members = int | Sequence[int] | np.ndarray | None

@@ -10,8 +10,7 @@ from optiframe.approximators import weights
 from optiframe.approximators.training import Streams
 from optiframe.base import interrupts, versions
 from optiframe.base.ops import NUMPY
-from optiframe.chain import treatment
-from optiframe.checkpoint import migrations, state, statistics
+from optiframe.checkpoint import state, statistics
 from optiframe.checkpoint.fitting import Fitting, form, same_shape
 from optiframe.checkpoint.flattening import Alike, Flatten
 from optiframe.checkpoint.names import Confirmed, NameMap, Names, is_under, read_names, split_leaf
@@ -19,6 +18,8 @@ from optiframe.errors import CheckpointError
 from optiframe.networks.adapter import Example
 from optiframe.networks.runner import Runner
 from optiframe.params import ParamInfo
+from optiframe.plan import treatment
+from optiframe.upgrade import migrations
 
 FORMAT = 1
 

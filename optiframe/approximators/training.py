@@ -12,9 +12,9 @@ import numpy as np
 from optiframe.approximators import weights
 from optiframe.approximators.data import Data, whole
 from optiframe.approximators.tasks import Objective
-from optiframe.chain import life
 from optiframe.networks import ending
 from optiframe.networks.runner import Batch, Runner, Step
+from optiframe.state import life
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optiframe.backend.problem import Arrays
 from optiframe.base import trees
 from optiframe.base.ops import Array
-from optiframe.chain import Plan, Storage, life
-from optiframe.chain.problem import Arrays
 from optiframe.params import ParamInfo, check_shape
+from optiframe.plan.plan import Plan
+from optiframe.state import life
+from optiframe.state.storage import Storage
 
 
 class Frozen(NamedTuple):

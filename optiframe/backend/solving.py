@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from optiframe.backend.driver import Driver
+from optiframe.backend.problem import Arrays, StoredProblem
 from optiframe.base import trees
 from optiframe.base.ops import Array
-from optiframe.chain import life
-from optiframe.chain.problem import Arrays, StoredProblem
 from optiframe.solvers.base import Number, Vector
+from optiframe.state import life
 
 Function = Callable[..., Array]
 

@@ -6,12 +6,13 @@ import numpy as np
 
 from optiframe.backend.stock import Stock
 from optiframe.base.ops import NUMPY
-from optiframe.chain import Cohort, Plan, Storage, life
-from optiframe.chain.plan import SEEN, SUM
 from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
+from optiframe.plan.plan import SEEN, SUM, Cohort, Plan
 from optiframe.rules import Scalars, Slots, is_shipped
 from optiframe.schedules.clock import LIMB
+from optiframe.state import life
+from optiframe.state.storage import Storage
 
 _STAGES = {"slow": "lookahead", "average": "moving_average", SUM: "accumulate"}
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optiframe.base.ops import NUMPY
-from optiframe.chain import Plan, life
-from optiframe.chain.plan import IN_A_ROW, REMAINDER, SAMPLE, STEP
 from optiframe.checkpoint import remainders, samples
 from optiframe.checkpoint.fitting import Entry, numbers
 from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
 from optiframe.params.info import Shape
+from optiframe.plan.plan import IN_A_ROW, REMAINDER, SAMPLE, STEP, Plan
+from optiframe.state import life
 
 
 class Read(NamedTuple):

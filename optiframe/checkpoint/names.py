@@ -14,7 +14,8 @@ from typing import Any, Literal, NamedTuple
 
 from optiframe.backend import registry
 from optiframe.errors import CheckpointError, listed, suggestion
-from optiframe.params import words, wrappers
+from optiframe.params import wrappers
+from optiframe.params.infer import words
 
 NameMap = Mapping[str, str | tuple[str, Sequence[int]]]
 """A saved parameter's or layer's name -> its name here; for a parameter, with axes if need be."""

@@ -6,11 +6,11 @@ from typing import Any
 
 from optiframe import backend as backends
 from optiframe.backend import Attached, Backend
-from optiframe.chain import life
 from optiframe.checkpoint import adoption, file
 from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Names
 from optiframe.checkpoint.state import export_state, import_state
+from optiframe.state import life
 
 
 def save(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from optiframe.checkpoint.names import Param, Side, split_leaf
-from optiframe.params import words
+from optiframe.params.infer import words
 from optiframe.params.info import Shape
 
 _RECURRENT = {"ih", "hh", "i", "h", "recurrent", "depthwise", "pointwise"}

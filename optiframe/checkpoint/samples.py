@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from optiframe.base.ops import NUMPY
-from optiframe.chain import Plan, replacement
-from optiframe.chain.plan import SAMPLE, SAMPLE_LENGTH, SAMPLE_SIZE
 from optiframe.checkpoint.fitting import Entry, numbers
 from optiframe.params import ParamInfo
 from optiframe.params.info import Shape
+from optiframe.plan.plan import SAMPLE, SAMPLE_LENGTH, SAMPLE_SIZE, Plan
+from optiframe.state import replacement
 
 
 def exported(plan: Plan, index: int, info: ParamInfo, sample: Any) -> dict[str, Any]:

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from optiframe.base.fields import plain
-from optiframe.chain import Plan, Storage, hyperparams
-from optiframe.chain.written import Settings, as_data
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
+from optiframe.plan.plan import Plan
 from optiframe.rules import Rule
+from optiframe.state import hyperparams
+from optiframe.state.storage import Storage
+from optiframe.state.written import Settings, as_data
 
 Entry = Mapping[str, Any]
 

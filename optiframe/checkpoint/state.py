@@ -27,15 +27,17 @@ from optiframe.backend import Driver
 from optiframe.base import interrupts
 from optiframe.base.fields import plain
 from optiframe.base.ops import NUMPY
-from optiframe.chain import Plan, life, resuming, treatment
-from optiframe.chain.plan import SAMPLE
-from optiframe.checkpoint import entries, migrations, samples, settings, surroundings, untrained
+from optiframe.checkpoint import entries, samples, settings, surroundings, untrained
 from optiframe.checkpoint.fitting import Entry, Fitting, form
 from optiframe.checkpoint.flattening import Alike, Flatten
 from optiframe.checkpoint.names import Checked, Names, read_names, respelled, spelled
 from optiframe.errors import CheckpointError, SpecError
 from optiframe.params import ParamInfo
+from optiframe.plan import treatment
+from optiframe.plan.plan import SAMPLE, Plan
 from optiframe.spec import Spec
+from optiframe.state import life, resuming
+from optiframe.upgrade import migrations
 
 
 def export_state(

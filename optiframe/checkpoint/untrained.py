@@ -15,12 +15,13 @@ import numpy as np
 from optiframe.backend import Driver
 from optiframe.backend.driver import Frozen, Untrained
 from optiframe.base.ops import NUMPY
-from optiframe.checkpoint import migrations, statistics
+from optiframe.checkpoint import statistics
 from optiframe.checkpoint.fitting import Fitting, form, numbers
 from optiframe.checkpoint.names import Confirmed, NameMap, split_leaf
 from optiframe.checkpoint.surroundings import is_complete
 from optiframe.errors import CheckpointError, OptiframeWarning, listed
 from optiframe.params import ParamInfo
+from optiframe.upgrade import migrations
 
 
 def exported(driver: Driver, trained: Iterable[ParamInfo]) -> dict[str, Any]:

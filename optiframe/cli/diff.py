@@ -74,7 +74,7 @@ def _running_user_code() -> Iterator[None]:
 
 
 def _verdict(args: argparse.Namespace) -> Any:
-    from optiframe.comparing.verdict import Verdict
+    from optiframe.compare.verdict import Verdict
 
     code = _Code()
     a, b = (code.named(x) if _names_code(x) else x for x in (args.a, args.b))

@@ -8,7 +8,7 @@ import numpy as np
 
 from optiframe.base.ops import NUMPY
 from optiframe.base.plotting import Panel, save_plot
-from optiframe.chain import Plan
+from optiframe.plan.plan import Plan
 from optiframe.schedules import Clock
 from optiframe.solvers import Solver
 from optiframe.spec import Spec

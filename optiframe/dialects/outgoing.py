@@ -14,12 +14,13 @@ from msgspec.structs import replace
 
 from optiframe.backend import registry as backends
 from optiframe.base.halves import half_of
-from optiframe.chain import Plan, treatment
 from optiframe.dialects import curves, differences, registry
 from optiframe.dialects.differences import Difference
 from optiframe.dialects.table import Data, Dialect
 from optiframe.errors import OptiframeWarning, SpecError, listed
 from optiframe.params import ParamInfo
+from optiframe.plan import treatment
+from optiframe.plan.plan import Plan
 from optiframe.rules import is_shipped
 from optiframe.schedules import Function, Schedule, nominal
 from optiframe.spec import Spec, SpecLike

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from optiframe.base.fields import choose, rename, squash
-from optiframe.chain.slices import sees_whole_tensors
 from optiframe.dialects import classes
 from optiframe.dialects.configs import unread
 from optiframe.dialects.libraries import (
@@ -21,6 +20,7 @@ from optiframe.dialects.libraries import (
 )
 from optiframe.dialects.table import NAME_KEYS, Data, Dialect
 from optiframe.errors import SpecError
+from optiframe.plan.slices import sees_whole_tensors
 from optiframe.rules import RULES
 from optiframe.spec import Spec, chain_keys
 from optiframe.stages import STAGES

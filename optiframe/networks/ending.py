@@ -8,9 +8,9 @@ import numpy as np
 from optiframe.backend.solving import DriverProblem
 from optiframe.base import interrupts
 from optiframe.base.ops import NUMPY
-from optiframe.chain import averaging, life
-from optiframe.chain.plan import SEEN, SUM
 from optiframe.optimizer import Optimizer
+from optiframe.plan.plan import SEEN, SUM
+from optiframe.state import averaging, life
 
 
 def _pending(optimizer: Optimizer) -> np.ndarray:

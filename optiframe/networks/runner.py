@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optiframe.base.ops import Array, to_numpy
-from optiframe.chain import life, progress
 from optiframe.errors import OptiframeWarning
 from optiframe.networks.captured import Captured
 from optiframe.optimizer import Optimizer
 from optiframe.params import Described, ParamInfo
 from optiframe.spec import Spec
+from optiframe.state import life, progress
 
 Variable = Any
 """Whatever holds an array that changes: a torch parameter, a `tf.Variable`, a cell."""

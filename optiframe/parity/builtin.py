@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 from optiframe import backend as registry
-from optiframe.chain import checks
 from optiframe.errors import not_installed
 from optiframe.parity import rounding, task, training, warmup
 from optiframe.parity.report import Report
 from optiframe.parity.training import Step
+from optiframe.plan import checks
 from optiframe.spec import Spec
 
 TOLERANCES = {"float64": 1e-8, "float32": 1e-3}

@@ -18,7 +18,7 @@ from optiframe.checkpoint.names import (
     split_leaf,
 )
 from optiframe.errors import CheckpointError, OptiframeWarning
-from optiframe.params import words
+from optiframe.params.infer import words
 from optiframe.parity import locating, pairing, values
 from optiframe.parity.links import Links
 from optiframe.parity.network import Evaluation, Network

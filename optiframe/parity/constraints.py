@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from optiframe.comparing.views import View
+from optiframe.compare.views import View
 from optiframe.parity import values
 from optiframe.parity.network import Network
 from optiframe.parity.report import Cause, Place

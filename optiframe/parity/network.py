@@ -14,11 +14,11 @@ from optiframe import backend
 from optiframe.backend.observing import Call, Loss, Trace
 from optiframe.base import trees
 from optiframe.base.ops import NUMPY, to_numpy
-from optiframe.chain.constraints import ConstrainedStorage, Constraints
-from optiframe.comparing.views import View
+from optiframe.compare.views import View
 from optiframe.errors import listed
 from optiframe.optimizer import Optimizer
 from optiframe.params import ParamInfo
+from optiframe.state.constraints import ConstrainedStorage, Constraints
 
 DTYPES = ("float64", "float32")
 

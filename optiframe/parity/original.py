@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optiframe.comparing.views import View
+from optiframe.compare.views import View
 from optiframe.parity.network import Evaluation, Network
 from optiframe.parity.updates import Update, Updater
 

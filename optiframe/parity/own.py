@@ -13,10 +13,10 @@ from optiframe.backend.observing import Loss
 from optiframe.base import trees
 from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Checked, Names
-from optiframe.comparing import Comparison
-from optiframe.comparing.views import View
+from optiframe.compare.report import Comparison
+from optiframe.compare.views import View
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError, listed
-from optiframe.params import words
+from optiframe.params.infer import words
 from optiframe.parity import constraints, original, rounding, statistics, updates, warmup, whole_run
 from optiframe.parity.builtin import TOLERANCES
 from optiframe.parity.choosing import Chooser

@@ -17,8 +17,8 @@ from optiframe.base.ops import NUMPY
 from optiframe.checkpoint import fitting, names, untrained
 from optiframe.checkpoint.flattening import Alike, Flatten, Order
 from optiframe.checkpoint.names import Checked, Layer, NameMap, Side, split_leaf
-from optiframe.comparing.views import View
-from optiframe.params import words
+from optiframe.compare.views import View
+from optiframe.params.infer import words
 from optiframe.parity import flow
 from optiframe.parity.network import Evaluation
 

@@ -24,9 +24,9 @@ from optiframe.backend.observing import Call, Layer, Loss, Value
 from optiframe.backend.running import Running
 from optiframe.base import trees, versions
 from optiframe.base.traced import holds
-from optiframe.checkpoint import file, fitting, migrations
-from optiframe.comparing import compare
-from optiframe.comparing.views import View
+from optiframe.checkpoint import file, fitting
+from optiframe.compare.verdict import compare
+from optiframe.compare.views import View
 from optiframe.dialects import curves, outgoing
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError, require_count
 from optiframe.parity import constraints, original, updates
@@ -35,6 +35,7 @@ from optiframe.parity.original import Original, Step
 from optiframe.parity.updates import Update
 from optiframe.schedules import Function, Schedule
 from optiframe.spec import Spec
+from optiframe.upgrade import migrations
 
 FORMAT = 1
 KIND = "recording"

@@ -11,7 +11,7 @@ import numpy as np
 
 from optiframe.backend import registry
 from optiframe.base.plotting import Panel, save_plot
-from optiframe.comparing import Comparison
+from optiframe.compare.report import Comparison
 
 STAGES = {
     "forward": "the forward pass",

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optiframe.comparing.views import View, relative
+from optiframe.compare.views import View, relative
 from optiframe.parity import locating, rounding, statistics
 from optiframe.parity.links import Links
 from optiframe.parity.network import Evaluation, Network

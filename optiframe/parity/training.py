@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optiframe.base.ops import NUMPY
-from optiframe.chain import averaging
 from optiframe.optimizer import Optimizer
-from optiframe.params import words
+from optiframe.params.infer import words
 from optiframe.parity import rounding, task
 from optiframe.solvers.natural_gradient import NaturalGradient
 from optiframe.spec import Spec
+from optiframe.state import averaging
 
 Network = Callable[[task.Weights, str], contextlib.AbstractContextManager[Any]]
 PER_STEP = {"timesteps": task.BATCH, "episodes": 1, "tokens": task.BATCH, "epochs": 1}

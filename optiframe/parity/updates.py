@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from optiframe.backend.running import Running
-from optiframe.comparing.sides import Side
-from optiframe.comparing.views import View
+from optiframe.compare.sides import Side
+from optiframe.compare.views import View
 from optiframe.errors import listed
 from optiframe.optimizer import Optimizer
 from optiframe.parity.network import Network

@@ -7,8 +7,9 @@ import numpy as np
 
 from optiframe.base import trees
 from optiframe.checkpoint.names import Checked
-from optiframe.comparing import Comparison, compare
-from optiframe.comparing.views import View
+from optiframe.compare.report import Comparison
+from optiframe.compare.verdict import compare
+from optiframe.compare.views import View
 from optiframe.dialects import outgoing
 from optiframe.params import Described
 from optiframe.parity.network import Network

@@ -9,9 +9,10 @@ from optiframe.base.fields import invalid, squash
 from optiframe.errors import SpecError
 from optiframe.rules import RULES
 from optiframe.schedules import KINDS
-from optiframe.spec import files, upgrading
+from optiframe.spec import files
 from optiframe.stages import STAGES
 from optiframe.stages.base import as_block, is_off
+from optiframe.upgrade import specs
 
 _SPELLINGS = [{"lr", "learning_rate"}, {"weight_decay", "decoupled_weight_decay"}]
 """Sets of keys that say one thing, so that any of them replaces the others."""
@@ -31,7 +32,7 @@ def extended(data: Any, source: str | os.PathLike[str] | None = None) -> Any:
 
 def _extended(data: Any, trail: list[Path]) -> Any:
     if not isinstance(data, Mapping) or "extends" not in data or _is_an_option(data):
-        return upgrading.upgraded(data) if upgrading.is_older(data) else data
+        return specs.upgraded(data) if specs.is_older(data) else data
     data = dict(data)
     if (parent := data.pop("extends")) is None:
         return data

@@ -21,7 +21,7 @@ from optiframe.errors import SpecError
 from optiframe.rules import Rule
 from optiframe.schedules import Schedule, Value, read_value
 from optiframe.solvers import LineSearch, LossRule, MultiStep, Sam, Solver, Subsample
-from optiframe.spec import combinations, files, optional, upgrading
+from optiframe.spec import combinations, files, optional
 from optiframe.spec.extending import extended
 from optiframe.spec.groups import Group, read_groups, read_rule
 from optiframe.spec.layers import LayerDecay, read_layer_decay
@@ -37,6 +37,7 @@ from optiframe.stages.clip_update import ClipUpdate
 from optiframe.stages.decay import WeightDecay
 from optiframe.stages.lookahead import Lookahead
 from optiframe.stages.noise import GradientNoise
+from optiframe.upgrade import specs
 
 FORMAT = 1
 SpecLike = Union["Spec", Mapping[str, Any], str, os.PathLike[str]]
@@ -119,7 +120,7 @@ class Spec:
                 raise SpecError(f"{os.fspath(source)}: {error}") from None
         else:
             vars(self).update(_read_fields(extended(source)))
-        if getattr(source, "is_upgraded", False) or upgrading.is_older(data):
+        if getattr(source, "is_upgraded", False) or specs.is_older(data):
             object.__setattr__(self, "is_upgraded", True)
         combinations.check(self)
 
@@ -185,7 +186,7 @@ class Spec:
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """A key that is newer than the pickle gets its default."""
         vars(self).update(_read_native({"name": "sgd"}) | fields)
-        if upgrading.NEWER_KEY not in fields:
+        if specs.NEWER_KEY not in fields:
             vars(self).update(vars(optional.everywhere(self)))
 
     def __repr__(self) -> str:

@@ -12,9 +12,9 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from optiframe.base.fields import Period, read
-from optiframe.chain import Plan
 from optiframe.errors import CheckpointError
 from optiframe.networks import ending
+from optiframe.plan.plan import Plan
 from optiframe.spec import Spec, optional
 from optiframe.transformer import experiment, saving
 from optiframe.transformer.config import Config

@@ -138,7 +138,7 @@ def test_advice_is_in_the_librarys_words(dialect, a, fix):
 
 
 def test_the_progress_bar(monkeypatch, capsys):
-    from optiframe.comparing import verdict
+    from optiframe.compare import verdict
 
     monkeypatch.setattr(verdict, "PATIENCE", 0)
     compare(SGD, SGD | {"momentum": 0.5})

@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler
 import optiframe
 from optiframe import OptiframeWarning
 from optiframe.cli import main
-from optiframe.comparing import causes, following, horizon, matching
+from optiframe.compare import causes, following, horizon, matching
 
 SGD = {"name": "sgd", "lr": 0.1}
 ADAMW = {"name": "adamw", "weight_decay": 0.1}

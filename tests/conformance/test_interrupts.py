@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 
-from optiframe.chain import life
+from optiframe.state import life
 from support import interrupting, make, run, to_numpy
 
 SPEC = {"name": "sgd", "lr": 1, "momentum": 0.5, "lookahead": {"period": 1, "step_size": 1}}

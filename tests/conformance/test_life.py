@@ -9,7 +9,7 @@ import pytest
 
 import optiframe
 import support
-from optiframe.chain import life
+from optiframe.state import life
 from support import make, run, to_numpy
 from support.problem import FULL_CHAIN, draw
 

@@ -241,7 +241,7 @@ def test_a_callable_that_returns_nan_is_treated_as_a_gradient_would_be(backend, 
 
 @pytest.mark.parametrize("unit", ["tokens", "epochs"])
 def test_a_unit_that_is_never_advanced_warns_once(backend, unit, monkeypatch):
-    monkeypatch.setattr("optiframe.chain.progress.UnitWatch.PATIENCE", 3)
+    monkeypatch.setattr("optiframe.state.progress.UnitWatch.PATIENCE", 3)
     lr = {"schedule": "constant", "peak": 1, "warmup_steps": 4, "unit": unit}
     forgotten, counted = (make(backend, {"name": "sgd", "lr": lr}, {"w": 0}) for _ in "12")
     with pytest.warns(OptiframeWarning, match=rf"advance\({unit}=") as caught:

@@ -8,11 +8,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from optiframe import to_torch
-from optiframe.chain.recorded import record_step
 from optiframe.rules import RULES
-from optiframe_torch.gpu import element_source, jit, scalar_source
-from optiframe_torch.gpu.launch import DeviceLaunch
-from optiframe_torch.gpu.whole_step import WholeStep
+from optiframe.step.recorded import record_step
+from optiframe_torch.step.gpu import element_source, jit, scalar_source
+from optiframe_torch.step.gpu.launch import DeviceLaunch
+from optiframe_torch.step.gpu.whole_step import WholeStep
 from support import EXHAUSTIVE
 from support.problem import ELEMENT_WISE, ONE_PASS_STAGES, full_chain
 

@@ -8,10 +8,12 @@ import numpy as np
 from optiframe.backend import Backend, Driver, register
 from optiframe.base import trees
 from optiframe.base.ops import NUMPY
-from optiframe.chain import Plan, State, Storage, progress
-from optiframe.chain.step import pure_step
-from optiframe.chain.written import Written, of_member
 from optiframe.params import describe_leaves
+from optiframe.plan.plan import Plan
+from optiframe.state import progress
+from optiframe.state.storage import State, Storage
+from optiframe.state.written import Written, of_member
+from optiframe.step.run import pure_step
 
 
 class Cell:

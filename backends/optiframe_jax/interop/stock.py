@@ -13,8 +13,8 @@ from optiframe.dialects.libraries.optax import MASK_KEYS
 from optiframe.dialects.libraries.optax_entries import ENTRIES, OTHER_NOISE
 from optiframe.errors import OptiframeWarning
 from optiframe.spec import Spec
-from optiframe_jax import masks
 from optiframe_jax.describe import describe
+from optiframe_jax.step import masks
 
 _STAGES = ("name", "maximize", "clip_norm", "clip_value", "lookahead", "accumulate")
 

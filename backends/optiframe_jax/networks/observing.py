@@ -13,7 +13,7 @@ import numpy as np
 from optiframe.backend import Driver
 from optiframe.backend.observing import Layer, Loss, Observer, Tap, Trace, settings_of
 from optiframe.base.ops import to_numpy
-from optiframe_jax import precision
+from optiframe_jax import ops
 from optiframe_jax.describe import named_leaves
 
 _SETTINGS = {
@@ -78,7 +78,7 @@ def uncompiled() -> Iterator[None]:
 
 def precision_now() -> Callable[[], contextlib.AbstractContextManager[None]]:
     dtype = "float64" if jax.config.jax_enable_x64 else "float32"
-    return functools.partial(precision.precision, dtype)
+    return functools.partial(ops.precision, dtype)
 
 
 class FlaxObserver(Observer):

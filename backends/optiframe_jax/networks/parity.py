@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from optiframe.parity import task
-from optiframe_jax.precision import precision
+from optiframe_jax.ops import precision
 
 
 @contextlib.contextmanager

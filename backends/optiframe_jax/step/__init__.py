@@ -1,1 +1,1 @@
-"""Where the state lives on JAX, and what runs the step there."""
+"""What runs a step on JAX, and the checks around it."""

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from optiframe.base.ops import Array
-from optiframe.chain import Plan, State
-from optiframe.chain.constraints import Constraints
-from optiframe.chain.step import Stepped, pure_step
-from optiframe.chain.written import Written
 from optiframe.params import check_shape
-from optiframe_jax import precision
+from optiframe.plan.plan import Plan
+from optiframe.state.constraints import Constraints
+from optiframe.state.storage import State
+from optiframe.state.written import Written
+from optiframe.step.run import Stepped, pure_step
+from optiframe_jax import ops
 from optiframe_jax.ops import JaxOps
 from optiframe_jax.step import sharding
 
@@ -64,5 +65,5 @@ def step(
     mesh = sharding.explicit_mesh(params) if is_refused else None
     if mesh is not None:
         run = sharding.automatic(run, mesh, Stepped(arrays[0], arrays[0], arrays[2], 0))
-    with precision.full_products():
+    with ops.full_products():
         return run(*arrays)

@@ -10,7 +10,7 @@ from optiframe.backend.stock import ADAM, RADAM, SGD, Held, Stock, counterparts
 from optiframe.base.ops import to_numpy
 from optiframe.dialects.libraries import tfa_multi
 from optiframe.errors import CheckpointError
-from optiframe_keras.step.variables import read
+from optiframe_keras.state.variables import read
 
 
 class _Kind(NamedTuple):

@@ -14,9 +14,9 @@ from optiframe.base.trees import mapped
 from optiframe.networks.adapter import Example, Networks, Standalone
 from optiframe.networks.building import require_one_process
 from optiframe.networks.runner import Batch, Called, Keywords, Parts, Runner
-from optiframe_keras import untrained
 from optiframe_keras.describe import describe, layer_type, raw_name
 from optiframe_keras.networks.names import named_weights
+from optiframe_keras.state import untrained
 
 _DRAWS_PER_GENERATOR = 2**16
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from optiframe.parity import task
-from optiframe_keras.precision import precision
+from optiframe_keras.step.precision import precision
 
 
 @contextlib.contextmanager

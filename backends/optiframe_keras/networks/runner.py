@@ -12,7 +12,7 @@ from optiframe.base.ops import Array
 from optiframe.base.trees import mapped
 from optiframe.networks.runner import Batch, Math, Parts, Runner, Step, Task, leaves
 from optiframe.spec import Spec
-from optiframe_keras import xla
+from optiframe_keras.step import xla
 
 
 def _values(variables: Sequence[tf.Variable]) -> list[Array]:

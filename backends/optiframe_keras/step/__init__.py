@@ -1,1 +1,1 @@
-"""Where the state lives on Keras, and what runs the step there."""
+"""What runs a step on each of Keras's backends."""

@@ -8,15 +8,14 @@ import jax
 
 from optiframe.base import interrupts
 from optiframe.base.ops import Array
-from optiframe.chain import State
-from optiframe.chain.constraints import in_chain
-from optiframe.chain.plan import IN_A_ROW
-from optiframe.chain.table import read_table
-from optiframe_jax import alarms, watching
+from optiframe.plan.plan import IN_A_ROW
+from optiframe.state.constraints import in_chain
+from optiframe.state.storage import State
+from optiframe.state.table import read_table
 from optiframe_jax.ops import report_skip
-from optiframe_jax.step import executor
-from optiframe_keras.step.storage import KerasStorage
-from optiframe_keras.step.variables import Counts, read, unless_averaged, with_refusal
+from optiframe_jax.step import alarms, executor, watching
+from optiframe_keras.state.storage import KerasStorage
+from optiframe_keras.state.variables import Counts, read, unless_averaged, with_refusal
 
 
 class JaxStepper:

@@ -12,31 +12,22 @@ from tensorflow.python.saved_model.save_context import in_save_context
 
 from optiframe.base.ops import Array
 from optiframe.base.traced import holds
-from optiframe.chain import (
-    ArrayExecutor,
-    Cohort,
-    Counters,
-    Plan,
-    Rows,
-    State,
-    progress,
-    replacement,
-    run_step,
-)
-from optiframe.chain.constraints import in_chain
-from optiframe.chain.plan import IN_A_ROW, SAMPLE
-from optiframe.chain.step import pure_step
-from optiframe.chain.table import read_table
-from optiframe.chain.tallies import Columns, Vectors
 from optiframe.errors import NON_FINITE_MESSAGE, SpecError
 from optiframe.params import check_shape
+from optiframe.plan.plan import IN_A_ROW, SAMPLE, Cohort, Counters, Plan
 from optiframe.rules import Slots
 from optiframe.schedules import Function
-from optiframe_keras import xla
+from optiframe.state import progress, replacement
+from optiframe.state.constraints import in_chain
+from optiframe.state.storage import State
+from optiframe.state.table import read_table
+from optiframe.state.tallies import Columns, Vectors
+from optiframe.step.executor import ArrayExecutor, Rows
+from optiframe.step.run import pure_step, run_step
 from optiframe_keras.ops import TfOps
-from optiframe_keras.step import products
-from optiframe_keras.step.storage import STEP_WHILE_AVERAGED, KerasStorage
-from optiframe_keras.step.variables import Counts, unless_averaged, with_refusal
+from optiframe_keras.state.storage import STEP_WHILE_AVERAGED, KerasStorage
+from optiframe_keras.state.variables import Counts, unless_averaged, with_refusal
+from optiframe_keras.step import products, xla
 
 _XP = TfOps()
 

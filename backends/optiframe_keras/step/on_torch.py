@@ -7,14 +7,16 @@ import torch
 
 from optiframe.base import interrupts
 from optiframe.base.ops import NUMPY, Array, to_numpy
-from optiframe.chain import Counters, State, progress
-from optiframe.chain.constraints import in_chain
-from optiframe.chain.step import pure_step
-from optiframe.chain.table import read_table
-from optiframe.chain.tallies import Columns, Table
-from optiframe.chain.written import Written
-from optiframe_keras.step.storage import KerasStorage
-from optiframe_keras.step.variables import read
+from optiframe.plan.plan import Counters
+from optiframe.state import progress
+from optiframe.state.constraints import in_chain
+from optiframe.state.storage import State
+from optiframe.state.table import read_table
+from optiframe.state.tallies import Columns, Table
+from optiframe.state.written import Written
+from optiframe.step.run import pure_step
+from optiframe_keras.state.storage import KerasStorage
+from optiframe_keras.state.variables import read
 from optiframe_torch import capture, ops
 from optiframe_torch.step.cpu import threads
 from optiframe_torch.step.device import probe

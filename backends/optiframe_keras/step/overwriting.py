@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from optiframe.base.ops import Array
-from optiframe_keras.step.storage import AddVariable, KerasStorage
+from optiframe_keras.state.storage import AddVariable, KerasStorage
 
 
 class Overwritten:

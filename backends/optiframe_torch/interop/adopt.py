@@ -10,7 +10,7 @@ from optiframe.backend import Driver
 from optiframe.backend.stock import Held, Stock, counterparts
 from optiframe.errors import CheckpointError
 from optiframe.rules import RULES
-from optiframe_torch.interop import lbfgs_state, stock_state
+from optiframe_torch.state import lbfgs_state, stock_state
 
 
 def read_stock(stock: Any, driver: Driver) -> Stock:

@@ -13,7 +13,7 @@ from optiframe.base.fields import NonNegative
 from optiframe.dialects.libraries import torch_schedulers, transformers_schedules
 from optiframe.errors import SpecError
 from optiframe.params import ROLES, ParamInfo
-from optiframe.params.trees import without_settled_doubts
+from optiframe.params.infer.trees import without_settled_doubts
 from optiframe.schedules import read_value
 from optiframe.spec import Spec
 from optiframe_torch.describe import describe_module

@@ -1,1 +1,1 @@
-"""Where the state lives on torch, and what runs the step there."""
+"""What runs a step on torch: the kernels, and torch's own operations."""

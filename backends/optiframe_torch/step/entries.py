@@ -16,15 +16,15 @@ import torch
 from torch import Tensor
 
 from optiframe.base.ops import NUMPY, Ops, known_zero
-from optiframe.chain import Counters, Plan, progress
-from optiframe.chain.plan import SAMPLE, STARTED, STEP
-from optiframe.chain.tallies import Columns, Table
+from optiframe.plan.plan import SAMPLE, STARTED, STEP, Counters, Plan
 from optiframe.rules import Slots
+from optiframe.state import progress
+from optiframe.state.tallies import Columns, Table
 from optiframe_torch import capture, ops
+from optiframe_torch.state.param_groups.groups import Groups
 from optiframe_torch.step import links, run_counters
 from optiframe_torch.step.device.cells import Cell
 from optiframe_torch.step.device.state import DeviceState
-from optiframe_torch.step.param_groups.groups import Groups
 from optiframe_torch.step.run_counters import PREFIX, RUN, RUN_STEP, are_wiped, counters_in
 from optiframe_torch.step.slots import fitted_slots
 

@@ -9,13 +9,16 @@ from torch import Tensor
 
 from optiframe.base import interrupts
 from optiframe.base.ops import NUMPY, Array, Ops
-from optiframe.chain import Cohort, Counters, Plan, elementwise, progress, replacement, run_step
-from optiframe.chain.executor import Gradients
-from optiframe.chain.scalars import ParamScalars
-from optiframe.chain.survey import Job, Measure, added
-from optiframe.chain.tallies import Table, Tallies
-from optiframe.chain.written import Written
+from optiframe.plan.plan import Cohort, Counters, Plan
 from optiframe.rules import Scalars
+from optiframe.state import progress, replacement
+from optiframe.state.tallies import Table, Tallies
+from optiframe.state.written import Written
+from optiframe.step import elementwise
+from optiframe.step.executor import Gradients
+from optiframe.step.run import run_step
+from optiframe.step.scalars import ParamScalars
+from optiframe.step.survey import Job, Measure, added
 from optiframe_torch.ops import TorchOps
 from optiframe_torch.step import multi_tensor, sharding
 from optiframe_torch.step.cpu import surveying

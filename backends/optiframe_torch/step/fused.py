@@ -8,13 +8,13 @@ from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 
 from optiframe.base.ops import known
-from optiframe.chain import Cohort
-from optiframe.chain.scalars import ParamScalars
+from optiframe.plan.plan import Cohort
 from optiframe.rules import Rule
 from optiframe.rules.adam import Adam, AdamW
 from optiframe.schedules.blocks import reals
 from optiframe.stages.decay import NO_DECAY, WeightDecay
 from optiframe.stages.maximize import Maximize
+from optiframe.step.scalars import ParamScalars
 
 # All that the kernel computes. Anything else is declined.
 _DEVICES = ("cpu", "cuda", "xpu")

@@ -29,7 +29,7 @@ def cpu_sampling() -> Any:
 
 
 def gpu_module(name: str) -> Any:
-    return _optional(f"gpu.{name}")
+    return _optional(f"step.gpu.{name}")
 
 
 def gpu_obstacle(device: torch.device) -> str | None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optiframe.chain import progress
+from optiframe.state import progress
 
 _DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 _SUMS = ("step", "skipped")

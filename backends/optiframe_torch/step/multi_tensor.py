@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from optiframe.base.ops import NUMPY, Array, Ops, known
-from optiframe.chain import ArrayExecutor, Cohort, Plan, Rows, elementwise
-from optiframe.chain.plan import SAMPLE, SUM
-from optiframe.chain.scalars import ParamScalars
-from optiframe.chain.survey import Job, Measure, added
-from optiframe.chain.tallies import Tallies
-from optiframe.chain.treatment import has_lazy_rows
+from optiframe.plan.plan import SAMPLE, SUM, Cohort, Plan
+from optiframe.plan.treatment import has_lazy_rows
 from optiframe.rules import Scalars, Slots
+from optiframe.state.tallies import Tallies
+from optiframe.step import elementwise
+from optiframe.step.executor import ArrayExecutor, Rows
+from optiframe.step.scalars import ParamScalars
+from optiframe.step.survey import Job, Measure, added
 from optiframe_torch import capture
 from optiframe_torch.ops import TorchOps
 from optiframe_torch.step import foreach, fused, sharding

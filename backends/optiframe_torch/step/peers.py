@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from optiframe.chain import Plan
 from optiframe.params import ParamInfo
-from optiframe.params.trees import without_settled_doubts
+from optiframe.params.infer.trees import without_settled_doubts
+from optiframe.plan.plan import Plan
 from optiframe.spec import Spec
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from optiframe.chain import Cohort, Plan, elementwise
-from optiframe.chain.plan import SAMPLE, SUM
-from optiframe.chain.treatment import has_lazy_rows
+from optiframe.plan.plan import SAMPLE, SUM, Cohort, Plan
+from optiframe.plan.treatment import has_lazy_rows
+from optiframe.step import elementwise
 from optiframe_torch import capture, ops
 from optiframe_torch.step import kernels, sampling, sharding
 from optiframe_torch.step.guards import guard

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optiframe.chain import Counters, progress
-from optiframe.chain.plan import IN_A_ROW
+from optiframe.plan.plan import IN_A_ROW, Counters
+from optiframe.state import progress
 
 RUN = "run_counters"
 """Before format 4, the key of a dict of all counters."""

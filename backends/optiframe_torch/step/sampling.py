@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from optiframe.base.ops import Array, known
-from optiframe.chain import Plan, replacement
-from optiframe.chain.plan import SAMPLE, SAMPLE_SIZE
 from optiframe.params import ParamInfo
+from optiframe.plan.plan import SAMPLE, SAMPLE_SIZE, Plan
+from optiframe.state import replacement
 from optiframe_torch import capture
 from optiframe_torch.ops import TorchOps
 from optiframe_torch.step import sharding

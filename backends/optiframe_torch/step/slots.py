@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optiframe.chain import Plan
+from optiframe.plan.plan import Plan
 from optiframe.rules import Slot
 from optiframe_torch import capture
 from optiframe_torch.ops import TorchOps

@@ -17,12 +17,13 @@ import torch
 from torch import Tensor
 
 from optiframe.base.ops import known
-from optiframe.chain import Cohort, Plan, elementwise
-from optiframe.chain.survey import Measure
+from optiframe.plan.plan import Cohort, Plan
 from optiframe.rules import Scalars, Slots
 from optiframe.rules.adafactor import Adafactor
 from optiframe.rules.muon import Muon
 from optiframe.stages.base import Flags
+from optiframe.step import elementwise
+from optiframe.step.survey import Measure
 from optiframe_torch import batching, ops
 from optiframe_torch.batching import DEVICE_BATCH_ELEMENTS, HOST_BATCH_ELEMENTS, HOST_LEAST_BATCH
 from optiframe_torch.ops import TorchOps

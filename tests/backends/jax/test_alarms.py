@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from optiframe import NonFiniteError, OptiframeWarning, Spec, SpecError, to_optax
-from optiframe.chain import Plan
+from optiframe.plan.plan import Plan
 from optiframe_jax.ops import report_skip
 
 pytestmark = pytest.mark.filterwarnings("error::optiframe.errors.OptiframeWarning")

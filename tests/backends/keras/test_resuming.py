@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from optiframe import CheckpointError, OptiframeWarning
-from optiframe_keras import loading
+from optiframe_keras.state import loading
 from support.keras_runs import ON_TENSORFLOW, Run, each_generation, loss_scaled
 
 pytestmark = [each_generation, pytest.mark.filterwarnings("error::optiframe.OptiframeWarning")]

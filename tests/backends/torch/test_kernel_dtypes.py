@@ -8,9 +8,9 @@ import torch
 
 from optiframe import to_torch
 from optiframe.base.halves import half_of
-from optiframe.chain.plan import REMAINDER
 from optiframe.compiler.graph import ARRAY
 from optiframe.compiler.program import Program, Recording, record
+from optiframe.plan.plan import REMAINDER
 from optiframe_torch.ops import TorchOps
 from optiframe_torch.step.cpu import codegen
 from optiframe_torch.step.cpu.launch import Launch

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from optiframe import to_torch
-from optiframe.chain import replacement
+from optiframe.state import replacement
 
 LOOKAHEAD = {"name": "sgd", "lr": 0.125, "lookahead": True}
 WRITES = {

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from optiframe.base import interrupts
-from optiframe.chain.plan import REMAINDER
-from optiframe.chain.scalars import ParamScalars
 from optiframe.compiler.graph import ARRAY, CONSTANT, SCALAR, SUM
 from optiframe.compiler.program import Program, Recording
+from optiframe.plan.plan import REMAINDER
+from optiframe.step.scalars import ParamScalars
 from optiframe_torch.step.cpu import codegen, threads
 from optiframe_torch.step.guards import guard, increment_version
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from optiframe.base.ops import NUMPY, Array
-from optiframe.chain import Plan, replacement
-from optiframe.chain.plan import SAMPLE, SAMPLE_SIZE
+from optiframe.plan.plan import SAMPLE, SAMPLE_SIZE, Plan
+from optiframe.state import replacement
 from optiframe_torch.step import sampling
 from optiframe_torch.step.cpu import codegen
 

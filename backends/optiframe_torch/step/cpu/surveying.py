@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from optiframe.chain import Plan, elementwise
-from optiframe.chain.survey import Job, Measure, added, record
+from optiframe.plan.plan import Plan
 from optiframe.rules import Scalars
+from optiframe.step import elementwise
+from optiframe.step.survey import Job, Measure, added, record
 from optiframe_torch.step import kernels
 from optiframe_torch.step.route import Route
 

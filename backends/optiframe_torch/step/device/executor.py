@@ -8,10 +8,12 @@ from torch import Tensor
 
 from optiframe.base import interrupts
 from optiframe.base.ops import known
-from optiframe.chain import Cohort, Plan, progress, recorded, run_step
-from optiframe.chain.executor import Gradients
-from optiframe.chain.plan import SUM
-from optiframe.chain.scalars import ParamScalars
+from optiframe.plan.plan import SUM, Cohort, Plan
+from optiframe.state import progress
+from optiframe.step import recorded
+from optiframe.step.executor import Gradients
+from optiframe.step.run import run_step
+from optiframe.step.scalars import ParamScalars
 from optiframe_torch import capture
 from optiframe_torch.step import kernels
 from optiframe_torch.step.device.state import DeviceState

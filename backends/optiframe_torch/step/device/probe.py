@@ -9,11 +9,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from optiframe.chain import Plan
-from optiframe.chain.plan import STEP
-from optiframe.chain.written import Written
 from optiframe.errors import OptiframeWarning
+from optiframe.plan.plan import STEP, Plan
 from optiframe.stages.noise import PLACE
+from optiframe.state.written import Written
 from optiframe_torch.step import kernels, sharding
 from optiframe_torch.step.device.executor import DeviceExecutor
 from optiframe_torch.step.device.state import DeviceState

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from optiframe.base.ops import Ops, known
-from optiframe.chain import Plan
-from optiframe.chain.written import Written, flagged
+from optiframe.plan.plan import Plan
+from optiframe.state.written import Written, flagged
 from optiframe_torch import capture
 
 VALUE, IS_WRITTEN = range(2)

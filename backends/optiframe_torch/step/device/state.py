@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from optiframe.base.ops import Ops, known
-from optiframe.chain import Counters, Plan
-from optiframe.chain.tallies import Columns, Table
 from optiframe.errors import OptiframeWarning
+from optiframe.plan.plan import Counters, Plan
 from optiframe.rules import Scalars
+from optiframe.state.tallies import Columns, Table
 from optiframe_torch import ops
 from optiframe_torch.ops import TorchOps
 from optiframe_torch.step.device.cells import CounterCopies

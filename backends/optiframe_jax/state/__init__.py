@@ -1,0 +1,1 @@
+"""The optax state: its layout, its settings, and how it is restored."""

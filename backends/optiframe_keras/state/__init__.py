@@ -1,0 +1,1 @@
+"""The state in Keras's variables, and how it is saved and loaded."""

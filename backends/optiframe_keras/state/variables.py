@@ -1,0 +1,88 @@
+"""The variables that hold the counters and tallies, in either generation of Keras."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from optiframe.base.ops import Array, Ops
+from optiframe.plan.plan import IN_A_ROW, Counters, Plan
+from optiframe.state.tallies import Columns
+from optiframe.upgrade import migrations
+
+
+def dtype_name(variable: Any) -> str:
+    return str(getattr(variable.dtype, "name", variable.dtype))
+
+
+def read(variable: Any) -> Array:
+    """The current value of a Keras 3 variable or a `tf.Variable`."""
+    value = variable.value
+    value = value() if callable(value) else value
+    if hasattr(value, "read_value"):
+        return value.read_value()
+    return value.detach() if hasattr(value, "detach") else value
+
+
+def unless_averaged(xp: Ops, plan: Plan, counters: Counters, active: Array) -> Array:
+    """`active` for a compiled step, which sits out while the averaged weights are swapped in."""
+    return xp.both(active, counters[IN_A_ROW] >= 0) if plan.has_average else active
+
+
+def with_refusal(xp: Ops, plan: Plan, counters: Counters) -> Counters:
+    """After such a step, the counters that tell `KerasStorage.return_params` if it sat out."""
+    if not plan.has_average:
+        return counters
+    return counters | {IN_A_ROW: xp.where(counters[IN_A_ROW] < 0, -2, counters[IN_A_ROW])}
+
+
+def packed(xp: Ops, value: Array, like: Any) -> Array:
+    """A number's eight bytes, for a slot of Keras 2: it has its variable's dtype, maybe 16 bits."""
+    return xp.cast(xp.lib.bitcast(xp.real(value), xp.lib.uint8), like)
+
+
+def _unpacked(xp: Ops, value: Array, like: Array) -> Array:
+    if len(value.shape) > len(like.shape):
+        value = xp.lib.bitcast(xp.astype(value, xp.lib.uint8), xp.wide)
+    return xp.cast(value, like)
+
+
+class Counts(NamedTuple):
+    """`only` is the one parameter that a call concerns, if a wrapper hands them over one by one."""
+
+    counters: dict[str, Any]
+    """Format 1's, and `migrations.ADDED_COUNTERS` once the optimizer is built."""
+    tallies: dict[str, Any]
+    """One vector, which a step reads faster, or a list of each parameter's variable or None."""
+
+    def read(
+        self, xp: Ops, plan: Plan, only: int | None = None, read: Callable[[Any], Array] = read
+    ) -> tuple[Counters, Columns]:
+        counters, columns = {name: read(x) for name, x in self.counters.items()}, {}
+        for name, held in self.tallies.items():
+            if isinstance(held, list):
+                like = counters["step" if plan.first_columns[name].dtype.kind == "i" else "last_lr"]
+                wanted = held if only is None else held[only : only + 1]
+                values = [like * 0 if x is None else _unpacked(xp, read(x), like) for x in wanted]
+                columns[name] = xp.lib.stack(values * (len(held) // len(wanted)), -1)
+            else:
+                columns[name] = read(held)
+        if columns:
+            columns = migrations.current_tallies(xp, plan, counters, columns, counters.pop("as_of"))
+        return {name: x for name, x in counters.items() if "@" not in name}, columns
+
+    def writes(
+        self, xp: Ops, plan: Plan, counters: Counters, columns: Columns, only: int | None = None
+    ) -> list[tuple[Any, Array]]:
+        """Each variable with its new value."""
+        old, added = migrations.split_counters(plan, counters, columns)
+        values = (old | added).items() if only is None else ()
+        pairs = [(self.counters[name], x) for name, x in values if name in self.counters]
+        for name, held in self.tallies.items():
+            if isinstance(held, list):
+                places = enumerate(held) if only is None else [(only, held[only])]
+                for index, variable in (place for place in places if place[1] is not None):
+                    value = columns[name][..., index]
+                    is_packed = len(variable.shape) > len(value.shape)
+                    pairs.append((variable, packed(xp, value, variable) if is_packed else value))
+            else:
+                pairs.append((held, columns[name]))
+        return pairs

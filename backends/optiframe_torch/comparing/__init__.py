@@ -1,1 +1,0 @@
-"""Runs a person's own optimizer for `compare`."""

@@ -1,0 +1,238 @@
+"""A state dict on its way in, checked and shielded.
+
+torch matches state by position, casts slots to the parameter's dtype, and shares their memory
+with the dict.
+"""
+
+import copy
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from optiframe.errors import CheckpointError, OptiframeWarning
+from optiframe.plan.plan import IN_A_ROW, OPTIONAL_SLOTS, SAMPLE, TALLIES, Plan
+from optiframe.state import progress, resuming
+from optiframe.upgrade import migrations
+from optiframe_torch.state import stock_state
+from optiframe_torch.state.modes import TRAINING
+from optiframe_torch.state.param_groups.groups import Groups
+from optiframe_torch.state.param_groups.options import Group
+from optiframe_torch.state.state_dict import stock
+from optiframe_torch.state.state_dict.notes import STAMP, WRITTEN, Notes, checked_version, live_keys
+from optiframe_torch.state.state_dict.resuming import Resume
+from optiframe_torch.state.storage import TorchStorage
+from optiframe_torch.step.entries import columns_of
+from optiframe_torch.step.run_counters import RUN, counters_in, is_counter
+from optiframe_torch.step.slots import slot_dtype, slot_shape
+
+OLD_BASES = "old_bases"
+
+
+@dataclasses.dataclass
+class Shielded:
+    """torch passes on objects of unknown type untouched."""
+
+    entry: dict[str, Any]
+
+
+def upgraded(plan: Plan, entries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """From format 1."""
+    if any(RUN in entry for entry in entries):
+        raise CheckpointError(
+            "a checkpoint of format 1 was read into a state dict of a later format. Load it as it "
+            "is, as from torch.distributed.checkpoint.format_utils.dcp_to_torch_save."
+        )
+    counters, new = migrations.entries(plan, entries)
+    if counters is not None:
+        new[0][RUN] = counters
+    return new
+
+
+def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchStorage) -> Any:
+    """`saved`, checked and put in the order of `groups`. Three keys of ours join it."""
+    spec, saved_groups = storage.plan.spec, _matched(saved["param_groups"], groups)
+    keys = [key for group in saved_groups for key in group["params"]]
+    entries = [_without_blanks(saved["state"].get(key) or {}) for key in keys]
+    notes, theirs = Notes.of(saved_groups[0]), None
+    entries = [_with_counters_as_dict(entry, saved_groups[0]) for entry in entries]
+    if stock.is_stock(saved_groups[0], entries):
+        theirs = stock.StockStateDict(saved_groups[0], entries, storage)
+        saved_groups = [*map(theirs.group, saved_groups, groups)]
+    version = min(checked_version(group, spec) for group in saved_groups)
+    spare = [group.pop(RUN) for group in saved_groups if RUN in group]
+    written = saved_groups[0].get(WRITTEN)
+    for group in saved_groups:
+        group.pop(stock_state.MUON_SCALE, None)
+        group.update(live_keys(spec))
+    try:
+        resume = None if theirs else Resume(spec, storage.groups, written)
+        if resume:
+            resume.settle(saved_groups, groups)
+        for group in saved_groups:
+            storage.groups.options.complete(group)
+        reader = Groups(spec, storage.members)
+        reader.dtypes, reader.first = storage.groups.dtypes, storage.groups.first
+        reader.flags = storage.groups.flags
+        is_old = migrations.has_earlier_roles(version)
+        reader.is_earlier = migrations.needs_earlier_roles(storage.plan, is_old)
+        reader.restore(resume.written() if resume else storage.groups.saved())
+        plan = reader.plan(saved_groups, storage.plan.described)
+    except CheckpointError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        if theirs:
+            raise CheckpointError(f"the spec cannot take {error} {stock.AFRESH}") from error
+        raise CheckpointError(f"the saved param groups are damaged: {error}") from error
+
+    if theirs:
+        entries = theirs.entries(plan, entries, notes)
+    entries = upgraded(plan, entries) if version == 1 else entries
+    _check_counts(plan, entries, spare, storage)
+    for entry in entries:
+        if RUN in entry:
+            entry[RUN] = {IN_A_ROW: notes.skips_in_a_row} | entry[RUN]
+    if TRAINING in notes.others and not any(TRAINING in entry for entry in entries):
+        raise CheckpointError(
+            f"this state was saved after optimizer.eval(), but its {TRAINING} were not read. With "
+            "torch.distributed.checkpoint, take a step and call eval() before get_state_dict."
+        )
+    if resume and version < 4:
+        _drop_slots_of_frozen(plan, entries, notes, resume)
+    listed = {key for group in saved["param_groups"] for key in group["params"]}
+    state = {key: x for key, x in saved["state"].items() if key not in listed} | {
+        key: Shielded(_checked_entry(plan, index, entries[index], notes, storage))
+        for index, key in enumerate(keys)
+        if entries[index]
+    }
+    if theirs:
+        theirs.warn_of_settings()
+    if resume:
+        _announce(resume)
+    ours = {WRITTEN: reader.saved(), STAMP: version, OLD_BASES: resume and resume.old_bases}
+    return {"state": state, "param_groups": saved_groups, **ours}
+
+
+def _drop_slots_of_frozen(
+    plan: Plan, entries: list[dict[str, Any]], notes: Notes, resume: Resume
+) -> None:
+    """An earlier release's pattern may have missed a parameter, such as one inside a wrapper."""
+    for index, cohort in enumerate(plan.cohort_of):
+        kept = {key: x for key, x in entries[index].items() if key in (RUN, *notes.others)}
+        if cohort is None and entries[index].keys() - kept.keys() - {*TALLIES}:
+            entries[index], name = kept, plan.infos[index].name
+            resume.sentences[name] = resuming.sentence(name, "trained", "frozen")
+
+
+def _announce(resume: Resume) -> None:
+    if not resume.doubts:
+        resuming.announce(resume.sentences)
+        return
+    changes = "".join(f" {sentence}." for sentence in resume.sentences.values())
+    warnings.warn(
+        "this state dict is from a release that did not save its spec, so its settings are taken "
+        f"for values that were written during the run: {'; '.join(resume.doubts.values())}. If you "
+        f"have changed the spec, call optimizer.hyperparams.clear() to go on under it.{changes}",
+        OptiframeWarning,
+        stacklevel=2,
+    )
+
+
+def _with_counters_as_dict(entry: dict[str, Any], group: Group) -> dict[str, Any]:
+    """torch.distributed.checkpoint may leave today's sample in an earlier state that it reads."""
+    if str(group.get(STAMP)).partition("/")[0] == "3":
+        entry.pop(SAMPLE, None)
+    if not any(map(is_counter, entry)):
+        return entry
+    return {key: x for key, x in entry.items() if not is_counter(key)} | {RUN: counters_in(entry)}
+
+
+def _matched(saved: Sequence[Group], groups: Sequence[Group]) -> list[Group]:
+    """Copies of the saved groups, each with its parameters once, in the order of ours."""
+    copies = [dict(group) for group in saved]
+    for group in copies:
+        names = dict(zip(group["params"][::-1], group.get("param_names", ())[::-1], strict=False))
+        if len(distinct := [*dict.fromkeys(group["params"])]) < len(group["params"]):
+            group["params"] = distinct
+            group.update({"param_names": [*map(names.get, distinct)]} if names else {})
+    sizes = [[len(group["params"]) for group in each] for each in (copies, groups)]
+    if sizes[0] != sizes[1]:
+        is_regrouped = sum(sizes[0]) == sum(sizes[1]) and STAMP not in copies[0]
+        raise CheckpointError(
+            f"the saved groups hold {sizes[0]} parameters, but these hold {sizes[1]}. "
+            + (stock.OTHER_GROUPS if is_regrouped else "Build this optimizer as that one was.")
+        )
+    for theirs, ours in zip(copies, groups, strict=True):
+        _reorder(theirs, ours)
+    return copies
+
+
+def _without_blanks(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """A flattened state dict has `{}` for what it lacks, and torch's SGD once had None."""
+    return {n: x for n, x in entry.items() if x is not None and not (type(x) is dict and not x)}
+
+
+def _check_counts(
+    plan: Plan, entries: list[dict[str, Any]], spare: Sequence[Any], storage: TorchStorage
+) -> None:
+    if any(entries) and not any(RUN in entry for entry in entries):
+        if not spare:
+            raise CheckpointError("the saved state has slots but no step counter")
+        entries[0] = entries[0] | {RUN: spare[0]}
+    try:
+        columns_of(plan, entries, storage.lead)
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"the saved state is damaged: {error}") from error
+
+
+def _checked_entry(
+    plan: Plan, index: int, saved: dict[str, Any], notes: Notes, storage: TorchStorage
+) -> dict[str, Any]:
+    declared, name, param = plan.slots(index), plan.infos[index].name, storage.params[index]
+    saved = {n: x for n, x in saved.items() if n in declared or n not in OPTIONAL_SLOTS}
+    others = {*notes.others} - declared.keys()
+    held = [n for n in saved if n not in (RUN, *TALLIES, *plan.first_tallies(index), *others)]
+    if held and set(held) - {*OPTIONAL_SLOTS} != set(plan.required_slots(index)):
+        raise CheckpointError(
+            f"{name} was saved with the slots {held}, but this spec keeps {list(declared)}"
+        )
+    if notes.has_stored_factors and not storage.members:
+        saved = saved | stock_state.turned_factors(saved, plan.infos[index], to_stock=False)
+    entry = {
+        n: x.detach().clone() if isinstance(x, Tensor) else copy.copy(x) for n, x in saved.items()
+    }
+    for tally in entry.keys() & plan.first_tallies(index):
+        if not getattr(entry[tally], "is_meta", False):
+            entry[tally] = progress.to_python(entry[tally])
+    for slot in held:
+        shape = slot_shape(declared[slot], param, storage.members)
+        if not isinstance(entry[slot], Tensor) or entry[slot].shape != shape:
+            found = tuple(getattr(entry[slot], "shape", ()))
+            raise CheckpointError(
+                f"the {slot} of {name} was saved with shape {found}, but here it has {shape}"
+            )
+        entry[slot] = entry[slot].to(param.device, slot_dtype(declared[slot], param))
+    for other in others & entry.keys():
+        if isinstance(entry[other], Tensor):
+            entry[other] = entry[other].to(param.device)
+    return entry
+
+
+def _reorder(saved: Group, group: Group) -> None:
+    """Match by name where both sides have the same names. Renamed models keep their order."""
+    theirs, ours = saved.pop("param_names", ()), group.get("param_names", ())
+    if len(theirs) != len(saved["params"]) or len(ours) != len(group["params"]):
+        return
+    if sorted(theirs) == sorted(ours) and len(set(ours)) == len(ours):
+        by_name = dict(zip(theirs, saved["params"], strict=True))
+        saved["params"] = [by_name[name] for name in ours]
+    elif not all(
+        a.split(".")[-1] == b.split(".")[-1] and (a == b or a not in ours)
+        for a, b in zip(theirs, ours, strict=True)
+    ):
+        raise CheckpointError(
+            f"the saved parameters {sorted(set(theirs) - set(ours))} "
+            f"do not match {sorted(set(ours) - set(theirs))}"
+        )

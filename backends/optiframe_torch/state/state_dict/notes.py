@@ -1,0 +1,56 @@
+"""The two keys of ours in each param group, and what they say about a state dict.
+
+Live groups have both too, since a flattened state dict is read back by the live groups' keys.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from optiframe.base import versions
+from optiframe.errors import CheckpointError
+from optiframe.spec import Spec
+from optiframe.upgrade import migrations
+
+STAMP = "optiframe"
+"""The format and the rule."""
+WRITTEN = "optiframe_settings"
+"""In the first saved group, JSON: the written settings that groups have no key for, and `Notes`."""
+
+
+@dataclasses.dataclass
+class Notes:
+    others: Sequence[str] = ()
+    """The entries' keys that are neither slots nor counts, such as a wrapper's own."""
+    has_foreach: bool = False
+    """Stock optimizers add that key to a group that they load, which tells that one has."""
+    has_stored_factors: bool = False
+    """Adafactor's factors are laid out as torch's are."""
+    skips_in_a_row: Any = 0
+    """The one counter that the entries do not show."""
+
+    @classmethod
+    def of(cls, group: Mapping[str, Any]) -> "Notes":
+        try:
+            return cls(**json.loads(group.get(WRITTEN) or "{}").get("notes", {}))
+        except (AttributeError, TypeError, ValueError) as error:
+            raise CheckpointError(f"the saved param groups are damaged: {error}") from error
+
+
+def stamp(version: int, rule: str) -> str:
+    return f"{version}/{rule}"
+
+
+def live_keys(spec: Spec) -> dict[str, Any]:
+    return {STAMP: stamp(migrations.FORMAT, spec.name), WRITTEN: None}
+
+
+def checked_version(group: Mapping[str, Any], spec: Spec) -> int:
+    if group.get(STAMP) is None:
+        raise CheckpointError(f"a saved param group has lost its key {STAMP!r}")
+    version, _, name = str(group[STAMP]).partition("/")
+    number = versions.readable(version, migrations.FORMAT, "the state dict")
+    if name != spec.name:
+        raise CheckpointError(f"the state dict was saved with the rule {name}, not {spec.name}")
+    return number

@@ -1,0 +1,165 @@
+"""Which of a saved param group's settings go on, and which give way to this optimizer's own.
+
+A group's *basis* for a setting is the value that it was made with: its own, the constructor's or
+the spec's. Where that is as it was, a value that was written during the run is kept.
+"""
+
+import gc
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+
+from optiframe.base.fields import plain
+from optiframe.spec import Spec
+from optiframe.spec.settings import Setting
+from optiframe.state import resuming
+from optiframe.state.written import as_data
+from optiframe_torch.state.param_groups import options
+from optiframe_torch.state.param_groups.groups import Groups
+from optiframe_torch.state.param_groups.options import Group
+from optiframe_torch.state.state_dict.notes import WRITTEN
+
+_OF_SCHEDULERS = {"lr": "initial_lr", "momentum": "base_momentum", "betas[0]": "base_momentum"}
+"""The key that torch's schedulers add to a group whose setting they write."""
+_OF_ONE_CYCLE = ("initial_lr", "max_lr", "min_lr")
+
+
+class Resume:
+    """`written` is the JSON in the first saved group."""
+
+    def __init__(self, spec: Spec, ours: Groups, written: str | None) -> None:
+        self._ours, self._now = ours, resuming.summary(spec)
+        self._data = json.loads(written) if written else {}
+        self._then: resuming.Summary | None = self._data.get("spec")
+        changes = resuming.changes(self._then, spec) if self._then else resuming.Changes()
+        self._changed = set(changes.settings)
+        self.sentences = dict(changes.sentences)
+        self.doubts: dict[str, str] = {}
+        """Before format 4, the saved values that may be another spec's or written ones."""
+        self.old_bases: dict[int, float] = {}
+        """By group, where a scheduler started that now has another start."""
+
+    def settle(self, saved: Sequence[Group], live: Sequence[Group]) -> None:
+        """Put into the `saved` groups what takes the place of their settings."""
+        for number, (group, own) in enumerate(zip(saved, live, strict=True)):
+            path = f"param_groups[{number}]." if len(saved) > 1 else ""
+            self._settle_flags(number, group, path)
+            for setting in self._ours.options.settings.values():
+                self._settle(number, setting, group, own, path)
+
+    def written(self) -> str:
+        """For `Groups.restore`."""
+        data: dict[str, Any] = {"settings": {}, "kept": [], "proportions": {}} | self._data
+        return json.dumps(
+            {
+                "settings": _without(data["settings"], self._changed),
+                "kept": [key for key in data["kept"] if key not in self._changed],
+                "proportions": _without(data["proportions"], self._changed),
+            }
+        )
+
+    def _recorded(self, what: str, number: int) -> dict[str, Any] | None:
+        every = self._data.get(what, ())
+        return every[number] if number < len(every) else None
+
+    def _settle_flags(self, number: int, group: Group, path: str) -> None:
+        now, then = self._ours.flags[number], self._recorded("flags", number)
+        saved = self._ours.options.flags_of(group)
+        then = saved if then is None else then
+        for key in sorted({*now, *then, *options.SWITCHES} - self._ours.options.fields):
+            is_new = key in now and key not in group
+            if not is_new and key in then and then[key] == now.get(key):
+                continue
+            if key in now:
+                group[key] = tuple(now[key]) if isinstance(now[key], list) else now[key]
+            else:
+                group.pop(key, None)
+            decays = group.get("weight_decay") or key != "decoupled_weight_decay"
+            if key in now and saved.get(key, now[key]) != now[key] and decays:
+                resuming.require_same_meaning({key: resuming.sentence(key, saved[key], now[key])})
+                self._say(path, key, saved[key], now[key])
+
+    def _settle(self, number: int, setting: Setting, group: Group, live: Group, path: str) -> None:
+        key, own = setting.key, self._ours.first[number]
+        follows = setting in self._ours.options.scheduled
+        first: Any = own.get(key, None if follows else setting.nominal)
+        if not options.has_place(group, setting, live):
+            group[options.field_of(setting)] = live[options.field_of(setting)]
+            options.put(group, setting, first)
+            return
+        value, then = plain(options.get(group, setting)), self._recorded("first", number)
+        now = as_data(own).get(key, self._now["settings"][key])
+        if self._then:
+            was = (then or {}).get(key, self._then["settings"].get(key))
+            is_kept = was == now
+        elif then and key in then:
+            is_kept, was = np.array_equal(then[key], first), then[key]
+        else:  # The saved spec is unknown. Only a schedule is saved as None.
+            is_kept, was = follows or value is not None, value
+            if is_kept and not np.array_equal(value, first):
+                self._doubt(key, path, value, first, group, live)
+        if is_kept:
+            return
+        self._changed.add(key)
+        held = options.get(live, setting)
+        is_followed = isinstance(held, Tensor) and np.array_equal(plain(held), first)
+        options.put(group, setting, held if is_followed else first)
+        if key == "lr" and "initial_lr" in live and plain(group.get("initial_lr")):
+            # A scheduler is running, and goes on from the same share of its new start.
+            share = value / plain(group["initial_lr"])
+            options.put(group, setting, share * plain(live["initial_lr"]))
+            self.old_bases[number] = plain(group["initial_lr"])
+        if not np.array_equal(value, first) and (
+            key in own or key in (then or ()) or not self._then
+        ):
+            self._say(path, key, was, now)
+        for name in group.keys() & _OF_ONE_CYCLE if key == "lr" else ():
+            group[name] = live.get(name, first if name == "initial_lr" else group[name])
+
+    def _doubt(
+        self, key: str, path: str, value: Any, first: Any, group: Group, live: Group
+    ) -> None:
+        mark = _OF_SCHEDULERS.get(key)
+        is_scheduled = mark in group and plain(live.get(mark, group[mark])) == plain(group[mark])
+        if not (is_scheduled or self._data.get("settings") or self._data.get("proportions")):
+            self.doubts[path + key] = f"{path}{key} goes on at {value}, not {first}"
+
+    def _say(self, path: str, key: str, was: Any, now: Any) -> None:
+        if key not in self.sentences:
+            self.sentences[path + key] = resuming.sentence(path + key, was, now)
+
+
+def rebase_schedulers(old_bases: Mapping[int, float], optimizer: Any) -> None:
+    """Before the first step after a load. A scheduler's own state, which is loaded after ours, has
+    brought back the old start, and an optimizer is not told of its schedulers."""
+    groups = optimizer.param_groups
+    for scheduler in (x for x in gc.get_objects() if issubclass(type(x), LRScheduler)):
+        theirs: Any = getattr(vars(scheduler).get("optimizer"), "param_groups", ())
+        if theirs is groups and (bases := vars(scheduler).get("base_lrs")):
+            for number, old in old_bases.items():
+                if plain(bases[number]) == old:
+                    bases[number] = groups[number]["initial_lr"]
+
+
+def mark_shard(spec: Spec, ours: Groups, groups: Sequence[Group]) -> None:
+    """ZeroRedundancyOptimizer saves and loads copies of the live groups, so they carry the spec."""
+    groups[0][WRITTEN] = ours.mark = ours.saved(spec=resuming.summary(spec))
+
+
+def follow_shard(optimizer: Any, *_: Any) -> None:
+    """A hook before each step of a shard, which is not told when its groups were loaded."""
+    ours, groups = optimizer.storage.groups, optimizer.param_groups
+    if (written := groups[0][WRITTEN]) != ours.mark:
+        if written and "spec" in json.loads(written):
+            resume = Resume(optimizer.spec, ours, written)
+            resume.settle(groups, [optimizer.defaults] * len(groups))
+            resuming.announce(resume.sentences)
+        groups[0][WRITTEN] = ours.mark
+
+
+def _without(values: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in keys}

@@ -1,0 +1,1 @@
+"""Runs two optimizers on the same gradients, and tells why they differ."""

@@ -1,0 +1,142 @@
+"""Fits a spec's numbers to the steps that an optimizer really took."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optiframe.compare.bench import Bench
+from optiframe.compare.settings import Settings
+from optiframe.dialects import curves
+from optiframe.rules import RULES
+from optiframe.schedules import Schedule, nominal
+from optiframe.schedules.blocks import bounds, real_settings
+from optiframe.schedules.curves import Piecewise
+
+_OF_CHAIN = ("weight_decay", "clip_norm", "clip_value", "adaptive_clip", "lookahead.step_size")
+_NUDGE, _STRIDE, _ROUNDS, _EXACT = 1e-6, 3.0, 12, 1e-9
+
+
+class Knob(NamedTuple):
+    """A number that turns on a log scale, or a fraction on that of its odds."""
+
+    key: str
+    item: int | None = None
+    is_fraction: bool = False
+
+    def read(self, settings: Settings) -> float:
+        value = settings[self.key]
+        return float(nominal(value if self.item is None else value[self.item]))
+
+    def written(self, settings: Settings, number: float) -> Settings:
+        old: Any = settings[self.key]
+        if isinstance(old, Schedule):
+            return settings | {self.key: curves.scaled(old, number / old.nominal)}
+        if self.item is None:
+            return settings | {self.key: number}
+        return settings | {self.key: (*old[: self.item], number, *old[self.item + 1 :])}
+
+    def turned(self, settings: Settings, amount: float) -> Settings:
+        old = self.read(settings)
+        new = old * math.exp(amount)
+        return self.written(settings, new / (1 - old + new) if self.is_fraction else new)
+
+
+def knobs(settings: Settings) -> Iterator[Knob]:
+    for real in real_settings(RULES[settings["name"]], settings):
+        value = settings[real.field] if real.item is None else settings[real.field][real.item]
+        if isinstance(value, float) and value:
+            yield Knob(
+                real.field, real.item, 0 < value < 1 and 0 < (bounds(real.kind)[1] or 0) <= 1
+            )
+    yield from (Knob(key) for key in ("lr", *_OF_CHAIN) if nominal(settings.get(key) or 0.0))
+
+
+class Fit(NamedTuple):
+    settings: Settings
+    path: np.ndarray | None
+    misses: np.ndarray
+    """By how much each element's each step is off."""
+
+    @property
+    def error(self) -> float:
+        return float(np.linalg.norm(self.misses))
+
+
+class Fitter:
+    """With `free_rate`, a step may have any length, so that an unknown schedule hides nothing."""
+
+    def __init__(self, bench: Bench, target: np.ndarray, free_rate: bool = False) -> None:
+        self.bench, self.target, self.free_rate = bench, target, free_rate
+        moves = _moves(target)
+        sizes = np.linalg.norm(bench.trial.view.norms(moves), axis=0)
+        self._weights = 1 / bench.trial.spread(np.where(sizes > 0, sizes, sizes.max() or 1.0))
+        self._moves = moves * self._weights
+        self.best: Fit | None = None
+        """Of all that were tried."""
+
+    def tried(self, settings: Settings) -> Fit:
+        if (path := self.bench.path(settings)) is None:
+            return Fit(settings, None, np.full(1, np.inf))
+        moves = _moves(path) * self._weights
+        if self.free_rate:
+            moves = moves * self._stretches(moves)[:, None]
+        fit = Fit(settings, path, (moves - self._moves).ravel())
+        self.best = min(self.best or fit, fit, key=lambda x: x.error)
+        return fit
+
+    def _stretches(self, moves: np.ndarray) -> np.ndarray:
+        """For each step, the factor that brings it nearest to the target's."""
+        squares = np.square(moves).sum(1)
+        return np.maximum((moves * self._moves).sum(1), 0) / np.where(squares, squares, 1.0)
+
+    def with_measured_rate(self, fit: Fit, rounds: int = _ROUNDS) -> Fit:
+        """With a rate for each update. It is measured again until the steps stop changing."""
+        every = fit.settings["accumulate"]
+        for _ in range(rounds):
+            if fit.path is None:
+                break
+            stretches = self._stretches(_moves(fit.path) * self._weights)[every - 1 :: every]
+            if np.allclose(stretches[stretches > 0], 1, rtol=_EXACT, atol=0):
+                break
+            rates = [curves.value_at(fit.settings["lr"], n) * x for n, x in enumerate(stretches)]
+            rate = Piecewise(
+                boundaries=tuple(range(1, len(rates))), values=tuple(map(float, rates))
+            )
+            fit = self.tried(fit.settings | {"lr": rate})
+        return fit
+
+    def slopes(self, fit: Fit, only: Sequence[Knob] | None = None) -> tuple[list[Knob], np.ndarray]:
+        """The knobs that change anything, and a column for each."""
+        columns = {}
+        for knob in knobs(fit.settings) if only is None else only:
+            if not (self.free_rate and knob.key == "lr"):
+                nudged = self.tried(knob.turned(fit.settings, _NUDGE))
+                if nudged.path is not None and np.any(nudged.misses != fit.misses):
+                    columns[knob] = (nudged.misses - fit.misses) / _NUDGE
+        return list(columns), np.reshape([*columns.values()], (-1, fit.misses.size)).T
+
+    def refined(self, fit: Fit, only: Sequence[Knob] | None = None) -> Fit:
+        """By Gauss-Newton steps, which are shortened until they help."""
+        for _ in range(_ROUNDS):
+            if fit.path is None or fit.error < _EXACT:
+                break
+            turning, slopes = self.slopes(fit, only)
+            amounts = np.clip(
+                np.linalg.lstsq(slopes, -fit.misses, rcond=1e-7)[0], -_STRIDE, _STRIDE
+            )
+            before = fit
+            for length in (1, 1 / 3, 1 / 9):
+                settings = before.settings
+                for knob, amount in zip(turning, amounts, strict=True):
+                    settings = knob.turned(settings, length * amount)
+                if (fit := self.tried(settings)).error < before.error:
+                    break
+            if not fit.error < 0.97 * before.error:
+                return min(fit, before, key=lambda x: x.error)
+        return fit
+
+
+def _moves(path: np.ndarray) -> np.ndarray:
+    return np.diff(path, axis=0, prepend=0.0)

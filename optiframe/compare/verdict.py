@@ -1,0 +1,279 @@
+"""The comparison from start to end: the verdict, then the causes."""
+
+import dataclasses
+import math
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from optiframe.checkpoint.names import Names
+from optiframe.compare import causes, horizon, unseen
+from optiframe.compare.case import Case
+from optiframe.compare.following import Outcome, Parting
+from optiframe.compare.gauge import Gaps, Gauge
+from optiframe.compare.pair import Pair, models_of
+from optiframe.compare.report import Comparison
+from optiframe.compare.sides import Side
+from optiframe.compare.trial import Runner, Trial
+from optiframe.errors import OptiframeWarning, require_count
+from optiframe.spec import Spec
+
+PATIENCE = 2
+"""Seconds until a progress bar shows."""
+_LARGER = (100.0, 1e5)
+"""Sides that agree run again on gradients so much larger, which reach a high clipping limit."""
+_SMALLER = (1e-6,)
+"""Sides whose settings differ also run on these, beside which a small epsilon counts."""
+_BLIND = 0.01
+"""A comparison that cannot see a gap of this size proves nothing."""
+_USUAL_STEPS = 50
+_PAUSED_STEPS = 3 * 1024
+"""Sides that hardly move in the first steps may accumulate, so they are watched for so many."""
+
+
+def compare(
+    a: Any,
+    b: Any,
+    params: Any = None,
+    steps: int = 50,
+    *,
+    tolerance: float = 1e-5,
+    names: Names | None = None,
+    quiet: bool = False,
+    horizon: int | None = None,
+) -> Comparison:
+    """Tell whether two optimizers make the same steps over a whole run, and if not, why not.
+
+    Both run in float64 on the same gradients. Nothing that is passed is changed.
+
+    Args:
+        a: The reference. It is a spec in any form, a config, a Keras optimizer, an optax
+            transformation, a torch optimizer or scheduler, or a function that makes one of these.
+            A function with an argument is given torch parameters.
+        b: The port, in any of those forms. Each fix in the report changes this side.
+        params: The model whose names and shapes to use, or a pair with one for each side.
+        steps: The number of first steps that run at the model's own size. The rest of the run is
+            followed on a small model.
+        tolerance: The largest gap that counts as none, as a share of a tensor's move in one step
+            and of the distance that it travels.
+        names: Pairs the layers of two models, as in `Optimizer.load`.
+        quiet: Prints nothing. Otherwise long work shows a progress bar, and the place where the
+            sides part goes to stderr before the search for causes starts.
+        horizon: The number of steps that the verdict is to cover. By default that is every step
+            if both sides can be read, and otherwise at least 10,000 and the longest schedule.
+
+    Returns:
+        A `Comparison`, which is true if the sides agree.
+
+    Raises:
+        ValueError: No verdict is possible. The message says what to pass.
+        TypeError: A side is no optimizer.
+        SpecError: A spec is invalid, or an optimizer needs the loss.
+    """
+    verdict = Verdict(a, b, params, steps, tolerance, names, quiet, horizon)
+    if not (verdict.report.passed or quiet):
+        print(f"{verdict.report.place} Looking for the cause.", file=sys.stderr, flush=True)
+    return verdict.explained()
+
+
+class Verdict:
+    """Whether and where two sides part. The arguments are those of `compare`."""
+
+    def __init__(
+        self,
+        a: Any,
+        b: Any,
+        params: Any,
+        steps: int,
+        tolerance: float,
+        names: Names | None,
+        quiet: bool,
+        horizon: int | None,
+    ) -> None:
+        require_count("steps", steps)
+        if horizon is not None:
+            require_count("horizon", horizon)
+        if not 0 < tolerance < math.inf:
+            raise ValueError(f"tolerance: got {tolerance!r}, expected a number above 0")
+        sides = Side.of(a, "a"), Side.of(b, "b")
+        models = models_of(params, sides)
+        if names and len(models) == 1:
+            raise ValueError("names: it pairs the layers of two models, given as params=(a's, b's)")
+        self._pair, self._quiet = Pair(sides, models, names), quiet
+        small = self._pair.small()
+        labels = small.labels()
+        per_update = max((x.reading.accumulate for x in labels if x.reading), default=1)
+        self._case = Case(small.view, small.runners, labels, tolerance, horizon, per_update)
+        self._steps = min(steps, self._case.course.explored)
+        self._parting: Parting | None = None
+        self._warnings: list[str] = []
+        self.report = self._judged()
+        """Without the causes."""
+
+    def explained(self) -> Comparison:
+        if self.report.passed:
+            for note in self._warnings:
+                warnings.warn(f"the two agree, but {note}", OptiframeWarning, stacklevel=3)
+            return self.report
+        with self._bar("looking for causes", "run") as bar:
+            return causes.explained(self.report, self._case, self._steps, self._parting, bar.update)
+
+    def _bar(self, title: str, unit: str, total: int | None = None) -> tqdm:
+        options = {"delay": PATIENCE, "leave": False, "disable": self._quiet}
+        return tqdm(desc=title, unit=unit, total=total, **options)
+
+    def _judged(self) -> Comparison:
+        """The first steps at full size, those under other gradients, and then the whole run."""
+        trial = dataclasses.replace(self._case.trial(range(self._steps)), view=self._pair.view)
+        gauge, gaps = self._run(trial, self._pair.runners)
+        if not (first := self._of_first_steps(trial, gaps)).passed:
+            return first
+        self._check_resolution(gauge)
+        self._case = self._case.confirmed()
+        if not any(self._case.readings):
+            self._case = dataclasses.replace(self._case, steps_per_update=self._per_update(gaps))
+        a, b = self._case.readings
+        if self._case.is_read and a and b and gauge.has_moved and unseen.are_alike(a, b):
+            return self._agreed(first, Outcome(None, self._case.horizon or math.inf))
+        for scale in _LARGER + _SMALLER * self._case.is_read:
+            trial = self._case.trial(range(min(self._steps, _USUAL_STEPS)), scale)
+            gaps = self._run(trial, self._case.running)[1]
+            if not (
+                gaps.are_both_lost.any() or (other := self._of_first_steps(trial, gaps)).passed
+            ):
+                return other
+        with self._bar("following", "step") as bar:
+            outcome = self._case.follower(bar.update).follow(self._case.horizon is not None)
+            outcome = self._with_the_averages(outcome)
+        if outcome.parting:
+            self._parting = outcome.parting
+            return self._of_parting(outcome.parting)
+        if not (gauge.has_moved or outcome.has_moved):
+            raise ValueError("neither side moved a weight, so there is nothing to compare")
+        return self._agreed(first, outcome)
+
+    def _run(self, trial: Trial, runners: Sequence[Runner]) -> tuple[Gauge, Gaps]:
+        """Of a large model, only the last step's weights are held."""
+        gauge = Gauge(trial, self._case.rounding)
+        with self._bar("running", "step", len(trial.counts)) as bar, trial.started(runners) as runs:
+            for moved in trial.follow(runs):
+                gauge.add(moved[None])
+                bar.update()
+        return gauge, gauge.read()
+
+    def _per_update(self, first: Gaps) -> int:
+        """The number of steps that an update takes, as the pauses between the moves show."""
+        moving = np.flatnonzero(first.liveliness)
+        if len(moving) < 2:
+            trial = self._case.trial(range(min(_PAUSED_STEPS, self._case.course.explored)))
+            moving = np.flatnonzero(self._run(trial, self._case.running)[1].liveliness)
+        return math.gcd(*(moving + 1).tolist()) if len(moving) > 1 else 1
+
+    def _check_resolution(self, gauge: Gauge) -> None:
+        if gauge.resolution > self._case.tolerance:
+            least = f"{gauge.resolution:.0e}"
+            note = f"one side rounds its weights so that a gap below {least} would not show"
+            if gauge.resolution > _BLIND:
+                raise ValueError(f"{note}. Compare at a larger rate, or on more steps.")
+            self._warnings.append(note)
+
+    def _with_the_averages(self, of_weights: Outcome) -> Outcome:
+        """The outcome for the averages, if they part before the weights do."""
+        case = self._case
+        if not case.is_read:
+            specs = [label.reading or label.averaging for label in case.labels]
+            averages = [spec and spec.moving_average for spec in specs]
+            if not any(averages):
+                return of_weights
+            if None in specs:
+                keeps, hides = "ab" if averages[0] else "ba"
+                self._warnings.append(
+                    f"only the weights are compared: {keeps} keeps a moving average, and {hides} "
+                    "shows none"
+                )
+                return of_weights
+            for position, average in enumerate(averages):
+                data = {"name": "sgd", "moving_average": average and average.to_data()}
+                case = case.with_spec(position, Spec(data))
+            case = dataclasses.replace(case, is_average_alone=True)
+        specs = [label.reading for label in case.labels]
+        if not any(x and (x.moving_average or _has_averaging_rule(x)) for x in specs):
+            return of_weights
+        case = dataclasses.replace(case, of_average=True)
+        outcome = case.follower().follow()
+        if outcome.parting and outcome.parting.step < _first_step(of_weights):
+            self._case = case
+            return outcome
+        return of_weights
+
+    def _of_first_steps(self, trial: Trial, gaps: Gaps) -> Comparison:
+        row = gaps.crossing(self._case.tolerance)
+        return self._report(
+            trial, gaps, trial.counts, row, None if row is None else gaps.onset(row) + 1
+        )
+
+    def _of_parting(self, parting: Parting) -> Comparison:
+        gaps = parting.gaps.part(slice(-_USUAL_STEPS, None))
+        counts = parting.trial.counts[: parting.crossing + 1][-len(gaps.whole) :]
+        return self._report(parting.trial, gaps, counts, len(counts) - 1, parting.step)
+
+    def _report(
+        self, trial: Trial, gaps: Gaps, counts: Sequence[int], row: int | None, step: int | None
+    ) -> Comparison:
+        """`row` is where the gap exceeds the tolerance."""
+        names = [info.name for info in trial.view.infos]
+        return Comparison(
+            titles=(self._case.labels[0].title, self._case.labels[1].title),
+            tolerance=self._case.tolerance,
+            gradient_scale=trial.scale,
+            first_step=step,
+            first_tensor=None if row is None else names[gaps.worst[row].argmax()],
+            gap=float(gaps.whole[-1]),
+            gaps=dict(zip(names, gaps.of_weights.T.tolist(), strict=True)),
+            gap_steps=[count + 1 for count in counts],
+            horizon=counts[-1] + 1,
+            largest_gap=float(gaps.worst.max()),
+            is_in_average=trial.of_average,
+        )
+
+    def _agreed(self, first: Comparison, outcome: Outcome) -> Comparison:
+        unseen.require_the_model(self._case)
+        notes = (
+            *self._warnings,
+            *outcome.notes,
+            *self._limits(outcome),
+            *unseen.conditions(self._case),
+        )
+        largest_gap = max(first.largest_gap, outcome.largest_gap)
+        return dataclasses.replace(
+            first, horizon=outcome.horizon, largest_gap=largest_gap, notes=notes
+        )
+
+    def _limits(self, outcome: Outcome) -> Iterator[str]:
+        """What the verdict rests on, where it does not cover every step."""
+        case = self._case
+        if case.course.note and outcome.horizon < math.inf:
+            yield case.course.note
+        for unit, pace in horizon.paces(case.labels).items():
+            yield f"{unit} pass at {pace} for each step here"
+        pairs = zip("ab", case.labels, strict=True)
+        unread = [x for x, label in pairs if not label.is_whole or horizon.has_code(label.reading)]
+        if outcome.made and unread:
+            how = f"each of the first {outcome.made:,} steps was made"
+            if case.trial(()).with_few_tensors():
+                how += " on the first and last tensor of each role"
+            if outcome.made < outcome.horizon:
+                how += ", and samples of the rest"
+            yield f"{' and '.join(unread)} cannot be read in full, so {how}"
+
+
+def _has_averaging_rule(spec: Spec) -> bool:
+    return any(x and x.keeps_average for x in (spec.rule, *(group.rule for group in spec.groups)))
+
+
+def _first_step(outcome: Outcome) -> float:
+    return outcome.parting.step if outcome.parting else math.inf

@@ -1,0 +1,1 @@
+"""What each parameter of a model gets under a spec."""

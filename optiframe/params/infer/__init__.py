@@ -1,0 +1,1 @@
+"""The evidence for a parameter's role and layout: its layer, its name and its neighbours."""

@@ -1,0 +1,176 @@
+"""What to tell a person about a spec once its parameters are known."""
+
+import re
+import warnings
+from collections.abc import Container, Sequence
+
+from msgspec.structs import replace
+
+from optiframe.errors import OptiframeWarning, SpecError, listed, suggestion
+from optiframe.params import ROLES, ParamInfo, selects, stating
+from optiframe.params.infer import bare
+from optiframe.params.infer.words import parts
+from optiframe.params.info import BY_RANK
+from optiframe.params.selectors import matches, nearest
+from optiframe.plan import guesses
+from optiframe.plan.treatment import treatment
+from optiframe.spec import Spec, optional
+from optiframe.spec.parameters import Statement
+from optiframe.stages.decay import WeightDecay
+from optiframe.stages.units import UnitStage
+
+_LISTS_POSITIONS = re.compile(r"re:\^\([\d|]+\)\$")
+"""How a mask, or a list of variables, picks among parameters that have no names."""
+_MAY_BE_IDLE = " If it may match nothing, write optional: true in {}."
+
+
+def check(
+    spec: Spec,
+    described: Sequence[ParamInfo],
+    infos: Sequence[ParamInfo],
+    undecayed: Container[str],
+) -> None:
+    """`infos` are `described` with what the spec says of them. For `undecayed`, see `advice`."""
+    entries = list(optional.entries(vars(spec)))
+    for path, entry in entries:
+        if isinstance(entry, Statement):
+            _check_statement(path, entry, described)
+            continue
+        for pattern in optional.patterns_of(entry):
+            _check_pattern(spec, path, pattern, entry.optional, infos)
+    if spec.layer_decay:
+        spec.layer_decay.check_selectors(infos)
+    if advice := guesses.advice(spec, infos, infos, undecayed):
+        for path, entry in entries:
+            if not (entry.optional or isinstance(entry, Statement)):
+                _check_roles(spec, path, optional.selectors_of(entry), infos, undecayed, advice)
+        _warn(advice)
+    exclusions = [entry.exclude for _, entry in entries if isinstance(entry, WeightDecay)]
+    if any("bias" in items and "norm" not in items for items in exclusions):
+        _warn_of_decayed_offsets(spec, described, infos)
+    for stage in spec.stages():
+        if isinstance(stage, UnitStage):
+            _warn_of_bare_units(stage, infos)
+
+
+def check_added(
+    spec: Spec, infos: Sequence[ParamInfo], start: int, undecayed: Container[str]
+) -> None:
+    """For those from `start` on, which have joined later."""
+    if advice := guesses.advice(spec, infos[start:], infos, undecayed):
+        _warn(advice)
+
+
+def for_stand_ins(spec: Spec, names: Sequence[str]) -> Spec:
+    """For the small network of `check_parity`."""
+    required = (entry for _, entry in optional.entries(vars(spec)) if not entry.optional)
+    patterns = dict.fromkeys(x for entry in required for x in optional.patterns_of(entry))
+    if idle := [x for x in patterns if not any(matches(x, n) for n in names)]:
+        _warn(
+            f"{listed(map(repr, idle))} matches no parameter of the built-in network, so that part "
+            "of the spec is not checked. To check it, pass your own as networks."
+        )
+    return optional.everywhere(spec)
+
+
+def _check_pattern(
+    spec: Spec, path: str, pattern: str, is_optional: bool, infos: Sequence[ParamInfo]
+) -> None:
+    if not (any(info.named for info in infos) or _LISTS_POSITIONS.fullmatch(pattern)):
+        raise SpecError(
+            f"the pattern {pattern!r} needs parameter names, but these parameters have "
+            "none. Pass the model, or named parameters." + suggestion(pattern, ROLES)
+        )
+    if any(selects(pattern, info) for info in infos):
+        return
+    names = [info.name for info in infos]
+    if not is_optional:
+        raise SpecError(
+            f"{path}: the pattern {pattern!r} matches no parameter ({listed(names)})."
+            + nearest(pattern, names)
+            + _MAY_BE_IDLE.format(path)
+        )
+    if hasattr(spec, "is_upgraded"):
+        _warn(
+            f"{path}: the pattern {pattern!r} matches no parameter, which a spec that an earlier "
+            f"release saved may do.{nearest(pattern, names)} If that is meant, save the spec again."
+        )
+
+
+def _check_statement(path: str, statement: Statement, described: Sequence[ParamInfo]) -> None:
+    """Each of its patterns must find a parameter of its shape."""
+    patterns = optional.patterns_of(statement)
+    if statement.optional or (statement.match and not patterns):
+        return
+    for pattern in patterns or [""]:
+        alone = replace(statement, match=(pattern,)) if pattern else statement
+        if not any(map(alone.selects, described)):
+            shown = listed(f"{info.name} {info.shape}" for info in described)
+            by = f" by {pattern!r}" if pattern else ""
+            raise SpecError(
+                f"{path} matches no parameter{by} ({shown})."
+                + nearest(pattern, (info.name for info in described))
+                + _MAY_BE_IDLE.format(path)
+            )
+
+
+def _check_roles(
+    spec: Spec,
+    path: str,
+    selectors: Sequence[str],
+    infos: Sequence[ParamInfo],
+    undecayed: Container[str],
+    advice: str,
+) -> None:
+    """Refuse a role that finds nothing only because no layer is there to tell it."""
+    for role, by_rank in (("norm", "bias"), ("embedding", "kernel")):
+        if role not in selectors or by_rank in selectors:
+            continue
+        if any(role in (info.role, bare.named_role(info)) for info in infos):
+            continue
+        unknown = (info for info in infos if BY_RANK in info.doubts)
+        if any(role in guesses.that_matter(spec, x, x.name not in undecayed) for x in unknown):
+            raise SpecError(
+                f"{path} selects {role} parameters, but without their layers every vector counts "
+                f"as a bias and every matrix as a kernel. Pass the model, since {advice}"
+            )
+
+
+def _warn_of_decayed_offsets(
+    spec: Spec, described: Sequence[ParamInfo], infos: Sequence[ParamInfo]
+) -> None:
+    def is_decayed(info: ParamInfo) -> bool:
+        found = treatment(spec, info)
+        return bool(found and found.decay)
+
+    names = [
+        info.name
+        for given, info in zip(described, infos, strict=True)
+        if info.role == "norm"
+        and parts(info.name)[-1] in ("bias", "beta", "offset")
+        and not any(x.role and x.selects(given) for x in spec.parameters)
+        and is_decayed(info)
+        and not is_decayed(stating.with_role(info, "bias"))
+    ]
+    if names:
+        _warn(
+            f"weight_decay.exclude has bias, but a norm layer's bias has the role norm, so "
+            f"{listed(names)} get decayed. Exclude norm too, or give them the role bias in the "
+            'spec\'s parameters. To decay them, write "parameters": [{"match": "norm", "role": '
+            '"norm"}].'
+        )
+
+
+def _warn_of_bare_units(stage: UnitStage, infos: Sequence[ParamInfo]) -> None:
+    pairs = ((stage.for_param(one := info.one_slice()), one) for info in infos if info.bare)
+    names = [one.name for own, one in pairs if own and own.layout_key(one)]
+    if names and stage.bare_outputs is None:
+        _warn(
+            f"{stage.key}: no layer tells which axis of {listed(names)} holds the outputs, so it "
+            "is taken to be the first, as in torch. Pass the model, or write bare_outputs: first "
+            "or last."
+        )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, OptiframeWarning, stacklevel=3)

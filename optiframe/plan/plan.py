@@ -1,0 +1,409 @@
+"""A spec resolved against a list of parameters: who gets which rule, and what state there is."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from optiframe.base.halves import Half, half_of
+from optiframe.base.ops import NUMPY, Array, Ops
+from optiframe.errors import SpecError
+from optiframe.params import ParamInfo, places
+from optiframe.plan import checks, treatment
+from optiframe.plan.slices import declared_slots, reads_whole_tensor
+from optiframe.rules import Rule, Scalars, Slot
+from optiframe.rules.base import EstimatingRule
+from optiframe.schedules import UNITS, Clock, Function
+from optiframe.schedules.blocks import Real
+from optiframe.spec import Spec, probing
+from optiframe.spec.settings import Block, Values, blocks, settings
+from optiframe.stages import STAGES, Stage
+from optiframe.stages.decay import NO_DECAY, WeightDecay
+from optiframe.stages.maximize import Maximize
+from optiframe.stages.noise import PLACE
+
+Counters = dict[str, Array]
+"""The run's numbers, by name. In an ensemble, each has an axis of members."""
+
+TALLIES = ("step", "has_started", "steps_since_reset", "seen", "run_step_at_reset")
+STEP, STARTED, SINCE_RESET, SEEN, ORIGIN = TALLIES
+"""The chain's tallies, which are numbers that each parameter keeps: its updates; whether its copies
+have been taken; its updates since lookahead restarted the rule; the gradients in its sum; and under
+a shared count, where the run stood at its last `reset`. If a stage has flags for it, `STARTED` may
+be above 1, and is then 2 more than the index in the run of its last update."""
+HAS_GRADIENT = "has a gradient"
+"""A flag beside the tallies, from an executor that runs one recording whichever gradients come."""
+SUM = "accumulated"
+"""The slot in which the step adds up gradients."""
+REMAINDER = "weight_remainder"
+"""The slot for what rounding a 16-bit parameter has dropped."""
+SAMPLE, SAMPLE_SIZE = "weight_sample", 16
+"""The slot by which `replacement` notices new weights, and the number of elements it looks at."""
+SAMPLE_LENGTH = 3 * SAMPLE_SIZE + 1
+OPTIONAL_SLOTS = (SAMPLE, REMAINDER)
+"""A saved run can go on without these."""
+IN_A_ROW = "skips_in_a_row"
+"""The counter of the updates that were skipped since the last one that applied."""
+
+
+class HostGroup(NamedTuple):
+    """A host's own group of parameters, such as a torch param group, with its structure."""
+
+    size: int
+    rule: Rule
+    maximize: bool
+    decay_mode: str | None = None
+    """None for the spec's."""
+
+
+class Sources(NamedTuple):
+    """Where a cohort finds its numbers among the settings."""
+
+    rule: Block
+    """Before `for_param`."""
+    stages: tuple[Block, ...]
+    """Those that have `param_scalars`."""
+    rate: str
+    factors: tuple[tuple[str, int], ...]
+    """The rate is multiplied by each of these settings, to its power."""
+    passed_on: tuple[Real, ...]
+    """Settings that a user's `update` reads from `self`."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cohort:
+    """Parameters with the same chain and settings. Those of equal count share all scalars."""
+
+    key: str
+    """Format 1 kept the rule's carried scalars under this name."""
+    host_group: int
+    rule: Rule
+    """It and the stages give the structure. Their real numbers may not be those in force."""
+    decay: WeightDecay | None
+    stages: tuple[Stage, ...]
+    copies: tuple[str, ...]
+    """The slots that a parameter's first update fills from the parameter."""
+    moving_copies: tuple[str, ...]
+    """The copies that move the parameter, as slow weights do and a plain average does not."""
+    restart_period: int | None
+    shares_count: bool
+    sources: Sources
+    sample: ParamInfo
+    """The first of the parameters, or a slice of it."""
+    by_slice: bool
+    """The parameters are stacks, and the chain takes a norm, a factor or a matrix."""
+    half: Half | None
+    """The parameters' dtype, if it has 16 bits."""
+    compensated: Half | None
+    """The same, if they keep a `REMAINDER`."""
+
+    def rule_with(self, values: Values) -> Rule:
+        """The rule with the settings in force."""
+        rule: Rule = self.sources.rule.bound(values).for_param(self.sample)
+        return rule
+
+    def having(self, method: str) -> tuple[Stage, ...]:
+        return _having(self.stages, method)
+
+    @functools.cached_property
+    def flag_stages(self) -> tuple[Stage, ...]:
+        return tuple(stage for stage in self.stages if stage.param_flags(NUMPY, 0, 0, 0))
+
+    @functools.cached_property
+    def is_periodic(self) -> bool:
+        return type(self.rule).periodic_scalars is not Rule.periodic_scalars
+
+    @property
+    def has_sums(self) -> bool:
+        """The rule derives the parameter from sums of its own, as FTRL does."""
+        return type(self.rule).after_replacement is not Rule.after_replacement
+
+    @functools.cached_property
+    def is_sampled(self) -> bool:
+        """Some slot moves the parameter, so each update looks whether that was replaced."""
+        return bool(self.has_sums or self.moving_copies or self.compensated)
+
+    @functools.cached_property
+    def carried(self) -> dict[str, str]:
+        """For each scalar that the rule carries, the name of its tally."""
+        return {name: f"rule_{name}" if name in TALLIES else name for name in self.rule.carried}
+
+    @functools.cached_property
+    def first_tallies(self) -> Scalars:
+        """Python ints for counts and floats for the rest."""
+        slots = {name for stage in self.stages for name in stage.slots()}
+        kept = {
+            STEP: True,
+            STARTED: self.copies or "average" in slots or self.rule.keeps_average,
+            SINCE_RESET: self.restart_period,
+            SEEN: SUM in slots,
+            ORIGIN: self.shares_count,
+        }
+        first: Scalars = {name: 0.0 if name == SEEN else 0 for name in kept if kept[name]}
+        return first | {self.carried[name]: float(x) for name, x in self.rule.carried.items()}
+
+    def counts_after(self, xp: Ops, done: Array) -> Scalars:
+        """The counts of a parameter that took part in each of a run's `done` updates."""
+        counts = {STEP: done, STARTED: xp.count(done > 0), ORIGIN: 0}
+        counts[SINCE_RESET] = done % (self.restart_period or 1)
+        return {name: value for name, value in counts.items() if name in self.first_tallies}
+
+
+class Plan:
+    """Everything about an optimizer that is fixed once its parameters are known."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        infos: Sequence[ParamInfo],
+        hosts: Sequence[HostGroup] | None = None,
+        dtypes: Sequence[Any] = (),
+        earlier: bool = False,
+    ) -> None:
+        """`dtypes` are the parameters', which a plan needs if it is to hold state for them.
+
+        With `earlier`, they have the roles and layouts that state of formats 1 and 2 rests on.
+        """
+        self.spec, self.described, self.stages = spec, list(infos), spec.stages()
+        self._hosts, self._dtypes, self.is_earlier = hosts, dtypes, earlier
+        self.infos = infos = treatment.resolved(spec, infos, earlier)
+        """`described`, with what the spec says of them."""
+        self.blocks = {block.prefix: block for block in blocks(spec)}
+        self.settings = settings(spec, self.blocks.values())
+        self.nominals = {key: setting.nominal for key, setting in self.settings.items()}
+        self.moving = [x for x in self.settings.values() if x.is_scheduled or x.is_traced]
+        """The settings that move without being written."""
+        self.unchecked = [setting.key for setting in self.moving if setting.is_unchecked]
+        self.group_rates = [x for x in self.settings.values() if x.is_rate and x.block]
+        self.scalar_stages = [self.blocks[stage.key] for stage in _having(self.stages, "scalars")]
+        self.flag_stages = _having(self.stages, "flags")
+        self._selective = _having(self.stages, "for_param")
+        self.estimates = spec.rule.estimates() if isinstance(spec.rule, EstimatingRule) else {}
+        self.needs_change_norm = any(stage.needs_change_norm() for stage in self.stages)
+        repeats = spec.multi_step
+        self.updates_per_count = repeats.steps if repeats and repeats.schedules_count_calls else 1
+        self.needs_loss = spec.needs_loss
+        self.needs_survey = bool(self.estimates) or self.needs_change_norm
+        self.restart_period = _restart_period(self.stages)
+        self.recordings: dict[Any, Any] = {}
+        """For `elementwise.record`."""
+        hosts = hosts or [HostGroup(len(infos), spec.rule, spec.maximize)]
+        self._host_stages = [self._stages_of(host) for host in hosts]
+        rules = {id(spec.rule): self.blocks[""]}
+        for host in hosts:
+            rules[id(host.rule)] = rules.get(id(host.rule)) or Block(host.rule, "")
+        self.host_rules = [rules[id(host.rule)] for host in hosts]
+        self.host_group_of = [number for number, host in enumerate(hosts) for _ in range(host.size)]
+        self._made: dict[Any, Cohort] = {}
+        depths = spec.layer_decay.depths(infos) if spec.layer_decay else [0] * len(infos)
+        halves = [*map(half_of, dtypes)] or [None] * len(infos)
+        self.cohort_of = list(map(self._resolve, infos, self.host_group_of, depths, halves))
+        """Each parameter's cohort; None if it is frozen."""
+        self.cohorts: dict[Cohort, list[int]] = {}
+        self.trained: list[int] = []
+        for index, cohort in enumerate(self.cohort_of):
+            if cohort is not None:
+                self.cohorts.setdefault(cohort, []).append(index)
+                self.trained.append(index)
+        used = {schedule.unit for _, schedule in spec.schedules()}
+        self.units = [unit for unit in UNITS[1:] if unit in used]
+        norms = {stage.needs_norm() for stage in self.stages} - {None}
+        self.needs_norm = bool(norms) or spec.on_nonfinite != "ignore"
+        self.needs_tensor_norms = "per_tensor" in norms
+        self.nominal_lr = self.nominals["lr"]
+        self._slots: dict[int, dict[str, Slot]] = {}
+
+    @classmethod
+    def of_samples(cls, spec: Spec) -> "Plan":
+        """For questions that come before the parameters do: one array of each low rank."""
+        infos = [ParamInfo.of_bare(str(rank), (2,) * rank) for rank in range(3)]
+        return cls(spec, infos, earlier=True)  # The spec's `parameters` are not meant for these.
+
+    def _stages_of(self, host: HostGroup) -> dict[str, Block]:
+        """By key."""
+        found = {x.key: self.blocks[x.key] for x in self.stages if x.key != Maximize.key}
+        if host.maximize:
+            found[Maximize.key] = _MAXIMIZE
+        if host.decay_mode and (decay := self.spec.weight_decay):
+            found[decay.key] = Block(replace(decay, mode=host.decay_mode), decay.key)
+        return found
+
+    def _resolve(
+        self, info: ParamInfo, number: int, depth: int, half: Half | None
+    ) -> Cohort | None:
+        positions = treatment.matching_groups(self.spec, info)
+        chosen = treatment.overriding_groups(self.spec, positions)
+        key = str(number) + "".join(f"g{position}" for position in positions)
+
+        def path(name: str) -> str:
+            return f"groups[{chosen[name]}].{name}" if name in chosen else name
+
+        def says(name: str, value: bool) -> bool:
+            return name in chosen and getattr(self.spec.groups[chosen[name]], name) is value
+
+        if says("frozen", True) or info.is_statistic:
+            return None
+        source = self.blocks[path("rule")] if "rule" in chosen else self.host_rules[number]
+        one = info.one_slice()
+        rule, of_host = source.options.for_param(one), self._host_stages[number]
+        decay = (self.blocks if "weight_decay" in chosen else of_host).get(path("weight_decay"))
+        if decay and treatment.is_spared(decay.options, info):
+            decay = None
+        if decay and not decay.options.suits(rule):
+            mode = decay.options.mode
+            raise SpecError(f"groups: {info.name} gets {rule.name}, which has no {mode} decay.")
+        slots = rule.slots(info.slice_shape)
+        by_slice = bool(info.stacked) and reads_whole_tensor(rule, self.stages, info.slice_shape)
+        starts = ((name, x.start, x.shape is None) for name, x in slots.items())
+        own = {stage.key: stage.for_param(one) for stage in self._selective}
+        if (
+            kind := (key, rule, decay, depth, half, by_slice, *own.values(), *starts)
+        ) in self._made:
+            return self._made[kind]
+
+        by_key = {name: block for name, block in of_host.items() if not says(name, False)}
+        by_key["weight_decay"] = decay or _NO_DECAY
+        every = (own.get(x.key, by_key[x.key].options) for x in STAGES if x.key in by_key)
+        stages = tuple(stage for stage in every if stage is not None)
+        factors = [(path("lr_scale"), 1)] * ("lr_scale" in chosen)
+        factors += [("layer_decay.rate", depth)] * (depth > 0)
+        sources = Sources(
+            source,
+            tuple(by_key[stage.key] for stage in _having(stages, "param_scalars")),
+            path("lr"),
+            tuple(factors),
+            tuple(probing.passed_on(source.options, one)),
+        )
+        self._made[kind] = Cohort(
+            f"{rule.name}{key}",
+            number,
+            rule,
+            decay.options if decay else None,
+            stages,
+            tuple(name for name, slot in _with_stages(slots, stages) if slot.start == "param"),
+            _moving_copies(slots, stages),
+            _restart_period(stages),
+            self.spec.count == "shared",
+            sources,
+            one,
+            by_slice,
+            half,
+            half if self.spec.precision.weights == "compensated" else None,
+        )
+        return self._made[kind]
+
+    def check_selectors(self, undecayed: Container[str] = ()) -> None:
+        """Refuse patterns that cannot work here. Warn of idle ones, and of guesses that matter."""
+        if not self.is_earlier:
+            checks.check(self.spec, self.described, self.infos, undecayed)
+
+    def redescribed(self, earlier: bool) -> "Plan":
+        """The plan under the earlier descriptions, or under today's."""
+        return Plan(self.spec, self.described, self._hosts, self._dtypes, earlier)
+
+    @functools.cached_property
+    def changed_since_earlier(self) -> list[str]:
+        """The parameters whose numbers or slots depend on which of the two it is."""
+        return treatment.changed_since_earlier(self.spec, self.described)
+
+    def slots(self, index: int) -> dict[str, Slot]:
+        """The arrays that one parameter keeps: the rule's, the stages', then the optional ones."""
+        cohort = self.cohort_of[index]
+        if cohort is not None and index not in self._slots:
+            of_rule = declared_slots(cohort.rule, self.infos[index])
+            every = _with_stages(of_rule, cohort.stages)
+            if cohort.is_sampled and 0 not in self.infos[index].shape:
+                every.append((SAMPLE, Slot(shape=(SAMPLE_LENGTH,))))
+            every += [(REMAINDER, Slot(dtype="int16"))] * bool(cohort.compensated)
+            names = [*dict(every[len(of_rule) :]), *cohort.first_tallies]
+            if clashes := sorted(of_rule.keys() & names):
+                raise SpecError(f"{cohort.rule.name}: the slot names {clashes} are the chain's.")
+            self._slots[index] = dict(every)
+            if self.spec.gradient_noise:
+                self._slots[index][PLACE] = Slot(self._places[index])
+        return self._slots.get(index, {})
+
+    @functools.cached_property
+    def _places(self) -> dict[int, places.Places]:
+        return places.places(self.infos, self.trained)
+
+    def compensated(self, index: int) -> Half | None:
+        """A parameter's dtype, if it keeps a `REMAINDER`."""
+        cohort = self.cohort_of[index]
+        return cohort.compensated if cohort else None
+
+    def required_slots(self, index: int) -> list[str]:
+        """All but the `OPTIONAL_SLOTS`."""
+        return [name for name in self.slots(index) if name not in OPTIONAL_SLOTS]
+
+    def first_tallies(self, index: int) -> Scalars:
+        cohort = self.cohort_of[index]
+        return {STEP: 0} if cohort is None else cohort.first_tallies
+
+    @functools.cached_property
+    def first_columns(self) -> dict[str, np.ndarray]:
+        """For each tally, its first value for every parameter; 0 where one does not keep it."""
+        rows = [self.first_tallies(index) for index in range(len(self.infos))]
+        kinds = {name: type(x) for row in ({STEP: 0}, *rows) for name, x in row.items()}
+        return {n: np.array([row.get(n, 0) for row in rows], kind) for n, kind in kinds.items()}
+
+    def first_counters(self) -> Counters:
+        """Python ints for counts and floats for the rest. A `_high` is a `Clock`'s second half."""
+        counters: Counters = {"step": 0, "skipped": 0}
+        if self.spec.accumulate > 1:
+            counters["pending"] = 0
+        for unit in self.units:
+            counters[unit] = counters[f"{unit}_high"] = 0
+        counters |= self.estimates
+        for stage in self.stages:
+            counters |= stage.counters()
+        rate = self.settings["lr"]
+        if isinstance(rate.value, Function) and rate.value.first is not None:
+            counters["last_lr"] = rate.value.first
+        else:
+            counters["last_lr"] = 0.0 if rate.is_traced else rate.at(NUMPY, Clock(0))
+        counters["grad_norm"] = 0.0 if self.needs_norm else math.nan
+        return counters | {"step_high": 0, IN_A_ROW: 0}
+
+    def takes_rows(self, index: int) -> bool:
+        """Whether a sparse gradient may stay sparse. Otherwise the backend makes it dense."""
+        cohort = self.cohort_of[index]
+        is_table = cohort is not None and cohort.rule.lazy and not self.infos[index].stacked
+        return is_table and all(stage.takes_rows for stage in self.stages)
+
+    @property
+    def has_average(self) -> bool:
+        of_rule = any(cohort.rule.keeps_average for cohort in self.cohorts)
+        return of_rule or self.spec.moving_average is not None
+
+    def require_average(self) -> None:
+        if not self.has_average:
+            raise SpecError("there are no averaged weights: add moving_average to the spec.")
+
+
+_NO_DECAY = Block(NO_DECAY, "no decay")
+_MAXIMIZE = Block(Maximize(), Maximize.key)
+
+
+def _restart_period(stages: Sequence[Stage]) -> int | None:
+    return next(filter(None, (stage.restart_period() for stage in stages)), None)
+
+
+def _moving_copies(slots: dict[str, Slot], stages: Sequence[Stage]) -> tuple[str, ...]:
+    of_rule = (name for name, slot in slots.items() if slot.start == "param")
+    return (*of_rule, *(name for stage in stages for name in stage.moving_copies()))
+
+
+def _having(stages: Sequence[Stage], method: str) -> tuple[Stage, ...]:
+    """The stages that do something in this method."""
+    return tuple(x for x in stages if getattr(type(x), method) is not getattr(Stage, method))
+
+
+def _with_stages(slots: dict[str, Slot], stages: Sequence[Stage]) -> list[tuple[str, Slot]]:
+    # Keras saves by position, and format 1 has the sum last.
+    ordered = sorted(stages, key=lambda stage: stage.key == "accumulate")
+    return [*slots.items(), *(item for stage in ordered for item in stage.slots().items())]

@@ -1,0 +1,150 @@
+"""What a spec does to one parameter, and so whether two descriptions of it come to the same."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from optiframe.params import ParamInfo, selects, stating
+from optiframe.params.infer import bare
+from optiframe.plan.slices import declared_slots, reads_whole_tensor
+from optiframe.rules import Rule
+from optiframe.spec import Spec
+from optiframe.spec.parameters import stated
+from optiframe.stages.decay import WeightDecay
+
+
+def matching_groups(spec: Spec, info: ParamInfo) -> list[int]:
+    groups = enumerate(spec.groups)
+    return [at for at, group in groups if any(selects(x, info) for x in group.match)]
+
+
+def overriding_groups(spec: Spec, positions: Sequence[int]) -> dict[str, int]:
+    """For each override, the last of these groups that gives it."""
+    return {
+        name: position
+        for position in positions
+        for name in spec.groups[position].__struct_fields__
+        if name not in ("match", "optional") and getattr(spec.groups[position], name) is not None
+    }
+
+
+def is_spared(decay: WeightDecay, info: ParamInfo) -> bool:
+    """An array that `_with_slots_of_rank` has left a guess is still spared as its name says."""
+    if info.doubts[1:] and (role := bare.named_role(info)):
+        info = dataclasses.replace(info, role=role)
+    return any(selects(selector, info) for selector in decay.exclude)
+
+
+def has_lazy_rows(rule: Rule, info: ParamInfo) -> bool:
+    """Whether all-zero rows of a dense gradient count as absent.
+
+    They do in tables. In a dense layer a zero row is a dead unit, and frameworks disagree on
+    which axis holds the rows. In a vector, a zero is a gradient like any other.
+    """
+    return rule.lazy and len(info.slice_shape) > 1 and (info.bare or info.role == "embedding")
+
+
+class Treatment(NamedTuple):
+    rule: Rule
+    decay: WeightDecay | None
+    overrides: dict[str, Any]
+    comes_first: bool
+    """For `layer_decay`."""
+    lazy_rows: Any
+    """The stored axes that tell them apart, if it has any."""
+    stack: tuple[Any, ...]
+    """Empty unless the chain sees it."""
+    layout: Any
+    """What the rule sees of it."""
+    stages: tuple[Any, ...]
+    """Those that it takes part in, each with what it sees of the layout."""
+
+
+def treatment(spec: Spec, info: ParamInfo) -> Treatment | None:
+    """None for a frozen parameter."""
+    chosen = overriding_groups(spec, matching_groups(spec, info)).items()
+    given = {name: getattr(spec.groups[position], name) for name, position in chosen}
+    if given.pop("frozen", False) or info.is_statistic:
+        return None
+    one = info.one_slice()
+    rule, decay = given.pop("rule", spec.rule).for_param(one), spec.weight_decay
+    decay = given.pop("weight_decay", decay)
+    if decay and is_spared(decay, info):  # A value of 0 may be written later.
+        decay = None
+    stages = spec.stages()
+    is_sliced = info.stacked and reads_whole_tensor(rule, stages, info.slice_shape)
+    own = (stage.for_param(one) for stage in stages)
+    return Treatment(
+        rule,
+        decay,
+        given,
+        bool(spec.layer_decay and spec.layer_decay.comes_first(info)),
+        has_lazy_rows(rule, info) and {x for axes in info.layout[: info.stacked + 1] for x in axes},
+        (info.stack_shape, info.axes[: info.stacked]) if is_sliced else (),
+        rule.layout_key(one.layout) if rule.canonical else None,
+        tuple((stage.key, stage.layout_key(one)) for stage in own if stage is not None),
+    )
+
+
+def resolved(spec: Spec, described: Sequence[ParamInfo], earlier: bool = False) -> list[ParamInfo]:
+    """With what the spec says of them. Or as in formats 1 and 2, when a spec had no say."""
+    infos = list(described)
+    if earlier:
+        return [dataclasses.replace(x.earlier or x, name=x.name, doubts=()) for x in infos]
+    infos = [_with_slots_of_rank(spec, info) for info in infos]
+    if spec.tensors == "as_stored":
+        infos = [_as_stored(spec, info) for info in infos]
+    return [stated(spec.parameters, info) for info in infos] if spec.parameters else infos
+
+
+def _with_slots_of_rank(spec: Spec, info: ParamInfo) -> ParamInfo:
+    """A bare array's name alone does not give it other slots, since saved state has its rank's.
+
+    It then stays a guess, for the spec to settle. A group that selects the role has settled it.
+    """
+    if bare.named_role(info) != info.role or (ranked := bare.by_rank(info)).role == info.role:
+        return info
+    if matching_groups(spec, ranked) != matching_groups(spec, info):
+        return info
+    old, new = (treatment(spec, x) for x in (ranked, info))
+    if old and new and declared_slots(old.rule, ranked) != declared_slots(new.rule, info):
+        return ranked
+    return info
+
+
+def differs_as_stored(spec: Spec, info: ParamInfo) -> bool:
+    return treatment(spec, stating.as_stored(info)) != treatment(spec, info)
+
+
+def _as_stored(spec: Spec, info: ParamInfo) -> ParamInfo:
+    """Where that changes nothing, the layout stays, for checkpoints to use."""
+    whole = stating.as_stored(info)
+    return (
+        whole if differs_as_stored(spec, info) else dataclasses.replace(info, doubts=whole.doubts)
+    )
+
+
+def changed_since_earlier(spec: Spec, described: Sequence[ParamInfo]) -> list[str]:
+    """The parameters whose numbers or slots are others under their earlier descriptions."""
+
+    def told(info: ParamInfo) -> Any:
+        return (
+            info.role,
+            info.axes,
+            info.canonical_shape,
+            info.stacked,
+            info.bare,
+            info.is_statistic,
+        )
+
+    def effect(info: ParamInfo) -> Any:
+        found = treatment(spec, info)
+        slots = declared_slots(found.rule, info).values() if found else ()
+        has_factors = any(slot.shape is not None for slot in slots)
+        return found, has_factors and (info.layout, info.canonical_shape)
+
+    has_say = spec.parameters or spec.tensors == "as_stored"
+    if not has_say and all(told(x) == told(x.earlier or x) for x in described):
+        return []  # An eager optax step asks each time.
+    pairs = zip(resolved(spec, described), resolved(spec, described, True), strict=True)
+    return [now.name for now, old in pairs if told(now) != told(old) and effect(now) != effect(old)]

@@ -1,0 +1,257 @@
+"""Reading and writing settings by the spec's keys, between steps."""
+
+import re
+import types
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from optiframe.base.fields import invalid, join, plain, read
+from optiframe.base.ops import known_zero
+from optiframe.base.traced import Traced
+from optiframe.errors import SpecError, UnknownSettingError, suggestion
+from optiframe.plan.plan import STEP, Plan
+from optiframe.rules import Rule
+from optiframe.rules.rprop import Rprop
+from optiframe.schedules.blocks import stand_in, with_reals
+from optiframe.spec.settings import Block, Setting, Values
+from optiframe.state import life
+from optiframe.state.storage import Storage
+from optiframe.state.written import Settings, of_member, simplest
+
+IN_PROPORTION = ("lr", "weight_decay")
+"""Where a host's groups differ in one of these, writing it keeps their ratios."""
+
+
+class Hyperparams(MutableMapping[str, Any]):
+    """An optimizer's real-valued settings. Writing one compiles nothing.
+
+    In an ensemble each has a leading axis of members, and takes one value or one for each.
+    """
+
+    def __init__(self, storage: Storage, owner: object = None) -> None:
+        self._storage, self._owner = storage, owner  # A storage may not keep its optimizer alive.
+
+    def __getitem__(self, key: str) -> Any:
+        storage, key = self._storage, _spelled(key)
+        leading = _leading_group(storage, key)
+        values = life.settings(storage, leading)
+        if storage.members:
+            values = {k: np.broadcast_to(x, storage.lead) for k, x in values.items()}
+        found = by_name(values)
+        if key in found or key in values:
+            return _for_members(found[key] if key in found else values[key], storage.members)
+        inside = [name for name in found if name.startswith(f"{key}.")]
+        if not inside:
+            raise _unknown(storage.plan, key)
+        return types.MappingProxyType({name[len(key) + 1 :]: self[name] for name in inside})
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def update(self, changes: Any = (), /, **more: Any) -> None:
+        """Write several at once. If any is refused, none is written."""
+        storage = self._storage
+        if storage.traced_settings():
+            raise RuntimeError("settings are written between compiled steps, not inside one")
+        values = parse(storage.plan, dict(changes, **more), storage.members)
+        if traced := [key for key, x in values.items() if isinstance(x, Traced)]:
+            raise SpecError(f"{traced[0]}: only to_optax takes a traced value.")
+        if "lr" in values:
+            require_effect(storage, values["lr"])
+        storage.write_settings(checked(storage.plan, spread(storage, values), storage.members))
+
+    def __delitem__(self, key: str) -> None:
+        """Give a setting back to the spec, or to what a host's group was made with."""
+        self._forget(keys_under(self._storage.plan, key))
+
+    def clear(self) -> None:
+        self._forget(set(self._storage.plan.settings))
+
+    def _forget(self, keys: set[str]) -> None:
+        storage = self._storage
+        every = without(storage.read_settings(), storage.first_settings(), keys)
+        storage.write_settings(checked(storage.plan, every, storage.members))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(by_name(self._storage.plan.settings))
+
+    def __len__(self) -> int:
+        return len(by_name(self._storage.plan.settings))
+
+    def __repr__(self) -> str:
+        return f"Hyperparams({dict(self)})"
+
+
+def require_effect(storage: Storage, rate: Any) -> None:
+    """Refuse a rate that the rule would ignore. One of 0 pauses it, and any other ends a pause."""
+    plan = storage.plan
+    if not (plan.cohorts and all(isinstance(cohort.rule, Rprop) for cohort in plan.cohorts)):
+        return
+    old = storage.read_settings()[0].get("lr", plan.nominal_lr)
+    has_begun = storage.to_numpy(storage.read_tallies()[STEP])[..., plan.trained].all(-1)
+    if np.any(has_begun & (old != 0) & (rate != 0) & (rate != old)):
+        raise SpecError(
+            "lr: rprop reads it only in a parameter's first update, so this would have no effect. "
+            "Write step_sizes to bound its steps, or call reset() first to start them again."
+        )
+
+
+def by_name(values: Values) -> dict[str, Any]:
+    """With `betas[0]` and `betas[1]` as the tuple `betas`."""
+    found: dict[str, Any] = {}
+    for key, value in values.items():
+        name = re.sub(r"\[\d+\]$", "", key)
+        found[name] = value if name == key else (*found.get(name, ()), value)
+    return found
+
+
+def _for_members(value: Any, members: int | None) -> Any:
+    if not members:
+        return value
+    array = np.stack(value, -1) if isinstance(value, tuple) else np.array(value)
+    array.flags.writeable = False  # It is a copy, so a write to it would be lost.
+    return array
+
+
+def _spelled(key: str) -> str:
+    key = re.sub(r"(^|\.)learning_rate$", r"\1lr", str(key))
+    return re.sub(r"(?<=clip_norm)\.value$|(?<=weight_decay)\.value$", "", key)
+
+
+def _unknown(plan: Plan, key: str) -> SpecError:
+    names, (prefix, _, field) = list(by_name(plan.settings)), key.rpartition(".")
+    block = plan.blocks.get(prefix)
+    if block and field in block.options.__struct_fields__:
+        reason = block.fixed.get(field, "it is part of the optimizer's structure")
+        return UnknownSettingError(f"{key}: cannot move, since {reason}. Set it in the spec.")
+    return UnknownSettingError(
+        f"{key}: this optimizer has no such number; it has {', '.join(names)}. "
+        f"Anything else must be in the spec.{suggestion(key, names)}"
+    )
+
+
+def keys_under(plan: Plan, key: str) -> set[str]:
+    """Those of the single numbers that a key stands for."""
+    key = _spelled(key)
+    found = {k for k in plan.settings if re.match(rf"{re.escape(key)}($|\[)", k)}
+    if not (found := found or {k for k in plan.settings if k.startswith(f"{key}.")}):
+        raise _unknown(plan, key)
+    return found
+
+
+def parse(plan: Plan, changes: Mapping[str, Any], members: int | None = None) -> Settings:
+    """By the key of each single number: a float, a vector over the members, or a `Traced`."""
+    names = by_name(plan.settings)
+    values: Settings = {}
+    for key, value in ((_spelled(key), plain(x)) for key, x in changes.items()):
+        if callable(value) or (isinstance(value, Mapping) and "schedule" in value):
+            raise SpecError(f"{key}: a schedule is part of the structure; put it in the spec.")
+        if isinstance(value, Mapping):
+            values |= parse(plan, {join(key, name): x for name, x in value.items()}, members)
+        elif key in plan.settings:
+            values[key] = _number(plan.settings[key], value, members)
+        elif key in names:
+            items = zip(names[key], _items(key, value, len(names[key]), members), strict=True)
+            values |= parse(plan, {setting.key: x for setting, x in items}, members)
+        elif inside := [name for name in names if name.startswith(f"{key}.")]:
+            raise invalid(key, value, f"a dict; or write {inside[0]}")
+        else:
+            raise _unknown(plan, key)
+    return values
+
+
+def parse_saved(plan: Plan, saved: Mapping[str, Any], members: int | None) -> Settings:
+    """A run may go on under a spec that lacks some settings, as `resuming` announces."""
+    return parse(plan, {key: x for key, x in saved.items() if key in plan.settings}, members)
+
+
+def _items(key: str, value: Any, size: int, members: int | None) -> Sequence[Any]:
+    if isinstance(value, list):
+        if len(value) == members and all(isinstance(x, list) and len(x) == size for x in value):
+            return list(zip(*value, strict=True))
+        if len(value) == size:
+            return value
+    each = f", or one such list for each of the {members} members" if members else ""
+    raise invalid(key, value, f"a list of {size} numbers{each}")
+
+
+def _number(setting: Setting, value: Any, members: int | None) -> Any:
+    if isinstance(value, Traced):
+        return value
+    if not (members and isinstance(value, list)):
+        return read(value, setting.real.kind, setting.key)
+    if len(value) != members:
+        raise invalid(setting.key, value, f"one number, or one for each of the {members} members")
+    if all(isinstance(x, Traced) for x in value):
+        return Traced(sum(x.array * row for x, row in zip(value, np.eye(members), strict=True)))
+    return simplest([read(x, setting.real.kind, setting.key) for x in value])
+
+
+def _leading_group(storage: Storage, key: str) -> int:
+    """The host group whose value stands for all."""
+    if key in IN_PROPORTION:
+        return next((number for number, x in enumerate(storage.proportions(key)) if x), 0)
+    return next((x.host_group for x in storage.plan.cohorts if x.sources.rate == key), 0)
+
+
+def spread(storage: Storage, values: Settings) -> list[Settings]:
+    """Each host group's settings after these are written."""
+    every = [each | values for each in storage.read_settings()]
+    for key in values.keys() & IN_PROPORTION if len(every) > 1 else ():
+        shares = storage.proportions(key)
+        if unit := shares[_leading_group(storage, key)]:
+            for each, share in zip(every, shares, strict=True):
+                each[key] = share if values[key] == unit else values[key] * (share / unit)
+    return every
+
+
+def without(
+    every: Sequence[Settings], firsts: Sequence[Settings], keys: Set[str]
+) -> list[Settings]:
+    """Each host group's settings once these are as they were at first."""
+    return [
+        {k: x for k, x in now.items() if k not in keys} | {k: first[k] for k in keys & first.keys()}
+        for now, first in zip(every, firsts, strict=True)
+    ]
+
+
+def checked(plan: Plan, every: list[Settings], members: int | None = None) -> list[Settings]:
+    """Each host group's settings, once they are known to agree with each other and the slots."""
+    others = [block for block in plan.blocks.values() if block.prefix]
+    for rule, settings in zip(plan.host_rules, every, strict=True):
+        for block in (rule, *others):
+            _check_slots(block, settings)
+            check_block(block, settings, members)
+    return every
+
+
+def _check_slots(block: Block, settings: Settings) -> None:
+    for field in getattr(block.options, "slot_switches", ()):
+        key = join(block.prefix, field)
+        if known_zero(getattr(block.options, field)) and not known_zero(settings.get(key, 0.0)):
+            raise SpecError(
+                f"{key}: is 0 in the spec, so the optimizer keeps no slot for it. "
+                "Give the spec any value above 0; after that, 0 can be written too."
+            )
+
+
+def check_block(
+    block: Block, settings: Settings, members: int | None, options: Any = None, path: str = ""
+) -> None:
+    """What the `check` of the block, or of these `options` in its place, says of the values."""
+    if block.keys.isdisjoint(settings):
+        return
+    spec = {key: real.of(block.options) for key, real in block.places.items()}
+    values = spec | {key: settings[key] for key in spec.keys() & settings.keys()}
+    if any(isinstance(x, Traced) for x in values.values()):
+        return  # They cannot be asked.
+    if isinstance(block.options, Rule):
+        values = {key: stand_in(x) for key, x in values.items()}
+    for member in range(members or 1):
+        try:
+            pairs = zip(block.places.values(), of_member(values, member).values(), strict=True)
+            with_reals(options or block.options, pairs).check()
+        except ValueError as error:
+            raise SpecError(f"{path or block.prefix or block.options.name}: {error}.") from None

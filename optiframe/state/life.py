@@ -1,0 +1,324 @@
+"""What happens to an optimizer's state between steps, on any backend's `Storage`.
+
+`chosen` is True, or has a flag for each member of an ensemble.
+"""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optiframe.base import trees
+from optiframe.base.ops import NUMPY, Array, Ops, known
+from optiframe.errors import SpecError, suggestion
+from optiframe.params import ROLES, read_selectors, selects
+from optiframe.plan.plan import IN_A_ROW, ORIGIN, REMAINDER, SAMPLE, STARTED, STEP, Plan
+from optiframe.rules import Slots
+from optiframe.rules.base import EstimatingRule
+from optiframe.schedules.clock import INT32_MAX, LIMB
+from optiframe.spec.settings import Values
+from optiframe.state import progress, replacement, written
+from optiframe.state.storage import Storage
+from optiframe.step import elementwise
+
+_WAIT_SECONDS = 60
+"""For another thread to leave `averaged()`. It may itself be waiting for this one."""
+
+
+class Snapshot(NamedTuple):
+    """The state as NumPy copies, in the framework's own layout. Its counts are whole numbers."""
+
+    counters: dict[str, np.ndarray]
+    slots: list[dict[str, np.ndarray]]
+    tallies: list[dict[str, np.ndarray]]
+
+    @classmethod
+    def first(cls, storage: Storage) -> "Snapshot":
+        """The state of a fresh optimizer for the weights as they are."""
+        plan, slots = storage.plan, []
+        for index, param in enumerate(map(storage.to_numpy, storage.read_params())):
+            declared = plan.slots(index).items()
+            slots.append({n: x.first_value(NUMPY, param, storage.members) for n, x in declared})
+        counters, *tallies = (
+            {name: np.full(storage.lead, value) for name, value in values.items()}
+            for values in (whole_counters(plan), *map(plan.first_tallies, range(len(slots))))
+        )
+        return cls(counters, slots, tallies)
+
+
+def whole_counters(plan: Plan) -> dict[str, Any]:
+    """The first values of a snapshot's counters."""
+    return {n: x for n, x in plan.first_counters().items() if not n.endswith("_high")}
+
+
+def require_training_weights(storage: Storage, action: str) -> None:
+    if storage.swapped:
+        raise RuntimeError(f"{action} cannot be used {storage.while_swapped}")
+
+
+def wait_for_training_weights(storage: Storage, action: str) -> None:
+    """`require_training_weights`, once another thread's `averaged()` has ended. Hold the lock."""
+    if storage.swapped_by not in (None, threading.get_ident()):
+        storage.swap_ended.wait_for(lambda: storage.swapped_by is None, _WAIT_SECONDS)
+        if storage.swapped_by is not None:
+            raise RuntimeError(
+                f"{action} has waited {_WAIT_SECONDS} s for another thread to leave averaged(). "
+                "To evaluate while training goes on, read optimizer.average instead."
+            )
+    require_training_weights(storage, action)
+
+
+def needs_minimize(plan: Plan) -> SpecError:
+    return SpecError(
+        f"{plan.needs_loss} needs the loss, and was given only gradients. Call "
+        "optiframe.Optimizer's minimize(loss_fn, *batch). A torch optimizer's step(closure) and "
+        "optax's update(..., value_fn=) also do, where no batch or divergence is needed."
+    )
+
+
+def require_solver(storage: Storage) -> None:
+    """Before a step on given gradients."""
+    if storage.plan.needs_loss and not storage.is_solving:
+        raise needs_minimize(storage.plan)
+
+
+def metrics(storage: Storage) -> dict[str, Any]:
+    counters = _counters(storage)
+    storage.watch.look(counters, raises=False)
+    values = progress.metrics(NUMPY, counters | {"step_high": 0})
+    return {name: progress.to_python(value) for name, value in values.items()}
+
+
+def advance(storage: Storage, amounts: Mapping[str, Array]) -> None:
+    storage.write_counters(progress.advanced(storage.read_counters(), amounts))
+    storage.watch.units.advanced(amounts)
+
+
+def watch(storage: Storage, now: bool = False, raises: bool = True) -> None:
+    """Say if the run does not train: after a step, or `now` after many that ran compiled."""
+    storage.watch.countdown -= 1
+    if (now or storage.watch.countdown < 1) and not storage.traced_settings():
+        storage.watch.look(_counters(storage), raises)
+
+
+def _as_scheduled(storage: Storage, group: int) -> tuple[Ops, Plan, Values, written.Written]:
+    plan, traced = storage.plan, storage.traced_settings()
+    xp: Ops = storage.xp if traced else NUMPY
+    now: Values = {}
+    if traced and plan.moving:
+        now = written.scheduled(xp, plan, storage.read_counters())
+    elif plan.moving:
+        counters = {name: progress.to_python(x) for name, x in _counters(storage).items()}
+        now = written.scheduled(xp, plan, counters)
+    return xp, plan, now, traced or written.Written(storage.read_settings()[group])
+
+
+def settings(storage: Storage, group: int = 0) -> dict[str, Array]:
+    """Each setting of a host group as the next update will find it; a rate or decay by its peak."""
+    return written.as_read(*_as_scheduled(storage, group))
+
+
+def in_force(storage: Storage, group: int = 0) -> Values:
+    """The same with every schedule applied, but only those that may differ from the spec's."""
+    return written.in_force(*_as_scheduled(storage, group))
+
+
+def next_rate(storage: Storage, group: int = 0) -> float:
+    """The rate of one model's next update, with its schedule."""
+    plan = storage.plan
+    counters = {name: progress.to_python(x) for name, x in _counters(storage).items()}
+    now, held = written.scheduled(NUMPY, plan, counters), storage.read_settings()[group]
+    return float(
+        written.in_force(NUMPY, plan, now, written.Written(held)).get("lr", plan.nominal_lr)
+    )
+
+
+def weights(storage: Storage) -> list[Array]:
+    """Copies of the parameters."""
+    return [storage.xp.copy(param) for param in storage.read_params()]
+
+
+def resync(storage: Storage, chosen: Array = True) -> None:
+    """Restart the average, and all that `replacement` would, from the weights as they are."""
+    require_training_weights(storage, "resync")
+    plan, xp, counts = storage.plan, storage.xp, storage.read_tallies()[STEP]
+    pairs = zip(plan.cohort_of, storage.read_params(), unstarted_flags(storage), strict=True)
+    for index, (cohort, param, unstarted) in enumerate(pairs):
+        if cohort is None or not (cohort.is_sampled or "average" in plan.slots(index)):
+            continue
+        old = storage.read_slots(index)
+        new = {"average": xp.widen(param)} if "average" in old else {}
+        if storage.has_slots(index):
+            new |= replacement.restarted(xp, cohort, param, old)
+            new |= _sample_ending_at(storage, index, param, old, stands_still=True)
+        for name in new.keys() - {*cohort.copies, "average", REMAINDER, SAMPLE}:
+            # A rule's sums have nothing to undo before its first update.
+            new[name] = xp.select(counts[..., index] > 0, new[name], old[name])
+        if unstarted is True:  # Its first update takes the copies.
+            new = {name: x for name, x in new.items() if name not in cohort.copies}
+        if new:
+            storage.write_slots(index, {n: xp.select(chosen, x, old[n]) for n, x in new.items()})
+
+
+def end_step_here(storage: Storage, indices: Iterable[int]) -> None:
+    """Count what we have just written to these parameters as part of their last update."""
+    params = storage.read_params()
+    for index in filter(storage.has_slots, indices):
+        if new := _sample_ending_at(storage, index, params[index], storage.read_slots(index)):
+            storage.write_slots(index, new)
+
+
+def _sample_ending_at(
+    storage: Storage, index: int, param: Array, slots: Slots, stands_still: bool = False
+) -> Slots:
+    """The sample if the last update had left `param`. One that was never taken stays so."""
+    if (old := slots.get(SAMPLE)) is None:
+        return {}
+    xp = storage.xp
+    left = replacement.elements(xp, storage.plan.infos[index], param)
+    before = left if stands_still else xp.cast(old[..., replacement.BEFORE], left)
+    earlier = left if stands_still else old[..., replacement.EARLIER]
+    new = xp.cast(replacement.taken(xp, earlier, before, left, param.dtype), old)
+    return {SAMPLE: xp.where(old[..., replacement.PRECISION :] > 0, new, old)}
+
+
+def selected(plan: Plan, selector: str | Sequence[str] | None) -> list[int]:
+    """The parameters that any of these selectors names, or all."""
+    if selector is None:
+        return list(range(len(plan.infos)))
+    found: set[int] = set()
+    for one in read_selectors(selector, "reset"):
+        indices = {index for index, info in enumerate(plan.infos) if selects(one, info)}
+        if not indices:
+            names = ", ".join(info.name for info in plan.infos[:6])
+            problem = f"reset: {one!r} matches no parameter ({names}, ...)."
+            raise SpecError(problem + suggestion(one, ROLES) * (one not in ROLES))
+        found |= indices
+    return sorted(found)
+
+
+def reset(storage: Storage, indices: Sequence[int], chosen: Array = True) -> None:
+    """Give these parameters the slots and counts of a fresh run. The run's schedules go on."""
+    require_training_weights(storage, "reset")
+    plan, xp, params = storage.plan, storage.xp, storage.read_params()
+    columns, counters = storage.read_tallies(), storage.read_counters()
+    for index in indices:
+        old = storage.read_slots(index)
+        first = {
+            n: plan.slots(index)[n].first_value(xp, params[index], storage.members)
+            for n in plan.required_slots(index)
+        }
+        if SAMPLE in old:
+            first[SAMPLE] = xp.full(None, 0.0, old[SAMPLE])
+        if REMAINDER in old:  # It is part of the weight, and stays unless that was replaced.
+            replaced = replacement.was_replaced(xp, plan.infos[index], params[index], old)
+            first[REMAINDER] = xp.select(replaced, old[REMAINDER] * 0, old[REMAINDER])
+        storage.write_slots(index, {n: xp.select(chosen, x, old[n]) for n, x in first.items()})
+    if isinstance(rule := plan.spec.rule, EstimatingRule):
+        names = plan.estimates if {*plan.trained} <= {*indices} else rule.running_sums
+        storage.write_counters(
+            {n: _first_where(xp, chosen, plan.estimates[n], counters[n]) for n in names}
+        )
+
+    firsts: dict[str, Array] = dict(plan.first_columns)
+    if isinstance(columns[STEP], np.ndarray):
+        xp, counters = NUMPY, _counters(storage) | {"step_high": 0}
+    if ORIGIN in firsts:
+        firsts[ORIGIN] = progress.updates_done(xp, counters)[..., None]
+    where = np.isin(np.arange(len(params)), indices) & np.reshape(chosen, (*np.shape(chosen), 1))
+    mask = xp.constant(where, None, columns[STEP])
+    storage.write_tallies(
+        {n: xp.where(mask, xp.convert(firsts[n], x), x) for n, x in columns.items()}
+    )
+
+
+def _first_where(xp: Ops, chosen: Array, first: float, old: Array) -> Array:
+    xp = NUMPY if known(old) or isinstance(old, np.ndarray) else xp
+    return first + 0 * old if chosen is True else xp.select(chosen, first + 0 * old, old)
+
+
+def copy_member(storage: Storage, source: int, target: int) -> None:
+    """Make one member of an ensemble the same as another: weights, state and settings."""
+
+    def copied(x: Any) -> Any:
+        if np.ndim(x):  # A setting may be one number for all.
+            x = np.array(x)
+            x[target] = x[source]
+        return x
+
+    require_training_weights(storage, "copy_member")
+    params = [copied(storage.to_numpy(param)) for param in storage.read_params()]
+    state, (old,) = trees.mapped(copied, snapshot(storage)), storage.read_settings()
+    storage.write_params(params)
+    restore(storage, state)
+    storage.write_settings([{key: written.simplest(copied(x)) for key, x in old.items()}])
+
+
+def restart(storage: Storage, chosen: Array = True) -> None:
+    """Start a new run from the weights as they are. Written settings stay."""
+
+    def merged(first: Slots, old: Slots) -> Slots:
+        return {name: NUMPY.select(chosen, first[name], x) for name, x in old.items()}
+
+    require_training_weights(storage, "reinitialize")
+    first, old = Snapshot.first(storage), snapshot(storage)
+    slots, tallies = (list(map(merged, *pair)) for pair in zip(first[1:], old[1:], strict=True))
+    restore(storage, Snapshot(merged(first.counters, old.counters), slots, tallies))
+
+
+def snapshot(storage: Storage) -> Snapshot:
+    plan, slots = storage.plan, []
+    pairs = zip(plan.cohort_of, storage.read_params(), unstarted_flags(storage), strict=True)
+    for index, (cohort, param, unstarted) in enumerate(pairs):
+        held = storage.read_slots(index)
+        if cohort:  # So that the same history saves the same numbers on every backend.
+            held = held | elementwise.started(storage.xp, cohort, param, held, unstarted)
+        slots.append({name: storage.to_numpy(held[name]) for name in plan.slots(index)})
+    columns = {name: storage.to_numpy(x) for name, x in storage.read_tallies().items()}
+    tallies = [
+        {n: np.array(columns[n][..., index], type(x)) for n, x in plan.first_tallies(index).items()}
+        for index in range(len(slots))
+    ]
+    return Snapshot(_counters(storage), slots, tallies)
+
+
+def restore(storage: Storage, saved: Snapshot) -> None:
+    """Take over a snapshot that is known to fit the plan."""
+    plan, counters, narrow = storage.plan, dict(saved.counters), storage.xp.narrow
+    counters.setdefault(IN_A_ROW, np.zeros(storage.lead, int))  # Formats before 4 lack it.
+    for name in ("step", *plan.units):
+        split = counters[name] > (-1 if name != "step" else INT32_MAX if narrow else np.inf)
+        high = counters[f"{name}_high"] = np.asarray(counters[name] // LIMB * split)
+        counters[name] = np.asarray(counters[name] - high * LIMB)
+    columns = {n: np.tile(first, (*storage.lead, 1)) for n, first in plan.first_columns.items()}
+    for index, (slots, tallies) in enumerate(zip(saved.slots, saved.tallies, strict=True)):
+        storage.write_slots(index, slots)
+        for name, value in tallies.items():
+            capped = narrow and columns[name].dtype.kind == "i"
+            columns[name][..., index] = np.minimum(value, INT32_MAX) if capped else value
+    storage.write_counters(counters)
+    storage.write_tallies(columns)
+    storage.watch.countdown = 1  # The run may have been saved just short of an alarm.
+
+
+def _counters(storage: Storage) -> dict[str, np.ndarray]:
+    held = {name: storage.to_numpy(x) for name, x in storage.read_counters().items()}
+    counters = {}
+    for name, first in whole_counters(storage.plan).items():
+        value = counters[name] = np.full(storage.lead, held[name], type(first))
+        value += held.get(f"{name}_high", np.array(0)).astype(np.int64) * LIMB
+    return counters
+
+
+def unstarted_flags(storage: Storage) -> list[Array]:
+    """For each parameter, whether it has had no update: a Python bool wherever that is certain."""
+    column, plan = storage.read_tallies().get(STARTED, np.zeros(0)), storage.plan
+    if not isinstance(column, np.ndarray) and (readable := storage.xp.readable(column)) is not None:
+        column = readable
+    flags = [
+        column[..., index] < 1 if STARTED in plan.first_tallies(index) else False
+        for index in range(len(plan.infos))
+    ]
+    plain = isinstance(column, np.ndarray)
+    return [bool(np.all(x)) if plain and np.all(x) == np.any(x) else x for x in flags]

@@ -1,0 +1,213 @@
+"""Reading and moving the counters between steps, and the notices that go with them."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from optiframe.base.ops import NUMPY, Array, Ops, known_zero
+from optiframe.base.traced import Traced, holds
+from optiframe.errors import NON_FINITE_MESSAGE, NonFiniteError, OptiframeWarning
+from optiframe.plan.plan import IN_A_ROW, Counters, Plan
+from optiframe.schedules import UNITS, Function, Schedule
+from optiframe.schedules.clock import INT32_MAX, LIMB, Clock
+from optiframe.solvers.line_search import SHARE
+from optiframe.spec import Spec
+
+
+def advanced(counters: Counters, amounts: Mapping[str, Array]) -> Counters:
+    """The counters that change when `amounts` pass. Units that no schedule reads are not kept."""
+    changed = {}
+    for unit, amount in amounts.items():
+        if unit not in UNITS[1:]:
+            raise TypeError(f"advance takes {', '.join(UNITS[1:])}; got {unit!r}")
+        if isinstance(amount, numbers.Real):
+            if not (0 <= float(amount) < 2**60 and amount == math.floor(amount)):
+                raise ValueError(f"{unit} must be a whole number >= 0, got {amount!r}")
+            amount = math.floor(amount)
+        if unit in counters:
+            clock = Clock(counters[unit], counters[f"{unit}_high"])
+            changed[unit], changed[f"{unit}_high"] = clock.plus(amount)
+    return changed
+
+
+def clock(xp: Ops, counters: Counters, unit: str, period: int | None = None) -> Clock:
+    """A unit's count. For a rate, lookahead may restart that of the updates with this `period`."""
+    if unit != "updates":
+        return Clock(counters[unit], counters.get(f"{unit}_high", 0))
+    count = Clock(counters["step"], counters.get("step_high", 0))
+    return Clock(count.remainder(xp, period)) if period else count
+
+
+def updates_done(xp: Ops, counters: Counters) -> Array:
+    """As one integer, which with 32 bits stops at its largest value."""
+    low, high = counters["step"], counters["step_high"]
+    if known_zero(high):
+        return low
+    return xp.where(high > 0, INT32_MAX, low) if xp.narrow else low + high * LIMB
+
+
+def metrics(xp: Ops, counters: Counters) -> dict[str, Array]:
+    names = {"lr": "last_lr", "grad_norm": "grad_norm", "skipped": "skipped"}
+    names |= {name: name for name in (SHARE, "d_growth") if name in counters}
+    return {"step": updates_done(xp, counters)} | {n: counters[key] for n, key in names.items()}
+
+
+def to_python(value: Any) -> Any:
+    """A Python number, or a NumPy array with one value for each member of an ensemble."""
+    value = np.array(value.tolist() if hasattr(value, "tolist") else value)
+    return value if value.ndim else value.item()
+
+
+def checked_rate(value: Any) -> float:
+    rate = float(value)
+    if not 0 <= rate < math.inf:
+        raise ValueError(f"lr: got {value!r}, expected a finite number >= 0")
+    return rate
+
+
+def report_skip(plan: Plan, skipped: int) -> None:
+    """Tell the user that an update was skipped, the `skipped`-th so far; 0 if it was not."""
+    if not skipped:
+        return
+    also = f"; or the cause is the value of {' or '.join(plan.unchecked)}" * bool(plan.unchecked)
+    if plan.spec.on_nonfinite == "raise":
+        raise NonFiniteError(NON_FINITE_MESSAGE + also)
+    if skipped & (skipped - 1) == 0:  # Powers of two: a run that is stuck keeps saying so.
+        warnings.warn(
+            f"skipped an update whose gradient is not finite ({skipped} so far){also}",
+            OptiframeWarning,
+            stacklevel=2,
+        )
+
+
+class UnitWatch:
+    """Warns once if a schedule's unit is not advanced. A call of `advance` with nothing to add
+    shows that the program knows of it."""
+
+    PATIENCE, PATIENCE_AT_RATE_0 = 200, 3
+    """In updates. The second is for a rate that starts at 0, under which nothing trains."""
+
+    def __init__(self, spec: Spec) -> None:
+        followed = [(path, x) for path, x in spec.schedules() if x.unit != "updates"]
+        self.waiting: dict[str, str] = {x.unit: path for path, x in followed}
+        """Each unit that may never have been advanced, with a setting that follows it."""
+        self._at_rate_0: dict[str, str] = {
+            x.unit: path for path, x in followed if _is_rate_from_0(path, x)
+        }
+        self.waiting |= self._at_rate_0
+
+    def advanced(self, amounts: Mapping[str, Array]) -> None:
+        for unit in [unit for unit, x in amounts.items() if not known_zero(x)] or amounts:
+            self.waiting.pop(unit, None)
+
+    def patience(self, unit: str) -> int:
+        return self.PATIENCE_AT_RATE_0 if unit in self._at_rate_0 else self.PATIENCE
+
+    def is_stuck(self, counters: Counters, unit: str) -> Array:
+        idle = (counters[unit] < 1) & (counters.get(f"{unit}_high", 0) < 1)
+        return (counters["step"] >= self.patience(unit)) & idle
+
+    def look(self, counters: Counters) -> None:
+        """At numbers that are not traced."""
+        for unit in list(self.waiting):
+            if np.any(self.is_stuck(counters, unit)):
+                result = "the rate is still 0" if unit in self._at_rate_0 else "it is at its start"
+                warnings.warn(
+                    f"the schedule of {self.waiting.pop(unit)} counts {unit}, and none have passed "
+                    f"in {self.patience(unit)} updates, so {result}. Count them with "
+                    f"advance({unit}=...). If that is still to come, advance({unit}=0) says so.",
+                    OptiframeWarning,
+                    stacklevel=2,
+                )
+
+
+def _is_rate_from_0(path: str, schedule: Schedule) -> bool:
+    is_rate = path.rpartition(".")[2] == "lr"
+    return is_rate and not holds(schedule, (Traced, Function)) and not schedule.at(NUMPY, Clock(0))
+
+
+class RunWatch:
+    """Says when a run does not train, because all is skipped or a unit never moves.
+
+    It judges by the counters alone. Python asks for them only when `countdown` runs out, since
+    that may stall a device. Compiled code calls `look` on the host where `is_due` holds.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        self.units = UnitWatch(spec)
+        self._max_skips = spec.max_skips if spec.on_nonfinite == "skip" else math.inf
+        self._told: set[int] = set()
+        """The members that are known to skip without end; 0 stands for a single model."""
+        self.countdown = self._calls_until_due(0, 0)
+        """In calls of the step. Nothing can be due sooner."""
+
+    def _calls_until_due(self, updates: int, skips: int) -> float:
+        units = [self.units.patience(unit) - updates for unit in self.units.waiting]
+        return max(min([self._max_skips - skips, *(x for x in units if x > 0)]), 1)
+
+    def is_due(self, counters: Counters) -> Array:
+        """After a step, on arrays that may be traced. It holds at few steps of any run."""
+        due = counters[IN_A_ROW] < 0
+        if self._max_skips < math.inf:
+            due = (counters[IN_A_ROW] > 0) & (counters[IN_A_ROW] % self._max_skips < 1)
+        for unit in self.units.waiting:
+            is_now = counters["step"] % self.units.patience(unit) < 1
+            due = due | (self.units.is_stuck(counters, unit) & is_now)
+        return due
+
+    def look(self, counters: Counters, raises: bool = True) -> None:
+        """At numbers that are not traced. Without `raises`, it warns where it would raise."""
+        skips = np.ravel(counters[IN_A_ROW])
+        self.countdown = self._calls_until_due(int(np.max(counters["step"])), int(skips.min()))
+        self.units.look(counters)
+        stuck = np.flatnonzero(skips >= self._max_skips).tolist()
+        is_news, self._told = not self._told.issuperset(stuck), set(stuck)
+        if not stuck:
+            return
+        whose = "the run" if len(stuck) == len(skips) else f"the members {stuck}"
+        message = self.message(whose, skips[stuck].min())
+        if raises and len(stuck) == len(skips):
+            raise NonFiniteError(message)
+        if is_news:
+            warnings.warn(message, OptiframeWarning, stacklevel=2)
+
+    def message(self, whose: str, skips: int) -> str:
+        return (
+            f"{whose} skipped the last {skips} updates, whose gradients were not finite, and so "
+            f"stopped training (max_skips: {self._max_skips}). Look for a NaN or an infinity in "
+            "the data, the weights or the loss."
+        )
+
+
+class RateWatch:
+    """Warns once if a host keeps changing the rate while the spec schedules it too."""
+
+    def __init__(self, spec: Spec) -> None:
+        varies = isinstance(spec.lr, Schedule) and (
+            spec.lr.kind != "constant" or spec.lr.warmup_steps
+        )
+        self._changes_left = 2 if varies else 0  # One change is a setting, not a schedule.
+
+    @property
+    def is_active(self) -> bool:
+        return self._changes_left > 0
+
+    def written(self, old: Array, new: Array) -> None:
+        """A rate of 0 is a pause, such as the step by which torch's checkpoints make the slots.
+
+        One that another member or group had already is a copy.
+        """
+        if not (np.any(old) and np.any(new)) or np.isin(new, old).all():
+            return
+        self._changes_left -= 1
+        if self._changes_left == 0:
+            warnings.warn(
+                "the learning rate is scheduled twice, by the spec and from outside. The written "
+                "rate replaces the schedule's peak, so the two shapes multiply.",
+                OptiframeWarning,
+                stacklevel=2,
+            )

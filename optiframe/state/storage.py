@@ -1,0 +1,221 @@
+"""Where an optimizer's arrays are kept: what a backend gives so that the core can manage them."""
+
+import abc
+import functools
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optiframe.base import trees
+from optiframe.base.ops import Array, Ops, to_numpy
+from optiframe.errors import CheckpointError
+from optiframe.plan.plan import Counters, Plan
+from optiframe.rules import Slots
+from optiframe.state.progress import RateWatch, RunWatch
+from optiframe.state.tallies import Columns
+from optiframe.state.written import Settings, Written
+
+
+class Storage(abc.ABC):
+    """Plain reading and writing, in the order of `plan.infos`. `life` decides what to write.
+
+    In an ensemble, all but the settings have a leading axis of members. A write takes NumPy's or
+    the framework's arrays, of any dtype, for some or all names, and shares no memory with them.
+    """
+
+    plan: Plan
+    xp: Ops
+    members: int | None = None
+    swapped = False
+    """The averaged weights are in the parameters."""
+    swapped_by: int | None = None
+    """The thread that is inside `averaged()`."""
+    while_swapped = "inside `with optimizer.averaged()`"
+    is_solving = False
+    """A solver is making the steps."""
+    in_place = False
+    """What it gives to read goes on changing as the steps do."""
+
+    @functools.cached_property
+    def watch(self) -> RunWatch:
+        return RunWatch(self.plan.spec)
+
+    @functools.cached_property
+    def lock(self) -> Any:
+        """Held during a step, a load, and each of the two swaps of `averaged()`."""
+        return vars(self).setdefault("lock", threading.RLock())
+
+    @functools.cached_property
+    def swap_ended(self) -> threading.Condition:
+        condition: threading.Condition = threading.Condition(self.lock)
+        return condition
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in ("lock", "swap_ended")}
+
+    @abc.abstractmethod
+    def read_params(self) -> list[Array]: ...
+
+    @abc.abstractmethod
+    def write_params(self, values: Iterable[Array]) -> None: ...
+
+    @abc.abstractmethod
+    def read_slots(self, index: int) -> Slots: ...
+
+    @abc.abstractmethod
+    def write_slots(self, index: int, slots: Slots) -> None: ...
+
+    @abc.abstractmethod
+    def read_counters(self) -> Counters: ...
+
+    @abc.abstractmethod
+    def write_counters(self, counters: Counters) -> None: ...
+
+    @abc.abstractmethod
+    def read_tallies(self) -> Columns: ...
+
+    @abc.abstractmethod
+    def write_tallies(self, columns: Columns) -> None:
+        """Always all of them."""
+
+    @abc.abstractmethod
+    def read_settings(self) -> list[Settings]:
+        """Each host group's written settings."""
+
+    @abc.abstractmethod
+    def write_settings(self, settings: Sequence[Settings]) -> None:
+        """All of them, checked. What a group's dict lacks goes back to the spec."""
+
+    def has_slots(self, index: int) -> bool:
+        """False while they are still to be made, which a write would do."""
+        return True
+
+    def keep_params(self) -> list[Array]:
+        """Before `lend_params`, what `return_params` will take. It changes nothing."""
+        return [self.xp.copy(param) for param in self.read_params()]
+
+    def lend_params(self, values: Sequence[Array]) -> None:
+        """Put other values into the parameters for a while."""
+        self.write_params(values)
+
+    def return_params(self, kept: Sequence[Array]) -> None:
+        """Undo `lend_params`, however far that got. It may be called twice."""
+        self.write_params(kept)
+
+    def write_slot_start(self, index: int, name: str, start: Array, axis: int) -> None:
+        """Replace as much of a slot as `start` covers along an axis."""
+        rest = self.read_slots(index)[name][(*[slice(None)] * axis, slice(start.shape[axis], None))]
+        self.write_slots(index, {name: self.xp.concatenate([start, rest], axis)})
+
+    def redescribe(self, earlier: bool) -> None:
+        """Change to `plan.redescribed(earlier)`. The caller then writes all of the state."""
+        raise CheckpointError("this backend cannot go on under the roles of earlier state")
+
+    def traced_settings(self) -> Written | None:
+        """In place of `read_settings`, while Python cannot read them."""
+        return None
+
+    def first_settings(self) -> list[Settings]:
+        """Those that each host group was made with."""
+        return [{}]
+
+    def proportions(self, key: str) -> list[float]:
+        """Of the host groups' rates or decays."""
+        return [1.0]
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        """A copy of the whole array; bfloat16 comes as float32."""
+        return np.array(to_numpy(array))
+
+    @property
+    def lead(self) -> tuple[int, ...]:
+        return () if self.members is None else (self.members,)
+
+
+class State(NamedTuple):
+    """All but the settings, as arrays that a framework can trace, and map over members."""
+
+    slots: list[Slots]
+    counters: Counters
+    tallies: Columns
+
+    @classmethod
+    def first(
+        cls, xp: Ops, plan: Plan, params: Sequence[Array], members: int | None = None
+    ) -> "State":
+        def array(value: Any) -> Array:
+            value = np.full(
+                np.shape(value) if members is None else (members, *np.shape(value)), value
+            )
+            return xp.constant(value, xp.integer if value.dtype.kind == "i" else xp.wide)
+
+        slots = [
+            {name: slot.first_value(xp, param, members) for name, slot in plan.slots(index).items()}
+            for index, param in enumerate(params)
+        ]
+        counters, tallies = (
+            {name: array(value) for name, value in values.items()}
+            for values in (plan.first_counters(), plan.first_columns)
+        )
+        return cls(slots, counters, tallies)
+
+
+class ArrayStorage(Storage):
+    """For arrays that are replaced and never changed: a tree of parameters, and a `State`."""
+
+    def __init__(
+        self, xp: Ops, plan: Plan, tree: Any, members: int | None = None, state: State | None = None
+    ) -> None:
+        self.xp, self.plan, self.tree, self.members = xp, plan, tree, members
+        self.state = state or State.first(xp, plan, self.read_params(), members)
+        self.settings: Settings = {}
+        self._watch = RateWatch(plan.spec)
+
+    def redescribe(self, earlier: bool) -> None:
+        self.plan = self.plan.redescribed(earlier)
+        self.state = State.first(self.xp, self.plan, self.read_params(), self.members)
+
+    def like(self, new: Array, old: Array) -> Array:
+        """A copy of `new` that can take the place of `old`."""
+        return self.xp.copy(self.xp.convert(new, old))
+
+    def _merged(self, old: dict[str, Array], new: dict[str, Array]) -> dict[str, Array]:
+        return old | {name: self.like(value, old[name]) for name, value in new.items()}
+
+    def read_params(self) -> list[Array]:
+        return list(trees.flatten(self.tree).values())
+
+    def replace_params(self, arrays: Sequence[Array]) -> None:
+        """Keep these very arrays."""
+        self.tree = trees.unflatten(self.tree, arrays)
+
+    def write_params(self, values: Iterable[Array]) -> None:
+        self.replace_params(list(map(self.like, values, self.read_params())))
+
+    def read_slots(self, index: int) -> Slots:
+        return self.state.slots[index]
+
+    def write_slots(self, index: int, slots: Slots) -> None:
+        self.state.slots[index] = self._merged(self.state.slots[index], slots)
+
+    def read_counters(self) -> Counters:
+        return self.state.counters
+
+    def write_counters(self, counters: Counters) -> None:
+        self.state = self.state._replace(counters=self._merged(self.state.counters, counters))
+
+    def read_tallies(self) -> Columns:
+        return self.state.tallies
+
+    def write_tallies(self, columns: Columns) -> None:
+        self.state = self.state._replace(tallies=self._merged(self.state.tallies, columns))
+
+    def read_settings(self) -> list[Settings]:
+        return [dict(self.settings)]
+
+    def write_settings(self, settings: Sequence[Settings]) -> None:
+        old, new = (x.get("lr", self.plan.nominal_lr) for x in (self.settings, *settings))
+        self._watch.written(old, new)
+        self.settings = dict(settings[0])

@@ -1,0 +1,105 @@
+"""Settings that were written since the spec was, and the values in force that follow from both.
+
+A storage keeps them as a dict by key, of numbers, or of vectors over an ensemble's members.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optiframe.base.ops import Array, Ops
+from optiframe.plan.plan import Counters, Plan
+from optiframe.spec.settings import Values
+from optiframe.state.progress import clock
+
+Settings = dict[str, Any]
+"""The written ones of one host group."""
+
+
+class Written(NamedTuple):
+    """As a step takes them."""
+
+    values: Values
+    flags: Values = {}  # noqa: RUF012  Never changed.
+    """For a key that is among the values anyway, whether it was written."""
+    complements: Values = {}  # noqa: RUF012
+    """1 - value, for a fraction in 32 bits."""
+
+    def has(self, key: str) -> Array:
+        return self.flags.get(key, key in self.values)
+
+
+def flagged(plan: Plan) -> list[str]:
+    """The keys that need a flag. For the others, the spec's number does as well as none."""
+    moving = [x for x in plan.moving if x.is_traced or not x.keeps_shape]
+    return [x.key for x in (*moving, *plan.group_rates)]
+
+
+def scheduled(xp: Ops, plan: Plan, counters: Counters) -> Values:
+    """Where the spec's own schedules and traced values stand."""
+    now = {}
+    for setting in plan.moving:
+        period = plan.restart_period if setting.is_rate else None
+        count = clock(xp, counters, setting.unit, period)
+        if plan.updates_per_count > 1 and setting.unit == "updates":
+            count = count._replace(low=count.low // plan.updates_per_count)
+        now[setting.key] = setting.at(xp, count)
+    return now
+
+
+def in_force(xp: Ops, plan: Plan, now: Values, written: Written) -> Values:
+    """All settings that may differ from `plan.nominals`, given those `scheduled` for `now`."""
+    if not written.values:
+        return now
+    values = {**written.values, **now}
+    for key, complement in written.complements.items():
+        xp.with_complement(written.values[key], complement)
+    for key in now.keys() & written.values.keys():
+        setting, new = plan.settings[key], written.values[key]
+        if setting.keeps_shape:
+            peak = setting.peak(xp)
+            new = xp.where(peak > 0, now[key] * _ratio(xp, new, peak), now[key] + new)
+        values[key] = xp.where(written.has(key), new, now[key])
+    return values | _group_rates(xp, plan, values, written) if plan.group_rates else values
+
+
+def _group_rates(xp: Ops, plan: Plan, values: Values, written: Written) -> Settings:
+    """A group's own rate follows a written main rate in proportion, unless it is written too."""
+    if "lr" not in written.values:
+        return {}
+    factor = _ratio(xp, written.values["lr"], plan.settings["lr"].peak(xp))
+    factor = xp.where(written.has("lr"), factor, 1.0)
+    return {
+        x.key: values.get(x.key, x.nominal) * xp.where(written.has(x.key), 1.0, factor)
+        for x in plan.group_rates
+    }
+
+
+def _ratio(xp: Ops, value: Array, peak: Array) -> Array:
+    return xp.where(peak > 0, value / xp.where(peak > 0, peak, 1.0), 1.0)
+
+
+def as_read(xp: Ops, plan: Plan, now: Values, written: Written) -> dict[str, Array]:
+    """Every setting as `hyperparams` gives it: a rate or decay by its peak, the rest in force."""
+    values = plan.nominals | dict(in_force(xp, plan, now, written))
+    for setting in (x for x in plan.settings.values() if x.keeps_shape or x.is_rate):
+        key, peak = setting.key, setting.peak(xp)
+        values[key] = xp.where(written.has(key), written.values.get(key, peak), peak)
+    return values | _group_rates(xp, plan, values, written)
+
+
+def simplest(value: Any) -> Any:
+    """One number, unless the members differ."""
+    value = np.array(value, np.float64)
+    return float(value.flat[0]) if np.all(value == value.flat[0]) else value
+
+
+def as_data(settings: Settings) -> dict[str, Any]:
+    """As numbers and lists, to be saved."""
+    return {key: np.asarray(value).tolist() for key, value in settings.items()}
+
+
+def of_member(settings: Settings, member: int) -> Settings:
+    return {
+        key: float(x[member]) if isinstance(x, np.ndarray) else x for key, x in settings.items()
+    }

@@ -1,0 +1,244 @@
+"""What runs a step's arithmetic on arrays, and the executor that any array library can use."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+from optiframe.base.ops import Array, Ops, known_zero
+from optiframe.plan.plan import SAMPLE, Cohort, Plan
+from optiframe.rules import Scalars, Slots
+from optiframe.stages.base import Flags
+from optiframe.state import replacement
+from optiframe.state.constraints import Constraints, for_any_dtype, imposed
+from optiframe.state.tallies import Tallies, is_vector
+from optiframe.step import elementwise
+from optiframe.step.scalars import ParamScalars
+from optiframe.step.survey import Job, Measure, added
+
+
+class Rows(NamedTuple):
+    """A sparse gradient: distinct row numbers and those rows' values."""
+
+    indices: Array
+    values: Array
+
+
+Gradients = Sequence[Array | Rows | None]
+"""One for each parameter of the plan."""
+
+
+class Executor(Protocol):
+    """It decides nothing: `run_step` calls these methods, in this order, with all the numbers.
+
+    An executor that is not made from `elementwise` must list the stages that it computes, and
+    leave any other cohort to one that is.
+    """
+
+    xp: Ops
+    """For scalars."""
+    tallies: Tallies
+
+    def add(self, slot: str, grads: Gradients, active: Array) -> None:
+        """Add each gradient of a trained parameter to this slot, where `active`."""
+
+    def slot(self, slot: str, index: int) -> Array | None:
+        """None if it has not been made yet."""
+
+    def prepare(self, grads: Gradients) -> Sequence[tuple[Cohort, Sequence[int]]]:
+        """Take the gradients to update with. List each cohort, and its parameters that have one."""
+
+    def square_sum(self) -> Array:
+        """Over those gradients."""
+
+    def survey(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
+        """The sums of `measure` over these parameters, if the plan `needs_survey`."""
+
+    def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
+        """Run the chain on these parameters, now or in `finish`."""
+
+    def finish(self) -> None: ...
+
+    def clear(self, slot: str, indices: Sequence[int], due: Array) -> None:
+        """Set this slot to zero, where `due`."""
+
+
+class ArrayExecutor:
+    """Uses `xp`'s operations, a parameter at a time. It collects new arrays and changes none.
+
+    A subclass that overrides `read` and `write` works in place. Only there may gradients be `Rows`.
+    """
+
+    def __init__(
+        self, xp: Ops, plan: Plan, params: Sequence[Array], slots: Sequence[Slots], tallies: Tallies
+    ) -> None:
+        self.xp, self.plan, self.tallies = xp, plan, tallies
+        self.params, self.slots = list(params), list(slots)
+        self.changes: list[Array] = [None] * len(params)
+        self.grads: Gradients = ()
+        self.squares: dict[int, Array] = {}
+        self.constraints: Constraints = {}
+        self._found: dict[int, Array] = {}
+        """The sampled elements of each parameter, from before its update."""
+
+    def read(self, index: int, rows: Array = None) -> tuple[Array, Slots]:
+        return self.params[index], self.slots[index]
+
+    def write(self, index: int, param: Array | None, slots: Slots, rows: Array = None) -> None:
+        self.params[index] = self.params[index] if param is None else param
+        self.slots[index] = self.slots[index] | slots
+
+    def elements(self, index: int) -> Array:
+        """The sampled elements of a parameter, as they are now."""
+        return replacement.elements(self.xp, self.plan.infos[index], self.read(index)[0])
+
+    def constrain(self, constraints: Constraints) -> None:
+        """Before the step, which then imposes them."""
+        self.constraints = {
+            index: for_any_dtype(self.xp, constraint, self.params[index])
+            for index, constraint in constraints.items()
+        }
+
+    def add(self, slot: str, grads: Gradients, active: Array) -> None:
+        for index in self.plan.trained:
+            if grads[index] is not None:
+                total = self.slot(slot, index)
+                new = self.xp.where(active, total + self.xp.cast(grads[index], total), total)
+                self.write(index, None, {slot: new})
+
+    def slot(self, slot: str, index: int) -> Array:
+        return self.read(index)[1][slot]
+
+    def prepare(self, grads: Gradients) -> Sequence[tuple[Cohort, Sequence[int]]]:
+        self.grads, cohorts = grads, self.plan.cohorts.items()
+        return [(cohort, [i for i in every if grads[i] is not None]) for cohort, every in cohorts]
+
+    def square_sum(self) -> Array:
+        xp = self.xp
+        for index in self.plan.trained:
+            if (g := self.grads[index]) is not None:
+                values = g.values if isinstance(g, Rows) else g
+                self.squares[index] = xp.real(xp.sum_squares(xp.widen(values)))
+        return sum(self.squares.values(), 0.0)
+
+    def survey(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
+        totals: Scalars = {}
+        for cohort, indices, scalars in jobs:
+            self.start(cohort, indices, False, scalars.flags["applies"])
+            for position, index in enumerate(indices):
+                (p, s), g, info = self.read(index), self.grads[index], self.plan.infos[index]
+                k, flags = _picked(scalars.k, position), _picked(scalars.flags, position)
+                share = measure(self.xp, cohort, info, p, g, s, self.with_norm(k, index), flags)
+                totals = added(totals, {n: self.xp.real(x) for n, x in share.items()})
+        return totals
+
+    def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
+        flags = dict(scalars.flags)
+        self.start(cohort, indices, flags.pop("first", False), flags["applies"])
+        xp, cast = self.xp, {}  # Casting once for each dtype keeps a traced step small.
+        for position, index in enumerate(indices):
+            if (dtype := self.params[index].dtype) not in cast:
+                like = xp.widen(xp.constant(0.0, dtype, self.params[index]))
+                cast[dtype] = {name: xp.cast(x, like) for name, x in scalars.k.items()}
+            k, flags_here = _picked(cast[dtype], position), _picked(flags, position)
+            self.update_one(self.xp, cohort, index, k, flags_here)
+            if index in self._found:
+                self._take_sample(index, flags_here["applies"])
+
+    def update_one(self, xp: Ops, cohort: Cohort, index: int, k: Scalars, flags: Flags) -> None:
+        g, info, k = self.grads[index], self.plan.infos[index], self.with_norm(k, index)
+        constraint = self.constraints.get(index)
+        if isinstance(g, Rows):  # The rule runs in these rows only; what follows concerns all.
+            p, s = self.read(index, g.indices)
+            u = elementwise.descend(xp, cohort, info, p, g.values, s, k, flags["applies"])
+            elementwise.settled(xp, cohort, u, p, flags["applies"])
+            self.write(index, u.param(xp), u.new, g.indices)
+            if not (constraint or cohort.having("after_rule")):
+                return
+            p, s = self.read(index)
+            u = elementwise.begun(xp, cohort, info, p, s)
+            if constraint:
+                u = imposed(xp, cohort, u, k, flags["applies"], constraint)
+            elementwise.after_rule(xp, cohort, u, k, flags)
+            elementwise.settled(xp, cohort, u, p, flags["applies"])
+        else:
+            p, s = self.read(index)
+            u = elementwise.update(xp, cohort, info, p, g, s, k, flags, constraint)
+        self.changes[index] = u.change
+        self.write(index, None if known_zero(u.change) else u.param(xp), u.new)
+
+    def with_norm(self, k: Scalars, index: int) -> Scalars:
+        if not self.plan.needs_tensor_norms:
+            return k
+        return k | {"tensor_norm": self.xp.sqrt(self.squares[index])}
+
+    def start(self, cohort: Cohort, indices: Sequence[int], first: Array, applies: Array) -> None:
+        """Start the slots of parameters that are new or were replaced.
+
+        It comes ahead of the chain, within which XLA would have to keep a copy of each old weight.
+        """
+        xp, replaced = self.xp, self.replaced(indices, applies)
+        if known_zero(first) and not replaced:
+            return
+        held = [self.read(index) for index in indices]
+        # A weight may be initialized outside its constraint.
+        allowed = [self.constraints.get(index, lambda p: p) for index in indices]
+
+        def started(position: int) -> Slots:
+            index, (p, s) = indices[position], held[position]
+            flags = {"first": _at(first, position), "replaced": replaced.get(index, False)}
+            return elementwise.fresh_slots(xp, cohort, allowed[position](p), s, flags)
+
+        def copies(every: Iterable[Slots]) -> tuple[Array, ...]:
+            pairs = zip(held, every, strict=True)
+            return tuple((s | new)[name] for (_, s), new in pairs for name in cohort.copies)
+
+        for position, index in enumerate(indices):
+            if index in replaced:  # Other slots than copies cost nothing inside the chain's pass.
+                p, s = held[position]
+                new = replacement.restarted_where(xp, cohort, p, s, replaced[index])
+                self.write(index, None, {n: x for n, x in new.items() if n not in cohort.copies})
+        if not cohort.copies:
+            return
+        counts = [xp.count(x) for x in (first, *replaced.values())]
+        is_any = sum(xp.sum(x) if is_vector(x) else x for x in counts) > 0 if xp.branches else True
+        values = iter(
+            xp.cond(
+                is_any,
+                lambda: copies(map(started, range(len(held)))),
+                lambda: copies([{}] * len(held)),
+            )
+        )
+        for index in indices:
+            self.write(index, None, {name: next(values) for name in cohort.copies})
+
+    def replaced(self, indices: Sequence[int], applies: Array) -> dict[int, Array]:
+        """For those that keep a sample, whether this update finds other weights than it expects."""
+        xp, flags = self.xp, {}
+        for position, index in enumerate(indices):
+            if SAMPLE in self.slots[index]:
+                now = self._found[index] = self.elements(index)
+                rounding = replacement.precision(self.params[index].dtype)
+                is_replaced = replacement.is_replaced(xp, self.slot(SAMPLE, index), now, rounding)
+                flags[index] = xp.both(_at(applies, position), is_replaced)
+        return flags
+
+    def _take_sample(self, index: int, applies: Array) -> None:
+        xp, old, dtype = self.xp, self.slot(SAMPLE, index), self.params[index].dtype
+        earlier, before = old[..., replacement.LEFT], self._found.pop(index)
+        new = replacement.taken(xp, earlier, before, self.elements(index), dtype)
+        self.write(index, None, {SAMPLE: xp.where(applies, xp.cast(new, old), old)})
+
+    def finish(self) -> None:
+        pass
+
+    def clear(self, slot: str, indices: Sequence[int], due: Array) -> None:
+        for index in indices:
+            total = self.slot(slot, index)
+            self.write(index, None, {slot: self.xp.where(due, self.xp.full(None, 0, total), total)})
+
+
+def _at(value: Array, position: int) -> Array:
+    return value[position] if is_vector(value) else value
+
+
+def _picked(values: Scalars, position: int) -> Scalars:
+    return {name: _at(x, position) for name, x in values.items()}
