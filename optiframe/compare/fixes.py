@@ -29,7 +29,7 @@ from optiframe.compare.settings import (
 from optiframe.compare.sides import Side
 from optiframe.compare.trial import Runner
 from optiframe.compare.views import View
-from optiframe.dialects import code, curves, outgoing, recipes, registry
+from optiframe.dialects import curves, instructions, outgoing, registry
 from optiframe.dialects.table import Dialect
 from optiframe.errors import SpecError
 from optiframe.params import selects
@@ -123,15 +123,17 @@ def _proposed(key: str, wanted: Settings, b: Port, view: View, until: int) -> It
             yield _in_a_spec(key, wanted, b.settings)
         return
     dialect, edits = registry.DIALECTS[b.library], _edits(b.settings, wanted)
-    recipe = recipes.of(dialect.name, key, spec_of(wanted))
+    recipe = instructions.recipe(dialect.name, key, spec_of(wanted))
     if recipe and not holds(wanted.get(key), Schedule):
         if key == "weight_decay.exclude" and _spares_the_vectors(wanted, view, b):
-            yield Fix(recipe.text, edits, code=recipes.SPARING_VECTORS[dialect.name])
+            yield Fix(recipe.text, edits, code=instructions.SPARING_VECTORS[dialect.name])
         yield Fix(recipe.text, edits, recipe.is_pasteable)
     rates = dict.fromkeys(_endings(wanted["lr"])) if key == "lr" else [wanted["lr"]]
     spelled = [_by_keywords(key, wanted | {"lr": x}, b.settings, dialect) for x in rates]
     if key == "lr" and isinstance(rate := wanted["lr"], Schedule) and b.runner.side.framework:
-        written = code.rate_as_function(dialect.name, rate) if rate.unit == "updates" else None
+        written = (
+            instructions.rate_as_function(dialect.name, rate) if rate.unit == "updates" else None
+        )
         if written and _are_equal(Function(function=written.function, path=key), rate, until):
             spelled.append(Fix(written.instruction, edits))
     yield from sorted(filter(None, spelled), key=lambda fix: len(fix.text))
@@ -156,7 +158,7 @@ def _by_keywords(key: str, wanted: Settings, b: Settings, dialect: Dialect) -> F
     lacked, lacks = ({reason.partition(":")[0] for reason in x.lacks} for x in (old, new))
     if key in lacks or lacks - lacked:
         return None
-    before, after = (dialect.flatten(code.rounded(x.config)) for x in (old, new))
+    before, after = (dialect.flatten(instructions.rounded(x.config)) for x in (old, new))
     keywords = {k: x for k, x in after.items() if before.get(k) != x}
     name = keywords.pop("name", None)
     if name is None:
@@ -177,7 +179,7 @@ def _by_keywords(key: str, wanted: Settings, b: Settings, dialect: Dialect) -> F
     edits = _edits(was, becomes) | ({"lr": becomes["lr"]} if key == "lr" else {})
     if becomes["weight_decay"] and wanted["weight_decay"]:  # A mask is no part of a config.
         edits["weight_decay.exclude"] = wanted["weight_decay.exclude"]
-    return Fix(code.instruction(dialect.name, keywords, name), edits)
+    return Fix(instructions.instruction(dialect.name, keywords, name), edits)
 
 
 def _in_a_spec(key: str, wanted: Settings, b: Settings) -> Fix:

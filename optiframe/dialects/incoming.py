@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from optiframe.backend import registry as backends
 from optiframe.base.fields import invalid, squash
-from optiframe.dialects import registry
-from optiframe.dialects.configs import advice, formats, unread
+from optiframe.dialects import questions, registry
+from optiframe.dialects.configs import formats, unread
 from optiframe.dialects.configs.blanks import HAS_A_RATE
 from optiframe.dialects.configs.reading import read_config
-from optiframe.dialects.libraries import transformers_arguments
+from optiframe.dialects.libraries import transformers
 from optiframe.dialects.questions import Answers
 from optiframe.errors import SpecError
 from optiframe.rules import RULES
@@ -134,7 +134,7 @@ def read_any(source: SpecLike, answers: Answers | None = None) -> Read:
         data = files.resolve(file) if is_a_name else formats.load(file)
         if not isinstance(data, Mapping):
             raise invalid(file, data, "a dict of an optimizer's settings")
-    advise = functools.partial(advice.detour, file) if answers is None else advice.direct
+    advise = functools.partial(questions.detour, file) if answers is None else questions.direct
     answers = answers or Answers()
     said, written = answers.dialect, data.get("dialect")
     if said and written and written != said:
@@ -169,8 +169,8 @@ def _is_a_spec(data: Mapping[str, Any]) -> bool:
 def _from_config(data: Any, answers: Answers, model: Any) -> Spec:
     spec = read_config(data, answers).spec
     exclude = spec.weight_decay.exclude if spec.weight_decay else ()
-    if exclude == transformers_arguments.UNDECAYED and hasattr(model, "named_parameters"):
-        return _sparing(spec, transformers_arguments.undecayed(model), model)
+    if exclude == transformers.UNDECAYED and hasattr(model, "named_parameters"):
+        return _sparing(spec, transformers.undecayed(model), model)
     return spec
 
 

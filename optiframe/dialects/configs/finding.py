@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from optiframe.dialects import classes, registry
 from optiframe.dialects.leftovers import Judge
-from optiframe.dialects.libraries import d3rlpy, tensorforce_agents, transformers_arguments
+from optiframe.dialects.libraries import d3rlpy, tensorforce_agents, transformers
 from optiframe.dialects.questions import OpenQuestion
 from optiframe.dialects.table import NAME_KEYS, Data, name_in
 from optiframe.dialects.tree import Place, children, sections, shown
@@ -42,18 +42,16 @@ def optimizers_in(root: Mapping[str, Any], dialect: str | None) -> list[Found]:
 
 def likeliest_arguments(root: Mapping[str, Any]) -> list[tuple[Place, Mapping[str, Any]]]:
     """The section that is most like TrainingArguments, and those beside it that have a rate too."""
-    counted = [(place, x) for place, x in sections(root) if transformers_arguments.count_keys(x)]
+    counted = [(place, x) for place, x in sections(root) if transformers.count_keys(x)]
     if not counted:
         return []
     best, block = max(
-        counted, key=lambda x: ("learning_rate" in x[1], transformers_arguments.count_keys(x[1]))
+        counted, key=lambda x: ("learning_rate" in x[1], transformers.count_keys(x[1]))
     )
     stages = [
         (place, x)
         for place, x in counted
-        if len(place) == len(best)
-        and "learning_rate" in x
-        and transformers_arguments.count_keys(x) > 1
+        if len(place) == len(best) and "learning_rate" in x and transformers.count_keys(x) > 1
     ]
     return stages or [(best, block)]
 
@@ -120,7 +118,7 @@ def _recognize(node: Mapping[str, Any], place: Place, dialect: str | None) -> It
         is_named = dialect == "transformers"  # The name is that of AdamWeightDecay.
         yield Found(place, dict(node), dialect if is_named else registry.owner(node))
     elif (sure := registry.owner(node)) == "transformers":
-        if transformers_arguments.is_marked(node):
+        if transformers.is_marked(node):
             yield _trainers(node, place)
         elif "name" not in node or _is_an_optimizers(place):
             yield Found(place, dict(node), sure)
@@ -134,9 +132,9 @@ def _trainers(block: Mapping[str, Any], place: Place) -> Found:
         raise classes.unknown(block, shown(place))
     if classes.path_of(block) and isinstance(block.get("init_args"), Mapping):
         home, block = (*place, "init_args"), block["init_args"]
-    own = transformers_arguments.own_keys(block)
+    own = transformers.own_keys(block)
     parts = tuple((*home, key) for key in own)
-    return Found(home, own, "transformers", parts, transformers_arguments.judge(own, home), True)
+    return Found(home, own, "transformers", parts, transformers.judge(own, home), True)
 
 
 def _of_algorithm(node: Mapping[str, Any], place: Place) -> Iterator[Found]:

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from optiframe.base.fields import PositiveCount, choose, invalid, join, plain, read, squash
-from optiframe.dialects import classes, registry, vocabulary
-from optiframe.dialects.configs import advice, finding, formats, unread
+from optiframe.dialects import classes, questions, registry, vocabulary
+from optiframe.dialects.configs import finding, formats, unread
 from optiframe.dialects.configs.blanks import Blanks, has_rate
 from optiframe.dialects.configs.finding import Found
 from optiframe.dialects.configs.surroundings import Surroundings
 from optiframe.dialects.leftovers import Item
-from optiframe.dialects.libraries import tensorforce, torch_schedulers, transformers_arguments
+from optiframe.dialects.libraries import tensorforce, torch_schedulers, transformers
 from optiframe.dialects.questions import Answers, OpenQuestion, needs_partial, needs_rate
 from optiframe.dialects.table import NAME_KEYS, Data, name_in, tell
 from optiframe.dialects.tree import References, shown
@@ -31,7 +31,9 @@ class Reading(NamedTuple):
     """None for a spec of our own inside a saved model."""
 
 
-def read_config(data: Any, answers: Answers, advise: advice.Advise = advice.direct) -> Reading:
+def read_config(
+    data: Any, answers: Answers, advise: questions.Advise = questions.direct
+) -> Reading:
     """The spec of a config, or an error whose advice was tried on it. `advise` words that."""
     if not isinstance(data, Mapping):
         raise invalid("config", data, "a dict of an optimizer's settings", f" {formats.READ}")
@@ -48,7 +50,7 @@ def read_config(data: Any, answers: Answers, advise: advice.Advise = advice.dire
             reading = _read(root, answers)
         except OpenQuestion as question:
             attempt = functools.partial(_read, root)
-            raise advice.advised(question, attempt, answers, advise) from None
+            raise questions.advised(question, attempt, answers, advise) from None
     for note in notes:
         warnings.warn(note.message, stacklevel=4)
     return reading
@@ -68,7 +70,7 @@ def _read(root: Data, answers: Answers) -> Reading:
     if dialect is None:
         raise _which_dialect(root, found)
     if found.is_trainers:
-        config = transformers_arguments.with_version(config, root)
+        config = transformers.with_version(config, root)
     config, left_out = _keywords(config, found, dialect)
     if dialect == "torch" and (scheduler := _scheduler(config, found, beside, blanks)):
         config = {key: x for key, x in config.items() if key not in _SCHEDULER_KEYS}
@@ -118,7 +120,7 @@ def _optimizers(root: Data, answers: Answers) -> list[Found]:
     if dialect == "transformers" and root:
         raise SpecError(
             "no key of TrainingArguments that is about the updates was found. The Trainer's are "
-            f"{', '.join(transformers_arguments.DEFAULTS)}."
+            f"{', '.join(transformers.DEFAULTS)}."
         )
     if dialect is not None:  # The dialect says what the keywords lack.
         return [Found((), root, None, is_trainers=dialect == "transformers")]
@@ -126,7 +128,7 @@ def _optimizers(root: Data, answers: Answers) -> list[Found]:
         raise SpecError(f"config: {_IS_A_SPEC}")
     likely = finding.likeliest_arguments(root)
     # Any program may have a learning_rate and a weight_decay.
-    if not any(transformers_arguments.count_keys(block) > 2 for _, block in likely):
+    if not any(transformers.count_keys(block) > 2 for _, block in likely):
         raise unread.refusal(root, "no optimizer was found, so ")
     where = f"under {shown(likely[0][0])}" if likely[0][0] else "at the top"
     cause = f"no optimizer was found, unless the keys {where} are transformers' TrainingArguments."
@@ -177,7 +179,7 @@ def _keywords(config: Data, found: Found, dialect: str) -> tuple[Data, list[str]
     if found.is_trainers:
         if dialect != "transformers":
             raise SpecError(f"dialect: these keys are of transformers, not of {dialect}.")
-        return transformers_arguments.without_metric(config, found.place)
+        return transformers.without_metric(config, found.place)
     if classes.path_of(config):
         registry.check_class(dialect, config)
         config, groups = classes.without_groups(config, where)

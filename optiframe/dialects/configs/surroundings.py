@@ -8,7 +8,7 @@ from optiframe.base.fields import Period, choose, read, squash
 from optiframe.dialects import classes, vocabulary
 from optiframe.dialects.configs.finding import Found
 from optiframe.dialects.leftovers import Item, Leftovers
-from optiframe.dialects.libraries import torch_schedulers, transformers_arguments
+from optiframe.dialects.libraries import torch_schedulers, transformers
 from optiframe.dialects.table import Data, name_in, tell
 from optiframe.dialects.tree import Place, References, at, is_open, sections, shown
 from optiframe.dialects.vocabulary import RATES, is_same, number, tell_of_accumulation, words
@@ -179,7 +179,7 @@ class Surroundings:
 
     def _named(self, item: Item) -> str:
         if self._chosen.is_trainers and item.place and item.place[:-1] == self._chosen.place:
-            return transformers_arguments.with_suggestion(str(item), item.place[-1])
+            return transformers.with_suggestion(str(item), item.place[-1])
         return str(item)
 
 
