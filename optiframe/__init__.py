@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from optiframe.approximators import Approximator, Ensemble
     from optiframe.compare.verdict import compare
     from optiframe.dialects import from_native, to_stock
-    from optiframe.explain.rows import explain
+    from optiframe.explain.table import explain
     from optiframe.parity import check_parity, record
     from optiframe.transformer import DecisionTransformer, Episodes
 
@@ -55,7 +55,7 @@ _LAZY = {
     "Episodes": "transformer",
     "from_native": "dialects",
     "to_stock": "dialects",
-    "explain": "explain.rows",
+    "explain": "explain.table",
     "check_parity": "parity",
     "record": "parity",
     "compare": "compare.verdict",

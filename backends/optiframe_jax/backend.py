@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from optiframe.backend import Attached, Backend, Driver, Listing
+from optiframe.backend.comparing import Habits, Running, StandIns
 from optiframe.backend.observing import Observer
-from optiframe.backend.running import Habits, Running, StandIns
 from optiframe.backend.stock import Stock
 from optiframe.errors import SpecError
 from optiframe.params import ParamInfo
@@ -74,9 +74,9 @@ class JaxBackend(Backend):
     def running(
         self, optimizer: Any, stand_ins: StandIns
     ) -> contextlib.AbstractContextManager[Running]:
-        from optiframe_jax.interop import running
+        from optiframe_jax.interop import comparing
 
-        return running.running(optimizer, stand_ins)
+        return comparing.running(optimizer, stand_ins)
 
     def parity_network(
         self, weights: Mapping[str, np.ndarray], dtype: str

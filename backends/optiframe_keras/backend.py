@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from optiframe.backend import Attached, Backend, Driver
+from optiframe.backend.comparing import Habits, Running, StandIns
 from optiframe.backend.observing import Observer
-from optiframe.backend.running import Habits, Running, StandIns
 from optiframe.backend.stock import Stock
 from optiframe.base import trees
 from optiframe.errors import not_installed
@@ -72,11 +72,11 @@ class KerasBackend(Backend):
 
     def build_stock(self, spec: Spec, library: str, params: Any) -> Any:
         with self.importing():
-            from optiframe_keras.interop import stock, stock_legacy
+            from optiframe_keras.interop import stock
 
         if params is not None and not hasattr(params, "trainable_variables"):
             params = list(params)  # It may be a generator, and is read twice.
-        return (stock if library == "keras" else stock_legacy).build(spec, params)
+        return (stock.build if library == "keras" else stock.build_legacy)(spec, params)
 
     def runs(self, optimizer: Any) -> bool:
         return hasattr(optimizer, "apply_gradients") and hasattr(optimizer, "get_config")
@@ -84,14 +84,14 @@ class KerasBackend(Backend):
     def running(
         self, optimizer: Any, stand_ins: StandIns
     ) -> contextlib.AbstractContextManager[Running]:
-        from optiframe_keras.interop import running
+        from optiframe_keras.interop import comparing
 
-        return running.running(optimizer, stand_ins)
+        return comparing.running(optimizer, stand_ins)
 
     def held_by(self, optimizer: Any) -> Any:
-        from optiframe_keras.interop import running
+        from optiframe_keras.interop import comparing
 
-        return running.held_by(optimizer)
+        return comparing.held_by(optimizer)
 
     def parity_network(
         self, weights: Mapping[str, np.ndarray], dtype: str

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from optiframe.backend import Attached, Backend, Driver, Listing
+from optiframe.backend.comparing import Habits, Running, StandIns
 from optiframe.backend.observing import Observer
-from optiframe.backend.running import Habits, Running, StandIns
 from optiframe.backend.stock import Stock
 from optiframe.base import trees
 from optiframe.params import ParamInfo
@@ -82,14 +82,14 @@ class TorchBackend(Backend):
     def running(
         self, optimizer: Any, stand_ins: StandIns
     ) -> contextlib.AbstractContextManager[Running]:
-        from optiframe_torch.interop import running
+        from optiframe_torch.interop import comparing
 
-        return running.running(optimizer, stand_ins)
+        return comparing.running(optimizer, stand_ins)
 
     def held_by(self, optimizer: Any) -> Any:
-        from optiframe_torch.interop import running
+        from optiframe_torch.interop import comparing
 
-        return running.held_by(optimizer)
+        return comparing.held_by(optimizer)
 
     def parity_network(
         self, weights: Mapping[str, np.ndarray], dtype: str

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
+from optiframe.backend.comparing import Habits, Running, StandIns
 from optiframe.backend.driver import Driver
 from optiframe.backend.observing import Observer
-from optiframe.backend.running import Habits, Running, StandIns
 from optiframe.backend.stock import Stock
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec

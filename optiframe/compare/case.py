@@ -2,21 +2,37 @@
 
 import dataclasses
 import functools
+import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from optiframe.backend.running import FLOAT64
-from optiframe.compare.bench import Bench
+from optiframe import backend
+from optiframe.backend.comparing import FLOAT64
+from optiframe.base import trees
+from optiframe.checkpoint.names import Names
 from optiframe.compare.following import Follower, least_move
 from optiframe.compare.horizon import Course, paces, planned
-from optiframe.compare.pair import Label
-from optiframe.compare.settings import Settings, flat, in_terms_of
-from optiframe.compare.trial import Runner, Trial, simulated
+from optiframe.compare.settings import SLIGHT, Settings, differing, flat, in_terms_of, spec_of
+from optiframe.compare.sides import Label, Side
+from optiframe.compare.trial import Bench, Runner, Trial, simulated
 from optiframe.compare.views import View
-from optiframe.errors import SpecError
-from optiframe.spec import Spec
+from optiframe.dialects import differences
+from optiframe.errors import CheckpointError, SpecError, listed
+from optiframe.params import selects
+from optiframe.rules import RULES
+from optiframe.spec import Spec, optional
 
 _CONFIRMING_STEPS = 13
+SMALL = 5000
+"""A model with more elements is shrunk for all but the first steps."""
+_CONDITIONS = {
+    "on_nonfinite": "a gradient is not finite",
+    "count": "a parameter has no gradient",
+    "precision": "the weights have 16 bits",
+    "moving_average.overwrite_on_finalize": "a fit ends",
+}
+_PASS_IT = "Pass your model as params, or --model to the command."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,3 +114,120 @@ class Case:
 
         pairs = zip(self.labels, self.running, strict=True)
         return [common(label.reading, view) for label, (_, view) in pairs]
+
+
+def models_of(params: Any, sides: Sequence[Side]) -> list[View]:
+    """One for both sides, or one for each."""
+    if params is None:
+        return _held([x for side in sides if (x := side.held()) is not None])
+    if isinstance(params, Iterator):
+        params = list(params)
+    if isinstance(params, (tuple, list)) and len(params) == 2 and _are_two_models(params):
+        return [*map(View.of, params)]
+    return [View.of(params)]
+
+
+def _held(held: Sequence[Any]) -> list[View]:
+    """The parameters that the optimizers bring. Two copies of a model are paired in their order."""
+    views = [*map(View.of, held)] or [View.of(None)]
+    if len(views) == 1 or views[0].backend != views[1].backend:
+        return views
+    (first, second), (ours, theirs) = views, ({*map(id, trees.flatten(x).values())} for x in held)
+    if ours & theirs or [x.shape for x in first.infos] != [x.shape for x in second.infos]:
+        return [first]
+    frozen = {x.name for x in itertools.compress(first.infos, ~second.trained)}
+    return [first, dataclasses.replace(second, infos=first.infos, untrained=frozen)]
+
+
+def _are_two_models(items: Sequence[Any]) -> bool:
+    """And not two parts of one tree."""
+    leaves = trees.flatten(items).values()
+    if not any(hasattr(leaf, "shape") for leaf in leaves):
+        return True
+    try:
+        return len({backend.detect(x).name for x in items}) > 1
+    except TypeError:
+        return False
+
+
+class Pair:
+    """Two sides, each with its view of one set of weights."""
+
+    def __init__(self, sides: Sequence[Side], models: Sequence[View], names: Names | None) -> None:
+        self.sides, self._models, self._names = sides, models, names
+        first = second = models[0]
+        if len(models) > 1:
+            try:
+                second = models[1].paired_with(first, names)
+            except CheckpointError as error:
+                raise ValueError(
+                    f"params: b's model takes a's weights as it would a checkpoint's, and {error} "
+                    "(A Keras model lists only its trainable variables.)"
+                ) from None
+        # What only one of two models freezes is a difference between the sides.
+        is_frozen = ~(first.trained | first.flags_from(second, second.trained))
+        frozen = {x.name for x in itertools.compress(first.infos, is_frozen)}
+        self.view = dataclasses.replace(first, untrained=frozen)
+        both = zip(sides, (first, second), strict=True)
+        self.runners = [Runner(side, side.view(model)) for side, model in both]
+
+    def small(self) -> "Pair":
+        if sum(self.view.sizes) <= SMALL:
+            return self
+        return Pair(self.sides, [x.shrunk() for x in self._models], self._names)
+
+    def labels(self) -> list[Label]:
+        with Trial(self.view, ()).started(self.runners) as runs:
+            return [Label(*(getattr(x, name) for name in Label._fields)) for x, _ in runs]
+
+
+def are_alike(a: Settings, b: Settings) -> bool:
+    return all(a.get(key) == b.get(key) for key in {*a, *b} - {*SLIGHT})
+
+
+def require_the_model(case: Case) -> None:
+    """Agreement on the built-in network says nothing of what it cannot show."""
+    if not case.view.is_stand_in:
+        return
+    first, second = specs = [label.reading for label in case.labels]
+    selecting = () if first and second and _select_alike(first, second) else specs
+    for spec, (_, view) in zip(selecting, case.originals, strict=False):
+        entries = [x for _, x in optional.entries(vars(spec))] if spec else []
+        patterns = (
+            x for e in entries if case.is_read or not e.optional for x in optional.patterns_of(e)
+        )
+        if idle := [x for x in patterns if not any(selects(x, info) for info in view.infos)]:
+            raise ValueError(
+                f"{listed(map(repr, dict.fromkeys(idle)))} matches no parameter of the built-in "
+                f"network, so there can be no verdict on that part of the spec. {_PASS_IT}"
+            )
+    a, b = case.readings
+    if a and b and a["name"] == b["name"]:
+        every = differences.between(spec_of(a), spec_of(b))
+        paths = (x.path for x in every if not x.harmless and type(x.wanted) in (int, str))
+        if keys := [x for x in paths if x in RULES[a["name"]].__struct_fields__]:
+            raise ValueError(
+                f"they differ in {listed(keys)}, which the shapes of the built-in network do not "
+                f"show. {_PASS_IT}"
+            )
+
+
+def _select_alike(a: Spec, b: Spec) -> bool:
+    """Whether they select the same parameters for the same things, on any model."""
+    first, second = ([*optional.entries(vars(optional.ignored(x)))] for x in (a, b))
+    return [x for x in first if optional.patterns_of(x[1])] == [
+        x for x in second if optional.patterns_of(x[1])
+    ]
+
+
+def parting_conditions(case: Case) -> Iterator[str]:
+    """For sides that agree, the events under which they may not."""
+    a, b = (
+        # A library's own optimizer takes any gradient, whatever its reading would do.
+        x | {"on_nonfinite": "ignore"} if x and label.library and side.framework else x
+        for x, label, (side, _) in zip(case.readings, case.labels, case.originals, strict=True)
+    )
+    keys = [key for key in _CONDITIONS if a and b and key in differing(a, b)]
+    if keys:
+        events = (f"{_CONDITIONS[key]} ({key})" for key in keys)
+        yield f"they may part if {', or if '.join(events)}"

@@ -2,19 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from optiframe.base.traced import holds
-from optiframe.compare import fixes, late, matching, probing, shares, wording
+from optiframe.compare import fitting, fixes, rates, search
 from optiframe.compare.case import Case
 from optiframe.compare.following import Parting
 from optiframe.compare.horizon import LEAST
-from optiframe.compare.recognising import recognised
 from optiframe.compare.report import Comparison, Finding
 from optiframe.compare.settings import SLIGHT, Settings, changed, differing, flat, plain, spec_of
-from optiframe.compare.trial import Trial
+from optiframe.compare.trial import Bench, Trial
 from optiframe.compare.views import View
 from optiframe.dialects import registry
 from optiframe.errors import SpecError
@@ -36,6 +39,9 @@ _BY_SIZE = (
     "depends on the tensors' sizes, as Adafactor's min_factored_size does"
 )
 Tick = Callable[[], object]
+_ORDERS = 24
+_SHARING_SECONDS = 15
+"""After so much processor time, no further order is tried."""
 
 
 def explained(
@@ -77,8 +83,8 @@ class _Inquiry:
         self._until = case.course.explored // case.steps_per_update
 
     @functools.cached_property
-    def _matched(self) -> matching.Matched:
-        return matching.matched(self._case, self._paths, self._bench)
+    def _matched(self) -> search.Matched:
+        return search.matched(self._case, self._paths, self._bench)
 
     @property
     def _is_a_read(self) -> bool:
@@ -93,12 +99,12 @@ class _Inquiry:
             return dataclasses.replace(report, notes=(_BY_SIZE,))
         a, b = self._matched.settings
         left, notes = self._left(), [*self._of_the_search()]
-        if left >= _MOSTLY or not (parts := shares.measure(bench, a, b)).of_gap:
+        if left >= _MOSTLY or not (parts := _shares(bench, a, b)).of_gap:
             return self._with_replacement(dataclasses.replace(report, notes=tuple(notes)))
         updates = sorted({n // a["accumulate"] for n in bench.trial.counts})
         port = self._port(b)
         found = [
-            self._finding(key, share * (1 - left), port, wording.about(key, a, b, updates))
+            self._finding(key, share * (1 - left), port, fixes.in_words(key, a, b, updates))
             for key, share in parts.of_gap.items()
         ]
         findings, made = zip(*found, strict=True)
@@ -123,18 +129,16 @@ class _Inquiry:
 
     def explain_late(self, report: Comparison, parting: Parting) -> Comparison:
         a, b = self._matched.settings
-        cause = late.cause(parting, a, self._bench.limited(matching.SECONDS))
+        cause = fitting.late_cause(parting, a, self._bench.limited(search.SECONDS))
         if cause is None:
             note = f"no single number of a spec accounts for the gap in {report.first_tensor}"
             return self._with_replacement(dataclasses.replace(report, notes=(note,)))
         knob, step = cause.knob, parting.trial.counts[parting.crossing] + 1
         values = [float(f"{x:.7g}") for x in (cause.a, cause.b)]
-        ours, theirs = wording.apart_numbers(
-            *(values if len({*values}) > 1 else (cause.a, cause.b))
-        )
-        words = wording.Words(f"{ours} in a and {theirs} in b, in step {step}")
+        ours, theirs = fixes.apart_numbers(*(values if len({*values}) > 1 else (cause.a, cause.b)))
+        words = fixes.Words(f"{ours} in a and {theirs} in b, in step {step}")
         if knob.key not in differing(a, b):  # Its first steps did not tell b's later value.
-            b = b | {knob.key: knob.written(late.at(b, step - 1), cause.b)[knob.key]}
+            b = b | {knob.key: knob.written(fitting.at_step(b, step - 1), cause.b)[knob.key]}
         finding = self._finding(knob.key, 1.0, self._port(b), words, is_late=True)[0]
         finding = dataclasses.replace(finding, a=values[0], b=values[1])
         return self._with_replacement(
@@ -149,12 +153,12 @@ class _Inquiry:
         """Settings that give all of a's steps, with a rate that is data where that is possible."""
         case, a = self._case, self._matched.settings[0]
         rate = a["lr"]
-        if holds(rate, Function) and (written := recognised(rate, self._until)) is not None:
+        if holds(rate, Function) and (written := rates.recognised(rate, self._until)) is not None:
             a = a | {"lr": written}
         if self._is_a_read or (not _is_measured(rate) and _gives_all_steps(a, case)):
             return a
-        bench = self._bench.limited(probing.SECONDS)
-        if (probed := probing.probed(case.running[0], a, bench, self._until)) is None:
+        bench = self._bench.limited(rates.SECONDS)
+        if (probed := rates.probed(case.running[0], a, bench, self._until)) is None:
             return None
         if probed.until < self._until:
             case = dataclasses.replace(case, horizon=probed.until)
@@ -162,7 +166,7 @@ class _Inquiry:
         return a if _gives_all_steps(a, case) else None
 
     def _finding(
-        self, key: str, share: float, port: fixes.Port, words: wording.Words, is_late: bool = False
+        self, key: str, share: float, port: fixes.Port, words: fixes.Words, is_late: bool = False
     ) -> tuple[Finding, fixes.Fix | None]:
         first = self._matched.settings[0]
         known = self._for_the_whole_run if key == "lr" or is_late else first
@@ -222,7 +226,7 @@ class _Inquiry:
 
     def _of_the_search(self) -> Iterator[str]:
         if self._matched.is_cut_short:
-            yield f"the search stopped after {matching.SECONDS} seconds, with what it had found"
+            yield f"the search stopped after {search.SECONDS} seconds, with what it had found"
         if not any(info.named for info in self._case.view.infos):
             yield (
                 "these parameters have no names, so if a side selects by name, pass the model as "
@@ -262,3 +266,69 @@ def _selects_on_any_model(settings: Settings, view: View) -> bool:
 
 def _is_measured(rate: object) -> bool:
     return isinstance(rate, Piecewise) and len(rate.values) > _LISTED
+
+
+class _Shares(NamedTuple):
+    of_gap: dict[str, float]
+    """By key, largest first. They add up to 1; one that narrows the gap is negative."""
+    idle: list[str]
+    """The keys that differ without any effect in this trial."""
+
+
+def _shares(bench: Bench, a: Settings, b: Settings) -> _Shares:
+    """A key's share is the part of the gap that closes when `a` takes over its value from `b`.
+
+    That depends on the keys taken over before it, so it is averaged over the orders (Shapley 1953,
+    "A Value for n-Person Games").
+    """
+    edits = differing(a, b)
+
+    @functools.lru_cache(maxsize=64)
+    def path(taken: frozenset[str]) -> np.ndarray | None:
+        try:
+            return bench.path(changed(a, {k: x for key in taken for k, x in edits[key].items()}))
+        except SpecError:
+            return None
+
+    every = frozenset(edits)
+    first, last = path(frozenset()), path(every)
+    if first is None or last is None:
+        return _Shares({}, [])
+
+    def is_idle(key: str) -> bool:
+        ends = ((first, path(frozenset([key]))), (last, path(every - {key})))
+        return all(bench.agree(*pair) for pair in ends)
+
+    idle = [key for key in edits if is_idle(key)]
+    if bench.agree(first, last):
+        return _Shares({}, idle)
+    keys = [key for key in edits if key not in idle] or list(edits)
+
+    @functools.cache
+    def left(taken: frozenset[str]) -> float | None:
+        found = path(every if taken.issuperset(keys) else taken)
+        return None if found is None else float(np.linalg.norm(found - last))
+
+    totals, orders, timer = dict.fromkeys(keys, 0.0), 0, bench.limited(_SHARING_SECONDS)
+    whole = float(np.linalg.norm(first - last))
+    for order in _orders(keys):
+        if orders and timer.is_out_of_time:
+            break
+        before, done, orders = whole, 0, orders + 1
+        for count in range(1, len(order) + 1):
+            if (now := left(frozenset(order[:count]))) is not None:
+                for key in order[done:count]:  # Several, if they are no spec without each other.
+                    totals[key] += (before - now) / (count - done) / whole
+                before, done = now, count
+    ranked = {key: totals[key] / orders for key in sorted(keys, key=lambda x: -abs(totals[x]))}
+    return _Shares(ranked, [key for key in idle if key not in ranked])
+
+
+def _orders(keys: Iterable[str]) -> Iterator[tuple[str, ...]]:
+    keys, draw = tuple(keys), random.Random(0)
+    if math.factorial(len(keys)) <= 5 * _ORDERS:
+        yield from itertools.permutations(keys)
+        return
+    for _ in range(_ORDERS // 2):
+        order = tuple(draw.sample(keys, len(keys)))
+        yield from (order, order[::-1])

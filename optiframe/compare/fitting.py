@@ -1,21 +1,29 @@
 """Fits a spec's numbers to the steps that an optimizer really took."""
 
+import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from optiframe.compare.bench import Bench
-from optiframe.compare.settings import Settings
+from optiframe.compare.following import Parting
+from optiframe.compare.settings import Settings, spec_of
+from optiframe.compare.trial import Bench
 from optiframe.dialects import curves
+from optiframe.errors import SpecError
 from optiframe.rules import RULES
 from optiframe.schedules import Schedule, nominal
 from optiframe.schedules.blocks import bounds, real_settings
 from optiframe.schedules.curves import Piecewise
+from optiframe.spec import optional
 
 _OF_CHAIN = ("weight_decay", "clip_norm", "clip_value", "adaptive_clip", "lookahead.step_size")
 _NUDGE, _STRIDE, _ROUNDS, _EXACT = 1e-6, 3.0, 12, 1e-9
+_LATE_ROUNDS, _LATE_NUDGE, _NOISE = 5, 1e-4, 1e-10
+_LEFT = 0.05
+"""A setting is the cause if its two values leave less than this share of the gap."""
 
 
 class Knob(NamedTuple):
@@ -140,3 +148,63 @@ class Fitter:
 
 def _moves(path: np.ndarray) -> np.ndarray:
     return np.diff(path, axis=0, prepend=0.0)
+
+
+class LateCause(NamedTuple):
+    knob: Knob
+    a: float
+    b: float
+
+
+def late_cause(parting: Parting, shared: Settings, bench: Bench) -> LateCause | None:
+    """`shared` are the settings under which both sides have run."""
+    trial = parting.trial
+    view, past = trial.view, trial.simulation(spec_of(shared))
+    for _ in itertools.islice(trial.follow([(past.running(), view)]), parting.crossing):
+        if bench.is_out_of_time:
+            return None
+    gradient = next(itertools.islice(trial.gradients(), parting.crossing, None))
+    count = trial.counts[parting.crossing]
+    skipped = count - trial.counts[parting.crossing - 1] - 1
+    before, moves = parting.weights[0] + trial.start, np.diff(parting.weights, axis=0)[0]
+
+    def move(settings: Settings, side: int) -> np.ndarray:
+        spec = optional.everywhere(spec_of(settings))
+        running = past.going_on(spec, view.split(before[side])).running()
+        running.skip(skipped)
+        running.step(view.split(gradient))
+        return np.where(trial.spread(view.trained), view.join(running.weights()) - before[side], 0)
+
+    def fitted(knob: Knob, settings: Settings, side: int) -> tuple[float, float]:
+        """Its value on a side, by Gauss-Newton steps, and by how much the move is then missed."""
+        value = knob.read(settings)
+        nudge = _LATE_NUDGE * (min(value, 1 - value) if knob.is_fraction else value or 1.0)
+        for _ in range(_LATE_ROUNDS):
+            here = move(knob.written(settings, value), side)
+            slope = (move(knob.written(settings, value + nudge), side) - here) / nudge
+            value = max(value + float(slope @ (moves[side] - here) / (slope @ slope or 1.0)), 0.0)
+        miss = np.linalg.norm(move(knob.written(settings, value), side) - moves[side])
+        return value, float(miss)
+
+    now = at_step(shared, count)
+    allowed, rate = _LEFT * np.linalg.norm(moves[0] - moves[1]), Knob("lr")
+    # The first steps may not have told the rate of this one.
+    at_the_rate = rate.written(now, fitted(rate, now, 0)[0])
+    for settings in (now, at_the_rate):
+        for knob in dict.fromkeys([rate, *knobs(shared)]):
+            with contextlib.suppress(SpecError):
+                (a, a_miss), (b, b_miss) = (fitted(knob, settings, side) for side in (0, 1))
+                if max(a_miss, b_miss) <= allowed:
+                    return LateCause(knob, *(x if x > _NOISE * max(a, b) else 0.0 for x in (a, b)))
+    return None
+
+
+def at_step(settings: Settings, step: int) -> Settings:
+    """With each schedule's value in that step, which is counted from 0."""
+    return {key: _at(x, step // settings["accumulate"]) for key, x in settings.items()}
+
+
+def _at(value: object, count: int) -> object:
+    if isinstance(value, Schedule):
+        return curves.value_at(value, count)
+    return tuple(_at(x, count) for x in value) if isinstance(value, tuple) else value

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optiframe.backend.skipping import LONGEST_PERIOD
-from optiframe.compare.gauge import LEAST_MOVE, Gaps, Gauge
+from optiframe.backend.comparing import LONGEST_PERIOD
 from optiframe.compare.horizon import LEAST, Course, has_code, spread
-from optiframe.compare.trial import CannotSkipError, Runner, Trial
+from optiframe.compare.trial import LEAST_MOVE, CannotSkipError, Gaps, Gauge, Runner, Trial
 
 MOST = 1_000_000
 """Unless asked, sides that cannot skip ahead make no more steps."""

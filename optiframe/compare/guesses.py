@@ -1,16 +1,19 @@
 """The changes to a spec that may turn it into an optimizer which cannot be read."""
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from msgspec import inspect
 from msgspec.structs import replace
 
 from optiframe.backend import registry as backends
 from optiframe.base.fields import fields_of, type_of
-from optiframe.compare.settings import Settings, flat
+from optiframe.compare.settings import Settings, flat, selecting, variants
+from optiframe.compare.trial import Trial
 from optiframe.dialects import registry
 from optiframe.dialects.curves import value_at
 from optiframe.errors import SpecError
@@ -115,3 +118,34 @@ def near_rates(rate: Any) -> Iterator[Any]:
         for before in (first, 0.0, second, max(2 * first - second, 0.0)):  # Its value at -1.
             yield Sequence(of=(before, rate), boundaries=(1,))
     yield float(rate.nominal)
+
+
+def measured(start: Settings, trial: Trial, path: np.ndarray, drift: np.ndarray) -> Settings:
+    """`start` with those settings. `drift` is the optimizer's path under gradients of 0."""
+    infos, moves = trial.view.infos, trial.view.norms(np.diff(path, axis=0, prepend=0.0))
+    pauses = np.diff(np.flatnonzero(moves.any(axis=1)))
+    is_still = trial.view.trained & ~moves.any(axis=0)
+    groups = [x for x in start["groups"] if x.keys() != {"match", "frozen"}]
+    frozen = [{"match": selecting(is_still, infos), "frozen": True}] * bool(is_still.any())
+    edits = {
+        "accumulate": int(pauses.min()) if pauses.size else start["accumulate"],
+        "groups": (*groups, *frozen),
+    }
+    if np.isfinite(drift).all() and not any("weight_decay" in x for x in groups):
+        edits |= _decay(
+            start, trial, trial.view.norms(drift).max(axis=0) > 0, trial.view.trained & ~is_still
+        )
+    return next(variants(start, [edits]), start)
+
+
+def _decay(start: Settings, trial: Trial, decays: np.ndarray, moves: np.ndarray) -> Settings:
+    if not decays.any():
+        return {"weight_decay": None}
+    infos, spared = trial.view.infos, moves & ~decays
+    # A role can stand for its tensors although some of them are frozen.
+    whole = {x.role for x in itertools.compress(infos, spared)}
+    whole -= {x.role for x in itertools.compress(infos, decays)}
+    exclude = selecting(spared | [info.role in whole for info in infos], infos)
+    mode = start.get("weight_decay.mode") or RULES[start["name"]].decay_mode or "decoupled"
+    value = start["weight_decay"] or 0.01
+    return {"weight_decay": value, "weight_decay.mode": mode, "weight_decay.exclude": exclude}

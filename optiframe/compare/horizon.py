@@ -10,8 +10,8 @@ import numpy as np
 
 from optiframe.base.ops import NUMPY
 from optiframe.base.traced import holds
-from optiframe.compare.pair import Label
 from optiframe.compare.settings import flat
+from optiframe.compare.sides import Label
 from optiframe.schedules import UNITS, Clock, Function, Schedule, Value
 from optiframe.schedules.composite import Composite
 from optiframe.schedules.composite import Sequence as InTurn

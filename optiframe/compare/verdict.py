@@ -11,14 +11,19 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from optiframe.checkpoint.names import Names
-from optiframe.compare import causes, horizon, unseen
-from optiframe.compare.case import Case
+from optiframe.compare import causes, horizon
+from optiframe.compare.case import (
+    Case,
+    Pair,
+    are_alike,
+    models_of,
+    parting_conditions,
+    require_the_model,
+)
 from optiframe.compare.following import Outcome, Parting
-from optiframe.compare.gauge import Gaps, Gauge
-from optiframe.compare.pair import Pair, models_of
 from optiframe.compare.report import Comparison
 from optiframe.compare.sides import Side
-from optiframe.compare.trial import Runner, Trial
+from optiframe.compare.trial import Gaps, Gauge, Runner, Trial
 from optiframe.errors import OptiframeWarning, require_count
 from optiframe.spec import Spec
 
@@ -137,7 +142,7 @@ class Verdict:
         if not any(self._case.readings):
             self._case = dataclasses.replace(self._case, steps_per_update=self._per_update(gaps))
         a, b = self._case.readings
-        if self._case.is_read and a and b and gauge.has_moved and unseen.are_alike(a, b):
+        if self._case.is_read and a and b and gauge.has_moved and are_alike(a, b):
             return self._agreed(first, Outcome(None, self._case.horizon or math.inf))
         for scale in _LARGER + _SMALLER * self._case.is_read:
             trial = self._case.trial(range(min(self._steps, _USUAL_STEPS)), scale)
@@ -241,12 +246,12 @@ class Verdict:
         )
 
     def _agreed(self, first: Comparison, outcome: Outcome) -> Comparison:
-        unseen.require_the_model(self._case)
+        require_the_model(self._case)
         notes = (
             *self._warnings,
             *outcome.notes,
             *self._limits(outcome),
-            *unseen.conditions(self._case),
+            *parting_conditions(self._case),
         )
         largest_gap = max(first.largest_gap, outcome.largest_gap)
         return dataclasses.replace(

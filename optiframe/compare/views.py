@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from optiframe import backend
-from optiframe.backend.running import Habits
+from optiframe.backend.comparing import Habits
 from optiframe.base.ops import NUMPY
 from optiframe.checkpoint import state
 from optiframe.checkpoint.flattening import Alike

@@ -8,12 +8,11 @@ import numpy as np
 
 from optiframe.backend.observing import Call
 from optiframe.checkpoint.names import split_leaf
-from optiframe.parity import flow, formulas
-from optiframe.parity.formulas import GELU, GELU_BY_TANH, NO_ACTIVATION, REPRODUCED, Norm, Window
+from optiframe.parity import values
 from optiframe.parity.links import Link, Links
 from optiframe.parity.network import Evaluation
 from optiframe.parity.report import Cause
-from optiframe.parity.values import gap
+from optiframe.parity.values import GELU, GELU_BY_TANH, NO_ACTIVATION, REPRODUCED, Norm, Window, gap
 
 _SHIFTS = ("bias", "beta", "offset")
 _FIRST, _LAST = "channels first", "channels last"
@@ -49,7 +48,7 @@ def after(last: Link, whole: Link, links: Links) -> list[Cause]:
     """Between a last layer and the output of the network `whole`."""
     found = []
     for layer, network in zip(last.calls, whole.calls, strict=True):
-        fits = (formulas.activations(layer.outputs[0].array, x.array) for x in network.outputs)
+        fits = (values.activations(layer.outputs[0].array, x.array) for x in network.outputs)
         found.append(next(filter(None, fits), []))
     return list(_activations(found, links))
 
@@ -82,7 +81,7 @@ def activation(link: Link, links: Links) -> Iterator[Cause]:
     found = []
     for at, side in enumerate((links.first, links.port)):
         source = link.source.calls[at]
-        fits = flow.activations_between(source, link.calls[at])
+        fits = values.activations_between(source, link.calls[at])
         following = side.calls[link.source.positions[at] + source.inner + 1 :][:1]
         found.append(fits or (_as_a_layer(source, following[0]) if following else []))
     yield from _activations(found, links)
@@ -90,9 +89,9 @@ def activation(link: Link, links: Links) -> Iterator[Cause]:
 
 def _as_a_layer(source: Call, following: Call) -> list[str]:
     """An activation that is a layer of its own shows even if a function follows it."""
-    if following.layer.params or NO_ACTIVATION not in flow.activations_between(source, following):
+    if following.layer.params or NO_ACTIVATION not in values.activations_between(source, following):
         return []
-    fits = formulas.activations(following.inputs[0].array, following.outputs[0].array)
+    fits = values.activations(following.inputs[0].array, following.outputs[0].array)
     return [name for name in fits if name != NO_ACTIVATION]
 
 

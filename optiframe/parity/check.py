@@ -9,7 +9,7 @@ from optiframe.backend.observing import Loss
 from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Names
 from optiframe.errors import require_count
-from optiframe.parity import builtin, own
+from optiframe.parity import allowances, builtin, own
 from optiframe.parity.recording import Recording
 from optiframe.parity.report import Report
 from optiframe.spec import Spec, SpecLike
@@ -110,7 +110,7 @@ def measure(
 
 
 def _check(steps: int, dtype: str, tolerance: float | None) -> None:
-    if dtype not in builtin.TOLERANCES:
+    if dtype not in allowances.TOLERANCES:
         raise ValueError(f"dtype: got {dtype!r}, expected float64 or float32")
     if steps < 1 or not (tolerance is None or 0 <= tolerance < math.inf):
         raise ValueError(f"expected steps >= 1 and a tolerance >= 0, got {steps} and {tolerance}")

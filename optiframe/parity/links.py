@@ -6,22 +6,55 @@ import itertools
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from optiframe.backend.observing import Call, Value
-from optiframe.checkpoint.flattening import INPUTS, OUTPUTS
-from optiframe.parity import flow, values
-from optiframe.parity.formulas import Window
+from optiframe.checkpoint.flattening import INPUTS, OUTPUTS, Order
+from optiframe.checkpoint.names import Checked, split_leaf
+from optiframe.compare.views import View
+from optiframe.params.infer import words
+from optiframe.parity import values
 from optiframe.parity.network import Evaluation
-from optiframe.parity.pairing import Pairing
+from optiframe.parity.values import Window
 
 _MOST_PADDING = 32
 """On all sides of a map together."""
 _NEAR = 1e-3
 """Calls of a shared layer whose inputs are this near are taken for the same one."""
 _ROUNDINGS = 100
+
+
+class Pairing(NamedTuple):
+    names: Checked
+    view: View
+    """The port's, laid over the first network's vectors."""
+    sources: Mapping[str, frozenset[str]]
+    """For each of the port's parameters, those that it is made of."""
+    orders: Mapping[str, Sequence[Order]]
+
+    def crossed(self) -> list[str]:
+        """The pairs of layers that have each other's names, as `mu -> std` and `std -> mu` do.
+
+        Only the parts of a name that both networks use count, so `q1.0` is named as `q1/Dense_0`.
+        """
+        layers = [
+            (split_leaf(a)[0], split_leaf(b)[0]) for b, x in self.sources.items() for a in sorted(x)
+        ]
+        theirs = {part for a, _ in layers for part in words.parts(a)}
+        shared = theirs & {part for _, b in layers for part in words.parts(b)}
+
+        def key(name: str) -> tuple[str, ...]:
+            return tuple(part for part in words.parts(name) if part in shared)
+
+        found = [(a, b) for a, b in layers if key(a) and key(a) != key(b)]
+        while True:  # Numbers that are merely shifted form a chain with an open end, and drop out.
+            taken = {key(a) for a, _ in found}
+            kept = [(a, b) for a, b in found if key(b) in taken]
+            if kept == found:
+                return [f"{a} -> {b}" for a, b in dict.fromkeys(found)]
+            found = kept
 
 
 class Link:
@@ -91,7 +124,7 @@ class Links:
             if link not in self.layers and not any(link.positions[0] in span for span in spans)
         ]
         """The networks, or their largest parts that correspond."""
-        found = flow.sources([link.calls[0] for link in self.layers], first.batch)
+        found = values.sources([link.calls[0] for link in self.layers], first.batch)
         for link, source in zip(self.layers, found, strict=True):
             link.source = None if source is None else self.layers[source]
 
@@ -147,7 +180,7 @@ def _by_key(calls: Sequence[Call], sources: Mapping[str, frozenset[str]]) -> dic
     """
     found: dict[Any, list[int]] = collections.defaultdict(list)
     for at, call in enumerate(calls):
-        params, inner = call.layer.params, flow.inner_calls(calls, at)
+        params, inner = call.layer.params, values.inner_calls(calls, at)
         if params and not any(len(x.layer.params) == len(params) for x in inner):
             found[frozenset().union(*(sources[name] for name in params))].append(at)
         elif not params and call.layer.kind and not inner:

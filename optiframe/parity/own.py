@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,18 +15,21 @@ from optiframe.base import trees
 from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Checked, Names
 from optiframe.compare.report import Comparison
+from optiframe.compare.verdict import compare
 from optiframe.compare.views import View
+from optiframe.dialects import outgoing
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError, listed
+from optiframe.params import Described
 from optiframe.params.infer import words
-from optiframe.parity import constraints, original, rounding, statistics, updates, warmup, whole_run
-from optiframe.parity.builtin import TOLERANCES
-from optiframe.parity.choosing import Chooser
+from optiframe.parity import allowances, statistics, updates
 from optiframe.parity.links import Links
 from optiframe.parity.network import Evaluation, Network, common_dtype, described, read_batch
+from optiframe.parity.pairing import Chooser
 from optiframe.parity.recording import Recording
 from optiframe.parity.report import Cause, Place, Report
 from optiframe.parity.stages import Control, Limits, Parting, Port
 from optiframe.spec import Spec
+from optiframe.spec.groups import Group
 
 _FORWARD = 0.01
 """Of the tolerance. A difference in the forward pass is often larger in the gradients."""
@@ -71,7 +75,9 @@ class Check:
         """Unless there are other optimizers, this one runs on each network's own framework."""
         self._optimizers = [spec if x is None else x for x in task.optimizers]
         if task.recording is None and all(x is None for x in task.optimizers):
-            self._spec, self._notes = warmup.skipped(_stepping(spec), steps, updates.PER_STEP)
+            self._spec, self._notes = allowances.past_warmup(
+                _stepping(spec), steps, updates.PER_STEP
+            )
         self._live = [*map(Network, task.networks, task.losses)]
         self._first: Network | Recording = task.recording or self._live[0]
         self._ports = self._live if task.recording else self._live[1:]
@@ -86,7 +92,7 @@ class Check:
         self._labels = [
             f"{x} {i}" if backends.count(x) > 1 else x for i, x in enumerate(backends, 1)
         ]
-        limit = TOLERANCES[self._dtype] if tolerance is None else tolerance
+        limit = allowances.TOLERANCES[self._dtype] if tolerance is None else tolerance
         of_forward = max(limit * _FORWARD, _LEAST * float(np.finfo(self._dtype).eps))
         of_update = limit if self._spec else tolerance or _OF_OPTIMIZERS
         self._limits = Limits(of_forward, limit, limit, of_update)
@@ -139,7 +145,7 @@ class Check:
                 run = first.original(self._steps)
             else:
                 updater = self._updater(first, first.weights(), stack)
-                run = original.trained(first, updater, self._batch, self._steps)
+                run = updates.original_run(first, updater, self._batch, self._steps)
             step = next(run.steps)
             start = dataclasses.replace(step.watched(), batch=self._batch)
             ports = []
@@ -159,11 +165,11 @@ class Check:
                 for follower in followers:
                     follower.follow(each._replace(evaluation=evaluation))
         if isinstance(control := followers[-1], Control):
-            of_update, said = rounding.widened(self._limits.update, control.gap)
+            of_update, said = allowances.widened(self._limits.update, control.gap)
             self._limits, self._notes = self._limits._replace(update=of_update), self._notes + said
         return losses, ports
 
-    def _paired(self, at: int, run: original.Original, start: Evaluation) -> Links:
+    def _paired(self, at: int, run: updates.Original, start: Evaluation) -> Links:
         task, labels = self._task, (self._labels[0], self._labels[at + 1])
         chooser = Chooser(run.state, start, self._ports[at], labels, self._limits.forward)
         if task.recording:
@@ -185,9 +191,13 @@ class Check:
         if self._spec:  # It runs on the networks themselves, with their constraints.
             return None
         first = self._first
-        theirs = first.constrained if isinstance(first, Recording) else constraints.effects(first)
-        found = theirs, constraints.effects(port)
-        return constraints.compare(links.first.view, found, links.labels, self._limits.forward)
+        theirs = (
+            first.constrained if isinstance(first, Recording) else updates.constraint_effects(first)
+        )
+        found = theirs, updates.constraint_effects(port)
+        return updates.compare_constraints(
+            links.first.view, found, links.labels, self._limits.forward
+        )
 
     def _updater(
         self, network: Network, start: np.ndarray, stack: contextlib.ExitStack
@@ -202,9 +212,7 @@ class Check:
     def _compared(self, at: int, port: Port, horizon: int | None) -> Comparison | None:
         network, names = self._ports[at], port.start.pairing.names
         optimizers = self._optimizers[0], self._optimizers[self._live.index(network)]
-        return whole_run.compared(
-            self._first, network, optimizers, names, self._limits.update, horizon
-        )
+        return _whole_run(self._first, network, optimizers, names, self._limits.update, horizon)
 
     def _reservations(self, ports: Sequence[Port], steps: int) -> list[str]:
         found = [
@@ -309,3 +317,42 @@ def _stepping(given: Any) -> Spec:
             f"{spec.needs_loss} takes its own steps, so it is checked without networks."
         )
     return spec
+
+
+def _whole_run(
+    first: Network | Recording,
+    port: Network,
+    optimizers: tuple[Any, Any],
+    names: Checked,
+    tolerance: float,
+    horizon: int | None,
+) -> Comparison | None:
+    """None if a recording knows no more of its optimizer than the recorded steps."""
+    reference, own = optimizers
+    if isinstance(first, Network):
+        model = first.model
+        leaves = trees.flatten((model, port.model)).values()
+        if first.backend == port.backend and any(hasattr(leaf, "shape") for leaf in leaves):
+            model = _as_arrays(View.of(model))  # Two trees of one framework would pass for one.
+    elif first.spec is None:
+        return None
+    else:
+        reference, model = _with_frozen(first.spec, first.view), _as_arrays(first.view)
+        if first.reach is not None:
+            horizon = min(horizon or first.reach, first.reach)
+    models = model, port.model
+    return compare(
+        reference, own, models, tolerance=tolerance, names=names, quiet=True, horizon=horizon
+    )
+
+
+def _as_arrays(view: View) -> Described:
+    return Described([np.zeros(info.shape) for info in view.infos], view.infos)
+
+
+def _with_frozen(spec: Spec, view: View) -> Spec:
+    """Bare arrays cannot say that the network froze them."""
+    frozen = [f"re:^{re.escape(x.name)}$" for x in view.infos if x.name in view.untrained]
+    if not frozen:
+        return spec
+    return outgoing.changed(spec, groups=(*spec.groups, Group(match=tuple(frozen), frozen=True)))

@@ -7,6 +7,8 @@ used in either order, so a layer's place also counts the head that it leads to.
 import collections
 import dataclasses
 import itertools
+import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,47 +16,35 @@ import numpy as np
 
 from optiframe.backend.observing import Call
 from optiframe.base.ops import NUMPY
-from optiframe.checkpoint import fitting, names, untrained
-from optiframe.checkpoint.flattening import Alike, Flatten, Order
-from optiframe.checkpoint.names import Checked, Layer, NameMap, Side, split_leaf
+from optiframe.checkpoint import fitting, names, state, untrained
+from optiframe.checkpoint.flattening import Alike, Flatten
+from optiframe.checkpoint.names import (
+    Checked,
+    Confirmed,
+    Layer,
+    NameMap,
+    Names,
+    Side,
+    is_under,
+    read_names,
+    split_leaf,
+)
 from optiframe.compare.views import View
+from optiframe.errors import CheckpointError, OptiframeWarning
 from optiframe.params.infer import words
-from optiframe.parity import flow
-from optiframe.parity.network import Evaluation
+from optiframe.parity import locating, pairing, values
+from optiframe.parity.links import Links, Pairing
+from optiframe.parity.network import Evaluation, Network
 
 _FUSED = "in_proj"
 """How the names of the parameters begin that hold torch's query, key and value."""
-
-
-class Pairing(NamedTuple):
-    names: Checked
-    view: View
-    """The port's, laid over the first network's vectors."""
-    sources: Mapping[str, frozenset[str]]
-    """For each of the port's parameters, those that it is made of."""
-    orders: Mapping[str, Sequence[Order]]
-
-    def crossed(self) -> list[str]:
-        """The pairs of layers that have each other's names, as `mu -> std` and `std -> mu` do.
-
-        Only the parts of a name that both networks use count, so `q1.0` is named as `q1/Dense_0`.
-        """
-        layers = [
-            (split_leaf(a)[0], split_leaf(b)[0]) for b, x in self.sources.items() for a in sorted(x)
-        ]
-        theirs = {part for a, _ in layers for part in words.parts(a)}
-        shared = theirs & {part for _, b in layers for part in words.parts(b)}
-
-        def key(name: str) -> tuple[str, ...]:
-            return tuple(part for part in words.parts(name) if part in shared)
-
-        found = [(a, b) for a, b in layers if key(a) and key(a) != key(b)]
-        while True:  # Numbers that are merely shifted form a chain with an open end, and drop out.
-            taken = {key(a) for a, _ in found}
-            kept = [(a, b) for a, b in found if key(b) in taken]
-            if kept == found:
-                return [f"{a} -> {b}" for a, b in dict.fromkeys(found)]
-            found = kept
+_MOST_SWAPS = 12
+_FIRST_APART = 4
+"""Of the layers with a wrong input so many are looked at, since the rest only follow them."""
+_OF_GRADIENTS = 0.01
+"""The limit for a loss is this share of that for gradients."""
+_CLEARLY = 10
+"""A pairing under which the same layers agree is better if it brings the loss so much nearer."""
 
 
 def fitted(first: View, port: View, given: NameMap, flatten: Flatten | None) -> Pairing:
@@ -96,7 +86,7 @@ class Usage:
                 if first is not None and self._size(first) == len(layer.params):
                     self._kinds[first], self._layers[first] = kind, layer
         used = sorted(self._layers)
-        found = flow.sources([self._calls[at] for at in used], evaluation.batch)
+        found = values.sources([self._calls[at] for at in used], evaluation.batch)
         self._followers: dict[int | None, list[int]] = collections.defaultdict(list)
         for at, source in zip(used, found, strict=True):
             self._followers[None if source is None else used[source]].append(at)
@@ -136,7 +126,7 @@ class Usage:
         found = [
             call.layer.name
             for at, call in enumerate(self._calls)
-            if attends(call) and not any(map(attends, flow.inner_calls(self._calls, at)))
+            if attends(call) and not any(map(attends, values.inner_calls(self._calls, at)))
         ]
         return [name for name in dict.fromkeys(found) if name]
 
@@ -235,3 +225,132 @@ def _loose(side: Side) -> dict[tuple[int, ...], list[str]]:
         if param.bare or param.role in ("other", "embedding"):
             found[names.squeezed(param.shape)].append(name)
     return found
+
+
+class _Trial(NamedTuple):
+    links: Links
+    agreements: int
+    gap: float
+    """Of the losses and the gradients."""
+    likeness: int
+    """The number of words that the names of paired layers share."""
+    crossings: int
+    """The number of layers that are paired against their names."""
+
+    def beats(self, other: "_Trial") -> bool:
+        if self.agreements != other.agreements:
+            return self.agreements > other.agreements
+        if _CLEARLY * min(self.gap, other.gap) < max(self.gap, other.gap):
+            return self.gap < other.gap
+        if self.crossings != other.crossings:
+            return self.crossings < other.crossings
+        return self.likeness > other.likeness
+
+
+class Chooser:
+    """`saved` and `first` are the first network's state and evaluation before its first update."""
+
+    def __init__(
+        self,
+        saved: Mapping[str, Any],
+        first: Evaluation,
+        port: Network,
+        labels: Sequence[str],
+        limit: float,
+    ) -> None:
+        self._saved, self._first, self._port = saved, first, port
+        self._flatten: Flatten | None = None
+        self._told: Sequence[str] = ()
+        self._labels, self._limit, self._own_view = labels, limit, port.view
+
+    def chosen(self, names: Names | None, flatten: Flatten | None) -> Links:
+        """The first pass of both under the best pairing, which the port is left with."""
+        first, port, given = self._first, self._port, read_names(names)
+        self._flatten = given.flatten if isinstance(given, Checked) and flatten is None else flatten
+        usage = pairing.Usage(port.watched(port.evaluate(port.weights(), first.batch)))
+        best = self._first_choice(pairing.by_use(pairing.Usage(first), usage, given), given)
+        self._told = [x if isinstance(x, str) else x[0] for x in given.values()]
+        best = self._repaired(best, usage)
+        for swap in itertools.islice(filter(self._is_free, usage.swaps()), _MOST_SWAPS):
+            if best.gap <= self._limit:
+                break
+            best = self._repaired(self._better(best, swap), usage)
+        self._load(best.links.pairing)
+        return best.links
+
+    def _first_choice(self, by_use: NameMap, given: NameMap) -> _Trial:
+        """By the order of use, unless a checkpoint's rules do better."""
+        try:
+            best = self._tried(self._fitted(by_use))
+        except CheckpointError:
+            return self._tried(self._fitted(Confirmed(given)))
+        agrees = best.gap <= self._limit and best.agreements == 2 * len(best.links.layers)
+        if agrees and not best.crossings:
+            return best
+        try:
+            paired = self._fitted(Confirmed(given))
+        except CheckpointError:
+            return best
+        if paired.sources == best.links.pairing.sources:
+            return best
+        other = self._tried(paired)
+        return other if other.beats(best) else best
+
+    def _repaired(self, trial: _Trial, usage: pairing.Usage) -> _Trial:
+        """Branches may run in either order, as a block and its shortcut do.
+
+        Then the input that one layer should have got has gone to another of its kind.
+        """
+        while swap := next(filter(self._is_free, self._misplaced(trial.links, usage)), None):
+            if (other := self._better(trial, swap)).agreements <= trial.agreements:
+                break
+            trial = other
+        return trial
+
+    def _misplaced(self, links: Links, usage: pairing.Usage) -> Iterator[dict[str, str]]:
+        apart = [x for x in links.layers if not locating.is_near(x.input_gap, self._limit)]
+        for link, other in itertools.product(apart[:_FIRST_APART], apart):
+            if swap := usage.exchange(link.calls[1], other.calls[1]):
+                found = values.matches(link.calls[0].inputs, other.calls[1].inputs)
+                if locating.is_near(values.widest(found), self._limit):
+                    yield swap
+
+    def _is_free(self, swap: Mapping[str, str]) -> bool:
+        """Whether the person's `names` leave these parameters open."""
+        return not any(name == x or is_under(name, x) for name in swap for x in self._told)
+
+    def _better(self, trial: _Trial, swap: Mapping[str, str]) -> _Trial:
+        pairs = trial.links.pairing.names.items()
+        swapped = Confirmed({a: swap.get(b, b) if isinstance(b, str) else b for a, b in pairs})
+        try:
+            other = self._tried(self._fitted(swapped))
+        except CheckpointError:  # `flatten` or a layer's entry in `names` does not go with it.
+            return trial
+        return other if other.beats(trial) else trial
+
+    def _fitted(self, names: NameMap) -> pairing.Pairing:
+        return pairing.fitted(self._first.view, self._own_view, names, self._flatten)
+
+    def _tried(self, paired: pairing.Pairing) -> _Trial:
+        first, port = self._first, self._port
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", OptiframeWarning)  # The last load gives them.
+            self._load(paired)
+        ours = port.watched(port.evaluate(first.weights, first.batch))
+        links, gap = Links(first, ours, paired, self._labels), math.inf
+        if ours.loss.size == first.loss.size:
+            of_gradients = _OF_GRADIENTS * values.gap(first.gradient, ours.gradient)
+            gap = max(values.gap(first.loss.ravel(), ours.loss.ravel()), of_gradients, self._limit)
+        layers = {
+            (split_leaf(a)[0], split_leaf(b)[0]) for b, x in paired.sources.items() for a in x
+        }
+        likeness = sum(len(words.words(a) & words.words(b)) for a, b in layers)
+        agreements = locating.agreements(links, self._limit)
+        return _Trial(links, agreements, gap, likeness, len(paired.crossed()))
+
+    def _load(self, paired: pairing.Pairing) -> None:
+        """A network may come without its running statistics, so their lack is only a warning."""
+        port = self._port
+        with port.observer.undisturbed():
+            state.import_state(port.driver, port.backend, self._saved, paired.names, strict=False)
+        port.view = paired.view

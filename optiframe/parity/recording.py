@@ -4,7 +4,7 @@ The file is a `checkpoint.file` of the kind "recording". It holds data only:
 
 - `format`, `backend`, `dtype`, the `batch`, and the names of the `untrained` parameters;
 - `state`: the network at the start, as `Optimizer.state_dict(params=True)` gives it;
-- `constrained`, if any parameter has a constraint: their `constraints.effects`;
+- `constrained`, if any parameter has a constraint: their `updates.constraint_effects`;
 - `optimizer`: its `title`, the `rounding` of its weights, and its `spec` if that tells all of it.
   If the rate is a function, `rates` has its value at each of the first updates;
 - `steps`: for each the `weights`, `loss`, `gradient` and `change`, and the layers' `calls`. A
@@ -20,8 +20,8 @@ from typing import Any
 
 import numpy as np
 
+from optiframe.backend.comparing import Running
 from optiframe.backend.observing import Call, Layer, Loss, Value
-from optiframe.backend.running import Running
 from optiframe.base import trees, versions
 from optiframe.base.traced import holds
 from optiframe.checkpoint import file, fitting
@@ -29,10 +29,9 @@ from optiframe.compare.verdict import compare
 from optiframe.compare.views import View
 from optiframe.dialects import curves, outgoing
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError, require_count
-from optiframe.parity import constraints, original, updates
+from optiframe.parity import updates
 from optiframe.parity.network import Evaluation, Network, common_dtype, read_batch
-from optiframe.parity.original import Original, Step
-from optiframe.parity.updates import Update
+from optiframe.parity.updates import Original, Step, Update
 from optiframe.schedules import Function, Schedule
 from optiframe.spec import Spec
 from optiframe.upgrade import migrations
@@ -81,9 +80,9 @@ def record(
     arguments = _storable(read_batch(batch, dtype))
     view = updates.view_for_optimizer(live)
     with live.borrowed(), updates.on_stand_ins(optimizer, view, live.weights()) as updater:
-        run = original.trained(live, updater, arguments, steps)
+        run = updates.original_run(live, updater, arguments, steps)
         made = [_step_data(step, at < _WATCHED) for at, step in enumerate(run.steps)]
-        constrained = constraints.effects(live)
+        constrained = updates.constraint_effects(live)
     running = updater.running
     reading = _reading(running, optimizer, live.model)
     header = {

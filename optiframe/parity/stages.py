@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optiframe.compare.views import View, relative
-from optiframe.parity import locating, rounding, statistics
+from optiframe.parity import allowances, locating, statistics
 from optiframe.parity.links import Links
 from optiframe.parity.network import Evaluation, Network
-from optiframe.parity.original import Step
 from optiframe.parity.report import STAGES, Place
-from optiframe.parity.updates import Updater
+from optiframe.parity.updates import Step, Updater
 
 _SLIGHT = 0.01
 """A tensor's gradient counts as at least this share of the whole, below which it may be noise."""
@@ -171,7 +170,7 @@ class Control:
 
     def follow(self, step: Step) -> None:
         weights, gradient = step.evaluation.weights, step.evaluation.gradient
-        jittered = rounding.jittered(gradient, weights.dtype.name, self._random)
+        jittered = allowances.jittered(gradient, weights.dtype.name, self._random)
         pairs = zip(self._updaters, (gradient, jittered), strict=True)
         exact, other = (updater.step(weights, x) for updater, x in pairs)
         _add_update(

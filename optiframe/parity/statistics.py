@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from optiframe.backend.observing import Call
-from optiframe.parity import causes, formulas
+from optiframe.parity import causes, values
 from optiframe.parity.links import Link, Links
 from optiframe.parity.report import Cause, Place
 
@@ -125,8 +125,8 @@ def _correction(call: Call, limit: float) -> float | None:
     if decay is None or not call.inputs:
         return None
     gaps: dict[float, float] = {}
-    for axis in formulas.channel_axes(call.inputs[0].array, start.shape[1]):
-        mean, variance, count = formulas.batch_moments(call.inputs[0].array, axis)
+    for axis in values.channel_axes(call.inputs[0].array, start.shape[1]):
+        mean, variance, count = values.batch_moments(call.inputs[0].array, axis)
         for factor in (1.0, count / max(count - 1, 1)):
             expected = decay * start.astype(float) + (1 - decay) * np.stack(
                 [mean, factor * variance]

@@ -2,21 +2,25 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from optiframe.backend.running import Running
+from optiframe.backend.comparing import Running
 from optiframe.compare.sides import Side
 from optiframe.compare.views import View
 from optiframe.errors import listed
 from optiframe.optimizer import Optimizer
-from optiframe.parity.network import Network
+from optiframe.parity import values
+from optiframe.parity.network import Evaluation, Network
+from optiframe.parity.report import Cause, Place
 from optiframe.schedules import UNITS
 from optiframe.spec import Spec
 
 PER_STEP = dict.fromkeys(UNITS[1:], 1)
+_SIZES = (1e-3, 1.0, 1e3)
+"""Weights of these sizes also meet the limits that a run reaches only late."""
 
 
 class Update(NamedTuple):
@@ -83,3 +87,66 @@ def view_for_optimizer(network: Network) -> View:
             f"{listed(others)}. Pass the parameters alone, or flax's params and batch_stats."
         )
     return dataclasses.replace(view, order=network.view.order)
+
+
+class Step(NamedTuple):
+    evaluation: Evaluation
+    watched: Callable[[], Evaluation]
+    """Gives the evaluation with its layers' calls."""
+    update: Update
+
+
+@dataclasses.dataclass(frozen=True)
+class Original:
+    backend: str
+    view: View
+    state: Mapping[str, Any]
+    """Its weights, statistics and buffers at the start, as a checkpoint has them."""
+    steps: Iterator[Step]
+
+
+def original_run(network: Network, updater: Updater, batch: Sequence[Any], steps: int) -> Original:
+    """Each step is made when it is asked for, so that only one is in memory."""
+
+    def run(weights: np.ndarray) -> Iterator[Step]:
+        for number in range(1, steps + 1):
+            plain = network.evaluate(weights, batch)
+            if not (np.isfinite(plain.loss).all() and np.isfinite(plain.gradient).all()):
+                raise ValueError(f"the first network diverged in step {number}")
+            update = updater.step(weights, plain.gradient)
+            yield Step(plain, lambda plain=plain: network.watched(plain), update)  # type: ignore[misc]
+            weights = update.weights
+
+    return Original(network.backend, network.view, network.state, run(network.weights()))
+
+
+def constraint_effects(network: Network) -> np.ndarray | None:
+    """What its constraints make of fixed weights, in a row for each size. None without any."""
+    if not network.constraints:
+        return None
+    return np.stack([network.constrained(row) for row in _probes(network.view)])
+
+
+def compare_constraints(
+    view: View, found: Sequence[np.ndarray | None], labels: Sequence[str], limit: float
+) -> Place | None:
+    """The first parameter on which the two networks' `effects` differ."""
+    if all(x is None for x in found):
+        return None
+    free = _probes(view)
+    first, port = (free if x is None else x for x in found)
+    for rows in zip(first, port, strict=True):
+        for info, a, b in zip(view.infos, *map(view.split, rows), strict=True):
+            if info.name not in view.untrained and (gap := values.gap(a, b)) > limit:
+                text = f"The weights part as soon as {info.name} reaches a limit."
+                difference = f"{labels[0]} and {labels[1]} do not limit {info.name} alike"
+                fix = "Give the port the same constraint, or take it off both for the check."
+                return Place(
+                    info.name, text, (Cause("constraint", None, None, difference, fix),), gap
+                )
+    return None
+
+
+def _probes(view: View) -> np.ndarray:
+    """Recordings hold the effects on these, so they cannot change."""
+    return np.outer(_SIZES, np.sin(np.arange(1.0, sum(view.sizes) + 1)))

@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler
 import optiframe
 from optiframe import OptiframeWarning
 from optiframe.cli import main
-from optiframe.compare import causes, following, horizon, matching
+from optiframe.compare import causes, following, horizon, search
 
 SGD = {"name": "sgd", "lr": 0.1}
 ADAMW = {"name": "adamw", "weight_decay": 0.1}
@@ -257,7 +257,7 @@ def test_a_port_that_fails_in_mid_run_does_not_agree():
 @long
 @pytest.mark.parametrize(("every", "drop"), [(64, 300), (300, 4)])
 def test_sides_that_cannot_be_read_and_accumulate_over_many_steps(every, drop, short, monkeypatch):
-    monkeypatch.setattr(matching, "SECONDS", 0)
+    monkeypatch.setattr(search, "SECONDS", 0)
     rates = 0.1, optax.piecewise_constant_schedule(0.1, {drop: 0.1})
     report = compare(*(optax.MultiSteps(optax.sgd(x), every) for x in rates))
     assert report.first_step == (drop + 1) * every
@@ -295,7 +295,7 @@ def counting_in_state(library):
 @long
 @pytest.mark.parametrize("library", ["optax", "torch", "keras"])
 def test_a_count_of_an_unusual_kind_is_moved(library, short, monkeypatch):
-    monkeypatch.setattr(matching, "SECONDS", 0)
+    monkeypatch.setattr(search, "SECONDS", 0)
     assert compare(SGD, counting_in_state(library)).first_step == 5001
 
 
@@ -399,7 +399,7 @@ def test_a_rate_that_is_only_just_off_is_not_given_as_a_factor_of_1():
 
 
 def test_the_search_ends_with_what_it_has(monkeypatch):
-    monkeypatch.setattr(matching, "SECONDS", 0)
+    monkeypatch.setattr(search, "SECONDS", 0)
     report = compare(SGD, optax.sgd(0.1, 0.5), steps=5)
     assert (report.first_step, report.causes, report.unexplained) == (2, [], 1)
     assert "the search stopped after 0 seconds" in str(report)

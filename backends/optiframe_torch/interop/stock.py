@@ -1,7 +1,10 @@
 """Builds a spec from torch.optim's own classes."""
 
+import collections
+import functools
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +14,10 @@ from torch.optim import lr_scheduler
 
 from optiframe.dialects import outgoing
 from optiframe.dialects.libraries import torch_schedulers
+from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
 from optiframe.rules.muon import Muon
 from optiframe.spec import Spec
-from optiframe_torch.interop import stock_hooks
 from optiframe_torch.interop.reading import infos_of
 
 _OUTSIDE = ("name", "lr_scheduler", "clip_norm", "clip_value")
@@ -56,7 +59,7 @@ def build(spec: Spec, params: Any) -> torch.optim.Optimizer:
         members = ([items[i] for i in indices] for _, indices in parts)
         optimizer = cls([{"params": m, **s} for m, s in zip(members, settings, strict=True)])
     scheduler = next((c["lr_scheduler"] for c in configs if "lr_scheduler" in c), None)
-    stock_hooks.attach(
+    _attach_hooks(
         optimizer,
         configs[0].get("clip_norm"),
         configs[0].get("clip_value"),
@@ -104,3 +107,77 @@ def make_scheduler(optimizer: Any, config: Mapping[str, Any]) -> Any:
             make_scheduler(optimizer, part) for part in keywords["schedulers"]
         ]
     return getattr(lr_scheduler, config["name"])(optimizer=optimizer, **keywords)
+
+
+def _attach_hooks(optimizer: Any, norm: float | None, value: float | None, scheduler: Any) -> None:
+    hooks: dict[str, Callable[..., Any]] = {}
+    if norm or value:
+        hooks["step_pre"] = functools.partial(_clip_before_step, norm, value)
+    if scheduler is not None:
+        optimizer.scheduler = scheduler
+        hooks["step_post"] = _step_scheduler
+        hooks["state_dict_post"], hooks["load_state_dict_pre"] = _save_scheduler, _load_scheduler
+    for name, hook in hooks.items():
+        getattr(optimizer, f"register_{name}_hook")(hook)
+    if hooks:
+        # The class must stay torch's own, and both `copy` and `pickle` ask the instance first.
+        optimizer.__getstate__ = functools.partial(_state_with_hooks, optimizer, hooks)
+
+
+def _state_with_hooks(optimizer: Any, hooks: dict[str, Callable[..., Any]]) -> dict[str, Any]:
+    """torch leaves every hook out of a copy, but keeps a table of them that it finds there."""
+    cls: Any = type(optimizer)
+    state: dict[str, Any] = cls.__getstate__(optimizer)
+    for name, hook in hooks.items():  # A number as the key could clash with a later hook's.
+        state[f"_optimizer_{name}_hooks"] = collections.OrderedDict(optiframe=hook)
+    own = vars(optimizer)
+    return state | {key: own[key] for key in ("scheduler", "__getstate__") if key in own}
+
+
+def _step_scheduler(optimizer: Any, *_: Any) -> None:
+    if optimizer.scheduler.last_epoch > 0:
+        optimizer.scheduler.step()
+        return
+    with warnings.catch_warnings():  # A copied scheduler has not wrapped `step`, and says so once.
+        warnings.filterwarnings("ignore", "Seems like `optimizer.step")
+        optimizer.scheduler.step()
+
+
+def _save_scheduler(optimizer: Any, state: dict[str, Any]) -> None:
+    state["scheduler"] = optimizer.scheduler.state_dict()
+
+
+def _load_scheduler(optimizer: Any, state: dict[str, Any]) -> None:
+    if "scheduler" not in state:
+        raise CheckpointError(
+            "this optimizer from to_stock has a scheduler, and the state dict has no 'scheduler', "
+            "so the schedule would start again. Go on with the optimizer that saved it, or give "
+            "the state dict that key, with the state of a scheduler that stands at the same step."
+        )
+    optimizer.scheduler.load_state_dict(state["scheduler"])
+
+
+def _clip_before_step(
+    norm: float | None,
+    value: float | None,
+    optimizer: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    def clip() -> None:
+        params = [p for group in optimizer.param_groups for p in group["params"]]
+        if norm:
+            torch.nn.utils.clip_grad_norm_(params, norm)
+        if value and any(p.grad is not None for p in params):
+            torch.nn.utils.clip_grad_value_(params, value)
+
+    closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+    if closure is None:
+        return clip()
+
+    def then_clip() -> Any:  # The gradients do not exist until the closure has run.
+        loss = closure()
+        clip()
+        return loss
+
+    return args[:1], {"closure": then_clip}

@@ -1,15 +1,21 @@
 """Writes a schedule that is a Python function as data, so that advice can spell it."""
 
+import bisect
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from optiframe.compare.horizon import first_where
+from optiframe.compare.settings import Settings, spec_of
+from optiframe.compare.trial import Bench, CannotSkipError, OutOfTimeError, Runner
 from optiframe.dialects.curves import value_at
-from optiframe.schedules import Schedule, Value
+from optiframe.schedules import Function, Schedule, Value, nominal
 from optiframe.schedules.composite import Sequence
 from optiframe.schedules.curves import (
     Cosine,
@@ -24,6 +30,12 @@ from optiframe.schedules.curves import (
 _MOST_PARTS = 8
 _CLOSE = 1e-10
 Curve = Callable[[int], float]
+SECONDS = 15
+"""The measuring ends after so much processor time."""
+_FIRST_STEPS = 10
+"""A backend finds an optimizer's counts by watching so many steps."""
+_NOISE = 1e-12
+"""Two measured rates that are closer, as a share of the peak, are one."""
 
 
 def recognised(value: Value, until: int) -> Value | None:
@@ -113,3 +125,63 @@ def _bends(curve: Curve, start: int, until: int) -> Iterator[Schedule]:
 def _tidy(number: float, beside: float = 0.0, digits: int = 12) -> float:
     """Without the noise of arithmetic, also that of a larger number `beside` it."""
     return 0.0 if abs(number) < 1e-13 * beside else float(f"{number:.{digits}g}")
+
+
+class Probed(NamedTuple):
+    rate: Value
+    until: int
+    """It holds before this count, at which the side's rate may turn negative."""
+
+
+def probed(runner: Runner, settings: Settings, bench: Bench, until: int) -> Probed | None:
+    """The side's rate before the count `until`, if its other `settings` are known and it is plain.
+
+    A twin at a constant rate makes each step from the same weights, so the ratio of the two moves
+    is the ratio of the rates. That fails for some rules, so the result must be checked.
+    """
+    if settings["accumulate"] > 1:
+        return None
+    trial, peak = bench.trial, float(nominal(settings["lr"]))
+    view, gradient = trial.view, next(trial.gradients())
+    simulation = trial.simulation(spec_of(settings | {"lr": peak}))
+    twin, done, levels = simulation.running(), 0, [0.0]
+    with dataclasses.replace(trial, counts=range(until)).started([runner]) as [(running, own)]:
+
+        def measured(count: int) -> float:
+            nonlocal done
+            if bench.is_out_of_time:
+                raise OutOfTimeError
+            if count != done and (running.skips_slowly or not running.skip(count - done)):
+                raise CannotSkipError
+            twin.skip(count - done)
+            before, done = own.join(running.weights()), count + 1
+            simulation.replace_weights(view.split(before))
+            running.step(own.split(gradient))
+            twin.step(view.split(gradient))
+            theirs, ours = (
+                (x - before)[trial.spread(view.trained)]
+                for x in (own.join(running.weights()), view.join(twin.weights()))
+            )
+            with np.errstate(all="ignore"):
+                return _snapped(float(peak * (theirs @ ours) / (ours @ ours)), levels, peak)
+
+        def curve(count: int) -> float:
+            return first[count] if count < len(first) else measured(count)
+
+        try:
+            first = [*map(measured, range(min(_FIRST_STEPS, until)))]
+            until = first_where(lambda n: curve(n) < 0, 0, until)
+            rate = recognised(Function(function=curve, path="lr"), until) if until else None
+        except (ArithmeticError, CannotSkipError, OutOfTimeError, ValueError):
+            return None
+    return None if rate is None else Probed(rate, until)
+
+
+def _snapped(value: float, levels: list[float], peak: float) -> float:
+    """One of the sorted `levels` if it is that near; else it becomes one."""
+    at = bisect.bisect(levels, value)
+    for level in levels[max(at - 1, 0) : at + 1]:
+        if abs(level - value) <= _NOISE * peak:
+            return level
+    levels.insert(at, value)
+    return value

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optiframe.backend.running import NEEDS_LOSS, Running, StandIns
-from optiframe.backend.skipping import Counts
+from optiframe.backend.comparing import NEEDS_LOSS, Counts, Running, StandIns
 from optiframe.errors import SpecError
 from optiframe.params.infer import words
 from optiframe.spec import Spec
