@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from optiframe import backend
-from optiframe.backend.solving import DriverProblem
+from optiframe.backend.problem import DriverProblem
 from optiframe.base import interrupts
 from optiframe.checkpoint import adoption, file, state
 from optiframe.checkpoint.flattening import Flatten

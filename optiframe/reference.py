@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from optiframe.backend import Backend, Driver
-from optiframe.backend.problem import Arrays
+from optiframe.backend.driver import Arrays
 from optiframe.base import trees
 from optiframe.base.ops import NUMPY, Array
 from optiframe.params import Described, ParamInfo, describe_leaves

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optiframe.backend import Driver, Listing
-from optiframe.backend.driver import Untrained
-from optiframe.backend.problem import Arrays
+from optiframe.backend.driver import Arrays, Untrained
 from optiframe.base import trees
 from optiframe.base.ops import Array
 from optiframe.params import ParamInfo

@@ -9,11 +9,10 @@ import keras
 import numpy as np
 
 from optiframe.backend import Attached, Driver
-from optiframe.backend.driver import Untrained
-from optiframe.backend.problem import Arrays
+from optiframe.backend.driver import Arrays, Untrained
 from optiframe.base import trees
 from optiframe.base.ops import Array
-from optiframe.checkpoint.statistics import of_trained_layers
+from optiframe.checkpoint.untrained import of_trained_layers
 from optiframe.params import ParamInfo, describe_leaves
 from optiframe.spec import Spec
 from optiframe_keras.describe import describe, layer_types, loaded_classes, raw_name, statistics

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from optiframe.backend import Attached, Driver, Listing
-from optiframe.backend.driver import Frozen, Untrained
-from optiframe.backend.problem import Arrays
+from optiframe.backend.driver import Arrays, Frozen, Untrained
 from optiframe.base import trees
-from optiframe.checkpoint.statistics import of_trained_layers
+from optiframe.checkpoint.untrained import of_trained_layers
 from optiframe.errors import CheckpointError, SpecError
 from optiframe.params import Described, ParamInfo, describe_leaves
 from optiframe.solvers import LossRule

@@ -10,7 +10,7 @@ from optiframe.approximators import weights
 from optiframe.approximators.training import Streams
 from optiframe.base import interrupts, versions
 from optiframe.base.ops import NUMPY
-from optiframe.checkpoint import state, statistics
+from optiframe.checkpoint import state, untrained
 from optiframe.checkpoint.fitting import Fitting, form, same_shape
 from optiframe.checkpoint.flattening import Alike, Flatten
 from optiframe.checkpoint.names import Confirmed, NameMap, Names, is_under, read_names, split_leaf
@@ -156,7 +156,7 @@ def _buffers(
 
 def _kind(name: str) -> str:
     """A buffer's own name, without linen's collection or Keras's number."""
-    own = split_leaf(statistics.portable_name(name) or name)[1]
+    own = split_leaf(untrained.portable_name(name) or name)[1]
     return re.sub(r":\d+$", "", own).rpartition(":")[2]
 
 

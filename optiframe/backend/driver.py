@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optiframe.backend.problem import Arrays
 from optiframe.base import trees
 from optiframe.base.ops import Array
 from optiframe.params import ParamInfo, check_shape
 from optiframe.plan.plan import Plan
 from optiframe.state import life
 from optiframe.state.storage import Storage
+
+Arrays = Sequence[Array | None]
+"""An array, or None, for each parameter of the plan."""
 
 
 class Frozen(NamedTuple):

@@ -1,24 +1,102 @@
 """The solvers' `Problem` on any backend's `Storage`. A subclass gives the loss and the step."""
 
 import abc
+import collections
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from optiframe import solvers
-from optiframe.backend.vectors import Space
-from optiframe.base import interrupts
-from optiframe.base.ops import Array, known
+from optiframe.backend.driver import Arrays, Driver
+from optiframe.base import interrupts, trees
+from optiframe.base.ops import Array, known, to_numpy
 from optiframe.errors import SpecError
+from optiframe.params import places
 from optiframe.rules import Rule
 from optiframe.solvers.base import Number, Vector
 from optiframe.state import life, progress
 from optiframe.state.storage import Storage
 
-Arrays = Sequence[Array | None]
-"""One for each parameter of the plan."""
+
+class Space:
+    """Of some parameters. Its vectors have the widest of their dtypes, and at least float32."""
+
+    def __init__(self, storage: Storage, indices: Iterable[int]) -> None:
+        self._storage, self._xp, self._infos = storage, storage.xp, storage.plan.infos
+        self.indices = places.in_order(self._infos, indices)
+        if not self.indices:
+            raise ValueError("there are no parameters to optimize")
+        ends = itertools.accumulate(
+            (math.prod(self._infos[i].shape) for i in self.indices), initial=0
+        )
+        self._spans = dict(zip(self.indices, itertools.pairwise(ends), strict=True))
+        xp, params = self._xp, storage.read_params()
+        self._likes = {
+            i: xp.widen(xp.constant(0.0, params[i].dtype, params[i])) for i in self.indices
+        }
+        self._like = next(
+            (x for x in self._likes.values() if "float64" in str(x.dtype)),
+            self._likes[self.indices[0]],
+        )
+
+    def joined(self, arrays: Sequence[Array | None]) -> Array:
+        """From one array for each parameter of the plan. None stands for zeros."""
+        xp, parts = self._xp, []
+        for index, (start, end) in self._spans.items():
+            if arrays[index] is None:
+                parts.append(xp.full((end - start,), 0.0, self._like))
+            else:
+                canonical = self._infos[index].to_canonical(
+                    xp, xp.convert(xp.dense(arrays[index]), self._like)
+                )
+                parts.append(xp.reshape(canonical, (end - start,)))
+        return xp.concatenate(parts)
+
+    def parts(self, x: Array) -> dict[int, Array]:
+        """The inverse of `joined`, by the parameters' indices."""
+        xp, found = self._xp, {}
+        for index, (start, end) in self._spans.items():
+            info = self._infos[index]
+            part = info.from_canonical(xp, xp.reshape(x[start:end], info.canonical_shape))
+            found[index] = xp.cast(part, self._likes[index])
+        return found
+
+    def _rows(self, index: int, name: str) -> Array:
+        """A slot of shape (*stack, rows, *slice), as (slices, rows, elements)."""
+        info, slot = self._infos[index], self._storage.read_slots(index)[name]
+        shape = math.prod(info.stack_shape), slot.shape[info.stacked], math.prod(info.slice_shape)
+        return self._xp.reshape(slot, shape)
+
+    def row_products(self, a: str, b: str) -> list[float]:
+        """Of two such slots, each row of which is a vector."""
+        pairs = ((self._rows(index, a), self._rows(index, b)) for index in self.indices)
+        # Autocast, a GPU or a TPU would round a matrix product.
+        shares = [to_numpy(self._xp.sum(x * y, (0, 2))).ravel() for x, y in pairs]
+        return [*map(float, np.array(shares, np.float64).sum(0))]
+
+    def read_rows(self, name: str, count: int) -> list[Array]:
+        if not count:
+            return []
+        xp, parts = self._xp, []
+        for index, (start, end) in self._spans.items():
+            rows = xp.transpose(self._rows(index, name)[:, :count], (1, 0, 2))
+            parts.append(xp.reshape(xp.cast(rows, self._like), (count, end - start)))
+        matrix = xp.concatenate(parts, 1)
+        return [matrix[at] for at in range(count)]
+
+    def write_rows(self, name: str, rows: Sequence[Array]) -> None:
+        """The first ones. The others stay."""
+        xp, matrix, count = self._xp, self._xp.stack(rows), len(rows)
+        for index, (start, end) in self._spans.items():
+            info, old = self._infos[index], self._rows(index, name)
+            part = xp.reshape(matrix[:, start:end], (count, old.shape[0], old.shape[2]))
+            first = xp.cast(xp.transpose(part, (1, 0, 2)), old)
+            shape = (*info.stack_shape, count, *info.slice_shape)
+            self._storage.write_slot_start(index, name, xp.reshape(first, shape), info.stacked)
 
 
 class StoredProblem(abc.ABC):
@@ -225,3 +303,85 @@ class StoredProblem(abc.ABC):
         with interrupts.deferred():
             self.storage.write_params(weights)
             life.end_step_here(self.storage, parts)
+
+
+Function = Callable[..., Array]
+
+
+class DriverProblem(StoredProblem):
+    """Running statistics move once for each update, however often the loss is evaluated."""
+
+    def __init__(
+        self, driver: Driver, loss_fn: Function, batch: Sequence[Any], divergence: Function | None
+    ) -> None:
+        super().__init__(driver.storage)
+        self._driver, self._loss_fn, self._divergence_fn = driver, loss_fn, divergence
+        self._batch = self._rows = tuple(batch)
+
+    def movable(self) -> Sequence[int]:
+        return self._driver.movable()
+
+    def _keep_statistics(self) -> None:
+        if self.statistics is None and self.plan.spec.tries_steps:
+            held = self._driver.statistics().items()
+            self.statistics = {name: self.storage.to_numpy(x) for name, x in held}
+
+    def restore_statistics(self) -> None:
+        if self.statistics:
+            self._driver.write_statistics(self.statistics)
+
+    def evaluate(self) -> Any:
+        loss = self._driver.evaluate(self._loss_fn, self._rows)
+        self._keep_statistics()
+        return loss
+
+    def differentiate(self) -> tuple[Any, Arrays]:
+        found = self._driver.loss_and_gradients(self._loss_fn, self._rows)
+        self._keep_statistics()
+        return found
+
+    def apply(self, grads: Arrays) -> None:
+        self._driver.step(grads, None)
+        life.watch(self.storage)
+
+    def divergence(self, x: Vector) -> Number:
+        assert self._divergence_fn
+        self.go(x)
+        return self.number(self._driver.evaluate(self._divergence_fn, self._rows))
+
+    def curvature(self) -> Callable[[Vector], Vector]:
+        assert self._divergence_fn
+        self.go(None)
+        product, space = self._driver.curvature(self._divergence_fn, self._rows), self.space
+        every = range(len(self.plan.infos))
+        return lambda x: space.joined(product([*map(space.parts(x).get, every)]))
+
+    def use_rows(self, choose: Callable[[int], np.ndarray | None]) -> None:
+        def has_rows(x: Any) -> bool:
+            return len(getattr(x, "shape", ())) > 0
+
+        def picked(x: Any) -> Any:
+            if rows is None or not has_rows(x):
+                return x
+            if isinstance(x, np.ndarray):
+                return x[rows]
+            return self.xp.take(x, self.xp.constant(rows, self.xp.integer, x))
+
+        leaves = trees.flatten(self._batch)
+        sizes = {x.shape[0] for x in leaves.values() if has_rows(x)}
+        if len(sizes) != 1:
+            found = (
+                f"they have {' and '.join(map(str, sorted(sizes)))}" if sizes else "there are none"
+            )
+            raise ValueError(
+                "subsample draws from the arrays in minimize(loss_fn, *batch), which need"
+                f" one number of rows, but {found}"
+            )
+        (size,) = sizes
+        others = (name.rpartition("/")[0] for name, x in leaves.items() if not has_rows(x))
+        if size > 1 and size in collections.Counter(filter(None, others)).values():
+            raise ValueError(
+                f"subsample draws rows only from arrays: make one of the list of {size}"
+            )
+        rows = choose(size)
+        self._rows = trees.unflatten(self._batch, map(picked, leaves.values()))

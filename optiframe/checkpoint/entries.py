@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optiframe.base.halves import HALVES, Half
 from optiframe.base.ops import NUMPY
-from optiframe.checkpoint import remainders, samples
+from optiframe.checkpoint import samples
 from optiframe.checkpoint.fitting import Entry, numbers
 from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
@@ -48,7 +49,7 @@ def read(
     marks = saved.pop(SAMPLE, None)
     if "remainder_of" in entry:
         bits = stored(f"the remainder of {info.name}", saved.pop(REMAINDER))
-        held = remainders.checked(info.name, entry["remainder_of"], bits)
+        held = _checked_remainder(info.name, entry["remainder_of"], bits)
     reals = [name for name, x in plan.first_tallies(index).items() if isinstance(x, float)]
     _same_names(f"the slots of {info.name}", saved, [*plan.required_slots(index), *reals])
     slots = {}
@@ -62,7 +63,7 @@ def read(
     tallies: dict[str, Any] = {name: counts.get(name, x) for name, x in derived.items()}
     tallies |= {name: slots.pop(name) for name in reals}
     value = stored(info.name, entry["value"]) if has_value else None
-    value, remainder = remainders.fitted(value, held, plan.compensated(index), lead + info.shape)
+    value, remainder = _fitted_weight(value, held, plan.compensated(index), lead + info.shape)
     if SAMPLE in declared:
         marks = None if marks is None else stored(info.name, marks)
         slots[SAMPLE] = samples.fitted(plan.infos[index], sample, marks, value, lead)
@@ -104,3 +105,34 @@ def _same_names(what: str, saved: Mapping[str, Any], expected: list[str]) -> Non
         problems = [f"the saved state lacks {missing}"] * bool(missing)
         problems += [f"this optimizer has no {extra}"] * bool(extra)
         raise CheckpointError(f"{what} differ: {' and '.join(problems)}")
+
+
+_Remainder = tuple[Half, np.ndarray]
+"""A remainder, with the dtype of the weight that it belongs to."""
+
+
+def _checked_remainder(name: str, dtype: str, remainder: np.ndarray) -> _Remainder:
+    if dtype not in HALVES:
+        raise CheckpointError(f"the remainder of {name} is for {dtype!r}, not for {list(HALVES)}")
+    with np.errstate(invalid="ignore"):
+        whole = remainder.astype(np.int16)
+    if not np.array_equal(whole, remainder):
+        raise CheckpointError(f"the remainder of {name} does not hold 16-bit whole numbers")
+    return HALVES[dtype], whole
+
+
+@np.errstate(all="ignore")
+def _fitted_weight(
+    value: np.ndarray | None, saved: _Remainder | None, half: Half | None, shape: tuple[int, ...]
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """The weight to set, if one was saved, and its remainder, if it keeps one of `half`."""
+    if saved and saved[0] == half:
+        return value, saved[1]
+    if value is None:
+        return None, half and np.zeros(shape, np.int16)
+    if saved:
+        value = np.asarray(saved[0].joined(NUMPY, value.astype(np.float32), saved[1]))
+    if half is None:
+        return value, None
+    value, remainder = half.split(NUMPY, value.astype(np.float32))
+    return np.asarray(value), np.asarray(remainder, np.int16)

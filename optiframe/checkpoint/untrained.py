@@ -6,6 +6,7 @@ weight may be frozen on one side and trained on the other.
 
 import collections
 import math
+import re
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -15,12 +16,12 @@ import numpy as np
 from optiframe.backend import Driver
 from optiframe.backend.driver import Frozen, Untrained
 from optiframe.base.ops import NUMPY
-from optiframe.checkpoint import statistics
 from optiframe.checkpoint.fitting import Fitting, form, numbers
 from optiframe.checkpoint.names import Confirmed, NameMap, split_leaf
 from optiframe.checkpoint.surroundings import is_complete
 from optiframe.errors import CheckpointError, OptiframeWarning, listed
 from optiframe.params import ParamInfo
+from optiframe.params.info import Shape
 from optiframe.upgrade import migrations
 
 
@@ -34,10 +35,10 @@ def exported(driver: Driver, trained: Iterable[ParamInfo]) -> dict[str, Any]:
         )
 
     def portable(found: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        return {statistics.portable_name(name) or name: read(x) for name, x in found.items()}
+        return {portable_name(name) or name: read(x) for name, x in found.items()}
 
     fields = {
-        "statistics": portable(_statistics(driver, trained)),
+        "statistics": portable(_model_statistics(driver, trained)),
         "frozen": {
             info.name: form(info)
             | {"value": info.to_canonical(NUMPY, read(x)), "position": position}
@@ -50,7 +51,7 @@ def exported(driver: Driver, trained: Iterable[ParamInfo]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value}
 
 
-def _statistics(driver: Driver, trained: Iterable[ParamInfo]) -> dict[str, Any]:
+def _model_statistics(driver: Driver, trained: Iterable[ParamInfo]) -> dict[str, Any]:
     """Those of the model, but for any that the earlier descriptions take for parameters."""
     taken = {info.name for info in trained}
     return {name: x for name, x in driver.statistics().items() if name not in taken}
@@ -91,7 +92,7 @@ class Move:
         self.has_values = any("value" in entry for entry in saved["params"].values())
         self._held = driver.untrained() if self.has_values else Untrained()
         theirs = dict(saved.get("statistics", {}))
-        ours = _statistics(driver, trained) if self.has_values else {}
+        ours = _model_statistics(driver, trained) if self.has_values else {}
         self._frozen_entries: Mapping[str, Any] = {}
         self._frozen: Sequence[Frozen] = ()
         if self._frozen_have_counterparts(trained):
@@ -99,7 +100,7 @@ class Move:
             theirs |= saved.get("frozen_statistics", {})
             ours |= self._held.frozen_statistics
         self._check_statistics(theirs, ours)
-        self._statistics = statistics.Move(theirs, ours, driver.storage.lead)
+        self._statistics = _Statistics(theirs, ours, driver.storage.lead)
         buffers, self._buffers = self._paired_buffers(names)
         self._followers = self._statistics.entries | buffers
 
@@ -230,3 +231,59 @@ def stored_value(fitting: Fitting, info: ParamInfo) -> np.ndarray:
     value = numbers(info.name, fitting.value(info.name), info.canonical_shape)
     stored: np.ndarray = info.from_canonical(NUMPY, value)
     return stored
+
+
+_COUNT = "count"
+_KINDS = {
+    **dict.fromkeys(("running_mean", "moving_mean", "mean"), "mean"),
+    **dict.fromkeys(("running_var", "moving_variance", "var"), "var"),
+    "num_batches_tracked": _COUNT,
+}
+
+
+def portable_name(name: str) -> str | None:
+    """`<layer>/mean`, `/var` or `/count`, with the layer named as its parameters name it."""
+    layer, leaf = split_leaf(re.sub(r"^batch_stats/", "params/", name))
+    kind = _KINDS.get(re.sub(r"^batch_stats:|:\d+$", "", leaf))
+    return kind and f"{layer}/{kind}"
+
+
+def of_trained_layers(
+    found: Mapping[str, Any], trained: Iterable[str], others: Iterable[str]
+) -> dict[str, Any]:
+    """Without those of layers whose parameters the optimizer does not have."""
+    foreign = {split_leaf(x)[0] for x in others} - {split_leaf(x)[0] for x in trained}
+    return {name: x for name, x in found.items() if split_leaf(name)[0] not in foreign}
+
+
+class _Statistics:
+    """Saved statistics on their way to a model's. They join their layers in a `Fitting`."""
+
+    def __init__(self, saved: Mapping[str, Any], held: Mapping[str, Any], lead: Shape) -> None:
+        self._saved, self._held, self._lead = saved, held, lead
+        self._names = {portable_name(name) or name: name for name in held}
+        ours = {portable: held[name] for portable, name in self._names.items()}
+        self.infos = self._described(ours) if saved else []
+        theirs = self._described(saved) if held else []
+        self.entries = {info.name: form(info) | {"value": saved[info.name]} for info in theirs}
+
+    def _described(self, arrays: Mapping[str, Any]) -> list[ParamInfo]:
+        """Only torch has counts, so those take no part in the pairing."""
+        shapes = {name: tuple(np.shape(x))[len(self._lead) :] for name, x in arrays.items()}
+        return [
+            ParamInfo.of_layer(name, shape, "other", stacked=max(len(shape) - 1, 0))
+            for name, shape in shapes.items()
+            if split_leaf(name)[1] != _COUNT
+        ]
+
+    def values(self, fitting: Fitting) -> dict[str, np.ndarray]:
+        """By their names in the model."""
+        found = {}
+        for info in self.infos:
+            value = fitting.value(info.name)
+            found[self._names[info.name]] = numbers(info.name, value, self._lead + info.shape)
+            source = fitting.sources[info.name][0][0].param
+            theirs, ours = (f"{split_leaf(name)[0]}/{_COUNT}" for name in (source, info.name))
+            if theirs in self._saved and ours in self._names:
+                found[self._names[ours]] = numbers(ours, self._saved[theirs], self._lead)
+        return found

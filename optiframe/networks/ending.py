@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from optiframe.backend.solving import DriverProblem
+from optiframe.backend.problem import DriverProblem
 from optiframe.base import interrupts
 from optiframe.base.ops import NUMPY
 from optiframe.optimizer import Optimizer

@@ -7,16 +7,8 @@ from msgspec import Meta
 from optiframe.base.fields import Beta, NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.adam import momentum_factors, momentum_step
-from optiframe.rules.base import (
-    Rule,
-    Scalars,
-    Slot,
-    Slots,
-    beta_scalars,
-    bias_correction,
-    blend,
-    register_rule,
-)
+from optiframe.rules.arithmetic import beta_scalars, bias_correction, blend
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 from optiframe.rules.radam import rectification
 
 

@@ -4,7 +4,8 @@ from typing import ClassVar
 
 from optiframe.base.fields import Fraction, Positive
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, blend, register_rule
+from optiframe.rules.arithmetic import blend
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("adadelta")

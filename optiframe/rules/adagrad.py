@@ -4,8 +4,8 @@ from typing import ClassVar, Literal
 
 from optiframe.base.fields import NonNegative
 from optiframe.base.ops import Array, Ops
+from optiframe.rules.arithmetic import penalties, proximal_step
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
-from optiframe.rules.proximal import penalties, proximal_step
 
 
 def root(xp: Ops, square: Array, eps: Array, mode: str) -> Array:

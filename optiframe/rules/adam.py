@@ -4,16 +4,8 @@ from typing import ClassVar, Literal
 
 from optiframe.base.fields import Beta, NonNegative
 from optiframe.base.ops import Array, Ops, known_zero
-from optiframe.rules.base import (
-    Rule,
-    Scalars,
-    Slot,
-    Slots,
-    beta_scalars,
-    bias_correction,
-    blend,
-    register_rule,
-)
+from optiframe.rules.arithmetic import beta_scalars, bias_correction, blend
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 
 
 class MomentRule(Rule, frozen=True):

@@ -5,7 +5,8 @@ from typing import ClassVar
 from optiframe.base.fields import Beta, Count, NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.adam import MomentRule
-from optiframe.rules.base import Scalars, Slot, Slots, bias_correction, logarithm, register_rule
+from optiframe.rules.arithmetic import bias_correction, logarithm
+from optiframe.rules.base import Scalars, Slot, Slots, register_rule
 
 
 @register_rule("ademamix")

@@ -2,16 +2,8 @@
 
 from optiframe.base.fields import Beta, NonNegative, Positive
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import (
-    UNSET,
-    Rule,
-    Scalars,
-    Slot,
-    Slots,
-    beta_scalars,
-    blend,
-    register_rule,
-)
+from optiframe.rules.arithmetic import beta_scalars, blend
+from optiframe.rules.base import UNSET, Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("adopt")

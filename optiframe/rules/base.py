@@ -1,12 +1,11 @@
 """What an update rule is, and the registry of rules."""
 
-import math
 import re
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from optiframe.base.fields import Options, squash
-from optiframe.base.ops import Array, Ops, known, known_zero
+from optiframe.base.ops import Array, Ops
 from optiframe.base.traced import Traced
 from optiframe.params import ParamInfo
 from optiframe.params.places import Places
@@ -197,40 +196,3 @@ def register_rule(name: str) -> Callable[[R], R]:
 def either_way_round(layout: tuple[tuple[int, ...], ...]) -> Hashable:
     """The `layout_key` of a rule that treats a matrix and its transpose alike."""
     return frozenset(map(frozenset, layout)) if len(layout) == 2 else layout
-
-
-def bias_correction(xp: Ops, beta: Array, t: Array) -> Array:
-    """1 - beta^t, in a form that keeps its digits in float32."""
-    if type(beta) is float:
-        expm1 = math.expm1 if type(t) is float else xp.expm1
-        return -expm1(t * math.log(beta)) if beta else 1.0
-    usable = xp.complement(beta) < 1
-    return xp.where(usable, -xp.expm1(t * logarithm(xp, beta)), xp.where(t > 1, 1.0, 1 - beta))
-
-
-def logarithm(xp: Ops, beta: Array) -> Array:
-    """log(beta), or for a beta of 0 some finite number below 0."""
-    if known(beta):
-        return math.log(beta or 0.5)
-    rest = xp.complement(beta)
-    return xp.log1p(-xp.where(rest < 1, rest, 0.5))
-
-
-def trust_ratio(xp: Ops, size: Array, length: Array, eps: Array = 0.0) -> Array:
-    """size / (length + eps), or 1 if either norm is 0."""
-    usable = xp.minimum(size, length) > 0
-    length = length if known_zero(eps) else length + eps
-    return xp.where(usable, size, 1.0) / xp.where(usable, length, 1.0)
-
-
-def blend(average: Array, value: Array, k: Scalars, beta: str) -> Array:
-    """One step of an exponential moving average. `k` has the factor `beta` and its complement."""
-    return k[beta] * average + k[f"1-{beta}"] * value
-
-
-def beta_scalars(xp: Ops, betas: tuple[Array, Array]) -> Scalars:
-    """What `blend` reads for "b1" and "b2"."""
-    b1, b2 = betas
-    if type(b1) is type(b2) is float:
-        return {"b1": b1, "1-b1": 1 - b1, "b2": b2, "1-b2": 1 - b2}
-    return {"b1": b1, "1-b1": xp.complement(b1), "b2": b2, "1-b2": xp.complement(b2)}

@@ -4,7 +4,8 @@ from typing import ClassVar
 
 from optiframe.base.fields import NonNegative
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import Rule, Scalars, Slots, register_rule, trust_ratio
+from optiframe.rules.arithmetic import trust_ratio
+from optiframe.rules.base import Rule, Scalars, Slots, register_rule
 
 
 @register_rule("fromage")

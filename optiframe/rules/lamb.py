@@ -5,7 +5,8 @@ from typing import ClassVar
 from optiframe.base.fields import NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.adam import MomentRule
-from optiframe.rules.base import Scalars, Slots, bias_correction, register_rule, trust_ratio
+from optiframe.rules.arithmetic import bias_correction, trust_ratio
+from optiframe.rules.base import Scalars, Slots, register_rule
 
 
 @register_rule("lamb")

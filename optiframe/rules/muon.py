@@ -18,15 +18,8 @@ from optiframe.base.fields import Beta, NonNegative, Positive
 from optiframe.base.ops import Array, Ops
 from optiframe.params import ParamInfo
 from optiframe.rules.adam import AdamW
-from optiframe.rules.base import (
-    Rule,
-    Scalars,
-    Slot,
-    Slots,
-    bias_correction,
-    either_way_round,
-    register_rule,
-)
+from optiframe.rules.arithmetic import bias_correction
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, either_way_round, register_rule
 from optiframe.rules.nadam import NAdam
 
 _GRAM_STEPS = 3

@@ -4,17 +4,8 @@ from typing import ClassVar
 
 from optiframe.base.fields import Beta, NonNegative, Positive
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import (
-    ESTIMATED,
-    EstimatingRule,
-    Scalars,
-    Slot,
-    Slots,
-    beta_scalars,
-    bias_correction,
-    blend,
-    register_rule,
-)
+from optiframe.rules.arithmetic import beta_scalars, bias_correction, blend
+from optiframe.rules.base import ESTIMATED, EstimatingRule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("prodigy")

@@ -6,7 +6,8 @@ from msgspec import Meta
 
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.adam import MomentRule, momentum_factors, momentum_step
-from optiframe.rules.base import Scalars, Slots, bias_correction, logarithm, register_rule
+from optiframe.rules.arithmetic import bias_correction, logarithm
+from optiframe.rules.base import Scalars, Slots, register_rule
 
 
 def _langevin(x: Array) -> Array:

@@ -5,7 +5,8 @@ from typing import ClassVar, Literal
 from optiframe.base.fields import Beta, NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.adagrad import root
-from optiframe.rules.base import Scalars, Slot, Slots, bias_correction, blend, register_rule
+from optiframe.rules.arithmetic import bias_correction, blend
+from optiframe.rules.base import Scalars, Slot, Slots, register_rule
 from optiframe.rules.sgd import MomentumRule
 
 

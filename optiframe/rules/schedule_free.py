@@ -6,7 +6,8 @@ from msgspec import Meta
 
 from optiframe.base.fields import Beta, Count, NonNegative
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, bias_correction, blend, register_rule
+from optiframe.rules.arithmetic import bias_correction, blend
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 
 Interpolation = Annotated[float, Meta(gt=0, lt=1)]
 

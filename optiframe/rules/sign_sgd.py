@@ -4,7 +4,8 @@ from typing import ClassVar
 
 from optiframe.base.fields import Beta
 from optiframe.base.ops import Array, Ops, known_zero
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, blend, register_rule
+from optiframe.rules.arithmetic import blend
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("sign_sgd")

@@ -10,16 +10,8 @@ import numpy as np
 from optiframe.base.fields import Beta, Count, NonNegative, Period
 from optiframe.base.ops import Array, Ops
 from optiframe.params import ParamInfo
-from optiframe.rules.base import (
-    Rule,
-    Scalars,
-    Slot,
-    Slots,
-    beta_scalars,
-    bias_correction,
-    either_way_round,
-    register_rule,
-)
+from optiframe.rules.arithmetic import beta_scalars, bias_correction
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, either_way_round, register_rule
 
 
 @register_rule("soap")

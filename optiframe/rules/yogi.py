@@ -4,17 +4,14 @@ from typing import ClassVar, Literal
 
 from optiframe.base.fields import Beta, NonNegative
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import (
-    Rule,
-    Scalars,
-    Slot,
-    Slots,
+from optiframe.rules.arithmetic import (
     beta_scalars,
     bias_correction,
     blend,
-    register_rule,
+    penalties,
+    proximal_step,
 )
-from optiframe.rules.proximal import penalties, proximal_step
+from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("yogi")

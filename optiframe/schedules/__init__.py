@@ -1,9 +1,17 @@
 """Schedules: pure functions of a count, written once for every backend."""
 
 from optiframe.schedules import composite, curves, cycles, noise
-from optiframe.schedules.base import KINDS, UNITS, Function, Schedule
+from optiframe.schedules.base import (
+    KINDS,
+    UNITS,
+    Function,
+    Schedule,
+    Value,
+    evaluate,
+    nominal,
+    read_value,
+)
 from optiframe.schedules.clock import Clock
-from optiframe.schedules.reading import Value, evaluate, nominal, read_value
 
 __all__ = [
     "KINDS",

@@ -8,8 +8,7 @@ from msgspec import inspect, structs
 
 from optiframe.base.fields import Options, fields_of, join, read, read_options, type_of
 from optiframe.base.traced import ArrayZero, Traced, holds
-from optiframe.schedules.base import Schedule
-from optiframe.schedules.reading import Value, read_value
+from optiframe.schedules.base import Schedule, Value, read_value
 
 T = TypeVar("T", bound=Options)
 

@@ -9,9 +9,8 @@ from optiframe.base.fields import Count, NonNegative, invalid, join
 from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.base.traced import Traced, holds
 from optiframe.errors import SpecError
-from optiframe.schedules.base import Schedule, kind
+from optiframe.schedules.base import Schedule, Value, kind, nominal, read_value
 from optiframe.schedules.clock import Clock
-from optiframe.schedules.reading import Value, nominal, read_value
 
 
 def _read_part(data: Any, path: str) -> Value:

@@ -1,5 +1,6 @@
 """Limited-memory BFGS."""
 
+import dataclasses
 import math
 from typing import ClassVar, Literal, NamedTuple
 
@@ -7,10 +8,12 @@ from optiframe.base.fields import NonNegative, Period
 from optiframe.base.ops import known
 from optiframe.errors import SpecError
 from optiframe.rules import Slot, register_rule
-from optiframe.solvers import wolfe
 from optiframe.solvers.base import Gradient, LossRule, NotFinite, Problem, Proposal, Vector, dot
 
 _LEAST_CURVATURE = 1e-10
+_DECREASE, _FLATNESS = 1e-4, 0.9
+"""The constants c1 and c2 of the Wolfe conditions."""
+_NARROWEST = 1e-9
 _HISTORY = ("steps", "gradient_changes")
 
 
@@ -25,6 +28,13 @@ class _Pair(NamedTuple):
     """Of the gradient, over that step."""
     curvature: float
     """Their inner product."""
+
+
+class _Point(NamedTuple):
+    length: float
+    loss: float
+    gradient: Vector
+    slope: float = 0.0
 
 
 class _Memory:
@@ -109,9 +119,7 @@ class LBFGS(LossRule, frozen=True):
         try:
             loss, g = finite_gradient(None)
             memory = _Memory(problem, self.history_size)
-            end = self._iterate(
-                problem, finite_gradient, lr, memory, wolfe.Point(0.0, loss, g), start
-            )
+            end = self._iterate(problem, finite_gradient, lr, memory, _Point(0.0, loss, g), start)
         except NotFinite:
             return Proposal(math.nan, 0.0 * start)
         return Proposal(loss, end - start, remember=lambda: memory.write(end))
@@ -122,7 +130,7 @@ class LBFGS(LossRule, frozen=True):
         gradient: Gradient,
         lr: float,
         memory: _Memory,
-        here: wolfe.Point,
+        here: _Point,
         x: Vector,
     ) -> Vector:
         xp, left = problem.xp, (self.max_eval or usual_max_eval(self.max_iter)) - 1
@@ -136,14 +144,14 @@ class LBFGS(LossRule, frozen=True):
             if (slope := dot(problem, g, direction)) > -self.tolerance_change:
                 break
             if self.line_search_fn:
-                line = wolfe.Line(problem, gradient, x, direction, _largest(problem, direction))
-                here = wolfe.search(line, wolfe.Point(0.0, loss, g, slope), length, left)
+                line = _Line(problem, gradient, x, direction, _largest(problem, direction))
+                here = _wolfe_search(line, _Point(0.0, loss, g, slope), length, left)
                 memory.step, left = here.length * direction, left - line.evaluations
             x = x + memory.step
             if iteration == self.max_iter:
                 break
             if not self.line_search_fn:
-                here, left = wolfe.Point(length, *gradient(x)), left - 1
+                here, left = _Point(length, *gradient(x)), left - 1
             is_still = _largest(problem, memory.step) <= self.tolerance_change
             if left <= 0 or is_still or abs(here.loss - loss) < self.tolerance_change:
                 break
@@ -152,3 +160,82 @@ class LBFGS(LossRule, frozen=True):
 
 def _largest(problem: Problem, x: Vector) -> float:
     return float(problem.number(problem.xp.max(problem.xp.abs(x), (0,))))
+
+
+@dataclasses.dataclass
+class _Line:
+    problem: Problem
+    gradient: Gradient
+    start: Vector
+    direction: Vector
+    reach: float
+    """The direction's largest element."""
+    evaluations: int = 0
+
+    def at(self, length: float) -> _Point:
+        self.evaluations += 1
+        try:
+            loss, g = self.gradient(self.start + length * self.direction)
+        except NotFinite:  # Too high, so the search goes back.
+            return _Point(length, math.inf, None)
+        return _Point(length, loss, g, dot(self.problem, g, self.direction))
+
+
+def _wolfe_search(line: _Line, origin: _Point, length: float, budget: int) -> _Point:
+    """Lengthen the step until two points enclose an answer, in at most 1 + `budget` trials."""
+    before, point = origin, line.at(length)
+    while line.evaluations <= budget:
+        if _is_too_high(origin, point) or (line.evaluations > 2 and point.loss >= before.loss):
+            return _narrow(line, origin, before, point, budget)
+        if _is_flat(origin, point):
+            return point
+        if point.slope >= 0:
+            return _narrow(line, origin, before, point, budget)
+        least = point.length + 0.01 * (point.length - before.length)
+        before, point = point, line.at(_lowest_of_cubic(before, point, least, 10 * point.length))
+    return origin if origin.loss <= point.loss else point
+
+
+def _narrow(line: _Line, origin: _Point, a: _Point, b: _Point, budget: int) -> _Point:
+    low, high = (a, b) if a.loss <= b.loss else (b, a)
+    was_near_end = False
+    while line.evaluations <= budget:
+        left, right = sorted((low.length, high.length))
+        if (right - left) * line.reach < _NARROWEST:
+            break
+        length, margin = _lowest_of_cubic(low, high, left, right), 0.1 * (right - left)
+        is_near_end = min(right - length, length - left) < margin
+        if is_near_end and (was_near_end or length in (left, right)):
+            length = right - margin if right - length < length - left else left + margin
+            is_near_end = False
+        was_near_end, point = is_near_end, line.at(length)
+        if _is_too_high(origin, point) or point.loss >= low.loss:
+            low, high = (low, point) if low.loss <= point.loss else (point, low)
+        elif _is_flat(origin, point):
+            return point
+        else:
+            has_passed = point.slope * (high.length - low.length) >= 0
+            low, high = point, low if has_passed else high
+    return low
+
+
+def _is_too_high(origin: _Point, point: _Point) -> bool:
+    return point.loss > origin.loss + _DECREASE * point.length * origin.slope
+
+
+def _is_flat(origin: _Point, point: _Point) -> bool:
+    return abs(point.slope) <= -_FLATNESS * origin.slope
+
+
+def _lowest_of_cubic(a: _Point, b: _Point, least: float, most: float) -> float:
+    """Of the cubic with both points' losses and slopes (equation 3.59); else the range's middle."""
+    a, b = (a, b) if a.length <= b.length else (b, a)
+    try:
+        bend = a.slope + b.slope - 3 * (b.loss - a.loss) / (b.length - a.length)
+        root = math.sqrt(bend * bend - a.slope * b.slope)
+        back = (b.slope + root - bend) / (b.slope - a.slope + 2 * root)
+    except (ValueError, ZeroDivisionError):
+        back = math.nan
+    if math.isnan(back):
+        return (least + most) / 2
+    return min(max(b.length - (b.length - a.length) * back, least), most)

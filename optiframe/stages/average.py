@@ -13,7 +13,7 @@ from optiframe.base.fields import (
 )
 from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.rules import Rule, Scalars, Slot
-from optiframe.rules.base import bias_correction
+from optiframe.rules.arithmetic import bias_correction
 from optiframe.schedules import Schedule, Value, read_value
 from optiframe.stages.base import Flags, ParamUpdate, Stage, Step, read_switch
 

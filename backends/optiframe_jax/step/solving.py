@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optiframe.backend.problem import Arrays, StoredProblem
+from optiframe.backend.driver import Arrays
+from optiframe.backend.problem import StoredProblem
 from optiframe.base.ops import Array
 from optiframe.solvers.base import Number, Vector
 from optiframe.state import life

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from optiframe.backend.problem import Arrays, StoredProblem
+from optiframe.backend.driver import Arrays
+from optiframe.backend.problem import StoredProblem
 from optiframe.errors import SpecError
 from optiframe_torch.describe import statistics
 from optiframe_torch.state.storage import TorchStorage
