@@ -315,7 +315,7 @@ class Transformers(KerasFamily):
         is_keras = "name" in config and not is_marked(config)
         if is_keras or is_serialized(config):
             return None
-        return "torch".as_torch(config)
+        return "torch", as_torch(config)
 
     def propose(self, spec: Spec, name: str) -> Data:
         raise SpecError("this dialect is only read. Give the Trainer the result of to_torch")
