@@ -1,7 +1,9 @@
 """The errors and warnings that optiframe raises."""
 
 import difflib
+import numbers
 from collections.abc import Iterable
+from typing import Any
 
 
 class SpecError(ValueError):
@@ -42,9 +44,16 @@ def not_installed(package: str, extra: str) -> ImportError:
     )
 
 
-def require_count(name: str, value: object) -> None:
-    if type(value) is not int or value < 1:
-        raise ValueError(f"{name}: got {value!r}, expected a whole number >= 1")
+def is_count(value: Any, least: int = 1) -> bool:
+    """Whether `value` is a whole number from `least` up. NumPy's integers count, bools do not."""
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return is_whole and int(value) >= least
+
+
+def require_count(name: str, value: Any, least: int = 1) -> int:
+    if not is_count(value, least):
+        raise ValueError(f"{name}: got {value!r}, expected a whole number >= {least}")
+    return int(value)
 
 
 def listed(names: Iterable[str]) -> str:

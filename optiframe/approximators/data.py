@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optiframe.base.ops import to_numpy
-from optiframe.errors import suggestion
+from optiframe.errors import is_count, suggestion
 
 InputShapes = tuple[tuple[int | None, ...], ...]
 
@@ -138,7 +138,7 @@ def read_data(
             row = np.argwhere(weights == weights.min())[0, 0]
             raise ValueError(f"weights must not be negative, but row {row} is")
     values = tuple(named.values())
-    return Data(values[:n_inputs], values[n_inputs:], weights, tuple(own) * any(own))
+    return Data(values[:n_inputs], values[n_inputs:], weights, tuple(own) if any(own) else ())
 
 
 def cast_data(data: Data, dtype: np.dtype) -> Data:
@@ -152,7 +152,7 @@ def read_input_shapes(value: Any) -> InputShapes:
     if isinstance(value, (list, tuple)):
         several = bool(value) and all(isinstance(item, (list, tuple)) for item in value)
         shapes = value if several else [value]
-        if all(n is None or (_is_whole(n) and n > 0) for shape in shapes for n in shape):
+        if all(n is None or is_count(n) for shape in shapes for n in shape):
             return tuple(tuple(n if n is None else int(n) for n in shape) for shape in shapes)
     raise ValueError(
         f"input_shape: got {value!r}, expected one sample's shape, such as (17,), or a list of "
@@ -170,16 +170,6 @@ def check_input_shapes(inputs: Sequence[Any], expected: InputShapes) -> None:
             raise ValueError(
                 f"input {number} has samples shaped {sample}, but input_shape says {shape}"
             )
-
-
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def whole(name: str, value: Any, least: int) -> int:
-    if not _is_whole(value) or value < least:
-        raise ValueError(f"{name}: got {value!r}, expected a whole number >= {least}")
-    return int(value)
 
 
 def below(name: str, value: Any, limit: float) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 
 from optiframe.approximators import data, weights
 from optiframe.approximators.model import Approximator, Members
+from optiframe.errors import require_count
 from optiframe.params import member_index
 
 PREDICTIONS = ("all", "mean", "min", "max", "sum", "std")
@@ -40,7 +41,7 @@ class Ensemble(Approximator):
         bootstrap: bool = False,
         **options: Any,
     ) -> None:
-        self.n_models = data.whole("n_models", n_models, 1)
+        self.n_models = require_count("n_models", n_models)
         self._prediction = data.one_of("prediction", prediction, PREDICTIONS)
         self.bootstrap = bootstrap
         super().__init__(make_network, **options)

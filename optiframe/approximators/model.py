@@ -17,7 +17,7 @@ from optiframe.base.trees import mapped
 from optiframe.checkpoint import file
 from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Names
-from optiframe.errors import CheckpointError
+from optiframe.errors import CheckpointError, require_count
 from optiframe.networks import building
 from optiframe.networks.adapter import Example
 from optiframe.networks.building import Draft
@@ -27,6 +27,7 @@ from optiframe.params import member_index, member_indices
 from optiframe.spec import Spec, SpecLike
 from optiframe.state import life, progress
 from optiframe.state.hyperparams import Hyperparams
+from optiframe.upgrade import models
 
 _KIND = "approximator"
 Members = int | Sequence[int] | np.ndarray | None
@@ -80,13 +81,12 @@ class Approximator:
         self._make_network = make_network
         self._spec = Spec({"name": "adam"} if optimizer is None else optimizer)
         self._loss = read_loss(loss)
-        self._batch_size = data.whole("batch_size", batch_size, 0)
-        self._n_fit_targets = data.whole("n_fit_targets", n_fit_targets, 1)
+        self._batch_size = require_count("batch_size", batch_size, least=0)
+        self._n_fit_targets = require_count("n_fit_targets", n_fit_targets)
         self._shapes = None if input_shape is None else data.read_input_shapes(input_shape)
         self._reinitialize, self._quiet = reinitialize, quiet
-        self._streams = Streams.of(
-            np.random.randint(2**31) if seed is None else seed, self.n_models
-        )
+        seed = np.random.randint(2**31) if seed is None else seed
+        self._streams = Streams.of(seed, self.n_models)
         self._example: Example | None = None
         self._rate: float | None = None
         self._loss_fit = np.full(self.n_models or 1, np.nan)
@@ -161,9 +161,9 @@ class Approximator:
         """
         stops = epsilon is not None or patience is not None
         if n_epochs is not None or not stops:
-            n_epochs = data.whole("n_epochs", 1 if n_epochs is None else n_epochs, 1)
+            n_epochs = require_count("n_epochs", 1 if n_epochs is None else n_epochs)
         if stops:
-            patience = data.whole("patience", 1 if patience is None else patience, 1)
+            patience = require_count("patience", 1 if patience is None else patience)
         epsilon = 0.0 if epsilon is None else data.below("epsilon", epsilon, math.inf)
         quiet = self._quiet if quiet is None else quiet
         settings = Settings(
@@ -204,9 +204,8 @@ class Approximator:
             self._output_shapes[key] = rehearsal.shapes
         shapes = self._output_shapes[key]
         if cast.own:  # The loss tells labels from probabilities by the number of axes.
-            shapes = [
-                (1,) * is_own + shape for shape, is_own in zip(shapes, cast.own, strict=False)
-            ]
+            pairs = zip(shapes, cast.own, strict=False)
+            shapes = [(1, *shape) if is_own else shape for shape, is_own in pairs]
         return cast._replace(targets=self._loss.prepare(shapes, cast.targets, runner.dtype))
 
     def _runner_for(self, inputs: Sequence[Any]) -> Runner:
@@ -303,7 +302,7 @@ class Approximator:
         if self._example is not None:
             return len(first.shape) < self._example[0].ndim
         # No shape is known yet: a vector of floats is one sample, and one of indices a batch.
-        return len(first.shape) < 1 + ("float" in str(first.dtype))
+        return len(first.shape) < (2 if "float" in str(first.dtype) else 1)
 
     def diff(
         self,
@@ -488,9 +487,8 @@ class Approximator:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        saved, frozen = state.pop("_saved"), state.pop("_frozen", None)
-        if "_bootstrap" in state:  # Its name in format 1.
-            state["bootstrap"] = state.pop("_bootstrap")
+        state = models.approximator_attributes(state)
+        saved, frozen = state.pop("_saved"), state.pop("_frozen")
         vars(self).update(state)
         self._start(self._network_seeds)
         if saved:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from optiframe.approximators import weights
-from optiframe.approximators.data import Data, whole
+from optiframe.approximators.data import Data
 from optiframe.approximators.tasks import Objective
+from optiframe.errors import require_count
 from optiframe.networks import ending
 from optiframe.networks.runner import Batch, Runner, Step
 from optiframe.state import life
@@ -54,13 +55,13 @@ class Streams:
     def of(cls, seed: Any, members: int | None) -> "Streams":
         """From one seed, or in an ensemble also from one for each member."""
         if members is None:
-            return cls([whole("seed", seed, 0)])
+            return cls([require_count("seed", seed, least=0)])
         if np.ndim(seed) == 0:
-            sequence = np.random.SeedSequence(whole("seed", seed, 0))
+            sequence = np.random.SeedSequence(require_count("seed", seed, least=0))
             return cls(sequence.generate_state(members).tolist())
         if len(seed) != members:
             raise ValueError(f"seed: got {len(seed)} seeds for {members} members")
-        return cls([whole("seed", x, 0) for x in seed])
+        return cls([require_count("seed", x, least=0) for x in seed])
 
     def draw_seed(self, member: int) -> int:
         return int(self.generators[member].integers(2**31))
@@ -100,11 +101,10 @@ class Fit:
         storage.watch.units.advanced({"epochs": 1})
         losses, validation_losses = [], []
         counts = np.zeros(len(self._members), int)
-        watch = _Watch(settings, len(self._members))
+        stopping = _Stopping(settings, len(self._members))
         best = self._outcome() if settings.restore_best else []
-        epochs = (
-            itertools.count(1) if settings.n_epochs is None else range(1, settings.n_epochs + 1)
-        )
+        limit = settings.n_epochs
+        epochs = itertools.count(1) if limit is None else range(1, limit + 1)
         chosen = self._spread(self._running)
         with runner.fitting(), _Bar(settings, len(spans)) as bar, contextlib.ExitStack() as stack:
             stack.callback(runner.rest)
@@ -120,17 +120,17 @@ class Fit:
                     life.advance(storage, {"epochs": passed if runner.members else 1})
                 watched = (validation_losses or losses)[-1]
                 bar.end_epoch(watched[self._running])
-                if settings.restore_best and (lowest := watch.is_lowest(watched)).any():
+                if settings.restore_best and (lowest := stopping.is_lowest(watched)).any():
                     pairs = zip(self._outcome(), best, strict=True)
                     best = [weights.merged(new, old, self._spread(lowest)) for new, old in pairs]
                 if settings.patience is not None:
-                    self._running = self._running & watch.has_patience(watched)
+                    self._running = self._running & stopping.has_patience(watched)
                     if not self._running.any():
                         break
             moved = ending.apply_last_window(runner.optimizer, chosen)  # Those that stopped early.
         life.watch(storage, now=True)
         ending.take_average(runner.optimizer, chosen)
-        past = self._spread(watch.is_past_lowest(counts)) | moved
+        past = self._spread(stopping.is_past_lowest(counts)) | moved
         if settings.restore_best and past.any():
             weights.write(runner, best, past)
             life.resync(storage, past)
@@ -238,7 +238,7 @@ class Fit:
         return self._spread(table, np.nan) if self._runner.members else table[:, 0]
 
 
-class _Watch:
+class _Stopping:
     """Follows each member's watched loss. NaN, as after a stop, is never an improvement."""
 
     def __init__(self, settings: Settings, count: int) -> None:

@@ -34,7 +34,8 @@ class Draft:
         # Late weights get a seed of their own, or they would repeat the early ones.
         with self._adapter.seeded(self._seed ^ 0x5EED5EED):
             parts = self._adapter.take_apart(self._network, example, self._seed)
-        for name in parts.constraints if parts else ():
+        if parts and parts.constraints:
+            name = next(iter(parts.constraints))
             raise ValueError(f"{name} has a constraint, which approximators do not apply")
         return parts
 
@@ -91,12 +92,11 @@ def _refuse_shared_layers(first: Parts, second: Parts) -> None:
     """Copies can stand for a frozen layer, and for one whole network that all start from."""
     pairs = zip(first.params, second.params, strict=True)
     shared = [getattr(a, "variable", a) is getattr(b, "variable", b) for a, b in pairs]
+    rows = zip(first.infos, first.params, first.trainable, shared, strict=True)
     names = [
         info.name
-        for info, param, *flags in zip(
-            first.infos, first.params, first.trainable, shared, strict=True
-        )
-        if all(flags) and getattr(param, "requires_grad", True)
+        for info, param, is_trainable, is_shared in rows
+        if is_trainable and is_shared and getattr(param, "requires_grad", True)
     ]
     if names and not all(shared):
         raise ValueError(

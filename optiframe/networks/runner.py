@@ -283,7 +283,16 @@ class Runner(abc.ABC):
         """The averaged values of the trainable parameters."""
         return list(self.optimizer.average_view.values())
 
+    def on_shared_rows(self, task: Task, params: Any, buffers: Any, batch: Batch, idx: Any) -> Any:
+        """`over_members` for a batch in which only the seed has an axis of members."""
+
+        def member(params: Any, buffers: Any, seeded: Batch) -> Any:
+            return task(params, buffers, batch._replace(seed=seeded.seed))
+
+        return self.over_members(member, params, buffers, Batch((), (), (), batch.seed), idx)
+
     def over_members(self, task: Task, params: Any, buffers: Any, batch: Batch, idx: Any) -> Any:
+        """Run `task` on member `idx` or on all members, in a loop if they cannot be vectorised."""
         if self.members is None:
             return task(params, buffers, batch)
         if idx is not None:

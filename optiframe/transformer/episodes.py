@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import os
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,15 +12,18 @@ import numpy as np
 
 from optiframe.base.fields import Period, read
 from optiframe.errors import OptiframeWarning
-from optiframe.transformer import sources
 from optiframe.transformer.batch import (
     Batch,
+    Observations,
+    form_of,
+    joined,
     numbers,
+    parts_in,
+    parts_of,
     require_finite,
     require_indices,
     without_padding,
 )
-from optiframe.transformer.observations import Observations, form_of, joined, parts_in, parts_of
 
 _KEYS = ("observations", "actions", "rewards")
 _TUPLE_HINT = " Give tuple observations as a tuple with one array for each part."
@@ -95,14 +99,31 @@ class Episodes:
     @classmethod
     def from_minari(cls, dataset: Any) -> "Episodes":
         """Read a `minari.MinariDataset`, or the local dataset with this id."""
-        episodes, options = sources.minari(dataset)
-        return cls(episodes, **options)
+        if isinstance(dataset, str):
+            import minari
+
+            dataset = minari.load_dataset(dataset)
+        n_actions, dtype = (getattr(dataset.action_space, key, None) for key in ("n", "dtype"))
+        is_real = dtype is not None and dtype.kind == "f"
+        episodes = map(_from_minari, dataset.iterate_episodes())
+        return cls(episodes, n_actions=n_actions, discrete=False if is_real else None)
 
     @classmethod
     def from_d3rlpy(cls, dataset: Any) -> "Episodes":
         """Read a d3rlpy `ReplayBuffer` or `MDPDataset`, or the file of its `dump`."""
-        episodes, options = sources.d3rlpy(dataset)
-        return cls(episodes, **options)
+        if isinstance(dataset, (str, os.PathLike)):
+            from d3rlpy.dataset import InfiniteBuffer, ReplayBuffer
+
+            with open(dataset, "rb") as file:
+                dataset = ReplayBuffer.load(file, InfiniteBuffer())
+        if not hasattr(dataset, "dataset_info"):
+            raise TypeError(
+                f"expected a d3rlpy ReplayBuffer or the path of its dump, got a "
+                f"{type(dataset).__name__}; for a list of episodes, use Episodes(episodes)"
+            )
+        discrete = dataset.dataset_info.action_space.name == "DISCRETE"
+        n_actions = dataset.dataset_info.action_size if discrete else None
+        return cls(dataset.episodes, n_actions=n_actions, discrete=discrete)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -152,6 +173,13 @@ class Episodes:
         n_actions = n_actions or max(int(self.actions.max()), 0) + 1
         require_indices(self.actions, "actions", 0, n_actions - 1)
         return n_actions
+
+
+def _from_minari(episode: Any) -> dict[str, Any]:
+    """A Minari episode as a dict, without the observation that follows its last action."""
+    parts = [part[:-1] for part in parts_of(episode.observations)]
+    observations = joined(parts, form_of(episode.observations))
+    return {"observations": observations, "actions": episode.actions, "rewards": episode.rewards}
 
 
 def _columns(episode: Any, where: str) -> tuple[Observations, np.ndarray, np.ndarray]:

@@ -10,8 +10,7 @@ import numpy as np
 
 from optiframe.base.ops import Array
 from optiframe.errors import OptiframeWarning
-from optiframe.transformer.batch import Batch
-from optiframe.transformer.observations import joined, parts_of
+from optiframe.transformer.batch import Batch, joined, parts_of
 from optiframe.transformer.trainer import Built
 
 _NOTICEABLE = 1e-3
@@ -45,8 +44,9 @@ def write(path: str | os.PathLike[str], built: Built) -> None:
         def real(x: Array) -> Array:
             return math.where(masks[(..., *[None] * (len(x.shape) - 2))], x, 0)
 
-        given = [*parts_of(observations), *[actions] * (not config.discrete)]
-        scaled = [(x - k[0]) * k[1] for x, k in zip(given, constants, strict=True)]
+        given = parts_of(observations) if config.discrete else (*parts_of(observations), actions)
+        pairs = zip(given, constants, strict=True)
+        scaled = [(x - center) * factor for x, (center, factor, _) in pairs]
         actions = actions if config.discrete else scaled.pop()
         timesteps = math.where(timesteps > config.max_timestep, config.max_timestep, timesteps)
         inputs = Batch(
@@ -57,7 +57,8 @@ def write(path: str | os.PathLike[str], built: Built) -> None:
             masks,
         )
         outputs = learner.outputs(params, buffers, inputs)
-        return outputs if config.discrete else constants[-1][0] + constants[-1][2] * outputs
+        center, _, spread = constants[-1]
+        return outputs if config.discrete else center + spread * outputs
 
     constants = [[np.asarray(x, config.dtype) for x in each] for each in numbers]
     learner.runner.export(policy, constants, tuple(learner.example()), Path(path))

@@ -22,9 +22,8 @@ from optiframe.networks import ending, runner
 from optiframe.networks.adapter import Networks
 from optiframe.params import ParamInfo
 from optiframe.spec import Spec
-from optiframe.transformer.batch import Batch, mapped
+from optiframe.transformer.batch import Batch, joined, mapped, parts_of
 from optiframe.transformer.config import Config
-from optiframe.transformer.observations import joined, parts_of
 
 NetworkFactory = Callable[[Config], Any]
 NORM_EPSILON = 1e-5
@@ -66,7 +65,7 @@ class Learner:
         `seed` alone decides the dropout, so that a checkpoint needs no framework's random state.
         """
         self.runner.require_training_weights("update")
-        batch = runner.Batch(self._flat(inputs), (), (weights,), np.int32(seed))
+        batch = runner.Batch(_flat(self._typed(inputs)), (), (weights,), np.int32(seed))
         with self.runner.fitting():
             loss = self.runner.train(self._loss, [runner.Step(batch, None)], None)
         self._constrain()
@@ -85,13 +84,12 @@ class Learner:
 
     def forward(self, inputs: Batch) -> np.ndarray:
         """The outputs in evaluation mode: (window, step, action)."""
-        batch = runner.Batch(self._flat(inputs), (), (), np.int32(0))
+        batch = runner.Batch(_flat(self._typed(inputs)), (), (), np.int32(0))
         return self.runner.read(self.runner.run(self._outputs, batch, None))
 
     def outputs(self, params: Any, buffers: Any, inputs: Batch) -> Array:
         """`forward` as a function of the framework's arrays."""
-        flat = (*parts_of(inputs.observations), *inputs[1:])
-        return self._outputs(params, buffers, runner.Batch(flat, (), (), np.int32(0)))
+        return self._outputs(params, buffers, runner.Batch(_flat(inputs), (), (), np.int32(0)))
 
     def example(self) -> Batch:
         """One window, in the dtypes that the network takes."""
@@ -116,10 +114,6 @@ class Learner:
     def _typed(self, inputs: Batch) -> Batch:
         return mapped(lambda x: x.astype(self._index_dtype) if x.dtype.kind == "i" else x, inputs)
 
-    def _flat(self, inputs: Batch) -> tuple[np.ndarray, ...]:
-        inputs = self._typed(inputs)
-        return (*parts_of(inputs.observations), *inputs[1:])
-
     def _call(
         self, params: Any, buffers: Any, batch: runner.Batch, training: bool
     ) -> runner.Called:
@@ -141,6 +135,10 @@ class Learner:
             losses = math.reduce("sum", (outputs - actions) ** 2, (2,))
         loss = math.reduce("sum", losses * batch.weights[0], (0, 1))
         return (loss if penalty is None else loss + math.cast_like(penalty, loss)), buffers
+
+
+def _flat(inputs: Batch) -> tuple[Array, ...]:
+    return (*parts_of(inputs.observations), *inputs[1:])
 
 
 def _initial_value(info: ParamInfo, rng: np.random.Generator) -> np.ndarray:

@@ -19,9 +19,14 @@ from optiframe.spec import Spec, optional
 from optiframe.transformer import experiment, saving
 from optiframe.transformer.config import Config
 from optiframe.transformer.episodes import Episodes
-from optiframe.transformer.evaluation import check_environment
 from optiframe.transformer.experiment import TIMINGS, Experiment, Row
-from optiframe.transformer.rollout import Sampler, is_several, make_sampler, targets
+from optiframe.transformer.rollout import (
+    Sampler,
+    check_environment,
+    is_several,
+    make_sampler,
+    targets,
+)
 from optiframe.transformer.trainer import Trainer
 
 _NEEDS = {
@@ -51,8 +56,9 @@ class FitOptions(NamedTuple):
     def checked(self) -> "FitOptions":
         given = {n for n, value in self._asdict().items() if not (value is None or value is False)}
         for needed, names in _NEEDS.items():
-            for name in given.intersection(names) if needed not in given else ():
-                raise ValueError(f"{name} needs {needed}")
+            for name in names:
+                if name in given and needed not in given:
+                    raise ValueError(f"{name} needs {needed}")
         if "eval_env" in given and "eval_target_return" not in given:
             raise ValueError("eval_env needs eval_target_return, the return to ask the model for")
         for name in given.intersection(("logger", "callback")):
@@ -61,13 +67,13 @@ class FitOptions(NamedTuple):
         if self.tensorboard:
             importlib.import_module("tensorboard")
         counts = ["n_steps", "n_steps_per_epoch", "eval_episodes"]
-        counts += ["checkpoint_interval"] * (self.checkpoint_interval is not None)
+        if self.checkpoint_interval is not None:
+            counts.append("checkpoint_interval")
         values = {name: read(getattr(self, name), Period, name) for name in counts}
         if "eval_env" in given:
             wanted = targets(self.eval_target_return, "eval_target_return")
-            values["eval_target_return"] = (
-                wanted if is_several(self.eval_target_return) else wanted[0]
-            )
+            several = is_several(self.eval_target_return)
+            values["eval_target_return"] = wanted if several else wanted[0]
         return self._replace(folder=Path(self.folder) if "folder" in given else None, **values)
 
     @property
@@ -251,11 +257,11 @@ def _changes(before: Any, now: Any, path: str = "") -> Iterator[str]:
 
 def _described(trainer: Trainer, run: Run, options: FitOptions) -> dict[str, Any]:
     numbers = ("n_steps", "n_steps_per_epoch", "eval_target_return", "eval_episodes")
+    config, scalers, learner = trainer.built
     return {
         "format": saving.FORMAT,
         "backend": trainer.backend,
-        "model": trainer.built.config.to_data()
-        | {"reward_scale": trainer.built.scalers.reward_scale},
-        "optimizer": trainer.built.learner.optimizer.spec.to_dict(),
+        "model": config.to_data() | {"reward_scale": scalers.reward_scale},
+        "optimizer": learner.optimizer.spec.to_dict(),
         "run": {"first_step": run.first_step} | {name: getattr(options, name) for name in numbers},
     }

@@ -13,21 +13,12 @@ from optiframe.checkpoint.names import Names
 from optiframe.errors import SpecError
 from optiframe.optimizer import Optimizer
 from optiframe.spec import Spec, SpecLike
-from optiframe.transformer import evaluation, exporting, loop, saving
-from optiframe.transformer.batch import Batch, checked
-from optiframe.transformer.config import DEFAULT_LR, Config, Settings
+from optiframe.transformer import exporting, loop, rollout, saving
+from optiframe.transformer.batch import Batch, checked, form_of, parts_of
+from optiframe.transformer.config import DEFAULT_LR, NATURE, Config, Settings
 from optiframe.transformer.episodes import Episodes
-from optiframe.transformer.images import NATURE
 from optiframe.transformer.learner import NetworkFactory
-from optiframe.transformer.observations import form_of, parts_of
-from optiframe.transformer.rollout import (
-    Rollouts,
-    Sampler,
-    StatefulWrapper,
-    is_several,
-    make_sampler,
-    targets,
-)
+from optiframe.transformer.rollout import Rollouts, Sampler, StatefulWrapper, make_sampler
 from optiframe.transformer.trainer import Trainer, check_action_range
 
 
@@ -94,10 +85,8 @@ class DecisionTransformer:
             observation_scaler = [observation_scaler]
         scaler_keys: Any = ()
         if isinstance(observation_scaler, Mapping):
-            scaler_keys, observation_scaler = (
-                form_of(observation_scaler),
-                parts_of(observation_scaler),
-            )
+            scaler_keys = form_of(observation_scaler)
+            observation_scaler = parts_of(observation_scaler)
         if isinstance(encoder_convolutions, str):
             choose(encoder_convolutions, ["nature"], "encoder_convolutions")
             encoder_convolutions = NATURE
@@ -107,14 +96,11 @@ class DecisionTransformer:
         if optimizer is not None and lr is not None:
             raise SpecError("lr: it is the default optimizer's rate; put yours in the spec.")
         spec = None if optimizer is None else Spec(optimizer)
-        for path, schedule in spec.schedules() if spec else ():
-            if schedule.unit == "episodes":
-                raise SpecError(f"{path}.unit: training passes no episodes; use updates or tokens.")
+        if spec and (paths := [path for path, x in spec.schedules() if x.unit == "episodes"]):
+            raise SpecError(f"{paths[0]}.unit: training passes no episodes; use updates or tokens.")
         peak = read(DEFAULT_LR if lr is None else lr, Positive, "lr")
-        self.backend, self._trainer = (
-            backend,
-            Trainer(backend, settings, spec, peak, network, device, scaler_keys),
-        )
+        self.backend = backend
+        self._trainer = Trainer(backend, settings, spec, peak, network, device, scaler_keys)
 
     @property
     def step(self) -> int:
@@ -143,14 +129,8 @@ class DecisionTransformer:
         if self._trainer.held:
             raise RuntimeError("the model is built already")
         if (self._trainer.spec is None) == (n_steps is None):
-            raise ValueError(
-                "n_steps is the length of the default optimizer's schedule: "
-                + (
-                    "your own spec has no use for it"
-                    if self._trainer.spec
-                    else "pass it, or a spec"
-                )
-            )
+            hint = "your own spec has no use for it" if self._trainer.spec else "pass it, or a spec"
+            raise ValueError(f"n_steps is the length of the default optimizer's schedule: {hint}")
         self._trainer.build(*self._trainer.prepared(data), read(n_steps, Period | None, "n_steps"))
 
     def fit(
@@ -235,18 +215,17 @@ class DecisionTransformer:
         list of targets, the result has a row for each.
         """
         n_episodes, seed = read(n_episodes, Period, "n_episodes"), read(seed, Count, "seed")
-        config, wanted = self.config, targets(target_return, "target_return")
-        evaluation.check_environment(env, config, self._trainer.built.scalers)
+        config, wanted = self.config, rollout.targets(target_return, "target_return")
+        rollout.check_environment(env, config, self._trainer.built.scalers)
 
         def play(target: float) -> np.ndarray:
             sampler = make_sampler(action_sampler, config.discrete, config.seed)
-            return evaluation.play(
-                Rollouts(self._trainer, sampler), config, env, target, n_episodes, seed
-            )
+            rollouts = Rollouts(self._trainer, sampler)
+            return rollout.play(rollouts, config, env, target, n_episodes, seed)
 
         with self._weights(averaged):
             returns = np.array([*map(play, wanted)])
-        return returns if is_several(target_return) else returns[0]
+        return returns if rollout.is_several(target_return) else returns[0]
 
     def save_policy(self, path: str | os.PathLike[str], *, averaged: bool = False) -> None:
         """Write `predict`, with its scalers, in a form that runs without optiframe.

@@ -1,6 +1,7 @@
 """Acting step by step: the history of one episode, and how outputs become actions."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,12 +12,14 @@ from optiframe.base.fields import Positive, choose, read
 from optiframe.transformer.batch import (
     mapped,
     numbers,
+    parts_in,
+    parts_of,
     require_finite,
     require_indices,
 )
 from optiframe.transformer.config import Config
 from optiframe.transformer.learner import example_inputs
-from optiframe.transformer.observations import parts_in, parts_of
+from optiframe.transformer.scalers import Scalers
 from optiframe.transformer.trainer import Trainer
 
 Sampler = Callable[[np.ndarray], Any]
@@ -41,9 +44,8 @@ def make_sampler(choice: str | Sampler | None, discrete: bool, seed: int) -> Sam
         choice = "softmax" if discrete else "identity"
     name = choose(choice, ("identity", "greedy", "softmax"), "action_sampler")
     if (name == "identity") == discrete:
-        kind, fitting = (
-            ("discrete", "greedy or softmax") if discrete else ("continuous", "identity")
-        )
+        kind = "discrete" if discrete else "continuous"
+        fitting = "greedy or softmax" if discrete else "identity"
         raise ValueError(f"action_sampler: got {name!r}, but {kind} actions need {fitting}")
     if name == "softmax":
         return SoftmaxSampler(seed=seed)
@@ -64,8 +66,8 @@ def observation_parts(
     observation: Any, config: Config, lead: tuple[int, ...] = ()
 ) -> list[np.ndarray]:
     """`lead` has the number of environments, if there are several."""
-    is_one = not (config.form or isinstance(observation, Mapping))
-    given = [observation] if is_one else parts_in(config.form, observation, "observation")
+    is_array = not (config.form or isinstance(observation, Mapping))
+    given = [observation] if is_array else parts_in(config.form, observation, "observation")
     parts = [numbers(part, "observation") for part in given]
     shapes, expected = [x.shape for x in parts], [lead + x for x in config.observation_shapes]
     if shapes != expected:
@@ -109,10 +111,8 @@ class Rollouts:
     def act(self, parts: Sequence[np.ndarray], rewards: Any) -> list[Any]:
         """Each one's next action, given the rewards for the previous ones."""
         model, config = self._model, self._model.built.config
-        remaining, timestep = (
-            self._remaining - rewards,
-            min(self._timestep + 1, config.max_timestep),
-        )
+        remaining = self._remaining - rewards
+        timestep = min(self._timestep + 1, config.max_timestep)
         # A new window, so that a call that fails leaves the history as it was.
         window = mapped(lambda x: np.concatenate([x[:, 1:], x[:, :1]], axis=1), self._window)
         arrays = (*parts_of(window.observations), *window[1:])
@@ -160,3 +160,87 @@ def _checked_action(sampled: Any, config: Config) -> Any:
         return action
     require_indices(action, what, 0, config.action_size - 1)
     return int(action)
+
+
+def check_environment(env: Any, config: Config, scalers: Scalers) -> None:
+    import gymnasium
+
+    if not isinstance(env, (gymnasium.Env, gymnasium.vector.VectorEnv)):
+        raise TypeError(f"expected an environment from gymnasium.make or make_vec, got {env!r}")
+    space, observations = _spaces(env)
+    problem = f"the environment's action space is {space}, but the data has "
+    if scalers.actions is None:
+        if not isinstance(space, gymnasium.spaces.Discrete) or space.start != 0:
+            raise ValueError(problem + f"{config.action_size} discrete actions that count from 0")
+        if space.n != config.action_size:
+            problem += f"{config.action_size} discrete actions"
+            if space.n > config.action_size:
+                problem += f". If it lacks the last ones, pass n_actions={space.n} to Episodes"
+            raise ValueError(problem)
+    elif not isinstance(space, gymnasium.spaces.Box) or space.shape != config.action_shape:
+        problem += f"continuous actions of shape {config.action_shape}"
+        if isinstance(space, gymnasium.spaces.Discrete):
+            problem += ". Discrete actions must be recorded as integers"
+        raise ValueError(problem)
+    elif config.action_scaler:
+        low, high = (scalers.actions.unscale(np.array(end)) for end in (-1.0, 1.0))
+        rounding = 1e-6 * np.maximum(abs(low), abs(high))
+        if np.any((low < space.low - rounding) | (high > space.high + rounding)):
+            raise ValueError(
+                problem + f"actions from {low} to {high}. If the environment clipped them when "
+                "they were recorded, clip the data too"
+            )
+    try:  # A copy, since sampling moves the space's generator.
+        observation_parts(copy.deepcopy(observations).sample(), config)
+    except ValueError as error:
+        raise ValueError(
+            f"the environment's observation space {observations} does not fit: {error}"
+        ) from None
+
+
+def _is_vector(env: Any) -> bool:
+    import gymnasium
+
+    return isinstance(env, gymnasium.vector.VectorEnv)
+
+
+def _spaces(env: Any) -> tuple[Any, Any]:
+    """Of one environment's actions and observations."""
+    if _is_vector(env):
+        return env.single_action_space, env.single_observation_space
+    return env.action_space, env.observation_space
+
+
+def play(
+    rollouts: Rollouts, config: Config, env: Any, target: float, n_episodes: int, seed: int
+) -> np.ndarray:
+    """The returns. A vector environment plays in rounds, in each of which all start together.
+
+    Taking whichever episodes end first would favour short ones.
+    """
+    lead = (env.num_envs,) if _is_vector(env) else ()
+    starts = range(seed, seed + n_episodes, math.prod(lead))
+    rounds = [_round(rollouts, config, env, lead, target, start) for start in starts]
+    return np.hstack(rounds)[:n_episodes]
+
+
+def _round(
+    rollouts: Rollouts, config: Config, env: Any, lead: tuple[int, ...], target: float, seed: int
+) -> np.ndarray:
+    space = _spaces(env)[0]
+    rollouts.start(target, math.prod(lead))
+    observation, _ = env.reset(seed=seed)
+    totals, rewards, done = np.zeros(lead), np.zeros(lead), np.zeros(lead, bool)
+    resets_itself = "disabled" not in str(env.metadata.get("autoreset_mode")).lower()
+    while not done.all():
+        actions: Any = rollouts.act(observation_parts(observation, config, lead), rewards)
+        if not config.discrete:
+            actions = np.clip(actions, space.low, space.high).astype(space.dtype)
+        observation, reward, *ends, _ = env.step(np.asarray(actions) if lead else actions[0])
+        rewards = np.where(done, 0.0, np.reshape(np.asarray(reward, float), lead))
+        require_finite(np.atleast_1d(rewards), "reward")
+        ended = np.reshape(np.logical_or(*ends), lead)
+        totals, done = totals + rewards, done | ended
+        if lead and ended.any() and not resets_itself:
+            observation, _ = env.reset(options={"reset_mask": ended})
+    return totals

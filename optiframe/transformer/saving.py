@@ -19,7 +19,6 @@ from optiframe.transformer.config import Config
 from optiframe.transformer.scalers import Scaler, Scalers
 
 FORMAT = 2
-"""Format 1 lacks the config's fields for dicts and images, which have defaults."""
 _KIND = "decision transformer"
 _CHECKPOINT = re.compile(r"checkpoint_(\d+)\.safetensors")
 

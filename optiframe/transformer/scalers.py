@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optiframe.transformer.batch import Batch, without_padding
+from optiframe.transformer.batch import Batch, joined, parts_of, without_padding
 from optiframe.transformer.config import Config
 from optiframe.transformer.episodes import Episodes
-from optiframe.transformer.observations import joined, parts_of
 
 _CHUNK = 2**20  # Numbers at a time, so that fitting never holds a float64 copy of the data.
 

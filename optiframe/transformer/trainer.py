@@ -14,12 +14,10 @@ from optiframe.errors import OptiframeWarning
 from optiframe.networks.building import networks_of
 from optiframe.spec import Spec
 from optiframe.transformer import saving
-from optiframe.transformer.batch import Batch, mapped
-from optiframe.transformer.config import Config, Settings, gpt_recipe
+from optiframe.transformer.batch import Batch, mapped, parts_of
+from optiframe.transformer.config import Config, Settings, gpt_recipe, images
 from optiframe.transformer.episodes import Episodes
-from optiframe.transformer.images import images
 from optiframe.transformer.learner import Learner, NetworkFactory, example_inputs
-from optiframe.transformer.observations import parts_of
 from optiframe.transformer.scalers import Scalers
 
 _WEIGHTS, _WINDOWS, _DROPOUT = range(3)  # Independent streams of random numbers.
@@ -32,7 +30,7 @@ class Built(NamedTuple):
 
 
 class Trainer:
-    _scaler_keys: tuple[str, ...] = ()
+    """Holds the state behind a `DecisionTransformer`. `held` is None until it has seen data."""
 
     def __init__(
         self,
@@ -80,12 +78,11 @@ class Trainer:
         """The model's config and scalers, once `data` is known to fit. Changes nothing."""
         if not isinstance(data, Episodes):
             raise TypeError(f"expected optiframe.Episodes, got a {type(data).__name__}")
+        keys = tuple(data.observations) if isinstance(data.observations, dict) else ()
         shapes = {
             "observation_shapes": tuple(x.shape[1:] for x in parts_of(data.observations)),
             "is_tuple": isinstance(data.observations, tuple),
-            "observation_keys": tuple(data.observations)
-            if isinstance(data.observations, dict)
-            else (),
+            "observation_keys": keys,
             "discrete": data.discrete,
             "action_size": data.action_size,
         }
@@ -114,19 +111,13 @@ class Trainer:
         if data.discrete and data.action_size < self.built.config.action_size:
             del shapes["action_size"]  # Later data need not use every action.
         for name, value in shapes.items():
-            if value != getattr(self.built.config, name):
-                ours = getattr(self.built.config, name)
+            if value != (ours := getattr(self.built.config, name)):
                 raise ValueError(f"the data has {name}={value}, but the model was built for {ours}")
         return self.held[:2]
 
-    def _new_learner(
-        self, config: Config, spec: Spec, make: NetworkFactory | None = None
-    ) -> Learner:
-        return Learner(self._networks, config, spec, make or self._factory, self._device)
-
     def build(self, config: Config, scalers: Scalers, n_steps: int | None) -> None:
         spec = self.spec_for(n_steps)
-        learner = self._new_learner(config, spec)
+        learner = Learner(self._networks, config, spec, self._factory, self._device)
         if self._factory is None:
             learner.initialize(np.random.default_rng(self._seeds(_WEIGHTS)))
         else:
@@ -195,7 +186,8 @@ class Trainer:
     ) -> None:
         """Load into a new network, so that a failure changes nothing."""
         saved.require_network(self._factory is not None)
-        learner = self._new_learner(saved.config, saved.spec, make)
+        make = make or self._factory
+        learner = Learner(self._networks, saved.config, saved.spec, make, self._device)
         saved.require_buffers(learner.buffers())
         if self._factory is None:  # The built-in network flattens alike on every backend.
             flatten = Alike()

@@ -8,8 +8,7 @@ import pytest
 
 import optiframe
 import support
-from optiframe.transformer.batch import mapped
-from optiframe.transformer.observations import parts_of
+from optiframe.transformer.batch import mapped, parts_of
 from support import transformer as dt
 
 pytestmark = pytest.mark.usefixtures("float64")

@@ -6,7 +6,7 @@ import pytest
 
 import optiframe
 import support
-from optiframe.transformer.images import NATURE, images
+from optiframe.transformer.config import NATURE, images
 from support import transformer as dt
 
 SEEING = dt.seeing()

@@ -1,5 +1,6 @@
 """flax modules, linen and NNX, as functions of their variables."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +13,6 @@ from optiframe.base.ops import Array
 from optiframe.networks.adapter import Example, Networks, Standalone
 from optiframe.networks.building import require_one_process
 from optiframe.networks.runner import Batch, Called, Keywords, Parts
-from optiframe.params import ParamInfo
 from optiframe_jax.describe import describe, named_leaves
 from optiframe_jax.networks.runner import Cell, JaxRunner
 
@@ -26,19 +26,19 @@ _MODE_FLAGS = {
 }
 
 
-def _is(network: Any, package: str) -> bool:
+def _is_module_of(network: Any, package: str) -> bool:
     return isinstance(network, getattr(sys.modules.get(package), "Module", ()))
 
 
 class FlaxNetworks(Networks):
     def accepts(self, network: Any) -> bool:
-        return _is(network, "flax.linen") or _is(network, "flax.nnx")
+        return _is_module_of(network, "flax.linen") or _is_module_of(network, "flax.nnx")
 
     def seeds(self, network: Any) -> bool:
-        return not _is(network, "flax.nnx")
+        return not _is_module_of(network, "flax.nnx")
 
     def take_apart(self, network: Any, example: Example | None, seed: int) -> Parts | None:
-        if _is(network, "flax.nnx"):
+        if _is_module_of(network, "flax.nnx"):
             return _nnx_parts(network)
         return None if example is None else _linen_parts(network, example, seed)
 
@@ -65,9 +65,10 @@ def _mode(network: Any, training: bool) -> dict[str, bool]:
     return {name: value == training for name, value in _MODE_FLAGS.items() if name in names}
 
 
-def _describe(params: Mapping[str, Cell]) -> list[ParamInfo]:
-    infos = {info.name: info for info in describe({n: x.get_value() for n, x in params.items()})}
-    return [infos[name] for name in params]
+def _parts(network: Any, params: Mapping[str, Cell], buffers: dict[str, Cell], call: Any) -> Parts:
+    by_name = {x.name: x for x in describe({n: x.get_value() for n, x in params.items()})}
+    infos, cells = [by_name[name] for name in params], list(params.values())
+    return Parts(JaxRunner, network, infos, cells, [True] * len(cells), buffers, call)
 
 
 def _linen_parts(network: Any, example: Example, seed: int) -> Parts:
@@ -103,10 +104,7 @@ def _linen_parts(network: Any, example: Example, seed: int) -> Parts:
     buffers = {
         "/".join([*path[1:-1], f"{path[0]}:{path[-1]}"]): cells[path] for path in buffer_paths
     }
-    trainable = [True] * len(params)
-    return Parts(
-        JaxRunner, network, _describe(params), list(params.values()), trainable, buffers, call
-    )
+    return _parts(network, params, buffers, call)
 
 
 def _nnx_parts(network: Any) -> Parts:
@@ -119,10 +117,6 @@ def _nnx_parts(network: Any) -> Parts:
     held = [p for p in paths if isinstance(found[p], nnx.Variable)]
     param_paths = [path for path in held if isinstance(found[path], nnx.Param)]
     buffer_paths = [p for p in held if not isinstance(found[p], (nnx.Param, nnx.RngState))]
-
-    def graph() -> Any:
-        """It holds the layers' Python attributes, which may have changed."""
-        return nnx.graphdef(network)
 
     def call(
         params: Sequence[Array],
@@ -137,27 +131,20 @@ def _nnx_parts(network: Any) -> Parts:
         given = {
             path: x.replace(values[path]) if path in values else x for path, x in found.items()
         }
-        module = nnx.merge(graph(), nnx.from_flat_state(given), copy=True)
-        module.train() if training else module.eval()
+        # The graph holds the layers' Python attributes, which may have changed since the last call.
+        module = nnx.merge(nnx.graphdef(network), nnx.from_flat_state(given), copy=True)
+        (module.train if training else module.eval)()
         outputs = module(*batch.inputs, **_mode(module, training) | dict(options))
         after = dict(nnx.to_flat_state(nnx.state(module)))
         return Called(outputs, [after[path].get_value() for path in buffer_paths])
 
     params, buffers = (
-        {"/".join(map(str, path)): _at(network, path) for path in group}
+        {"/".join(map(str, path)): functools.reduce(_child, path, network) for path in group}
         for group in (param_paths, buffer_paths)
     )
-    trainable = [True] * len(params)
-    return Parts(
-        JaxRunner,
-        network,
-        _describe(params),
-        list(params.values()),
-        trainable,
-        buffers,
-        call,
-        layers=[node for _, node in nnx.iter_graph(network) if isinstance(node, nnx.Module)],
-    )
+    parts = _parts(network, params, buffers, call)
+    parts.layers = [node for _, node in nnx.iter_graph(network) if isinstance(node, nnx.Module)]
+    return parts
 
 
 def _detached(network: Any) -> Standalone:
@@ -188,7 +175,7 @@ def _detached(network: Any) -> Standalone:
         options: Keywords,
     ) -> Called:
         module = merged(values, statistics, batch.seed if training else None)
-        module.train() if training else module.eval()
+        (module.train if training else module.eval)()
         outputs = module(*batch.inputs, **dict(options))
         after = named_leaves(nnx.state(module, *kinds)[-1])
         return Called(outputs, [jnp.asarray(after[name]) for name in buffers])
@@ -203,15 +190,8 @@ def _detached(network: Any) -> Standalone:
 
 
 def _child(node: Any, key: Any) -> Any:
-    return (
-        getattr(node, key) if isinstance(key, str) and not isinstance(node, Mapping) else node[key]
-    )
-
-
-def _at(node: Any, path: Sequence[Any]) -> Any:
-    for key in path:
-        node = _child(node, key)
-    return node
+    is_attribute = isinstance(key, str) and not isinstance(node, Mapping)
+    return getattr(node, key) if is_attribute else node[key]
 
 
 def _declared_positions(node: Any, path: Sequence[Any]) -> Iterator[int]:

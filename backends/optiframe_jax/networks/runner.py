@@ -105,7 +105,7 @@ class JaxRunner(Runner):
             )
         )
         # jit remembers a function's traces, so each gets a new function.
-        self._run = jax.jit(functools.partial(self._shared), static_argnums=0)
+        self._run = jax.jit(functools.partial(self.on_shared_rows), static_argnums=0)
         self._jacobian = jax.jit(functools.partial(self._per_sample), static_argnums=0)
 
     @staticmethod
@@ -154,12 +154,6 @@ class JaxRunner(Runner):
         trained = [tree[self.parts.infos[index].name] for index in self.trained]
         params = self.with_trained(_values(self.params), trained)
         return self._run(task, params, _values(self.buffers), batch, None)
-
-    def _shared(self, task: Task, params: Any, buffers: Any, batch: Batch, idx: Any) -> Any:
-        def member(params: Any, buffers: Any, seeded: Batch) -> Any:
-            return task(params, buffers, batch._replace(seed=seeded.seed))
-
-        return self.over_members(member, params, buffers, Batch((), (), (), batch.seed), idx)
 
     def probe(self, task: Task, batch: Batch) -> None:
         first_member = functools.partial(self.over_members, task, idx=0)

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from optiframe.base.ops import Array
-from optiframe.transformer.config import Config
-from optiframe.transformer.images import Image, images, n_features
+from optiframe.transformer.batch import parts_of
+from optiframe.transformer.config import Config, Image, images, n_features
 from optiframe.transformer.learner import NORM_EPSILON, OBSERVATION_TOKENS
-from optiframe.transformer.observations import parts_of
 
 _ACTIVATIONS = {"relu": jax.nn.relu, "gelu": functools.partial(jax.nn.gelu, approximate=False)}
 _List = getattr(nnx, "List", list)  # Before flax 0.12, modules held plain lists.

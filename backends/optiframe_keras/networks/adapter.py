@@ -15,7 +15,6 @@ from optiframe.networks.adapter import Example, Networks, Standalone
 from optiframe.networks.building import require_one_process
 from optiframe.networks.runner import Batch, Called, Keywords, Parts, Runner
 from optiframe_keras.describe import describe, layer_type, raw_name
-from optiframe_keras.networks.names import named_weights
 from optiframe_keras.state import untrained
 
 _DRAWS_PER_GENERATOR = 2**16
@@ -54,7 +53,7 @@ class KerasNetworks(Networks):
             inputs = mapped(lambda x: keras.ops.convert_to_tensor(x, x.dtype.name), example)
             network(*inputs, training=False)
         parts, params = _parts(network, network.metrics_variables)
-        found = list(named_weights(network, "", set()))
+        found = list(_named_weights(network, "", set()))
         names, variables, layers = zip(*found, strict=True)
         described = describe(variables, list(map(layer_type, layers)), names)
         infos = dict(zip(map(id, variables), described, strict=True))
@@ -103,7 +102,8 @@ def _parts(network: Any, metrics: Sequence[Any] = ()) -> tuple[Parts, list[Any]]
         training: bool,
         options: Keywords,
     ) -> Called:
-        is_fixed = keras.backend.backend() != "torch"  # There it sets `requires_grad`.
+        # On torch, `trainable` sets `requires_grad`, which the optimizer does follow.
+        is_fixed = keras.backend.backend() != "torch"
         if training and is_fixed and trainable != [variable.trainable for variable in params]:
             raise ValueError(
                 "a layer's `trainable` has changed since the network was made, and the optimizer "
@@ -121,6 +121,7 @@ def _parts(network: Any, metrics: Sequence[Any] = ()) -> tuple[Parts, list[Any]]
         changed = [scope.get_current_value(variable) for variable in buffers]
         return Called(outputs, changed, sum(penalties) if penalties else None)
 
+    constrained = [x for x in params if x.constraint and x.trainable]
     return Parts(
         _runner(),
         network,
@@ -129,11 +130,7 @@ def _parts(network: Any, metrics: Sequence[Any] = ()) -> tuple[Parts, list[Any]]
         trainable,
         {f"{raw_name(variable)}:{i}": _rebindable(variable) for i, variable in enumerate(buffers)},
         call,
-        {
-            x.path: lambda x=x: x.assign(x.constraint(x))
-            for x in params
-            if x.constraint and x.trainable
-        },
+        {x.path: lambda x=x: x.assign(x.constraint(x)) for x in constrained},
         list(network._flatten_layers()),
         [functools.partial(getattr, variable, "trainable") for variable in params],
         functools.partial(untrained.finalize, network),
@@ -159,3 +156,34 @@ def _arguments(network: Any, inputs: Sequence[Array]) -> Sequence[Any]:
     names = list(inspect.signature(network.call).parameters)
     separate = len(names) > 1 and names[1] not in ("training", "mask", "kwargs")
     return inputs if len(inputs) == 1 or separate else [list(inputs)]
+
+
+def _named_weights(layer: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any, Any]]:
+    """Each weight once, with its layer, named by the attributes that lead to it.
+
+    Keras's own paths number the layers of the whole process, so they differ from run to run.
+    """
+    for name, child in _children(layer):
+        yield from _named_weights(child, f"{path}{name}/", seen)
+    names = [variable.name for variable in layer.weights if id(variable) not in seen]
+    for index, variable in enumerate([v for v in layer.weights if id(v) not in seen]):
+        seen.add(id(variable))
+        unnamed = variable.name.startswith("variable") or names.count(variable.name) > 1
+        yield f"{path}{index if unnamed else variable.name}", variable, layer
+
+
+def _children(layer: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(layer, (keras.Sequential, keras.Function)):
+        inner = [x for x in layer.layers if not isinstance(x, keras.layers.InputLayer)]
+        yield from ((str(index), child) for index, child in enumerate(inner))
+        return
+    # On torch, a layer is a module, which keeps the layers that it is given in `_modules`.
+    attributes = vars(layer) | vars(layer).get("_modules", {})
+    # Private lists come last: Keras and TensorFlow hold every layer a second time in theirs.
+    for name in sorted(attributes, key=lambda n: (n[0] == "_", not hasattr(attributes[n], "call"))):
+        value = attributes[name]
+        if isinstance(value, keras.Layer):
+            yield name.strip("_").removesuffix("_dense"), value
+        elif isinstance(value, (list, tuple, dict)):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from ((f"{name}/{key}", x) for key, x in items if isinstance(x, keras.Layer))

@@ -86,17 +86,13 @@ class TfRunner(Runner):
         differentiable: bool = False,
     ) -> Any:
         averages = self.averages() if averaged else None
-        return self._functions(self._shared, task)(*_tensors((batch, idx)), averages)
+        return self._functions(self._run, task)(*_tensors((batch, idx)), averages)
 
-    def _shared(self, task: Task, batch: Batch, idx: Any, averages: Any) -> Any:
-        def member(params: Any, buffers: Any, seeded: Batch) -> Any:
-            return task(params, buffers, batch._replace(seed=seeded.seed))
-
+    def _run(self, task: Task, batch: Batch, idx: Any, averages: Any) -> Any:
         params = _values(self.params)
         if averages is not None:
             params = self.with_trained(params, averages)
-        seeded = Batch((), (), (), batch.seed)
-        return self.over_members(member, params, _values(self.buffers), seeded, idx)
+        return self.on_shared_rows(task, params, _values(self.buffers), batch, idx)
 
     def probe(self, task: Task, batch: Batch) -> None:
         self.over_members(task, _values(self.params), _values(self.buffers), _tensors(batch), 0)
@@ -126,7 +122,8 @@ class TfRunner(Runner):
 
         def step(*flat: Array) -> Any:
             rest = iter(flat)
-            return self._step(task, *tf.nest.map_structure(lambda x: _next_if(x, rest), given))
+            arguments = tf.nest.map_structure(lambda x: None if x is None else next(rest), given)
+            return self._step(task, *arguments)
 
         def traced(jit: bool) -> Any:
             function = tf.function(step, jit_compile=jit, autograph=False)
@@ -202,7 +199,3 @@ class TfRunner(Runner):
 
 def _tensors(tree: Any) -> Any:
     return tf.nest.map_structure(lambda x: x if x is None else tf.convert_to_tensor(x), tree)
-
-
-def _next_if(leaf: Any, rest: Any) -> Any:
-    return None if leaf is None else next(rest)

@@ -9,10 +9,9 @@ import numpy as np
 from keras import layers, ops
 
 from optiframe.base.ops import Array
-from optiframe.transformer.config import Config
-from optiframe.transformer.images import Image, images
+from optiframe.transformer.batch import parts_of
+from optiframe.transformer.config import Config, Image, images
 from optiframe.transformer.learner import NORM_EPSILON, OBSERVATION_TOKENS
-from optiframe.transformer.observations import parts_of
 
 
 def _gelu(x: Array) -> Array:

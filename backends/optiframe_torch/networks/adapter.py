@@ -1,5 +1,6 @@
 """torch modules as functions of their parameters."""
 
+import atexit
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -7,16 +8,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from optiframe.base.trees import mapped
-from optiframe.networks.adapter import Example, Networks, Standalone
-from optiframe.networks.runner import Batch, Called, Keywords, Parts, Task
-from optiframe.spec import Spec
+from optiframe.networks.adapter import Example, Networks, Processes, Standalone
+from optiframe.networks.building import launched_processes
+from optiframe.networks.runner import Batch, Called, Keywords, Parts
 from optiframe_torch.describe import describe_module
-from optiframe_torch.networks import distributed, transformer_layers
+from optiframe_torch.networks import transformer_layers
 from optiframe_torch.networks.runner import TorchRunner, forked_rng, seed_rng
-from optiframe_torch.networks.shortcuts import add_shortcuts
 
 
 class TorchNetworks(Networks):
@@ -40,18 +40,16 @@ class TorchNetworks(Networks):
             if example is None:
                 return None
             inputs = mapped(lambda x: torch.as_tensor(x, device=lazy[0].device), example)
+            inputs = mapped(lambda x: x.to(lazy[0].dtype) if x.is_floating_point() else x, inputs)
             with torch.no_grad():
-                network(
-                    *mapped(lambda x: x.to(lazy[0].dtype) if x.is_floating_point() else x, inputs)
-                )
+                network(*inputs)
         described = describe_module(network)
         params, buffers = list(described), dict(network.named_buffers())
         # A parameter is frozen for as long as it does not require a gradient.
         trainable = [param.is_floating_point() for param in params]
         call = ModuleCall(network, [*params, *buffers.values()], len(params))
-        return Parts(
-            ModuleRunner, network, list(described.values()), params, trainable, buffers, call
-        )
+        infos = list(described.values())
+        return Parts(ModuleRunner, network, infos, params, trainable, buffers, call)
 
     def standalone(
         self, make: Callable[[], Any], example: Example, seed: int, dtype: str, device: Any
@@ -62,7 +60,7 @@ class TorchNetworks(Networks):
                 raise TypeError(f"network: got {type(network)}, expected a torch module")
             parts = self.take_apart(network.to(device, getattr(torch, dtype)), example, seed)
         assert parts is not None
-        trained, processes = distributed.joined(network, device)
+        trained, processes = _data_parallel(network, device)
 
         def call(_: Any, __: Any, batch: Batch, training: bool, keywords: Keywords) -> Called:
             """Nothing is stacked, so the module keeps its own tensors, which DDP insists on."""
@@ -124,20 +122,31 @@ class ModuleCall:
 
 
 class ModuleRunner(TorchRunner):
-    def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
-        super().__init__(parts, members, spec)
-        self._shortcuts = [] if members is None else add_shortcuts(self.parts.network)
-
-    def vectorise(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
-        try:
-            return super().vectorise(task, params, buffers, batch)
-        except RuntimeError as error:
-            if not self._shortcuts or "view" not in str(error):
-                raise
-        while self._shortcuts:
-            del self._shortcuts.pop().forward
-        return super().vectorise(task, params, buffers, batch)
+    """Runs a torch module, which has a training mode. Keras on torch uses the base class."""
 
     def rest(self) -> None:
         super().rest()
         self.parts.network.eval()
+
+
+def _data_parallel(network: nn.Module, device: torch.device) -> tuple[nn.Module, Processes]:
+    """What to train, and with whom. Under torchrun, this starts the group if nobody has."""
+    if launched_processes() > 1 and not distributed.is_initialized():
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(
+            lambda: distributed.is_initialized() and distributed.destroy_process_group()
+        )
+    started = distributed.is_available() and distributed.is_initialized()
+    if not started or (size := distributed.get_world_size()) == 1:
+        return network, Processes()
+
+    def mean(value: float) -> float:
+        total = torch.tensor(value, dtype=torch.float64, device=device)
+        distributed.all_reduce(total)
+        return float(total) / size
+
+    # A user's network may leave parameters out of a step.
+    wrapped = nn.parallel.DistributedDataParallel(
+        network, find_unused_parameters=type(network) is not transformer_layers.Network
+    )
+    return wrapped, Processes(distributed.get_rank(), size, mean, distributed.barrier)

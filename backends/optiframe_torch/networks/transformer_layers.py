@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from optiframe.transformer.config import Config
-from optiframe.transformer.images import Image, images, n_features
+from optiframe.transformer.batch import parts_of
+from optiframe.transformer.config import Config, Image, images, n_features
 from optiframe.transformer.learner import NORM_EPSILON, OBSERVATION_TOKENS
-from optiframe.transformer.observations import parts_of
 
 
 class Dropout(nn.Dropout):
