@@ -1,4 +1,4 @@
-"""`torch.vmap` with less overhead, which is a third of a small ensemble's step.
+"""A leaner `torch.vmap`. The overhead of torch's own is a third of a small ensemble's step.
 
 This uses the private functions that `torch.vmap` is made of. Without them, it is `torch.vmap`.
 """

@@ -15,7 +15,7 @@ from optiframe_torch.batching import HOST_BATCH_ELEMENTS, HOST_LEAST_BATCH
 
 _IS_CPU = operator.attrgetter("is_cpu")
 _SMALL_PRODUCT = 2**18
-"""Multiplications. Below this, starting the CPU's bfloat16 product costs more than widening."""
+"""Below this many multiplications, the CPU is quicker to widen bfloat16 factors to float32."""
 
 
 def on_host(tensors: Sequence[torch.Tensor]) -> bool:
@@ -24,7 +24,7 @@ def on_host(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def device_of(params: Sequence[torch.Tensor]) -> torch.device | None:
-    """Where a step's scalars are; None if they are Python numbers."""
+    """The device that holds a step's scalars, or None if they are Python numbers."""
     return next((p.device for p in params if not on_host([p])), None)
 
 
@@ -88,7 +88,7 @@ class TorchOps(Ops):
         return x.index_select(axis, indices)
 
     def elements(self, x: Array, shape: tuple[int, ...], positions: np.ndarray) -> Array:
-        """Flattening would copy a tensor that is not contiguous."""
+        """The elements at flat positions. Flattening would copy a tensor that is not contiguous."""
         x = x.full_tensor() if hasattr(x, "device_mesh") else x
         where = np.unravel_index(positions, shape or (1,))
         indices = (self.constant(along, self.integer, x) for along in where)
@@ -132,7 +132,7 @@ class TorchOps(Ops):
         return super().orthonormal(_decomposable(x)).to(x.device)
 
     def branch(self, flag: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        # The one exception: asking the device is cheaper than a needless matrix decomposition.
+        # Only here do we wait for a device, which costs less than a needless decomposition.
         if self._vmapped:
             return super().branch(flag, then, otherwise)
         capture.refuse("a rule that decomposes matrices now and then, as soap does,", "")
@@ -162,7 +162,7 @@ class TorchOps(Ops):
         return x.to(dtype)
 
     def bitcast(self, x: Array, dtype: Any) -> Array:
-        """Older versions of torch have no batching rule for this view."""
+        """Reinterpret the bits. Older versions of torch have no batching rule for this view."""
         whole = torch.is_tensor(x) and batching.on_stacks(lambda s: self.bitcast(s, dtype), x)
         return whole if torch.is_tensor(whole) else x.view(dtype)
 
@@ -179,7 +179,7 @@ class TorchOps(Ops):
         whole = self.convert(values, like)
         if not hasattr(like, "device_mesh"):
             return whole
-        from torch.distributed.tensor import distribute_tensor  # Loaded already, and slow if not.
+        from torch.distributed.tensor import distribute_tensor  # This import is slow.
 
         return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
 
@@ -208,7 +208,7 @@ class TorchOps(Ops):
 
 
 class OverwritingOps(TorchOps):
-    """For an update on the host that is certain to apply, so that no old slot is needed again."""
+    """Updates slots in place. It is for an update on the host that is certain to apply."""
 
     def add_product_to_slot(
         self, beta: Array, slot: Array, alpha: Array, a: Array, b: Array
@@ -219,12 +219,12 @@ class OverwritingOps(TorchOps):
 
 
 def _decomposable(x: torch.Tensor) -> torch.Tensor:
-    """MPS lacks the decompositions."""
+    """`x` on a device that can decompose it. MPS lacks the decompositions."""
     return x.cpu() if x.device.type == "mps" else x
 
 
 def _is_quicker_widened(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """A bfloat16 product adds up in float32 anyway, so widening its factors is the same sum."""
+    """Whether to multiply in float32. The sum is the same, as bfloat16 adds up in float32 too."""
     if a.dtype is not torch.bfloat16 or not a.is_cpu:
         return False
     return _emulates_bfloat16() or a.numel() * b.shape[1] < _SMALL_PRODUCT
@@ -232,7 +232,7 @@ def _is_quicker_widened(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 @functools.cache
 def _emulates_bfloat16() -> bool:
-    """Whether the CPU is known to lack such products. Older versions of torch do not tell."""
+    """Whether the CPU is known to lack bfloat16 products. Older versions of torch do not tell."""
     features: Any = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(features) and not any(has for name, has in features.items() if "bf16" in name)
 
@@ -242,7 +242,7 @@ _OTHER_FLAGS = ("enabled", "benchmark", "benchmark_limit", "deterministic")
 
 @contextlib.contextmanager
 def full_products() -> Iterator[None]:
-    """Unless asked, cuDNN computes float32 convolutions in TF32."""
+    """Make cuDNN compute float32 convolutions in full precision. By default it uses TF32."""
     cudnn: Any = torch.backends.cudnn
     with contextlib.ExitStack() as stack:
         # torch refuses this flag once a program has chosen precisions by its newer interface.

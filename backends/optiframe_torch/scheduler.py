@@ -9,7 +9,7 @@ from optiframe_torch.optimizer import Optimizer, unwrapped
 
 
 class SpecScheduler(LRScheduler):
-    """Changes nothing. `get_last_lr` gives each group's rate with the spec's schedule applied."""
+    """A scheduler that only reports: `get_last_lr` gives each group's rate under the spec."""
 
     def __init__(self, optimizer: Any) -> None:
         if not isinstance(unwrapped(optimizer), Optimizer):

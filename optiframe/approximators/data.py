@@ -19,14 +19,14 @@ class Data(NamedTuple):
     targets: tuple[np.ndarray, ...]
     weights: np.ndarray | None
     own: tuple[bool, ...] = ()
-    """For each target and then the weights, whether it has a second axis, of members."""
+    """Whether each target, and then the weights, has a second axis with an entry per member."""
 
     @property
     def size(self) -> int:
         return len(self.inputs[0])
 
     def rows(self, chosen: slice | np.ndarray) -> "Data":
-        """A view for a slice. Row numbers shaped (members, batch) give each member its own."""
+        """The chosen rows. Row numbers shaped (members, batch) give each member its own rows."""
 
         def pick(x: Any, is_own: bool = False) -> Any:
             if x is None or isinstance(chosen, slice):
@@ -107,7 +107,7 @@ def read_data(
     members: int | None,
     per_member: bool | None,
 ) -> Data:
-    """`per_member` settles whose the targets are, where their shapes cannot tell."""
+    """`fit`'s arrays, checked. `per_member` says whether the targets have an axis of members."""
     if len(arrays) <= n_targets:
         raise TypeError(
             f"fit takes at least one input and then {n_targets} target(s), "
@@ -148,7 +148,7 @@ def cast_data(data: Data, dtype: np.dtype) -> Data:
 
 
 def read_input_shapes(value: Any) -> InputShapes:
-    """One sample's shape, or one such shape for each input."""
+    """One shape for each input. `value` is one sample's shape, or a list of such shapes."""
     if isinstance(value, (list, tuple)):
         several = bool(value) and all(isinstance(item, (list, tuple)) for item in value)
         shapes = value if several else [value]
@@ -161,7 +161,7 @@ def read_input_shapes(value: Any) -> InputShapes:
 
 
 def check_input_shapes(inputs: Sequence[Any], expected: InputShapes) -> None:
-    """The first inputs only, as a network's later ones may be optional."""
+    """Check only the inputs that are given, since a network's later ones may be optional."""
     for number, (x, shape) in enumerate(zip(inputs, expected, strict=False)):
         sample = tuple(x.shape[1:])
         if len(sample) != len(shape) or any(

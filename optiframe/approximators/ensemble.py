@@ -1,4 +1,4 @@
-"""`Ensemble`."""
+"""Many copies of one network, stacked so that they train together."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

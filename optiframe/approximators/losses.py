@@ -1,4 +1,4 @@
-"""The named losses, and how any loss meets targets and sample weights."""
+"""The named losses and the user's own, applied to targets and sample weights."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from optiframe.base.ops import Array
 from optiframe.errors import suggestion
 from optiframe.networks.runner import Math, leaves
-from optiframe.networks.runner import cross_entropy as _cross_entropy  # Pickles know it so.
+from optiframe.networks.runner import cross_entropy as _cross_entropy  # Pickles use this name.
 
 Shape = tuple[int, ...]
 
@@ -52,7 +52,7 @@ def read_loss(loss: str | Callable[..., Array]) -> "NamedLoss | CustomLoss":
 
 
 def _mean(math: Math, losses: Array, weights: Sequence[Array]) -> Array:
-    """Over samples and over each sample's elements."""
+    """The mean over each sample's elements, and then the weighted mean over the samples."""
     axes = tuple(range(len(losses.shape)))
     if not weights:
         return math.reduce("mean", losses, axes) if axes else losses
@@ -69,7 +69,7 @@ class NamedLoss:
 
     @property
     def functions(self) -> tuple[Any, ...]:
-        """Those that the user wrote."""
+        """The user's functions, whose Python values a compiled step must follow."""
         return ()
 
     def __call__(
@@ -125,7 +125,7 @@ class CustomLoss:
 
     @property
     def functions(self) -> tuple[Any, ...]:
-        """Those that the user wrote."""
+        """The user's functions, whose Python values a compiled step must follow."""
         return (self._function,)
 
     def __call__(
@@ -141,7 +141,7 @@ class CustomLoss:
         return _mean(math, losses, weights)
 
     def check_shapes(self, outputs: Sequence[Shape], targets: Sequence[Shape]) -> None:
-        """A loss may pair unlike shapes on purpose, but (n, 1) with (n,) is a slip."""
+        """A loss may pair different shapes on purpose, but (n, 1) with (n,) is a mistake."""
         if len(outputs) == len(targets):
             for number, (output, target) in enumerate(zip(outputs, targets, strict=True)):
                 alike = [n for n in output if n != 1] == [n for n in target if n != 1]

@@ -246,7 +246,7 @@ class Approximator:
         network_kwargs: Mapping[str, Any] | None,
         native: bool = False,
     ) -> Any:
-        """`predict` for ensembles and MushroomRL too. `native` asks for the framework's tensors."""
+        """The work of `predict`, shared with ensembles. `native` asks for framework tensors."""
         several = self._several(idx)
         one = None if several else self._member(idx)
         batch, single = self._read_inputs(inputs, batched, one)
@@ -255,7 +255,7 @@ class Approximator:
         task = Forward(runner.parts.call, _options(network_kwargs))
         run = functools.partial(runner.run, task, averaged=averaged, differentiable=native)
         try:
-            if several:  # One by one, since a subset is mostly 2 of 10.
+            if several:  # The members run one by one, since a subset is typically 2 of 10.
                 each = [run(batch._replace(seed=batch.seed[x]), x) for x in several]
                 outputs = mapped(lambda *members: runner.math.stack(members), *each)
             else:
@@ -359,7 +359,7 @@ class Approximator:
             self._built.optimizer.lr = rate
 
     def parameters(self) -> list[Any]:
-        """The framework's own parameters in the order of the flat weights; stacked if several."""
+        """The framework's parameters, in the flat weights' order. An ensemble's are stacked."""
         return self.runner.exposed()
 
     @property
@@ -376,7 +376,7 @@ class Approximator:
         """
         runner, rows = self.runner, self._several(idx) or self._member(idx)
         params = runner.params
-        if averaged:  # Not the views, which are rounded to the parameters' dtype.
+        if averaged:  # `average_view` would be rounded to the parameters' dtype.
             params = runner.with_trained(params, list(self.optimizer.average.values()))
         flat = stored.flatten(runner.parts.infos, [runner.read(x) for x in params])
         return flat if rows is None else flat[rows]
@@ -410,7 +410,7 @@ class Approximator:
             if all(map(operator.is_, parts.params, runner.parts.params)):
                 raise ValueError("make_network must return a fresh network each time")
             fresh.append(parts)
-        # Each of the others gets some fresh network too, which `write` leaves out.
+        # `write` needs values for every member, but ignores those of the members not chosen.
         every = [fresh[max(at, 0)] for at in (np.cumsum(chosen) - 1).tolist()]
         stored.write(runner, stored.values_of(every, self.n_models), chosen)
         life.restart(runner.optimizer.driver.storage, chosen)

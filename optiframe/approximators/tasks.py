@@ -12,7 +12,7 @@ from optiframe.networks.runner import Batch, Called, Keywords, Math, leaves
 
 @dataclasses.dataclass(frozen=True)
 class Forward:
-    """The outputs in evaluation mode."""
+    """A task that returns the network's outputs in evaluation mode."""
 
     call: Callable[..., Called]
     options: Keywords
@@ -23,7 +23,7 @@ class Forward:
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """The loss and the new buffers."""
+    """A task that returns the loss and the network's new buffers."""
 
     call: Callable[..., Called]
     options: Keywords

@@ -53,7 +53,7 @@ class Streams:
 
     @classmethod
     def of(cls, seed: Any, members: int | None) -> "Streams":
-        """From one seed, or in an ensemble also from one for each member."""
+        """Make the streams from one seed. An ensemble may give one seed for each member."""
         if members is None:
             return cls([require_count("seed", seed, least=0)])
         if np.ndim(seed) == 0:
@@ -72,9 +72,10 @@ class Streams:
 
 
 class Fit:
-    """One call of `fit`. Arrays over members cover those that run: all of them, or one.
+    """One call of `fit`.
 
-    Of several `chosen` members all run too, and the others are kept from learning.
+    If a single member is `chosen`, it runs alone. Otherwise all members run, and those not chosen
+    are kept from learning. An array over members has an entry for each member that runs.
     """
 
     def __init__(
@@ -127,7 +128,8 @@ class Fit:
                     self._running = self._running & stopping.has_patience(watched)
                     if not self._running.any():
                         break
-            moved = ending.apply_last_window(runner.optimizer, chosen)  # Those that stopped early.
+            # Members that stopped early may still have an open window of gradients.
+            moved = ending.apply_last_window(runner.optimizer, chosen)
         life.watch(storage, now=True)
         ending.take_average(runner.optimizer, chosen)
         past = self._spread(stopping.is_past_lowest(counts)) | moved
@@ -181,7 +183,7 @@ class Fit:
     def _steps(
         self, data: Data, spans: Sequence[slice], masses: list[Any], bar: "_Bar"
     ) -> Iterator[Step]:
-        """One epoch. How much each step counts in the epoch's loss is added to `masses`."""
+        """One epoch's steps. Each step's weight in the epoch's loss is appended to `masses`."""
         order, seeds = self._draw_epoch(data.size, len(spans))
         as_given = len(spans) == 1 and not (self._stacked or self._settings.bootstrap)
         for span, seed in zip(spans, seeds, strict=True):
@@ -194,7 +196,7 @@ class Fit:
             bar.advance()
 
     def _validate(self, data: Data) -> np.ndarray:
-        if data.own:  # A run of all members gives them the same rows.
+        if data.own:  # `Runner.run` would give all members the same targets.
             found = [self._losses(data.of_member(x), x) for x in self._members]
             losses, masses = (np.concatenate(part, 1) for part in zip(*found, strict=True))
             return self._mean(losses, masses)
@@ -226,7 +228,7 @@ class Fit:
             return np.where(self._running, (losses * shares).sum(0) / shares.sum(0), np.nan)
 
     def _spread(self, values: np.ndarray, fill: Any = 0) -> np.ndarray:
-        """From the members that run to all members, along the last axis."""
+        """Widen the last axis from the members that run to all members, filling the gaps."""
         if self._idx is None:
             return values
         every = np.full((*values.shape[:-1], self._runner.members or 1), fill, values.dtype)
@@ -239,7 +241,7 @@ class Fit:
 
 
 class _Stopping:
-    """Follows each member's watched loss. NaN, as after a stop, is never an improvement."""
+    """Tracks each member's loss for early stopping. NaN, as after a stop, never improves on it."""
 
     def __init__(self, settings: Settings, count: int) -> None:
         self._settings, self._epoch = settings, 0

@@ -1,1 +1,1 @@
-"""The one adapter to a user's network, for the approximators and the transformer alike."""
+"""Runs and trains a user's network, for the approximators and the transformer alike."""

@@ -14,7 +14,7 @@ Example = tuple[Any, ...]
 
 
 class Processes(NamedTuple):
-    """Those that train one network together, each on its share of a batch."""
+    """The processes that train one network together, each on its share of a batch."""
 
     rank: int = 0
     size: int = 1
@@ -36,7 +36,7 @@ class Standalone(NamedTuple):
 class Networks(abc.ABC):
     index_dtype: Any = np.int32
     copies_networks = False
-    """Whether a copy of a model takes a copy of its network, and does not make it anew."""
+    """Whether copying a model copies its network. Otherwise the copy makes a new network."""
 
     @abc.abstractmethod
     def accepts(self, network: Any) -> bool: ...
@@ -51,7 +51,7 @@ class Networks(abc.ABC):
 
     @abc.abstractmethod
     def take_apart(self, network: Any, example: Example | None, seed: int) -> Parts | None:
-        """None if the network has no weights until it has seen an example."""
+        """The network's `Parts`, or None if it has no weights until it has seen an example."""
 
     @abc.abstractmethod
     def standalone(

@@ -24,14 +24,14 @@ class Draft:
         adapters = _loaded_adapters()
         self._network = _make(make_network, seed, adapters)
         self.backend, self._adapter = _adapter_of(self._network)
-        if self.backend not in adapters:  # It imported its framework, too late to be seeded.
+        if self.backend not in adapters:  # It imported its framework too late to be seeded.
             self._network = _make(make_network, seed, _loaded_adapters())
         self._seed = seed
         self.is_seeded = _takes_seed(make_network) or self._adapter.seeds(self._network)
         """Whether the seed can have reached the network's weights."""
 
     def take_apart(self, example: Example | None) -> Parts | None:
-        # Late weights get a seed of their own, or they would repeat the early ones.
+        # Lazy weights get their own seed, or they would repeat the other weights' numbers.
         with self._adapter.seeded(self._seed ^ 0x5EED5EED):
             parts = self._adapter.take_apart(self._network, example, self._seed)
         if parts and parts.constraints:
@@ -69,7 +69,7 @@ def check_members(parts: Sequence[Parts]) -> None:
 
 
 def check_different_starts(parts: Sequence[Parts], is_seeded: bool) -> None:
-    """A function that had a seed and gave equal weights may mean to, as for a pretrained model."""
+    """Refuse members with equal weights. Only warn if a seed was used: they may be pretrained."""
     if len(parts) < 2:
         return
     read, pairs = parts[0].runner.read, zip(parts[0].params, parts[1].params, strict=True)
@@ -89,7 +89,7 @@ def check_different_starts(parts: Sequence[Parts], is_seeded: bool) -> None:
 
 
 def _refuse_shared_layers(first: Parts, second: Parts) -> None:
-    """Copies can stand for a frozen layer, and for one whole network that all start from."""
+    """Refuse a trained layer that members share, unless they share the whole network."""
     pairs = zip(first.params, second.params, strict=True)
     shared = [getattr(a, "variable", a) is getattr(b, "variable", b) for a, b in pairs]
     rows = zip(first.infos, first.params, first.trainable, shared, strict=True)
@@ -130,7 +130,7 @@ def _takes_seed(make: Any) -> bool:
 
 
 def _loaded_adapters() -> dict[str, Networks]:
-    """Those whose framework is imported."""
+    """The adapters of the backends whose framework is already imported."""
     loaded = [b for b in registry.every() if b.requires and sys.modules.get(b.requires[0])]
     adapters = {backend.name: backend.networks() for backend in loaded}
     return {name: x for name, x in adapters.items() if isinstance(x, Networks)}

@@ -21,13 +21,14 @@ class Captured:
     """Notices when a value changes that these functions and objects can reach.
 
     It follows closures, small containers, and the globals and public attributes that the code
-    names. An agent's other attributes change all the time. What `readers` return is watched too.
+    names. Other attributes are ignored, since those of an RL agent change all the time. The values
+    that `readers` return are watched too.
     """
 
     def __init__(self, roots: Iterable[Any], readers: Iterable[Callable[[], Any]]) -> None:
         roots, given, known = list(roots), [(read, read()) for read in readers], -1
         self._names: set[str] = set()
-        while len(self._names) > known:  # Code that is found late may name what was passed by.
+        while len(self._names) > known:  # A new name may match an attribute that was skipped.
             known, level, self._watched = len(self._names), roots, list(given)
             self._seen: dict[int, Any] = {}
             for _ in range(_DEPTH):
@@ -81,7 +82,7 @@ def _libraries() -> frozenset[str]:
 
 
 def _readers(node: Any, names: Container[str]) -> Iterator[Callable[[], Any]]:
-    """A function for each value that `node` holds, which reads it as it is then."""
+    """For each value that `node` holds, a function that reads the value's current state."""
     if isinstance(node, functools.partial):
         yield from (lambda: node.func, lambda: node.args, lambda: node.keywords)
     elif inspect.isfunction(node):
@@ -96,20 +97,20 @@ def _readers(node: Any, names: Container[str]) -> Iterator[Callable[[], Any]]:
             yield from (functools.partial(_item, node, index) for index in range(len(node)))
     elif _has_settings(node):
         defaults = [name for name, x in _own_attributes(node).items() if isinstance(x, _PLAIN)]
-        is_layer = _package(type(node)) in _libraries()  # Its code is not searched for names.
+        is_layer = _package(type(node)) in _libraries()  # A library's code is not searched.
         for name in dict.fromkeys([*defaults, *vars(node)]):
             if name[0] != "_" and (is_layer or name in names):
                 yield functools.partial(_attribute, node, name)
 
 
 def _own_attributes(node: Any) -> dict[str, Any]:
-    """Of its classes, apart from a library's."""
+    """The attributes that the node's classes define, leaving out the classes of libraries."""
     classes = (cls for cls in type(node).__mro__[::-1] if _package(cls) not in _libraries())
     return {name: x for cls in classes for name, x in vars(cls).items()}
 
 
 def _has_settings(node: Any) -> bool:
-    """An array or a variable holds data, which compiled code takes as an argument."""
+    """Whether to watch a node's attributes. An array or variable is an argument, not a constant."""
     if inspect.ismodule(node) or _package(type(node)) == "optiframe":
         return False
     if inspect.isclass(node):

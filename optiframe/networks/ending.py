@@ -14,7 +14,7 @@ from optiframe.state import averaging, life
 
 
 def _pending(optimizer: Optimizer) -> np.ndarray:
-    """For each member, the gradients that are summed and not yet applied."""
+    """For each member, the number of gradients that are summed and not yet applied."""
     storage = optimizer.driver.storage
     if optimizer.spec.accumulate == 1:
         return np.zeros(storage.members or 1, int)
@@ -31,7 +31,7 @@ def changes_weights(optimizer: Optimizer) -> bool:
 
 
 def apply_last_window(optimizer: Optimizer, chosen: np.ndarray) -> np.ndarray:
-    """Update on the mean of the gradients that are summed so far. Return who had any.
+    """Update on the mean of the gradients summed so far. Return which members had any.
 
     The sums are scaled to those of a whole window, and a gradient of zero closes it.
     """

@@ -34,14 +34,14 @@ class Math(NamedTuple):
     softplus: Callable[[Array], Array]
     log_softmax: Callable[[Array], Array]
     one_hot: Callable[[Array, Array], Array]
-    """Labels, as an array like the given logits."""
+    """Turns labels into one-hot vectors with the shape and dtype of the given logits."""
     reduce: Callable[[str, Array, tuple[int, ...]], Array]
     """The mean, sum, min, max or std over some axes."""
     stack: Callable[[Sequence[Array]], Array]
 
 
 class Batch(NamedTuple):
-    """When all members of an ensemble run, every array has a leading member axis."""
+    """One call's data. When all members of an ensemble run, each array starts with their axis."""
 
     inputs: tuple[Array, ...]
     targets: tuple[Array, ...]
@@ -71,19 +71,19 @@ class Parts:
     network: Any
     infos: list[ParamInfo]
     params: list[Variable]
-    """In the order of their declaration, frozen ones included."""
+    """The parameters in the order of their declaration, frozen ones included."""
     trainable: list[bool]
     buffers: dict[str, Variable]
     call: Callable[[Sequence[Array], Sequence[Array], Batch, bool, Keywords], Called]
     """Takes parameters, buffers, a batch, whether to train, and options."""
     constraints: Mapping[str, Callable[[], Any]] = dataclasses.field(default_factory=dict)
-    """By a parameter's name, what must follow each of its updates."""
+    """By a parameter's name, the function that applies its constraint after each update."""
     layers: Sequence[Any] = ()
-    """Those whose Python attributes a compiled `call` holds as constants."""
+    """The layers whose Python attributes a compiled `call` holds as constants."""
     settings: Sequence[Callable[[], Any]] = ()
-    """Each reads a further such value, which no public attribute holds."""
+    """Functions that read the other constants of `call`, which no public attribute holds."""
     after_load: Callable[[], None] = lambda: None
-    """For layers that keep what they have derived from their buffers."""
+    """Refreshes whatever layers have derived from their buffers."""
 
 
 Task = Callable[[Sequence[Array], Sequence[Array], Batch], Any]
@@ -98,9 +98,9 @@ class Runner(abc.ABC):
 
     math: Math
     export_suffix: str
-    """Empty if `export` writes a folder."""
+    """The ending of the file that `export` writes, or "" if it writes a folder."""
     fixed_shapes = False
-    """Inputs come in few shapes, so each may be compiled for."""
+    """Whether inputs come in so few shapes that compiling for each one pays."""
     compiles = False
     _captured: Captured | None = None
 
@@ -140,7 +140,7 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def vectorise(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
-        """Run all members as one."""
+        """Run all members in one vectorised call."""
 
     @abc.abstractmethod
     def loop(self, task: Task, params: Any, buffers: Any, batch: Batch) -> Any:
@@ -216,15 +216,15 @@ class Runner(abc.ABC):
     def _loss_of_rows(
         self, task: Task, seed: Any, tree: Any, inputs: Any, targets: Any, weights: Any
     ) -> Array:
-        shares = tuple(x / (x.sum() or 1) for x in weights)  # Those of a subsample.
+        shares = tuple(x / (x.sum() or 1) for x in weights)  # A subsample's weights must sum to 1.
         return self.run_on(tree, task, Batch(inputs, targets, shares, seed))[0]
 
     def run_on(self, tree: Any, task: Task, batch: Batch) -> Any:
-        """Differentiably, with the optimizer's parameters as `minimize` hands them to a loss."""
+        """Run `task` differentiably on `tree`, the parameters that `minimize` hands to a loss."""
         return self.run(task, batch, None, differentiable=True)
 
     def optimized(self, variables: dict[str, Variable]) -> Any:
-        """What the optimizer is given."""
+        """The trained variables in the form that the optimizer takes."""
         return variables
 
     def exposed(self) -> list[Any]:
@@ -232,7 +232,7 @@ class Runner(abc.ABC):
         return list(self.params)
 
     def fitting(self) -> contextlib.AbstractContextManager[None]:
-        """The context of `train`."""
+        """The context in which `train` must be called."""
         return contextlib.nullcontext()
 
     def rest(self) -> None:  # noqa: B027  Most frameworks have nothing to put back.
@@ -240,17 +240,17 @@ class Runner(abc.ABC):
 
     @property
     def frozen(self) -> list[int]:
-        """The parameters that the user has frozen since, where a framework allows that."""
+        """The indices of the parameters that the user froze after the runner was made."""
         return []
 
     def freeze(self, indices: Sequence[int]) -> None:  # noqa: B027
-        """Make `frozen` so."""
+        """Freeze these parameters and no others, if the framework allows that."""
 
     def require_training_weights(self, action: str) -> None:
         life.require_training_weights(self.optimizer.driver.storage, action)
 
     def count_steps(self, count: int) -> None:
-        """After compiled steps, which cannot say themselves that the run does not train."""
+        """Count compiled steps, which cannot warn by themselves that the run does not train."""
         storage = self.optimizer.driver.storage
         storage.watch.countdown -= count - 1
         life.watch(storage)
@@ -267,7 +267,7 @@ class Runner(abc.ABC):
         return table[:, :-1]
 
     def fresh_seed(self, idx: int | None) -> np.ndarray:
-        """For networks that draw noise outside training too."""
+        """A new seed for each member that runs, since a network may draw noise outside training."""
         count = self.members or 1
         seeds = ((next(self._noise) * count + np.arange(count)) % 2**31).astype(np.int32)
         return seeds if self.members and idx is None else seeds[idx or 0]

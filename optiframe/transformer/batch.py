@@ -1,4 +1,7 @@
-"""Windows of consecutive steps, as the model trains on them and predicts from them."""
+"""Windows of consecutive steps, as the model trains on them and predicts from them.
+
+An observation is one array, a tuple of arrays or a dict of them. These arrays are its parts.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +26,7 @@ def parts_of(observations: Any) -> tuple[Any, ...]:
 
 
 def parts_in(form: Form, observations: Any, what: str) -> tuple[Any, ...]:
-    """Of what must be a dict with these keys, or else no dict."""
+    """The parts of observations that must be a dict with the keys of `form`, if it has keys."""
     keys, found = (list(x) if isinstance(x, tuple) else None for x in (form, form_of(observations)))
     if keys != found:
         got, expected = (f"the keys {x}" if x is not None else "no dict" for x in (found, keys))
@@ -38,7 +41,7 @@ def joined(parts: Sequence[Any], form: Form) -> Any:
 
 
 def _by_key(observations: Mapping[Any, Any], path: str = "") -> dict[str, Any]:
-    """The keys of nested dicts are joined by `/`."""
+    """The parts by their sorted keys. The keys of nested dicts are joined by `/`."""
     flat: dict[str, Any] = {}
     for key, part in observations.items():
         name = f"{path}{key}"
@@ -66,7 +69,7 @@ def mapped(function: Callable[[Any], Any], batch: Batch) -> Batch:
 
 
 def without_padding(batch: Batch) -> Batch:
-    """Zeros in the padding. The arrays are changed in place."""
+    """Set the padding to zero, in place."""
     padding = ~batch.masks
     for array in (*parts_of(batch.observations), *batch[1:4]):
         array[padding] = 0

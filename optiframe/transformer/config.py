@@ -8,7 +8,7 @@ from optiframe.spec import Spec
 
 DEFAULT_LR = 6e-4
 NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
-"""Mnih et al. 2015, "Human-level control through deep reinforcement learning"."""
+"""From Mnih et al. 2015, "Human-level control through deep reinforcement learning"."""
 Form = bool | tuple[str, ...]
 """How an observation holds its parts: a dict's sorted keys, or else whether it is a tuple."""
 
@@ -55,7 +55,7 @@ class Config(Settings, frozen=True, kw_only=True):
     action_size: Period
     """The number of discrete actions, or the length of a continuous one."""
     observation_keys: tuple[str, ...] = ()
-    """Those of a dict, in the order of the shapes."""
+    """The keys of dict observations, in the order of the shapes."""
 
     @property
     def form(self) -> Form:
@@ -82,15 +82,16 @@ def gpt_recipe(peak: float, n_steps: int) -> Spec:
 
 
 class Image(NamedTuple):
-    """Each image has its own convolutions. Their last map is flattened with the channels last."""
+    """A part of an observation that has its own convolutions."""
 
     channels: int
     channels_first: bool
     features: int
+    """The length of the last layer's output, which is flattened with the channels last."""
 
 
 def images(config: Config) -> dict[int, Image]:
-    """By their position among the parts."""
+    """The parts that convolutions read, by their position in the observation."""
     if not config.encoder_convolutions:
         return {}
     shapes = dict(enumerate(config.observation_shapes))
@@ -104,7 +105,7 @@ def images(config: Config) -> dict[int, Image]:
 
 
 def n_features(config: Config) -> int:
-    """Of all parts, after the convolutions."""
+    """The length of a flattened observation after the convolutions."""
     found, shapes = images(config), enumerate(config.observation_shapes)
     return sum(found[at].features if at in found else math.prod(shape) for at, shape in shapes)
 

@@ -156,7 +156,7 @@ class Episodes:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Tells a resumed run whether it has the data that it started with."""
+        """A hash by which a resumed run checks that it has the data that it started with."""
         digest = hashlib.sha256()
         for array in self._arrays():
             digest.update(np.ascontiguousarray(array).data)
@@ -216,7 +216,7 @@ def _columns(episode: Any, where: str) -> tuple[Observations, np.ndarray, np.nda
 
 
 def _stacked_dicts(observations: Any, where: str) -> Any:
-    """One dict of columns, if there is a dict for each step."""
+    """Turn a list with a dict for each step into one dict of columns. Leave other forms alone."""
     if not (isinstance(observations, (list, tuple)) and observations):
         return observations
     if not isinstance(observations[0], Mapping):

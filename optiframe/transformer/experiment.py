@@ -68,7 +68,7 @@ class Experiment:
 
 
 class _Events:
-    """An event file, through the tensorboard package alone: its own writer imports TensorFlow."""
+    """Writes a TensorBoard event file directly, since TensorBoard's writer imports TensorFlow."""
 
     def __init__(self, folder: Path, step: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog

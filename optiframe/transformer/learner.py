@@ -28,7 +28,7 @@ from optiframe.transformer.config import Config
 NetworkFactory = Callable[[Config], Any]
 NORM_EPSILON = 1e-5
 OBSERVATION_TOKENS = slice(1, None, 3)
-"""Actions are read there, so the last block computes no other token's output."""
+"""Actions are predicted from these tokens, so the last block computes no other token's output."""
 _TOKEN_BIASES = ("return_to_go.bias", "observation.bias", "action.bias")
 _WEIGHT_NAMES = ("kernel", "embedding", "embeddings", "scale", "gamma")
 _LEAF_NAMES = dict.fromkeys(_WEIGHT_NAMES, "weight") | {"beta": "bias"}

@@ -92,7 +92,7 @@ class Run:
     """The data's fingerprint."""
     history: list[Row] = dataclasses.field(default_factory=list)
     sums: Row = dataclasses.field(default_factory=lambda: dict.fromkeys(("loss", *TIMINGS), 0.0))
-    """Of the epoch in progress."""
+    """The summed loss and timings of the epoch in progress."""
 
     @property
     def epoch_start(self) -> int:
@@ -106,7 +106,7 @@ class Run:
 
 
 def fit(model: Any, trainer: Trainer, data: Episodes, options: FitOptions) -> list[Row]:
-    """`model` is what the user holds: it goes to the callback, and evaluates."""
+    """Run `DecisionTransformer.fit`. `model` is needed for the callback and for evaluation."""
     run = _start(trainer, data, options)
     processes, folder = trainer.built.learner.processes, options.folder
     writes = processes.rank == 0
@@ -144,7 +144,7 @@ def fit(model: Any, trainer: Trainer, data: Episodes, options: FitOptions) -> li
 
 
 def _finish(trainer: Trainer, folder: Path | None) -> None:
-    """A longer run would not have ended here, so the folder also gets the state from before."""
+    """End the run. If that changes the weights, first save a state for a longer run to resume."""
     learner = trainer.built.learner
     if folder and ending.changes_weights(learner.optimizer):
         saving.write(saving.unfinished_path(folder, trainer.step), trainer.saved())

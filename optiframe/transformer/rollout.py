@@ -1,4 +1,4 @@
-"""Acting step by step: the history of one episode, and how outputs become actions."""
+"""Acting step by step: samplers, an episode's history, and play in a gymnasium environment."""
 
 import contextlib
 import copy
@@ -65,7 +65,7 @@ def finite(value: Any, what: str) -> float:
 def observation_parts(
     observation: Any, config: Config, lead: tuple[int, ...] = ()
 ) -> list[np.ndarray]:
-    """`lead` has the number of environments, if there are several."""
+    """One step's observation as checked arrays. `lead` is (environments,) for a vector of them."""
     is_array = not (config.form or isinstance(observation, Mapping))
     given = [observation] if is_array else parts_in(config.form, observation, "observation")
     parts = [numbers(part, "observation") for part in given]
@@ -87,7 +87,7 @@ def targets(given: Any, what: str) -> list[float]:
 
 
 def is_several(given: Any) -> bool:
-    """An array of one element is a number."""
+    """Whether `given` lists several targets. An array of one element counts as a number."""
     is_array = isinstance(given, np.ndarray)
     return given.size != 1 if is_array else isinstance(given, (list, tuple, range))
 
@@ -109,7 +109,7 @@ class Rollouts:
         )
 
     def act(self, parts: Sequence[np.ndarray], rewards: Any) -> list[Any]:
-        """Each one's next action, given the rewards for the previous ones."""
+        """Each episode's next action, given the rewards for the previous actions."""
         model, config = self._model, self._model.built.config
         remaining = self._remaining - rewards
         timestep = min(self._timestep + 1, config.max_timestep)
@@ -190,7 +190,7 @@ def check_environment(env: Any, config: Config, scalers: Scalers) -> None:
                 problem + f"actions from {low} to {high}. If the environment clipped them when "
                 "they were recorded, clip the data too"
             )
-    try:  # A copy, since sampling moves the space's generator.
+    try:  # Sampling moves the space's generator, so a copy is sampled.
         observation_parts(copy.deepcopy(observations).sample(), config)
     except ValueError as error:
         raise ValueError(
@@ -205,7 +205,7 @@ def _is_vector(env: Any) -> bool:
 
 
 def _spaces(env: Any) -> tuple[Any, Any]:
-    """Of one environment's actions and observations."""
+    """The action space and the observation space of a single environment."""
     if _is_vector(env):
         return env.single_action_space, env.single_observation_space
     return env.action_space, env.observation_space
@@ -214,9 +214,10 @@ def _spaces(env: Any) -> tuple[Any, Any]:
 def play(
     rollouts: Rollouts, config: Config, env: Any, target: float, n_episodes: int, seed: int
 ) -> np.ndarray:
-    """The returns. A vector environment plays in rounds, in each of which all start together.
+    """Play episodes and return their returns.
 
-    Taking whichever episodes end first would favour short ones.
+    A vector environment plays in rounds whose episodes all start together. Taking whichever
+    episodes end first would favour short ones.
     """
     lead = (env.num_envs,) if _is_vector(env) else ()
     starts = range(seed, seed + n_episodes, math.prod(lead))

@@ -56,12 +56,12 @@ def checkpoint_path(folder: Path, step: int) -> Path:
 
 
 def unfinished_path(folder: Path, step: int) -> Path:
-    """For the model after a run's last step, before the end of `fit` has changed its weights."""
+    """The file for the model after a run's last step, before `fit`'s end changes its weights."""
     return folder / f"unfinished_{step}.safetensors"
 
 
 def checkpoints(folder: Path) -> list[Path]:
-    """The last comes first."""
+    """The checkpoints in a folder, with the latest first."""
     found = {
         int(m[1]): path for path in folder.glob("*") if (m := _CHECKPOINT.fullmatch(path.name))
     }
@@ -98,7 +98,7 @@ def read(path: file.PathLike) -> Saved:
 
 
 def _last_whole(folder: Path) -> Saved:
-    """Only damage makes it pass a checkpoint by. One of a newer release is whole, and refused."""
+    """Read the latest checkpoint that is not damaged. One from a newer release is an error."""
     damaged: list[file.DamagedError] = []
     for path in checkpoints(folder):
         try:

@@ -1,4 +1,4 @@
-"""From the environment's units to the network's, and back."""
+"""Scalers from the environment's units to the network's, and back."""
 
 import functools
 from typing import NamedTuple
@@ -47,7 +47,7 @@ class Scalers(NamedTuple):
     observations: tuple[Scaler, ...]
     actions: Scaler | None
     reward_scale: float
-    """A factor, because returns-to-go are sums of rewards and no other map commutes with sums."""
+    """Rewards are only multiplied, since no other map commutes with the sums in returns-to-go."""
 
     @classmethod
     def fitted(cls, config: Config, data: Episodes) -> "Scalers":

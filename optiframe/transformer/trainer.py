@@ -1,4 +1,4 @@
-"""A Decision Transformer's whole state, and the steps that change it. Arguments come checked."""
+"""A Decision Transformer's whole state, and the steps that change it. Callers check arguments."""
 
 import warnings
 from collections.abc import Mapping
@@ -98,7 +98,7 @@ class Trainer:
                 "observation_scaler: the observations are a dict, so give a dict with the keys "
                 f"{[*config.observation_keys]}"
             )
-        images(config)  # For its checks.
+        images(config)  # This raises if the convolutions do not fit the images.
         longest = int(data.lengths.argmax())
         if data.lengths[longest] > config.max_timestep:
             raise ValueError(

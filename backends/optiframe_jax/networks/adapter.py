@@ -93,7 +93,7 @@ def _linen_parts(network: Any, example: Example, seed: int) -> Parts:
         outputs, changed = network.apply(
             traverse_util.unflatten_dict(flat),
             *batch.inputs,
-            rngs={"params": jax.random.key(batch.seed)},  # Every other stream falls back on it.
+            rngs={"params": jax.random.key(batch.seed)},  # flax's other streams fall back on it.
             mutable=collections if training else [],
             **_mode(network, training) | dict(options),
         )

@@ -70,7 +70,7 @@ def _values(cells: Sequence[Cell]) -> list[Array]:
 
 
 def _chunks(steps: Iterable[Step], size: int) -> Iterator[tuple[Step, bool]]:
-    """Runs of `size` steps with equal shapes as one stacked step, and the rest one by one."""
+    """Stack each `size` consecutive steps of equal shapes into one. The flag marks a stack."""
     for _, alike in itertools.groupby(steps, lambda step: step.batch.inputs[0].shape):
         while run := list(itertools.islice(alike, size)):
             if len(run) == size > 1:
@@ -181,7 +181,7 @@ class JaxRunner(Runner):
         return self.unpack(results)
 
     def _chunk(self, task: Task, scanned: bool, *args: Any) -> Any:
-        """The settings are read ahead of the scan, out of which XLA would not move that work."""
+        """Run one step or a stack. Settings are read first, or XLA would read them in the scan."""
         *rest, table = args
         run: Any = self._scan if scanned else self._step
         return run(task, *rest, self._driver.written(table))

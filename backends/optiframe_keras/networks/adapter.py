@@ -81,7 +81,7 @@ def _rebindable(variable: Any) -> Any:
 
 
 def _parts(network: Any, metrics: Sequence[Any] = ()) -> tuple[Parts, list[Any]]:
-    """With the Keras variables of its parameters."""
+    """The network's `Parts`, and the Keras variables of its parameters."""
     # `trainable = False` leaves a kernel among its layer's trainable variables, unlike a moving
     # mean. Keras has no public way to tell the two apart, or to list the layers of a layer.
     owners = {

@@ -45,7 +45,7 @@ class TfRunner(Runner):
 
     @property
     def _steps_inside(self) -> bool:
-        """XLA cannot raise or call Python, so such an optimizer steps outside the compiled call."""
+        """Whether the optimizer steps in the compiled call, which cannot raise or call Python."""
         return self._stepper_suits_xla(self.optimizer.native.stepper)
 
     def _compiled(self, method: Callable[..., Any], task: Task) -> Callable[..., Any]:
@@ -118,7 +118,7 @@ class TfRunner(Runner):
         return result[0]
 
     def _first_call(self, task: Task, given: Any, tensors: list[Array]) -> tuple[Any, Any]:
-        """A concrete function of flat arguments, the quickest kind to call, and its result."""
+        """Trace and run a step. Its function takes flat arguments, which are quickest to pass."""
 
         def step(*flat: Array) -> Any:
             rest = iter(flat)

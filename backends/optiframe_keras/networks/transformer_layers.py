@@ -15,7 +15,7 @@ from optiframe.transformer.learner import NORM_EPSILON, OBSERVATION_TOKENS
 
 
 def _gelu(x: Array) -> Array:
-    """TensorFlow's own rounds the square root of 2 to float32, whatever the dtype."""
+    """The exact GELU. TensorFlow's rounds the square root of 2 to float32, whatever the dtype."""
     return x * (1 + ops.erf(x * 2**-0.5)) / 2
 
 

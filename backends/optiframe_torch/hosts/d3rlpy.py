@@ -51,7 +51,7 @@ class SpecFactory(OptimizerFactory):
 
 
 def _one_model(modules: Iterable[nn.Module]) -> nn.Module:
-    """d3rlpy may list several networks, whose names can coincide, so those get numbered."""
+    """The networks as one module. Several get numbered, since their names can coincide."""
     roots: list[nn.Module] = []
     seen: set[nn.Module] = set()
     for module in modules:
@@ -62,7 +62,7 @@ def _one_model(modules: Iterable[nn.Module]) -> nn.Module:
 
 
 def _describe(model: nn.Module) -> dict[Tensor, ParamInfo]:
-    """d3rlpy keeps position tables, temperatures and log deviations as matrices with no layer."""
+    """Describe a model. Its position tables, temperatures and log deviations are bare matrices."""
     described = describe_module(model)
     for path, module in model.named_modules():
         for leaf, param in module.named_parameters(recurse=False):

@@ -63,7 +63,7 @@ class TorchNetworks(Networks):
         trained, processes = _data_parallel(network, device)
 
         def call(_: Any, __: Any, batch: Batch, training: bool, keywords: Keywords) -> Called:
-            """Nothing is stacked, so the module keeps its own tensors, which DDP insists on."""
+            """Call the module with its own tensors, as DDP requires. Nothing is stacked here."""
             if network.training != training:
                 network.train(training)
             return Called((trained if training else network)(*batch.inputs, **dict(keywords)), [])
@@ -130,7 +130,8 @@ class ModuleRunner(TorchRunner):
 
 
 def _data_parallel(network: nn.Module, device: torch.device) -> tuple[nn.Module, Processes]:
-    """What to train, and with whom. Under torchrun, this starts the group if nobody has."""
+    """The module to train, and the processes that share it."""
+    # Under torchrun, start the process group if the user has not.
     if launched_processes() > 1 and not distributed.is_initialized():
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(

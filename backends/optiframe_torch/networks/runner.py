@@ -14,7 +14,7 @@ from optiframe.base.trees import mapped
 from optiframe.networks.runner import Batch, Math, Runner, Step, Task, leaves
 from optiframe_torch.batching import vmap
 
-_NO_GENERATOR = ("cpu", "meta")  # Of their own.
+_NO_GENERATOR = ("cpu", "meta")  # These devices have no generator but the default one.
 
 
 def _reduce(kind: str, x: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -49,7 +49,7 @@ def seed_rng(device: torch.device, seed: int) -> None:
 
 
 class TorchRunner(Runner):
-    """Vectorises the forward pass only; an ordinary backward pass follows."""
+    """Runs an ensemble with a vectorised forward pass, followed by an ordinary backward pass."""
 
     math = Math(
         torch.where,

@@ -33,8 +33,10 @@ _BUFFER = "momentum_buffer"
 
 
 class Entry(dict[str, Any]):
-    """That of a parameter without a gradient so far. Hosts take an entry to mean that there are
-    slots, so asking for one makes them."""
+    """The entry of a parameter that has had no gradient yet.
+
+    Hosts take an entry to mean that there are slots, so asking for a slot makes them.
+    """
 
     slots: Callable[["Entry"], Slots] | None = None
 
@@ -49,20 +51,20 @@ class Entry(dict[str, Any]):
 
 
 class Entries:
-    """Follows whatever a host has done to `state`. It keeps no entry or slot alive."""
+    """Keeps our tables of counts in step with a host's `state`. It keeps no entry or slot alive."""
 
     def __init__(self, members: int | None, groups: Groups | None = None) -> None:
         self._groups = groups
         self._members, self._lead = members, () if members is None else (members,)
         self.counters: Counters = {}
-        """What a step works on. Whoever changes it calls `shown.show` or `settle` afterwards."""
+        """The counters that a step uses. After a change, call `shown.show` or `settle`."""
         self.shown: Any = None
         """The `ShownCounters`, or the `DeviceState`."""
         self.links: list[links.Link] = []
         self._has_taken_run = False
-        """Since the last exchange, another optimizer has moved our counters itself."""
+        """Whether another optimizer has moved our counters since the last exchange."""
         self.are_copies = False
-        """Tensors that come into `state` are copies, so only those in shared memory are linked."""
+        """Whether new tensors in `state` are copies. Then only those in shared memory get links."""
         self._plan: Plan | None = None
         self._layout: Any = None
         self._addresses: list[int] = []
@@ -128,7 +130,7 @@ class Entries:
         return found
 
     def _layout_of(self, plan: Plan) -> tuple[Any, ...]:
-        """While this is equal, the tables fit."""
+        """What the tables depend on. Two plans with equal layouts can use the same tables."""
         return [*map(plan.first_tallies, range(len(plan.infos)))], self._dampened(plan)
 
     def write(self, plan: Plan, params: list[Tensor], state: Any, columns: Columns) -> None:
@@ -175,7 +177,7 @@ class Entries:
             if self._place(entries[holder], PREFIX + name, view, movable):
                 value = np.broadcast_to(counters[name], self._lead)
                 self.links.append(links.Link(None, name, entries[holder][PREFIX + name], value))
-        del earlier_links  # They have kept their tensors linked.
+        del earlier_links  # Until here, the old links kept their tensors alive.
 
         places.append((holder, RUN_STEP))  # A host that moves the counters moves all of them.
         self._owners, self._names = zip(*places, strict=True)
@@ -188,7 +190,7 @@ class Entries:
         return entries
 
     def _place(self, entry: dict[str, Any], key: str, view: Tensor, movable: set[int]) -> bool:
-        """Have the entry show `view`. Return whether it does so by a tensor that needs a link."""
+        """Put `view` into the entry. Return whether the entry keeps a tensor that needs a link."""
         old: Any = entry.get(key)
         is_linked = False
         if id(old) in self._counts:  # A host has put one tensor into two entries.
@@ -237,7 +239,8 @@ class Entries:
         def is_known(x: Any) -> bool:
             return id(x) in self._counts
 
-        def is_unused(entry: dict[str, Any]) -> bool:  # A stock optimizer would not have it.
+        # A stock optimizer would not have this entry.
+        def is_unused(entry: dict[str, Any]) -> bool:
             step = entry.get(STEP)
             if RUN_STEP in entry or step is None or not all(map(is_known, entry.values())):
                 return False
@@ -261,7 +264,7 @@ class Entries:
             held = found if is_brought else own | found
         held = first | {name: _like(x, first[name]) for name, x in held.items() if name in first}
 
-        # A stock optimizer's entries, and counts that are shared alone, tell how far the run is.
+        # Without counters of the run, a stock or shared `step` tells how far the run has come.
         if not (source and (is_brought or links.is_shared(source[RUN_STEP]))):
             if is_edited:
                 steps = [x for x in steps if isinstance(x, Tensor) and links.is_shared(x)]
@@ -305,13 +308,14 @@ class Entries:
                 gains[index] = theirs - ours
         if gains and not ("step" in of_run or self._has_taken_run):
             news["step"] = _like(counters["step"] + np.max([*gains.values()], 0), 0)
-            for index in gains if len(entries) == len(self._params) else ():
-                self._follow_foreign_update(index, entries[index])
+            if len(entries) == len(self._params):
+                for index in gains:
+                    self._follow_foreign_update(index, entries[index])
         self._has_taken_run = False
         self._update_counters(news)
 
     def _follow_foreign_update(self, index: int, entry: dict[str, Any]) -> None:
-        """Another optimizer has updated the parameter, and shares only a part of its entry."""
+        """Catch up with an update by another optimizer, which shares only a part of the entry."""
         assert self._plan
         if STARTED in self._plan.first_tallies(index) and _has_copies(self._plan, index, entry):
             self.tallies.write([index], {STARTED: 1})
@@ -333,7 +337,7 @@ class Entries:
 
 
 def _like(value: Any, like: Any) -> Any:
-    """A counter that a tensor of floats has held, as a count again if it is one."""
+    """A value read from a tensor of floats, as an integer again if `like` is one."""
     is_count = np.asarray(like).dtype.kind in "iu"
     return progress.to_python(np.asarray(value, np.int64 if is_count else float))
 
@@ -341,7 +345,7 @@ def _like(value: Any, like: Any) -> Any:
 def _move_counters(
     state: Any, source: dict[str, Any], target: dict[str, Any], names: Sequence[str]
 ) -> None:
-    """Leave only the counters of these names that `source` has, and only in `target`."""
+    """Move the named counters from `source` to `target`, and delete all others from `state`."""
     kept = {PREFIX + name: source[PREFIX + name] for name in names if PREFIX + name in source}
     for entry in of_parameters(state):
         for key in [*filter(run_counters.is_counter, entry)]:
@@ -372,5 +376,5 @@ def _has_copies(plan: Plan, index: int, entry: Mapping[str, Any]) -> bool:
 
 
 def of_parameters(state: Mapping[Any, Any]) -> list[dict[str, Any]]:
-    """A host may keep things of its own under other keys."""
+    """The parameters' entries in `state`. A host may keep its own things under other keys."""
     return [entry for key, entry in state.items() if isinstance(key, Tensor)]

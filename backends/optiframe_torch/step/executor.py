@@ -172,34 +172,35 @@ class TorchExecutor:
             launch.set_scalars(rows if is_all else launch.rows_of(indices), scalars)
 
     def restart(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
-        """Start the slots of replaced weights again. The CPU's kernel has no code for it."""
+        """Start the slots of replaced weights again. The CPU's kernel has no code for that."""
         for index in self.replaced.keys() & indices:
             param, entry = self.params[index].detach(), self.entries[index]
-            xp, flags = (
-                TorchOps(param.device),
-                NUMPY.both(self.replaced[index], scalars.flags["applies"]),
-            )
+            xp = TorchOps(param.device)
+            flags = NUMPY.both(self.replaced[index], scalars.flags["applies"])
             for name, x in replacement.restarted_where(xp, cohort, param, entry, flags).items():
                 entry[name].copy_(x)
 
     def _take_copies(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
-        """The CPU's kernel has no code for it."""
+        """At a first update, fill the slots that copy the weights. The CPU's kernel cannot."""
         first = scalars.flags.get("first", False)
         if first is not False and not isinstance(first, Tensor):
             del scalars.flags["first"]
-            for index in indices if np.any(first) else ():
+            if not np.any(first):
+                return
+            for index in indices:
                 param, entry = self.params[index].detach(), self.entries[index]
                 copies = elementwise.started(TorchOps(param.device), cohort, param, entry, first)
                 for name, value in copies.items():
                     entry[name].copy_(value)
 
     def _update_some(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
-        """In a cohort of which some parameters fall back."""
+        """Update a cohort in which some parameters take a kernel and others torch's operations."""
         _, launches, rest = self.route.parts[cohort]
         falls_back = [*map({*rest}.__contains__, indices)]
         others, taken = ([n for n, x in enumerate(falls_back) if x is y] for y in (True, False))
-        for launch, _ in launches if taken else ():
-            launch.set_scalars(launch.rows_of(indices), multi_tensor.of_some(scalars, taken))
+        if taken:
+            for launch, _ in launches:
+                launch.set_scalars(launch.rows_of(indices), multi_tensor.of_some(scalars, taken))
         if others:
             chosen = [indices[position] for position in others]
             self.fallback.update(cohort, chosen, multi_tensor.of_some(scalars, others))
@@ -212,7 +213,7 @@ class TorchExecutor:
             self._write()
 
     def _write(self) -> None:
-        """What `finish` has made ready. On the CPU, a second call changes nothing."""
+        """Write the update that `finish` made ready. On the CPU, a second call changes nothing."""
         if self._is_ready:
             for number, launch in enumerate(self.route.launches):
                 launch.update(self.pinned[number])

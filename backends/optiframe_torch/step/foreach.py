@@ -21,7 +21,7 @@ from optiframe_torch.step.slots import is_dense, work_dtype
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LARGEST_FLOAT32 = 0x7F7FFFFF
-"""Its bits."""
+"""The bits of the largest finite float32."""
 _TAKE_A_TENSOR = ("add", "mul", "div")
 
 
@@ -127,7 +127,7 @@ def _is_positive(x: Many) -> Many:
 
 
 def sums_of_squares(tensors: Sequence[Tensor], members: int | None) -> Tensor:
-    """Of tensors of one dtype and device, with the shape (tensors, members or 1)."""
+    """The sums of squares of tensors of one dtype and device, shaped (tensors, members or 1)."""
     parts = [part for x in tensors for part in x.unbind()] if members else tensors
     # The CPU's norm adds in order, and would lose digits on long vectors.
     dtype = torch.float64 if tensors[0].is_cpu else work_dtype(tensors[0])
@@ -135,7 +135,7 @@ def sums_of_squares(tensors: Sequence[Tensor], members: int | None) -> Tensor:
 
 
 def picked(values: Scalars, positions: Sequence[int]) -> Scalars:
-    """With those that differ by tensor cut down to these tensors."""
+    """`values`, where each that has a row per tensor keeps only the rows at `positions`."""
     return {
         name: torch.stack([*map(x.unbind().__getitem__, positions)])
         if isinstance(x, Tensor) and x.ndim == 2 and len(x) != len(positions)
@@ -145,7 +145,7 @@ def picked(values: Scalars, positions: Sequence[int]) -> Scalars:
 
 
 class ForeachOps(TorchOps):
-    """For the local shards of `params`. A norm is that of each whole tensor."""
+    """Operations on `Many`, for the local shards of `params`. A norm covers the whole tensor."""
 
     def __init__(self, params: Sequence[Tensor], members: int | None) -> None:
         super().__init__(params[0].device)
@@ -160,7 +160,7 @@ class ForeachOps(TorchOps):
         return {name: moved(x) for name, x in values.items()}
 
     def where(self, condition: Array, a: Array, b: Array) -> Array:
-        """torch has no such call. Multiplying the bits by 0 or 1 is exact, even beside a NaN."""
+        """Multiply the bits by 0 or 1, which is exact even beside a NaN. torch has no such call."""
         like = next((x for x in (a, b, condition) if isinstance(x, Many)), None)
         if like is None or known(condition):
             return super().where(condition, a, b)
@@ -211,7 +211,10 @@ class ForeachOps(TorchOps):
         return self.sqrt(self.sum_squares(x) / self.sum_squares(x.filled(1.0)))
 
     def binade(self, x: Array) -> Array:
-        """Without a mask on the bits (Rump 2009, "unit in the first place"); exact above 2^-102."""
+        """The power of two at or below |x|, without a mask on the bits. It is exact above 2^-102.
+
+        Rump 2009, "unit in the first place".
+        """
         finite = abs(x).view(torch.int32).apply("clamp_max", _LARGEST_FLOAT32)  # Even for a NaN.
         size = finite.view(torch.float32) * 2.0**-24
         above = size * (2.0**23 + 1)

@@ -24,7 +24,7 @@ _OPTIONS = ("betas", "eps", "amsgrad")
 
 
 def accepts(cohort: Cohort, rule: Rule) -> bool:
-    """`rule` has the settings in force."""
+    """Whether the kernel computes this cohort's update. `rule` holds the current settings."""
     return (
         type(rule) in (Adam, AdamW)
         and all(known(real.of(rule)) for real in reals(rule))

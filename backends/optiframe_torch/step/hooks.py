@@ -1,4 +1,4 @@
-"""Spares `step` torch's wrapper, a fifth of a small model's step, while nothing is watching."""
+"""Skips torch's wrapper around `step`, a fifth of a small model's step, if nothing needs it."""
 
 import functools
 import importlib

@@ -18,7 +18,7 @@ _SUMS = ("step", "skipped")
 
 
 def can_hold(value: Any, ours: Tensor) -> bool:
-    """Whether it can show the count that `ours` has."""
+    """Whether `value` is a tensor that can hold the count in `ours`."""
     return (
         isinstance(value, Tensor)
         and value.dtype in _DTYPES
@@ -29,12 +29,12 @@ def can_hold(value: Any, ours: Tensor) -> bool:
 
 
 def is_shared(tensor: Tensor) -> bool:
-    """With other processes. torch says so of every tensor on a GPU."""
+    """Whether other processes share the tensor. torch's `is_shared` is true of any on a GPU."""
     return bool(tensor.is_shared() if tensor.is_cpu else getattr(tensor, "was_sent", False))
 
 
 class Link:
-    """`index` is that of the parameter whose tally it is, or None for a counter of the run."""
+    """Ties one of our counts to a shared tensor. `index` is its parameter, or None for the run."""
 
     def __init__(self, index: int | None, name: str, tensor: Tensor, ours: Any) -> None:
         self.index, self.name, self.tensor = index, name, tensor
@@ -53,7 +53,7 @@ class Link:
         self.tensor.detach().copy_(self._rounded.reshape(self.tensor.shape))
 
     def exchange(self, ours: Any) -> np.ndarray | None:
-        """Hand over a change of ours. Return the new value if someone else has changed it."""
+        """Write our change to the tensor. Return the new value if someone else has changed it."""
         theirs = self.theirs()
         is_news = not _same(theirs, self._rounded.numpy())
         if _same(ours, self._agreed):

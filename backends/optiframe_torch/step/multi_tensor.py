@@ -67,7 +67,7 @@ def _grouped(kinds: dict[int, Any]) -> list[list[int]]:
 
 
 def of_some(scalars: ParamScalars, positions: Sequence[int]) -> ParamScalars:
-    """For some of the parameters that the scalars were computed for."""
+    """The scalars of the parameters at `positions`, among those that they were computed for."""
     k, flags, t = (
         foreach.picked(values, positions) for values in (scalars.k, scalars.flags, {"t": scalars.t})
     )
@@ -76,8 +76,8 @@ def of_some(scalars: ParamScalars, positions: Sequence[int]) -> ParamScalars:
 
 def add(pairs: Sequence[tuple[Tensor, Tensor]], active: Array) -> None:
     """Add each gradient to its sum, where `active`."""
-    for total, grad in pairs if known(active) else ():
-        if grad.layout != torch.strided:
+    for total, grad in pairs:
+        if grad.layout != torch.strided and known(active):
             total.add_(grad)
     pairs = [x for x in pairs if x[1].layout == torch.strided or not known(active)]
     for alike in _grouped({i: (total.device, grad.dtype) for i, (total, grad) in enumerate(pairs)}):
@@ -149,9 +149,8 @@ class MultiTensor(ArrayExecutor):
         sums = _square_sums([self.grads[i] for i in self._indices], self._members, self.xp)
         device = next((x.device for x in sums if not x.is_cpu), sums[0].device)
         wide = TorchOps(device).wide
-        every = torch.stack([x if x.device == device else x.to(device, wide) for x in sums]).to(
-            wide
-        )
+        sums = [x if x.device == device else x.to(device, wide) for x in sums]
+        every = torch.stack(sums).to(wide)
         if self.xp is NUMPY:
             every = every.numpy() if self._members else every.tolist()
         if self.plan.needs_tensor_norms:
@@ -236,7 +235,7 @@ class MultiTensor(ArrayExecutor):
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[slice]:
-    """By the whole tensors' sizes, so that they are the same on every rank."""
+    """Cut the tensors into buckets by their whole sizes, so that every rank cuts alike."""
     limit = BUCKET_ELEMENTS.get(tensors[0].device.type, DEVICE_BUCKET_ELEMENTS)
     start = size = 0
     for position, x in enumerate(tensors):

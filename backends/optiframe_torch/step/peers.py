@@ -17,14 +17,14 @@ from optiframe.spec import Spec
 
 
 class Peers:
-    """Every rank must make the same calls."""
+    """Collective operations over ZeRO's ranks. Every rank must make the same calls."""
 
     def __init__(self, whole: Any) -> None:
         self._whole = weakref.proxy(whole)
 
     @classmethod
     def of_caller(cls, spec: Spec) -> "Peers | None":
-        """It tells the optimizer that it builds nothing of itself, so only the stack does."""
+        """Find the ZeRO optimizer on the call stack, since it passes no reference to itself."""
         module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
         frames = (frame for frame, _ in traceback.walk_stack(None)) if module else ()
         whole = next((f.f_locals["self"] for f in frames if f.f_globals is vars(module)), None)
@@ -52,7 +52,7 @@ class Peers:
         return dict(zip(found, without_settled_doubts([*found.values()]), strict=True))
 
     def summed(self, value: Any) -> Any:
-        """A number, or a tensor, as it was given."""
+        """The sum over all ranks: a tensor if `value` is one, and otherwise Python numbers."""
         device = self._whole.param_groups[0]["params"][0].device
         is_tensor = isinstance(value, Tensor)
         total = torch.as_tensor(value, dtype=torch.float64, device=device).clone()

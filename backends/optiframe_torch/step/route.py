@@ -21,7 +21,7 @@ Guard = tuple[Callable[..., bool], Sequence[str]]
 
 
 def _obstacle(param: Tensor, grad: Tensor | None, stacked: bool) -> str | None:
-    """What about these tensors keeps them from a kernel."""
+    """Why no kernel can take these tensors, or None if one can."""
     on_host = ops.on_host([param])
     if not on_host:
         if reason := kernels.gpu_obstacle(param.device):
@@ -53,7 +53,7 @@ def _obstacle(param: Tensor, grad: Tensor | None, stacked: bool) -> str | None:
 
 
 def _obstacle_in(plan: Plan, param: Tensor, grad: Tensor | None, stacked: bool) -> str | None:
-    """A GPU kernel is compiled for the dtype that a gradient, or a sum of them, usually has."""
+    """`_obstacle`, and also a gradient's dtype for which the GPU's kernel was not compiled."""
     usual = param.dtype, work_dtype(param) if plan.spec.accumulate > 1 else None
     if grad is not None and grad.dtype not in usual and not ops.on_host([param]):
         return f"the gradient has dtype {grad.dtype}"
@@ -75,7 +75,7 @@ def _overlapping(tensors: Sequence[Tensor]) -> set[int]:
 
 
 def _culprit(cohort: Cohort) -> str:
-    """A stage that edits the change may need a norm that depends on an earlier one."""
+    """Name what is not element-wise: a stage, or the rule with the stages that edit its change."""
     by_unit = (x.key for x in cohort.stages if x.layout_key(cohort.sample))
     edits = (x.key for x in cohort.stages if x.edits_change)
     return next(by_unit, " with ".join([cohort.rule.name, *edits]))
@@ -109,9 +109,9 @@ class Part(NamedTuple):
 
     present: list[int]
     launches: list[tuple[Any, range]]
-    """Each with the cohort's rows in it."""
+    """The launches, each with the cohort's rows in it."""
     rest: list[int]
-    """Those that fall back."""
+    """The parameters that fall back to torch's operations."""
 
 
 class Route:
@@ -136,10 +136,10 @@ class Route:
         self._obstacles = {
             i: _obstacle_in(plan, params[i], grads[i], stacked) for i in why if why[i]
         }
-        """For each parameter that falls back."""
+        """The obstacle of each parameter that falls back."""
         self.overlapping = _overlapping(params) if self._obstacles else set()
         self._forms = {i: _form(params[i]) for i in why if not why[i]}
-        """For each that takes the kernel."""
+        """The device, dtype, shape and strides of each parameter that takes the kernel."""
         self._guards: dict[int, Guard] = {}
         self._shared_guards: dict[Any, Guard] = {}
         self._checked: set[int] = set()
@@ -169,13 +169,13 @@ class Route:
         self.is_steady = False
 
     def _make_samplers(self, on_host: bool) -> list[Any]:
-        """For the parameters that keep a sample, unless the GPU's kernels take it themselves."""
+        """The samplers of all parameters that keep a sample, unless a GPU kernel takes it."""
         plan, params = self._plan, self.params
         compiled: Any = on_host and kernels.cpu_sampling()
         in_kernels = self.on_gpu.sampled if self.on_gpu else ()
         indices = [i for i in plan.trained if SAMPLE in plan.slots(i) and i not in in_kernels]
         self._homes = {i: _home(params[i]) for i in indices if i in self._obstacles}
-        """Of the sampled parameters that no launch keeps an eye on."""
+        """The form and address of each sampled parameter that no launch checks."""
         alike: dict[Any, list[int]] = {}
         for index in indices:
             param = params[index]
@@ -212,7 +212,7 @@ class Route:
         return pinned if all(pinned) else None
 
     def _fits_as_a_whole(self, grads: Sequence[Any]) -> bool:
-        """All that the launches do not look at themselves."""
+        """Check the parameters that no launch checks: those without gradients, and `rest`."""
         for index in self._absent:
             if grads[index] is not None:
                 return False
@@ -232,7 +232,7 @@ class Route:
         return True
 
     def _fits(self, index: int, grad: Tensor, entry: dict[str, Any]) -> bool:
-        """Whether a parameter can still go its way. For the kernel, this lays out its slots."""
+        """Whether a parameter still fits its path. For the kernel, this also lays out its slots."""
         param, stacked = self.params[index], self._members is not None
         if index in self._obstacles:
             if index not in self._checked or grad.shape != param.shape:
@@ -270,7 +270,7 @@ class Route:
         self.samplers = [sampler for sampler in self._samplers if sampler.select(present)]
         self.rest = [i for part in self.parts.values() for i in part.rest]
         self.writes_by_kernels = not (self.rest or self._members or self._plan.spec.accumulate > 1)
-        """Nothing but the launches changes a weight, and nothing follows them in the step."""
+        """Whether only the launches change weights, and nothing follows them in the step."""
         self._absent = [index for index in self._plan.trained if not present[index]]
 
 

@@ -18,14 +18,14 @@ from optiframe.plan.plan import IN_A_ROW, Counters
 from optiframe.state import progress
 
 RUN = "run_counters"
-"""Before format 4, the key of a dict of all counters."""
+"""The key of a dict of all counters, as formats 1 to 3 saved them."""
 PREFIX = f"{RUN}."
-"""Of the keys. torch.distributed.checkpoint gives the items of that dict the same names."""
+"""Starts each counter's key. torch.distributed.checkpoint names that dict's items the same way."""
 RUN_STEP = f"{PREFIX}step"
 
 
 def shown_names(counters: Counters) -> list[str]:
-    """torch.distributed.checkpoint refuses an earlier checkpoint for any key that it lacks."""
+    """The counters in `state`. torch.distributed.checkpoint refuses a file that lacks any key."""
     return [name for name in counters if name != IN_A_ROW]
 
 
@@ -34,24 +34,24 @@ def is_counter(key: Any) -> bool:
 
 
 def counters_in(entry: Mapping[str, Any]) -> Counters:
-    """As Python's numbers, in whichever of the two forms the entry has them."""
+    """An entry's counters as Python numbers, whether it has one key for each or a dict of all."""
     found = {key.removeprefix(PREFIX): x for key, x in entry.items() if is_counter(key)}
     found |= found.pop(RUN, {})
     return {n: progress.to_python(x) for n, x in found.items() if not getattr(x, "is_meta", False)}
 
 
 def are_wiped(counters: Counters) -> bool:
-    """Even the last rate is 0, so a host has zeroed all that it found in the entry."""
+    """Whether a host has zeroed the whole entry. Then even the last rate is 0."""
     return not any(np.any(value) for value in counters.values())
 
 
 def holder(params: Sequence[Tensor]) -> int:
-    """Whose entry has the counters: torch.distributed.checkpoint restores only those that train."""
+    """The parameter that holds the counters. Distributed checkpoints restore only trained ones."""
     return next((index for index, param in enumerate(params) if param.requires_grad), 0)
 
 
 class ShownCounters:
-    """On the CPU. They are written and compared as bytes, which a small model's step feels."""
+    """The counters' tensors on the CPU. Writing and comparing them as bytes keeps a step quick."""
 
     def __init__(self, counters: Counters, lead: tuple[int, ...]) -> None:
         names = shown_names(counters)

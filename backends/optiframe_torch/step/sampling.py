@@ -1,4 +1,4 @@
-"""Takes the samples of `chain.replacement` with torch's operations, where no kernel does.
+"""Takes the samples that reveal replaced weights with torch's operations, where no kernel does.
 
 The number of operations does not grow with the number of tensors, and none waits for a device.
 """
@@ -22,17 +22,14 @@ from optiframe_torch.step.slots import fitted_slots, work_dtype
 
 
 def coordinates(info: ParamInfo, shape: Sequence[int]) -> np.ndarray:
-    """Of the sampled elements: a row for each. A kernel's trial has other shapes than `info`."""
+    """A row of coordinates for each sampled element. In `device.probe`, `shape` is not `info`'s."""
     positions = replacement.positions(info) % math.prod(shape)
-    return (
-        np.array(np.unravel_index(positions, shape) if shape else (), int)
-        .reshape(-1, SAMPLE_SIZE)
-        .T
-    )
+    by_axis = np.array(np.unravel_index(positions, shape) if shape else (), int)
+    return by_axis.reshape(-1, SAMPLE_SIZE).T
 
 
 def offsets(info: ParamInfo, param: Tensor, members: int | None) -> np.ndarray:
-    """From the start of the parameter, in elements, with a row for each member."""
+    """The sampled elements' offsets from the parameter's start, with a row for each member."""
     lead = int(members is not None)
     within = coordinates(info, param.shape[lead:]) @ np.array(param.stride()[lead:], int)
     return within + np.arange(members or 1)[:, None] * (param.stride(0) if lead else 0)
@@ -51,13 +48,13 @@ def held(
 
 
 def on_host(indices: Sequence[int], flags: np.ndarray, members: int | None) -> dict[int, Array]:
-    """From flags of shape (parameters, members or 1), those of the parameters that have any."""
+    """The replaced parameters and their flags, from an array shaped (parameters, members or 1)."""
     found = np.flatnonzero(flags.any(1)).tolist()
     return {indices[at]: flags[at] if members else True for at in found}
 
 
 class Sampler:
-    """For parameters of one dtype, device and sharding, which stay where they are meanwhile."""
+    """Samples parameters of one dtype, device and sharding. They must not move meanwhile."""
 
     def __init__(
         self,
@@ -80,7 +77,7 @@ class Sampler:
         return bool(self._indices)
 
     def _elements(self) -> Tensor:
-        """With the shape (parameters, members or 1, elements)."""
+        """The sampled elements' current values, shaped (parameters, members or 1, elements)."""
         found = torch.stack(self._chosen).to(work_dtype(self._like))
         if layout := sharding.layout(self._like):
             found = sharding.summed(found, layout)
@@ -111,7 +108,7 @@ class Sampler:
 
     @torch.no_grad()
     def take(self) -> None:
-        """After the update."""
+        """Store the new samples. Call this after the update."""
         xp, like, old = self._xp, self._found, self._samples
         new = torch.full_like(old, replacement.precision(self._like.dtype))
         new[..., replacement.BEFORE], new[..., replacement.LEFT] = self._found, self._elements()

@@ -42,7 +42,7 @@ def fsdp_modules(model: Any) -> list[Any]:
 
 
 def reshard(modules: Sequence[Any]) -> None:
-    """After a forward pass, FSDP2 may go on using gathered weights although the shards changed."""
+    """Make FSDP2 drop its gathered weights, which it may go on using after the shards changed."""
     for module in modules:
         module.reshard()
 
@@ -67,14 +67,14 @@ def numbers_in_shard(x: Tensor) -> list[Sequence[int]]:
 
 
 def mean_size(x: Tensor) -> int:
-    """Of the shards, which unlike a shard's own size is the same on every rank."""
+    """The mean size of the shards. Unlike a shard's own size, it is the same on every rank."""
     placements = enumerate(x.placements if is_sharded(x) else ())
     shards = math.prod(x.device_mesh.size(axis) for axis, p in placements if not p.is_replicate())
     return int(-(-x.numel() // shards))
 
 
 def summed(values: Tensor, of: tuple[Any, Any]) -> Tensor:
-    """Sums over the local shards of tensors of this layout, as sums over the whole tensors."""
+    """Turn sums over the local shards of tensors of this layout into the whole tensors' sums."""
     mesh, placements = of
     partial = [p if p.is_replicate() else _dtensor().Partial() for p in placements]
     return _dtensor().DTensor.from_local(values, mesh, partial, run_check=False).full_tensor()

@@ -1,4 +1,4 @@
-"""Keeping a parameter's entry in `optimizer.state` fit for the parameter as it is now."""
+"""Keeps a parameter's slots in `optimizer.state` on its device, in its precision and shape."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -40,7 +40,7 @@ def same_layout(a: Tensor, b: Tensor) -> bool:
 
 
 def as_tensor(value: Any, like: Tensor, dtype: torch.dtype | None = None) -> Any:
-    """A tensor, or None, stays as it is, apart from leaving the graph."""
+    """An array as a tensor like `like`. A tensor is only detached, and None stays None."""
     if value is None or isinstance(value, Tensor):
         return value if value is None or not value.requires_grad else value.detach()
     copied = torch.from_numpy(np.array(value, order="C"))

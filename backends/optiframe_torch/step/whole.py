@@ -30,7 +30,7 @@ from optiframe_torch.ops import TorchOps
 from optiframe_torch.step import sharding
 
 BATCHED_RULES = (Muon, Adafactor)
-"""Under vmap, SOAP would decompose in every step, and a user's rule may not run at all."""
+"""The rules that run on stacks. Under vmap SOAP would always decompose, and a user's may fail."""
 
 
 @dataclasses.dataclass
@@ -66,7 +66,7 @@ class WholeTensors:
     def measured(
         self, measure: Measure, cohort: Cohort, indices: Sequence[int], k: Scalars, flags: Flags
     ) -> Iterator[Scalars]:
-        """For each parameter, from what `update` takes."""
+        """Each parameter's sums under `measure`. The other arguments are those of `update`."""
         for position, index in enumerate(indices):
             own = (self._picked(values, position) for values in (k, flags))
             with _without_autocast(self.params[index].device.type):
@@ -155,7 +155,7 @@ class WholeTensors:
     def _on_whole(
         self, function: Callable[..., Any], cohort: Cohort, index: int, k: Scalars, flags: Flags
     ) -> Any:
-        """With the shards gathered, and for each member."""
+        """Apply `function` to a parameter with its shards gathered, once for each member."""
         p, info = self.params[index], self.plan.infos[index]
         xp, arrays = TorchOps(p.device, vmapped=self.stacked), self._arrays(index, sharding.whole)
 
@@ -177,15 +177,18 @@ def _chain(xp: TorchOps, *arguments: Any) -> tuple[Tensor, Slots]:
 
 
 def writes(p: Tensor, s: Slots, param: Tensor | None, new: Slots) -> list[tuple[Tensor, Tensor]]:
-    """Pairs of a place and its value. A rule may return one of its inputs as another slot, which an
-    earlier write would spoil, so that one is copied."""
+    """Pairs of a tensor and the value to write to it.
+
+    A rule may return one of its inputs as another slot. An earlier write would spoil that value, so
+    it is copied.
+    """
     inputs = set(map(id, (p, *s.values())))
     pairs = [*((s[name], x) for name, x in new.items()), (p, p if param is None else param)]
     return [(place, x.clone() if id(x) in inputs else x) for place, x in pairs if x is not place]
 
 
 def _without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
-    """A step inside `torch.autocast` would take its matrix products in 16 bits."""
+    """Turn autocast off, or the step would compute its matrix products in 16 bits."""
     is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
 

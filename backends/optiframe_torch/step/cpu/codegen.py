@@ -52,7 +52,7 @@ DTYPES = {
 
 PREFETCH_BYTES = 1024
 STREAMS = 10
-"""A core reads memory fastest from about so many places at once: arrays times stretches."""
+"""A core reads fastest from about this many places at once: arrays times stretches of a chunk."""
 
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTRINSICS = {"abs": "fabs", "power": "pow"} | {
@@ -68,7 +68,7 @@ _engines: list[Any] = []  # Each owns the memory of one kernel.
 class Processor(NamedTuple):
     name: str
     features: str
-    """As LLVM lists them: "+avx2,-avx512f"."""
+    """The features as LLVM lists them, such as "+avx2,-avx512f"."""
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
@@ -81,7 +81,7 @@ def host() -> Processor:
 
 
 def with_remainder_from_bits(program: Program, column: int) -> Program:
-    """The same program, where that array is the parameter's remainder.
+    """The same program, with the parameter's remainder, in array `column`, taken from its bits.
 
     A bfloat16 is the upper half of a float32, so its remainder needs no division.
     """
@@ -183,7 +183,7 @@ class _Writer:
         return f"{declarations}\ndefine void @kernel(ptr %job) {_ATTRIBUTES} {{\n{body}\n}}"
 
     def loop(self, label: str, stores: Sequence[tuple[int, int]], sums: Sequence[int]) -> None:
-        """Equal stretches of the chunk side by side, then whole vectors, then single elements."""
+        """Loop over equal stretches of a chunk side by side, then vectors, then single elements."""
         nodes = self.program.nodes
         order = needed(nodes, [*sums, *(number for _, number in stores)])
         columns = {nodes[n][1] for n in order if nodes[n][0] == ARRAY} | {c for c, _ in stores}
@@ -247,10 +247,12 @@ class _Writer:
         """Load, compute and store one vector. Returns each node's value."""
         nodes, values = self.program.nodes, dict(shared)
         places = {c: self.address(DTYPES[self.dtypes[c]], base, index) for c, base in bases.items()}
-        for place in places.values() if self.width > 1 else ():
-            ahead = self.address("i8", place, PREFETCH_BYTES)
-            self.lines.append(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 3, i32 1)")
-            self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        if self.width > 1:
+            for place in places.values():
+                ahead = self.address("i8", place, PREFETCH_BYTES)
+                prefetch = "void @llvm.prefetch.p0"
+                self.lines.append(f"call {prefetch}(ptr {ahead}, i32 0, i32 3, i32 1)")
+                self.declarations.add(f"declare {prefetch}(ptr, i32, i32, i32)")
         flags: set[str] = set()
         for number in order:
             name, *operands = nodes[number]
@@ -281,14 +283,14 @@ class _Writer:
         self.lines.append(f"store <{self.width} x {stored}> {value}, ptr {place}, align 1")
 
     def resized(self, value: str, old: str, new: str) -> str:
-        """Between float and double."""
+        """Convert a vector between float and double."""
         if old == new:
             return value
         cast = "fpext" if new == "double" else "fptrunc"
         return self.emit(f"{cast} <{self.width} x {old}> {value} to <{self.width} x {new}>")
 
     def uniform(self, order: Sequence[int]) -> dict[int, str]:
-        """What all elements share. In float64, so that 1 - beta keeps its digits."""
+        """The nodes that all elements share, in float64 so that 1 - beta keeps its digits."""
         wide: dict[int, str] = {}
         for number in order:
             name, *operands = self.program.nodes[number]
@@ -322,7 +324,7 @@ class _Writer:
         return self.emit(f"call double {name}(double {start}, {wide} {vector})")
 
     def number(self, value: str, flags: set[str]) -> str:
-        """A comparison's result may be used as 0 or 1."""
+        """`value` as a number. A comparison's result becomes 0 or 1."""
         if value not in flags:
             return value
         return self.emit(f"uitofp <{self.width} x i1> {value} to <{self.width} x {self.element}>")
@@ -382,7 +384,7 @@ class _Writer:
         return self.emit(f"call {kind} {function}({', '.join(f'{kind} {arg}' for arg in args)})")
 
     def power(self, x: str, y: str) -> str:
-        """An exponent is an input, but the usual one, 0.5, should cost no more than a root."""
+        """x to the power y. A branch makes the usual exponent, 0.5, as cheap as a square root."""
         width, kind, at = self.width, f"<{self.width} x {self.element}>", f"power{len(self.lines)}"
         halves = self.emit(f"fcmp oeq {kind} {y}, {self.splat('0.5')}")
         bits = self.emit(f"bitcast <{width} x i1> {halves} to i{width}")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 _SIGN, _MAGNITUDE, _EXPONENT = 0x80000000, 0x7FFFFFFF, 0x7F800000
 _QUIET_NAN = 0x7FC00000
 _HALF_BIAS = (127 - 15) << 23
-"""What float32's exponent field has more than float16's."""
+"""The difference between the exponent biases of float32 and float16, in float32's bits."""
 
 
 class Conversions:
@@ -33,7 +33,7 @@ class Conversions:
         return self._value(self._from_float16(bits))
 
     def narrow(self, dtype: str, x: str, is_exact: bool = False) -> str:
-        """To the nearest value, or the even one. If `is_exact`, `x` is of that type already."""
+        """Round to `dtype`, with ties to even. `is_exact` says that `x` needs no rounding."""
         if dtype == "float16" and self._has_f16c:
             half = self._emit(f"fptrunc {self._floats} {x} to {self._halves}")
             return self._emit(f"bitcast {self._halves} {half} to {self._shorts}")
@@ -66,12 +66,12 @@ class Conversions:
         return self.widen("int16", self._emit(f"trunc {self._words} {count} to {self._shorts}"))
 
     def _carried(self, x: str) -> str:
-        """Bits whose upper half is the bfloat16. The carry could make a NaN a zero or infinite."""
+        """Bits whose upper half is `x` as a bfloat16. A NaN skips the carry, which may ruin it."""
         is_nan = self._emit(f"fcmp uno {self._floats} {x}, {x}")
         return self._select(is_nan, _QUIET_NAN, self._carry(self._bits(x), 16))
 
     def _carry(self, bits: str, dropped: int) -> str:
-        """Add what makes dropping so many bits round to nearest, and a tie to even."""
+        """Add a carry, so that dropping the low bits rounds to nearest, with ties to even."""
         odd = self._int("and", self._int("lshr", bits, dropped), 1)
         return self._int("add", self._int("add", bits, 2 ** (dropped - 1) - 1), odd)
 

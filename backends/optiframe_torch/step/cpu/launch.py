@@ -63,7 +63,7 @@ class Launch:
         self._constants = np.array(recording.constants, np.float64)
         self._scalars = np.zeros((len(indices), count, 1 + len(recording.scalars)))
         self._shared = [name for name in recording.scalars if name != "tensor_norm"]
-        # NumPy's indexing would be a tenth of a small model's step, so the usual one writes bytes.
+        # NumPy's indexing would be a tenth of a small model's step, so scalars are packed as bytes.
         self._row = struct.Struct(f"{1 + len(self._shared)}d")
         self._scalar_bytes = self._scalars.data.cast("B")
         self._has_norms = len(self._shared) < len(recording.scalars)
@@ -87,7 +87,7 @@ class Launch:
         self._words = self._job.data
 
     def _compile_for(self, tensors: list[Tensor]) -> None:
-        """Have kernels for the dtypes of these tensors: one for each dtype of gradient."""
+        """Compile the kernels for these tensors' dtypes: one for each dtype of gradient."""
         count = len(self._indices)
         param, _, *slots = map(_DTYPE, tensors[::count])
         each = [*map(_DTYPE, tensors[count : 2 * count])]
@@ -139,14 +139,15 @@ class Launch:
         return bool(self._indices)
 
     def _tensors(self, grads: Sequence[Tensor], entries: Sequence[dict[str, Any]]) -> list[Tensor]:
-        """In the order of the pointers. This runs on every step, so it has no Python loop."""
+        """The tensors in the pointers' order. This runs on every step, so it has no Python loop."""
         slots = map(dict.get, map(entries.__getitem__, self._slot_owners), self._slot_names)
         return [*self._params, *map(grads.__getitem__, self._indices), *slots]
 
     def bind(self, grads: Sequence[Tensor], entries: Sequence[dict[str, Any]]) -> Any:
-        """Point at this step's tensors, and return them, to be held on to while it runs.
+        """Point at this step's tensors, and return them for the caller to keep alive.
 
-        None if any changed its layout, or if a parameter moved, since it may now overlap another.
+        Return None if a tensor changed its layout, or if a parameter moved, since it may now
+        overlap another.
         """
         tensors = self._tensors(grads, entries)
         return self._pointed_at(tensors) if self._unchanged(*tensors) else None
@@ -154,7 +155,7 @@ class Launch:
     def bind_checked(
         self, grads: Sequence[Tensor], entries: Sequence[dict[str, Any]], is_steady: bool
     ) -> Any:
-        """For tensors that the caller has just checked. If `is_steady`, `bind` can follow."""
+        """Bind tensors that the caller has checked. `is_steady` prepares the guard of `bind`."""
         tensors = self._tensors(grads, entries)
         self._compile_for(tensors)
         if is_steady:
@@ -183,7 +184,7 @@ class Launch:
         return self._per_tensor(0).sum(0)
 
     def rows_of(self, indices: Sequence[int]) -> list[int]:
-        """For those of `indices` that are here."""
+        """The rows of those parameters in `indices` that this launch holds."""
         return [self._rows[index] for index in indices if index in self._rows]
 
     def set_scalars(self, rows: range | list[int], scalars: ParamScalars) -> None:
@@ -208,20 +209,20 @@ class Launch:
             self._scalars[chosen, :, column] = value
 
     def get_ready(self) -> None:
-        """Once the scalars are set, all of the update that changes no tensor."""
+        """Do the part of the update that changes no tensor. The scalars must be set."""
         for add_up in self._add_up:
             add_up()
             self._sums[:, self._chosen] = [self._per_tensor(row) for row in range(len(self._sums))]
         self._words[0] = 0
 
     def update(self, tensors: list[Tensor]) -> None:
-        """On what the last bind returned. Until the next `get_ready`, it does nothing again."""
+        """Update the bound tensors. A second call does nothing until the next `get_ready`."""
         if not self._has_variants:
             self._update(False)
         elif not self._words[0]:
             with interrupts.deferred():
                 self._update()
-        # Autograd must notice, also in a target network, which runs on the averages themselves.
+        # Autograd must see the writes, also to the averages, on which a target network may run.
         increment_version(self._params + tensors[self._averages])
 
     def totals(self) -> list[float]:

@@ -1,4 +1,4 @@
-"""Takes the samples of `chain.replacement` from CPU tensors, in two calls of machine code.
+"""Takes the samples that reveal replaced weights from CPU tensors, in two calls of machine code.
 
 Indexing each tensor from Python would take longer than a small model's whole step. The code only
 copies and compares. Where an element has changed since the last update, the core judges the change.
@@ -23,10 +23,13 @@ PARAM, HELD, DTYPE, PRECISION, APPLIES, DIFFERS, OFFSETS = range(7)
 FOUND = OFFSETS + SAMPLE_SIZE
 LAST = FOUND + SAMPLE_SIZE
 WIDTH = LAST + SAMPLE_SIZE
-"""The words of a row, which is for a tensor or one member's share of it: the addresses of the
-parameter and of its sample, the place of its dtype in `_READERS`, its precision, whether the update
-applies, whether its elements differ from the sample, their offsets, their values as found, and
-those that the last update left. With these at hand, taking a sample twice does no harm."""
+"""The words of a row. Each tensor has one row, or in an ensemble one for each member.
+
+PARAM and HELD are the addresses of the parameter and of its sample. DTYPE is a place in `_READERS`,
+and PRECISION is that dtype's. APPLIES says whether the update applies, and DIFFERS whether the
+elements differ from the sample. Then come the elements' OFFSETS, their values as FOUND, and the
+values that the LAST update left. With these at hand, taking a sample twice does no harm.
+"""
 
 _HALF = """
   %bits{n} = zext i16 %raw{n} to i32
@@ -52,7 +55,7 @@ _READERS = {
     torch.bfloat16: ("i16", "float", _BFLOAT),
     torch.float16: ("i16", "float", _HALF),
 }
-"""For each dtype, its type in memory, that of its sample, and the way from one to the other."""
+"""For each dtype: its type in memory, its sample's type, and the IR that converts between them."""
 
 _ROWS = """
 define i64 @{name}(ptr %job) nounwind {{
@@ -119,7 +122,8 @@ _TAKE = """
 
 
 def _function(name: str, body: str, condition: str, dtypes: frozenset[torch.dtype]) -> str:
-    """It takes a job, which is a number of rows and their addresses, and tells if any differs."""
+    """The IR of a function that runs `body` on a job's rows, and returns whether any differs."""
+    # A job is the number of rows, followed by their addresses.
     columns = {"PARAM": PARAM, "HELD": HELD, "DTYPE": DTYPE, "PRECISION": PRECISION}
     columns |= {"APPLIES": APPLIES, "DIFFERS": DIFFERS, "OFFSETS": OFFSETS, "FOUND": FOUND}
     words = [f"%at_{x} = getelementptr i64, ptr %words, i64 {at}" for x, at in columns.items()]
@@ -156,7 +160,7 @@ def takes(param: Tensor) -> bool:
 
 
 class CompiledSampler:
-    """For parameters that `takes` accepts. They must stay where they are while it is in use."""
+    """Samples parameters that `takes` accepts. They must not move while the sampler is in use."""
 
     def __init__(
         self, plan: Plan, indices: Sequence[int], params: Sequence[Tensor], members: int | None
@@ -220,5 +224,5 @@ class CompiledSampler:
         return sampling.on_host(indices, flags, self._members)
 
     def set_applies(self, indices: Sequence[int], applies: Array) -> None:
-        """For an ensemble, whose members may be skipped or sit out."""
+        """Note which members the update applies to, since some may be skipped or inactive."""
         self._rows[[self._places[i] for i in indices if i in self._places], :, APPLIES] = applies

@@ -1,4 +1,4 @@
-"""The sums of a survey, by a compiled pass over the CPU tensors that the kernel will update."""
+"""Computes a survey, the sums over all parameters that precede an update, with the CPU kernel."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,10 @@ def compiled(
     grads: Sequence[Any],
     entries: Sequence[Any],
 ) -> Scalars | None:
-    """For one model, once its copies are taken. None if this needs torch's operations."""
+    """One job's sums, or None if they need torch's operations.
+
+    This is not for ensembles. Slots that start as copies of the weights must be filled already.
+    """
     cohort, indices, scalars = job
     if route.parts[cohort].rest or scalars.flags["applies"] is not True:
         return None
@@ -29,11 +32,13 @@ def compiled(
     if (found := plan.recordings[key]) is None:
         return None
     recording, names = found
+    if not names:
+        return {}
     totals: Scalars = {}
     present = [False] * len(grads)
     for index in indices:
         present[index] = True
-    for launch, _ in route.parts[cohort].launches if names else ():
+    for launch, _ in route.parts[cohort].launches:
         if (kind := (measure, cohort, launch)) not in route.surveys:
             rows = [index for index in plan.cohorts[cohort] if launch.rows_of([index])]
             route.surveys[kind] = kernels.cpu_module().Launch(recording, rows, route.params, None)

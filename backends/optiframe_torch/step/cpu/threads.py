@@ -62,7 +62,7 @@ def _parallel() -> Any:
 
 
 def runner(kernels: Sequence[int], job: Any, parallel: bool) -> Callable[..., None]:
-    """What runs each kernel on `job`, a NumPy array whose first word counts the claimed chunks.
+    """A function that runs each kernel on `job`, an array whose first word counts claimed chunks.
 
     With `rewinds=False` a lone kernel goes on from that count, so running it twice does no harm.
     """
@@ -75,7 +75,7 @@ def runner(kernels: Sequence[int], job: Any, parallel: bool) -> Callable[..., No
         for alone, code in entries:
             if rewinds:
                 words[0] = 0
-            # Always the full team: OpenMP ends and restarts threads whenever its size changes.
+            # Use all threads, since OpenMP restarts them whenever their number changes.
             if together and not _forked and (threads := torch.get_num_threads()) > 1:
                 together(code, address, threads, 0)
             else:

@@ -15,7 +15,7 @@ class Cell(Tensor):
     __torch_function__: Any = torch.nn.Parameter.__torch_function__
     data: Any = property(Tensor.detach, Tensor.data.__set__)
     was_sent = False
-    """Another process has its memory too."""
+    """Whether another process shares this memory."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)
@@ -32,11 +32,11 @@ class CounterCopies:
         self._blocks: Sequence[Tensor] = ()
         self._seen_version = 0
         self.address: int | None = None
-        """Of the table, until other processes share it and so write it too."""
+        """The table's address, or None once other processes share the table and write it too."""
 
     def follow(self, blocks: Sequence[Tensor]) -> list[Tensor]:
-        """Return a cell for each row of these, in new memory."""
-        self._table.data = torch.cat(blocks).to(self._table.dtype)  # Its count of versions stays.
+        """Copy these blocks of counters into new memory, and return a cell for each row."""
+        self._table.data = torch.cat(blocks).to(self._table.dtype)  # This keeps its `_version`.
         self._blocks, self._seen_version = blocks, self._table._version
         self.address = self._table.data_ptr()
         cells = [self._table[row].as_subclass(CounterCell) for row in range(len(self._table))]
@@ -59,7 +59,7 @@ class CounterCell(Cell):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not Tensor.data_ptr:  # Each step asks for that.
+        if func is not Tensor.data_ptr:  # Each step calls `data_ptr`, which needs no refresh.
             for argument in (*args, *(kwargs or {}).values()):
                 for item in argument if isinstance(argument, (list, tuple)) else (argument,):
                     if isinstance(item, CounterCell):
@@ -68,11 +68,11 @@ class CounterCell(Cell):
 
 
 def _sent(cell: Cell) -> tuple[Any, ...]:
-    """multiprocessing shares a count, as it does any tensor, where a pickle copies it."""
+    """Let multiprocessing share a count as it shares any tensor. An ordinary pickle copies it."""
     plain, cell.was_sent = cell.detach(), True
     if isinstance(cell, CounterCell):
         cell.copies.address = None
-    torch.autograd.graph.increment_version(plain)  # Its optimizer will now look at it.
+    torch.autograd.graph.increment_version(plain)  # This makes its optimizer look at the count.
     return _received, reduce_tensor(plain)
 
 

@@ -48,7 +48,7 @@ class DeviceExecutor(TorchExecutor):
         active: Any = True,
         reports: bool = True,
     ) -> None:
-        """One call, with the settings that `state` was last given."""
+        """Run one step, with the settings that `state` was last given."""
         self.xp, self.tallies, self._state, self.coming = state.xp, state.tallies, state, {}
         self.plan, self.params, self.entries = plan, params, entries
         self._capturing, raises = capture.is_capturing(), plan.spec.on_nonfinite == "raise"
@@ -74,16 +74,14 @@ class DeviceExecutor(TorchExecutor):
         if active is not False and self._bind_whole_step(grads):
             return self._run_whole_step(active)
         plan, state, is_part = self.plan, self._state, self.peers is not None
-        written, counters = (
-            state.settings.for_operations(plan, self._capturing),
-            state.read_counters(),
-        )
+        written = state.settings.for_operations(plan, self._capturing)
+        counters = state.read_counters()
         changed, skipped = run_step(plan, self, grads, counters, written, active, is_part)
         state.write_counters(changed)
         return skipped
 
     def restart(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
-        """Python must not read the flags, so the chain gets them as it gets `first`."""
+        """Pass the flags of replaced weights on as a tensor, since Python must not read them."""
         if flags := [self.replaced[index] for index in indices if index in self.replaced]:
             device = self._state.device
             if len(flags) < len(indices):  # The others are empty, or a kernel samples them.

@@ -20,12 +20,15 @@ from optiframe_torch.step.entries import Entries
 from optiframe_torch.step.route import Route
 
 _SIZE = 1536
-"""A whole block, and half of one."""
+"""The elements of a scratch tensor: one and a half of the kernel's blocks."""
 _ODD_SHARE = 0.02
-"""Rounding may decide a sign or a tie in a few elements. A fault in a kernel hits many."""
+"""The share of elements that may differ. Rounding flips a few signs or ties; a fault hits many."""
 _RATE, _LATER = 0.01, 1000
-"""A run may start at a rate of 0, which would show nothing. So the rate is set, and one update
-comes at about this count, in or after any warm-up."""
+"""The trial's rate, and about the count at which its last update comes.
+
+A run may start at a rate of 0, which would show nothing. The late update is in or after any
+warm-up.
+"""
 _passed: set[Any] = set()
 
 
@@ -61,7 +64,7 @@ def _run(
     like: DeviceState,
     with_kernels: bool,
 ) -> tuple[dict[Any, Tensor], dict[Any, Tensor]]:
-    """Three updates. Returns the first weights, and the last weights and state."""
+    """Make three updates. Return the first weights, and the last weights and state."""
     generator, members = torch.Generator().manual_seed(0), like.members
     lead = () if members is None else (members,)
 
@@ -77,8 +80,9 @@ def _run(
     for count in (0, 1, _before_all_periods(plan)):
         entries = held.read(plan, params, state)
         # The plan would make this slot in the real parameter's shape.
-        for i in chosen if plan.spec.gradient_noise else ():
-            entries[i][PLACE] = torch.arange(_SIZE, device=like.device).repeat(*lead, 1)
+        if plan.spec.gradient_noise:
+            for i in chosen:
+                entries[i][PLACE] = torch.arange(_SIZE, device=like.device).repeat(*lead, 1)
         if count > 1:
             held.device.tallies.write(plan.trained, {STEP: count})
             held.device.write_counters(dict.fromkeys(("step", *plan.units), count))
@@ -95,7 +99,7 @@ def _run(
 
 
 def _before_all_periods(plan: Plan) -> int:
-    """A count at which each stage does what it does only now and then."""
+    """A count after which every periodic stage acts in the next update."""
     numbers = (x for stage in plan.stages for x in msgspec.structs.astuple(stage))
     period = math.lcm(*(x for x in numbers if type(x) is int and x > 0))
     count = period * math.ceil(_LATER / period) - 1

@@ -21,7 +21,7 @@ class DeviceSettings:
     def __init__(self, xp: Ops, device: torch.device, members: int | None) -> None:
         self._xp, self._members = xp, members
         self.table = torch.zeros(0, dtype=xp.wide, device=device)
-        """(host group, VALUE or IS_WRITTEN, setting, members or 1)"""
+        """The settings, shaped (host group, VALUE or IS_WRITTEN, setting, members or 1)."""
         self.columns: dict[str, int] = {}
         self.written: Sequence[Written] = ()
         self.live: Live = ()
@@ -33,7 +33,7 @@ class DeviceSettings:
         return [{key: id(x) for key, x in each.items()} for each in self.live]
 
     def upload(self, plan: Plan, written: Sequence[Written], live: Live) -> None:
-        """Only if a number has changed, and in place."""
+        """Send the settings to the device if one has changed, in place where the shape allows."""
         if written is self.written:
             return
         self.columns = {key: column for column, key in enumerate(plan.settings)}
@@ -62,7 +62,7 @@ class DeviceSettings:
             torch._foreach_copy_(cells, values)
 
     def for_operations(self, plan: Plan, capturing: bool) -> Sequence[Written]:
-        """Python numbers take fewer operations, but a graph would keep them for good."""
+        """The settings for torch's operations: Python numbers, unless a graph would keep them."""
         every = []
         for group, (each, live) in enumerate(zip(self.written, self.live, strict=True)):
             varying = (key for key, value in each.values.items() if not known(value))

@@ -30,7 +30,7 @@ class DeviceTable(Table):
     def __init__(self, columns: Columns, order: Sequence[int], xp: Ops, device: Any) -> None:
         super().__init__(columns, order)
         self._labels: list[Any] = [self.array[:, place].tobytes() for place in self.places]
-        """Equal for parameters whose tallies were equal and have moved alike."""
+        """Parameters with equal labels are known to have equal tallies."""
         self.array = torch.tensor(self.array, dtype=xp.wide, device=device)
         self._xp, self._seen_version = xp, self.array._version
 
@@ -39,7 +39,7 @@ class DeviceTable(Table):
         return bool(self.array._version != self._seen_version)
 
     def forget(self) -> None:
-        """The tallies are about to move without Python."""
+        """Forget which tallies are equal, since they are about to change without Python."""
         self._labels = []
 
     def move_into(self, old: "DeviceTable") -> bool:
@@ -51,7 +51,7 @@ class DeviceTable(Table):
         return True
 
     def take_version(self, old: "DeviceTable") -> None:
-        """Cells of the old table that come to show this one go on counting their edits there."""
+        """Take over the old table's tensor, whose `_version` counts edits through its cells."""
         old.array.data = self.array
         self.array, self._seen_version = old.array, old.array._version
 
@@ -76,8 +76,9 @@ class DeviceTable(Table):
                 torch._foreach_copy_([every[place] for place in places], value.unbind())
         self._seen_version = self.array._version
         moved: dict[Any, Any] = {}
-        for index in indices if self._labels else ():
-            self._labels[index] = moved.setdefault(self._labels[index], object())
+        if self._labels:
+            for index in indices:
+                self._labels[index] = moved.setdefault(self._labels[index], object())
 
     def _cells(self) -> Tensor:
         return self.array.view(*self.array.shape[:2], -1)
@@ -108,7 +109,7 @@ class DeviceState:
         return self._copies.edited
 
     def show(self, counters: Counters) -> None:
-        """Bring `tensors` up to date with these, which are its own `counters`."""
+        """Bring `tensors` up to date. The argument is always this object's own `counters`."""
         self._copies.refresh(overwrites_edits=True)
 
     def load(self, plan: Plan, columns: Columns, order: Sequence[int], counters: Counters) -> None:
@@ -147,7 +148,7 @@ class DeviceState:
         )
 
     def read_counters(self) -> Counters:
-        """As Python numbers where they are certain, which spares a step whole branches."""
+        """The counters, as Python numbers where those are certain, which spares a step branches."""
         known_now = {
             n: x for n, (seen, x) in self._known.items() if seen == self.counters[n]._version
         }
@@ -165,7 +166,7 @@ class DeviceState:
                     self._known[name] = cell._version, value
 
     def forget(self, counters: Sequence[str]) -> None:
-        """These, and the tallies, are about to move without Python."""
+        """Forget these counters and the tallies, which are about to change without Python."""
         self.tallies.forget()
         for name in counters:
             self._known.pop(name, None)

@@ -49,17 +49,17 @@ class Kind(NamedTuple):
 
     program: Program
     start: Program | None
-    """Takes the copies at a first update."""
+    """The program that fills the slots that copy the weights, at a first update."""
     dtypes: tuple[str, ...]
-    """Of the arrays in memory."""
+    """The dtypes of the arrays in memory."""
     scalars: int
     has_norm: bool
-    """The gradient's norm is one more scalar."""
+    """Whether the gradient's norm is one more scalar."""
     accumulates: bool
     restart: Program | None = None
-    """Starts the slots again if the last of the tensor's scalars says that it was replaced."""
+    """The program that starts the slots again, if the tensor's last scalar says it was replaced."""
     samples: bool = False
-    """The kernels take the sample, and set that scalar."""
+    """Whether the kernels take the sample themselves, and set that last scalar."""
 
 
 class Sources(NamedTuple):
@@ -67,11 +67,11 @@ class Sources(NamedTuple):
     sums: str | None
     update: str
     look: str | None
-    """What `squares` does with the samples, for a step that needs no squares."""
+    """A kernel that only compares the samples, for a step that does not run `squares`."""
 
 
 def widths(kinds: Sequence[Kind]) -> tuple[int, int]:
-    """Of the rows of pointers and of scalars."""
+    """The width of a row of pointers, and that of a row of scalars."""
     pointers = ARRAYS + max(len(x.dtypes) for x in kinds)
     if any(kind.samples for kind in kinds):
         pointers += SAMPLE_WORDS
@@ -118,7 +118,7 @@ class _ChunkWriter(Writer):
         return self
 
     def squares(self) -> None:
-        """The gradient's sum of squares, after adding this call's to it."""
+        """Write the gradient's sum of squares. When accumulating, first add the new gradient."""
         if self._kind.accumulates:
             adds = f"(tl.load(addresses + {INCOMING}) != 0) & (tl.load(active + member) != 0.0)"
             with self.block(f"if {adds}"):
@@ -244,7 +244,7 @@ class _ChunkWriter(Writer):
             self.line(f"tl.store({place}, tl.sum({total}.to(tl.float64), 0))")
 
     def _write(self, program: Program, mode: str) -> None:
-        """What all modes need is computed once, and each adds its own end."""
+        """Write the loop that stores results. What all modes need is computed once, up front."""
         orders = [needed(program.nodes, [n for _, n in pairs]) for pairs in program.stores]
         every = sorted(set().union(*orders))
         uniform = self._uniform(program, every)
@@ -262,7 +262,7 @@ class _ChunkWriter(Writer):
                         self._store(column, self.number(values[node], self._work))
 
     def _uniform(self, program: Program, order: Sequence[int]) -> dict[int, str]:
-        """What all elements share. In float64, so that 1 - beta keeps its digits."""
+        """The nodes that all elements share, in float64 so that 1 - beta keeps its digits."""
         wide: dict[int, str] = {}
         for number in order:
             name, *operands = program.nodes[number]
@@ -306,7 +306,7 @@ class _ChunkWriter(Writer):
         return values
 
     def _power(self, x: str, y: str) -> str:
-        """An exponent is an input, but the usual one, 0.5, should cost no more than a root."""
+        """x to the power y. The usual exponent, 0.5, costs only a square root."""
         result = self.operation("sqrt", [x], self._work)
         with self.block(f"if {y} != 0.5"):
             self.line(f"{result} = {self.operation('power', [x, y], self._work)}")
@@ -367,9 +367,9 @@ def _columns(program: Program, order: Sequence[int]) -> list[int]:
 def _may_overtake_a_load(
     program: Program, loaded: Sequence[int], stores: Sequence[tuple[int, int]]
 ) -> bool:
-    """Triton may load an element in one warp and store it in another.
+    """Whether a store needs a barrier, as Triton may load in one warp and store in another.
 
-    Only a stored value that comes from that load makes the second warp wait for the first.
+    The second warp waits for the first only if the stored value comes from that load.
     """
     read = _columns(program, loaded)
     return any(

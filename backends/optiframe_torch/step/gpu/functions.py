@@ -19,7 +19,7 @@ def log1p(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """Of float64 numbers."""
+    """x to the power y, for float64 numbers."""
     size = tl.where(y == 0.0, 1.0, tl.where(x == 1.0, 1.0, tl.exp(y * tl.log(tl.abs(x)))))
     size = tl.where(y == 1.0, tl.abs(x), size)
     signed = tl.where(tl.floor(y * 0.5) == y * 0.5, size, -size)
@@ -28,7 +28,7 @@ def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def bfloat16_bits(x: tl.tensor) -> tl.tensor:
-    """Of the nearest even value, in the upper half. The interpreter's own cast truncates."""
+    """Bits whose upper half is `x` rounded to bfloat16. The interpreter's own cast truncates."""
     bits = x.to(tl.int32, bitcast=True)
     return tl.where(x != x, 0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1)) & -65536
 

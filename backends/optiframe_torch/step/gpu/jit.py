@@ -21,12 +21,12 @@ def kernel(source: str) -> Any:
     # Triton reads a function's source back through `inspect`.
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     scope = dict(vars(functions))
-    exec(compile(source, name, "exec"), scope)  # It holds structure alone, and no text of a spec.
+    exec(compile(source, name, "exec"), scope)  # The source holds no text of a spec.
     return triton.jit(scope["kernel"])
 
 
 def launch(source: str, grid: tuple[int, ...], *tables: Tensor) -> None:
-    """On the current stream of the tables' device."""
+    """Launch a kernel on the current stream of the tables' device."""
     device = tables[0].device
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         kernel(source)[grid](*tables, **OPTIONS)

@@ -34,14 +34,14 @@ from optiframe_torch.step.guards import guard, increment_version
 from optiframe_torch.step.slots import slot_dtype, work_dtype
 
 CHUNK_BLOCKS = 8
-"""Enough to make up for a chunk's setting out. A small model gets fewer, to fill the device."""
+"""Blocks per chunk, enough to repay its start. A small model gets fewer, to fill the device."""
 ENOUGH_CHUNKS = 1024
-"""To fill a device. No tensor has more, since each chunk may have to add up all their sums."""
+"""This many chunks fill a device. No tensor gets more, as each chunk may add up all their sums."""
 _ADDRESS = Tensor.data_ptr
 
 
 class DeviceLaunch:
-    """As the CPU's `Launch`. Of a DTensor it takes the local shard."""
+    """The GPU's counterpart of the CPU's `Launch`. It works on a DTensor's local shard."""
 
     def __init__(
         self, plan: Plan, indices: Sequence[int], params: Sequence[Tensor], members: int | None
@@ -90,7 +90,7 @@ class DeviceLaunch:
         return [*map(sharding.local, tensors)] if self._is_sharded else tensors
 
     def _cut(self, words: Sequence[tuple[int, int]]) -> np.ndarray:
-        """The chunks, alike in number on every rank, with those of one layout side by side."""
+        """Cut the tensors into chunks: as many on every rank, and grouped by their sharding."""
         count = self._members or 1
         blocks = [-(-sharding.mean_size(x) // (count * BLOCK)) for x in self._every]
         length = min(max(sum(blocks) * count // (4 * ENOUGH_CHUNKS), 1), CHUNK_BLOCKS)
@@ -108,7 +108,8 @@ class DeviceLaunch:
                 for start in (step * n for n in range(number)):
                     stop = min((start + step) * BLOCK, size)
                     chunks.append((row, kind, size, start, stop, first, number, constants))
-            self._shared_spans += [(layout, slice(begin, len(chunks)))] if layout else []
+            if layout:
+                self._shared_spans.append((layout, slice(begin, len(chunks))))
         return np.array(chunks, np.int64)
 
     def select(self, present: Sequence[bool]) -> bool:
@@ -152,7 +153,7 @@ class DeviceLaunch:
     def bind_checked(
         self, grads: Sequence[Tensor], entries: Sequence[dict[str, Any]], is_steady: bool
     ) -> Any:
-        """For tensors that the caller has just checked. If `is_steady`, `bind` can follow."""
+        """Bind tensors that the caller has checked. `is_steady` prepares the guard of `bind`."""
         for index in self.sampled.keys() & self._indices:
             param = self._every[self.rows[index]]
             sampling.held(self._plan, index, param, entries[index], self._members)
@@ -199,11 +200,11 @@ class DeviceLaunch:
         return self.partial[0].sum(-1) if self._members else self.partial[0].sum()
 
     def rows_of(self, indices: Sequence[int]) -> list[int]:
-        """For those of `indices` that are here."""
+        """The rows of those parameters in `indices` that this launch holds."""
         return [self.rows[index] for index in indices if index in self.rows]
 
     def set_scalars(self, rows: Sequence[int], scalars: ParamScalars) -> None:
-        """With torch's operations, for a step whose scalars no kernel computes."""
+        """Set the scalars with torch's operations, in a step where no kernel computes them."""
         if not rows:
             return
         shape, like = (len(rows), self._members or 1), self.scalars
@@ -213,35 +214,29 @@ class DeviceLaunch:
         torch._foreach_copy_([every[row] for row in rows], torch.stack(columns, 1).unbind())
 
     def set_replaced(self, flags: Mapping[int, Tensor]) -> None:
-        """By parameter, for those whose samples the kernels do not take."""
+        """Flag the replaced parameters, among those whose samples the kernels do not take."""
         if indices := [index for index in flags if index in self.rows]:
             cells = self.scalars[:, -1].unbind()
             values = torch.stack([flags[index] for index in indices]).to(self.scalars.dtype)
             torch._foreach_copy_([cells[self.rows[index]] for index in indices], values.unbind())
 
     def get_ready(self) -> None:
-        """The CPU's launch has work to do here."""
+        """Do nothing. Only the CPU's launch has work to do before `update`."""
 
     def update(self, tensors: list[Tensor]) -> None:
-        """On what the last bind returned."""
+        """Update the tensors that the last bind returned."""
         if self.sources.look:
             self._run(self.sources.look, self.everyone)
         if self.sources.sums:
             self._run(self.sources.sums, self.everyone)
             self._sum_over_shards(self.partial[1:])
         self._run(self.sources.update, self.everyone)
-        # Autograd must notice, also in a target network, which runs on the averages themselves.
+        # Autograd must see the writes, also to the averages, on which a target network may run.
         increment_version([*self._params, *map(tensors.__getitem__, self._averages)])
 
     def _run(self, source: str, active: Tensor) -> None:
-        tables = (
-            self._chunks,
-            self.pointers.on_device(),
-            self._constants,
-            self.scalars,
-            self.partial,
-        )
-        jit.launch(source, self._grid, *tables, active)
+        tables = self._chunks, self.pointers.on_device(), self._constants, self.scalars
+        jit.launch(source, self._grid, *tables, self.partial, active)
 
     def _sum_over_shards(self, partial: Tensor) -> None:
         for layout, span in self._shared_spans:

@@ -11,8 +11,11 @@ SPARES = 64
 
 
 class Pointers:
-    """A captured graph sends its table again in each replay, from pinned memory that nothing may
-    reuse. None can be allocated during a capture, so some is held in reserve."""
+    """A table of addresses, with a copy on the device.
+
+    A captured graph sends its table again in each replay, from pinned memory that nothing may
+    reuse. None can be allocated during a capture, so some is held in reserve.
+    """
 
     def __init__(self, shape: tuple[int, int], device: torch.device) -> None:
         self._host, self._xp = np.zeros(shape, np.int64), TorchOps(device)

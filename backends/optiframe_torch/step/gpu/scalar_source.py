@@ -21,8 +21,8 @@ begins. That has a row for each input and output, with an address for each lane.
 class Task(NamedTuple):
     routine: Routine
     inputs: tuple[str, ...]
-    """For each: "float64" or "int64" for a cell of each member, "constant" for one cell,
-    "square_sum", "active", or "has_gradient", whose address is the offset of a row of pointers."""
+    """How each input is read: "float64" or "int64" for a cell of each member, "constant" for one
+    cell, "square_sum", "active", or "has_gradient", whose address is an offset into `pointers`."""
     outputs: tuple[str, ...]
 
 
@@ -66,9 +66,8 @@ def _write_task(writer: Writer, task: Task, rows: str, mask: str) -> None:
             values.append(writer.let(load(operands[0], task.inputs[operands[0]])))
         else:
             values.append(writer.operation(name, [values[n] for n in operands], "float64"))
-    writer.line(
-        "tl.debug_barrier()"
-    )  # No thread may overwrite a count that another has yet to read.
+    # No thread may overwrite a count that another has yet to read.
+    writer.line("tl.debug_barrier()")
     pairs = zip(task.routine.outputs, task.outputs, strict=True)
     for row, (number, dtype) in enumerate(pairs, len(task.inputs)):
         value = f"{values[number]}.to(tl.{dtype})"

@@ -21,7 +21,7 @@ _OWN_ARGUMENTS = ("square_sum", "active", "has_gradient")
 
 @dataclasses.dataclass
 class _Table:
-    """It is good while the state stays where it is."""
+    """The scalar kernel's addresses, valid while the state's tensors stay where `state` says."""
 
     state: list[int]
     addresses: Tensor
@@ -29,7 +29,7 @@ class _Table:
 
 
 class WholeStep:
-    """For a launch that holds every trained parameter."""
+    """Runs a step as kernels alone. The launch must hold every trained parameter."""
 
     def __init__(self, plan: Plan, step: RecordedStep, launch: DeviceLaunch) -> None:
         self._plan, self._launch = plan, launch
@@ -53,10 +53,8 @@ class WholeStep:
         self.table: _Table | None = None
 
     def run(self, state: DeviceState, tensors: list[Tensor], active: Tensor) -> None:
-        launch, held = (
-            self._launch,
-            (state.tallies.array, state.settings.table, *state.counters.values()),
-        )
+        launch = self._launch
+        held = state.tallies.array, state.settings.table, *state.counters.values()
         if (places := [*map(Tensor.data_ptr, held)]) != (self.table and self.table.state):
             capture.refuse("a step whose state has been replaced")
             self.table = _Table(places, *self._addresses(state))

@@ -29,7 +29,7 @@ _FLOAT32_FORMS = _FORMS | {
     "binade": "({0}.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)",
 }
 _CONDITIONS = {"where": 1, "logical_not": 1, "logical_and": 2}
-"""How many of the operands are flags."""
+"""For each operation that takes flags, how many of its first operands are flags."""
 
 
 class Writer:
@@ -58,7 +58,7 @@ class Writer:
         self._depth -= 1
 
     def number(self, value: str, dtype: str) -> str:
-        """A comparison's result may be used as 0 or 1."""
+        """`value` as a number. A comparison's result becomes 0 or 1."""
         return f"{value}.to(tl.{dtype})" if value in self._flags else value
 
     def operation(self, name: str, args: Sequence[str], dtype: str) -> str:
