@@ -25,13 +25,26 @@ Period = Annotated[int, Meta(ge=1, lt=2**31)]
 
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
-_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 _ITEM = rf"\s*(?:{_NUMBER.pattern}|None)\s*"
 _TUPLE = re.compile(rf"\(({_ITEM},)+({_ITEM}|\s*)\)")
 """Python's spelling of several numbers, which YAML leaves as a string."""
+_TUPLE_SO_FAR = re.compile(rf"\(({_ITEM},)+({_ITEM})?\)?")
+SPLIT_TUPLE = " Inside braces YAML splits (a, b) at the comma, so write a list in square brackets."
 _LARGEST = int(sys.float_info.max)
 
 T = TypeVar("T", bound="Options")
+
+
+class SettingError(SpecError):
+    """The setting at `path` is wrong. A dialect puts its library's keyword in place of the path."""
+
+    def __init__(self, path: str, problem: str) -> None:
+        super().__init__(path, problem)
+        self.path, self.problem = path, problem
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.problem}"
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,7 +80,8 @@ def plain(data: Any) -> Any:
         if depth > MAX_DEPTH:
             raise SpecError(f"the spec is nested deeper than {MAX_DEPTH} levels")
         if isinstance(value, Mapping):
-            return {key: copy(value[key], depth + 1, join(path, key)) for key in value}
+            items = _with_tuples_joined(value).items()
+            return {key: copy(item, depth + 1, join(path, key)) for key, item in items}
         if isinstance(value, str) and len(value) < 1000 and _TUPLE.fullmatch(value):
             return [_number(item) for item in value[1:-1].split(",") if item.strip()]
         if isinstance(value, int) and abs(value) > _LARGEST:
@@ -83,20 +97,33 @@ def plain(data: Any) -> Any:
     return copy(data, 0, "")
 
 
-def too_large(path: str) -> SpecError:
-    return SpecError(f"{path or 'value'}: too large; no number may exceed {_LARGEST:.1e} in size.")
+def _with_tuples_joined(data: Mapping[Any, Any]) -> dict[Any, Any]:
+    """YAML reads `{betas: (0.9, 0.95)}` as the value "(0.9" and a key "0.95)" without a value."""
+    pairs: list[tuple[Any, Any]] = []
+    for key in data:
+        value = data[key]
+        if value is None and pairs and isinstance(start := pairs[-1][1], str):
+            text = f"{start},{key}"
+            if len(text) < 1000 and _TUPLE_SO_FAR.fullmatch(text):
+                key, value = pairs.pop()[0], text
+        pairs.append((key, value))
+    return dict(pairs)
+
+
+def too_large(path: str) -> SettingError:
+    return SettingError(path or "value", f"too large; no number may exceed {_LARGEST:.1e} in size.")
 
 
 def join(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
-def invalid(path: str, value: Any, allowed: str, hint: str = "") -> SpecError:
+def invalid(path: str, value: Any, allowed: str, hint: str = "") -> SettingError:
     if isinstance(value, int) and abs(value) > _LARGEST:  # Python may refuse to print it.
         return too_large(path)
     shown = repr(value)
     shown = shown if len(shown) <= 80 else shown[:77] + "..."
-    return SpecError(f"{path or 'spec'}: got {shown}, expected {allowed}.{hint}")
+    return SettingError(path or "spec", f"got {shown}, expected {allowed}.{hint}")
 
 
 def squash(name: str) -> str:
@@ -104,12 +131,17 @@ def squash(name: str) -> str:
     return re.sub(r"[-_\s]", "", name).lower()
 
 
+def spelt_by(value: Any, choices: Iterable[str]) -> str | None:
+    """The one of `choices` that `value` spells, if there is one."""
+    name = squash(value) if isinstance(value, str) else None
+    return next((choice for choice in choices if squash(choice) == name), None)
+
+
 def choose(value: Any, choices: Iterable[str], path: str) -> str:
-    """The one of `choices` that `value` spells."""
+    """The one of `choices` that `value` spells, or an error that lists them."""
     choices = list(choices)
-    for choice in choices:
-        if isinstance(value, str) and squash(value) == squash(choice):
-            return choice
+    if (choice := spelt_by(value, choices)) is not None:
+        return choice
     raise invalid(path, value, "one of " + ", ".join(choices), suggestion(value, choices))
 
 
@@ -120,7 +152,7 @@ def rename(data: Mapping[str, Any], aliases: Mapping[str, str], path: str) -> di
     for key, value in data.items():
         name = aliases.get(key, key)
         if name in result:
-            raise SpecError(f"{join(path, name)}: given twice, as {spelled[name]!r} and {key!r}.")
+            raise SettingError(join(path, name), f"given twice, as {spelled[name]!r} and {key!r}.")
         result[name], spelled[name] = value, key
     return result
 
@@ -130,7 +162,9 @@ def refuse_unknown(data: Mapping[str, Any], allowed: Iterable[str], path: str, o
     for key, value in data.items():
         if key not in allowed:
             expected = f"no such key: {owner} takes {', '.join(allowed)}"
-            raise invalid(join(path, key), value, expected, suggestion(key, allowed))
+            is_split = value is None and str(key).endswith(")")
+            hint = SPLIT_TUPLE if is_split else suggestion(key, allowed)
+            raise invalid(join(path, key), value, expected, hint)
 
 
 def read(value: Any, kind: Any, path: str) -> Any:
@@ -139,7 +173,7 @@ def read(value: Any, kind: Any, path: str) -> Any:
 
 
 def type_of(kind: Any) -> inspect.Type:
-    """What msgspec knows of an annotation, apart from its notes."""
+    """msgspec's description of an annotation, without its metadata."""
     info = kind if isinstance(kind, inspect.Type) else _type_info(kind)
     return info.type if isinstance(info, inspect.Metadata) else info
 
@@ -158,12 +192,12 @@ def read_options(cls: type[T], data: Any, path: str, owner: str = "", **ready: A
             values[field.name] = read(data[field.name], field.type, join(path, field.name))
         elif field.required:
             allowed = describe(_type_info(field.type))
-            raise SpecError(f"{join(path, field.name)}: missing; {owner} needs {allowed}.")
+            raise SettingError(join(path, field.name), f"missing; {owner} needs {allowed}.")
     options = cls(**values)
     try:
         options.check()
     except ValueError as error:
-        raise SpecError(f"{path or owner}: {error}.") from None
+        raise SettingError(path or owner, f"{error}.") from None
     return options
 
 
@@ -176,10 +210,10 @@ def _read(value: Any, info: inspect.Type, path: str) -> Any:
     match info:
         case inspect.UnionType(types=types):  # Only `X | None` occurs.
             other = next(item for item in types if not isinstance(item, inspect.NoneType))
-            spelt = isinstance(value, str) and not isinstance(other, inspect.StrType)
-            return (
-                None if value is None or (spelt and value == "None") else _read(value, other, path)
-            )
+            is_word = isinstance(value, str) and not isinstance(other, inspect.StrType)
+            if value is None or (is_word and value == "None"):
+                return None
+            return _read(value, other, path)
         case inspect.Metadata(type=inner):
             return _read(value, inner, path)
         case inspect.LiteralType(values=values) if isinstance(values[0], str):

@@ -1,10 +1,9 @@
 """Spec files and presets. Reading is bounded in size and never runs code."""
 
-import io
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +11,15 @@ import msgspec
 
 from optiframe.base.atomic import replacing
 from optiframe.base.fields import MAX_DEPTH, plain, squash, too_large
-from optiframe.errors import SpecError, suggestion
+from optiframe.errors import SpecError, listed, suggestion
 from optiframe.rules import RULES
 
 MAX_BYTES = 1_000_000
 ZIP, HDF5 = b"PK\x03\x04", b"\x89HDF\r\n\x1a\n"
-"""How a saved Keras model begins."""
+"""The first bytes of a saved Keras model, in its two formats."""
 _ENDINGS = (".json", ".yaml", ".yml", ".toml")
 _NO_BREAK = "\N{NO-BREAK SPACE}"
-"""Text pasted from a web page is indented with these."""
+"""Text pasted from a web page often has no-break spaces, which look like ordinary ones."""
 _TOML_TEXT = re.compile(
     r'"""(?:\\.|[^\\])*?(?:"{3,5}|\\?\Z)'
     r"|'{3}.*?(?:'{3,5}|\Z)"
@@ -29,7 +28,7 @@ _TOML_TEXT = re.compile(
     r"|#[^\n]*",
     re.DOTALL,
 )
-"""TOML's four kinds of string, and its comments. A dot in these separates nothing."""
+"""TOML's four kinds of string, and its comments. A dot inside them does not separate keys."""
 _DEEP_KEY = re.compile(rf"(?:\.[ \t]*[\w-]+[ \t]*){{{MAX_DEPTH + 1}}}")
 _PACKAGE = Path(__file__).parent.parent
 # A wheel has the presets inside the package; a checkout has them beside it.
@@ -42,7 +41,7 @@ def presets() -> list[str]:
 
 
 def is_name(source: str | os.PathLike[str]) -> bool:
-    """Whether it names a preset or a rule, which come before files."""
+    """Whether `source` names a preset or a rule. Such a name wins over a file of that name."""
     return isinstance(source, str) and squash(source) in map(squash, [*presets(), *RULES])
 
 
@@ -69,20 +68,17 @@ def read(path: str | os.PathLike[str]) -> Any:
             raw = file.read(MAX_BYTES + 1)
         if raw.startswith((ZIP, HDF5)):
             raise SpecError("this is no spec; from_native reads a saved Keras model's optimizer")
-        if len(raw) > MAX_BYTES:
-            raise SpecError("the file is larger than 1 MB, which no spec needs")
-        data = parse(raw, Path(path).suffix.lower()) if raw.strip() else None
-        if data is None:
-            raise SpecError("the file is empty")
-        return plain(data)
+        check_size(raw)
+        return checked(parse(raw, Path(path).suffix.lower()), raw)
     except OSError as error:
         raise SpecError(f"{path}: cannot be read: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise SpecError(f"{path}: {error}; save the file as UTF-8") from None
-    except RecursionError:
-        raise SpecError(f"{path}: the spec is nested deeper than {MAX_DEPTH} levels") from None
-    except (ValueError, msgspec.DecodeError) as error:
+    except ValueError as error:
         raise SpecError(f"{path}: {error}") from None
+
+
+def check_size(raw: bytes) -> None:
+    if len(raw) > MAX_BYTES:
+        raise SpecError("the file is larger than 1 MB, which no spec needs")
 
 
 def write(data: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
@@ -104,27 +100,75 @@ def dumps(data: Mapping[str, Any], ending: str) -> str:
 
 
 def parse(raw: bytes, ending: str) -> Any:
+    """Give a file's bytes to the parser for its ending. Pass the result on to `checked`."""
+    try:
+        data = _parse(raw, ending) if raw.strip() else None
+    except UnicodeDecodeError as error:
+        raise SpecError(f"{error}; save the file as UTF-8") from None
+    except RecursionError:
+        raise SpecError(f"the spec is nested deeper than {MAX_DEPTH} levels") from None
+    except json.JSONDecodeError as error:
+        raise unreadable(f"not valid JSON: {error}", raw) from None
+    except (ValueError, msgspec.DecodeError) as error:
+        raise unreadable(str(error), raw) from None
+    if data is None:
+        raise SpecError("the file is empty")
+    return data
+
+
+def _parse(raw: bytes, ending: str) -> Any:
     if ending == ".toml":
-        text = io.TextIOWrapper(io.BytesIO(raw), "utf-8-sig").read()
-        text = text.replace(_NO_BREAK, " ")
+        text = raw.decode("utf-8-sig")
         # The parser needs memory that grows with the square of a dotted key's length.
         if _DEEP_KEY.search(_TOML_TEXT.sub("_", text)):
             raise SpecError(f"the spec is nested deeper than {MAX_DEPTH} levels")
         return msgspec.toml.decode(text)
     if ending == ".json":
-        try:
-            return json.loads(
-                raw.replace(_NO_BREAK.encode(), b" "), object_pairs_hook=_unique, parse_int=_whole
-            )
-        except json.JSONDecodeError as error:
-            raise SpecError(f"not valid JSON: {error}") from None
+        return json.loads(raw, object_pairs_hook=_unique, parse_int=_whole)
     from optiframe.spec import strict_yaml  # PyYAML is slow to import.
 
     return strict_yaml.loads(raw)
 
 
+def checked(data: Any, raw: bytes) -> Any:
+    """The plain form of `data`, which was parsed from `raw`. No key or value has a no-break space.
+
+    YAML takes that space for a letter, so a line that is indented with it leaves its block without
+    an error. One that is written as an escape, as in `"\\u00a0"`, is meant and is allowed.
+    """
+    data = plain(data)
+    spaced = next((text for text in _strings(data) if _NO_BREAK in text), None)
+    if spaced and _no_break_lines(raw):
+        raise unreadable(f"{spaced[:80]!r} has a no-break space", raw)
+    return data
+
+
+def unreadable(problem: str, raw: bytes) -> SpecError:
+    """The error for a file that cannot be parsed. It points out the file's no-break spaces."""
+    if lines := _no_break_lines(raw):
+        problem = (
+            f"{problem.rstrip('.')}. A no-break space (U+00A0) does not count as a space; replace "
+            f"each with an ordinary one, on line {listed(map(str, lines))}"
+        )
+    return SpecError(problem)
+
+
+def _no_break_lines(raw: bytes) -> list[int]:
+    lines = raw.decode(json.detect_encoding(raw), "replace").split("\n")
+    return [number for number, line in enumerate(lines, 1) if _NO_BREAK in line]
+
+
+def _strings(data: Any) -> Iterator[str]:
+    """Every key and value of plain data that is a string."""
+    if isinstance(data, str):
+        yield data
+    elif isinstance(data, (dict, list, tuple)):
+        for item in data.items() if isinstance(data, dict) else data:
+            yield from _strings(item)
+
+
 def _whole(digits: str) -> int:
-    if len(digits) > 1000:  # Python may refuse to read it.
+    if len(digits) > 1000:  # Python may refuse to convert so many digits.
         raise too_large("")
     return int(digits)
 
@@ -141,7 +185,8 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _without_nulls(data: Any) -> Any:
     """TOML has no null. Each setting that can be null defaults to it, so it can be left out."""
     if isinstance(data, Mapping):
-        if isinstance(rule := data.get("rule"), Mapping):  # A group's would inherit the spec's.
+        # A group's rule would inherit a missing option from the spec's, so its null is spelt out.
+        if isinstance(rule := data.get("rule"), Mapping):
             data = {**data, "rule": {key: "None" if x is None else x for key, x in rule.items()}}
         return {key: _without_nulls(value) for key, value in data.items() if value is not None}
     return [_without_nulls(item) for item in data] if isinstance(data, list) else data

@@ -5,28 +5,26 @@ from typing import Any
 
 import yaml
 
-from optiframe.base.fields import MAX_DEPTH, MAX_VALUES, too_large
+from optiframe.base.fields import MAX_DEPTH, MAX_VALUES, SPLIT_TUPLE, too_large
 from optiframe.errors import SpecError
 
 _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class _Loader(_SafeLoader):
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
+    def __init__(self, raw: bytes) -> None:
+        super().__init__(raw)
         self.checked: set[yaml.Node] = set()
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        if node not in self.checked:  # Merging adds keys to the node, which are no duplicates.
+        if node not in self.checked:  # The keys that `<<` merges in are not duplicates.
             self.checked.add(node)
-            if node.flow_style:
-                _rejoin_tuples(node)
             _refuse_duplicates(node)
         super().flatten_mapping(node)
 
     def construct_number(self, node: yaml.ScalarNode) -> Any:
         if re.fullmatch(r"[-+]?\d[\d_]*", node.value):
-            if len(node.value) > 1000:  # Python may refuse to read it.
+            if len(node.value) > 1000:  # Python may refuse to convert so many digits.
                 raise too_large(f"line {node.start_mark.line + 1}")
             return int(node.value.replace("_", ""))
         if node.tag.endswith("float") and ":" not in node.value:
@@ -41,32 +39,19 @@ _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_yaml
 
 def _refuse_duplicates(node: yaml.MappingNode) -> None:
     seen = set()
-    for key, _ in node.value:
+    for key, value in node.value:
         if isinstance(key, yaml.ScalarNode):
             if key.value in seen:
-                raise SpecError(f"duplicate key {key.value!r} on line {key.start_mark.line + 1}")
+                where = f"{key.value!r} on line {key.start_mark.line + 1}"
+                hint = f".{SPLIT_TUPLE}" if node.flow_style and value.value == "" else ""
+                raise SpecError(f"duplicate key {where}{hint}")
             seen.add(key.value)
-
-
-def _rejoin_tuples(node: yaml.MappingNode) -> None:
-    """In `{betas: (0.9, 0.95)}` YAML ends the value at the comma, and takes the rest for a key."""
-    pairs: list[tuple[Any, Any]] = []
-    for key, value in node.value:
-        before = pairs[-1][1].value if pairs else None
-        is_open = isinstance(before, str) and re.fullmatch(r"\([^()]*", before)
-        if is_open and isinstance(key, yaml.ScalarNode) and value.value == "":
-            pairs[-1][1].value += f",{key.value}"
-        else:
-            pairs.append((key, value))
-    node.value = pairs
 
 
 def loads(raw: bytes) -> Any:
     try:
-        decoded = yaml.reader.Reader(raw).buffer[:-1]  # It ends with a mark.
-        text = decoded.replace("\N{NO-BREAK SPACE}", " ")
-        _check_size(text)
-        return yaml.load(text, _Loader)
+        _check_size(raw)
+        return yaml.load(raw, _Loader)
     except yaml.reader.ReaderError as error:
         raise SpecError(f"byte {error.position}: {error.reason}; save the file as UTF-8") from None
     except yaml.YAMLError as error:
@@ -77,12 +62,12 @@ def dumps(data: Any) -> str:
     return yaml.safe_dump(data, sort_keys=False)
 
 
-def _check_size(text: str) -> None:
+def _check_size(raw: bytes) -> None:
     """Measure the document as its aliases would expand it, before anything is built."""
     total = 0
     sizes: dict[str | None, int] = {}
     unclosed: list[tuple[str | None, int]] = []
-    for event in yaml.parse(text, _SafeLoader):
+    for event in yaml.parse(raw, _SafeLoader):
         if isinstance(event, yaml.CollectionEndEvent):
             anchor, start = unclosed.pop()
             sizes[anchor] = total - start

@@ -16,6 +16,7 @@ from support.schedules import EXAMPLES
 
 CLEAN = {"name": "adamw", "lr": 0.001, "betas": [0.9, 0.95], "accumulate": 10}
 YAML = "name: adamw\nlr: 1e-3\nbetas: [0.9, 0.95]\naccumulate: 10\n"
+NO_BREAK = "\N{NO-BREAK SPACE}"
 SAMPLES = [
     *optiframe.presets(),
     *(full_chain(rule) for rule in GRADIENT_RULES.values()),
@@ -54,10 +55,14 @@ def test_a_saved_spec_of_format_1_opens_whole():
         ("a.yaml", YAML.encode()),
         ("a.YML", b"\xef\xbb\xbf" + YAML.replace("\n", "\r\n").encode()),
         ("a.yaml", YAML.encode("utf-16")),
-        ("a.yaml", ("# 히스토리\n" + YAML.replace(" ", "\N{NO-BREAK SPACE}")).encode("utf-16")),
+        ("a.yaml", ("# 히스토리\n" + YAML).encode("utf-16")),
+        ("a.yaml", f"# pasted{NO_BREAK}here\n{YAML}".encode()),
+        ("a.yaml", YAML.replace("[0.9, 0.95]", "(0.9, 0.95)").encode()),
+        ("a.yaml", b"{name: adamw, betas: (0.9, 0.95), lr: 1e-3, accumulate: 10}"),
+        ("a.yaml", b"{name: adamw, lr: 1e-3, accumulate: 10, betas: (0.9,0.95,)}"),
         ("a.yaml", YAML.replace("adamw", "AdamW").replace("lr", "learning_rate").encode()),
         ("a.yaml", YAML.replace("adamw", "adam_w").replace("10", "010").encode()),
-        ("a.yaml", YAML.replace(" ", "\N{NO-BREAK SPACE}").replace("10", "1e1").encode()),
+        ("a.yaml", YAML.replace("10", "1e1").encode()),
         ("a.yaml", b"<<: &base {name: adamw, lr: 5}\n" + YAML.partition("\n")[2].encode()),
         ("a.json", b"\xef\xbb\xbf" + json.dumps({"$schema": "x", **CLEAN}).encode()),
         (
@@ -70,6 +75,38 @@ def test_a_saved_spec_of_format_1_opens_whole():
 def test_files_as_people_type_them(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
     assert Spec(tmp_path / name) == Spec(CLEAN)
+
+
+@pytest.mark.parametrize("reader", [Spec, optiframe.from_native])
+@pytest.mark.parametrize(
+    ("name", "content", "encoding", "line"),
+    [
+        ("a.yaml", "name: adamw\nlr:~1e-3\n", "utf-8", 2),
+        ("a.yaml", "# 히스토리\nname: adamw\nlr:~1e-3\n", "utf-16", 3),
+        ("a.yaml", "name: adamw\nlr: 1e-3~\n", "utf-8", 2),
+        ("a.yaml", "optimizer:\n  _target_: torch.optim.SGD\n~~momentum: 0.9\n", "utf-8", 3),
+        ("a.yaml", "name: adam\ngroups:\n- {match: [a~], frozen: true}\n", "utf-8", 3),
+        ("a.json", '{\n~~"name": "adamw"}', "utf-8", 2),
+        ("a.json", '{"name~": "adamw"}', "utf-8", 1),
+        ("a.toml", 'name = "adamw"\nlr =~1e-3\n', "utf-8", 2),
+    ],
+)
+def test_a_no_break_space_is_named(reader, name, content, encoding, line, tmp_path):
+    (tmp_path / name).write_text(content.replace("~", NO_BREAK), encoding)
+    with pytest.raises(SpecError, match=f"{name}: .*no-break space .* on line {line}"):
+        reader(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.yaml"])
+def test_an_escaped_no_break_space_is_kept(name, tmp_path):
+    spec = Spec({"name": "sgd", "groups": [{"match": f"re:a{NO_BREAK}b", "frozen": True}]})
+    spec.save(tmp_path / name)
+    assert Spec(tmp_path / name) == spec
+
+
+def test_a_tuple_of_three_inside_braces(tmp_path):
+    (tmp_path / "a.yaml").write_text("{name: muon, ns_coefficients: (3, -4.5, 2), lr: 1}")
+    assert Spec(tmp_path / "a.yaml").rule.ns_coefficients == (3, -4.5, 2)
 
 
 def test_other_mappings_and_numbers():
@@ -94,6 +131,7 @@ def cosine(**options):
         ({"lr": True}, "lr: got True"),
         ({"lr": 10**400}, "lr: too large"),
         ({"betas": "0.9 0.99"}, "square brackets"),
+        ({"betas": "(" + "111," * 200}, "square brackets"),
         ({"lr": 1, "learning_rate": 1}, "given twice"),
         ({"betas": [0.9, 1]}, r"betas\[1\]: got 1, expected a finite number >= 0 and < 1"),
         ({"momentum": 0.9}, "momentum: got 0.9, expected no such key: adam takes"),
@@ -143,6 +181,8 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(
         ("a.json", '{"name": "adam", "lr": NaN}', "lr: got nan"),
         ("a.json", '{"name": "adam",}', "not valid JSON"),
         ("a.yaml", "name: adam\naccumulate: 1:30", "got '1:30'"),
+        ("a.yaml", "{name: muon, a: (0.8, 0.9), b: (0.7, 0.9)}", "duplicate .*square brackets"),
+        ("a.yaml", "{name: adam, betas: (0.9, fast)}", "square brackets"),
         ("a.yaml", "# nothing", "empty"),
         ("a.yaml", "- adam", "expected a dict"),
         ("a.yaml", "name: !!python/object/apply:os.getcwd []", "not valid YAML"),

@@ -25,43 +25,44 @@ _CODE = (".py", ".ipynb", ".gin", ".sh", ".jsonnet", ".pkl", ".pickle", ".bin", 
 def load(source: str | os.PathLike[str]) -> Any:
     path = Path(source)
     path = path / "config.json" if path.is_dir() else path  # An unzipped Keras model.
+    ending = path.suffix.lower()
+    if ending in _CODE:
+        raise SpecError(
+            f"{path}: a {path.suffix} file is code or a pickle, and is never run. {READ}"
+        )
     try:
-        if path.suffix.lower() in _CODE:
-            raise SpecError(f"a {path.suffix} file is code or a pickle, and is never run. {READ}")
         with open(path, "rb") as file:
-            raw = _bounded(file)
+            raw = file.read(len(files.HDF5))
+            if not raw.startswith((files.ZIP, files.HDF5)):
+                raw += file.read(MAX_BYTES)
     except OSError as error:
         raise SpecError(f"{path}: cannot be read: {error.strerror}") from error
-    except SpecError as error:
-        raise SpecError(f"{path}: {error}") from None
     try:
         if raw.startswith(files.ZIP):
             return plain(without_layers(_from_archive(path)))
         if raw.startswith(files.HDF5):
             return plain(_from_hdf5(path))
-        if path.suffix.lower() == ".md":
-            return plain(_from_model_card(raw.decode(errors="replace")))
-        if path.suffix.lower() == ".json" and (serialized := _serialized(raw)):
-            return plain(without_layers(serialized))
+        return _from_model_card(raw) if ending == ".md" else _from_text(raw, ending)
     except (ValueError, OSError, RecursionError, zipfile.BadZipFile) as error:
         raise SpecError(f"{path}: {error}") from None
+
+
+def _from_text(raw: bytes, ending: str) -> Any:
+    """The data of a JSON, YAML or TOML file. Only a Keras object may exceed a spec's limits."""
     try:
-        return files.read(path)
+        if ending != ".json" or len(raw) > MAX_BYTES:
+            files.check_size(raw)
+        data = files.parse(raw, ending)
+        if not (ending == ".json" and isinstance(data, dict) and "class_name" in data):
+            files.check_size(raw)
+            return files.checked(data, raw)
     except SpecError as error:
         raise SpecError(f"{str(error).rstrip('.')}. {READ}") from None
-
-
-def _serialized(raw: bytes) -> Any:
-    """The JSON's data if it is a Keras object, which the limits on a spec would refuse."""
-    try:
-        data = files.parse(raw, ".json") if len(raw) <= MAX_BYTES else None
-    except (ValueError, RecursionError):
-        return None  # Reading it as any other file says what is wrong.
-    return data if isinstance(data, dict) and "class_name" in data else None
+    return files.checked(without_layers(data), raw)
 
 
 def without_layers(data: Any) -> Any:
-    """Of a Keras model's config, only the part that has the optimizer."""
+    """A Keras model's config reduced to its optimizer. Other data is returned as it is."""
     match data:
         case {"class_name": _, "compile_config": {"optimizer": optimizer}} if optimizer:
             return _compiled(optimizer)
@@ -75,7 +76,7 @@ def without_layers(data: Any) -> Any:
 
 
 def _compiled(optimizer: Any) -> dict[str, Any]:
-    """`compile(optimizer="adam")` may be saved as that name."""
+    """A config that holds a model's optimizer. `compile("adam")` may have saved only the name."""
     named = {"module": "keras.optimizers", "class_name": optimizer, "config": {}}
     return {"optimizer": named if isinstance(optimizer, str) else optimizer}
 
@@ -84,12 +85,6 @@ def _uncompiled() -> SpecError:
     return SpecError(
         "this Keras model was saved without an optimizer; compile it, and save it whole."
     )
-
-
-def _bounded(file: Any) -> bytes:
-    start = file.read(len(files.HDF5))
-    is_binary = start.startswith((files.ZIP, files.HDF5))
-    return bytes(start if is_binary else start + file.read(MAX_BYTES))
 
 
 def _from_archive(path: Path) -> Any:
@@ -113,11 +108,21 @@ def _from_hdf5(path: Path) -> Any:
     return _compiled(training["optimizer_config"])
 
 
-def _from_model_card(text: str) -> Any:
+def _from_model_card(raw: bytes) -> Any:
     """transformers prints a Keras optimizer's config on one line, as Python literals."""
+    text = raw.decode(errors="replace")
     if not (line := re.search(r"^\W*optimizer: (\{.{0,20000}\})\s*$", text, re.MULTILINE)):
-        raise SpecError(f"this page has no line `optimizer: {{...}}`. {READ}")
+        raise files.unreadable(f"this page has no line `optimizer: {{...}}`. {READ}", raw)
     try:
-        return ast.literal_eval(re.sub(r"np\.float\d+", "", line[1]))
+        data = ast.literal_eval(_NumpyScalars().visit(ast.parse(line[1], mode="eval")))
     except (SyntaxError, ValueError, TypeError, MemoryError):
-        raise SpecError("its optimizer is not written in plain values") from None
+        raise files.unreadable("its optimizer is not written in plain values", raw) from None
+    return files.checked(data, raw)
+
+
+class _NumpyScalars(ast.NodeTransformer):
+    """Reads `np.float32(0.9)`, as NumPy 2 prints a scalar, as the number inside."""
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        is_scalar = re.fullmatch(r"np\.float\d+", ast.unparse(node.func)) and len(node.args) == 1
+        return node.args[0] if is_scalar else node
