@@ -58,7 +58,7 @@ def is_scheduler(block: Any) -> bool:
 
 
 def without_groups(block: Mapping[str, Any], where: str) -> tuple[Data, list[str]]:
-    """The block without its param groups, which only the program can resolve, and their paths."""
+    """The block without its param groups, and their paths. Only the program can resolve them."""
     data, paths = dict(block), []
     if isinstance(data.get("params"), (list, Mapping)) and data.pop("params"):
         paths.append(join(where, "params"))
@@ -91,7 +91,7 @@ def keywords(block: Mapping[str, Any], where: str = "") -> Data:
     path = str(path_of(block))
     name = path.rpartition(".")[2]
     data.pop("params", None)
-    if dialect_of(block) != "tfa":  # The program passes it in; Addons' wrappers hold their own.
+    if dialect_of(block) != "tfa":  # Only in Addons' wrappers is `optimizer` a setting.
         data.pop("optimizer", None)
     data.pop("verbose", None)
     data = {key: _inner(value, join(where, key)) for key, value in data.items()}

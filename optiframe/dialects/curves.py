@@ -1,4 +1,8 @@
-"""Translating schedules: calling a library's row, taking a schedule apart, and comparing two."""
+"""Translating schedules: calling a library's row, taking a schedule apart, and comparing two.
+
+A row is a function that has the keywords and defaults of one of a library's schedules, and returns
+a spec's data for it.
+"""
 
 import inspect
 import itertools
@@ -22,20 +26,27 @@ Data = dict[str, Any]
 
 
 def call(
-    function: Callable[..., Any], keywords: Mapping[str, Any], path: str, owner: str, **context: Any
+    function: Callable[..., Any],
+    keywords: Mapping[str, Any],
+    path: str,
+    owner: str,
+    spelling: Mapping[str, str] | None = None,
+    **context: Any,
 ) -> Any:
-    """Call a table's row with keywords that are checked against its annotations.
+    """Call a row with keywords that are checked against its annotations.
 
-    Its keyword-only parameters are not the library's: they are filled from `context` and `path`.
+    The row's keyword-only parameters are not the library's: they come from `context` and `path`.
+    `spelling` gives the keyword for each parameter that `owner` calls by another name.
     """
     parameters = inspect.signature(function).parameters.values()
     positional = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
-    refuse_unknown(keywords, [p.name for p in positional], path, owner)
+    by_keyword = {(spelling or {}).get(p.name, p.name): p for p in positional}
+    refuse_unknown(keywords, by_keyword, path, owner)
     values = {p.name: {**context, "path": path}[p.name] for p in parameters if p not in positional}
-    for p in positional:
-        where = join(path, p.name)
-        if p.name in keywords:
-            value = keywords[p.name]
+    for key, p in by_keyword.items():
+        where = join(path, key)
+        if key in keywords:
+            value = keywords[key]
             values[p.name] = value if p.annotation is Any else read(value, p.annotation, where)
         elif p.default is p.empty:
             raise SpecError(f"{where}: missing; {owner} has no default.")
@@ -50,14 +61,19 @@ def curve(kind: str, **options: Any) -> Data:
 
 
 def shaped(rate: Any, shape: Callable[[float], Any], path: str) -> Any:
-    """`rate`, a number or a schedule, times a curve that is proportional to its argument."""
+    """`rate`, a number or a schedule, times a curve. `shape(x)` is that curve scaled by `x`."""
     if isinstance(rate, (Mapping, Schedule)) or callable(rate):
         return curve("product", of=[rate, shape(1.0)])
     return shape(read(rate, NonNegative, path))
 
 
+def times_curve(rate: Any, kind: str, /, **options: Any) -> Any:
+    """`rate` times a curve of this kind whose peak is 1."""
+    return shaped(rate, lambda peak: curve(kind, peak=peak, **options), "learning_rate")
+
+
 def stepped(first: float, factors: Mapping[int, float]) -> Data:
-    """A value that is multiplied by each factor from its count on."""
+    """A schedule that starts at `first`, and is multiplied by each factor from its count on."""
     values = itertools.accumulate(
         (factors[n] for n in sorted(factors)), float.__mul__, initial=first
     )
@@ -65,7 +81,7 @@ def stepped(first: float, factors: Mapping[int, float]) -> Data:
 
 
 def joined(parts: list[Any], boundaries: list[int]) -> Any:
-    """A sequence, without the parts that last no time."""
+    """A schedule that runs `parts` one after another, without those that last no time."""
     starts = [0, *boundaries]
     if len(parts) == len(starts):
         kept = [i for i, start in enumerate(starts) if starts[i + 1 : i + 2] != [start]]
@@ -136,13 +152,11 @@ def times(a: Value, b: Value) -> Value:
 
 
 def settled(block: Any) -> Any:
-    """A rule or stage with numbers for the settings that no library's config can schedule."""
-    plain = (
-        [x for x in reals(block) if x.field not in getattr(block, "value_ranges", ())]
-        if block
-        else []
-    )
-    return block and with_reals(block, [(real, stand_in(real.of(block))) for real in plain])
+    """A rule or stage with plain numbers for the settings that no library's config can schedule."""
+    if not block:
+        return block
+    plain = [x for x in reals(block) if x.field not in getattr(block, "value_ranges", ())]
+    return with_reals(block, [(real, stand_in(real.of(block))) for real in plain])
 
 
 def is_constant(value: Value) -> bool:
@@ -164,7 +178,7 @@ def decay_as(spec: Spec, mode: str | None) -> Value:
 
 
 def pieces(value: Value) -> list[tuple[int, Schedule]]:
-    """A schedule as plain curves, each with its first count: the warm-up is a line of its own."""
+    """Split a schedule into plain curves, each with its first count. A warm-up becomes a line."""
     if not isinstance(value, Schedule):
         return [(0, Constant(peak=value))]
     if value.warmup_steps:

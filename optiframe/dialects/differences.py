@@ -67,7 +67,7 @@ class Difference(NamedTuple):
         )
         if self.harmless:
             return f"{text}; the updates are equal {self.harmless}"
-        if self.path in ("clip_norm.eps", "on_nonfinite"):  # Slight enough to just accept.
+        if self.path in ("clip_norm.eps", "on_nonfinite"):  # These differences are slight.
             return f"{text}; set it to {self.got} in the spec to accept that"
         return text
 
@@ -90,7 +90,6 @@ _ADVICE = {
     "accumulate": " that counts as a spec does, beside the other settings",
     "moving_average": " that can be part of this optimizer",
 }
-_CONSTANT = "as long as the rate never changes"
 
 
 def between(wanted: Spec, got: Spec) -> list[Difference]:
@@ -100,7 +99,7 @@ def between(wanted: Spec, got: Spec) -> list[Difference]:
         *_fields("", {"lr": wanted.lr}, {"lr": got.lr}),
         *_decay(wanted, got),
     ]
-    for kind in STAGES:  # All of them, so that one that the library lacks is never left out.
+    for kind in STAGES:  # Every kind, so that a stage that the library lacks is reported.
         key, a, b = kind.key, getattr(wanted, kind.key), getattr(got, kind.key)
         if key == "weight_decay" or kind.of(a) is kind.of(b) is None:
             continue
@@ -158,7 +157,7 @@ def _settings(block: Any) -> dict[str, Any]:
     if isinstance(block, MovingAverage) and block.every == 1:
         del settings["from_start"]
     if isinstance(block, MultiStep):
-        del settings["schedules_count_calls"]  # It matters only beside a schedule.
+        del settings["schedules_count_calls"]  # `between` checks it if there is a schedule.
     if isinstance(block, MovingAverage) and (block.start_step or block.init == "first"):
         settings["init"] = "first"  # A start step overwrites whatever the average began with.
         if not (block.dynamic_decay or block.equal_weight):
@@ -167,9 +166,9 @@ def _settings(block: Any) -> dict[str, Any]:
 
 
 def equal(a: Any, b: Any) -> bool:
+    if isinstance(a, float) and isinstance(b, float):
+        return math.isclose(a, b, rel_tol=1e-12)
     if isinstance(a, (Schedule, float)) and isinstance(b, (Schedule, float)):
-        if isinstance(a, float) and isinstance(b, float):
-            return math.isclose(a, b, rel_tol=1e-12)
         return curves.same(a, b)
     return bool(a == b)
 
@@ -192,10 +191,9 @@ def _rule(wanted: Spec, got: Spec) -> Iterator[Difference]:
         "bare_outputs": a.get("adjust_lr") != "original",
     }
     for difference in _fields("", a, b):
-        if difference.path in ("lr_in_momentum", "weight_lr_power") and curves.is_constant(
-            wanted.lr
-        ):
-            difference = difference._replace(harmless=_CONSTANT)
+        needs_a_schedule = difference.path in ("lr_in_momentum", "weight_lr_power")
+        if needs_a_schedule and curves.is_constant(wanted.lr):
+            difference = difference._replace(harmless="as long as the rate never changes")
         if not idle.get(difference.path):
             yield difference
 
@@ -219,9 +217,7 @@ def _decay(wanted: Spec, got: Spec) -> Iterator[Difference]:
     else:
         convertible = {a.mode, b.mode} == {"decoupled", "unscaled"}
         is_equal = convertible and equal(_shrink(wanted), _shrink(got))
-        harmless = (
-            "with the converted value, unless the rate is set from outside" if is_equal else ""
-        )
-        yield Difference("weight_decay.mode", a.mode, b.mode, harmless)
+        harmless = "with the converted value, unless the rate is set from outside"
+        yield Difference("weight_decay.mode", a.mode, b.mode, harmless if is_equal else "")
     if set(a.exclude) != set(b.exclude):
         yield Difference("weight_decay.exclude", a.exclude, b.exclude or None)

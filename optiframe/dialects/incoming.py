@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from optiframe.backend import registry as backends
-from optiframe.base.fields import invalid, squash
+from optiframe.base.fields import invalid, spelt_by
 from optiframe.dialects import questions, registry
 from optiframe.dialects.configs import formats, unread
 from optiframe.dialects.configs.blanks import HAS_A_RATE
@@ -59,8 +59,8 @@ def from_native(
     otherwise by name. Parameters of `model` that the optimizer lacks are frozen. Keras's wrappers
     and `exclude_from_weight_decay` are read, and a LossScaleOptimizer gives the optimizer inside
     it. From a config, d3rlpy's `gpt_adam_w` decays every `kernel`; with `model`, just the weights
-    of Linear and Conv2d layers, as d3rlpy does. Likewise the decay of TrainingArguments spares with
-    `model` just what the Trainer spares, and without it every `norm` and any bias.
+    of Linear and Conv2d layers, as d3rlpy does. The decay of TrainingArguments spares every `norm`
+    and any bias; with `model`, just what the Trainer spares.
     """
     answers = Answers(dialect, select, lr, steps, interval, partial)
     packages = [cls.__module__.partition(".")[0] for cls in type(optimizer).__mro__]
@@ -115,11 +115,11 @@ class Read(NamedTuple):
     spec: Spec
     dialect: str | None
     is_inferred: bool = False
-    """Nobody had named the dialect."""
+    """Whether the dialect was inferred, because neither the file nor the caller named it."""
 
 
 def read_any(source: SpecLike, answers: Answers | None = None) -> Read:
-    """A spec in any form, or a library's config. The dialect "optiframe" stands for a spec.
+    """Read a spec in any form, or a library's config. The dialect "optiframe" stands for a spec.
 
     A caller that has no way to take `answers` passes none. Its errors then give the call that
     makes the spec.
@@ -151,7 +151,7 @@ def read_any(source: SpecLike, answers: Answers | None = None) -> Read:
 
 
 def _is_a_spec(data: Mapping[str, Any]) -> bool:
-    """Mistakes included, unless it is all of a library's own config."""
+    """Whether the data is meant as a spec, even a faulty one, rather than as a library's config."""
     if (
         data.get("dialect")
         or "optimizer" in data
@@ -159,11 +159,11 @@ def _is_a_spec(data: Mapping[str, Any]) -> bool:
         or ("learning_rate" in data and registry.owner(data))
     ):
         return False
-    is_whole = any(isinstance(x, Mapping) for key, x in data.items() if key not in chain_keys())
-    names_a_rule = squash(str(data.get("name"))) in map(squash, RULES)
-    if data.keys() <= {*chain_keys()}:  # It lacks only its name.
+    lacks_only_a_name = data.keys() <= {*chain_keys()}
+    if lacks_only_a_name or "extends" in data or spelt_by(data.get("name"), RULES):
         return True
-    return "extends" in data or names_a_rule or ("name" in data and not is_whole)
+    has_sections = any(isinstance(x, Mapping) for key, x in data.items() if key not in chain_keys())
+    return "name" in data and not has_sections
 
 
 def _from_config(data: Any, answers: Answers, model: Any) -> Spec:
@@ -181,18 +181,16 @@ def _sparing(spec: Spec, params: list[Any], model: Any) -> Spec:
 
 
 def _from_factory(factory: Any, model: Any, answers: Answers) -> Spec:
-    if not hasattr(factory, "create_optimizer") or not type(factory).__module__.startswith(
-        "d3rlpy."
-    ):
+    is_stock = type(factory).__module__.startswith("d3rlpy.")
+    if not (is_stock and hasattr(factory, "create_optimizer")):
         raise SpecError(
             f"{type(factory).__name__} is not one of d3rlpy's own optimizer factories, so its "
             "arithmetic is not known."
         )
-    spec = read_config(
-        {"dialect": "d3rlpy", "type": factory.get_type(), "params": factory.to_dict()}, answers
-    ).spec
+    config = {"dialect": "d3rlpy", "type": factory.get_type(), "params": factory.to_dict()}
+    spec = read_config(config, answers).spec
     if model is None or not spec.weight_decay or not spec.weight_decay.exclude:
         return spec
-    # Which layers GPTAdamW decays is a matter of their classes, so it is asked.
+    # GPTAdamW picks the layers to decay by their classes, so its own groups are read.
     groups = factory.create_optimizer(model.named_modules(), 1.0).param_groups
     return _sparing(spec, groups[1]["params"], model)

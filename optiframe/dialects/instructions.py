@@ -19,13 +19,15 @@ _STEP_IT = "step {} after each update, as its only scheduler"
 
 
 class Rate(NamedTuple):
+    """Code that gives an optimizer a schedule."""
+
     instruction: str
     function: Callable[[int], Any]
-    """What running its code gives."""
+    """The rate for each count, as that code computes it."""
 
 
 def rounded(value: Any) -> Any:
-    """With the digits that the code has."""
+    """`value` with its floats rounded to the 12 digits that the code shows."""
     if isinstance(value, Mapping):
         return {key: rounded(x) for key, x in value.items()}
     if isinstance(value, (list, tuple)):
@@ -34,7 +36,7 @@ def rounded(value: Any) -> Any:
 
 
 def instruction(library: str, keywords: Mapping[str, Any], name: str | None = None) -> str:
-    """What gives an optimizer these keywords. With a `name`, it becomes that other optimizer."""
+    """The instruction to pass these keywords, and with a `name`, to change to that optimizer."""
     own = _arguments({key: x for key, x in keywords.items() if key != _SCHEDULER}, library)
     parts = []
     if name:
@@ -66,7 +68,7 @@ def _code(value: Any, library: str) -> str:
 
 
 def rate_as_function(library: str, schedule: Schedule) -> Rate | None:
-    """For a schedule that the library lacks, but that a short function of the count gives."""
+    """Code for a schedule that the library lacks, if a short function of the count gives it."""
     if library == "torch" and (factored := _torch_factor(schedule)):
         peak, factor = factored[0], eval(factored[1])
         scheduler = _STEP_IT.format(f"{_SCHEDULES[library]}.LambdaLR(optimizer, {factored[1]})")
@@ -99,11 +101,11 @@ def _torch_factor(schedule: Schedule) -> tuple[float, str] | None:
 
 
 def _optax_part(part: Schedule) -> str | None:
-    """One of optax's schedules, which may be given another count."""
+    """Code for one curve: a schedule of optax, which may be called with a transformed count."""
     count = None
     if stairs := _stairs(part):
         part, count = stairs[0], f"count // {stairs[1]}"
-    elif isinstance(part, Cosine) and not part.hold:  # After its end it runs backwards.
+    elif isinstance(part, Cosine) and not part.hold:  # After its end the cosine runs backwards.
         count = f"abs((count + {part.steps}) % {2 * part.steps} - {part.steps})"
         part = replace(part, hold=True)
     elif isinstance(part, CosineRestarts):
@@ -117,7 +119,7 @@ def _optax_part(part: Schedule) -> str | None:
 
 
 def _stairs(schedule: Schedule) -> tuple[Linear, int] | None:
-    """A line that is walked down a stair in each period, and that period."""
+    """If the schedule falls in equal stairs, the line through them and the length of a stair."""
     if not (isinstance(schedule, Step) and schedule.mode == "additive" and schedule.gamma < 0):
         return None
     end = schedule.min or 0.0
@@ -148,6 +150,7 @@ _RECIPES = {
     },
     "keras": {"exclude": "call exclude_from_weight_decay for just these: {}"},
 }
+"""How to get a setting in each library, where no keyword of the optimizer gives it."""
 SPARING_VECTORS = {
     "torch": '[{"params": [p for p in params if p.ndim > 1]}, '
     '{"params": [p for p in params if p.ndim <= 1], "weight_decay": 0}]',
@@ -157,6 +160,7 @@ SPARING_VECTORS = {
 }
 """The code of the usual `exclude`, which spares each parameter that has at most one axis."""
 _IN_WORDS = {("torch", "accumulate"), *((x, y) for x in _RECIPES for y in ("exclude", "groups"))}
+"""The recipes that are described in words, and cannot be pasted."""
 _STAGES = {
     "clip_norm": "clipping by norm",
     "clip_value": "clipping by value",
@@ -167,15 +171,15 @@ _STAGES = {
 class Recipe(NamedTuple):
     text: str
     is_pasteable: bool = True
-    """The text has all the code that it needs."""
+    """Whether the text has all the code that is needed."""
 
 
 def recipe(library: str, key: str, wanted: Spec) -> Recipe | None:
-    """What gives the library's optimizer the setting `key` of `wanted`."""
+    """The recipe that gives the library's optimizer the setting `key` of `wanted`."""
     recipes, stage = _RECIPES.get(library, {}), key.partition(".")[0]
     if stage in _STAGES and getattr(wanted, stage) is None:
         return Recipe(f"take out the {_STAGES[stage]}") if stage in recipes else None
-    name, value = _wish(key, wanted)
+    name, value = _recipe_for(key, wanted)
     if name not in recipes:
         return None
     if name == "exclude" and not value:
@@ -185,7 +189,8 @@ def recipe(library: str, key: str, wanted: Spec) -> Recipe | None:
     return Recipe(recipes[name].format(value), (library, name) not in _IN_WORDS)
 
 
-def _wish(key: str, wanted: Spec) -> tuple[str, object]:
+def _recipe_for(key: str, wanted: Spec) -> tuple[str, object]:
+    """The name of the recipe for a setting, and the value to fill in."""
     clip, decay, ahead = wanted.clip_norm, wanted.weight_decay, wanted.lookahead
     if key in ("clip_norm", "clip_norm.per_tensor") and clip:
         return "per_tensor" if clip.per_tensor else "clip_norm", nominal(clip.value)
@@ -194,6 +199,6 @@ def _wish(key: str, wanted: Spec) -> tuple[str, object]:
     if key.startswith("weight_decay") and decay and decay.mode == "l2":
         return "l2", nominal(decay.value)
     if key.startswith("lookahead") and ahead:
-        reset = ", reset_state=True" * ahead.reset_state
+        reset = ", reset_state=True" if ahead.reset_state else ""
         return "lookahead", f"{ahead.period}, {ahead.step_size}{reset}"
     return key, getattr(wanted, key, None)

@@ -1,4 +1,7 @@
-"""Finding the keys of a config that change the updates, and that nothing has read."""
+"""Finding the keys of a config that change the updates, and that nothing has read.
+
+Such a key is said to count. A spec that leaves it out would not train as the program does.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,7 +12,7 @@ from optiframe.dialects.tree import Place, References, children, shown, spelt
 from optiframe.dialects.vocabulary import is_a_setting, is_off, words
 
 Judge = Callable[[Place, Any], bool | None]
-"""Says whether a key counts, or gives None to leave that to its name and value."""
+"""Says whether a key counts, or returns None to let the key's name and value decide."""
 _INCLUDES = ("_base_", "base_config", "extends", "include", "includes", "inherit", "inherit_from")
 _OPTIONS = ("args", "kwargs", "params", "config", "interval")
 _HYDRA_GROUPS = ("trainer", "train", "training", "optimization", "callbacks", "experiment")
@@ -25,7 +28,7 @@ class Item(NamedTuple):
 
 
 class Leftovers:
-    """The settings of a file, apart from those at the places that are `used`.
+    """Iterates over the keys of a file that count, apart from those at the places in `used`.
 
     `home` is the place of the optimizer.
     """
@@ -77,7 +80,7 @@ class Leftovers:
         return not {"optim", "optimizer", "chain", "lookahead", "sam"}.isdisjoint(names)
 
     def _counts(self, place: Place, value: Any) -> bool | None:
-        """None for a section whose own name says nothing."""
+        """Whether the key counts. None means that only the keys inside it can tell."""
         key, path = place[-1], classes.path_of(value)
         if place == ("defaults",) and isinstance(value, list):
             return any(map(_brings_settings, value))
@@ -105,7 +108,7 @@ class Leftovers:
 
 
 def _names_of(callback: Any) -> list[str]:
-    """A callback is given by its name, or as a block that holds the name."""
+    """The names of a callback, which is either a name or a block that holds one."""
     names = [callback]
     if isinstance(callback, Mapping):
         names = [callback.get(key) for key in (*NAME_KEYS, "class_name")]
@@ -123,7 +126,7 @@ def _schedules_noise(path: str | None) -> bool:
 
 
 def _switched_off(node: Any) -> list[str]:
-    """What this block turns off, as `use_ema: false` does. Its options then have no say."""
+    """The features that a block turns off, as `use_ema: false` does. Their options do not count."""
     if not isinstance(node, Mapping):
         return []
     off = [key for key, x in node.items() if x is False and is_a_setting(key)]

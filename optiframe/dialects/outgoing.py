@@ -1,7 +1,7 @@
 """From a spec to a library's own optimizer.
 
 A dialect only proposes a config. Reading it back and comparing the two specs decides whether it
-is exact, so the way out cannot disagree with the way in.
+is exact, so writing cannot disagree with reading.
 """
 
 import copy
@@ -32,7 +32,7 @@ class Translation(NamedTuple):
 
     config: Data
     lacks: list[str]
-    """Why it is not exact; empty if it is."""
+    """The reasons why the config is not exact. The list is empty if it is."""
     notes: list[str]
     """Differences in arithmetic that do not show with these settings."""
 
@@ -83,7 +83,7 @@ def lacking(title: str, reasons: Iterable[str]) -> SpecError:
 
 
 def check_precision(spec: Spec, title: str, dtypes: Iterable[Any]) -> None:
-    """Stock optimizers round to nearest, which matters once the parameters are known."""
+    """Refuse 16-bit weights that the spec would compensate. Stock optimizers round to nearest."""
     half = next(filter(None, map(half_of, dtypes)), None)
     if half and spec.precision.weights == "compensated":
         reason = (
@@ -94,7 +94,7 @@ def check_precision(spec: Spec, title: str, dtypes: Iterable[Any]) -> None:
 
 
 def check_tensors(spec: Spec, title: str, described: Sequence[ParamInfo]) -> None:
-    """Stock optimizers take each array for one tensor, which matters likewise."""
+    """Refuse arrays that the spec would slice. Stock optimizers take each array for one tensor."""
     infos = treatment.resolved(spec, described)
     if names := [info.name for info in infos if treatment.differs_as_stored(spec, info)]:
         reason = (
@@ -105,11 +105,11 @@ def check_tensors(spec: Spec, title: str, described: Sequence[ParamInfo]) -> Non
 
 
 def translate(spec: Spec, dialect: Dialect) -> Translation:
-    """Raises `SpecError` only if the library has nothing near the spec's rule."""
+    """The library's nearest config. Raises `SpecError` if it has nothing near the spec's rule."""
     wanted = family(spec.name)
     names = [n for n, entry in dialect.entries.items() if family(entry.rule) == wanted]
     if not (names and is_shipped(spec.rule)):
-        whose = "equal of this program's " * bool(names)
+        whose = "equal of this program's " if names else ""
         raise lacking(dialect.title, [f"name: {dialect.title} has no {whose}{spec.name}"])
     names.sort(key=lambda name: dialect.entries[name].rule != spec.name)
     # A callable cannot be written; proposing its nominal value lets the comparison say so.
@@ -145,6 +145,7 @@ def _distance(attempt: tuple[Data, str, list[Difference]]) -> tuple[int, int, in
 
 
 def changed(spec: Spec, **fields: Any) -> Spec:
+    """A copy of the spec with these fields replaced. Nothing is checked."""
     result = copy.copy(spec)
     result.__dict__.update(fields)
     return result
@@ -157,7 +158,10 @@ def excluding(spec: Spec, selectors: Sequence[str] = ()) -> Spec:
 
 
 def split(spec: Spec, infos: Sequence[ParamInfo]) -> list[tuple[Spec, list[int]]]:
-    """Specs without groups or exclusions, each with its parameters. Frozen ones are left out."""
+    """Split a spec into specs without groups or exclusions, each with its parameters' positions.
+
+    Frozen parameters are left out.
+    """
     plan = Plan(spec, infos)
     plan.check_selectors()
     parts: dict[Spec, list[int]] = {}

@@ -5,7 +5,7 @@ only after the config has been read with it.
 """
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from optiframe.errors import SpecError
@@ -22,14 +22,14 @@ class Answers(NamedTuple):
     partial: bool | None = None
 
     def given(self) -> list[str]:
-        """The keywords that need a config to apply to. `partial` only allows something."""
+        """The answers that were given, apart from `partial`, which is harmless without a config."""
         return [key for key, x in self._asdict().items() if x is not None and key != "partial"]
 
 
 class OpenQuestion(SpecError):
     """The config leaves something open, which the answer `keyword` may settle.
 
-    The message names no flag. `configs.advice` adds one after it has tried the `choices`.
+    The message names no flag. `advised` adds one after it has tried the `choices`.
     """
 
     def __init__(self, message: str, keyword: str = "", choices: Sequence[Any] = ()) -> None:
@@ -42,7 +42,7 @@ def needs_length(path: str) -> OpenQuestion:
         f"{path}: the schedule needs the length of the run, which the config does not hold. "
         "Write it there."
     )
-    return OpenQuestion(message, "steps", [10**9])  # No warm-up is longer than this trial.
+    return OpenQuestion(message, "steps", [10**9])  # A trial length that exceeds any warm-up.
 
 
 def needs_rate(cause: str) -> OpenQuestion:
@@ -60,7 +60,7 @@ def needs_partial(names: Sequence[str]) -> OpenQuestion:
 Attempt = Callable[[Answers], Any]
 """Reads the config with these answers, or raises `SpecError`."""
 _MOST_CHOICES = 12
-"""Each choice reads the file again, so no more than these are tried."""
+"""Trying a choice reads the config again, so only this many are tried."""
 _UNITS = "in updates, or in epochs for a scheduler that is stepped once an epoch"
 _REMEDIES = {
     "lr": "Pass lr= to from_native or --lr to convert to give it from outside.",
@@ -72,7 +72,7 @@ _REMEDIES = {
     "dialect": "Pass dialect= to from_native or --from to convert.",
 }
 _BLANKS = {"lr": "RATE", "steps": "LENGTH", "interval": "INTERVAL"}
-"""These stand for the answers that only the person knows."""
+"""The placeholders for the answers that only the person knows."""
 _LEGENDS = {"steps": f"LENGTH is {_UNITS}.", "interval": "INTERVAL is step or epoch."}
 
 
@@ -99,21 +99,17 @@ class _Step(NamedTuple):
 
 
 Way = list[_Step]
-"""All the answers with which a config is read."""
+"""A set of answers with which a config can be read, in the order of the questions."""
 Advise = Callable[[list[Way]], list[str]]
-"""Words the ways to read a config, which differ in their first answer, as an error's lines."""
+"""Writes an error's lines from the ways to read a config. The ways differ in their first answer."""
 
 
 def advised(
     question: OpenQuestion, attempt: Attempt, answers: Answers, advise: Advise
 ) -> SpecError:
-    """The error for a question: it names every answer that is needed, or what none can mend."""
-    ways, failures = [], {}
-    for choice in question.choices[:_MOST_CHOICES]:
-        try:
-            ways.append(_way(question, choice, attempt, answers))
-        except SpecError as error:
-            failures[choice] = str(error)
+    """The error for a question. It names every answer that is needed, or why none helps."""
+    failures: dict[Any, str] = {}
+    ways = list(_ways(question, attempt, answers, failures))
     if not ways:
         return SpecError(_dead_end(question, failures))
     unreadable = _unreadable(failures) if question.keyword == "select" else []
@@ -130,13 +126,14 @@ def direct(ways: list[Way]) -> list[str]:
         flags = " ".join(step.flag for step in rest)
         candidates.append(f"{first.choice} (with {flags})" if rest else first.choice)
         # Nobody should pass --partial without knowing what it drops.
-        dropped += [f"For {first.choice}, {x.question}" for x in rest if x.flag == "--partial"]
+        partial = [step.question for step in rest if step.question.keyword == "partial"]
+        dropped += [f"For {first.choice}, {x}" for x in partial]
     remedy = _REMEDIES[question.keyword]
     return [f"{question} {remedy} The candidates: {', '.join(candidates)}.", *dropped]
 
 
 def detour(file: str | None, ways: list[Way]) -> list[str]:
-    """The advice of a caller that takes no answers: the calls that make the spec for it."""
+    """The advice of a caller that takes no answers: how to make the spec first, and pass that."""
     steps = [step for way in ways for step in way]
     lines = [str(step.question) for step in steps]
     lines.append("To answer without changing the config, make its spec first, and use that here:")
@@ -150,26 +147,29 @@ def detour(file: str | None, ways: list[Way]) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
-def _way(question: OpenQuestion, choice: Any, attempt: Attempt, answers: Answers) -> Way:
-    """This answer and the further ones with which the config is read. Raises if there are none."""
-    answers = answers._replace(**{question.keyword: choice})
-    try:
-        attempt(answers)
-    except OpenQuestion as further:
-        if getattr(answers, further.keyword):
-            raise
-        failures = {}
-        for other in further.choices[:_MOST_CHOICES]:
-            try:
-                return [_Step(question, choice), *_way(further, other, attempt, answers)]
-            except SpecError as error:
-                failures[other] = str(error)
-        raise SpecError(_dead_end(further, failures)) from None
-    return [_Step(question, choice)]
+def _ways(
+    question: OpenQuestion, attempt: Attempt, answers: Answers, failures: dict[Any, str]
+) -> Iterator[Way]:
+    """One way for each choice that can be read. `failures` gets the error of each other choice."""
+    for choice in question.choices[:_MOST_CHOICES]:
+        answered = answers._replace(**{question.keyword: choice})
+        try:
+            attempt(answered)
+        except SpecError as error:
+            if not isinstance(error, OpenQuestion) or getattr(answered, error.keyword):
+                failures[choice] = str(error)
+                continue
+            further: dict[Any, str] = {}
+            if rest := next(_ways(error, attempt, answered, further), None):
+                yield [_Step(question, choice), *rest]
+            else:
+                failures[choice] = _dead_end(error, further)
+        else:
+            yield [_Step(question, choice)]
 
 
 def _dead_end(question: OpenQuestion, failures: dict[Any, str]) -> str:
-    """No answer helps, so the message is about what stands in the way."""
+    """The message for a question that no answer settles. It says what stands in the way."""
     if not failures:
         return str(question)
     if question.keyword == "select":

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from optiframe.base.fields import choose, rename, squash
+from optiframe.base.fields import SettingError, choose, rename, spelt_by
 from optiframe.dialects import classes
 from optiframe.dialects.configs import unread
 from optiframe.dialects.libraries import (
@@ -65,10 +65,9 @@ def owner(config: Mapping[str, Any]) -> str | None:
 
 
 def _has_a_specs_keys(config: Mapping[str, Any]) -> bool:
-    name = squash(str(config.get("name")))
-    rule = next((cls for known, cls in RULES.items() if squash(known) == name), None)
-    own = {"name", "learning_rate", *chain_keys(), *getattr(rule, "__struct_fields__", ())}
-    return rule is not None and config.keys() <= own
+    if not (rule := spelt_by(config.get("name"), RULES)):
+        return False
+    return config.keys() <= {"name", "learning_rate", *chain_keys(), *RULES[rule].__struct_fields__}
 
 
 def check_class(dialect: str, block: Mapping[str, Any]) -> None:
@@ -90,7 +89,7 @@ def _flat(dialect: Dialect, config: Data) -> Data:
 
 
 def refusal(dialect: str | None, data: Mapping[str, Any]) -> SpecError | None:
-    """The error that a person would meet who gave the data to `Spec`, with this dialect."""
+    """The error that `Spec` raises for `data` in this dialect, or None if it reads the data."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -101,7 +100,7 @@ def refusal(dialect: str | None, data: Mapping[str, Any]) -> SpecError | None:
 
 
 class _Reader:
-    """The `Dialects` of `Spec`."""
+    """Reads dialects for `Spec`. Its methods are described by the protocol `spec.Dialects`."""
 
     def read(self, name: Any, data: dict[str, Any], parse: Callable[[Any], Any]) -> Any:
         dialect = load(name)
@@ -111,13 +110,11 @@ class _Reader:
         native = dialect.read(data)
         try:
             fields = parse(native)
-        except SpecError as error:
-            raise SpecError(dialect.in_own_words(str(error), data)) from None
-        stages = filter(None, (kind.of(fields[kind.key]) for kind in STAGES))
-        if "tensors" not in native and sees_whole_tensors(
-            fields["rule"], fields["groups"], [*stages]
-        ):
-            fields["tensors"] = "as_stored"  # As the library's own optimizer takes them.
+        except SettingError as error:
+            raise SettingError(dialect.keyword_for(error.path, data), error.problem) from None
+        stages = [stage for kind in STAGES if (stage := kind.of(fields[kind.key]))]
+        if "tensors" not in native and sees_whole_tensors(fields["rule"], fields["groups"], stages):
+            fields["tensors"] = "as_stored"  # A stock optimizer takes each array for one tensor.
         return fields
 
     def hint(self, data: Mapping[str, Any]) -> str:

@@ -1,4 +1,8 @@
-"""What a dialect is: a table of a library's optimizers, read in one direction or the other."""
+"""What a dialect is: a table of a library's optimizers, which is used to read and to write.
+
+The hooks of every table share two names. `given` holds the library's keywords, with their defaults
+filled in. `native` is the spec's data that is being built.
+"""
 
 import dataclasses
 import functools
@@ -15,7 +19,7 @@ from optiframe.base.fields import (
     read,
     refuse_unknown,
     rename,
-    squash,
+    spelt_by,
     to_data,
 )
 from optiframe.base.traced import ArrayZero, Traced
@@ -45,14 +49,19 @@ class Key(NamedTuple):
 
 
 class Only(NamedTuple):
-    """A keyword that a spec can follow at its default alone."""
+    """A keyword that a spec can follow only at its default value."""
 
     default: Any
     reason: str
 
 
 HINT = Key(None)
-"""A keyword that chooses a code path or a label, and has no say in the arithmetic."""
+"""A keyword that chooses a code path or a label, and does not change the arithmetic."""
+
+
+def alike(**defaults: Any) -> dict[str, Key | Only]:
+    """Keywords with these defaults, each of which sets the spec's option of the same name."""
+    return {name: Key(default, name) for name, default in defaults.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,11 +76,11 @@ class Entry:
     decay: str | None = None
     """The mode of the keyword whose target is `weight_decay`."""
     adjust: tuple[Callable[[Data, Data], None], ...] = ()
-    """Hooks for what the table cannot say: each reads the keywords and edits the spec's data."""
+    """Hooks for what the table cannot say. Each reads `given` and edits `native`."""
     propose: Callable[[Spec], Data] | None = None
-    """The keywords that `adjust` reads, for a spec."""
+    """The inverse of `adjust`: given a spec, it returns the keywords that those hooks read."""
     has_rate_key: bool = True
-    """False if it takes no rate, or takes it by one of `keys`."""
+    """False if the optimizer takes no rate, or takes it by one of `keys`."""
 
     def plus(
         self, keys: Mapping[str, Key | Only], *adjust: Callable[[Data, Data], None]
@@ -91,18 +100,21 @@ class Dialect:
     """Names that the library has and a spec cannot follow, each with the reason."""
     rate_key: ClassVar[str] = "learning_rate"
     count: ClassVar[str] = "shared"
-    """Whether the library counts updates for each parameter."""
+    """The spec's `count`: whether the library counts updates for each parameter or for all."""
     absent_gradients: ClassVar[bool] = True
-    """False if every update has all gradients, which makes `count` moot."""
+    """Whether a parameter may lack a gradient in an update. If not, `count` changes nothing."""
     has_name_key: ClassVar[bool] = True
     """False if the library's configs give `type` or `optimizer` a meaning of their own."""
 
     # Recognizing.
+    def entry_for(self, config: Mapping[str, Any]) -> Entry | None:
+        name = spelt_by(name_in(config), self.entries)
+        return self.entries[name] if name else None
+
     def fits(self, config: Mapping[str, Any]) -> bool:
         """Whether the library has this optimizer, and every keyword as it is spelt here."""
         keywords = {key: x for key, x in config.items() if key not in NAME_KEYS}
-        name = squash(str(name_in(config)))
-        entry = next((x for known, x in self.entries.items() if squash(known) == name), None)
+        entry = self.entry_for(config)
         beside = set(chain_keys()) - {"lr", "weight_decay"}
         return entry is not None and keywords.keys() <= {self.rate_key, *entry.keys, *beside}
 
@@ -111,7 +123,7 @@ class Dialect:
         return False
 
     def lend(self, config: Data) -> tuple[str, Data] | None:
-        """Another dialect and its config, if this one only says how to call that library."""
+        """Another dialect and a config in it, if `config` only says how to call that library."""
         return None
 
     # Reading.
@@ -122,7 +134,7 @@ class Dialect:
         name = self.find(data.pop("name", None), self.entries, "name")
         entry, owner = self.entries[name], f"{self.title}'s {name}"
         beside = [key for key in chain_keys() if key not in entry.keys and key != "lr"]
-        rate_keys = [self.rate_key] * entry.has_rate_key
+        rate_keys = [self.rate_key] if entry.has_rate_key else []
         refuse_unknown(data, [*rate_keys, *entry.keys, *beside], "", owner)
         chain = self.read_chain({key: data.pop(key) for key in beside if key in data})
         if chain.get("decoupled_weight_decay") is not None:
@@ -157,23 +169,23 @@ class Dialect:
         return {"count": self.count, "precision": {"weights": "nearest"}} | native
 
     def flatten(self, config: Data) -> Data:
-        """`name` and the keywords side by side, however the library nests them."""
+        """The config with `name` and the keywords side by side, however the library nests them."""
         return config
 
     def read_chain(self, chain: Data) -> Data:
-        """The chain's keys that stand beside the library's own."""
+        """Translate the spec's own keys, such as `clip_norm`, that stand beside the library's."""
         return chain
 
     def find(self, name: Any, choices: Mapping[str, Any], path: str) -> str:
         if name is None:
             raise SpecError(f"{path}: missing; {self.title} has {', '.join(choices)}.")
-        for known, reason in self.refused.items():
-            if isinstance(name, str) and squash(known) == squash(name):
-                raise SpecError(f"{path}: {self.title}'s {known} cannot be a spec: {reason}.")
+        if known := spelt_by(name, self.refused):
+            reason = self.refused[known]
+            raise SpecError(f"{path}: {self.title}'s {known} cannot be a spec: {reason}.")
         return choose(name, choices, path)
 
     def read_value(self, value: Any, path: str) -> Any:
-        """A number, a spec's own schedule, or one of the library's."""
+        """The spec's data for a number, a spec's own schedule, or a schedule of the library."""
         if callable(value) and takes_nothing(value):
             raise SpecError(f"{path}: a callable must take the number of updates done.")
         if not isinstance(value, Mapping) or is_own_schedule(value):
@@ -194,17 +206,15 @@ class Dialect:
             return None
         return {"value": self.read_value(value, path), "mode": mode}
 
-    def in_own_words(self, message: str, config: Mapping[str, Any]) -> str:
-        """An error about a spec's option, reworded to name the library's keyword."""
+    def keyword_for(self, path: str, config: Mapping[str, Any]) -> str:
+        """The library's keyword that sets the spec's option at `path`, or else `path` itself."""
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Reading has already given them.
+            warnings.simplefilter("ignore")  # `read` has already issued these warnings.
             data = self.flatten(dict(config))
         keys = self.entries[self.find(data.get("name"), self.entries, "name")].keys
         words = {row.target: key for key, row in keys.items() if isinstance(row, Key)}
         words["lr"] = "learning_rate" if "learning_rate" in data else "lr"
-        path, colon, rest = message.partition(":")
-        path = path.removesuffix(".value")
-        return words[path] + colon + rest if path in words else message
+        return words.get(path.removesuffix(".value"), path)
 
     # Writing. A proposal may leave out what the library lacks: it is read back and compared.
     def propose(self, spec: Spec, name: str) -> Data:
@@ -231,7 +241,7 @@ class Dialect:
         raise NotImplementedError
 
     def write_value(self, value: Value) -> Any:
-        """The library's schedule with the same values, or else the nominal number."""
+        """The library's schedule that equals `value`, or else the nominal value as a number."""
         if isinstance(value, Schedule):
             for candidate in self.spell(value):
                 if curves.reads_as(functools.partial(self.read_value, candidate, ""), value):
@@ -255,21 +265,21 @@ def name_in(config: Mapping[str, Any]) -> str | None:
 
 
 def sparing(patterns: Sequence[str]) -> Data:
-    """A weight decay's keys for a library's own patterns, which it lets match nothing."""
+    """The keys of a weight decay that excludes a library's patterns, which may match nothing."""
     return {"exclude": patterns, "optional": bool(patterns)}
 
 
 def tell(message: str) -> None:
-    """Say aloud what a person must know about how a config was read."""
+    """Warn of something that a person must know about how a config was read."""
     warnings.warn(message, OptiframeWarning, stacklevel=3)
 
 
 def is_own_schedule(data: Mapping[str, Any]) -> bool:
-    return squash(str(data.get("schedule"))) in map(squash, [*KINDS, "staircase"])
+    return spelt_by(data.get("schedule"), [*KINDS, "staircase"]) is not None
 
 
 def moves(value: Any) -> bool:
-    """Whether a keyword holds what only a spec can: a schedule of its own, or a traced number."""
+    """Whether a keyword's value may change during a run: a spec's schedule, or a traced number."""
     return isinstance(value, (Traced, ArrayZero)) or (
         isinstance(value, Mapping) and is_own_schedule(value)
     )
@@ -297,7 +307,7 @@ def _split(target: str) -> tuple[str, int | None]:
 
 
 def takes_nothing(function: Callable[..., Any]) -> bool:
-    """Whether it is no function of the count."""
+    """Whether the function has no parameters, and so cannot be given the count of updates."""
     try:
         return not inspect.signature(function).parameters
     except ValueError:
@@ -312,7 +322,7 @@ def drop_idle_momentum(given: Data, native: Data) -> None:
 
 
 def drop_idle_penalties(given: Data, native: Data) -> None:
-    """Null spares the rule the proximal step."""
+    """Turn a penalty of 0 into null, with which the rule skips its proximal step."""
     native |= {key: None for key in ("l1", "l2") if native[key] == 0}
 
 

@@ -1,4 +1,7 @@
-"""Places in a config, and OmegaConf's references between them."""
+"""Places in a config, and OmegaConf's references between them.
+
+A place is the tuple of keys and list indices that leads from the top of a config to a value.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -34,7 +37,7 @@ def sections(root: Any) -> Iterator[tuple[Place, Mapping[str, Any]]]:
 
 
 def at(root: Any, place: Place) -> Any:
-    """Raises `KeyError` if nothing is there."""
+    """The value at `place`. Raises `KeyError` if nothing is there."""
     for step in place:
         if isinstance(root, Mapping) and step in root:
             root = root[step]
@@ -57,7 +60,7 @@ class References:
         self._budget = MAX_VALUES
 
     def resolved(self, value: Any, place: Place, depth: int = 0) -> Any:
-        """A copy of the value at `place`, with all references followed and noted."""
+        """A copy of the value at `place` with its references followed, and added to `followed`."""
         self._budget -= 1
         if depth > MAX_DEPTH or self._budget < 0:
             raise SpecError(f"{shown(place)}: its references form a cycle, or expand too far.")
@@ -70,7 +73,7 @@ class References:
         return self.resolved(found[1], found[0], depth + 1)
 
     def end_of(self, value: Any, place: Place) -> tuple[Place, Any]:
-        """Where a chain of references ends, and the value there. Nothing is noted."""
+        """The place and the value at which a chain of references ends. `followed` is unchanged."""
         for _ in range(MAX_DEPTH):
             if (found := self._target(value, place)) is None:
                 break

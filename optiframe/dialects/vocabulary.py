@@ -1,4 +1,4 @@
-"""The words by which a config's key shows that it has a say in the updates.
+"""The words by which a config's key shows that it changes the updates.
 
 A name is split into words, so `ema` is found in `use_ema` and `EMACallback`, and not in `schema`.
 """
@@ -8,14 +8,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from optiframe.base.fields import squash
+from optiframe.base.fields import spelt_by
 from optiframe.dialects.table import NAME_KEYS, tell
 from optiframe.rules import RULES
 from optiframe.stages import STAGES
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
-    """Finds any of the patterns as whole words of a name in snake case."""
+    """A pattern that finds any of these patterns as whole words of a name in snake case."""
     return re.compile(rf"(?:^|_)(?:{'|'.join(patterns)})(?=_|\d|$)")
 
 
@@ -52,7 +52,7 @@ _NEARBY = re.compile(
     r"|clipping|anneal(ing)?|norm_type|l2|milestones"
     r"|decay_(steps?|rate|ratio|epochs?|factor|style|type|milestones)"
 )
-"""Networks, losses and agents have these too, so they count only close to the optimizer."""
+"""Keys that count only close to the optimizer, since networks, losses and agents have them too."""
 _BOOKKEEPING = _any_of(
     r"log|logs|logging|logger|monitor|track|print|plot|report|verbose|save|load|resume|offload",
     r"dir|path|folder|root|checkpoint|ckpt",
@@ -120,7 +120,7 @@ def is_a_setting(name: Any) -> bool:
     if _switches_a_rule_or_stage(name):
         return True
     if _RATE.search(name):
-        return not name.endswith("lr_size")  # There it stands for a low resolution.
+        return not name.endswith("lr_size")  # In `lr_size`, lr means low resolution.
     if _DECAY.search(name) or "grad_norm" in name or "grad_clip" in name:
         return not name.startswith("eval")
     kinds = (_CLIPPING, _SCHEDULE, _ACCUMULATION, _OTHERS)
@@ -128,8 +128,8 @@ def is_a_setting(name: Any) -> bool:
 
 
 def _switches_a_rule_or_stage(name: str) -> bool:
-    own = map(squash, [*RULES, *(stage.key for stage in STAGES)])
-    return switched(name) != name and squash(switched(name)) in own
+    own = [*RULES, *(stage.key for stage in STAGES)]
+    return switched(name) != name and spelt_by(switched(name), own) is not None
 
 
 def is_a_setting_anywhere(name: Any) -> bool:
@@ -145,7 +145,7 @@ def is_a_setting_nearby(name: Any, value: Any) -> bool:
         return amount is not None and amount < 0.01
     if name == "norm_type":
         return amount not in (None, 2)
-    if name == "clip":  # It is also the name of a network.
+    if name == "clip":  # CLIP is also the name of a network.
         return amount is not None or value is True
     return bool(_NEARBY.fullmatch(name)) and name != "opt_level"
 
@@ -160,7 +160,7 @@ def is_idle(name: Any, value: Any) -> bool:
         return is_off(value) or all(x is None or x is False for x in value.values())
     if _BETA.fullmatch(name):
         return value is None
-    if amount == 0:  # A rate of 0 freezes what it is for.
+    if amount == 0:  # A rate of 0 is not idle: it freezes its parameters.
         return not _RATE.search(name) or bool(_FLOORS.search(name) or _SCHEDULE.search(name))
     if amount == 1:
         is_period = _ACCUMULATION.search(name) or name.endswith("frequency")

@@ -17,12 +17,12 @@ from optiframe.errors import SpecError
 HAS_A_RATE = "lr: only a d3rlpy factory, or a config that leaves its rate open, takes it."
 _LENGTHS = ("T_max", "total_steps", "total_iters", "num_training_steps", "decay_steps", "max_steps")
 _FACTORS = ("epochs", "steps_per_epoch")
-"""OneCycleLR's other way to give its length."""
+"""The keys whose product is OneCycleLR's length, if it has no `total_steps`."""
 _SCHEDULERS = torch_schedulers.SCHEDULERS | torch_schedulers.CYCLES
 
 
 class Blanks:
-    """Puts the caller's answers in, and asks for those that are missing."""
+    """Fills a config in with the caller's answers, and raises `OpenQuestion` for a missing one."""
 
     def __init__(self, answers: Answers) -> None:
         self._answers = answers
@@ -43,7 +43,7 @@ class Blanks:
         return config
 
     def scheduler(self, item: Item, said: str | None, optimizer: Place) -> Data:
-        """A torch scheduler as the dialect has it. `said` is the interval that stands beside it."""
+        """A torch scheduler in the dialect's form. `said` is the interval written beside it."""
         where, block = shown(item.place), dict(item.value)
         if (own := block.pop("interval", None)) and not self._answers.interval:
             said = choose(own, torch_schedulers.INTERVALS, join(where, "interval"))
@@ -73,7 +73,7 @@ class Blanks:
             raise SpecError("interval: no torch scheduler is read from beside this optimizer.")
 
     def _with_lengths(self, data: Data, where: str) -> Data:
-        """A scheduler, and those inside it, with the length that each needs and lacks."""
+        """The scheduler, and those inside it, with each missing length filled in."""
         if isinstance(parts := data.get("schedulers"), list):
             parts = [
                 self._with_lengths(x, f"{where}.schedulers.{i}") if isinstance(x, dict) else x
@@ -97,7 +97,7 @@ class Blanks:
         return data | {key: self._length(join(where, key), data.get(key))}
 
     def _length(self, where: str, written: Any) -> int:
-        """Two places share the one answer only if both refer to the same thing."""
+        """The caller's `steps`. Two places may share it only if both hold the same reference."""
         first, same = self._length_at = self._length_at or (where, written)
         if first != where and not (written == same and is_open(written) and written != "???"):
             raise SpecError(f"{first} and {where}: two lengths are left open. Write them there.")
@@ -127,14 +127,14 @@ class Blanks:
 
 
 def has_rate(config: Mapping[str, Any]) -> bool:
-    """A serialized Keras optimizer always has one."""
+    """Whether the config gives a rate. A serialized Keras optimizer always does."""
     inner = config["params"] if isinstance(config.get("params"), Mapping) else {}
     rates = (block.get(key) for block in (config, inner) for key in RATES)
     return "class_name" in config or any(rate is not None for rate in rates)
 
 
 def _is_unset(length: Any) -> bool:
-    """Programs put these where they will fill in a length."""
+    """Whether the length is a placeholder that the program fills in."""
     return length in (None, -1, 0) or is_open(length)
 
 
@@ -148,6 +148,6 @@ def _interval_by_format(item: Item, data: Data, optimizer: Place) -> str | None:
     # LightningCLI steps these two keys itself. Inside a model's arguments, the model decides.
     is_lightnings = "class_path" in item.value and item.place[:-1] == optimizer[:-1]
     is_lightnings &= item.place in (("lr_scheduler",), ("fit", "lr_scheduler"))
-    if name in torch_schedulers.CYCLES:  # torch defines them by the batch, which that CLI is not.
+    if name in torch_schedulers.CYCLES:  # torch means them per batch; LightningCLI steps epochs.
         return None if is_lightnings else "step"
     return "epoch" if is_lightnings else None

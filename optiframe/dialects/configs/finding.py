@@ -15,16 +15,18 @@ from optiframe.errors import SpecError, listed
 
 
 class Found(NamedTuple):
+    """An optimizer's block in a config."""
+
     place: Place
     config: Data
     dialect: str | None
-    """None if the config does not say."""
+    """The block's dialect, or None if the config does not say."""
     parts: tuple[Place, ...] = ()
     """The places that `config` was gathered from, if it is not simply the block at `place`."""
     judge: Judge | None = None
-    """What its format knows about the file's other keys."""
+    """Says which of the file's other keys change the updates, by the rules of its format."""
     is_trainers: bool = False
-    """It is transformers' TrainingArguments."""
+    """Whether the block is transformers' TrainingArguments."""
 
     @property
     def used(self) -> tuple[Place, ...]:
@@ -32,7 +34,7 @@ class Found(NamedTuple):
 
 
 def optimizers_in(root: Mapping[str, Any], dialect: str | None) -> list[Found]:
-    """All that the file has. `dialect` is the one that was asked for, if any."""
+    """Every optimizer in the file. `dialect` is the one that the caller asked for, if any."""
     every = list(_search(root, (), dialect))
     if dialect != "transformers":
         return every
@@ -57,7 +59,7 @@ def likeliest_arguments(root: Mapping[str, Any]) -> list[tuple[Place, Mapping[st
 
 
 def chosen(every: list[Found], select: str | None) -> Found:
-    """The optimizer that is meant."""
+    """The optimizer that `select` names, or the only one."""
     names = [shown(found.place) for found in every]
     if select is None and len(every) == 1:
         return every[0]
@@ -73,8 +75,8 @@ def chosen(every: list[Found], select: str | None) -> Found:
     raise OpenQuestion(cause, "select", names)
 
 
-def _is_an_optimizers(place: Place) -> bool:
-    """Whether the place is the top, or is named as optimizers are."""
+def _may_hold_an_optimizer(place: Place) -> bool:
+    """Whether the place is the top of the file, or has a key such as `optimizer` or `opt`."""
     keys = [words(key) for key in place[-2:] if isinstance(key, str)]
     own = bool(keys) and re.search(r"optim|(^|_)opt($|_)", keys[-1]) and "sched" not in keys[-1]
     return not place or bool(own) or keys[:1] == ["optimizers"]
@@ -90,15 +92,17 @@ def _search(node: Any, place: Place, dialect: str | None) -> Iterator[Found]:
         return
     inside = [x for key, child in children(node) for x in _search(child, (*place, key), dialect)]
     yield from inside
-    if not inside and _is_an_optimizers(place):
+    if not inside and _may_hold_an_optimizer(place):
         path = classes.path_of(node)
         is_short = path and classes.is_known(node) and "." not in path
-        if (path and (place or _is_an_optimizers((path,)))) or (not path and _has_a_name(node)):
+        if (path and (place or _may_hold_an_optimizer((path,)))) or (
+            not path and _has_a_name(node)
+        ):
             yield Found(place, dict(node), "torch" if is_short else None)
 
 
 def _has_a_name(node: Mapping[str, Any]) -> bool:
-    """A `name` may also be an experiment's."""
+    """Whether the block names an optimizer. `name` must be a known one, as runs have names too."""
     if any(isinstance(node.get(key), str) for key in NAME_KEYS[1:]):
         return True
     return bool(name_in(node) and registry.candidates({"name": name_in(node)}))
@@ -120,9 +124,9 @@ def _recognize(node: Mapping[str, Any], place: Place, dialect: str | None) -> It
     elif (sure := registry.owner(node)) == "transformers":
         if transformers.is_marked(node):
             yield _trainers(node, place)
-        elif "name" not in node or _is_an_optimizers(place):
+        elif "name" not in node or _may_hold_an_optimizer(place):
             yield Found(place, dict(node), sure)
-    elif sure and _is_an_optimizers(place):
+    elif sure and _may_hold_an_optimizer(place):
         yield Found(place, dict(node), sure)
 
 
@@ -143,7 +147,7 @@ def _of_algorithm(node: Mapping[str, Any], place: Place) -> Iterator[Found]:
     parts = [(*place, *x) for x in (*d3rlpy.used_places(node), *((key,) for key in taken))]
 
     def counts(where: Place, value: Any) -> bool | None:
-        """d3rlpy saves no such key, so someone has added it for a purpose."""
+        """A key that d3rlpy does not save was added on purpose, so it counts unless it is off."""
         return not is_off(value) if where[:-1] == place and where[-1] in added else None
 
     for key, factory in factories.items():

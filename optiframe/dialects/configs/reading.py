@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from optiframe.base.fields import PositiveCount, choose, invalid, join, plain, read, squash
+from optiframe.base.fields import PositiveCount, choose, invalid, join, plain, read
 from optiframe.dialects import classes, questions, registry, vocabulary
 from optiframe.dialects.configs import finding, formats, unread
 from optiframe.dialects.configs.blanks import Blanks, has_rate
@@ -28,22 +28,22 @@ _SCHEDULER_KEYS = ("lr_scheduler", "scheduler")
 class Reading(NamedTuple):
     spec: Spec
     dialect: str | None
-    """None for a spec of our own inside a saved model."""
+    """The config's dialect, or None for a spec of our own inside a saved model."""
 
 
 def read_config(
     data: Any, answers: Answers, advise: questions.Advise = questions.direct
 ) -> Reading:
-    """The spec of a config, or an error whose advice was tried on it. `advise` words that."""
+    """Read a config into a spec. `advise` words the error if the config leaves a question open."""
     if not isinstance(data, Mapping):
         raise invalid("config", data, "a dict of an optimizer's settings", f" {formats.READ}")
     root = plain(formats.without_layers(data))
     answers = _checked(answers, root.pop("dialect", None))
-    if "params" in root:  # Standing alone and without a rate inside, this nesting is d3rlpy's.
+    if "params" in root:  # At the top and without a rate inside, `params` is d3rlpy's nesting.
         answers = answers._replace(
             dialect=answers.dialect or registry.owner({**root, "learning_rate": 0})
         )
-    # Only a reading that succeeds has something to say.
+    # Warnings are held back, so that failed attempts issue none.
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always")
         try:
@@ -122,7 +122,7 @@ def _optimizers(root: Data, answers: Answers) -> list[Found]:
             "no key of TrainingArguments that is about the updates was found. The Trainer's are "
             f"{', '.join(transformers.DEFAULTS)}."
         )
-    if dialect is not None:  # The dialect says what the keywords lack.
+    if dialect is not None:  # The dialect's own error will say what the keywords lack.
         return [Found((), root, None, is_trainers=dialect == "transformers")]
     if registry.refusal(None, root) is None:
         raise SpecError(f"config: {_IS_A_SPEC}")
@@ -192,10 +192,7 @@ def _keywords(config: Data, found: Found, dialect: str) -> tuple[Data, list[str]
 
 def _without_settings(config: Data, dialect: str, where: str) -> tuple[Data, list[str]]:
     """The block without the settings that a program keeps among its keywords, and their paths."""
-    entries = registry.load(dialect).entries if dialect in _FLAT else {}
-    entry = next(
-        (x for k, x in entries.items() if squash(k) == squash(name_in(config) or "")), None
-    )
+    entry = registry.load(dialect).entry_for(config) if dialect in _FLAT else None
     if entry is None:
         return config, []
     known = {*entry.keys, *chain_keys(), *vocabulary.RATES, *NAME_KEYS}
@@ -221,7 +218,7 @@ def _scheduler(config: Data, found: Found, beside: Surroundings, blanks: Blanks)
 def _check_absent_rate(
     config: Data, found: Found, dialect: str, elsewhere: list[str], answers: Answers
 ) -> None:
-    """A block without a rate has its library's, unless there is a sign that it is given one."""
+    """Ask for a missing rate if the program seems to supply it. Otherwise the default applies."""
     where = shown(found.place) or "lr"
     if dialect == "d3rlpy" and found.parts:
         raise needs_rate(f"{where}: the rate is the algorithm's, and the config does not hold it.")

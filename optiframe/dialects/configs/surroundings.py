@@ -1,4 +1,4 @@
-"""What stands beside an optimizer in a file: it is taken into the spec, or named as left out."""
+"""The settings beside an optimizer in a file. Each is taken into the spec, or named as left out."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -25,11 +25,14 @@ _COMMON_WORDS = {
     *("optimizer", "optimizers", "optim", "opt", "factory", "model", "module", "trainer", "train"),
     *("training", "init", "args", "config", "params", "fit"),
 }
-"""These words of a place do not tell one optimizer from another."""
+"""The words in a place's keys that do not tell one optimizer from another."""
 
 
 class Surroundings:
-    """The settings around one optimizer. Each method takes its own; `left_out` names the rest."""
+    """The settings around one optimizer. Each method takes some, and `left_out` names the rest.
+
+    The file's other optimizers are its rivals. A setting that is named for a rival is ignored.
+    """
 
     def __init__(self, references: References, chosen: Found, others: list[Found]) -> None:
         self._references, self._root, self._chosen = references, references.root, chosen
@@ -55,16 +58,16 @@ class Surroundings:
             return False
         if key in _NAMES and squash(str(value)) == squash(str(name_in(self._keywords))):
             return False
-        if key == _ALGORITHM:  # Without a limit, its kind has no say.
+        if key == _ALGORITHM:  # The kind of clipping matters only if there is a limit.
             return value == "value" and "clip_norm" in self._keywords
         if self._decays and number(value) == 0 and vocabulary.is_a_decay(key):
-            return True  # It spares some parameters, or all.
+            return True  # A decay of 0 elsewhere spares some parameters, or all.
         if self._decays and value is False and vocabulary.switched(key) == "weight_decay":
             return True
         return None
 
     def _lead(self, place: Place) -> int:
-        """Above 0 for a place that is named for the chosen optimizer, and below 0 for another's."""
+        """A score above 0 if the place is named for this optimizer, and below 0 if for a rival."""
         if not self._rivals:
             return 1
         named = _words_of(place)
@@ -73,7 +76,10 @@ class Surroundings:
         return lead if named & ((rival - _COMMON_WORDS) or rival) else max(lead, 0)
 
     def _take(self, items: list[Item], switch: re.Pattern[str] | None = None) -> Item | None:
-        """The nearest, with its references followed. If the nearest disagree, none is taken."""
+        """Take the item with the highest `_lead`, and follow its references.
+
+        Nothing is taken if the best items disagree, or if a key that matches `switch` is false.
+        """
         if not items:
             return None
         lead = max(self._lead(item.place) for item in items)
@@ -84,7 +90,7 @@ class Surroundings:
         if off := [shown(x.place) for x in switches if x.value is False]:
             self._doubted[item.place] = f" ({', '.join(off)} may switch it off)"
             return None
-        # Beside one that is named for this optimizer, one that names none is another's.
+        # If an item is named for this optimizer, those that name no optimizer belong to a rival.
         self._used += [x.place for x in items if self._lead(x.place) in (lead, 0)]
         self._used += [x.place for x in switches]
         if not lead:
@@ -98,7 +104,7 @@ class Surroundings:
                 yield item  # `use_clip` is about the network of that name.
 
     def _keys(self, pattern: re.Pattern[str]) -> Iterator[Item]:
-        """The keys of this name, or their switches, that may be about this optimizer."""
+        """The keys that match `pattern`, with or without `use_`, and are not named for a rival."""
         for section, block in sections(self._root):
             if any(map(vocabulary.is_about_other_things, section)):
                 continue
@@ -132,7 +138,7 @@ class Surroundings:
         return data
 
     def scheduler(self) -> Item | None:
-        """The block of a torch scheduler that can be read."""
+        """Take the block of a torch scheduler that can be read, if there is one."""
         blocks = [x for x in self._items if classes.is_scheduler(x.value) and _is_readable(x.value)]
         item = self._take(blocks, _SCHEDULER_SWITCH)
         if item is None:
@@ -146,11 +152,11 @@ class Surroundings:
         return Item(item.place, block)
 
     def interval(self, scheduler: Place) -> str | None:
-        """When the file says that this scheduler is stepped, if it says one thing."""
+        """The interval that the file gives this scheduler, or None if it gives none or several."""
         keys = [x for x in self._keys(_INTERVAL) if isinstance(x.value, str)]
         beside = [x for x in keys if x.place[:-1] == scheduler[:-1]]
         named = [x for x in keys if "sched" in words(shown(x.place[-2:]))]
-        # One in another scheduler's block is that scheduler's.
+        # An interval inside another scheduler's block belongs to that scheduler.
         named = [x for x in named if not classes.path_of(at(self._root, x.place[:-1]))]
         self._used += [x.place for x in (*beside, *named)]
         values = {squash(x.value) for x in beside or named}
@@ -161,7 +167,7 @@ class Surroundings:
         return [shown(x.place) for x in self._items if x.place[-1:] and x.place[-1] in RATES]
 
     def left_out(self, keywords: Data, decays: bool, is_rate_given: bool) -> list[str]:
-        """The paths of what has not been taken, now that the optimizer has these `keywords`."""
+        """The paths of the settings that were not taken, given the optimizer's final `keywords`."""
         rates = [keywords[key] for key in RATES if key in keywords]
         self._keywords, self._decays = dict.fromkeys(RATES, *rates[:1]) | keywords, decays
         for rival in self._rivals:  # What another optimizer refers to is that optimizer's.

@@ -62,7 +62,7 @@ def _is_nested(root: Block) -> bool:
 
 
 def _valid(wanted: Data) -> Data:
-    """As much of `wanted` as makes a spec. A tuple holds a key's choices, best first."""
+    """The keys of `wanted` that make a valid spec. A tuple holds a key's choices, best first."""
     spec: Data = {"name": wanted.pop("name")}
     for key, value in wanted.items():
         for choice in value if isinstance(value, tuple) else (value,):
@@ -85,7 +85,7 @@ def _block(node: Block, key: str) -> Block:
 
 
 def _first(node: Block, *keys: str) -> Any:
-    """The first of these keys that holds a number. A whole one is given as an int."""
+    """The number under the first of these keys that has one. A whole number is given as an int."""
     found = next((x for key in keys if (x := number(node.get(key))) is not None), None)
     return int(found) if found is not None and found.is_integer() else found
 
@@ -101,14 +101,14 @@ def _betas(value: Any) -> list[float | None] | None:
 
 
 def _decay(value: Any, **more: Any) -> tuple[Any, ...]:
-    """A rule without a decay of its own needs the mode to be named."""
+    """The choices for a decay. The second names the mode, which a rule without a decay needs."""
     if not value:
         return ()
     return ({"value": value, **more} if more else value, {"value": value, "mode": "l2", **more})
 
 
 def _rate(kind: str | None, peak: Any, **shape: Any) -> tuple[Any, ...]:
-    """The schedule, or failing that its warm-up alone, or the plain rate."""
+    """The choices for a rate: the schedule, its warm-up alone, and the plain number."""
     shape = {key: x for key, x in shape.items() if x}
     warmup: Data = {key: shape[key] for key in ("warmup_steps", "unit") if key in shape}
     choices = [{"schedule": kind, "peak": peak, **shape}] if kind else []
@@ -171,7 +171,7 @@ def _timm(root: Block) -> Data:
 
 
 def _maxtext(root: Block) -> Data:
-    """What a file does not say is taken from MaxText's own base.yml."""
+    """The nearest spec to a MaxText file. Missing keys have the values of MaxText's base.yml."""
     base = {"learning_rate": 3e-5, "adam_b1": 0.9, "adam_b2": 0.95, "adam_weight_decay": 0.1}
     base |= {"warmup_steps_fraction": 0.1, "cosine_learning_rate_final_fraction": 0.1}
     base |= {"gradient_clipping_threshold": 1.0}
@@ -222,7 +222,7 @@ def _zoo(entry: Block) -> Data:
 
 
 def _any(root: Block) -> Data:
-    """The usual keys of a home-made file, wherever they stand. The outer ones come first."""
+    """The nearest spec to a home-made file, from its usual keys at any depth. Outer keys win."""
     blocks = [x for place, x in sections(root) if not any(map(is_about_other_things, place))]
     keys = {key: x for block in reversed(blocks) for key, x in block.items() if x is not None}
     names = (block.get(key) for block in blocks for key in (*NAME_KEYS, "optim", "opt", "_name"))

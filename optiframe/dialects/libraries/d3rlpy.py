@@ -17,8 +17,8 @@ from optiframe.base.fields import (
 )
 from optiframe.dialects import curves
 from optiframe.dialects.curves import curve
-from optiframe.dialects.libraries import torch
-from optiframe.dialects.table import Data, Dialect, Entry, Key, name_in
+from optiframe.dialects.libraries import torch, torch_schedulers
+from optiframe.dialects.table import Data, Dialect, Entry, Key, alike, name_in
 from optiframe.dialects.tree import Place
 from optiframe.errors import SpecError
 from optiframe.schedules import Schedule, nominal, read_value
@@ -27,7 +27,7 @@ from optiframe.spec import Spec, chain_keys
 _SCHEDULER, _CLIP, _CLASS = "lr_scheduler_factory", "clip_grad_norm", "optim_cls"
 _OF_SAVED = ("config", "observation_shape", "action_size")
 _OF_TRANSFORMERS = (_CLIP, "warmup_steps", "warmup_tokens", "final_tokens")
-"""What a Decision Transformer keeps beside its factory, by version."""
+"""The keys that a Decision Transformer keeps beside its factory, in one version or another."""
 UNDECAYED = ["bias", "norm", "embedding", "other"]
 
 
@@ -38,10 +38,7 @@ def _warmup(warmup_steps: PositiveCount, *, lr: float) -> Data:
 def _cosine(
     T_max: PositiveCount, eta_min: float = 0.0, last_epoch: int = -1, *, lr: float, path: str
 ) -> Data:
-    if last_epoch != -1:
-        raise invalid(
-            join(path, "last_epoch"), last_epoch, "-1", " The count is part of the state."
-        )
+    torch_schedulers.require_fresh(last_epoch, path)
     return curve("cosine", peak=lr, end=eta_min, steps=T_max, hold=False)
 
 
@@ -89,7 +86,7 @@ def _transformer_schedule(given: Data, native: Data) -> None:
     ramp = curve("constant", peak=lr, warmup_steps=warmup, offset=1)
     fall = curve("cosine", peak=lr, steps=max(final - warmup, 1), hold=False, min=0.1 * lr)
     fall["offset"] = warmup_end - warmup
-    # d3rlpy sets the rate after each update, so the first has the factory's.
+    # d3rlpy sets the rate after each update, so the first update has the factory's rate.
     native["lr"] = curves.joined([native["lr"], ramp, fall], [1, warmup_end]) | {"unit": "tokens"}
 
 
@@ -98,7 +95,7 @@ def _rate_key(factory: str) -> str:
 
 
 def _algorithm(config: Mapping[str, Any]) -> tuple[Place, Mapping[str, Any]]:
-    """The algorithm's own settings and their place, since 2.x nests them."""
+    """The place of the algorithm's own settings, which 2.x nests, and those settings."""
     place: Place = ()
     for key in ("config", "params"):
         if isinstance(inner := config.get(key), Mapping):
@@ -107,7 +104,7 @@ def _algorithm(config: Mapping[str, Any]) -> tuple[Place, Mapping[str, Any]]:
 
 
 def used_places(config: Mapping[str, Any]) -> list[Place]:
-    """Where an algorithm has its factories, and what belongs to one of them."""
+    """The places of an algorithm's factories, and of the keys that belong to them."""
     place, settings = _algorithm(config)
     beside = _OF_TRANSFORMERS if "optim_factory" in settings else ("warmup_steps",)
     endings = ("optim_factory", "learning_rate")
@@ -122,7 +119,7 @@ def factories_in(config: Mapping[str, Any]) -> dict[str, Data]:
         if str(key).endswith("optim_factory"):
             if not isinstance(factory, Mapping):
                 raise invalid(key, factory, "a dict with type and params")
-            # Other algorithms' warmup_steps hold back the actor, and are no schedule.
+            # Other algorithms' warmup_steps delay the actor's training, and are not a schedule.
             beside = {k: k for k in _OF_TRANSFORMERS if key == "optim_factory"}
             beside[_rate_key(key)] = "learning_rate"
             found[key] = {**factory, **{beside[k]: config[k] for k in beside if k in config}}
@@ -148,13 +145,12 @@ def _kernels_only(given: Data, native: Data) -> None:
 
 
 def _entry(name: str, **defaults: Any) -> Entry:
-    """A torch class behind a factory that has these fields."""
+    """The entry of a factory that wraps torch's class `name` and has the fields `defaults`."""
     base = torch.ENTRIES[name]
-    keys = {key: Key(default, key) for key, default in (defaults | {"weight_decay": 0.0}).items()}
+    keys = alike(**defaults, weight_decay=0.0)
     keys |= dict.fromkeys((_SCHEDULER, *_OF_TRANSFORMERS), Key(None))
-    return Entry(
-        base.rule, base.lr, keys, decay=base.decay, adjust=(_stages, _transformer_schedule)
-    )
+    adjust = (_stages, _transformer_schedule)
+    return Entry(base.rule, base.lr, keys, decay=base.decay, adjust=adjust)
 
 
 _ADAM = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False}

@@ -13,6 +13,7 @@ from optiframe.dialects.table import (
     Entry,
     Key,
     Only,
+    alike,
     drop_idle_momentum,
     require_one_decay,
     takes_nothing,
@@ -35,7 +36,7 @@ CLASSIC = {
     "SGD": Entry(
         "sgd",
         1e-2,
-        {"momentum": Key(0.0, "momentum"), "nesterov": Key(False, "nesterov")},
+        alike(momentum=0.0, nesterov=False),
         {"lr_in_momentum": True},
         adjust=(drop_idle_momentum,),
     ),
@@ -47,9 +48,7 @@ CLASSIC = {
     "RMSprop": Entry(
         "rmsprop",
         1e-3,
-        {"rho": Key(0.9, "alpha"), "momentum": Key(0.0, "momentum")}
-        | EPSILON
-        | {"centered": Key(False, "centered")},
+        {"rho": Key(0.9, "alpha"), **alike(momentum=0.0), **EPSILON, **alike(centered=False)},
         {"eps_mode": "inside", "lr_in_momentum": True},
     ),
     "Ftrl": Entry(
@@ -93,17 +92,11 @@ def _propose_muon(spec: Spec) -> Data:
 
 def _schedule_free_warmup(given: Data, native: Data) -> None:
     if steps := read(given["warmup_steps"], Count, "warmup_steps"):
-        native["lr"] = curves.shaped(
-            native["lr"],
-            lambda peak: curves.curve("constant", peak=peak, warmup_steps=steps, offset=1),
-            "learning_rate",
-        )
+        native["lr"] = curves.times_curve(native["lr"], "constant", warmup_steps=steps, offset=1)
 
 
 _LATER = {
-    "AdamW": Entry(
-        "adamw", 1e-3, ADAM | {"weight_decay": Key(4e-3, "weight_decay")}, {"eps_mode": "raw"}
-    ),
+    "AdamW": Entry("adamw", 1e-3, ADAM | alike(weight_decay=4e-3), {"eps_mode": "raw"}),
     "Lion": Entry("lion", 1e-3, BETAS | {"beta_2": Key(0.99, "betas[1]")}),
     "Lamb": Entry("lamb", 1e-3, BETAS | EPSILON),
     "Adafactor": Entry(
@@ -131,9 +124,7 @@ _LATER = {
             "muon_a": Key(3.4445, "ns_coefficients[0]"),
             "muon_b": Key(-4.775, "ns_coefficients[1]"),
             "muon_c": Key(2.0315, "ns_coefficients[2]"),
-            "momentum": Key(0.95, "momentum"),
-            "ns_steps": Key(5, "ns_steps"),
-            "nesterov": Key(True, "nesterov"),
+            **alike(momentum=0.95, ns_steps=5, nesterov=True),
             "rms_rate": Key(0.2, optional=True),
             "exclude_embeddings": Key(True),
             "exclude_layers": Key(None),
@@ -218,8 +209,11 @@ def _with_base(entry: Entry) -> Entry:
 
 
 class PolledRate(Function, frozen=True, kw_only=True):
-    """A rate callable without arguments. Its value is no function of the run, so a compiled step
-    would keep the first; a Keras optimizer takes it out of the spec, and calls it before each."""
+    """A rate that is given as a callable without arguments.
+
+    A compiled step would keep its first value. A Keras optimizer therefore takes it out of the
+    spec, and calls it before each step.
+    """
 
     def at(self, xp: Ops, clock: Clock) -> Array:
         return self.nominal

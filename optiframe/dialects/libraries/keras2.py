@@ -23,19 +23,16 @@ def _base(given: Data, native: Data) -> None:
     if native.get("eps") == 0:
         native["eps"] = 1e-7  # Keras 2 reads 0 as "the default".
     if rate := given.get("decay"):
-        native["lr"] = curves.shaped(
-            native["lr"],
-            lambda peak: curves.curve("inverse_time", peak=peak, rate=rate),
-            "learning_rate",
-        )
+        native["lr"] = curves.times_curve(native["lr"], "inverse_time", rate=rate)
 
 
 def _rmsprop_epsilon(given: Data, native: Data) -> None:
-    native["eps_mode"] = "inside" if given["momentum"] else "outside"  # Two different kernels.
+    """TensorFlow runs RMSprop by another kernel when it has momentum."""
+    native["eps_mode"] = "inside" if given["momentum"] else "outside"
 
 
 def with_base(entry: Entry) -> Entry:
-    """Add what every OptimizerV2 takes."""
+    """The entry with the keywords that every OptimizerV2 takes."""
     keys: dict[str, Key | Only] = dict.fromkeys(CLIPS, Key(None))
     keys["is_legacy_optimizer"] = Only(True, "Use the dialect keras for the newer optimizers")
     return entry.plus(keys if entry.rule == "nadam" else keys | {"decay": Key(0.0)}, _base)
@@ -53,11 +50,8 @@ ENTRIES = {name: with_base(entry) for name, entry in (CLASSIC | _OWN).items()}
 
 def nadam_decay(data: Data) -> Data:
     """Nadam's config holds `schedule_decay` under the name `decay`."""
-    if (
-        str(data.get("name")).lower() == "nadam"
-        and "decay" in data
-        and "schedule_decay" not in data
-    ):
+    is_nadam = str(data.get("name")).lower() == "nadam"
+    if is_nadam and "decay" in data and "schedule_decay" not in data:
         data["schedule_decay"] = data.pop("decay")
     return data
 
@@ -71,7 +65,7 @@ class Keras2(PollingFamily):
         return nadam_decay(super().flatten(config))
 
     def assemble(self, spec: Spec, name: str, keywords: Data) -> Data:
-        if name == "Nadam":  # It takes no schedule.
+        if name == "Nadam":  # Nadam takes no schedule.
             keywords["learning_rate"] = nominal(spec.lr)
         keywords |= write_clips(spec)
         return {"module": "keras.optimizers.legacy", "class_name": name, "config": keywords}

@@ -14,14 +14,10 @@ from optiframe.schedules import Schedule
 
 _PACKAGES = ("keras", "keras_core", "tf_keras", "tensorflow", "tensorflow_addons")
 _ENVELOPE = (
-    "class_name",
-    "config",
-    "module",
-    "registered_name",
-    "build_config",
-    "shared_object_id",
-    "__passive_serialization__",
+    *("class_name", "config", "module", "registered_name"),
+    *("build_config", "shared_object_id", "__passive_serialization__"),
 )
+"""The keys that Keras puts around an object's config."""
 _WRAPPERS = ("lookahead", "movingaverage", "swa")
 _ONLY_IN_ADDONS = (
     *("RectifiedAdam", "LazyAdam", "SGDW", "AdaBelief", "Yogi", "NovoGrad", "COCOB"),
@@ -36,7 +32,7 @@ def is_stock(cls: type) -> bool:
 
 
 def unpack(data: Mapping[str, Any], path: str = "") -> Data:
-    """The class's name under `name`, beside the config and any keys outside it."""
+    """Flatten a serialized object: its config, any keys beside it, and its class as `name`."""
     if "class_name" not in data:
         name = data.get("name")
         if not isinstance(name, str):
@@ -50,11 +46,8 @@ def unpack(data: Mapping[str, Any], path: str = "") -> Data:
     module, registered = str(data.get("module")), data.get("registered_name")
     foreign = module.partition(".")[0] not in _PACKAGES and (registered or data.get("module"))
     foreign = foreign and not (module.startswith("transformers.") and name in _FROM_TRANSFORMERS)
-    if (foreign and not str(registered).startswith("Addons>")) or package not in (
-        "",
-        "Addons",
-        "Custom",
-    ):
+    foreign = foreign and not str(registered).startswith("Addons>")
+    if foreign or package not in ("", "Addons", "Custom"):
         raise SpecError(
             f"{join(path, 'class_name')}: {data['class_name']} is a custom class, "
             "whose arithmetic is not known."
@@ -64,7 +57,7 @@ def unpack(data: Mapping[str, Any], path: str = "") -> Data:
 
 
 def _as_typed(value: Any) -> Any:
-    """0.001 for the 0.0010000000474974513 that comes back from a float32 variable."""
+    """A saved value as it was typed: 0.001 for the 0.0010000000474974513 of a float32 variable."""
     match value:
         case {"class_name": "__tensor__" | "__numpy__" | "__tuple__", "config": {"value": inner}}:
             return _as_typed(inner)
@@ -77,7 +70,7 @@ def _as_typed(value: Any) -> Any:
 
 
 def is_serialized(data: Mapping[str, Any]) -> bool:
-    """Whether it is wrapped as Keras wraps an object, or as one optimizer wraps another."""
+    """Whether the data is wrapped as Keras wraps an object, or as one optimizer wraps another."""
     if "class_name" in data:
         return "config" in data or data.keys() <= {*_ENVELOPE}
     if tfa_multi.PARTS in data:

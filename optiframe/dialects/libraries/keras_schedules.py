@@ -10,24 +10,17 @@ from optiframe.dialects.table import Dialect, tell
 from optiframe.schedules import Schedule
 
 
-def exponential(
-    initial_learning_rate: float,
-    decay_steps: PositiveCount,
-    decay_rate: float,
-    staircase: bool = False,
-) -> Data:
-    shape = {"rate": decay_rate, "period": decay_steps, "staircase": staircase}
-    return curve("exponential", peak=initial_learning_rate, **shape)
+def _periodic(kind: str) -> Callable[..., Data]:
+    def row(
+        initial_learning_rate: float,
+        decay_steps: PositiveCount,
+        decay_rate: float,
+        staircase: bool = False,
+    ) -> Data:
+        shape = {"rate": decay_rate, "period": decay_steps, "staircase": staircase}
+        return curve(kind, peak=initial_learning_rate, **shape)
 
-
-def inverse_time(
-    initial_learning_rate: float,
-    decay_steps: PositiveCount,
-    decay_rate: float,
-    staircase: bool = False,
-) -> Data:
-    shape = {"rate": decay_rate, "period": decay_steps, "staircase": staircase}
-    return curve("inverse_time", peak=initial_learning_rate, **shape)
+    return row
 
 
 def polynomial(
@@ -99,8 +92,8 @@ def noisy_linear_cosine(
 
 
 SCHEDULES: dict[str, Callable[..., Any]] = {
-    "ExponentialDecay": exponential,
-    "InverseTimeDecay": inverse_time,
+    "ExponentialDecay": _periodic("exponential"),
+    "InverseTimeDecay": _periodic("inverse_time"),
     "PolynomialDecay": polynomial,
     "PiecewiseConstantDecay": piecewise,
     "CosineDecay": cosine,
@@ -133,7 +126,7 @@ CYCLICAL = {
     "Triangular2CyclicalLearningRate": _cyclical("triangular2", "cycle"),
     "ExponentialCyclicalLearningRate": _cyclical("exp_range", "iterations"),
 }
-"""Addons' own, which any Keras optimizer may have as its rate."""
+"""Addons' schedules, which any Keras optimizer may have as its rate."""
 
 
 def warm_up(
@@ -205,14 +198,11 @@ def spell(schedule: Schedule) -> Iterator[tuple[str, Data]]:
                 case [_, (start, {"schedule": "cosine", "peak": top, **rest}), *_] if top:
                     shape = {"decay_steps": rest["steps"], "alpha": rest["end"] / top}
                     shape |= {"warmup_target": top, "warmup_steps": start}
-                    yield (
-                        "CosineDecay",
-                        {"initial_learning_rate": curves.value_at(schedule, 0)} | shape,
-                    )
+                    first = {"initial_learning_rate": curves.value_at(schedule, 0)}
+                    yield "CosineDecay", first | shape
         case "linear_cosine" | "noisy_linear_cosine":
             shape = {"decay_steps": s["steps"], "num_periods": s["periods"]}
-            shape |= {
-                k: s[k] for k in ("alpha", "beta", "initial_variance", "variance_decay") if k in s
-            }
+            same = ("alpha", "beta", "initial_variance", "variance_decay")
+            shape |= {key: s[key] for key in same if key in s}
             noisy = "Noisy" if "variance_decay" in s else ""
             yield f"{noisy}LinearCosineDecay", first | shape

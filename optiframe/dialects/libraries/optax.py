@@ -7,10 +7,7 @@ from optiframe.base.fields import invalid, rename
 from optiframe.dialects import curves
 from optiframe.dialects.libraries import optax_schedules
 from optiframe.dialects.libraries.optax_entries import ENTRIES
-from optiframe.dialects.table import (
-    Data,
-    Dialect,
-)
+from optiframe.dialects.table import Data, Dialect
 from optiframe.errors import SpecError
 from optiframe.schedules import Schedule, nominal
 from optiframe.spec import Spec
@@ -83,20 +80,19 @@ class Optax(Dialect):
 
     def assemble(self, spec: Spec, name: str, keywords: Data) -> Data:
         entry, decay, ahead = self.entries[name], spec.weight_decay, spec.lookahead
-        # A block stands for `add_decayed_weights`. Where the decay is woven into the rule, it
-        # can only go first, as an L2 term.
-        separable = decay and (decay.mode == "l2" or entry.rule not in _OWN_DECAY)
+        # A decay that is written as a block stands for `add_decayed_weights`. If the rule has the
+        # decay built in, that transformation can only go before the rule, as an L2 term.
+        separable = decay and decay.value and (decay.mode == "l2" or entry.rule not in _OWN_DECAY)
         if (
             decay
-            and decay.value
             and separable
             and (decay.mode != entry.decay or not isinstance(decay.value, float))
         ):
-            restarts = ahead and ahead.reset_state  # That would restart the decay's schedule too.
+            restarts = ahead and ahead.reset_state  # A reset restarts the decay's schedule too.
             value = nominal(decay.value) if restarts else self.write_value(decay.value)
             keywords.pop("weight_decay_rate", None)
             keywords["weight_decay"] = {"value": value, "mode": decay.mode}
-        if name == "sm3":  # It takes no schedule.
+        if name == "sm3":  # sm3 takes no schedule.
             keywords["learning_rate"] = nominal(spec.lr)
         if spec.maximize:
             keywords["maximize"] = True

@@ -1,7 +1,6 @@
 """optax's optimizers, each with its keywords and their defaults."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,21 +15,28 @@ from optiframe.dialects.table import (
     Entry,
     Key,
     Only,
+    alike,
     drop_idle_momentum,
     moves,
     require_one_decay,
     tell,
 )
-from optiframe.errors import OptiframeWarning, SpecError
+from optiframe.errors import SpecError
 from optiframe.schedules import Schedule, nominal
 from optiframe.spec import Spec
 from optiframe.stages.mask import TreeMask
 
+
+def _betas(*defaults: float) -> dict[str, Key | Only]:
+    """The keywords `b1`, `b2` and so on, which are the items of a spec's `betas`."""
+    return {f"b{i + 1}": Key(default, f"betas[{i}]") for i, default in enumerate(defaults)}
+
+
 _DTYPE = Key(None)
-_BETAS = {"b1": Key(0.9, "betas[0]"), "b2": Key(0.999, "betas[1]")}
-_EPS = {"eps": Key(1e-8, "eps")}
-_MOMENTS = {**_BETAS, **_EPS, "eps_root": Key(0.0, "eps_root")}
-_MOMENTUM = {"momentum": Key(None, "momentum"), "nesterov": Key(False, "nesterov")}
+_BETAS = _betas(0.9, 0.999)
+_EPS = alike(eps=1e-8)
+_MOMENTS = _BETAS | alike(eps=1e-8, eps_root=0.0)
+_MOMENTUM = alike(momentum=None, nesterov=False)
 
 
 def _entry(rule: str, keys: Mapping[str, Key | Only], **more: Any) -> Entry:
@@ -40,6 +46,7 @@ def _entry(rule: str, keys: Mapping[str, Key | Only], **more: Any) -> Entry:
 def _decaying(
     entry: Entry, default: float | None, mode: str = "decoupled", mask: str = "mask"
 ) -> Entry:
+    """The entry with the keyword `weight_decay`, and the keyword `mask` that limits it."""
     keys = {"weight_decay": Key(default, "weight_decay"), mask: Key(None)}
     return replace(entry.plus(keys, functools.partial(_masked, mask)), decay=mode)
 
@@ -59,16 +66,14 @@ def _masked(key: str, given: Data, native: Data) -> None:
 def _unscaled_adadelta(given: Data, native: Data) -> None:
     if native["lr"] is None:
         native |= {"lr": 1.0, "ascend": True}
-        warnings.warn(
+        tell(
             "learning_rate: without one, optax's adadelta does not negate its updates, so it "
-            "climbs the gradient unless a later transformation does. To descend, give a rate.",
-            OptiframeWarning,
-            stacklevel=2,
+            "climbs the gradient unless a later transformation does. To descend, give a rate."
         )
 
 
 def _adam(rule: str, plain: str) -> Entry:
-    """`nesterov` is all that tells adam from nadam."""
+    """The entry of adam or one of its variants. `nesterov` turns the rule `plain` into nadam."""
 
     def name(given: Data, native: Data) -> None:
         nadam = {"name": "nadam", "constant_momentum": True}
@@ -143,18 +148,13 @@ def _propose_warmup(spec: Spec) -> Data:
 def _schedule_free(
     rule: str, lr: float, decay: float | None, keys: Mapping[str, Key | Only]
 ) -> Entry:
-    shared: dict[str, Key | Only] = {
-        "weight_decay": Key(decay, "weight_decay"),
-        "weight_lr_power": Key(2.0, "weight_lr_power"),
-        "warmup_steps": Key(None),
-        "state_dtype": _DTYPE,
-    }
-    every = {**keys, **shared}
+    every = {**keys, **alike(weight_decay=decay, weight_lr_power=2.0)}
+    every |= {"warmup_steps": Key(None), "state_dtype": _DTYPE}
     return Entry(rule, lr, every, {}, "decoupled", (_schedule_free_rate,), _propose_warmup)
 
 
 def _unadapted(given: Data, native: Data) -> None:
-    """LARS without its trust ratio is SGD."""
+    """Give the parameters without a trust ratio a group of SGD, which is LARS without one."""
     if (mask := given["trust_ratio_mask"]) is None:
         return
     try:
@@ -182,7 +182,7 @@ def _propose_noise(spec: Spec) -> Data:
 
 
 def _optimism(given: Data, native: Data) -> None:
-    """Its optimism is a rate of its own."""
+    """optax's `optimism` is a rate of its own, while a spec's `beta` multiplies the rate."""
     if given["optimism"] is not None:
         rate = read(native["lr"], Positive, "learning_rate")
         native["beta"] = read(given["optimism"], NonNegative, "optimism") / rate
@@ -197,11 +197,43 @@ def _polyak(given: Data, native: Data) -> None:
     native["stops_at_minimum"] = choose(given["variant"], ("sps", "sps+"), "variant") == "sps+"
 
 
+def _propose_polyak(spec: Spec) -> Data:
+    return {"variant": "sps+" if spec.rule.to_data()["stops_at_minimum"] else "sps"}
+
+
 OTHER_NOISE = "optax's noisy_sgd and a spec draw noise of the same size, but not the same numbers"
-_OPTIMISM = {"alpha": Key(1.0, "alpha"), "beta": Key(1.0, "beta")}
+_OPTIMISM = alike(alpha=1.0, beta=1.0)
 _NESTEROV_ADAM = {**_MOMENTS, "mu_dtype": _DTYPE, "nesterov": Key(True, "nesterov")}
 _UNCLIPPED = 1e30
 _CORRECTED = Only(True, "Both moments are always corrected")
+_SLOW_MOMENT = {"b3": Key(0.9999, "beta3"), "alpha": Key(5.0, "alpha")}
+_ADADELTA = Entry(
+    "adadelta",
+    None,
+    alike(rho=0.9, eps=1e-6),
+    adjust=(_unscaled_adadelta,),
+    propose=lambda spec: {"learning_rate": None} if spec.rule.to_data()["ascend"] else {},
+)
+_ADABELIEF = _entry("adabelief", _BETAS | alike(eps=1e-16, eps_root=1e-16, nesterov=False))
+_ADAN = _entry(
+    "adan",
+    _betas(0.98, 0.92, 0.99) | alike(eps=1e-8, eps_root=1e-8),
+    fixed={"change_weight": "complement"},
+)
+_LARS = _entry(
+    "lars",
+    alike(momentum=0.9, nesterov=False)
+    | {"trust_ratio_mask": Key(None), **alike(trust_coefficient=1e-3, eps=0.0)},
+    adjust=(drop_idle_momentum, _unadapted),
+)
+_PRODIGY = Entry(
+    "prodigy",
+    1.0,
+    alike(betas=(0.9, 0.999), beta3=None, eps=1e-8)
+    | {"estim_lr0": Key(1e-6, "d0"), "estim_lr_coef": Key(1.0, "d_coef")}
+    | alike(safeguard_warmup=False),
+    {"bias_correction": True},
+)
 ENTRIES = {
     "sgd": _entry("sgd", {**_MOMENTUM, "accumulator_dtype": _DTYPE}, adjust=(drop_idle_momentum,)),
     "adam": _adam("adam", "adam"),
@@ -210,60 +242,29 @@ ENTRIES = {
     "nadamw": _decaying(_adam("nadam", "adamw"), 1e-4),
     "amsgrad": _entry(
         "adam",
-        {
-            **_MOMENTS,
-            "mu_dtype": _DTYPE,
-            "bias_correction_mu": _CORRECTED,
-            "bias_correction_nu": _CORRECTED,
-        },
+        {**_MOMENTS, "mu_dtype": _DTYPE}
+        | dict.fromkeys(("bias_correction_mu", "bias_correction_nu"), _CORRECTED),
         fixed={"amsgrad": True, "amsgrad_mode": "corrected"},
     ),
     "adamax": _entry("adamax", _BETAS | _EPS),
     "adamaxw": _decaying(_entry("adamax", _BETAS | _EPS), 1e-4),
     "radam": _entry(
-        "radam",
-        _MOMENTS | {"threshold": Key(5.0, "threshold"), "nesterov": Key(False, "nesterov")},
-        fixed={"eps_mode": "outside"},
+        "radam", _MOMENTS | alike(threshold=5.0, nesterov=False), fixed={"eps_mode": "outside"}
     ),
-    "adadelta": _decaying(
-        Entry(
-            "adadelta",
-            None,
-            {"rho": Key(0.9, "rho"), "eps": Key(1e-6, "eps")},
-            adjust=(_unscaled_adadelta,),
-            propose=lambda spec: {"learning_rate": None} if spec.rule.to_data()["ascend"] else {},
-        ),
-        0.0,
-        "l2",
-        "weight_decay_mask",
-    ),
+    "adadelta": _decaying(_ADADELTA, 0.0, "l2", "weight_decay_mask"),
     "adagrad": _entry(
-        "adagrad",
-        {
-            "initial_accumulator_value": Key(0.1, "initial_accumulator_value"),
-            "eps": Key(1e-7, "eps"),
-        },
-        fixed={"eps_mode": "inside"},
+        "adagrad", alike(initial_accumulator_value=0.1, eps=1e-7), fixed={"eps_mode": "inside"}
     ),
     "rmsprop": _entry(
         "rmsprop",
-        {
-            "decay": Key(0.9, "alpha"),
-            **_EPS,
-            "initial_scale": Key(0.0, "initial_scale"),
-            "eps_in_sqrt": Key(True),
-            "centered": Key(False, "centered"),
-            **_MOMENTUM,
-            "bias_correction": Key(False, "bias_correction"),
-        },
+        {"decay": Key(0.9, "alpha"), **alike(eps=1e-8, initial_scale=0.0), "eps_in_sqrt": Key(True)}
+        | alike(centered=False, momentum=None, nesterov=False, bias_correction=False),
         fixed={"lr_in_momentum": True},
         adjust=(drop_idle_momentum, _epsilon_place),
         propose=lambda spec: {"eps_in_sqrt": spec.rule.to_data()["eps_mode"] == "inside"},
     ),
-    "lion": _decaying(
-        _entry("lion", {**_BETAS, "b2": Key(0.99, "betas[1]"), "mu_dtype": _DTYPE}), 1e-3
-    ),
-    "lamb": _decaying(_entry("lamb", _MOMENTS | {"eps": Key(1e-6, "eps")}), 0.0, "in_trust_ratio"),
+    "lion": _decaying(_entry("lion", _betas(0.9, 0.99) | {"mu_dtype": _DTYPE}), 1e-3),
+    "lamb": _decaying(_entry("lamb", _MOMENTS | alike(eps=1e-6)), 0.0, "in_trust_ratio"),
     "adafactor": Entry(
         "adafactor",
         None,
@@ -285,27 +286,14 @@ ENTRIES = {
         (_adafactor, functools.partial(_masked, "weight_decay_mask")),
         _propose_adafactor,
     ),
-    "ademamix": _decaying(
-        _entry(
-            "ademamix",
-            {
-                **_MOMENTS,
-                "b3": Key(0.9999, "beta3"),
-                "alpha": Key(5.0, "alpha"),
-                "mu_dtype": _DTYPE,
-            },
-        ),
-        0.0,
-    ),
+    "ademamix": _decaying(_entry("ademamix", _MOMENTS | _SLOW_MOMENT | {"mu_dtype": _DTYPE}), 0.0),
     "muon": _entry(
         "muon",
         {
             "ns_coeffs": Key((3.4445, -4.775, 2.0315), "ns_coefficients"),
             "ns_steps": Key(5, "ns_steps"),
             "beta": Key(0.95, "momentum"),
-            **_EPS,
-            "nesterov": Key(True, "nesterov"),
-            "weight_decay": Key(0.0, "weight_decay"),
+            **alike(eps=1e-8, nesterov=True, weight_decay=0.0),
             "adam_b1": Key(0.9, "adamw_betas[0]"),
             "adam_b2": Key(0.999, "adamw_betas[1]"),
             "adam_weight_decay": Key(0.0),
@@ -332,48 +320,17 @@ ENTRIES = {
     "schedule_free_sgd": _schedule_free(
         "schedule_free_sgd", 1.0, None, {"b1": Key(0.9, "momentum")}
     ),
-    "adabelief": _decaying(
-        _entry(
-            "adabelief",
-            _BETAS
-            | {"eps": Key(1e-16, "eps"), "eps_root": Key(1e-16, "eps_root")}
-            | {"nesterov": Key(False, "nesterov")},
-        ),
-        None,
-        mask="weight_decay_mask",
-    ),
-    "yogi": _entry("yogi", _BETAS | {"eps": Key(1e-3, "eps")}),
+    "adabelief": _decaying(_ADABELIEF, None, mask="weight_decay_mask"),
+    "yogi": _entry("yogi", _BETAS | alike(eps=1e-3)),
     "novograd": _entry(
         "novograd",
-        _MOMENTS
-        | {"b2": Key(0.25, "betas[1]"), "eps": Key(1e-6, "eps")}
-        | {"weight_decay": Key(0.0, "weight_decay")},
+        _betas(0.9, 0.25) | alike(eps=1e-6, eps_root=0.0, weight_decay=0.0),
         decay="in_momentum",
     ),
-    "adan": _decaying(
-        _entry(
-            "adan",
-            {"b1": Key(0.98, "betas[0]"), "b2": Key(0.92, "betas[1]"), "b3": Key(0.99, "betas[2]")}
-            | _EPS
-            | {"eps_root": Key(1e-8, "eps_root")},
-            fixed={"change_weight": "complement"},
-        ),
-        0.0,
-    ),
-    "lars": _decaying(
-        _entry(
-            "lars",
-            _MOMENTUM
-            | {"momentum": Key(0.9, "momentum"), "trust_ratio_mask": Key(None)}
-            | {"trust_coefficient": Key(1e-3, "trust_coefficient"), "eps": Key(0.0, "eps")},
-            adjust=(drop_idle_momentum, _unadapted),
-        ),
-        0.0,
-        "l2",
-        "weight_decay_mask",
-    ),
-    "fromage": _entry("fromage", {"min_norm": Key(1e-6, "min_norm")}),
-    "sm3": _entry("sm3", {"momentum": Key(0.9, "momentum")} | _EPS),
+    "adan": _decaying(_ADAN, 0.0),
+    "lars": _decaying(_LARS, 0.0, "l2", "weight_decay_mask"),
+    "fromage": _entry("fromage", alike(min_norm=1e-6)),
+    "sm3": _entry("sm3", alike(momentum=0.9, eps=1e-8)),
     "sign_sgd": _entry("sign_sgd", {}),
     "signum": _entry("sign_sgd", {"beta": Key(0.9, "momentum"), "accumulator_dtype": _DTYPE}),
     "noisy_sgd": _entry(
@@ -399,32 +356,19 @@ ENTRIES = {
     "polyak_sgd": Entry(
         "polyak_sgd",
         1.0,
-        {"max_learning_rate": Key(1.0, "lr"), "scaling": Key(1.0, "scaling")}
-        | {"f_min": Key(0.0, "f_min"), "eps": Key(0.0, "eps"), "variant": Key("sps")},
+        {"max_learning_rate": Key(1.0, "lr"), **alike(scaling=1.0, f_min=0.0, eps=0.0)}
+        | {"variant": Key("sps")},
         adjust=(_polyak,),
-        propose=lambda spec: {"variant": "sps" + "+" * spec.rule.to_data()["stops_at_minimum"]},
+        propose=_propose_polyak,
         has_rate_key=False,
     ),
     "adopt": _entry(
         "adopt",
-        _BETAS
-        | {"b2": Key(0.9999, "betas[1]"), "eps": Key(1e-6, "eps"), "mu_dtype": _DTYPE}
+        {**_betas(0.9, 0.9999), "eps": Key(1e-6, "eps"), "mu_dtype": _DTYPE}
         | {"nesterov": Key(False, "nesterov"), "use_clipping": Key(True)}
         | {"clip_value_fn": Only(None, "Write the spec's clip_power")},
         adjust=(_adopt_clip,),
         propose=lambda spec: {"use_clipping": spec.rule.to_data()["clip_power"] is not None},
     ),
-    "prodigy": _decaying(
-        Entry(
-            "prodigy",
-            1.0,
-            {"betas": Key((0.9, 0.999), "betas"), "beta3": Key(None, "beta3")}
-            | _EPS
-            | {"estim_lr0": Key(1e-6, "d0"), "estim_lr_coef": Key(1.0, "d_coef")}
-            | {"safeguard_warmup": Key(False, "safeguard_warmup")},
-            {"bias_correction": True},
-        ),
-        0.0,
-        mask="weight_decay_mask",
-    ),
+    "prodigy": _decaying(_PRODIGY, 0.0, mask="weight_decay_mask"),
 }

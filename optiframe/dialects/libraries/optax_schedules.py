@@ -92,9 +92,9 @@ def _warmup_cosine(
 ) -> Data:
     data = _cosine(peak_value, decay_steps, 0.0, exponent, path=path)
     data["end"] = end_value if peak_value else 0.0
-    return data | (
-        {"warmup_start": init_value, "warmup_steps": warmup_steps} if warmup_steps else {}
-    )
+    if warmup_steps:
+        data |= {"warmup_start": init_value, "warmup_steps": warmup_steps}
+    return data
 
 
 def _warmup_exponential(
@@ -124,14 +124,12 @@ def _cosine_onecycle(
 ) -> Any:
     top = int(pct_start * transition_steps)
     if not (0 < top < transition_steps and div_factor > 0 and final_div_factor > 0):
-        raise invalid(
-            join(path, "pct_start"), pct_start, "a peak inside the cycle, and factors above 0"
-        )
+        allowed = "a peak inside the cycle, and factors above 0"
+        raise invalid(join(path, "pct_start"), pct_start, allowed)
     first = peak_value / div_factor
     up = curve("cosine", peak=first, end=peak_value, steps=top)
-    down = curve(
-        "cosine", peak=peak_value, end=first / final_div_factor, steps=transition_steps - top
-    )
+    last = first / final_div_factor
+    down = curve("cosine", peak=peak_value, end=last, steps=transition_steps - top)
     return curves.joined([up, down], [top])
 
 
@@ -169,7 +167,7 @@ SCHEDULES: dict[str, Callable[..., Any]] = {
 
 
 def spell(schedule: Schedule) -> Iterator[Data]:
-    """Calls that may give this schedule."""
+    """Calls of optax's schedules that may equal this one."""
     s = schedule.to_data()
     if s["schedule"] == "cosine" and s["warmup_steps"]:
         yield {

@@ -52,6 +52,7 @@ _KERAS_WORDS = {
     "end_learning_rate": "final_value",
     "first_decay_steps": "decay_steps",
 }
+"""The keywords of Keras's schedules that Tensorforce calls by another name."""
 _KERAS = keras_schedules.SCHEDULES | keras_schedules.RETIRED
 _OWN_KEYS = {_CLIP, "summary_labels", *meta.WRAPPER_KEYS}
 _OWN_RULES = ("natural_gradient", "evolutionary")
@@ -71,20 +72,12 @@ def _decaying(data: Data, path: str) -> Data:
     }
     if _DECAYS[decay] == "PolynomialDecay" and "final_value" not in data:
         raise SpecError(f"{join(path, 'final_value')}: missing; a {decay} decay needs it.")
-    words = {ours: theirs for theirs, ours in _KERAS_WORDS.items()}
-    words["decay_steps"] = "first_decay_steps" if decay == "cosine_restarts" else "decay_steps"
     shift = {}
-    if "num_steps" in data:  # The word of 0.6, which decays for one count more.
+    if "num_steps" in data:  # Only 0.6 has this key, and decays for one count more.
         data["num_steps"] = read(data["num_steps"], PositiveCount, join(path, "num_steps")) + 1
         shift = {"eps": _EPSILON} if after["inverse"] else {}
-    keywords = rename(data, words | {"num_steps": words["decay_steps"]}, path)
-    try:
-        shape = curves.call(_KERAS[_DECAYS[decay]], keywords, path, f"the {decay} decay")
-    except SpecError as error:
-        message = str(error)
-        for theirs, ours in _KERAS_WORDS.items():
-            message = message.replace(theirs, ours)
-        raise SpecError(message) from None
+    keywords = rename(data, _KERAS_WORDS | {"num_steps": "decay_steps"}, path)
+    shape = curves.call(_KERAS[_DECAYS[decay]], keywords, path, f"the {decay} decay", _KERAS_WORDS)
     if after != {"complement": False, "inverse": False, "scale": 1.0}:
         shape = curve("transformed", of=[shape], **after, **shift)
     return {**shape, "unit": unit}
@@ -109,7 +102,7 @@ def _process(
 
 
 def read_parameter(value: Any, path: str) -> Any:
-    """A number, or one of Tensorforce's parameter modules."""
+    """The spec's data for a number, or for one of Tensorforce's parameter modules."""
     if not isinstance(value, Mapping) or is_own_schedule(value):
         return value
     data = {key: item for key, item in value.items() if key != "summary_labels"}
@@ -123,11 +116,9 @@ def read_parameter(value: Any, path: str) -> Any:
             unit = _unit(data, path)
             return curves.call(keras_schedules.piecewise, data, path, owner) | {"unit": unit}
         case "random":
-            where = join(path, "distribution")
-            uniform = (
-                choose(data.pop("distribution", None), ("normal", "uniform"), where) == "uniform"
-            )
-            return curves.call(_uniform if uniform else _normal, data, path, owner)
+            rows: Data = {"normal": _normal, "uniform": _uniform}
+            name = choose(data.pop("distribution", None), rows, join(path, "distribution"))
+            return curves.call(rows[name], data, path, owner)
         case "ornstein_uhlenbeck":
             return curves.call(_process, data, path, owner)
     return _decaying(data if kind == "decaying" else {"decay": kind, **data}, path)
@@ -194,6 +185,7 @@ class Tensorforce(Dialect):
     default_clip: ClassVar[float | None] = 1.0
     unclipped: ClassVar[float | None] = _UNCLIPPED
     is_later: ClassVar = False
+    """Whether the version is 0.6."""
     entries: ClassVar = {name: _entry(entry) for name, entry in _ENTRIES.items()} | {
         "natural_gradient": _natural_gradient(1e-3, "max", cg_unroll_loop=HINT),
         "evolutionary": _EVOLUTIONARY,
@@ -219,13 +211,10 @@ class Tensorforce(Dialect):
         if "type" in config:
             self.find(config["type"], self.entries, "type")
         data = rename(config, {"type": "name", "optimizer": "name"}, "")
-        data["name"] = self.find(
-            data.get("name"), self.entries, "type" if "type" in config else "optimizer"
-        )
-        if data["name"] == "ranger" and data.get("lookahead") not in (None, False):
+        name_key = "type" if "type" in config else "optimizer"
+        data["name"] = self.find(data.get("name"), self.entries, name_key)
+        if data["name"] == "ranger" and data.pop("lookahead", None) not in (None, False):
             raise SpecError("lookahead: over ranger it would be a second one. Use radam instead.")
-        if data["name"] == "ranger":
-            data.pop("lookahead", None)
         if data.get(_DECAY) is not None and "weight_decay" in self.entries[data["name"]].keys:
             data.setdefault("weight_decay", None)
         looks_ahead = data["name"] == "ranger" or bool(data.get("lookahead"))
@@ -316,7 +305,7 @@ class Tensorforce06(Tensorforce):
 
 
 def _is_marked(config: Mapping[str, Any]) -> bool:
-    """Whether it has a word that only Tensorforce's optimizers use, and none foreign to them."""
+    """Whether the config has a word that only Tensorforce's optimizers use, and no foreign one."""
     kind, inner, rate = (config.get(key) for key in ("type", "optimizer", "learning_rate"))
     if kind in (*meta.CONTAINERS, *meta.STEPS, *Tensorforce.refused, *_OWN_RULES):
         return inner is not None or kind in (*_OWN_RULES, "synchronization")
@@ -352,7 +341,7 @@ _WORDS_OF = {
 
 
 def version_of(config: Mapping[str, Any]) -> str | None:
-    """The dialect of an optimizer or an agent that has a key of one version alone."""
+    """The dialect of an optimizer or an agent, if it has a key that only one version has."""
 
     def keys(data: Any) -> set[str]:
         if not isinstance(data, Mapping):

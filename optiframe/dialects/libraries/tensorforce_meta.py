@@ -1,11 +1,11 @@
-"""Tensorforce's meta-optimizers, and the wrapper's keys for them, as a spec's solvers.
+"""Tensorforce's meta-optimizers, and its wrapper's keys for them, as a spec's solvers.
 
-- `multi_step`, `subsampling_step` and `evolutionary` are the same, with other draws. A jump that
-  leaves the loss equal counts for nothing, where 0.6 goes the other way.
-- `natural_gradient`'s rate is the limit in 0.5, and in 0.6 the limit's root, which is squared here.
+- `multi_step`, `subsampling_step` and `evolutionary` are the spec's, but for the random draws. A
+  jump that leaves the loss equal counts for nothing in a spec, while 0.6 steps against it.
+- `natural_gradient`'s rate is the limit on the divergence in 0.5, and that limit's root in 0.6.
 - `optimizing_step`, `linesearch_step` and `doublecheck_step` are `line_search`, which never takes a
   step whose loss is not finite.
-- `clipping_step` is `clip_update`, or around a search or several steps, `multi_step.max_norm`.
+- `clipping_step` is `clip_update`. Around a search or several steps, it is `multi_step.max_norm`.
 """
 
 from collections.abc import Callable, Mapping
@@ -23,6 +23,7 @@ WRAPPER_KEYS = (
     *("clipping_threshold", "multi_step", "subsampling_fraction", "optimizing_iterations"),
     *("linesearch_iterations", "doublecheck_update"),
 )
+_SEARCHES = ("linesearch_step", "optimizing_step")
 _MODES = ("global_norm", "norm", "value")
 Parameter = Callable[[Any, str], Any]
 """Reads one of Tensorforce's parameters."""
@@ -50,7 +51,7 @@ def _clipping_step(threshold: Any, mode: str = "global_norm") -> Data:
 
 
 def _linesearch_step(max_iterations: Any, backtracking_factor: Any = 0.75) -> Data:
-    # The full step and one more come first.
+    # Tensorforce tries the full step and one shorter step before it counts iterations.
     trials = read(max_iterations, Count, "max_iterations") + 2
     search = {"trials": trials, "factor": backtracking_factor, "accept": "best", "undo": "never"}
     return {"line_search": search}
@@ -82,11 +83,11 @@ STEPS: dict[str, Callable[..., Data]] = {
     "doublecheck_step": _doublecheck_step,
     "clipping_step": _clipping_step,
 }
-"""From the outside in, as a spec nests them."""
+"""The meta-optimizers from the outside in, in the order in which a spec nests them."""
 
 
 def _of_wrapper(config: Data, is_later: bool) -> list[Step]:
-    """It takes the wrapper's keys out of `config`."""
+    """Take the wrapper's keys out of `config`, and return the steps that they stand for."""
     if isinstance(config.get("multi_step"), Mapping) and "steps" in config["multi_step"]:
         given = {key: config.pop(key, None) for key in WRAPPER_KEYS if key != "multi_step"}
     else:
@@ -100,16 +101,14 @@ def _of_wrapper(config: Data, is_later: bool) -> list[Step]:
     clip = step("clipping_step", "clipping_threshold", "threshold", None)
     if not is_later and given["subsampling_fraction"] == 1:
         given["subsampling_fraction"] = None  # Only 0.6 takes a whole number for rows.
-    checks = read(given["doublecheck_update"] or False, bool, "doublecheck_update")
-    return [
-        *clip * is_later,
-        *step("multi_step", "multi_step", "num_steps", 1),
-        *step("subsampling_step", "subsampling_fraction", "fraction", 1.0),
-        *clip * (not is_later),
-        *step("linesearch_step", "linesearch_iterations", "max_iterations", 0),
-        *step("optimizing_step", "optimizing_iterations", "ls_max_iterations", 0),
-        *[Step("doublecheck_step", {})] * checks,
-    ]
+    repeats = step("multi_step", "multi_step", "num_steps", 1)
+    repeats += step("subsampling_step", "subsampling_fraction", "fraction", 1.0)
+    steps = clip + repeats if is_later else repeats + clip
+    steps += step("linesearch_step", "linesearch_iterations", "max_iterations", 0)
+    steps += step("optimizing_step", "optimizing_iterations", "ls_max_iterations", 0)
+    if read(given["doublecheck_update"] or False, bool, "doublecheck_update"):
+        steps.append(Step("doublecheck_step", {}))
+    return steps
 
 
 def unwrapped(config: Data, is_later: bool) -> tuple[Data, list[Step]]:
@@ -136,7 +135,7 @@ def unwrapped(config: Data, is_later: bool) -> tuple[Data, list[Step]]:
 
 
 def solvers(steps: list[Step], parameter: Parameter, title: str, looks_ahead: bool) -> Data:
-    """The spec's keys for them."""
+    """The spec's keys for these steps, which are listed from the outside in."""
     found: dict[str, Data] = {}
     for kind, keywords in steps:
         if kind in found:
@@ -149,9 +148,8 @@ def solvers(steps: list[Step], parameter: Parameter, title: str, looks_ahead: bo
             f"{' around '.join(order)} cannot be a spec, which has, from the outside in, several "
             "steps, a subsample, one line search and a double check."
         )
-    if "doublecheck_step" in found and (
-        search := next(filter(None, map(found.get, _SEARCHES)), None)
-    ):
+    search = next((found[kind] for kind in _SEARCHES if kind in found), None)
+    if search and "doublecheck_step" in found:
         search["line_search"]["undo"] = "if_full_step_no_better"
         del found["doublecheck_step"]
     if looks_ahead and not found.keys().isdisjoint((*_SEARCHES, "doublecheck_step")):
@@ -162,11 +160,11 @@ def solvers(steps: list[Step], parameter: Parameter, title: str, looks_ahead: bo
     return _with_clip_placed(data, [*found], looks_ahead) if "clip_update" in data else data
 
 
-_SEARCHES = ("linesearch_step", "optimizing_step")
-
-
 def _with_clip_placed(data: Data, kinds: list[str], looks_ahead: bool) -> Data:
-    """`clip_update` comes before lookahead and the search. A later clip must be the call's."""
+    """Keep a clip as `clip_update`, or make it the `multi_step.max_norm` of the whole call.
+
+    `clip_update` runs before lookahead and the search, so it cannot stand for a clip around them.
+    """
     at = kinds.index("clipping_step")
     outside, inside = kinds[:at], {*kinds[at + 1 :]} - {"subsampling_step"}
     if not (inside or looks_ahead):
@@ -178,15 +176,12 @@ def _with_clip_placed(data: Data, kinds: list[str], looks_ahead: bool) -> Data:
             "call has moved, and this config does neither."
         )
     repeats = data.get("multi_step", {"steps": 1})
-    return (
-        data
-        | {"multi_step": repeats | {"max_norm": data.pop("clip_update")["value"]}}
-        | {"clip_update": None}
-    )
+    max_norm = data["clip_update"]["value"]
+    return data | {"multi_step": repeats | {"max_norm": max_norm}, "clip_update": None}
 
 
 def wrapper_keys(spec: Spec, is_later: bool) -> Data:
-    """Those that come nearest to a spec's solvers."""
+    """The wrapper's keys that come nearest to a spec's solvers."""
     keys: Data = {}
     if repeats := spec.multi_step:
         keys["multi_step"] = repeats.steps
@@ -196,7 +191,7 @@ def wrapper_keys(spec: Spec, is_later: bool) -> Data:
         keys["subsampling_fraction"] = part.rows or nominal(part.fraction or 1.0)
     if (search := spec.line_search) and search.trials > 1:
         key = "linesearch_iterations" if is_later else "optimizing_iterations"
-        keys[key] = search.trials - 1 - is_later
+        keys[key] = search.trials - (2 if is_later else 1)
     if search and is_later and search.undo != "never":
         keys["doublecheck_update"] = True
     return keys

@@ -17,6 +17,7 @@ from optiframe.base.fields import (
     read,
     refuse_unknown,
     rename,
+    spelt_by,
     squash,
 )
 from optiframe.dialects import curves
@@ -50,7 +51,7 @@ _WRAPPERS = {"Lookahead": "lookahead", "MovingAverage": "moving_average", "SWA":
 
 
 def _selectors(patterns: Any, key: str) -> list[str]:
-    """Addons searches names that end in ":0", which a spec's names do not."""
+    """A spec's selectors for Addons' patterns. Only Addons' variable names end in ":0"."""
     patterns = read(patterns or [], tuple[str, ...], key)
     return ["re:" + re.sub(r"(\(:0\)\?|:0)\$?$", "$", p) for p in patterns if p != _NOTHING]
 
@@ -73,7 +74,7 @@ def _propose_lamb(spec: Spec) -> Data:
 
 
 def _unadapted(given: Data, native: Data) -> None:
-    """LAMB without its trust ratio is AdamW."""
+    """Give the variables without a trust ratio a group of AdamW, which is LAMB without one."""
     key = "exclude_from_layer_adaptation"
     if match := _selectors(given[key] or given[_EXCLUDE], key):
         decay = native["weight_decay"] or {"value": 0.0}
@@ -134,14 +135,14 @@ def _exact_epsilon(given: Data, native: Data) -> None:
 
 
 def _norm(given: Data, native: Data) -> None:
-    """Its rate is the share of the weights that stays."""
+    """ConditionalGradient's rate is the share of the weights that stays, so 1 minus a spec's."""
     native["lr"] = 1 - read(native["lr"], Fraction, "learning_rate")
     if choose(given["ord"], ("fro", "nuclear"), "ord") == "nuclear":
         native |= {"norm": "nuclear", "eps": 1e-7}
 
 
 def _propose_norm(spec: Spec) -> Data:
-    """It takes no schedule."""
+    """ConditionalGradient takes no schedule, so it gets the nominal rate."""
     is_nuclear = spec.rule.to_data()["norm"] == "nuclear"
     return {"learning_rate": 1 - nominal(spec.lr), "ord": "nuclear" if is_nuclear else "fro"}
 
@@ -229,7 +230,7 @@ _OWN = {
     ),
 }
 ENTRIES = {name: keras2.with_base(entry) for name, entry in _OWN.items()}
-# After the base, which reads an epsilon of 0 as the default.
+# These hooks must run after the one of `with_base`, which reads an epsilon of 0 as the default.
 ENTRIES["Yogi"] = ENTRIES["Yogi"].plus({}, _exact_epsilon)
 ENTRIES["ProximalAdagrad"] = ENTRIES["ProximalAdagrad"].plus({}, _exact_epsilon)
 
@@ -243,7 +244,7 @@ def read_wrappers(chain: Data) -> Data:
     if isinstance(block := chain.get("moving_average"), Mapping):
         block = rename(block, {"average_decay": "decay"}, "moving_average")
         updates = read(block.pop("num_updates", None), Count | None, "moving_average.num_updates")
-        if updates is not None:  # Not a counter: it caps the decay once.
+        if updates is not None:  # Addons never advances it, so it is a fixed cap on the decay.
             decay = read(block.get("decay", 0.99), Fraction, "moving_average.average_decay")
             block["decay"] = min(decay, (1 + updates) / (10 + updates))
         chain["moving_average"] = block
@@ -255,7 +256,7 @@ def write_wrappers(spec: Spec) -> dict[str, Data]:
     blocks: dict[str, Data] = {}
     if ahead := spec.lookahead:
         blocks["lookahead"] = {"sync_period": ahead.period, "slow_step_size": ahead.step_size}
-    if (average := spec.moving_average) and (spec.name != "nadam"):  # Addons raises over Nadam.
+    if (average := spec.moving_average) and (spec.name != "nadam"):  # Addons' fails on Nadam.
         blocks["moving_average"] = {
             "average_decay": nominal(average.decay),
             "start_step": max(average.start_step, int(average.init == "first")),
@@ -287,15 +288,13 @@ class Addons(keras2.Keras2):
         refuse_unknown(data, [tfa_multi.PARTS], "", f"Addons' {tfa_multi.NAME}")
         return tfa_multi.read_parts(data.get(tfa_multi.PARTS))
 
-    def in_own_words(self, message: str, config: Mapping[str, Any]) -> str:
-        return (
-            message if tfa_multi.PARTS in unpack(config) else super().in_own_words(message, config)
-        )
+    def keyword_for(self, path: str, config: Mapping[str, Any]) -> str:
+        return path if tfa_multi.PARTS in unpack(config) else super().keyword_for(path, config)
 
     def flatten(self, config: Data) -> Data:
         data = super().flatten(config)
         name = squash(str(data.get("name")))
-        if wrapper := next((w for w in _WRAPPERS if squash(w) == name), None):
+        if wrapper := spelt_by(name, _WRAPPERS):
             return self._unwrap(wrapper, data)
         if name == squash(EXTENDED):
             data["name"] = unpack({"name": config.get("config", {}).get("name")}).get("name")

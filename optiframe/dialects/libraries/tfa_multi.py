@@ -14,7 +14,7 @@ _OF_A_GROUP = ("lr", "weight_decay")
 
 
 def read_parts(parts: Any) -> Data:
-    """A variable that no part lists is not trained."""
+    """The spec's data for a MultiOptimizer's parts. A variable that no part lists is frozen."""
     if not (isinstance(parts, list) and parts and all(map(_is_part, parts))):
         raise invalid(PARTS, parts, "a list of dicts, each with an optimizer and its weights")
     specs = [Spec({"dialect": "tfa", **part["optimizer"]}) for part in parts]

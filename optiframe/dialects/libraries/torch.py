@@ -6,7 +6,7 @@ from typing import Any
 from optiframe.base.fields import NonNegative, read, rename
 from optiframe.dialects import curves
 from optiframe.dialects.libraries import torch_schedulers
-from optiframe.dialects.table import HINT, Data, Dialect, Entry, Key, Only
+from optiframe.dialects.table import HINT, Data, Dialect, Entry, Key, Only, alike
 from optiframe.errors import SpecError
 from optiframe.rules import RULES
 from optiframe.schedules import Schedule, nominal
@@ -57,7 +57,7 @@ def _propose_muon(spec: Spec) -> Data:
 
 
 def _drop_usual_max_eval(given: Data, native: Data) -> None:
-    """torch fills it in."""
+    """torch fills in `max_eval` when it is not given, so that value is read as null."""
     if type(given["max_iter"]) is int and given["max_eval"] == usual_max_eval(given["max_iter"]):
         native["max_eval"] = None
 
@@ -71,14 +71,8 @@ def _entry(rule: str, lr: float, keys: Mapping[str, Key | Only], **more: Any) ->
     }
     if keys.get("decoupled_weight_decay") is _DECOUPLED:
         more |= {"adjust": (_decouple,), "propose": _propose_decoupled}
-    return Entry(rule, lr, {**keys, **shared, **keys}, **{"decay": "l2", **more}).plus(
-        {}, _schedule
-    )
-
-
-def _same(**defaults: Any) -> dict[str, Key | Only]:
-    """Keywords that a spec spells as torch does."""
-    return {name: Key(default, name) for name, default in defaults.items()}
+    entry = Entry(rule, lr, {**keys, **shared, **keys}, **{"decay": "l2", **more})
+    return entry.plus({}, _schedule)
 
 
 _OF_EXECUTION: dict[str, Key | Only] = {
@@ -86,17 +80,17 @@ _OF_EXECUTION: dict[str, Key | Only] = {
     **dict.fromkeys(("foreach", "fused", "capturable"), HINT),
 }
 _DECOUPLED = Key(False)
-_MOMENTS = _same(betas=(0.9, 0.999), eps=1e-8)
-_ADAM = _MOMENTS | _same(amsgrad=False)
+_MOMENTS = alike(betas=(0.9, 0.999), eps=1e-8)
+_ADAM = _MOMENTS | alike(amsgrad=False)
 
 ENTRIES = {
-    "SGD": _entry("sgd", 1e-3, _same(momentum=0.0, dampening=0.0, nesterov=False)),
+    "SGD": _entry("sgd", 1e-3, alike(momentum=0.0, dampening=0.0, nesterov=False)),
     "Adam": _entry("adam", 1e-3, _ADAM | {"decoupled_weight_decay": _DECOUPLED}),
     "AdamW": _entry(
         "adamw",
         1e-3,
         _ADAM
-        | _same(weight_decay=1e-2)
+        | alike(weight_decay=1e-2)
         | {"decoupled_weight_decay": Only(True, "AdamW's value is weight_decay")},
         decay="decoupled",
     ),
@@ -104,18 +98,18 @@ ENTRIES = {
     "NAdam": _entry(
         "nadam",
         2e-3,
-        _MOMENTS | _same(momentum_decay=4e-3) | {"decoupled_weight_decay": _DECOUPLED},
+        _MOMENTS | alike(momentum_decay=4e-3) | {"decoupled_weight_decay": _DECOUPLED},
     ),
     "RAdam": _entry("radam", 1e-3, _MOMENTS | {"decoupled_weight_decay": _DECOUPLED}),
-    "Adadelta": _entry("adadelta", 1.0, _same(rho=0.9, eps=1e-6)),
+    "Adadelta": _entry("adadelta", 1.0, alike(rho=0.9, eps=1e-6)),
     "Adagrad": _entry(
-        "adagrad", 1e-2, _same(lr_decay=0.0, initial_accumulator_value=0.0, eps=1e-10)
+        "adagrad", 1e-2, alike(lr_decay=0.0, initial_accumulator_value=0.0, eps=1e-10)
     ),
-    "RMSprop": _entry("rmsprop", 1e-2, _same(alpha=0.99, eps=1e-8, momentum=0.0, centered=False)),
+    "RMSprop": _entry("rmsprop", 1e-2, alike(alpha=0.99, eps=1e-8, momentum=0.0, centered=False)),
     "Adafactor": Entry(
         "adafactor",
         1e-2,
-        _same(beta2_decay=-0.8, eps=(None, 1e-3), d=1.0, weight_decay=0.0, maximize=False)
+        alike(beta2_decay=-0.8, eps=(None, 1e-3), d=1.0, weight_decay=0.0, maximize=False)
         | {"foreach": HINT, "lr_scheduler": Key(None)},
         decay="decoupled",
         adjust=(_adafactor_eps, _schedule),
@@ -123,32 +117,32 @@ ENTRIES = {
     "Muon": Entry(
         "muon",
         1e-3,
-        _same(weight_decay=0.1, momentum=0.95, nesterov=True, eps=1e-7, ns_steps=5)
-        | _same(ns_coefficients=(3.4445, -4.775, 2.0315))
+        alike(weight_decay=0.1, momentum=0.95, nesterov=True, eps=1e-7, ns_steps=5)
+        | alike(ns_coefficients=(3.4445, -4.775, 2.0315))
         | {"adjust_lr_fn": Key(None), "lr_scheduler": Key(None)},
         {"ns_precision": "bfloat16", "orthogonalize": "matrices"},
         "decoupled",
         (_muon_scale, _schedule),
         _propose_muon,
     ),
-    "ASGD": _entry("asgd", 1e-2, _same(lambd=1e-4, alpha=0.75, t0=1e6)),
+    "ASGD": _entry("asgd", 1e-2, alike(lambd=1e-4, alpha=0.75, t0=1e6)),
     "Rprop": Entry(
         "rprop",
         1e-2,
-        _same(etas=(0.5, 1.2), step_sizes=(1e-6, 50), maximize=False) | _OF_EXECUTION,
+        alike(etas=(0.5, 1.2), step_sizes=(1e-6, 50), maximize=False) | _OF_EXECUTION,
     ),
     "LBFGS": Entry(
         "lbfgs",
         1,
-        _same(max_iter=20, max_eval=None, tolerance_grad=1e-7, tolerance_change=1e-9)
-        | _same(history_size=100, line_search_fn=None)
+        alike(max_iter=20, max_eval=None, tolerance_grad=1e-7, tolerance_change=1e-9)
+        | alike(history_size=100, line_search_fn=None)
         | {"lr_scheduler": Key(None)},
         adjust=(_drop_usual_max_eval, _schedule),
     ),
     "SparseAdam": Entry(
         "lazyadam",
         1e-3,
-        _MOMENTS | _same(maximize=False) | {"lr_scheduler": Key(None)},
+        _MOMENTS | alike(maximize=False) | {"lr_scheduler": Key(None)},
         adjust=(_schedule,),
     ),
 }

@@ -14,7 +14,7 @@ from optiframe.base.fields import (
     choose,
     invalid,
     join,
-    squash,
+    spelt_by,
 )
 from optiframe.dialects import curves
 from optiframe.dialects.curves import Data, curve
@@ -59,7 +59,7 @@ def _linear(
 ) -> Data:
     if not start_factor:
         raise invalid(join(path, "start_factor"), start_factor, "a number above 0, as torch does")
-    if end_factor == 1:  # As a warm-up, so that the nominal rate is the optimizer's.
+    if end_factor == 1:  # Written as a warm-up, its nominal rate is the optimizer's.
         return curve("constant", peak=lr, warmup_start=lr * start_factor, warmup_steps=total_iters)
     return curve("linear", peak=lr * start_factor, end=lr * end_factor, steps=total_iters)
 
@@ -94,7 +94,7 @@ def _sequential(schedulers: Any, milestones: tuple[Count, ...], *, lr: float, pa
 
 
 def _chained(schedulers: Any, *, lr: float, path: str) -> Data:
-    # The others read the optimizer's first rate, so in a chain they are no factors.
+    # Only `_FACTORS` multiply the current rate. The others start from the optimizer's first rate.
     return curve("product", of=[lr, *_read_all(schedulers, 1.0, path, _FACTORS)])
 
 
@@ -142,13 +142,14 @@ def _cyclic(
     if scale_fn is not None:
         raise SpecError(f"{join(path, 'scale_fn')}: a function cannot be read. {_ATTACH}")
     shape = curve("cyclic", step_size_up=step_size_up, step_size_down=step_size_down, mode=mode)
-    shape |= {"gamma": gamma} if mode == "exp_range" else {}
+    if mode == "exp_range":
+        shape["gamma"] = gamma
     momentum = shape | {"base": max_momentum, "peak": base_momentum}
     return shape | {"base": base_lr, "peak": max_lr}, momentum if cycle_momentum else None
 
 
 CYCLES: dict[str, Callable[..., Any]] = {"OneCycleLR": _one_cycle, "CyclicLR": _cyclic}
-"""Each gives the schedules of the rate and of the momentum, and has no use for the first rate."""
+"""These rows return schedules for the rate and the momentum, and ignore the optimizer's rate."""
 _ATTACH = "Leave it out, and attach it to the optimizer that to_torch returns."
 _FACTORS: dict[str, Callable[..., Any]] = {
     "StepLR": _step,
@@ -182,17 +183,22 @@ def read(data: Any, lr: float, path: str, table: Mapping[str, Any] = SCHEDULERS)
         raise invalid(path, data, "a dict with the scheduler's name and keywords")
     keywords = dict(data)
     name = keywords.pop("name", None)
-    for known, reason in _REFUSED.items():
-        if squash(str(name)) == squash(known):
-            raise SpecError(f"{path}: {known} cannot be a spec's schedule: {reason}. {_ATTACH}")
-    if (last := keywords.pop("last_epoch", -1)) != -1:
-        raise invalid(join(path, "last_epoch"), last, "-1", " The count is part of the state.")
+    if known := spelt_by(name, _REFUSED):
+        reason = _REFUSED[known]
+        raise SpecError(f"{path}: {known} cannot be a spec's schedule: {reason}. {_ATTACH}")
+    require_fresh(keywords.pop("last_epoch", -1), path)
     name = choose(name, table, join(path, "name"))
     return curves.call(table[name], keywords, path, f"torch's {name}", lr=lr)
 
 
+def require_fresh(last_epoch: Any, path: str) -> None:
+    if last_epoch != -1:
+        hint = " The count is part of the state."
+        raise invalid(join(path, "last_epoch"), last_epoch, "-1", hint)
+
+
 def read_with_momentum(data: Any, lr: float, path: str) -> tuple[Any, Data | None]:
-    """`read`, and the momentum's schedule if the scheduler moves that too."""
+    """The schedules of the rate and, if the scheduler moves it too, of the momentum."""
     interval = "step"
     if isinstance(data, Mapping):
         data = dict(data)
@@ -230,7 +236,7 @@ def write(schedule: Schedule) -> tuple[float, Data] | None:
         for within, call in _spell(part, lr)
         if start + within < end
     ]
-    if len(calls) == 2 and calls[0][1]["name"] == "LinearLR":  # It holds its last value itself.
+    if len(calls) == 2 and calls[0][1]["name"] == "LinearLR":  # It holds its last value anyway.
         alone = calls[0][1]
         if curves.reads_as(lambda: read(alone, lr, ""), schedule):
             return lr, alone
@@ -266,10 +272,8 @@ def _spell(part: Schedule, lr: float) -> Iterator[tuple[int, Data]]:
     elif isinstance(part, Piecewise):
         ratios = {round(b / a, 14) if a else 0.0 for a, b in itertools.pairwise(part.values)}
         if len(ratios) == 1 and part.values[0] == lr:
-            yield (
-                0,
-                {"name": "MultiStepLR", "milestones": [*part.boundaries], "gamma": ratios.pop()},
-            )
+            shape = {"milestones": [*part.boundaries], "gamma": ratios.pop()}
+            yield 0, {"name": "MultiStepLR", **shape}
         else:
             yield from zip((0, *part.boundaries), map(held, part.values), strict=True)
     elif part.kind in ("step", "exponential") and (power := curves.as_power(part)):

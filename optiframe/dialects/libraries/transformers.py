@@ -11,15 +11,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from optiframe.base.fields import (
-    Beta,
-    Fraction,
-    NonNegative,
-    Period,
-    choose,
-    invalid,
-    read,
-)
+from optiframe.base.fields import Beta, Fraction, NonNegative, Period, choose, invalid, read
 from optiframe.dialects import vocabulary
 from optiframe.dialects.leftovers import Judge, Leftovers
 from optiframe.dialects.libraries import keras2
@@ -49,7 +41,7 @@ DEFAULTS: Data = {
     "max_steps": -1,
 }
 UNDECAYED_NAMES = r"(?i)bias|layernorm|rmsnorm|(^|[._/])norm($|[./])"
-"""The Trainer spares these, and every parameter of an `nn.LayerNorm`."""
+"""The Trainer does not decay parameters with these names, nor any of an `nn.LayerNorm`."""
 UNDECAYED = ("norm", f"re:{UNDECAYED_NAMES}")
 _ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused")
 _WITH_ARGS = {
@@ -74,7 +66,7 @@ _BY_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 _FOREIGN = {"optimizer": "optim"} | dict.fromkeys(
     ("lr_scheduler", "scheduler"), "lr_scheduler_type"
 )
-"""Other programs' keys, each with the Trainer's own."""
+"""Keys of other programs, each with the Trainer's key for the same thing."""
 _MARKS = ("lr_scheduler_type", "per_device_train_batch_size", "optim_args")
 _BEFORE_5_3 = (
     *("_n_gpu", "adafactor", "dispatch_batches", "evaluation_strategy", "fp16_backend"),
@@ -89,14 +81,15 @@ _BEFORE_5_3 = (
 )
 """Keys that were gone by 5.3, the first version to pass `optim_args` to torch's classes."""
 _SINCE_5 = ("enable_jit_checkpoint", "train_sampling_strategy")
-"""From version 5 on, a `warmup_ratio` replaces `warmup_steps`. Before, it gave way to them."""
+"""Keys that came with version 5, where `warmup_ratio` wins over `warmup_steps`. Before, it lost."""
 
 
 def is_marked(config: Mapping[str, Any]) -> bool:
-    """Whether it has the Trainer's own words, and does not name its optimizer in another way."""
-    count = sum(key in config for key in _MARKS) + 2 * (config.get("optim") in _ADAMW)
-    count += any(key in config for key in ("learning_rate", "warmup_ratio", "max_steps"))
-    return count > 1 and all(config.get(key) is None for key in (*_FOREIGN, "lr"))
+    """Whether the config has the Trainer's own keys, and names its optimizer in no other way."""
+    marks = sum(key in config for key in _MARKS)
+    has_common_key = any(key in config for key in ("learning_rate", "warmup_ratio", "max_steps"))
+    is_sure = config.get("optim") in _ADAMW or marks > 1 or (marks == 1 and has_common_key)
+    return is_sure and all(config.get(key) is None for key in (*_FOREIGN, "lr"))
 
 
 def count_keys(config: Mapping[str, Any]) -> int:
@@ -108,7 +101,7 @@ def count_keys(config: Mapping[str, Any]) -> int:
 def own_keys(config: Mapping[str, Any]) -> Data:
     """The keys that are read: the Trainer's, those that tell its version, and a spec's own."""
     own = {*DEFAULTS, *_BEFORE_5_3, *_SINCE_5, *chain_keys()}
-    if not isinstance(config.get("precision"), Mapping):  # Scripts name their dtype so.
+    if not isinstance(config.get("precision"), Mapping):  # Scripts use this key for a dtype.
         own.remove("precision")
     # `to_sanitized_dict`, which loggers save, writes None as text.
     return {key: None if x == "None" else x for key, x in config.items() if key in own}
@@ -130,7 +123,7 @@ def without_metric(config: Data, place: Place) -> tuple[Data, list[str]]:
 
 
 def judge(config: Mapping[str, Any], home: Place) -> Judge:
-    """What counts among the other keys of a file whose arguments, at `home`, are `config`."""
+    """A judge of a file's other keys. `config` holds its arguments, which stand at `home`."""
 
     def counts(place: Place, value: Any) -> bool | None:
         key = place[-1]
@@ -150,7 +143,7 @@ def judge(config: Mapping[str, Any], home: Place) -> Judge:
 
 
 def _undoes_a_default(key: Any, value: Any, config: Mapping[str, Any]) -> bool:
-    """Unless told otherwise, the Trainer clips and lets the rate fall, so an off switch counts."""
+    """Whether the key turns off clipping or the schedule, which the Trainer has by default."""
     if value is None or not is_idle(key, value):
         return False
     if vocabulary.is_a_clip(key):
@@ -160,9 +153,9 @@ def _undoes_a_default(key: Any, value: Any, config: Mapping[str, Any]) -> bool:
 
 
 def meant_by(key: Any) -> str | None:
-    """The Trainer's key for which this one may be a slip."""
+    """The Trainer's key that this key may be a mistake for."""
     near = difflib.get_close_matches(str(key), DEFAULTS, n=1, cutoff=0.86)
-    slips = (x for x in near if not str(key).endswith(f"_{x}"))  # As `kl_warmup_steps` is none.
+    slips = (x for x in near if not str(key).endswith(f"_{x}"))  # `kl_warmup_steps` is no typo.
     return _FOREIGN.get(key) or next(slips, None)
 
 
@@ -171,7 +164,7 @@ def with_suggestion(name: str, key: Any) -> str:
 
 
 def as_torch(config: Mapping[str, Any]) -> Data:
-    """The same optimizer in the dialect `torch`."""
+    """The config, in the dialect `torch`, of the optimizer that the Trainer builds."""
     own = own_keys(config)
     others = Leftovers(References(config), (), [(key,) for key in own], judge(own, ()))
     left_out = [with_suggestion(str(item), item.place[0]) for item in others]
@@ -191,18 +184,15 @@ def as_torch(config: Mapping[str, Any]) -> Data:
     calls = "gradient_accumulation_steps"
     data["accumulate"] = read(given[calls], Period, calls)
     tell_of_accumulation(calls, data["accumulate"])
-    for ours, theirs in (
-        ("lr", "learning_rate"),
-        ("clip_norm", "max_grad_norm"),
-        ("accumulate", calls),
-    ):
+    twins = {"lr": "learning_rate", "clip_norm": "max_grad_norm", "accumulate": calls}
+    for ours, theirs in twins.items():
         if ours in chain and theirs in config:
             raise SpecError(f"{ours}: given twice, also as {theirs}.")
     return data | {"lr_scheduler": _scheduler(given)} | chain
 
 
 def _optimizer(given: Data, old_key: str | None) -> Data:
-    """`old_key` is a key of the config that only versions before 5.3 have."""
+    """The torch class and its keywords. `old_key`, if any, shows a version before 5.3."""
     name = "adafactor" if given["adafactor"] else getattr(given["optim"], "value", given["optim"])
     hint = " The others have arithmetic that a spec lacks."
     if name not in (known := (*_ADAMW, *_WITH_ARGS)):
@@ -277,7 +267,7 @@ def undecayed(model: Any) -> list[Any]:
 _EXCLUDE, _INCLUDE = "exclude_from_weight_decay", "include_in_weight_decay"
 _UNSAID: Any = object()
 _USUAL = ("LayerNorm", "layer_norm", "bias")
-"""What `create_optimizer` excludes. It always gives the optimizer a schedule."""
+"""The names that `create_optimizer` excludes. Its optimizers always have a schedule."""
 
 
 def _exclude(given: Data, native: Data) -> None:

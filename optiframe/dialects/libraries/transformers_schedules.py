@@ -89,7 +89,7 @@ def _floored_from_a_rate(
     lr: float,
     path: str,
 ) -> Any:
-    """It runs one count ahead of the others."""
+    """The floored cosine with a first rate for its warm-up. It counts from 1, unlike the others."""
     warmup, floor = num_warmup_steps, (num_cycles, min_lr, min_lr_rate)
     if warmup_lr_rate is None or not warmup:
         return _floored(warmup, num_training_steps, *floor, lr=lr, path=path) | {"offset": 1}
