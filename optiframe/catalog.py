@@ -31,7 +31,7 @@ def kinds() -> dict[str, Mapping[str, Any]]:
 
 
 def options(cls: type[Options], without: Iterable[type[Options]] = ()) -> list[str]:
-    """Each as `key: default`, with its other choices. Not those that `without` has alike."""
+    """Each option as `key: default/other/choices`, but not those that `without` has too."""
     known = {x for other in without for x in options(other)}
     found = (_option(field) for field in fields_of(cls))
     return [x for x in found if x not in known]
@@ -41,17 +41,13 @@ def _option(field: Any) -> str:
     if field.required:
         return str(field.name)
     kind = type_of(field.type)
-    choices = (
-        x
-        for k in getattr(kind, "types", [kind])
-        if isinstance(k, types.LiteralType)
-        for x in k.values
-    )
+    literals = (x for x in getattr(kind, "types", [kind]) if isinstance(x, types.LiteralType))
+    choices = (value for literal in literals for value in literal.values)
     return f"{field.name}: " + "/".join(map(shown, dict.fromkeys([field.default, *choices])))
 
 
 def shown(value: Any) -> str:
-    """As YAML, with short numbers."""
+    """The value as YAML, with short numbers."""
     if isinstance(value, tuple):
         return f"[{','.join(map(shown, value))}]"
     if isinstance(value, float):
@@ -64,7 +60,8 @@ def described(entry: Any) -> str:
         return re.sub(r"# yaml-language-server.*", "", entry).strip()
     if isinstance(entry, Dialect):
         lines = [f"Optimizers: {', '.join(entry.entries)}"]
-        lines += [f"Schedules: {', '.join(entry.schedules)}"] * bool(entry.schedules)
+        if entry.schedules:
+            lines.append(f"Schedules: {', '.join(entry.schedules)}")
         return "\n".join([*lines, *(f"Refused: {x}: {why}" for x, why in entry.refused.items())])
     own, *bases = (cls for cls in entry.__mro__ if _adds(cls))
     texts = [inspect.cleandoc(own.__doc__)]
@@ -73,11 +70,12 @@ def described(entry: Any) -> str:
     if issubclass(entry, Rule):
         decay = f"weight_decay: {shown(entry.default_decay)}, {entry.decay_mode or 'needs a mode'}"
         listed = [f"lr: {shown(entry.default_lr)}", *listed]
-        listed += [] if issubclass(entry, LossRule) else [decay]
+        if not issubclass(entry, LossRule):
+            listed.append(decay)
     return "\n\n".join([*texts, "\n".join(f"  {x}" for x in listed)]).rstrip()
 
 
 def _adds(cls: type) -> bool:
-    """Whether its docstring says more than what all of its kind share."""
+    """Whether the class has a docstring of its own, beyond that of its kind's base class."""
     is_base = cls in (Rule, LossRule, Schedule, Stage, Solver)
     return bool(cls.__doc__) and issubclass(cls, Options) and cls is not Options and not is_base

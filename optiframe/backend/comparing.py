@@ -1,4 +1,8 @@
-"""A person's own optimizer at work on stand-ins for their parameters, as `compare` runs it."""
+"""What `compare` needs of a backend: a user's optimizer that runs on stand-in parameters.
+
+To skip ahead in a run is sound only if every count of the optimizer moves. `Counts` finds the
+counts in its declared state, and `python_numbers` shows whether it keeps any elsewhere.
+"""
 
 import functools
 import inspect
@@ -15,9 +19,9 @@ from optiframe.spec import Spec
 FLOAT64 = float(np.finfo(np.float64).eps)
 NEEDS_LOSS = "needs the loss, and a comparison has only gradients"
 WATCHED = 8
-"""For so many steps, an optimizer is watched for numbers that it keeps outside its state."""
+"""For this many steps, an optimizer is watched for numbers that it keeps outside its state."""
 LONGEST_PERIOD = 256
-"""`Counts` misses a count that rises less often than once in so many steps."""
+"""`Counts` misses a count that rises less often than once in this many steps."""
 _DEPTH = 6
 
 
@@ -29,29 +33,29 @@ class Habits(NamedTuple):
     embedding: str
     gain: str
     shift: str
-    """A norm's bias."""
+    """The name of a norm's bias."""
     outputs_first: bool
 
 
 class StandIns(NamedTuple):
-    """Parameters to make in float64. They may be smaller than the model's."""
+    """The float64 parameters that a backend is to make. They may be smaller than the model's."""
 
     infos: Sequence[ParamInfo]
     weights: Sequence[np.ndarray]
     untrained: Container[str] = ()
     model: Any = None
-    """What `infos` describes, if it is of this framework."""
+    """The model that `infos` describes, if it is of this framework."""
     make: Callable[[], Any] | None = None
-    """Gives the optimizer again, and may spare copying it."""
+    """A function that makes the optimizer anew, which spares copying it."""
     positions: Sequence[int] | None = None
-    """Those of `infos` among the model's parameters, if some of these are left out."""
+    """The positions of `infos` among the model's parameters, if some are left out."""
     memo: dict[str, Any] | None = None
-    """It lasts for all runs of this optimizer in one comparison, and may hold compiled code."""
+    """A cache, as for compiled code, that lasts for all runs of this side in one comparison."""
     steps: int = 0
-    """About how many will be made, which tells whether compiling pays."""
+    """About how many steps will be made, which tells whether compiling pays."""
 
     def chosen(self, of_model: Sequence[Any]) -> Sequence[Any]:
-        """From an item for each of the model's parameters to one for each of `infos`."""
+        """Picks the items of `infos` from a list with one for each of the model's parameters."""
         return of_model if self.positions is None else [of_model[i] for i in self.positions]
 
 
@@ -61,7 +65,7 @@ def _never(steps: int) -> bool:
 
 class Running(NamedTuple):
     step: Callable[[Sequence[np.ndarray]], None]
-    """Takes a gradient for each of the stand-ins."""
+    """Makes a step, given a gradient for each stand-in."""
     weights: Callable[[], Sequence[np.ndarray]]
     reading: Spec | None
     """The spec that its settings tell before the first step, if they can be read."""
@@ -69,24 +73,24 @@ class Running(NamedTuple):
     library: str | None
     """The dialect of its keywords, unless it is optiframe's own."""
     rounding: float = FLOAT64
-    """Of the weights."""
+    """The machine epsilon of the weights."""
     is_whole: bool = False
-    """`reading` tells all that it does: no hook or other code of the user's has a say."""
+    """Whether `reading` tells all that the optimizer does, so no hook or user's code has a say."""
     averaging: Spec | None = None
     """Where there is no `reading`, a spec with its moving average, if that much is known."""
     skip: Callable[[int], bool] = _never
-    """Moves its counts on by so many steps, or returns False if that would not be sound."""
+    """Moves the counts on by a number of steps. It returns False if that would not be sound."""
     skips_slowly: bool = False
-    """A skip takes time in proportion to its length."""
+    """Whether a skip takes time in proportion to its length."""
     advance: Callable[..., None] | None = None
-    """As `Optimizer.advance`, if it is optiframe's own."""
+    """The optimizer's `advance`, if it is optiframe's own."""
     average: Callable[[], Sequence[np.ndarray]] | None = None
     length: float = math.inf
     """The number of steps after which it refuses to go on."""
 
 
 class Counts:
-    """Finds the numbers in a state that change by one amount in every k-th step."""
+    """Finds the counts in a state: the numbers that gain a fixed amount in every k-th step."""
 
     def __init__(self, read: Callable[[], Mapping[Any, float]]) -> None:
         self._read, self._steps = read, 0
@@ -98,7 +102,7 @@ class Counts:
         self._steps += 1
 
     def skip(self, steps: int) -> dict[Any, float]:
-        """What each count gains in so many further steps."""
+        """What each count gains in this many further steps."""
         before, self._steps = self._steps, self._steps + steps
         paces = self._paces.items()
         return {key: gain * (self._steps // k - before // k) for key, (gain, k) in paces}

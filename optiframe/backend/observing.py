@@ -16,11 +16,11 @@ Loss = Callable[..., Any]
 
 class Layer(NamedTuple):
     name: str
-    """As the names of its parameters begin."""
+    """The prefix of its parameters' names."""
     title: str
     """The name of its class."""
     params: Sequence[str] = ()
-    """The names of all that it holds, those of its inner layers included."""
+    """The names of its parameters, including those of its inner layers."""
     settings: Mapping[str, Any] = {}
     """Plain data, under those of these keys that apply:
 
@@ -41,7 +41,7 @@ class Layer(NamedTuple):
 class Value(NamedTuple):
     array: np.ndarray
     gradient: np.ndarray | None = None
-    """Of an input, only the share that comes through its layer. None if none was seen."""
+    """None if no gradient was seen. An input's has only the share that comes through its layer."""
 
 
 class Call(NamedTuple):
@@ -62,7 +62,7 @@ class Tap:
     arrays: list[np.ndarray] = dataclasses.field(default_factory=list)
     gradients: list[np.ndarray] = dataclasses.field(default_factory=list)
     expects_gradient: bool = False
-    """A gradient that never comes is zero, and not just unknown."""
+    """Whether a gradient that never comes is zero, and not just unknown."""
 
     def value(self) -> Value:
         first, *rest = self.arrays
@@ -92,14 +92,14 @@ class Trace(abc.ABC):
     def __init__(self) -> None:
         self._calls: list[OpenCall] = []
         self.is_closed = False
-        """The loss has returned, so any further call is a recomputation for the gradient."""
+        """Whether the loss has returned. Any later call is a recomputation for the gradient."""
 
     def close(self) -> None:
         self.is_closed = True
 
     @abc.abstractmethod
     def is_array(self, x: Any) -> bool:
-        """Whether it is one of the framework's that `read` can take."""
+        """Whether `x` is an array of the framework that `read` can take."""
 
     @abc.abstractmethod
     def read(self, x: Any, tap: Tap) -> None:
@@ -117,7 +117,7 @@ class Trace(abc.ABC):
         statistics: Callable[[], Mapping[str, Any]] = dict,
         with_gradients: bool = True,
     ) -> tuple[OpenCall, tuple[Any, ...], dict[str, Any]]:
-        """The call, to pass to `leave`, and the arguments that the layer is to get."""
+        """Notes a call's start. Returns it, for `leave`, and the arguments for the layer."""
         call = OpenCall(layer, statistics, with_gradients and bool(layer.params or layer.kind))
         if not self.is_closed:
             self._calls.append(call)
@@ -128,7 +128,7 @@ class Trace(abc.ABC):
         return call, args, {key: x if "mask" in key else tapped(x) for key, x in kwargs.items()}
 
     def leave(self, call: OpenCall, result: Any) -> Any:
-        """The result that the layer's caller is to get."""
+        """Notes a call's end. Returns the result for the layer's caller."""
         call.end = len(self._calls)
         call.after = self._statistics(call)
         return self._tapping(call.outputs, call.with_gradients, True)(result)
@@ -160,7 +160,7 @@ class Trace(abc.ABC):
         return tapped
 
     def calls(self) -> list[Call]:
-        """In the order of their starts, without those that a compiler only traced."""
+        """The calls in the order of their starts, without those that a compiler only traced."""
 
         def values(taps: Sequence[Tap]) -> list[Value]:
             return [tap.value() for tap in taps if tap.arrays]
@@ -184,16 +184,16 @@ class Observer:
         self.driver = driver
 
     def undisturbed(self) -> contextlib.AbstractContextManager[None]:
-        """For work on the network, in the global precision of the time when this was made.
+        """A context for work on the network, in the global precision that the observer found.
 
-        A person's optimizer runs in float64 meanwhile. What the work changes outside the network's
+        The user's optimizer runs in float64 outside it. What the work changes beyond the network's
         own state, such as a global random generator, is put back.
         """
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def observing(self, loss: Loss) -> Iterator[tuple[Loss, Trace | None]]:
-        """The loss to differentiate meanwhile, and the trace that it fills."""
+        """A context that gives the loss to differentiate, and the trace that this loss fills."""
         yield loss, None
 
 

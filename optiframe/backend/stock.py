@@ -18,9 +18,9 @@ class Held:
     """What a stock optimizer holds for one parameter, under our names for it."""
 
     rules: tuple[str, ...]
-    """The rules that can continue from it."""
+    """The rules that can continue from these slots."""
     slots: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    """With the scalars that the rule carries. Empty if the parameter was never updated."""
+    """The slots and the rule's carried scalars. It is empty if the parameter was never updated."""
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The values that the rule's options need for these slots to mean the same."""
     factors: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
@@ -37,14 +37,14 @@ class Stock:
 
     name: str
     held: list[Held | None]
-    """In the order of the plan; None for a parameter that the stock optimizer does not have."""
+    """An item for each parameter of the plan. It is None if the stock optimizer lacks that one."""
     steps: set[int]
     """Every count of updates that it keeps: none, one, or one for each parameter."""
     pending: int = 0
     skipped: int = 0
     since_sync: int | None = None
     estimates: dict[str, float] = dataclasses.field(default_factory=dict)
-    """Those of an `EstimatingRule`."""
+    """The estimates of an `EstimatingRule`."""
 
 
 def counterparts(
@@ -54,7 +54,7 @@ def counterparts(
     value: Callable[[Any], np.ndarray],
     name: str,
 ) -> list[Any]:
-    """For each of our parameters the stock optimizer's, or None: itself, or else an exact copy."""
+    """For each of our parameters, the stock optimizer's (the same, or an exact copy) or None."""
     by_key = {key(param): param for param in theirs}
     if any(key(param) in by_key for param in ours):
         return [by_key.get(key(param)) for param in ours]

@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
         return _emit(spec.to_dict(), args.output)
     dialect = registry.DIALECTS[args.target]
     if source != _OWN:
-        # A foreign config has its library's habit, which is worth a note and no more.
+        # Libraries differ on a non-finite gradient. That gets a note, and is no reason to refuse.
         habits = ["raise" if "tensorforce" in x else "ignore" for x in (source, args.target)]
         if habits[0] != habits[1]:
             print("note: only Tensorforce stops at a non-finite gradient.", file=sys.stderr)

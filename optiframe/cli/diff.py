@@ -47,10 +47,11 @@ def run(args: argparse.Namespace) -> int:
         print(verdict.report.place, file=sys.stderr, flush=True)
     with _running_user_code():
         report = verdict.explained()
-    for line in (
-        [msgspec.json.encode(report.to_dict()).decode()] if args.json else report.cause_lines()
-    ):
-        print(line)
+    if args.json:
+        print(msgspec.json.encode(report.to_dict()).decode())
+    else:
+        for line in report.cause_lines():
+            print(line)
     if args.plot:
         report.plot(args.plot)
     return 0 if report.passed else 1
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
 @contextlib.contextmanager
 def _running_user_code() -> Iterator[None]:
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # The person's code may print.
+        with contextlib.redirect_stdout(sys.stderr):  # The user's code may print.
             yield
     except (ValueError, ImportError, OSError):
         raise

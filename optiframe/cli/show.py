@@ -47,7 +47,7 @@ def _chain(spec: Spec) -> str:
         stage.key for stage in spec.stages() if type(stage).after_rule is not Stage.after_rule
     ]
     earlier = [name for name in names if name not in (*later, *loops)]
-    earlier.insert(spec.accumulate > 1, "on_nonfinite")
+    earlier.insert(1 if spec.accumulate > 1 else 0, "on_nonfinite")
     earlier = loops + earlier
     stages = {name: data[name] for name in earlier} | {rule.pop("name"): rule or "no options"}
     stages |= {name: data[name] for name in later}
@@ -57,11 +57,13 @@ def _chain(spec: Spec) -> str:
         ("max_skips", spec.max_skips),
         ("count", spec.count),
         ("precision", data["precision"]),
-        *[("layer_decay", data["layer_decay"])] * bool(spec.layer_decay),
-        *(("group", group) for group in data["groups"]),
-        *(("parameters", said) for said in data["parameters"]),
-        *[("tensors", spec.tensors)] * (spec.tensors != "by_layer"),
     ]
+    if spec.layer_decay:
+        rows.append(("layer_decay", data["layer_decay"]))
+    rows += [("group", group) for group in data["groups"]]
+    rows += [("parameters", said) for said in data["parameters"]]
+    if spec.tensors != "by_layer":
+        rows.append(("tensors", spec.tensors))
     width = max(len(label) for label, _ in rows)
     return "\n".join(f"{label:<{width}}  {_text(value, top=True)}" for label, value in rows)
 

@@ -1,4 +1,4 @@
-"""Two sides on a small model: what is known of each, and what runs in its place."""
+"""The two sides on their model: what is known of each, and what their steps cannot show."""
 
 import dataclasses
 import functools
@@ -10,7 +10,8 @@ from typing import Any
 from optiframe import backend
 from optiframe.backend.comparing import FLOAT64
 from optiframe.base import trees
-from optiframe.checkpoint.names import Names
+from optiframe.checkpoint.flattening import Alike
+from optiframe.checkpoint.names import Checked, Names, read_names, respelled
 from optiframe.compare.following import Follower, least_move
 from optiframe.compare.horizon import Course, paces, planned
 from optiframe.compare.settings import SLIGHT, Settings, differing, flat, in_terms_of, spec_of
@@ -37,18 +38,20 @@ _PASS_IT = "Pass your model as params, or --model to the command."
 
 @dataclasses.dataclass(frozen=True)
 class Case:
+    """Two sides on a small model."""
+
     view: View
     originals: Sequence[Runner]
     labels: Sequence[Label]
     tolerance: float
     horizon: int | None
-    """The user's."""
+    """The user's argument to `compare`."""
     steps_per_update: int = 1
     runners: Sequence[Runner] = ()
-    """Once it is `confirmed`, a side that is read whole runs as its reading, which can skip."""
+    """After `confirmed`, these run in place of `originals`. A whole reading can skip ahead."""
     of_average: bool = False
     is_average_alone: bool = False
-    """The sides cannot be read, so plain SGD carries their averages."""
+    """Whether plain SGD carries the sides' averages, because the sides cannot be read."""
 
     @functools.cached_property
     def course(self) -> Course:
@@ -79,7 +82,7 @@ class Case:
         )
 
     def confirmed(self) -> "Case":
-        """A reading counts as whole only if it makes the steps that the optimizer makes."""
+        """The case in which a reading is whole only if it makes its optimizer's first steps."""
         trial = self.trial(range(min(_CONFIRMING_STEPS, self.course.explored)))
         bench, labels, runners = self.bench(trial), [], []
         for runner, label in zip(self.originals, self.labels, strict=True):
@@ -97,7 +100,7 @@ class Case:
         return dataclasses.replace(self, labels=labels, runners=runners)
 
     def with_spec(self, position: int, spec: Spec) -> "Case":
-        """With a spec, in the common names, running in the place of one side."""
+        """The case with a spec in place of one side. The spec uses the names of `view`."""
         runners, labels = list(self.running), list(self.labels)
         runners[position] = simulated(spec, self.view)
         labels[position] = Label(*labels[position][:2], spec, FLOAT64, is_whole=True)
@@ -105,11 +108,13 @@ class Case:
 
     @functools.cached_property
     def readings(self) -> list[Settings | None]:
-        """In the common names."""
+        """Each side's reading, with selectors that use the names of `view`."""
 
         def common(spec: Spec | None, own: View) -> Settings | None:
-            if spec is None or spec.parameters:  # Its selectors go by roles of its own.
-                return None if spec is None else flat(spec)
+            if spec is None:
+                return None
+            if spec.parameters:  # Its selectors go by roles of its own.
+                return flat(spec)
             return in_terms_of(flat(spec), own, self.view)
 
         pairs = zip(self.labels, self.running, strict=True)
@@ -117,7 +122,7 @@ class Case:
 
 
 def models_of(params: Any, sides: Sequence[Side]) -> list[View]:
-    """One for both sides, or one for each."""
+    """One view for both sides, or a view for each."""
     if params is None:
         return _held([x for side in sides if (x := side.held()) is not None])
     if isinstance(params, Iterator):
@@ -128,7 +133,7 @@ def models_of(params: Any, sides: Sequence[Side]) -> list[View]:
 
 
 def _held(held: Sequence[Any]) -> list[View]:
-    """The parameters that the optimizers bring. Two copies of a model are paired in their order."""
+    """The views of the optimizers' own parameters. Two copies of a model pair in their order."""
     views = [*map(View.of, held)] or [View.of(None)]
     if len(views) == 1 or views[0].backend != views[1].backend:
         return views
@@ -140,7 +145,7 @@ def _held(held: Sequence[Any]) -> list[View]:
 
 
 def _are_two_models(items: Sequence[Any]) -> bool:
-    """And not two parts of one tree."""
+    """Whether the two items are two models, and not two parts of one tree."""
     leaves = trees.flatten(items).values()
     if not any(hasattr(leaf, "shape") for leaf in leaves):
         return True
@@ -150,20 +155,28 @@ def _are_two_models(items: Sequence[Any]) -> bool:
         return False
 
 
+def _paired(first: View, second: View, names: Names | None) -> View:
+    if statistics := [x.name for x in (*first.infos, *second.infos) if x.is_statistic]:
+        raise ValueError(f"pass the parameters alone, without {listed(statistics)}")
+    given = read_names(names)
+    if isinstance(given, Checked):  # A parity report's names may be for all of flax's variables.
+        given = respelled(given, *({x.name for x in view.infos} for view in (first, second)))
+    try:
+        return second.laid_over(first, given, Alike())[0]
+    except CheckpointError as error:
+        raise ValueError(
+            f"params: b's model takes a's weights as it would a checkpoint's, and {error} "
+            "(A Keras model lists only its trainable variables.)"
+        ) from None
+
+
 class Pair:
     """Two sides, each with its view of one set of weights."""
 
     def __init__(self, sides: Sequence[Side], models: Sequence[View], names: Names | None) -> None:
         self.sides, self._models, self._names = sides, models, names
-        first = second = models[0]
-        if len(models) > 1:
-            try:
-                second = models[1].paired_with(first, names)
-            except CheckpointError as error:
-                raise ValueError(
-                    f"params: b's model takes a's weights as it would a checkpoint's, and {error} "
-                    "(A Keras model lists only its trainable variables.)"
-                ) from None
+        first = models[0]
+        second = _paired(first, models[1], names) if len(models) > 1 else first
         # What only one of two models freezes is a difference between the sides.
         is_frozen = ~(first.trained | first.flags_from(second, second.trained))
         frozen = {x.name for x in itertools.compress(first.infos, is_frozen)}
@@ -186,7 +199,7 @@ def are_alike(a: Settings, b: Settings) -> bool:
 
 
 def require_the_model(case: Case) -> None:
-    """Agreement on the built-in network says nothing of what it cannot show."""
+    """Refuses a verdict on settings whose effect the built-in network cannot show."""
     if not case.view.is_stand_in:
         return
     first, second = specs = [label.reading for label in case.labels]
@@ -213,7 +226,7 @@ def require_the_model(case: Case) -> None:
 
 
 def _select_alike(a: Spec, b: Spec) -> bool:
-    """Whether they select the same parameters for the same things, on any model."""
+    """Whether two specs select the same parameters for the same settings, on any model."""
     first, second = ([*optional.entries(vars(optional.ignored(x)))] for x in (a, b))
     return [x for x in first if optional.patterns_of(x[1])] == [
         x for x in second if optional.patterns_of(x[1])
@@ -221,7 +234,7 @@ def _select_alike(a: Spec, b: Spec) -> bool:
 
 
 def parting_conditions(case: Case) -> Iterator[str]:
-    """For sides that agree, the events under which they may not."""
+    """For sides that agree, a note on the events that could still part them."""
     a, b = (
         # A library's own optimizer takes any gradient, whatever its reading would do.
         x | {"on_nonfinite": "ignore"} if x and label.library and side.framework else x

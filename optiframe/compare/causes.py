@@ -1,4 +1,4 @@
-"""From two runs that differ to the settings that make them differ, each with its fix."""
+"""Finds the settings that make two runs differ, each with its share of the gap and its fix."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from optiframe.compare.following import Parting
 from optiframe.compare.horizon import LEAST
 from optiframe.compare.report import Comparison, Finding
 from optiframe.compare.settings import SLIGHT, Settings, changed, differing, flat, plain, spec_of
-from optiframe.compare.trial import Bench, Trial
+from optiframe.compare.trial import USUAL_STEPS, Bench, Trial
 from optiframe.compare.views import View
 from optiframe.dialects import registry
 from optiframe.errors import SpecError
@@ -25,15 +25,14 @@ from optiframe.schedules import Function, Schedule
 from optiframe.schedules.curves import Piecewise
 from optiframe.spec import optional
 
-_EARLY, _USUAL_STEPS, _AFTER = 100, 50, 10
-"""Sides that part within the first number of steps are matched step for step: on the second
-number of steps, or up to the third number after they part."""
+_EARLY, _AFTER = 100, 10
+"""Sides that part within `_EARLY` steps are matched on each step, up to `_AFTER` more."""
 _UPDATES = 4
-"""Sides that accumulate and part later are matched on at least so many updates."""
+"""Sides that accumulate and part late are matched on at least this many updates."""
 _MOSTLY = 0.25
-"""A spec that leaves more of the gap is no explanation, only the nearest thing to one."""
+"""A spec that leaves more than this share of the gap does not count as an explanation."""
 _LISTED = 8
-"""A piecewise rate with more values is a measured curve, and no use as code."""
+"""A piecewise rate with more values than this is a measured curve, and of no use as code."""
 _BY_SIZE = (
     "causes are looked for on a model with shorter axes, and there they agree, so the cause "
     "depends on the tensors' sizes, as Adafactor's min_factored_size does"
@@ -41,34 +40,33 @@ _BY_SIZE = (
 Tick = Callable[[], object]
 _ORDERS = 24
 _SHARING_SECONDS = 15
-"""After so much processor time, no further order is tried."""
+"""`_shares` tries no further order after this many seconds of processor time."""
 
 
 def explained(
     report: Comparison, case: Case, steps: int, parting: Parting | None, tick: Tick
 ) -> Comparison:
-    """`parting` is missing if the first `steps` steps, on the whole model, showed the gap."""
+    """The report with its causes. `parting` is None if the first `steps` steps showed the gap."""
     report = dataclasses.replace(report, unexplained=1.0)
     assert report.first_step
     reached = parting.trial.counts[parting.crossing] + 1 if parting else report.first_step
     if reached <= _EARLY or report.gradient_scale != 1:
-        if not reached <= steps <= _USUAL_STEPS + _AFTER:
-            steps = min(max(_USUAL_STEPS, reached + _AFTER), _EARLY + _AFTER, case.course.explored)
+        if not reached <= steps <= USUAL_STEPS + _AFTER:
+            steps = min(max(USUAL_STEPS, reached + _AFTER), _EARLY + _AFTER, case.course.explored)
         return _Inquiry(case, case.trial(range(steps), report.gradient_scale), tick).explain(report)
     if parting is None:
         case = case.confirmed()
-        if (
-            parting := dataclasses.replace(case, horizon=steps).follower().follow(True).parting
-        ) is None:
+        parting = dataclasses.replace(case, horizon=steps).follower().follow(True).parting
+        if parting is None:
             return dataclasses.replace(report, notes=(_BY_SIZE,))
     if case.is_read:
         return _Inquiry(case, _around(parting, case), tick).explain(report)
-    first = case.trial(range(max(_USUAL_STEPS, _UPDATES * case.steps_per_update)))
+    first = case.trial(range(max(USUAL_STEPS, _UPDATES * case.steps_per_update)))
     return _Inquiry(case, first, tick).explain_late(report, parting)
 
 
 def _around(parting: Parting, case: Case) -> Trial:
-    """A short trial that shows the parting, or else the one that did."""
+    """A short trial that shows the parting, or else the long one that found it."""
     block = case.course.block
     marks = 0, (parting.step - 2) // block, parting.trial.counts[parting.crossing] // block
     blocks = (mark + i for mark in marks for i in range(max(_AFTER // block, 2)))
@@ -98,7 +96,7 @@ class _Inquiry:
         if bench.agree(*paths):
             return dataclasses.replace(report, notes=(_BY_SIZE,))
         a, b = self._matched.settings
-        left, notes = self._left(), [*self._of_the_search()]
+        left, notes = self._left(), [*self._search_notes()]
         if left >= _MOSTLY or not (parts := _shares(bench, a, b)).of_gap:
             return self._with_replacement(dataclasses.replace(report, notes=tuple(notes)))
         updates = sorted({n // a["accumulate"] for n in bench.trial.counts})
@@ -141,9 +139,8 @@ class _Inquiry:
             b = b | {knob.key: knob.written(fitting.at_step(b, step - 1), cause.b)[knob.key]}
         finding = self._finding(knob.key, 1.0, self._port(b), words, is_late=True)[0]
         finding = dataclasses.replace(finding, a=values[0], b=values[1])
-        return self._with_replacement(
-            dataclasses.replace(report, findings=(finding,), unexplained=0.0)
-        )
+        report = dataclasses.replace(report, findings=(finding,), unexplained=0.0)
+        return self._with_replacement(report)
 
     def _port(self, settings: Settings) -> fixes.Port:
         return fixes.Port(settings, self._case.labels[1].library, self._case.originals[1])
@@ -191,12 +188,8 @@ class _Inquiry:
         else:
             text = "No change to this key alone gives b the steps of a"
         values = plain(a[key]), plain(port.settings[key])
-        finding = Finding(key, share, *values, words.difference, text)
-        if fix is None:
-            return finding, None
-        return dataclasses.replace(
-            finding, is_closable=True, is_pasteable=fix.is_pasteable, code=fix.code
-        ), fix
+        pasting = (fix.is_pasteable, fix.code) if fix else (False, None)
+        return Finding(key, share, *values, words.difference, text, *pasting), fix
 
     def _with_replacement(self, report: Comparison) -> Comparison:
         case = self._case
@@ -224,7 +217,7 @@ class _Inquiry:
         )
         return min(float(sum(misses) / np.linalg.norm(paths[0] - paths[1])), 1.0)
 
-    def _of_the_search(self) -> Iterator[str]:
+    def _search_notes(self) -> Iterator[str]:
         if self._matched.is_cut_short:
             yield f"the search stopped after {search.SECONDS} seconds, with what it had found"
         if not any(info.named for info in self._case.view.infos):
@@ -234,7 +227,7 @@ class _Inquiry:
             )
 
     def _still_to_come(self, idle: Sequence[str]) -> Iterator[str]:
-        """The differences that show only once those that were found are mended."""
+        """Notes on the differences that will show only once the others are mended."""
         (a, b), case = self._matched.settings, self._case
         edits = differing(a, b)
         for key in (x for x in idle if x not in SLIGHT):
@@ -257,7 +250,7 @@ def _gives_all_steps(of_a: Settings, case: Case) -> bool:
 
 
 def _selects_on_any_model(settings: Settings, view: View) -> bool:
-    """Not if they use the built-in network's names, or roles that were guessed from shapes."""
+    """False if the settings use the built-in network's names, or roles guessed from shapes."""
     entries = [entry for _, entry in optional.entries(vars(spec_of(settings)))]
     if not any(info.named for info in view.infos):
         return not any(map(optional.selectors_of, entries))
@@ -270,7 +263,7 @@ def _is_measured(rate: object) -> bool:
 
 class _Shares(NamedTuple):
     of_gap: dict[str, float]
-    """By key, largest first. They add up to 1; one that narrows the gap is negative."""
+    """Each key's share, largest first. The sum is 1, and a key that narrows the gap is below 0."""
     idle: list[str]
     """The keys that differ without any effect in this trial."""
 

@@ -27,7 +27,7 @@ _LEFT = 0.05
 
 
 class Knob(NamedTuple):
-    """A number that turns on a log scale, or a fraction on that of its odds."""
+    """One number of the settings. It is fitted on a log scale, and a fraction by its log odds."""
 
     key: str
     item: int | None = None
@@ -55,9 +55,8 @@ def knobs(settings: Settings) -> Iterator[Knob]:
     for real in real_settings(RULES[settings["name"]], settings):
         value = settings[real.field] if real.item is None else settings[real.field][real.item]
         if isinstance(value, float) and value:
-            yield Knob(
-                real.field, real.item, 0 < value < 1 and 0 < (bounds(real.kind)[1] or 0) <= 1
-            )
+            is_fraction = 0 < value < 1 and 0 < (bounds(real.kind)[1] or 0) <= 1
+            yield Knob(real.field, real.item, is_fraction)
     yield from (Knob(key) for key in ("lr", *_OF_CHAIN) if nominal(settings.get(key) or 0.0))
 
 
@@ -65,7 +64,7 @@ class Fit(NamedTuple):
     settings: Settings
     path: np.ndarray | None
     misses: np.ndarray
-    """By how much each element's each step is off."""
+    """The error of each element's move in each step."""
 
     @property
     def error(self) -> float:
@@ -73,7 +72,8 @@ class Fit(NamedTuple):
 
 
 class Fitter:
-    """With `free_rate`, a step may have any length, so that an unknown schedule hides nothing."""
+    """Fits settings to a path. With `free_rate` only the steps' directions count, so that an
+    unknown schedule hides nothing."""
 
     def __init__(self, bench: Bench, target: np.ndarray, free_rate: bool = False) -> None:
         self.bench, self.target, self.free_rate = bench, target, free_rate
@@ -82,7 +82,7 @@ class Fitter:
         self._weights = 1 / bench.trial.spread(np.where(sizes > 0, sizes, sizes.max() or 1.0))
         self._moves = moves * self._weights
         self.best: Fit | None = None
-        """Of all that were tried."""
+        """The best of all fits that were tried."""
 
     def tried(self, settings: Settings) -> Fit:
         if (path := self.bench.path(settings)) is None:
@@ -100,7 +100,7 @@ class Fitter:
         return np.maximum((moves * self._moves).sum(1), 0) / np.where(squares, squares, 1.0)
 
     def with_measured_rate(self, fit: Fit, rounds: int = _ROUNDS) -> Fit:
-        """With a rate for each update. It is measured again until the steps stop changing."""
+        """The fit with a rate for each update, measured again until the steps stop changing."""
         every = fit.settings["accumulate"]
         for _ in range(rounds):
             if fit.path is None:
@@ -116,7 +116,7 @@ class Fitter:
         return fit
 
     def slopes(self, fit: Fit, only: Sequence[Knob] | None = None) -> tuple[list[Knob], np.ndarray]:
-        """The knobs that change anything, and a column for each."""
+        """The knobs that change anything, and the Jacobian, which has a column for each."""
         columns = {}
         for knob in knobs(fit.settings) if only is None else only:
             if not (self.free_rate and knob.key == "lr"):
@@ -126,14 +126,13 @@ class Fitter:
         return list(columns), np.reshape([*columns.values()], (-1, fit.misses.size)).T
 
     def refined(self, fit: Fit, only: Sequence[Knob] | None = None) -> Fit:
-        """By Gauss-Newton steps, which are shortened until they help."""
+        """Improves the fit by Gauss-Newton steps, which are shortened until they help."""
         for _ in range(_ROUNDS):
             if fit.path is None or fit.error < _EXACT:
                 break
             turning, slopes = self.slopes(fit, only)
-            amounts = np.clip(
-                np.linalg.lstsq(slopes, -fit.misses, rcond=1e-7)[0], -_STRIDE, _STRIDE
-            )
+            solution = np.linalg.lstsq(slopes, -fit.misses, rcond=1e-7)[0]
+            amounts = np.clip(solution, -_STRIDE, _STRIDE)
             before = fit
             for length in (1, 1 / 3, 1 / 9):
                 settings = before.settings
@@ -157,7 +156,11 @@ class LateCause(NamedTuple):
 
 
 def late_cause(parting: Parting, shared: Settings, bench: Bench) -> LateCause | None:
-    """`shared` are the settings under which both sides have run."""
+    """The setting that parts two sides late in a run, if one of them cannot be read.
+
+    Both have run under the settings `shared` until then, so one state stands for both. From that
+    state, each number is fitted to the step that each side really made.
+    """
     trial = parting.trial
     view, past = trial.view, trial.simulation(spec_of(shared))
     for _ in itertools.islice(trial.follow([(past.running(), view)]), parting.crossing):
@@ -176,7 +179,7 @@ def late_cause(parting: Parting, shared: Settings, bench: Bench) -> LateCause | 
         return np.where(trial.spread(view.trained), view.join(running.weights()) - before[side], 0)
 
     def fitted(knob: Knob, settings: Settings, side: int) -> tuple[float, float]:
-        """Its value on a side, by Gauss-Newton steps, and by how much the move is then missed."""
+        """The knob's value on one side, by Gauss-Newton steps, and the error that is left."""
         value = knob.read(settings)
         nudge = _LATE_NUDGE * (min(value, 1 - value) if knob.is_fraction else value or 1.0)
         for _ in range(_LATE_ROUNDS):
@@ -200,7 +203,7 @@ def late_cause(parting: Parting, shared: Settings, bench: Bench) -> LateCause | 
 
 
 def at_step(settings: Settings, step: int) -> Settings:
-    """With each schedule's value in that step, which is counted from 0."""
+    """The settings with each schedule replaced by its value in a step, counted from 0."""
     return {key: _at(x, step // settings["accumulate"]) for key, x in settings.items()}
 
 

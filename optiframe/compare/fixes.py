@@ -1,4 +1,7 @@
-"""The changes that give b the settings of a, in its library's own terms. Each is run first."""
+"""Words for a difference, and the change to b that closes it, in the terms of b's library.
+
+Each fix is run before it is offered.
+"""
 
 import ast
 import contextlib
@@ -41,7 +44,7 @@ from optiframe.schedules.curves import Cosine, Linear
 from optiframe.spec import Spec, chain_keys, optional, strict_yaml
 
 _FLOAT32 = 1e-6
-"""A library may compute a schedule in float32, to this share of its peak."""
+"""A library may compute a schedule in float32, which is exact to this share of its peak."""
 
 
 class Fix(NamedTuple):
@@ -50,11 +53,11 @@ class Fix(NamedTuple):
     """What following the text does to b's settings."""
     is_pasteable: bool = True
     code: str | None = None
-    """For a text that only describes the change."""
+    """The code to paste, if `text` only describes the change."""
 
 
 class Port(NamedTuple):
-    """Side b."""
+    """What a fix needs to know of side b."""
 
     settings: Settings
     library: str | None
@@ -184,7 +187,7 @@ def _by_keywords(key: str, wanted: Settings, b: Settings, dialect: Dialect) -> F
 
 
 def _in_a_spec(key: str, wanted: Settings, b: Settings) -> Fix:
-    """With the options that must be written together with the key."""
+    """The fix for a side that is a spec. It includes the options that must go with the key."""
     values = {key: wanted[key]}
     if key == "name":
         bare = changed(b, values)
@@ -208,9 +211,9 @@ def _endings(rate: Value) -> Iterator[Value]:
     def holding(value: Value, hold: bool) -> Value:
         if isinstance(value, Composite):
             return replace(value, of=tuple(holding(part, hold) for part in value.of))
-        return (
-            replace(value, hold=hold) if isinstance(value, Cosine) and not value.restart else value
-        )
+        if isinstance(value, Cosine) and not value.restart:
+            return replace(value, hold=hold)
+        return value
 
     yield from (rate, holding(rate, True), holding(rate, False))
 
@@ -232,7 +235,7 @@ def _named(spec: Spec) -> Spec:
 
 
 def _off(dialect: Dialect, name: str, keyword: str) -> Any:
-    """A config leaves a keyword out where its default is nothing."""
+    """The value that a config means by leaving the keyword out."""
     return getattr(dialect.entries[name].keys.get(keyword), "default", None)
 
 
@@ -244,7 +247,7 @@ class Words(NamedTuple):
 
 
 def in_words(key: str, a: Settings, b: Settings, updates: Sequence[int]) -> Words:
-    """`updates` are the counts at which the two were run."""
+    """Describes how `key` differs. `updates` are the counts at which the two sides were run."""
     units = {x[key].unit for x in (a, b) if isinstance(x.get(key), Schedule)}
     if key == "lr" and len(units) == 1:
         return _of_rates(a[key], b[key], updates)
@@ -299,15 +302,10 @@ def _of_rates(a: Value, b: Value, updates: Sequence[int]) -> Words:
         if is_ahead(ours, theirs):
             remedy = "read the schedule one step later, at n + 1"
             return Words("b's schedule is one step behind a's", remedy, is_shift=True)
-        if (
-            factor
-            and abs(factor - 1) > 1e-3
-            and len(ours) > 1
-            and all(abs(factor * theirs[n] - ours[n]) <= small for n in ours)
-        ):
-            return Words(
-                f"b's rate is {1 / factor:.4g} times a's", f"multiply the rate by {factor:.7g}"
-            )
+        is_scaled = all(abs(factor * theirs[n] - ours[n]) <= small for n in ours)
+        if is_scaled and factor and abs(factor - 1) > 1e-3 and len(ours) > 1:
+            remedy = f"multiply the rate by {factor:.7g}"
+            return Words(f"b's rate is {1 / factor:.4g} times a's", remedy)
     counts = sorted({apart[0], apart[len(apart) // 2], apart[-1]})
     unit = next(x.unit for x in (a, b) if isinstance(x, Schedule)).removesuffix("s")
     firsts: dict[str, int] = {}
@@ -318,6 +316,6 @@ def _of_rates(a: Value, b: Value, updates: Sequence[int]) -> Words:
 
 
 def apart_numbers(a: float, b: float) -> tuple[str, str]:
-    """With enough digits to tell them apart."""
+    """Both numbers, printed with enough digits to tell them apart."""
     digits = next((n for n in range(6, 12) if f"{a:.{n}g}" != f"{b:.{n}g}"), 12)
     return f"{a:.{digits}g}", f"{b:.{digits}g}"

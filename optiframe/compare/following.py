@@ -13,27 +13,27 @@ from optiframe.compare.horizon import LEAST, Course, has_code, spread
 from optiframe.compare.trial import LEAST_MOVE, CannotSkipError, Gaps, Gauge, Runner, Trial
 
 MOST = 1_000_000
-"""Unless asked, sides that cannot skip ahead make no more steps."""
+"""Sides that cannot skip make at most this many steps, unless the user asks for more."""
 _CHUNK, _KEPT, _REHEARSED = 100, 2000, 13
 _SAMPLED_TENSORS, _SAMPLES = 6000, (60, 600)
-"""The samples number so many tensors' steps, within these bounds."""
+"""The number of samples is `_SAMPLED_TENSORS` over that of tensors, kept within `_SAMPLES`."""
 _RUN_OUT = 1e-3
 """A cosine that rises again after its end moves by less than this share of its largest move."""
 _FORWARD = 10
-"""So many first blocks of steps show which way is forward."""
+"""This many first blocks of steps show which way is forward."""
 
 
 class Parting(NamedTuple):
     step: int
-    """Counted from 1."""
+    """The step in which the sides part, counted from 1."""
     trial: Trial
-    """The one that shows it."""
+    """The trial that shows the parting."""
     gaps: Gaps
-    """Of the trial's last steps, up to `crossing`."""
+    """The gaps of the trial's last steps, up to `crossing`."""
     crossing: int
     """The position in the trial at which the gap exceeds the tolerance."""
     weights: np.ndarray
-    """How far they are from the start, before and after that step, by side and element."""
+    """Each weight's distance from its start before and after that step, by side and element."""
 
     @property
     def moving(self) -> list[int]:
@@ -44,9 +44,9 @@ class Parting(NamedTuple):
 class Outcome(NamedTuple):
     parting: Parting | None
     horizon: float
-    """The number of steps that it covers."""
+    """The number of steps that the outcome covers."""
     made: int = 0
-    """Up to here, no step was skipped."""
+    """The number of first steps of which none was skipped."""
     largest_gap: float = 0.0
     has_moved: bool = True
     notes: tuple[str, ...] = ()
@@ -119,8 +119,11 @@ class Follower:
         )
 
     def sampled(self, after: int = 0) -> Outcome | None:
-        """Makes samples of the steps. None if the sides cannot skip, or if skipping makes them part
-        within the first `after` steps, in which they are known to agree."""
+        """Makes a sample of the steps, and skips the rest.
+
+        Returns None if the sides cannot skip, or if skipping makes them part within the first
+        `after` steps, in which they are known to agree.
+        """
         course, tensors = self.course, max(int(self.trial.view.trained.sum()), 1)
         number = int(np.clip(_SAMPLED_TENSORS // tensors, *_SAMPLES))
         if course.explored <= after and not self.trial.with_few_tensors():
@@ -147,7 +150,7 @@ class Follower:
         return len(parting.moving) == 1 and before <= LEAST_MOVE * self.tolerance and now < _RUN_OUT
 
     def _was_followed(self, parting: Parting) -> bool:
-        """Whether a tensor in which they part is among those that make each step."""
+        """Whether they part in one of the few tensors that `each_step` follows."""
         followed = (self.trial.with_few_tensors() or self.trial).view.trained
         return bool((parting.gaps.worst[-1, followed] > self.tolerance).any())
 
@@ -167,7 +170,7 @@ class Follower:
         return follower._run(few)._replace(made=steps)
 
     def _cut(self) -> "Follower | None":
-        """Without the untrained tensors, which cost time, unless a side then steps otherwise."""
+        """A quicker follower without the untrained tensors. None if that changes a side's steps."""
         view = self.trial.view
         runners = [Runner(x.side, x.view.cut_to(view)) for x in self.runners]
         whole = dataclasses.replace(self.trial, counts=range(_REHEARSED))
@@ -183,7 +186,7 @@ class Follower:
         return dataclasses.replace(self, trial=cut, runners=runners)
 
     def _narrowed(self, parting: Parting, number: int) -> Parting:
-        """Again with more of the steps before it, until none of them is skipped."""
+        """Runs again with more steps before the parting, until none is skipped just before it."""
         block = self.course.block
         while True:
             blocks = sorted({n // block for n in parting.trial.counts[: parting.crossing + 1]})
@@ -224,7 +227,7 @@ class Follower:
         return Outcome(None, horizon, 0, largest, gauge.has_moved)
 
     def _chunks(self, trial: Trial) -> Iterator[np.ndarray]:
-        """A side that fails, as one does whose schedule is used up, ends the comparison."""
+        """Yields both sides' weights for `_CHUNK` steps at a time. It ends if a side fails."""
         with trial.started(self.runners) as runs:
             steps, done = trial.follow(runs), 0
             while done < len(trial.counts):

@@ -29,7 +29,7 @@ OPTIONAL = ("clip_norm", "clip_value", "adaptive_clip", "clip_update", "lookahea
 
 
 def as_libraries_do(settings: Settings, library: str | None) -> Iterator[Settings]:
-    """A library's arithmetic for this rule, its defaults, and both."""
+    """Edits that give the rule a library's arithmetic, its defaults, or both."""
     for usual in defaults(library, settings):
         if usual["name"] != settings["name"]:
             continue
@@ -43,7 +43,7 @@ def as_libraries_do(settings: Settings, library: str | None) -> Iterator[Setting
 
 
 def defaults(library: str | None, settings: Settings) -> Iterator[Settings]:
-    """Each of the library's optimizers that needs no loss, at this rate."""
+    """The default settings of each optimizer of the library that needs no loss, at this rate."""
     usual = (name for found in backends.every() for name in found.libraries[:1])
     for name in [library] if library else usual:
         for entry in registry.DIALECTS[name].entries:
@@ -59,7 +59,8 @@ def other_rules(settings: Settings, library: str | None) -> Iterator[Settings]:
         if usual["name"] != family(settings["name"]):
             fields = ("name", *RULES[usual["name"]].__struct_fields__)
             yield (rule := {key: usual[key] for key in fields})
-            yield from [rule | {"momentum": 0.9}] * (rule.get("momentum") == 0)
+            if rule.get("momentum") == 0:
+                yield rule | {"momentum": 0.9}
 
 
 def _stage(settings: Settings, stage: str) -> Settings:
@@ -67,7 +68,7 @@ def _stage(settings: Settings, stage: str) -> Settings:
 
 
 def of_the_rule(settings: Settings) -> Iterator[Settings]:
-    """Each other choice of each option, and each number switched on or off."""
+    """Edits that give an option of the rule another choice, or switch a number on or off."""
     for field in fields_of(RULES[settings["name"]]):
         value, kind = settings[field.name], type_of(field.type)
         if isinstance(value, bool):
@@ -82,7 +83,7 @@ def of_the_rule(settings: Settings) -> Iterator[Settings]:
 
 
 def of_the_chain(settings: Settings, norm: float, element: float) -> Iterator[Settings]:
-    """`norm` and `element` are limits that clip about half of the gradients."""
+    """Edits to the stages. `norm` and `element` are limits that clip about half the gradients."""
     yield from ({key: None} for key in OPTIONAL)
     yield from ({key: True} for key in _SWITCHED)
     yield {"maximize": not settings["maximize"]}
@@ -121,20 +122,23 @@ def near_rates(rate: Any) -> Iterator[Any]:
 
 
 def measured(start: Settings, trial: Trial, path: np.ndarray, drift: np.ndarray) -> Settings:
-    """`start` with those settings. `drift` is the optimizer's path under gradients of 0."""
+    """`start` with what the steps show outright: accumulation, frozen tensors and decay.
+
+    `drift` is the optimizer's path under gradients of 0.
+    """
     infos, moves = trial.view.infos, trial.view.norms(np.diff(path, axis=0, prepend=0.0))
     pauses = np.diff(np.flatnonzero(moves.any(axis=1)))
     is_still = trial.view.trained & ~moves.any(axis=0)
     groups = [x for x in start["groups"] if x.keys() != {"match", "frozen"}]
-    frozen = [{"match": selecting(is_still, infos), "frozen": True}] * bool(is_still.any())
+    if is_still.any():
+        groups.append({"match": selecting(is_still, infos), "frozen": True})
     edits = {
         "accumulate": int(pauses.min()) if pauses.size else start["accumulate"],
-        "groups": (*groups, *frozen),
+        "groups": tuple(groups),
     }
     if np.isfinite(drift).all() and not any("weight_decay" in x for x in groups):
-        edits |= _decay(
-            start, trial, trial.view.norms(drift).max(axis=0) > 0, trial.view.trained & ~is_still
-        )
+        decays = trial.view.norms(drift).max(axis=0) > 0
+        edits |= _decay(start, trial, decays, trial.view.trained & ~is_still)
     return next(variants(start, [edits]), start)
 
 

@@ -20,9 +20,9 @@ from optiframe.schedules.cycles import Cyclic
 from optiframe.spec import Spec
 
 LEAST = 10_000
-"""A side that cannot be read makes each of so many steps."""
+"""A side that cannot be read makes at least this many steps, without skipping any."""
 _EXPLORED, _EXPLORED_SLOWLY = 10**7, 10**5
-"""If no schedule tells the run's length, sides that can skip ahead are sampled so far."""
+"""If no schedule tells the run's length, sides that can skip are sampled up to this step."""
 _FAR = 10**9
 _PERIODS = 3
 _FALLEN = 0.01
@@ -31,22 +31,22 @@ _NO_COUNTS = ("max_skips", "accumulate", "gradient_noise.seed", "max_preconditio
 
 @dataclasses.dataclass(frozen=True)
 class Course:
-    """All counts are in steps, of which an update may take several."""
+    """The steps that a verdict covers. All counts are in steps, and an update may take several."""
 
     required: int
-    """The verdict must cover so many."""
+    """The number of steps that the verdict must cover."""
     explored: int
-    """It covers so many, if the sides can skip ahead."""
+    """The number of steps that the verdict covers if the sides can skip ahead."""
     is_endless: bool
-    """Both sides are data, so nothing new happens after `explored`."""
+    """Whether both sides are specs without code, so nothing new happens after `explored`."""
     landmarks: frozenset[int]
     """The counts at which something begins or ends on either side."""
     block: int
     """Steps are made and skipped in blocks of this size, so that periods keep their phase."""
     per_update: int
-    """The steps that an update takes."""
+    """The number of steps that an update takes."""
     note: str = ""
-    """Why it ends early."""
+    """Why the run ends early, if it does."""
 
     def samples(self, number: int) -> list[int]:
         """The first steps, those around the landmarks, and about `number` spread over the rest."""
@@ -69,9 +69,11 @@ def spread(last: int, number: int) -> list[int]:
 
 
 def first_where(is_so: Callable[[int], bool], start: int, stop: int) -> int:
-    """The first count at which it holds, as far as samples and bisection show; else `stop`."""
+    """The first count at which `is_so` holds, found by samples and bisection; else `stop`."""
+    if stop <= start:
+        return stop
     low = start - 1
-    for high in (start + x for x in spread(stop - start - 1, 300)) if stop > start else ():
+    for high in (start + x for x in spread(stop - start - 1, 300)):
         if is_so(high):
             while high - low > 1:
                 middle = (low + high) // 2
@@ -82,7 +84,7 @@ def first_where(is_so: Callable[[int], bool], start: int, stop: int) -> int:
 
 
 def paces(labels: Sequence[Label]) -> dict[str, int]:
-    """Each unit passes at a pace of its own, so that epochs are not taken for updates."""
+    """How far each unit moves in a step. The paces differ, so that epochs do not pass for steps."""
     used = {x.unit for label in labels for x in _schedules(label.reading)}
     used |= {"updates" for label in labels if not label.is_whole}
     in_order = enumerate((unit for unit in UNITS if unit in used), 1)
@@ -90,7 +92,7 @@ def paces(labels: Sequence[Label]) -> dict[str, int]:
 
 
 def planned(labels: Sequence[Label], per_update: int, horizon: int | None) -> Course:
-    """`per_update` is the number of steps that an update takes, and `horizon` the user's."""
+    """The course for two sides. `horizon` is the user's argument to `compare`."""
     specs, pace_of = [x.reading for x in labels if x.reading], paces(labels)
 
     def in_steps(count: int, unit: str) -> int:
@@ -139,7 +141,7 @@ def _schedules(spec: Spec | None) -> list[Schedule]:
 
 
 def _marks(value: Value, start: int) -> Iterator[int]:
-    """Where the parts of a schedule that starts at `start` end, and where its first periods do."""
+    """The counts at which a schedule's parts and first periods end, if it begins at `start`."""
     if not isinstance(value, Schedule):
         return
     zero = start - value.offset
@@ -168,27 +170,29 @@ def _counts(spec: Spec, kind: type[float] = int) -> Iterator[int]:
 
 
 def _tells_the_length(schedule: Schedule) -> bool:
-    """Whether it falls to an end. Libraries differ in what follows, and no run goes there."""
+    """Whether the schedule falls to an end. No run goes past that, and libraries differ there."""
     if not holds(schedule, Spanning) or holds(schedule, Function):
         return False
     return bool(schedule.at(NUMPY, Clock(max(_marks(schedule, 0)))) < 0.999 * schedule.nominal)
 
 
+def valid_value(schedule: Schedule, count: int) -> float | None:
+    """The value, or None once the run has ended, which shows as a failure or a negative value."""
+    try:
+        value = float(schedule.at(NUMPY, Clock(count)))
+    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError):
+        return None
+    return max(value, 0.0) if value >= -1e-12 * schedule.nominal else None
+
+
 def _end_of_code(spec: Spec | None, until: int) -> int:
-    """The first count for which a function gives a negative value, or none at all."""
+    """The first count at which one of the spec's functions has no valid value."""
     coded = [x for x in _schedules(spec) if holds(x, Function)]
-
-    def is_over(count: int) -> bool:
-        try:
-            return not all(x.at(NUMPY, Clock(count)) >= -1e-12 * x.nominal for x in coded)
-        except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError):
-            return True
-
-    return first_where(is_over, 0, until) if coded else until
+    return first_where(lambda n: any(valid_value(x, n) is None for x in coded), 0, until)
 
 
 def _has_fallen(spec: Spec | None, count: int) -> bool:
-    """Whether a function is near 0 at that count, beside its values until then."""
+    """Whether a function is near 0 at `count`, relative to its earlier values."""
     for schedule in _schedules(spec):
         if holds(schedule, Function) and count > 0:
             values = [schedule.at(NUMPY, Clock(n)) for n in (*spread(count, 30), count)]

@@ -1,4 +1,4 @@
-"""Writes a schedule that is a Python function as data, so that advice can spell it."""
+"""Writes a side's rate as data, from a Python function or from the side's own steps."""
 
 import bisect
 import contextlib
@@ -31,15 +31,15 @@ _MOST_PARTS = 8
 _CLOSE = 1e-10
 Curve = Callable[[int], float]
 SECONDS = 15
-"""The measuring ends after so much processor time."""
+"""`probed` gives up after this many seconds of processor time."""
 _FIRST_STEPS = 10
-"""A backend finds an optimizer's counts by watching so many steps."""
+"""A backend finds an optimizer's counts by watching this many steps."""
 _NOISE = 1e-12
-"""Two measured rates that are closer, as a share of the peak, are one."""
+"""Two measured rates are taken as equal if they differ by less than this share of the peak."""
 
 
 def recognised(value: Value, until: int) -> Value | None:
-    """A few plain curves in a row that have its values before the count `until`, if there are."""
+    """A few plain curves in a row that equal `value` before the count `until`, or None."""
     curve = functools.cache(functools.partial(value_at, value))
     parts: list[Value] = []
     starts: list[int] = []
@@ -76,7 +76,7 @@ def _reach(curve: Curve, start: int, part: Value, until: int) -> int:
 
 
 def _candidates(curve: Curve, start: int, until: int) -> Iterator[Value]:
-    """The simplest first."""
+    """The curves that may describe the values from `start` on, the simplest first."""
     first = curve(start)
     yield _tidy(first)
     held = first_where(lambda n: curve(n) != first, start, until) - start
@@ -100,7 +100,7 @@ def _candidates(curve: Curve, start: int, until: int) -> Iterator[Value]:
 
 
 def _goes_on_in_stairs(curve: Curve, start: int, length: int, until: int) -> bool:
-    """A few stairs are better written as a list of levels."""
+    """Whether the curve goes on in stairs of this length. One stair is better written as levels."""
     edges = range(start + length, until, length)[:_MOST_PARTS]
     return len(edges) > 1 and all(curve(n - length) == curve(n - 1) != curve(n) for n in edges)
 
@@ -123,21 +123,21 @@ def _bends(curve: Curve, start: int, until: int) -> Iterator[Schedule]:
 
 
 def _tidy(number: float, beside: float = 0.0, digits: int = 12) -> float:
-    """Without the noise of arithmetic, also that of a larger number `beside` it."""
+    """Rounds off the noise of arithmetic, including that of a larger number `beside` it."""
     return 0.0 if abs(number) < 1e-13 * beside else float(f"{number:.{digits}g}")
 
 
 class Probed(NamedTuple):
     rate: Value
     until: int
-    """It holds before this count, at which the side's rate may turn negative."""
+    """The rate holds before this count, at which the side's rate may turn negative."""
 
 
 def probed(runner: Runner, settings: Settings, bench: Bench, until: int) -> Probed | None:
-    """The side's rate before the count `until`, if its other `settings` are known and it is plain.
+    """Measures a side's rate before the count `until`, given its other `settings`.
 
     A twin at a constant rate makes each step from the same weights, so the ratio of the two moves
-    is the ratio of the rates. That fails for some rules, so the result must be checked.
+    is the ratio of the rates. That fails for some rules, so the caller must check the result.
     """
     if settings["accumulate"] > 1:
         return None
@@ -178,7 +178,7 @@ def probed(runner: Runner, settings: Settings, bench: Bench, until: int) -> Prob
 
 
 def _snapped(value: float, levels: list[float], peak: float) -> float:
-    """One of the sorted `levels` if it is that near; else it becomes one."""
+    """The one of the sorted `levels` that `value` equals but for noise. Else `value` joins them."""
     at = bisect.bisect(levels, value)
     for level in levels[max(at - 1, 0) : at + 1]:
         if abs(level - value) <= _NOISE * peak:

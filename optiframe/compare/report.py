@@ -11,7 +11,7 @@ from optiframe.base.plotting import Bars, Panel, save_plot
 
 _DRAWN = 8
 _LATE = 10
-"""After so many steps, the run may have ended before the sides part."""
+"""If the sides part after this many steps, the report says that the run may end earlier."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,13 +20,12 @@ class Finding:
 
     key: str
     share: float
-    """Of the gap. It is negative if this difference makes up for others."""
+    """Its share of the gap, which is negative if this difference makes up for others."""
     a: Any
     b: Any
     difference: str
     fix: str
-    is_closable: bool = False
-    """Whether `fix` is a change to b, which has been run. If not, it says why there is none."""
+    """A change to b, which has been run, or else the reason why there is none."""
     is_pasteable: bool = False
     """Whether `fix` and `code` have all the code that the change needs."""
     code: str | None = None
@@ -40,22 +39,22 @@ class Comparison:
     titles: tuple[str, str]
     tolerance: float
     gradient_scale: float
-    """1, unless they part only under gradients so many times as large."""
+    """The factor on the gradients under which they part. It is 1 unless that takes another."""
     first_step: int | None
     """The step after which they first differ, counted from 1."""
     first_tensor: str | None
     gap: float
     """Their distance after the last of `gap_steps`, over the furthest that either got."""
     gaps: dict[str, list[float]]
-    """The same for each tensor, after each of `gap_steps`."""
+    """Each tensor's relative distance after each of `gap_steps`."""
     gap_steps: list[int]
     """The first steps, or the last ones before the sides part."""
     horizon: float
     """The number of steps that the verdict covers; `math.inf` stands for all."""
     largest_gap: float
-    """In any tensor and step, as `tolerance` measures it."""
+    """The largest gap in any tensor and step, as `tolerance` measures it."""
     is_in_average: bool = False
-    """Their averages part before their weights do."""
+    """Whether their averages part before their weights do."""
     findings: tuple[Finding, ...] = ()
     unexplained: float = 0.0
     """The share of the gap that no option accounts for."""
@@ -103,7 +102,8 @@ class Comparison:
         ]
         if not self.passed:
             shares = {finding.key: 100 * finding.share for finding in self.findings}
-            shares |= {"unexplained": 100 * self.unexplained} if self.unexplained else {}
+            if self.unexplained:
+                shares["unexplained"] = 100 * self.unexplained
             panels.append(Bars("causes", "share of the gap, %", shares))
         save_plot(path, panels)
 

@@ -23,9 +23,9 @@ from optiframe.spec import Spec
 
 _ROUNDS, _FINALISTS, _EXACT = 4, 3, 1e-11
 _GAIN, _SURE = 0.8, 0.05
-"""A change counts if it leaves less than the first share of the error, and surely at the second."""
+"""A change counts if it leaves less than `_GAIN` of the error, and is certain below `_SURE`."""
 SECONDS = 45
-"""The search for both sides' settings ends after so much processor time."""
+"""The search for both sides' settings ends after this many seconds of processor time."""
 _FIRST_GUESS = {"name": "adam"}
 
 
@@ -39,7 +39,7 @@ class Search:
         self._limits = float(norm), float(np.median(np.abs(gradients).max(axis=1)) / 2)
 
     def run(self, start: Settings) -> Fit:
-        """The nearest settings found, with as few changes to `start` as that and the time allow."""
+        """The nearest settings that the time allows, with as few changes to `start` as possible."""
         try:
             best = self._exact.tried(start)
             for found in self._attempts(start):
@@ -77,7 +77,7 @@ class Search:
         return (x for x in map(fitter.tried, variants(settings, kept)) if x.path is not None)
 
     def _rates_by_tensor(self, fit: Fit) -> Iterator[Settings]:
-        """A factor for all, or groups for the tensors that go a like multiple of the way."""
+        """An edit that scales the rate, with groups for the tensors that need another factor."""
         if fit.path is None or any("lr_scale" in x for x in fit.settings["groups"]):
             return
         trial = self._bench.trial
@@ -98,8 +98,10 @@ class Search:
     def _guessed(self, settings: Settings) -> Fit:
         best = self._exact.tried(settings)
         for _ in range(_ROUNDS):
+            if self.closes(best):
+                break
             before = best
-            for fit in () if self.closes(best) else self._neighbours(before, self._exact):
+            for fit in self._neighbours(before, self._exact):
                 if self.closes(fit):
                     return fit
                 best = min(best, fit, key=lambda fit: fit.error)
@@ -108,13 +110,15 @@ class Search:
         return best
 
     def _fitted(self, settings: Settings, fitter: Fitter) -> Fit:
-        """Guesses are added to settings whose numbers no wrong guess has bent."""
+        """Fits the numbers. Each guess starts from the unfitted ones, which no wrong guess bent."""
 
         def refined(fit: Fit) -> Fit:
             fit = fitter.refined(fit)
-            for _ in range(2 * fitter.free_rate):
+            if not fitter.free_rate:
+                return fit
+            for _ in range(2):
                 fit = fitter.refined(fitter.with_measured_rate(fit))
-            return fitter.with_measured_rate(fit) if fitter.free_rate else fit
+            return fitter.with_measured_rate(fit)
 
         if fitter.free_rate:
             settings = settings | {"lr": float(nominal(settings["lr"]))}
@@ -136,7 +140,7 @@ class Search:
         return self._exact.tried(best.settings)
 
     def _promising(self, base: Fit, fitter: Fitter) -> list[Fit]:
-        """The neighbours that would leave least if they and the numbers acted linearly."""
+        """The neighbours that would leave the least error if every change acted linearly."""
         basis = np.linalg.qr(fitter.slopes(base)[1])[0]
 
         def beyond_numbers(vector: np.ndarray) -> np.ndarray:
@@ -153,7 +157,7 @@ class Search:
         return heapq.nsmallest(_FINALISTS, self._neighbours(base, fitter), key=would_leave)
 
     def _other_rule(self, settings: Settings) -> tuple[Settings, float]:
-        """The first whose steps point most nearly the right way, and its skew."""
+        """The other rule whose steps point most nearly the right way, and its `_skew`."""
         others = list(variants(settings, guesses.other_rules(settings, self._library)))
         errors = [*map(self._skew, others)]
         best = min(errors, default=np.inf)
@@ -165,20 +169,24 @@ class Search:
         return self._shaped.tried(settings | {"lr": float(nominal(settings["lr"]))}).error + 1e-6
 
     def _sharpened(self, fit: Fit) -> Fit:
-        """With what the library does where that fits far better, though both are near enough.
+        """Takes the library's own settings where they fit far better than ones that already pass.
 
-        A large setting can drown a small one, which would surface once the first is mended.
+        A large setting can hide a small one, which would surface once the first is mended.
         """
-        for edit in guesses.as_libraries_do(fit.settings, self._library) if self._library else ():
-            for settings in variants(fit.settings, [edit]) if fit.error > _EXACT else ():
+        if not self._library:
+            return fit
+        for edit in guesses.as_libraries_do(fit.settings, self._library):
+            if not fit.error > _EXACT:
+                break
+            for settings in variants(fit.settings, [edit]):
                 if (other := self._exact.tried(settings)).error < _SURE * fit.error:
                     fit = other
         return fit
 
     def _tidied(self, fit: Fit, start: Settings) -> Fit:
-        """Without the changes that do little, and with round numbers."""
+        """Undoes the changes that do little, and rounds the numbers."""
         bench, target = self._bench, self._target
-        allowed = max(bench.tolerance, 2 * bench.gap(fit.path, target) * (not self.closes(fit)))
+        allowed = bench.tolerance if self.closes(fit) else 2 * bench.gap(fit.path, target)
 
         def first_good(fits: Iterable[Fit]) -> Fit:
             return next((x for x in fits if bench.gap(x.path, target) <= allowed), fit)
@@ -196,9 +204,8 @@ class Search:
         for knob in (x for x in turned() if x.key in RULES[start["name"]].__struct_fields__):
             # Another number may do the same: Adam's eps, and a limit that always clips.
             rest = [x for x in turned() if x.key != knob.key]
-            fit = first_good(
-                self._exact.refined(x, rest) for x in tried([{knob.key: start[knob.key]}])
-            )
+            undone = tried([{knob.key: start[knob.key]}])
+            fit = first_good(self._exact.refined(x, rest) for x in undone)
         for knob in turned():
             rounded = _rounder(knob.read(fit.settings), knob.is_fraction)
             fit = first_good(tried(knob.written(fit.settings, x) for x in rounded))
@@ -206,15 +213,18 @@ class Search:
 
 
 def _simpler_rates(found: float | Schedule, start: float | Schedule) -> Iterator[float | Schedule]:
-    """What a measured curve may be: the first one, shifted or not, at some other height."""
+    """Simple forms that a measured curve may have: the first rate, shifted or scaled."""
     counts = range(len(getattr(found, "values", ())))
-    for rate in (start, *guesses.near_rates(start)) if counts else ():
+    if not counts:
+        return
+    for rate in (start, *guesses.near_rates(start)):
         theirs, ours = (sum(curves.value_at(x, n) for n in counts) for x in (found, rate))
-        yield from (rate, curves.scaled(rate, theirs / ours)) if ours else ()
+        if ours:
+            yield from (rate, curves.scaled(rate, theirs / ours))
 
 
 def _rounder(number: float, is_fraction: bool) -> Iterator[float]:
-    """Near 1, it is the distance from 1 that has few digits."""
+    """The number with one to four digits. For a fraction near 1, its distance from 1 is rounded."""
     for digits in range(1, 5):
         if is_fraction and number > 0.5:
             yield round(1 - float(f"{1 - number:.{digits}g}"), 15)
@@ -231,6 +241,7 @@ class Matched:
 
 
 def matched(case: Case, paths: Sequence[np.ndarray], bench: Bench) -> Matched:
+    """Each side's settings: its reading if that gives its steps, and else the nearest found."""
     found, limited = Matched(), bench.limited(SECONDS)
     for side, (reading, path) in enumerate(zip(case.readings, paths, strict=True)):
         if reading is None or not bench.agree(bench.path(reading), path):
@@ -248,7 +259,7 @@ def matched(case: Case, paths: Sequence[np.ndarray], bench: Bench) -> Matched:
 def _searched(
     runner: Runner, library: str | None, path: np.ndarray, start: Settings, bench: Bench
 ) -> Settings:
-    """Of a model with many tensors, a few are tried first, which is quicker."""
+    """Searches for one side's settings. On a model with many tensors it tries a few first."""
     trial = bench.trial
     start = guesses.measured(start, trial, path, dataclasses.replace(trial, scale=0.0).path(runner))
     if few := trial.with_few_tensors():

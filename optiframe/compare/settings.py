@@ -22,12 +22,12 @@ from optiframe.stages import STAGES
 Settings = dict[str, Any]
 """A stage's key holds its `value`, or else true; it is None if the stage is off."""
 SLIGHT = ("precision", "count", "on_nonfinite", "max_skips")
-"""Libraries differ in these, which do nothing while every gradient is there, finite and wide."""
+"""Libraries differ in these keys. They matter only for missing, non-finite or 16-bit gradients."""
 _STAGES = {stage.key for stage in STAGES}
 
 
 def flat(spec: Spec) -> Settings:
-    """Specs that differ only in their wording give equal dicts, as far as that is easy to see."""
+    """A spec's settings. Specs that differ only in their wording mostly give equal dicts."""
     name = family(spec.name) if is_shipped(spec.rule) else spec.name
     settings: Settings = {"name": name}
     for key, value in vars(spec).items():
@@ -44,7 +44,7 @@ def flat(spec: Spec) -> Settings:
 
 
 def _data(value: Any) -> Any:
-    """Schedules stay whole, since they may hold a function."""
+    """A value as plain data. Schedules stay objects, since they may hold a function."""
     if isinstance(value, Options) and not isinstance(value, Schedule):
         fields = {key: _data(x) for key, x in asdict(value).items()}
         if isinstance(value, Rule):  # Its nulls stay, or it would inherit those options.
@@ -54,7 +54,7 @@ def _data(value: Any) -> Any:
 
 
 def _with_one_mask(settings: Settings) -> Settings:
-    """torch's group without decay is optax's mask."""
+    """Writes groups without decay, as torch has them, as optax's one mask."""
     groups = settings["groups"]
     decays = [group["weight_decay"]["value"] for group in groups if "weight_decay" in group]
     if not (settings["weight_decay"] and decays) or any(decays):
@@ -84,7 +84,7 @@ def spec_of(settings: Settings) -> Spec:
 
 
 def changed(settings: Settings, edits: Settings) -> Settings:
-    """With a stage that is switched on, and a new rule, filled in by their defaults."""
+    """The edited settings. A new stage or rule gets its defaults."""
     if edits.get("name", settings["name"]) != settings["name"]:
         dropped = {*RULES[settings["name"]].__struct_fields__}
         dropped -= {*RULES[edits["name"]].__struct_fields__}
@@ -93,7 +93,7 @@ def changed(settings: Settings, edits: Settings) -> Settings:
 
 
 def variants(settings: Settings, edits: Iterable[Settings]) -> Iterator[Settings]:
-    """Each new spec that one of the edits makes."""
+    """The distinct, valid settings that the edits make, one edit at a time."""
     seen = [settings]
     for edit in edits:
         with contextlib.suppress(SpecError):
@@ -115,7 +115,7 @@ def differing(a: Settings, b: Settings) -> dict[str, Settings]:
 
 
 def in_terms_of(settings: Settings, own: View, common: View) -> Settings:
-    """With selectors that choose the same elements under the common names."""
+    """The settings with selectors that choose the same elements under the names of `common`."""
 
     def again(selectors: Iterable[str]) -> tuple[str, ...]:
         chosen = [any(selects(x, info) for x in selectors) for info in own.infos]
@@ -129,7 +129,7 @@ def in_terms_of(settings: Settings, own: View, common: View) -> Settings:
 
 
 def selecting(flags: Sequence[Any] | np.ndarray, infos: Sequence[ParamInfo]) -> tuple[str, ...]:
-    """The roles that are chosen whole, and the names of the rest."""
+    """Selectors for the flagged tensors: each role that is flagged in full, and then names."""
     chosen = [info for info, flag in zip(infos, flags, strict=True) if flag]
     roles = {info.role for info in chosen}
     roles -= {info.role for info, flag in zip(infos, flags, strict=True) if not flag}
@@ -145,7 +145,7 @@ def _alone(info: ParamInfo, infos: Sequence[ParamInfo]) -> str:
 
 
 def brief(settings: Settings) -> dict[str, Any]:
-    """The data of its spec, without what the defaults say. A function stays what it is."""
+    """The spec's data without the keys that have their defaults. A function stays a function."""
     kept = dict(settings)
     for key in [x for x in settings if x not in ("name", "lr")][::-1]:
         without = {k: x for k, x in kept.items() if k != key}
@@ -167,6 +167,8 @@ def plain(value: Any) -> Any:
 
 def _stated(schedule: Schedule) -> Iterator[tuple[str, Any]]:
     yield "schedule", schedule.kind
-    for field in () if schedule.kind == "callable" else fields_of(type(schedule)):
+    if schedule.kind == "callable":
+        return
+    for field in fields_of(type(schedule)):
         if (value := getattr(schedule, field.name)) != field.default:
             yield field.name, plain(value)

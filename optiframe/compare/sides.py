@@ -1,4 +1,4 @@
-"""What a person gives as one side of a comparison, made ready to run."""
+"""One side of a comparison: what the user gave, made ready to run."""
 
 import contextlib
 import copy
@@ -32,7 +32,7 @@ class Side:
     library: str | None = None
     """The dialect that a spec was written in."""
     origin: str = ""
-    """The file or preset that it came from."""
+    """The file or preset that a spec came from."""
     make: Callable[[], Any] | None = None
     """The function without arguments that gave the optimizer."""
     memo: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
@@ -100,7 +100,7 @@ class Label(NamedTuple):
 
 
 def _takes_nothing(given: Callable[..., Any]) -> bool:
-    """Whether it is a function or class that makes the optimizer, and needs no parameters."""
+    """Whether it is a function or class that makes the optimizer without any argument."""
     try:
         signature = inspect.signature(given)
         signature.bind()
@@ -112,6 +112,8 @@ def _takes_nothing(given: Callable[..., Any]) -> bool:
 
 
 class Simulation:
+    """A spec's run on the NumPy reference, which can skip ahead."""
+
     def __init__(self, spec: Spec, stand_ins: StandIns) -> None:
         self._driver = ReferenceDriver(spec, list(stand_ins.weights), None, stand_ins.infos)
         self._stand_ins, self._storage = stand_ins, self._driver.storage
@@ -132,7 +134,7 @@ class Simulation:
         )
 
     def going_on(self, spec: Spec, weights: Sequence[np.ndarray]) -> "Simulation":
-        """A copy of the run from here on, under other numbers and from other weights."""
+        """A copy of the run that goes on under another spec and from other weights."""
         other = Simulation(spec, self._stand_ins._replace(weights=weights))
         old, new = self._storage.state, other._storage.state
         slots = [first | copy.copy(now) for first, now in zip(new.slots, old.slots, strict=True)]

@@ -1,4 +1,4 @@
-"""The weights and gradients on which optimizers are compared, and the steps that they make."""
+"""Runs optimizers on fixed weights and gradients, and measures the gap between two runs."""
 
 import contextlib
 import dataclasses
@@ -20,15 +20,15 @@ from optiframe.errors import NonFiniteError, SpecError
 from optiframe.spec import Spec, optional
 
 _SMALLEST = 1e-6
-"""A tensor's elements go down to this share of its largest, for epsilons to show."""
+"""A gradient's elements go down to this share of its largest, so that epsilons matter."""
 _NORMS = (10.0, 0.1)
-"""The steps' gradients have these norms, whatever the model's size, for clipping to show."""
+"""The gradients' norms span this range at any model size, so that clipping matters."""
 _TURN = 100
-"""The gradients' mean changes its sign after so many steps, or a long run would overflow."""
+"""The gradients' mean changes its sign after this many steps, or a long run would overflow."""
 _ROUNDINGS = 30
-"""How many of the weights' own roundings a gap may hold and still count as none."""
-_USUAL_STEPS = 50
-"""In a longer run, the roundings add up as a random walk does."""
+"""A gap counts as none up to this many roundings of the weights."""
+USUAL_STEPS = 50
+"""The length of a short trial. In a longer one, roundings add up as a random walk does."""
 LEAST_MOVE = 0.1
 """A move counts as at least this share of the largest so far. A schedule that is computed in
 float32 is off by a share of its peak, however small the rate has become."""
@@ -43,7 +43,7 @@ class Runner(NamedTuple):
 
 
 def simulated(spec: Spec, view: View) -> Runner:
-    """For a spec of our own making, whose patterns need not match."""
+    """A runner for a spec that we made up, whose patterns need not match anything."""
     return Runner(Side(optional.everywhere(spec)), view.all_named())
 
 
@@ -54,21 +54,21 @@ class CannotSkipError(Exception):
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trial:
     view: View
-    """The vector is in its order."""
+    """The view in whose order the flat vector is."""
     counts: Sequence[int]
     """The steps that are made, in order and counted from 0. The sides skip the others."""
     scale: float = 1.0
-    """Of the gradients."""
+    """A factor on all gradients."""
     paces: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """For each unit of a schedule, such as epochs, how many pass in one step."""
     of_average: bool = False
-    """It looks at the average of each side that keeps one, in place of the weights."""
+    """Whether to follow a side's average in place of its weights, if it keeps one."""
     is_steady: bool = False
-    """Each step has the gradient of the first."""
+    """Whether every step has the gradient of the first."""
 
     @functools.cached_property
     def start(self) -> np.ndarray:
-        """Not the model's weights, whose biases of 0 would hide a decay."""
+        """Random first weights. The model's own have biases of 0, which would hide a decay."""
         random, is_trained = np.random.default_rng(0), self.spread(self.view.trained)
         start = np.empty(is_trained.size)
         for where in (is_trained, ~is_trained):
@@ -76,7 +76,7 @@ class Trial:
         return start
 
     def with_few_tensors(self) -> "Trial | None":
-        """With gradients only for the first and last of each role, if that spares much."""
+        """The trial on only each role's first and last tensor, if that halves their number."""
         by_role: dict[str, list[str]] = {}
         for info in itertools.compress(self.view.infos, self.view.trained):
             by_role.setdefault(info.role, []).append(info.name)
@@ -87,7 +87,7 @@ class Trial:
         return dataclasses.replace(self, view=dataclasses.replace(self.view, untrained=others))
 
     def gradients(self) -> Iterator[np.ndarray]:
-        """Like `start`, they do not depend on the untrained tensors, which can so be cut out."""
+        """Each step's gradient. Cutting out the untrained tensors does not change the rest."""
         random, is_trained = np.random.default_rng(1), self.spread(self.view.trained)
         norms = self.scale * random.permutation(np.geomspace(*_NORMS, len(self.counts)))
         lengths = itertools.compress(self.view.sizes, self.view.trained)
@@ -100,7 +100,7 @@ class Trial:
             yield gradient
 
     def follow(self, runs: Sequence[tuple[Running, View]]) -> Iterator[np.ndarray]:
-        """After each step and for each run, how far each element is from its start."""
+        """Makes the steps, and yields how far each run's weights are from their start."""
         trained, done = self.spread(self.view.trained), 0
         gradients = itertools.repeat(next(self.gradients())) if self.is_steady else self.gradients()
         for count, gradient in zip(self.counts, gradients, strict=False):
@@ -127,28 +127,27 @@ class Trial:
             yield [(stack.enter_context(running), view) for running, view in runs]
 
     def simulation(self, spec: Spec) -> Simulation:
-        """As `simulated`, for a caller that makes the steps itself."""
+        """A run of a made-up spec, for a caller that makes the steps itself."""
         view = self.view.all_named()
         stand_ins = StandIns(view.infos, view.split(self.start), view.untrained)
         return Simulation(optional.everywhere(spec), stand_ins)
 
     def path(self, runner: Runner) -> np.ndarray:
-        """By step and element."""
         with self.started([runner]) as runs:
             return np.concatenate([*self.follow(runs)])
 
     def spread(self, values: np.ndarray) -> np.ndarray:
-        """From a value for each tensor to one for each element."""
+        """Repeats each tensor's value for all of its elements."""
         return np.repeat(values, self.view.sizes)
 
 
 class Gaps(NamedTuple):
-    """Each has a row for each step."""
+    """The gaps between two runs. Each array has a row for each step."""
 
     of_weights: np.ndarray
     """Each tensor's gap, over the furthest that it got from its start."""
     worst: np.ndarray
-    """The larger of that and of the gap between the step's two moves, over their size."""
+    """For each tensor, `of_weights` or the relative gap of the moves, whichever is larger."""
     of_moves: np.ndarray
     """The gap between the moves over their own size, in the tensor where that is largest."""
     whole: np.ndarray
@@ -170,7 +169,7 @@ class Gaps(NamedTuple):
         return next(iter(np.flatnonzero((self.worst > tolerance).any(axis=1)).tolist()), None)
 
     def onset(self, crossing: int) -> int:
-        """The row in which that gap began to grow from nothing, if it did; else `crossing`."""
+        """The row in which the gap at `crossing` began to grow from nothing, or else `crossing`."""
         onset = crossing
         for row in np.flatnonzero(self.liveliness[:crossing])[::-1].tolist():
             if self.of_moves[row] < _EXACT:
@@ -182,7 +181,7 @@ class Gaps(NamedTuple):
 
 
 class Gauge:
-    """Takes the steps of two runs in order, a few at a time, and keeps no weights but the last."""
+    """Measures the gaps of two runs, a few steps at a time. It keeps only the last weights."""
 
     def __init__(self, trial: Trial, rounding: float, least_move: float = LEAST_MOVE) -> None:
         self._norms, self._least_move = trial.view.norms, least_move
@@ -193,7 +192,7 @@ class Gauge:
         self._steps = 0
 
     def add(self, moved: np.ndarray) -> None:
-        """By step, side and element, how far each weight is from its start."""
+        """`moved` says how far each weight is from its start, by step, side and element."""
         with np.errstate(invalid="ignore"):
             moves = np.diff(moved, axis=0, prepend=self._last)
             parts = [(x[:, 0] - x[:, 1], x[:, 0], x[:, 1]) for x in (moved, moves)]
@@ -201,7 +200,7 @@ class Gauge:
         self._last = moved[-1:]
 
     def read(self) -> Gaps:
-        """Of the steps that were added since the last reading."""
+        """The gaps of the steps that were added since the last call."""
         rows, self._rows = np.concatenate(self._rows), []
         gaps, a_travels, b_travels, move_gaps, *both_moves = rows.swapaxes(0, 1)
         travels, moves = (_finite(np.fmax(*x)) for x in ((a_travels, b_travels), both_moves))
@@ -231,7 +230,7 @@ class Gauge:
         return float((self._floor()[moved] / self._furthest[moved]).max(initial=0))
 
     def _floor(self) -> np.ndarray:
-        walk = np.sqrt(max(self._steps / _USUAL_STEPS, 1))
+        walk = np.sqrt(max(self._steps / USUAL_STEPS, 1))
         return np.asarray(self._rounding * walk * (self._first_sizes + self._furthest))
 
 
@@ -240,7 +239,7 @@ def _finite(x: np.ndarray) -> np.ndarray:
 
 
 def _lengths(norms: np.ndarray) -> np.ndarray:
-    """From the tensors' norms to that of them all."""
+    """The norm of all tensors together, from the norm of each."""
     with np.errstate(all="ignore"):
         return np.asarray(np.linalg.norm(norms, axis=-1))
 
@@ -251,13 +250,15 @@ class OutOfTimeError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Bench:
+    """Runs many candidate settings through one trial on the NumPy reference."""
+
     trial: Trial
     tolerance: float
     rounding: float
     tick: Callable[[], object]
     least_move: float = LEAST_MOVE
     deadline: float = math.inf
-    """In this thread's processor time, so that a busy machine finds the same causes."""
+    """A deadline in this thread's processor time, so that a busy machine finds the same causes."""
 
     def on(self, trial: Trial) -> "Bench":
         return dataclasses.replace(self, trial=trial)
@@ -270,7 +271,7 @@ class Bench:
         return time.thread_time() > self.deadline
 
     def path(self, settings: Settings) -> np.ndarray | None:
-        """None if they are no spec, or do not stay finite."""
+        """The path under these settings. None if they are invalid, or the weights overflow."""
         if self.is_out_of_time:
             raise OutOfTimeError
         self.tick()
@@ -283,7 +284,7 @@ class Bench:
         return path if np.isfinite(path).all() else None
 
     def gap(self, a: np.ndarray | None, b: np.ndarray | None) -> float:
-        """The largest, as the verdict measures it."""
+        """The largest gap between two paths, as the verdict measures it."""
         if a is None or b is None:
             return np.inf
         gauge = Gauge(self.trial, self.rounding, self.least_move)

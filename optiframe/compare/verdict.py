@@ -23,21 +23,20 @@ from optiframe.compare.case import (
 from optiframe.compare.following import Outcome, Parting
 from optiframe.compare.report import Comparison
 from optiframe.compare.sides import Side
-from optiframe.compare.trial import Gaps, Gauge, Runner, Trial
+from optiframe.compare.trial import USUAL_STEPS, Gaps, Gauge, Runner, Trial
 from optiframe.errors import OptiframeWarning, require_count
 from optiframe.spec import Spec
 
 PATIENCE = 2
 """Seconds until a progress bar shows."""
 _LARGER = (100.0, 1e5)
-"""Sides that agree run again on gradients so much larger, which reach a high clipping limit."""
+"""Sides that agree run again with these factors on the gradients, to reach a high clip limit."""
 _SMALLER = (1e-6,)
-"""Sides whose settings differ also run on these, beside which a small epsilon counts."""
+"""Sides whose readings differ also run with this factor, under which a small epsilon matters."""
 _BLIND = 0.01
 """A comparison that cannot see a gap of this size proves nothing."""
-_USUAL_STEPS = 50
 _PAUSED_STEPS = 3 * 1024
-"""Sides that hardly move in the first steps may accumulate, so they are watched for so many."""
+"""Sides that hardly move at first may accumulate, so they are watched for this many steps."""
 
 
 def compare(
@@ -117,7 +116,7 @@ class Verdict:
         self._parting: Parting | None = None
         self._warnings: list[str] = []
         self.report = self._judged()
-        """Without the causes."""
+        """The verdict alone. `explained` adds the causes."""
 
     def explained(self) -> Comparison:
         if self.report.passed:
@@ -132,7 +131,7 @@ class Verdict:
         return tqdm(desc=title, unit=unit, total=total, **options)
 
     def _judged(self) -> Comparison:
-        """The first steps at full size, those under other gradients, and then the whole run."""
+        """Runs the first steps at full size, then under scaled gradients, then the whole run."""
         trial = dataclasses.replace(self._case.trial(range(self._steps)), view=self._pair.view)
         gauge, gaps = self._run(trial, self._pair.runners)
         if not (first := self._of_first_steps(trial, gaps)).passed:
@@ -144,12 +143,11 @@ class Verdict:
         a, b = self._case.readings
         if self._case.is_read and a and b and gauge.has_moved and are_alike(a, b):
             return self._agreed(first, Outcome(None, self._case.horizon or math.inf))
-        for scale in _LARGER + _SMALLER * self._case.is_read:
-            trial = self._case.trial(range(min(self._steps, _USUAL_STEPS)), scale)
+        for scale in _LARGER + _SMALLER if self._case.is_read else _LARGER:
+            trial = self._case.trial(range(min(self._steps, USUAL_STEPS)), scale)
             gaps = self._run(trial, self._case.running)[1]
-            if not (
-                gaps.are_both_lost.any() or (other := self._of_first_steps(trial, gaps)).passed
-            ):
+            other = self._of_first_steps(trial, gaps)
+            if not (other.passed or gaps.are_both_lost.any()):
                 return other
         with self._bar("following", "step") as bar:
             outcome = self._case.follower(bar.update).follow(self._case.horizon is not None)
@@ -162,7 +160,7 @@ class Verdict:
         return self._agreed(first, outcome)
 
     def _run(self, trial: Trial, runners: Sequence[Runner]) -> tuple[Gauge, Gaps]:
-        """Of a large model, only the last step's weights are held."""
+        """Measures step by step, so that only one step's weights of a large model are in memory."""
         gauge = Gauge(trial, self._case.rounding)
         with self._bar("running", "step", len(trial.counts)) as bar, trial.started(runners) as runs:
             for moved in trial.follow(runs):
@@ -217,19 +215,18 @@ class Verdict:
 
     def _of_first_steps(self, trial: Trial, gaps: Gaps) -> Comparison:
         row = gaps.crossing(self._case.tolerance)
-        return self._report(
-            trial, gaps, trial.counts, row, None if row is None else gaps.onset(row) + 1
-        )
+        step = None if row is None else gaps.onset(row) + 1
+        return self._report(trial, gaps, trial.counts, row, step)
 
     def _of_parting(self, parting: Parting) -> Comparison:
-        gaps = parting.gaps.part(slice(-_USUAL_STEPS, None))
+        gaps = parting.gaps.part(slice(-USUAL_STEPS, None))
         counts = parting.trial.counts[: parting.crossing + 1][-len(gaps.whole) :]
         return self._report(parting.trial, gaps, counts, len(counts) - 1, parting.step)
 
     def _report(
         self, trial: Trial, gaps: Gaps, counts: Sequence[int], row: int | None, step: int | None
     ) -> Comparison:
-        """`row` is where the gap exceeds the tolerance."""
+        """`row` is the row of `gaps` in which the gap exceeds the tolerance."""
         names = [info.name for info in trial.view.infos]
         return Comparison(
             titles=(self._case.labels[0].title, self._case.labels[1].title),
@@ -247,19 +244,15 @@ class Verdict:
 
     def _agreed(self, first: Comparison, outcome: Outcome) -> Comparison:
         require_the_model(self._case)
-        notes = (
-            *self._warnings,
-            *outcome.notes,
-            *self._limits(outcome),
-            *parting_conditions(self._case),
-        )
+        conditions = parting_conditions(self._case)
+        notes = (*self._warnings, *outcome.notes, *self._limits(outcome), *conditions)
         largest_gap = max(first.largest_gap, outcome.largest_gap)
         return dataclasses.replace(
             first, horizon=outcome.horizon, largest_gap=largest_gap, notes=notes
         )
 
     def _limits(self, outcome: Outcome) -> Iterator[str]:
-        """What the verdict rests on, where it does not cover every step."""
+        """Notes on what the verdict rests on, if it does not cover every step."""
         case = self._case
         if case.course.note and outcome.horizon < math.inf:
             yield case.course.note

@@ -12,16 +12,14 @@ import numpy as np
 from optiframe import backend
 from optiframe.backend.comparing import Habits
 from optiframe.base.ops import NUMPY
-from optiframe.checkpoint import state
-from optiframe.checkpoint.flattening import Alike
-from optiframe.checkpoint.names import Names, split_leaf
-from optiframe.errors import listed
+from optiframe.checkpoint import fitting
+from optiframe.checkpoint.flattening import Flatten
+from optiframe.checkpoint.names import NameMap, split_leaf
+from optiframe.checkpoint.untrained import stored_value
 from optiframe.params import ParamInfo
 from optiframe.params.infer import words
 from optiframe.params.infer.trees import describe_tree
 from optiframe.params.info import each_alone
-from optiframe.reference import ReferenceDriver
-from optiframe.spec import Spec
 
 _DEFAULT = {
     "embed/embedding": (10, 8),
@@ -43,15 +41,15 @@ class View:
     model: Any = None
     untrained: Container[str] = ()
     order: np.ndarray | None = None
-    """For each element here its place in the vector, if that is another."""
+    """For each element here, its place in the flat vector. None if the orders are the same."""
     is_stand_in: bool = False
     """Nobody gave a model, so the names are not those that a spec's patterns are meant for."""
     positions: Sequence[int] | None = None
-    """Those of `infos` among the model's parameters, if some of these are left out."""
+    """The positions of `infos` among the model's parameters, if some are left out."""
 
     @classmethod
     def of(cls, model: Any) -> "View":
-        """Of a small network with every role, if there is no model."""
+        """The view of a model. Without one, it is of a small built-in network with every role."""
         if model is None:
             return cls(describe_tree(_DEFAULT), is_stand_in=True)
         found = backend.detect(model)
@@ -68,7 +66,7 @@ class View:
 
     @functools.cached_property
     def trained(self) -> np.ndarray:
-        """A flag for each tensor."""
+        """For each tensor, whether it is trained."""
         return np.array([info.name not in self.untrained for info in self.infos])
 
     @functools.cached_property
@@ -76,7 +74,7 @@ class View:
         return [*itertools.starmap(slice, itertools.pairwise([0, *np.cumsum(self.sizes).tolist()]))]
 
     def split(self, vector: np.ndarray) -> list[np.ndarray]:
-        """New arrays, one for each parameter."""
+        """Cuts the flat vector into a new array for each parameter."""
         own = vector.copy() if self.order is None else vector[self.order]
         return [own[at].reshape(x.shape) for at, x in zip(self._spans, self.infos, strict=True)]
 
@@ -89,29 +87,27 @@ class View:
         return vector
 
     def norms(self, vectors: np.ndarray) -> np.ndarray:
-        """Of each trained tensor, along the last axis, for the view that has the vector's order."""
-        norms, is_filled = (
-            np.zeros((*vectors.shape[:-1], len(self.infos))),
-            np.array(self.sizes) > 0,
-        )
+        """Each trained tensor's norm along the last axis. The view must have no `order`."""
+        norms = np.zeros((*vectors.shape[:-1], len(self.infos)))
+        is_filled = np.array(self.sizes) > 0
         starts = [span.start for span in itertools.compress(self._spans, is_filled)]
         with np.errstate(all="ignore"):
             norms[..., is_filled] = np.sqrt(np.add.reduceat(np.square(vectors), starts, axis=-1))
         return np.where(self.trained, norms, 0.0)
 
     def all_named(self) -> "View":
-        """For specs of our own making, in which a position will do for a name."""
+        """The same view, in which patterns also match the parameters that have only a position."""
         infos = [dataclasses.replace(x, named=True) for x in self.infos]
         return dataclasses.replace(self, infos=infos)
 
     def training_only(self, other: "View") -> "View":
-        """Without the tensors that `other` leaves untrained."""
+        """The same view, which also leaves untrained what `other` does."""
         kept = self.trained & self.flags_from(other, other.trained)
         names = {info.name for info in itertools.compress(self.infos, ~kept)}
         return dataclasses.replace(self, untrained=names)
 
     def cut_to(self, other: "View") -> "View":
-        """With nothing but the tensors that `other` trains, in a vector of those alone."""
+        """A view of only the tensors that `other` trains, with a shorter vector."""
         positions = np.flatnonzero(self.flags_from(other, other.trained)).tolist()
         places = self.places()
         kept = np.concatenate([places[i] for i in positions], axis=None)
@@ -128,13 +124,13 @@ class View:
         return self.split(np.arange(sum(self.sizes)))
 
     def shrunk(self) -> "View":
-        """With short axes, of which the same ones are equal, so that layers still pair."""
+        """The same view with short axes. Equal axes stay equal, so that layers still pair."""
         lengths = sorted({n for info in self.infos for n in info.slice_shape if n > _KEPT})
         short = {n: _KEPT + rank for rank, n in enumerate(lengths, 1)}
         return dataclasses.replace(self, infos=[_shrunk(info, short) for info in self.infos])
 
     def ported(self, name: str, habits: Habits | None) -> "View":
-        """As the layers of the backend `name` would hold the same weights."""
+        """The same weights, named and laid out as the layers of the backend `name` hold them."""
         if name == self.backend or habits is None:
             return self
         infos = [_ported(info, habits) for info in self.infos]
@@ -148,18 +144,18 @@ class View:
         untrained = {new.name for old, new in pairs if old.name in self.untrained}
         return View(infos, name, None, untrained, np.concatenate(order))
 
-    def paired_with(self, first: "View", names: Names | None) -> "View":
-        """Laid over another framework's model, as a checkpoint of that one would load here."""
-        if statistics := [x.name for x in (*first.infos, *self.infos) if x.is_statistic]:
-            raise ValueError(f"pass the parameters alone, without {listed(statistics)}")
-        spec = Spec("sgd")
-        source, target = (
-            ReferenceDriver(spec, [x.astype(float) for x in view.places()], None, view.infos)
-            for view in (first, self)
-        )
-        saved = state.export_state(source, str(first.backend), with_params=True)
-        state.import_state(target, str(self.backend), saved, names, Alike())
-        return dataclasses.replace(self, order=self.join(target.storage.read_params()).astype(int))
+    def laid_over(
+        self, first: "View", names: NameMap, flatten: Flatten
+    ) -> tuple["View", fitting.Fitting]:
+        """This view over the vector of `first`, paired as a load of its checkpoint would be."""
+        entries = {
+            info.name: fitting.form(info) | {"value": info.to_canonical(NUMPY, places)}
+            for info, places in zip(first.infos, first.places(), strict=True)
+        }
+        backends = str(first.backend), str(self.backend)
+        fit = fitting.Fitting(entries, self.infos, backends, (), names, flatten)
+        order = np.concatenate([stored_value(fit, info) for info in self.infos], axis=None)
+        return dataclasses.replace(self, order=order), fit
 
 
 def _shrunk(info: ParamInfo, short: dict[int, int]) -> ParamInfo:
@@ -193,7 +189,7 @@ def _ported(info: ParamInfo, habits: Habits) -> ParamInfo:
 
 
 def relative(gaps: np.ndarray, sizes: np.ndarray, floor: Any) -> np.ndarray:
-    """Gaps over sizes: 0 up to the floor that rounding sets, and infinite where a gap is NaN."""
+    """Gaps over sizes. A gap up to `floor` is rounding and gives 0, and a NaN gives infinity."""
     with np.errstate(all="ignore"):
         ratios = np.where(gaps <= floor, 0.0, gaps / sizes)
     return np.where(np.isnan(ratios), np.inf, ratios)

@@ -1,4 +1,4 @@
-"""The rows of `explain`, and how they look in a terminal and in a notebook."""
+"""A row for each parameter under a spec, and the table for a terminal or a notebook."""
 
 import html
 import itertools
@@ -29,14 +29,14 @@ _MARKS = {
 class Row(NamedTuple):
     name: str
     shape: tuple[int, ...]
-    """As it is stored."""
+    """The shape in which the parameter is stored."""
     role: str
     layout: str
-    """How the rules see it; empty if that is as it is stored."""
+    """The layout in which the rules see the parameter. It is empty if that is the stored one."""
     guessed: bool
     rule: str
     lr: float
-    """Of a schedule, the peak. So for the decay."""
+    """The rate, or a schedule's peak. The same goes for `weight_decay`."""
     weight_decay: float
     state_bytes: int
 
@@ -82,10 +82,12 @@ class Explanation(Sequence[Row]):
         return f"<table><thead>{line('th', _HEADS)}</thead><tbody>{body}</tbody></table>{footer}"
 
     def _mark(self, row: Row) -> str:
-        return "!" if row.name in self._decisive and row.rule != FROZEN else "?" * row.guessed
+        if row.name in self._decisive and row.rule != FROZEN:
+            return "!"
+        return "?" if row.guessed else ""
 
     def _cells(self) -> list[tuple[str, ...]]:
-        """Rows fold if they differ only in the numbers in their names, and in their rates."""
+        """The table's lines. Rows fold if only their rates and the numbers in names differ."""
         alike: dict[Any, list[Row]] = {}
         for row in self._rows:
             name = row.name if row.name.isdigit() else re.sub(r"\d+", "#", row.name)
@@ -186,8 +188,10 @@ def _layout(info: ParamInfo) -> str:
     """The canonical axes, such as `8 x (out 64, in 16)` for a stack of eight."""
     sizes = list(map(str, info.slice_shape))
     if info.role == "kernel" and not info.bare:
-        window = [f"window {'x'.join(sizes[2:])}"] * (len(sizes) > 2)
-        sizes = [f"out {sizes[0]}", f"in {sizes[1]}", *window]
+        outputs, inputs, *window = sizes
+        sizes = [f"out {outputs}", f"in {inputs}"]
+        if window:
+            sizes.append(f"window {'x'.join(window)}")
     elif info.canonical_shape == info.shape and not info.stacked:
         return ""
     one = ", ".join(sizes)

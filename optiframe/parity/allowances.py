@@ -1,4 +1,4 @@
-"""What rounding alone does to the reference, by which a rule that amplifies it is judged."""
+"""What a short check allows for: a rule that amplifies rounding, and a long warm-up."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,13 +13,13 @@ from optiframe.spec import Spec
 
 TOLERANCES = {"float64": 1e-8, "float32": 1e-3}
 MARGIN = 10
-"""A backend rounds in more places than `jittered` does."""
+"""The tolerance is this many times the effect of `jittered`, since a backend rounds more often."""
 MOST = 1e-3
-"""Where rounding alone moves the reference by more, a check would prove little."""
+"""If rounding alone moves the reference by more than this, a check would prove little."""
 
 
 def jittered(array: Any, dtype: str, random: np.random.Generator) -> np.ndarray:
-    """In float64, with each element off by about one rounding of `dtype`."""
+    """The array in float64, with each element off by about one rounding of `dtype`."""
     array = np.asarray(array, np.float64)
     return array * (1 + float(np.finfo(dtype).eps) * random.uniform(-1, 1, array.shape))
 
@@ -35,7 +35,10 @@ def widened(tolerance: float, gap: float) -> tuple[float, list[str]]:
 
 
 def past_warmup(spec: Spec, steps: int, per_step: Mapping[str, int]) -> tuple[Spec, list[str]]:
-    """The spec, with a warm-up that ends after a quarter of the steps, and a note if it moved."""
+    """Shifts a long warm-up to end after a quarter of the steps, so that the check learns.
+
+    Returns the spec, and a note if it was shifted.
+    """
     rate = spec.lr
     if not isinstance(rate, Schedule):
         return spec, []
@@ -51,7 +54,7 @@ def past_warmup(spec: Spec, steps: int, per_step: Mapping[str, int]) -> tuple[Sp
 
 
 def _warmup_length(rate: Schedule) -> int:
-    """Libraries write a warm-up as the first part of a sequence."""
+    """The length of the rate's warm-up. Libraries write one as the first part of a sequence."""
     first = rate.boundaries[0] if isinstance(rate, Sequence) and rate.boundaries else 0
     length = max((rate.warmup_steps or first) - rate.offset, 0)
     return length if curves.value_at(rate, 0) < curves.value_at(rate, length) else 0

@@ -1,4 +1,4 @@
-"""The check on the task's network: each backend against the NumPy reference."""
+"""The check on the built-in network: each backend against the NumPy reference."""
 
 import contextlib
 import math
@@ -20,15 +20,15 @@ from optiframe.spec import Spec
 from optiframe.state import averaging
 
 Network = Callable[[task.Weights, str], contextlib.AbstractContextManager[Any]]
-PER_STEP = {"timesteps": task.BATCH, "episodes": 1, "tokens": task.BATCH, "epochs": 1}
+_PER_STEP = {"timesteps": task.BATCH, "episodes": 1, "tokens": task.BATCH, "epochs": 1}
 
 
-class Step(NamedTuple):
+class _Step(NamedTuple):
     loss: float
     moved: np.ndarray
-    """From the start: a row for the weights, and one for their average if there is one."""
+    """The change since the start: a row for the weights, and one for their average, if any."""
 
-    def distance(self, other: "Step") -> float:
+    def distance(self, other: "_Step") -> float:
         return float(np.linalg.norm(self.moved - other.moved, axis=1).max())
 
     @property
@@ -36,22 +36,25 @@ class Step(NamedTuple):
         return float(np.linalg.norm(self.moved[0]))
 
 
-def train(network: Network, spec: Spec, steps: int, dtype: str) -> Iterator[Step]:
+def _train(network: Network, spec: Spec, steps: int, dtype: str) -> Iterator[_Step]:
     with network(task.initial_weights(0), dtype) as (params, loss_fn):
         optimizer = Optimizer(spec, params)
         start = _flat(_weights(optimizer, optimizer.driver.storage.read_params()))
         for x, y in task.batches(steps, 0):
             divergence = _divergence(optimizer, loss_fn, x, dtype)
             loss = optimizer.minimize(loss_fn, x.astype(dtype), y.astype(dtype), **divergence)
-            optimizer.advance(**PER_STEP)
+            optimizer.advance(**_PER_STEP)
             storage = optimizer.driver.storage
             ends = [storage.read_params()]
-            ends += [averaging.copies(storage)] if storage.plan.has_average else []
-            yield Step(float(loss), np.array([_flat(_weights(optimizer, x)) for x in ends]) - start)
+            if storage.plan.has_average:
+                ends.append(averaging.copies(storage))
+            yield _Step(
+                float(loss), np.array([_flat(_weights(optimizer, x)) for x in ends]) - start
+            )
 
 
 @contextlib.contextmanager
-def rounding_otherwise(
+def _jittered_network(
     weights: task.Weights, dtype: str
 ) -> Iterator[tuple[Any, Callable[..., Any]]]:
     """The reference's network in `dtype`, with its weights and gradients off by a rounding."""
@@ -70,7 +73,10 @@ def rounding_otherwise(
 def _divergence(
     optimizer: Optimizer, loss_fn: Callable[..., Any], x: np.ndarray, dtype: str
 ) -> dict[str, Any]:
-    """The cross-entropy with the present predictions is their KL divergence and a constant."""
+    """The `divergence` that a natural gradient needs, as keywords for `minimize`.
+
+    The cross-entropy with the present predictions is their KL divergence plus a constant.
+    """
     if not isinstance(optimizer.spec.rule, NaturalGradient):
         return {}
     weights = _weights(optimizer, optimizer.driver.storage.read_params())
@@ -79,7 +85,7 @@ def _divergence(
 
 
 def _weights(optimizer: Optimizer, arrays: list[Any]) -> task.Weights:
-    """Under the task's names and layouts, whatever the framework calls and stores them."""
+    """The arrays under the task's names and layouts, however the framework stores them."""
     storage, weights = optimizer.driver.storage, {}
     for info, array in zip(storage.plan.infos, arrays, strict=True):
         layer, leaf = words.parts(info.name)[-2:]
@@ -100,7 +106,7 @@ def measure(
         raise not_installed("torch, TensorFlow or JAX", "all")
     networks = {name: registry.load(name).parity_network for name in names}
     spec = checks.for_stand_ins(spec, list(task.initial_weights(0)))
-    spec, notes = allowances.past_warmup(spec, steps, PER_STEP)
+    spec, notes = allowances.past_warmup(spec, steps, _PER_STEP)
     if tolerance is None:
         reference, gap = _while_steady(spec, steps, dtype)
         tolerance, said = allowances.widened(allowances.TOLERANCES[dtype], gap)
@@ -111,13 +117,13 @@ def measure(
             )
         notes += said
     else:
-        reference = list(train(task.network, spec, steps, "float64"))
+        reference = list(_train(task.network, spec, steps, "float64"))
     if not 0 < (travelled := reference[-1].travelled) < math.inf:
         outcome = "did not move" if travelled == 0 else "diverged"
         raise ValueError(f"the weights {outcome} in {steps} steps, so there is nothing to compare")
     losses, gaps = {"numpy": [step.loss for step in reference]}, {}
     for name, network in networks.items():
-        run = list(train(network, spec, len(reference), dtype))
+        run = list(_train(network, spec, len(reference), dtype))
         losses[name] = [step.loss for step in run]
         gaps[name] = [
             step.distance(theirs) / travelled for step, theirs in zip(run, reference, strict=True)
@@ -126,13 +132,13 @@ def measure(
     return Report(dtype, tolerance, losses, differences, gaps, tuple(notes))
 
 
-def _while_steady(spec: Spec, steps: int, dtype: str) -> tuple[list[Step], float]:
-    """The reference's steps until rounding would lead it astray, and how far it has by then."""
+def _while_steady(spec: Spec, steps: int, dtype: str) -> tuple[list[_Step], float]:
+    """The reference's steps until rounding alone moves it too far, and that last gap."""
     runs = (
-        train(task.network, spec, steps, "float64"),
-        train(rounding_otherwise, spec, steps, dtype),
+        _train(task.network, spec, steps, "float64"),
+        _train(_jittered_network, spec, steps, dtype),
     )
-    kept: list[Step] = []
+    kept: list[_Step] = []
     gap = 0.0
     for exact, jittered in zip(*runs, strict=True):
         now = (distance := jittered.distance(exact)) and distance / (exact.travelled or math.nan)

@@ -26,26 +26,22 @@ def differing(key: str, pair: Sequence[Any], labels: Sequence[str], fix: str) ->
 
 
 def within(link: Link, links: Links) -> list[Cause]:
-    """Of a layer whose inputs agree."""
+    """The causes inside a layer whose inputs agree."""
     if not all(call.inputs for call in link.calls):
         return []
     return [*epsilon(link, links), *_mode(link, links), *_window(link, links), *_fold(link, links)]
 
 
 def before(link: Link, links: Links) -> list[Cause]:
-    """Of a layer whose inputs differ."""
+    """The causes on the way into a layer whose inputs differ."""
     if not all(call.inputs for call in link.calls):
         return []
-    return [
-        *activation(link, links),
-        *_flatten(link, links),
-        *_fold(link, links),
-        *_dropout(link, links),
-    ]
+    tests = activation, _flatten, _fold, _dropout
+    return [cause for test in tests for cause in test(link, links)]
 
 
 def after(last: Link, whole: Link, links: Links) -> list[Cause]:
-    """Between a last layer and the output of the network `whole`."""
+    """The causes between a last layer and the output of the network `whole`."""
     found = []
     for layer, network in zip(last.calls, whole.calls, strict=True):
         fits = (values.activations(layer.outputs[0].array, x.array) for x in network.outputs)
@@ -149,7 +145,7 @@ def _window(link: Link, links: Links) -> Iterator[Cause]:
 
 
 def _tested_window(side: Evaluation, call: Call) -> Window | None:
-    """Its settings, if they give its output for the first example."""
+    """The layer's window, if that reproduces its output for the first example."""
     settings, x, y = call.layer.settings, call.inputs[0].array, call.outputs[0].array
     if "window" not in settings or x.ndim < 3 or x.ndim != y.ndim:
         return None

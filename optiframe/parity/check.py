@@ -1,4 +1,4 @@
-"""The entry to the parity check, on the built-in network or on a person's own."""
+"""The entry to the parity check, on the built-in network or on the user's own."""
 
 import math
 import os
@@ -16,7 +16,7 @@ from optiframe.spec import Spec, SpecLike
 
 
 class _Unsaid(str):
-    """A default that can be told from the same word, given."""
+    """A default argument that can be told from the same word when the caller passes it."""
 
 
 _FLOAT64 = _Unsaid("float64")
@@ -158,7 +158,7 @@ def _check_optimizers(spec: SpecLike | None, task: own.Task, horizon: int | None
 
 
 def _of_live(given: Any, count: int, is_recorded: bool, key: str) -> Sequence[Any]:
-    """A list may leave the recording out, or have None for it."""
+    """An item for each live network. A list may leave the recording out, or have None for it."""
     if is_recorded and isinstance(given, (list, tuple)) and len(given) == count + 1:
         if given[0] is not None:
             raise ValueError(f"{key}: the recording has its own, so pass None in its place")

@@ -20,7 +20,7 @@ from optiframe.parity.network import Evaluation
 from optiframe.parity.values import Window
 
 _MOST_PADDING = 32
-"""On all sides of a map together."""
+"""The most zeros that count as padding, on all sides of a map together."""
 _NEAR = 1e-3
 """Calls of a shared layer whose inputs are this near are taken for the same one."""
 _ROUNDINGS = 100
@@ -29,19 +29,22 @@ _ROUNDINGS = 100
 class Pairing(NamedTuple):
     names: Checked
     view: View
-    """The port's, laid over the first network's vectors."""
+    """The port's view, laid over the first network's vectors."""
     sources: Mapping[str, frozenset[str]]
-    """For each of the port's parameters, those that it is made of."""
+    """For each of the port's parameters, the first network's parameters that it is made of."""
     orders: Mapping[str, Sequence[Order]]
+
+    def layers(self) -> list[tuple[str, str]]:
+        """The names of the paired layers, the first network's and then the port's."""
+        params = ((a, b) for b, sources in self.sources.items() for a in sorted(sources))
+        return list(dict.fromkeys((split_leaf(a)[0], split_leaf(b)[0]) for a, b in params))
 
     def crossed(self) -> list[str]:
         """The pairs of layers that have each other's names, as `mu -> std` and `std -> mu` do.
 
         Only the parts of a name that both networks use count, so `q1.0` is named as `q1/Dense_0`.
         """
-        layers = [
-            (split_leaf(a)[0], split_leaf(b)[0]) for b, x in self.sources.items() for a in sorted(x)
-        ]
+        layers = self.layers()
         theirs = {part for a, _ in layers for part in words.parts(a)}
         shared = theirs & {part for _, b in layers for part in words.parts(b)}
 
@@ -53,7 +56,7 @@ class Pairing(NamedTuple):
             taken = {key(a) for a, _ in found}
             kept = [(a, b) for a, b in found if key(b) in taken]
             if kept == found:
-                return [f"{a} -> {b}" for a, b in dict.fromkeys(found)]
+                return [f"{a} -> {b}" for a, b in found]
             found = kept
 
 
@@ -68,7 +71,7 @@ class Link:
         self.source: Link | None = None
         """The link that feeds it in the first network; None stands for the batch."""
         self.input_order: np.ndarray | None = None
-        """As `flatten` has reordered the port's features."""
+        """The order that `flatten` has given the port's input features."""
         self._output_order: np.ndarray | None = None
         infos = {info.name: info for info in sides.port.view.infos} if sides.pairing.orders else {}
         for name in self.calls[1].layer.params:
@@ -99,7 +102,7 @@ class Link:
 
 
 class Links:
-    """Two watched evaluations at the same weights."""
+    """The links between two watched evaluations at the same weights."""
 
     def __init__(
         self, first: Evaluation, port: Evaluation, pairing: Pairing, labels: Sequence[str]
@@ -117,22 +120,22 @@ class Links:
         self.layers = [
             x for x, span, at in zip(every, spans, starts, strict=False) if at not in span
         ]
-        """Those with no link inside them, in the order of the first network."""
+        """The links with no other inside them, in the order of the first network."""
         self.outermost = [
             link
             for link in every
             if link not in self.layers and not any(link.positions[0] in span for span in spans)
         ]
-        """The networks, or their largest parts that correspond."""
+        """The links of the whole networks, or of their largest parts that correspond."""
         found = values.sources([link.calls[0] for link in self.layers], first.batch)
         for link, source in zip(self.layers, found, strict=True):
             link.source = None if source is None else self.layers[source]
 
     def _linked(self, groups: Sequence[tuple[list[int], list[int]]]) -> list[Link]:
-        """Each group has the positions of one layer's calls in the two networks.
+        """Links the calls. Each group has the positions of one layer's calls in both networks.
 
-        A shared layer may be called in another order on one side, or less often. Where values do
-        not pair its calls, it gets the port's next one after the link before it.
+        A shared layer may be called in another order on one side, or less often. A call that values
+        do not pair gets the port's first free call after the previous link.
         """
         found: dict[int, Link] = {}
         candidates: dict[int, list[int]] = {}
@@ -153,14 +156,11 @@ class Links:
         return links
 
     def _by_values(self, theirs: list[int], free: list[int]) -> dict[int, Link]:
-        """Equal calls are linked before near ones. The port's are taken out of `free`."""
+        """Links equal calls first, and then near ones. It takes the port's calls out of `free`."""
         rounding = _ROUNDINGS * float(np.finfo(self.first.weights.dtype).eps)
         found: dict[int, Link] = {}
-        for of_inputs, of_outputs in (
-            (rounding, rounding),
-            (rounding, math.inf),
-            (_NEAR, math.inf),
-        ):
+        limits = (rounding, rounding), (rounding, math.inf), (_NEAR, math.inf)
+        for of_inputs, of_outputs in limits:
             for at in [x for x in theirs if x not in found]:
                 for link in (Link(self, (at, other)) for other in free):
                     if link.input_gap <= of_inputs and link.output_gap <= of_outputs:
@@ -189,7 +189,7 @@ def _by_key(calls: Sequence[Call], sources: Mapping[str, frozenset[str]]) -> dic
 
 
 def _unpadded(call: Call, other: Call) -> Call:
-    """Zeros that were put around its input, which `other` does not get, count as its padding."""
+    """The call without the zeros around its input that `other` lacks, which become its padding."""
     if not all("window" in x.layer.settings and len(x.inputs) == 1 for x in (call, other)):
         return call
     settings, (value,) = call.layer.settings, call.inputs
@@ -199,9 +199,8 @@ def _unpadded(call: Call, other: Call) -> Call:
     if len(lengths) != len(wanted) or not 0 < sum(lengths) - sum(wanted) <= _MOST_PADDING:
         return call
     best, least = call, math.inf
-    for starts in itertools.product(
-        *(range(a - b + 1) for a, b in zip(lengths, wanted, strict=True))
-    ):
+    offsets = [range(a - b + 1) for a, b in zip(lengths, wanted, strict=True)]
+    for starts in itertools.product(*offsets):
         index = [slice(None)] * value.array.ndim
         for axis, start, length in zip(axes, starts, wanted, strict=True):
             index[axis] = slice(start, start + length)
@@ -222,7 +221,7 @@ def _map_axes(call: Call) -> range:
 
 
 def _put_back(found: Sequence[Value], places: np.ndarray | None) -> Sequence[Value]:
-    """With the features in the first network's order."""
+    """The values with their features in the first network's order."""
     if places is None:
         return found
     back = np.argsort(places)

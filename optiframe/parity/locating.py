@@ -12,7 +12,8 @@ from optiframe.parity.values import Match, widest
 
 LOSS = "the loss"
 _GROWTH, _MOST_NOISE = 10, 100
-"""Rounding grows with depth. A gap counts if it is so many times those before it, or the limit."""
+"""Rounding grows with depth, so a gap counts only above `_GROWTH` times those before it. A gap
+above `_MOST_NOISE` times the limit always counts."""
 _SLIGHT = 0.01
 """Two right ways to write a network have equal values, or values that differ by more than this."""
 _DECISIVE = ("epsilon", "activation")
@@ -20,7 +21,7 @@ _DECISIVE = ("epsilon", "activation")
 
 
 def forward(links: Links, limit: float) -> Place | None:
-    """For losses that differ. None if no layers could be seen."""
+    """The place that makes the losses differ. None if no layers could be seen."""
     if not links.layers:
         return None
     for _, place in _partings(links, limit):
@@ -101,16 +102,13 @@ def _is_blind_to(link: Link, links: Links) -> bool:
 
 
 def _place(link: Link, links: Links, noise: float) -> Place:
-    """Of a layer whose outputs differ."""
+    """The place, in or before a layer, that makes its outputs differ."""
     found = tuple(causes.before(link, links))
     is_before = link.input_gap > noise or link.output_gap < _GROWTH * link.input_gap
-    if not (is_before or found) or (math.isinf(link.input_gap) and _has_other_arguments(link)):
+    lacks_inputs = math.isinf(link.input_gap) and not all(call.inputs for call in link.calls)
+    if not (is_before or found) or lacks_inputs:
         return _within(link, links)
     return _between(link, links)._replace(causes=found)
-
-
-def _has_other_arguments(link: Link) -> bool:
-    return not all(call.inputs for call in link.calls)
 
 
 def _named(link: Link, links: Links) -> str:
@@ -157,7 +155,10 @@ def _at_the_output(whole: Link, links: Links, gap: float) -> Place:
 
 
 def backward(links: Links, gaps: np.ndarray, limit: float) -> Place | None:
-    """From the loss backwards. `gaps` has those of the first network's parameters."""
+    """The first place, from the loss backwards, at which the gradients differ.
+
+    `gaps` has the gap of each of the first network's parameters.
+    """
     if not links.layers:
         return None
     view, noise = links.first.view, limit / _GROWTH
@@ -182,14 +183,14 @@ def backward(links: Links, gaps: np.ndarray, limit: float) -> Place | None:
 
 
 def _gradient_gap(found: Sequence[Match], noise: float) -> float:
-    """Of the values that agree. JAX knows of no gradient for what depends on no parameter."""
+    """The gap between the gradients of values that agree. JAX gives a constant no gradient."""
     if widest(found) > noise:
         return 0.0
     return max((match.gradient_gap or 0.0 for match in found), default=0.0)
 
 
 def _is_called_earlier(link: Link, links: Links) -> bool:
-    """A shared layer's gradient is a sum over its calls, of which any may be the wrong one."""
+    """Whether an earlier call shares the parameters, and may be what makes their gradient wrong."""
     held = set(link.calls[0].layer.params)
     earlier = links.layers[: links.layers.index(link)]
     return any(held & set(other.calls[0].layer.params) for other in earlier)

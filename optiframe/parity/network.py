@@ -1,4 +1,4 @@
-"""A person's network with its loss, run at given weights and then put back as it was."""
+"""The user's network with its loss, run at given weights and then put back as it was."""
 
 import contextlib
 import dataclasses
@@ -33,7 +33,7 @@ class Evaluation:
     loss: np.ndarray
     gradient: np.ndarray
     calls: Sequence[Call] = ()
-    """Empty unless the layers were watched."""
+    """The layers' calls. It is empty unless the pass was watched."""
     moved: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """The new values of the statistics and buffers that a watched pass changed."""
 
@@ -43,13 +43,13 @@ class Evaluation:
         return {info.name: (info, x) for info, x in pairs}
 
     def params_of(self, call: Call) -> list[tuple[ParamInfo, np.ndarray]]:
-        """In the canonical layout."""
+        """The parameters of the call's layer, in the canonical layout."""
         held = (self._arrays[name] for name in call.layer.params)
         return [(info, info.to_canonical(NUMPY, x).astype(float)) for info, x in held]
 
 
 class Network:
-    """It is changed in place, since a loss may refer to it."""
+    """The user's network is changed in place and not copied, since a loss may refer to it."""
 
     def __init__(self, given: Any, loss: Loss) -> None:
         self._keeper, self._loss = Optimizer("sgd", given), loss
@@ -65,7 +65,7 @@ class Network:
         self._places = [at for at, info in enumerate(whole.infos) if not info.is_statistic]
         self.view = dataclasses.replace(whole, infos=[whole.infos[at] for at in self._places])
         self.obstacle: Exception | None = None
-        """What kept its layers from being watched."""
+        """The error that kept its layers from being watched."""
 
     @property
     def complaint(self) -> str:
@@ -81,14 +81,14 @@ class Network:
 
     @property
     def model(self) -> Any:
-        """What the person's optimizer trains. Of flax's variables, that is the parameters."""
+        """What the user's optimizer trains. For flax's variables, that is their `params`."""
         has_statistics = len(self._places) < len(self.driver.plan.infos)
         if has_statistics and isinstance(self.given, Mapping) and "params" in self.given:
             return self.given["params"]
         return self.given
 
     def trained(self, items: Sequence[Any]) -> list[Any]:
-        """Of a list with an item for each leaf, without those of running statistics."""
+        """Drops the items of running statistics from a list with an item for each leaf."""
         return [items[at] for at in self._places]
 
     def with_trained(self, items: Sequence[Any], trained: Sequence[Any]) -> list[Any]:
@@ -108,7 +108,7 @@ class Network:
         return self.vector(self.driver.storage.read_params())
 
     def vector(self, params: Sequence[Any]) -> np.ndarray:
-        """From one of the framework's arrays for each leaf to the vector of the trained ones."""
+        """The flat vector of the trained weights, from the framework's array for each leaf."""
         return self.view.join([*map(self.driver.storage.to_numpy, self.trained(params))])
 
     def evaluate(self, weights: np.ndarray, batch: Sequence[Any]) -> Evaluation:
@@ -142,7 +142,7 @@ class Network:
         return storage.constraints() if isinstance(storage, ConstrainedStorage) else {}
 
     def constrained(self, weights: np.ndarray) -> np.ndarray:
-        """As the parameters' own constraints leave them after an update."""
+        """The weights as the parameters' own constraints leave them after an update."""
         with self._at(weights):
             params = list(self.driver.storage.read_params())
             for at, constraint in self.constraints.items():
@@ -156,7 +156,7 @@ class Network:
 
     @contextlib.contextmanager
     def _at(self, weights: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
-        """Every evaluation starts from the same statistics, buffers and random state."""
+        """Sets the weights. The statistics, buffers and random state are put back afterwards."""
         driver, storage = self.driver, self.driver.storage
         with self.observer.undisturbed():
             storage.write_params(self.with_trained(storage.read_params(), self.view.split(weights)))
@@ -172,7 +172,7 @@ class Network:
         driver, storage = self.driver, self.driver.storage
 
         def weighted(*arguments: Any) -> Any:
-            """A plain sum may be constant, as that of a softmax is."""
+            """Weights the loss at random, since a plain sum may be constant, as a softmax's is."""
             loss = loss_fn(*arguments)
             if trace:
                 trace.close()
@@ -210,7 +210,7 @@ def common_dtype(found: set[str], wanted: str | None) -> str:
 
 
 def read_batch(batch: Any, dtype: str) -> Sequence[Any]:
-    """The arguments of a loss after the network, with NumPy's arrays."""
+    """The loss's arguments after the network, as NumPy arrays."""
 
     def as_array(value: Any) -> Any:
         if not hasattr(value, "shape"):

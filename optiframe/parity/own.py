@@ -1,4 +1,4 @@
-"""The check on a person's own networks, from their first step to the report."""
+"""The check on the user's own networks, from their first step to the report."""
 
 import contextlib
 import dataclasses
@@ -32,11 +32,11 @@ from optiframe.spec import Spec
 from optiframe.spec.groups import Group
 
 _FORWARD = 0.01
-"""Of the tolerance. A difference in the forward pass is often larger in the gradients."""
+"""The forward pass gets this share of the tolerance, since its errors grow in the gradients."""
 _LEAST = 30
-"""So many roundings are allowed in any case."""
+"""The limit of the forward pass is at least this many roundings."""
 _OF_OPTIMIZERS = 1e-5
-"""The tolerance for the person's own optimizers, which run in float64 as they do in `compare`."""
+"""The tolerance for the user's own optimizers, which run in float64 as they do in `compare`."""
 _HINTS = {
     "forward": "Look at the layers' defaults, such as a norm's epsilon, at padding and at dropout.",
     "gradients": "Look for a stopped gradient, a frozen layer or a custom derivative.",
@@ -53,14 +53,14 @@ _NO_RECURRENT = (
 class Task(NamedTuple):
     recording: Recording | None
     networks: Sequence[Any]
-    """Those that are live."""
+    """The live networks, which are all but the recording."""
     losses: Sequence[Loss]
     optimizers: Sequence[Any]
-    """One for each live network. None stands for the spec."""
+    """An optimizer for each live network. None stands for the spec."""
     batch: Any
     names: Sequence[Names | None]
     flatten: Sequence[Flatten | None]
-    """Both have an item for each port."""
+    """`names` and `flatten` have an item for each port."""
 
 
 class Check:
@@ -72,7 +72,7 @@ class Check:
         self._task, self._steps, self._tolerance = task, steps, tolerance
         self._notes: list[str] = []
         self._spec: Spec | None = None
-        """Unless there are other optimizers, this one runs on each network's own framework."""
+        """The spec that runs on each network's own framework, if no other optimizer is given."""
         self._optimizers = [spec if x is None else x for x in task.optimizers]
         if task.recording is None and all(x is None for x in task.optimizers):
             self._spec, self._notes = allowances.past_warmup(
@@ -178,10 +178,10 @@ class Check:
             return chooser.chosen(task.names[at], task.flatten[at])
         except CheckpointError as error:
             first = task.recording.path if task.recording else f"the {labels[0]} network"
-            said = [f"{first} does not fit the {labels[1]} network: {error}"]
-            said.append(
-                "The saved state is the first network's, and the names here are the port's."
-            )
+            said = [
+                f"{first} does not fit the {labels[1]} network: {error}",
+                "The saved state is the first network's, and the names here are the port's.",
+            ]
             views = run.view, self._ports[at].view
             if views[0].backend != views[1].backend and all(map(_is_recurrent, views)):
                 said.append(_NO_RECURRENT)
@@ -210,9 +210,24 @@ class Check:
         return stack.enter_context(updates.on_stand_ins(optimizer, view, start))
 
     def _compared(self, at: int, port: Port, horizon: int | None) -> Comparison | None:
-        network, names = self._ports[at], port.start.pairing.names
-        optimizers = self._optimizers[0], self._optimizers[self._live.index(network)]
-        return _whole_run(self._first, network, optimizers, names, self._limits.update, horizon)
+        """Lets `compare` judge the optimizers' whole run. None for a recording without a spec."""
+        first, network = self._first, self._ports[at]
+        if isinstance(first, Network):
+            reference, model = self._optimizers[0], first.model
+            leaves = trees.flatten((model, network.model)).values()
+            if first.backend == network.backend and any(hasattr(x, "shape") for x in leaves):
+                model = _as_arrays(View.of(model))  # Two trees of one framework would pass for one.
+        elif first.spec is None:
+            return None
+        else:
+            reference, model = _with_frozen(first.spec, first.view), _as_arrays(first.view)
+            if first.reach is not None:
+                horizon = min(horizon or first.reach, first.reach)
+        own, models = self._optimizers[self._live.index(network)], (model, network.model)
+        limit, names = self._limits.update, port.start.pairing.names
+        return compare(
+            reference, own, models, tolerance=limit, names=names, quiet=True, horizon=horizon
+        )
 
     def _reservations(self, ports: Sequence[Port], steps: int) -> list[str]:
         found = [
@@ -286,10 +301,8 @@ class Check:
             complaints = [network.complaint for network in self._live if network.obstacle]
             return [size, _HINTS[stage], *complaints, _NO_LAYERS]
         if parting.tensor in first.view.untrained:
-            return [
-                size,
-                f"It is frozen in {self._labels[0]}, so freeze it in the port's optimizer.",
-            ]
+            advice = f"It is frozen in {self._labels[0]}, so freeze it in the port's optimizer."
+            return [size, advice]
         if isinstance(first, Recording) and first.spec is None:
             return [size, f"The recorded optimizer, {first.title}, has no spec to tell the cause."]
         return [size, _HINTS[stage]]
@@ -319,39 +332,12 @@ def _stepping(given: Any) -> Spec:
     return spec
 
 
-def _whole_run(
-    first: Network | Recording,
-    port: Network,
-    optimizers: tuple[Any, Any],
-    names: Checked,
-    tolerance: float,
-    horizon: int | None,
-) -> Comparison | None:
-    """None if a recording knows no more of its optimizer than the recorded steps."""
-    reference, own = optimizers
-    if isinstance(first, Network):
-        model = first.model
-        leaves = trees.flatten((model, port.model)).values()
-        if first.backend == port.backend and any(hasattr(leaf, "shape") for leaf in leaves):
-            model = _as_arrays(View.of(model))  # Two trees of one framework would pass for one.
-    elif first.spec is None:
-        return None
-    else:
-        reference, model = _with_frozen(first.spec, first.view), _as_arrays(first.view)
-        if first.reach is not None:
-            horizon = min(horizon or first.reach, first.reach)
-    models = model, port.model
-    return compare(
-        reference, own, models, tolerance=tolerance, names=names, quiet=True, horizon=horizon
-    )
-
-
 def _as_arrays(view: View) -> Described:
     return Described([np.zeros(info.shape) for info in view.infos], view.infos)
 
 
 def _with_frozen(spec: Spec, view: View) -> Spec:
-    """Bare arrays cannot say that the network froze them."""
+    """The spec with a group for what the network froze, which bare arrays cannot say."""
     frozen = [f"re:^{re.escape(x.name)}$" for x in view.infos if x.name in view.untrained]
     if not frozen:
         return spec

@@ -1,22 +1,19 @@
-"""Which parameter of a port is which of the first network's.
+"""Pairs a port's parameters with the first network's, and gives the port their values.
 
 Layers of equal roles and shapes are paired in the order in which they are used. Two towers may be
-used in either order, so a layer's place also counts the head that it leads to.
+used in either order, so a layer's place also counts the head that it leads to. Other pairings are
+then tried until the first forward pass agrees.
 """
 
 import collections
-import dataclasses
 import itertools
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from optiframe.backend.observing import Call
-from optiframe.base.ops import NUMPY
-from optiframe.checkpoint import fitting, names, state, untrained
+from optiframe.checkpoint import fitting, names, state
 from optiframe.checkpoint.flattening import Alike, Flatten
 from optiframe.checkpoint.names import (
     Checked,
@@ -37,31 +34,25 @@ from optiframe.parity.links import Links, Pairing
 from optiframe.parity.network import Evaluation, Network
 
 _FUSED = "in_proj"
-"""How the names of the parameters begin that hold torch's query, key and value."""
+"""The prefix of the parameters in which torch fuses query, key and value."""
 _MOST_SWAPS = 12
 _FIRST_APART = 4
-"""Of the layers with a wrong input so many are looked at, since the rest only follow them."""
+"""Only this many layers with a wrong input are examined, since the rest only follow from them."""
 _OF_GRADIENTS = 0.01
-"""The limit for a loss is this share of that for gradients."""
+"""A gap of the gradients counts by this factor, since their limit is wider than the loss's."""
 _CLEARLY = 10
-"""A pairing under which the same layers agree is better if it brings the loss so much nearer."""
+"""If as many layers agree, a pairing wins by making the gap this many times smaller."""
 
 
 def fitted(first: View, port: View, given: NameMap, flatten: Flatten | None) -> Pairing:
-    """As a checkpoint would load under these names, or a `CheckpointError`."""
-    entries = {
-        info.name: fitting.form(info) | {"value": info.to_canonical(NUMPY, places)}
-        for info, places in zip(first.infos, first.places(), strict=True)
-    }
-    backends = str(first.backend), str(port.backend)
+    """The pairing that a checkpoint's load makes under these names, or a `CheckpointError`."""
     # A missing `flatten` is no error here, since the check shows whether one is needed.
     maps = Alike(flatten) if isinstance(flatten, Mapping) else flatten or Alike()
-    fit = fitting.Fitting(entries, port.infos, backends, (), given, maps)
-    order = np.concatenate([untrained.stored_value(fit, info) for info in port.infos], axis=None)
+    view, fit = port.laid_over(first, given, maps)
     checked = Checked({**fit.whole_pairs(), **given})
     checked.flatten = dict(maps)
     sources = {name: frozenset(x.param for x, _ in pairs) for name, pairs in fit.sources.items()}
-    return Pairing(checked, dataclasses.replace(port, order=order), sources, fit.orders)
+    return Pairing(checked, view, sources, fit.orders)
 
 
 class Usage:
@@ -131,7 +122,7 @@ class Usage:
         return [name for name in dict.fromkeys(found) if name]
 
     def exchange(self, first: Call, second: Call) -> dict[str, str]:
-        """Each one's parameters for the other's; empty unless they are two layers of one kind."""
+        """A swap of two layers' parameters. It is empty unless they are two layers of one kind."""
         a, b = (self.positions.get(next(iter(x.layer.params), ""), -1) for x in (first, second))
         if a == b or a not in self._kinds or self._kinds[a] != self._kinds.get(b):
             return {}
@@ -139,7 +130,7 @@ class Usage:
         return pairs | {target: source for source, target in pairs.items()}
 
     def swaps(self) -> Iterator[dict[str, str]]:
-        """Exchanges of parameters between two alike layers with one input, and their chains."""
+        """The swaps of two layers of one kind that share an input, with the layers after them."""
         for siblings in self._followers.values():
             for a, b in itertools.combinations(siblings, 2):
                 if self._layers[a].meaning or self._layers[b].meaning:
@@ -154,7 +145,7 @@ class Usage:
 
 
 def by_use(first: Usage, port: Usage, given: NameMap) -> names.Confirmed:
-    """`given`, and what the order of use adds. A checkpoint's rules then pair the rest."""
+    """The pairs in `given`, and those that the order of use adds. A load's rules pair the rest."""
     found: dict[str, Any] = {}
     theirs, ours = first.side, port.side
     if any(map(_is_fused, (*theirs.params, *ours.params))):
@@ -185,7 +176,7 @@ def _pairs(source: Layer, target: Layer) -> dict[str, str]:
 
 
 def _without(side: Side, taken: Sequence[str]) -> Side:
-    """`taken` has parameters and layers."""
+    """The side without the parameters and layers that `taken` names."""
     return side.without(
         name for name in side.params if any(name == x or names.is_under(name, x) for x in taken)
     )
@@ -194,7 +185,7 @@ def _without(side: Side, taken: Sequence[str]) -> Side:
 def _in_order(
     usages: tuple[Usage, Usage], theirs: list[Layer], ours: list[Layer]
 ) -> list[tuple[Layer, Layer]]:
-    """Of layers of one kind; empty if their use does not pair them."""
+    """Pairs layers of one kind by their order of use. The list is empty if that cannot be done."""
     if len(theirs) == len(ours) == 1:
         return [(theirs[0], ours[0])]
     sides = list(zip(usages, (theirs, ours), strict=True))
@@ -227,17 +218,17 @@ def _loose(side: Side) -> dict[tuple[int, ...], list[str]]:
     return found
 
 
-class _Trial(NamedTuple):
+class _Candidate(NamedTuple):
     links: Links
     agreements: int
     gap: float
-    """Of the losses and the gradients."""
+    """The gap of the losses, or of the gradients if that counts for more."""
     likeness: int
     """The number of words that the names of paired layers share."""
     crossings: int
     """The number of layers that are paired against their names."""
 
-    def beats(self, other: "_Trial") -> bool:
+    def beats(self, other: "_Candidate") -> bool:
         if self.agreements != other.agreements:
             return self.agreements > other.agreements
         if _CLEARLY * min(self.gap, other.gap) < max(self.gap, other.gap):
@@ -264,7 +255,7 @@ class Chooser:
         self._labels, self._limit, self._own_view = labels, limit, port.view
 
     def chosen(self, names: Names | None, flatten: Flatten | None) -> Links:
-        """The first pass of both under the best pairing, which the port is left with."""
+        """The links of the first pass under the best pairing. The port keeps that pairing."""
         first, port, given = self._first, self._port, read_names(names)
         self._flatten = given.flatten if isinstance(given, Checked) and flatten is None else flatten
         usage = pairing.Usage(port.watched(port.evaluate(port.weights(), first.batch)))
@@ -278,8 +269,8 @@ class Chooser:
         self._load(best.links.pairing)
         return best.links
 
-    def _first_choice(self, by_use: NameMap, given: NameMap) -> _Trial:
-        """By the order of use, unless a checkpoint's rules do better."""
+    def _first_choice(self, by_use: NameMap, given: NameMap) -> _Candidate:
+        """The pairing by the order of use, unless a checkpoint's rules do better."""
         try:
             best = self._tried(self._fitted(by_use))
         except CheckpointError:
@@ -296,16 +287,16 @@ class Chooser:
         other = self._tried(paired)
         return other if other.beats(best) else best
 
-    def _repaired(self, trial: _Trial, usage: pairing.Usage) -> _Trial:
-        """Branches may run in either order, as a block and its shortcut do.
+    def _repaired(self, candidate: _Candidate, usage: pairing.Usage) -> _Candidate:
+        """Swaps layers of one kind while one of them gets the input that is meant for another.
 
-        Then the input that one layer should have got has gone to another of its kind.
+        That happens where branches run in another order, as a block and its shortcut may.
         """
-        while swap := next(filter(self._is_free, self._misplaced(trial.links, usage)), None):
-            if (other := self._better(trial, swap)).agreements <= trial.agreements:
+        while swap := next(filter(self._is_free, self._misplaced(candidate.links, usage)), None):
+            if (other := self._better(candidate, swap)).agreements <= candidate.agreements:
                 break
-            trial = other
-        return trial
+            candidate = other
+        return candidate
 
     def _misplaced(self, links: Links, usage: pairing.Usage) -> Iterator[dict[str, str]]:
         apart = [x for x in links.layers if not locating.is_near(x.input_gap, self._limit)]
@@ -316,22 +307,22 @@ class Chooser:
                     yield swap
 
     def _is_free(self, swap: Mapping[str, str]) -> bool:
-        """Whether the person's `names` leave these parameters open."""
+        """Whether the user's `names` leave these parameters open."""
         return not any(name == x or is_under(name, x) for name in swap for x in self._told)
 
-    def _better(self, trial: _Trial, swap: Mapping[str, str]) -> _Trial:
-        pairs = trial.links.pairing.names.items()
+    def _better(self, candidate: _Candidate, swap: Mapping[str, str]) -> _Candidate:
+        pairs = candidate.links.pairing.names.items()
         swapped = Confirmed({a: swap.get(b, b) if isinstance(b, str) else b for a, b in pairs})
         try:
             other = self._tried(self._fitted(swapped))
         except CheckpointError:  # `flatten` or a layer's entry in `names` does not go with it.
-            return trial
-        return other if other.beats(trial) else trial
+            return candidate
+        return other if other.beats(candidate) else candidate
 
     def _fitted(self, names: NameMap) -> pairing.Pairing:
         return pairing.fitted(self._first.view, self._own_view, names, self._flatten)
 
-    def _tried(self, paired: pairing.Pairing) -> _Trial:
+    def _tried(self, paired: pairing.Pairing) -> _Candidate:
         first, port = self._first, self._port
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", OptiframeWarning)  # The last load gives them.
@@ -341,15 +332,12 @@ class Chooser:
         if ours.loss.size == first.loss.size:
             of_gradients = _OF_GRADIENTS * values.gap(first.gradient, ours.gradient)
             gap = max(values.gap(first.loss.ravel(), ours.loss.ravel()), of_gradients, self._limit)
-        layers = {
-            (split_leaf(a)[0], split_leaf(b)[0]) for b, x in paired.sources.items() for a in x
-        }
-        likeness = sum(len(words.words(a) & words.words(b)) for a, b in layers)
+        likeness = sum(len(words.words(a) & words.words(b)) for a, b in paired.layers())
         agreements = locating.agreements(links, self._limit)
-        return _Trial(links, agreements, gap, likeness, len(paired.crossed()))
+        return _Candidate(links, agreements, gap, likeness, len(paired.crossed()))
 
     def _load(self, paired: pairing.Pairing) -> None:
-        """A network may come without its running statistics, so their lack is only a warning."""
+        """Loads the first network's state. A lack of running statistics is only a warning."""
         port = self._port
         with port.observer.undisturbed():
             state.import_state(port.driver, port.backend, self._saved, paired.names, strict=False)

@@ -11,11 +11,11 @@ The file is a `checkpoint.file` of the kind "recording". It holds data only:
   vector has the parameters in the order of `state`, each as its framework stores it.
 """
 
-import contextlib
 import dataclasses
+import itertools
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,10 @@ from optiframe.backend.observing import Call, Layer, Loss, Value
 from optiframe.base import trees, versions
 from optiframe.base.traced import holds
 from optiframe.checkpoint import file, fitting
+from optiframe.compare.horizon import valid_value
 from optiframe.compare.verdict import compare
 from optiframe.compare.views import View
-from optiframe.dialects import curves, outgoing
+from optiframe.dialects import outgoing
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError, require_count
 from optiframe.parity import updates
 from optiframe.parity.network import Evaluation, Network, common_dtype, read_batch
@@ -39,11 +40,11 @@ from optiframe.upgrade import migrations
 FORMAT = 1
 KIND = "recording"
 _WATCHED = 3
-"""The layers' values, which take most of the room, are recorded for so many steps."""
+"""The layers' values take most of the room, so they are recorded for only this many steps."""
 _RATES = 10_000
-"""A rate that is a function is recorded for so many updates."""
+"""A rate that is a function is recorded for this many updates."""
 _CONFIRMING = 50
-"""A spec is kept if it makes so many steps as the optimizer does."""
+"""A spec is kept if it agrees with the optimizer for this many steps."""
 
 
 def record(
@@ -129,13 +130,14 @@ def _step_data(step: Step, with_layers: bool) -> dict[str, Any]:
 
 
 def _reading(running: Running, optimizer: Any, model: Any) -> dict[str, Any]:
-    """The fields from which `_spec` makes a spec that runs as the optimizer does, if any do."""
+    """The fields from which `_spec` makes a spec that runs as the optimizer does, or {}."""
     if running.reading is None or not running.is_whole:
         return {}
     spec, fields = running.reading, dict[str, Any]()
     try:
         if isinstance(rate := spec.lr, Schedule) and holds(rate, Function):
-            fields["rates"] = np.array(list(_rates(rate)))
+            rates = (valid_value(rate, count) for count in range(_RATES))
+            fields["rates"] = np.array([*itertools.takewhile(lambda x: x is not None, rates)])
             spec = outgoing.changed(spec, lr=1.0)
         fields["spec"] = spec.to_dict()
         steps = min(_CONFIRMING, len(fields.get("rates", range(_CONFIRMING))))
@@ -143,15 +145,6 @@ def _reading(running: Running, optimizer: Any, model: Any) -> dict[str, Any]:
     except (SpecError, ValueError):  # Another setting is a function, or the weights stand still.
         return {}
     return fields if is_right else {}
-
-
-def _rates(rate: Schedule) -> Iterator[float]:
-    """Up to the end of the run, which a function shows by failing or by turning negative."""
-    with contextlib.suppress(ArithmeticError, AssertionError, LookupError, ValueError):
-        for count in range(_RATES):
-            if not (value := curves.value_at(rate, count)) >= 0:
-                return
-            yield value
 
 
 def _spec(fields: Mapping[str, Any]) -> Spec:
@@ -171,7 +164,7 @@ class Recording:
     state: Mapping[str, Any]
     steps: Sequence[Step]
     title: str
-    """Of the optimizer."""
+    """The optimizer's title."""
     spec: Spec | None
     reach: int | None
     """The number of updates for which `spec` is right, if that is not all."""
@@ -219,14 +212,13 @@ class Recording:
         return Original(self.backend, self.view, self.state, iter(self.steps[:steps]))
 
     def checked_batch(self, given: Any) -> Sequence[Any]:
-        """One that is given keeps its own containers, which a file turns into dicts and tuples."""
+        """The recorded batch, or an equal one that is given, whose containers a file would lose."""
         if given is None:
             return self.batch
         batch = read_batch(given, self.dtype)
         ours, theirs = trees.flatten(batch), trees.flatten(self.batch)
-        if ours.keys() != theirs.keys() or not all(
-            np.array_equal(ours[x], theirs[x]) for x in ours
-        ):
+        is_same = (np.array_equal(ours[x], theirs[x]) for x in ours)
+        if ours.keys() != theirs.keys() or not all(is_same):
             raise ValueError(
                 f"batch: {self.path} was recorded on another one. Leave batch out, and the port's "
                 "loss gets the recorded one."

@@ -43,8 +43,11 @@ class Place(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """The first of `losses` is the reference. `differences` are distances from its weights, over
-    the distance that it travelled; for a person's own networks, the largest in any stage."""
+    """The result of a parity check. The first of `losses` is the reference.
+
+    `differences` are the distances from the reference's weights, over the distance that it
+    travelled. For your own networks, they are the largest gaps in any stage.
+    """
 
     dtype: str
     tolerance: float
@@ -54,14 +57,14 @@ class Report:
     """The differences after each step."""
     notes: tuple[str, ...] = ()
     parted_first: str | None = None
-    """Of a person's own networks: "forward", "statistics", "gradients" or "update"."""
+    """The stage in which your networks part: "forward", "statistics", "gradients" or "update"."""
     first_step: int | None = None
     first_tensor: str | None = None
     forward_tolerance: float | None = None
     first_layer: str | None = None
     """A layer of the first network, "between x and y", or "the loss"."""
     port: str | None = None
-    """Of `losses`, the one that parted first."""
+    """The key in `losses` of the network that parted first."""
     explanation: str = ""
     findings: tuple[Cause, ...] = ()
     names: Any = None
@@ -69,7 +72,7 @@ class Report:
     horizon: float | None = None
     """The number of updates for which the optimizers were compared; `math.inf` stands for all."""
     comparison: Comparison | None = None
-    """Of the person's own optimizers."""
+    """The result of `compare` on your own optimizers."""
 
     @property
     def causes(self) -> list[str]:
@@ -100,9 +103,8 @@ class Report:
     def __str__(self) -> str:
         lines = [f"{'backend':<8} {'first loss':>14} {'last loss':>14}  difference"]
         for name, losses in self.losses.items():
-            difference = (
-                f"{self.differences[name]:.1e}" if name in self.differences else "reference"
-            )
+            gap = self.differences.get(name)
+            difference = "reference" if gap is None else f"{gap:.1e}"
             lines.append(f"{name:<8} {losses[0]:14.10f} {losses[-1]:14.10f}  {difference}")
         if self.parted_first:
             lines += self._failure(STAGES[self.parted_first])
@@ -111,7 +113,7 @@ class Report:
             lines.append(
                 f"{'OK' if self.passed else 'FAILED'}: largest difference "
                 f"{np.max(list(self.differences.values())):.1e} after {self._steps} "
-                f"step{'s' * (self._steps > 1)} in {self.dtype} "
+                f"{'steps' if self._steps > 1 else 'step'} in {self.dtype} "
                 f"(tolerance {self.tolerance:.0e}{forward})"
             )
             if self.comparison is not None:

@@ -33,7 +33,7 @@ class Limits(NamedTuple):
 
 class Parting(NamedTuple):
     step: int
-    """Counted from 1, or 0 if it is not known when they part."""
+    """The step in which they part, counted from 1. It is 0 if that is not known."""
     stage: str
     gap: float
     tensor: str | None = None
@@ -45,12 +45,12 @@ class Parting(NamedTuple):
 
 
 class Meter:
-    """Gaps over the largest sizes so far, which are not near 0 as later ones may be."""
+    """Measures gaps relative to the largest size so far, since a later size may be near 0."""
 
     def __init__(self, norms: Callable[[np.ndarray], np.ndarray]) -> None:
         self._norms, self.scales = norms, np.zeros(1)
         self.gaps: list[np.ndarray] = []
-        """By step and tensor."""
+        """For each step, the gap of each tensor."""
 
     def add(
         self, first: np.ndarray, other: np.ndarray, least: Any = 0.0, floor: Any = 0.0
@@ -84,7 +84,7 @@ class Port:
         self.unreached = dict.fromkeys(x.name for x in self._view.infos if x.name not in frozen)
         """The parameters whose gradients have so far been too small to compare."""
         self.constraint: Place | None = None
-        """Where its constraints differ, if its updates are made without them."""
+        """Where its constraints differ from the first network's, if its updates leave them out."""
 
     def follow(self, step: Step) -> None:
         theirs, limits = step.evaluation, self._limits
@@ -114,7 +114,7 @@ class Port:
         _add_update(self.updates, self._view, step, update.change, update.rounding)
 
     def _mark_reached(self, first: Evaluation, unseen: float) -> None:
-        """A bias may have only noise for a gradient, as before a norm, and that hides nothing."""
+        """Only a kernel needs a gradient above `unseen`. A bias before a norm gets only noise."""
         for info, size in zip(self._view.infos, self._view.norms(first.gradient), strict=True):
             if size > (unseen if info.role == "kernel" else 0):
                 self.unreached.pop(info.name, None)
@@ -131,7 +131,7 @@ class Port:
         return Links(*watched, self.start.pairing, self.start.labels)
 
     def gaps(self) -> dict[str, np.ndarray]:
-        """By stage, step and tensor."""
+        """For each stage, the gaps by step and tensor."""
         every = np.array(self._gradients.gaps)
         if len(every) > 1:  # One step alone may have met the kink of a ReLU.
             every = np.minimum(every, np.concatenate([every[1:], every[-2:-1]]))
@@ -139,7 +139,7 @@ class Port:
         return {"forward": forward, "gradients": every, "update": update}
 
     def verdict(self, limits: Limits, is_strict: bool) -> tuple[Parting | None, list[str]]:
-        """Where it parts first, and notes. If `is_strict`, even a slight mistake counts."""
+        """Where the port parts first, and notes. With `is_strict`, even a slight mistake counts."""
         found = []
         for stage, gaps in self.gaps().items():
             if (steps := np.flatnonzero(gaps.max(axis=-1) > getattr(limits, stage))).size:

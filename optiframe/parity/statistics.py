@@ -11,7 +11,7 @@ from optiframe.parity.links import Link, Links
 from optiframe.parity.report import Cause, Place
 
 _LEAST = 1e-5
-"""Of the limit, since some layers round their momentum to float32."""
+"""The least limit, since some layers round their momentum to float32."""
 _ROUNDINGS = 4
 _KEYS = ("mean", "var")
 
@@ -90,7 +90,7 @@ def _of_layer(link: Link, links: Links, limit: float, notes: dict[str, str]) -> 
 
 
 def _of_repeats(link: Link, links: Links) -> Place | None:
-    """One side may update a layer's statistics more often, as on the next observations too."""
+    """The place, if one side updates a layer's statistics more often in a step."""
     counts = []
     for side, own in zip((links.first, links.port), link.calls, strict=True):
         calls = (x for x in side.calls if x.layer == own.layer and _has(x))
@@ -111,7 +111,7 @@ def _joined(statistics: Mapping[str, np.ndarray]) -> np.ndarray:
 
 
 def _gap(start: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
-    """Over the larger of the two moves from `start`."""
+    """The distance of `first` and `second`, over the larger of their moves from `start`."""
     distance = float(np.linalg.norm(first.astype(float) - second))
     if distance <= _ROUNDINGS * np.finfo(start.dtype).eps * np.linalg.norm(first):
         return 0.0
@@ -120,7 +120,7 @@ def _gap(start: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
 
 
 def _correction(call: Call, limit: float) -> float | None:
-    """The factor on the batch's variance with which its own momentum gives its new statistics."""
+    """The factor on the batch's variance, 1 or n / (n - 1), that gives the new statistics."""
     decay, start, end = call.layer.settings.get("decay"), _joined(call.before), _joined(call.after)
     if decay is None or not call.inputs:
         return None
@@ -128,9 +128,8 @@ def _correction(call: Call, limit: float) -> float | None:
     for axis in values.channel_axes(call.inputs[0].array, start.shape[1]):
         mean, variance, count = values.batch_moments(call.inputs[0].array, axis)
         for factor in (1.0, count / max(count - 1, 1)):
-            expected = decay * start.astype(float) + (1 - decay) * np.stack(
-                [mean, factor * variance]
-            )
+            of_batch = np.stack([mean, factor * variance])
+            expected = decay * start.astype(float) + (1 - decay) * of_batch
             gaps[factor] = min(gaps.get(factor, math.inf), _gap(start, end, expected))
     best = min(gaps, key=gaps.__getitem__, default=None)
     return best if best and gaps[best] <= min(limit, 1e-3) else None

@@ -18,7 +18,7 @@ Weights = Mapping[str, np.ndarray]
 
 
 def initial_weights(seed: int) -> Weights:
-    """Kernels are (inputs, outputs). Every value is exact in float32."""
+    """Random weights that are exact in float32. Kernels are (inputs, outputs)."""
     rng = np.random.default_rng(seed)
     weights = {
         "hidden/kernel": rng.normal(0, PIXELS**-0.5, (PIXELS, WIDTH)),
@@ -32,7 +32,7 @@ def initial_weights(seed: int) -> Weights:
 
 
 def batches(steps: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Images and one-hot labels."""
+    """Yields images and their one-hot labels."""
     with np.load(Path(__file__).with_name("digits.npz")) as digits:
         images, labels = digits["images"] / 16, np.eye(CLASSES)[digits["labels"]]
     rng = np.random.default_rng(seed)

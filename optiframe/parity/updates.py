@@ -1,4 +1,7 @@
-"""What an optimizer makes of a given gradient. Vectors are in the order of the first network's."""
+"""The updates that an optimizer makes from given gradients, and the first network's run.
+
+Vectors are in the order of the first network's parameters.
+"""
 
 import contextlib
 import dataclasses
@@ -20,15 +23,15 @@ from optiframe.spec import Spec
 
 PER_STEP = dict.fromkeys(UNITS[1:], 1)
 _SIZES = (1e-3, 1.0, 1e3)
-"""Weights of these sizes also meet the limits that a run reaches only late."""
+"""Constraints are tried on weights of these sizes, to meet limits that a run reaches late."""
 
 
 class Update(NamedTuple):
     weights: np.ndarray
-    """After it, in the dtype of those before it."""
+    """The weights after the update, in the dtype that they had before it."""
     change: np.ndarray
     rounding: float
-    """Of the weights from which the change was measured."""
+    """The machine epsilon of the weights from which the change was measured."""
 
 
 class Updater(Protocol):
@@ -77,7 +80,7 @@ def on_stand_ins(optimizer: Any, view: View, start: np.ndarray) -> Iterator[OnSt
 
 
 def view_for_optimizer(network: Network) -> View:
-    """As the person's optimizer knows the parameters."""
+    """The view of the parameters as the user's optimizer knows them."""
     view = View.of(network.model)
     if view.sizes != network.view.sizes:
         known = {info.name for info in network.view.infos}
@@ -98,6 +101,8 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Original:
+    """The first network's run, live or recorded, which the ports have to repeat."""
+
     backend: str
     view: View
     state: Mapping[str, Any]
@@ -106,7 +111,7 @@ class Original:
 
 
 def original_run(network: Network, updater: Updater, batch: Sequence[Any], steps: int) -> Original:
-    """Each step is made when it is asked for, so that only one is in memory."""
+    """A live network's run. Each step is made when it is asked for, so only one is in memory."""
 
     def run(weights: np.ndarray) -> Iterator[Step]:
         for number in range(1, steps + 1):
@@ -121,7 +126,10 @@ def original_run(network: Network, updater: Updater, batch: Sequence[Any], steps
 
 
 def constraint_effects(network: Network) -> np.ndarray | None:
-    """What its constraints make of fixed weights, in a row for each size. None without any."""
+    """What the constraints, such as Keras's `kernel_constraint`, make of `_probes`; or None.
+
+    They belong to the update, but a copy of the user's optimizer steps on weights that have none.
+    """
     if not network.constraints:
         return None
     return np.stack([network.constrained(row) for row in _probes(network.view)])
@@ -130,7 +138,7 @@ def constraint_effects(network: Network) -> np.ndarray | None:
 def compare_constraints(
     view: View, found: Sequence[np.ndarray | None], labels: Sequence[str], limit: float
 ) -> Place | None:
-    """The first parameter on which the two networks' `effects` differ."""
+    """The first parameter on which the two networks' `constraint_effects` differ."""
     if all(x is None for x in found):
         return None
     free = _probes(view)
@@ -148,5 +156,5 @@ def compare_constraints(
 
 
 def _probes(view: View) -> np.ndarray:
-    """Recordings hold the effects on these, so they cannot change."""
+    """Fixed weights, in a row for each size. Recordings depend on them, so they cannot change."""
     return np.outer(_SIZES, np.sin(np.arange(1.0, sum(view.sizes) + 1)))

@@ -1,4 +1,8 @@
-"""Compares two networks' arrays, whose axes may be in different orders."""
+"""What the recorded values of layers tell: which arrays match, and how they were computed.
+
+Activations, norms, convolutions and pools are written in NumPy, to test what a layer did. Hooks
+give no graph of the layers, so values also have to tell which layer feeds which.
+"""
 
 import itertools
 import math
@@ -17,7 +21,7 @@ REPRODUCED = 1e-4
 """A formula that comes this near to a layer's output is the one that the layer uses."""
 _SAMPLE = 1000
 _ROUNDING = 1e-6
-"""Of an activation in float32."""
+"""The rounding error of an activation in float32."""
 _MODES = {"zeros": "constant", "reflect": "reflect", "circular": "wrap", "replicate": "edge"}
 _LOOKED_BACK = 16
 
@@ -26,18 +30,18 @@ class Match(NamedTuple):
     gap: float
     first: Value
     second: Value
-    """In the layout of the first."""
+    """The counterpart, in the layout of `first`."""
 
     @property
     def gradient_gap(self) -> float | None:
-        """None unless both gradients were seen."""
+        """The gap between their gradients, or None unless both were seen."""
         if self.first.gradient is None or self.second.gradient is None:
             return None
         return gap(self.first.gradient, self.second.gradient)
 
 
 def gap(first: np.ndarray, second: np.ndarray) -> float:
-    """Their distance over the larger one's length. Equal infinities, as in a mask, do not count."""
+    """The distance of two arrays over the larger norm. Equal infinities (masks) are left out."""
     a, b = np.asarray(first, float), np.asarray(second, float)
     is_finite = np.isfinite(a) & np.isfinite(b)
     if not is_finite.all():
@@ -54,7 +58,7 @@ def changed(value: Value, function: Callable[[np.ndarray], np.ndarray]) -> Value
 
 
 def _layouts(value: Value, shape: tuple[int, ...]) -> Iterator[Value]:
-    """With its axes in each order that gives the shape, or with some of them split or joined."""
+    """Each way to give the value this shape, by reordering its axes or by splitting or joining."""
     own, wanted = ([n for n in x if n != 1] for x in (value.array.shape, shape))
     if sorted(own) == sorted(wanted) and len(own) <= _MOST_AXES:
         for axes in itertools.permutations(range(len(own))):
@@ -68,7 +72,7 @@ def _layouts(value: Value, shape: tuple[int, ...]) -> Iterator[Value]:
 
 
 def _match(first: Value, second: Value) -> Match:
-    """Elements that neither loss depends on, such as padding's, may hold anything."""
+    """Compares only the elements that a loss depends on. Padding may hold anything."""
     a, b = first.array, second.array
     if first.gradient is not None and second.gradient is not None:
         counts = (first.gradient != 0) | (second.gradient != 0)
@@ -78,7 +82,7 @@ def _match(first: Value, second: Value) -> Match:
 
 
 def matches(firsts: Sequence[Value], seconds: Sequence[Value]) -> list[Match]:
-    """Each array with its nearest counterpart. One side may pass or return more of them."""
+    """Pairs each array with its nearest counterpart. One side may have more arrays."""
     options = [
         (_match(first, turned), i, j)
         for (i, first), (j, second) in itertools.product(enumerate(firsts), enumerate(seconds))
@@ -93,7 +97,7 @@ def matches(firsts: Sequence[Value], seconds: Sequence[Value]) -> list[Match]:
 
 
 def widest(found: Sequence[Match]) -> float:
-    """Infinite if no shapes correspond."""
+    """The largest gap, which is infinite if no shapes correspond."""
     return max((match.gap for match in found), default=math.inf)
 
 
@@ -123,7 +127,7 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def activations(x: np.ndarray, y: np.ndarray) -> list[str]:
-    """Those that turn `x` into `y`, element by element. Several may, as on positive numbers."""
+    """The activations that turn `x` into `y`. Several may, as on positive numbers."""
     if x.size != y.size or not x.size or x.dtype.kind != "f":
         return []
     chosen = np.linspace(0, x.size - 1, min(x.size, _SAMPLE)).astype(int)
@@ -152,7 +156,7 @@ class Norm(NamedTuple):
     statistics: Mapping[str, np.ndarray]
 
     def distance(self, x: np.ndarray, y: np.ndarray, epsilon: float) -> float:
-        """From `y` to the nearest that a layer, RMS, group, instance or batch norm makes of `x`."""
+        """The least gap between `y` and a layer, RMS, group, instance or batch norm of `x`."""
         if x.shape != y.shape or not x.ndim:
             return math.inf
         gain = np.ones(()) if self.gain is None else self.gain
@@ -168,7 +172,7 @@ class Norm(NamedTuple):
         return min(gaps)
 
     def _moments(self, x: np.ndarray, rank: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The channels are last."""
+        """Each norm's centred values and variance, for an `x` with its channels last."""
         last, others = tuple(range(-rank, 0)), tuple(range(x.ndim - 1))
         yield x, np.square(x).mean(last, keepdims=True)
         ways = [(x, last), (x, others), (x, others[1:])]
@@ -187,14 +191,14 @@ class Window(NamedTuple):
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
-    """Before and after each axis."""
+    """The padding before and after each axis."""
     padding_mode: str
     counts_padding: bool
-    """In an average."""
+    """Whether an average counts the padding."""
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], lengths: Sequence[int]) -> "Window":
-        """For a map whose axes have these lengths."""
+        """The window that a layer's settings give on a map whose axes have these lengths."""
 
         def each(key: str) -> tuple[int, ...]:
             return tuple(np.broadcast_to(settings.get(key, 1), len(lengths)).tolist())
@@ -219,7 +223,7 @@ class Window(NamedTuple):
         )
 
     def _patches(self, x: np.ndarray, fill: float = 0.0) -> np.ndarray:
-        """From (channels, *map) to (channels, *new map, elements of a window)."""
+        """Turns (channels, *map) into (channels, *new map, elements of a window)."""
         widths, mode = [(0, 0), *self.padding], _MODES[self.padding_mode]
         options: dict[str, Any] = {"constant_values": fill} if mode == "constant" else {}
         spans = [(n - 1) * step + 1 for n, step in zip(self.size, self.dilation, strict=True)]
@@ -237,7 +241,7 @@ class Window(NamedTuple):
         return np.reshape(sums + bias.reshape(-1, 1), (outputs, *new_map))
 
     def pooled(self, x: np.ndarray) -> list[np.ndarray]:
-        """The maxima and the averages."""
+        """The results of a max pool and of an average pool."""
         counts = self._patches(np.ones_like(x), float(self.counts_padding)).sum(-1)
         return [self._patches(x, -np.inf).max(-1), self._patches(x).sum(-1) / counts]
 

@@ -1,1 +1,1 @@
-"""Reading, building and adopting the stock optimizers of optax."""
+"""Adopting, building and comparing the stock optimizers of optax."""

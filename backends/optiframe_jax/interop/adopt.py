@@ -56,7 +56,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "ScaleByAdanState": {"change_weight": "complement"},
 }
 _WITHOUT_STATE = (*SGD, "lars", "fromage", "sign_sgd", "polyak_sgd")
-"""Beside a momentum."""
+"""The rules that keep no state, or only a momentum."""
 _INNER = ("inner_state", "inner_states", "inner_opt_state", "fast_state")
 _WRAPPERS = (
     "MaskedState",

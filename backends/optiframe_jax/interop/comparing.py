@@ -1,7 +1,8 @@
-"""Runs any optax transformation on stand-ins for a tree's arrays."""
+"""Runs any optax transformation for `compare`, on stand-ins for a tree's arrays."""
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -35,10 +36,10 @@ def running(tx: Any, stand_ins: StandIns) -> Iterator[Running]:
 class _Run:
     def __init__(self, tx: Any, stand_ins: StandIns) -> None:
         self._tx, (self._structure, self._places) = tx, _tree_of(stand_ins)
-        self._looks_ahead = getattr(tx.init, "__qualname__", "").startswith("lookahead.")
         params = self._tree([*map(jnp.asarray, stand_ins.weights)])
+        self._state = _first_state(tx, params)
+        self._looks_ahead = isinstance(self._state, optax.LookaheadState)
         self._params = optax.LookaheadParams.init_synced(params) if self._looks_ahead else params
-        self._state = tx.init(self._params)
         self._update: Callable[..., Any] = self._first_update
         self._memo = {} if stand_ins.memo is None else stand_ins.memo
         self._counts = Counts(self._numbers)
@@ -86,6 +87,17 @@ class _Run:
         return {at: float(np.asarray(x).max()) for at, x in leaves if _may_count(x)}
 
 
+def _first_state(tx: Any, params: Any) -> Any:
+    """Silences absl, to which optax.lookahead complains that it gets plain parameters."""
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        return tx.init(params)
+    finally:
+        logger.setLevel(level)
+
+
 def _apply(tx: Any, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
     updates, state = tx.update(jax.tree.map(jnp.asarray, grads), state, params)
     return optax.apply_updates(params, updates), state
@@ -99,13 +111,13 @@ def _may_count(leaf: Any) -> bool:
 
 
 def _widened(leaf: Any) -> Any:
-    """JAX divides an int32 in float32, so a schedule would round a count that stayed one."""
+    """A count as int64. JAX divides an int32 in float32, which would round a schedule."""
     is_count = getattr(leaf, "dtype", None) == jnp.int32 and leaf.shape == ()
     return leaf.astype(jnp.int64) if is_count else leaf
 
 
 def _tree_of(stand_ins: StandIns) -> tuple[Any, list[int]]:
-    """Its structure, and for each leaf the position of its stand-in."""
+    """The parameters' tree structure, and for each leaf the position of its stand-in."""
     if stand_ins.model is not None:
         structure = jax.tree.structure(trainable(stand_ins.model))
         leaves: list[int | None] = [None] * structure.num_leaves  # To JAX, None is an empty tree.

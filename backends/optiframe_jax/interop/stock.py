@@ -75,7 +75,7 @@ def _value(config: Any) -> Any:
 
 
 def _made(name: str, **keywords: Any) -> Any:
-    """An older optax lacks some keywords, and acts as under their defaults."""
+    """Calls optax's function `name`. A keyword that an older optax lacks must have its default."""
     make = getattr(optax, name, None) or getattr(optax.contrib, name)
     for key in keywords.keys() - inspect.signature(make).parameters.keys():
         if keywords.pop(key) != getattr(ENTRIES[name].keys[key], "default", None):
@@ -87,7 +87,8 @@ def _rule(config: Mapping[str, Any], mask: Any) -> Any:
     """The optimizer with its weight decay."""
     name, rule_keys = config["name"], ENTRIES[config["name"]].keys
     keywords = {key: value for key, value in config.items() if key not in _STAGES}
-    keywords |= {key: _value(x) for key, x in keywords.items() if key == "learning_rate"}
+    if "learning_rate" in keywords:
+        keywords["learning_rate"] = _value(keywords["learning_rate"])
     rate = keywords.get("learning_rate")
     if name == "noisy_sgd":
         warnings.warn(f"{OTHER_NOISE}.", OptiframeWarning, stacklevel=2)

@@ -32,7 +32,7 @@ class JaxTrace(Trace):
     """Callbacks give the values, since inside `grad`, `vmap` or `remat` an array has none yet."""
 
     was_staged = False
-    """A callback went into a jaxpr, which `jax.checkpoint` and its like keep for the next call."""
+    """Whether a callback went into a jaxpr, which `jax.checkpoint` keeps for the next call."""
 
     def close(self) -> None:
         jax.effects_barrier()
@@ -70,7 +70,7 @@ class JaxTrace(Trace):
 
 @contextlib.contextmanager
 def uncompiled() -> Iterator[None]:
-    """A jitted function would not be traced again, or would keep the callbacks afterwards."""
+    """Turns jit off, or a jitted function would not be traced again or would keep callbacks."""
     with jax.disable_jit():
         yield
     jax.effects_barrier()
@@ -133,9 +133,9 @@ def _described(name: str, module: Any, names: Sequence[str]) -> Layer:
 
 @contextlib.contextmanager
 def _subclassed(module: Any, layer: Layer, trace: Trace) -> Iterator[None]:
-    """NNX has no hooks, and its transforms remake each module from its class and attributes.
+    """Gives this one module a subclass that reports its calls, for a while.
 
-    So this one instance has a subclass of its own for a while.
+    NNX has no hooks, and its transforms remake each module from its class and attributes.
     """
     cls: Any = type(module)
 
@@ -156,7 +156,7 @@ def _subclassed(module: Any, layer: Layer, trace: Trace) -> Iterator[None]:
 
 
 class _Interceptor:
-    """A loss may apply several modules, each to its own part of the tree."""
+    """Reports linen's calls. A loss may apply several modules, each to a part of the tree."""
 
     def __init__(self, params: Any, names: Sequence[str], trace: Trace) -> None:
         self._by_identity = {id(x): name for name, x in named_leaves(params).items()}
@@ -181,7 +181,7 @@ class _Interceptor:
             self._open.pop()
 
     def _root(self, module: Any) -> str | None:
-        """None for a module whose parameters are not the network's."""
+        """The module's root in the tree, or None if its parameters are not the network's."""
         if self._open and self._open[-1][1] is not None and module.path:
             return self._open[-1][1]
         held = named_leaves(module.variables.get("params", {}))

@@ -1,1 +1,1 @@
-"""Reading, building and adopting the stock optimizers of Keras."""
+"""Adopting, reading, building and comparing the stock optimizers of Keras."""

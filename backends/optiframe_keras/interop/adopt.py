@@ -134,7 +134,7 @@ def read_stock(stock: Any, driver: Driver) -> Stock:
 
 
 def _read_parts(parts: Sequence[Mapping[str, Any]], driver: Driver) -> Stock:
-    """Of a MultiOptimizer, each of whose optimizers has the variables that it names."""
+    """The state of a MultiOptimizer, each of whose optimizers has the variables that it names."""
     params = driver.native.storage.params
     result = Stock(tfa_multi.NAME, [None] * len(params), set())
     for part in parts:

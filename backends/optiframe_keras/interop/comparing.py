@@ -1,4 +1,4 @@
-"""Runs a copy of any Keras optimizer on stand-ins for a model's variables."""
+"""Runs a copy of any Keras optimizer for `compare`, on stand-ins for a model's variables."""
 
 import contextlib
 import copy
@@ -32,16 +32,17 @@ from optiframe_keras.driver import variables_of
 from optiframe_keras.interop import reading
 from optiframe_keras.step.precision import precision
 
-EAGER = 60
-"""Compiling takes about as long as so many eager steps."""
+_EAGER = 60
+"""Compiling takes about as long as this many eager steps."""
 _EXCLUSIONS = ("_exclude_from_weight_decay_pattern", "_exclude_from_weight_decay_names")
-MAKE_IT = "Pass a function without arguments that makes a new one."
+_MAKE_IT = "Pass a function without arguments that makes a new one."
 
 
 def held_by(optimizer: Any) -> Any:
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    names_variables = getattr(optimizer, "_exclude_from_weight_decay", None)
-    return list(getattr(optimizer, "_trainable_variables", ())) or None if names_variables else None
+    if not getattr(optimizer, "_exclude_from_weight_decay", None):
+        return None
+    return list(getattr(optimizer, "_trainable_variables", ())) or None
 
 
 @contextlib.contextmanager
@@ -56,13 +57,13 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
         _refuse_functions(given)
         made = stand_ins.make() if stand_ins.make else given
         made = getattr(made, "inner_optimizer", made)
-        optimizer = copied(given) if made is given else made
-        exclude_alike(given, optimizer, stand_ins, variables)
+        optimizer = _copied(given) if made is given else made
+        _exclude_alike(given, optimizer, stand_ins, variables)
         spec, is_ours = _spec(optimizer, variables, tensor), hasattr(optimizer, "spec")
         for name, value in vars(optimizer).items():
             if type(value) is float and not is_ours:  # Keras would pass it through float32.
                 vars(optimizer)[name] = np.float64(value)
-        for layer in _layers(optimizer):
+        for layer in _wrapped(optimizer):
             if type(layer).__name__ == "SWA" and keras_configs.is_stock(type(layer)):
                 # Addons' SWA fails in float64. Its average is compared as its settings tell it.
                 layer.average_op = lambda var, average_var, *_: average_var
@@ -70,8 +71,8 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
         if is_ours and is_keras_3:
             optimizer.build([variables[i] for i in trained], [stand_ins.infos[i] for i in trained])
 
-        compiles = on_tensorflow and stand_ins.steps > EAGER
-        run = Run(optimizer, variables, trained, tensor, spec is None, compiles)
+        compiles = on_tensorflow and stand_ins.steps > _EAGER
+        run = _Run(optimizer, variables, trained, tensor, spec is None, compiles)
         if optimizer is not made and int(given.iterations.numpy()):
             run.is_copy_of_stepped = True
         yield Running(
@@ -87,7 +88,7 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
         )
 
 
-def _layers(optimizer: Any) -> Iterator[Any]:
+def _wrapped(optimizer: Any) -> Iterator[Any]:
     """The optimizer, and those that Addons wraps in it."""
     while optimizer is not None:
         yield optimizer
@@ -95,9 +96,11 @@ def _layers(optimizer: Any) -> Iterator[Any]:
 
 
 def _refuse_functions(optimizer: Any) -> None:
-    """One without arguments reads a count of the training loop's, which no copy would move."""
+    """A function without arguments reads the training loop's count, which no copy would move."""
     schedule = keras.optimizers.schedules.LearningRateSchedule
-    for layer in () if hasattr(optimizer, "spec") else _layers(optimizer):
+    if hasattr(optimizer, "spec"):
+        return
+    for layer in _wrapped(optimizer):
         rate = {"learning_rate": vars(layer).get("_learning_rate")}
         for name, value in getattr(layer, "_hyper", rate).items():
             if callable(value) and not isinstance(value, schedule):
@@ -108,7 +111,7 @@ def _refuse_functions(optimizer: Any) -> None:
 
 
 def _averaging(optimizer: Any) -> Spec | None:
-    """A subclass of Keras's optimizer leaves the moving average to its base."""
+    """A spec with the optimizer's moving average, which even a subclass leaves to Keras."""
     if not hasattr(optimizer, "use_ema"):
         return None
     keywords = {key: getattr(optimizer, key) for key in ("use_ema", "ema_momentum")}
@@ -128,8 +131,8 @@ def _variable(name: str, value: np.ndarray, is_keras_3: bool) -> Any:
 
 
 def _spec(optimizer: Any, variables: Sequence[Any], tensor: Callable[..., Any]) -> Spec | None:
-    """A schedule of the user's own becomes a function in the spec, which runs far quicker."""
-    holder, key = place_of_rate(optimizer)
+    """The optimizer's reading. A user's own schedule becomes a function, which runs far quicker."""
+    holder, key = _place_of_rate(optimizer)
     rate, schedules = holder.get(key), keras.optimizers.schedules
     if not isinstance(rate, schedules.LearningRateSchedule) or keras_configs.is_stock(type(rate)):
         return _read(optimizer, variables)
@@ -166,7 +169,7 @@ def _label(given: Any) -> tuple[str, str | None]:
     return f"Keras 2's legacy {cls.__name__}", "keras2"
 
 
-class Run:
+class _Run:
     """Steps eagerly at first, and compiled once it is known that Python keeps no count."""
 
     is_copy_of_stepped = False
@@ -187,7 +190,7 @@ class Run:
         self._counts = Counts(lambda: {at: x.numpy().item() for at, x in self._scalars().items()})
         self._has_hidden_state = False
         self._weights: list[np.ndarray] | None = None
-        """As the compiled step gave them."""
+        """The weights that the last compiled step returned."""
 
     def weights(self) -> list[np.ndarray]:
         return self._weights or [x.numpy() for x in self._all_variables]
@@ -202,8 +205,12 @@ class Run:
         self._apply([grads[i] for i in self._trained])
         if is_watched and (changed := changed_numbers(before, self._python_numbers())):
             self._has_hidden_state |= self._steps > 0  # The first step builds the optimizer.
-            if self.is_copy_of_stepped and not self._steps:
-                self._refuse_counts([path for path in changed if before.get(path)])
+            counts = [path for path in changed if before.get(path)]
+            if counts and self.is_copy_of_stepped and not self._steps:
+                raise ValueError(
+                    f"{type(self._optimizer).__name__} has been stepped, and the first value of "
+                    f"its {counts[0]} is not known. {_MAKE_IT}"
+                )
         self._steps += 1
         self._counts.note_step()
         if self._steps == WATCHED and self._compiles and not self._has_hidden_state:
@@ -212,7 +219,7 @@ class Run:
                 self._apply = self._compiled()
 
     def _compiled(self) -> Callable[[Sequence[np.ndarray]], None]:
-        """One vector goes in and one comes out, since each array that crosses takes time."""
+        """The compiled step. One vector goes in and one comes out, since each array costs time."""
         tf = importlib.import_module("tensorflow")
         sizes = [math.prod(x.shape) for x in self._variables]
         shapes = [tuple(x.shape) for x in self._all_variables]
@@ -250,17 +257,10 @@ class Run:
     def _python_numbers(self) -> dict[str, Any]:
         return python_numbers(vars(self._optimizer), {*map(id, (*self._state(), *self._variables))})
 
-    def _refuse_counts(self, names: Sequence[str]) -> None:
-        if names:
-            raise ValueError(
-                f"{type(self._optimizer).__name__} has been stepped, and the first value of its "
-                f"{names[0]} is not known. {MAKE_IT}"
-            )
 
-
-def copied(given: Any) -> Any:
-    """From its config, with the attributes that the config leaves out."""
-    holder, key = place_of_rate(given)
+def _copied(given: Any) -> Any:
+    """A new optimizer from the config of `given`, with the attributes that a config leaves out."""
+    holder, key = _place_of_rate(given)
     rate = holder.get(key)
     is_code = callable(rate) and not hasattr(given, "spec")
     try:
@@ -271,9 +271,9 @@ def copied(given: Any) -> Any:
         optimizer = type(given).from_config(config)
     except (TypeError, ValueError, NotImplementedError) as error:
         name = type(given).__name__
-        raise TypeError(f"{name} cannot be copied by its config ({error}). {MAKE_IT}") from error
+        raise TypeError(f"{name} cannot be copied by its config ({error}). {_MAKE_IT}") from error
     if is_code and holder is not vars(given):
-        place_of_rate(optimizer)[0][key] = rate
+        _place_of_rate(optimizer)[0][key] = rate
     if transformers := getattr(given, "gradient_transformers", None):  # Keras 2's.
         optimizer.gradient_transformers = transformers
     if not keras_configs.is_stock(type(given)) and not hasattr(given, "spec"):
@@ -281,7 +281,7 @@ def copied(given: Any) -> Any:
     return optimizer
 
 
-def place_of_rate(optimizer: Any) -> tuple[dict[str, Any], str]:
+def _place_of_rate(optimizer: Any) -> tuple[dict[str, Any], str]:
     """The dict and the key under which an optimizer, or the one that Addons wraps, has its rate."""
     inner = getattr(optimizer, "_optimizer", optimizer)
     if hasattr(inner, "_hyper"):  # Keras 2's legacy kind.
@@ -304,7 +304,7 @@ def _at_a_constant_rate(given: Any) -> Any:
 
 
 def _copy_attributes(given: Any, optimizer: Any) -> None:
-    """Those that a subclass adds, apart from its variables."""
+    """Copies the attributes that a subclass adds, apart from its variables."""
     is_legacy = not hasattr(given, "use_ema")
     stock = keras.optimizers.legacy.SGD if is_legacy else keras.optimizers.SGD
     for name in (vars(optimizer).keys() & vars(given).keys()) - vars(stock()).keys():
@@ -314,7 +314,7 @@ def _copy_attributes(given: Any, optimizer: Any) -> None:
         if int(given.iterations.numpy()) and not _are_equal(ours, theirs):
             raise ValueError(
                 f"{type(given).__name__} has been stepped, and its {name} is not in its config, so "
-                f"its start is not known. {MAKE_IT}"
+                f"its start is not known. {_MAKE_IT}"
             )
         vars(optimizer)[name] = _plain_copy(theirs)
 
@@ -325,7 +325,7 @@ def _are_equal(a: Any, b: Any) -> bool:
 
 
 def _plain_copy(value: Any) -> Any:
-    """Keras wraps an attribute's containers in its own, which know their optimizer."""
+    """A copy in plain containers. Keras's own containers refer to their optimizer."""
     if isinstance(value, Mapping):
         return {key: _plain_copy(x) for key, x in value.items()}
     if isinstance(value, list):
@@ -334,14 +334,14 @@ def _plain_copy(value: Any) -> Any:
 
 
 def _as_typed(value: Any) -> Any:
-    """A number that comes back from a float32 variable, such as 0.0010000000474974513."""
+    """The number that was typed, for one from a float32 variable, such as 0.0010000000474974513."""
     if isinstance(value, (float, np.floating)) and float(np.float32(value)) == value:
         short = float(str(np.float32(value)))
         return short if len(repr(short)) < len(repr(float(value))) - 4 else float(value)
     return value
 
 
-def exclude_alike(
+def _exclude_alike(
     given: Any, optimizer: Any, stand_ins: StandIns, variables: Sequence[Any]
 ) -> None:
     vars(optimizer).update({x: vars(given)[x] for x in _EXCLUSIONS if x in vars(given)})

@@ -78,7 +78,7 @@ def _serialize(optimizer: Any) -> dict[str, Any]:
 
 
 def _excluded(optimizer: Any, model: Any) -> list[str]:
-    """What `exclude_from_weight_decay()` was told, which the config leaves out."""
+    """Selectors for the arguments of `exclude_from_weight_decay()`, which a config leaves out."""
     selectors = []
     if keys := getattr(optimizer, "_exclude_from_weight_decay", None):
         known = getattr(optimizer, "_trainable_variables", None) or ()

@@ -1,4 +1,4 @@
-"""Builds a spec from Keras 3's own classes."""
+"""Builds a spec from the classes of Keras 3, or of Keras 2 and Addons."""
 
 import importlib
 import re
@@ -19,7 +19,7 @@ from optiframe_keras.describe import describe, layer_types, raw_name
 def build(spec: Spec, model: Any) -> Any:
     if not keras.__version__.startswith("3"):
         raise ImportError(f"Keras {keras.__version__} is installed: use to_stock(spec, 'keras2')")
-    check_model(spec, model)
+    _check_model(spec, model)
     exempt = undecayed(spec, model)
     config = outgoing.exact(spec if model is None else outgoing.excluding(spec), "keras")
     if spec.name == "schedule_free_adamw" and keras.backend.backend() != "jax":
@@ -39,34 +39,34 @@ def _refuse_copy(protocol: int) -> NoReturn:
     )
 
 
-def check_model(spec: Spec, model: Any) -> None:
+def _check_model(spec: Spec, model: Any) -> None:
     if model is not None:
-        outgoing.check_precision(spec, "Keras", (x.dtype for x in variables_of(model)))
-        outgoing.check_tensors(spec, "Keras", described(model))
+        outgoing.check_precision(spec, "Keras", (x.dtype for x in _variables_of(model)))
+        outgoing.check_tensors(spec, "Keras", _described(model))
 
 
 def undecayed(spec: Spec, model: Any) -> Sequence[Any]:
     """The variables, of a model or a list, that the spec exempts from weight decay."""
     if model is None or not (spec.weight_decay and spec.weight_decay.exclude):
         return []
-    variables = variables_of(model)
+    variables = _variables_of(model)
     if not variables:
         raise ValueError("the model has no trainable variables yet: build it first")
-    return [variables[i] for i in outgoing.undecayed(spec, described(model))]
+    return [variables[i] for i in outgoing.undecayed(spec, _described(model))]
 
 
-def described(model: Any) -> list[ParamInfo]:
-    variables = variables_of(model)
+def _described(model: Any) -> list[ParamInfo]:
+    variables = _variables_of(model)
     return describe(variables, None if variables is model else layer_types(model))
 
 
-def variables_of(model: Any) -> Sequence[Any]:
+def _variables_of(model: Any) -> Sequence[Any]:
     return getattr(model, "trainable_variables", model)
 
 
 def build_legacy(spec: Spec, model: Any) -> Any:
     if model is not None:
-        check_model(spec, model)
+        _check_model(spec, model)
         if spec.groups or spec.layer_decay:
             return _build_parts(spec, model)
         names = (re.escape(raw_name(variable)) for variable in undecayed(spec, model))
@@ -83,14 +83,14 @@ def _build_parts(spec: Spec, model: Any) -> Any:
     if spec.clip_norm and not spec.clip_norm.per_tensor:
         reason = "groups: each optimizer of a MultiOptimizer would clip by a norm of its own"
         raise outgoing.lacking("Addons", [reason])
-    variables = variables_of(model)
+    variables = _variables_of(model)
     if len({variable.name for variable in variables}) < len(variables):
         raise outgoing.lacking(
             "Addons", ["groups: a MultiOptimizer needs a name for each variable"]
         )
     parts = [
         {"optimizer": build_legacy(part, None), "weights": [variables[i].name for i in indices]}
-        for part, indices in outgoing.split(spec, described(model))
+        for part, indices in outgoing.split(spec, _described(model))
     ]
     return _import("tensorflow_addons", "tfa").optimizers.MultiOptimizer(optimizer_specs=parts)
 

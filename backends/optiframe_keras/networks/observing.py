@@ -142,7 +142,7 @@ def _described(layer: Any, names: Mapping[int, str]) -> Layer:
 
 @contextlib.contextmanager
 def _replaced(layer: Any, name: str, value: Any) -> Iterator[None]:
-    """Past `setattr`, with which Keras would track the value."""
+    """Replaces an instance's attribute for a while. Keras would track a value from `setattr`."""
     attributes = vars(layer)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value

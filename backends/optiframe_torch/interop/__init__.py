@@ -1,1 +1,1 @@
-"""Reading, building and adopting the stock optimizers of torch."""
+"""Adopting, reading, building and comparing the stock optimizers of torch."""

@@ -10,6 +10,7 @@ from optiframe.backend import Driver
 from optiframe.backend.stock import Held, Stock, counterparts
 from optiframe.errors import CheckpointError
 from optiframe.rules import RULES
+from optiframe_torch.interop.reading import params_of
 from optiframe_torch.state import lbfgs_state, stock_state
 
 
@@ -19,8 +20,7 @@ def read_stock(stock: Any, driver: Driver) -> Stock:
     if not isinstance(stock, torch.optim.Optimizer) or kind not in stock_state.RULES_OF:
         known = ", ".join(stock_state.RULES_OF)
         raise CheckpointError(f"cannot adopt a {name} on torch; expected torch.optim's {known}")
-    ours = [param for group in driver.native.param_groups for param in group["params"]]
-    theirs = [param for group in stock.param_groups for param in group["params"]]
+    ours, theirs = params_of(driver.native), params_of(stock)
     theirs = counterparts(ours, [*dict.fromkeys(theirs)], id, driver.storage.to_numpy, name)
     entries = [None if param is None else stock.state.get(param, {}) for param in theirs]
     if kind == "LBFGS":

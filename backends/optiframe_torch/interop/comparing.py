@@ -1,4 +1,4 @@
-"""Runs any torch optimizer, with its scheduler, on stand-ins for a model's parameters."""
+"""Runs any torch optimizer and scheduler for `compare`, on stand-ins for a model's parameters."""
 
 import contextlib
 import copy
@@ -28,6 +28,7 @@ from optiframe.params.infer import words
 from optiframe.spec import Spec
 from optiframe_torch import driver
 from optiframe_torch.interop import reading, stock
+from optiframe_torch.interop.reading import params_of
 from optiframe_torch.optimizer import Optimizer
 
 Twins = Mapping[Tensor, nn.Parameter]
@@ -63,13 +64,12 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
             if not {*params}.issuperset(params_of(optimizer)):
                 raise ValueError("the function must optimize the parameters that it is given")
         else:
-            optimizer, scheduler = copies(*_unpacked(given), twins)
+            optimizer, scheduler = _copies(*_unpacked(given), twins)
         if isinstance(optimizer, torch.optim.LBFGS):
             raise SpecError(f"torch's LBFGS {NEEDS_LOSS}.")
         if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
             raise SpecError("ReduceLROnPlateau follows a metric, so compare without it.")
-        is_copy = not callable(given)
-        run = Run(optimizer, scheduler, params, originals, is_copy)
+        run = _Run(optimizer, scheduler, params, originals, is_copy=not callable(given))
         if not run.has_scheduler and any("initial_lr" in x for x in optimizer.param_groups):
             raise ValueError(
                 f"{type(optimizer).__name__} has a scheduler, and without it the verdict would be "
@@ -78,6 +78,7 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
         spec = _spec(optimizer, scheduler, dict(zip(params, infos, strict=True)))
         is_ours = isinstance(optimizer, Optimizer)
         is_read = spec is not None and not (is_ours and scheduler is not None)
+        has_end = type(scheduler) is lr_scheduler.OneCycleLR
         yield Running(
             run.step,
             lambda: [x.detach().numpy() for x in params],
@@ -87,9 +88,7 @@ def running(given: Any, stand_ins: StandIns) -> Iterator[Running]:
             skip=run.skip,
             skips_slowly=run.skips_slowly,
             advance=optimizer.advance if is_ours else None,
-            length=scheduler.total_steps
-            if type(scheduler) is lr_scheduler.OneCycleLR
-            else math.inf,
+            length=scheduler.total_steps if has_end else math.inf,
         )
 
 
@@ -121,7 +120,7 @@ def _spec(optimizer: Any, scheduler: Any, infos: Mapping[Tensor, ParamInfo]) -> 
 
 
 def _label(optimizer: Any, scheduler: Any) -> tuple[str, str | None]:
-    beside = f" with {type(scheduler).__name__}" * (scheduler is not None)
+    beside = "" if scheduler is None else f" with {type(scheduler).__name__}"
     if isinstance(optimizer, Optimizer):
         return f"optiframe's {optimizer.spec.name} on torch{beside}", None
     if reading.is_stock(optimizer):
@@ -130,7 +129,7 @@ def _label(optimizer: Any, scheduler: Any) -> tuple[str, str | None]:
 
 
 def _shell(module: nn.Module, twins: Twins) -> nn.Module:
-    """The same layers around other parameters."""
+    """A copy of the module's layers that holds the stand-ins as its parameters."""
     shell = object.__new__(type(module))
     params = {name: twins.get(x) for name, x in vars(module)["_parameters"].items()}
     layers = {name: _shell(x, twins) for name, x in module.named_children()}
@@ -159,8 +158,8 @@ def _listing(shell: nn.Module, params: Sequence[Tensor]) -> nn.Module:
     return shell
 
 
-class Run:
-    """`originals` are the parameters of the user's model, which `params` stand in for."""
+class _Run:
+    """Steps as a training loop does, or skips ahead. `params` stand in for `originals`."""
 
     def __init__(
         self,
@@ -180,11 +179,11 @@ class Run:
         is_known = reading.is_stock(optimizer) or type(optimizer) is Optimizer
         self.has_foreign_code = (
             not is_known
-            or has_step_hooks(optimizer)
+            or _has_step_hooks(optimizer)
             or step is not inspect.unwrap(type(optimizer).step)
         )
-        self.has_scheduler = scheduler is not None or has_step_hooks(optimizer)
-        """A hook may step one."""
+        self.has_scheduler = scheduler is not None or _has_step_hooks(optimizer)
+        """Whether there may be a scheduler. A hook may step one that we cannot see."""
         self.skips_slowly = scheduler is not None and type(scheduler) is not lr_scheduler.LambdaLR
 
     def step(self, grads: Sequence[np.ndarray]) -> None:
@@ -227,7 +226,8 @@ class Run:
         return {
             (param, name): value.item() if hasattr(value, "item") else value
             for param, state in self._optimizer.state.items()
-            for name, value in (state.items() if isinstance(state, dict) else ())
+            if isinstance(state, dict)
+            for name, value in state.items()
             if isinstance(value, (int, float)) or getattr(value, "shape", None) in ((), (1,))
         }
 
@@ -251,12 +251,12 @@ class Run:
                 name = path.rpartition(".")[2]
                 is_as_made = ".param_groups." in path and before.get(path) == first.get(name)
                 if before.get(path) and path.startswith("optimizer.") and not is_as_made:
-                    raise unknown_start(optimizer, name)
+                    raise _unknown_start(optimizer, name)
 
 
 @contextlib.contextmanager
 def _guarding(originals: Sequence[Tensor]) -> Iterator[None]:
-    """A hook may clip the real model's gradients by mistake. It finds only a decoy there."""
+    """Refuses a hook that clips the real model's gradients by mistake. It finds a decoy there."""
     trained = [x for x in originals if x.requires_grad and x.is_leaf and x.numel()]
     before = [x.grad for x in trained]
     smallest = min(trained, key=Tensor.numel, default=torch.zeros(1))
@@ -275,15 +275,11 @@ def _guarding(originals: Sequence[Tensor]) -> Iterator[None]:
         )
 
 
-def params_of(optimizer: Any) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def has_step_hooks(optimizer: Any) -> bool:
+def _has_step_hooks(optimizer: Any) -> bool:
     return any(x for key, x in vars(optimizer).items() if key.startswith("_optimizer_step_"))
 
 
-def unknown_start(optimizer: Any, attribute: str) -> ValueError:
+def _unknown_start(optimizer: Any, attribute: str) -> ValueError:
     name = type(optimizer).__name__
     return ValueError(
         f"{name} may have been stepped, and the first value of its {attribute} is not known. "
@@ -291,8 +287,8 @@ def unknown_start(optimizer: Any, attribute: str) -> ValueError:
     )
 
 
-def copies(optimizer: Any, scheduler: Any, twins: Twins) -> tuple[Any, Any]:
-    """As they were before their first step."""
+def _copies(optimizer: Any, scheduler: Any, twins: Twins) -> tuple[Any, Any]:
+    """Copies of the optimizer and scheduler for the stand-ins, as before their first step."""
     name, params = type(optimizer).__name__, params_of(optimizer)
     if not all(param in twins for param in params):
         if [x.shape for x in params] != [x.shape for x in twins]:
@@ -301,7 +297,7 @@ def copies(optimizer: Any, scheduler: Any, twins: Twins) -> tuple[Any, Any]:
                 "as params=(a's, b's)."
             )
         twins = dict(zip(params, twins.values(), strict=True))
-    if has_step_hooks(optimizer):
+    if _has_step_hooks(optimizer):
         raise ValueError(f"{name} has step hooks, which cannot be copied. {_BUILD_IT}{name}(...)")
     memo = {id(old): new for old, new in twins.items()}
     if reading.is_stock(optimizer):
@@ -322,13 +318,14 @@ def copies(optimizer: Any, scheduler: Any, twins: Twins) -> tuple[Any, Any]:
         _require_first_values(new)
     if scheduler is None:
         return new, None
-    if any(getattr(x, "last_epoch", 0) > 0 for x in _parts(scheduler)):
+    parts = [scheduler, *vars(scheduler).get("_schedulers", ())]
+    if any(getattr(x, "last_epoch", 0) > 0 for x in parts):
         return new, _rewound(scheduler, new)
     return new, copy.deepcopy(scheduler, memo | {id(optimizer): new})
 
 
 def _require_first_values(optimizer: Any) -> None:
-    """A subclass may count in an attribute, so its numbers must be those of one that is new."""
+    """A subclass may count in an attribute, so its numbers must be those of a new instance."""
     if not (numbers := _own_numbers(optimizer)):
         return
     first, *others = inspect.signature(type(optimizer)).parameters.values()
@@ -345,25 +342,21 @@ def _require_first_values(optimizer: Any) -> None:
         keywords = {name: known[name] for name in names & known.keys()}
         new = type(optimizer)(known[first.name] if is_wrapper else groups, **keywords)
     except (TypeError, ValueError):
-        raise unknown_start(optimizer, next(iter(numbers))) from None
+        raise _unknown_start(optimizer, next(iter(numbers))) from None
     if changed := changed_numbers(numbers, _own_numbers(new)):
-        raise unknown_start(optimizer, changed[0])
+        raise _unknown_start(optimizer, changed[0])
 
 
 def _own_numbers(optimizer: Any) -> dict[str, Any]:
-    """Those in the attributes that a subclass adds."""
+    """The numbers in the attributes that a subclass adds."""
     usual = {*vars(torch.optim.SGD([torch.zeros(())])), "step", "_opt_called"}
     own = {name: x for name, x in vars(optimizer).items() if name not in usual}
     ignored = (optimizer, optimizer.defaults, optimizer.param_groups, *params_of(optimizer))
     return python_numbers(own, {*map(id, ignored)})
 
 
-def _parts(scheduler: Any) -> list[Any]:
-    return [scheduler, *vars(scheduler).get("_schedulers", ())]
-
-
 def _rewound(scheduler: Any, optimizer: Any) -> Any:
-    """A new one like it, for the copy of its optimizer."""
+    """A scheduler like the given one but at its start, for the copy of its optimizer."""
     groups = optimizer.param_groups
     for group in groups:
         group["lr"] = group.pop("initial_lr", group["lr"])

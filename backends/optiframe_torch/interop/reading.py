@@ -49,12 +49,16 @@ def read_described(
     for group, config, spec in zip(groups, configs, specs, strict=True):
         if override := _override(config, spec, configs[main], specs[main]):
             overrides.append({"match": selectors(group["params"], infos), **override})
-    held = {p for group in groups for p in group["params"]}
+    held = set(params_of(optimizer))
     if held - infos.keys():
         raise SpecError("model: the optimizer has parameters that this model lacks.")
     if idle := [p for p in infos if p.requires_grad and p not in held]:
         overrides.append({"match": selectors(idle, infos), "frozen": True})
     return Spec(configs[main] | {"groups": overrides})
+
+
+def params_of(optimizer: Any) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def is_stock(instance: Any) -> bool:
@@ -92,21 +96,21 @@ def scheduler_config(scheduler: Any, number: int) -> dict[str, Any]:
         return config | (_one_cycle if name == "OneCycleLR" else _cyclic)(scheduler, number)
     if name == "LambdaLR" and (named := _of_transformers(scheduler, number)):
         return named
-    row = torch_schedulers.SCHEDULERS.get(name)
-    for key, parameter in inspect.signature(row).parameters.items() if row else ():
+    if (row := torch_schedulers.SCHEDULERS.get(name)) is None:
+        return config
+    for key, parameter in inspect.signature(row).parameters.items():
         if parameter.kind is parameter.KEYWORD_ONLY:
             continue
         if key == "schedulers":
             config[key] = [scheduler_config(part, number) for part in scheduler._schedulers]
+        elif key == "milestones" and name == "SequentialLR":
+            config[key] = list(scheduler._milestones)
         elif key == "milestones":
-            sequential = name == "SequentialLR"
-            config[key] = [
-                *(scheduler._milestones if sequential else scheduler.milestones.elements())
-            ]
+            config[key] = list(scheduler.milestones.elements())
+        elif key == "lr_lambda":
+            config[key] = scheduler.lr_lambdas[number]
         else:
-            config[key] = (
-                scheduler.lr_lambdas[number] if key == "lr_lambda" else getattr(scheduler, key)
-            )
+            config[key] = getattr(scheduler, key)
     return config
 
 
@@ -136,7 +140,7 @@ def _cyclic(scheduler: Any, number: int) -> dict[str, Any]:
 
 
 def _of_transformers(scheduler: Any, number: int) -> dict[str, Any] | None:
-    """None also for lengths that no schedule takes. Those stay a callable."""
+    """The config of a transformers schedule. None for another function, or for invalid lengths."""
     lr = float(scheduler.base_lrs[number])
     if config := transformers_schedules.config_of(scheduler.lr_lambdas[number], lr):
         with contextlib.suppress(SpecError):
@@ -156,7 +160,8 @@ def _override(
     if scheduler != main_config.get("lr_scheduler") or (
         is_scaled and torch_schedulers.floors(scheduler)
     ):
-        override |= {"lr": spec.lr} if spec.lr != main.lr else {}
+        if spec.lr != main.lr:
+            override["lr"] = spec.lr
     elif is_scaled:
         override["lr_scale"] = config["lr"] / main_config["lr"]
     if spec.rule != main.rule:
@@ -173,7 +178,7 @@ def infos_of(model: Any) -> dict[Tensor, ParamInfo]:
 
 
 def _settled(infos: Mapping[Tensor, ParamInfo]) -> dict[Tensor, ParamInfo]:
-    """As `to_torch` would describe them."""
+    """The infos without the doubts that `to_torch` would settle."""
     return dict(zip(infos, without_settled_doubts([*infos.values()]), strict=True))
 
 

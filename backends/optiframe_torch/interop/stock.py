@@ -1,4 +1,4 @@
-"""Builds a spec from torch.optim's own classes."""
+"""Builds a spec from torch.optim's own classes. A pickled optimizer names the hooks here."""
 
 import collections
 import functools
@@ -18,7 +18,7 @@ from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
 from optiframe.rules.muon import Muon
 from optiframe.spec import Spec
-from optiframe_torch.interop.reading import infos_of
+from optiframe_torch.interop.reading import infos_of, params_of
 
 _OUTSIDE = ("name", "lr_scheduler", "clip_norm", "clip_value")
 
@@ -40,7 +40,7 @@ def build(spec: Spec, params: Any) -> torch.optim.Optimizer:
         reason = f"groups: a torch optimizer is of one class, and these need {' and '.join(names)}"
         raise outgoing.lacking("torch", [reason])
     schedulers = [config.get("lr_scheduler") for config in configs]
-    if len({tuple(torch_schedulers.floors(config.get("lr_scheduler"))) for config in configs}) > 1:
+    if len({tuple(torch_schedulers.floors(x)) for x in schedulers}) > 1:
         reason = "groups: lr_scale scales the schedule's end, but eta_min is one for all groups"
         raise outgoing.lacking("torch", [reason])
     # A part whose rate is 0 stays there under any scheduler.
@@ -78,7 +78,7 @@ def _alike(a: Any, b: Any) -> bool:
 
 
 def _resolved(part: Spec, params: Sequence[Tensor]) -> Spec:
-    """Once Muon's parameters are known, how it chose them and treats the others is moot."""
+    """Resets Muon's options for choosing matrices, which mean nothing once they are chosen."""
     if not isinstance(part.rule, Muon):
         return part
     if any(param.ndim != 2 for param in params):
@@ -125,9 +125,10 @@ def _attach_hooks(optimizer: Any, norm: float | None, value: float | None, sched
 
 
 def _state_with_hooks(optimizer: Any, hooks: dict[str, Callable[..., Any]]) -> dict[str, Any]:
-    """torch leaves every hook out of a copy, but keeps a table of them that it finds there."""
+    """The optimizer's state with our hooks, which torch would leave out of a copy or a pickle."""
     cls: Any = type(optimizer)
     state: dict[str, Any] = cls.__getstate__(optimizer)
+    # torch keeps a table of hooks that it finds in the state.
     for name, hook in hooks.items():  # A number as the key could clash with a later hook's.
         state[f"_optimizer_{name}_hooks"] = collections.OrderedDict(optiframe=hook)
     own = vars(optimizer)
@@ -165,7 +166,7 @@ def _clip_before_step(
     kwargs: dict[str, Any],
 ) -> Any:
     def clip() -> None:
-        params = [p for group in optimizer.param_groups for p in group["params"]]
+        params = params_of(optimizer)
         if norm:
             torch.nn.utils.clip_grad_norm_(params, norm)
         if value and any(p.grad is not None for p in params):

@@ -55,7 +55,7 @@ class TorchTrace(Trace):
 
 @contextlib.contextmanager
 def undisturbed(dtype: torch.dtype, params: Sequence[Tensor]) -> Iterator[None]:
-    """With this default dtype. The random generators and the gradients are put back."""
+    """Sets the default dtype for a while, and puts back the random generators and gradients."""
     devices = {x.device.index for x in params if x.is_cuda}
     before, gradients = torch.get_default_dtype(), [x.grad for x in params]
     try:
@@ -71,7 +71,8 @@ def undisturbed(dtype: torch.dtype, params: Sequence[Tensor]) -> Iterator[None]:
 
 
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """Nothing has been compiled unless the compiler is imported, which takes seconds."""
+    """Forces eager mode. If the compiler is not imported, which takes seconds, nothing is
+    compiled."""
     if "torch._dynamo" not in sys.modules:
         return contextlib.nullcontext()
     stance: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
@@ -99,8 +100,10 @@ class TorchObserver(Observer):
 
 
 def _watchable(model: Any) -> Iterator[tuple[str, nn.Module]]:
-    """A scripted one takes no hooks, and a parametrization computes a weight and no output."""
-    for path, module in model.named_modules() if isinstance(model, nn.Module) else ():
+    """The modules to hook. Scripted ones take no hooks, and parametrizations compute weights."""
+    if not isinstance(model, nn.Module):
+        return
+    for path, module in model.named_modules():
         is_parametrization = "parametrizations" in path.split(".")
         if not (is_parametrization or isinstance(module, torch.jit.ScriptModule)):
             yield path, module
