@@ -90,7 +90,7 @@ def _check_pattern(
             + nearest(pattern, names)
             + _MAY_BE_IDLE.format(path)
         )
-    if hasattr(spec, "is_upgraded"):
+    if hasattr(spec, "warns_of_idle_patterns"):
         _warn(
             f"{path}: the pattern {pattern!r} matches no parameter, which a spec that an earlier "
             f"release saved may do.{nearest(pattern, names)} If that is meant, save the spec again."

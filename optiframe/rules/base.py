@@ -149,43 +149,51 @@ class EstimatingRule(Rule, frozen=True):
 RULES: dict[str, type[Rule]] = {}
 R = TypeVar("R", bound=type[Rule])
 
-# Keys that the spec has gained since are not here: a rule with such an option keeps it.
-_RESERVED = {
-    *("name", "dialect", "format", "params", "lr", "learning_rate", "groups", "on_nonfinite"),
-    *("accumulate", "maximize", "clip_norm", "clip_value", "lookahead", "moving_average"),
-    *("weight_decay", "decoupled_weight_decay"),
+SPEC_KEYS = {
+    *("name", "dialect", "format", "extends", "params", "lr", "learning_rate", "accumulate"),
+    *("maximize", "clip_norm", "clip_value", "adaptive_clip", "centralize", "gradient_noise"),
+    *("cautious", "weight_decay", "decoupled_weight_decay", "clip_update", "lookahead"),
+    *("moving_average", "sam", "line_search", "subsample", "multi_step", "groups", "layer_decay"),
+    *("parameters", "precision", "on_nonfinite", "count", "tensors", "max_skips"),
 }
-
-# Any other name may have been a user's before it was shipped, and then stays theirs.
-_FIRST_RULES = {
-    *("adadelta", "adafactor", "adagrad", "adam", "adamax", "adamw", "ademamix", "ftrl", "lamb"),
-    *("lazyadam", "lion", "muon", "nadam", "radam", "ranger", "rmsprop", "sgd", "sgdw", "soap"),
-    *("schedule_free_adamw", "schedule_free_sgd"),
-}
+"""The keys that stand beside a rule's options in a spec or a param group. The stages import this
+module, so the list cannot come from them; a test ties it to `spec.chain_keys()`."""
 
 
 def is_shipped(rule: Rule | type[Rule]) -> bool:
     return rule.__module__.startswith("optiframe.")
 
 
-def register_rule(name: str) -> Callable[[R], R]:
-    """Class decorator that makes a `Rule` available to specs as `name`."""
+def rule_named(name: object) -> type[Rule] | None:
+    """The registered rule of this name in any spelling, or None."""
+    return next((cls for known, cls in RULES.items() if squash(known) == squash(str(name))), None)
+
+
+def register_rule(name: str, *, replace: bool = False) -> Callable[[R], R]:
+    """Class decorator that makes a `Rule` available to specs as `name`.
+
+    A name that another class has taken is an error, unless `replace` is true.
+    """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise ValueError(f"register_rule takes a lower-case name such as 'my_rule', got {name!r}")
 
     def register(cls: R) -> R:
         if not (isinstance(cls, type) and issubclass(cls, Rule)) or cls.update is Rule.update:
             raise TypeError(f"{cls!r} must subclass optiframe.Rule and define update()")
-        if clashes := _RESERVED.intersection(cls.__struct_fields__):
+        if clashes := SPEC_KEYS.intersection(cls.__struct_fields__):
             raise ValueError(f"the option names {sorted(clashes)} belong to the chain")
+        if is_shipped(cls) and vars(cls).get("name", name) != name:
+            raise ValueError(f"{cls.name} keeps its name; register a subclass of it as {name!r}")
         for taken in [x for x in RULES if squash(x) == squash(name)]:
             other = RULES[taken]
-            # Running a notebook cell again may replace its own class.
-            same = (other.__module__, other.__qualname__) == (cls.__module__, cls.__qualname__)
-            if is_shipped(other) and taken not in _FIRST_RULES:
-                del RULES[taken]
-            elif not same:
-                raise ValueError(f"the rule name {name!r} is taken by {other.__qualname__}")
+            # A notebook cell that runs again defines its class a second time.
+            is_rerun = (other.__module__, other.__qualname__) == (cls.__module__, cls.__qualname__)
+            if not (replace or is_rerun):
+                raise ValueError(
+                    f"the rule name {name!r} is taken by {other.__qualname__}. Choose another "
+                    "name, or pass replace=True to use your class in its place."
+                )
+            del RULES[taken]
         cls.name = name
         RULES[name] = cls
         return cls

@@ -7,7 +7,7 @@ from typing import Any
 
 from optiframe.base.fields import invalid, squash
 from optiframe.errors import SpecError
-from optiframe.rules import RULES
+from optiframe.rules.base import is_shipped, rule_named
 from optiframe.schedules import KINDS
 from optiframe.spec import files
 from optiframe.stages import STAGES
@@ -26,13 +26,27 @@ _BLOCKS["decoupled_weight_decay"] = _BLOCKS["weight_decay"]
 
 
 def extended(data: Any, source: str | os.PathLike[str] | None = None) -> Any:
-    """`data` with all that it extends merged in. `source` is what it was read from."""
+    """`data` with all that it extends merged in. `source` is the file that it was read from."""
     return _extended(data, [Path(source).resolve()] if source and os.path.isfile(source) else [])
 
 
+def resolved(source: str | os.PathLike[str]) -> Any:
+    """The data of a file, a preset or a rule. A preset is refused if its rule was replaced."""
+    data = files.resolve(source)
+    rule = rule_named(data["name"]) if files.is_name(source) else None
+    if rule is None or is_shipped(rule):
+        return data
+    if rule is rule_named(source):  # The program's rule comes before a preset of the same name.
+        return {"name": source}
+    raise SpecError(
+        f"the preset {source} is for optiframe's {data['name']}, which this program has replaced. "
+        f"To run its settings on your rule, write {{extends: {source}, name: {rule.name}}}."
+    )
+
+
 def _extended(data: Any, trail: list[Path]) -> Any:
-    if not isinstance(data, Mapping) or "extends" not in data or _is_an_option(data):
-        return specs.upgraded(data) if specs.is_older(data) else data
+    if not isinstance(data, Mapping) or "extends" not in data:
+        return specs.upgraded(data)
     data = dict(data)
     if (parent := data.pop("extends")) is None:
         return data
@@ -45,18 +59,12 @@ def _extended(data: Any, trail: list[Path]) -> Any:
             raise SpecError(f"extends: the files form a cycle: {' -> '.join(map(str, trail))}.")
         parent = beside if beside.is_file() or beside.suffix else parent
     try:
-        base = files.resolve(parent)
+        base = files.resolve(parent) if "name" in data else resolved(parent)
     except SpecError as error:
         raise SpecError(f"extends: {error}") from None
     if not isinstance(base, Mapping):
         raise SpecError(f"extends: {os.fspath(parent)} holds no spec.")
     return _merged(_decay_spelled_as(data, _extended(base, trail)), data, _SPELLINGS)
-
-
-def _is_an_option(data: Mapping[str, Any]) -> bool:
-    """A user's rule may have had an option of this name before the spec had the key."""
-    named = (cls for name, cls in RULES.items() if squash(name) == squash(str(data.get("name"))))
-    return any("extends" in cls.__struct_fields__ for cls in named)
 
 
 def _decay_spelled_as(here: Mapping[str, Any], base: Mapping[str, Any]) -> Mapping[str, Any]:

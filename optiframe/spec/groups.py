@@ -14,14 +14,13 @@ from optiframe.base.fields import (
     join,
     refuse_unknown,
     rename,
-    squash,
     to_data,
 )
 from optiframe.base.traced import Traced, holds
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import read_selectors
 from optiframe.params.selectors import Selecting
-from optiframe.rules import RULES, Rule, is_shipped
+from optiframe.rules.base import RULES, Rule, is_shipped, rule_named
 from optiframe.schedules import Schedule, Value, read_value
 from optiframe.schedules.blocks import read_block
 from optiframe.spec import probing
@@ -110,8 +109,7 @@ def _read_group(data: Any, main: Rule, inherit: WeightDecay | None, path: str) -
 
 def _inherited(main: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
     """The spec's options, if the group names the same arithmetic."""
-    name = squash(str(given.get("name")))
-    cls = next((cls for known, cls in RULES.items() if squash(known) == name), None)
+    cls = rule_named(given.get("name"))
     is_related = (
         cls and is_shipped(cls) and is_shipped(main) and family(cls.name) == family(main.name)
     )

@@ -19,10 +19,11 @@ from optiframe.base.fields import (
 from optiframe.base.traced import Traced, holds
 from optiframe.errors import SpecError
 from optiframe.rules import Rule
+from optiframe.rules.sgd import SGD
 from optiframe.schedules import Schedule, Value, read_value
 from optiframe.solvers import LineSearch, LossRule, MultiStep, Sam, Solver, Subsample
 from optiframe.spec import combinations, files, optional
-from optiframe.spec.extending import extended
+from optiframe.spec.extending import extended, resolved
 from optiframe.spec.groups import Group, read_groups, read_rule
 from optiframe.spec.layers import LayerDecay, read_layer_decay
 from optiframe.spec.parameters import Statement, read_parameters
@@ -105,23 +106,24 @@ class Spec:
     tensors: str
     max_skips: int
 
-    __slots__ = ("__dict__", "__weakref__", "is_upgraded")
-    """`is_upgraded` is no key. It is set if patterns are optional only because the spec is old."""
+    __slots__ = ("__dict__", "__weakref__", "warns_of_idle_patterns")
+    """`warns_of_idle_patterns` is no key of the spec, and is usually unset. If it is set, an
+    optional pattern that matches no parameter gives a warning."""
 
     def __init__(self, source: SpecLike) -> None:
         data: Any = source
         if isinstance(source, Spec):
             vars(self).update(vars(source))
         elif isinstance(source, (str, os.PathLike)):
-            data = files.resolve(source)
+            data = resolved(source)
             try:
                 vars(self).update(_read_fields(extended(data, source)))
             except SpecError as error:
                 raise SpecError(f"{os.fspath(source)}: {error}") from None
         else:
             vars(self).update(_read_fields(extended(source)))
-        if getattr(source, "is_upgraded", False) or specs.is_older(data):
-            object.__setattr__(self, "is_upgraded", True)
+        if hasattr(source, "warns_of_idle_patterns") or specs.makes_patterns_optional(data):
+            object.__setattr__(self, "warns_of_idle_patterns", True)
         combinations.check(self)
 
     @classmethod
@@ -137,7 +139,7 @@ class Spec:
         """Plain JSON data with every setting spelled out; `Spec` reads it back unchanged."""
         chain = {key: to_data(value) for key, value in vars(self).items()}
         rule = chain.pop("rule")
-        return {"format": FORMAT, **rule, **optional.with_key(vars(self), chain)} | rule
+        return {"format": FORMAT, **rule, **optional.with_key(vars(self), chain)}
 
     @property
     def name(self) -> str:
@@ -184,10 +186,7 @@ class Spec:
         return vars(self)
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        """A key that is newer than the pickle gets its default."""
-        vars(self).update(_read_native({"name": "sgd"}) | fields)
-        if specs.NEWER_KEY not in fields:
-            vars(self).update(vars(optional.everywhere(self)))
+        vars(self).update(specs.unpickled(fields, _read_chain({}, SGD())))
 
     def __repr__(self) -> str:
         try:
@@ -225,9 +224,11 @@ def _read_fields(source: Any) -> dict[str, Any]:
 
 def _read_native(data: Mapping[str, Any]) -> dict[str, Any]:
     data = rename(data, {"learning_rate": "lr"}, "")
-    rule = read_rule(data, "", chain_keys())
-    # A user's rule may have had an option before the chain had a key of that name.
-    data = {key: value for key, value in data.items() if key not in rule.__struct_fields__}
+    return _read_chain(data, read_rule(data, "", chain_keys()))
+
+
+def _read_chain(data: dict[str, Any], rule: Rule) -> dict[str, Any]:
+    """All of a spec's attributes, with the default for each key that `data` lacks."""
     data = dict.fromkeys(rule.requires, True) | data
     lr = read_value(data.get("lr", rule.default_lr), NonNegative, "lr")
     fields: dict[str, Any] = {"rule": rule, "lr": lr}

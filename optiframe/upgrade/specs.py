@@ -1,23 +1,32 @@
-"""Reads a spec that was saved when a pattern could match nothing and a rule inherited nothing."""
+"""Specs and pickled specs of the first release.
+
+There a pattern could match nothing without an error, and a group's rule inherited no options.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from optiframe.base.fields import fields_of, to_data
+from optiframe.params.selectors import Selecting
 from optiframe.rules import RULES
 
 _ALWAYS_WRITTEN = {"format", "name", "lr", "accumulate", "maximize", "groups", "on_nonfinite"}
-"""`to_dict` has always written these, also into TOML, which drops nulls."""
-NEWER_KEY = "max_skips"
-"""Only a later `to_dict` writes this one."""
+"""Every release's `to_dict` writes these keys, also into TOML, which drops nulls."""
+_NEWER_KEY = "max_skips"
+"""The first release did not have this key."""
 
 
-def is_older(data: Any) -> bool:
-    return isinstance(data, Mapping) and data.keys() >= _ALWAYS_WRITTEN and NEWER_KEY not in data
+def makes_patterns_optional(data: Any) -> bool:
+    """Whether the first release saved this data, so that `upgraded` marks its patterns optional."""
+    return isinstance(data, Mapping) and data.keys() >= _ALWAYS_WRITTEN and _NEWER_KEY not in data
 
 
-def upgraded(data: Mapping[str, Any]) -> dict[str, Any]:
-    """The same spec in today's words, so that it goes on with the parameters that it ran on."""
+def upgraded(data: Any) -> Any:
+    """A spec's data in today's form, with the meaning that it had when it was saved."""
+    if not makes_patterns_optional(data):
+        return data
     new = dict(data)
     for key in ("weight_decay", "adaptive_clip", "centralize"):
         if isinstance(block := data.get(key), Mapping) and block.get("exclude"):
@@ -29,6 +38,23 @@ def upgraded(data: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(data["groups"], list):
         new["groups"] = [_optional(_with_whole_rule(group)) for group in data["groups"]]
     return new
+
+
+def unpickled(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A pickled spec's attributes, with `defaults` for the keys that are newer than the pickle."""
+    if _NEWER_KEY not in fields:
+        fields = {key: _optional_attribute(value) for key, value in fields.items()}
+    return {**defaults, **fields}
+
+
+def _optional_attribute(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_optional_attribute, value))
+    if not isinstance(value, Selecting):
+        return value
+    if decay := getattr(value, "weight_decay", None):  # A group's decay has patterns of its own.
+        value = replace(value, weight_decay=_optional_attribute(decay))
+    return replace(value, optional=True)
 
 
 def _optional(entry: Any) -> Any:
