@@ -62,7 +62,7 @@ class Attribute:
         return owner[self.name] if isinstance(owner, MutableMapping) else getattr(owner, self.name)
 
     def _is_tensor_in_use(self, owner: Any, held: Any) -> bool:
-        """Whether optimizers, graphs or other processes may refer to this very torch tensor."""
+        """Whether optimizers, graphs or other processes may hold this torch tensor itself."""
         torch = sys.modules.get("torch")
         if torch is None or not isinstance(held, torch.Tensor):
             return False

@@ -57,7 +57,7 @@ def require_count(name: str, value: Any, least: int = 1) -> int:
 
 
 def listed(names: Iterable[str]) -> str:
-    """The first few."""
+    """The first few names, joined by commas, and the number of the others."""
     names = list(names)
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 

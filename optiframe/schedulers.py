@@ -45,7 +45,7 @@ class _Base(abc.ABC):
 
     @abc.abstractmethod
     def _at(self, count: int, initial: Any) -> Any:
-        """The value before the bounds."""
+        """The value at a count, before `min_value` and `max_value` are applied."""
 
     @property
     def count(self) -> int:
@@ -172,7 +172,7 @@ class StepScheduler(_Base):
 
     def _at(self, count: int, initial: Any) -> Any:
         if self._mode == "multiplicative" and self._gamma == 0:  # The curve takes gamma's log.
-            return initial * (count < self._period)
+            return initial if count < self._period else initial * 0
         curve = curves.Step(peak=initial, gamma=self._gamma, period=self._period, mode=self._mode)
         return _evaluate(curve, count)
 
@@ -194,10 +194,12 @@ class LambdaScheduler(_Base):
         super().__init__(obj, param_name, min_value, max_value)
 
     def _at(self, count: int, initial: Any) -> Any:
-        # TorchRL starts at 1, so functions written for it, such as 1/n, may be undefined at 0.
-        with contextlib.suppress(*(() if count else (ArithmeticError, ValueError))):
+        try:
             return initial * as_numbers(self._function(count), f"lambda_fn({count})")
-        return initial
+        except (ArithmeticError, ValueError):
+            if count:
+                raise
+            return initial  # TorchRL starts at 1, so a function such as 1/n may be undefined at 0.
 
 
 class SchedulerList:
@@ -214,7 +216,7 @@ class SchedulerList:
         self.schedulers.append(scheduler)
 
     def step(self) -> None:
-        """Step those that count updates."""
+        """Step the schedulers that count updates."""
         for scheduler in self._leaves():
             if getattr(scheduler, "unit", "updates") == "updates":
                 scheduler.step()
@@ -222,7 +224,7 @@ class SchedulerList:
     def advance(
         self, *, timesteps: int = 0, episodes: int = 0, tokens: int = 0, epochs: int = 0
     ) -> None:
-        """Advance those that count in another unit."""
+        """Advance the schedulers that count another unit than updates."""
         for scheduler in self._leaves():
             if getattr(scheduler, "unit", "updates") != "updates":
                 scheduler.advance(

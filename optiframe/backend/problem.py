@@ -1,4 +1,4 @@
-"""The solvers' `Problem` on any backend's `Storage`. A subclass gives the loss and the step."""
+"""The solvers' `Problem` on any backend: the model as one vector, its loss, and its step."""
 
 import abc
 import collections
@@ -23,36 +23,35 @@ from optiframe.state.storage import Storage
 
 
 class Space:
-    """Of some parameters. Its vectors have the widest of their dtypes, and at least float32."""
+    """Turns parameters into one vector and back, in an order that every framework shares.
+
+    The vectors have the widest dtype of the parameters, and at least float32.
+    """
 
     def __init__(self, storage: Storage, indices: Iterable[int]) -> None:
         self._storage, self._xp, self._infos = storage, storage.xp, storage.plan.infos
         self.indices = places.in_order(self._infos, indices)
         if not self.indices:
             raise ValueError("there are no parameters to optimize")
-        ends = itertools.accumulate(
-            (math.prod(self._infos[i].shape) for i in self.indices), initial=0
-        )
+        sizes = (math.prod(self._infos[i].shape) for i in self.indices)
+        ends = itertools.accumulate(sizes, initial=0)
         self._spans = dict(zip(self.indices, itertools.pairwise(ends), strict=True))
         xp, params = self._xp, storage.read_params()
         self._likes = {
             i: xp.widen(xp.constant(0.0, params[i].dtype, params[i])) for i in self.indices
         }
-        self._like = next(
-            (x for x in self._likes.values() if "float64" in str(x.dtype)),
-            self._likes[self.indices[0]],
-        )
+        doubles = (x for x in self._likes.values() if "float64" in str(x.dtype))
+        self._like = next(doubles, self._likes[self.indices[0]])
 
     def joined(self, arrays: Sequence[Array | None]) -> Array:
-        """From one array for each parameter of the plan. None stands for zeros."""
+        """A vector from one array for each parameter of the plan. None stands for zeros."""
         xp, parts = self._xp, []
         for index, (start, end) in self._spans.items():
             if arrays[index] is None:
                 parts.append(xp.full((end - start,), 0.0, self._like))
             else:
-                canonical = self._infos[index].to_canonical(
-                    xp, xp.convert(xp.dense(arrays[index]), self._like)
-                )
+                stored = xp.convert(xp.dense(arrays[index]), self._like)
+                canonical = self._infos[index].to_canonical(xp, stored)
                 parts.append(xp.reshape(canonical, (end - start,)))
         return xp.concatenate(parts)
 
@@ -72,7 +71,7 @@ class Space:
         return self._xp.reshape(slot, shape)
 
     def row_products(self, a: str, b: str) -> list[float]:
-        """Of two such slots, each row of which is a vector."""
+        """The inner product of each pair of rows, for two slots whose rows are vectors."""
         pairs = ((self._rows(index, a), self._rows(index, b)) for index in self.indices)
         # Autocast, a GPU or a TPU would round a matrix product.
         shares = [to_numpy(self._xp.sum(x * y, (0, 2))).ravel() for x, y in pairs]
@@ -89,7 +88,7 @@ class Space:
         return [matrix[at] for at in range(count)]
 
     def write_rows(self, name: str, rows: Sequence[Array]) -> None:
-        """The first ones. The others stay."""
+        """Replace the first rows of a slot, and leave the others as they are."""
         xp, matrix, count = self._xp, self._xp.stack(rows), len(rows)
         for index, (start, end) in self._spans.items():
             info, old = self._infos[index], self._rows(index, name)
@@ -100,10 +99,13 @@ class Space:
 
 
 class StoredProblem(abc.ABC):
-    """It evaluates the loss elsewhere by writing the weights, and puts them back before a step."""
+    """A `Problem` on a `Storage`. A subclass gives the loss and the step.
+
+    To evaluate the loss at other weights, it writes them, and puts the model's back before a step.
+    """
 
     caller: str
-    """What lacks a batch or a divergence, for errors."""
+    """The caller's name, for the error that it gives no batch or divergence."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage, self.xp, self.plan = storage, storage.xp, storage.plan
@@ -112,7 +114,7 @@ class StoredProblem(abc.ABC):
         """The model's weights, while others are in their place."""
         self._absent: set[int] = set()
         self.statistics: Any = None
-        """The model's running ones, as the update's first evaluation left them."""
+        """The model's running statistics, as the update's first evaluation left them."""
         signs = {any(x.key == "maximize" for x in cohort.stages) for cohort in self.plan.cohorts}
         if len(signs) > 1:
             raise SpecError("maximize: the groups differ in it, but a solver has one loss.")
@@ -120,7 +122,7 @@ class StoredProblem(abc.ABC):
         self._check_precision()
 
     def _check_precision(self) -> None:
-        """A step that rounding hides would look useless, and never add up to one that shows."""
+        """Refuse 16-bit weights for a solver that judges steps, since rounding hides small ones."""
         spec, halves = self.plan.spec, [x.half for x in self.plan.cohorts if x.half]
         if halves and (spec.line_search or (spec.multi_step and spec.multi_step.max_norm)):
             key = "line_search" if spec.line_search else "multi_step.max_norm"
@@ -131,11 +133,11 @@ class StoredProblem(abc.ABC):
 
     @abc.abstractmethod
     def evaluate(self) -> Any:
-        """The loss at the weights that `go` has left."""
+        """The loss at the weights that `go` has written."""
 
     @abc.abstractmethod
     def differentiate(self) -> tuple[Any, Arrays]:
-        """The same, with its gradients."""
+        """The loss and its gradients at the weights that `go` has written."""
 
     @abc.abstractmethod
     def apply(self, grads: Arrays) -> None:
@@ -145,7 +147,7 @@ class StoredProblem(abc.ABC):
         return self.plan.trained
 
     def run(self) -> Any:
-        """Return the first loss that was evaluated."""
+        """Minimize once, and return the first loss that was evaluated."""
         with self.storage.lock:
             life.wait_for_training_weights(self.storage, "minimize")
             try:
@@ -158,13 +160,14 @@ class StoredProblem(abc.ABC):
         return self.first_loss
 
     def restore_statistics(self) -> None:  # noqa: B027  A pure function has none.
-        """Put `statistics` back, which later evaluations have moved."""
+        """Write `statistics` back to the model, since later evaluations have moved them."""
 
     @functools.cached_property
     def space(self) -> Space:
         return Space(self.storage, self.movable())
 
     def go(self, x: Vector | None) -> None:
+        """Write the weights `x` to the model, or for None, put its own weights back."""
         if x is not None:
             self._home = self._home or life.weights(self.storage)
             parts = self.space.parts(x)
@@ -178,15 +181,14 @@ class StoredProblem(abc.ABC):
     def settings(self) -> tuple[Rule, float, Mapping[str, Any]]:
         plan, values = self.plan, life.in_force(self.storage, 0)
         rule, lr = plan.host_rules[0].bound(values), values.get("lr", plan.nominal_lr)
-        for group in range(1, len(plan.host_rules)) if isinstance(rule, solvers.LossRule) else ():
-            other = life.in_force(self.storage, group)
-            if (plan.host_rules[group].bound(other), other.get("lr", plan.nominal_lr)) != (
-                rule,
-                lr,
-            ):
-                raise SpecError(
-                    f"{rule.name} moves all parameters as one, but the groups' settings differ."
-                )
+        if isinstance(rule, solvers.LossRule):
+            for group in range(1, len(plan.host_rules)):
+                other = life.in_force(self.storage, group)
+                other_lr = other.get("lr", plan.nominal_lr)
+                if (plan.host_rules[group].bound(other), other_lr) != (rule, lr):
+                    raise SpecError(
+                        f"{rule.name} moves all parameters as one, but the groups' settings differ."
+                    )
         return rule, lr, {x.key: plan.blocks[x.key].bound(values) for x in plan.stages}
 
     def calls(self) -> Array:
@@ -197,7 +199,7 @@ class StoredProblem(abc.ABC):
         return total if readable is None else int(progress.to_python(readable))
 
     def number(self, x: Array) -> Number:
-        """The sum of its elements."""
+        """The sum of an array's elements, as a Python float unless it is traced."""
         if known(x):
             return float(x)
         readable = x if isinstance(x, (np.ndarray, np.generic)) else self.xp.readable(x)
@@ -280,7 +282,7 @@ class StoredProblem(abc.ABC):
                 life.restore(self.storage, state)
 
     def as_gradients(self, gradient: Vector) -> Arrays:
-        """For the chain, which negates them again under `maximize`."""
+        """Split a vector into gradients. Under `maximize` the chain negates them again."""
         parts = self.space.parts(self._signed(gradient))
         return [None if i in self._absent else parts.get(i) for i in range(len(self.plan.infos))]
 
@@ -309,7 +311,7 @@ Function = Callable[..., Array]
 
 
 class DriverProblem(StoredProblem):
-    """Running statistics move once for each update, however often the loss is evaluated."""
+    """The problem of `Optimizer.minimize`. Running statistics move only once in each update."""
 
     def __init__(
         self, driver: Driver, loss_fn: Function, batch: Sequence[Any], divergence: Function | None
@@ -370,9 +372,8 @@ class DriverProblem(StoredProblem):
         leaves = trees.flatten(self._batch)
         sizes = {x.shape[0] for x in leaves.values() if has_rows(x)}
         if len(sizes) != 1:
-            found = (
-                f"they have {' and '.join(map(str, sorted(sizes)))}" if sizes else "there are none"
-            )
+            numbers = " and ".join(map(str, sorted(sizes)))
+            found = f"they have {numbers}" if sizes else "there are none"
             raise ValueError(
                 "subsample draws from the arrays in minimize(loss_fn, *batch), which need"
                 f" one number of rows, but {found}"

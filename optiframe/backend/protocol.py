@@ -19,9 +19,9 @@ class Attached(NamedTuple):
 
     driver: Driver
     infos: Sequence[ParamInfo]
-    """As the model describes them; the optimizer may have been given bare parameters."""
+    """The parameters as the model describes them. The optimizer may know only bare arrays."""
     result: Callable[[], Any] = lambda: None
-    """What the caller gets back where nothing changes in place."""
+    """Gives what the caller gets back, on a framework where nothing changes in place."""
 
 
 class Listing(NamedTuple):
@@ -30,7 +30,7 @@ class Listing(NamedTuple):
     infos: Sequence[ParamInfo]
     dtypes: Sequence[Any]
     untrained: Container[str] = ()
-    """The names of those that the model itself has frozen."""
+    """The names of the parameters that the model itself has frozen."""
 
 
 class Backend(Protocol):
@@ -42,21 +42,21 @@ class Backend(Protocol):
 
     name: str
     requires: tuple[str, ...] = ()
-    """The packages that it imports, the framework first."""
+    """The packages that the backend imports, with the framework first."""
     extra: str = ""
     """optiframe's extra that installs them."""
     priority: int = 0
     """Backends are asked from the highest down, since a model may belong to two frameworks."""
     keeps_order: bool = False
-    """Parameters come in the order of their declaration, by which a checkpoint may pair them."""
+    """Whether parameters come in the order of declaration, by which a checkpoint may pair them."""
     libraries: tuple[str, ...] = ()
     """The dialects whose optimizers `build_stock` makes."""
     packages: tuple[str, ...] = ()
     """The packages whose optimizers `read_spec` reads."""
     call: str = "optiframe.Optimizer({}, model)"
-    """The code that makes its optimizer of a spec, for advice."""
+    """The code that makes the backend's optimizer from a spec, for advice in messages."""
     habits: Habits | None = None
-    """For `compare`, which shows each optimizer the parameters as its own layers would."""
+    """How the framework's layers name and store parameters, which `compare` imitates."""
 
     def handles(self, params: Any) -> bool:
         """Whether this model or tree is the framework's. Look only at what is imported already."""
@@ -64,10 +64,10 @@ class Backend(Protocol):
     def driver(
         self, spec: Spec, params: Any, members: int | None, infos: Sequence[ParamInfo] | None
     ) -> Driver:
-        """Storage, an executor and autodiff. `infos`, if given, describes the leaves of a tree."""
+        """Storage, an executor and autodiff for `params`. `infos` may describe a tree's leaves."""
 
     def describe(self, params: Any, members: int | None) -> Listing:
-        """For `explain`. Any backend can tell by an optimizer that keeps no slots."""
+        """List the parameters for `explain`. By default, an optimizer without slots finds them."""
         spec = Spec({"name": "sgd", "precision": {"weights": "nearest"}})
         driver = self.driver(spec, params, members, None)
         return Listing(driver.plan.described, [x.dtype for x in driver.storage.read_params()])
@@ -77,51 +77,51 @@ class Backend(Protocol):
         self._lacks("an optimizer class of its own")
 
     def attach(self, optimizer: Any, model: Any, state: Any) -> Attached:
-        """For `optiframe.checkpoint` on what `native` made."""
+        """Wrap an optimizer that `native` made in a driver, for `optiframe.checkpoint`."""
         raise TypeError("pass the model, or the framework's own arrays, that the optimizer trains")
 
     def read_stock(self, stock: Any, driver: Driver) -> Stock:
-        """For `adopt`."""
+        """Read a stock optimizer's state, for `adopt`."""
         raise TypeError("adopt on the stock optimizer's own framework, then load the state here")
 
     def read_spec(self, optimizer: Any, scheduler: Any, model: Any) -> Spec:
-        """For `from_native`."""
+        """Read a stock optimizer's settings, for `from_native`."""
         self._lacks("optimizers to read")
 
     def selectors(self, params: Sequence[Any], model: Any) -> list[str]:
-        """For `from_native` on a host's factory: what selects just these of the model's arrays."""
+        """Patterns for just these arrays of the model, for `from_native` on a host's factory."""
         self._lacks("optimizers to read")
 
     def build_stock(self, spec: Spec, library: str, params: Any) -> Any:
-        """For `to_stock`."""
+        """Build the library's own optimizer for a spec, for `to_stock`."""
         self._lacks("optimizers to build")
 
     def runs(self, optimizer: Any) -> bool:
-        """For `compare`: whether `running` takes this. Look only at what is imported already."""
+        """Whether `compare` can give this to `running`. Look only at what is imported already."""
         return False
 
     def running(
         self, optimizer: Any, stand_ins: StandIns
     ) -> contextlib.AbstractContextManager[Running]:
-        """A copy of the optimizer, before its first step."""
+        """A copy of the optimizer as it was before its first step, for `compare` to run."""
         self._lacks("optimizers to run")
 
     def held_by(self, optimizer: Any) -> Any:
-        """The parameters that it was made for, if its settings refer to them."""
+        """The parameters that a stock optimizer was made for, if its settings refer to them."""
         return None
 
     def parity_network(
         self, weights: Mapping[str, np.ndarray], dtype: str
     ) -> contextlib.AbstractContextManager[tuple[Any, Callable[..., Any]]]:
-        """For `check_parity`: the network of `parity.task`, and its loss."""
+        """The network of `parity.task` and its loss, for `check_parity`."""
         self._lacks("a parity network")
 
     def observer(self, driver: Driver) -> Observer:
-        """For `check_parity` to name layers. Without it, a network is checked as a whole."""
+        """Lets `check_parity` name the layers that differ. The default checks the whole network."""
         return Observer(driver)
 
     def networks(self) -> object:
-        """For approximators and the transformer: a `Networks` of `optiframe.networks`, or None."""
+        """A `Networks` of `optiframe.networks`, for approximators and the transformer, or None."""
         return None
 
     def _lacks(self, what: str) -> NoReturn:

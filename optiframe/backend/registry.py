@@ -1,5 +1,8 @@
-"""Finding backends. An entry point of the group `optiframe.backends` names a module with one,
-called `BACKEND`; a program may also `register` one."""
+"""Finding backends.
+
+Each entry point of the group `optiframe.backends` names a module that has a `BACKEND`. A program
+may also `register` a backend.
+"""
 
 import functools
 import importlib.util
@@ -24,7 +27,7 @@ def _from_entry_points() -> dict[str, Backend]:
 
 
 def every() -> list[Backend]:
-    """In the order in which to ask them."""
+    """All backends, in the order in which to ask them."""
     return sorted((_from_entry_points() | _REGISTERED).values(), key=lambda b: -b.priority)
 
 
@@ -39,7 +42,7 @@ def _missing(backend: Backend) -> list[str]:
 
 
 def installed() -> list[str]:
-    """The backends that need a framework, and find it installed."""
+    """The names of the backends that need a framework and find it installed."""
     backends = (_from_entry_points() | _REGISTERED).values()
     return [backend.name for backend in backends if backend.requires and not _missing(backend)]
 

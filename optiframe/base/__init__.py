@@ -1,1 +1,1 @@
-"""What all else rests on: the array interface, trees, typed fields and files."""
+"""The foundation of the package: the array interface, trees, typed fields and file writing."""

@@ -52,10 +52,10 @@ def _scratch_folder(parent: Path) -> Iterator[Path]:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """Also those of writes to other names, as a run's checkpoints have."""
+    """Remove every abandoned scratch folder, since a run's checkpoints have many names."""
     for folder in parent.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError):  # It is in use, or gone, or another user's.
-            if sys.platform == "win32":  # There a file that is open cannot be removed.
+            if sys.platform == "win32":  # Windows cannot remove a lock file that is open.
                 (folder / _LOCK).unlink()
                 shutil.rmtree(folder)
                 continue
@@ -65,7 +65,10 @@ def _remove_abandoned(parent: Path) -> None:
 
 
 def _take(lock: BinaryIO) -> bool:
-    """Raise `BlockingIOError` if another writer holds it. Return False where there are no locks."""
+    """Take the lock, or return False if the file system has no locks.
+
+    Raises `BlockingIOError` if another writer holds it.
+    """
     if sys.platform == "win32":
         return False
     import fcntl

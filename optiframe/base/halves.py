@@ -3,10 +3,10 @@
 The remainder is what rounding to nearest-even dropped, in 65536ths of the step between 16-bit
 floats. Being relative, it is at most half a step of whichever weight it is joined with.
 
-A second bfloat16 number, as in Kahan's sum, would hold 8 more bits, and this holds 16. For bfloat16
-that is a float32 exactly, except that about one value in 131,072 is off in its last bit; for
-float16 it is from 2^-17 upwards. A clamp sees only the rounded weight, so with its remainder one
-at its limit may be half a step beyond it.
+The remainder adds 16 bits, where a second bfloat16 number, as in Kahan's sum, would add 8. The pair
+holds a float32 exactly, except that about one value in 131,072 is off in its last bit. For float16
+that is true from 2^-17 upwards. A clamp sees only the rounded weight, so a weight at its limit may
+lie half a step beyond it once the remainder is added.
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from optiframe.base.ops import Array, Ops
 
 _TIE = 32768.0
-"""Half a step. int16 ends one short of it, so 32767 stands for it, and is itself kept as 32766."""
+"""Half a step. int16 cannot hold it, so it is stored as 32767, and 32767 is stored as 32766."""
 
 
 class Half(NamedTuple):
@@ -22,9 +22,9 @@ class Half(NamedTuple):
 
     name: str
     unit: float
-    """Of the remainder, for numbers from 1 to 2."""
+    """What a remainder of 1 is worth, for numbers from 1 to 2."""
     least_binade: float
-    """Below it, the steps get no finer."""
+    """The power of two below which the steps get no finer."""
 
     @property
     def epsilon(self) -> float:
@@ -33,7 +33,7 @@ class Half(NamedTuple):
 
     @property
     def has_subnormals(self) -> bool:
-        """Where float32 is still normal."""
+        """Whether this type has subnormal numbers in a range where float32 is still normal."""
         return self.least_binade > 2.0**-126
 
     def rounded(self, xp: Ops, x: Array) -> Array:
@@ -41,7 +41,7 @@ class Half(NamedTuple):
         return getattr(xp, f"round_{self.name}")(x)
 
     def joined(self, xp: Ops, weight: Array, remainder: Array) -> Array:
-        """In float32."""
+        """The float32 number that a weight and its remainder stand for."""
         weight, count = xp.widen(weight), xp.widen(remainder)
         fraction = xp.where(count > _TIE - 2, _TIE, count) * self.unit
         # A weight that was rounded up to a power of two came from the binade below.
@@ -51,7 +51,7 @@ class Half(NamedTuple):
         return weight + fraction * xp.minimum(binade, 2.0**127)  # Infinity stays infinite.
 
     def split(self, xp: Ops, x: Array) -> tuple[Array, Array]:
-        """The weight and its remainder, still in float32. Where the weight is not finite, 0."""
+        """The weight and its remainder, both in float32. A non-finite weight's remainder is 0."""
         weight = self.rounded(xp, x)
         count = (x - weight) / xp.maximum(xp.binade(x), self.least_binade) * (1 / self.unit)
         if self.has_subnormals:
@@ -67,5 +67,5 @@ HALVES = {
 
 
 def half_of(dtype: Any) -> Half | None:
-    """For any framework's dtype, or its name. None if it is not a 16-bit float."""
+    """The `Half` for any framework's dtype or its name. None if that is not a 16-bit float."""
     return HALVES.get(str(getattr(dtype, "name", dtype)).rpartition(".")[2])

@@ -8,7 +8,7 @@ from typing import Any
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGHUP")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
-"""Those whose handlers stop a run or save it. Windows has only the first two."""
+"""The signals whose handlers may stop a run or save it. Windows has only the first two."""
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def deferred() -> Iterator[None]:
             arrived.pop(number, None)
             handlers[number](number, frame)
 
-    if threading.current_thread() is threading.main_thread():  # No other runs a handler.
+    if threading.current_thread() is threading.main_thread():  # Only it runs handlers.
         handlers = {x: handler for x in _SIGNALS if callable(handler := signal.getsignal(x))}
     try:
         for number in handlers:
@@ -45,7 +45,7 @@ def deferred() -> Iterator[None]:
 
 
 def completed(action: Callable[[], Any]) -> None:
-    """Run `action`, which must bear repeating, to its end. An interrupt is raised afterwards."""
+    """Run `action` to its end, again if it is interrupted. Raise the interrupt afterwards."""
     try:
         with deferred():
             action()

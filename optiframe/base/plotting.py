@@ -10,7 +10,7 @@ from optiframe.errors import not_installed
 
 _STYLES = ("-", "--", "-.", ":")
 _LEAST = 1e-17
-"""Where a logarithmic axis shows 0."""
+"""The value at which a logarithmic axis shows 0."""
 
 
 class Panel(NamedTuple):
@@ -20,7 +20,7 @@ class Panel(NamedTuple):
     lines: Mapping[str, Sequence[float]]
     log: bool = False
     limits: Mapping[str, float] = {}
-    """Levels to mark."""
+    """Horizontal lines, by their labels."""
 
 
 class Bars(NamedTuple):
@@ -32,9 +32,9 @@ class Bars(NamedTuple):
 def save_plot(
     path: str | os.PathLike[str], panels: Sequence[Panel | Bars], usual: Sequence[str] = ()
 ) -> None:
-    """A label has one look in all panels, and one entry in the legend below them.
+    """Draw the panels side by side. A label has one style in all, and one entry in the legend.
 
-    The `usual` labels keep their look from one plot to the next.
+    The `usual` labels keep their style from one plot to the next.
     """
     try:
         from matplotlib.figure import Figure
@@ -51,11 +51,13 @@ def save_plot(
             axes.set_ylim(max(len(panel.lengths), 3) - 0.5, -0.5)
             continue
         for label, values in panel.lines.items():
-            labels += [label] if label not in (*labels, panel.title) else []
+            if label not in (*labels, panel.title):
+                labels.append(label)
             number = labels.index(label) if label in labels else 0
             values = np.maximum(values, _LEAST).tolist() if panel.log else values
             (line,) = axes.plot(panel.x, values, _STYLES[number % len(_STYLES)], color=f"C{number}")
-            legend |= {} if label == panel.title else {label: line}
+            if label != panel.title:
+                legend[label] = line
         for (label, level), style in zip(panel.limits.items(), _STYLES, strict=False):
             legend[label] = axes.axhline(level, color="black", linewidth=0.8, linestyle=style)
         axes.locator_params(axis="x", integer=True)

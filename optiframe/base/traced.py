@@ -18,7 +18,7 @@ class Traced:
 
 
 class ArrayZero(float):
-    """A 0 that will be traced once its caller is compiled, and so must not decide any structure."""
+    """A 0 from a JAX array. It will be traced under `jit`, so it must not switch anything off."""
 
 
 def of_array(array: Any) -> Any:
@@ -44,7 +44,7 @@ def holds(value: Any, kind: type | tuple[type, ...]) -> bool:
 
 
 def unwrapped(value: Any) -> Any:
-    """A setting with the array in the place of each `Traced`."""
+    """A copy of a setting in which each `Traced` is replaced by its array."""
     if isinstance(value, Traced):
         return value.array
     if isinstance(value, msgspec.Struct):

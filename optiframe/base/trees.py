@@ -32,7 +32,7 @@ def _fill(like: Any, leaves: Iterator[Any]) -> Any:
 
 
 def mapped(function: Callable[..., Any], tree: Any, *more: Any) -> Any:
-    """`function` of each leaf and those in the same place in `more`. Lists become tuples."""
+    """Map `function` over the leaves of `tree` and of the trees in `more`. Lists become tuples."""
     if hasattr(tree, "shape"):
         return function(tree, *more)
     if isinstance(tree, Mapping):
@@ -50,17 +50,14 @@ def align(tree: Any, names: Sequence[str], what: str = "gradients") -> list[Any]
     """
     leaves = flatten(tree)
     known = set(names)
-    if isinstance(tree, (list, tuple)) and not known.issuperset(leaves):
+    is_list = isinstance(tree, (list, tuple))
+    if is_list and not known.issuperset(leaves):
         if len(leaves) != len(names):
             raise ValueError(f"got {len(leaves)} {what} for {len(names)} parameters")
         return list(leaves.values())
     for name, leaf in leaves.items():
         if name not in known and leaf is not None:
             raise ValueError(f"the {what} hold {name!r}, but the parameters are {list(names)}")
-    if (
-        isinstance(tree, (list, tuple))
-        and len(leaves) < len(names)
-        and all(map(str.isdigit, names))
-    ):
+    if is_list and len(leaves) < len(names) and all(map(str.isdigit, names)):
         raise ValueError(f"got {len(leaves)} {what} for {len(names)} parameters")
     return [leaves.get(name) for name in names]

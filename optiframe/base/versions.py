@@ -4,7 +4,7 @@ from optiframe.errors import CheckpointError
 
 
 def readable(version: object, newest: int, what: str) -> int:
-    """`version` as a number. `what` names the saved object in the error."""
+    """`version` as a number, if this release reads it. `what` names the saved object in errors."""
     if not str(version).isdecimal() or int(str(version)) < 1:
         raise CheckpointError(f"{what} is damaged: its format is {version!r}")
     if int(str(version)) > newest:

@@ -44,7 +44,7 @@ def adopt(storage: Storage, stock: Stock, step: int | None) -> None:
 
 
 def counted_units(storage: Storage) -> list[str]:
-    """Those whose count the program has given, if only by an `advance` of 0."""
+    """The units, such as epochs, whose count the program has given, even by an `advance` of 0."""
     passed, waiting = _units_passed(storage), storage.watch.units.waiting
     return [unit for unit, count in passed.items() if count or unit not in waiting]
 
@@ -55,7 +55,7 @@ def _units_passed(storage: Storage) -> dict[str, int]:
 
 
 def taken(plan: Plan, index: int, cohort: Cohort, stock: Stock, step: int) -> tuple[Slots, Scalars]:
-    """A parameter's slots and tallies, as far as a stock optimizer at `step` tells them."""
+    """A parameter's slots and counts, as far as a stock optimizer at `step` gives them."""
     slots, held = _checked_slots(plan, index, cohort, stock), stock.held[index]
     tallies = cohort.counts_after(NUMPY, step if held is None or held.step is None else held.step)
     tallies |= {tally: slots.pop(name) for name, tally in cohort.carried.items() if name in slots}
@@ -70,11 +70,8 @@ def run_count(
     `counted` has the units, such as epochs, whose count the program has given.
     """
     if given is not None:
-        if (
-            isinstance(given, bool)
-            or not isinstance(given, int | np.integer)
-            or not 0 <= given < 2**31
-        ):
+        is_whole = isinstance(given, int | np.integer) and not isinstance(given, bool)
+        if not (is_whole and 0 <= given < 2**31):
             raise ValueError(f"step: got {given!r}, expected a whole number >= 0")
         step = int(given)
     elif len(stock.steps) > 1 and (follower := _follower(plan, stock)):
@@ -108,7 +105,7 @@ def run_count(
 
 
 def _follower(plan: Plan, stock: Stock) -> str | None:
-    """What depends on the run's count, which counts that differ do not tell."""
+    """The name of a part of the spec that needs one count for the whole run, or None."""
     if plan.spec.count == "shared" or all(held is None or held.step is None for held in stock.held):
         return "the spec"
     scheduled = [path for path, schedule in plan.spec.schedules() if schedule.unit == "updates"]

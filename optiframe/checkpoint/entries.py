@@ -9,6 +9,7 @@ from optiframe.base.halves import HALVES, Half
 from optiframe.base.ops import NUMPY
 from optiframe.checkpoint import samples
 from optiframe.checkpoint.fitting import Entry, numbers
+from optiframe.checkpoint.names import mismatch
 from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
 from optiframe.params.info import Shape
@@ -17,7 +18,7 @@ from optiframe.state import life
 
 
 class Read(NamedTuple):
-    """In the layout of the parameter here."""
+    """A saved parameter's state, in the layout that the parameter has here."""
 
     value: np.ndarray | None
     slots: dict[str, np.ndarray]
@@ -33,7 +34,7 @@ def read(
     has_value: bool,
     sample: Any = None,
 ) -> Read:
-    """`entry` comes from `Fitting`. `sample` was saved for this very parameter, if at all."""
+    """Check a `Fitting`'s entry against the plan. `sample` is None unless it was saved whole."""
 
     def stored(what: str, x: Any) -> np.ndarray:
         return info.from_canonical(NUMPY, numbers(what, x, lead + info.canonical_shape), lead)
@@ -71,7 +72,7 @@ def read(
 
 
 def fresh(plan: Plan, index: int, value: np.ndarray) -> Read:
-    """For a weight that was frozen in the saved run, and so starts its state here."""
+    """The first state of a weight that was frozen in the saved run."""
     slots = {name: x.first_value(NUMPY, value, None) for name, x in plan.slots(index).items()}
     return Read(value, slots, {name: np.array(x) for name, x in plan.first_tallies(index).items()})
 
@@ -102,9 +103,7 @@ def _same_names(what: str, saved: Mapping[str, Any], expected: list[str]) -> Non
     missing = [name for name in expected if name not in saved]
     extra = sorted(set(saved) - set(expected))
     if missing or extra:
-        problems = [f"the saved state lacks {missing}"] * bool(missing)
-        problems += [f"this optimizer has no {extra}"] * bool(extra)
-        raise CheckpointError(f"{what} differ: {' and '.join(problems)}")
+        raise CheckpointError(f"{what} differ: {mismatch(missing, extra, str)}")
 
 
 _Remainder = tuple[Half, np.ndarray]
@@ -125,7 +124,10 @@ def _checked_remainder(name: str, dtype: str, remainder: np.ndarray) -> _Remaind
 def _fitted_weight(
     value: np.ndarray | None, saved: _Remainder | None, half: Half | None, shape: tuple[int, ...]
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """The weight to set, if one was saved, and its remainder, if it keeps one of `half`."""
+    """Fit a saved weight and its remainder to the precision that the parameter has here.
+
+    The weight is None if none was saved, and the remainder is None unless `half` is given.
+    """
     if saved and saved[0] == half:
         return value, saved[1]
     if value is None:

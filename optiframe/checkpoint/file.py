@@ -71,7 +71,7 @@ def read(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarra
 
 @contextlib.contextmanager
 def opened(path: PathLike, kind: str) -> Iterator[dict[str, Any]]:
-    """The header of `read`, with `Stored` arrays, so that not all are in memory at once."""
+    """Yield the header with `Stored` arrays, so that they need not all be in memory at once."""
     with _checked(path, kind, Stored) as (header, _):
         yield header
 
@@ -79,7 +79,7 @@ def opened(path: PathLike, kind: str) -> Iterator[dict[str, Any]]:
 @contextlib.contextmanager
 def _checked(path: PathLike, kind: str, array: Callable[[Any, str], Any]) -> Iterator[Any]:
     where = os.fspath(path)
-    with open(where, "rb"):  # Python's errors for a missing file or a folder are the clearer.
+    with open(where, "rb"):  # For a missing file or a folder, Python's error is clearer.
         pass
     with contextlib.ExitStack() as stack:
         try:

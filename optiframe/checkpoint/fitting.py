@@ -1,4 +1,7 @@
-"""Bringing saved parameters to the names, stacks and axes that they have here."""
+"""Bringing saved parameters to the names, stacks and axes that they have here.
+
+"Here" and "ours" mean the model that is loading, and "theirs" means the saved one.
+"""
 
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -27,22 +30,16 @@ from optiframe.params import ParamInfo
 from optiframe.params.info import OUTPUTS
 
 Entry = Mapping[str, Any]
-"""A parameter's `form`, with its `value`, its `slots` and whatever else was saved of it."""
+"""A parameter's `form`, with its `value`, its `slots` and whatever else was saved for it."""
 
 _FORM = ("role", "shape", "axes", "stacked", "stored", "outputs_guessed")
 
 
 def form(info: ParamInfo) -> dict[str, Any]:
-    """What a file says of a parameter, for another model to find its own."""
+    """The description of a parameter in a file, by which another model finds its counterpart."""
     axes = None if info.bare else list(info.axes)
-    values = (
-        info.role,
-        list(info.canonical_shape),
-        axes,
-        info.stacked,
-        list(info.shape),
-        OUTPUTS in info.doubts,
-    )
+    shape, stored = list(info.canonical_shape), list(info.shape)
+    values = info.role, shape, axes, info.stacked, stored, OUTPUTS in info.doubts
     return dict(zip(_FORM, values, strict=True))
 
 
@@ -72,8 +69,8 @@ def side_of(entries: Mapping[str, Entry], backend: str, used: Sequence[str]) -> 
 class Fitting:
     """Pairs a file's entries with parameters, and makes each one's entry when it is asked for.
 
-    So a load holds one parameter's arrays at a time. `lead` is the shape of an ensemble's axis.
-    `used` has each side's `Side.used`.
+    A load thus holds one parameter's arrays at a time. `lead` is the shape of an ensemble's axis.
+    `backends` and `used` (see `Side.used`) give the saved side first.
     """
 
     def __init__(
@@ -134,7 +131,7 @@ class Fitting:
         return None if isinstance(target, str) else target[1]
 
     def _refuse_thirds(self, pairs: Mapping[str, str]) -> None:
-        """`pairs` has the thirds of fused layers, each with the whole layer on the other side."""
+        """Refuse to guess a fused layer's order. `pairs` links its thirds with separate layers."""
         layers = {
             split_leaf(a)[0]: split_leaf(b)[0] for a, b in pairs.items() if a not in self._names
         }
@@ -146,7 +143,7 @@ class Fitting:
             )
 
     def _refuse_squares(self) -> None:
-        """Shapes cannot show that one is the wrong way round."""
+        """Refuse square kernels with guessed outputs, since shapes cannot show a wrong guess."""
         guessed = {}
         for name, info in self._infos.items():
             source = self._source_of(name)
@@ -154,10 +151,8 @@ class Fitting:
             is_guessed = OUTPUTS in info.doubts or entry.get("outputs_guessed")
             matrices = (info.slice_shape[:2], entry["shape"][entry.get("stacked", 0) :][:2])
             is_square = any(len(x) == 2 and x[0] == x[1] for x in matrices)
-            is_alike = (split_leaf(source)[1], entry.get("stored")) == (
-                split_leaf(name)[1],
-                [*info.shape],
-            )
+            has_same_leaf = split_leaf(source)[1] == split_leaf(name)[1]
+            is_alike = has_same_leaf and entry.get("stored") == [*info.shape]
             is_told = self._told_axes(source) is not None
             if is_guessed and is_square and not (is_told or (self._same_backend and is_alike)):
                 guessed[source] = (name, _guessed_axes(source, entry, info))
@@ -194,12 +189,12 @@ class Fitting:
         return True
 
     def whole_pairs(self) -> dict[str, str]:
-        """For each saved parameter that is one of those here, and not cut or joined, its name."""
+        """The name here of each saved parameter that is neither cut nor joined with another."""
         every = (pair for pairs in self.sources.values() for pair in pairs)
         return {source.param: place.param for source, place in every if not (source.at or place.at)}
 
     def in_reading_order(self, infos: Mapping[int, ParamInfo]) -> list[int]:
-        """Their keys, with those that are cut from one saved parameter together."""
+        """The keys of `infos`, sorted so that those cut from one saved parameter are together."""
         return sorted(infos, key=lambda at: self.sources[infos[at].name][0][0].param)
 
     def plain_data(self, name: str) -> dict[str, Any]:
@@ -210,7 +205,7 @@ class Fitting:
         return {key: x for key, x in self._saved[first].items() if key not in ("value", "slots")}
 
     def value(self, name: str) -> Any:
-        """The `value` of `entry` alone."""
+        """The weight of a parameter here, without reading its slots."""
         return self.entry(name, with_slots=False)["value"]
 
     def entry(
@@ -220,9 +215,9 @@ class Fitting:
         carried: Container[str] = (),
         with_slots: bool = True,
     ) -> dict[str, Any]:
-        """With its arrays in memory, in the canonical layout.
+        """The entry of a parameter here, with its arrays in memory and in the canonical layout.
 
-        Slots are shaped like the parameter, but for the rule's `factors` and `carried` scalars.
+        Slots are shaped like the parameter, except the rule's `factors` and `carried` scalars.
         """
         info, pairs = self._infos[name], self.sources[name]
         first, entry = self._saved[pairs[0][0].param], self.plain_data(name)
@@ -291,7 +286,7 @@ class Fitting:
         return result
 
     def _source_array(self, what: str, param: str, slot: str | None) -> np.ndarray:
-        """Those of the last saved parameter are kept, since the next may be cut from it too."""
+        """Read a saved array. The last parameter's are cached, since more may be cut from them."""
         if self._read[0] != param:
             self._read = param, {}
         if (key := f"/{slot or ''}") not in self._read[1]:
@@ -299,7 +294,7 @@ class Fitting:
         return self._read[1][key]
 
     def _turning(self, source: str, info: ParamInfo) -> Callable[..., np.ndarray]:
-        """From a whole saved parameter's layout to this one's."""
+        """A function that brings a whole saved parameter's arrays to the layout here."""
         entry, target, lead = self._saved[source], self._names.get(source, ""), self._lead
         shape = tuple(entry["shape"])
         axes = tuple(entry["axes"] or range(len(entry.get("stored", shape))))
@@ -327,8 +322,9 @@ class Fitting:
         def turn(what: str, x: np.ndarray, is_factor: bool) -> np.ndarray:
             if is_factor and not is_same:
                 raise CheckpointError(f"names: {what} is a factor, which cannot be transposed")
-            for step in steps if x.shape == lead + shape and not is_factor else ():
-                x = step(NUMPY, x, lead)
+            if x.shape == lead + shape and not is_factor:
+                for step in steps:
+                    x = step(NUMPY, x, lead)
             return x
 
         return turn
@@ -347,7 +343,7 @@ def _held(entry: Entry, slot: str | None) -> Any:
 
 
 def _goes_as_stored(source: str, entry: Entry, info: ParamInfo) -> bool:
-    """An array under a name of the author's own, of which only one side knows the meaning."""
+    """Whether to copy an array as stored: both sides name it alike, but one knows no layout."""
     leaf = split_leaf(source)[1]
     is_alike = leaf == split_leaf(info.name)[1] and tuple(entry.get("stored", ())) == info.shape
     is_alike = is_alike and math.prod(entry["shape"]) == math.prod(info.shape)
@@ -368,7 +364,7 @@ def _only_broadcasts(entry: Entry, info: ParamInfo) -> bool:
 
 
 def _guessed_axes(source: str, entry: Entry, info: ParamInfo) -> tuple[int, ...]:
-    """Those that `names` would need for the load to do what it does by itself."""
+    """The axes that `names` would have to give for the load to do what it guesses."""
     straight = tuple(range(len(entry["shape"])))
     axes = tuple(entry["axes"] or straight)
     if _goes_as_stored(source, entry, info) and len(axes) == len(straight) == len(info.axes):
@@ -377,7 +373,7 @@ def _guessed_axes(source: str, entry: Entry, info: ParamInfo) -> tuple[int, ...]
 
 
 def _check_layout(source: str, entry: Entry, info: ParamInfo, same_backend: bool) -> None:
-    """Shapes cannot show that a square matrix is the wrong way round, so refuse any doubt."""
+    """Refuse a layout that only one side knows, unless the shapes show that the two agree."""
     straight = list(range(len(info.shape)))
     if same_backend and source == info.name:
         if (entry["axes"] or straight) != list(info.axes):

@@ -21,20 +21,20 @@ INPUTS, OUTPUTS = -1, -2
 
 
 class Alike(dict[str, Any]):
-    """For two models that are known to flatten alike, or whose order is of no concern."""
+    """A `flatten` for two models that are known to flatten alike, or whose order is irrelevant."""
 
 
 class Order(NamedTuple):
     places: np.ndarray
-    """Where each element was."""
+    """For each position here, the position that its element had in the saved array."""
     axis: int
-    """In the canonical layout, from the end."""
+    """The canonical axis to reorder, counted from the end."""
 
 
 def orders(
     flatten: Flatten | None, saved: Mapping[str, Mapping[str, Any]], infos: Sequence[ParamInfo]
 ) -> dict[str, list[Order]]:
-    """For each parameter that it concerns. A layer that may need an order and has none is refused.
+    """The reorderings of each parameter. A layer that may need one but has none is an error.
 
     `infos` are in the order of their declaration, where either side knows it. A dense layer
     between two maps is stated twice: under its own name, and then under its kernel's.
@@ -77,7 +77,7 @@ def _has(found: Mapping[str, Sequence[Order]], info: ParamInfo, axis: int) -> bo
 
 
 def _places(given: Any) -> np.ndarray:
-    """Empty if `given` cannot be read."""
+    """The `Order.places` that a value of `flatten` stands for. Empty if it cannot be read."""
     with contextlib.suppress(TypeError, ValueError, IndexError):
         is_one_map = not isinstance(given[0], int) and isinstance(given[0][0], int)
         order = np.zeros(0, int)
@@ -104,7 +104,7 @@ def _check(info: ParamInfo, given: Any, order: Order) -> None:
 
 
 def reordered(what: str, x: np.ndarray, order: Order, is_factor: bool) -> np.ndarray:
-    """A factor can follow if it is a mean along one axis."""
+    """Apply an order to an array. A factor can be reordered only if it is a mean along one axis."""
     if is_factor and 1 not in x.shape[-2:]:
         raise CheckpointError(f"flatten: {what} cannot be put in another order")
     has_axis = x.ndim >= -order.axis and x.shape[order.axis] == len(order.places)
@@ -120,7 +120,7 @@ def _is_dense(info: ParamInfo) -> bool:
 
 
 def _channels_differ(saved: Mapping[str, Mapping[str, Any]], infos: Sequence[ParamInfo]) -> bool:
-    """The frameworks that store a window last are those that put the channels first."""
+    """Whether only one side has channels first, as frameworks that store a window last do."""
     here = [x.axes[x.stacked :] for x in infos if _is_convolution(x)]
     there = [
         x["axes"][x.get("stacked", 0) :]
@@ -137,8 +137,8 @@ def _neighbours(infos: Sequence[ParamInfo]) -> list[tuple[ParamInfo, ParamInfo]]
 def _readers(infos: Sequence[ParamInfo]) -> list[ParamInfo]:
     """The layers that may take a flattened map.
 
-    No other layer explains the size of their input, or the convolution before them does, as a
-    multiple of its channels.
+    Such a layer's input size is no other layer's output size, or is a multiple of the channels of
+    the convolution before it.
     """
     dense = list(filter(_is_dense, infos))
     channels = {x.slice_shape[0] for x in infos if _is_convolution(x)}
@@ -170,7 +170,7 @@ def _writers(infos: Sequence[ParamInfo]) -> list[ParamInfo]:
 
 
 def _holds_map(size: int, channels: int) -> bool:
-    """A map of one channel, or of one position, is the same in both orders."""
+    """Whether `size` fits a map with several channels and positions. Others have only one order."""
     return 1 < channels < size and size % channels == 0
 
 

@@ -23,7 +23,7 @@ class Kernel(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    """In the canonical layout."""
+    """The slice's shape in the canonical layout."""
     axes: tuple[int, ...]
 
     @classmethod
@@ -54,7 +54,7 @@ class Kernel(NamedTuple):
 
 
 def mirrored(what: str, x: np.ndarray, info: ParamInfo, lead: tuple[int, ...]) -> np.ndarray:
-    """A factor can follow if it has the kernel's axes, some of them with length 1."""
+    """Flip the window. A factor can be flipped only if it has all of the kernel's axes."""
     if x.ndim != len(lead) + len(info.canonical_shape):
         raise CheckpointError(
             f"{what} cannot be mirrored, as a transposed convolution needs between these frameworks"

@@ -23,32 +23,26 @@ Names = NameMap | Literal["in_order"]
 
 _WRAPPERS = {*wrappers.INSIDE, wrappers.PARALLEL, "params"}
 _WEIGHTS = {
-    "weight",
-    "kernel",
-    "depthwise_kernel",
-    "gamma",
-    "scale",
-    "embedding",
-    "embeddings",
-    "w",
+    *("weight", "kernel", "depthwise_kernel", "w"),
+    *("gamma", "scale", "embedding", "embeddings"),
 }
 _BIASES = {"bias", "beta", "offset", "b"}
 _OF_HAIKU = {"w", "offset", "embeddings"}
 _COLLECTION = "params/"
 _SLICE = "#"
-"""In a path, the word before a slice's number, which a name has as `[0]`."""
+"""The word that stands in a `Layer.path` before a slice's number. A name spells it as `[0]`."""
 _HINT = "Say which is which with names={saved name: name here}, for parameters or whole layers."
 
 
 class Confirmed(dict[str, str | tuple[str, Sequence[int]]]):
-    """Names beside which every guess is accepted."""
+    """A name map that also accepts every guess about the parameters that it leaves out."""
 
 
 class Checked(Confirmed):
     """The pairing that `check_parity` ran, with the `flatten` that it ran under."""
 
     flatten: Mapping[str, Any] | None = None
-    """None if the forward pass failed, so that a load still asks for it."""
+    """None if the forward pass failed, so that a load still asks for a `flatten`."""
 
 
 class GuessError(CheckpointError):
@@ -67,7 +61,7 @@ def read_names(names: Names | None) -> NameMap:
 
 
 def spelled(name: str, known: Collection[str]) -> str:
-    """With or without linen's `params/`, as `known` has it. Its users pass either tree."""
+    """The name with or without linen's `params/`, as in `known`. Users pass either tree."""
     inner = name.removeprefix(_COLLECTION)
     if all(x.startswith(_COLLECTION) for x in known):
         return _COLLECTION + inner
@@ -85,14 +79,14 @@ def respelled(names: NameMap, saved: Collection[str], ours: Collection[str]) -> 
 
 
 def line(given: NameMap, more: NameMap) -> str:
-    """The argument to paste into the call."""
+    """The `names=` argument that an error tells the user to paste into the call."""
     return f"names={ ({**given, **more})!r}"
 
 
 class Param(NamedTuple):
     role: str
     shape: tuple[int, ...]
-    """In the canonical layout."""
+    """The shape in the canonical layout."""
     bare: bool
     stacked: int = 0
 
@@ -117,9 +111,9 @@ class Layer(NamedTuple):
     params: dict[tuple[str, tuple[int, ...]], str]
     """Parameter names by kind and shape."""
     meaning: str | None = None
-    """Its part in attention."""
+    """Which of attention's projections the layer is, if any."""
     above: str | int = ""
-    """The last of what has been taken off the start of `path`."""
+    """The last word or number that has been taken off the start of `path`."""
 
 
 def split_leaf(name: str) -> tuple[str, str]:
@@ -128,19 +122,19 @@ def split_leaf(name: str) -> tuple[str, str]:
 
 
 def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
-    """Without the axes that only broadcast, as the first of a log-std of shape (1, 2)."""
+    """The shape without axes of length 1, such as the first of a log-std of shape (1, 2)."""
     return tuple(length for length in shape if length != 1)
 
 
 @dataclasses.dataclass
 class _Guesses:
-    """Each maps saved layers to layers here."""
+    """The guesses that a pairing rests on. Each field maps saved layers to layers here."""
 
     by_order: dict[str, str] = dataclasses.field(default_factory=dict)
     against_use: dict[str, str] = dataclasses.field(default_factory=dict)
-    """As the order of use pairs them, where automatic numbers pair them otherwise."""
+    """The pairs by order of use, where automatic numbers would give other pairs."""
     by_number: dict[str, str] = dataclasses.field(default_factory=dict)
-    """By automatic numbers, where the order of use is not known."""
+    """The pairs by automatic numbers, where the order of use is not known."""
 
 
 def match(saved: Side, ours: Side, names: Names | None = None) -> dict[str, str]:
@@ -243,7 +237,7 @@ def layers_by_kind(side: Side) -> dict[frozenset, list[Layer]]:
     for name, param in side.params.items():
         owner, leaf = split_leaf(name)
         layer = layers.setdefault(_plain(owner), Layer(owner, _path(owner), {}))
-        # The layout of anything else is not known to agree, so its own name has to.
+        # Only known weights and biases may be renamed; any other array must keep its own name.
         kind, shape = leaf, squeezed(param.shape) if param.role == "other" else param.shape
         if not param.bare and leaf in _WEIGHTS | _BIASES:
             kind = f"the {'bias' if leaf in _BIASES else param.role}"
@@ -257,7 +251,7 @@ def layers_by_kind(side: Side) -> dict[frozenset, list[Layer]]:
 
 
 def _meanings(layers: Mapping[str, Layer]) -> dict[str, str]:
-    """Only beside a query and a key is a `value` attention's."""
+    """The layers that are attention's projections. They count only if all of q, k and v exist."""
     siblings: dict[str, dict[str, str | None]] = collections.defaultdict(dict)
     for name, layer in layers.items():
         if any(kind == "the kernel" for kind, _ in layer.params):
@@ -308,14 +302,14 @@ class _Pairing:
         return pairs
 
     def _by(self, key: Callable[[Layer], Any], theirs: list[Layer], ours: list[Layer]) -> _Pairs:
-        """Part by part, if `key` parts both sides alike."""
+        """Pair within each group of equal `key`, if both sides have the same groups."""
         a, b = _parted(theirs, key), _parted(ours, key)
         if len(a) > 1 and a.keys() == b.keys() and all(len(a[x]) == len(b[x]) for x in a):
             return [pair for part in a for pair in self.pair(a[part], b[part])]
         return []
 
     def _by_blocks(self, theirs: list[Layer], ours: list[Layer]) -> _Pairs:
-        """For a stack against its unrolled blocks, which are named and numbered otherwise."""
+        """Pair a stack with its unrolled blocks, which are named and numbered differently."""
         if not any(_SLICE in layer.path or layer.above == _SLICE for layer in theirs + ours):
             return []
         a, b = (_parted(side, lambda layer: (*layer.path, "")[0]) for side in (theirs, ours))
@@ -355,7 +349,7 @@ def keeps_order(backend: str) -> bool:
 
 
 def _as_names(pairs: _Pairs) -> dict[str, str]:
-    """As entries of `names`. The model's root has no name, so its parameters stand for it."""
+    """The pairs as entries of `names`. The nameless root layer is listed by its parameters."""
     found = {}
     for a, b in pairs:
         if a.name and b.name:
@@ -393,14 +387,14 @@ def _end_alike(first: str, second: str) -> bool:
 
 
 def _without_automatic_numbers(layer: Layer) -> str:
-    """flax numbers a class's name from `Dense_0`, and Haiku its own from `linear`, `linear_1`."""
+    """The name without the numbers that flax (`Dense_0`) and Haiku (`linear_1`) add."""
     is_haikus = any(split_leaf(name)[1] in _OF_HAIKU for name in layer.params.values())
     numbered = r"([^/]*)_\d+(?=/|$)" if is_haikus else r"(?<![^/])(_?[A-Z]\w*)_\d+(?=/|$)"
     return re.sub(numbered, r"\1", layer.name)
 
 
 def _in_blocks(layers: list[Layer]) -> list[Layer]:
-    """Those that come again, under the same words, in a block with another number."""
+    """The layers whose names recur in a block with another number."""
     blocks = collections.defaultdict(set)
     for layer in layers:
         end = len(layer.path) if layer.path[-2:-1] == (_SLICE,) else -2
@@ -436,13 +430,12 @@ def _words(layer: Layer) -> tuple[str | int, ...]:
 
 def _numbered(layers: list[Layer]) -> bool:
     """Whether the names differ in their numbers, and only in them."""
-    return len(set(map(_words, layers))) == 1 and len({layer.path for layer in layers}) == len(
-        layers
-    )
+    paths = {layer.path for layer in layers}
+    return len(set(map(_words, layers))) == 1 and len(paths) == len(layers)
 
 
 def _partly_renamed(pairs: list[tuple[Layer, Layer]]) -> bool:
-    """Some names stayed and others changed: that is an edited model, not another naming."""
+    """Whether only some names changed, which means an edited model and not another naming."""
 
     def last_word(layer: Layer) -> str | int:
         return _path(layer.name)[-2]
@@ -466,11 +459,15 @@ def _ambiguous(theirs: list[Layer], ours: list[Layer]) -> CheckpointError:
     )
 
 
+def mismatch(missing: list[str], extra: list[str], show: Callable[[list[str]], str]) -> str:
+    """A clause that says which names the saved state lacks, and which it has too many."""
+    sides = ("the saved state lacks", missing), ("this optimizer has no", extra)
+    return " and ".join(f"{phrase} {show(names)}" for phrase, names in sides if names)
+
+
 def _differ(missing: list[str], extra: list[str]) -> CheckpointError:
-    problems = [f"the saved state lacks {listed(missing)}"] * bool(missing)
-    problems += [f"this optimizer has no {listed(extra)}"] * bool(extra)
     hint = f" {_HINT}" if missing and extra else ""
-    return CheckpointError(f"the parameters differ: {' and '.join(problems)}.{hint}")
+    return CheckpointError(f"the parameters differ: {mismatch(missing, extra, listed)}.{hint}")
 
 
 def _different_names(saved: Side, ours: Side) -> CheckpointError:

@@ -20,14 +20,14 @@ _RECURRENT = {"ih", "hh", "i", "h", "recurrent", "depthwise", "pointwise"}
 
 
 class Piece(NamedTuple):
-    """Where in a parameter's canonical layout it is."""
+    """A part of a parameter. `at` indexes the parameter's canonical layout."""
 
     param: str
     at: tuple[int | slice, ...] = ()
 
     @property
     def is_third(self) -> bool:
-        """Whether it is rows of one tensor, and so has no factors of its own."""
+        """Whether it is the query, key or value rows of a fused tensor, which share its factors."""
         return bool(self.at) and isinstance(self.at[-1], slice) and self.at[-1] != slice(None)
 
 
@@ -37,7 +37,7 @@ class Cut(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """Of each slice of a parameter."""
+    """A piece of a parameter before its stack is cut: the same part of every slice."""
 
     param: str
     layer: str
@@ -52,7 +52,7 @@ def uncut(side: Side) -> Cut:
 
 
 def cut(saved: Side, ours: Side, whole: tuple[Container[str], Container[str]]) -> tuple[Cut, Cut]:
-    """Both sides, but for what is to stay `whole`. A stack that both have is left as it is."""
+    """Cut both sides, except the parameters to keep `whole` and the stacks that both have."""
     every = [
         [part for name in side.params if name not in kept for part in _parts(name, side)]
         for side, kept in zip((saved, ours), whole, strict=True)

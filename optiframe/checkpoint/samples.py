@@ -1,4 +1,4 @@
-"""The samples of `chain.replacement` in the portable state.
+"""Saving and loading the samples by which a step notices that the weights were replaced.
 
 A sample holds only for the elements that it was taken at, and a load may cut, join or reorder a
 parameter. So marks at those elements go through the load as a slot would, and the sample is kept
@@ -20,7 +20,7 @@ from optiframe.state import replacement
 
 
 def exported(plan: Plan, index: int, info: ParamInfo, sample: Any) -> dict[str, Any]:
-    """For a parameter's entry. `info` is the file's, and may know a layout that the plan lacks."""
+    """The sample for a parameter's entry, if the file's `info` has the plan's layout."""
     is_canonical = sample is not None and info.axes == plan.infos[index].axes
     return {SAMPLE: sample} if is_canonical else {}
 
@@ -32,7 +32,7 @@ def _marks(lead: Shape, shape: Shape, positions: np.ndarray) -> np.ndarray:
 
 
 class _Marks:
-    """They are made when they are read, so that a load holds those of one parameter at a time."""
+    """Marks that are made only when read, so that a load holds one parameter's at a time."""
 
     def __init__(self, lead: Shape, shape: Shape) -> None:
         self._lead, self._shape = lead, shape

@@ -1,6 +1,6 @@
 """The state of the optax transformations around ours, such as an injected rate or a count.
 
-It decides the next step, so a file goes on only within the same transformations.
+That state affects the next step, so a file can be loaded only into the same transformations.
 """
 
 import warnings
@@ -27,8 +27,11 @@ def exported(driver: Driver, with_params: bool) -> dict[str, Any]:
 
 
 def imported(saved: Mapping[str, Any], driver: Driver, changed: Iterable[str]) -> Surroundings:
-    """The arrays that are to replace those of the driver. `changed` are the settings in which the
-    spec differs from the saved one. A number that is injected as one of them stays."""
+    """The arrays that are to replace the driver's surroundings.
+
+    `changed` lists the settings in which the spec differs from the saved one. An injected number
+    that has the new value of such a setting is kept.
+    """
     held = driver.surroundings
     if not is_complete(saved):
         if held.needed:

@@ -1,7 +1,7 @@
-"""What a model holds beside the parameters that its optimizer trains, on its way through a file.
+"""Saving and loading what a model holds beside the parameters that its optimizer trains.
 
-Frozen weights, statistics and buffers join their layers in the `Fitting` of the parameters. So a
-weight may be frozen on one side and trained on the other.
+Frozen weights, batch norm's running statistics and buffers are paired along with their layers, in
+the parameters' `Fitting`. A weight may thus be frozen on one side and trained on the other.
 """
 
 import collections
@@ -52,7 +52,7 @@ def exported(driver: Driver, trained: Iterable[ParamInfo]) -> dict[str, Any]:
 
 
 def _model_statistics(driver: Driver, trained: Iterable[ParamInfo]) -> dict[str, Any]:
-    """Those of the model, but for any that the earlier descriptions take for parameters."""
+    """The model's running statistics, except any that the optimizer has among its parameters."""
     taken = {info.name for info in trained}
     return {name: x for name, x in driver.statistics().items() if name not in taken}
 
@@ -72,10 +72,10 @@ def _size(shapes: Iterable[Collection[int]]) -> int:
 
 
 class Move:
-    """The saved arrays and the model's that have a counterpart on the other side.
+    """Pairs and loads the untrained arrays of a file and a model.
 
-    What has none is an error where the other side surely needs it, and otherwise a warning. With
-    `strict` off, it is always a warning.
+    An array without a counterpart is an error where the other side surely needs it, and otherwise a
+    warning. With `strict` off, it is always a warning.
     """
 
     def __init__(
@@ -114,7 +114,7 @@ class Move:
         return dict(items) | self._followers
 
     def infos(self, trained: Iterable[ParamInfo]) -> list[ParamInfo]:
-        """The model's side of it."""
+        """The model's side of the `Fitting`, with the frozen weights where they were declared."""
         infos = list(trained)
         for frozen in self._frozen:
             infos.insert(frozen.position, frozen.info)
@@ -155,7 +155,7 @@ class Move:
             self._report(problem, is_complete(self._saved))
 
     def _paired_buffers(self, names: NameMap) -> tuple[dict[str, Any], list[ParamInfo]]:
-        """A buffer's counterpart has its own name and its shape, unless `names` gives another."""
+        """Each side's buffers that have a counterpart, by name and shape or through `names`."""
         values = self._saved.get("buffers", {})
         theirs = [ParamInfo.of_layer(name, np.shape(x), "other") for name, x in values.items()]
         ours = [
@@ -188,7 +188,7 @@ class Move:
         return entries, [info for info in ours if info not in missing]
 
     def with_their_layers(self, names: NameMap) -> NameMap:
-        """Where `names` maps a layer's parameters one by one, the rest of it goes with them."""
+        """Extend `names`, so that statistics and buffers follow their layer's parameters."""
         ours = {split_leaf(x.name): x.name for x in (*self._statistics.infos, *self._buffers)}
         layers = {
             split_leaf(source)[0]: split_leaf(target if isinstance(target, str) else target[0])[0]
@@ -204,7 +204,7 @@ class Move:
         return Confirmed(joined) if isinstance(names, Confirmed) else joined
 
     def values(self, fitting: Fitting) -> dict[str, np.ndarray]:
-        """By their names in the model."""
+        """The arrays to write, by their names in the model."""
         found = self._statistics.values(fitting)
         for info in (*(x.info for x in self._frozen), *self._buffers):
             entry = fitting.plain_data(info.name)
@@ -251,13 +251,13 @@ def portable_name(name: str) -> str | None:
 def of_trained_layers(
     found: Mapping[str, Any], trained: Iterable[str], others: Iterable[str]
 ) -> dict[str, Any]:
-    """Without those of layers whose parameters the optimizer does not have."""
+    """The statistics in `found`, without the layers whose parameters the optimizer lacks."""
     foreign = {split_leaf(x)[0] for x in others} - {split_leaf(x)[0] for x in trained}
     return {name: x for name, x in found.items() if split_leaf(name)[0] not in foreign}
 
 
 class _Statistics:
-    """Saved statistics on their way to a model's. They join their layers in a `Fitting`."""
+    """The saved running statistics and the model's, as entries and infos for a `Fitting`."""
 
     def __init__(self, saved: Mapping[str, Any], held: Mapping[str, Any], lead: Shape) -> None:
         self._saved, self._held, self._lead = saved, held, lead
@@ -268,7 +268,7 @@ class _Statistics:
         self.entries = {info.name: form(info) | {"value": saved[info.name]} for info in theirs}
 
     def _described(self, arrays: Mapping[str, Any]) -> list[ParamInfo]:
-        """Only torch has counts, so those take no part in the pairing."""
+        """Describe the means and variances. Only torch has counts, so those are not paired."""
         shapes = {name: tuple(np.shape(x))[len(self._lead) :] for name, x in arrays.items()}
         return [
             ParamInfo.of_layer(name, shape, "other", stacked=max(len(shape) - 1, 0))
@@ -277,7 +277,7 @@ class _Statistics:
         ]
 
     def values(self, fitting: Fitting) -> dict[str, np.ndarray]:
-        """By their names in the model."""
+        """The statistics to write, by their names in the model."""
         found = {}
         for info in self.infos:
             value = fitting.value(info.name)

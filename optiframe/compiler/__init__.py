@@ -1,1 +1,1 @@
-"""Element-wise arithmetic, recorded by running it on symbols. It knows no framework or chain."""
+"""Records element-wise arithmetic by running it on symbols. It knows no framework and no stage."""

@@ -10,7 +10,7 @@ Node = tuple[Any, ...]
 """An operation and its operands' node numbers, or a leaf: (table, column)."""
 
 ARRAY, SCALAR, CONSTANT, SUM = LEAVES = ("array", "scalar", "constant", "sum")
-"""A leaf has a value for each element, each update, the whole run, or is a sum over a tensor."""
+"""The kinds of leaf: a value per element, per update or per run, or a sum over a tensor."""
 
 OPERATORS = {"div": operator.truediv} | {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge")
@@ -37,11 +37,9 @@ class Symbol:
         return self.graph.apply("abs", self)
 
     def __pow__(self, exponent: Array) -> Array:
-        return (
-            self.graph.apply("mul", self, self)
-            if known(exponent) and exponent == 2
-            else self.graph.power(self, exponent)
-        )
+        if known(exponent) and exponent == 2:
+            return self.graph.apply("mul", self, self)
+        return self.graph.power(self, exponent)
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a rule cannot branch on an array or a scalar of k; use xp.where")
@@ -52,9 +50,8 @@ class Symbol:
     def _unsupported(self, other: Any) -> NoReturn:
         raise NotElementwise
 
-    __matmul__ = __getitem__ = __eq__ = __ne__ = __mod__ = __rpow__ = __and__ = __or__ = (
-        _unsupported
-    )
+    __matmul__ = __getitem__ = __mod__ = __rpow__ = _unsupported
+    __eq__ = __ne__ = __and__ = __or__ = _unsupported
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Symbol, Array], Symbol]:

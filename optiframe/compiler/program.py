@@ -8,19 +8,19 @@ from optiframe.compiler.graph import ARRAY, SCALAR, SUM, Graph, Node, NotElement
 
 Named = dict[str, Array]
 Arithmetic = Callable[[Ops, Named, Named], Callable[[Named], Named]]
-"""Takes arrays and scalars, does what no flag changes, and returns the rest: a function from flags
-to the arrays' new values."""
+"""A step in two parts. The outer function takes arrays and scalars, and does what no flag affects.
+The function that it returns takes the flags, and gives the arrays' new values."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """Structure alone. It holds no hyperparameter's value, so it keys the compiled code."""
+    """A computation without any hyperparameter's value, so that it can key the compiled code."""
 
     nodes: tuple[Node, ...]
     stores: tuple[tuple[tuple[int, int], ...], ...]
     """For each mode, the pairs (array, node) to write. Flag i adds 2^i to the mode."""
     sums: tuple[int, ...]
-    """Nodes to sum over each tensor first."""
+    """The nodes that are summed over each tensor before anything is stored."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Recording:
 def record(
     arithmetic: Arithmetic, arrays: Sequence[str], scalars: Sequence[str], flags: Sequence[str]
 ) -> Recording | None:
-    """None if the arithmetic is not element-wise."""
+    """Record the arithmetic for each combination of flags. None if it is not element-wise."""
     graph, stores = Graph(), []
     inputs = _inputs(graph, arrays, scalars)
     try:

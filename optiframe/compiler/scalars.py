@@ -1,4 +1,4 @@
-"""Records arithmetic on single numbers. Counts and flags are float64 too, which holds them."""
+"""Records arithmetic on single numbers. Counts and flags are float64 too, which is exact."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -9,7 +9,7 @@ from optiframe.compiler.graph import CONSTANT, LEAVES, SCALAR, Graph, Node, NotE
 
 
 class Routine(NamedTuple):
-    """Structure alone. The leaf (SCALAR, n) is its n-th input."""
+    """A computation without its inputs' values. The leaf (SCALAR, n) is its n-th input."""
 
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
@@ -37,7 +37,7 @@ class _Number(Symbol):
 
 
 class ScalarGraph(Graph):
-    """Raises `NotElementwise` for what needs an array, or Python."""
+    """A graph of single numbers. It raises `NotElementwise` for what needs an array or Python."""
 
     def symbol(self, *node: Any) -> Symbol:
         return _Number(self, self.nodes.setdefault(node, len(self.nodes)))
@@ -65,7 +65,7 @@ class ScalarGraph(Graph):
         raise NotElementwise
 
     def routines(self, every: Sequence[Sequence[Array]]) -> list[tuple[Routine, list[Any]]]:
-        """For each list of outputs, what computes it, and its inputs: keys, and floats.
+        """For each list of outputs, the routine that computes it, and its inputs: keys and floats.
 
         Lists that differ only in their inputs get equal routines.
         """

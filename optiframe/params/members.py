@@ -17,7 +17,7 @@ def member_shape(name: str, shape: Sequence[int], members: int | None) -> tuple[
 
 
 def member_index(idx: Any, members: int | None) -> int:
-    """A member's number, which may count from the end."""
+    """Check a member's index, which may count from the end, and return it counted from 0."""
     if members is None:
         raise ValueError("idx picks a member of an Ensemble, but this is a single network")
     idx = idx.tolist() if hasattr(idx, "tolist") else idx
@@ -29,7 +29,7 @@ def member_index(idx: Any, members: int | None) -> int:
 
 
 def member_indices(idx: Any, members: int | None) -> list[int]:
-    """The same for one member or a list of them."""
+    """`member_index` for one index or a list of them."""
     given = idx.tolist() if hasattr(idx, "tolist") else idx
     given = given if isinstance(given, (list, tuple, range)) else [given]
     if not given:

@@ -12,11 +12,11 @@ from optiframe.base.ops import NUMPY
 from optiframe.params.info import ParamInfo
 
 PLACES = 2**24
-"""They start again here, since float32 holds no more."""
+"""The numbers wrap around here, since float32 cannot hold larger ones exactly."""
 
 
 class Places(NamedTuple):
-    """Those of one parameter. They count up in its canonical layout."""
+    """The numbers of one parameter's elements. They count up in its canonical layout."""
 
     first: int
     info: ParamInfo
@@ -28,7 +28,7 @@ class Places(NamedTuple):
 
 
 def in_order(infos: Sequence[ParamInfo], indices: Iterable[int]) -> list[int]:
-    """By shape, and then by the numbers in the names, which is what the frameworks agree on."""
+    """Sort parameters by shape and then by the numbers in their names, as every framework can."""
 
     def key(index: int) -> tuple[tuple[int, ...], list[int], str]:
         info = infos[index]

@@ -12,10 +12,10 @@ from optiframe.params.info import ROLES, ParamInfo
 
 
 class Selecting(Options, frozen=True):
-    """A pattern that matches no parameter is an error, unless `optional` is true."""
+    """Settings with patterns. One that matches no parameter is an error, unless `optional`."""
 
     def to_data(self) -> dict[str, Any]:
-        """Without `optional`, which changes no number. Only a whole spec's `to_dict` has it."""
+        """The settings without `optional`, which changes no number. `Spec.to_dict` adds it."""
         return {key: value for key, value in super().to_data().items() if key != "optional"}
 
 
@@ -47,7 +47,7 @@ def selects(selector: str, info: ParamInfo) -> bool:
 
 
 def name_for(pattern: str, info: ParamInfo) -> str:
-    """The name in the plain model, unless the pattern itself spells out a wrapper's level."""
+    """The name to match a pattern with: without wrappers, unless the pattern mentions one."""
     return info.wrapped_name if info.wrapped_name and wrappers.is_spelled_in(pattern) else info.name
 
 

@@ -9,7 +9,7 @@ from optiframe.params.info import BY_RANK, ParamInfo
 INSIDE = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 """Where `torch.compile`, `checkpoint_wrapper` and FSDP keep the module that they wrap."""
 PARALLEL = "module"
-"""Where DDP and DataParallel keep it. A model may also give a layer of its own that name."""
+"""Where DDP and DataParallel keep their module. A model's own layer may have this name too."""
 _SPELLED = re.compile(rf"(?<!\w)({'|'.join([*INSIDE, PARALLEL])})(?!\w)")
 
 
@@ -18,14 +18,14 @@ def is_spelled_in(pattern: str) -> bool:
 
 
 def renamed(info: ParamInfo, plain: str) -> ParamInfo:
-    """Under the name that it has in the model without wrappers."""
+    """A copy of `info` with the name that it has in the model without wrappers."""
     if plain == info.name:
         return info
     return dataclasses.replace(info, name=plain, wrapped_name=info.wrapped_name or info.name)
 
 
 def unwrapped(infos: Sequence[ParamInfo]) -> list[ParamInfo]:
-    """For `named_parameters()`, where only the names tell of the wrappers."""
+    """Take the wrappers' levels off the names from `named_parameters()`, if they stay distinct."""
     paths = [[part for part in info.name.split(".") if part not in INSIDE] for info in infos]
     is_parallel = all(path[:1] == [PARALLEL] for path in paths if len(path) > 1)
     names = []

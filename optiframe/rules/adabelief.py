@@ -17,8 +17,8 @@ class AdaBelief(Rule, frozen=True):
     """m = b1 m + (1 - b1) g,  v = b2 v + (1 - b2) (g - m)^2 + eps_root
     p -= lr (m/c1) / (sqrt(v/c2) + eps),  with c = 1 - b^t
 
-    `amsgrad` uses the running maximum of v. `nesterov` is radam's, and so is the rectification
-    that a `threshold` turns on.
+    `amsgrad` uses the running maximum of v. `nesterov` works as in radam, and a `threshold` turns
+    on radam's rectification.
     Zhuang et al. 2020, "AdaBelief Optimizer: Adapting Stepsizes by the Belief in Observed
     Gradients".
     """
@@ -33,9 +33,8 @@ class AdaBelief(Rule, frozen=True):
     threshold: Annotated[float, Meta(ge=4)] | None = None
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return dict.fromkeys(
-            ["exp_avg", "exp_avg_var"] + ["max_exp_avg_var"] * self.amsgrad, Slot()
-        )
+        maximum = {"max_exp_avg_var": Slot()} if self.amsgrad else {}
+        return {"exp_avg": Slot(), "exp_avg_var": Slot(), **maximum}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         k = beta_scalars(xp, self.betas) | {"eps": self.eps, "eps_root": self.eps_root}

@@ -97,7 +97,7 @@ class Adafactor(Rule, frozen=True):
 
 
 class _Whole(Adafactor, frozen=True):
-    """For a parameter that is not factored, where the rule is element-wise."""
+    """Adafactor for a parameter that is not factored, where the rule is element-wise."""
 
     canonical: ClassVar = False
 

@@ -27,8 +27,8 @@ class MomentRule(Rule, frozen=True):
     amsgrad_mode: Literal["raw", "corrected"] = "raw"
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * self.amsgrad
-        return dict.fromkeys(names, Slot())
+        maximum = {"max_exp_avg_sq": Slot()} if self.amsgrad else {}
+        return {"exp_avg": Slot(), "exp_avg_sq": Slot(), **maximum}
 
     def moment_scalars(self, xp: Ops, t: Array) -> Scalars:
         k = beta_scalars(xp, self.betas)
@@ -55,7 +55,10 @@ class MomentRule(Rule, frozen=True):
 
 
 def momentum_factors(xp: Ops, b1: Array, t: Array, size: Array, nesterov: bool) -> Scalars:
-    """For size M, with M = m/c1, or with `nesterov`, b1 m / (1 - b1^(t+1)) + (1 - b1) g / c1."""
+    """The scalars with which `momentum_step` gives size M.
+
+    M = m/c1, or with `nesterov`, M = b1 m / (1 - b1^(t+1)) + (1 - b1) g / c1.
+    """
     of_moment = size / bias_correction(xp, b1, t)
     if not nesterov:
         return {"of_moment": of_moment}

@@ -36,7 +36,7 @@ def blend(average: Array, value: Array, k: Scalars, beta: str) -> Array:
 
 
 def beta_scalars(xp: Ops, betas: tuple[Array, Array]) -> Scalars:
-    """What `blend` reads for "b1" and "b2"."""
+    """The scalars that `blend` reads for "b1" and "b2"."""
     b1, b2 = betas
     if type(b1) is type(b2) is float:
         return {"b1": b1, "1-b1": 1 - b1, "b2": b2, "1-b2": 1 - b2}
@@ -44,16 +44,16 @@ def beta_scalars(xp: Ops, betas: tuple[Array, Array]) -> Scalars:
 
 
 def penalties(l1: Array, l2: Array) -> Scalars:
-    """What `proximal_step` reads. A rule with neither penalty does not take it."""
+    """The scalars that `proximal_step` reads. A rule with neither penalty skips that step."""
     if l1 is l2 is None:
         return {}
     return {"l1": 0.0 if l1 is None else l1, "l2": 0.0 if l2 is None else l2}
 
 
 def proximal_step(xp: Ops, p: Array, direction: Array, rate: Array, k: Scalars) -> Array:
-    """The change to sign(q) max(|q| - rate l1, 0) / (1 + rate l2), with q = p - rate direction.
+    """The change from p to sign(q) max(|q| - rate l1, 0) / (1 + rate l2); q = p - rate direction.
 
-    It is not that value less p, which would lose the digits of a small step.
+    Subtracting p from that value would lose the digits of a small step.
     Duchi and Singer 2009, "Efficient Learning using Forward-Backward Splitting".
     """
     q = p - rate * direction

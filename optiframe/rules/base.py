@@ -13,21 +13,22 @@ from optiframe.params.places import Places
 Scalars = dict[str, Array]
 Slots = dict[str, Array]
 UNSET = -1.0
-"""Starts a slot that its first gradient fills. A shared count cannot tell which that is."""
+"""The start of a slot that its first gradient fills. A shared count cannot show which is first."""
 
 
 class Slot(NamedTuple):
     """An array of state that a rule keeps for each parameter."""
 
     start: float | Literal["param"] | Places = 0.0
-    """Every element's first value, "param" for a copy of the parameter, or the chain's places."""
+    """Each element's first value, "param" for a copy of the parameter, or the elements'
+    `Places`."""
     shape: tuple[int, ...] | None = None
     """None for the parameter's shape."""
     dtype: Literal["int16"] | None = None
-    """None for the dtype that updates are computed in. Only the chain's own slot has another."""
+    """None for the dtype that updates are computed in. Only the remainder's slot has another."""
 
     def first_value(self, xp: Ops, param: Array, members: int | None = None) -> Array:
-        """It shares no memory with the parameter, which may be stacked for an ensemble."""
+        """A new array with the slot's first value. `param` may be stacked for an ensemble."""
         param = xp.widen(param)
         if self.start == "param":
             return xp.copy(param)
@@ -46,8 +47,8 @@ class Rule(Options, frozen=True):
     `scalars` runs once per update and `update` once per parameter. Either may branch in Python on
     `self`, but only with `xp.where` on its arguments, which may be traced.
 
-    A real-valued field may move, and then holds an array. The shipped rules read those in `scalars`
-    alone. For any other rule, `spec.probing` finds out which can move.
+    A real-valued field may move during a run, and then holds an array. The shipped rules read such
+    fields only in `scalars`. For any other rule, `spec.probing` finds out which fields can move.
     """
 
     name: ClassVar[str]
@@ -62,7 +63,7 @@ class Rule(Options, frozen=True):
     canonical: ClassVar[bool] = False
     """`update` sees kernels as (outputs, inputs, *window) on every framework."""
     reads_param: ClassVar[bool] = True
-    """False spares the chain decaying `p` for an `update` that ignores it."""
+    """False if `update` ignores `p`, so that the chain need not decay `p` for it."""
     decomposes: ClassVar[bool] = False
     """`update` calls `xp.eigh`, which TensorFlow's XLA only approximates."""
     lazy: ClassVar[bool] = False
@@ -85,7 +86,7 @@ class Rule(Options, frozen=True):
         return {"lr": lr}
 
     def periodic_scalars(self, xp: Ops, done: Array) -> Scalars:
-        """Further scalars from t - 1 as an integer, since a float32 t skips numbers past 2^24."""
+        """Further scalars from the integer `done` = t - 1. A float32 t is inexact past 2^24."""
         return {}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
@@ -97,7 +98,10 @@ class Rule(Options, frozen=True):
         return self
 
     def layout_key(self, layout: tuple[tuple[int, ...], ...]) -> Hashable:
-        """What a `canonical` rule reads of a layout, the stored axes in each canonical one."""
+        """The part of a layout that a `canonical` rule's numbers depend on.
+
+        A layout lists the stored axes that make up each canonical axis.
+        """
         return layout
 
     def evaluation(self, xp: Ops, p: Array, s: Slots) -> Array | None:
@@ -105,9 +109,9 @@ class Rule(Options, frozen=True):
         return None
 
     def after_replacement(self, xp: Ops, p: Array, s: Slots) -> Slots:
-        """New values for slots that would undo setting the weights to `p` from outside.
+        """New values for the slots that would pull the weights back after a user sets them to `p`.
 
-        Those that start as a copy of the parameter become `p` in any case.
+        Slots that start as a copy of the parameter become `p` in any case.
         """
         return {}
 
@@ -120,22 +124,22 @@ class Rule(Options, frozen=True):
 
 
 ESTIMATED = "estimated."
-"""In `k`, before the name of an estimate as this update has revised it."""
+"""The prefix in `k` of an estimate that this update has revised."""
 
 
 class EstimatingRule(Rule, frozen=True):
-    """Keeps numbers for the whole run, which each update revises from sums over all parameters.
+    """A rule with estimates for the whole run, which each update revises from sums over the model.
 
-    `scalars` finds the old ones in `carried`, and `update` the new ones in `k`.
+    `scalars` finds the old estimates in `carried`, and `update` finds the new ones in `k`.
     """
 
     shared_options: ClassVar[tuple[str, ...]] = ()
-    """Those that the estimates rest on, in which a host's groups cannot differ."""
+    """The options that the estimates depend on. A host's groups cannot differ in them."""
     running_sums: ClassVar[tuple[str, ...]] = ()
     """The estimates that start again when any parameter's slots do."""
 
     def estimates(self) -> dict[str, float]:
-        """With their first values."""
+        """The estimates' first values, by name."""
         raise NotImplementedError
 
     def totals(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> Scalars:
@@ -161,6 +165,7 @@ module, so the list cannot come from them; a test ties it to `spec.chain_keys()`
 
 
 def is_shipped(rule: Rule | type[Rule]) -> bool:
+    """Whether optiframe defines this rule's class. A user's subclass is not shipped."""
     return rule.__module__.startswith("optiframe.")
 
 

@@ -11,7 +11,7 @@ from optiframe.rules.base import Rule, Scalars, Slots, either_way_round, registe
 
 @register_rule("conditional_gradient")
 class ConditionalGradient(Rule, frozen=True):
-    """p = (1 - lr) p - lr radius s. Addons' rate is 1 - lr.
+    """p = (1 - lr) p - lr radius s. TensorFlow Addons' rate is 1 - lr.
 
     s = g / (|g| + eps) keeps each tensor within `radius` in the `frobenius` norm. For the `nuclear`
     norm, s is the product of the first singular vectors of g, with a row for each output.

@@ -9,7 +9,7 @@ from optiframe.base.ops import Array, Ops
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 
 _TINY = 1e-37
-"""Nearly the least float32, for a v of 0, which has no sign to compare."""
+"""Nearly the least float32. It replaces a v of 0, which cannot be marked by a negative sign."""
 
 
 @register_rule("ftrl")
@@ -40,7 +40,7 @@ class Ftrl(Rule, frozen=True):
         return k | {"l1": self.l1, "l2": self.l2, "shrinkage": self.l2_shrinkage, "beta": self.beta}
 
     def after_replacement(self, xp: Ops, p: Array, s: Slots) -> Slots:
-        """The z that gives p depends on the rate, so a negative v asks the next update for it."""
+        """Negate v, so that the next update finds the z that gives p at that update's rate."""
         return {"accumulator": -xp.maximum(xp.abs(s["accumulator"]), _TINY)}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:

@@ -23,7 +23,7 @@ from optiframe.rules.base import Rule, Scalars, Slot, Slots, either_way_round, r
 from optiframe.rules.nadam import NAdam
 
 _GRAM_STEPS = 3
-"""Then the Gram matrix is taken from X anew, before its rounding errors have grown."""
+"""After this many steps the Gram matrix is computed from X again, before rounding errors grow."""
 
 
 @register_rule("muon")
@@ -120,7 +120,7 @@ class Muon(Rule, frozen=True):
 
 
 def _step_by_step(xp: Ops, x: Array, steps: int, coefficients: Sequence[Array]) -> Array:
-    """The iteration as it is written, which bears coarse rounding best."""
+    """The plain Newton-Schulz iteration, which tolerates coarse rounding best."""
     a, b, c = (xp.cast(each, x) for each in coefficients)
     tall = x.shape[0] > x.shape[1]  # Multiply on the side where the Gram matrix is smaller.
     for _ in range(steps):
@@ -131,10 +131,10 @@ def _step_by_step(xp: Ops, x: Array, steps: int, coefficients: Sequence[Array]) 
 
 
 def _by_factors(xp: Ops, x: Array, steps: int, coefficients: Sequence[Array], size: Array) -> Array:
-    """`size` times the same, with fewer products of X.
+    """`size` times the result of `_step_by_step`, with fewer products that involve X.
 
     A step multiplies X by Z = a + b A + c A^2, and so takes its Gram matrix A to Z A Z. That needs
-    no X, which is the larger (Zhang, Amsel, Chen and Dao 2026, "Gram Newton-Schulz").
+    no X, the larger matrix (Zhang, Amsel, Chen and Dao 2026, "Gram Newton-Schulz").
     """
     tall = x.shape[0] >= x.shape[1]  # For a square, X'X is the quicker product on a CPU.
     every = [*[coefficients] * (steps - 1), [size * each for each in coefficients]]

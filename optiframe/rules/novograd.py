@@ -14,7 +14,7 @@ class NovoGrad(Rule, frozen=True):
     u = g / (sqrt(v + eps_root) + eps) + weight_decay p,  B = b1 B + u;  p -= lr B
 
     `grad_averaging` scales each u but the first by 1 - b1. `amsgrad` uses the running maximum of
-    v, and `lr_in_momentum` is sgd's.
+    v, and `lr_in_momentum` works as in sgd.
     Ginsburg et al. 2019, "Stochastic Gradient Methods with Layer-wise Adaptive Moments for
     Training of Deep Networks".
     """
@@ -30,8 +30,8 @@ class NovoGrad(Rule, frozen=True):
     lr_in_momentum: bool = False
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        squares = dict.fromkeys(["square_avg"] + ["max_square_avg"] * self.amsgrad, Slot(shape=()))
-        return {"momentum_buffer": Slot(), **squares}
+        maximum = {"max_square_avg": Slot(shape=())} if self.amsgrad else {}
+        return {"momentum_buffer": Slot(), "square_avg": Slot(shape=()), **maximum}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         k = beta_scalars(xp, self.betas) | {"eps": self.eps, "eps_root": self.eps_root}

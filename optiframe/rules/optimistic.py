@@ -38,7 +38,7 @@ class OptimisticSGD(Rule, frozen=True):
 
 @register_rule("optimistic_adam")
 class OptimisticAdam(MomentRule, frozen=True):
-    """optimistic_sgd on adam's (m/c1) / D in place of g. `nesterov` is radam's.
+    """optimistic_sgd on adam's (m/c1) / D in place of g. `nesterov` works as in radam.
 
     Daskalakis et al. 2018, "Training GANs with Optimism".
     """

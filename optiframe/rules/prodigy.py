@@ -17,7 +17,7 @@ class Prodigy(EstimatingRule, frozen=True):
     d = max(d, d_coef r / |s|_1);  p -= h (m / (sqrt(v) + d eps) + weight_decay p)
 
     b3 is `beta3`, or sqrt(b2). `bias_correction` scales h by sqrt(c2)/c1, with c = 1 - b^t.
-    `safeguard_warmup` has d for h in s. The slots hold m/d0 and v/d0^2, which float32 can hold too.
+    `safeguard_warmup` puts d for h in s. The slots hold m/d0 and v/d0^2, to fit float32's range.
     Mishchenko and Defazio 2024, "Prodigy: An Expeditiously Adaptive Parameter-Free Learner".
     """
 

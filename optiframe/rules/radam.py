@@ -31,10 +31,10 @@ def _length_beyond(xp: Ops, beta: Array, t: Array, threshold: Array) -> Array:
 
 
 def rectification(xp: Ops, b2: Array, t: Array, threshold: Array) -> tuple[Array, Array]:
-    """1 if update t divides by D and else 0, and the factor on its rate."""
+    """A flag that is 1 if update t divides by D and else 0, and the factor on its rate."""
     excess = _length_beyond(xp, b2, t, threshold)
     rectified, r = excess > 0, xp.maximum(threshold + excess, 4.0)
-    limit = xp.maximum(2 / xp.complement(b2) - 1, 4.000001)  # A shorter one is not rectified.
+    limit = xp.maximum(2 / xp.complement(b2) - 1, 4.000001)  # R <= 4 is never rectified.
     ratio = (r - 4) * (r - 2) * (limit / ((limit - 4) * (limit - 2))) / r
     return xp.where(rectified, 1.0, 0.0), xp.where(rectified, xp.sqrt(ratio), 1.0)
 

@@ -45,7 +45,7 @@ class ScheduleFree(Rule, frozen=True):
         rate, earlier = lr, carried["weight_sum"]
         if steps := float(self.warmup_lead):  # type: ignore[attr-defined]
             rate = lr * xp.minimum(t, steps) / xp.maximum(xp.minimum(t - 1, steps), 1.0)
-            # The first update's rate is 0, and so tells nothing of the second's.
+            # The first update's rate is 0, so its weight is added in the second update.
             earlier = xp.where(xp.both(t > 1, t < 3), xp.power(lr, self.weight_lr_power), earlier)
         max_lr = xp.maximum(carried["max_lr"], rate)
         weight = xp.power(t, self.r) * xp.power(max_lr, self.weight_lr_power)

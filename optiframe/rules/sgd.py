@@ -44,7 +44,7 @@ class MomentumRule(Rule, frozen=True):
 class SGD(MomentumRule, frozen=True):
     """Momentum on u = (1 - dampening) g, where the first update is not dampened.
 
-    As in torch, `dampening` rests while the momentum is 0.
+    As in torch, `dampening` has no effect while the momentum is 0.
 
     Polyak 1964; Sutskever et al. 2013, "On the importance of initialization and momentum in deep
     learning".

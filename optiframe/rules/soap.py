@@ -50,9 +50,9 @@ class Soap(Rule, frozen=True):
         return [i for i, n in enumerate(shape) if len(shape) > 1 and n <= self.max_precondition_dim]
 
     def for_param(self, info: ParamInfo) -> Rule:
-        return (
-            self if self._axes(info.canonical_shape) else _Unrotated(**msgspec.structs.asdict(self))
-        )
+        if self._axes(info.canonical_shape):
+            return self
+        return _Unrotated(**msgspec.structs.asdict(self))
 
     def layout_key(self, layout: tuple[tuple[int, ...], ...]) -> Hashable:
         return either_way_round(layout)
@@ -97,7 +97,7 @@ class Soap(Rule, frozen=True):
     def _refreshed(
         self, xp: Ops, gram: Array, basis: Array, m: Array, v: Array, axis: int, k: Scalars
     ) -> Array:
-        """The new basis, with m turned into it and v's entries put in its order."""
+        """The new basis, m rotated into it, and v with its entries in the new order."""
         size, due = gram.shape[0], k["refresh"] > 0
 
         def damped() -> Array:
@@ -127,7 +127,7 @@ class Soap(Rule, frozen=True):
 
 
 class _Unrotated(Soap, frozen=True):
-    """For a parameter without preconditioners, where the rule is element-wise."""
+    """SOAP for a parameter without preconditioners, where the rule is element-wise."""
 
     canonical: ClassVar = False
     decomposes: ClassVar = False
@@ -145,7 +145,7 @@ def _rotate(xp: Ops, x: Array, bases: dict[int, Array], back: bool = False) -> A
         if 0 in bases:
             x = (bases[0] if back else xp.transpose(bases[0])) @ x
         return x @ (xp.transpose(bases[1]) if back else bases[1]) if 1 in bases else x
-    for axis, size in enumerate(shape):  # Each in turn moves from the front to the end.
+    for axis, size in enumerate(shape):  # Each axis in turn moves from the front to the end.
         x = xp.transpose(xp.reshape(x, (size, math.prod(shape) // size)))
         if axis in bases:
             x = x @ (xp.transpose(bases[axis]) if back else bases[axis])

@@ -18,8 +18,8 @@ from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
 class Yogi(Rule, frozen=True):
     """m = b1 m + (1 - b1) g,  v += (1 - b2) sign(g^2 - v) g^2;  p -= lr (m/c1) / D
 
-    c1 and D are adam's. `activation: tanh` has tanh(10 x) for sign(x). With `l1` or `l2`, the step
-    is a `proximal_step` at the rate lr / (c1 D).
+    c1 and D are as in adam. `activation: tanh` puts tanh(10 x) for sign(x). With `l1` or `l2`, the
+    step is a `proximal_step` at the rate lr / (c1 D).
     Zaheer et al. 2018, "Adaptive Methods for Nonconvex Optimization".
     """
 

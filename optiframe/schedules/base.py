@@ -1,4 +1,4 @@
-"""What all schedules share: the unit, warm-up and bounds."""
+"""What all schedules share, and the reading of a setting that is a number or a schedule."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -32,7 +32,7 @@ class Schedule(Options, frozen=True, kw_only=True):
     kind: ClassVar[str]
     aliases: ClassVar[dict[str, str]] = {"start": "peak", "value": "peak"}
     ratios: ClassVar[dict[str, str]] = {"warmup_ratio": "warmup_steps"}
-    """Keys that give another as a share of `steps`."""
+    """Keys that give a count as a share of `steps`, each with the key of that count."""
 
     warmup_steps: Count = 0
     warmup_start: float = 0.0
@@ -47,7 +47,7 @@ class Schedule(Options, frozen=True, kw_only=True):
 
     @property
     def nominal(self) -> float:
-        """The value that a host's written rate replaces."""
+        """The reference value, usually the peak. A rate that a host writes replaces it."""
         raise NotImplementedError
 
     def levels(self) -> Iterator[float]:
@@ -59,7 +59,7 @@ class Schedule(Options, frozen=True, kw_only=True):
         return x
 
     def after_warmup(self, xp: Ops, clock: Clock) -> Clock:
-        """`n` of `curve`, exactly."""
+        """The `n` that `curve` gets, as an exact count."""
         return clock.since(xp, self.warmup_steps - self.offset)
 
     def at(self, xp: Ops, clock: Clock) -> Array:
@@ -76,7 +76,7 @@ class Schedule(Options, frozen=True, kw_only=True):
 
     @classmethod
     def read(cls, data: dict[str, Any], path: str, **ready: Any) -> "Schedule":
-        """`ready` holds the fields that a subclass has read itself."""
+        """Read this kind of schedule. `ready` holds the fields that a subclass has read itself."""
         data, owner = cls._without_ratios(data, path), f"the {cls.kind} schedule"
         ready |= {key: x for key in LEVELS if isinstance(x := data.get(key), Traced)}
         return read_options(cls, data, path, owner, **ready)
@@ -129,9 +129,9 @@ class Function(Schedule, frozen=True, kw_only=True):
     function: Callable[[Any], Any]
     path: str
     first: float | None = None
-    """Its value at 0, taken on reading: inside a trace, a framework's schedule gives no number."""
+    """The value at count 0. It is taken on reading, since inside a trace it would be no number."""
     traced_first: Any = None
-    """That value in place of `first`, if the callable closes over a traced number."""
+    """The value at count 0 if the callable closes over a traced number. `first` is then None."""
 
     def at(self, xp: Ops, clock: Clock) -> Array:
         return xp.call(self.function, clock.low + clock.high * LIMB)
@@ -140,7 +140,7 @@ class Function(Schedule, frozen=True, kw_only=True):
     def nominal(self) -> float:
         if isinstance(traced := self.traced_first, Traced):
             return cast(float, traced)
-        if traced is not None:  # It has been unwrapped, and 0 counts as 1 here too.
+        if traced is not None:  # It is the bare array. As below, 0 counts as 1.
             return cast(float, traced + (traced == 0))
         first = float(self.function(0)) if self.first is None else self.first
         return first if first and math.isfinite(first) else 1.0
@@ -165,7 +165,7 @@ def read_value(data: Any, limits: Any, path: str, levels: Any = None) -> Value:
     A schedule's stated values must fit `levels`, which defaults to `limits`.
     """
     if isinstance(data, (Schedule, Traced)):
-        return cast(Value, data)  # Code that meets a `Traced` knows that it may.
+        return cast(Value, data)  # The code that takes a `Value` checks for a `Traced`.
     if callable(data):
         first = data(0)
         if hasattr(first, "aval") and isinstance(value := of_array(first.reshape(())), Traced):
@@ -179,7 +179,9 @@ def read_value(data: Any, limits: Any, path: str, levels: Any = None) -> Value:
     name = choose(options.pop("schedule"), [*KINDS, *_SHORTHANDS], join(path, "schedule"))
     name, implied = _SHORTHANDS.get(name, (name, {}))
     schedule = KINDS[name].read(rename(implied | options, KINDS[name].aliases, path), path)
-    stated = (*schedule.levels(), *[schedule.warmup_start] * (schedule.warmup_steps > 0))
+    stated = list(schedule.levels())
+    if schedule.warmup_steps:
+        stated.append(schedule.warmup_start)
     for level in (x for x in stated if not isinstance(x, Traced)):
         level = max(level, schedule.min) if isinstance(schedule.min, float) else level
         level = min(level, schedule.max) if isinstance(schedule.max, float) else level

@@ -31,7 +31,7 @@ class Real(NamedTuple):
 
 @functools.cache
 def _kinds(cls: type[Options]) -> dict[str, inspect.Type]:
-    """A field that is annotated as a `Value` has its range in the class's `value_ranges`."""
+    """Each field's type. A field that is annotated as a `Value` has it in `value_ranges`."""
     limits, kinds = getattr(cls, "value_ranges", {}), {}
     for field in fields_of(cls):
         kind = type_of(limits.get(field.name, field.type))
@@ -54,12 +54,12 @@ def real_settings(cls: type[Options], values: Mapping[str, Any]) -> Iterator[Rea
 
 
 def reals(block: Options) -> list[Real]:
-    """Those that are not null."""
+    """The block's real-valued settings that are not null."""
     return list(real_settings(type(block), structs.asdict(block)))
 
 
 def with_reals(block: T, values: Iterable[tuple[Real, Any]]) -> T:
-    """A copy that holds these values, which may be arrays."""
+    """A copy of the block with these values, which may be arrays."""
     changes: dict[str, Any] = {}
     for (field, item, _), value in values:
         if item is not None:
@@ -70,7 +70,7 @@ def with_reals(block: T, values: Iterable[tuple[Real, Any]]) -> T:
 
 
 def stand_in(value: Value, default: Any = None) -> float:
-    """A number for checks and samples, which is 0 only if the setting always is."""
+    """A plain number that stands for a setting in checks. It is 0 only if the setting always is."""
     if holds(value, (Traced, ArrayZero)):
         return default if isinstance(default, float) and default else 0.5
     if isinstance(value, Schedule):
@@ -102,7 +102,7 @@ def read_block(cls: type[T], data: Any, path: str, owner: str = "", **ready: Any
 
 
 def bounds(kind: inspect.FloatType) -> tuple[float | None, float | None]:
-    """The range as one that includes its ends, which float32 too can tell from an excluded one."""
+    """The least and greatest allowed values. An open end moves inwards by a float32 step."""
 
     def inside(end: float | None, sign: int) -> float | None:
         return None if end is None else end + sign * max(abs(end) * 2.0**-23, 1e-30)

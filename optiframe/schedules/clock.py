@@ -30,7 +30,7 @@ class Clock(NamedTuple):
         return self.plus(-count).high >= 0 if xp.narrow else self.value(xp) >= count
 
     def since(self, xp: Ops, count: int) -> "Clock":
-        """What has passed since `count`, or 0 until then."""
+        """The count that has passed since `count`, or 0 before it is reached."""
         if not count:
             return self
         low, high = self.plus(-count)

@@ -161,7 +161,7 @@ Shape = Literal["cosine", "linear", "1-sqrt"]
 
 
 def _fall(xp: Ops, shape: Shape, x: Array) -> Array:
-    """From 1 at x = 0 to 0 at x = 1."""
+    """A curve of this shape from 1 at x = 0 to 0 at x = 1."""
     return half_cosine(xp, x) if shape == "cosine" else 1 - (x if shape == "linear" else xp.sqrt(x))
 
 

@@ -1,4 +1,4 @@
-"""Smith's schedules, which rise and fall. With a `peak` below the rest, each serves a momentum."""
+"""Smith's schedules, which rise and fall. With `peak` as the lowest level, they suit a momentum."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
@@ -23,10 +23,11 @@ class OneCycle(Spanning, frozen=True, kw_only=True):
     """
 
     aliases: ClassVar[dict[str, str]] = {"max_lr": "peak", "total_steps": "steps"}
-    divisors: ClassVar = {"div_factor": ("start", "peak", 25.0)} | {
-        "final_div_factor": ("end", "start", 1e4)
+    divisors: ClassVar = {
+        "div_factor": ("start", "peak", 25.0),
+        "final_div_factor": ("end", "start", 1e4),
     }
-    """Keys that give a level as a part of another, with their defaults."""
+    """Keys that divide one level to give another: key -> (result, dividend, default)."""
 
     start: float
     end: float
@@ -52,14 +53,12 @@ class OneCycle(Spanning, frozen=True, kw_only=True):
 
     def curve(self, xp: Ops, n: Array, clock: Clock) -> Array:
         rise = self.pct_start * self.span - 1
-        back = [(2 * rise, self.start)] * self.three_phase
+        back = [(2 * rise, self.start)] if self.three_phase else []
         value, (begin, level) = self.start, (0.0, self.start)
         for stop, target in ((rise, self.peak), *back, (self.span - 1, self.end)):
             x = xp.minimum((n - begin) / (stop - begin), 1.0) if stop > begin else 1.0
             left = half_cosine(xp, x) if self.anneal_strategy == "cos" else 1 - x
-            value = xp.where(
-                n >= begin if stop > begin else n >= stop, target + (level - target) * left, value
-            )
+            value = xp.where(n >= min(begin, stop), target + (level - target) * left, value)
             begin, level = stop, target
         return value
 
@@ -103,10 +102,10 @@ class Cyclic(FromPeak, frozen=True, kw_only=True):
         y = xp.minimum(rest / up, (period - rest) / down) if down else rest / up
         by_cycle = self.scale_mode == "cycle" if self.scale_mode else self.mode != "exp_range"
         i = done + 1 if by_cycle else n
-        if self.mode != "triangular":
-            y = y * (
-                grown(xp, self.gamma, i) if self.mode == "exp_range" else grown(xp, 0.5, i - 1)
-            )
+        if self.mode == "exp_range":
+            y = y * grown(xp, self.gamma, i)
+        elif self.mode == "triangular2":
+            y = y * grown(xp, 0.5, i - 1)
         return self.base + (self.peak - self.base) * y
 
     def check(self) -> None:

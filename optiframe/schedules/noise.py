@@ -42,7 +42,7 @@ def normal(xp: Ops, index: Array, seed: int) -> Array:
 
 
 def keys(xp: Ops, index: Array, seed: int) -> list[Array]:
-    """For `normals`: several multiples of 2^-12 in [0, 1), which are others for each index."""
+    """The round keys for `normals`: multiples of 2^-12 in [0, 1) that differ for each index."""
     found = []
     for stream in range(3, 3 + ROUNDS // 2):
         high = xp.floor(scaled := uniform(xp, index, seed, stream) * _DIGIT)
@@ -65,7 +65,7 @@ def normals(xp: Ops, places: Array, round_keys: Sequence[Array]) -> Array:
     for key in round_keys:
         x = fraction(halves[-1] + key)
         halves.append(fraction(halves[-2] + xp.floor(x * x * (64 * _DIGIT)) * (1 / _DIGIT)))
-    fine, coarse, angle = halves[-3:]  # The last two are independent, being a permutation.
+    fine, coarse, angle = halves[-3:]  # The network permutes, so the last two are independent.
     radius = xp.sqrt(-2 * xp.log(1 - coarse - fine * (1 / _DIGIT)))
     return radius * xp.cos(2 * math.pi * angle)
 
@@ -123,8 +123,8 @@ class Random(Schedule, frozen=True, kw_only=True):
 class OrnsteinUhlenbeck(Schedule, frozen=True, kw_only=True):
     """x(0) = mean, x(n + 1) = x(n) + theta (mean - x(n)) + sigma z(n), with z standard normal.
 
-    Uhlenbeck and Ornstein 1930. The recursion is summed over as many past counts as float64 can
-    still feel, so the value depends on the count alone, not on when it was last asked for.
+    Uhlenbeck and Ornstein 1930. The recursion is summed over as many past counts as still matter
+    in float64, so the value depends on the count alone, not on when it was last asked for.
     """
 
     aliases: ClassVar[dict[str, str]] = {"mu": "mean"}

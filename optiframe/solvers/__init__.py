@@ -1,4 +1,4 @@
-"""What needs the loss, and not only its gradients. Importing this adds it to the rules and stages.
+"""Methods that need the loss itself. Importing this package adds them to the rules and stages.
 
 A solver sees the model as one vector, through a `Problem`. What it finds goes through the chain
 like any gradient, so counts, skips, averages and checkpoints are the chain's.

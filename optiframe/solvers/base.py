@@ -10,11 +10,11 @@ from optiframe.rules import Rule, Scalars, Slots
 from optiframe.stages import Stage
 
 Vector = Array
-"""All weights that are trained, or as many numbers, in an order that every framework shares."""
+"""A number for each trained weight of the model, in an order that every framework shares."""
 Number = Array
 """A Python float, or under `jax.jit` a traced one."""
 Gradient = Callable[[Vector | None], tuple[Number, Vector]]
-"""The loss and its gradient at some weights; for None, at those of the model."""
+"""Gives the loss and its gradient at some weights, or for None, at the model's weights."""
 
 
 class Problem(Protocol):
@@ -39,10 +39,10 @@ class Problem(Protocol):
     def divergence(self, x: Vector) -> Number: ...
 
     def curvature(self) -> Callable[[Vector], Vector]:
-        """Products with the Hessian of the divergence, at the model's weights."""
+        """A function that multiplies by the Hessian of the divergence at the model's weights."""
 
     def use_rows(self, choose: Callable[[int], np.ndarray | None]) -> None:
-        """From now on, those rows of the batch that `choose` picks, given how many there are."""
+        """Evaluate from now on with the batch's rows that `choose` picks, given their number."""
 
     def read_slot(self, name: str) -> Vector: ...
 
@@ -52,7 +52,7 @@ class Problem(Protocol):
         """For two slots that each hold a list of vectors, the inner product of each pair."""
 
     def read_rows(self, name: str, count: int) -> list[Vector]:
-        """The first vectors of such a slot."""
+        """The first `count` vectors of a slot that holds a list of vectors."""
 
     def write_rows(self, name: str, rows: Sequence[Vector]) -> None: ...
 
@@ -73,21 +73,21 @@ class Solver(Stage, frozen=True):
 
 
 class NotFinite(Exception):
-    """Of a loss or its gradient, in a solver that decides in Python."""
+    """A loss or its gradient is not finite, in a solver that decides in Python."""
 
 
 class Proposal(NamedTuple):
     loss: Number
-    """At the model's weights."""
+    """The loss at the model's weights."""
     move: Vector
     is_finite: Array = True
-    """Whether every loss was that went into it."""
+    """Whether every loss that went into the move was finite."""
     limit: Number | None = None
-    """On the divergence."""
+    """The largest divergence that the move may cause."""
     gain: Number | None = None
     """By how much the loss is expected to fall."""
     remember: Callable[[], None] | None = None
-    """To be called once the chain has moved the weights."""
+    """Writes the rule's state. It is called after the chain has moved the weights."""
 
 
 class LossRule(Rule, frozen=True):
@@ -105,5 +105,5 @@ def dot(problem: Problem, a: Vector, b: Vector) -> Number:
 
 
 def scaled(xp: Ops, factor: Number, x: Vector) -> Vector:
-    """In the dtype of `x`."""
+    """The product `factor * x`, in the dtype of `x`."""
     return xp.cast(factor, x) * x

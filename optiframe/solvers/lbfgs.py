@@ -25,9 +25,9 @@ def usual_max_eval(max_iter: int) -> int:
 class _Pair(NamedTuple):
     step: Vector
     change: Vector
-    """Of the gradient, over that step."""
+    """The gradient's change over the step."""
     curvature: float
-    """Their inner product."""
+    """The inner product of `step` and `change`."""
 
 
 class _Point(NamedTuple):
@@ -38,7 +38,7 @@ class _Point(NamedTuple):
 
 
 class _Memory:
-    """The rule's slots. All else is worked out from them, so a loaded run goes on bit for bit."""
+    """The history, read from the slots alone, so that a loaded run goes on bit for bit."""
 
     def __init__(self, problem: Problem, size: int) -> None:
         self._problem, self._size = problem, size
@@ -59,7 +59,8 @@ class _Memory:
         for pair in reversed(self.pairs):
             shares.append(dot(problem, pair.step, q) / pair.curvature)
             q = problem.xp.add_scaled(q, pair.change, -shares[-1])
-        for latest in self.pairs[-1:]:
+        if self.pairs:
+            latest = self.pairs[-1]
             q = q * (latest.curvature / dot(problem, latest.change, latest.change))
         for pair, share in zip(self.pairs, reversed(shares), strict=True):
             rest = share - dot(problem, pair.change, q) / pair.curvature
@@ -67,11 +68,12 @@ class _Memory:
         return q
 
     def write(self, proposed: Vector) -> None:
-        """The chain may have left the weights elsewhere, which is then part of the last step."""
+        """Store the history. The last step includes how far the chain deviated from `proposed`."""
         problem = self._problem
         dropped = [0.0 * proposed] * (self._used - len(self.pairs))
-        for at, name in enumerate(_HISTORY if self.pairs or dropped else ()):
-            problem.write_rows(name, [pair[at] for pair in self.pairs] + dropped)
+        if self.pairs or dropped:
+            for at, name in enumerate(_HISTORY):
+                problem.write_rows(name, [pair[at] for pair in self.pairs] + dropped)
         if not self.is_new:
             problem.write_slot("last_step", self.step + (problem.weights() - proposed))
             problem.write_slot("last_gradient", self.gradient)
@@ -176,13 +178,17 @@ class _Line:
         self.evaluations += 1
         try:
             loss, g = self.gradient(self.start + length * self.direction)
-        except NotFinite:  # Too high, so the search goes back.
+        except NotFinite:  # An infinite loss makes the search go back.
             return _Point(length, math.inf, None)
         return _Point(length, loss, g, dot(self.problem, g, self.direction))
 
 
 def _wolfe_search(line: _Line, origin: _Point, length: float, budget: int) -> _Point:
-    """Lengthen the step until two points enclose an answer, in at most 1 + `budget` trials."""
+    """A step that meets the strong Wolfe conditions, found in at most 1 + `budget` trials.
+
+    Nocedal and Wright 2006, algorithms 3.5 and 3.6, with the constants and safeguards of torch's
+    LBFGS, so that the two take the same steps.
+    """
     before, point = origin, line.at(length)
     while line.evaluations <= budget:
         if _is_too_high(origin, point) or (line.evaluations > 2 and point.loss >= before.loss):
@@ -228,7 +234,7 @@ def _is_flat(origin: _Point, point: _Point) -> bool:
 
 
 def _lowest_of_cubic(a: _Point, b: _Point, least: float, most: float) -> float:
-    """Of the cubic with both points' losses and slopes (equation 3.59); else the range's middle."""
+    """The minimum of the cubic through both points (equation 3.59), or else the range's middle."""
     a, b = (a, b) if a.length <= b.length else (b, a)
     try:
         bend = a.slope + b.slope - 3 * (b.loss - a.loss) / (b.length - a.length)

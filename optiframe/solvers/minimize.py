@@ -12,7 +12,7 @@ from optiframe.stages.base import PREVIEW
 
 
 def minimize(problem: Problem) -> None:
-    """From the outside in: multi_step, subsample, line_search, sam, and the rule."""
+    """Run one call. From the outside in: multi_step, subsample, line_search, sam, and the rule."""
     repeats = problem.settings()[2].get(MultiStep.key)
     start = problem.weights() if repeats and repeats.max_norm is not None else None
     for _ in range(repeats.steps if repeats else 1):
@@ -41,9 +41,8 @@ def _update(problem: Problem) -> None:
     is_finite = xp.both(is_finite, xp.isfinite(problem.number(xp.inner(g, g))))
     g = xp.where(is_finite, g, g * math.nan)  # The chain then skips the update, and says so.
     if search and is_finite is not False:
-        proposal = proposal._replace(
-            move=problem.preview(g, {SHARE: 1.0, PREVIEW: 1.0}) - problem.weights()
-        )
+        move = problem.preview(g, {SHARE: 1.0, PREVIEW: 1.0}) - problem.weights()
+        proposal = proposal._replace(move=move)
         problem.write_counter(SHARE, search.share(problem, proposal))
     elif search:
         problem.write_counter(SHARE, 0.0)

@@ -13,7 +13,7 @@ from optiframe.stages.clip import scale_to
 class MultiStep(Solver, frozen=True, kw_only=True):
     """Each call makes `steps` updates. Their sum is then shortened to the 2-norm `max_norm`.
 
-    As the epochs of PPO, Schulman et al. 2017, "Proximal Policy Optimization Algorithms".
+    These are the epochs of PPO: Schulman et al. 2017, "Proximal Policy Optimization Algorithms".
     """
 
     key: ClassVar = "multi_step"
@@ -21,7 +21,7 @@ class MultiStep(Solver, frozen=True, kw_only=True):
     steps: Period
     max_norm: Positive | None = None
     schedules_count_calls: bool = False
-    """Schedules over updates move once in a call."""
+    """Whether a schedule over updates advances only once in each call."""
 
     @classmethod
     def read(cls, data: Mapping[str, Any], rule: Rule) -> "MultiStep | None":

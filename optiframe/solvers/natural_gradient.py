@@ -29,7 +29,7 @@ class NaturalGradient(LossRule, frozen=True):
 
     cg_iterations: Period = 10
     cg_tolerance: NonNegative = 1e-10
-    """On the squared residual."""
+    """The iteration stops when the squared residual falls below this."""
     damping: NonNegative = 0.1
     damped_limit: bool = True
     eps: NonNegative = 0.0

@@ -9,9 +9,9 @@ from optiframe.solvers.base import Gradient, LossRule, Number, Problem, Proposal
 
 @register_rule("polyak_sgd")
 class PolyakSGD(LossRule, frozen=True):
-    """u = scaling g;  p -= u min(lr, (loss - f_min) / (|u|^2 + eps)), with the norm over all.
+    """u = scaling g;  p -= u min(lr, (loss - f_min) / (|u|^2 + eps)), with one norm for the model.
 
-    A loss below f_min gives no step, or unless it `stops_at_minimum`, one that climbs.
+    A loss below f_min gives a step that climbs, or with `stops_at_minimum`, no step.
     Loizou et al. 2021, "Stochastic Polyak Step-size for SGD".
     """
 

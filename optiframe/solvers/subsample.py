@@ -15,8 +15,8 @@ from optiframe.stages.base import read_stage
 
 
 class Subsample(Solver, frozen=True, kw_only=True):
-    """Each update sees a `fraction` of the batch's rows, or so many `rows`, drawn anew from the
-    seed and the count: each at most once, unless it may `replace` them.
+    """Each update sees a `fraction` of the batch's rows, or a number of `rows`. They are drawn from
+    the seed and the count, without replacement unless `replace` is true.
 
     A bare whole number above 1 is `rows`. Arrays may be in dicts, lists and tuples; any other
     object is passed whole.

@@ -11,14 +11,15 @@ from optiframe.schedules import Schedule
 from optiframe.solvers import LossRule, Solver
 
 _AROUND_ANY_MOVE = ("maximize", "clip_update", "lookahead", "moving_average")
+"""The stages that also work with a rule that finds its move from the loss."""
 
 
 def check(spec: Any) -> None:
-    """`spec` is a `Spec` whose fields are each in order."""
-    rules = filter(None, (spec.rule, *(group.rule for group in spec.groups)))
-    problems = [*_of_groups(spec), *(x for rule in rules for x in _of_rule(spec, rule))]
-    for problem in (*problems, *_of_solvers(spec)):
-        raise SpecError(f"{problem}.")
+    """Raise `SpecError` for the first conflict in a `Spec` whose fields are valid one by one."""
+    rules = [spec.rule, *(group.rule for group in spec.groups if group.rule)]
+    of_rules = (problem for rule in rules for problem in _of_rule(spec, rule))
+    if problems := [*_of_groups(spec), *of_rules, *_of_solvers(spec, rules)]:
+        raise SpecError(f"{problems[0]}.")
 
 
 def _of_groups(spec: Any) -> Iterator[str]:
@@ -37,8 +38,8 @@ def _of_groups(spec: Any) -> Iterator[str]:
             )
         if isinstance(group.rule or spec.rule, Rprop) and isinstance(group.lr, Schedule):
             yield f"{path}.lr: cannot be scheduled, since it only gives rprop's first step"
-        for key in ("rule", "lr", "lr_scale", "weight_decay") * isinstance(spec.rule, LossRule):
-            if getattr(group, key) is not None:
+        for key in ("rule", "lr", "lr_scale", "weight_decay"):
+            if isinstance(spec.rule, LossRule) and getattr(group, key) is not None:
                 yield (
                     f"{path}.{key}: {spec.name} moves all parameters as one, so a group can "
                     "only freeze some"
@@ -66,15 +67,14 @@ def _of_rule(spec: Any, rule: Rule) -> Iterator[str]:
         yield "lr: cannot be scheduled, since it only gives rprop's first step"
 
 
-def _of_solvers(spec: Any) -> Iterator[str]:
+def _of_solvers(spec: Any, rules: list[Rule]) -> Iterator[str]:
     if spec.line_search and spec.accumulate > 1:
         yield (
             "line_search: cannot be combined with accumulate, since it would judge the step "
             "by the last batch alone"
         )
-    if spec.multi_step and spec.multi_step.max_norm is not None:
-        rules = filter(None, (spec.rule, *(group.rule for group in spec.groups)))
-        if spec.moving_average or any(rule.keeps_average for rule in rules):
-            yield "multi_step.max_norm: an average would follow the weights from before it"
+    has_average = spec.moving_average or any(rule.keeps_average for rule in rules)
+    if spec.multi_step and spec.multi_step.max_norm is not None and has_average:
+        yield "multi_step.max_norm: an average would follow the weights from before it"
     if spec.tries_steps and spec.on_nonfinite == "ignore":
         yield "on_nonfinite: a solver that tries steps must skip or raise when a loss is not finite"

@@ -15,7 +15,7 @@ from optiframe.stages.base import as_block, is_off
 from optiframe.upgrade import specs
 
 _SPELLINGS = [{"lr", "learning_rate"}, {"weight_decay", "decoupled_weight_decay"}]
-"""Sets of keys that say one thing, so that any of them replaces the others."""
+"""Sets of keys for the same setting. Each key of a set overrides the others."""
 _BLOCKS: dict[str, tuple[str, ...]] = {
     stage.key: stage.__struct_fields__
     for stage in STAGES
@@ -68,7 +68,7 @@ def _extended(data: Any, trail: list[Path]) -> Any:
 
 
 def _decay_spelled_as(here: Mapping[str, Any], base: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The key `decoupled_weight_decay` states a mode, which the other spelling must carry."""
+    """`base`, with its decay ready to merge with `here` if the two spell its key differently."""
     short, full = "decoupled_weight_decay", "weight_decay"
     if here.get(full) and base.get(short):
         return {**base, short: {**as_block(base[short]), "mode": "decoupled"}}
@@ -93,7 +93,7 @@ def _merged(base: Mapping[str, Any], here: Mapping[str, Any], same: list[set[str
 
 
 def _merged_stage(key: str, old: Any, new: Any) -> Any:
-    """A bare number or schedule, or `true`, keeps the stage's other settings."""
+    """Merge a stage's settings. A bare number or schedule, or `true`, keeps the other settings."""
     if is_off(old) or is_off(new) or _is_word(old, "false") or _is_word(new, "false"):
         return new
     if _is_block(key, old) and _is_word(new, "true"):
@@ -113,7 +113,7 @@ def _merged_value(old: Any, new: Any) -> Any:
         return new
     kind = squash(str(old.get("schedule")))
     if "schedule" in new and squash(str(new["schedule"])) != kind:
-        return new  # Another kind has other keys.
+        return new  # A schedule of another kind has other keys.
     return _merged(old, new, _schedule_spellings(kind) if "schedule" in old else [])
 
 

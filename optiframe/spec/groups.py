@@ -48,7 +48,7 @@ class Group(Selecting, frozen=True, kw_only=True):
 
 
 def family(rule: str) -> str:
-    """The name of a rule's arithmetic, whatever stages its own name implies."""
+    """The rule with the same arithmetic. adamw, for one, is adam with a stage turned on."""
     return _FAMILIES.get(rule, rule)
 
 
@@ -108,19 +108,18 @@ def _read_group(data: Any, main: Rule, inherit: WeightDecay | None, path: str) -
 
 
 def _inherited(main: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The spec's options, if the group names the same arithmetic."""
+    """The options that a group's rule inherits: the spec's, if both are of one `family`."""
     cls = rule_named(given.get("name"))
-    is_related = (
-        cls and is_shipped(cls) and is_shipped(main) and family(cls.name) == family(main.name)
-    )
+    are_shipped = cls and is_shipped(cls) and is_shipped(main)
+    is_related = cls and are_shipped and family(cls.name) == family(main.name)
     options = msgspec.structs.asdict(main) if cls is type(main) or is_related else {}
-    if given.get("momentum") == 0:  # Nesterov's variant cannot do without one.
-        options |= dict.fromkeys(options.keys() & {"nesterov"}, False)
+    if given.get("momentum") == 0 and "nesterov" in options:  # Nesterov's variant needs a momentum.
+        options["nesterov"] = False
     return options
 
 
 def _warn_of_defaults(main: Rule, rule: Rule, given: Mapping[str, Any], path: str) -> None:
-    """Another rule inherits no option, which is easy to miss where the spec has set one."""
+    """Warn if the spec sets an option that a group's rule also has, but cannot inherit."""
     defaults = {field.name: field.default for field in fields_of(type(main))}
     lost = [
         f"{key}: {to_data(getattr(rule, key))}"

@@ -18,24 +18,12 @@ _FIRST = {"embed", "embedder", "embedding", "embeddings", "stem", "token"}
 _LAST = {"head", "classifier", "pool", "pooler", "final", "out", "output", "logits", "unembed"}
 _OF_INPUTS = {
     *("patch", "pos", "position", "positions", "positional", "tok", "tokens", "word", "words"),
-    *(
-        "cls",
-        "reg",
-        "register",
-        "dist",
-        "type",
-        "segment",
-        "conv",
-        "input",
-        "in",
-        "pre",
-        "absolute",
-    ),
-    *("obs", "observation", "state", "action", "return", "time", "timestep", "text", "image"),
+    *("cls", "reg", "register", "dist", "type", "segment", "conv", "input", "in", "pre", "obs"),
+    *("observation", "absolute", "state", "action", "return", "time", "timestep", "text", "image"),
 }
-"""With these alone beside it, a word of `_FIRST` names what takes in the network's input."""
+"""A name with a word of `_FIRST` and otherwise only these belongs to the network's input."""
 _OF_HEADS = {"decoder", "dec", "class", "bbox", "box", "query", "pred", "predictor"}
-"""An embedding that is named so often feeds a head, or is one."""
+"""An embedding with one of these words in its name often feeds a head, or is one."""
 _NORM = {"norm", "layernorm", "ln"}
 _EARLY = {"pre", "in", "input", "first"}
 
@@ -53,7 +41,7 @@ class LayerDecay(Selecting, frozen=True, kw_only=True):
     optional: bool = False
 
     def depths(self, infos: Sequence[ParamInfo]) -> list[int]:
-        """Each parameter's exponent. Layers go by the numbers in their names, as on any backend."""
+        """Each parameter's exponent of `rate`. Layers are ordered by the numbers in their names."""
         places = list(map(self._place, infos))
         order = sorted(set(filter(None, places)), reverse=True)
         around = self._around(infos)
@@ -113,7 +101,7 @@ class LayerDecay(Selecting, frozen=True, kw_only=True):
         return {part for layer in layers if layer for part in re.split("[./]", layer)}
 
     def _is_before(self, info: ParamInfo, around: Container[str]) -> bool | None:
-        """None for an embedding whose name leaves open on which side of the layers it is."""
+        """Whether a parameter comes before the layers. None if its name leaves that open."""
         if self.before is not None:
             return any(selects(selector, info) for selector in self.before)
         is_table, words = info.role == "embedding", _words(info.name)

@@ -1,4 +1,4 @@
-"""`optional`, which lets the patterns of an entry match nothing. It has no say in the numbers."""
+"""The key `optional`, which lets the patterns of an entry match nothing. It changes no number."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -22,7 +22,7 @@ _KEYS = ("groups", "weight_decay", "adaptive_clip", "centralize", "parameters", 
 
 
 def entries(fields: Fields) -> Iterator[tuple[str, Entry]]:
-    """Each with its path in the spec."""
+    """Each entry of a spec, with its path."""
     for key in _KEYS:
         if isinstance(fields[key], tuple):
             for position, entry in enumerate(fields[key]):
@@ -44,7 +44,7 @@ def selectors_of(entry: Entry) -> tuple[str, ...]:
 
 
 def patterns_of(entry: Entry) -> list[str]:
-    """Its selectors apart from the roles, which a model may always lack."""
+    """An entry's selectors without the roles, since any model may lack a role."""
     return [selector for selector in selectors_of(entry) if selector not in ROLES]
 
 

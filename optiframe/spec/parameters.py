@@ -1,4 +1,4 @@
-"""`parameters`: what a spec says of parameters whose layers do not tell."""
+"""`parameters`: the roles and layouts that a spec states, where the layers do not show them."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -44,7 +44,7 @@ class Statement(Selecting, frozen=True, kw_only=True):
         return not self.match or any(selects(selector, info) for selector in self.match)
 
     def applied(self, info: ParamInfo) -> ParamInfo:
-        """A pattern for a layer also selects its bias, to which `outputs` means nothing."""
+        """`info` with what is stated. `outputs` skips a bias that a layer's pattern selects."""
         if (stack := self.stacked) is not None:
             info = stating.with_stack(info, range(stack) if isinstance(stack, int) else stack)
         if self.role is not None:
@@ -55,7 +55,7 @@ class Statement(Selecting, frozen=True, kw_only=True):
 
 
 def stated(statements: tuple[Statement, ...], info: ParamInfo) -> ParamInfo:
-    """Each statement selects by what the layers told. Later ones win."""
+    """Apply the statements in order. Each selects by the original `info`, and later ones win."""
     result = info
     for position, statement in enumerate(statements):
         try:

@@ -1,8 +1,8 @@
 """Finds the settings of a user's rule that can move, by running the rule with symbols for them.
 
-A rule may branch on its settings, or hand them to `math`. Such a setting stays a Python number.
-So do those of a rule that tells parameters apart, whose branches samples may miss, unless the spec
-itself makes them move.
+A setting moves if it is scheduled, traced or written during the run. One that the rule branches on,
+or hands to `math`, must stay a Python number. The sample parameters may miss a branch of a rule
+that tells parameters apart, so its settings move only if the spec schedules or traces them.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _SAMPLES = [ParamInfo.of_layer("w", (2,) * rank, role) for rank in range(5) for 
 
 
 class AnyFunction(Graph):
-    """Also records the functions that no kernel has."""
+    """A graph that also records the functions that no kernel can compute."""
 
     def apply(self, name: str, *args: Array) -> Symbol:
         return self.symbol(name, *(self.lift(arg).number for arg in args))
@@ -39,7 +39,7 @@ def fixed(rule: Rule) -> dict[str, str]:
     for real in reals(rule):
         try:
             is_certain = min(_run(rule, real, info) for info in _SAMPLES)
-        except Exception:  # Whatever the rule's own code makes of a symbol.
+        except Exception:  # The rule's own code may raise anything for a symbol.
             found[real.field] = f"{rule.name} needs it as a Python number"
             continue
         if not (is_certain or holds(getattr(rule, real.field), (Schedule, Traced))):
@@ -65,7 +65,7 @@ def _symbolic(rule: Rule, chosen: Sequence[Real], graph: Graph) -> Rule:
 
 
 def _run(given: Rule, real: Real, info: ParamInfo) -> bool:
-    """With a symbol for this setting. True if the rule would do the same for any parameter."""
+    """Run the rule with a symbol for `real`. Return whether it treats all parameters alike."""
     graph = AnyFunction()
     rule = _symbolic(given, [real], graph).for_param(info)
     declared, unknown = rule.slots(info.shape), graph.symbol(ARRAY, 0)

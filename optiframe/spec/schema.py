@@ -61,7 +61,7 @@ def _field(kind: Any) -> Schema:
 
 
 def _movable(schema: Schema) -> Schema:
-    """With a schedule allowed wherever a real number is."""
+    """A copy of the schema that allows a schedule wherever it allows a real number."""
     if schema.get("type") == "number":
         return _either(schema, _ref("schedule"))
     inner = ("anyOf", "prefixItems")
@@ -120,6 +120,8 @@ def build() -> Schema:
     schedules = {name: _block(cls, schedule=True) for name, cls in KINDS.items()}
     limit = _either(_OFF, {"type": "number", "exclusiveMinimum": 0}, _ref("schedule"))
     switch = {"type": ["boolean", "null"]}
+    with_shorthand = AdaptiveClip, GradientNoise, ClipUpdate, Sam, LineSearch, Subsample, MultiStep
+    without_shorthand = Lookahead, MovingAverage, Centralize, Cautious
     chain = {
         "$schema": {"type": "string"},
         "format": {"const": FORMAT},
@@ -129,21 +131,8 @@ def build() -> Schema:
         "clip_value": limit,
         "weight_decay": _ref("weight_decay"),
         "decoupled_weight_decay": _ref("weight_decay"),
-        "lookahead": _either(switch, _block(Lookahead)),
-        "moving_average": _either(switch, _block(MovingAverage)),
-        **{x.key: _either(switch, _block(x)) for x in (Centralize, Cautious)},
-        **{
-            x.key: _either(switch, _ref("value"), _block(x))
-            for x in (
-                AdaptiveClip,
-                GradientNoise,
-                ClipUpdate,
-                Sam,
-                LineSearch,
-                Subsample,
-                MultiStep,
-            )
-        },
+        **{x.key: _either(switch, _block(x)) for x in without_shorthand},
+        **{x.key: _either(switch, _ref("value"), _block(x)) for x in with_shorthand},
         "groups": {"type": ["array", "null"], "items": _block(Group)},
         "layer_decay": _either(_OFF, _block(LayerDecay)),
         "parameters": {"type": ["array", "null"], "items": _statement()},

@@ -1,4 +1,4 @@
-"""The real-valued settings of a spec by their keys: all that can move without a new structure."""
+"""A spec's real-valued settings by their keys. They can change without a new plan or kernel."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +16,7 @@ from optiframe.spec import probing
 from optiframe.spec.spec import Spec
 
 Values = Mapping[str, Array]
-"""Settings by their keys. One that is missing has the spec's number."""
+"""Values of settings by their keys. A setting that is missing has its value from the spec."""
 
 
 class Block:
@@ -25,7 +25,7 @@ class Block:
     def __init__(self, options: Any, prefix: str) -> None:
         self.options, self.prefix = options, prefix
         self.fixed = probing.fixed(options) if isinstance(options, Rule) else {}
-        bare = None if isinstance(options, Rule) else "value"  # It goes by the stage's own key.
+        bare = None if isinstance(options, Rule) else "value"  # `value` has the stage's key.
         self.places = {
             prefix if real.name == bare else join(prefix, real.name): real
             for real in reals(options)
@@ -34,7 +34,7 @@ class Block:
         self.keys = frozenset(self.places)
 
     def bound(self, values: Values) -> Any:
-        """The options with these values."""
+        """A copy of the options in which the settings have these values."""
         if self.keys.isdisjoint(values):
             return self.options
         return with_reals(
@@ -46,7 +46,7 @@ class Block:
 class Setting:
     key: str
     value: Value
-    """As in the spec."""
+    """The number or schedule in the spec."""
     real: Real
     block: Block | None = None
 
@@ -56,19 +56,19 @@ class Setting:
         self.unit: str = getattr(self.value, "unit", "updates")
         self.is_traced = holds(self.value, Traced)
         self.is_unchecked = holds(self.value, (Traced, Function))
-        """Nothing vouches for its being finite."""
+        """Whether the value is traced or a callable, and so may not be finite."""
         self.keeps_shape = self.is_scheduled and (self.is_rate or self._is_decay())
-        """A written number replaces the schedule's peak, and not the schedule."""
+        """Whether a written number replaces only the schedule's peak, and not the schedule."""
         self.nominal = stand_in(self.value) if self.is_traced else float(nominal(self.value))
         low, high = bounds(self.real.kind)
         self._safe = -1e300 if low is None else low, 1e300 if high is None else high
         if self.block and self.real.field in getattr(self.block.options, "value_ranges", ()):
-            low = 0.0  # A schedule may take a clipping limit there, though a spec may not.
+            low = 0.0  # A schedule may take a clipping limit to 0, though a number may not be 0.
         self._low, self._high = low, high
         self.is_fraction = high is not None and 0 < high <= 1
 
     def admits(self, value: float) -> bool:
-        """True only of a number that is in range. Reading one next to a bound has the last word."""
+        """A quick range check. It may refuse a valid number that is very near a bound."""
         low, high = self._safe
         return low <= value <= high
 
@@ -79,7 +79,7 @@ class Setting:
         return self._is("value") and self.key.endswith("weight_decay")
 
     def peak(self, xp: Ops) -> Array:
-        """`nominal`, also where that is traced."""
+        """`nominal`, or the traced array that it stands in for."""
         return xp.real(nominal(unwrapped(self.value))) if self.is_traced else self.nominal
 
     def at(self, xp: Ops, clock: Clock) -> Array:
@@ -108,7 +108,7 @@ def blocks(spec: Spec) -> Iterator[Block]:
 
 
 def settings(spec: Spec, parts: Iterable[Block]) -> dict[str, Setting]:
-    """Of the spec's `blocks`, after the rate."""
+    """The rate and then the settings of `parts`, which are the spec's `blocks`."""
     kind = type_of(NonNegative)
     assert isinstance(kind, inspect.FloatType)
     found = {"lr": Setting("lr", spec.lr, Real("lr", None, kind))}

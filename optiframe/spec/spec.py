@@ -50,14 +50,14 @@ CHOICES = {
 }
 """The settings of the step itself. Each defaults to its first choice."""
 MAX_SKIPS = 100
-"""By default, so many skipped updates in a row are an error."""
+"""The default number of skipped updates in a row at which an error is raised."""
 
 
 class Dialects(Protocol):
-    """Reads other libraries' configs. It is built on specs, so the package hands it to `Spec`."""
+    """Reads other libraries' configs. It imports this module, so the package hands it to `Spec`."""
 
     def read(self, name: Any, data: dict[str, Any], parse: Callable[[Any], Any]) -> Any:
-        """`parse` of a spec's data that equals `data` in this dialect."""
+        """Translate `data` from the dialect `name` into a spec's data, and `parse` that."""
 
     def hint(self, data: Mapping[str, Any]) -> str:
         """A sentence that names the dialect that `data` seems to be in, or ""."""
@@ -146,7 +146,7 @@ class Spec:
         return self.rule.name
 
     def stages(self) -> list[Stage]:
-        """Those that are on, in the order in which they run."""
+        """The stages that are on, in the order in which they run."""
         every = (kind.of(getattr(self, kind.key)) for kind in STAGES)
         return [stage for stage in every if stage is not None]
 
@@ -171,7 +171,7 @@ class Spec:
         return holds(tuple(vars(self).values()), Traced)
 
     def __eq__(self, other: object) -> bool:
-        """`optional` does not count, since it changes no number."""
+        """Compare without `optional`, which changes no number."""
         if not isinstance(other, Spec):
             return NotImplemented
         return vars(optional.ignored(self)) == vars(optional.ignored(other))

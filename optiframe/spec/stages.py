@@ -1,4 +1,4 @@
-"""The names under which pickles of format 1 look for these classes."""
+"""The first release's pickles look for these classes in this module."""
 
 from optiframe.spec.groups import Group
 from optiframe.stages.average import MovingAverage

@@ -29,4 +29,4 @@ STAGES: list[type[Stage]] = [
     Lookahead,
     MovingAverage,
 ]
-"""In the order in which they run."""
+"""The stages, in the order in which they run."""

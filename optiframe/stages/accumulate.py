@@ -3,10 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from optiframe.base.fields import (
-    Period,
-    read,
-)
+from optiframe.base.fields import Period, read
 from optiframe.base.ops import Ops
 from optiframe.rules import Rule, Scalars, Slot
 from optiframe.stages.base import ParamUpdate, Stage

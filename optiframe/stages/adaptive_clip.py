@@ -17,7 +17,7 @@ from optiframe.stages.units import UnitStage
 class AdaptiveClip(UnitStage, frozen=True, kw_only=True):
     """g *= min(1, value max(|p|, eps) / |g|), with norms over the weights of each output.
 
-    Of a vector, and with `per_tensor`, they are over the whole tensor.
+    For a vector, and with `per_tensor`, the norms are over the whole tensor.
     Brock et al. 2021, "High-Performance Large-Scale Image Recognition Without Normalization".
 
     `bare_outputs` says which axis holds the outputs when no layer is known. optax's
@@ -50,9 +50,9 @@ class AdaptiveClip(UnitStage, frozen=True, kw_only=True):
 
     def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
         def norm(x: Array) -> Array:
-            return (
-                xp.norm(x) if self.per_tensor else xp.sqrt(xp.sum(x * x, self.axes_of_unit(u.info)))
-            )
+            if self.per_tensor:
+                return xp.norm(x)
+            return xp.sqrt(xp.sum(x * x, self.axes_of_unit(u.info)))
 
         limit = k["adaptive_clip"] * xp.maximum(norm(u.p), k["adaptive_clip.eps"])
         u.g = u.g * scale_to(xp, norm(u.g), limit)

@@ -4,13 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from optiframe.base.fields import (
-    Count,
-    Fraction,
-    Period,
-    join,
-    read_options,
-)
+from optiframe.base.fields import Count, Fraction, Period, join, read_options
 from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.rules import Rule, Scalars, Slot
 from optiframe.rules.arithmetic import bias_correction
@@ -48,9 +42,7 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
     overwrite_every: Period | None = None
     every: Period = 1
     overwrite_on_finalize: bool = False
-    """Keras's `fit`, and each of ours, ends by putting the average into the model."""
     from_start: bool = False
-    """`every` counts from the update at `start_step`, which is the first to be averaged."""
 
     @classmethod
     def read(cls, data: Mapping[str, Any], rule: Rule) -> "MovingAverage | None":
@@ -85,7 +77,7 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
         if self.every == 1:
             return {}
         if self.debias or self.dynamic_decay or self.equal_weight or self.init == "first":
-            of_run, missed = done, 0  # Their weight needs the number of moves, which `done` gives.
+            of_run, missed = done, 0  # These weights need the number of moves, from `done`.
         shift = (-self.start_step - 1) % self.every if self.from_start else 0
         phase = (of_run % self.every + shift) % self.every
         is_due = (phase >= self.every - 1) | (missed > phase)
@@ -105,11 +97,11 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
         if not self.start_step and self.init != "first":
             return weight
         first = 1 if self.from_start else self.every
-        start = max(self.start_step, first * (self.init == "first"))
+        start = max(self.start_step, first) if self.init == "first" else self.start_step
         return xp.where(xp.real(done) < float(start), 1.0, weight)
 
     def _times(self, xp: Ops, updates: Array) -> Array:
-        """How often the average has moved in so many updates before one in which it moves."""
+        """How often the average has moved before an update in which it moves, after `updates`."""
         return updates if self.every == 1 else xp.floor((updates + 0.5) / self.every)
 
     def after_rule(self, xp: Ops, u: ParamUpdate, k: Scalars, flags: Flags) -> None:

@@ -15,7 +15,8 @@ Flags = dict[str, Array]
 """By name, whether something happens in this update: Python bools, or arrays if traced."""
 
 PREVIEW = "is_preview"
-"""A counter, of plans that have it. While it is 1, no period ends, so the step has no jump."""
+"""A counter for line searches. While it is 1, no period ends, so no stage makes the weights
+jump."""
 
 
 class Step(Protocol):
@@ -25,10 +26,10 @@ class Step(Protocol):
     summed: int
     """How many calls' gradients the update has added up."""
     norm: Array
-    """Of that sum, over all parameters. It is known only to stages that have `needs_norm`."""
+    """The norm of the summed gradients over all parameters, for a stage that has `needs_norm`."""
     change_norm: Array
-    """Of the change over all parameters, for a stage that has `needs_change_norm`. It is 0 in the
-    dry run that finds it."""
+    """The norm of the change over all parameters, for a stage that has `needs_change_norm`. It is 0
+    in the dry run that measures it."""
 
     def counter(self, name: str) -> Array:
         """One of a stage's `counters`."""
@@ -41,7 +42,8 @@ class Step(Protocol):
 class ParamUpdate:
     """One parameter on its way through the chain. Stages rebind the fields.
 
-    One recording of the chain serves a whole cohort, so an element-wise stage must not read `info`.
+    Parameters that are treated alike share one recording of the chain, so an element-wise stage
+    must not read `info`.
     """
 
     rule: Rule
@@ -60,7 +62,7 @@ class ParamUpdate:
     """The dtype of `stored`, if it has 16 bits."""
     constraint: Callable[[Array], Array] | None = None
     info: Any = None
-    """The `ParamInfo` of the parameter, or of the slice, before the rule and in `adjust_change`."""
+    """The parameter's or slice's `ParamInfo`. It is set in `before_rule` and `adjust_change`."""
     _sum: tuple[Array, Array] = (None, None)
 
     def param(self, xp: Ops) -> Array:
@@ -73,11 +75,11 @@ class ParamUpdate:
         return self._sum[1]
 
     def allowed(self, value: Array) -> Array:
-        """What the parameter may become in place of a value that a stage has made."""
+        """A stage's new value for the parameter, after the parameter's constraint if it has one."""
         return self.constraint(value) if self.constraint else value
 
     def settle(self, param: Array) -> None:
-        """Make this the answer of `param`, once no stage is left to run."""
+        """Fix the value that `param` returns. Call this only after the last stage."""
         self._sum = self.change, param
 
     def jump(self, xp: Ops, condition: Array, target: Array) -> None:
@@ -89,26 +91,26 @@ class Stage(Options, frozen=True):
     """A part of the chain around the rule: its annotated fields are its settings.
 
     As in a rule, the methods are pure, and branch on their arguments only with `xp.where`. Names in
-    `k` and in the flags begin with the stage's key, since the rule's share those dicts.
+    `k` and in the flags begin with the stage's key, since the rule's scalars share those dicts.
 
     Real-valued fields may move. `scalars` and `param_scalars` see the values in force, and hand the
     other methods what those need through `k`.
     """
 
     key: ClassVar[str]
-    """In the spec."""
+    """The stage's key in the spec."""
     shorthands: ClassVar[tuple[str, ...]] = ()
     """Further keys that `read` looks at."""
     value_ranges: ClassVar[dict[str, Any]] = {}
     """The range of each field that is annotated as a `Value`."""
     takes_rows: ClassVar[bool] = True
-    """False if it would do otherwise on only the rows of a sparse gradient."""
+    """Whether it gives the same result when it runs on only the rows of a sparse gradient."""
     edits_change: ClassVar[bool] = False
-    """The parameter may not go where the rule sends it."""
+    """Whether the parameter may end up elsewhere than the rule sends it."""
 
     @classmethod
     def read(cls, data: Mapping[str, Any], rule: Rule) -> Any:
-        """The spec's attribute, from all of the spec's data."""
+        """Read the spec's attribute for this stage from the whole spec's data."""
         raise NotImplementedError
 
     @classmethod
@@ -121,7 +123,7 @@ class Stage(Options, frozen=True):
         return self
 
     def layout_key(self, info: ParamInfo) -> Hashable:
-        """What it reads of `u.info`."""
+        """The part of `u.info` that the stage's numbers depend on."""
         return ()
 
     def counters(self) -> dict[str, float]:
@@ -136,15 +138,15 @@ class Stage(Options, frozen=True):
         return {}
 
     def moving_copies(self) -> tuple[str, ...]:
-        """The slots that move the parameter, and so start again from one that was replaced."""
+        """The slots that pull the parameter to them. They start again if a user replaces it."""
         return ()
 
     def needs_norm(self) -> str | None:
-        """To read `step.norm`, "global"; to read `k["tensor_norm"]`, "per_tensor"."""
+        """Return "global" to read `step.norm`, or "per_tensor" to read `k["tensor_norm"]`."""
         return None
 
     def restart_period(self) -> int | None:
-        """After every so many updates, the rule's count and the rate's schedule start again."""
+        """The number of updates after which the rule's count and the rate's schedule restart."""
         return None
 
     def scalars(self, step: Step) -> Scalars:
@@ -152,12 +154,14 @@ class Stage(Options, frozen=True):
         return {}
 
     def flags(self, step: Step) -> Flags:
-        """What happens on some updates only. The kernel has code for each combination."""
+        """Flags for what happens in some updates only. The kernel has code for each combination."""
         return {}
 
     def param_flags(self, xp: Ops, done: Array, of_run: Array, missed: Array) -> Flags:
-        """Further flags, for parameters that have had `done` updates where the run has had
-        `of_run`, of which they `missed` the last few."""
+        """Further flags for parameters that have had `done` of the run's `of_run` updates.
+
+        `missed` is the number of the latest updates in which they had no gradient.
+        """
         return {}
 
     def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
@@ -168,7 +172,7 @@ class Stage(Options, frozen=True):
         """Change `u.g` or `u.p`. Slots may change only in `after_rule`, which knows of skips."""
 
     def adjust_change(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
-        """Change `u.change`, where the rule made it: for a sparse gradient, in its rows."""
+        """Adjust the rule's `u.change`. For a sparse gradient, it holds only those rows."""
 
     def after_rule(self, xp: Ops, u: ParamUpdate, k: Scalars, flags: Flags) -> None:
         """Follow or move the whole parameter. Nothing may change unless `flags["applies"]`."""
@@ -180,7 +184,7 @@ S = TypeVar("S", bound=Stage)
 def read_stage(
     cls: type[S], data: Mapping[str, Any], has_shorthand: bool = True, **ready: Any
 ) -> S | None:
-    """Off, `true`, a dict of settings, or as a shorthand its `value` or first setting."""
+    """Read a stage that is off, `true`, a dict, or a bare `value` or first setting."""
     given = data.get(cls.key)
     is_switch = isinstance(given, bool) or str(given).strip().lower() in ("true", "false")
     is_block = isinstance(given, Mapping) and "schedule" not in given
@@ -196,7 +200,7 @@ def is_off(data: Any) -> bool:
 
 
 def as_block(data: Any) -> Mapping[str, Any]:
-    """A bare number or schedule stands for {value: ...}."""
+    """The data as a dict of settings. A bare number or schedule stands for {value: ...}."""
     return data if isinstance(data, Mapping) and "schedule" not in data else {"value": data}
 
 

@@ -11,8 +11,8 @@ from optiframe.stages.base import ParamUpdate, Stage, Step, read_stage
 
 
 class Cautious(Stage, frozen=True, kw_only=True):
-    """The rule's change counts only where it descends the gradient, and is divided by the share of
-    the tensor where it does, or by eps if that is more.
+    """Keeps the rule's change only in the elements where it descends the gradient. The result is
+    divided by the share of such elements in the tensor, or by eps if that is more.
 
     Liang et al. 2024, "Cautious Optimizers: Improving Training with One Line of Code".
     """

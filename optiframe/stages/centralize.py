@@ -12,7 +12,7 @@ from optiframe.stages.units import UnitStage
 
 
 class Centralize(UnitStage, frozen=True, kw_only=True):
-    """g -= its mean over the weights of each output, if it has several. Biases and norms stay.
+    """g -= its mean over each output's weights, if there are several. Biases and norms are left.
 
     Yong et al. 2020, "Gradient Centralization: A New Optimization Technique for Deep Neural
     Networks".

@@ -3,13 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from optiframe.base.fields import (
-    NonNegative,
-    Positive,
-    invalid,
-    join,
-    refuse_unknown,
-)
+from optiframe.base.fields import NonNegative, Positive, invalid, join, refuse_unknown
 from optiframe.base.ops import Array, Ops
 from optiframe.rules import Rule, Scalars
 from optiframe.schedules import Value, read_value
@@ -43,7 +37,7 @@ class ClipNorm(Stage, frozen=True, kw_only=True):
         return "per_tensor" if self.per_tensor else "global"
 
     def scalars(self, step: Step) -> Scalars:
-        # The norms are those of the summed gradients, so the limit is scaled in their place.
+        # The norms are those of the summed gradients, so the limit is scaled up to match.
         limit: Array = self.value
         eps = self.eps
         if step.summed > 1:

@@ -3,13 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from optiframe.base.fields import (
-    NonNegative,
-    invalid,
-    join,
-    read_options,
-    refuse_unknown,
-)
+from optiframe.base.fields import NonNegative, invalid, join, read_options, refuse_unknown
 from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.base.traced import Traced, holds
 from optiframe.errors import SpecError
@@ -52,11 +46,11 @@ class WeightDecay(Stage, Selecting, frozen=True, kw_only=True):
         return super().to_data() | {"exclude": [*self.exclude]}  # It may be a `TreeMask`.
 
     def suits(self, rule: Rule) -> bool:
-        """Some modes have a meaning only inside one rule."""
+        """Whether the rule allows this mode. Some modes have a meaning only inside one rule."""
         return self.mode in ("decoupled", "unscaled", "l2", rule.own_decay)
 
     def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
-        """Rules may read `weight_decay`, which is theirs to apply, and `shrink`."""
+        """The decay's scalars. A rule may read `shrink`, and `weight_decay` if it decays itself."""
         value: Array = self.value
         if self.mode == rule.own_decay:
             return {"weight_decay": value}
@@ -83,13 +77,13 @@ class WeightDecay(Stage, Selecting, frozen=True, kw_only=True):
 
 
 NO_DECAY = WeightDecay(value=0.0, mode="decoupled")
-"""Stands in where there is none, so that decayed and spared parameters share a kernel."""
+"""The decay of parameters that have none, so that they share a kernel with decayed ones."""
 
 
 def read_weight_decay(
     data: Any, rule: Rule, path: str, mode: str | None = None, inherit: WeightDecay | None = None
 ) -> WeightDecay | None:
-    """`mode` is fixed by the key's name; `inherit` supplies what a group leaves out."""
+    """Read a decay. `mode` is one that the key implies; `inherit` gives what a group omits."""
     block = dict(as_block(0.0 if is_off(data) else data))
     refuse_unknown(block, WeightDecay.__struct_fields__, path, path)
     default = inherit.value if inherit else rule.default_decay or None

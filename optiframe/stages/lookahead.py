@@ -54,6 +54,7 @@ class Lookahead(Stage, frozen=True, kw_only=True):
         moved = slow + xp.cast(k["lookahead.step_size"], gap) * gap
         u.new["slow"] = xp.where(sync, u.allowed(moved), slow)
         u.jump(xp, sync, u.new["slow"])
-        for name, slot in u.declared.items() if self.reset_state else ():
-            first = slot.first_value(xp, u.param(xp))
-            u.new[name] = xp.where(sync, first, u.new.get(name, u.old[name]))
+        if self.reset_state:
+            for name, slot in u.declared.items():
+                first = slot.first_value(xp, u.param(xp))
+                u.new[name] = xp.where(sync, first, u.new.get(name, u.old[name]))

@@ -11,8 +11,8 @@ from optiframe.errors import SpecError
 class TreeMask:
     """A tree of flags for the parameters that get decayed, or a function from them to one.
 
-    The JAX backend reads it against the parameters. To all else it is a list of selectors, if it
-    is plain data, and otherwise an error.
+    The JAX backend applies it to the parameters. Other code iterates over it to get selectors,
+    which is an error unless the mask is plain data.
     """
 
     def __init__(self, source: Any, keyword: str) -> None:
@@ -50,13 +50,13 @@ class TreeMask:
 
 
 def selecting(names: Iterable[str]) -> tuple[str, ...]:
-    """Exactly these. One pattern, since a large model would overflow the cache of compiled ones."""
+    """One pattern for exactly these names. One for each would overflow the cache of `re`."""
     each = list(map(re.escape, names))
     return (f"re:^({'|'.join(each)})$",) if each else ()
 
 
 def _selecting_inside(names: Iterable[str]) -> tuple[str, ...]:
-    """These and all that they hold, with any framework's separator."""
+    """A pattern for these names and everything under them, with any framework's separator."""
     each = ["[./]".join(map(re.escape, re.split("[./]", name))) for name in names]
     if "" in each:  # The root.
         return ("re:^",)

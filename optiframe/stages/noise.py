@@ -19,8 +19,8 @@ class GradientNoise(Stage, frozen=True, kw_only=True):
 
     Neelakantan et al. 2015, "Adding Gradient Noise Improves Learning for Very Deep Networks".
 
-    So it is the same on each framework and for each member of an ensemble, and repeats after 2^24
-    elements. A layer that is added later may get noise that another has had.
+    The noise is the same on each framework and for each member of an ensemble, and repeats after
+    2^24 elements. A layer that is added later may get noise that another has had.
     """
 
     key: ClassVar = "gradient_noise"

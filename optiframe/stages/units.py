@@ -1,4 +1,4 @@
-"""What the stages share that look at each unit: the weights of one output of a layer."""
+"""The base of the stages that work on units. A unit is the weights of one output of a layer."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar, Literal
@@ -14,7 +14,7 @@ class UnitStage(Stage, Selecting, frozen=True, kw_only=True):
 
     exclude: tuple[str, ...] = ()
     bare_outputs: Literal["first", "last"] | None = None
-    """The axis of outputs where no layer tells it. Null guesses the first, and says so."""
+    """The axis of outputs where no layer shows it. Null guesses the first, with a warning."""
     optional: bool = False
 
     @classmethod
@@ -30,7 +30,7 @@ class UnitStage(Stage, Selecting, frozen=True, kw_only=True):
         return self.axes_of_unit(info)
 
     def axes_of_unit(self, info: ParamInfo) -> tuple[int, ...]:
-        """As stored."""
+        """The stored axes that one unit spans, which are all but those of the outputs."""
         rank = len(info.shape)
         outputs = (
             info.layout[-1 if info.bare and self.bare_outputs == "last" else 0] if rank else ()

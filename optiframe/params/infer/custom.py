@@ -1,4 +1,4 @@
-"""A parameter that a custom module holds itself, on any framework.
+"""The role and layout of a parameter that a custom module holds itself, on any framework.
 
 Its name, its neighbours and the module's attributes tell the role. `cls_token` and `pos_embed` are
 embeddings. `weight`, `w1`, `down_proj` and `lora_A` are kernels, whose third axis is a stack under
@@ -27,7 +27,7 @@ _OTHERS = {
     *("scale", "scaling", "gamma", "alpha", "beta", "lambda", "lambdas", "temperature", "temp"),
     *("log", "logit", "logstd", "std", "sigma", "sinks", "slope", "decay", "mix", "ia"),
 }
-"""Names of what is neither a bias nor a kernel."""
+"""Words in the names of parameters that are neither biases nor kernels."""
 
 _OUTPUT_SIZES = ("out_features", "output_size", "out_dim", "output_dim", "out_channels", "d_out")
 _INPUT_SIZES = ("in_features", "input_size", "in_dim", "input_dim", "in_channels", "d_in")
@@ -35,21 +35,21 @@ _WIDTHS = ("hidden_size", "hidden_dim", "d_model", "dim", "embed_dim")
 
 
 class Holder(NamedTuple):
-    """What can be seen of the module."""
+    """What is known about the module that holds a parameter."""
 
     title: str
-    """Its own name, and that of its class."""
+    """The module's name and its class's name."""
     shapes: Mapping[str, Shape]
-    """Of all the parameters that it holds itself."""
+    """The shapes of the parameters that the module holds itself, by their names."""
     attributes: Mapping[str, Any]
     outputs_first: bool | None
-    """How its framework's own layers store a kernel; None if it is not known whose it is."""
+    """Whether the framework's layers store a kernel's outputs first; None if it is unknown."""
     stacked: bool = False
-    """`shapes` are those of slices, so the stack that its name tells of may be gone already."""
+    """Whether `shapes` are those of slices, so a stack that `title` names may be gone already."""
 
 
 def flat(name: str, shape: Shape, role: str, stacked: int = 0) -> ParamInfo:
-    """A vector, though it may be stored in heads, or with axes to broadcast over."""
+    """Describe a vector, even if it is stored in heads or has axes to broadcast over."""
     layout = [*each_alone(range(stacked)), range(stacked, len(shape))]
     return ParamInfo.of_layer(name, shape, role, layout if len(shape) > stacked else None, stacked)
 
@@ -71,24 +71,27 @@ def describe_held(name: str, leaf: str, holder: Holder) -> ParamInfo:
         if is_vector(shape[stacked:]):
             return flat(name, shape, "bias", stacked)
         return _unknown(name, shape, "bias")
-    if own & _OTHERS or own == {"d"}:  # The latter of state space models.
+    if own & _OTHERS or own == {"d"}:  # State space models have a parameter `D`.
         return _unknown(name, shape, "other")
     is_weight = own - {"e"} <= named.WEIGHT and "patch" not in around and not around & _LINEAR
     if not own & _PROJECTIONS and (
         own & _TABLES or (is_weight and len(shape) == 2 and around & named.EMBEDDING)
     ):
         is_mixed = own & named.WEIGHT and not own & (named.EMBEDDING | {"pos"}) and own & _TABLES
-        return dataclasses.replace(_table(name, shape), doubts=("kernel",) * bool(is_mixed))
+        return dataclasses.replace(_table(name, shape), doubts=("kernel",) if is_mixed else ())
     if is_vector(shape) and not (len(shape) > 1 and own & named.WEIGHT):
         if own & _GAINS or (own == {"g"} and len(holder.shapes) != 1):
             return flat(name, shape, "norm")
         is_scale = own & (named.WEIGHT | _PROJECTIONS) or len(shape) > 1
-        return _unknown(name, shape, "other", *["bias"] * (not is_scale))
+        return (
+            _unknown(name, shape, "other") if is_scale else _unknown(name, shape, "other", "bias")
+        )
     if is_norm and copies:
         return flat(name, shape, "norm", 1)
     if own & (named.WEIGHT | _PROJECTIONS) or (copies and len(shape) > 2):
         return _kernel(name, leaf, holder, copies)
-    return _unknown(name, shape, "other", "kernel", *[STACKED] * (len(shape) == 3))
+    doubts = ("kernel", STACKED) if len(shape) == 3 else ("kernel",)
+    return _unknown(name, shape, "other", *doubts)
 
 
 def _unknown(name: str, shape: Shape, role: str, *doubts: str) -> ParamInfo:
@@ -96,7 +99,7 @@ def _unknown(name: str, shape: Shape, role: str, *doubts: str) -> ParamInfo:
 
 
 def _table(name: str, shape: Shape) -> ParamInfo:
-    """Without the leading axes that only broadcast it over a batch."""
+    """Describe an embedding, ignoring leading axes that only broadcast it over a batch."""
     first = next((axis for axis, size in enumerate(shape) if size != 1), len(shape) - 1)
     layout = [range(first + 1), *each_alone(range(first + 1, len(shape)))]
     return ParamInfo.of_layer(name, shape, "embedding", layout)
@@ -137,23 +140,27 @@ def _kernel(name: str, leaf: str, holder: Holder, copies: bool) -> ParamInfo:
         if holder.outputs_first is None:
             return _unknown(name, shape, "kernel", OUTPUTS)
         last = [[-1], [-2], *each_alone(range(rank - 2))]
-        if holder.outputs_first and rank == 5 and shape[0] == 1:  # For a batch, as in StyleGAN.
+        if holder.outputs_first and rank == 5 and shape[0] == 1:  # StyleGAN's batch axis.
             return ParamInfo.of_layer(
                 name, shape, "kernel", [[0, 1], [2], [3], [4]], doubts=[OUTPUTS]
             )
         return ParamInfo.of_layer(name, shape, "kernel", None if holder.outputs_first else last)
     if rank > 3 or (rank == 3 and bias and is_vector(bias) and not copies):
         return _unknown(name, shape, "kernel", OUTPUTS, STACKED)
-    doubts = [STACKED] * (rank == 3 and not (copies or (bias and _fits_stack(shape, bias))))
+    is_known_stack = copies or (bias and _fits_stack(shape, bias))
+    doubts = [STACKED] if rank == 3 and not is_known_stack else []
     first = _has_outputs_first(shape[-2:], leaf, holder, bias)
-    if first is None and rank == 2 and words(leaf) <= named.WEIGHT and not around & _LINEAR:
-        doubts += ["embedding"] * (leaf == "weight" and not bias)
+    is_linear = rank == 2 and bool(around & _LINEAR)  # A stack is often stored for x @ weight.
+    if first is None and rank == 2 and leaf == "weight" and not (is_linear or bias):
+        doubts.append("embedding")
+    is_guessed = first is None
     if first is None and leaf in ("weight", "kernel") and (rank == 2 or holder.outputs_first):
-        is_sure = rank == 2 and around & _LINEAR  # Stacks are often kept for x @ weight.
-        first, doubts = holder.outputs_first, doubts + [OUTPUTS] * (not is_sure)
+        first = holder.outputs_first
+        is_guessed = first is None or not is_linear
+    if is_guessed:
+        doubts.append(OUTPUTS)
     stack = each_alone(range(rank - 2))
     layout = [*stack, [-1], [-2]] if first is False else None
-    doubts += [OUTPUTS] * (first is None and OUTPUTS not in doubts)
     info = ParamInfo.of_layer(name, shape, "kernel", layout, len(stack), doubts)
     return dataclasses.replace(info, bare=first is None)
 

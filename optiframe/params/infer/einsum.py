@@ -9,7 +9,7 @@ from optiframe.params.info import STACKED, ParamInfo, Shape, each_alone
 
 
 def describe_kernel(name: str, shape: Shape, equation: str) -> ParamInfo:
-    """An axis that the input and the output both have is stacked, as are those of experts."""
+    """The kernel's layout. Axes that the input and output share are stacked, as are experts."""
     given, kernel, result = equation.replace("...", "").replace("->", ",").split(",")
     outputs = [axis for axis, letter in enumerate(kernel) if letter not in given]
     inputs = [axis for axis, letter in enumerate(kernel) if letter not in result]
@@ -19,7 +19,7 @@ def describe_kernel(name: str, shape: Shape, equation: str) -> ParamInfo:
     if not stack and len(shape) > 2 and not (named.in_attention(layer) and not is_named):
         # In "bd,edf->bef" every expert sees the input. Heads are stored after the inputs.
         if 0 in outputs and len(outputs) > 1 and inputs and outputs[-1] > inputs[0]:
-            stack, doubts = [outputs.pop(0)], [STACKED] * (not is_named)
+            stack, doubts = [outputs.pop(0)], [] if is_named else [STACKED]
         elif is_named and 0 in inputs and len(inputs) > 1:  # "bef,efd->bd" adds the experts up.
             stack = [inputs.pop(0)]
     layout = [*each_alone(stack), outputs, inputs]

@@ -21,13 +21,14 @@ class NamedLayer:
     path: tuple[str, ...]
     shapes: Mapping[str, Shape]
     kind: str
-    """Its class's name, or else its own, which defaults to that."""
+    """The layer's class name if it is known, or else its own name, which defaults to the
+    class's."""
     is_haiku: bool = False
     beside: Sequence["NamedLayer"] = ()
     """All layers with the same parent."""
 
     def role(self, leaf: str) -> str | None:
-        """None unless one of the frameworks' own layers would name an array so."""
+        """The role of an array, or None if none of the frameworks' own layers has such a name."""
         is_norm = named.is_norm(self.kind) or self.shapes.keys() & _SCALES
         if leaf in _SCALES + _OFFSETS or (leaf == "bias" and is_norm and not self.kernel):
             return "norm"
@@ -44,7 +45,7 @@ class NamedLayer:
 
     @property
     def kernel(self) -> Shape | None:
-        """Of several, the last is the one with the bias, as in a separable convolution."""
+        """The kernel's shape. A separable convolution has two, of which the last has the bias."""
         kernels = [leaf for leaf in self.shapes if self._is_kernel(leaf)]
         return self.shapes[max(kernels)] if kernels else None
 
@@ -58,12 +59,12 @@ class NamedLayer:
 
     @property
     def weight(self) -> Shape:
-        """The array that tells the most."""
+        """The shape that says most about the layer: its kernel's, or the one of highest rank."""
         known = (shape for leaf, shape in self.shapes.items() if self.role(leaf))
         return self.kernel or max(known, key=len)
 
     def depths(self) -> list[int]:
-        """How many leading axes may be stacked, by the shapes and the layer's kind."""
+        """The possible numbers of stacked leading axes, by the shapes and the layer's kind."""
         rank, roles = len(self.weight), set(map(self.role, self.shapes))
         if self.kernel is None:
             if "embedding" in roles and rank > 1:
@@ -103,7 +104,7 @@ class NamedLayer:
         return query[:depth] == output[:depth] and query[depth + 1 :] == output[depth:-1]
 
     def describe(self, name: str, leaf: str, shared: int) -> ParamInfo:
-        """`shared` axes are known to be stacked."""
+        """Describe one of the layer's arrays. Its first `shared` axes are known to be stacked."""
         shape, role, depths = self.shapes[leaf], self.role(leaf), self.depths()
         depths = [n for n in depths if n >= shared] or [shared]
         depth = min(depths[0], len(shape))
@@ -115,13 +116,13 @@ class NamedLayer:
             info = ParamInfo.of_layer(name, shape[depth:], role or "")
         else:
             info = flat(name, shape[depth:], role or "")
-        if role == "norm" and depth:  # It may as well normalize over several axes.
+        if role == "norm" and depth:  # The layer may instead normalize over several axes.
             is_open = all(x is self or x.weight[:depth] != shape[:depth] for x in self.beside)
-        every = (*info.doubts, *[STACKED] * bool(is_open))
+        every = (*info.doubts, STACKED) if is_open else info.doubts
         return dataclasses.replace(info, doubts=every).in_stack(shape[:depth])
 
     def _is_plain(self, kernel: Shape) -> bool:
-        """Whether it is what the name, or a square window, suggests without any further stack."""
+        """Whether the layer's name or a square window explains this shape without a stack."""
         is_square = _has_square_window(kernel)
         if named.is_convolution(self.kind):
             return is_square or len(kernel) == 3 or kernel[0] == 1 or 1 in kernel[:-2]
@@ -155,14 +156,13 @@ class NamedLayer:
         elif outputs in (None, 1) and "general" not in kind:
             return usual, [OUTPUTS]
         cut = rank - (outputs or 1)
-        return [range(cut, rank), range(cut)], [OUTPUTS] * (not is_sure)
+        return [range(cut, rank), range(cut)], [] if is_sure else [OUTPUTS]
 
     def _gives_heads(self, depth: int) -> bool:
         if self.bias:
             return len(self.bias) - depth > 1
-        return self.meaning in (*named.QKV, named.FUSED) and not _has_square_window(
-            self.weight[depth:]
-        )
+        is_projection = self.meaning in (*named.QKV, named.FUSED)
+        return is_projection and not _has_square_window(self.weight[depth:])
 
 
 def _has_square_window(kernel: Shape) -> bool:

@@ -17,9 +17,9 @@ _LIFTED = re.compile(r"Scan|Vmap|(?:^|_)(?:scan|scanned|vmap|vmapped|layer_stack
 class Layer(NamedTuple):
     path: tuple[str, ...]
     shape: Shape
-    """Of its weight."""
+    """The shape of the layer's weight."""
     depths: Sequence[int]
-    """How many leading axes may be stacked, from the least up."""
+    """The possible numbers of stacked leading axes, in rising order."""
 
 
 def shared_depths(layers: Sequence[Layer]) -> list[int]:

@@ -1,4 +1,4 @@
-"""What the words in a name say, by the conventions that the field has."""
+"""What the words in a layer's or parameter's name conventionally mean."""
 
 import functools
 import re
@@ -8,7 +8,7 @@ BIAS = frozenset({"bias", "biases", "b"})
 WEIGHT = frozenset({"weight", "weights", "kernel", "kernels", "w"})
 EMBEDDING = frozenset({"embed", "embeds", "embedding", "embeddings", "emb", "embs", "wte", "wpe"})
 COPIES = frozenset({"expert", "experts", "ensemble", "ensembled", "parallel", "batched", "moe"})
-"""A layer that is named so holds several of its kind."""
+"""Words for a layer that holds several copies of its weights."""
 
 QUERY, KEY, VALUE = QKV = ("query", "key", "value")
 FUSED, OUTPUT = "qkv", "output"
@@ -27,7 +27,7 @@ _FILLERS = frozenset(
 
 @functools.lru_cache(maxsize=4096)
 def words(name: str) -> frozenset[str]:
-    """`RMSNorm2d` has rms, norm and d; `pos_embed` has pos and embed."""
+    """The words in a name: `RMSNorm2d` has rms, norm and d, and `pos_embed` has pos and embed."""
     return frozenset(x.lower() for x in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))
 
 
