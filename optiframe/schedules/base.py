@@ -9,6 +9,7 @@ from optiframe.base.fields import (
     Fraction,
     Options,
     PositiveCount,
+    SettingError,
     choose,
     invalid,
     join,
@@ -187,8 +188,9 @@ def read_value(data: Any, limits: Any, path: str, levels: Any = None) -> Value:
         level = min(level, schedule.max) if isinstance(schedule.max, float) else level
         try:
             read(level, levels or limits, path)
-        except SpecError as error:
-            raise SpecError(f"{error} The schedule reaches that value.") from None
+        except SettingError as error:
+            problem = f"{error.problem} The schedule reaches that value."
+            raise SettingError(error.path, problem) from None
     return schedule
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from optiframe.base.fields import (
     NonNegative,
+    SettingError,
     choose,
     fields_of,
     invalid,
@@ -64,7 +65,7 @@ def read_rule(data: Mapping[str, Any], path: str, other_keys: tuple[str, ...] = 
     for key in moving:
         reason, value = probing.fixed(rule).get(key), getattr(rule, key)
         if reason and not (key in rule.start_options and isinstance(value, Traced)):
-            raise SpecError(f"{join(path, key)}: must be a plain number, since {reason}.")
+            raise SettingError(join(path, key), f"must be a plain number, since {reason}.")
     return rule
 
 
