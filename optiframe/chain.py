@@ -1,8 +1,8 @@
-"""The module names under which earlier releases' pickles look for classes."""
+"""Earlier releases' pickles look for these inner classes in this package's modules."""
 
 import sys
 
-from optiframe.plan import plan
-from optiframe.state import progress
+from optiframe.upgrade.pickles import Attributes
 
-sys.modules[f"{__name__}.plan"], sys.modules[f"{__name__}.progress"] = plan, progress
+Plan = Cohort = Sources = RateWatch = UnitWatch = Attributes
+sys.modules[f"{__name__}.plan"] = sys.modules[f"{__name__}.progress"] = sys.modules[__name__]

@@ -14,13 +14,12 @@ from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Names
 from optiframe.errors import SpecError, require_count
 from optiframe.params import Described, check_shape, member_index, member_indices
-from optiframe.plan.plan import Plan
 from optiframe.solvers.natural_gradient import NaturalGradient
 from optiframe.spec import Spec, SpecLike
 from optiframe.state import averaging, life, progress
 from optiframe.state.hyperparams import Hyperparams, require_effect
 from optiframe.state.written import simplest
-from optiframe.upgrade import migrations
+from optiframe.upgrade import pickles
 
 
 class Optimizer:
@@ -38,7 +37,7 @@ class Optimizer:
         if isinstance(params, Described):
             params, infos, members = params
         if members is not None:
-            require_count("members", members)
+            members = require_count("members", members)
         if isinstance(params, Iterator):
             params = list(params)
         self.spec = Spec(spec)
@@ -54,10 +53,9 @@ class Optimizer:
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         vars(self).update(saved)
-        plan = self._driver.plan
-        if plan.is_earlier and not any(info.earlier for info in plan.described):  # An old pickle.
-            today = backend.load(self.backend).describe(self.params, self._driver.storage.members)
-            migrations.warn_of_earlier_roles(Plan(self.spec, today.infos))
+        if pickles.lacks_todays_roles(storage := self._driver.storage):
+            today = backend.load(self.backend).describe(self.params, storage.members)
+            pickles.warn_against(storage, today.infos)
 
     @property
     def driver(self) -> backend.Driver:

@@ -1,6 +1,6 @@
 """The NumPy backend: the float64 reference that the others are compared with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from optiframe.state import progress
 from optiframe.state.storage import ArrayStorage
 from optiframe.state.written import Written, of_member
 from optiframe.step.run import pure_step
-from optiframe.upgrade import migrations
+from optiframe.upgrade import pickles
 
 _DIFFERENCE = 1e-5
 
@@ -112,8 +112,8 @@ class ReferenceDriver(Driver):
 
         return product
 
-    def __setstate__(self, saved: dict[str, Any]) -> None:
+    def __setstate__(self, saved: Mapping[str, Any]) -> None:
         if "_plan" in saved:
-            arguments, saved = migrations.reference_driver(saved)
+            arguments, saved = pickles.reference_driver(saved)
             ReferenceDriver.__init__(self, *arguments)
         super().__setstate__(saved)

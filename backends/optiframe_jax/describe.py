@@ -8,8 +8,7 @@ import jax
 
 from optiframe.params import ParamInfo, member_shape
 from optiframe.params.infer.trees import describe_tree
-from optiframe.params.info import Shape
-from optiframe.upgrade import roles
+from optiframe.params.info import PYTREE, Shape
 from optiframe_jax import equinox
 
 
@@ -62,9 +61,4 @@ def _described(
     shapes: tuple[tuple[str, Shape], ...], owners: tuple[tuple[str, equinox.Owner], ...]
 ) -> list[ParamInfo]:
     every, typed = dict(shapes), equinox.describe(dict(shapes), dict(owners))
-    return [
-        typed.get(x.name, x).formerly(
-            roles.by_name(x.name, x.shape, roles.type_in_tree(x.name, every))
-        )
-        for x in describe_tree(every)
-    ]
+    return [typed.get(x.name, x).held_by(PYTREE, x.name) for x in describe_tree(every)]

@@ -18,7 +18,7 @@ from optiframe.base.ops import Array
 from optiframe.params import ParamInfo
 from optiframe.plan.plan import Plan
 from optiframe.spec import Spec
-from optiframe.state.storage import ArrayStorage, State
+from optiframe.state.storage import ArrayStorage, Pin, State
 from optiframe.state.table import read_table, to_table
 from optiframe.state.written import Settings, Written
 from optiframe_jax import equinox, ops, optimizer
@@ -88,8 +88,8 @@ class JaxStorage(ArrayStorage):
         else:
             self.tree = equinox.with_trained(self.tree, arrays)
 
-    def redescribe(self, earlier: bool) -> None:
-        super().redescribe(earlier)
+    def redescribe(self, infos: Sequence[ParamInfo], pin: Pin | None = None) -> None:
+        super().redescribe(infos)
         self.state = sharding.beside(self.state, self.read_params())
 
 
@@ -139,7 +139,7 @@ class JaxDriver(Driver):
         )
         found = {name: x for name, x in apart.items() if name.endswith(("/mean", "/var"))}
         pairs = () if nnx else zip(self.plan.described, self.storage.read_params(), strict=True)
-        return found | {info.name: x for info, x in pairs if info.is_statistic}
+        return found | {info.name: x for info, x in pairs if (info.unpinned or info).is_statistic}
 
     def write_statistics(self, values: Mapping[str, np.ndarray]) -> None:
         if nnx := _nnx(tree := self.storage.tree):

@@ -85,6 +85,10 @@ class JaxOps(Ops):
     def unstack(self, x: Array) -> Sequence[Array]:
         return jnp.unstack(x, axis=-1)
 
+    def row(self, matrix: Array, index: Array) -> Array:
+        first = jax.lax.index_in_dim(jax.lax.optimization_barrier(index), 0, keepdims=False)
+        return jax.lax.dynamic_index_in_dim(matrix, first, 0, False, allow_negative_indices=False)
+
     def over_slices(
         self, function: Callable[..., tuple[Array, ...]], arrays: Sequence[Array], at_once: bool
     ) -> Sequence[Array]:

@@ -1,5 +1,6 @@
 """The optax transformation that runs a spec."""
 
+import dataclasses
 import functools
 import sys
 import warnings
@@ -19,14 +20,13 @@ from optiframe.state import averaging, hyperparams, life, progress
 from optiframe.state.storage import ArrayStorage, State
 from optiframe.state.written import Written, as_read, scheduled
 from optiframe.step.run import Stepped
-from optiframe.upgrade import migrations
 from optiframe_jax import equinox
 from optiframe_jax.describe import describe, named_leaves, only
 from optiframe_jax.ops import JaxOps
 from optiframe_jax.state import find_state, layout, packing, restoring, settings
-from optiframe_jax.state.packing import OptiframeState
-from optiframe_jax.step import executor, followers, masks, narrowing, watching
-from optiframe_jax.step.alarms import Alarm, armed
+from optiframe_jax.state.layout import OptiframeState
+from optiframe_jax.step import executor, followers, masks, watching
+from optiframe_jax.step.alarms import Alarm
 from optiframe_jax.step.solving import ValueProblem
 
 
@@ -35,8 +35,6 @@ class _Storage(ArrayStorage):
 
     def __init__(self, plan: Plan, params: list[Array], held: OptiframeState) -> None:
         super().__init__(JaxOps(), plan, params, state=packing.unpack(plan, held))
-        if not isinstance(held.counters["step"], jax.core.Tracer):
-            armed(packing.lost_slots_alarm(held))
         self._held = held
 
     def traced_settings(self) -> Written:
@@ -56,23 +54,20 @@ class Transformation(optax.GradientTransformationExtraArgs):
     A compiled step holds a dormant call to the host, by which it raises or warns. JAX hands on such
     an error as one of its own, with our message.
 
-    `state.slots[name][slot]` reads one array. Inside, each slot is a tree shaped like the
+    `state.slots[name][slot]` reads one array, and cannot be assigned to. Inside, each slot is a tree shaped like the
     parameters, so `optax.tree.map_params` and flax's `get_partition_spec` treat it as optax's own.
     The remainders of 16-bit weights, in `state.slots.others`, are sharded like their parameters,
     but `map_params` passes them by. `init` also takes shapes alone.
 
-    Updates of 16-bit weights are float32, so that each step lands on the float32 run's weight,
-    rounded. They have the gradients' dtype under `weights: nearest`, for an Equinox model, and
-    inside `optax.apply_if_finite` and optax's other conditions, where a step that is larger than
-    its weight is itself rounded. Casting the gradients to float32 avoids that, and is needed in a
-    `lax.cond` of your own or with `jit` inside the wrapper.
+    Updates have the gradients' dtype. In 16 bits, a step that is larger than its weight is itself
+    rounded. With float32 gradients, every step lands on the float32 run's weight, rounded.
     """
 
     spec: Spec
     own: set[find_state.Names]
     """The parameters that it has been given, by which it knows its state among others."""
     told: set[tuple[find_state.Names, bool]]
-    """Those that it has said its warnings for, each with whether that was under earlier roles."""
+    """The parameters that it has given its warnings for, and whether they were pinned."""
     run_watch: progress.RunWatch
 
     def average(self, state: Any, params: Any) -> Any:
@@ -126,7 +121,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
         def advanced(old: OptiframeState) -> OptiframeState:
             changed = progress.advanced(old.counters, amounts).items()
             counters = {name: jnp.asarray(x, old.counters[name].dtype) for name, x in changed}
-            return old._replace(counters=old.counters | counters)
+            return dataclasses.replace(old, counters=old.counters | counters)
 
         state = find_state.mapped(advanced, state, None)
         self.run_watch.units.advanced(amounts)
@@ -147,14 +142,12 @@ class Transformation(optax.GradientTransformationExtraArgs):
         names = {every.infos[index].name for index in life.selected(every, selector)}
 
         def restarted(old: OptiframeState) -> OptiframeState:
-            if not isinstance(old.slots, layout.ParamStates):
-                raise ValueError(settings.NEEDS_FORMAT_2)
             storage = self._storage(old, params)
             life.reset(storage, [i for i, x in enumerate(storage.plan.infos) if x.name in names])
             return storage.packed()
 
         states = find_state.find(state, self.own)
-        held = {name for each in states for name in getattr(each.slots, "names", names)}
+        held = {name for each in states for name in each.slots.names or names}
         if held.isdisjoint(names):
             raise ValueError(f"reset: this transformation has no state for {sorted(names)}")
         return find_state.mapped(restarted, state, self.own)
@@ -162,7 +155,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
     def hyperparams(self, state: Any) -> dict[str, Any]:
         """The real-valued settings by the spec's keys, as the next update will find them."""
         xp, plan, (held, *_) = JaxOps(), Plan(self.spec, []), find_state.find(state, self.own)
-        counters = jax.tree.map(jnp.asarray, packing.run_counters(held))
+        counters = packing.run_counters(held)
         now = scheduled(xp, plan, counters)
         values = as_read(xp, plan, now, settings.written(plan, held))
         return hyperparams.by_name({key: jnp.asarray(x, xp.wide) for key, x in values.items()})
@@ -178,7 +171,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
         given = {key: value for key, value in given.items() if value is not None}
 
         def changed(old: OptiframeState) -> OptiframeState:
-            members = jnp.shape(old.lr)[0] if jnp.ndim(old.lr) == 1 else None  # A stack of states.
+            members = jnp.shape(old.lr)[0] if jnp.ndim(old.lr) == 3 else None  # A stack of states.
             values = hyperparams.parse(plan, given, members)
             hyperparams.checked(plan, [values], members)
             return settings.updated(plan, old, cleared | values)
@@ -201,10 +194,10 @@ class Transformation(optax.GradientTransformationExtraArgs):
 
     def _storage(self, state: OptiframeState, params: Any) -> _Storage:
         """Further parameters are fine: `optax.partition` gives them to other transformations."""
-        leaves, held = named_leaves(params), {*packing.by_name(state)}
+        leaves, held = named_leaves(params), set(state.slots)
         if missing := sorted(held - leaves.keys()):
             raise ValueError(f"the parameters lack {missing}; pass the tree that `init` was given")
-        held.update(getattr(state.slots, "names", ()))
+        held.update(state.slots.names)
         params = only(params, held)
         arrays = list(map(jnp.asarray, jax.tree.leaves(params)))
         return _Storage(_plan_for(self.spec, params, state, arrays), arrays, state)
@@ -217,13 +210,10 @@ def _is_readable(x: Array) -> bool:
 
 
 def _plan_for(spec: Spec, tree: Any, state: OptiframeState | None, params: Any = ()) -> Plan:
-    """Under the roles that the state rests on."""
+    """The plan for a tree of parameters or gradients, under the state's pins."""
     dtypes = [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(params)]
-    plan = Plan(masks.resolved(spec, tree), describe(tree), dtypes=dtypes)
-    is_earlier = state is not None and migrations.needs_earlier_roles(
-        plan, packing.is_unmarked(state)
-    )
-    return plan.redescribed(True) if is_earlier else plan
+    infos = describe(tree) if state is None else state.slots.described(describe(tree))
+    return Plan(masks.resolved(spec, tree), infos, dtypes=dtypes)
 
 
 def create(spec: Spec) -> Transformation:
@@ -234,9 +224,9 @@ def create(spec: Spec) -> Transformation:
     def planned(tree: Any, params: Any, state: OptiframeState | None = None) -> Plan:
         plan = _plan_for(spec, tree, state, params)
         names = tuple(sorted(info.name for info in plan.infos))
-        if names and (names, plan.is_earlier) not in told and (state is None or plan.is_earlier):
-            migrations.check_new(plan)
-            told.add((names, plan.is_earlier))
+        if names and (names, plan.is_pinned) not in told and (state is None or plan.is_pinned):
+            plan.check_selectors()
+            told.add((names, plan.is_pinned))
         own.add(names)
         return plan
 
@@ -247,6 +237,7 @@ def create(spec: Spec) -> Transformation:
     def update(
         updates: Any, state: OptiframeState, params: Any = None, **extra: Any
     ) -> tuple[Any, OptiframeState]:
+        layout.require_whole(state)
         grads, model = named_leaves(updates), params
         if equinox.has_modules(params):  # It may hold functions, and layers that are left out.
             params = only(params, {*grads, *find_state.names_in(state)})
@@ -258,19 +249,11 @@ def create(spec: Spec) -> Transformation:
             )
         if not names:
             return updates, state
-        if len(grads) < len(names) and spec.count != "shared" and isinstance(state.slots, dict):
-            warnings.warn(
-                "this state is of format 1, with one count for all parameters. To count for each, "
-                "call tx.migrate(state, tx.init(params)).",
-                OptiframeWarning,
-                stacklevel=2,
-            )
         _check_optional_slots(plan, state, params)
         followers.require_last(plan, packing.having(state, REMAINDER), checked_followers)
-        alarms = [packing.lost_slots_alarm(state), spec_watch.alarm(plan, state)]
-        alarms.append(settings.range_alarm(plan, state))
+        alarms = [spec_watch.alarm(plan, state), settings.range_alarm(plan, state)]
         written = settings.written(plan, state)
-        state = settings.under_spec(plan, state, written.values.get("lr"))
+        state = settings.under_spec(plan, state)
         if plan.needs_loss:
             return _solved(plan, grads, state, params, model, extra, run_watch, alarms)
         old, given = packing.unpack(plan, state), list(map(grads.get, names))
@@ -287,7 +270,7 @@ def create(spec: Spec) -> Transformation:
         for index in filter(plan.compensated, plan.trained):
             if names[index] in kept:
                 changes[index] = _landing_on(new.params[index], leaves[index], changes[index])
-        changes = narrowing.as_needed(spec, changes, given, params)
+        changes = list(map(_in_dtype_of, given, changes))
         new = watching.watched(plan, run_watch, new._replace(params=[], changes=changes), *alarms)
         shape = jax.tree.structure(updates) if len(grads) == len(names) else structure
         return shape.unflatten(new.changes), packing.pack(plan, new.state, state)
@@ -306,7 +289,7 @@ def _solved(
     model: Any,
     extra: Mapping[str, Any],
     run_watch: progress.RunWatch,
-    alarms: Sequence[Alarm | None],
+    alarms: Sequence[Alarm],
 ) -> tuple[Any, OptiframeState]:
     """`model` is `params`, or the Equinox model of which they are a part."""
 
@@ -324,9 +307,17 @@ def _solved(
     ValueProblem(storage, as_model, given, extra).run()
     widen, pairs = storage.xp.widen, zip(storage.read_params(), leaves, strict=True)
     changes = [widen(new) - widen(jnp.asarray(old)) for new, old in pairs]
-    changes = narrowing.as_needed(plan.spec, changes, given, params)
+    changes = list(map(_in_dtype_of, given, changes))
     new = watching.watched(plan, run_watch, Stepped([], changes, storage.state, 0), *alarms)
     return structure.unflatten(new.changes), packing.pack(plan, new.state, state)
+
+
+def _in_dtype_of(grad: Array, change: Array) -> Array:
+    """optax's wrappers expect that. A Python number or a missing gradient asks for no dtype."""
+    if not hasattr(grad, "dtype") or getattr(grad, "weak_type", False):
+        return change
+    is_real = jnp.issubdtype(grad.dtype, jnp.floating)
+    return change.astype(jnp.result_type(grad)) if is_real else change
 
 
 def _landing_on(new: Array, old: Array, change: Array) -> Array:

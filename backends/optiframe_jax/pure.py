@@ -1,9 +1,18 @@
-"""The module names under which earlier releases' pickles look for classes."""
+"""Earlier releases' pickles look for their classes under these names."""
 
 import sys
+from typing import Any
 
-from optiframe_jax.state import layout
-from optiframe_jax.state.packing import OptiframeState
+from optiframe_jax import upgrade
 
-__all__ = ["OptiframeState"]
-sys.modules["optiframe_jax.param_states"] = layout
+
+class OptiframeState:
+    def __new__(cls, *fields: Any) -> Any:
+        return upgrade.unpickled(*fields)
+
+
+def ParamStates(trees: Any, others: Any, tallies: Any) -> dict[str, Any]:
+    return {"trees": trees, "others": others, "tallies": tallies}
+
+
+sys.modules["optiframe_jax.param_states"] = sys.modules[__name__]

@@ -10,7 +10,7 @@ from typing import Any
 from optiframe.params import ParamInfo
 from optiframe.params.infer import einsum
 from optiframe.params.infer.trees import describe_tree
-from optiframe.upgrade import roles
+from optiframe.params.info import LAYER
 
 
 def loaded_classes(*paths: str) -> tuple[type, ...]:
@@ -85,7 +85,7 @@ def describe(
             if bias := by_path.get(f"{layer}/bias"):
                 by_path[bias.name] = einsum.describe_bias(bias.name, bias.shape, kernel)
     return [
-        dataclasses.replace(info, name=new, earlier=roles.by_name(name, info.shape, kind))
+        dataclasses.replace(info, name=new, holder=LAYER + kind, held_as=name)
         for info, new, name, (kind, _, _) in zip(
             by_path.values(), unique, names, kinds, strict=True
         )

@@ -12,15 +12,17 @@ import tensorflow as tf
 
 from optiframe.base import interrupts
 from optiframe.base.ops import Array
+from optiframe.base.versions import STATE_FORMAT
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import ParamInfo
-from optiframe.plan.plan import IN_A_ROW, REMAINDER, SAMPLE, SEEN, Plan
+from optiframe.plan.plan import IN_A_ROW, REMAINDER, SAMPLE, SEEN
 from optiframe.rules.base import EstimatingRule
 from optiframe.solvers import LossRule
 from optiframe.spec import Spec, SpecLike
 from optiframe.stages import ClipNorm, ClipValue, Lookahead, Maximize, MovingAverage, WeightDecay
 from optiframe.state import life
-from optiframe_keras import attributes
+from optiframe.upgrade import roles
+from optiframe_keras import attributes, upgrade
 from optiframe_keras.describe import describe, layer_types
 from optiframe_keras.methods import (
     SpecMethods,
@@ -32,10 +34,10 @@ from optiframe_keras.methods import (
     written_config,
 )
 from optiframe_keras.ops import TfOps
-from optiframe_keras.state import loading, tf_checkpoints, wrappers
-from optiframe_keras.state.storage import KerasStorage
+from optiframe_keras.state import loading, tf_checkpoints
+from optiframe_keras.state.storage import FORMAT, PINNED, PINNED_DTYPE, KerasStorage
 from optiframe_keras.state.tf_checkpoints import InCheckpoints, Saved
-from optiframe_keras.state.variables import packed
+from optiframe_keras.state.variables import assign, packed
 from optiframe_keras.step import progress
 from optiframe_keras.step.on_tensorflow import Part, TfStepper
 
@@ -52,6 +54,8 @@ else:
 _TABLE = "written_settings"
 _WAITING = "waiting_"
 """With a position, names the values from a file of Keras's that are saved again before `build`."""
+_UNTIED = ("tally_", SAMPLE)
+"""The starts of the names of the slots that are not shaped like their variables."""
 _PIECEMEAL = (Maximize, ClipNorm, ClipValue, WeightDecay, Lookahead, MovingAverage)
 """The stages that can run on one variable at a time."""
 
@@ -83,7 +87,7 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
     """
 
     _HAS_AGGREGATE_GRAD = True
-    _exporting = False
+    _exporting = _may_load_other_variables = False
     _held_back = "skipped"
 
     @property  # type: ignore[misc]
@@ -133,16 +137,30 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
         life.require_training_weights(self.storage, "copying or pickling")
         return super().__deepcopy__(memo)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Unpickled variables have new ids, and an earlier release's state lacks some."""
-        self.__dict__.update(state)
-        storage, old = self.storage, self.storage.plan
-        storage.plan = Plan(old.spec, old.described, earlier=old.is_earlier)
-        vars(storage).setdefault("optional", {})
-        if storage.params:
-            saved = self.get_weights()
-            storage.redescribe(old.is_earlier)
-            self.set_weights(saved)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A pickle holds data, so that it outlives our inner classes."""
+        storage = self.storage
+        life.require_training_weights(storage, "copying or pickling")
+        options = {"spec": self.spec, "name": self._name, "_layer_types": self._layer_types}
+        saved = {
+            "format": STATE_FORMAT,
+            "options": options | {"_members": storage.members},
+            "rate_source": storage.rate_source,
+            "variables": storage.params,
+            "infos": storage.plan.described,
+            "values": self.get_weights() + loading.values_without_variables(storage),
+        }
+        return object.__new__, (type(self),), saved
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        if "storage" in saved:
+            saved = upgrade.legacy_pickle(saved)
+        LegacyOptimizer.__init__(self, **saved["options"])
+        if saved["variables"]:
+            self.build(saved["variables"], saved["infos"])
+        self.set_weights(saved["values"])
+        self.hyperparams.update(saved.get("settings", {}))
+        self.storage.rate_source = saved["rate_source"]
 
     def _set_hyper(self, name: str, value: Any) -> None:
         if isinstance(value, keras.optimizers.schedules.LearningRateSchedule):
@@ -159,8 +177,9 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
         if not self.storage.params:
             variables = list(variables)
             with tf.init_scope():
-                self._bind(variables, infos or describe(variables, self._layer_types))
-        if self.storage.waiting:
+                infos = infos or describe(variables, self._layer_types)
+                self._bind(variables, loading.described(self.storage, infos))
+        if loading.is_waiting(self.storage):
             with tf.init_scope():
                 loading.load_waiting(self.storage, self._weights)
 
@@ -170,11 +189,11 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
         self.stepper = TfStepper(self.storage)
         self._take_named_values()
 
-    def _rebind(self) -> None:
+    def _rebind(self, infos: Sequence[ParamInfo]) -> None:
         self._slots.clear()
         self._slot_names.clear()
         with tf.init_scope():
-            self._bind(self.storage.params, self.storage.plan.described)
+            self._bind(self.storage.params, infos)
 
     def _add_tally(self, param: Any, name: str, first: float) -> Any:
         """A slot, since checkpoints tie slots to their variables, in whatever order those come."""
@@ -184,13 +203,23 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
     def _trackable_children(self, save_type: Any = "checkpoint", **options: Any) -> Any:
         """A SavedModel revives each slot in its variable's shape, so there a tally is no slot."""
         self._exporting = save_type == "savedmodel"
-        plain = {f"added_{i}": x for i, x in enumerate(self.storage.added) if self._exporting}
+        plain = self._untied_slots() if self._exporting else {}
         children = super()._trackable_children(save_type, **options).items()
         return {name: x for name, x in children if name not in self._dropped_names} | plain
 
+    def _untied_slots(self) -> dict[str, Any]:
+        """The slots that a SavedModel holds as plain variables, by their names there."""
+        by_age = enumerate(sorted(self.storage.params, key=_age))
+        return {
+            f"{name}_{rank}": slot
+            for rank, param in by_age
+            for name, slot in self._slots.get(_key(param), {}).items()
+            if name.startswith(_UNTIED)
+        }
+
     def get_slot_names(self) -> list[str]:
         names = super().get_slot_names()
-        return [x for x in names if not (self._exporting and x.startswith(("tally_", SAMPLE)))]
+        return [x for x in names if not (self._exporting and x.startswith(_UNTIED))]
 
     def _create_or_restore_slot_variable(self, *args: Any, **named: Any) -> Any:
         """A checkpoint of another spec may bring slots that are no part of our `weights`."""
@@ -199,33 +228,34 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
         del self._weights[count:]
         return slot
 
-    def _restore(self, children: dict[str, Saved], is_old: bool) -> None:
+    def _restore(self, children: dict[str, Saved]) -> None:
         """A checkpoint has our variables by name, and ties the slots to their parameters."""
         storage, ours = self.storage, self._trackable_children()
         saved_table = children[_TABLE].value() if _TABLE in children else None
         run = loading.resumed(storage, children["learning_rate"].value(), saved_table)
         positional = [name for name in children if name.startswith(_WAITING)]
-        taken = {"skipped", IN_A_ROW, *positional}
+        exported = (name for name in children if name.startswith(_UNTIED) and name not in ours)
+        taken = {"skipped", IN_A_ROW, PINNED, *positional, *exported}
         if not storage.params:  # These would wait in TensorFlow, which does not save them again.
             taken |= children.keys() - (ours.keys() - storage.stand_ins.keys())
         values = {n: x.value() for n, x in children.items() if n in taken and x.has_value()}
         waiting = [values.pop(f"{_WAITING}{i}") for i in range(len(positional))]
-        if "added_0" in children and "as_of" in children:
-            # A SavedModel ties no tally to its variable, so each takes the run's count.
-            values["as_of"] = np.full(storage.lead, -1)
+        version, values = upgrade.named_values(children, values, self)
+        is_flagged = PINNED in children or any(x.dtype == PINNED_DTYPE for x in waiting)
         if IN_A_ROW in values:  # It is negative in a state that was saved inside `averaged()`.
             values[IN_A_ROW] = np.maximum(values[IN_A_ROW], 0)
 
         def write() -> None:
-            storage.take_roles(is_old)
+            loading.take_format(storage, version, roles.need_pins(version, is_flagged))
             for name in (REMAINDER, IN_A_ROW, SAMPLE):  # The checkpoint may lack them.
                 for variable in storage.optional.get(name, ()):
-                    loading.assign(variable, np.zeros(variable.shape))
+                    assign(variable, np.zeros(variable.shape))
             loading.take_settings(storage, run)
             storage.waiting, storage.named_values = waiting, dict(values)
+            storage.waiting_format = version
             storage.restore = children["skipped"].checkpoint
             storage.rate._update_uid = storage.restore.restore_uid  # It is queued already.
-            for name in children.keys() & {*values, *positional, _TABLE}:
+            for name in children.keys() & {*values, *positional, _TABLE, FORMAT}:
                 children[name].consume(self)
             self._take_named_values()
             if storage.params:
@@ -237,15 +267,18 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
             interrupts.completed(write)
 
     def _take_named_values(self) -> None:
-        """Those from a checkpoint whose variables exist by now."""
-        storage, taken = self.storage, []
-        for name in storage.named_values.keys() & self._tracked_names:
-            taken.append(self._lookup_dependency(name))
-            if name != _TABLE:  # It has started with the settings that go on.
-                loading.assign(taken[-1], storage.named_values[name])
-        left = storage.named_values.items()
-        storage.named_values = {n: x for n, x in left if n not in self._tracked_names}
-        tf_checkpoints.count_as_restored(storage, [*taken, *storage.added])
+        """Assign those values from a checkpoint whose variables exist by now."""
+        storage, variables = self.storage, self._untied_slots()
+        variables |= {name: self._lookup_dependency(name) for name in self._tracked_names}
+        taken = storage.named_values.keys() & variables.keys()
+        for name in taken - {_TABLE}:  # The table has started with the settings that go on.
+            assign(variables[name], storage.named_values[name])
+        left = {name: x for name, x in storage.named_values.items() if name not in taken}
+        if storage.params and left:
+            upgrade.take_carried(storage, left)
+        storage.named_values = {} if storage.params else left
+        filled = [*map(variables.__getitem__, taken), storage.format, *storage.after_slots]
+        tf_checkpoints.count_as_restored(storage, filled)
 
     def _children_until_built(self) -> dict[str, Any]:
         values = {**self.storage.named_values, _TABLE: self.storage.early_table()}
@@ -258,7 +291,7 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
             slot, _, index = name.rpartition("_")
             if slot == SAMPLE:
                 return self.add_slot(param, slot, tf.zeros(shape, dtype))
-            # Format 1 cannot tell that a variable is new since then, and has no copies yet.
+            # If all counts follow the run's, a new variable counts as started and needs its copies.
             late = self._started() and self.storage.plan.slots(int(index))[slot].start == "param"
             return self.add_slot(param, slot, param.read_value() if late else _filled(fill))
         with tf.init_scope(), self._distribution_strategy_scope(), tf.name_scope(self._name):
@@ -296,11 +329,13 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
             "iter": storage.iterations,
             "learning_rate": storage.rate,
             **storage.counts.counters,
+            FORMAT: storage.format,
+            **dict(zip([PINNED], storage.optional.get(PINNED, ()), strict=False)),
             **({} if storage.table is None else {_TABLE: storage.table}),
         }
-        added = set(map(id, storage.added))
+        added = set(map(id, storage.after_slots))
         every = [*named.values(), *(x for held in slots for x in held.values())]
-        self._weights[:] = [x for x in every if id(x) not in added] + storage.added
+        self._weights[:] = [x for x in every if id(x) not in added] + storage.after_slots
         # By age, not by position: TF-Agents' PPO takes its variables from a set.
         by_age = sorted(zip(storage.params, slots, strict=True), key=lambda x: _age(x[0]))
         for rank, (param, held) in enumerate(by_age):
@@ -352,9 +387,9 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
     # one of the two methods below for each variable.
     def _create_slots(self, var_list: Sequence[Any]) -> None:
         self.build(var_list)
-        if addons := sys.modules.get("tensorflow_addons.optimizers"):
-            wrappers.extend_set_weights(addons.Lookahead)
-            wrappers.extend_set_weights(addons.AveragedOptimizerWrapper)
+        if self._may_load_other_variables:
+            self._may_load_other_variables = False
+            upgrade.let_addons_load(self, functools.partial(loading.load, self.storage))
         positions = tuple(map(self.storage.position, filter(self._trains, var_list)))
         self._ends = positions[:1] + positions[-1:]
 
@@ -392,7 +427,8 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
 
     def load_own_variables(self, store: Any) -> None:
         """Keras loads before the optimizer is built, so the slots may have to wait for `build`."""
-        loading.load_store(self.storage, store, lambda: list(self._weights))
+        if saved := loading.values_in(store):
+            self.set_weights(saved)
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         loading.load(self.storage, weights, lambda: list(self._weights))
@@ -404,7 +440,17 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
             **written_config(self.storage),
             "_layer_types": self._layer_types and list(self._layer_types),
             "_expects_state": self._started(),
+            "_has_usual_variables": not self.storage.plan.is_pinned,
         }
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
+        """A file of an earlier format, or with pinned roles, has other variables than a new run."""
+        config = dict(config)
+        is_usual = config.pop("_has_usual_variables", False)
+        optimizer = super().from_config(config, custom_objects)
+        optimizer._may_load_other_variables = not is_usual
+        return optimizer
 
 
 hide_from_autograph(LegacyOptimizer, tf.autograph.experimental.do_not_convert)

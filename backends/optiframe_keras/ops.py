@@ -33,7 +33,7 @@ class TfOps(Ops):
 
     def sum_squares(self, x: Array) -> Array:
         # XLA would share `x * x` with a rule's own, and so write it to memory.
-        return tf.reduce_sum(tf.square(tf.abs(x)))
+        return 2 * tf.nn.l2_loss(x)
 
     def diagonal(self, x: Array) -> Array:
         return tf.linalg.diag_part(x)
@@ -52,6 +52,9 @@ class TfOps(Ops):
 
     def unstack(self, x: Array) -> Sequence[Array]:
         return list(tf.unstack(x, axis=-1))
+
+    def row(self, matrix: Array, index: Array) -> Array:
+        return tf.unstack(tf.gather(matrix, index))[0]
 
     def detached(self, x: Array) -> Array:
         return tf.stop_gradient(x)

@@ -14,17 +14,18 @@ from optiframe.base.ops import Array, Ops
 from optiframe.params import ParamInfo
 from optiframe.plan.plan import SAMPLE, Plan
 from optiframe.spec import Spec, SpecLike
-from optiframe_keras import methods
+from optiframe.upgrade.state import MARK_OF_FORMAT_3
+from optiframe_keras import methods, upgrade
 from optiframe_keras.describe import describe, excludes_by_whole_names, layer_types
 from optiframe_keras.methods import SpecMethods
-from optiframe_keras.state import amending, loading, polling, tf_checkpoints, wrappers
+from optiframe_keras.state import amending, loading, polling, tf_checkpoints
 from optiframe_keras.state.storage import KerasStorage
 from optiframe_keras.state.tf_checkpoints import InCheckpoints, Saved
+from optiframe_keras.state.variables import assign
 from optiframe_keras.step.overwriting import Overwritten
 
 if not keras.__version__.startswith("3"):
     raise ImportError(f"Keras {keras.__version__} is installed: use to_keras(spec, legacy=True)")
-wrappers.extend_loss_scaling(keras.optimizers.LossScaleOptimizer)
 
 _OTHER_VARIABLES = (
     "fit has trained other variables than those that this optimizer was built with, since on JAX "
@@ -162,7 +163,7 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
     def build(self, variables: Sequence[Any], infos: Sequence[ParamInfo] | None = None) -> None:
         if not self.built:
             self._build(list(variables), infos)
-        if self.storage.waiting:
+        if loading.is_waiting(self.storage):
             with _outside_graphs():
                 loading.load_waiting(self.storage, self.variables)
         self._count_as_restored()
@@ -172,7 +173,7 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
         self._overwritten = Overwritten(variables, self.spec.accumulate, self._add)
         self._unbound, self.storage.host_count = len(self._owned), self._overwritten.variable_count
         self.storage.plan = Plan(self._spec_for(variables, infos), [])
-        self.storage.bind(variables, infos, self._var_key)
+        self.storage.bind(variables, loading.described(self.storage, infos), self._var_key)
         self.shows_settings = False
         try:
             super().build(variables)
@@ -180,7 +181,7 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
             self.shows_settings = True
         self.stepper = _framework()[2](self.storage)
 
-    def _rebind(self) -> None:
+    def _rebind(self, infos: Sequence[ParamInfo]) -> None:
         """Keras has no public way to drop a variable, and TensorFlow saves no shortened list."""
         dropped, tracker = set(map(id, self._owned[self._unbound :])), self._tracker
         del self._tracker  # Or it would track the new lists' variables once more.
@@ -190,7 +191,7 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
             {"variables": (tracker.config["variables"][0], self._variables)}
         )
         self._tracker.stored_ids["variables"].update(map(id, self._variables))
-        self.storage.bind(self.storage.params, self.storage.plan.described, self._var_key)
+        self.storage.bind(self.storage.params, infos, self._var_key)
         self.stepper = _framework()[2](self.storage)
 
     def apply(
@@ -266,15 +267,23 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
 
     def load_own_variables(self, store: Any) -> None:
         """Keras would only warn of a mismatch, and drop the state of an unbuilt optimizer."""
-        loading.load_store(self.storage, store, lambda: self.variables)
+        if not (saved := loading.values_in(store)):  # The file has only the model's weights.
+            return
+        of_wrapper = []
+        if self.built and len(saved) != len(self.variables):
+            of_wrapper = upgrade.loss_scale_values(self, keras.optimizers.LossScaleOptimizer, store)
+        self.set_weights(saved)
+        for variable, value in of_wrapper:
+            assign(variable, value)
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         loading.load(self.storage, weights, lambda: self.variables)
 
-    def _restore(self, children: dict[str, Saved], is_old: bool) -> None:
+    def _restore(self, children: dict[str, Saved]) -> None:
         """A checkpoint has our variables in a list, so it is loaded as Keras's own files are."""
         saved = list(children["_variables"].children().values())
-        loading.load(self.storage, [x.value() for x in saved], lambda: self.variables, is_old)
+        values, is_marked = [x.value() for x in saved], MARK_OF_FORMAT_3 in children
+        loading.load(self.storage, values, lambda: self.variables, is_marked)
         for each in (*saved, children["_owned"]):
             each.consume(self)
         self.storage.restore = saved[0].checkpoint

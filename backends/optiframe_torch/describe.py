@@ -10,7 +10,6 @@ from optiframe.params import ParamInfo, wrappers
 from optiframe.params.infer import words
 from optiframe.params.infer.custom import Holder, describe_held, flat
 from optiframe.params.info import Shape, each_alone
-from optiframe_torch import upgrade
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
@@ -25,20 +24,25 @@ def describe_module(model: nn.Module) -> dict[Tensor, ParamInfo]:
     wrapped = dict(model.named_modules())
     plain = _plain_paths(wrapped)
     modules = {plain[path]: layer for path, layer in wrapped.items()}  # The innermost comes last.
-    now: dict[Tensor, ParamInfo] = {}
-    before: dict[Tensor, ParamInfo] = {}
+    found: dict[Tensor, ParamInfo] = {}
     for path, layer in wrapped.items():
         for leaf, param in layer.named_parameters(recurse=False):
-            name = now[param].name if param in now else f"{path}.{leaf}".lstrip(".")
-            shape = tuple(param.shape)
-            today = dataclasses.replace(_unwrapped(modules, plain[path], leaf, shape), name=name)
-            for infos, info in ((now, today), (before, upgrade.describe(name, leaf, layer, shape))):
-                if param not in infos or info.role == "embedding":
-                    infos[param] = info
-    return {
-        param: wrappers.renamed(now[param], name).formerly(before[param])
-        for name, param in named_parameters(model).items()
-    }
+            info = _unwrapped(modules, plain[path], leaf, tuple(param.shape))
+            info = dataclasses.replace(info, name=f"{path}.{leaf}".lstrip("."))
+            info = info.held_by(_classes(type(layer)), leaf)
+            first = found.setdefault(param, info)
+            if info.role == "embedding":
+                holding = info if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) else first
+                info = dataclasses.replace(info, name=first.name)
+                found[param] = info.held_by(holding.holder, holding.held_as)
+    named = named_parameters(model).items()
+    return {param: wrappers.renamed(found[param], name) for name, param in named}
+
+
+def _classes(cls: type) -> str:
+    """A module's class and its bases, with `nn.` before the names of torch's own."""
+    names = ((base.__name__, getattr(nn, base.__name__, None) is base) for base in cls.__mro__[:-1])
+    return " ".join(f"nn.{name}" if is_torchs else name for name, is_torchs in names)
 
 
 def _plain_paths(modules: Mapping[str, nn.Module]) -> dict[str, str]:

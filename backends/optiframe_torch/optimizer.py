@@ -13,13 +13,14 @@ from torch import Tensor
 from optiframe.base import interrupts, trees, versions
 from optiframe.base.ops import known_zero
 from optiframe.errors import OptiframeWarning, SpecError
-from optiframe.params import Described, ParamInfo
+from optiframe.params import Described
 from optiframe.plan import checks
 from optiframe.plan.plan import IN_A_ROW, Plan
 from optiframe.spec import Spec, SpecLike
 from optiframe.state import averaging, life, progress
 from optiframe.state.hyperparams import Hyperparams
-from optiframe.upgrade import migrations
+from optiframe.upgrade import roles
+from optiframe_torch import upgrade
 from optiframe_torch.describe import describe_module
 from optiframe_torch.state import modes, scaling, stock_state
 from optiframe_torch.state.model import Model
@@ -130,17 +131,21 @@ class Optimizer(torch.optim.Optimizer):
         groups.first = [*groups.first[: len(self.param_groups) - 1], first]
         groups.flags = [*groups.flags[: len(self.param_groups) - 1], groups.options.flags_of(group)]
         try:
-            if self._is_built and not (plan := self.storage.plan).is_earlier:
-                checks.check_added(self.spec, plan.infos, start, self._undecayed())
+            if self._is_built:
+                self._check_added(start)
         except SpecError:
             del self.param_groups[-1], groups.first[-1], groups.flags[-1]
             raise
         if self.storage.peers:
             resuming.mark_shard(self.spec, groups, self.param_groups)
         if any(self.state.values()):
-            self.storage.entries()
-            self.storage.update_graphs()
-            self.storage.show_schedules()
+            self.storage.after_new_group()
+
+    def _check_added(self, start: int) -> None:
+        """Planning for all groups takes long, so that waits unless the new one is in doubt."""
+        storage, group = self.storage, self.param_groups[-1]
+        if storage.groups.may_object_to(group, storage.names.describe_alone(group, start)):
+            checks.check_added(self.spec, storage.plan.infos, start, self._undecayed())
 
     def _undecayed(self) -> set[str]:
         """The names of the parameters in groups that were made with a decay of 0."""
@@ -236,10 +241,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         def as_plain_data(_: Any, saved: dict[str, Any]) -> None:
-            saving.as_plain_data(saved, self.storage)
+            saving.as_plain_data(saved, self.storage, held)
 
         with self.storage.lock:
-            self.storage.entries()
+            held = self.storage.entries()
             with self.register_state_dict_post_hook(as_plain_data, prepend=True):
                 return super().state_dict()
 
@@ -255,7 +260,7 @@ class Optimizer(torch.optim.Optimizer):
             if not prepared:
                 prepared.update(loading.prepare(saved, self.param_groups, storage))
             modes.train(storage, self.state)
-            migrations.take_roles(storage, migrations.has_earlier_roles(prepared[notes.STAMP]))
+            roles.take(storage, prepared[loading.NEEDS_PINS])
             return prepared
 
         def restore(_: Any) -> None:
@@ -294,7 +299,7 @@ class Optimizer(torch.optim.Optimizer):
             spec = self.spec
         infos = [dataclasses.asdict(info) for info in self.storage.plan.described]
         ours = {"spec": spec, "_infos": infos, "_members": self.storage.members}
-        ours |= {"_format": migrations.format_of(self.storage.plan)}
+        ours |= {"_format": versions.STATE_FORMAT}
         ours |= {"_written": self.storage.groups.saved()}
         ours |= {"_skips": self.storage.read_counters()[IN_A_ROW]}  # The entries do not show it.
         state = super().__getstate__() | ours
@@ -312,21 +317,21 @@ class Optimizer(torch.optim.Optimizer):
             entries[param] = entry.entry if isinstance(entry, loading.Shielded) else entry
         super().__setstate__({name: x for name, x in state.items() if name not in _PICKLED})
         if "spec" in state:
-            version = versions.readable(state.get("_format", 1), migrations.FORMAT, "the pickle")
+            version, infos = upgrade.pickled(state)
             self.spec = Spec(state["spec"])
             storage = self.storage = TorchStorage(self, self.spec, state["_members"])
             for group in (self.defaults, *self.param_groups):
                 group.update(notes.live_keys(self.spec))
                 storage.groups.options.complete(group)
             params = [param for group in self.param_groups for param in group["params"]]
-            for param, info in zip(params, state["_infos"], strict=True):
-                storage.names.known[param] = ParamInfo.from_data(info)
-            storage.groups.is_earlier = migrations.has_earlier_roles(version)
+            storage.names.known.update(zip(params, infos, strict=True))
+            storage.names.pin = roles.pin_for(infos)
             storage.groups.restore(state.get("_written"))
-            plan = storage.plan
-            if version == 1:
-                upgraded = loading.upgraded(plan, [entries.get(param, {}) for param in params])
-                entries.update(zip(params, upgraded, strict=True))
+            checks.warn_of_pins(self.spec, storage.plan.infos)
+            if version < versions.STATE_FORMAT:
+                old = [entries.get(param, {}) for param in params]
+                new = zip(params, upgrade.entries(storage.plan, old, version), strict=True)
+                entries.update((param, entry) for param, entry in new if entry)
             storage.entries(are_copies=True).write_counters({IN_A_ROW: state.get("_skips", 0)})
             storage.show_schedules()
             modes.follow(storage, self.state)

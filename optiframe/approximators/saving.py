@@ -18,8 +18,8 @@ from optiframe.errors import CheckpointError
 from optiframe.networks.adapter import Example
 from optiframe.networks.runner import Runner
 from optiframe.params import ParamInfo
-from optiframe.plan import treatment
-from optiframe.upgrade import migrations
+from optiframe.upgrade import models
+from optiframe.upgrade import state as earlier
 
 FORMAT = 1
 
@@ -45,8 +45,7 @@ def export(runner: Runner, backend: str) -> dict[str, Any]:
 
 def _described(runner: Runner, optimizer: Mapping[str, Any]) -> list[ParamInfo]:
     """The weights are saved in the layouts that the optimizer's state rests on."""
-    is_earlier = migrations.has_earlier_roles(migrations.version_of(optimizer))
-    return treatment.resolved(runner.optimizer.spec, runner.parts.infos, is_earlier)
+    return state.as_in_file(runner.optimizer.spec, runner.parts.infos, optimizer["is_pinned"])
 
 
 def of_member(saved: Mapping[str, Any], idx: int) -> dict[str, Any]:
@@ -79,15 +78,9 @@ def restore(
     flatten: Flatten | None,
 ) -> None:
     """Everything is checked before anything changes."""
-    infos, lead = _described(runner, saved["optimizer"]), runner.optimizer.driver.storage.lead
-    axes = {info.name: info.axes for info in infos}
-    theirs = {}
-    for name, entry in saved["params"].items():
-        if "bare" in entry:  # It has no more of its `form` than this, and its role.
-            shape = entry["value"].shape[len(lead) :]
-            known = axes.get(name, range(len(shape)))
-            entry = entry | {"shape": shape, "axes": None if entry["bare"] else list(known)}
-        theirs[name] = entry
+    infos = _described(runner, earlier.portable(saved["optimizer"]))
+    lead = runner.optimizer.driver.storage.lead
+    theirs = models.approximator_params(saved["params"], infos, lead)
     given, backends = read_names(names), (saved["backend"], backend)
     used = list(theirs), [info.name for info in infos]  # A runner has linen's in the order of use.
     fitting = Fitting(theirs, infos, backends, lead, given, flatten, used)

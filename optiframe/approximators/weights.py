@@ -11,24 +11,20 @@ import numpy as np
 from optiframe.base.ops import NUMPY
 from optiframe.networks.runner import Parts, Runner
 from optiframe.params import ParamInfo
-
-
-def _in_vector(info: ParamInfo) -> ParamInfo:
-    """People save flat weights, which have no version, so their order must never change."""
-    return info.earlier or info
+from optiframe.params.flat_order import in_vector
 
 
 def flatten(infos: Sequence[ParamInfo], arrays: Sequence[np.ndarray]) -> np.ndarray:
     """Join parameters in their canonical layout along the last axis. Leading axes stay."""
     flat = []
-    for info, array in zip(map(_in_vector, infos), arrays, strict=True):
+    for info, array in zip(map(in_vector, infos), arrays, strict=True):
         lead = array.shape[: array.ndim - len(info.shape)]
         flat.append(info.to_canonical(NUMPY, array, lead).reshape(*lead, math.prod(info.shape)))
     return np.concatenate(flat, -1)
 
 
 def unflatten(runner: Runner, flat: np.ndarray) -> list[np.ndarray]:
-    infos, lead = list(map(_in_vector, runner.parts.infos)), flat.shape[:-1]
+    infos, lead = list(map(in_vector, runner.parts.infos)), flat.shape[:-1]
     ends = np.cumsum([math.prod(info.shape) for info in infos])
     return [
         info.from_canonical(NUMPY, x.reshape(lead + info.canonical_shape), lead)

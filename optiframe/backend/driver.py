@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optiframe.base import trees
+from optiframe.base import trees, versions
 from optiframe.base.ops import Array
 from optiframe.params import ParamInfo, check_shape
 from optiframe.plan.plan import Plan
 from optiframe.state import life
 from optiframe.state.storage import Storage
+from optiframe.upgrade import pickles
 
 Arrays = Sequence[Array | None]
 """An array, or None, for each parameter of the plan."""
@@ -158,11 +159,10 @@ class Driver(abc.ABC):
         storage = self.storage
         life.require_training_weights(storage, "copying or pickling")
         plan, snapshot, settings = self.plan, tuple(life.snapshot(storage)), storage.read_settings()
-        saved = {"snapshot": snapshot, "settings": settings, "is_earlier": plan.is_earlier}
+        saved = {"snapshot": snapshot, "settings": settings, "format": versions.STATE_FORMAT}
         return type(self), (plan.spec, self.params, storage.members, plan.described), saved
 
-    def __setstate__(self, saved: dict[str, Any]) -> None:
-        if saved.get("is_earlier", True):
-            self.storage.redescribe(True)
+    def __setstate__(self, saved: Mapping[str, Any]) -> None:
+        saved = pickles.driver_state(self.storage, saved)
         life.restore(self.storage, life.Snapshot(*saved["snapshot"]))
         self.storage.write_settings(saved["settings"])

@@ -266,6 +266,10 @@ class Ops:
         """Along the last axis."""
         return [x[..., index] for index in range(x.shape[-1])]
 
+    def row(self, matrix: Array, index: Array) -> Array:
+        """The row at `index[0]`, read so that a compiler that `fuses` does not know which it is."""
+        return matrix[index[0]]
+
     def elements(self, x: Array, shape: tuple[int, ...], positions: np.ndarray) -> Array:
         """Those at these flat positions in the last axes of `x`, which have this `shape`."""
         lead = tuple(x.shape[: len(x.shape) - len(shape)])

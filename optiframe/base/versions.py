@@ -2,6 +2,9 @@
 
 from optiframe.errors import CheckpointError
 
+STATE_FORMAT = 4
+"""The format in which an optimizer's state is saved, by any route."""
+
 
 def readable(version: object, newest: int, what: str) -> int:
     """`version` as a number, if this release reads it. `what` names the saved object in errors."""

@@ -13,7 +13,7 @@ from optiframe.checkpoint.names import mismatch
 from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
 from optiframe.params.info import Shape
-from optiframe.plan.plan import IN_A_ROW, REMAINDER, SAMPLE, STEP, Plan
+from optiframe.plan.plan import REMAINDER, SAMPLE, STEP, Plan
 from optiframe.state import life
 
 
@@ -79,7 +79,6 @@ def fresh(plan: Plan, index: int, value: np.ndarray) -> Read:
 
 def counters(plan: Plan, saved: Mapping[str, Any], lead: Shape) -> dict[str, np.ndarray]:
     first = life.whole_counters(plan)
-    saved = {IN_A_ROW: np.zeros(lead, int), **saved}  # Formats before 4 lack it.
     _same_names("the counters", saved, list(first))
     found = {}
     for name, start in first.items():

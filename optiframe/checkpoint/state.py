@@ -5,12 +5,12 @@ Slots are keyed by parameter name and held in the canonical layout.
 - `params/<name>/slots/<slot>`: the slots, with `slow`, `average` and what the rule carries, in at
   least float32. A compensated weight's `weight_remainder` is int16, and `remainder_of` names the
   weight's dtype.
-- `params/<name>/weight_sample`: the sample of `chain.replacement`, if the parameter keeps one.
+- `params/<name>/weight_sample`: the sample of `state.replacement`, if the parameter keeps one.
 - `params/<name>/value` and `statistics/<layer>/mean`, `var`, `count`: the parameters and batch
   norm's statistics, if asked for; bfloat16 as float32. With them come `frozen`,
   `frozen_statistics`, `buffers` and `random`, the rest of the model; see `untrained`.
 - `surroundings`: the arrays of an optax state that are not ours.
-- Plain data: the format, the spec (null if it has a Python callable) and its `summary`, the run's
+- Plain data: the format, whether the roles are pinned, the spec (null if it has a Python callable) and its `summary`, the run's
   counters, the written settings, and each parameter's rule, role, layout, counts, and its group's
   settings and `options`.
 """
@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from optiframe.backend import Driver
-from optiframe.base import interrupts
+from optiframe.base import interrupts, versions
 from optiframe.base.fields import plain
 from optiframe.base.ops import NUMPY
 from optiframe.checkpoint import entries, samples, settings, surroundings, untrained
@@ -37,7 +37,8 @@ from optiframe.plan import treatment
 from optiframe.plan.plan import SAMPLE, Plan
 from optiframe.spec import Spec
 from optiframe.state import life, resuming
-from optiframe.upgrade import migrations
+from optiframe.upgrade import roles
+from optiframe.upgrade import state as earlier
 
 
 def export_state(
@@ -76,7 +77,8 @@ def export_state(
         if with_params:
             entry["value"] = info.to_canonical(NUMPY, storage.to_numpy(arrays[index]), lead)
     saved: dict[str, Any] = {
-        "format": migrations.format_of(plan),
+        "format": versions.STATE_FORMAT,
+        "is_pinned": plan.is_pinned,
         "backend": backend,
         "spec": _spec_data(plan.spec),
         "summary": resuming.summary(plan.spec),
@@ -90,11 +92,16 @@ def export_state(
     return saved | (untrained.exported(driver, infos.values()) if with_params else {})
 
 
+def as_in_file(spec: Spec, of_model: Sequence[ParamInfo], is_pinned: bool) -> list[ParamInfo]:
+    """A model's parameters, in the roles and layouts of a file with this flag."""
+    return treatment.resolved(spec, roles.pinned(of_model) if is_pinned else of_model)
+
+
 def _in_file(plan: Plan, of_model: Sequence[ParamInfo]) -> dict[int, ParamInfo]:
     """By their index in the plan, as a file describes them."""
     infos = plan.infos
     if of_model:
-        known = treatment.resolved(plan.spec, of_model, plan.is_earlier)
+        known = as_in_file(plan.spec, of_model, plan.is_pinned)
         infos = [_better_known(plan, index, info) for index, info in enumerate(known)]
     return {index: info for index, info in enumerate(infos) if not info.is_statistic}
 
@@ -153,9 +160,9 @@ def import_state(
     given = read_names(names)
     _refuse_torchs(saved)
     with _as_state_dict():
-        saved, plan = migrations.portable(saved), storage.plan
-        is_old = migrations.has_earlier_roles(migrations.version_of(saved))
-        plan = plan if plan.is_earlier == is_old else plan.redescribed(is_old)
+        saved, plan = earlier.portable(saved), storage.plan
+        if (is_pinned := saved["is_pinned"]) != plan.is_pinned:
+            plan = plan.redescribed((roles.pinned if is_pinned else roles.unpinned)(plan.described))
         _same_members(np.shape(saved["counters"]["step"]), lead)
         infos = _in_file(plan, of_model)
         if isinstance(given, Checked):
@@ -198,7 +205,7 @@ def import_state(
     resuming.announce({**of_groups, **changes.sentences})
 
     def write() -> None:
-        migrations.take_roles(storage, is_old)
+        roles.take(storage, is_pinned)
         values = {}
         for index in order:
             found = read(index)

@@ -22,7 +22,6 @@ from optiframe.checkpoint.surroundings import is_complete
 from optiframe.errors import CheckpointError, OptiframeWarning, listed
 from optiframe.params import ParamInfo
 from optiframe.params.info import Shape
-from optiframe.upgrade import migrations
 
 
 def exported(driver: Driver, trained: Iterable[ParamInfo]) -> dict[str, Any]:
@@ -147,7 +146,7 @@ class Move:
                 "would evaluate differently. Load into the whole model, or all of flax's variables."
             )
             self._report(problem, True)
-        elif is_complete(self._saved) or not migrations.has_earlier_roles(self._saved["format"]):
+        elif is_complete(self._saved) or not self._saved["is_pinned"]:
             problem = (
                 f"the saved state lacks the running statistics of {layers}. Save the whole model, "
                 "or all of flax's variables; or load into the parameters alone."

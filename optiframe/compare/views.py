@@ -166,7 +166,7 @@ def _shrunk(info: ParamInfo, short: dict[int, int]) -> ParamInfo:
     for length, axes in zip(canonical, info.layout, strict=True):
         if axes:
             shape[axes[-1]] *= length
-    return dataclasses.replace(info, shape=tuple(shape), canonical_shape=canonical, earlier=None)
+    return dataclasses.replace(info, shape=tuple(shape), canonical_shape=canonical)
 
 
 def _ported(info: ParamInfo, habits: Habits) -> ParamInfo:
@@ -180,7 +180,7 @@ def _ported(info: ParamInfo, habits: Habits) -> ParamInfo:
         leaf = leaves.get(info.role, "bias")
     name = habits.separator.join([*(words.parts(layer) if layer else ()), leaf])
     if info.role != "kernel" or info.stacked:
-        return dataclasses.replace(info, name=name, earlier=None)
+        return dataclasses.replace(info, name=name)
     outputs, inputs, *window = shape = info.canonical_shape
     if habits.outputs_first:
         return ParamInfo.of_layer(name, shape, info.role)

@@ -14,6 +14,9 @@ ROLES = ("kernel", "bias", "norm", "embedding", "other")
 STACKED, OUTPUTS, BY_RANK = "stacked", "outputs", "rank"
 """Doubts: about the stacked axes; about a kernel's outputs; nothing but the rank is known."""
 
+DICT, PYTREE, LAYER = "dict", "pytree", "layer "
+"""See `ParamInfo.holder`."""
+
 Shape = tuple[int, ...]
 Layout = Sequence[Sequence[int]]
 """For each canonical axis, the stored axes that make it up."""
@@ -42,10 +45,17 @@ class ParamInfo:
     """What is guessed: the other roles that it may have, `STACKED`, `OUTPUTS` and `BY_RANK`."""
     is_statistic: bool = False
     """A running mean or variance that came in a tree with the parameters. It is not trained."""
-    earlier: "ParamInfo | None" = None
-    """How state of formats 1 and 2 describes it."""
     wrapped_name: str = ""
     """Its name with the levels that wrappers such as DDP add, if there are any."""
+    holder: str = ""
+    """What the parameter was found in: `DICT`, `PYTREE`, `LAYER` and a Keras layer's class, or a
+    torch module's classes. It is empty for an item of a list."""
+    held_as: str = ""
+    """The name that the holder has for the parameter."""
+    is_pinned: bool = False
+    """A saved run depends on this role and layout, so the spec cannot change them."""
+    unpinned: "ParamInfo | None" = None
+    """For a pinned parameter, the description that a new run would use, if it is known."""
 
     @classmethod
     def of_bare(
@@ -80,11 +90,11 @@ class ParamInfo:
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "ParamInfo":
         """The inverse of `dataclasses.asdict`."""
-        earlier = data.get("earlier")
-        return cls(**{**data, "earlier": earlier and cls(**earlier)})
+        unpinned = data.get("unpinned")
+        return cls(**{**data, "unpinned": unpinned and cls(**unpinned)})
 
-    def formerly(self, earlier: "ParamInfo") -> "ParamInfo":
-        return dataclasses.replace(self, earlier=earlier)
+    def held_by(self, holder: str, name: str) -> "ParamInfo":
+        return dataclasses.replace(self, holder=holder, held_as=name)
 
     def resized(self, shape: Sequence[int]) -> "ParamInfo":
         """For a tensor that has taken its place, such as a larger table."""
@@ -92,10 +102,13 @@ class ParamInfo:
             return self
         if len(shape) != len(self.shape):
             return ParamInfo.of_bare(self.name, shape, self.named)
-        turned, earlier = tuple(shape[axis] for axis in self.axes), self.earlier
-        stacked = self.stacked * self.has_whole_stack
-        new = dataclasses.replace(self, shape=shape, canonical_shape=turned, stacked=stacked)
-        return new.formerly(earlier.resized(shape)) if earlier else new
+        return dataclasses.replace(
+            self,
+            shape=shape,
+            canonical_shape=tuple(shape[axis] for axis in self.axes),
+            stacked=self.stacked if self.has_whole_stack else 0,
+            unpinned=self.unpinned and self.unpinned.resized(shape),
+        )
 
     @property
     def stack_shape(self) -> Shape:

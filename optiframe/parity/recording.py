@@ -35,7 +35,6 @@ from optiframe.parity.network import Evaluation, Network, common_dtype, read_bat
 from optiframe.parity.updates import Original, Step, Update
 from optiframe.schedules import Function, Schedule
 from optiframe.spec import Spec
-from optiframe.upgrade import migrations
 
 FORMAT = 1
 KIND = "recording"
@@ -187,7 +186,7 @@ class Recording:
 
     @classmethod
     def _of_header(cls, where: str, header: Mapping[str, Any]) -> "Recording":
-        entries = migrations.portable(header["state"])["params"]
+        entries = header["state"]["params"]
         infos = [fitting.info_of(name, entry) for name, entry in entries.items()]
         view = View(infos, header["backend"], untrained=set(header["untrained"]))
         batch, optimizer = tuple(trees.mapped(lambda x: x, header["batch"])), header["optimizer"]

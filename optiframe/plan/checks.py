@@ -13,7 +13,7 @@ from optiframe.params.infer.words import parts
 from optiframe.params.info import BY_RANK
 from optiframe.params.selectors import matches, nearest
 from optiframe.plan import guesses
-from optiframe.plan.treatment import treatment
+from optiframe.plan.treatment import changed_by_pins, treatment
 from optiframe.spec import Spec, optional
 from optiframe.spec.parameters import Statement
 from optiframe.stages.decay import WeightDecay
@@ -59,6 +59,15 @@ def check_added(
     """For those from `start` on, which have joined later."""
     if advice := guesses.advice(spec, infos[start:], infos, undecayed):
         _warn(advice)
+
+
+def warn_of_pins(spec: Spec, infos: Sequence[ParamInfo]) -> None:
+    if names := changed_by_pins(spec, infos):
+        _warn(
+            f"this state was saved when {listed(names)} had other roles or layouts than today, "
+            "and the run goes on under those. A new optimizer would follow "
+            "optiframe.explain(spec, model)."
+        )
 
 
 def for_stand_ins(spec: Spec, names: Sequence[str]) -> Spec:

@@ -78,8 +78,6 @@ class Sources(NamedTuple):
 class Cohort:
     """Parameters with the same chain and settings. Those of equal count share all scalars."""
 
-    key: str
-    """Format 1 kept the rule's carried scalars under this name."""
     host_group: int
     rule: Rule
     """It and the stages give the structure. Their real numbers may not be those in force."""
@@ -162,16 +160,13 @@ class Plan:
         infos: Sequence[ParamInfo],
         hosts: Sequence[HostGroup] | None = None,
         dtypes: Sequence[Any] = (),
-        earlier: bool = False,
     ) -> None:
-        """`dtypes` are the parameters', which a plan needs if it is to hold state for them.
-
-        With `earlier`, they have the roles and layouts that state of formats 1 and 2 rests on.
-        """
+        """`dtypes` are the parameters'. A plan needs them if it is to hold state."""
         self.spec, self.described, self.stages = spec, list(infos), spec.stages()
-        self._hosts, self._dtypes, self.is_earlier = hosts, dtypes, earlier
-        self.infos = infos = treatment.resolved(spec, infos, earlier)
-        """`described`, with what the spec says of them."""
+        self._hosts, self._dtypes = hosts, dtypes
+        self.is_pinned = any(info.is_pinned for info in infos)
+        self.infos = infos = treatment.resolved(spec, infos)
+        """`described`, with what the spec says of the parameters."""
         self.blocks = {block.prefix: block for block in blocks(spec)}
         self.settings = settings(spec, self.blocks.values())
         self.nominals = {key: setting.nominal for key, setting in self.settings.items()}
@@ -221,7 +216,8 @@ class Plan:
     def of_samples(cls, spec: Spec) -> "Plan":
         """For questions that come before the parameters do: one array of each low rank."""
         infos = [ParamInfo.of_bare(str(rank), (2,) * rank) for rank in range(3)]
-        return cls(spec, infos, earlier=True)  # The spec's `parameters` are not meant for these.
+        # They are pinned, since the spec's `parameters` are not meant for them.
+        return cls(spec, [dataclasses.replace(x, doubts=(), is_pinned=True) for x in infos])
 
     def _stages_of(self, host: HostGroup) -> dict[str, Block]:
         """By key."""
@@ -237,7 +233,6 @@ class Plan:
     ) -> Cohort | None:
         positions = treatment.matching_groups(self.spec, info)
         chosen = treatment.overriding_groups(self.spec, positions)
-        key = str(number) + "".join(f"g{position}" for position in positions)
 
         def path(name: str) -> str:
             return f"groups[{chosen[name]}].{name}" if name in chosen else name
@@ -260,17 +255,17 @@ class Plan:
         by_slice = bool(info.stacked) and reads_whole_tensor(rule, self.stages, info.slice_shape)
         starts = ((name, x.start, x.shape is None) for name, x in slots.items())
         own = {stage.key: stage.for_param(one) for stage in self._selective}
-        if (
-            kind := (key, rule, decay, depth, half, by_slice, *own.values(), *starts)
-        ) in self._made:
+        kind = (number, (*positions,), rule, decay, depth, half, by_slice, *own.values(), *starts)
+        if kind in self._made:
             return self._made[kind]
 
         by_key = {name: block for name, block in of_host.items() if not says(name, False)}
         by_key["weight_decay"] = decay or _NO_DECAY
         every = (own.get(x.key, by_key[x.key].options) for x in STAGES if x.key in by_key)
         stages = tuple(stage for stage in every if stage is not None)
-        factors = [(path("lr_scale"), 1)] * ("lr_scale" in chosen)
-        factors += [("layer_decay.rate", depth)] * (depth > 0)
+        factors = [(path("lr_scale"), 1)] if "lr_scale" in chosen else []
+        if depth > 0:
+            factors.append(("layer_decay.rate", depth))
         sources = Sources(
             source,
             tuple(by_key[stage.key] for stage in _having(stages, "param_scalars")),
@@ -279,7 +274,6 @@ class Plan:
             tuple(probing.passed_on(source.options, one)),
         )
         self._made[kind] = Cohort(
-            f"{rule.name}{key}",
             number,
             rule,
             decay.options if decay else None,
@@ -298,17 +292,14 @@ class Plan:
 
     def check_selectors(self, undecayed: Container[str] = ()) -> None:
         """Refuse patterns that cannot work here. Warn of idle ones, and of guesses that matter."""
-        if not self.is_earlier:
+        if self.is_pinned:
+            checks.warn_of_pins(self.spec, self.infos)
+        else:
             checks.check(self.spec, self.described, self.infos, undecayed)
 
-    def redescribed(self, earlier: bool) -> "Plan":
-        """The plan under the earlier descriptions, or under today's."""
-        return Plan(self.spec, self.described, self._hosts, self._dtypes, earlier)
-
-    @functools.cached_property
-    def changed_since_earlier(self) -> list[str]:
-        """The parameters whose numbers or slots depend on which of the two it is."""
-        return treatment.changed_since_earlier(self.spec, self.described)
+    def redescribed(self, infos: Sequence[ParamInfo]) -> "Plan":
+        """The plan for other descriptions of the same parameters."""
+        return Plan(self.spec, infos, self._hosts, self._dtypes)
 
     def slots(self, index: int) -> dict[str, Slot]:
         """The arrays that one parameter keeps: the rule's, the stages', then the optional ones."""
@@ -318,7 +309,8 @@ class Plan:
             every = _with_stages(of_rule, cohort.stages)
             if cohort.is_sampled and 0 not in self.infos[index].shape:
                 every.append((SAMPLE, Slot(shape=(SAMPLE_LENGTH,))))
-            every += [(REMAINDER, Slot(dtype="int16"))] * bool(cohort.compensated)
+            if cohort.compensated:
+                every.append((REMAINDER, Slot(dtype="int16")))
             names = [*dict(every[len(of_rule) :]), *cohort.first_tallies]
             if clashes := sorted(of_rule.keys() & names):
                 raise SpecError(f"{cohort.rule.name}: the slot names {clashes} are the chain's.")
@@ -404,6 +396,6 @@ def _having(stages: Sequence[Stage], method: str) -> tuple[Stage, ...]:
 
 
 def _with_stages(slots: dict[str, Slot], stages: Sequence[Stage]) -> list[tuple[str, Slot]]:
-    # Keras saves by position, and format 1 has the sum last.
+    # Keras saves slots by position, so the sum of gradients must stay last.
     ordered = sorted(stages, key=lambda stage: stage.key == "accumulate")
     return [*slots.items(), *(item for stage in ordered for item in stage.slots().items())]

@@ -86,15 +86,16 @@ def treatment(spec: Spec, info: ParamInfo) -> Treatment | None:
     )
 
 
-def resolved(spec: Spec, described: Sequence[ParamInfo], earlier: bool = False) -> list[ParamInfo]:
-    """With what the spec says of them. Or as in formats 1 and 2, when a spec had no say."""
-    infos = list(described)
-    if earlier:
-        return [dataclasses.replace(x.earlier or x, name=x.name, doubts=()) for x in infos]
-    infos = [_with_slots_of_rank(spec, info) for info in infos]
+def resolved(spec: Spec, described: Sequence[ParamInfo]) -> list[ParamInfo]:
+    """The descriptions with what the spec says of the parameters, unless they are pinned."""
+    return [info if info.is_pinned else _resolved(spec, info) for info in described]
+
+
+def _resolved(spec: Spec, info: ParamInfo) -> ParamInfo:
+    info = _with_slots_of_rank(spec, info)
     if spec.tensors == "as_stored":
-        infos = [_as_stored(spec, info) for info in infos]
-    return [stated(spec.parameters, info) for info in infos] if spec.parameters else infos
+        info = _as_stored(spec, info)
+    return stated(spec.parameters, info) if spec.parameters else info
 
 
 def _with_slots_of_rank(spec: Spec, info: ParamInfo) -> ParamInfo:
@@ -124,18 +125,8 @@ def _as_stored(spec: Spec, info: ParamInfo) -> ParamInfo:
     )
 
 
-def changed_since_earlier(spec: Spec, described: Sequence[ParamInfo]) -> list[str]:
-    """The parameters whose numbers or slots are others under their earlier descriptions."""
-
-    def told(info: ParamInfo) -> Any:
-        return (
-            info.role,
-            info.axes,
-            info.canonical_shape,
-            info.stacked,
-            info.bare,
-            info.is_statistic,
-        )
+def changed_by_pins(spec: Spec, infos: Sequence[ParamInfo]) -> list[str]:
+    """The names of the parameters whose numbers or slots would differ without their pins."""
 
     def effect(info: ParamInfo) -> Any:
         found = treatment(spec, info)
@@ -143,8 +134,11 @@ def changed_since_earlier(spec: Spec, described: Sequence[ParamInfo]) -> list[st
         has_factors = any(slot.shape is not None for slot in slots)
         return found, has_factors and (info.layout, info.canonical_shape)
 
-    has_say = spec.parameters or spec.tensors == "as_stored"
-    if not has_say and all(told(x) == told(x.earlier or x) for x in described):
-        return []  # An eager optax step asks each time.
-    pairs = zip(resolved(spec, described), resolved(spec, described, True), strict=True)
-    return [now.name for now, old in pairs if told(now) != told(old) and effect(now) != effect(old)]
+    pairs = ((info, _resolved(spec, info.unpinned)) for info in infos if info.unpinned)
+    return [pin.name for pin, free in pairs if differ(pin, free) and effect(pin) != effect(free)]
+
+
+def differ(a: ParamInfo, b: ParamInfo) -> bool:
+    """Whether any spec could treat two descriptions of one parameter differently."""
+    fields = ("role", "axes", "canonical_shape", "stacked", "bare", "is_statistic")
+    return any(getattr(a, field) != getattr(b, field) for field in fields)

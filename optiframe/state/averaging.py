@@ -14,7 +14,6 @@ from optiframe.plan.plan import REMAINDER, SAMPLE_SIZE
 from optiframe.state import life, replacement
 from optiframe.state.constraints import ConstrainedStorage, for_any_dtype
 from optiframe.state.storage import Storage
-from optiframe.step import elementwise
 
 
 def copies(storage: Storage) -> list[Array]:
@@ -67,7 +66,7 @@ def _values(storage: Storage, current: Container[int] = ()) -> Iterator[Array]:
                 replaced = replacement.was_replaced(xp, plan.infos[index], param, slots)
                 slots = slots | replacement.restarted_where(xp, cohort, param, slots, replaced)
             if cohort.rule.keeps_average or "average" not in slots:
-                param = elementwise.exact(xp, cohort, param, slots)
+                param = replacement.exact(xp, cohort, param, slots)
             value = slots.get("average", param)
             if cohort.rule.keeps_average:
                 wide, every = xp.widen(param), settings_of(cohort.host_group)

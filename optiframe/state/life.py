@@ -13,14 +13,13 @@ from optiframe.base import trees
 from optiframe.base.ops import NUMPY, Array, Ops, known
 from optiframe.errors import SpecError, suggestion
 from optiframe.params import ROLES, read_selectors, selects
-from optiframe.plan.plan import IN_A_ROW, ORIGIN, REMAINDER, SAMPLE, STARTED, STEP, Plan
+from optiframe.plan.plan import ORIGIN, REMAINDER, SAMPLE, STARTED, STEP, Plan
 from optiframe.rules import Slots
 from optiframe.rules.base import EstimatingRule
 from optiframe.schedules.clock import INT32_MAX, LIMB
 from optiframe.spec.settings import Values
 from optiframe.state import progress, replacement, written
 from optiframe.state.storage import Storage
-from optiframe.step import elementwise
 
 _WAIT_SECONDS = 60
 """For another thread to leave `averaged()`. It may itself be waiting for this one."""
@@ -273,7 +272,7 @@ def snapshot(storage: Storage) -> Snapshot:
     for index, (cohort, param, unstarted) in enumerate(pairs):
         held = storage.read_slots(index)
         if cohort:  # So that the same history saves the same numbers on every backend.
-            held = held | elementwise.started(storage.xp, cohort, param, held, unstarted)
+            held = held | replacement.started(storage.xp, cohort, param, held, unstarted)
         slots.append({name: storage.to_numpy(held[name]) for name in plan.slots(index)})
     columns = {name: storage.to_numpy(x) for name, x in storage.read_tallies().items()}
     tallies = [
@@ -286,7 +285,6 @@ def snapshot(storage: Storage) -> Snapshot:
 def restore(storage: Storage, saved: Snapshot) -> None:
     """Take over a snapshot that is known to fit the plan."""
     plan, counters, narrow = storage.plan, dict(saved.counters), storage.xp.narrow
-    counters.setdefault(IN_A_ROW, np.zeros(storage.lead, int))  # Formats before 4 lack it.
     for name in ("step", *plan.units):
         split = counters[name] > (-1 if name != "step" else INT32_MAX if narrow else np.inf)
         high = counters[f"{name}_high"] = np.asarray(counters[name] // LIMB * split)

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from optiframe.base.halves import half_of
-from optiframe.base.ops import Array, Ops
+from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.params import ParamInfo
 from optiframe.plan.plan import REMAINDER, SAMPLE, SAMPLE_LENGTH, SAMPLE_SIZE, Cohort
 from optiframe.rules import Slots
@@ -122,6 +122,22 @@ def was_replaced(xp: Ops, info: ParamInfo, param: Array, slots: Slots) -> Array:
     if readable is not None and readable.all() == readable.any():
         return bool(readable.all())
     return flags
+
+
+def exact(xp: Ops, cohort: Cohort, param: Array, slots: Slots) -> Array:
+    """The parameter with its remainder, if it has one."""
+    return cohort.compensated.joined(xp, param, slots[REMAINDER]) if cohort.compensated else param
+
+
+def started(xp: Ops, cohort: Cohort, param: Array, slots: Slots, first: Array) -> Slots:
+    """The copies, taken anew from the weights that a parameter's first update finds.
+
+    Hosts build optimizers before they load weights, and layers may join a run late.
+    """
+    if known_zero(first) or not cohort.copies:
+        return {}
+    wide = xp.widen(exact(xp, cohort, param, slots))
+    return {name: xp.select(first, wide, slots[name]) for name in cohort.copies}
 
 
 def restarted(xp: Ops, cohort: Cohort, param: Array, slots: Slots) -> Slots:

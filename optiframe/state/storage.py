@@ -3,7 +3,7 @@
 import abc
 import functools
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,15 @@ import numpy as np
 from optiframe.base import trees
 from optiframe.base.ops import Array, Ops, to_numpy
 from optiframe.errors import CheckpointError
+from optiframe.params import ParamInfo
 from optiframe.plan.plan import Counters, Plan
 from optiframe.rules import Slots
 from optiframe.state.progress import RateWatch, RunWatch
 from optiframe.state.tallies import Columns
 from optiframe.state.written import Settings, Written
+
+Pin = Callable[[Sequence[ParamInfo]], list[ParamInfo]]
+"""Pins the descriptions of parameters that the saved state did not show."""
 
 
 class Storage(abc.ABC):
@@ -109,9 +113,9 @@ class Storage(abc.ABC):
         rest = self.read_slots(index)[name][(*[slice(None)] * axis, slice(start.shape[axis], None))]
         self.write_slots(index, {name: self.xp.concatenate([start, rest], axis)})
 
-    def redescribe(self, earlier: bool) -> None:
-        """Change to `plan.redescribed(earlier)`. The caller then writes all of the state."""
-        raise CheckpointError("this backend cannot go on under the roles of earlier state")
+    def redescribe(self, infos: Sequence[ParamInfo], pin: Pin | None = None) -> None:
+        """Take other descriptions of the parameters. The caller then writes all of the state."""
+        raise CheckpointError("this backend cannot go on under the roles that the state pins")
 
     def traced_settings(self) -> Written | None:
         """In place of `read_settings`, while Python cannot read them."""
@@ -173,8 +177,8 @@ class ArrayStorage(Storage):
         self.settings: Settings = {}
         self._watch = RateWatch(plan.spec)
 
-    def redescribe(self, earlier: bool) -> None:
-        self.plan = self.plan.redescribed(earlier)
+    def redescribe(self, infos: Sequence[ParamInfo], pin: Pin | None = None) -> None:
+        self.plan = self.plan.redescribed(infos)
         self.state = State.first(self.xp, self.plan, self.read_params(), self.members)
 
     def like(self, new: Array, old: Array) -> Array:

@@ -21,7 +21,7 @@ from optiframe.state.written import Settings, Written, flagged, simplest
 
 TAG, BASIS, VALUE, COMPLEMENT = range(4)
 """The rows. `TAG` hashes the key, and is negative while the column holds the spec's own number.
-`BASIS` hashes the spec's value. Before format 4, both were 0 unless the setting was written."""
+`BASIS` hashes the spec's value."""
 _COLUMNS = 32
 """Or the next multiple that has room."""
 _OTHERS = "an option that is no number"
@@ -39,7 +39,7 @@ def tag(key: str) -> int:
     return _hashes(key)[0]
 
 
-def _any_basis(key: str) -> int:
+def any_basis(key: str) -> int:
     """That of a value which holds under any spec, since the spec's own was not known."""
     return _hashes(key)[1]
 
@@ -85,7 +85,7 @@ def bases(plan: Plan) -> dict[str, int]:
     if plan.spec.is_traced:
         unknown.add(_OTHERS)
     return {
-        key: _any_basis(key) if key in unknown else _basis(json.dumps([key, value]))
+        key: any_basis(key) if key in unknown else _basis(json.dumps([key, value]))
         for key, value in _stated_by(plan).items()
     }
 
@@ -104,9 +104,9 @@ def to_table(plan: Plan, settings: Mapping[str, Any], lead: tuple[int, ...] = ()
 def holds_under(xp: Ops, plan: Plan, table: Array) -> Array:
     """For each of `plan.settings` and each column: it was not made under another value of it."""
     every, found = bases(plan), table[..., BASIS, None, :]
-    pairs = np.array([(every[key], _any_basis(key)) for key in plan.settings])
+    pairs = np.array([(every[key], any_basis(key)) for key in plan.settings])
     own, anyones = (xp.constant(x[:, None], table.dtype, table) for x in pairs.T)
-    return (found == own) | (found == anyones) | (found == 0) | (own == anyones)
+    return (found == own) | (found == anyones) | (own == anyones)
 
 
 def aligned(xp: Ops, plan: Plan, table: Array) -> Array:
@@ -161,7 +161,7 @@ class Statement(NamedTuple):
             if saved is None:
                 if key in self.settings and tag(_OTHERS) in columns:
                     sentences[key] = resuming.sentence(key, "not set", self.settings[key])
-            elif saved[BASIS] == basis or _any_basis(key) in (saved[BASIS], basis):
+            elif saved[BASIS] == basis or any_basis(key) in (saved[BASIS], basis):
                 continue
             elif key in self.settings:
                 sentences[key] = resuming.sentence(key, _was(saved), self.settings[key])

@@ -1,9 +1,7 @@
 """The numbers that each parameter keeps, as a step reads and writes them.
 
 Where Python can read them, parameters with equal ones share one computation of the scalars. Where
-they are traced, a cohort's scalars are computed once, as vectors. Keras and flax restore into the
-arrays that they find and tell nobody, so their states keep format 1's counters and stamp the
-tallies with the run's count. Tallies with another stamp give way to that count.
+they are traced, a cohort's scalars are computed once, as vectors.
 """
 
 import struct
@@ -13,10 +11,16 @@ from typing import Any, Protocol
 import numpy as np
 
 from optiframe.base.ops import Array, Ops, known, to_numpy
+from optiframe.plan.plan import Counters, Plan
 from optiframe.rules import Scalars
+from optiframe.state.progress import updates_done
 
 Columns = dict[str, Array]
 """For each tally, a vector over the parameters. An ensemble adds a leading axis of members."""
+
+STAMP = "as_of"
+"""On Keras and optax, the counter that holds the run's count as of the last write of the tallies.
+People set the run's count directly there, as with `iterations.assign(n)`, and the stamp shows it."""
 
 _CELL = struct.Struct("d")
 
@@ -134,6 +138,23 @@ class Vectors:
         if list(indices) == list(range(x.shape[0])):
             return x
         return self._xp.take(x, self._xp.constant(np.array(indices), self._xp.integer, x))
+
+
+def following_the_run(
+    xp: Ops, plan: Plan, counters: Counters, columns: Columns, follows: Array
+) -> Columns:
+    """`columns`, with the run's count for each parameter where `follows` is true."""
+    done = updates_done(xp, counters)
+    counts: dict[str, tuple[Array, list[int]]] = {}  # All cohorts that keep a count agree on it.
+    for cohort, indices in plan.cohorts.items():
+        for name, value in cohort.counts_after(xp, done).items():
+            counts.setdefault(name, (value, []))[1].extend(indices)
+    columns = dict(columns)
+    for name, (value, indices) in counts.items():
+        old, keeps_it = columns[name], np.isin(np.arange(len(plan.infos)), indices)
+        chosen = follows if keeps_it.all() else follows & xp.constant(keeps_it, None, old)
+        columns[name] = xp.where(chosen, xp.convert(value, old)[..., None], old)
+    return columns
 
 
 def is_vector(value: Array) -> bool:

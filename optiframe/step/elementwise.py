@@ -59,16 +59,11 @@ def moving(xp: Ops, cohort: Cohort, info: ParamInfo, g: Array, applies: Array) -
     return xp.both(applies, xp.logical_not(absent))
 
 
-def exact(xp: Ops, cohort: Cohort, p: Array, s: Slots) -> Array:
-    """The parameter with its remainder, if it has one."""
-    return cohort.compensated.joined(xp, p, s[REMAINDER]) if cohort.compensated else p
-
-
 def begun(xp: Ops, cohort: Cohort, info: ParamInfo, p: Array, s: Slots) -> ParamUpdate:
     """An update that has changed nothing yet."""
     half = cohort.half.name if cohort.half and not cohort.compensated else None
     declared = declared_slots(cohort.rule, info)
-    return ParamUpdate(cohort.rule, declared, exact(xp, cohort, p, s), s, {}, half=half)
+    return ParamUpdate(cohort.rule, declared, replacement.exact(xp, cohort, p, s), s, {}, half=half)
 
 
 def settled(xp: Ops, cohort: Cohort, u: ParamUpdate, p: Array, applies: Array) -> ParamUpdate:
@@ -83,21 +78,10 @@ def settled(xp: Ops, cohort: Cohort, u: ParamUpdate, p: Array, applies: Array) -
     return u
 
 
-def started(xp: Ops, cohort: Cohort, p: Array, s: Slots, first: Array) -> Slots:
-    """The copies, taken anew from the weights that a parameter's first update finds.
-
-    Hosts build optimizers before they load weights, and layers may join a run late.
-    """
-    if known_zero(first) or not cohort.copies:
-        return {}
-    wide = xp.widen(exact(xp, cohort, p, s))
-    return {name: xp.select(first, wide, s[name]) for name in cohort.copies}
-
-
 def fresh_slots(xp: Ops, cohort: Cohort, p: Array, s: Slots, flags: Flags) -> Slots:
     """Those that start anew in this update, if it is the `first` or finds `replaced` weights."""
     new = replacement.restarted_where(xp, cohort, p, s, flags.get("replaced", False))
-    return new | started(xp, cohort, p, s | new, flags.get("first", False))
+    return new | replacement.started(xp, cohort, p, s | new, flags.get("first", False))
 
 
 def descend(
@@ -249,7 +233,7 @@ def _record(plan: Plan, cohort: Cohort, slots: dict[str, Slot]) -> program.Recor
     written = [Written({})] * (cohort.host_group + 1)
     step = StepScalars(NUMPY, plan, plan.first_counters(), written, 1.0, True)
     sample = step.of_params(cohort, cohort.first_tallies)
-    scalars = [*sample.k, *["tensor_norm"] * plan.needs_tensor_norms]
+    scalars = [*sample.k, "tensor_norm"] if plan.needs_tensor_norms else [*sample.k]
     flags = [name for name in sample.flags if name not in ("applies", "first")]
 
     def arithmetic(xp: Ops, arrays: Slots, k: Scalars) -> Callable[[Flags], Slots]:

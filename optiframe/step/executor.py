@@ -1,9 +1,11 @@
 """What runs a step's arithmetic on arrays, and the executor that any array library can use."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from optiframe.base.ops import Array, Ops, known_zero
+import numpy as np
+
+from optiframe.base.ops import Array, Ops, known, known_zero
 from optiframe.plan.plan import SAMPLE, Cohort, Plan
 from optiframe.rules import Scalars, Slots
 from optiframe.stages.base import Flags
@@ -133,15 +135,17 @@ class ArrayExecutor:
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
         flags = dict(scalars.flags)
         self.start(cohort, indices, flags.pop("first", False), flags["applies"])
-        xp, cast = self.xp, {}  # Casting once for each dtype keeps a traced step small.
+        by_dtype: dict[Any, ScalarRows] = {}
         for position, index in enumerate(indices):
-            if (dtype := self.params[index].dtype) not in cast:
-                like = xp.widen(xp.constant(0.0, dtype, self.params[index]))
-                cast[dtype] = {name: xp.cast(x, like) for name, x in scalars.k.items()}
-            k, flags_here = _picked(cast[dtype], position), _picked(flags, position)
-            self.update_one(self.xp, cohort, index, k, flags_here)
+            if (dtype := self.params[index].dtype) not in by_dtype:
+                like = self.xp.widen(self.xp.constant(0.0, dtype, self.params[index]))
+                by_dtype[dtype] = ScalarRows(self.xp, scalars.k, flags, like)
+            self.update_at(cohort, index, by_dtype[dtype], position)
             if index in self._found:
-                self._take_sample(index, flags_here["applies"])
+                self._take_sample(index, _at(flags["applies"], position))
+
+    def update_at(self, cohort: Cohort, index: int, rows: "ScalarRows", position: int) -> None:
+        self.update_one(self.xp, cohort, index, *rows.at(position))
 
     def update_one(self, xp: Ops, cohort: Cohort, index: int, k: Scalars, flags: Flags) -> None:
         g, info, k = self.grads[index], self.plan.infos[index], self.with_norm(k, index)
@@ -234,6 +238,43 @@ class ArrayExecutor:
         for index in indices:
             total = self.slot(slot, index)
             self.write(index, None, {slot: self.xp.where(due, self.xp.full(None, 0, total), total)})
+
+
+class ScalarRows:
+    """The scalars and flags of some parameters of a cohort, in the dtype of their arithmetic.
+
+    For XLA, all that is traced goes into one matrix with a row for each parameter. Each update then
+    reads its row at an index that the compiler does not know. So the updates of equal shapes are
+    the same code and are compiled once, and none of them repeats the work on the scalars.
+    """
+
+    def __init__(self, xp: Ops, k: Scalars, flags: Flags, like: Array) -> None:
+        self._xp, self._flags = xp, flags
+        self._k = {name: xp.cast(x, like) for name, x in k.items()}
+        self._traced = [[n for n, x in each.items() if not known(x)] for each in (k, flags)]
+        columns = [self._k[name] for name in self._traced[0]]
+        columns += [xp.cast(flags[name], like) for name in self._traced[1]] if xp.fuses else []
+        self.matrix: Array = None
+        if xp.fuses and columns:
+            count = max((x.shape[0] for x in columns if is_vector(x)), default=1)
+            columns = [xp.lib.broadcast_to(x, (count,)) for x in columns]
+            self.matrix = xp.lib.stack(columns, -1)
+
+    def at(self, position: int) -> tuple[Scalars, Flags]:
+        if self.matrix is None:
+            return _picked(self._k, position), _picked(self._flags, position)
+        return self.read(self.matrix, self.index(position))
+
+    def index(self, position: int) -> Array:
+        """A pair, since XLA would copy a single constant into the code that reads it."""
+        row = min(position, self.matrix.shape[0] - 1)
+        return self._xp.constant(np.array([row, row], np.int32), None)
+
+    def read(self, matrix: Array, index: Array) -> tuple[Scalars, Flags]:
+        values = iter(self._xp.unstack(self._xp.row(matrix, index)))
+        k = {name: next(values) for name in self._traced[0]}
+        flags = {name: next(values) > 0 for name in self._traced[1]}
+        return self._k | k, self._flags | flags
 
 
 def _at(value: Array, position: int) -> Array:

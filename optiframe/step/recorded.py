@@ -62,7 +62,7 @@ def record_start(cohort: Cohort, of_update: Recording) -> Recording | None:
     """What a first update does beforehand, on the same arrays. None if it does nothing."""
 
     def arithmetic(xp: Ops, arrays: Scalars, k: Scalars) -> Any:
-        return lambda _: elementwise.started(xp, cohort, arrays[elementwise.PARAM], arrays, True)
+        return lambda _: replacement.started(xp, cohort, arrays[elementwise.PARAM], arrays, True)
 
     return record(arithmetic, of_update.arrays, (), ()) if cohort.copies else None
 

@@ -12,12 +12,11 @@ from optiframe.backend import Attached
 from optiframe.backend.driver import Surroundings
 from optiframe.base import interrupts
 from optiframe.state.storage import ArrayStorage
-from optiframe.upgrade import migrations
 from optiframe_jax import optimizer as transformation
-from optiframe_jax.describe import name_of, named_leaves
-from optiframe_jax.driver import JaxDriver
+from optiframe_jax.describe import describe, name_of, named_leaves
+from optiframe_jax.driver import JaxDriver, trainable
 from optiframe_jax.state import find_state, packing, restoring, settings, untrained
-from optiframe_jax.state.packing import OptiframeState
+from optiframe_jax.state.layout import OptiframeState, tally_key
 
 
 def attach(optimizer: Any, model: Any, state: Any) -> Attached:
@@ -35,10 +34,10 @@ def attach(optimizer: Any, model: Any, state: Any) -> Attached:
     nnx: Any = sys.modules.get("flax.nnx")
     if is_nnx := isinstance(model, getattr(nnx, "Module", ())):
         params = nnx.clone(model)  # The model changes only together with the state.
-    driver = JaxDriver(optimizer.spec, params, None, None, checked=True)
+    infos = old.slots.described(describe(trainable(params)))
+    driver = JaxDriver(optimizer.spec, params, None, infos, checked=True)
     driver.beside, storage = dict(model) if is_among_variables else {}, driver.storage
-    if was_earlier := migrations.needs_earlier_roles(driver.plan, packing.is_unmarked(old)):
-        storage.redescribe(True)
+    was_pinned = driver.plan.is_pinned
     _take_over(storage, old)
     storage.watch.units = optimizer.run_watch.units  # It knows of an `advance` by 0.
     driver.surroundings, prefix = _surroundings(state)
@@ -50,9 +49,9 @@ def attach(optimizer: Any, model: Any, state: Any) -> Attached:
             return settings.replaced(storage.plan, new, storage.settings)
 
         room = state
-        if storage.plan.is_earlier != was_earlier:
+        if storage.plan.is_pinned != was_pinned:
             room = find_state.reshaped(lambda node: _with_room(storage, node), state)
-            optimizer.told.add((find_state.names_in(old), storage.plan.is_earlier))
+            optimizer.told.add((find_state.names_in(old), storage.plan.is_pinned))
         loaded = driver.params
         if is_among_variables:
             loaded = type(model)(driver.beside | {"params": loaded})
@@ -114,7 +113,7 @@ def _update_variables(nnx: Any, state: Any, new: Any) -> None:
         return jax.tree.leaves(tree, lambda x: isinstance(x, nnx.Variable))
 
     if isinstance(state, nnx.Optimizer) and jax.tree.structure(state) != jax.tree.structure(new):
-        state.opt_state = new.opt_state  # The roles of earlier state need other slots.
+        state.opt_state = new.opt_state  # Pinned roles may need other slots.
     if jax.tree.structure(state) == jax.tree.structure(new):
         for old, loaded in zip(variables(state), variables(new), strict=True):
             if isinstance(old, nnx.Variable):
@@ -132,16 +131,13 @@ def _take_over(storage: ArrayStorage, old: OptiframeState) -> None:
     plan = storage.plan
     held, names = packing.unpack(plan, old), {info.name for info in plan.infos}
     shapes = [jax.tree.map(np.shape, x) for x in (held, storage.state)]
-    if shapes[0] != shapes[1] or not names.issuperset(packing.by_name(old)):
+    if shapes[0] != shapes[1] or not names.issuperset(old.slots):
         raise ValueError("the state was made for other parameters or another spec")
     storage.state, storage.settings = held, settings.readable(plan, old)
 
 
 def _with_room(storage: ArrayStorage, old: OptiframeState) -> OptiframeState:
-    if isinstance(old.slots, dict):
-        raise ValueError(settings.NEEDS_FORMAT_2)
     plan, state = storage.plan, storage.state
     slots = {info.name: held for info, held in zip(plan.infos, state.slots, strict=True)}
-    new = old._replace(slots=restoring.with_room_for(old.slots, slots, migrations.is_marked(plan)))
-    counters = migrations.split_counters(plan, state.counters, state.tallies)[0]
-    return OptiframeState(*restoring.with_counters(new, counters))
+    tallies = {tally_key(name): column for name, column in state.tallies.items()}
+    return restoring.with_room(old, slots, tallies, tuple(plan.infos) if plan.is_pinned else ())

@@ -5,18 +5,17 @@ from typing import Any
 
 import jax
 
-from optiframe_jax.state.layout import ParamStates
-from optiframe_jax.state.packing import OptiframeState
+from optiframe_jax.state.layout import OptiframeState, require_whole
 
 Names = tuple[str, ...]
-"""Of the parameters that a state is for, sorted."""
+"""The sorted names of the parameters that a state is for."""
 
 
-def _is_ours(node: Any) -> bool:
+def is_ours(node: Any) -> bool:
     return isinstance(node, OptiframeState)
 
 
-def _unwrapped(node: OptiframeState) -> OptiframeState:
+def unwrapped(node: OptiframeState) -> OptiframeState:
     """nnx.Optimizer wraps each array in a Variable."""
 
     def is_array(x: Any) -> bool:  # Equinox's norm layers have a shape too.
@@ -27,20 +26,28 @@ def _unwrapped(node: OptiframeState) -> OptiframeState:
     return plain
 
 
+def wrapped_like(old: OptiframeState, new: OptiframeState) -> OptiframeState:
+    """The inverse of `unwrapped`."""
+    wrapped: OptiframeState = jax.tree.structure(old).unflatten(jax.tree.leaves(new))
+    return wrapped
+
+
 def names_in(node: OptiframeState) -> Names:
-    return tuple(node.slots.names if isinstance(node.slots, ParamStates) else sorted(node.slots))
+    return tuple(node.slots.names)
 
 
 def _chosen(state: Any, own: Collection[Names] | None) -> list[OptiframeState]:
     """Of several, a transformation's own are those for parameters that it has been given."""
-    found = list(filter(_is_ours, jax.tree.leaves(state, is_leaf=_is_ours)))
+    found = list(filter(is_ours, jax.tree.leaves(state, is_leaf=is_ours)))
     chosen = found
     if own is not None and len(found) > 1:
         chosen = [node for node in found if names_in(node) in own]
         names = [name for node in chosen for name in names_in(node)]
         chosen = chosen if len(set(names)) == len(names) else []
     if not chosen:
-        advice = ", and cannot tell which is this one's: pass that part of the state" * bool(found)
+        advice = ". For a saved state, call tx.migrate(restored, fresh) first"
+        if found:
+            advice = ", and cannot tell which is this one's: pass that part of the state"
         raise ValueError(
             f"expected the state of one optiframe transformation, found {len(found)}{advice}"
         )
@@ -48,24 +55,27 @@ def _chosen(state: Any, own: Collection[Names] | None) -> list[OptiframeState]:
 
 
 def find(state: Any, own: Collection[Names] | None) -> list[OptiframeState]:
-    """Those for the parameters in `own`, or all for None."""
-    return list(map(_unwrapped, _chosen(state, own)))
+    """The states in `state` that are for the parameters in `own`. None stands for all."""
+    return list(map(_checked, _chosen(state, own)))
+
+
+def _checked(node: OptiframeState) -> OptiframeState:
+    require_whole(plain := unwrapped(node))
+    return plain
 
 
 def reshaped(function: Callable[[OptiframeState], OptiframeState], state: Any) -> Any:
-    """`state` with `function` of each, which gets and gives its arrays as they are wrapped."""
-    return jax.tree.map(lambda x: function(x) if _is_ours(x) else x, state, is_leaf=_is_ours)
+    """Apply `function` to each of our states in `state`. It may change their structure."""
+    return jax.tree.map(lambda x: function(x) if is_ours(x) else x, state, is_leaf=is_ours)
 
 
 def mapped(
     function: Callable[[OptiframeState], OptiframeState], state: Any, own: Collection[Names] | None
 ) -> Any:
-    """`state` with `function` of each that `find` finds."""
+    """Apply `function` to each state that `find` finds. It must keep their structure."""
     chosen = set(map(id, _chosen(state, own)))
 
     def changed(node: Any) -> Any:
-        if id(node) not in chosen:
-            return node
-        return jax.tree.structure(node).unflatten(jax.tree.leaves(function(_unwrapped(node))))
+        return wrapped_like(node, function(_checked(node))) if id(node) in chosen else node
 
-    return jax.tree.map(changed, state, is_leaf=_is_ours)
+    return jax.tree.map(changed, state, is_leaf=is_ours)

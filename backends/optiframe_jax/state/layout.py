@@ -1,131 +1,183 @@
-"""What each parameter keeps in an optax state."""
+"""The tree that an optax transformation of ours has as its state."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from optiframe.base.ops import Array
-from optiframe.plan.plan import IN_A_ROW, REMAINDER, SEEN, SUM
+from optiframe.base.versions import STATE_FORMAT
+from optiframe.errors import CheckpointError
+from optiframe.params import ParamInfo
+from optiframe.plan.plan import IN_A_ROW, REMAINDER, Counters
 from optiframe.rules import Slots
+from optiframe.spec import Spec
+from optiframe.state.storage import Pin
 from optiframe.state.table import BASIS
+from optiframe.state.tallies import STAMP, Columns
 from optiframe_jax.describe import name_of, named_leaves
 
-TABLE = "written_settings"
-SKIPS = f"{IN_A_ROW}__older_states_need_tx_migrate"
-"""The key of that counter. orbax refuses an older state by listing it, so it names the remedy."""
+WHOLE = f"format_{STATE_FORMAT}__older_states_need_tx_migrate"
+"""The key of the whole-numbered counters, which gives the state its version. orbax refuses an older
+state by listing the keys that it lacks, so this key names the remedy."""
+REAL = "reals"
+PACKED = {WHOLE: ("step_high", "skipped", IN_A_ROW, STAMP), REAL: ("last_lr", "grad_norm")}
+"""These counters share vectors, since each array adds to the time of a compiled call. The first
+vector of a pinned state has one more element, so that no restore can miss the pins."""
+
+NEEDS_MIGRATE = (
+    "this optax state was saved in an earlier format or with pinned roles, and has not been "
+    "restored whole. Restore it without a target, and call tx.migrate(restored, fresh) with a new "
+    "state."
+)
 
 unpickled_specs: set[bytes] = set()
 """The `spec_mark` of each state that this process has unpickled."""
 
 
 def spec_mark(table: Array) -> bytes:
-    """It is equal for tables that were made under one spec."""
+    """Bytes that are equal for tables that were made under one spec."""
     return np.asarray(table, np.float32).reshape(-1, *table.shape[-2:])[0, BASIS].tobytes()
 
 
 def tally_key(name: str) -> str:
-    """Unlike any counter's, since `optax.tree.get` looks for a key at every depth."""
+    """It differs from every counter's key, since `optax.tree.get` searches at every depth."""
     return f"tally_{name}"
 
 
-@jax.tree_util.register_pytree_with_keys_class
-class ParamStates(Mapping[str, Slots]):
-    """It reads as {parameter's name: {slot: array}}, and follows assignments to those dicts."""
+class Origin:
+    """What `init` knew, which a restore into the state needs. flax gives a restore nothing else.
 
-    def __init__(
-        self, trees: dict[str, Any], others: dict[str, Slots], tallies: dict[str, Array]
-    ) -> None:
-        self.trees = trees
-        """For each slot that is shaped like its parameter, a tree shaped like the parameters."""
-        self.others = others
-        """For every parameter, by name, its slots of other shapes, and its remainder."""
-        self.tallies = tallies
-        """Vectors over the sorted names, `migrations.ADDED_COUNTERS`, and the settings' `TABLE`."""
-        self._lent: dict[str, tuple[Slots, Slots]] = {}  # Each dict given out, and how it was.
+    All origins are equal, so that states of one structure can be stacked and compared.
+    """
 
-    def fields(self) -> dict[str, Any]:
-        """All that there is, with the assignments so far."""
-        edits = {
-            name: changed
-            for name, (lent, was) in self._lent.items()
-            if (changed := {slot: x for slot, x in lent.items() if x is not was.get(slot)})
-        }
-        for name, changed in edits.items():
-            self._lent[name][1].update(changed)
-        if edits:
-            new = self.with_slots(edits)
-            self.trees, self.others = new.trees, new.others
-        return {"trees": self.trees, "others": self.others, "tallies": self.tallies}
+    def __init__(self, spec: Spec | None = None, infos: Sequence[ParamInfo] = ()) -> None:
+        self.spec, self.infos = spec, infos
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
-        return [(jax.tree_util.GetAttrKey(name), x) for name, x in self.fields().items()], None
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Origin)
 
-    def tree_flatten(self) -> tuple[list[Any], None]:
-        return list(self.fields().values()), None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, fields: Any) -> "ParamStates":
-        return cls(*fields)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ParamStates, tuple(self.fields().values()), True
-
-    def __setstate__(self, _: bool) -> None:
-        table = self.tallies.get(TABLE) if isinstance(self.tallies, dict) else None
-        if isinstance(table, (jax.Array, np.ndarray)) and not isinstance(table, jax.core.Tracer):
-            unpickled_specs.add(spec_mark(table))
+    def __hash__(self) -> int:
+        return 0
 
     def __repr__(self) -> str:
-        return f"ParamStates({self.fields()})"
+        return "Origin()"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Origin, ()  # A spec may hold functions that cannot be pickled.
+
+    def __deepcopy__(self, memo: Any) -> "Origin":
+        return self
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(eq=False)
+class ParamStates(Mapping[str, Mapping[str, Array]]):
+    """What the parameters keep. `states[name][slot]` reads one array."""
+
+    trees: dict[str, Any]
+    """For each slot that is shaped like its parameter, a tree shaped like the parameters."""
+    others: dict[str, Slots]
+    """For every parameter, by name, its slots of other shapes and its remainder."""
+    tallies: Columns
+    """By `tally_key`, vectors over the sorted names."""
+    pins: tuple[ParamInfo, ...] | Pin = dataclasses.field(default=(), metadata={"static": True})
+    """The pinned descriptions. A pickle that did not show the shapes has a function instead."""
+    origin: Origin = dataclasses.field(default=Origin(), metadata={"static": True})
 
     @property
     def names(self) -> list[str]:
         return sorted(self.others) if isinstance(self.others, Mapping) else []
 
+    def described(self, infos: Sequence[ParamInfo]) -> list[ParamInfo]:
+        """`infos`, with the pinned descriptions in their places."""
+        if callable(self.pins):
+            return self.pins(infos)
+        pins = {info.name: info for info in self.pins}
+        return [pins.get(info.name, info) for info in infos]
+
     def by_name(self) -> dict[str, Slots]:
-        """As format 1 held them."""
-        others = self.fields()["others"]
-        slots = {name: dict(others[name]) for name in self.names}
+        """The slots of each parameter that has any."""
+        slots = {name: dict(self.others[name]) for name in self.names}
         for found in slots.values():
-            if REMAINDER in found:
+            if REMAINDER in found:  # It may be in one of flax's boxes.
                 (found[REMAINDER],) = jax.tree.leaves(found[REMAINDER]) or [found[REMAINDER]]
         for slot, tree in self.trees.items():
             for name, leaf in named_leaves(tree).items():
                 slots[name][slot] = leaf
-        for position, found in enumerate(slots.values()):
-            if SUM in found:
-                found[SEEN] = jax.tree.leaves(self.tallies[tally_key(SEEN)])[0][..., position]
         return {name: found for name, found in slots.items() if found}
 
     def with_slots(self, slots: Mapping[str, Slots]) -> "ParamStates":
+        """A copy with new values for some of the slots that it has."""
+
         def new(name: str, slot: str, old: Array) -> Array:
             return slots.get(name, {}).get(slot, old)
 
         trees = {
             slot: jax.tree.map_with_path(lambda at, x, slot=slot: new(name_of(at), slot, x), tree)
-            for slot, tree in self.fields()["trees"].items()
+            for slot, tree in self.trees.items()
         }
         others = {
             n: {s: jax.tree.map(functools.partial(new, n, s), x) for s, x in self.others[n].items()}
             for n in self.names
         }
-        return ParamStates(trees, others if self.names else self.others, self.tallies)
+        return dataclasses.replace(self, trees=trees, others=others or self.others)
 
-    def __getitem__(self, name: str) -> Slots:
-        now = self.by_name()[name]
-        lent, was = self._lent.setdefault(name, ({}, {}))
-        lent.update(now)
-        was.update(now)
-        return lent
-
-    def __setitem__(self, name: str, slots: Slots) -> None:
-        self[name].update(slots)
+    def __getitem__(self, name: str) -> Mapping[str, Array]:
+        return types.MappingProxyType(self.by_name()[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.by_name())
 
     def __len__(self) -> int:
         return len(self.by_name())
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class OptiframeState:
+    """The state of one transformation. flax allows no hook for restoring a named tuple."""
+
+    counters: Counters
+    """`step`, the `PACKED` vectors, and those that only some specs have."""
+    slots: ParamStates
+    lr: Array
+    """The table of the rate and the other written settings. Earlier formats had one number under
+    this name, so a partial restore of one of those shows in the shape."""
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        if isinstance(self.lr, (jax.Array, np.ndarray)) and not isinstance(
+            self.lr, jax.core.Tracer
+        ):
+            unpickled_specs.add(spec_mark(self.lr))
+
+
+class Arrays(NamedTuple):
+    """A state's arrays by their names alone, as a file gives them."""
+
+    counters: Counters
+    slots: dict[str, Slots]
+    tallies: Columns
+    lr: Array
+
+
+def is_pinned(counters: Counters) -> bool:
+    return bool(np.shape(counters[WHOLE])[-1] > len(PACKED[WHOLE]))
+
+
+def require_whole(state: Any) -> None:
+    """Refuse a state of an earlier format, and one that a restore has filled only in part."""
+    if not (isinstance(state, OptiframeState) and isinstance(state.slots, ParamStates)):
+        raise CheckpointError(
+            f"expected this transformation's state, got a {type(state).__name__}. For one that was "
+            "restored without a target or saved in an earlier format, call "
+            "tx.migrate(restored, fresh) with a new state."
+        )
+    has_table = np.ndim(state.lr) == np.ndim(state.counters["step"]) + 2
+    if not has_table or is_pinned(state.counters) != bool(state.slots.pins):
+        raise CheckpointError(NEEDS_MIGRATE)

@@ -1,8 +1,8 @@
-"""Filling a fresh optax state from one that flax or orbax saved, in any format."""
+"""Fills a fresh optax state from one that flax or orbax saved, in any format."""
 
-import collections
 import contextlib
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -12,165 +12,200 @@ import optax
 
 from optiframe.base.ops import Array
 from optiframe.errors import CheckpointError
-from optiframe.plan.plan import OPTIONAL_SLOTS, SEEN
+from optiframe.plan.plan import OPTIONAL_SLOTS, STEP, Plan
 from optiframe.rules import Slots
 from optiframe.state.table import require_same_meaning
-from optiframe.upgrade.migrations import TODAYS_ROLES
+from optiframe.state.tallies import STAMP, Columns
+from optiframe_jax import upgrade
 from optiframe_jax.describe import name_of, named_leaves
 from optiframe_jax.ops import like
-from optiframe_jax.state.layout import SKIPS, TABLE, ParamStates, tally_key
+from optiframe_jax.state import find_state, layout, packing
+from optiframe_jax.state.layout import WHOLE, Arrays, OptiframeState, ParamStates, tally_key
+
+Place = Callable[[Array, Array], Array]
+"""Makes a saved array into what takes the place of a fresh one."""
 
 
-def with_room_for(fresh: ParamStates, slots: Mapping[str, Slots], is_marked: bool) -> ParamStates:
-    """With these slots in place of its own, as a state under other roles has them.
+def migrate(saved: Any, fresh: Any) -> Any:
+    """`fresh`, which may be any tree, with the values that `saved` has under the same names."""
+    arrays = named_leaves(saved)
 
-    The remainders and samples stay, since a run can go on with or without them.
-    """
+    def filled(path: Any, node: Any) -> Any:
+        if isinstance(node, OptiframeState):
+            return _restored(node, _under(arrays, f"{name_of(path)}/" if path else ""), like)
+        name = name_of(path)
+        found = arrays.get(name, arrays.get(f"{name}/value"))  # NNX saves the second.
+        if found is None or np.shape(found) != np.shape(node):
+            raise _lacks(name, node)
+        return like(found, node)
 
-    def in_tree(slot: str, path: Any) -> Any:
-        found = slots.get(name_of(path), {}).get(slot)
-        return optax.MaskedNode() if found is None else jnp.asarray(found)
-
-    def is_masked(node: Any) -> bool:
-        return isinstance(node, optax.MaskedNode)
-
-    fields = fresh.fields()
-    trees = {
-        slot: jax.tree.map_with_path(lambda at, _, x=slot: in_tree(x, at), tree, is_leaf=is_masked)
-        for slot, tree in fields["trees"].items()
-    }
-    elsewhere, others = {*trees, SEEN, *OPTIONAL_SLOTS}, {}
-    for name, held in fields["others"].items():
-        new = {n: _boxed(fresh, x) for n, x in slots.get(name, {}).items() if n not in elsewhere}
-        others[name] = new | {n: x for n, x in held.items() if n in OPTIONAL_SLOTS}
-    tallies = {name: x for name, x in fresh.tallies.items() if name != TODAYS_ROLES}
-    mark = {TODAYS_ROLES: _boxed(fresh, np.int32(0))} if is_marked else {}
-    return ParamStates(trees, others, tallies | mark)
+    return jax.tree.map_with_path(filled, fresh, is_leaf=find_state.is_ours)
 
 
-def with_counters(state: Any, counters: Mapping[str, Array]) -> Any:
-    """What format 1 kept for each cohort is among them, and the roles decide the cohorts."""
-    kept = {name: x for name, x in state.counters.items() if "@" not in name}
-    new = {name: _boxed(state.slots, x) for name, x in counters.items() if "@" in name}
-    return state._replace(counters=kept | new)
-
-
-def _boxed(fresh: ParamStates, array: Any) -> Any:
-    """`nnx.Optimizer` wraps each array."""
-    return jax.tree.structure(fresh.tallies["as_of"]).unflatten([jnp.asarray(array)])
+def _lacks(name: str, fresh: Array) -> CheckpointError:
+    return CheckpointError(f"the saved state has no {name} of shape {np.shape(fresh)}")
 
 
 def _under(arrays: Mapping[str, Array], start: str) -> dict[str, Array]:
-    """NNX and linen save a boxed array under `value`."""
-    found = {name.removeprefix(start): x for name, x in arrays.items() if name.startswith(start)}
-    return found | {name.removesuffix("/value"): x for name, x in found.items()}
+    return {name.removeprefix(start): x for name, x in arrays.items() if name.startswith(start)}
 
 
-def _fitted(fresh: ParamStates, saved: Mapping[str, Array]) -> ParamStates:
-    """With room for the arrays of a saved `ParamStates`, if it rests on the other roles."""
-    is_marked, is_format_1 = f"tallies/{TODAYS_ROLES}" in saved, "tallies/as_of" not in saved
-    if is_marked == (TODAYS_ROLES in fresh.tallies):
-        return fresh
-    slots: dict[str, Slots] = {name: {} for name in fresh.names}
-    for key, array in saved.items():
-        if key.startswith("trees/") and not is_format_1:
-            _, slot, name = key.split("/", 2)
-        else:
-            name, _, slot = (key if is_format_1 else key.removeprefix("others/")).rpartition("/")
-        if name in slots and slot != "value":
-            slots[name][slot] = array
-    return with_room_for(fresh, slots, is_marked)
+def _read(arrays: Mapping[str, Array], names: Collection[str]) -> Arrays:
+    """Sort a saved state's arrays. NNX and linen save a boxed array under a further `value`."""
+    plain = {key.removesuffix("/value"): x for key, x in arrays.items()}
+    if "lr" not in plain or "counters/step" not in plain:
+        raise CheckpointError("the saved state has no state of an optiframe transformation here")
+    has_trees = f"counters/{WHOLE}" in plain or f"slots/tallies/{STAMP}" in plain
+    slots: dict[str, Slots] = {}
+    for key, array in _under(plain, "slots/others/" if has_trees else "slots/").items():
+        name, _, slot = key.rpartition("/")
+        slots.setdefault(name, {})[slot] = array
+    for key, array in _under(arrays, "slots/trees/").items() if has_trees else ():
+        slot, _, name = key.partition("/")
+        name = name if name in names else name.removesuffix("value").rstrip("/") or name_of(())
+        slots.setdefault(name, {})[slot] = array
+    tallies = _under(plain, "slots/tallies/") if has_trees else {}
+    return Arrays(_under(plain, "counters/"), slots, tallies, plain["lr"])
 
 
-def _from_format_1(fresh: ParamStates, saved: Mapping[str, Slots]) -> ParamStates:
-    ours, theirs = ({n: set(x) for n, x in slots.items()} for slots in (fresh.by_name(), saved))
-    unlike = {name: ours.get(name, set()) ^ theirs.get(name, set()) for name in ours | theirs}
-    if differing := sorted(name for name, slots in unlike.items() if slots - {*OPTIONAL_SLOTS}):
-        raise CheckpointError(f"the saved slots of {differing} do not fit this optimizer")
-    new = {"as_of": -jnp.ones_like(jax.tree.leaves(fresh.tallies["as_of"])[0])}
-    if tally_key(SEEN) in fresh.tallies:
-        seen = (jax.tree.leaves(saved.get(name, {}).get(SEEN, 0.0))[0] for name in fresh.names)
-        new[tally_key(SEEN)] = jnp.stack(jnp.broadcast_arrays(*seen), -1)
-    tallies = {n: jax.tree.map(lambda x, n=n: like(new[n], x), fresh.tallies[n]) for n in new}
-    arrays = jax.tree.map(
-        lambda x: jax.tree.leaves(x)[0], dict(saved), is_leaf=lambda x: hasattr(x, "shape")
-    )
-    filled = fresh.with_slots(arrays)
-    return ParamStates(filled.trees, filled.others, fresh.tallies | tallies)
+def _restored(fresh: OptiframeState, arrays: Mapping[str, Array], place: Place) -> OptiframeState:
+    origin, names = fresh.slots.origin, fresh.slots.names
+    saved = _read(arrays, names)
+    is_todays = WHOLE in saved.counters
+    if is_todays and np.ndim(saved.lr) < np.ndim(saved.counters["step"]) + 2:
+        raise CheckpointError(layout.NEEDS_MIGRATE)
+    pins: Any = ()
+    if layout.is_pinned(saved.counters) if is_todays else upgrade.needs_pins(saved):
+        pins = fresh.slots.pins or upgrade.pins(origin.spec, origin.infos)
+    if not is_todays:
+        infos = dataclasses.replace(fresh.slots, pins=pins).described(origin.infos)
+        plan = origin.spec and Plan(origin.spec, sorted(infos, key=lambda info: info.name))
+        saved = upgrade.arrays(saved, names, plan)
+    if not is_todays or layout.is_pinned(saved.counters) != bool(pins):
+        saved = saved._replace(counters=packing.flagged(saved.counters, bool(pins)))
+    if pins != fresh.slots.pins:
+        fresh = with_room(fresh, saved.slots, saved.tallies, pins)
+    return _filled(fresh, saved, place)
+
+
+def _filled(fresh: OptiframeState, saved: Arrays, place: Place) -> OptiframeState:
+    plain, lead = find_state.unwrapped(fresh), np.shape(saved.counters["step"])
+    rank, ours = np.ndim(plain.counters["step"]), plain.slots.by_name()
+
+    def fitted(name: str, found: Array, old: Array) -> Array:
+        """A stack of states may be restored into a single one, as flax allows."""
+        if found is None or np.shape(found) != lead + np.shape(old)[rank:]:
+            raise _lacks(name, old)
+        return place(found, old)
+
+    slots: dict[str, Slots] = {}
+    for name in sorted(ours.keys() | saved.slots.keys()):
+        held, found = ours.get(name, {}), saved.slots.get(name, {})
+        if (held.keys() ^ found.keys()) - {*OPTIONAL_SLOTS}:
+            raise CheckpointError(
+                f"the saved slots of {name} are {sorted(found)}, which do not fit this "
+                f"optimizer's {sorted(held)}"
+            )
+        slots[name] = {
+            slot: fitted(f"{slot} of {name}", found[slot], x)
+            if slot in found
+            else place(np.zeros(lead + np.shape(x)[rank:], x.dtype), x)
+            for slot, x in held.items()
+        }
+    states, tallies = plain.slots.with_slots(slots), _for_all_names(saved, plain.slots.names)
+    states.tallies = {key: fitted(key, tallies.get(key), x) for key, x in states.tallies.items()}
+    counters = {key: fitted(key, saved.counters.get(key), x) for key, x in plain.counters.items()}
+    table = fitted("table of settings", _checked_table(saved.lr, plain.lr), plain.lr)
+    return find_state.wrapped_like(fresh, OptiframeState(counters, states, table))
+
+
+def _for_all_names(saved: Arrays, names: list[str]) -> Columns:
+    """A state may have tallies only for the parameters with slots. The others follow the run."""
+    known = sorted(saved.slots)
+    if len(known) == len(names) or any(
+        np.shape(x)[-1] > len(known) for x in saved.tallies.values()
+    ):
+        return saved.tallies
+    counts = np.repeat(np.asarray(saved.counters["step"])[..., None], len(names), -1)
+    columns = {tally_key(STEP): counts}
+    for key, column in saved.tallies.items():
+        whole = columns.setdefault(key, np.zeros(counts.shape, column.dtype))
+        whole[..., [names.index(name) for name in known]] = column
+    return columns
 
 
 def _checked_table(saved: Array, fresh: Any) -> Array:
     """The saved table of settings, with as much room as the fresh one."""
-    if isinstance(fresh, (jax.Array, np.ndarray)) and getattr(fresh, "is_fully_addressable", True):
+    if all(_is_readable(x) for x in (saved, fresh)):
         require_same_meaning(np.asarray(saved), np.asarray(fresh))
     if (missing := fresh.shape[-1] - saved.shape[-1]) <= 0:
         return saved
     return np.pad(saved, [*[(0, 0)] * (saved.ndim - 1), (0, missing)])
 
 
-def migrate(saved: Any, fresh: Any) -> Any:
-    """`fresh` with the values that `saved` has under the same names, in any format."""
+def _is_readable(x: Any) -> bool:
+    is_concrete = isinstance(x, (jax.Array, np.ndarray)) and not isinstance(x, jax.core.Tracer)
+    return is_concrete and getattr(x, "is_fully_addressable", True)
 
-    def ours(node: Any) -> bool:
-        return isinstance(node, ParamStates)
 
-    def fill(path: Any, leaf: Array) -> Array:
-        found = arrays.get(name := name_of(path), arrays.get(f"{name}/value"))  # As NNX saves it.
-        if found is None and not {SKIPS, *OPTIONAL_SLOTS}.isdisjoint(name.split("/")[-2:]):
-            return jnp.zeros_like(leaf)
-        if found is not None and TABLE in name.split("/")[-2:]:
-            found = _checked_table(found, leaf)
-        if found is None or np.shape(found) != np.shape(leaf):
-            raise CheckpointError(f"the saved state has no {name} of shape {np.shape(leaf)}")
-        return like(found, leaf)
+def with_room(
+    fresh: OptiframeState, slots: Mapping[str, Slots], tallies: Columns, pins: Any
+) -> OptiframeState:
+    """`fresh` under other pins, with places for the slots and tallies that go with those.
 
-    def is_state(node: Any) -> bool:
-        return ours(getattr(node, "slots", None))
+    The remainders and samples stay, since a run can go on with or without them.
+    """
 
-    def with_room(path: Any, node: Any) -> Any:
-        if not is_state(node):
-            return node
-        start = f"{name_of(path)}/" if path else ""
-        if (slots := _fitted(node.slots, _under(arrays, f"{start}slots/"))) is node.slots:
-            return node
-        counters = _under(arrays, f"{start}counters/")
-        plain = {name: x for name, x in counters.items() if "/" not in name}
-        return with_counters(node._replace(slots=slots), plain)
+    def in_tree(slot: str, path: Any, old: Any) -> Any:
+        if (found := slots.get(name_of(path), {}).get(slot)) is None:
+            return optax.MaskedNode()
+        return jnp.asarray(found) if is_masked(old) else old
 
-    arrays = named_leaves(saved)
-    fresh = jax.tree.map_with_path(with_room, fresh, is_leaf=is_state)
-    if any("tallies/as_of" in name for name in arrays):
-        return jax.tree.map_with_path(fill, fresh)
-    # A plain dict would be taken for a pickle's, and upgraded.
-    named = collections.OrderedDict[str, Slots]
-    old = jax.tree.map(lambda x: named(x.by_name()) if ours(x) else x, fresh, is_leaf=ours)
-    old = jax.tree.map_with_path(fill, old)
-    return jax.tree.map(
-        lambda x, y: _from_format_1(x, y) if ours(x) else y, fresh, old, is_leaf=ours
-    )
+    def is_masked(node: Any) -> bool:
+        return isinstance(node, optax.MaskedNode)
+
+    def boxed(array: Array) -> Any:
+        """`nnx.Optimizer` wraps each array."""
+        return jax.tree.structure(fresh.lr).unflatten([jnp.asarray(array)])
+
+    trees = {
+        slot: jax.tree.map_with_path(lambda *x, s=slot: in_tree(s, *x), tree, is_leaf=is_masked)
+        for slot, tree in fresh.slots.trees.items()
+    }
+    elsewhere, others = {*trees, *OPTIONAL_SLOTS}, {}
+    for name, held in fresh.slots.others.items():
+        new = {n: boxed(x) for n, x in slots.get(name, {}).items() if n not in elsewhere}
+        others[name] = new | {n: x for n, x in held.items() if n in OPTIONAL_SLOTS}
+    count, kept = len(others), fresh.slots.tallies
+    columns = {
+        key: kept[key] if key in kept else boxed(np.zeros((*x.shape[:-1], count), x.dtype))
+        for key, x in tallies.items()
+    }
+    whole = packing.flagged(find_state.unwrapped(fresh).counters, bool(pins))[WHOLE]
+    states = ParamStates(trees, others, columns or kept, pins, fresh.slots.origin)
+    return OptiframeState(fresh.counters | {WHOLE: boxed(whole)}, states, fresh.lr)
 
 
 with contextlib.suppress(ImportError):
     from flax import serialization
 
-    def _restore(target: ParamStates, saved: dict[str, Any]) -> ParamStates:
-        target = _fitted(target, _under(named_leaves(saved), ""))
-        if "as_of" not in saved.get("tallies", ()):
-            return _from_format_1(target, saved)
+    def _fields(state: OptiframeState) -> dict[str, Any]:
+        slots = {name: getattr(state.slots, name) for name in ("trees", "others", "tallies")}
+        return {"counters": state.counters, "slots": slots, "lr": state.lr}
 
-        def zeros(held: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-            """For what the saved run may not have kept."""
-            wanted = {name: held[name] for name in names if name in held}
-            return dict(serialization.to_state_dict(jax.tree.map(jnp.zeros_like, wanted)))
+    def _to_state_dict(state: OptiframeState) -> Any:
+        return serialization.to_state_dict(_fields(state))
 
-        others, tallies = dict(saved["others"]), zeros(target.tallies, [SKIPS]) | saved["tallies"]
-        for name in others.keys() & target.names:
-            others[name] = zeros(target.others[name], OPTIONAL_SLOTS) | others[name]
-        if hasattr(tallies.get(TABLE), "shape"):
-            tallies[TABLE] = _checked_table(tallies[TABLE], target.tallies[TABLE])
-        saved = saved | {"others": others, "tallies": tallies}
-        return ParamStates(**serialization.from_state_dict(target.fields(), saved))
+    def _from_state_dict(target: OptiframeState, saved: dict[str, Any]) -> OptiframeState:
+        if not all(hasattr(x, "shape") for x in jax.tree.leaves((target.lr, saved.get("lr")))):
+            fields = serialization.from_state_dict(_fields(target), saved)  # Such as shardings.
+            slots = dataclasses.replace(target.slots, **fields["slots"])
+            return OptiframeState(fields["counters"], slots, fields["lr"])
+        # flax and JAX may name the children of a user's own container differently.
+        names = named_leaves(
+            _to_state_dict(jax.tree.map_with_path(lambda x, _: name_of(x), target))
+        )
+        arrays = {names.get(name, name): x for name, x in named_leaves(saved).items()}
+        return _restored(target, arrays, lambda found, _: found)
 
-    serialization.register_serialization_state(
-        ParamStates, lambda states: serialization.to_state_dict(states.fields()), _restore
-    )
+    serialization.register_serialization_state(OptiframeState, _to_state_dict, _from_state_dict)

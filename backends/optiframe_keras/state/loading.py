@@ -1,26 +1,31 @@
 """Loading the values that Keras saves of an optimizer, which have positions and no names.
 
-They come in the order in which `KerasStorage` makes its variables: those of format 1, the counts
-and the table of settings that format 2 added, and then those that a run can do without. The last
-are told apart by their dtypes and shapes.
+They come in the order in which `KerasStorage` makes its variables. The early ones end with the
+format. Those that `build` adds are the slots, the counts, the table of settings, and then the
+optional ones, which are told apart by their dtypes and shapes.
 """
 
-import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from optiframe.base import interrupts
+from optiframe.base import interrupts, versions
 from optiframe.base.ops import to_numpy
-from optiframe.errors import CheckpointError, OptiframeWarning
+from optiframe.base.versions import STATE_FORMAT
+from optiframe.errors import CheckpointError
+from optiframe.params import ParamInfo
 from optiframe.plan.plan import IN_A_ROW, REMAINDER, SAMPLE, SAMPLE_LENGTH, SEEN, Plan
 from optiframe.state import life, resuming, table
 from optiframe.state.written import Settings
-from optiframe.upgrade import migrations
-from optiframe_keras.state.storage import MARK_DTYPE, KerasStorage
-from optiframe_keras.state.variables import dtype_name, read
+from optiframe.upgrade import roles
+from optiframe_keras import upgrade
+from optiframe_keras.state.storage import FORMAT_DTYPE, PINNED, PINNED_DTYPE, KerasStorage
+from optiframe_keras.state.variables import assign, dtype_name, read
+
+Values = list[np.ndarray]
+Pairs = list[tuple[Any, np.ndarray]]
+"""Variables, each with the value that it is to take."""
 
 _DOES_NOT_FIT = (
     "the saved optimizer's variables do not fit this one's. That happens with another rule, other "
@@ -44,7 +49,7 @@ def resumed(storage: KerasStorage, rate: np.ndarray, saved_table: np.ndarray | N
     """It changes nothing, and raises if the saved slots would mean something else."""
     plan, is_polled = storage.plan, storage.rate_source is not None
     settings = {} if saved_table is None else table.from_table(plan, saved_table)
-    if saved_table is None or not _tells_its_spec(saved_table):
+    if saved_table is None or not upgrade.tells_its_spec(saved_table):
         expected = np.array([plan.nominal_lr, storage.to_numpy(read(storage.rate))], np.float32)
         return Resumed(float(rate), settings, {}, not (is_polled or np.float32(rate) in expected))
     changes = table.spec_changes(plan, saved_table)
@@ -57,23 +62,10 @@ def resumed(storage: KerasStorage, rate: np.ndarray, saved_table: np.ndarray | N
     return Resumed(new_rate, settings, sentences, False)
 
 
-def _tells_its_spec(saved_table: np.ndarray) -> bool:
-    """Only from format 4 on are there columns for the settings that were not written."""
-    tags = saved_table[..., table.TAG, :]
-    return bool((np.abs(tags[..., 0]) == table.tag("lr")).all() and (tags < 0).any())
-
-
 def announce(storage: KerasStorage, run: Resumed) -> None:
     resuming.announce(run.changes)
     if run.is_rate_in_doubt:
-        nominal = storage.plan.nominal_lr
-        warnings.warn(
-            f"the run goes on at its saved rate of {run.rate:g}, and the spec says {nominal:g}. "
-            "This state does not tell whether a callback wrote that rate or its spec was another. "
-            f"For the spec's, set optimizer.learning_rate = {nominal:g}.",
-            OptiframeWarning,
-            stacklevel=2,
-        )
+        upgrade.warn_of_rate(run.rate, storage.plan.nominal_lr)
 
 
 def take_settings(storage: KerasStorage, run: Resumed) -> None:
@@ -85,119 +77,140 @@ def take_settings(storage: KerasStorage, run: Resumed) -> None:
     storage.watch.countdown = 0  # The loaded run may be close to `max_skips`.
 
 
-def load_store(storage: KerasStorage, store: Any, variables: Callable[[], list[Any]]) -> None:
-    """For `load_own_variables`. A file that has only the model's weights leaves the state."""
-    saved = [np.array(store[str(position)]) for position in range(len(store.keys()))]
-    if saved:
-        load(storage, saved, variables)
+def take_format(storage: KerasStorage, version: int, needs_pins: bool) -> None:
+    """Before a state's values are written. What depends on the parameters waits for `build`."""
+    if storage.params:
+        roles.take(storage, needs_pins)
+        version, needs_pins = STATE_FORMAT, False
+    storage.waiting_format, storage.waits_for_pins = version, needs_pins
+    assign(storage.format, np.array(version))
+
+
+def values_in(store: Any) -> Values:
+    return [np.array(store[str(position)]) for position in range(len(store.keys()))]
 
 
 def load(
     storage: KerasStorage,
     saved: Sequence[Any],
     variables: Callable[[], list[Any]],
-    is_old: bool | None = None,
+    is_marked: bool | None = None,
 ) -> None:
-    """All of the values or none. Those of variables that do not exist yet wait for `build`.
+    """Load all of the values or none. Those of variables that do not exist yet wait for `build`.
 
     `variables` lists the optimizer's, after those of a wrapper. A change of roles replaces some.
-    `is_old` is for a file that says by other means than the mark which roles it rests on.
+    `is_marked` is for `upgrade.with_format`.
     """
-    values = [to_numpy(x) for x in saved]
-    if is_old is None:
-        is_old = not any(x.dtype == MARK_DTYPE for x in values)
     with storage.lock:
         life.wait_for_training_weights(storage, "loading")
         early = variables()
-        if storage.params:
-            del early[-_made_by_build(storage) :]
-        if _shapes(values[: len(early)]) != _shapes(early):
+        del early[[id(x) for x in early].index(id(storage.format)) :]
+        values = upgrade.with_format(list(map(to_numpy, saved)), len(early), is_marked)
+        found, (version, *rest) = values[: len(early)], values[len(early) :] or [np.zeros(())]
+        if _shapes(found) != _shapes(early) or version.dtype != FORMAT_DTYPE:
             raise CheckpointError(_DOES_NOT_FIT)
-        rest = values[len(early) :]
-        saved_table = _table_among(rest, storage.lead)
-        found = {id(variable): x for variable, x in zip(early, values, strict=False)}
-        if rest:  # An optimizer that was never built adds only its table, or before format 4 none.
-            is_unstarted = rest[0] is saved_table and _tells_its_spec(rest[0])
-        else:
-            is_unstarted = not found[id(storage.counts.counters["step"])].any()
+        number = versions.readable(version, STATE_FORMAT, "the saved optimizer")
+        by_id = dict(zip(map(id, early), found, strict=True))
+        step, saved_table = (
+            by_id[id(storage.counts.counters["step"])],
+            _table_in(rest, storage.lead),
+        )
+        needs_pins = roles.need_pins(number, any(x.dtype == PINNED_DTYPE for x in rest))
+        # An optimizer that was never built adds its table at most.
+        is_unstarted = not (rest or step.any())
+        if rest and rest[0] is saved_table and upgrade.tells_its_spec(saved_table):
+            is_unstarted = True
         if is_unstarted:
-            is_old = storage.plan.is_earlier
+            number, needs_pins = STATE_FORMAT, storage.plan.is_pinned
         elif storage.params:
-            _check_fit(storage, rest, variables()[len(early) :], is_old)
-        run = resumed(storage, found[id(storage.rate)], saved_table)
-        if not _repeats_wrappers_load(storage, len(values)):
-            announce(storage, run)
+            _check_fit(storage, rest, variables(), number, needs_pins, step)
+        run = resumed(storage, by_id[id(storage.rate)], saved_table)
+        announce(storage, run)
 
         def write() -> None:
-            storage.take_roles(is_old)
-            pairs = list(zip(early, values, strict=False))
+            take_format(storage, number, needs_pins)
             storage.waiting, storage.named_values = [], {}
             if not storage.params:
                 storage.waiting = [] if is_unstarted else [np.array(x) for x in rest]
             elif is_unstarted:
                 life.restore(storage, life.Snapshot.first(storage))
             else:
-                pairs += _paired(storage, rest, variables()[len(early) :])
-            for variable, value in pairs:
+                _writer(storage, rest, variables(), number, step)()
+            for variable, value in zip(early, found, strict=True):
                 assign(variable, value)
             take_settings(storage, run)
 
         interrupts.completed(write)
 
 
-def _repeats_wrappers_load(storage: KerasStorage, count: int) -> bool:
-    """Keras 3 loads a `LossScaleOptimizer` with all our variables, and then loads ours again."""
-    expected, storage.values_to_come_again = storage.values_to_come_again, None
-    return count == expected
+def described(storage: KerasStorage, infos: Sequence[ParamInfo]) -> Sequence[ParamInfo]:
+    """The descriptions to build with, which a state that is already loaded may pin."""
+    return roles.for_state(storage.plan.spec, infos, True) if storage.waits_for_pins else infos
+
+
+def is_waiting(storage: KerasStorage) -> bool:
+    return bool(storage.waiting) or storage.waiting_format != STATE_FORMAT
 
 
 def load_waiting(storage: KerasStorage, variables: Sequence[Any]) -> None:
     """After `bind`. Values that do not fit go on waiting, so that no step runs without them."""
-    pairs = _paired(storage, storage.waiting, variables[-_made_by_build(storage) :])
-    saved_table = _table_among(storage.waiting, storage.lead)
+    saved, step = storage.waiting, storage.to_numpy(read(storage.counts.counters["step"]))
+    write_values = (
+        _writer(storage, saved, variables, storage.waiting_format, step) if saved else None
+    )
+    saved_table = _table_in(saved, storage.lead)
     if saved_table is not None and not storage.was_spec_compared:
         resuming.announce(resumed(storage, np.zeros(()), saved_table).changes)
 
     def write() -> None:
-        for variable, value in pairs:
-            assign(variable, value)
-        storage.waiting = []
+        if write_values:
+            write_values()
+        assign(storage.format, np.array(STATE_FORMAT))
+        storage.waiting, storage.waiting_format = [], STATE_FORMAT
 
     interrupts.completed(write)
 
 
-def values_without_variables(storage: KerasStorage) -> list[np.ndarray]:
+def values_without_variables(storage: KerasStorage) -> Values:
     """What an optimizer that is not built saves after its variables: at least its table."""
     if storage.params:
         return []
     if not storage.waiting:
         return [storage.early_table()]
-    old = _table_among(storage.waiting, storage.lead)
-    is_renewed = old is not None and _tells_its_spec(old)
-    return [storage.early_table() if is_renewed and x is old else x for x in storage.waiting]
+    old = (
+        _table_in(storage.waiting, storage.lead) if storage.waiting_format == STATE_FORMAT else None
+    )
+    return [storage.early_table() if x is old else x for x in storage.waiting]
 
 
 def _check_fit(
-    storage: KerasStorage, saved: Sequence[np.ndarray], variables: Sequence[Any], is_old: bool
+    storage: KerasStorage,
+    saved: Values,
+    variables: Sequence[Any],
+    version: int,
+    needs_pins: bool,
+    step: np.ndarray,
 ) -> None:
     """Other roles give the slots other shapes, and their variables are not made yet."""
     plan = storage.plan
-    if migrations.needs_earlier_roles(plan, is_old) == plan.is_earlier:
-        _paired(storage, saved, variables)
+    if (infos := roles.for_state(plan.spec, plan.described, needs_pins)) == plan.described:
+        _writer(storage, saved, variables, version, step)
         return
-    expected = _shapes(variables[: storage.host_count])
-    expected += _first_shapes(plan.redescribed(is_old), storage.lead)
+    plan = plan.redescribed(infos)
+    if version < STATE_FORMAT:
+        saved = upgrade.split_carried(plan, saved, storage.host_count)[1]
+    expected = _shapes(_made_by_build(storage, variables)[: storage.host_count])
+    expected += _slot_shapes(plan, storage.lead)
     if _shapes(saved[: len(expected)]) != expected:
         raise CheckpointError(_DOES_NOT_FIT)
 
 
-def _made_by_build(storage: KerasStorage) -> int:
-    return storage.host_count + len(_first_shapes(storage.plan, storage.lead)) + len(storage.added)
+def _made_by_build(storage: KerasStorage, variables: Sequence[Any]) -> Sequence[Any]:
+    return variables[[id(x) for x in variables].index(id(storage.format)) + 1 :]
 
 
-def _first_shapes(plan: Plan, lead: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Of the variables that `bind` makes before those `added`."""
-    shapes = [lead] * len({(name, x.key) for x in plan.cohorts for name in x.carried})
+def _slot_shapes(plan: Plan, lead: tuple[int, ...]) -> list[tuple[int, ...]]:
+    shapes = []
     for index, info in enumerate(plan.infos):
         for slot in map(plan.slots(index).__getitem__, plan.required_slots(index)):
             shapes.append(lead + (info.shape if slot.shape is None else slot.shape))
@@ -206,46 +219,47 @@ def _first_shapes(plan: Plan, lead: tuple[int, ...]) -> list[tuple[int, ...]]:
     return shapes
 
 
-def _paired(
-    storage: KerasStorage, saved: Sequence[np.ndarray], variables: Sequence[Any]
-) -> list[tuple[Any, np.ndarray]]:
-    """The variables that `build` made, apart from the table, with their values from any format."""
-    first = variables[: -len(storage.added)]
-    if _shapes(saved[: len(first)]) != _shapes(first):
+def _writer(
+    storage: KerasStorage, saved: Values, variables: Sequence[Any], version: int, step: np.ndarray
+) -> Callable[[], None]:
+    """Check the values for the variables that `build` made, and return what writes them."""
+    slots = _made_by_build(storage, variables)[: -len(storage.after_slots)]
+    required, carried = [*slots, *storage.count_variables], None
+    if version < STATE_FORMAT:
+        saved, carried = upgrade.built_values(storage, saved, len(slots), step)
+    rest = saved[len(required) :]
+    is_whole = rest and _is_table(rest[0], storage.lead)
+    if not is_whole or _shapes(saved[: len(required)]) != _shapes(required):
         raise CheckpointError(_DOES_NOT_FIT)
-    added = _paired_with_added(storage, saved[len(first) :])
-    return [*zip(first, saved, strict=False), *added]
+    pairs = [*zip(required, saved, strict=False), *_optional_pairs(storage, rest[1:])]
+
+    def write() -> None:
+        for variable, value in pairs:
+            assign(variable, value)
+        if carried:
+            upgrade.take_carried(storage, carried)
+
+    return write
 
 
-def _paired_with_added(
-    storage: KerasStorage, saved: Sequence[np.ndarray]
-) -> list[tuple[Any, np.ndarray]]:
-    counts = storage.added[: [id(x) for x in storage.added].index(id(storage.table))]
-    if not saved:  # Format 1. With this `as_of`, each parameter takes the run's count.
-        as_of = storage.counts.counters["as_of"]
-        pairs = [(x, np.full(x.shape, -1 if x is as_of else 0)) for x in counts]
-    elif _shapes(saved[: len(counts)]) == _shapes(counts) and len(saved) > len(counts):
-        pairs = list(zip(counts, saved, strict=False))
-    else:
-        raise CheckpointError(_DOES_NOT_FIT)
-    if saved and not _is_table(saved[len(counts)], storage.lead):
-        raise CheckpointError(_DOES_NOT_FIT)
-    optional: dict[str, list[np.ndarray]] = {name: [] for name in storage.optional}
-    for value in saved[len(counts) + 1 :]:
+def _optional_pairs(storage: KerasStorage, saved: Values) -> Pairs:
+    optional: dict[str, Values] = {name: [] for name in storage.optional}
+    for value in saved:
         optional[_optional_name(value, storage.lead)].append(value)
     # A state that was saved inside `averaged()` has a negative count.
     optional[IN_A_ROW] = [np.maximum(x, 0) for x in optional[IN_A_ROW]]
+    pairs: Pairs = []
     for name, variables in storage.optional.items():
         if _shapes(optional[name]) == _shapes(variables):
             pairs += zip(variables, optional[name], strict=True)
-        else:  # Other weights have them here, and the file does not say whose they were.
+        elif name != PINNED:  # Other weights have them here, and the file does not say whose.
             pairs += [(x, np.zeros(x.shape, dtype_name(x))) for x in variables]
     return pairs
 
 
 def _optional_name(value: np.ndarray, lead: tuple[int, ...]) -> str:
-    if value.dtype == MARK_DTYPE:
-        return migrations.TODAYS_ROLES
+    if value.dtype == PINNED_DTYPE:
+        return PINNED
     if value.dtype == np.int16:
         return REMAINDER
     if value.shape == lead:
@@ -259,20 +273,10 @@ def _is_table(value: np.ndarray, lead: tuple[int, ...]) -> bool:
     return value.shape[:-1] == (*lead, 4) and value.shape[-1] % 32 == 0 and value.dtype.kind == "f"
 
 
-def _table_among(saved: Sequence[np.ndarray], lead: tuple[int, ...]) -> np.ndarray | None:
-    """In format 1 a slot may pass for it, but names no setting."""
+def _table_in(saved: Sequence[np.ndarray], lead: tuple[int, ...]) -> np.ndarray | None:
+    """If the values have no table, a slot may pass for one. It then names no setting."""
     return next((x for x in reversed(saved) if x.size and _is_table(x, lead)), None)
 
 
 def _shapes(arrays: Sequence[Any]) -> list[tuple[int, ...]]:
     return [tuple(x.shape) for x in arrays]
-
-
-def assign(variable: Any, value: np.ndarray) -> None:
-    """Under a strategy, a `tf.Variable` may be loaded from inside one replica."""
-    value, tf = np.asarray(value, dtype_name(variable)), sys.modules.get("tensorflow")
-    if tf and isinstance(variable, tf.Variable):
-        for replica in tf.distribute.get_strategy().experimental_local_results(variable):
-            replica.assign(value)
-    else:
-        variable.assign(value)

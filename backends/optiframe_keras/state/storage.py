@@ -6,25 +6,29 @@ from typing import Any
 import numpy as np
 
 from optiframe.base.ops import Array, Ops
+from optiframe.base.versions import STATE_FORMAT
 from optiframe.errors import CheckpointError, listed
 from optiframe.params import ParamInfo
 from optiframe.params.places import Places
 from optiframe.plan.plan import IN_A_ROW, REMAINDER, SAMPLE, SEEN, Counters, Plan
+from optiframe.plan.treatment import changed_by_pins
 from optiframe.rules import Slots
 from optiframe.spec import Spec
 from optiframe.state import life, progress
 from optiframe.state.constraints import ConstrainedStorage, Constraints
+from optiframe.state.storage import Pin
 from optiframe.state.table import as_typed, from_table, read_table, to_table
-from optiframe.state.tallies import Columns
+from optiframe.state.tallies import STAMP, Columns
 from optiframe.state.written import Settings, Written
-from optiframe.upgrade import migrations
 from optiframe_keras.state import polling
-from optiframe_keras.state.variables import Counts, dtype_name, read
+from optiframe_keras.state.variables import LATE_COUNTERS, Counts, dtype_name, read
 
 AddVariable = Callable[[str, tuple[int, ...], str, Any, Any], Any]
 """Makes a variable from its name, shape, dtype, fill value and the parameter it belongs to."""
-MARK_DTYPE = "uint8"
-"""Saved values have no names, so `migrations.TODAYS_ROLES` alone has this dtype."""
+FORMAT, PINNED = "format", "is_pinned"
+"""The variable that holds the state's format, and one that only a state with pinned roles has."""
+FORMAT_DTYPE, PINNED_DTYPE = "uint8", "int8"
+"""Saved values have no names, so no other variable has either of these dtypes."""
 STEP_WHILE_AVERAGED = (
     "a compiled step cannot be used inside `with optimizer.averaged()`, in this thread or another, "
     "and its update was not applied. To evaluate while training goes on, read optimizer.average."
@@ -34,15 +38,15 @@ STEP_WHILE_AVERAGED = (
 class KerasStorage(ConstrainedStorage):
     """A plain object, since Keras would wrap dicts and lists that an optimizer holds itself.
 
-    Keras saves variables by position, so those of format 1 are made first, and in its order.
+    Keras saves variables by position, so the order in which they are made is part of the format.
     """
 
     host_count = 0
     """How many variables the optimizer makes for itself when it is built, ahead of `bind`."""
+    waiting_format, waits_for_pins = STATE_FORMAT, False
+    """The format of a state that was loaded before `bind`, and whether it needs pinned roles."""
     was_spec_compared = True
     """False while the values that are `waiting` may still tell of another spec."""
-    values_to_come_again: int | None = None
-    """How many a wrapper has just loaded, which Keras will hand to the optimizer once more."""
     restore: Any = None
     """The restore of a `tf.train.Checkpoint`, until the variables exist that it has filled."""
     named_values: Mapping[str, np.ndarray] = {}
@@ -60,13 +64,13 @@ class KerasStorage(ConstrainedStorage):
         ops: Callable[[], Ops],
         wide: str,
         add: AddVariable,
-        rebind: Callable[[], None],
+        rebind: Callable[[Sequence[ParamInfo]], None],
         members: int | None,
         step: Any = None,
     ) -> None:
         """`step` is a variable that the optimizer has for the count already. `rebind` drops the
-        variables that `bind` made, and calls it again."""
-        self._rebind, self._gets_old_state = rebind, False
+        variables that `bind` made, and calls it again with other descriptions."""
+        self._rebind = rebind
         self.is_compiled_in = False
         """Someone's graph holds its variables and its plan."""
         self.members, self._ops, self._wide, self._add = members, ops, wide, add
@@ -79,23 +83,19 @@ class KerasStorage(ConstrainedStorage):
         self.table: Any = None
         """The other written settings, once the optimizer is built."""
         self.early_settings: Settings = {}
-        """Those until then."""
+        """The written settings while there is no table."""
         self.iterations: Any = None
         """Follows the count, if the optimizer has such a variable apart from it."""
-        self.added: list[Any] = []
-        """The variables that format 1 lacks."""
+        self.count_variables: list[Any] = []
+        """The counters and tallies that `bind` makes after the slots, and before the table."""
         self.optional: dict[str, list[Any]] = {}
-        """The last of those, which any file may lack, by their names."""
+        """By name, the variables after the table. A saved state may lack them."""
         self.waiting: list[np.ndarray] = []
         """Loaded values for the variables that `bind` will create."""
         self._watch = progress.RateWatch(spec)
-        self._add_counters(
-            {
-                n: x
-                for n, x in self.plan.first_counters().items()
-                if n not in migrations.ADDED_COUNTERS
-            }
-        )
+        first = self.plan.first_counters()
+        self._add_counters({name: x for name, x in first.items() if name not in LATE_COUNTERS})
+        self.format = add(FORMAT, (), FORMAT_DTYPE, STATE_FORMAT, None)
 
     @property
     def xp(self) -> Ops:  # type: ignore[override]
@@ -107,7 +107,7 @@ class KerasStorage(ConstrainedStorage):
         for name, value in first.items():
             if name not in self.counts.counters:
                 dtype = "int" if type(value) is int else self._wide
-                variable = self._add(name.replace("@", "_"), self.lead, dtype, value, None)
+                variable = self._add(name, self.lead, dtype, value, None)
                 self.counts.counters[name] = variable
         return [self.counts.counters[name] for name in first]
 
@@ -120,10 +120,8 @@ class KerasStorage(ConstrainedStorage):
     ) -> None:
         """With `add_tally`, each parameter has variables of its own for its tallies."""
         plan = Plan(self.plan.spec, infos, dtypes=list(map(dtype_name, params)))
-        if self._gets_old_state and (self.params or plan.changed_since_earlier):
-            plan = plan.redescribed(True)
         if not self.params:
-            migrations.check_new(plan)
+            plan.check_selectors()
         positions = {key(param): index for index, param in enumerate(params)}
         if len(positions) != len(params):
             raise ValueError("a variable is listed twice; pass tied weights once")
@@ -132,9 +130,6 @@ class KerasStorage(ConstrainedStorage):
                 raise TypeError(f"{info.name} is not a floating-point variable")
         self.plan, self.params, self.key, self._positions = plan, list(params), key, positions
         self.slots, self.stand_ins, self.holder = [], {}, None
-        self._add_counters(
-            migrations.split_counters(plan, plan.first_counters(), plan.first_columns)[0]
-        )
         seen: list[Any] = [None] * len(params)
         for index, param in enumerate(params):
             dtype = "float64" if dtype_name(param) == "float64" else "float32"
@@ -149,31 +144,30 @@ class KerasStorage(ConstrainedStorage):
             if SEEN in plan.first_tallies(index):
                 seen[index] = self._add(f"{SEEN}_{index}", self.lead, dtype, 0.0, None)
 
-        self.added = self._add_counters({n: 0 for n in migrations.ADDED_COUNTERS if n != IN_A_ROW})
+        self.count_variables = self._add_counters({"step_high": 0, STAMP: 0})
         for name, first in plan.first_columns.items():
             if name == SEEN:
                 self.counts.tallies[name] = seen
             elif add_tally:
                 pairs = zip(params, first.tolist(), strict=True)
                 self.counts.tallies[name] = [add_tally(param, name, x) for param, x in pairs]
-                self.added += self.counts.tallies[name]
+                self.count_variables += self.counts.tallies[name]
             else:
                 dtype, shape = (
                     "int" if first.dtype.kind == "i" else self._wide,
                     self.lead + first.shape,
                 )
                 self.counts.tallies[name] = self._add(f"tally_{name}", shape, dtype, first, None)
-                self.added.append(self.counts.tallies[name])
+                self.count_variables.append(self.counts.tallies[name])
         table = self.early_table()
         self.table = self._add("written_settings", table.shape, self._wide, table, None)
-        self.added.append(self.table)
         self._add_optional()
 
     def _add_optional(self) -> None:
-        plan, mark = self.plan, migrations.TODAYS_ROLES
-        self.optional = {mark: [], REMAINDER: [], IN_A_ROW: [], SAMPLE: []}
-        if not plan.is_earlier:
-            self.optional[mark].append(self._add(mark, (), MARK_DTYPE, 0, None))
+        plan = self.plan
+        self.optional = {PINNED: [], REMAINDER: [], IN_A_ROW: [], SAMPLE: []}
+        if plan.is_pinned:
+            self.optional[PINNED].append(self._add(PINNED, (), PINNED_DTYPE, 1, None))
         for index in filter(plan.compensated, plan.trained):
             name, param = f"{REMAINDER}_{index}", self.params[index]
             self.slots[index][REMAINDER] = self._add(name, tuple(param.shape), "int16", 0, param)
@@ -186,34 +180,28 @@ class KerasStorage(ConstrainedStorage):
                 shape = self.lead + (slot.shape or ())
                 self.slots[index][SAMPLE] = self._add(name, shape, dtype, 0.0, param)
                 self.optional[SAMPLE].append(self.slots[index][SAMPLE])
-        self.added += [variable for each in self.optional.values() for variable in each]
+
+    @property
+    def after_slots(self) -> list[Any]:
+        """The variables that `bind` makes after the slots, in their order."""
+        optional = (variable for each in self.optional.values() for variable in each)
+        return [*self.count_variables, self.table, *optional] if self.params else []
 
     def early_table(self) -> np.ndarray:
         return to_table(self.plan, self.early_settings, self.lead)
 
-    @property
-    def waits_with_old_state(self) -> bool:
-        return self._gets_old_state and not self.params
-
-    def take_roles(self, is_old: bool) -> None:
-        """Before state is loaded, now or when the variables are bound."""
-        if self.params:
-            migrations.take_roles(self, is_old)
-        else:
-            self._gets_old_state = is_old
-
-    def redescribe(self, earlier: bool) -> None:
+    def redescribe(self, infos: Sequence[ParamInfo], pin: Pin | None = None) -> None:
         if self.is_compiled_in:
+            pinned = self.plan.infos if self.plan.is_pinned else infos
             raise CheckpointError(
-                f"this state was saved with other roles or layouts for "
-                f"{listed(self.plan.changed_since_earlier)}, but a compiled step holds those of "
-                "this optimizer. Load it into a new optimizer, before the first step."
+                "this state was saved with other roles or layouts for "
+                f"{listed(changed_by_pins(self.plan.spec, pinned))}, but a compiled step holds "
+                "those of this optimizer. Load it into a new optimizer, before the first step."
             )
         self.early_settings = from_table(self.plan, self.to_numpy(read(self.table)))
-        self._gets_old_state = earlier
-        unbound = Plan(self.plan.spec, []).first_counters().keys() - migrations.ADDED_COUNTERS
-        self.counts = Counts({n: x for n, x in self.counts.counters.items() if n in unbound}, {})
-        self._rebind()
+        early = {n: x for n, x in self.counts.counters.items() if n not in LATE_COUNTERS}
+        self.counts = Counts(early, {})
+        self._rebind(infos)
 
     def has(self, variable: Any) -> bool:
         return bool(self.params) and self.key(variable) in self._positions
@@ -318,7 +306,7 @@ class KerasStorage(ConstrainedStorage):
 
     def write_tallies(self, columns: Columns) -> None:
         counters = {name: read(self.counts.counters[name]) for name in ("step", "step_high")}
-        for variable, value in self.counts.writes(self.xp, self.plan, counters, columns):
+        for variable, value in self.counts.writes(self.xp, counters, columns):
             self.assign(variable, value)
 
     def read_settings(self) -> list[Settings]:

@@ -3,18 +3,14 @@
 A restore looks up the saved children in their order before it writes any value, and calls nothing
 afterwards. A child that is not found is set aside with its position in the file. So we hold back
 one child that every format has, and at the next lookup we read the file through that position.
-
-A checkpoint has no place for a version, so state under today's roles has an empty child more.
 """
 
-import functools
 import importlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from optiframe.upgrade import migrations
 from optiframe_keras import methods
 from optiframe_keras.state.storage import KerasStorage
 
@@ -24,11 +20,6 @@ _HELD_BACK = object()
 
 def _tf() -> Any:
     return importlib.import_module("tensorflow")
-
-
-@functools.cache  # A save lists the children several times, and expects the same objects.
-def _empty_child() -> Any:
-    return _tf().Module()
 
 
 class Saved:
@@ -53,6 +44,16 @@ class Saved:
         )
         return Saved(self._position.create_child_position(number))
 
+    def slots(self) -> list[tuple[str, "Saved"]]:
+        """A Keras 2 optimizer's slots, each with its name."""
+        return [
+            (
+                slot.slot_name,
+                Saved(self._position.create_child_position(slot.slot_variable_node_id)),
+            )
+            for slot in self._position.object_proto.slot_variables
+        ]
+
     def has_value(self) -> bool:
         return bool(self._position.is_simple_variable())
 
@@ -74,7 +75,7 @@ class InCheckpoints:
     """A child that is followed by another, and comes before the parameters' state."""
     _deferred_dependencies: dict[str, list[Any]]
 
-    def _restore(self, children: dict[str, Saved], is_old: bool) -> None:
+    def _restore(self, children: dict[str, Saved]) -> None:
         """Load what needs more than an assignment. TensorFlow then restores the other children."""
         raise NotImplementedError
 
@@ -88,9 +89,7 @@ class InCheckpoints:
             methods.warn_if_averaged(self.storage)
             if not self.storage.params:
                 children |= self._children_until_built()
-        if self.storage.plan.is_earlier or self.storage.waits_with_old_state:
-            return children
-        return {migrations.TODAYS_ROLES: _empty_child(), **children}
+        return children
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
         if not cached_dependencies:  # Only a restore gives them.
@@ -101,10 +100,10 @@ class InCheckpoints:
         if _HELD_BACK in cached_dependencies and self._held_back in self._deferred_dependencies:
             held_back = Saved(self._deferred_dependencies.pop(self._held_back)[-1])
             children = held_back.parent(self._held_back).children()
-            self._restore(children, migrations.TODAYS_ROLES not in children)
+            self._restore(children)
             cached_dependencies.clear()  # The variables may be new.
             cached_dependencies.update(self._trackable_children())
-        return None if name == migrations.TODAYS_ROLES else cached_dependencies.get(name)
+        return cached_dependencies.get(name)
 
 
 def count_as_restored(storage: KerasStorage, variables: Iterable[Any]) -> None:

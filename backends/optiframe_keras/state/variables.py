@@ -1,12 +1,17 @@
 """The variables that hold the counters and tallies, in either generation of Keras."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from optiframe.base.ops import Array, Ops
 from optiframe.plan.plan import IN_A_ROW, Counters, Plan
-from optiframe.state.tallies import Columns
-from optiframe.upgrade import migrations
+from optiframe.state.tallies import STAMP, Columns, following_the_run
+
+LATE_COUNTERS = ("step_high", STAMP, IN_A_ROW)
+"""These are made when the optimizer is built. The others exist from the start."""
 
 
 def dtype_name(variable: Any) -> str:
@@ -20,6 +25,16 @@ def read(variable: Any) -> Array:
     if hasattr(value, "read_value"):
         return value.read_value()
     return value.detach() if hasattr(value, "detach") else value
+
+
+def assign(variable: Any, value: np.ndarray) -> None:
+    """Load a value. Under a strategy, that may happen inside one replica."""
+    value, tf = np.asarray(value, dtype_name(variable)), sys.modules.get("tensorflow")
+    if tf and isinstance(variable, tf.Variable):
+        for replica in tf.distribute.get_strategy().experimental_local_results(variable):
+            replica.assign(value)
+    else:
+        variable.assign(value)
 
 
 def unless_averaged(xp: Ops, plan: Plan, counters: Counters, active: Array) -> Array:
@@ -49,7 +64,7 @@ class Counts(NamedTuple):
     """`only` is the one parameter that a call concerns, if a wrapper hands them over one by one."""
 
     counters: dict[str, Any]
-    """Format 1's, and `migrations.ADDED_COUNTERS` once the optimizer is built."""
+    """The `LATE_COUNTERS` are among them once the optimizer is built."""
     tallies: dict[str, Any]
     """One vector, which a step reads faster, or a list of each parameter's variable or None."""
 
@@ -66,16 +81,18 @@ class Counts(NamedTuple):
             else:
                 columns[name] = read(held)
         if columns:
-            columns = migrations.current_tallies(xp, plan, counters, columns, counters.pop("as_of"))
-        return {name: x for name, x in counters.items() if "@" not in name}, columns
+            follows = (counters.pop(STAMP) != counters["step"])[..., None]
+            columns = following_the_run(xp, plan, counters, columns, follows)
+        return counters, columns
 
     def writes(
-        self, xp: Ops, plan: Plan, counters: Counters, columns: Columns, only: int | None = None
+        self, xp: Ops, counters: Counters, columns: Columns, only: int | None = None
     ) -> list[tuple[Any, Array]]:
         """Each variable with its new value."""
-        old, added = migrations.split_counters(plan, counters, columns)
-        values = (old | added).items() if only is None else ()
-        pairs = [(self.counters[name], x) for name, x in values if name in self.counters]
+        pairs = []
+        if counters and only is None:
+            values = (counters | {STAMP: counters["step"]}).items()
+            pairs = [(self.counters[name], x) for name, x in values if name in self.counters]
         for name, held in self.tallies.items():
             if isinstance(held, list):
                 places = enumerate(held) if only is None else [(only, held[only])]

@@ -48,7 +48,7 @@ class JaxStepper:
         active = unless_averaged(xp, plan, state.counters, True)
         new = executor.step(plan, params, grads, state, written, active, self.constraints)
         counters = with_refusal(xp, plan, new.state.counters)
-        counted = self._storage.counts.writes(xp, plan, counters, new.state.tallies)
+        counted = self._storage.counts.writes(xp, counters, new.state.tallies)
         values = {id(variable): x.astype(variable.dtype) for variable, x in counted}
         counts = _mapped(lambda variable: values[id(variable)], self._storage.counts)
         return (new.params, new.state.slots, counts), new.skipped

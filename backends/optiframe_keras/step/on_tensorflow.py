@@ -10,19 +10,20 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.saved_model.save_context import in_save_context
 
-from optiframe.base.ops import Array
+from optiframe.base.ops import Array, known_zero
 from optiframe.base.traced import holds
 from optiframe.errors import NON_FINITE_MESSAGE, SpecError
 from optiframe.params import check_shape
 from optiframe.plan.plan import IN_A_ROW, SAMPLE, Cohort, Counters, Plan
-from optiframe.rules import Slots
+from optiframe.rules import Scalars, Slots
 from optiframe.schedules import Function
 from optiframe.state import progress, replacement
 from optiframe.state.constraints import in_chain
 from optiframe.state.storage import State
 from optiframe.state.table import read_table
 from optiframe.state.tallies import Columns, Vectors
-from optiframe.step.executor import ArrayExecutor, Rows
+from optiframe.step import elementwise
+from optiframe.step.executor import ArrayExecutor, Rows, ScalarRows
 from optiframe.step.run import pure_step, run_step
 from optiframe_keras.ops import TfOps
 from optiframe_keras.state.storage import STEP_WHILE_AVERAGED, KerasStorage
@@ -73,6 +74,30 @@ class InPlace(ArrayExecutor):
 
         for index, is_replaced in self.replaced(indices, applies).items():
             tf.cond(is_replaced, functools.partial(restart, index), lambda: None)
+
+    def update_at(self, cohort: Cohort, index: int, rows: ScalarRows, position: int) -> None:
+        """Parameters that are alike share one traced function, since tracing is slow."""
+        g, info = self.grads[index], self.plan.infos[index]
+        if isinstance(g, Rows) or index in self.constraints or rows.matrix is None:
+            super().update_at(cohort, index, rows, position)
+            return
+
+        def update(p: Array, g: Array, s: Slots, matrix: Array, at: Array, norm: Scalars) -> Any:
+            k, flags = rows.read(matrix, at)
+            u = elementwise.update(self.xp, cohort, info, p, g, s, k | norm, flags)
+            return None if known_zero(u.change) else u.param(self.xp), u.new
+
+        p, slots = self.read(index)
+        arguments = (p, g, slots, rows.matrix, rows.index(position), self.with_norm({}, index))
+        form = (info.shape, info.axes, info.canonical_shape, info.stacked, info.role, info.bare)
+        if (key := (rows, form, g.dtype)) not in self._updates:
+            function = tf.function(update, autograph=False)
+            self._updates[key] = function.get_concrete_function(*arguments)
+        self.write(index, *self._updates[key](*arguments))
+
+    @functools.cached_property
+    def _updates(self) -> dict[Any, Callable[..., Any]]:
+        return {}
 
     def slot(self, slot: str, index: int) -> Array:
         return self.slots[index][slot].read_value()
@@ -311,7 +336,7 @@ class TfStepper:
             used = {n: x for n, x in counts.counters.items() if n not in ("skipped", "grad_norm")}
             counts = counts._replace(counters=used)
         if part and part.first:
-            _assign(counts.writes(_XP, plan, *counts.read(_XP, plan)))
+            _assign(counts.writes(_XP, *counts.read(_XP, plan)))
         counters, columns = counts.read(_XP, plan, only)
         active = unless_averaged(_XP, plan, counters, active)
         settings = (variables.table.read_value(), variables.rate.read_value())
@@ -327,11 +352,9 @@ class TfStepper:
                 plan, executor, grads, state, settings, active
             )
         counters = with_refusal(_XP, plan, counters)
-        _assign(counts.writes(_XP, plan, counters, columns, only))
+        _assign(counts.writes(_XP, counters, columns, only))
         if part and part.last:
-            _assign(
-                Counts(counts.counters, {}).writes(_XP, plan, counters, counts.read(_XP, plan)[1])
-            )
+            _assign(Counts(counts.counters, {}).writes(_XP, counters, counts.read(_XP, plan)[1]))
         elif not part and variables.iterations is not None:
             _assign([(variables.iterations, tf.reduce_max(counters["step"]))])
         return tf.reduce_max(tf.cast(skipped, tf.int64))

@@ -81,7 +81,7 @@ class TorchStepper:
         dense = [g if g is None else g.to_dense() for g in grads]
         params = storage.read_params()
         new = pure_step(xp, plan, params, dense, state, written, constraints=self.constraints)
-        counted = storage.counts.writes(xp, plan, new.state.counters, new.state.tallies)
+        counted = storage.counts.writes(xp, new.state.counters, new.state.tallies)
 
         def write() -> None:
             storage.write_params(new.params)
@@ -105,9 +105,7 @@ class TorchStepper:
         try:
             self._executor.run(plan, self._params, grads, entries, tallies, counters, written)
         finally:
-            for variable, x in self._storage.counts.writes(
-                NUMPY, plan, counters, tallies.columns()
-            ):
+            for variable, x in self._storage.counts.writes(NUMPY, counters, tallies.columns()):
                 variable.value.copy_(torch.tensor(x, dtype=variable.value.dtype))
 
     def _run_on(self, device: torch.device, grads: Sequence[Array], entries: Entries) -> None:
@@ -123,7 +121,7 @@ class TorchStepper:
             self._device_executor.run_on(state, plan, self._params, grads, entries)
         finally:
             columns = dict(zip(state.tallies.positions, state.tallies.array, strict=True))
-            for variable, x in self._storage.counts.writes(state.xp, plan, state.counters, columns):
+            for variable, x in self._storage.counts.writes(state.xp, state.counters, columns):
                 variable.value.copy_(x)
             self._seen = self._versions()
 

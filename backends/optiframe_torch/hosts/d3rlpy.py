@@ -68,8 +68,7 @@ def _describe(model: nn.Module) -> dict[Tensor, ParamInfo]:
         for leaf, param in module.named_parameters(recurse=False):
             if isinstance(module, Parameter) or leaf == "_logstd":
                 role = "embedding" if "embed" in path.rpartition(".")[2] else "other"
-                info = ParamInfo.of_layer(described[param].name, param.shape, role)
-                described[param] = info.formerly(info)
+                described[param] = ParamInfo.of_layer(described[param].name, param.shape, role)
     return described
 
 

@@ -138,9 +138,13 @@ def further_keys(group: Mapping[str, Any], rule: Rule) -> dict[str, Any]:
     return {MUON_SCALE: group["adjust_lr"]} if isinstance(rule, Muon) else {}
 
 
-def with_first_rate(entry: Mapping[str, Any], rule: Rule, lr: Any) -> dict[str, Any]:
+def first_rate_key(rule: Rule) -> str:
     """ASGD and Rprop put the rate into an entry when they make it, and ours at its first update."""
-    name = "eta" if type(rule) is ASGD else "step_size" if type(rule) is Rprop else ""
+    return "eta" if type(rule) is ASGD else "step_size" if type(rule) is Rprop else ""
+
+
+def with_first_rate(entry: Mapping[str, Any], rule: Rule, lr: Any) -> dict[str, Any]:
+    name = first_rate_key(rule)
     if name not in entry or entry[name].is_meta or entry["step"].any():
         return dict(entry)
     return {**entry, name: torch.full_like(entry[name], float(lr))}

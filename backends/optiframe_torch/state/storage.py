@@ -19,7 +19,7 @@ from optiframe.plan.plan import REMAINDER, Counters, Plan
 from optiframe.rules import Slots
 from optiframe.spec import Spec
 from optiframe.state import averaging, life
-from optiframe.state.storage import Storage
+from optiframe.state.storage import Pin, Storage
 from optiframe.state.tallies import Columns
 from optiframe.state.written import Settings
 from optiframe_torch import capture
@@ -113,9 +113,10 @@ class TorchStorage(Storage):
         """All that its parameters have had, some of which a changed group may have put to rest."""
         return self._entries.slot_names
 
-    def redescribe(self, earlier: bool) -> None:
+    def redescribe(self, infos: Sequence[ParamInfo], pin: Pin | None = None) -> None:
         with self.lock:
-            self.groups.is_earlier, self._infos = earlier, list(self._infos)
+            self._infos, self.names.pin = list(infos), pin
+            self.names.known.update(zip(self.params, infos, strict=True))
             plan = self._refresh()
             for index, param in enumerate(self.params):
                 entry, declared = self._optimizer.state.get(param, {}), plan.slots(index)
@@ -270,6 +271,15 @@ class TorchStorage(Storage):
             state.settings.upload(plan := self._refresh(), self.groups.written, self.groups.live)
             state.settings.follow_tensors()
             self._device_executor.warn_unless_captured_with(plan)
+
+    def after_new_group(self) -> None:
+        """Its entries are made when they are next needed, so that adding groups stays cheap."""
+        held = self._entries
+        if held.device and held.device.captured:
+            self.entries()
+            self.update_graphs()
+        if self.groups.options.scheduled and held.shown is not None:
+            self.groups.show(held.xp, self._optimizer.param_groups[-1:], held.read_counters())
 
     def show_schedules(self) -> None:
         if self.groups.options.scheduled:

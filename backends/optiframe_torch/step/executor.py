@@ -14,7 +14,6 @@ from optiframe.rules import Scalars
 from optiframe.state import progress, replacement
 from optiframe.state.tallies import Table, Tallies
 from optiframe.state.written import Written
-from optiframe.step import elementwise
 from optiframe.step.executor import Gradients
 from optiframe.step.run import run_step
 from optiframe.step.scalars import ParamScalars
@@ -189,7 +188,7 @@ class TorchExecutor:
                 return
             for index in indices:
                 param, entry = self.params[index].detach(), self.entries[index]
-                copies = elementwise.started(TorchOps(param.device), cohort, param, entry, first)
+                copies = replacement.started(TorchOps(param.device), cohort, param, entry, first)
                 for name, value in copies.items():
                     entry[name].copy_(value)
 

@@ -18,7 +18,7 @@ from optiframe.plan.plan import IN_A_ROW, Counters
 from optiframe.state import progress
 
 RUN = "run_counters"
-"""The key of a dict of all counters, as formats 1 to 3 saved them."""
+"""The key of a dict of all counters, as a load hands them over."""
 PREFIX = f"{RUN}."
 """Starts each counter's key. torch.distributed.checkpoint names that dict's items the same way."""
 RUN_STEP = f"{PREFIX}step"

@@ -48,6 +48,6 @@ def settled(infos: Sequence[ParamInfo]) -> list[ParamInfo]:
         role = by_rank(info).role if is_of_dense_layer(info.name) else named_role(info)
         if role is None:
             return info
-        return dataclasses.replace(info, role=role, doubts=(BY_RANK,), earlier=info.earlier or info)
+        return dataclasses.replace(info, role=role, doubts=(BY_RANK,))
 
     return list(map(told, infos))

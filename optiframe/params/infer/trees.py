@@ -9,9 +9,8 @@ from optiframe.params import wrappers
 from optiframe.params.infer import bare, stacks
 from optiframe.params.infer.custom import Holder, describe_held
 from optiframe.params.infer.layers import NamedLayer
-from optiframe.params.info import STACKED, ParamInfo, Shape
+from optiframe.params.info import DICT, STACKED, ParamInfo, Shape
 from optiframe.params.members import member_shape
-from optiframe.upgrade import roles
 
 _HAIKU = re.compile(
     r"(^|/)(~|__layer_stack\w*)/|(^|/)(linear|\w*conv\d_d\w*|gru)(_\d+)?/w$|/(offset|embeddings)$"
@@ -24,8 +23,7 @@ def describe_leaves(leaves: Mapping[str, Any], members: int | None) -> list[Para
     shapes = {
         name: member_shape(name, getattr(x, "shape", ()), members) for name, x in leaves.items()
     }
-    infos = describe_tree(shapes)
-    return [info.formerly(roles.by_name(info.name, info.shape)) for info in infos]
+    return [info.held_by(DICT, info.name) for info in describe_tree(shapes)]
 
 
 def describe_tree(shapes: Mapping[str, Shape], types: Mapping[str, str] = {}) -> list[ParamInfo]:

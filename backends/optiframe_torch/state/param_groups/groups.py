@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from optiframe.base.ops import Ops, known, known_zero
-from optiframe.errors import OptiframeWarning
+from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import ParamInfo
+from optiframe.plan import guesses
 from optiframe.plan.plan import Counters, HostGroup, Plan
 from optiframe.spec import Spec
 from optiframe.spec.settings import Setting
@@ -50,8 +51,6 @@ class Groups:
         self._sizes: list[int] = []
         self.dtypes: Sequence[Any] = ()
         """The parameters'. A change takes effect with the next list of infos."""
-        self.is_earlier = False
-        """For the plan, and likewise."""
         self._seen: list[Group | None] = []
         """Copies of the groups. None stands for one that must be read every time."""
         self._read: list[Read] = []
@@ -80,7 +79,7 @@ class Groups:
         new, old = ([x.structure for x in each] for each in (read, self._read))
         if sizes != self._sizes or infos is not self._infos or new != old or not new:
             hosts = [HostGroup(size, *x) for size, x in zip(sizes, new, strict=True)]
-            self._plan = Plan(self._spec, infos, hosts, self.dtypes, self.is_earlier)
+            self._plan = Plan(self._spec, infos, hosts, self.dtypes)
             self._overruled.places = overrides.overruled(self._plan)
         if len(self.first) != len(read):  # The host has assigned `param_groups`.
             self.first = [x.settings for x in read]
@@ -93,6 +92,19 @@ class Groups:
         self._infos, self._sizes, self._read, self._seen = infos, sizes, read, seen
         self.written = [Written(self._shared | x.settings) for x in read]
         self.live = [{key: tensor for key, (tensor, _) in x.live.items()} for x in read]
+
+    def may_object_to(self, group: Group, infos: Sequence[ParamInfo]) -> bool:
+        """Whether a new group could cause an error or a warning, judged without the others."""
+        read = self.options.read(group, "")
+        try:
+            plan = Plan(self._spec, infos, [HostGroup(len(infos), *read.structure)])
+        except SpecError:
+            return True
+        is_overruled = any(key in read.settings for _, key in overrides.overruled(plan))
+        may_decay = not known_zero(read.settings.get("weight_decay", 1.0))
+        return is_overruled or any(
+            guesses.that_matter(self._spec, x, may_decay) for x in plan.infos
+        )
 
     def read_again(self) -> None:
         """Have the next `plan` read every group, and ask the device for the `live` values."""

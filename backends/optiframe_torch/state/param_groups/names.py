@@ -7,6 +7,7 @@ from torch import Tensor
 
 from optiframe.params import ParamInfo
 from optiframe.params.infer.trees import without_settled_doubts
+from optiframe.state.storage import Pin
 
 
 class Names:
@@ -14,6 +15,8 @@ class Names:
         self._lead = int(members is not None)
         self.known: dict[Tensor, ParamInfo] = {}
         """Also of a tensor that is in no group for now. torch cannot swap one that has weakrefs."""
+        self.pin: Pin | None = None
+        """Set by a load that pins the roles. It then holds for parameters that join later."""
 
     def describe(
         self, groups: Sequence[Mapping[str, Any]], params: list[Tensor], before: list[Tensor]
@@ -37,7 +40,20 @@ class Names:
                 name = given.get(param, str(position))
                 while name in taken:
                     name = str(int(name) + 1 if name.isdecimal() else position)
-                shape = param.shape[self._lead :]
-                self.known[param] = ParamInfo.of_bare(name, shape, named=not name.isdecimal())
+                self.known[param] = self._bare(name, param)
                 taken.add(name)
-        return without_settled_doubts([self.known[param] for param in params])
+        return self._settled([self.known[param] for param in params])
+
+    def describe_alone(self, group: Mapping[str, Any], start: int) -> list[ParamInfo]:
+        """A new group's parameters, as far as they can be told without looking at the others."""
+        params = group["params"]
+        names = group.get("param_names") or map(str, range(start, start + len(params)))
+        pairs = zip(params, names, strict=False)
+        return self._settled([self.known.get(x) or self._bare(name, x) for x, name in pairs])
+
+    def _bare(self, name: str, param: Tensor) -> ParamInfo:
+        return ParamInfo.of_bare(name, param.shape[self._lead :], named=not name.isdecimal())
+
+    def _settled(self, infos: list[ParamInfo]) -> list[ParamInfo]:
+        infos = without_settled_doubts(infos)
+        return self.pin(infos) if self.pin else infos

@@ -61,7 +61,8 @@ class GroupOptions:
     def __init__(self, spec: Spec, members: int | None) -> None:
         self._spec, self._members, plan = spec, members, Plan(spec, [])
         self._block = plan.blocks[""]
-        options = self._options = _group_options(spec.rule)
+        unset = _unset_penalties(spec.rule)
+        options = self._options = tuple(x for x in spec.rule.__struct_fields__ if x not in unset)
         keys = ("lr", *self._block.places, *["weight_decay"] * (spec.weight_decay is not None))
         self.settings = {key: plan.settings[key] for key in keys}
         """Those that each group has for itself."""
@@ -80,7 +81,7 @@ class GroupOptions:
         stages = [key for stage in STAGES for key in (stage.key, *stage.shorthands)]
         of_chain = {*stages, "layer_decay"} - {"weight_decay", *SWITCHES, *options}
         of_torch = (*_RULE_KEYS, *["adjust_lr_fn"] * ("adjust_lr" in options), "differentiable")
-        self._foreign = {*of_chain, *of_torch, "count"} - {*options}
+        self._foreign = {*of_chain, *of_torch, *unset, "count"} - {*options}
         self._needs_momentum = {
             key: idle
             for key, idle in (("dampening", 0.0), ("nesterov", False))
@@ -262,10 +263,9 @@ class GroupOptions:
         return spec.rule if rule == spec.rule else rule
 
 
-def _group_options(rule: Rule) -> tuple[str, ...]:
-    """On an Adagrad without penalties, a group's `l1` and `l2` are the program's own notes."""
-    idle = ("l1", "l2") if isinstance(rule, Adagrad) and rule.l1 is rule.l2 is None else ()
-    return tuple(key for key in rule.__struct_fields__ if key not in idle)
+def _unset_penalties(rule: Rule) -> tuple[str, ...]:
+    """Programs keep notes of their own under these keys, so a group cannot turn them on."""
+    return ("l1", "l2") if isinstance(rule, Adagrad) and rule.l1 is rule.l2 is None else ()
 
 
 def field_of(setting: Setting) -> str:

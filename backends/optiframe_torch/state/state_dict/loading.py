@@ -6,29 +6,29 @@ with the dict.
 
 import copy
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from optiframe.errors import CheckpointError, OptiframeWarning
-from optiframe.plan.plan import IN_A_ROW, OPTIONAL_SLOTS, SAMPLE, TALLIES, Plan
-from optiframe.state import progress, resuming
-from optiframe.upgrade import migrations
+from optiframe.errors import CheckpointError
+from optiframe.plan.plan import IN_A_ROW, OPTIONAL_SLOTS, TALLIES, Plan
+from optiframe.state import progress
+from optiframe.upgrade import roles
+from optiframe_torch import upgrade
 from optiframe_torch.state import stock_state
 from optiframe_torch.state.modes import TRAINING
 from optiframe_torch.state.param_groups.groups import Groups
 from optiframe_torch.state.param_groups.options import Group
 from optiframe_torch.state.state_dict import stock
 from optiframe_torch.state.state_dict.notes import STAMP, WRITTEN, Notes, checked_version, live_keys
-from optiframe_torch.state.state_dict.resuming import Resume
+from optiframe_torch.state.state_dict.resuming import Resume, has_spec
 from optiframe_torch.state.storage import TorchStorage
 from optiframe_torch.step.entries import columns_of
 from optiframe_torch.step.run_counters import RUN, counters_in, is_counter
 from optiframe_torch.step.slots import slot_dtype, slot_shape
 
-OLD_BASES = "old_bases"
+NEEDS_PINS, OLD_BASES = "needs_pins", "old_bases"
 
 
 @dataclasses.dataclass
@@ -38,26 +38,13 @@ class Shielded:
     entry: dict[str, Any]
 
 
-def upgraded(plan: Plan, entries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """From format 1."""
-    if any(RUN in entry for entry in entries):
-        raise CheckpointError(
-            "a checkpoint of format 1 was read into a state dict of a later format. Load it as it "
-            "is, as from torch.distributed.checkpoint.format_utils.dcp_to_torch_save."
-        )
-    counters, new = migrations.entries(plan, entries)
-    if counters is not None:
-        new[0][RUN] = counters
-    return new
-
-
 def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchStorage) -> Any:
     """`saved`, checked and put in the order of `groups`. Three keys of ours join it."""
     spec, saved_groups = storage.plan.spec, _matched(saved["param_groups"], groups)
     keys = [key for group in saved_groups for key in group["params"]]
     entries = [_without_blanks(saved["state"].get(key) or {}) for key in keys]
     notes, theirs = Notes.of(saved_groups[0]), None
-    entries = [_with_counters_as_dict(entry, saved_groups[0]) for entry in entries]
+    entries = list(map(_with_counters_as_dict, entries))
     if stock.is_stock(saved_groups[0], entries):
         theirs = stock.StockStateDict(saved_groups[0], entries, storage)
         saved_groups = [*map(theirs.group, saved_groups, groups)]
@@ -68,7 +55,8 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
         group.pop(stock_state.MUON_SCALE, None)
         group.update(live_keys(spec))
     try:
-        resume = None if theirs else Resume(spec, storage.groups, written)
+        kind = Resume if has_spec(written) else upgrade.ResumeWithoutSpec
+        resume = None if theirs else kind(spec, storage.groups, written)
         if resume:
             resume.settle(saved_groups, groups)
         for group in saved_groups:
@@ -76,10 +64,10 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
         reader = Groups(spec, storage.members)
         reader.dtypes, reader.first = storage.groups.dtypes, storage.groups.first
         reader.flags = storage.groups.flags
-        is_old = migrations.has_earlier_roles(version)
-        reader.is_earlier = migrations.needs_earlier_roles(storage.plan, is_old)
+        needs_pins = roles.need_pins(version, notes.is_pinned and not theirs)
+        infos = roles.for_state(spec, storage.plan.described, needs_pins)
         reader.restore(resume.written() if resume else storage.groups.saved())
-        plan = reader.plan(saved_groups, storage.plan.described)
+        plan = reader.plan(saved_groups, infos)
     except CheckpointError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -89,7 +77,7 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
 
     if theirs:
         entries = theirs.entries(plan, entries, notes)
-    entries = upgraded(plan, entries) if version == 1 else entries
+    entries = upgrade.entries(plan, entries, version)
     _check_counts(plan, entries, spare, storage)
     for entry in entries:
         if RUN in entry:
@@ -99,8 +87,8 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
             f"this state was saved after optimizer.eval(), but its {TRAINING} were not read. With "
             "torch.distributed.checkpoint, take a step and call eval() before get_state_dict."
         )
-    if resume and version < 4:
-        _drop_slots_of_frozen(plan, entries, notes, resume)
+    if isinstance(resume, upgrade.ResumeWithoutSpec):
+        resume.drop_slots_of_frozen(plan, entries, notes)
     listed = {key for group in saved["param_groups"] for key in group["params"]}
     state = {key: x for key, x in saved["state"].items() if key not in listed} | {
         key: Shielded(_checked_entry(plan, index, entries[index], notes, storage))
@@ -110,40 +98,12 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
     if theirs:
         theirs.warn_of_settings()
     if resume:
-        _announce(resume)
-    ours = {WRITTEN: reader.saved(), STAMP: version, OLD_BASES: resume and resume.old_bases}
+        resume.announce()
+    ours = {WRITTEN: reader.saved(), NEEDS_PINS: needs_pins, OLD_BASES: resume and resume.old_bases}
     return {"state": state, "param_groups": saved_groups, **ours}
 
 
-def _drop_slots_of_frozen(
-    plan: Plan, entries: list[dict[str, Any]], notes: Notes, resume: Resume
-) -> None:
-    """An earlier release's pattern may have missed a parameter, such as one inside a wrapper."""
-    for index, cohort in enumerate(plan.cohort_of):
-        kept = {key: x for key, x in entries[index].items() if key in (RUN, *notes.others)}
-        if cohort is None and entries[index].keys() - kept.keys() - {*TALLIES}:
-            entries[index], name = kept, plan.infos[index].name
-            resume.sentences[name] = resuming.sentence(name, "trained", "frozen")
-
-
-def _announce(resume: Resume) -> None:
-    if not resume.doubts:
-        resuming.announce(resume.sentences)
-        return
-    changes = "".join(f" {sentence}." for sentence in resume.sentences.values())
-    warnings.warn(
-        "this state dict is from a release that did not save its spec, so its settings are taken "
-        f"for values that were written during the run: {'; '.join(resume.doubts.values())}. If you "
-        f"have changed the spec, call optimizer.hyperparams.clear() to go on under it.{changes}",
-        OptiframeWarning,
-        stacklevel=2,
-    )
-
-
-def _with_counters_as_dict(entry: dict[str, Any], group: Group) -> dict[str, Any]:
-    """torch.distributed.checkpoint may leave today's sample in an earlier state that it reads."""
-    if str(group.get(STAMP)).partition("/")[0] == "3":
-        entry.pop(SAMPLE, None)
+def _with_counters_as_dict(entry: dict[str, Any]) -> dict[str, Any]:
     if not any(map(is_counter, entry)):
         return entry
     return {key: x for key, x in entry.items() if not is_counter(key)} | {RUN: counters_in(entry)}

@@ -11,7 +11,6 @@ from typing import Any
 from optiframe.base import versions
 from optiframe.errors import CheckpointError
 from optiframe.spec import Spec
-from optiframe.upgrade import migrations
 
 STAMP = "optiframe"
 """The format and the rule."""
@@ -29,6 +28,8 @@ class Notes:
     """Adafactor's factors are laid out as torch's are."""
     skips_in_a_row: Any = 0
     """The one counter that the entries do not show."""
+    is_pinned: bool = False
+    """The state rests on pinned roles."""
 
     @classmethod
     def of(cls, group: Mapping[str, Any]) -> "Notes":
@@ -38,19 +39,15 @@ class Notes:
             raise CheckpointError(f"the saved param groups are damaged: {error}") from error
 
 
-def stamp(version: int, rule: str) -> str:
-    return f"{version}/{rule}"
-
-
 def live_keys(spec: Spec) -> dict[str, Any]:
-    return {STAMP: stamp(migrations.FORMAT, spec.name), WRITTEN: None}
+    return {STAMP: f"{versions.STATE_FORMAT}/{spec.name}", WRITTEN: None}
 
 
 def checked_version(group: Mapping[str, Any], spec: Spec) -> int:
     if group.get(STAMP) is None:
         raise CheckpointError(f"a saved param group has lost its key {STAMP!r}")
     version, _, name = str(group[STAMP]).partition("/")
-    number = versions.readable(version, migrations.FORMAT, "the state dict")
+    number = versions.readable(version, versions.STATE_FORMAT, "the state dict")
     if name != spec.name:
         raise CheckpointError(f"the state dict was saved with the rule {name}, not {spec.name}")
     return number

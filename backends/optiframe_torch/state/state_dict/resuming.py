@@ -23,8 +23,6 @@ from optiframe_torch.state.param_groups.groups import Groups
 from optiframe_torch.state.param_groups.options import Group
 from optiframe_torch.state.state_dict.notes import WRITTEN
 
-_OF_SCHEDULERS = {"lr": "initial_lr", "momentum": "base_momentum", "betas[0]": "base_momentum"}
-"""The key that torch's schedulers add to a group whose setting they write."""
 _OF_ONE_CYCLE = ("initial_lr", "max_lr", "min_lr")
 
 
@@ -33,13 +31,11 @@ class Resume:
 
     def __init__(self, spec: Spec, ours: Groups, written: str | None) -> None:
         self._ours, self._now = ours, resuming.summary(spec)
-        self._data = json.loads(written) if written else {}
-        self._then: resuming.Summary | None = self._data.get("spec")
+        self.saved = json.loads(written) if written else {}
+        self._then: resuming.Summary | None = self.saved.get("spec")
         changes = resuming.changes(self._then, spec) if self._then else resuming.Changes()
         self._changed = set(changes.settings)
         self.sentences = dict(changes.sentences)
-        self.doubts: dict[str, str] = {}
-        """Before format 4, the saved values that may be another spec's or written ones."""
         self.old_bases: dict[int, float] = {}
         """By group, where a scheduler started that now has another start."""
 
@@ -53,7 +49,7 @@ class Resume:
 
     def written(self) -> str:
         """For `Groups.restore`."""
-        data: dict[str, Any] = {"settings": {}, "kept": [], "proportions": {}} | self._data
+        data: dict[str, Any] = {"settings": {}, "kept": [], "proportions": {}} | self.saved
         return json.dumps(
             {
                 "settings": _without(data["settings"], self._changed),
@@ -62,12 +58,12 @@ class Resume:
             }
         )
 
-    def _recorded(self, what: str, number: int) -> dict[str, Any] | None:
-        every = self._data.get(what, ())
+    def recorded(self, what: str, number: int) -> dict[str, Any] | None:
+        every = self.saved.get(what, ())
         return every[number] if number < len(every) else None
 
     def _settle_flags(self, number: int, group: Group, path: str) -> None:
-        now, then = self._ours.flags[number], self._recorded("flags", number)
+        now, then = self._ours.flags[number], self.recorded("flags", number)
         saved = self._ours.options.flags_of(group)
         then = saved if then is None else then
         for key in sorted({*now, *then, *options.SWITCHES} - self._ours.options.fields):
@@ -84,24 +80,13 @@ class Resume:
                 self._say(path, key, saved[key], now[key])
 
     def _settle(self, number: int, setting: Setting, group: Group, live: Group, path: str) -> None:
-        key, own = setting.key, self._ours.first[number]
-        follows = setting in self._ours.options.scheduled
-        first: Any = own.get(key, None if follows else setting.nominal)
+        key, own, first = setting.key, self._ours.first[number], self.first_value(number, setting)
         if not options.has_place(group, setting, live):
             group[options.field_of(setting)] = live[options.field_of(setting)]
             options.put(group, setting, first)
             return
-        value, then = plain(options.get(group, setting)), self._recorded("first", number)
-        now = as_data(own).get(key, self._now["settings"][key])
-        if self._then:
-            was = (then or {}).get(key, self._then["settings"].get(key))
-            is_kept = was == now
-        elif then and key in then:
-            is_kept, was = np.array_equal(then[key], first), then[key]
-        else:  # The saved spec is unknown. Only a schedule is saved as None.
-            is_kept, was = follows or value is not None, value
-            if is_kept and not np.array_equal(value, first):
-                self._doubt(key, path, value, first, group, live)
+        value, then = plain(options.get(group, setting)), self.recorded("first", number)
+        is_kept, was = self.basis(number, setting, value, group, live, path)
         if is_kept:
             return
         self._changed.add(key)
@@ -116,21 +101,37 @@ class Resume:
         if not np.array_equal(value, first) and (
             key in own or key in (then or ()) or not self._then
         ):
-            self._say(path, key, was, now)
+            self._say(path, key, was, self._basis_now(number, key))
         for name in group.keys() & _OF_ONE_CYCLE if key == "lr" else ():
             group[name] = live.get(name, first if name == "initial_lr" else group[name])
 
-    def _doubt(
-        self, key: str, path: str, value: Any, first: Any, group: Group, live: Group
-    ) -> None:
-        mark = _OF_SCHEDULERS.get(key)
-        is_scheduled = mark in group and plain(live.get(mark, group[mark])) == plain(group[mark])
-        if not (is_scheduled or self._data.get("settings") or self._data.get("proportions")):
-            self.doubts[path + key] = f"{path}{key} goes on at {value}, not {first}"
+    def first_value(self, number: int, setting: Setting) -> Any:
+        """What a group of this optimizer was made with. None stands for the spec's schedule."""
+        follows = setting in self._ours.options.scheduled
+        return self._ours.first[number].get(setting.key, None if follows else setting.nominal)
+
+    def basis(
+        self, number: int, setting: Setting, value: Any, group: Group, live: Group, path: str
+    ) -> tuple[bool, Any]:
+        """Whether the saved `value` goes on, and the saved group's basis for the setting."""
+        assert self._then
+        then = self.recorded("first", number) or {}
+        was = then.get(setting.key, self._then["settings"].get(setting.key))
+        return was == self._basis_now(number, setting.key), was
+
+    def _basis_now(self, number: int, key: str) -> Any:
+        return as_data(self._ours.first[number]).get(key, self._now["settings"][key])
+
+    def announce(self) -> None:
+        resuming.announce(self.sentences)
 
     def _say(self, path: str, key: str, was: Any, now: Any) -> None:
         if key not in self.sentences:
             self.sentences[path + key] = resuming.sentence(path + key, was, now)
+
+
+def has_spec(written: str | None) -> bool:
+    return bool(written and "spec" in json.loads(written))
 
 
 def rebase_schedulers(old_bases: Mapping[int, float], optimizer: Any) -> None:
@@ -154,10 +155,10 @@ def follow_shard(optimizer: Any, *_: Any) -> None:
     """A hook before each step of a shard, which is not told when its groups were loaded."""
     ours, groups = optimizer.storage.groups, optimizer.param_groups
     if (written := groups[0][WRITTEN]) != ours.mark:
-        if written and "spec" in json.loads(written):
+        if has_spec(written):
             resume = Resume(optimizer.spec, ours, written)
             resume.settle(groups, [optimizer.defaults] * len(groups))
-            resuming.announce(resume.sentences)
+            resume.announce()
         groups[0][WRITTEN] = ours.mark
 
 

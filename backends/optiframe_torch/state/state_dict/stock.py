@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import torch
 
+from optiframe.base import versions
 from optiframe.base.fields import plain
 from optiframe.checkpoint import adoption
 from optiframe.errors import CheckpointError, OptiframeWarning
@@ -15,11 +16,11 @@ from optiframe.plan.plan import OPTIONAL_SLOTS, STARTED, STEP, TALLIES, Plan
 from optiframe.rules import is_shipped
 from optiframe.spec import Spec
 from optiframe.state import progress, resuming
-from optiframe.upgrade import migrations
+from optiframe.upgrade import roles
 from optiframe_torch.state import lbfgs_state, stock_state
 from optiframe_torch.state.param_groups import options, overrides
 from optiframe_torch.state.param_groups.options import Group
-from optiframe_torch.state.state_dict.notes import STAMP, WRITTEN, Notes, stamp
+from optiframe_torch.state.state_dict.notes import STAMP, Notes, live_keys
 from optiframe_torch.state.storage import TorchStorage
 from optiframe_torch.step.run_counters import RUN
 from optiframe_torch.step.slots import as_tensor, fitted_slots, work_dtype
@@ -47,8 +48,8 @@ def is_stock(group: Group, entries: Sequence[Entry]) -> bool:
 def _stamped_rule(group: Group) -> str:
     """Empty unless the group comes from a state dict of ours that rests on today's roles."""
     version, _, rule = str(group.get(STAMP)).partition("/")
-    is_known = version.isdecimal() and int(version) <= migrations.FORMAT
-    return rule if is_known and not migrations.has_earlier_roles(int(version)) else ""
+    is_known = version.isdecimal() and int(version) <= versions.STATE_FORMAT
+    return rule if is_known and not roles.need_pins(int(version), Notes.of(group).is_pinned) else ""
 
 
 def _is_stated(spec: Spec, key: str, live: Group) -> bool:
@@ -100,7 +101,7 @@ class StockStateDict:
         else:
             group = stock_state.decay_switch(self._kind) | group
             self._assumes_mode |= "decoupled_weight_decay" not in group
-        group = live | group | {STAMP: stamp(migrations.FORMAT, spec.name), WRITTEN: None}
+        group = live | group | live_keys(spec)
         for key, setting in known.settings.items():
             if not setting.is_scheduled:
                 continue
