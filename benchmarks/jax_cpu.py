@@ -58,6 +58,37 @@ def stock_adamw(shapes):
     return plain(optax.adamw(1e-3, weight_decay=0.01), shapes)
 
 
+def adamw_by_hand(shapes):
+    """With our check for non-finite gradients, written so that XLA copies no moment."""
+
+    def step(carry, grads):
+        params, first, second, count, skipped = carry
+        squares = (jnp.sum(jnp.square(jax.lax.optimization_barrier(g))) for g in grads)
+        ok, t = jnp.isfinite(jnp.sqrt(sum(squares))), count + 1
+        size, correction = 1e-3 / (1 - 0.9**t), jnp.sqrt(1 - 0.999**t)
+        first = jax.tree.map(lambda m, g: jnp.where(ok, m + 0.1 * (g - m), m), first, grads)
+        second = jax.tree.map(lambda v, g: jnp.where(ok, v + 1e-3 * (g * g - v), v), second, grads)
+
+        def moved(p, m, v):
+            return jnp.where(ok, p - 1e-5 * p - size * m / (jnp.sqrt(v) / correction + 1e-8), p)
+
+        return jax.tree.map(moved, params, first, second), first, second, count + ok, skipped + ~ok
+
+    moments = ([jnp.zeros(shape) for shape in shapes] for _ in range(2))
+    return runner(step, (fresh(shapes), *moments, jnp.int32(0), jnp.int32(0)), shapes)
+
+
+def row_by_hand(models):
+    yield "AdamW"
+    for size, shapes in models.items():
+        candidates = {
+            "ours": plain(optiframe.to_optax(ADAMW), shapes),
+            "hand": adamw_by_hand(shapes),
+        }
+        t = interleaved(candidates, 3 * SECONDS[size])
+        yield f"{t['ours'] / t['hand']:.2f}"
+
+
 def row(label, spec, stock, models):
     yield label
     for size, shapes in models.items():
@@ -71,6 +102,7 @@ def main():
     print(LEGEND)
     rows = [("AdamW", ADAMW, stock_adamw), ("chain", CHAIN, stock_chain)]
     print_table(["JAX against optax", *MODELS], (row(*x, MODELS) for x in rows))
+    print_table(["Our time over a hand-written step's", *MODELS], [row_by_hand(MODELS)])
 
 
 if __name__ == "__main__":

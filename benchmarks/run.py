@@ -9,6 +9,7 @@ ALL = [
     "torch_half",
     "keras_cpu",
     "jax_cpu",
+    "first_step",
     "new_rules",
     "other_rules",
     "comparing",

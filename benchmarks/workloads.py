@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 
-def _transformer(width: int, layers: int, tokens: int) -> list[tuple[int, ...]]:
+def transformer(width: int, layers: int, tokens: int) -> list[tuple[int, ...]]:
     block = [(3 * width, width), (3 * width,), (width, width), (width,)]
     block += [(4 * width, width), (4 * width,), (width, 4 * width), (width,)] + [(width,)] * 4
     return [(tokens, width), *block * layers, (width,), (width,)]
@@ -13,12 +13,12 @@ def _transformer(width: int, layers: int, tokens: int) -> list[tuple[int, ...]]:
 
 MODELS = {
     "small": [(256, 17), (256,), (256, 256), (256,), (6, 256), (6,)],  # 6 tensors, 72k
-    "medium": _transformer(128, 3, 1000),  # 39 tensors, 0.7M
-    "large": _transformer(512, 8, 8000),  # 99 tensors, 29M
+    "medium": transformer(128, 3, 1000),  # 39 tensors, 0.7M
+    "large": transformer(512, 8, 8000),  # 99 tensors, 29M
 }
 GPU_MODELS = {
     "small": MODELS["small"],
-    "GPT-2 small": [*_transformer(768, 12, 50257), (1024, 768)],  # 148 tensors, 124M
+    "GPT-2 small": [*transformer(768, 12, 50257), (1024, 768)],  # 148 tensors, 124M
 }
 SECONDS = {"small": 1.0, "medium": 1.5, "large": 3.0, "GPT-2 small": 2.0}
 

@@ -54,10 +54,10 @@ class Transformation(optax.GradientTransformationExtraArgs):
     A compiled step holds a dormant call to the host, by which it raises or warns. JAX hands on such
     an error as one of its own, with our message.
 
-    `state.slots[name][slot]` reads one array, and cannot be assigned to. Inside, each slot is a tree shaped like the
-    parameters, so `optax.tree.map_params` and flax's `get_partition_spec` treat it as optax's own.
-    The remainders of 16-bit weights, in `state.slots.others`, are sharded like their parameters,
-    but `map_params` passes them by. `init` also takes shapes alone.
+    `state.slots[name][slot]` reads one array, and cannot be assigned to. Inside, each slot is a
+    tree shaped like the parameters, so `optax.tree.map_params` and flax's `get_partition_spec`
+    treat it as optax's own. The remainders of 16-bit weights, in `state.slots.others`, are sharded
+    like their parameters, but `map_params` passes them by. `init` also takes shapes alone.
 
     Updates have the gradients' dtype. In 16 bits, a step that is larger than its weight is itself
     rounded. With float32 gradients, every step lands on the float32 run's weight, rounded.
@@ -94,7 +94,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
         """Updates done and skipped, and the last update's rate and gradient norm."""
         counters = list(map(packing.run_counters, find_state.find(state, self.own)))
         for each in counters:  # An exported or cached step cannot say that it does not train.
-            if all(map(_is_readable, each.values())):
+            if all(map(layout.is_readable, each.values())):
                 self.run_watch.look(jax.device_get(each), raises=False)
         first, *rest = (progress.metrics(JaxOps(), each) for each in counters)
         for other in rest:  # It serves several parts of a partition.
@@ -201,12 +201,6 @@ class Transformation(optax.GradientTransformationExtraArgs):
         params = only(params, held)
         arrays = list(map(jnp.asarray, jax.tree.leaves(params)))
         return _Storage(_plan_for(self.spec, params, state, arrays), arrays, state)
-
-
-def _is_readable(x: Array) -> bool:
-    if isinstance(x, jax.core.Tracer):
-        return False
-    return not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
 
 
 def _plan_for(spec: Spec, tree: Any, state: OptiframeState | None, params: Any = ()) -> Plan:

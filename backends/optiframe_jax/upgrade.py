@@ -103,7 +103,7 @@ def _table(saved: Arrays, plan: Plan | None) -> np.ndarray:
     """The rate joins the table, whose first column had the rate that the run started from."""
     rate = np.asarray(saved.lr)
     cells = np.array(saved.tallies.get(_TABLE, np.zeros((*rate.shape, 4, 32), rate.dtype)))
-    column, nominal = cells[..., 0], plan and rate.dtype.type(plan.nominal_lr)
+    column, nominal = cells[..., 0], np.array(plan.nominal_lr if plan else np.nan, rate.dtype)
     start = column[..., table.VALUE].copy() if _TABLE in saved.tallies else nominal
     is_written = column[..., table.TAG] > 0
     if plan and np.any(~is_written & (np.float32(start) != np.float32(nominal))):

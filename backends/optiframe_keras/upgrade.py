@@ -139,8 +139,8 @@ def loss_scale_values(ours: Any, kind: type, store: Any) -> list[tuple[Any, np.n
     pairs = []
     for wrapper in _wrappers(ours, kind, "inner_optimizer"):
         own = wrapper.variables[: -len(ours.variables)]
-        group = getattr(store, "_h5_entry_group", None) or getattr(store, "group", None)
-        saved = group.parent.parent.get("vars", ()) if hasattr(group, "parent") else ()
+        group: Any = getattr(store, "_h5_entry_group", None) or getattr(store, "group", None)
+        saved = group.parent.parent.get("vars", {}) if hasattr(group, "parent") else {}
         if len(saved) != len(own) + len(store.keys()):
             raise CheckpointError(
                 "the loss scale of this earlier file can only be read from one HDF5 file, with the "

@@ -91,8 +91,8 @@ class TorchDriver(Driver):
     def __reduce__(self) -> tuple[Any, ...]:
         return TorchDriver, (self.native, self.params)  # It copies itself, with its groups.
 
-    def __setstate__(self, saved: dict[str, Any]) -> None:
-        """From a pickle of format 1."""
+    def __setstate__(self, saved: Mapping[str, Any]) -> None:
+        """The first release pickled the attributes, and not the constructor's arguments."""
         self.native, self.params = saved["native"], saved["params"]
 
     @property

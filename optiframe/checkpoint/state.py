@@ -10,9 +10,9 @@ Slots are keyed by parameter name and held in the canonical layout.
   norm's statistics, if asked for; bfloat16 as float32. With them come `frozen`,
   `frozen_statistics`, `buffers` and `random`, the rest of the model; see `untrained`.
 - `surroundings`: the arrays of an optax state that are not ours.
-- Plain data: the format, whether the roles are pinned, the spec (null if it has a Python callable) and its `summary`, the run's
-  counters, the written settings, and each parameter's rule, role, layout, counts, and its group's
-  settings and `options`.
+- Plain data: the format, whether the roles are pinned, the spec (null if it has a Python callable)
+  and its `summary`, the run's counters, the written settings, and each parameter's rule, role,
+  layout, counts, and its group's settings and `options`.
 """
 
 import contextlib

@@ -20,7 +20,9 @@ Columns = dict[str, Array]
 
 STAMP = "as_of"
 """On Keras and optax, the counter that holds the run's count as of the last write of the tallies.
-People set the run's count directly there, as with `iterations.assign(n)`, and the stamp shows it."""
+
+People set the run's count directly there, as with `iterations.assign(n)`. The stamp then differs
+from it, and each parameter takes the new count."""
 
 _CELL = struct.Struct("d")
 

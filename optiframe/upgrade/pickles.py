@@ -15,10 +15,9 @@ from optiframe.schedules.clock import LIMB
 from optiframe.state.storage import Storage
 from optiframe.upgrade import roles, state
 
-_TREE_NAMES = ("gamma", "embedding", "bias", "query/bias", "kernel", "query/kernel", "out/kernel")
-_TREE_NAMES += ("depthwise/kernel", "conv2d_transpose/kernel", "other")
 _HOLDERS = [
-    *((DICT, name) for name in _TREE_NAMES),
+    *((DICT, name) for name in ("gamma", "embedding", "bias", "query/bias", "other")),
+    *((DICT, f"{x}/kernel") for x in ("dense", "query", "out", "depthwise", "conv2d_transpose")),
     *((f"nn.{kind} nn.Module", "weight") for kind in ("Linear", "ConvTranspose1d")),
 ]
 """Between them, these give every description that the first release had."""
@@ -38,18 +37,20 @@ def described(
 
     The second release kept the first one's description beside its own, as `earlier`.
     """
-    infos, firsts = [], []
-    for each in pickled:
-        fields = dict(each if isinstance(each, Mapping) else vars(each))
-        first = fields.pop("earlier", None)
-        infos.append(ParamInfo(**fields))
-        firsts.append(ParamInfo(**first) if isinstance(first, Mapping) else first)
+    pairs = list(map(_with_first, pickled))
+    infos, firsts = [info for info, _ in pairs], [first for _, first in pairs]
     if any(firsts) or not needs_pins:
         infos = list(map(_with_holder, infos, firsts))
         return roles.pinned(infos) if needs_pins else infos
     if all(info.bare for info in infos):
         return roles.pinned([ParamInfo.of_bare(x.name, x.shape, x.named) for x in infos])
     return [dataclasses.replace(info, doubts=(), is_pinned=True) for info in infos]
+
+
+def _with_first(pickled: Any) -> tuple[ParamInfo, ParamInfo | None]:
+    fields = dict(pickled if isinstance(pickled, Mapping) else vars(pickled))
+    first = fields.pop("earlier", None)
+    return ParamInfo(**fields), first and _with_first(first)[0]
 
 
 def _with_holder(info: ParamInfo, first: ParamInfo | None) -> ParamInfo:

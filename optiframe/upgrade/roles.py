@@ -35,8 +35,10 @@ def pinned(infos: Sequence[ParamInfo]) -> list[ParamInfo]:
 
 
 def pin(description: ParamInfo, today: ParamInfo) -> ParamInfo:
-    names = {"name": today.name, "named": today.named, "wrapped_name": today.wrapped_name}
-    return dataclasses.replace(description, **names, doubts=(), is_pinned=True, unpinned=today)
+    named = dataclasses.replace(description, name=today.name, named=today.named)
+    return dataclasses.replace(
+        named, wrapped_name=today.wrapped_name, doubts=(), is_pinned=True, unpinned=today
+    )
 
 
 def unpinned(infos: Sequence[ParamInfo]) -> list[ParamInfo]:

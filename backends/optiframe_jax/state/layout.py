@@ -39,6 +39,13 @@ unpickled_specs: set[bytes] = set()
 """The `spec_mark` of each state that this process has unpickled."""
 
 
+def is_readable(x: Any) -> bool:
+    """Whether this process can read `x` as a NumPy array."""
+    if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array):
+        return isinstance(x, (np.ndarray, np.generic))
+    return x.is_fully_addressable or x.is_fully_replicated
+
+
 def spec_mark(table: Array) -> bytes:
     """Bytes that are equal for tables that were made under one spec."""
     return np.asarray(table, np.float32).reshape(-1, *table.shape[-2:])[0, BASIS].tobytes()
@@ -151,9 +158,7 @@ class OptiframeState:
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
-        if isinstance(self.lr, (jax.Array, np.ndarray)) and not isinstance(
-            self.lr, jax.core.Tracer
-        ):
+        if is_readable(self.lr):
             unpickled_specs.add(spec_mark(self.lr))
 
 

@@ -123,7 +123,7 @@ def _columns(plan: Plan, state: OptiframeState, places: Mapping[int, int]) -> Co
         return {name: jnp.asarray(first) for name, first in plan.first_columns.items()}
     held, order = state.slots.tallies, [places.get(i, 0) for i in range(len(plan.infos))]
     for name in plan.first_columns:
-        if np.shape(held.get(tally_key(name)))[-1:] != (len(state.slots.names),):
+        if np.shape(held.get(tally_key(name), 0))[-1:] != (len(state.slots.names),):
             raise ValueError(
                 f"the state lacks the {name} of its parameters, so it was made for other "
                 "parameters or another spec"

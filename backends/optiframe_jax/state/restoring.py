@@ -79,7 +79,7 @@ def _restored(fresh: OptiframeState, arrays: Mapping[str, Array], place: Place) 
         pins = fresh.slots.pins or upgrade.pins(origin.spec, origin.infos)
     if not is_todays:
         infos = dataclasses.replace(fresh.slots, pins=pins).described(origin.infos)
-        plan = origin.spec and Plan(origin.spec, sorted(infos, key=lambda info: info.name))
+        plan = Plan(origin.spec, sorted(infos, key=lambda x: x.name)) if origin.spec else None
         saved = upgrade.arrays(saved, names, plan)
     if not is_todays or layout.is_pinned(saved.counters) != bool(pins):
         saved = saved._replace(counters=packing.flagged(saved.counters, bool(pins)))
@@ -136,16 +136,11 @@ def _for_all_names(saved: Arrays, names: list[str]) -> Columns:
 
 def _checked_table(saved: Array, fresh: Any) -> Array:
     """The saved table of settings, with as much room as the fresh one."""
-    if all(_is_readable(x) for x in (saved, fresh)):
+    if layout.is_readable(saved) and layout.is_readable(fresh):
         require_same_meaning(np.asarray(saved), np.asarray(fresh))
     if (missing := fresh.shape[-1] - saved.shape[-1]) <= 0:
         return saved
     return np.pad(saved, [*[(0, 0)] * (saved.ndim - 1), (0, missing)])
-
-
-def _is_readable(x: Any) -> bool:
-    is_concrete = isinstance(x, (jax.Array, np.ndarray)) and not isinstance(x, jax.core.Tracer)
-    return is_concrete and getattr(x, "is_fully_addressable", True)
 
 
 def with_room(

@@ -77,7 +77,8 @@ class InPlace(ArrayExecutor):
 
     def update_at(self, cohort: Cohort, index: int, rows: ScalarRows, position: int) -> None:
         """Parameters that are alike share one traced function, since tracing is slow."""
-        g, info = self.grads[index], self.plan.infos[index]
+        g: Array = self.grads[index]
+        info = self.plan.infos[index]
         if isinstance(g, Rows) or index in self.constraints or rows.matrix is None:
             super().update_at(cohort, index, rows, position)
             return

@@ -58,7 +58,7 @@ class _Saver:
         self._storage, self._plan, self._groups, self._notes = storage, plan, groups, notes
         self._training = {id(x.param): x.weights for x in storage.kept if storage.swapped_by}
         self._ours = {*OPTIONAL_SLOTS, *TALLIES, *plan.first_columns, *storage.slot_names}
-        self._is_idle = [False] * len(plan.infos)
+        self._is_idle: Any = [False] * len(plan.infos)
         """For each parameter, whether its tallies are still the first ones."""
         if not getattr(held.tallies.array, "is_meta", False):
             same = [x == plan.first_columns[name] for name, x in held.tallies.columns().items()]
@@ -67,7 +67,7 @@ class _Saver:
     def entries(self, live: list[Any]) -> Iterator[tuple[int, Entry]]:
         """Most entries are saved as they are. Finding those quickly keeps a large model fast."""
         storage, plan = self._storage, self._plan
-        holder = next((entry for entry in live if RUN_STEP in entry), {})
+        holder: Entry = next((entry for entry in live if RUN_STEP in entry), {})
         shown = {key: x for key, x in holder.items() if is_counter(key)}
         is_special = bool(
             storage.peers
