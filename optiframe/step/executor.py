@@ -240,46 +240,57 @@ class ArrayExecutor:
             self.write(index, None, {slot: self.xp.where(due, self.xp.full(None, 0, total), total)})
 
 
+_Key = tuple[str, bool]
+"""A name, and whether it is a flag's. A rule's scalar may have the name of a flag."""
+
+
 class ScalarRows:
     """The scalars and flags of some parameters of a cohort, in the dtype of their arithmetic.
 
-    For XLA, all that is traced goes into one matrix with a row for each parameter. Each update then
-    reads its row at an index that the compiler does not know. So the updates of equal shapes are
-    the same code and are compiled once, and none of them repeats the work on the scalars.
+    For XLA, those that differ between the parameters go into a matrix with a row for each. An
+    update reads its row at an index that the compiler does not know. So the updates of equal shapes
+    are the same code and are compiled once, and none of them repeats the work on the scalars.
     """
 
     def __init__(self, xp: Ops, k: Scalars, flags: Flags, like: Array) -> None:
-        self._xp, self._flags = xp, flags
-        self._k = {name: xp.cast(x, like) for name, x in k.items()}
-        self._traced = [[n for n, x in each.items() if not known(x)] for each in (k, flags)]
-        columns = [self._k[name] for name in self._traced[0]]
-        columns += [xp.cast(flags[name], like) for name in self._traced[1]] if xp.fuses else []
+        self._xp = xp
+        self._values: dict[_Key, Array] = {(name, False): xp.cast(x, like) for name, x in k.items()}
+        self._values |= {(name, True): x for name, x in flags.items()}
+        self._own = [name for name, x in self._values.items() if xp.fuses and is_vector(x)]
         self.matrix: Array = None
-        if xp.fuses and columns:
-            count = max((x.shape[0] for x in columns if is_vector(x)), default=1)
-            columns = [xp.lib.broadcast_to(x, (count,)) for x in columns]
-            self.matrix = xp.lib.stack(columns, -1)
+        if self._own:
+            self.matrix = xp.lib.stack([xp.cast(self._values[n], like) for n in self._own], -1)
+        shared = [n for n, x in self._values.items() if not (known(x) or is_vector(x))]
+        if xp.fuses and shared:  # These are read in the same way, but only once.
+            row = xp.stack([xp.cast(self._values[name], like) for name in shared])
+            self._values |= self._read(shared, xp.stack([row, -row]), self.index(0))
+
+    def index(self, position: int) -> Array:
+        """Two unequal numbers, since XLA would copy a single one into the code that reads it."""
+        return self._xp.constant(np.array([position, position == 0], np.int32), None)
 
     def at(self, position: int) -> tuple[Scalars, Flags]:
         if self.matrix is None:
-            return _picked(self._k, position), _picked(self._flags, position)
-        return self.read(self.matrix, self.index(position))
+            return _split(_picked(self._values, position))
+        return self.at_index(self.index(position))
 
-    def index(self, position: int) -> Array:
-        """A pair, since XLA would copy a single constant into the code that reads it."""
-        row = min(position, self.matrix.shape[0] - 1)
-        return self._xp.constant(np.array([row, row], np.int32), None)
+    def at_index(self, index: Array) -> tuple[Scalars, Flags]:
+        own = self._read(self._own, self.matrix, index) if self._own else {}
+        return _split(self._values | own)
 
-    def read(self, matrix: Array, index: Array) -> tuple[Scalars, Flags]:
-        values = iter(self._xp.unstack(self._xp.row(matrix, index)))
-        k = {name: next(values) for name in self._traced[0]}
-        flags = {name: next(values) > 0 for name in self._traced[1]}
-        return self._k | k, self._flags | flags
+    def _read(self, keys: Sequence[_Key], matrix: Array, index: Array) -> dict[_Key, Array]:
+        pairs = zip(keys, self._xp.unstack(self._xp.row(matrix, index)), strict=True)
+        return {(name, is_flag): x > 0 if is_flag else x for (name, is_flag), x in pairs}
+
+
+def _split(values: dict[_Key, Array]) -> tuple[Scalars, Flags]:
+    k = {name: x for (name, is_flag), x in values.items() if not is_flag}
+    return k, {name: x for (name, is_flag), x in values.items() if is_flag}
 
 
 def _at(value: Array, position: int) -> Array:
     return value[position] if is_vector(value) else value
 
 
-def _picked(values: Scalars, position: int) -> Scalars:
+def _picked(values: dict[Any, Array], position: int) -> dict[Any, Array]:
     return {name: _at(x, position) for name, x in values.items()}

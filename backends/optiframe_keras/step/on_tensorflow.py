@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.saved_model.save_context import in_save_context
 
-from optiframe.base.ops import Array, known_zero
+from optiframe.base.ops import Array
 from optiframe.base.traced import holds
 from optiframe.errors import NON_FINITE_MESSAGE, SpecError
 from optiframe.params import check_shape
@@ -49,7 +49,7 @@ class InPlace(ArrayExecutor):
 
     def read(self, index: int, rows: Array = None) -> tuple[Array, Slots]:
         def value(variable: Any) -> Array:
-            return variable.read_value() if rows is None else variable.sparse_read(rows)
+            return variable.value() if rows is None else variable.sparse_read(rows)
 
         slots = {n: value(x) for n, x in self.slots[index].items() if rows is None or n != SAMPLE}
         return value(self.params[index]), slots
@@ -79,22 +79,22 @@ class InPlace(ArrayExecutor):
         """Parameters that are alike share one traced function, since tracing is slow."""
         g: Array = self.grads[index]
         info = self.plan.infos[index]
-        if isinstance(g, Rows) or index in self.constraints or rows.matrix is None:
+        if isinstance(g, Rows) or index in self.constraints:
             super().update_at(cohort, index, rows, position)
             return
 
-        def update(p: Array, g: Array, s: Slots, matrix: Array, at: Array, norm: Scalars) -> Any:
-            k, flags = rows.read(matrix, at)
+        def update(p: Array, g: Array, s: Slots, at: Array, norm: Scalars) -> Any:
+            k, flags = rows.at_index(at)
             u = elementwise.update(self.xp, cohort, info, p, g, s, k | norm, flags)
-            return None if known_zero(u.change) else u.param(self.xp), u.new
+            return u.param(self.xp), u.new
 
         p, slots = self.read(index)
-        arguments = (p, g, slots, rows.matrix, rows.index(position), self.with_norm({}, index))
+        arguments = (p, g, slots, rows.index(position), self.with_norm({}, index))
         form = (info.shape, info.axes, info.canonical_shape, info.stacked, info.role, info.bare)
         if (key := (rows, form, g.dtype)) not in self._updates:
             function = tf.function(update, autograph=False)
             self._updates[key] = function.get_concrete_function(*arguments)
-        self.write(index, *self._updates[key](*arguments))
+        self.write(index, *xla.call(self._updates[key], arguments))
 
     @functools.cached_property
     def _updates(self) -> dict[Any, Callable[..., Any]]:
@@ -165,7 +165,7 @@ class TfStepper:
         """
         storage, spec = self._storage, self._plan.spec
         is_watched = spec.on_nonfinite == "skip" or self._plan.units or self._plan.has_average
-        if not is_watched or _is_in_xla() or in_save_context():
+        if not is_watched or xla.is_compiling() or in_save_context():
             return
         units = [name for unit in self._plan.units for name in (unit, f"{unit}_high")]
         held = self._variables.counts.counters
@@ -251,7 +251,7 @@ class TfStepper:
     ) -> Array:
         eager = tf.executing_eagerly()
         raises = self._plan.spec.on_nonfinite == "raise"
-        if raises and not eager and _is_in_xla():
+        if raises and not eager and xla.is_compiling():
             raise SpecError(
                 "on_nonfinite: XLA drops assertions, so 'raise' needs jit_compile=False. "
                 "Otherwise use 'skip'."
@@ -359,10 +359,6 @@ class TfStepper:
         elif not part and variables.iterations is not None:
             _assign([(variables.iterations, tf.reduce_max(counters["step"]))])
         return tf.reduce_max(tf.cast(skipped, tf.int64))
-
-
-def _is_in_xla() -> bool:
-    return tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def _assign(pairs: Sequence[tuple[Any, Array]]) -> None:
