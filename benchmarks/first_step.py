@@ -3,6 +3,7 @@
 Each measurement runs in a process of its own, so that no compiler has seen its code before.
 """
 
+import gc
 import statistics
 import subprocess
 import sys
@@ -20,6 +21,7 @@ def shapes(count):
 
 
 def seconds(call):
+    gc.collect()  # Otherwise either side may pay for collecting what the imports left.
     start = time.perf_counter()
     call()
     return time.perf_counter() - start

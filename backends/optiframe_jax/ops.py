@@ -55,6 +55,7 @@ class JaxOps(Ops):
         self.wide = jax.dtypes.canonicalize_dtype(jnp.float64)
         self.integer = jax.dtypes.canonicalize_dtype(jnp.int64)
         self.narrow = self.integer.itemsize < 8
+        self.joins_vectors = jax.device_count() == 1  # Joining sharded vectors would gather them.
         self._complements: dict[int, tuple[Array, Array]] = {}
 
     def sqrt(self, x: Array) -> Array:

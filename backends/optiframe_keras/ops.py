@@ -12,7 +12,7 @@ _RENAMED = {"isfinite": "is_finite", "power": "pow"}
 
 class TfOps(Ops):
     lib = tf
-    fuses, branches = True, False
+    fuses, branches, joins_vectors = True, False, True
     wide = tf.float64
     integer = tf.int64
 

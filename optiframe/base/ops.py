@@ -67,6 +67,8 @@ class Ops:
     """`cond` is worth its cost just to spare a pass over some arrays."""
     fuses = False
     """A compiler will fuse the operations, and reuse the slots' memory if it can."""
+    joins_vectors = False
+    """One sum over several short vectors is quicker to compile and to run than a sum over each."""
 
     # Element-wise. A rule that keeps to these, `norm` and `rms` can be compiled to one pass.
     sqrt = _unary("sqrt", math.sqrt)

@@ -16,6 +16,9 @@ from optiframe.step import elementwise
 from optiframe.step.scalars import ParamScalars
 from optiframe.step.survey import Job, Measure, added
 
+_SHORT = 4096
+"""The longest vector that `Ops.joins_vectors` is about."""
+
 
 class Rows(NamedTuple):
     """A sparse gradient: distinct row numbers and those rows' values."""
@@ -114,12 +117,18 @@ class ArrayExecutor:
         return [(cohort, [i for i in every if grads[i] is not None]) for cohort, every in cohorts]
 
     def square_sum(self) -> Array:
-        xp = self.xp
+        xp, joins = self.xp, self.xp.joins_vectors and not self.plan.needs_tensor_norms
+        vectors: dict[Any, list[Array]] = {}
         for index in self.plan.trained:
-            if (g := self.grads[index]) is not None:
-                values = g.values if isinstance(g, Rows) else g
-                self.squares[index] = xp.real(xp.sum_squares(xp.widen(values)))
-        return sum(self.squares.values(), 0.0)
+            if (g := self.grads[index]) is None:
+                continue
+            values = xp.widen(g.values if isinstance(g, Rows) else g)
+            if joins and not isinstance(g, Rows) and len(g.shape) == 1 and g.shape[0] <= _SHORT:
+                vectors.setdefault(values.dtype, []).append(values)
+            else:
+                self.squares[index] = xp.real(xp.sum_squares(values))
+        joined = (xp.real(xp.sum_squares(xp.concatenate(each))) for each in vectors.values())
+        return sum([*self.squares.values(), *joined], 0.0)
 
     def survey(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
         totals: Scalars = {}

@@ -92,9 +92,8 @@ class InPlace(ArrayExecutor):
         arguments = (p, g, slots, rows.index(position), self.with_norm({}, index))
         form = (info.shape, info.axes, info.canonical_shape, info.stacked, info.role, info.bare)
         if (key := (rows, form, g.dtype)) not in self._updates:
-            function = tf.function(update, autograph=False)
-            self._updates[key] = function.get_concrete_function(*arguments)
-        self.write(index, *xla.call(self._updates[key], arguments))
+            self._updates[key] = xla.traced_once(update, arguments)
+        self.write(index, *self._updates[key](*arguments))
 
     @functools.cached_property
     def _updates(self) -> dict[Any, Callable[..., Any]]:

@@ -1,6 +1,6 @@
 """Where the step may use TensorFlow's XLA without being asked, and how it compiles quickly."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -23,19 +23,25 @@ def is_compiling() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
-def call(function: Any, arguments: Any) -> Any:
-    """Call a concrete function many times in one graph, so that XLA translates it only once.
+def traced_once(function: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any]:
+    """`function` for many calls in one graph, with tensors like these. XLA translates it once.
 
     TensorFlow would inline an ordinary call first, and takes milliseconds to translate each square
-    root. It keeps the branch of a `Case` whole, and XLA then removes a choice among one.
+    root. It keeps the branch of a `Case` whole, and XLA then removes the choice among one branch.
     """
+    traced = tf.function(function, autograph=False).get_concrete_function(*arguments)
     if not is_compiling():
-        return function(*arguments)
-    results = tf.raw_ops.StatelessCase(
-        branch_index=0,
-        input=[*tf.nest.flatten(arguments), *function.captured_inputs],
-        Tout=[x.dtype for x in function.outputs],
-        branches=[function],
-        output_shapes=[x.shape for x in function.outputs],
-    )
-    return tf.nest.pack_sequence_as(function.structured_outputs, results)
+        return traced
+    first = tf.constant(0)
+
+    def call(*arguments: Any) -> Any:
+        results = tf.raw_ops.StatelessCase(
+            branch_index=first,
+            input=[*tf.nest.flatten(arguments), *traced.captured_inputs],
+            Tout=[x.dtype for x in traced.outputs],
+            branches=[traced],
+            output_shapes=[x.shape for x in traced.outputs],
+        )
+        return tf.nest.pack_sequence_as(traced.structured_outputs, results)
+
+    return call
