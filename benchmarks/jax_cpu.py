@@ -65,12 +65,12 @@ def adamw_by_hand(shapes):
         params, first, second, count, skipped = carry
         squares = (jnp.sum(jnp.square(jax.lax.optimization_barrier(g))) for g in grads)
         ok, t = jnp.isfinite(jnp.sqrt(sum(squares))), count + 1
-        size, correction = 1e-3 / (1 - 0.9**t), jnp.sqrt(1 - 0.999**t)
+        size, correction = 1e-3 / (1 - 0.9**t), jax.lax.rsqrt(1 - 0.999**t)
         first = jax.tree.map(lambda m, g: jnp.where(ok, m + 0.1 * (g - m), m), first, grads)
         second = jax.tree.map(lambda v, g: jnp.where(ok, v + 1e-3 * (g * g - v), v), second, grads)
 
         def moved(p, m, v):
-            return jnp.where(ok, p - 1e-5 * p - size * m / (jnp.sqrt(v) / correction + 1e-8), p)
+            return jnp.where(ok, p - 1e-5 * p - size * m / (jnp.sqrt(v) * correction + 1e-8), p)
 
         return jax.tree.map(moved, params, first, second), first, second, count + ok, skipped + ~ok
 

@@ -147,7 +147,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
             return storage.packed()
 
         states = find_state.find(state, self.own)
-        held = {name for each in states for name in each.slots.names or names}
+        held = {name for each in states for name in each.header.names or names}
         if held.isdisjoint(names):
             raise ValueError(f"reset: this transformation has no state for {sorted(names)}")
         return find_state.mapped(restarted, state, self.own)
@@ -197,7 +197,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
         leaves, held = named_leaves(params), set(state.slots)
         if missing := sorted(held - leaves.keys()):
             raise ValueError(f"the parameters lack {missing}; pass the tree that `init` was given")
-        held.update(state.slots.names)
+        held.update(state.header.names)
         params = only(params, held)
         arrays = list(map(jnp.asarray, jax.tree.leaves(params)))
         return _Storage(_plan_for(self.spec, params, state, arrays), arrays, state)
@@ -206,7 +206,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
 def _plan_for(spec: Spec, tree: Any, state: OptiframeState | None, params: Any = ()) -> Plan:
     """The plan for a tree of parameters or gradients, under the state's pins."""
     dtypes = [getattr(leaf, "dtype", None) for leaf in jax.tree.leaves(params)]
-    infos = describe(tree) if state is None else state.slots.described(describe(tree))
+    infos = describe(tree) if state is None else state.header.described(describe(tree))
     return Plan(masks.resolved(spec, tree), infos, dtypes=dtypes)
 
 
@@ -245,9 +245,8 @@ def create(spec: Spec) -> Transformation:
             return updates, state
         _check_optional_slots(plan, state, params)
         followers.require_last(plan, packing.having(state, REMAINDER), checked_followers)
-        alarms = [spec_watch.alarm(plan, state), settings.range_alarm(plan, state)]
-        written = settings.written(plan, state)
-        state = settings.under_spec(plan, state)
+        table, (state, written) = state.lr, settings.under_spec(plan, state)
+        alarms = [spec_watch.alarm(plan, table, state.lr)]
         if plan.needs_loss:
             return _solved(plan, grads, state, params, model, extra, run_watch, alarms)
         old, given = packing.unpack(plan, state), list(map(grads.get, names))

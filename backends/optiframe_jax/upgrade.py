@@ -37,7 +37,14 @@ from optiframe.state.tallies import STAMP, Columns
 from optiframe.upgrade import roles, state
 from optiframe_jax.describe import describe, named_leaves
 from optiframe_jax.state import packing
-from optiframe_jax.state.layout import Arrays, OptiframeState, ParamStates, tally_key
+from optiframe_jax.state.layout import (
+    Arrays,
+    Header,
+    OptiframeState,
+    Origin,
+    ParamStates,
+    tally_key,
+)
 
 _TABLE = "written_settings"
 _SAMPLED_SLOTS = ("slow", "z", "ax", "p0", "linear", "reward", REMAINDER)
@@ -131,25 +138,25 @@ def unpickled(counters: Any, slots: Any, lr: Any) -> OptiframeState | EarlierSta
         return old
     is_format_1 = STAMP not in slots.get("tallies", ())
     held = ParamStates({}, slots, {}) if is_format_1 else ParamStates(**slots)
-    saved = Arrays(counters, held.by_name(), held.tallies, lr)
+    saved, names = Arrays(counters, held.by_name(), held.tallies, lr), tuple(sorted(held.others))
     try:
-        new = arrays(saved, held.names, None)
+        new = arrays(saved, names, None)
     except _NeedsSpecError:
         return old
-    if needs_pins(saved):
-        held.pins = pins(None, _described(held, np.shape(lr)))
-    held.tallies = new.tallies if held.names else {}
-    others = new.slots if is_format_1 else held.others
-    held.others = {
+    pinned = pins(None, _described(held, np.shape(lr))) if needs_pins(saved) else ()
+    others = {
         name: {**found, **_first_sample(new.slots.get(name, {}), np.shape(lr))}
-        for name, found in others.items()
+        for name, found in (new.slots if is_format_1 else held.others).items()
     }
-    return OptiframeState(packing.flagged(new.counters, bool(held.pins)), held, jnp.asarray(new.lr))
+    others = {name: found for name, found in others.items() if found}
+    states = ParamStates(held.trees, others, new.tallies if names else {})
+    counters = packing.with_header(new.counters, Header(None, names, pinned, Origin()))
+    return OptiframeState(jax.tree.map(jnp.asarray, counters), states, jnp.asarray(new.lr))
 
 
 def _described(held: ParamStates, lead: tuple[int, ...]) -> list[ParamInfo]:
     """Today's descriptions, if a slot shows every parameter."""
-    trees = (x for x in held.trees.values() if len(named_leaves(x)) == len(held.names))
+    trees = (x for x in held.trees.values() if len(named_leaves(x)) == len(held.others))
     tree = next(trees, None)
     return [] if tree is None or len(lead) > 1 else describe(tree, *lead)
 

@@ -101,20 +101,16 @@ def to_table(plan: Plan, settings: Mapping[str, Any], lead: tuple[int, ...] = ()
     return table
 
 
-def holds_under(xp: Ops, plan: Plan, table: Array) -> Array:
-    """For each of `plan.settings` and each column: it was not made under another value of it."""
-    every, found = bases(plan), table[..., BASIS, None, :]
-    pairs = np.array([(every[key], any_basis(key)) for key in plan.settings])
-    own, anyones = (xp.constant(x[:, None], table.dtype, table) for x in pairs.T)
-    return (found == own) | (found == anyones) | (own == anyones)
-
-
 def aligned(xp: Ops, plan: Plan, table: Array) -> Array:
     """With a column for each of `plan.settings`, which is 0 unless a written value counts."""
-    wanted = xp.constant(np.array([*map(tag, plan.settings)])[:, None], table.dtype, table)
-    counts = (table[..., TAG, None, :] == wanted) & holds_under(xp, plan, table)
-    found = xp.where(counts[..., None, :, :], table[..., None, :], 0.0)
-    return xp.sum(found, -1)[..., 0]
+    every = bases(plan)
+    rows = [(tag(key), every[key], any_basis(key)) for key in plan.settings]
+    columns = np.array(rows).T[..., None]
+    wanted, own, anyones = (xp.constant(x, table.dtype, table) for x in columns)
+    found = table[..., BASIS, None, :]
+    holds = (found == own) | (found == anyones) | (own == anyones)
+    counts = (table[..., TAG, None, :] == wanted) & holds
+    return xp.sum(xp.where(counts[..., None, :, :], table[..., None, :], 0.0), -1)[..., 0]
 
 
 def _columns(table: np.ndarray) -> dict[int, np.ndarray]:
@@ -195,8 +191,11 @@ def as_typed(value: Any, complement: Any = None) -> float:
 
 def read_table(xp: Ops, plan: Plan, table: Array, rate: Array = None) -> Written:
     """In a compiled step. `rate` is a host's variable, which counts unless the table has one."""
-    table, nominals = aligned(xp, plan, xp.real(table)), np.array([*plan.nominals.values()])
-    flags = table[..., TAG, :] > 0
+    return read_aligned(xp, plan, aligned(xp, plan, xp.real(table)), rate)
+
+
+def read_aligned(xp: Ops, plan: Plan, table: Array, rate: Array = None) -> Written:
+    flags, nominals = table[..., TAG, :] > 0, np.array([*plan.nominals.values()])
 
     def row(number: int, default: np.ndarray) -> dict[str, Array]:
         merged = xp.where(flags, table[..., number, :], xp.constant(default, xp.wide, table))

@@ -34,7 +34,7 @@ def attach(optimizer: Any, model: Any, state: Any) -> Attached:
     nnx: Any = sys.modules.get("flax.nnx")
     if is_nnx := isinstance(model, getattr(nnx, "Module", ())):
         params = nnx.clone(model)  # The model changes only together with the state.
-    infos = old.slots.described(describe(trainable(params)))
+    infos = old.header.described(describe(trainable(params)))
     driver = JaxDriver(optimizer.spec, params, None, infos, checked=True)
     driver.beside, storage = dict(model) if is_among_variables else {}, driver.storage
     was_pinned = driver.plan.is_pinned

@@ -33,7 +33,7 @@ def wrapped_like(old: OptiframeState, new: OptiframeState) -> OptiframeState:
 
 
 def names_in(node: OptiframeState) -> Names:
-    return tuple(node.slots.names)
+    return node.header.names
 
 
 def _chosen(state: Any, own: Collection[Names] | None) -> list[OptiframeState]:

@@ -22,8 +22,8 @@ from optiframe.state.tallies import STAMP, Columns
 from optiframe_jax.describe import name_of, named_leaves
 
 WHOLE = f"format_{STATE_FORMAT}__older_states_need_tx_migrate"
-"""The key of the whole-numbered counters, which gives the state its version. orbax refuses an older
-state by listing the keys that it lacks, so this key names the remedy."""
+"""The key of the `Header`, which gives the state its version. orbax refuses an older state by
+listing the keys that it lacks, so this key names the remedy."""
 REAL = "reals"
 PACKED = {WHOLE: ("step_high", "skipped", IN_A_ROW, STAMP), REAL: ("last_lr", "grad_norm")}
 """These counters share vectors, since each array adds to the time of a compiled call. The first
@@ -81,24 +81,24 @@ class Origin:
         return self
 
 
+def _static() -> Any:
+    return dataclasses.field(metadata={"static": True})
+
+
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(eq=False)
-class ParamStates(Mapping[str, Mapping[str, Array]]):
-    """What the parameters keep. `states[name][slot]` reads one array."""
+@dataclasses.dataclass
+class Header:
+    """The whole-numbered counters, with all that the state knows beside its arrays.
 
-    trees: dict[str, Any]
-    """For each slot that is shaped like its parameter, a tree shaped like the parameters."""
-    others: dict[str, Slots]
-    """For every parameter, by name, its slots of other shapes and its remainder."""
-    tallies: Columns
-    """By `tally_key`, vectors over the sorted names."""
-    pins: tuple[ParamInfo, ...] | Pin = dataclasses.field(default=(), metadata={"static": True})
+    optax compares the rest of the state's structure with that of a state for no parameters.
+    """
+
+    counts: Array
+    names: tuple[str, ...] = _static()
+    """The parameters' names, sorted."""
+    pins: tuple[ParamInfo, ...] | Pin = _static()
     """The pinned descriptions. A pickle that did not show the shapes has a function instead."""
-    origin: Origin = dataclasses.field(default=Origin(), metadata={"static": True})
-
-    @property
-    def names(self) -> list[str]:
-        return sorted(self.others) if isinstance(self.others, Mapping) else []
+    origin: Origin = _static()
 
     def described(self, infos: Sequence[ParamInfo]) -> list[ParamInfo]:
         """`infos`, with the pinned descriptions in their places."""
@@ -107,16 +107,29 @@ class ParamStates(Mapping[str, Mapping[str, Array]]):
         pins = {info.name: info for info in self.pins}
         return [pins.get(info.name, info) for info in infos]
 
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(eq=False)
+class ParamStates(Mapping[str, Mapping[str, Array]]):
+    """What the parameters keep. `states[name][slot]` reads one array."""
+
+    trees: dict[str, Any]
+    """For each slot that is shaped like its parameter, a tree shaped like the parameters."""
+    others: dict[str, Slots]
+    """By a parameter's name, its slots of other shapes and its remainder, if it has any."""
+    tallies: Columns
+    """By `tally_key`, vectors over the `Header`'s names."""
+
     def by_name(self) -> dict[str, Slots]:
         """The slots of each parameter that has any."""
-        slots = {name: dict(self.others[name]) for name in self.names}
+        slots = {name: dict(held) for name, held in self.others.items()}
         for found in slots.values():
             if REMAINDER in found:  # It may be in one of flax's boxes.
                 (found[REMAINDER],) = jax.tree.leaves(found[REMAINDER]) or [found[REMAINDER]]
         for slot, tree in self.trees.items():
             for name, leaf in named_leaves(tree).items():
-                slots[name][slot] = leaf
-        return {name: found for name, found in slots.items() if found}
+                slots.setdefault(name, {})[slot] = leaf
+        return {name: slots[name] for name in sorted(slots) if slots[name]}
 
     def with_slots(self, slots: Mapping[str, Slots]) -> "ParamStates":
         """A copy with new values for some of the slots that it has."""
@@ -129,10 +142,10 @@ class ParamStates(Mapping[str, Mapping[str, Array]]):
             for slot, tree in self.trees.items()
         }
         others = {
-            n: {s: jax.tree.map(functools.partial(new, n, s), x) for s, x in self.others[n].items()}
-            for n in self.names
+            n: {s: jax.tree.map(functools.partial(new, n, s), x) for s, x in held.items()}
+            for n, held in self.others.items()
         }
-        return dataclasses.replace(self, trees=trees, others=others or self.others)
+        return ParamStates(trees, others, self.tallies)
 
     def __getitem__(self, name: str) -> Mapping[str, Array]:
         return types.MappingProxyType(self.by_name()[name])
@@ -150,11 +163,21 @@ class OptiframeState:
     """The state of one transformation. flax allows no hook for restoring a named tuple."""
 
     counters: Counters
-    """`step`, the `PACKED` vectors, and those that only some specs have."""
+    """`step`, the `PACKED` ones, and those that only some specs have."""
     slots: ParamStates
     lr: Array
     """The table of the rate and the other written settings. Earlier formats had one number under
     this name, so a partial restore of one of those shows in the shape."""
+
+    @property
+    def header(self) -> Header:
+        header: Header = self.counters[WHOLE]
+        return header
+
+    @property
+    def packed(self) -> Counters:
+        """`counters`, with the header's array in its place."""
+        return self.counters | {WHOLE: self.header.counts}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
@@ -184,5 +207,5 @@ def require_whole(state: Any) -> None:
             "tx.migrate(restored, fresh) with a new state."
         )
     has_table = np.ndim(state.lr) == np.ndim(state.counters["step"]) + 2
-    if not has_table or is_pinned(state.counters) != bool(state.slots.pins):
+    if not has_table or is_pinned(state.packed) != bool(state.header.pins):
         raise CheckpointError(NEEDS_MIGRATE)

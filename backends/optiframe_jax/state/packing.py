@@ -16,7 +16,15 @@ from optiframe.state.table import to_table
 from optiframe.state.tallies import STAMP, Columns, following_the_run
 from optiframe_jax.describe import boxes
 from optiframe_jax.ops import JaxOps
-from optiframe_jax.state.layout import PACKED, WHOLE, OptiframeState, Origin, ParamStates, tally_key
+from optiframe_jax.state.layout import (
+    PACKED,
+    WHOLE,
+    Header,
+    OptiframeState,
+    Origin,
+    ParamStates,
+    tally_key,
+)
 from optiframe_jax.step.executor import first_state
 
 
@@ -50,8 +58,9 @@ def init(plan: Plan, params: Any) -> OptiframeState:
     tallies = {tally_key(n): _taken(column, order) for n, column in state.tallies.items() if leaves}
     # A traced spec would keep its tracers alive.
     origin = Origin(None if plan.spec.is_traced else plan.spec, plan.described)
-    slots = ParamStates(trees, others, tallies, origin=origin)
-    return OptiframeState(packed_counters(state.counters), slots, table)
+    header = Header(None, tuple(sorted(others)), (), origin)
+    slots = ParamStates(trees, {name: held for name, held in others.items() if held}, tallies)
+    return OptiframeState(with_header(packed_counters(state.counters), header), slots, table)
 
 
 def _usual_slots(plan: Plan) -> set[str]:
@@ -65,7 +74,7 @@ def _usual_slots(plan: Plan) -> set[str]:
 
 def having(state: OptiframeState, slot: str) -> set[str]:
     """The names of the parameters that have this one of the `OPTIONAL_SLOTS`."""
-    return {name for name in state.slots.names if slot in state.slots.others[name]}
+    return {name for name, held in state.slots.others.items() if slot in held}
 
 
 def packed_counters(counters: Counters) -> Counters:
@@ -76,17 +85,17 @@ def packed_counters(counters: Counters) -> Counters:
     return counters
 
 
-def flagged(packed: Counters, is_pinned: bool) -> Counters:
-    """Packed counters with or without the element that marks a pinned state."""
+def with_header(packed: Counters, header: Header) -> Counters:
+    """Put packed counters into a copy of `header`. If that has pins, one more element says so."""
     whole = packed[WHOLE][..., : len(PACKED[WHOLE])]
-    if is_pinned:
+    if header.pins:
         whole = jnp.concatenate([whole, jnp.ones_like(whole[..., :1])], -1)
-    return packed | {WHOLE: whole}
+    return packed | {WHOLE: dataclasses.replace(header, counts=whole)}
 
 
 def run_counters(state: OptiframeState) -> Counters:
     """The inverse of `packed_counters`."""
-    counters = {name: jnp.asarray(x) for name, x in state.counters.items()}
+    counters = {name: jnp.asarray(x) for name, x in state.packed.items()}
     for key, names in PACKED.items():
         counters |= zip(names, jnp.unstack(counters.pop(key), axis=-1), strict=False)
     return counters
@@ -123,7 +132,7 @@ def _columns(plan: Plan, state: OptiframeState, places: Mapping[int, int]) -> Co
         return {name: jnp.asarray(first) for name, first in plan.first_columns.items()}
     held, order = state.slots.tallies, [places.get(i, 0) for i in range(len(plan.infos))]
     for name in plan.first_columns:
-        if np.shape(held.get(tally_key(name), 0))[-1:] != (len(state.slots.names),):
+        if np.shape(held.get(tally_key(name), 0))[-1:] != (len(state.header.names),):
             raise ValueError(
                 f"the state lacks the {name} of its parameters, so it was made for other "
                 "parameters or another spec"
@@ -138,17 +147,17 @@ def pack(plan: Plan, new: State, old: OptiframeState) -> OptiframeState:
     places, slots.tallies = _places(plan, old), dict(slots.tallies)
     for name, column in new.tallies.items() if places else ():
         key, column = tally_key(name), _taken(column, list(places))
-        if list(places.values()) != list(range(len(slots.names))):
+        if list(places.values()) != list(range(len(old.header.names))):
             column = jnp.asarray(slots.tallies[key]).at[..., list(places.values())].set(column)
         slots.tallies[key] = column
-    counters = flagged(packed_counters(new.counters), bool(slots.pins))
+    counters = with_header(packed_counters(new.counters), old.header)
     return dataclasses.replace(old, counters=counters, slots=slots)
 
 
 def _places(plan: Plan, state: OptiframeState) -> dict[int, int]:
     """For each of the plan's parameters that the state knows, its place in the tallies."""
     indices = {info.name: index for index, info in enumerate(plan.infos)}
-    return {indices[name]: at for at, name in enumerate(state.slots.names) if name in indices}
+    return {indices[name]: at for at, name in enumerate(state.header.names) if name in indices}
 
 
 def _taken(column: Array, positions: Sequence[int]) -> Array:

@@ -53,6 +53,8 @@ def _under(arrays: Mapping[str, Array], start: str) -> dict[str, Array]:
 def _read(arrays: Mapping[str, Array], names: Collection[str]) -> Arrays:
     """Sort a saved state's arrays. NNX and linen save a boxed array under a further `value`."""
     plain = {key.removesuffix("/value"): x for key, x in arrays.items()}
+    if (header := f"counters/{WHOLE}/counts") in plain:
+        plain[f"counters/{WHOLE}"] = plain.pop(header)
     if "lr" not in plain or "counters/step" not in plain:
         raise CheckpointError("the saved state has no state of an optiframe transformation here")
     has_trees = f"counters/{WHOLE}" in plain or f"slots/tallies/{STAMP}" in plain
@@ -69,21 +71,22 @@ def _read(arrays: Mapping[str, Array], names: Collection[str]) -> Arrays:
 
 
 def _restored(fresh: OptiframeState, arrays: Mapping[str, Array], place: Place) -> OptiframeState:
-    origin, names = fresh.slots.origin, fresh.slots.names
-    saved = _read(arrays, names)
+    header, origin = fresh.header, fresh.header.origin
+    saved = _read(arrays, header.names)
     is_todays = WHOLE in saved.counters
     if is_todays and np.ndim(saved.lr) < np.ndim(saved.counters["step"]) + 2:
         raise CheckpointError(layout.NEEDS_MIGRATE)
-    pins: Any = ()
-    if layout.is_pinned(saved.counters) if is_todays else upgrade.needs_pins(saved):
-        pins = fresh.slots.pins or upgrade.pins(origin.spec, origin.infos)
+    needs_pins = layout.is_pinned(saved.counters) if is_todays else upgrade.needs_pins(saved)
+    pins = header.pins or upgrade.pins(origin.spec, origin.infos) if needs_pins else ()
+    header = dataclasses.replace(header, pins=pins)
     if not is_todays:
-        infos = dataclasses.replace(fresh.slots, pins=pins).described(origin.infos)
-        plan = Plan(origin.spec, sorted(infos, key=lambda x: x.name)) if origin.spec else None
-        saved = upgrade.arrays(saved, names, plan)
-    if not is_todays or layout.is_pinned(saved.counters) != bool(pins):
-        saved = saved._replace(counters=packing.flagged(saved.counters, bool(pins)))
-    if pins != fresh.slots.pins:
+        infos = sorted(header.described(origin.infos), key=lambda info: info.name)
+        saved = upgrade.arrays(
+            saved, header.names, Plan(origin.spec, infos) if origin.spec else None
+        )
+    if layout.is_pinned(saved.counters) != bool(pins):
+        saved.counters[WHOLE] = packing.with_header(saved.counters, header)[WHOLE].counts
+    if pins != fresh.header.pins:
         fresh = with_room(fresh, saved.slots, saved.tallies, pins)
     return _filled(fresh, saved, place)
 
@@ -112,14 +115,15 @@ def _filled(fresh: OptiframeState, saved: Arrays, place: Place) -> OptiframeStat
             else place(np.zeros(lead + np.shape(x)[rank:], x.dtype), x)
             for slot, x in held.items()
         }
-    states, tallies = plain.slots.with_slots(slots), _for_all_names(saved, plain.slots.names)
+    states, tallies = plain.slots.with_slots(slots), _for_all_names(saved, plain.header.names)
     states.tallies = {key: fitted(key, tallies.get(key), x) for key, x in states.tallies.items()}
-    counters = {key: fitted(key, saved.counters.get(key), x) for key, x in plain.counters.items()}
+    counters = {key: fitted(key, saved.counters.get(key), x) for key, x in plain.packed.items()}
+    counters[WHOLE] = dataclasses.replace(plain.header, counts=counters[WHOLE])
     table = fitted("table of settings", _checked_table(saved.lr, plain.lr), plain.lr)
     return find_state.wrapped_like(fresh, OptiframeState(counters, states, table))
 
 
-def _for_all_names(saved: Arrays, names: list[str]) -> Columns:
+def _for_all_names(saved: Arrays, names: tuple[str, ...]) -> Columns:
     """A state may have tallies only for the parameters with slots. The others follow the run."""
     known = sorted(saved.slots)
     if len(known) == len(names) or any(
@@ -168,25 +172,29 @@ def with_room(
         for slot, tree in fresh.slots.trees.items()
     }
     elsewhere, others = {*trees, *OPTIONAL_SLOTS}, {}
-    for name, held in fresh.slots.others.items():
+    for name in fresh.header.names:
+        held = fresh.slots.others.get(name, {})
         new = {n: boxed(x) for n, x in slots.get(name, {}).items() if n not in elsewhere}
-        others[name] = new | {n: x for n, x in held.items() if n in OPTIONAL_SLOTS}
-    count, kept = len(others), fresh.slots.tallies
+        if new := new | {n: x for n, x in held.items() if n in OPTIONAL_SLOTS}:
+            others[name] = new
+    count, kept = len(fresh.header.names), fresh.slots.tallies
     columns = {
         key: kept[key] if key in kept else boxed(np.zeros((*x.shape[:-1], count), x.dtype))
         for key, x in tallies.items()
     }
-    whole = packing.flagged(find_state.unwrapped(fresh).counters, bool(pins))[WHOLE]
-    states = ParamStates(trees, others, columns or kept, pins, fresh.slots.origin)
-    return OptiframeState(fresh.counters | {WHOLE: boxed(whole)}, states, fresh.lr)
+    header = dataclasses.replace(fresh.header, pins=pins)
+    header = packing.with_header(find_state.unwrapped(fresh).packed, header)[WHOLE]
+    header.counts = boxed(header.counts)
+    states = ParamStates(trees, others, columns or kept)
+    return OptiframeState(fresh.counters | {WHOLE: header}, states, fresh.lr)
 
 
 with contextlib.suppress(ImportError):
     from flax import serialization
 
     def _fields(state: OptiframeState) -> dict[str, Any]:
-        slots = {name: getattr(state.slots, name) for name in ("trees", "others", "tallies")}
-        return {"counters": state.counters, "slots": slots, "lr": state.lr}
+        counters = state.counters | {WHOLE: {"counts": state.header.counts}}
+        return {"counters": counters, "slots": dict(vars(state.slots)), "lr": state.lr}
 
     def _to_state_dict(state: OptiframeState) -> Any:
         return serialization.to_state_dict(_fields(state))
@@ -194,8 +202,9 @@ with contextlib.suppress(ImportError):
     def _from_state_dict(target: OptiframeState, saved: dict[str, Any]) -> OptiframeState:
         if not all(hasattr(x, "shape") for x in jax.tree.leaves((target.lr, saved.get("lr")))):
             fields = serialization.from_state_dict(_fields(target), saved)  # Such as shardings.
-            slots = dataclasses.replace(target.slots, **fields["slots"])
-            return OptiframeState(fields["counters"], slots, fields["lr"])
+            header = {WHOLE: dataclasses.replace(target.header, **fields["counters"][WHOLE])}
+            slots = ParamStates(**fields["slots"])
+            return OptiframeState(fields["counters"] | header, slots, fields["lr"])
         # flax and JAX may name the children of a user's own container differently.
         names = named_leaves(
             _to_state_dict(jax.tree.map_with_path(lambda x, _: name_of(x), target))

@@ -1,7 +1,7 @@
 """The written settings in an optax state. Whatever is not written follows the spec of the call."""
 
 import dataclasses
-import functools
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +20,7 @@ from optiframe.state.table import (
     aligned,
     bases,
     from_table,
+    read_aligned,
     read_table,
     tag,
     to_table,
@@ -30,23 +31,27 @@ from optiframe_jax.state.layout import OptiframeState, spec_mark, unpickled_spec
 from optiframe_jax.step.alarms import Alarm
 
 
-def written(plan: Plan, state: OptiframeState) -> Written:
-    return read_table(JaxOps(), plan, jnp.asarray(state.lr))
-
-
 def readable(plan: Plan, state: OptiframeState) -> Settings:
     return from_table(plan, np.asarray(state.lr))
 
 
-def under_spec(plan: Plan, state: OptiframeState) -> OptiframeState:
-    """One model's state as this spec's own, without the written values that gave way to it."""
-    if (old := state.lr).shape[-1] < len(plan.settings):
-        return state
-    fresh = _fresh(plan, old)
-    kept = aligned(JaxOps(), plan, jnp.asarray(old))
-    kept = jnp.pad(kept, [(0, 0), (0, old.shape[-1] - kept.shape[-1])])
-    is_kept = (kept[TAG] > 0) & (np.arange(len(fresh)) != BASIS)[:, None]
-    return dataclasses.replace(state, lr=jnp.where(is_kept, kept, fresh))
+def written(plan: Plan, state: OptiframeState) -> Written:
+    return read_table(JaxOps(), plan, jnp.asarray(state.lr))
+
+
+def under_spec(plan: Plan, state: OptiframeState) -> tuple[OptiframeState, Written]:
+    """One model's state with this spec's own table, and the settings that its step takes.
+
+    The written values that have given way to the spec are gone from that table.
+    """
+    xp, old = JaxOps(), jnp.asarray(state.lr)
+    if old.shape[-1] < len(plan.settings):
+        return state, written(plan, state)
+    fresh, kept = _fresh(plan, old), aligned(xp, plan, old)
+    wide = jnp.pad(kept, [(0, 0), (0, old.shape[-1] - kept.shape[-1])])
+    is_kept = (wide[TAG] > 0) & (np.arange(len(fresh)) != BASIS)[:, None]
+    new = dataclasses.replace(state, lr=jnp.where(is_kept, wide, fresh))
+    return new, read_aligned(xp, plan, xp.real(kept))
 
 
 def _fresh(plan: Plan, like: Array) -> np.ndarray:
@@ -65,10 +70,29 @@ class SpecWatch:
         self.has_made_a_state = False
         self._told: set[bytes] = set()
 
-    def alarm(self, plan: Plan, state: OptiframeState) -> Alarm:
-        table, fresh = state.lr, _fresh(plan, state.lr)
-        due = (abs(table[TAG]) != abs(fresh[TAG])) | (table[BASIS] != fresh[BASIS])
-        return Alarm(due.any(), functools.partial(self._report, Statement.of(plan)), table)
+    def alarm(self, plan: Plan, old: Array, new: Array) -> Alarm:
+        """For a table from another spec, and for settings outside their ranges.
+
+        `old` is the table that the step was given, and `new` is the one from `under_spec`. One
+        alarm serves both, since each adds to the time of a compiled step.
+        """
+        xp, fresh, ranges = JaxOps(), _fresh(plan, old), _Ranges.of(plan, old.shape[-1])
+        traced = {x.key: x.peak(xp) for x in plan.moving if x.is_traced and not x.is_scheduled}
+        is_foreign = (abs(old[TAG]) != abs(fresh[TAG])) | (old[BASIS] != fresh[BASIS])
+        statement, in_force = Statement.of(plan), jnp.asarray(new)
+        for column, key in enumerate(ranges.keys):
+            if key in traced:
+                cells = jnp.stack([1, 0, traced[key], 1 - traced[key]]).astype(in_force.dtype)
+                is_written = in_force[TAG, column] > 0
+                in_force = jnp.where(
+                    ~is_written & (np.arange(len(fresh[TAG])) == column), cells[:, None], in_force
+                )
+
+        def report(tables: tuple[np.ndarray, np.ndarray]) -> None:
+            self._report(statement, tables[0])
+            ranges.require_inside(tables[1])
+
+        return Alarm((is_foreign | ranges.is_outside(in_force)).any(), report, (old, in_force))
 
     def _report(self, spec: Statement, table: np.ndarray) -> None:
         sentences, mark = spec.changes(table).sentences, spec_mark(table)
@@ -78,37 +102,41 @@ class SpecWatch:
             unpickled_specs.discard(mark)
 
 
-def range_alarm(plan: Plan, state: OptiframeState) -> Alarm:
+class _Ranges(NamedTuple):
     """For settings that are traced, or were written while traced, which Python could not check.
 
     A write is not checked at once, since its result may be the side of a `where` that is dropped.
     """
-    xp, kinds = JaxOps(), [setting.real.kind for setting in plan.settings.values()]
-    traced = {x.key: x.peak(xp) for x in plan.moving if x.is_traced and not x.is_scheduled}
-    table = aligned(xp, plan, xp.real(state.lr))
-    is_checked, values, rests = table[TAG] > 0, table[VALUE], table[COMPLEMENT]
-    for key, x in traced.items():
-        takes = np.array([other == key for other in plan.settings]) & ~is_checked
-        values, rests = jnp.where(takes, x, values), jnp.where(takes, 1 - x, rests)
-        is_checked |= takes
-    # An open lower bound is let through, as it is for a schedule.
-    low = np.array([next(x for x in (k.ge, k.gt, -np.inf) if x is not None) for k in kinds])
-    high = np.array([next(x for x in (k.le, k.lt, np.inf) if x is not None) for k in kinds])
-    is_one = np.array([kind.lt == 1 for kind in kinds]) & (rests <= 0)
-    is_outside = is_checked & ((values < low) | (values > high) | is_one)
-    keys = list(plan.settings)
 
-    def report(found: tuple[np.ndarray, np.ndarray]) -> None:
-        place = tuple(np.argwhere(found[0])[0])
-        signs = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
-        bounds = {sign: getattr(kinds[place[-1]], name) for name, sign in signs.items()}
-        wanted = " and ".join(f"{sign} {x:g}" for sign, x in bounds.items() if x is not None)
-        raise SpecError(
-            f"{keys[place[-1]]}: got the traced value {found[1][place]:g}, expected a number "
-            f"{wanted}."
-        )
+    keys: list[str]
+    kinds: list[Any]
+    width: int
 
-    return Alarm(is_outside.any(), report, (is_outside, values))
+    @classmethod
+    def of(cls, plan: Plan, width: int) -> "_Ranges":
+        kinds = [setting.real.kind for setting in plan.settings.values()]
+        return cls(list(plan.settings)[:width], kinds[:width], width)
+
+    def is_outside(self, table: Array) -> Array:
+        """A flag for each column. An open lower bound is let through, as it is for a schedule."""
+        low, high = np.full(self.width, -np.inf), np.full(self.width, np.inf)
+        is_fraction = np.zeros(self.width, bool)
+        for column, kind in enumerate(self.kinds):
+            low[column] = next(x for x in (kind.ge, kind.gt, -np.inf) if x is not None)
+            high[column] = next(x for x in (kind.le, kind.lt, np.inf) if x is not None)
+            is_fraction[column] = kind.lt == 1
+        values, is_one = table[..., VALUE, :], (table[..., COMPLEMENT, :] <= 0) & is_fraction
+        return (table[..., TAG, :] > 0) & ((values < low) | (values > high) | is_one)
+
+    def require_inside(self, table: np.ndarray) -> None:
+        for *member, column in np.argwhere(self.is_outside(table)):
+            signs = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
+            bounds = {sign: getattr(self.kinds[column], name) for name, sign in signs.items()}
+            wanted = " and ".join(f"{sign} {x:g}" for sign, x in bounds.items() if x is not None)
+            raise SpecError(
+                f"{self.keys[column]}: got the traced value {table[(*member, VALUE, column)]:g}, "
+                f"expected a number {wanted}."
+            )
 
 
 def replaced(plan: Plan, state: OptiframeState, settings: Settings) -> OptiframeState:
