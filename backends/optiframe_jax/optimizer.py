@@ -14,7 +14,7 @@ import optax
 
 from optiframe.base.ops import Array
 from optiframe.errors import OptiframeWarning
-from optiframe.plan.plan import REMAINDER, SAMPLE, Plan
+from optiframe.plan.plan import SAMPLE, Plan
 from optiframe.spec import Spec
 from optiframe.state import averaging, hyperparams, life, progress
 from optiframe.state.storage import ArrayStorage, State
@@ -244,7 +244,7 @@ def create(spec: Spec) -> Transformation:
         if not names:
             return updates, state
         _check_optional_slots(plan, state, params)
-        followers.require_last(plan, packing.having(state, REMAINDER), checked_followers)
+        followers.require_last(plan, packing.with_remainders(state), checked_followers)
         table, (state, written) = state.lr, settings.under_spec(plan, state)
         alarms = [spec_watch.alarm(plan, table, state.lr)]
         if plan.needs_loss:
@@ -259,7 +259,7 @@ def create(spec: Spec) -> Transformation:
             new = executor.step(plan, leaves, given, old, written)
         pairs = zip(new.changes, leaves, strict=True)
         changes = [jnp.zeros_like(p) if change is None else change for change, p in pairs]
-        kept = packing.having(state, REMAINDER)  # A state made for float32 master weights has none.
+        kept = packing.with_remainders(state)  # A state made for float32 master weights has none.
         for index in filter(plan.compensated, plan.trained):
             if names[index] in kept:
                 changes[index] = _landing_on(new.params[index], leaves[index], changes[index])
@@ -321,7 +321,7 @@ def _landing_on(new: Array, old: Array, change: Array) -> Array:
 
 def _check_optional_slots(plan: Plan, state: OptiframeState, params: Any) -> None:
     """That the remainders and the samples of the weights can be kept."""
-    remainders, samples = packing.having(state, REMAINDER), packing.having(state, SAMPLE)
+    remainders, samples = packing.with_remainders(state), state.slots.samples
     nearest = "precision: {weights: nearest}"
     if params is None:
         if remainders and plan.spec.precision.weights == "compensated":

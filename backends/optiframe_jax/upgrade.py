@@ -19,7 +19,6 @@ from optiframe.plan import treatment
 from optiframe.plan.plan import (
     IN_A_ROW,
     REMAINDER,
-    SAMPLE,
     SAMPLE_LENGTH,
     SEEN,
     SINCE_RESET,
@@ -137,19 +136,16 @@ def unpickled(counters: Any, slots: Any, lr: Any) -> OptiframeState | EarlierSta
     if not isinstance(lr, (jax.Array, np.ndarray)):  # flax's boxes, or a tree of shardings.
         return old
     is_format_1 = STAMP not in slots.get("tallies", ())
-    held = ParamStates({}, slots, {}) if is_format_1 else ParamStates(**slots)
+    held = ParamStates({}, slots, {}, {}) if is_format_1 else ParamStates(**slots, samples={})
     saved, names = Arrays(counters, held.by_name(), held.tallies, lr), tuple(sorted(held.others))
     try:
         new = arrays(saved, names, None)
     except _NeedsSpecError:
         return old
     pinned = pins(None, _described(held, np.shape(lr))) if needs_pins(saved) else ()
-    others = {
-        name: {**found, **_first_sample(new.slots.get(name, {}), np.shape(lr))}
-        for name, found in (new.slots if is_format_1 else held.others).items()
-    }
-    others = {name: found for name, found in others.items() if found}
-    states = ParamStates(held.trees, others, new.tallies if names else {})
+    others = {name: x for name, x in (new.slots if is_format_1 else held.others).items() if x}
+    samples = _first_samples(new.slots, np.shape(lr))
+    states = ParamStates(held.trees, others, samples, new.tallies if names else {})
     counters = packing.with_header(new.counters, Header(None, names, pinned, Origin()))
     return OptiframeState(jax.tree.map(jnp.asarray, counters), states, jnp.asarray(new.lr))
 
@@ -161,8 +157,11 @@ def _described(held: ParamStates, lead: tuple[int, ...]) -> list[ParamInfo]:
     return [] if tree is None or len(lead) > 1 else describe(tree, *lead)
 
 
-def _first_sample(slots: Slots, lead: tuple[int, ...]) -> Mapping[str, Array]:
-    like = next((slots[name] for name in _SAMPLED_SLOTS if name in slots), None)
-    if like is None or not like.size:
-        return {}
-    return {SAMPLE: jnp.zeros((*lead, SAMPLE_LENGTH), jnp.promote_types(like.dtype, jnp.float32))}
+def _first_samples(slots: Mapping[str, Slots], lead: tuple[int, ...]) -> dict[str, Array]:
+    samples = {}
+    for name, held in slots.items():
+        like = next((held[slot] for slot in _SAMPLED_SLOTS if slot in held), None)
+        if like is not None and like.size:
+            dtype = jnp.promote_types(like.dtype, jnp.float32)
+            samples[name] = jnp.zeros((*lead, SAMPLE_LENGTH), dtype)
+    return samples

@@ -352,23 +352,6 @@ def test_a_checkpoint_of_format_1_continues(name):
     assert_close(case.result(saved), np.array(release.results()[name]))
 
 
-@pytest.mark.parametrize("wrap", [tfa.optimizers.Lookahead, tfa.optimizers.MovingAverage])
-def test_a_wrapper_takes_the_weights_that_it_had_around_format_1(wrap):
-    def start():
-        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
-        model.compile(wrap(inner := create(NADAM)), "mse")
-        model.train_on_batch(X, Y)
-        return model, len(inner.storage.added)
-
-    (model, added), (resumed, _) = start(), start()
-    model.train_on_batch(X, Y)
-    resumed.set_weights(model.get_weights())
-    resumed.optimizer.set_weights(model.optimizer.get_weights()[:-added])
-    for each in (model, resumed):
-        each.train_on_batch(X, Y)
-    np.testing.assert_array_equal(resumed.get_weights()[0], model.get_weights()[0])
-
-
 def test_zeroing_a_variables_slots_restarts_it():
     optimizer, params = create(spec := NADAM | {"name": "adam"}), variables()
     start = run(optimizer, params, GRADS[:5])

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from optiframe.base.ops import Array
 from optiframe.base.versions import STATE_FORMAT
 from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
-from optiframe.plan.plan import IN_A_ROW, REMAINDER, Counters
+from optiframe.plan.plan import IN_A_ROW, REMAINDER, SAMPLE, Counters
 from optiframe.rules import Slots
 from optiframe.spec import Spec
 from optiframe.state.storage import Pin
@@ -26,8 +25,10 @@ WHOLE = f"format_{STATE_FORMAT}__older_states_need_tx_migrate"
 listing the keys that it lacks, so this key names the remedy."""
 REAL = "reals"
 PACKED = {WHOLE: ("step_high", "skipped", IN_A_ROW, STAMP), REAL: ("last_lr", "grad_norm")}
-"""These counters share vectors, since each array adds to the time of a compiled call. The first
-vector of a pinned state has one more element, so that no restore can miss the pins."""
+"""These counters share vectors, since each array adds to the time of a compiled call."""
+PINNED = "pinned_roles__need_tx_migrate"
+"""Only a pinned state has this counter, so that orbax names the remedy. A partial restore would
+pass over a key, so the header's vector is one element longer too."""
 
 NEEDS_MIGRATE = (
     "this optax state was saved in an earlier format or with pinned roles, and has not been "
@@ -56,6 +57,21 @@ def tally_key(name: str) -> str:
     return f"tally_{name}"
 
 
+class _ReadOnly(dict[str, Array]):
+    """One parameter's slots. They are gathered from the trees, so a write would be lost."""
+
+    def __setitem__(self, *_: Any, **__: Any) -> None:
+        raise TypeError(
+            "state.slots cannot be written to. optax.tree.set(state, exp_avg=tree) gives a state "
+            "with other values for a slot, and tx.reset one with fresh slots."
+        )
+
+    update = __delitem__ = __setitem__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class Origin:
     """What `init` knew, which a restore into the state needs. flax gives a restore nothing else.
 
@@ -81,10 +97,6 @@ class Origin:
         return self
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Header:
@@ -94,11 +106,11 @@ class Header:
     """
 
     counts: Array
-    names: tuple[str, ...] = _static()
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     """The parameters' names, sorted."""
-    pins: tuple[ParamInfo, ...] | Pin = _static()
+    pins: tuple[ParamInfo, ...] | Pin = dataclasses.field(metadata={"static": True})
     """The pinned descriptions. A pickle that did not show the shapes has a function instead."""
-    origin: Origin = _static()
+    origin: Origin = dataclasses.field(metadata={"static": True})
 
     def described(self, infos: Sequence[ParamInfo]) -> list[ParamInfo]:
         """`infos`, with the pinned descriptions in their places."""
@@ -117,6 +129,8 @@ class ParamStates(Mapping[str, Mapping[str, Array]]):
     """For each slot that is shaped like its parameter, a tree shaped like the parameters."""
     others: dict[str, Slots]
     """By a parameter's name, its slots of other shapes and its remainder, if it has any."""
+    samples: dict[str, Array]
+    """By a parameter's name, its `SAMPLE`, if it keeps one."""
     tallies: Columns
     """By `tally_key`, vectors over the `Header`'s names."""
 
@@ -126,6 +140,8 @@ class ParamStates(Mapping[str, Mapping[str, Array]]):
         for found in slots.values():
             if REMAINDER in found:  # It may be in one of flax's boxes.
                 (found[REMAINDER],) = jax.tree.leaves(found[REMAINDER]) or [found[REMAINDER]]
+        for name, sample in self.samples.items():
+            slots.setdefault(name, {})[SAMPLE] = sample
         for slot, tree in self.trees.items():
             for name, leaf in named_leaves(tree).items():
                 slots.setdefault(name, {})[slot] = leaf
@@ -145,10 +161,11 @@ class ParamStates(Mapping[str, Mapping[str, Array]]):
             n: {s: jax.tree.map(functools.partial(new, n, s), x) for s, x in held.items()}
             for n, held in self.others.items()
         }
-        return ParamStates(trees, others, self.tallies)
+        samples = {name: new(name, SAMPLE, x) for name, x in self.samples.items()}
+        return ParamStates(trees, others, samples, self.tallies)
 
     def __getitem__(self, name: str) -> Mapping[str, Array]:
-        return types.MappingProxyType(self.by_name()[name])
+        return _ReadOnly(self.by_name()[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.by_name())
@@ -177,7 +194,7 @@ class OptiframeState:
     @property
     def packed(self) -> Counters:
         """`counters`, with the header's array in its place."""
-        return self.counters | {WHOLE: self.header.counts}
+        return without_header(self.counters)
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
@@ -192,6 +209,10 @@ class Arrays(NamedTuple):
     slots: dict[str, Slots]
     tallies: Columns
     lr: Array
+
+
+def without_header(counters: Counters) -> Counters:
+    return counters | {WHOLE: counters[WHOLE].counts}
 
 
 def is_pinned(counters: Counters) -> bool:

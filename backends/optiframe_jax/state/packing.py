@@ -18,6 +18,7 @@ from optiframe_jax.describe import boxes
 from optiframe_jax.ops import JaxOps
 from optiframe_jax.state.layout import (
     PACKED,
+    PINNED,
     WHOLE,
     Header,
     OptiframeState,
@@ -46,7 +47,7 @@ def init(plan: Plan, params: Any) -> OptiframeState:
     if not (leaves or params is None or isinstance(params, (Mapping, Sequence))):
         # optax finds the trees by passing a placeholder. One leaf can stand for any subtree.
         leaf: Any = jnp.zeros(())
-        return OptiframeState(leaf, ParamStates(trees, leaf, leaf), table)
+        return OptiframeState(leaf, ParamStates(trees, leaf, leaf, leaf), table)
     others = {
         info.name: {name: x for name, x in slots.items() if name not in names}
         for info, slots, names in zip(plan.infos, state.slots, shaped, strict=True)
@@ -59,7 +60,8 @@ def init(plan: Plan, params: Any) -> OptiframeState:
     # A traced spec would keep its tracers alive.
     origin = Origin(None if plan.spec.is_traced else plan.spec, plan.described)
     header = Header(None, tuple(sorted(others)), (), origin)
-    slots = ParamStates(trees, {name: held for name, held in others.items() if held}, tallies)
+    samples = {name: held.pop(SAMPLE) for name, held in others.items() if SAMPLE in held}
+    slots = ParamStates(trees, {name: x for name, x in others.items() if x}, samples, tallies)
     return OptiframeState(with_header(packed_counters(state.counters), header), slots, table)
 
 
@@ -72,9 +74,8 @@ def _usual_slots(plan: Plan) -> set[str]:
     return {name for slots in every for name, slot in slots.items() if slot.shape is None}
 
 
-def having(state: OptiframeState, slot: str) -> set[str]:
-    """The names of the parameters that have this one of the `OPTIONAL_SLOTS`."""
-    return {name for name, held in state.slots.others.items() if slot in held}
+def with_remainders(state: OptiframeState) -> set[str]:
+    return {name for name, held in state.slots.others.items() if REMAINDER in held}
 
 
 def packed_counters(counters: Counters) -> Counters:
@@ -86,16 +87,18 @@ def packed_counters(counters: Counters) -> Counters:
 
 
 def with_header(packed: Counters, header: Header) -> Counters:
-    """Put packed counters into a copy of `header`. If that has pins, one more element says so."""
+    """Put packed counters into a copy of `header`. Mark them if that has pins."""
+    packed = {name: x for name, x in packed.items() if name != PINNED}
     whole = packed[WHOLE][..., : len(PACKED[WHOLE])]
     if header.pins:
-        whole = jnp.concatenate([whole, jnp.ones_like(whole[..., :1])], -1)
+        packed[PINNED] = jnp.ones_like(whole[..., 0])
+        whole = jnp.concatenate([whole, packed[PINNED][..., None]], -1)
     return packed | {WHOLE: dataclasses.replace(header, counts=whole)}
 
 
 def run_counters(state: OptiframeState) -> Counters:
     """The inverse of `packed_counters`."""
-    counters = {name: jnp.asarray(x) for name, x in state.packed.items()}
+    counters = {name: jnp.asarray(x) for name, x in state.packed.items() if name != PINNED}
     for key, names in PACKED.items():
         counters |= zip(names, jnp.unstack(counters.pop(key), axis=-1), strict=False)
     return counters

@@ -12,7 +12,7 @@ import optax
 
 from optiframe.base.ops import Array
 from optiframe.errors import CheckpointError
-from optiframe.plan.plan import OPTIONAL_SLOTS, STEP, Plan
+from optiframe.plan.plan import OPTIONAL_SLOTS, SAMPLE, STEP, Plan
 from optiframe.rules import Slots
 from optiframe.state.table import require_same_meaning
 from optiframe.state.tallies import STAMP, Columns
@@ -20,7 +20,7 @@ from optiframe_jax import upgrade
 from optiframe_jax.describe import name_of, named_leaves
 from optiframe_jax.ops import like
 from optiframe_jax.state import find_state, layout, packing
-from optiframe_jax.state.layout import WHOLE, Arrays, OptiframeState, ParamStates, tally_key
+from optiframe_jax.state.layout import PINNED, WHOLE, Arrays, OptiframeState, ParamStates, tally_key
 
 Place = Callable[[Array, Array], Array]
 """Makes a saved array into what takes the place of a fresh one."""
@@ -66,6 +66,8 @@ def _read(arrays: Mapping[str, Array], names: Collection[str]) -> Arrays:
         slot, _, name = key.partition("/")
         name = name if name in names else name.removesuffix("value").rstrip("/") or name_of(())
         slots.setdefault(name, {})[slot] = array
+    for name, array in _under(arrays, "slots/samples/").items() if has_trees else ():
+        slots.setdefault(name if name in names else name.removesuffix("/value"), {})[SAMPLE] = array
     tallies = _under(plain, "slots/tallies/") if has_trees else {}
     return Arrays(_under(plain, "counters/"), slots, tallies, plain["lr"])
 
@@ -74,18 +76,19 @@ def _restored(fresh: OptiframeState, arrays: Mapping[str, Array], place: Place) 
     header, origin = fresh.header, fresh.header.origin
     saved = _read(arrays, header.names)
     is_todays = WHOLE in saved.counters
-    if is_todays and np.ndim(saved.lr) < np.ndim(saved.counters["step"]) + 2:
-        raise CheckpointError(layout.NEEDS_MIGRATE)
     needs_pins = layout.is_pinned(saved.counters) if is_todays else upgrade.needs_pins(saved)
+    has_table = np.ndim(saved.lr) == np.ndim(saved.counters["step"]) + 2
+    if is_todays and not (has_table and needs_pins == (PINNED in saved.counters)):
+        raise CheckpointError(layout.NEEDS_MIGRATE)  # flax has filled in what the file lacks.
     pins = header.pins or upgrade.pins(origin.spec, origin.infos) if needs_pins else ()
     header = dataclasses.replace(header, pins=pins)
     if not is_todays:
         infos = sorted(header.described(origin.infos), key=lambda info: info.name)
-        saved = upgrade.arrays(
-            saved, header.names, Plan(origin.spec, infos) if origin.spec else None
-        )
+        plan = Plan(origin.spec, infos) if origin.spec else None
+        saved = upgrade.arrays(saved, header.names, plan)
     if layout.is_pinned(saved.counters) != bool(pins):
-        saved.counters[WHOLE] = packing.with_header(saved.counters, header)[WHOLE].counts
+        counters = layout.without_header(packing.with_header(saved.counters, header))
+        saved = saved._replace(counters=counters)
     if pins != fresh.header.pins:
         fresh = with_room(fresh, saved.slots, saved.tallies, pins)
     return _filled(fresh, saved, place)
@@ -183,10 +186,9 @@ def with_room(
         for key, x in tallies.items()
     }
     header = dataclasses.replace(fresh.header, pins=pins)
-    header = packing.with_header(find_state.unwrapped(fresh).packed, header)[WHOLE]
-    header.counts = boxed(header.counts)
-    states = ParamStates(trees, others, columns or kept)
-    return OptiframeState(fresh.counters | {WHOLE: header}, states, fresh.lr)
+    counters = packing.with_header(find_state.unwrapped(fresh).packed, header)
+    states = ParamStates(trees, others, fresh.slots.samples, columns or kept)
+    return OptiframeState(jax.tree.map(boxed, counters), states, fresh.lr)
 
 
 with contextlib.suppress(ImportError):

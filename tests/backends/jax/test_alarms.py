@@ -1,13 +1,14 @@
 """Compiled code raises or warns when a run does not train."""
 
 import contextlib
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
 
-from optiframe import NonFiniteError, OptiframeWarning, Spec, SpecError, to_optax
+from optiframe import CheckpointError, NonFiniteError, OptiframeWarning, Spec, SpecError, to_optax
 from optiframe.plan.plan import Plan
 from optiframe_jax.ops import report_skip
 
@@ -136,12 +137,11 @@ def test_a_traced_setting_that_is_out_of_range_is_an_error():
         sweep(rates, -2)
 
 
-def test_slots_that_a_partial_restore_left_new_are_an_error_under_jit_too():
+def test_a_partial_restore_of_an_earlier_state_is_an_error_in_an_exported_step_too():
     tx = to_optax("adam")
-    fresh = tx.init(0.0)
-    restored = fresh._replace(counters=tx.update(1.0, fresh)[1].counters)
-    with pytest.raises(Exception, match=r"new slots.*tx.migrate"):
-        jax.block_until_ready(jax.jit(tx.update)(1.0, restored))
+    restored = dataclasses.replace(tx.init(0.0), lr=jnp.array(1e-3))
+    with pytest.raises(CheckpointError, match=r"tx.migrate"):
+        jax.export.export(jax.jit(tx.update))(1.0, restored)
 
 
 def test_meta_gradients_pass_the_alarms_which_keep_no_tracer():

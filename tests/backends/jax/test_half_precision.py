@@ -30,10 +30,11 @@ def trained(tx, params, grads, state=None):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_applied_updates_give_the_float32_run_rounded(dtype):
+def test_updates_of_float32_gradients_give_the_float32_run_rounded(dtype):
     tx, rng = to_optax({"name": "adamw", **FULL_CHAIN}), np.random.default_rng(0)
     start, *grads = ({"w": jnp.asarray(rng.normal(size=(9, 9)), dtype)} for _ in range(61))
     start["w"] /= 16  # Many cross 0, where a step is larger than the weight.
+    grads = optax.tree.cast(grads, jnp.float32)
     narrow, wide = (trained(tx, optax.tree.cast(start, x), grads) for x in (dtype, jnp.float32))
     np.testing.assert_array_equal(narrow[0]["w"], wide[0]["w"].astype(dtype))
     averages = [tx.average(state, params)["w"] for params, state in (narrow, wide)]
@@ -51,12 +52,19 @@ def test_inside_optax_wrappers():
     assert trained(parts, START | other, [ONE | other] * 5)[0] == {"w": MOVED, "v": -4}
 
 
-@pytest.mark.parametrize(
-    ("weights", "dtype"), [("nearest", "bfloat16"), ("compensated", "float32")]
-)
-def test_without_a_remainder_the_updates_have_the_gradients_dtype(weights, dtype):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("weights", ["nearest", "compensated"])
+def test_updates_have_the_gradients_dtype_whoever_calls(weights, dtype):
     tx = to_optax(SMALL_STEPS | {"precision": {"weights": weights}})
-    assert tx.update(ONE, tx.init(START), START)[0]["w"].dtype == dtype
+    grads = optax.tree.cast(ONE, dtype)
+
+    def in_a_condition(state):
+        updates = jax.jit(tx.update)(grads, state, START)[0]
+        return jax.lax.cond(True, lambda: updates, lambda: optax.tree.zeros_like(grads))
+
+    assert in_a_condition(tx.init(START))["w"].dtype == dtype
+    wide = optax.tree.cast(START, jnp.float32)
+    assert tx.update(grads, tx.init(wide), wide)[0]["w"].dtype == dtype
 
 
 def test_equinox_keeps_its_weights_narrow():

@@ -9,9 +9,10 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
+from flax.training import checkpoints
 
 from optiframe import CheckpointError, OptiframeWarning, to_optax
-from support import release
+from support import earlier_roles, release
 
 pytestmark = pytest.mark.filterwarnings("error::optiframe.errors.OptiframeWarning")
 W = {"w": jnp.ones(3)}
@@ -149,13 +150,14 @@ def test_so_are_those_of_a_groups_own_rule():
 
 def test_an_earlier_state_tells_its_rate_and_so_gives_way_to_another(float64):
     case = release.RUNS["optax-adamw.msgpack"]
-    run = case.load(release.FOLDERS[-1] / "optax-adamw.msgpack")
-    state = run["state"]._replace(lr=run["state"].lr / 2)  # As a scheduler may write it.
-    tx = to_optax(case.spec | {"lr": 0.25})
-    with pytest.warns(OptiframeWarning, match="lr was .* and is now 0.25"):
-        state = tx.update(run["params"], tx.migrate(state, tx.init(run["params"])), run["params"])[
-            1
-        ]
+    path = release.FOLDERS[-1] / "optax-adamw.msgpack"
+    saved = serialization.msgpack_restore(path.read_bytes())
+    saved["state"]["lr"] = saved["state"]["lr"] / 2  # As a scheduler may have written it.
+    same = serialization.from_state_dict(case.start(), saved)
+    assert case.ours.hyperparams(same["state"])["lr"] == 0.01
+    tx, params = to_optax(case.spec | {"lr": 0.25}), same["params"]
+    with pytest.warns(OptiframeWarning, match="lr was 0.02 and is now 0.25"):
+        state = tx.update(params, tx.migrate(saved["state"], tx.init(params)), params)[1]
     assert tx.metrics(state)["lr"] == 0.25
 
 
@@ -188,7 +190,55 @@ def test_an_earlier_state_gains_the_count_of_skips_and_the_samples(folder, name)
             jax.block_until_ready(after(400, lambda *x: step(*x, jnp.nan), loaded, state))
 
 
-def test_orbax_names_the_remedy_when_it_refuses_an_earlier_state(float64):
-    target = release.RUNS["optax-orbax"].start()
-    with ocp.StandardCheckpointer() as loader, pytest.raises(ValueError, match="need_tx_migrate"):
-        loader.restore(release.FOLDERS[-1] / "optax-orbax", target)
+def whole_by_orbax(path, target):
+    return ocp.StandardCheckpointer().restore(path, target)
+
+
+def in_part_by_orbax(path, target):
+    arguments = ocp.checkpoint_utils.construct_restore_args(target)
+    wanted = ocp.args.PyTreeRestore(target, arguments, partial_restore=True)
+    return ocp.PyTreeCheckpointer().restore(path, args=wanted)
+
+
+each_target = pytest.mark.parametrize(
+    "restore", [whole_by_orbax, in_part_by_orbax, checkpoints.restore_checkpoint]
+)
+
+
+@each_target
+@pytest.mark.parametrize("folder", release.FOLDERS, ids=lambda folder: folder.name)
+def test_an_earlier_state_that_is_restored_into_a_target_names_the_remedy(folder, restore, float64):
+    case = release.RUNS["optax-orbax"]
+    with pytest.raises(ValueError, match=r"tx.migrate"):
+        case.train(restore(folder / "optax-orbax", case.start()), 1)
+
+
+@each_target
+@pytest.mark.filterwarnings("ignore:.*had other roles")
+def test_so_does_a_state_with_pinned_roles(restore, tmp_path, float64):
+    case = earlier_roles.RUNS["optax-orbax"]
+    case.save(case.load(earlier_roles.FOLDER / "optax-orbax"), tmp_path / "pinned")
+    with pytest.raises(ValueError, match=r"tx.migrate"):
+        case.train(restore(tmp_path / "pinned", case.start()), 1)
+
+
+@each_target
+def test_todays_state_is_restored_into_a_target(restore, tmp_path, float64):
+    case = release.RUNS["optax-orbax"]
+    case.train(run := case.start(), 3)
+    case.save(run, tmp_path / "today")
+    restored = restore(tmp_path / "today", case.start())
+    assert jax.tree.all(jax.tree.map(np.array_equal, restored, run))
+
+
+@pytest.mark.filterwarnings("ignore:.*had other roles")
+def test_a_pinned_state_can_be_mapped_over_and_a_stack_of_states_restored(float64):
+    case = earlier_roles.RUNS["optax.msgpack"]
+    state = case.load(earlier_roles.FOLDER / "optax.msgpack")["state"][1]
+    zeroed = optax.tree.map_params(case.ours, jnp.zeros_like, state)
+    assert state.slots["head/bias"]["average"].any()
+    assert not zeroed.slots["head/bias"]["average"].any()
+
+    tx = to_optax("ranger")
+    stack = jax.vmap(lambda x: tx.update(x, tx.init(x), x)[1])({"w": jnp.ones((2, 3))})
+    assert jax.tree.all(jax.tree.map(np.array_equal, by_flax(stack, tx, None), stack))

@@ -187,12 +187,15 @@ def test_under_partition_the_average_covers_our_share():
     assert ours.average(ours.resync(state, params), params) == params
 
 
-def test_a_state_of_format_1_says_that_it_has_one_count_until_it_is_migrated():
+def test_a_pickle_of_format_1_counts_for_each_parameter_and_can_be_migrated():
     case = release.RUNS["optax.pickle"]
     saved = case.load(release.FOLDER / "optax.pickle")
     grads = saved["params"] | {"head": {"kernel": None, "bias": None}}
-    with pytest.warns(optiframe.OptiframeWarning, match="tx.migrate"):
-        case.ours.update(grads, saved["state"][1], saved["params"])
+    state = case.ours.update(grads, saved["state"][1], saved["params"])[1]
+    assert optax.tree.get(state, "tally_seen").tolist() == [0] * 4
+    for _ in range(2):
+        state = case.ours.update(grads, state, saved["params"])[1]
+    assert optax.tree.get(state, "tally_step").tolist() == [5, 5, 4, 4]
     migrated = case.ours.migrate(saved, case.start())
     assert jax.tree.structure(migrated) == jax.tree.structure(case.start())
     assert jax.tree.all(
@@ -200,14 +203,6 @@ def test_a_state_of_format_1_says_that_it_has_one_count_until_it_is_migrated():
     )
     with pytest.raises(optiframe.CheckpointError, match="has no"):
         case.ours.migrate(saved["state"], case.start())
-
-
-def test_flaxs_partial_restore_of_format_1_says_that_the_slots_are_new():
-    from flax.training import checkpoints
-
-    case = release.RUNS["optax-orbax"]
-    with pytest.raises(optiframe.CheckpointError, match=r"new slots.*tx.migrate"):
-        checkpoints.restore_checkpoint(release.FOLDER / "optax-orbax", case.start())
 
 
 def test_new_slots_under_a_runs_count_take_a_first_step():
@@ -218,13 +213,13 @@ def test_new_slots_under_a_runs_count_take_a_first_step():
     assert optax.tree.get(state, "step") == 3001
 
 
-@pytest.mark.parametrize("compiled", [jax.jit, lambda function: function])
-def test_a_slot_that_is_assigned_to_is_used(compiled):
+def test_a_slot_is_set_through_optax_and_not_by_assignment():
     tx, params = to_optax({"name": "sgd", "lr": 1, "momentum": 0.5}), {"w": jnp.ones(())}
     state = tx.update(params, tx.init(params), params)[1]
-    state.slots["w"]["momentum_buffer"] = jnp.array(8.0)
-    assert state.slots["w"]["momentum_buffer"] == 8
-    updates, state = compiled(tx.update)(params, state, params)
+    with pytest.raises(TypeError, match=r"optax\.tree\.set"):
+        state.slots["w"]["momentum_buffer"] = jnp.array(8.0)
+    state = optax.tree.set(state, momentum_buffer={"w": jnp.array(8.0)})
+    updates, state = tx.update(params, state, params)
     assert (updates["w"], state.slots["w"]["momentum_buffer"]) == (-5, 5)
 
 
