@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # For the GPU targets: one whose torch and JAX see the GPU, with optiframe installed.
 GPU_PYTHON ?= python3
 
-.PHONY: demo environments test test-long lint test-legacy test-hosts test-oldest test-triton \
+.PHONY: demo environments test test-all test-long lint test-legacy test-hosts test-oldest test-triton \
 	test-legacy-hosts test-gpu bench bench-gpu
 
 demo: .venv/.demo
@@ -32,6 +32,11 @@ test: .venv/.installed
 test-long: .venv/.installed
 	$(UNOPTIMIZED) $(TESTS) -m long -k "not ($(ROUNDING))"
 	$(TESTS) -k "$(ROUNDING)"
+
+# Every combination, where the other targets take a selection.
+test-all:
+	OPTIFRAME_TEST_EXHAUSTIVE=1 $(MAKE) --keep-going test test-long test-legacy test-hosts \
+		test-legacy-hosts test-oldest test-triton
 
 lint: .venv/.installed
 	.venv/bin/ruff check .

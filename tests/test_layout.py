@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from support import ROOT
+from support import ROOT, earlier_roles
 
 FILES = {
     ".".join(path.relative_to(base).with_suffix("").parts).removesuffix(".__init__"): path
@@ -31,13 +31,100 @@ def imports(module):
                 yield name if name in FILES else node.module
 
 
+def is_upgrade(module):
+    return "upgrade" in module.split(".")
+
+
 @pytest.mark.parametrize("depth", [2, 9], ids=["folders", "files"])
 def test_imports_run_one_way(depth):
+    def part(name):
+        """Each upgrade sits just above the part whose data it upgrades."""
+        return name if is_upgrade(name) else ".".join(name.split(".")[:depth])
+
     graph = {}
     for module in FILES:
-        here, *there = (".".join(name.split(".")[:depth]) for name in (module, *imports(module)))
+        here, *there = map(part, (module, *imports(module)))
         graph.setdefault(here, set()).update(set(there) - {here})
     graphlib.TopologicalSorter(graph).prepare()  # Its error lists the circle.
+
+
+LOADING = {
+    "optiframe.approximators.model": {"__setstate__"},
+    "optiframe.approximators.saving": {"restore"},
+    "optiframe.backend.driver": {"__setstate__"},
+    "optiframe.chain": {""},
+    # A pinned run is saved in the layouts in which it will be loaded, so saving uses `as_in_file`.
+    "optiframe.checkpoint.state": {"import_state", "write", "as_in_file"},
+    "optiframe.optimizer": {"__setstate__"},
+    "optiframe.reference": {"__setstate__"},
+    "optiframe.spec.extending": {"_extended"},
+    "optiframe.spec.spec": {"__init__", "__setstate__"},
+    "optiframe_jax.pure": {"__new__"},
+    "optiframe_keras.legacy": {"__setstate__", "_restore", "write", "_take_named_values"}
+    | {"_create_slots"},
+    "optiframe_keras.optimizer": {"load_own_variables", "_restore"},
+    "optiframe_torch.optimizer": {"__setstate__", "prepare"},
+    "optiframe_torch.state.state_dict.stock": {"_stamped_rule"},
+}
+"""The functions that may use an upgrade, beside those in the modules that do nothing but load."""
+ONLY_LOADING = (
+    "optiframe_jax.state.restoring",
+    "optiframe_keras.state.loading",
+    "optiframe_torch.state.state_dict.loading",
+)
+
+
+def users_of_upgrades(module):
+    """The names of the innermost functions that use one."""
+    names = {
+        alias.asname or alias.name
+        for node in ast.walk(TREES[module])
+        if isinstance(node, ast.ImportFrom)
+        for alias in node.names
+        if is_upgrade(f"{node.module}.{alias.name}")
+    }
+
+    def users(node, function):
+        if isinstance(node, ast.Name) and node.id in names:
+            yield function
+        for child in ast.iter_child_nodes(node):
+            yield from users(child, node.name if isinstance(node, ast.FunctionDef) else function)
+
+    return set(users(TREES[module], ""))
+
+
+def test_only_loading_functions_use_the_upgrades():
+    others = (x for x in FILES if not (is_upgrade(x) or x in ONLY_LOADING))
+    assert {x: found for x in others if (found := users_of_upgrades(x))} == LOADING
+
+
+@pytest.mark.filterwarnings("ignore:.*had other roles")
+@pytest.mark.parametrize(
+    "name", ["portable.safetensors", "torch.pt", "optax.msgpack", "keras3.keras"]
+)
+def test_a_run_goes_on_from_an_earlier_file_without_running_an_upgrade(name):
+    case, files = earlier_roles.RUNS[name], set()
+    with earlier_roles.precision(case):
+        run = case.load(earlier_roles.FOLDER / name)
+        sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+        try:
+            case.train(run, 2)
+        finally:
+            sys.setprofile(None)
+    ran = {module for module, path in FILES.items() if str(path) in files}
+    assert "optiframe.step.run" in ran
+    assert not any(map(is_upgrade, ran))
+
+
+def test_importing_the_keras_optimizer_changes_no_class_of_kerass():
+    import keras
+
+    import optiframe_keras
+
+    assert optiframe_keras.Optimizer
+    for cls in (keras.optimizers.LossScaleOptimizer, keras.optimizers.Optimizer):
+        codes = (getattr(x, "__code__", None) for x in vars(cls).values())
+        assert not any(code.co_filename in map(str, FILES.values()) for code in codes if code)
 
 
 def test_no_file_uses_anothers_private_names():

@@ -56,8 +56,8 @@ class Transformation(optax.GradientTransformationExtraArgs):
 
     `state.slots[name][slot]` reads one array, and cannot be assigned to. Inside, each slot is a
     tree shaped like the parameters, so `optax.tree.map_params` and flax's `get_partition_spec`
-    treat it as optax's own. The remainders of 16-bit weights, in `state.slots.others`, are sharded
-    like their parameters, but `map_params` passes them by. `init` also takes shapes alone.
+    treat it as optax's own. The remainders of 16-bit weights are sharded like their parameters, but
+    `map_params` passes them by. `init` also takes shapes alone.
 
     Updates have the gradients' dtype. In 16 bits, a step that is larger than its weight is itself
     rounded. With float32 gradients, every step lands on the float32 run's weight, rounded.

@@ -12,7 +12,7 @@ class OptiframeState:
 
 
 def ParamStates(trees: Any, others: Any, tallies: Any) -> dict[str, Any]:
-    return {"trees": trees, "others": others, "tallies": tallies}
+    return {"trees": trees, "by_param": others, "tallies": tallies}
 
 
 sys.modules["optiframe_jax.param_states"] = sys.modules[__name__]

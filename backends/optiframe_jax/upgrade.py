@@ -50,6 +50,11 @@ _SAMPLED_SLOTS = ("slow", "z", "ax", "p0", "linear", "reward", REMAINDER)
 """A pickle has no spec. Each of these slots shows that its parameter keeps a sample today."""
 
 
+def start_of_slots(has_trees: bool) -> str:
+    """In the path of each slot that is kept by its parameter's name."""
+    return "slots/others/" if has_trees else "slots/"
+
+
 def needs_pins(saved: Arrays) -> bool:
     return state.MARK_OF_FORMAT_3 not in saved.tallies
 
@@ -137,13 +142,13 @@ def unpickled(counters: Any, slots: Any, lr: Any) -> OptiframeState | EarlierSta
         return old
     is_format_1 = STAMP not in slots.get("tallies", ())
     held = ParamStates({}, slots, {}, {}) if is_format_1 else ParamStates(**slots, samples={})
-    saved, names = Arrays(counters, held.by_name(), held.tallies, lr), tuple(sorted(held.others))
+    saved, names = Arrays(counters, held.by_name(), held.tallies, lr), tuple(sorted(held.by_param))
     try:
         new = arrays(saved, names, None)
     except _NeedsSpecError:
         return old
     pinned = pins(None, _described(held, np.shape(lr))) if needs_pins(saved) else ()
-    others = {name: x for name, x in (new.slots if is_format_1 else held.others).items() if x}
+    others = {name: x for name, x in (new.slots if is_format_1 else held.by_param).items() if x}
     samples = _first_samples(new.slots, np.shape(lr))
     states = ParamStates(held.trees, others, samples, new.tallies if names else {})
     counters = packing.with_header(new.counters, Header(None, names, pinned, Origin()))
@@ -152,7 +157,7 @@ def unpickled(counters: Any, slots: Any, lr: Any) -> OptiframeState | EarlierSta
 
 def _described(held: ParamStates, lead: tuple[int, ...]) -> list[ParamInfo]:
     """Today's descriptions, if a slot shows every parameter."""
-    trees = (x for x in held.trees.values() if len(named_leaves(x)) == len(held.others))
+    trees = (x for x in held.trees.values() if len(named_leaves(x)) == len(held.by_param))
     tree = next(trees, None)
     return [] if tree is None or len(lead) > 1 else describe(tree, *lead)
 

@@ -272,11 +272,15 @@ class ScalarRows:
         shared = [n for n, x in self._values.items() if not (known(x) or is_vector(x))]
         if xp.fuses and shared:  # These are read in the same way, but only once.
             row = xp.stack([xp.cast(self._values[name], like) for name in shared])
-            self._values |= self._read(shared, xp.stack([row, -row]), self.index(0))
+            self._values |= self._read(shared, xp.stack([row, -row]), self._pair(0, 1))
 
     def index(self, position: int) -> Array:
-        """Two unequal numbers, since XLA would copy a single one into the code that reads it."""
-        return self._xp.constant(np.array([position, position == 0], np.int32), None)
+        count = 1 if self.matrix is None else self.matrix.shape[0]
+        return self._pair(position % count, (position + 1) % count)
+
+    def _pair(self, row: int, other: int) -> Array:
+        """An index has two different rows, since XLA would copy one number into its reader."""
+        return self._xp.constant(np.array([row, other], np.int32), None)
 
     def at(self, position: int) -> tuple[Scalars, Flags]:
         if self.matrix is None:

@@ -121,13 +121,16 @@ class Header:
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(eq=False)
-class ParamStates(Mapping[str, Mapping[str, Array]]):
-    """What the parameters keep. `states[name][slot]` reads one array."""
+@dataclasses.dataclass
+class ParamStates:
+    """What the parameters keep. `states[name][slot]` reads one array.
+
+    It is no `Mapping`, since orbax would then try to make one from its items.
+    """
 
     trees: dict[str, Any]
     """For each slot that is shaped like its parameter, a tree shaped like the parameters."""
-    others: dict[str, Slots]
+    by_param: dict[str, Slots]
     """By a parameter's name, its slots of other shapes and its remainder, if it has any."""
     samples: dict[str, Array]
     """By a parameter's name, its `SAMPLE`, if it keeps one."""
@@ -136,7 +139,7 @@ class ParamStates(Mapping[str, Mapping[str, Array]]):
 
     def by_name(self) -> dict[str, Slots]:
         """The slots of each parameter that has any."""
-        slots = {name: dict(held) for name, held in self.others.items()}
+        slots = {name: dict(held) for name, held in self.by_param.items()}
         for found in slots.values():
             if REMAINDER in found:  # It may be in one of flax's boxes.
                 (found[REMAINDER],) = jax.tree.leaves(found[REMAINDER]) or [found[REMAINDER]]
@@ -159,13 +162,22 @@ class ParamStates(Mapping[str, Mapping[str, Array]]):
         }
         others = {
             n: {s: jax.tree.map(functools.partial(new, n, s), x) for s, x in held.items()}
-            for n, held in self.others.items()
+            for n, held in self.by_param.items()
         }
         samples = {name: new(name, SAMPLE, x) for name, x in self.samples.items()}
         return ParamStates(trees, others, samples, self.tallies)
 
     def __getitem__(self, name: str) -> Mapping[str, Array]:
         return _ReadOnly(self.by_name()[name])
+
+    def items(self) -> list[tuple[str, Mapping[str, Array]]]:
+        return [(name, _ReadOnly(slots)) for name, slots in self.by_name().items()]
+
+    def keys(self) -> list[str]:
+        return list(self)
+
+    def values(self) -> list[Mapping[str, Array]]:
+        return [slots for _, slots in self.items()]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.by_name())

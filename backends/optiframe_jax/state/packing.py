@@ -75,7 +75,7 @@ def _usual_slots(plan: Plan) -> set[str]:
 
 
 def with_remainders(state: OptiframeState) -> set[str]:
-    return {name for name, held in state.slots.others.items() if REMAINDER in held}
+    return {name for name, held in state.slots.by_param.items() if REMAINDER in held}
 
 
 def packed_counters(counters: Counters) -> Counters:

@@ -59,7 +59,8 @@ def _read(arrays: Mapping[str, Array], names: Collection[str]) -> Arrays:
         raise CheckpointError("the saved state has no state of an optiframe transformation here")
     has_trees = f"counters/{WHOLE}" in plain or f"slots/tallies/{STAMP}" in plain
     slots: dict[str, Slots] = {}
-    for key, array in _under(plain, "slots/others/" if has_trees else "slots/").items():
+    start = "slots/by_param/" if f"counters/{WHOLE}" in plain else upgrade.start_of_slots(has_trees)
+    for key, array in _under(plain, start).items():
         name, _, slot = key.rpartition("/")
         slots.setdefault(name, {})[slot] = array
     for key, array in _under(arrays, "slots/trees/").items() if has_trees else ():
@@ -176,7 +177,7 @@ def with_room(
     }
     elsewhere, others = {*trees, *OPTIONAL_SLOTS}, {}
     for name in fresh.header.names:
-        held = fresh.slots.others.get(name, {})
+        held = fresh.slots.by_param.get(name, {})
         new = {n: boxed(x) for n, x in slots.get(name, {}).items() if n not in elsewhere}
         if new := new | {n: x for n, x in held.items() if n in OPTIONAL_SLOTS}:
             others[name] = new

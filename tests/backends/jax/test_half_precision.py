@@ -108,7 +108,7 @@ def test_flax_shards_and_saves_the_remainder_with_its_parameter():
     tx = to_optax(SMALL_STEPS)
     params, grad = ({"w": linen.Partitioned(x["w"], ("model",))} for x in (START, ONE))
     state = trained(tx, params, [grad] * 4)[1]
-    specs = linen.get_partition_spec(state).slots.others
+    specs = linen.get_partition_spec(state).slots.by_param
     assert specs["w"]["weight_remainder"] == jax.sharding.PartitionSpec("model")
     loaded = serialization.from_bytes(tx.init(params), serialization.to_bytes(state))
     for restored in (loaded, tx.migrate(state, tx.init(params))):
@@ -130,7 +130,7 @@ def test_an_nnx_optimizer_keeps_the_remainder():
         step(model, optimizer)
     assert model.w[...] == MOVED
     assert (
-        optimizer.opt_state.slots.others["w"]["weight_remainder"].get_metadata()["note"] == "kept"
+        optimizer.opt_state.slots.by_param["w"]["weight_remainder"].get_metadata()["note"] == "kept"
     )
 
 

@@ -194,8 +194,7 @@ def whole_by_orbax(path, target):
     return ocp.StandardCheckpointer().restore(path, target)
 
 
-def in_part_by_orbax(path, target):
-    arguments = ocp.checkpoint_utils.construct_restore_args(target)
+def in_part_by_orbax(path, target, arguments=None):
     wanted = ocp.args.PyTreeRestore(target, arguments, partial_restore=True)
     return ocp.PyTreeCheckpointer().restore(path, args=wanted)
 
@@ -220,6 +219,15 @@ def test_so_does_a_state_with_pinned_roles(restore, tmp_path, float64):
     case.save(case.load(earlier_roles.FOLDER / "optax-orbax"), tmp_path / "pinned")
     with pytest.raises(ValueError, match=r"tx.migrate"):
         case.train(restore(tmp_path / "pinned", case.start()), 1)
+
+
+def test_orbax_itself_refuses_a_partial_restore_that_asks_for_shapes(tmp_path, float64):
+    case = release.RUNS["optax-orbax"]
+    arguments = ocp.checkpoint_utils.construct_restore_args(target := case.start())
+    with pytest.raises(ValueError, match="shape"):
+        in_part_by_orbax(release.SECOND_FOLDER / "optax-orbax", target, arguments)
+    case.save(target, tmp_path / "today")
+    assert in_part_by_orbax(tmp_path / "today", target, arguments)["state"][1].lr.any()
 
 
 @each_target

@@ -160,7 +160,7 @@ def test_slots_are_trees_that_optax_and_flax_can_shard():
     boxed = jax.tree.map(lambda x: linen.Partitioned(x, (None, "model")), params)
     specs = linen.get_partition_spec(tx.init(boxed)).slots
     assert specs.trees["exp_avg"]["small"]["kernel"] == specs.trees["slow"]["big"]["kernel"] == axes
-    assert specs.others["big/kernel"]["row_var"] == jax.sharding.PartitionSpec()
+    assert specs.by_param["big/kernel"]["row_var"] == jax.sharding.PartitionSpec()
 
 
 def test_counts_follow_their_parameters_whatever_the_order_of_names():
