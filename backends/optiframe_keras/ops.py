@@ -32,8 +32,11 @@ class TfOps(Ops):
         return tf.concat(list(arrays), axis)
 
     def sum_squares(self, x: Array) -> Array:
+        if tf.__internal__.get_enclosing_xla_context() is None:
+            return 2 * tf.nn.l2_loss(x)
         # XLA would share `x * x` with a rule's own, and so write it to memory.
-        return 2 * tf.nn.l2_loss(x)
+        negative = tf.reduce_sum(x * -x)
+        return tf.where(negative < 0, -negative, negative * negative)  # Never a negative zero.
 
     def diagonal(self, x: Array) -> Array:
         return tf.linalg.diag_part(x)
