@@ -90,6 +90,14 @@ class JaxOps(Ops):
         first = jax.lax.index_in_dim(jax.lax.optimization_barrier(index), 0, keepdims=False)
         return jax.lax.dynamic_index_in_dim(matrix, first, 0, False, allow_negative_indices=False)
 
+    def signature(self, arguments: Any) -> Any:
+        return tuple(map(jax.typeof, jax.tree.leaves(arguments)))
+
+    def traced_once(self, function: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
+        """Only inside a compiled function, since an eager step would compile it each time."""
+        is_compiling = isinstance(jnp.zeros(1), jax.core.Tracer)
+        return jax.jit(function) if is_compiling else function
+
     def over_slices(
         self, function: Callable[..., tuple[Array, ...]], arrays: Sequence[Array], at_once: bool
     ) -> Sequence[Array]:

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from optiframe.base.ops import NUMPY, Array, Ops, known
+from optiframe_keras.step import xla
 
 _RENAMED = {"isfinite": "is_finite", "power": "pow"}
 
@@ -32,11 +33,10 @@ class TfOps(Ops):
         return tf.concat(list(arrays), axis)
 
     def sum_squares(self, x: Array) -> Array:
-        if tf.__internal__.get_enclosing_xla_context() is None:
+        if not xla.is_compiling():
             return 2 * tf.nn.l2_loss(x)
         # XLA would share `x * x` with a rule's own, and so write it to memory.
-        negative = tf.reduce_sum(x * -x)
-        return tf.where(negative < 0, -negative, negative * negative)  # Never a negative zero.
+        return 0.0 - tf.reduce_sum(x * -x)  # A plain minus would give a negative zero.
 
     def diagonal(self, x: Array) -> Array:
         return tf.linalg.diag_part(x)
@@ -58,6 +58,12 @@ class TfOps(Ops):
 
     def row(self, matrix: Array, index: Array) -> Array:
         return tf.unstack(tf.gather(matrix, index))[0]
+
+    def signature(self, arguments: Any) -> Any:
+        return tuple((x.dtype, *x.shape) for x in tf.nest.flatten(arguments))
+
+    def traced_once(self, function: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
+        return xla.traced_once(function, arguments)
 
     def detached(self, x: Array) -> Array:
         return tf.stop_gradient(x)

@@ -272,6 +272,14 @@ class Ops:
         """The row at `index[0]`, read so that a compiler that `fuses` does not know which it is."""
         return matrix[index[0]]
 
+    def signature(self, arguments: Any) -> Any:
+        """All that tracing sees of a tree of arrays."""
+        return None
+
+    def traced_once(self, function: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
+        """`function`, for many calls in one trace with arguments of the same `signature`."""
+        return function
+
     def elements(self, x: Array, shape: tuple[int, ...], positions: np.ndarray) -> Array:
         """Those at these flat positions in the last axes of `x`, which have this `shape`."""
         lead = tuple(x.shape[: len(x.shape) - len(shape)])

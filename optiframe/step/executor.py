@@ -1,6 +1,6 @@
 """What runs a step's arithmetic on arrays, and the executor that any array library can use."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -72,6 +72,8 @@ class ArrayExecutor:
     A subclass that overrides `read` and `write` works in place. Only there may gradients be `Rows`.
     """
 
+    keeps_changes = True
+
     def __init__(
         self, xp: Ops, plan: Plan, params: Sequence[Array], slots: Sequence[Slots], tallies: Tallies
     ) -> None:
@@ -81,6 +83,7 @@ class ArrayExecutor:
         self.grads: Gradients = ()
         self.squares: dict[int, Array] = {}
         self.constraints: Constraints = {}
+        self._updates: dict[Any, Callable[..., Any]] = {}
         self._found: dict[int, Array] = {}
         """The sampled elements of each parameter, from before its update."""
 
@@ -154,7 +157,24 @@ class ArrayExecutor:
                 self._take_sample(index, _at(flags["applies"], position))
 
     def update_at(self, cohort: Cohort, index: int, rows: "ScalarRows", position: int) -> None:
-        self.update_one(self.xp, cohort, index, *rows.at(position))
+        """Under a compiler, parameters that are alike share one traced update."""
+        g: Array = self.grads[index]
+        if not self.xp.fuses or isinstance(g, Rows) or index in self.constraints:
+            self.update_one(self.xp, cohort, index, *rows.at(position))
+            return
+        (p, slots), info = self.read(index), self.plan.infos[index]
+
+        def update(p: Array, g: Array, slots: Slots, at: Array, norm: Scalars) -> Any:
+            k, flags = rows.at_index(at)
+            u = elementwise.update(self.xp, cohort, info, p, g, slots, k | norm, flags)
+            return u.change if self.keeps_changes else None, u.param(self.xp), u.new
+
+        arguments = (p, g, slots, rows.index(position), self.with_norm({}, index))
+        form = (info.axes, info.canonical_shape, info.stacked, info.role, info.bare)
+        if (key := (rows, form, self.xp.signature(arguments))) not in self._updates:
+            self._updates[key] = self.xp.traced_once(update, arguments)
+        self.changes[index], param, new = self._updates[key](*arguments)
+        self.write(index, param, new)
 
     def update_one(self, xp: Ops, cohort: Cohort, index: int, k: Scalars, flags: Flags) -> None:
         g, info, k = self.grads[index], self.plan.infos[index], self.with_norm(k, index)

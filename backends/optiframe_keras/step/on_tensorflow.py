@@ -15,15 +15,14 @@ from optiframe.base.traced import holds
 from optiframe.errors import NON_FINITE_MESSAGE, SpecError
 from optiframe.params import check_shape
 from optiframe.plan.plan import IN_A_ROW, SAMPLE, Cohort, Counters, Plan
-from optiframe.rules import Scalars, Slots
+from optiframe.rules import Slots
 from optiframe.schedules import Function
 from optiframe.state import progress, replacement
 from optiframe.state.constraints import in_chain
 from optiframe.state.storage import State
 from optiframe.state.table import read_table
 from optiframe.state.tallies import Columns, Vectors
-from optiframe.step import elementwise
-from optiframe.step.executor import ArrayExecutor, Rows, ScalarRows
+from optiframe.step.executor import ArrayExecutor, Rows
 from optiframe.step.run import pure_step, run_step
 from optiframe_keras.ops import TfOps
 from optiframe_keras.state.storage import STEP_WHILE_AVERAGED, KerasStorage
@@ -46,6 +45,8 @@ class Variables(NamedTuple):
 
 class InPlace(ArrayExecutor):
     """Its `params` and `slots` are variables."""
+
+    keeps_changes = False
 
     def read(self, index: int, rows: Array = None) -> tuple[Array, Slots]:
         def value(variable: Any) -> Array:
@@ -74,30 +75,6 @@ class InPlace(ArrayExecutor):
 
         for index, is_replaced in self.replaced(indices, applies).items():
             tf.cond(is_replaced, functools.partial(restart, index), lambda: None)
-
-    def update_at(self, cohort: Cohort, index: int, rows: ScalarRows, position: int) -> None:
-        """Parameters that are alike share one traced function, since tracing is slow."""
-        g: Array = self.grads[index]
-        info = self.plan.infos[index]
-        if isinstance(g, Rows) or index in self.constraints:
-            super().update_at(cohort, index, rows, position)
-            return
-
-        def update(p: Array, g: Array, s: Slots, at: Array, norm: Scalars) -> Any:
-            k, flags = rows.at_index(at)
-            u = elementwise.update(self.xp, cohort, info, p, g, s, k | norm, flags)
-            return u.param(self.xp), u.new
-
-        p, slots = self.read(index)
-        arguments = (p, g, slots, rows.index(position), self.with_norm({}, index))
-        form = (info.shape, info.axes, info.canonical_shape, info.stacked, info.role, info.bare)
-        if (key := (rows, form, g.dtype)) not in self._updates:
-            self._updates[key] = xla.traced_once(update, arguments)
-        self.write(index, *self._updates[key](*arguments))
-
-    @functools.cached_property
-    def _updates(self) -> dict[Any, Callable[..., Any]]:
-        return {}
 
     def slot(self, slot: str, index: int) -> Array:
         return self.slots[index][slot].read_value()

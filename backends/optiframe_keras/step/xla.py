@@ -42,6 +42,7 @@ def traced_once(function: Callable[..., Any], arguments: Sequence[Any]) -> Calla
             branches=[traced],
             output_shapes=[x.shape for x in traced.outputs],
         )
-        return tf.nest.pack_sequence_as(traced.structured_outputs, results)
+        rest, outputs = iter(results), traced.structured_outputs
+        return tf.nest.map_structure(lambda x: x if x is None else next(rest), outputs)
 
     return call

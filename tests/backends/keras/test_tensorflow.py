@@ -249,3 +249,11 @@ def test_products_ask_for_all_digits_where_a_device_would_round(name, members, m
         assert not plain
         assert {x.attr["precision_config"].s for x in by_xla} == {b"\n\x02\x02\x02"}  # HIGHEST
     assert tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+def test_a_sum_of_no_squares_is_a_positive_zero_under_xla():
+    """Stages divide by a norm, and a negative zero would turn their limit around."""
+    from optiframe_keras.ops import TfOps
+
+    inverse = tf.function(lambda x: 1 / TfOps().norm(x), jit_compile=True, autograph=False)
+    assert tf.function(inverse)(tf.zeros(3)) == inverse(tf.zeros((80, 80))) == np.inf
