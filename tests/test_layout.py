@@ -37,13 +37,11 @@ def is_upgrade(module):
 
 @pytest.mark.parametrize("depth", [2, 9], ids=["folders", "files"])
 def test_imports_run_one_way(depth):
-    def part(name):
-        """Each upgrade sits just above the part whose data it upgrades."""
-        return name if is_upgrade(name) else ".".join(name.split(".")[:depth])
-
+    """An upgrade sits among the files whose data it upgrades, so it counts only as a file."""
     graph = {}
     for module in FILES:
-        here, *there = map(part, (module, *imports(module)))
+        names = [x for x in imports(module) if depth > 2 or not is_upgrade(x)]
+        here, *there = (".".join(name.split(".")[:depth]) for name in (module, *names))
         graph.setdefault(here, set()).update(set(there) - {here})
     graphlib.TopologicalSorter(graph).prepare()  # Its error lists the circle.
 

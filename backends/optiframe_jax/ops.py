@@ -11,9 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from optiframe.base.ops import NUMPY, Array, Ops, known
-from optiframe.plan.plan import Plan
-from optiframe.state import progress
-from optiframe_jax.step.alarms import Alarm, Rank, armed
 
 
 @jax.custom_jvp
@@ -157,26 +154,6 @@ class JaxOps(Ops):
                 index,
                 vmap_method="expand_dims",
             )
-
-
-def skip_alarm(plan: Plan, skipped: Array) -> Alarm | None:
-    """Compiled code raises at a skip if the spec says so, but does not warn of one."""
-    mode, is_traced = plan.spec.on_nonfinite, isinstance(skipped, jax.core.Tracer)
-    if mode == "ignore" or (is_traced and mode != "raise"):
-        return None
-
-    def report(count: np.ndarray) -> None:
-        progress.report_skip(plan, int(count.max()))
-
-    due = (skipped if is_traced else np.asarray(skipped)) > 0
-    return Alarm(due, report, skipped, lambda: Rank.ABOVE_EXPORT)
-
-
-def report_skip(plan: Plan, skipped: Array) -> None:
-    """After a compiled step. Inside one, `watching.watched` costs less."""
-    if not known(zero := armed(skip_alarm(plan, skipped))):
-        # With no result to tie the alarm to, an effect that never runs has to keep it.
-        jax.lax.cond(zero > 0, lambda: jax.debug.callback(lambda: None), lambda: None)
 
 
 def like(new: Array, old: Array) -> Array:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from optiframe.base.ops import Array
 from optiframe.errors import OptiframeWarning
@@ -384,9 +385,6 @@ def _require_no_params(plan: Plan, state: State) -> None:
         return executor.step(plan, params, grads, state, Written({}))[1:3]
 
     jaxpr = jax.make_jaxpr(results)(shapes, shapes, state).jaxpr
-    tainted = set(map(id, jaxpr.invars[: len(shapes)]))
-    for equation in jaxpr.eqns:
-        if not tainted.isdisjoint(map(id, equation.invars)):
-            tainted.update(map(id, equation.outvars))
-    if not tainted.isdisjoint(map(id, jaxpr.outvars)):
+    _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    if any(is_read[: len(shapes)]):
         raise _needs_params(plan)

@@ -6,7 +6,6 @@ from typing import Any
 import tensorflow as tf
 
 from optiframe.base.ops import NUMPY, Array, Ops, known
-from optiframe_keras.step import xla
 
 _RENAMED = {"isfinite": "is_finite", "power": "pow"}
 
@@ -33,7 +32,7 @@ class TfOps(Ops):
         return tf.concat(list(arrays), axis)
 
     def sum_squares(self, x: Array) -> Array:
-        if not xla.is_compiling():
+        if not is_compiling():
             return 2 * tf.nn.l2_loss(x)
         # XLA would share `x * x` with a rule's own, and so write it to memory.
         return 0.0 - tf.reduce_sum(x * -x)  # A plain minus would give a negative zero.
@@ -63,7 +62,7 @@ class TfOps(Ops):
         return tuple((x.dtype, *x.shape) for x in tf.nest.flatten(arguments))
 
     def traced_once(self, function: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
-        return xla.traced_once(function, arguments)
+        return _traced_once(function, arguments)
 
     def detached(self, x: Array) -> Array:
         return tf.stop_gradient(x)
@@ -103,3 +102,32 @@ class TfOps(Ops):
 
     def _apply(self, name: str, *args: Array) -> Array:
         return getattr(tf if name == "where" else tf.math, _RENAMED.get(name, name))(*args)
+
+
+def is_compiling() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def _traced_once(function: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any]:
+    """`function` for many calls in one graph, with tensors like these. XLA translates it once.
+
+    TensorFlow would inline an ordinary call first, and takes milliseconds to translate each square
+    root. It keeps the branch of a `Case` whole, and XLA then removes the choice among one branch.
+    """
+    traced = tf.function(function, autograph=False).get_concrete_function(*arguments)
+    if not is_compiling():
+        return traced
+    first = tf.constant(0)
+
+    def call(*arguments: Any) -> Any:
+        results = tf.raw_ops.StatelessCase(
+            branch_index=first,
+            input=[*tf.nest.flatten(arguments), *traced.captured_inputs],
+            Tout=[x.dtype for x in traced.outputs],
+            branches=[traced],
+            output_shapes=[x.shape for x in traced.outputs],
+        )
+        rest, outputs = iter(results), traced.structured_outputs
+        return tf.nest.map_structure(lambda x: x if x is None else next(rest), outputs)
+
+    return call

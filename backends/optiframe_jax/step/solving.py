@@ -13,10 +13,9 @@ from optiframe.base.ops import Array
 from optiframe.solvers.base import Number, Vector
 from optiframe.state import life
 from optiframe.state.storage import ArrayStorage
-from optiframe_jax.ops import skip_alarm
 from optiframe_jax.step import executor
 from optiframe_jax.step.alarms import armed
-from optiframe_jax.step.watching import tied_to_one
+from optiframe_jax.step.watching import skip_alarm, tied_to_one
 
 
 def hessian_products(

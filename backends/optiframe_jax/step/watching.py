@@ -4,12 +4,13 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from optiframe.base.ops import Array
+from optiframe.base.ops import Array, known
 from optiframe.plan.plan import IN_A_ROW, Counters, Plan
+from optiframe.state import progress
 from optiframe.state.progress import RunWatch
 from optiframe.step.run import Stepped
-from optiframe_jax.ops import skip_alarm
 from optiframe_jax.step import sharding
 from optiframe_jax.step.alarms import Alarm, Rank, armed, tied
 
@@ -47,3 +48,23 @@ def run_alarm(watch: RunWatch, counters: Counters) -> Alarm:
         return Rank.ABOVE_THE_CACHE if watch.units.waiting else Rank.USUAL
 
     return Alarm(due, lambda found: watch.look(found, raises), values, rank)
+
+
+def skip_alarm(plan: Plan, skipped: Array) -> Alarm | None:
+    """Compiled code raises at a skip if the spec says so, but does not warn of one."""
+    mode, is_traced = plan.spec.on_nonfinite, isinstance(skipped, jax.core.Tracer)
+    if mode == "ignore" or (is_traced and mode != "raise"):
+        return None
+
+    def report(count: np.ndarray) -> None:
+        progress.report_skip(plan, int(count.max()))
+
+    due = (skipped if is_traced else np.asarray(skipped)) > 0
+    return Alarm(due, report, skipped, lambda: Rank.ABOVE_EXPORT)
+
+
+def report_skip(plan: Plan, skipped: Array) -> None:
+    """After a compiled step. Inside one, `watched` costs less."""
+    if not known(zero := armed(skip_alarm(plan, skipped))):
+        # With no result to tie the alarm to, an effect that never runs has to keep it.
+        jax.lax.cond(zero > 0, lambda: jax.debug.callback(lambda: None), lambda: None)

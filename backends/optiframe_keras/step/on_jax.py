@@ -12,7 +12,6 @@ from optiframe.plan.plan import IN_A_ROW
 from optiframe.state.constraints import in_chain
 from optiframe.state.storage import State
 from optiframe.state.table import read_table
-from optiframe_jax.ops import report_skip
 from optiframe_jax.step import alarms, executor, watching
 from optiframe_keras.state.storage import KerasStorage
 from optiframe_keras.state.variables import Counts, read, unless_averaged, with_refusal
@@ -60,7 +59,7 @@ class JaxStepper:
         settings = (read(storage.table), read(storage.rate))
         values, skipped = self._compiled(*_mapped(read, variables), settings, grads)
         interrupts.completed(lambda: _mapped(lambda old, new: old.assign(new), variables, values))
-        report_skip(storage.plan, skipped)
+        watching.report_skip(storage.plan, skipped)
 
 
 def _mapped(function: Any, *trees: Any) -> Any:

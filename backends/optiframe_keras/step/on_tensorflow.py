@@ -24,7 +24,7 @@ from optiframe.state.table import read_table
 from optiframe.state.tallies import Columns, Vectors
 from optiframe.step.executor import ArrayExecutor, Rows
 from optiframe.step.run import pure_step, run_step
-from optiframe_keras.ops import TfOps
+from optiframe_keras.ops import TfOps, is_compiling
 from optiframe_keras.state.storage import STEP_WHILE_AVERAGED, KerasStorage
 from optiframe_keras.state.variables import Counts, unless_averaged, with_refusal
 from optiframe_keras.step import products, xla
@@ -141,7 +141,7 @@ class TfStepper:
         """
         storage, spec = self._storage, self._plan.spec
         is_watched = spec.on_nonfinite == "skip" or self._plan.units or self._plan.has_average
-        if not is_watched or xla.is_compiling() or in_save_context():
+        if not is_watched or is_compiling() or in_save_context():
             return
         units = [name for unit in self._plan.units for name in (unit, f"{unit}_high")]
         held = self._variables.counts.counters
@@ -227,7 +227,7 @@ class TfStepper:
     ) -> Array:
         eager = tf.executing_eagerly()
         raises = self._plan.spec.on_nonfinite == "raise"
-        if raises and not eager and xla.is_compiling():
+        if raises and not eager and is_compiling():
             raise SpecError(
                 "on_nonfinite: XLA drops assertions, so 'raise' needs jit_compile=False. "
                 "Otherwise use 'skip'."
