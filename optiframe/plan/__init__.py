@@ -1,1 +1,1 @@
-"""A spec resolved against a list of parameters, and the advice that this brings."""
+"""Resolves a spec against a list of parameters, and warns of what looks like a mistake."""

@@ -1,4 +1,4 @@
-"""What to tell a person about a spec once its parameters are known."""
+"""The errors and warnings that a spec can get only once its parameters are known."""
 
 import re
 import warnings
@@ -20,7 +20,7 @@ from optiframe.stages.decay import WeightDecay
 from optiframe.stages.units import UnitStage
 
 _LISTS_POSITIONS = re.compile(r"re:\^\([\d|]+\)\$")
-"""How a mask, or a list of variables, picks among parameters that have no names."""
+"""The pattern by which a mask or a list of variables selects parameters that have no names."""
 _MAY_BE_IDLE = " If it may match nothing, write optional: true in {}."
 
 
@@ -30,7 +30,8 @@ def check(
     infos: Sequence[ParamInfo],
     undecayed: Container[str],
 ) -> None:
-    """`infos` are `described` with what the spec says of them. For `undecayed`, see `advice`."""
+    """Check the selectors and guesses. `infos` are `described` with the spec's statements applied,
+    and `undecayed` names the parameters whose host has turned their decay off."""
     entries = list(optional.entries(vars(spec)))
     for path, entry in entries:
         if isinstance(entry, Statement):
@@ -56,7 +57,7 @@ def check(
 def check_added(
     spec: Spec, infos: Sequence[ParamInfo], start: int, undecayed: Container[str]
 ) -> None:
-    """For those from `start` on, which have joined later."""
+    """Warn of guesses about the parameters from `start` on, which joined the run later."""
     if advice := guesses.advice(spec, infos[start:], infos, undecayed):
         _warn(advice)
 
@@ -71,7 +72,7 @@ def warn_of_pins(spec: Spec, infos: Sequence[ParamInfo]) -> None:
 
 
 def for_stand_ins(spec: Spec, names: Sequence[str]) -> Spec:
-    """For the small network of `check_parity`."""
+    """Make every pattern optional for `check_parity`'s built-in network, and warn of idle ones."""
     required = (entry for _, entry in optional.entries(vars(spec)) if not entry.optional)
     patterns = dict.fromkeys(x for entry in required for x in optional.patterns_of(entry))
     if idle := [x for x in patterns if not any(matches(x, n) for n in names)]:
@@ -107,7 +108,7 @@ def _check_pattern(
 
 
 def _check_statement(path: str, statement: Statement, described: Sequence[ParamInfo]) -> None:
-    """Each of its patterns must find a parameter of its shape."""
+    """Require that each pattern of the statement selects a parameter of the stated shape."""
     patterns = optional.patterns_of(statement)
     if statement.optional or (statement.match and not patterns):
         return

@@ -1,4 +1,4 @@
-"""Saying aloud where a guess about a parameter changes the numbers."""
+"""Finds the guesses about a parameter's role or layout that change an optimizer's numbers."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ _LONG_LIST = 12
 
 def _alternatives(info: ParamInfo, doubt: str) -> Iterator[ParamInfo]:
     rank, inner = len(info.shape), sorted(info.axes[info.stacked :])
-    with contextlib.suppress(ValueError):  # Its shape does not allow that reading.
+    with contextlib.suppress(ValueError):  # The shape may rule out a reading.
         if doubt in ROLES:
             yield stating.with_role(info, doubt)
         elif doubt == STACKED:
@@ -45,7 +45,7 @@ def that_matter(spec: Spec, info: ParamInfo, may_decay: bool = True) -> list[str
 
 
 def _statement(info: ParamInfo, doubts: Sequence[str]) -> dict[str, Any]:
-    """What confirms the guess."""
+    """The entry of the spec's `parameters` that would confirm the guess."""
     said: dict[str, Any] = {}
     if set(doubts) & set(ROLES):
         said["role"] = bare.named_role(info) or info.role
@@ -60,7 +60,7 @@ def _statement(info: ParamInfo, doubts: Sequence[str]) -> dict[str, Any]:
 
 
 def _patterns(chosen: Sequence[ParamInfo], every: Sequence[ParamInfo]) -> list[str]:
-    """Their names, with a `*` for the numbers of repeated blocks where that selects no other."""
+    """Patterns that select just `chosen`. A `*` stands for block numbers where that is exact."""
     alike: dict[str, list[str]] = {}
     for info in chosen:
         pattern = re.sub(r"\d+(?=[./])", "*", info.name)
@@ -81,9 +81,9 @@ def _only(name: str, every: Sequence[ParamInfo]) -> str:
 def advice(
     spec: Spec, infos: Sequence[ParamInfo], every: Sequence[ParamInfo], undecayed: Container[str]
 ) -> str:
-    """On the guesses that matter among `infos`, which are some or all of `every`; or nothing.
+    """The warning about the guesses that matter among `infos`, or "" if none does.
 
-    `undecayed` are the names of those whose host has turned their decay off.
+    `infos` are some or all of `every`. `undecayed` names those whose host has turned decay off.
     """
     alike: dict[str, list[ParamInfo]] = {}
     others: dict[str, None] = {}
@@ -101,7 +101,7 @@ def advice(
         match = role if is_whole_role and len(patterns) > _LONG_LIST else patterns
         entries.append(f'{{"match": {json.dumps(match)}, {said}}}')
     names = listed(info.name for chosen in alike.values() for info in chosen)
-    roles = f" (the role may be {' or '.join(others)})" * bool(others)
+    roles = f" (the role may be {' or '.join(others)})" if others else ""
     return (
         f"the role or layout of {names} is a guess, and this spec's numbers depend on it{roles}. "
         f'Confirm or correct it in the spec: "parameters": [{", ".join(entries)}].{ADVICE}'

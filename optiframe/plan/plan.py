@@ -31,12 +31,12 @@ Counters = dict[str, Array]
 
 TALLIES = ("step", "has_started", "steps_since_reset", "seen", "run_step_at_reset")
 STEP, STARTED, SINCE_RESET, SEEN, ORIGIN = TALLIES
-"""The chain's tallies, which are numbers that each parameter keeps: its updates; whether its copies
-have been taken; its updates since lookahead restarted the rule; the gradients in its sum; and under
-a shared count, where the run stood at its last `reset`. If a stage has flags for it, `STARTED` may
-be above 1, and is then 2 more than the index in the run of its last update."""
+"""The tallies are numbers that each parameter keeps. `STEP` counts its updates, `SINCE_RESET` those
+since lookahead restarted the rule, and `SEEN` the gradients in its sum. `ORIGIN` is the run's count
+at its last `reset`, under a shared count. `STARTED` is 1 once its copies are taken. If a stage has
+`param_flags`, `STARTED` may instead be 2 plus the run's index of its last update."""
 HAS_GRADIENT = "has a gradient"
-"""A flag beside the tallies, from an executor that runs one recording whichever gradients come."""
+"""A flag among the tallies, for an executor whose one recording must handle missing gradients."""
 SUM = "accumulated"
 """The slot in which the step adds up gradients."""
 REMAINDER = "weight_remainder"
@@ -45,7 +45,7 @@ SAMPLE, SAMPLE_SIZE = "weight_sample", 16
 """The slot by which `replacement` notices new weights, and the number of elements it looks at."""
 SAMPLE_LENGTH = 3 * SAMPLE_SIZE + 1
 OPTIONAL_SLOTS = (SAMPLE, REMAINDER)
-"""A saved run can go on without these."""
+"""The slots that a saved state may lack."""
 IN_A_ROW = "skips_in_a_row"
 """The counter of the updates that were skipped since the last one that applied."""
 
@@ -57,16 +57,16 @@ class HostGroup(NamedTuple):
     rule: Rule
     maximize: bool
     decay_mode: str | None = None
-    """None for the spec's."""
+    """None means the spec's mode."""
 
 
 class Sources(NamedTuple):
     """Where a cohort finds its numbers among the settings."""
 
     rule: Block
-    """Before `for_param`."""
+    """The rule's block, before `for_param` adapts the rule to a parameter."""
     stages: tuple[Block, ...]
-    """Those that have `param_scalars`."""
+    """The blocks of the stages that define `param_scalars`."""
     rate: str
     factors: tuple[tuple[str, int], ...]
     """The rate is multiplied by each of these settings, to its power."""
@@ -76,11 +76,11 @@ class Sources(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cohort:
-    """Parameters with the same chain and settings. Those of equal count share all scalars."""
+    """Parameters with the same chain and settings. Those with equal tallies share their scalars."""
 
     host_group: int
     rule: Rule
-    """It and the stages give the structure. Their real numbers may not be those in force."""
+    """The rule and the stages give only the structure. `rule_with` binds the settings in force."""
     decay: WeightDecay | None
     stages: tuple[Stage, ...]
     copies: tuple[str, ...]
@@ -93,11 +93,11 @@ class Cohort:
     sample: ParamInfo
     """The first of the parameters, or a slice of it."""
     by_slice: bool
-    """The parameters are stacks, and the chain takes a norm, a factor or a matrix."""
+    """Whether the parameters are stacks, and the chain takes a norm, a factor or a matrix."""
     half: Half | None
     """The parameters' dtype, if it has 16 bits."""
     compensated: Half | None
-    """The same, if they keep a `REMAINDER`."""
+    """The parameters' 16-bit dtype, if they keep a `REMAINDER`."""
 
     def rule_with(self, values: Values) -> Rule:
         """The rule with the settings in force."""
@@ -117,12 +117,12 @@ class Cohort:
 
     @property
     def has_sums(self) -> bool:
-        """The rule derives the parameter from sums of its own, as FTRL does."""
+        """Whether the rule derives the parameter from sums of its own, as FTRL does."""
         return type(self.rule).after_replacement is not Rule.after_replacement
 
     @functools.cached_property
     def is_sampled(self) -> bool:
-        """Some slot moves the parameter, so each update looks whether that was replaced."""
+        """Whether a slot moves the parameter, so that updates must look for replaced weights."""
         return bool(self.has_sums or self.moving_copies or self.compensated)
 
     @functools.cached_property
@@ -132,7 +132,7 @@ class Cohort:
 
     @functools.cached_property
     def first_tallies(self) -> Scalars:
-        """Python ints for counts and floats for the rest."""
+        """The tallies of a new parameter: Python ints for counts, and floats for the rest."""
         slots = {name for stage in self.stages for name in stage.slots()}
         kept = {
             STEP: True,
@@ -161,17 +161,17 @@ class Plan:
         hosts: Sequence[HostGroup] | None = None,
         dtypes: Sequence[Any] = (),
     ) -> None:
-        """`dtypes` are the parameters'. A plan needs them if it is to hold state."""
+        """`dtypes` has each parameter's dtype. Only a plan that holds state needs them."""
         self.spec, self.described, self.stages = spec, list(infos), spec.stages()
         self._hosts, self._dtypes = hosts, dtypes
         self.is_pinned = any(info.is_pinned for info in infos)
         self.infos = infos = treatment.resolved(spec, infos)
-        """`described`, with what the spec says of the parameters."""
+        """The descriptions in `described`, with the spec's statements applied."""
         self.blocks = {block.prefix: block for block in blocks(spec)}
         self.settings = settings(spec, self.blocks.values())
         self.nominals = {key: setting.nominal for key, setting in self.settings.items()}
         self.moving = [x for x in self.settings.values() if x.is_scheduled or x.is_traced]
-        """The settings that move without being written."""
+        """The settings that change without being written: scheduled and traced ones."""
         self.unchecked = [setting.key for setting in self.moving if setting.is_unchecked]
         self.group_rates = [x for x in self.settings.values() if x.is_rate and x.block]
         self.scalar_stages = [self.blocks[stage.key] for stage in _having(self.stages, "scalars")]
@@ -185,7 +185,7 @@ class Plan:
         self.needs_survey = bool(self.estimates) or self.needs_change_norm
         self.restart_period = _restart_period(self.stages)
         self.recordings: dict[Any, Any] = {}
-        """For `elementwise.record`."""
+        """The cache of `elementwise.record`."""
         hosts = hosts or [HostGroup(len(infos), spec.rule, spec.maximize)]
         self._host_stages = [self._stages_of(host) for host in hosts]
         rules = {id(spec.rule): self.blocks[""]}
@@ -214,13 +214,13 @@ class Plan:
 
     @classmethod
     def of_samples(cls, spec: Spec) -> "Plan":
-        """For questions that come before the parameters do: one array of each low rank."""
+        """A plan for arrays of ranks 0 to 2, to answer questions before there are parameters."""
         infos = [ParamInfo.of_bare(str(rank), (2,) * rank) for rank in range(3)]
-        # They are pinned, since the spec's `parameters` are not meant for them.
+        # The samples are pinned, since the spec's `parameters` are not meant for them.
         return cls(spec, [dataclasses.replace(x, doubts=(), is_pinned=True) for x in infos])
 
     def _stages_of(self, host: HostGroup) -> dict[str, Block]:
-        """By key."""
+        """The blocks of a host group's stages, by each stage's key."""
         found = {x.key: self.blocks[x.key] for x in self.stages if x.key != Maximize.key}
         if host.maximize:
             found[Maximize.key] = _MAXIMIZE
@@ -329,7 +329,7 @@ class Plan:
         return cohort.compensated if cohort else None
 
     def required_slots(self, index: int) -> list[str]:
-        """All but the `OPTIONAL_SLOTS`."""
+        """The names of a parameter's slots, without the `OPTIONAL_SLOTS`."""
         return [name for name in self.slots(index) if name not in OPTIONAL_SLOTS]
 
     def first_tallies(self, index: int) -> Scalars:
@@ -344,7 +344,7 @@ class Plan:
         return {n: np.array([row.get(n, 0) for row in rows], kind) for n, kind in kinds.items()}
 
     def first_counters(self) -> Counters:
-        """Python ints for counts and floats for the rest. A `_high` is a `Clock`'s second half."""
+        """A new run's counters: ints for counts, else floats. `*_high` is a `Clock`'s high half."""
         counters: Counters = {"step": 0, "skipped": 0}
         if self.spec.accumulate > 1:
             counters["pending"] = 0
@@ -391,7 +391,7 @@ def _moving_copies(slots: dict[str, Slot], stages: Sequence[Stage]) -> tuple[str
 
 
 def _having(stages: Sequence[Stage], method: str) -> tuple[Stage, ...]:
-    """The stages that do something in this method."""
+    """The stages that override this method of `Stage`."""
     return tuple(x for x in stages if getattr(type(x), method) is not getattr(Stage, method))
 
 

@@ -1,4 +1,4 @@
-"""Whether a chain looks beyond single elements, so that it must see a stack's slices apart."""
+"""Finds whether a chain is more than element-wise, and so must run on each slice of a stack."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from optiframe.stages import ParamUpdate, Stage
 
 
 class _Scalars(dict[str, Symbol]):
-    """Has whatever is asked for."""
+    """A dict of scalars that answers every name with the same symbol."""
 
     def __init__(self, symbol: Symbol) -> None:
         self._symbol = symbol
@@ -26,7 +26,7 @@ class _Scalars(dict[str, Symbol]):
 
 
 def reads_whole_tensor(rule: Rule, stages: Sequence[Stage], shape: tuple[int, ...]) -> bool:
-    """Found by running it on symbols, so that no rule or stage can forget to say so."""
+    """Run the chain on symbols to find out, so that no rule or stage has to declare it."""
     declared = rule.slots(shape)
     if rule.canonical or any(slot.shape is not None for slot in declared.values()):
         return True
@@ -41,7 +41,7 @@ def reads_whole_tensor(rule: Rule, stages: Sequence[Stage], shape: tuple[int, ..
         for stage in stages:
             stage.before_rule(graph, u, k)
             stage.adjust_change(graph, u, k)
-    except Exception:  # Whatever its own code makes of a symbol. Slices are never wrong.
+    except Exception:  # A user's code may fail on a symbol. Running by slice is always right.
         return True
     return bool(graph.sums)
 
@@ -53,7 +53,7 @@ def sees_whole_tensors(rule: Rule, groups: Sequence[Group], stages: Sequence[Sta
 
 
 def declared_slots(rule: Rule, info: ParamInfo) -> dict[str, Slot]:
-    """The rule's slots for a parameter. Each slice has its own of those that have another shape."""
+    """The rule's slots for a parameter. A slot with its own shape is kept once for each slice."""
     slots = rule.slots(info.slice_shape)
     if not info.stacked:
         return slots

@@ -1,4 +1,4 @@
-"""What a spec does to one parameter, and so whether two descriptions of it come to the same."""
+"""What a spec does to one parameter. Two descriptions with equal treatments train alike."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def overriding_groups(spec: Spec, positions: Sequence[int]) -> dict[str, int]:
 
 
 def is_spared(decay: WeightDecay, info: ParamInfo) -> bool:
-    """An array that `_with_slots_of_rank` has left a guess is still spared as its name says."""
+    """Whether `decay` excludes a parameter. While its role is a guess, its name's role counts."""
     if info.doubts[1:] and (role := bare.named_role(info)):
         info = dataclasses.replace(info, role=role)
     return any(selects(selector, info) for selector in decay.exclude)
@@ -49,19 +49,19 @@ class Treatment(NamedTuple):
     decay: WeightDecay | None
     overrides: dict[str, Any]
     comes_first: bool
-    """For `layer_decay`."""
+    """Whether `layer_decay` places the parameter before the numbered layers."""
     lazy_rows: Any
-    """The stored axes that tell them apart, if it has any."""
+    """The stored axes that index the rows, if the rule skips rows with no gradient."""
     stack: tuple[Any, ...]
-    """Empty unless the chain sees it."""
+    """The stack's shape and axes if the chain runs on each slice, or else empty."""
     layout: Any
-    """What the rule sees of it."""
+    """The part of the layout that the rule depends on."""
     stages: tuple[Any, ...]
-    """Those that it takes part in, each with what it sees of the layout."""
+    """The key of each stage that acts on the parameter, with the layout that the stage sees."""
 
 
 def treatment(spec: Spec, info: ParamInfo) -> Treatment | None:
-    """None for a frozen parameter."""
+    """What the spec does to a parameter, or None if the parameter is frozen."""
     chosen = overriding_groups(spec, matching_groups(spec, info)).items()
     given = {name: getattr(spec.groups[position], name) for name, position in chosen}
     if given.pop("frozen", False) or info.is_statistic:
@@ -69,7 +69,7 @@ def treatment(spec: Spec, info: ParamInfo) -> Treatment | None:
     one = info.one_slice()
     rule, decay = given.pop("rule", spec.rule).for_param(one), spec.weight_decay
     decay = given.pop("weight_decay", decay)
-    if decay and is_spared(decay, info):  # A value of 0 may be written later.
+    if decay and is_spared(decay, info):  # A decay of 0 stays, since it may be raised later.
         decay = None
     stages = spec.stages()
     is_sliced = info.stacked and reads_whole_tensor(rule, stages, info.slice_shape)
@@ -99,9 +99,9 @@ def _resolved(spec: Spec, info: ParamInfo) -> ParamInfo:
 
 
 def _with_slots_of_rank(spec: Spec, info: ParamInfo) -> ParamInfo:
-    """A bare array's name alone does not give it other slots, since saved state has its rank's.
+    """Give a bare array the role of its rank if the role of its name would change its slots.
 
-    It then stays a guess, for the spec to settle. A group that selects the role has settled it.
+    Saved state has the rank's slots. The spec must settle the role, as a group that selects it has.
     """
     if bare.named_role(info) != info.role or (ranked := bare.by_rank(info)).role == info.role:
         return info
@@ -118,7 +118,7 @@ def differs_as_stored(spec: Spec, info: ParamInfo) -> bool:
 
 
 def _as_stored(spec: Spec, info: ParamInfo) -> ParamInfo:
-    """Where that changes nothing, the layout stays, for checkpoints to use."""
+    """Apply `tensors: as_stored`. If that changes no number, keep the layout for checkpoints."""
     whole = stating.as_stored(info)
     return (
         whole if differs_as_stored(spec, info) else dataclasses.replace(info, doubts=whole.doubts)
