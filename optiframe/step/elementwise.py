@@ -1,6 +1,6 @@
 """The chain's arithmetic on one parameter. An executor may record it or run it as it stands.
 
-`flags["applies"]` is False, or an array that may be, for an update that is skipped or not yet due.
+`flags["applies"]` is a bool or an array. It is false for an update that is skipped or not yet due.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ from optiframe.state.written import Written
 from optiframe.step.scalars import StepScalars
 
 PARAM, GRADIENT = "the parameter", "the gradient"
-"""In a recording, the first two arrays. The slots follow."""
+"""The names of a recording's first two arrays. The slots follow them."""
 
 
 def update(
@@ -40,7 +40,7 @@ def update(
     flags: Flags,
     constraint: Constraint | None = None,
 ) -> ParamUpdate:
-    """The whole chain for a dense gradient."""
+    """Run the whole chain on a dense gradient."""
     first = fresh_slots(xp, cohort, p, s, flags)
     moves = moving(xp, cohort, info, g, flags["applies"])
     u = descend(xp, cohort, info, p, g, s | first, k, moves)
@@ -51,7 +51,7 @@ def update(
 
 
 def moving(xp: Ops, cohort: Cohort, info: ParamInfo, g: Array, applies: Array) -> Array:
-    """Where the rule acts: under a lazy one, only in the rows that have a gradient."""
+    """The mask of where the rule acts. A lazy rule acts only in the rows that have a gradient."""
     if not has_lazy_rows(cohort.rule, info):
         return applies
     rows = info.axes[: info.stacked + 1]
@@ -67,7 +67,7 @@ def begun(xp: Ops, cohort: Cohort, info: ParamInfo, p: Array, s: Slots) -> Param
 
 
 def settled(xp: Ops, cohort: Cohort, u: ParamUpdate, p: Array, applies: Array) -> ParamUpdate:
-    """The last step: afterwards `u.param` and `u.new` are what to store in place of `p`."""
+    """Finish an update, so that `u.param` and `u.new` are the parameter and the slots to store."""
     if cohort.compensated and known_zero(u.change):
         u.stored = p
     elif cohort.compensated:
@@ -79,7 +79,7 @@ def settled(xp: Ops, cohort: Cohort, u: ParamUpdate, p: Array, applies: Array) -
 
 
 def fresh_slots(xp: Ops, cohort: Cohort, p: Array, s: Slots, flags: Flags) -> Slots:
-    """Those that start anew in this update, if it is the `first` or finds `replaced` weights."""
+    """The slots that start anew if this update is the `first` or finds `replaced` weights."""
     new = replacement.restarted_where(xp, cohort, p, s, flags.get("replaced", False))
     return new | replacement.started(xp, cohort, p, s | new, flags.get("first", False))
 
@@ -95,9 +95,9 @@ def descend(
     moves: Array,
     stops_at_rule: bool = False,
 ) -> ParamUpdate:
-    """The rule, and what the stages do to its gradient and its change.
+    """Run the rule, and the stages that adjust its gradient and its change.
 
-    If it `stops_at_rule`, the gradient that the rule would get stands for the change.
+    With `stops_at_rule`, the result's `change` is the gradient that the rule would have got.
     """
     u = begun(xp, cohort, info, p, s)
     u.p = wide = xp.widen(u.stored)
@@ -120,7 +120,7 @@ def _descend_by_slice(
     moves: Array,
     as_one: Callable[..., None],
 ) -> None:
-    """Each slice as the parameter of its own that it would be if the stack were unrolled."""
+    """Update each slice of a stack as if it were a parameter of its own."""
     one, count, names = info.one_slice(), math.prod(info.stack_shape), list(u.declared)
     declared = cohort.rule.slots(info.slice_shape)
     stack = info.axes[: info.stacked] if info.has_whole_stack else ()
@@ -173,7 +173,7 @@ def _descend_as_one(
 
 
 def after_rule(xp: Ops, cohort: Cohort, u: ParamUpdate, k: Scalars, flags: Flags) -> ParamUpdate:
-    """The stages that follow. Each reads only final values, so XLA copies nothing."""
+    """Run each stage's `after_rule`. Each reads only final values, so XLA copies nothing."""
     for stage in cohort.stages:
         stage.after_rule(xp, u, k, flags)
     return u
@@ -216,7 +216,7 @@ def _checked_update(
 
 
 def record(plan: Plan, cohort: Cohort) -> program.Recording | None:
-    """The cohort's whole chain, for an update that applies; None if it is not element-wise."""
+    """Record a cohort's chain for an update that applies. Return None if it is not element-wise."""
     if cohort.by_slice:
         return None
     slots = {name: x for name, x in plan.slots(plan.cohorts[cohort][0]).items() if name != SAMPLE}

@@ -1,4 +1,4 @@
-"""What runs a step's arithmetic on arrays, and the executor that any array library can use."""
+"""The `Executor` protocol for a step's work on arrays, and an executor for any array library."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -17,7 +17,7 @@ from optiframe.step.scalars import ParamScalars
 from optiframe.step.survey import Job, Measure, added
 
 _SHORT = 4096
-"""The longest vector that `Ops.joins_vectors` is about."""
+"""The length up to which vectors are summed together if `Ops.joins_vectors` is set."""
 
 
 class Rows(NamedTuple):
@@ -28,31 +28,31 @@ class Rows(NamedTuple):
 
 
 Gradients = Sequence[Array | Rows | None]
-"""One for each parameter of the plan."""
+"""A gradient, or None, for each parameter of the plan."""
 
 
 class Executor(Protocol):
-    """It decides nothing: `run_step` calls these methods, in this order, with all the numbers.
+    """Does a step's work on arrays. `run_step` decides all, and calls the methods in this order.
 
     An executor that is not made from `elementwise` must list the stages that it computes, and
     leave any other cohort to one that is.
     """
 
     xp: Ops
-    """For scalars."""
+    """The operations with which the step computes its scalars."""
     tallies: Tallies
 
     def add(self, slot: str, grads: Gradients, active: Array) -> None:
         """Add each gradient of a trained parameter to this slot, where `active`."""
 
     def slot(self, slot: str, index: int) -> Array | None:
-        """None if it has not been made yet."""
+        """A parameter's slot, or None if the slot has not been made yet."""
 
     def prepare(self, grads: Gradients) -> Sequence[tuple[Cohort, Sequence[int]]]:
         """Take the gradients to update with. List each cohort, and its parameters that have one."""
 
     def square_sum(self) -> Array:
-        """Over those gradients."""
+        """The sum of the squares of the gradients that `prepare` took."""
 
     def survey(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
         """The sums of `measure` over these parameters, if the plan `needs_survey`."""
@@ -67,7 +67,7 @@ class Executor(Protocol):
 
 
 class ArrayExecutor:
-    """Uses `xp`'s operations, a parameter at a time. It collects new arrays and changes none.
+    """Updates one parameter at a time with `xp`. It collects new arrays and modifies none.
 
     A subclass that overrides `read` and `write` works in place. Only there may gradients be `Rows`.
     """
@@ -99,7 +99,7 @@ class ArrayExecutor:
         return replacement.elements(self.xp, self.plan.infos[index], self.read(index)[0])
 
     def constrain(self, constraints: Constraints) -> None:
-        """Before the step, which then imposes them."""
+        """Set the constraints that the step imposes. Call this before the step."""
         self.constraints = {
             index: for_any_dtype(self.xp, constraint, self.params[index])
             for index, constraint in constraints.items()
@@ -179,7 +179,7 @@ class ArrayExecutor:
     def update_one(self, xp: Ops, cohort: Cohort, index: int, k: Scalars, flags: Flags) -> None:
         g, info, k = self.grads[index], self.plan.infos[index], self.with_norm(k, index)
         constraint = self.constraints.get(index)
-        if isinstance(g, Rows):  # The rule runs in these rows only; what follows concerns all.
+        if isinstance(g, Rows):  # The rule runs on these rows only, and later stages on all rows.
             p, s = self.read(index, g.indices)
             u = elementwise.descend(xp, cohort, info, p, g.values, s, k, flags["applies"])
             elementwise.settled(xp, cohort, u, p, flags["applies"])
@@ -206,7 +206,7 @@ class ArrayExecutor:
     def start(self, cohort: Cohort, indices: Sequence[int], first: Array, applies: Array) -> None:
         """Start the slots of parameters that are new or were replaced.
 
-        It comes ahead of the chain, within which XLA would have to keep a copy of each old weight.
+        This runs ahead of the chain. Inside it, XLA would have to keep a copy of each old weight.
         """
         xp, replaced = self.xp, self.replaced(indices, applies)
         if known_zero(first) and not replaced:
@@ -225,14 +225,16 @@ class ArrayExecutor:
             return tuple((s | new)[name] for (_, s), new in pairs for name in cohort.copies)
 
         for position, index in enumerate(indices):
-            if index in replaced:  # Other slots than copies cost nothing inside the chain's pass.
+            if index in replaced:  # Slots other than copies restart for free in the chain's pass.
                 p, s = held[position]
                 new = replacement.restarted_where(xp, cohort, p, s, replaced[index])
                 self.write(index, None, {n: x for n, x in new.items() if n not in cohort.copies})
         if not cohort.copies:
             return
         counts = [xp.count(x) for x in (first, *replaced.values())]
-        is_any = sum(xp.sum(x) if is_vector(x) else x for x in counts) > 0 if xp.branches else True
+        is_any: Array = True
+        if xp.branches:
+            is_any = sum(xp.sum(x) if is_vector(x) else x for x in counts) > 0
         values = iter(
             xp.cond(
                 is_any,
@@ -244,7 +246,7 @@ class ArrayExecutor:
             self.write(index, None, {name: next(values) for name in cohort.copies})
 
     def replaced(self, indices: Sequence[int], applies: Array) -> dict[int, Array]:
-        """For those that keep a sample, whether this update finds other weights than it expects."""
+        """For each parameter that keeps a sample, whether this update finds replaced weights."""
         xp, flags = self.xp, {}
         for position, index in enumerate(indices):
             if SAMPLE in self.slots[index]:
@@ -270,7 +272,7 @@ class ArrayExecutor:
 
 
 _Key = tuple[str, bool]
-"""A name, and whether it is a flag's. A rule's scalar may have the name of a flag."""
+"""A name, and whether it names a flag. A rule's scalar may have the same name as a flag."""
 
 
 class ScalarRows:
@@ -290,7 +292,7 @@ class ScalarRows:
         if self._own:
             self.matrix = xp.lib.stack([xp.cast(self._values[n], like) for n in self._own], -1)
         shared = [n for n, x in self._values.items() if not (known(x) or is_vector(x))]
-        if xp.fuses and shared:  # These are read in the same way, but only once.
+        if xp.fuses and shared:  # Shared scalars are read from a matrix too, but only once.
             row = xp.stack([xp.cast(self._values[name], like) for name in shared])
             self._values |= self._read(shared, xp.stack([row, -row]), self._pair(0, 1))
 
@@ -299,7 +301,7 @@ class ScalarRows:
         return self._pair(position % count, (position + 1) % count)
 
     def _pair(self, row: int, other: int) -> Array:
-        """An index has two different rows, since XLA would copy one number into its reader."""
+        """Make an index of two different rows. XLA would inline a single number into its reader."""
         return self._xp.constant(np.array([row, other], np.int32), None)
 
     def at(self, position: int) -> tuple[Scalars, Flags]:

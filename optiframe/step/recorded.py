@@ -22,16 +22,16 @@ from optiframe.step.survey import Job, Measure
 
 SKIP = -1
 MODE, CLEAR, FIRST, VALUES = range(4)
-"""The columns of a parameter's scalars: which of its program's modes runs, or SKIP; whether its sum
-of gradients is then cleared; whether its copies are taken first; and the program's scalars."""
+"""The columns of a parameter's scalars: the program's `MODE` or `SKIP`, whether to `CLEAR` the sum
+of gradients afterwards, whether to take the copies `FIRST`, and the program's `VALUES`."""
 
 
 class Place(NamedTuple):
     """Where a routine finds or leaves a number."""
 
     table: str
-    """The run's `counter`, `square_sum`, `active`, `skipped` or `next` value of a schedule; a host
-    group's `setting` and whether it `is_written`; a parameter's `tally`, `has_gradient` or
+    """For the run: `counter`, `square_sum`, `active`, `skipped`, or a schedule's `next` value. For
+    a host group: `setting` or `is_written`. For a parameter: `tally`, `has_gradient` or
     `scalar`."""
     name: Any = None
     group: int = 0
@@ -45,13 +45,13 @@ class Bound(NamedTuple):
 
 class RecordedStep(NamedTuple):
     of_cohorts: dict[Cohort, Bound]
-    """To run for each of the cohort's parameters."""
+    """For each cohort, the routine that runs once for each of its parameters."""
     of_run: Bound
-    """To run once, after those, since it changes the counters that they read."""
+    """The routine that runs once, and last, since it changes the counters that the others read."""
 
 
 def scalars_row(xp: Ops, recording: Recording, scalars: ParamScalars) -> list[Array]:
-    """With nothing to clear, and without the tensor's norm, which a kernel finds itself."""
+    """A parameter's row of scalars. `CLEAR` is off, and the kernel finds `tensor_norm` itself."""
     flags = scalars.flags
     mode = sum(xp.count(flags[name]) * 2**bit for bit, name in enumerate(recording.flags))
     values = (scalars.k[name] for name in recording.scalars if name != "tensor_norm")
@@ -59,7 +59,7 @@ def scalars_row(xp: Ops, recording: Recording, scalars: ParamScalars) -> list[Ar
 
 
 def record_start(cohort: Cohort, of_update: Recording) -> Recording | None:
-    """What a first update does beforehand, on the same arrays. None if it does nothing."""
+    """Record how a first update takes the copies. Return None if the cohort has no copies."""
 
     def arithmetic(xp: Ops, arrays: Scalars, k: Scalars) -> Any:
         return lambda _: replacement.started(xp, cohort, arrays[elementwise.PARAM], arrays, True)
@@ -68,7 +68,7 @@ def record_start(cohort: Cohort, of_update: Recording) -> Recording | None:
 
 
 def record_restart(cohort: Cohort, of_update: Recording) -> Recording | None:
-    """What an update does beforehand if the weights were replaced. None if it does nothing."""
+    """Record how slots restart after the weights were replaced. Return None if no slot does."""
 
     def arithmetic(xp: Ops, arrays: Scalars, k: Scalars) -> Any:
         return lambda _: replacement.restarted(xp, cohort, arrays[elementwise.PARAM], arrays)
@@ -77,7 +77,7 @@ def record_restart(cohort: Cohort, of_update: Recording) -> Recording | None:
 
 
 def record_look() -> Recording:
-    """`replacement.is_far` on a sample's elements. It stores its answer as the first array."""
+    """Record `replacement.is_far` on a sample's elements. Its answer goes into the first array."""
 
     def arithmetic(xp: Ops, arrays: Scalars, k: Scalars) -> Any:
         now, *parts = arrays.values()
@@ -90,7 +90,7 @@ def record_look() -> Recording:
 
 
 def record_step(plan: Plan) -> RecordedStep | None:
-    """For a plan whose rules are all element-wise. None if a schedule or rule needs Python."""
+    """Record a plan of element-wise rules. Return None if a schedule or a rule needs Python."""
     recorder = _Recorder(plan)
     xp = recorder.xp
     counters = {name: xp.input(Place("counter", name)) for name in plan.first_counters()}

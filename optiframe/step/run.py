@@ -30,11 +30,11 @@ def run_step(
 
     `active` is False for a member of an ensemble that sits this call out. `is_part` says that other
     processes update the rest of the model, so the call counts even with no gradient here. Returns
-    the counters that change, and for `report_skip`, the skipped updates if this is one, or else 0.
+    the changed counters, and for `report_skip` the number of skips so far (0 if this is no skip).
     """
     xp, tallies, calls = executor.xp, executor.tallies, plan.spec.accumulate
-    for index in plan.trained if active is not False else ():
-        if grads[index] is not None:
+    for index in plan.trained:
+        if active is not False and grads[index] is not None:
             break
     else:
         if not is_part:
@@ -58,7 +58,7 @@ def run_step(
                 scalars = step.of_params(cohort, old)
                 executor.update(cohort, indices, scalars)
                 tallies.write(indices, scalars.tallies)
-            if cohort.carried and cohort.shares_count:  # These go on without a gradient.
+            if cohort.carried and cohort.shares_count:  # Carried scalars advance with no gradient.
                 for indices, old in tallies.groups(sorted({*plan.cohorts[cohort]} - {*present})):
                     tallies.write(indices, step.of_params(cohort, old, present=False).tallies)
         executor.finish()
@@ -101,15 +101,16 @@ def _accumulate(plan: Plan, executor: Executor, grads: Gradients, active: Array)
         tallies.write(indices, {SEEN: old[SEEN] + xp.real(xp.count(added))})
     sums: list[Array] = [None] * len(grads)
     for indices, old in tallies.groups(plan.trained):
-        for index in () if known_zero(old[SEEN]) else indices:
-            sums[index] = executor.slot(SUM, index)
+        if not known_zero(old[SEEN]):
+            for index in indices:
+                sums[index] = executor.slot(SUM, index)
     return sums
 
 
 class Stepped(NamedTuple):
     params: list[Array]
     changes: list[Array]
-    """What was added to each parameter before rounding; None if it was left alone."""
+    """What was added to each parameter before rounding, or None for one that was left alone."""
     state: State
     skipped: Array
 
@@ -136,9 +137,6 @@ def pure_step(
     def like(old: dict[str, Array], new: dict[str, Array]) -> dict[str, Array]:
         return old | {name: xp.convert(x, old[name]) for name, x in new.items()}
 
-    counters, columns = (
-        like(state.counters, changed),
-        like(state.tallies, tallies.columns()),
-    )
-    new = State(executor.slots, counters, columns)
+    counters = like(state.counters, changed)
+    new = State(executor.slots, counters, like(state.tallies, tallies.columns()))
     return Stepped(executor.params, executor.changes, new, xp.convert(skipped, counters["step"]))

@@ -32,7 +32,7 @@ _VALUES = operator.attrgetter("values")
 
 @dataclasses.dataclass(slots=True)
 class ParamScalars:
-    """For some parameters of a cohort, with a value that they share or a vector over them."""
+    """The scalars of some of a cohort's parameters. Each is one value, or a vector over them."""
 
     k: Scalars
     flags: Flags
@@ -40,7 +40,7 @@ class ParamScalars:
     t: Array
     lr: Array
     tallies: Scalars
-    """Those that change."""
+    """The new values of the tallies that this update changes."""
     values: Values
     """The settings in force."""
 
@@ -75,13 +75,13 @@ class StepScalars:
         shared = self._values[0]
         self.applies = due
         self.skipped: Array = 0
-        """The number of skipped updates if this is one, or else 0."""
+        """The number of skips so far if this update is skipped, or else 0."""
         new: Counters = {}
         self.counters = new
-        """Those that change."""
+        """The new values of the counters that this update changes."""
         if plan.needs_norm:
             is_usual = due is True and type(square_sum) is float and square_sum < math.inf
-            if is_usual and not plan.unchecked:  # A small model's step feels each call of `xp`.
+            if is_usual and not plan.unchecked:  # Calls of `xp` would slow a small model's step.
                 self.norm: Array = math.sqrt(square_sum)
                 new["grad_norm"] = self.norm / self.summed
                 if spec.on_nonfinite != "ignore":
@@ -107,7 +107,7 @@ class StepScalars:
         new["last_lr"] = rate if is_certain else xp.where(self.applies, rate, counters["last_lr"])
 
     def _take_norm(self, norm: Array, due: Array) -> None:
-        """Decide by it whether the update applies."""
+        """Keep the gradient's norm, and decide from it whether the update applies."""
         xp, old, new = self.xp, self._old, self.counters
         self.norm = norm
         new["grad_norm"] = xp.where(due, norm / self.summed, old["grad_norm"])
@@ -146,7 +146,7 @@ class StepScalars:
         return self.xp.both(ends, old[PREVIEW] < 1) if PREVIEW in old else ends
 
     def of_params(self, cohort: Cohort, tallies: Scalars, present: bool = True) -> ParamScalars:
-        """For parameters with these tallies. Those that are not `present` have no gradient."""
+        """The scalars for parameters with these tallies. `present` is False with no gradient."""
         xp, rule, sources = self.xp, cohort.rule, cohort.sources
         values, shared = self._values[cohort.host_group], cohort.shares_count
         if values and not sources.rule.keys.isdisjoint(values):
@@ -166,7 +166,7 @@ class StepScalars:
             if cohort.copies:
                 flags["first"] = first
 
-        done = of_rule = updates_done(xp, self._old) - tallies[ORIGIN] if shared else count
+        done = of_rule = (updates_done(xp, self._old) - tallies[ORIGIN]) if shared else count
         if cohort.flag_stages:
             of_run, stamp = updates_done(xp, self._old), tallies[STARTED]
             missed = xp.where(stamp > 1, of_run - (stamp - 1), 0)
@@ -176,9 +176,8 @@ class StepScalars:
         if period := cohort.restart_period:
             restarts, since = self.ends_period(period), tallies[SINCE_RESET]
             new[SINCE_RESET] = xp.where(xp.both(restarts, applies), 0, since + xp.count(applies))
-            since = (
-                clock(xp, self._old, "updates", self._plan.restart_period).low if shared else since
-            )
+            if shared:
+                since = clock(xp, self._old, "updates", self._plan.restart_period).low
             of_rule = xp.minimum(since, done)
 
         t = (of_rule if type(of_rule) is float else xp.real(of_rule)) + 1
@@ -204,7 +203,6 @@ class StepScalars:
         if cohort.is_periodic:
             k |= rule.periodic_scalars(xp, of_rule)
         for block in sources.stages:
-            k |= (block.bound(values) if values else block.options).param_scalars(
-                self, rule, lr, done
-            )
+            stage = block.bound(values) if values else block.options
+            k |= stage.param_scalars(self, rule, lr, done)
         return ParamScalars(k, flags, t, lr, new, values)

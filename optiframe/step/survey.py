@@ -18,7 +18,7 @@ from optiframe.step import elementwise
 from optiframe.step.scalars import ParamScalars
 
 Measure = Callable[[Ops, Cohort, ParamInfo, Array, Array, Slots, Scalars, Flags], Scalars]
-"""One parameter's share of the sums, from what `elementwise.update` takes."""
+"""Computes one parameter's share of the sums, from the arguments of `elementwise.update`."""
 
 
 class Job(NamedTuple):
@@ -30,7 +30,7 @@ class Job(NamedTuple):
 def of_rule(
     xp: Ops, cohort: Cohort, info: ParamInfo, p: Array, g: Array, s: Slots, k: Scalars, flags: Flags
 ) -> Scalars:
-    """What an `EstimatingRule` asks for."""
+    """One parameter's share of the totals that an `EstimatingRule` asks for."""
     if not isinstance(cohort.rule, EstimatingRule):
         return {}
     s = s | elementwise.fresh_slots(xp, cohort, p, s, flags)
@@ -54,7 +54,7 @@ def of_change(
 def record(
     measure: Measure, cohort: Cohort, of_update: Recording
 ) -> tuple[Recording, list[str]] | None:
-    """For an update that applies, once the copies are taken."""
+    """Record `measure` for an update that applies, and whose copies are already taken."""
 
     def sums(xp: Ops, arrays: Slots, k: Scalars) -> Scalars:
         p, g = arrays[elementwise.PARAM], arrays[elementwise.GRADIENT]
