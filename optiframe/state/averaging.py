@@ -31,8 +31,8 @@ def views(storage: Storage) -> list[Array]:
 
 
 def _start(storage: Storage) -> set[int]:
-    """Fill the averages that a first update will fill again, so that a reader who holds on to one
-    does not hold the parameter itself. Return the parameters whose slot is right as it stands."""
+    """Fill the averages of parameters that have had no update, so that a view is of the slot and
+    not of the parameter. Return the indices of the parameters whose slot can be read as it is."""
     xp, done = storage.xp, set()
     pairs = zip(
         storage.plan.cohort_of, storage.read_params(), life.unstarted_flags(storage), strict=True
@@ -42,16 +42,16 @@ def _start(storage: Storage) -> set[int]:
             storage.write_slots(index, {})
             old = storage.read_slots(index)["average"]
             new = xp.select(unstarted, xp.widen(param), old)
-            if (new != old).any():  # A write would spoil a graph that has read it.
+            if (new != old).any():  # A write would spoil a graph that has read the slot.
                 storage.write_slots(index, {"average": new})
             done.add(index)
     return done
 
 
 def _values(storage: Storage, current: Container[int] = ()) -> Iterator[Array]:
-    """The average of a parameter that has had no update is the parameter.
+    """Yield the weights to evaluate with. `current` has the indices that `_start` returned.
 
-    So is any that its next update will start again, because the parameter was replaced.
+    A parameter is its own average before its first update, or if its next restarts the average.
     """
     plan, xp = storage.plan, storage.xp
     plan.require_average()
@@ -98,7 +98,7 @@ def overwrite(storage: Storage, indices: Container[int]) -> None:
         cohort, slots = storage.plan.cohort_of[index], storage.read_slots(index)
         if cohort and (cohort.rule.keeps_average or "average" in slots):
             params[index] = storage.xp.copy(values[index])
-            # A rule that derives its average from the parameter must go on giving this one.
+            # If the rule derives its average from copies, set them all so the average stays.
             own = cohort.copies if cohort.rule.keeps_average else ("average",)
             new_slots[index] = dict.fromkeys(own, params[index])
             if REMAINDER in slots:
@@ -117,8 +117,8 @@ def overwrite(storage: Storage, indices: Container[int]) -> None:
 def swapped_in(storage: Storage) -> Iterator[None]:
     """Swap the averaged weights in. The training weights come back bit for bit.
 
-    Another thread's step waits meanwhile. Weights that are set inside would be lost, so that is an
-    error, which comes once the training weights are back.
+    Another thread's step waits meanwhile. Weights that are set inside the block would be lost, so
+    setting them raises an error once the training weights are back.
     """
     if storage.swapped and storage.swapped_by in (None, threading.get_ident()):
         yield
@@ -146,7 +146,7 @@ def swapped_in(storage: Storage) -> Iterator[None]:
         changed = _changed(storage, lent)
         interrupts.completed(swap_back)
     finally:
-        if training:  # Something was raised, maybe as the line above began.
+        if training:  # An exception came, perhaps just as the swap back above began.
             interrupts.completed(swap_back)
     if changed:
         raise RuntimeError(
@@ -157,7 +157,7 @@ def swapped_in(storage: Storage) -> Iterator[None]:
 
 
 def _sampled(storage: Storage) -> dict[int, np.ndarray]:
-    """A few elements of each parameter, unless they are being traced."""
+    """A few elements of each parameter that is not being traced."""
     xp, found = storage.xp, {}
     infos, params = storage.plan.infos, storage.read_params()
     for index in range(len(infos)):
@@ -181,8 +181,8 @@ def _changed(storage: Storage, lent: dict[int, np.ndarray]) -> list[str]:
 
 
 def _is_constrained(now: np.ndarray, was: np.ndarray) -> bool:
-    """A layer may clamp its weights, or shorten their rows, when it is called. Loaded weights would
-    not all be smaller, unless there are only a few different ones."""
+    """Whether the change looks like a layer's own clamping or shortening of rows during a call.
+    Loaded weights would not all be smaller, unless the sample has few distinct values."""
     is_telling = len(np.unique(was)) >= SAMPLE_SIZE // 2 and now.any()
     is_slight = np.all(abs(now) >= 0.75 * abs(was))
     return bool(replacement.has_shrunk(NUMPY, now, was).all() and (is_telling or is_slight))

@@ -1,8 +1,8 @@
 """Constraints, such as Keras's, which hold for a parameter and for every copy of it.
 
-A host applies one after the step. By then an average has taken in the forbidden value, so for a
-parameter with copies the constraint acts inside the chain, between the rule and what follows it.
-The average passes through it only on its way out: even a constraint that hardly moves an allowed
+A host applies a constraint after the step, when an average has already taken in the forbidden
+value. So for a parameter with copies, the constraint acts inside the chain, right after the rule.
+The average is constrained only when it is read: even a constraint that hardly moves an allowed
 value would add up over the many steps that an average remembers.
 """
 
@@ -18,21 +18,21 @@ from optiframe.stages import ParamUpdate
 from optiframe.state.storage import Storage
 
 Constraint = Callable[[Array], Array]
-"""From a value of a parameter to the allowed one that takes its place."""
+"""Maps a value of a parameter to the allowed value that takes its place."""
 Constraints = Mapping[int, Constraint]
-"""By the parameters' positions."""
+"""The constraints, by each parameter's index in the plan."""
 
 
 class ConstrainedStorage(Storage):
-    """For a framework whose parameters may have constraints."""
+    """The storage of a framework whose parameters may have constraints."""
 
     @abc.abstractmethod
     def constraints(self) -> Constraints:
-        """Of the trained parameters, as they are now."""
+        """The current constraints of the trained parameters."""
 
 
 def in_chain(plan: Plan, constraints: Constraints) -> Constraints:
-    """Those of parameters that have copies. For the others, after the step is soon enough."""
+    """The constraints of parameters with copies. The others can be applied after the step."""
     return {
         index: constraint
         for index, constraint in constraints.items()
@@ -41,7 +41,7 @@ def in_chain(plan: Plan, constraints: Constraints) -> Constraints:
 
 
 def for_any_dtype(xp: Ops, constraint: Constraint, param: Array) -> Constraint:
-    """It sees the parameter's dtype only. What it leaves alone keeps all of its digits."""
+    """Wrap a constraint to see only the parameter's dtype. Unchanged elements keep all digits."""
 
     def allowed(value: Array) -> Array:
         seen = xp.cast(value, param)
@@ -56,7 +56,7 @@ def for_any_dtype(xp: Ops, constraint: Constraint, param: Array) -> Constraint:
 def imposed(
     xp: Ops, cohort: Cohort, u: ParamUpdate, k: Scalars, applies: Array, constraint: Constraint
 ) -> ParamUpdate:
-    """After the rule. The stages that follow find an allowed parameter, and keep to it."""
+    """Impose a constraint after the rule, so that the later stages find an allowed parameter."""
     param, new = u.param(xp), dict(u.new)
     for name in (name for name in cohort.copies if name in u.declared):
         free = new.get(name, u.old[name])

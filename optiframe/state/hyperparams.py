@@ -27,7 +27,7 @@ IN_PROPORTION = ("lr", "weight_decay")
 class Hyperparams(MutableMapping[str, Any]):
     """An optimizer's real-valued settings. Writing one compiles nothing.
 
-    In an ensemble each has a leading axis of members, and takes one value or one for each.
+    In an ensemble, each setting has a leading axis of members. Write one value, or one per member.
     """
 
     def __init__(self, storage: Storage, owner: object = None) -> None:
@@ -51,7 +51,7 @@ class Hyperparams(MutableMapping[str, Any]):
         self.update({key: value})
 
     def update(self, changes: Any = (), /, **more: Any) -> None:
-        """Write several at once. If any is refused, none is written."""
+        """Write several settings at once. If any is refused, none is written."""
         storage = self._storage
         if storage.traced_settings():
             raise RuntimeError("settings are written between compiled steps, not inside one")
@@ -63,7 +63,7 @@ class Hyperparams(MutableMapping[str, Any]):
         storage.write_settings(checked(storage.plan, spread(storage, values), storage.members))
 
     def __delitem__(self, key: str) -> None:
-        """Give a setting back to the spec, or to what a host's group was made with."""
+        """Restore a setting to the spec's value, or to the value its host group was made with."""
         self._forget(keys_under(self._storage.plan, key))
 
     def clear(self) -> None:
@@ -85,7 +85,7 @@ class Hyperparams(MutableMapping[str, Any]):
 
 
 def require_effect(storage: Storage, rate: Any) -> None:
-    """Refuse a rate that the rule would ignore. One of 0 pauses it, and any other ends a pause."""
+    """Refuse a rate that rprop would ignore. A change to or from 0 is a pause, and passes."""
     plan = storage.plan
     if not (plan.cohorts and all(isinstance(cohort.rule, Rprop) for cohort in plan.cohorts)):
         return
@@ -99,7 +99,7 @@ def require_effect(storage: Storage, rate: Any) -> None:
 
 
 def by_name(values: Values) -> dict[str, Any]:
-    """With `betas[0]` and `betas[1]` as the tuple `betas`."""
+    """Group the values by name, so that `betas[0]` and `betas[1]` become the tuple `betas`."""
     found: dict[str, Any] = {}
     for key, value in values.items():
         name = re.sub(r"\[\d+\]$", "", key)
@@ -133,7 +133,7 @@ def _unknown(plan: Plan, key: str) -> SpecError:
 
 
 def keys_under(plan: Plan, key: str) -> set[str]:
-    """Those of the single numbers that a key stands for."""
+    """The keys of the single numbers that `key` stands for, such as `betas[0]` for `betas`."""
     key = _spelled(key)
     found = {k for k in plan.settings if re.match(rf"{re.escape(key)}($|\[)", k)}
     if not (found := found or {k for k in plan.settings if k.startswith(f"{key}.")}):
@@ -142,7 +142,7 @@ def keys_under(plan: Plan, key: str) -> set[str]:
 
 
 def parse(plan: Plan, changes: Mapping[str, Any], members: int | None = None) -> Settings:
-    """By the key of each single number: a float, a vector over the members, or a `Traced`."""
+    """Check `changes`. Give each single number as a float, a vector over members or a `Traced`."""
     names = by_name(plan.settings)
     values: Settings = {}
     for key, value in ((_spelled(key), plain(x)) for key, x in changes.items()):
@@ -163,7 +163,7 @@ def parse(plan: Plan, changes: Mapping[str, Any], members: int | None = None) ->
 
 
 def parse_saved(plan: Plan, saved: Mapping[str, Any], members: int | None) -> Settings:
-    """A run may go on under a spec that lacks some settings, as `resuming` announces."""
+    """Parse saved settings, and drop those that the spec lacks. `resuming` announces that."""
     return parse(plan, {key: x for key, x in saved.items() if key in plan.settings}, members)
 
 
@@ -190,16 +190,18 @@ def _number(setting: Setting, value: Any, members: int | None) -> Any:
 
 
 def _leading_group(storage: Storage, key: str) -> int:
-    """The host group whose value stands for all."""
+    """The host group whose value of `key` is read as the value of the whole optimizer."""
     if key in IN_PROPORTION:
         return next((number for number, x in enumerate(storage.proportions(key)) if x), 0)
     return next((x.host_group for x in storage.plan.cohorts if x.sources.rate == key), 0)
 
 
 def spread(storage: Storage, values: Settings) -> list[Settings]:
-    """Each host group's settings after these are written."""
+    """Each host group's settings as they would be after `values` are written."""
     every = [each | values for each in storage.read_settings()]
-    for key in values.keys() & IN_PROPORTION if len(every) > 1 else ():
+    if len(every) <= 1:
+        return every
+    for key in values.keys() & IN_PROPORTION:
         shares = storage.proportions(key)
         if unit := shares[_leading_group(storage, key)]:
             for each, share in zip(every, shares, strict=True):
@@ -210,7 +212,7 @@ def spread(storage: Storage, values: Settings) -> list[Settings]:
 def without(
     every: Sequence[Settings], firsts: Sequence[Settings], keys: Set[str]
 ) -> list[Settings]:
-    """Each host group's settings once these are as they were at first."""
+    """Each host group's settings, with `keys` restored to their values in `firsts`."""
     return [
         {k: x for k, x in now.items() if k not in keys} | {k: first[k] for k in keys & first.keys()}
         for now, first in zip(every, firsts, strict=True)
@@ -218,7 +220,7 @@ def without(
 
 
 def checked(plan: Plan, every: list[Settings], members: int | None = None) -> list[Settings]:
-    """Each host group's settings, once they are known to agree with each other and the slots."""
+    """Check that each host group's settings agree with each other and the slots. Return them."""
     others = [block for block in plan.blocks.values() if block.prefix]
     for rule, settings in zip(plan.host_rules, every, strict=True):
         for block in (rule, *others):
@@ -240,13 +242,13 @@ def _check_slots(block: Block, settings: Settings) -> None:
 def check_block(
     block: Block, settings: Settings, members: int | None, options: Any = None, path: str = ""
 ) -> None:
-    """What the `check` of the block, or of these `options` in its place, says of the values."""
+    """Run the block's `check` on these settings. `options`, if given, replaces the block's own."""
     if block.keys.isdisjoint(settings):
         return
     spec = {key: real.of(block.options) for key, real in block.places.items()}
     values = spec | {key: settings[key] for key in spec.keys() & settings.keys()}
     if any(isinstance(x, Traced) for x in values.values()):
-        return  # They cannot be asked.
+        return  # A traced value cannot be checked.
     if isinstance(block.options, Rule):
         values = {key: stand_in(x) for key, x in values.items()}
     for member in range(members or 1):

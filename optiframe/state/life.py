@@ -22,7 +22,7 @@ from optiframe.state import progress, replacement, written
 from optiframe.state.storage import Storage
 
 _WAIT_SECONDS = 60
-"""For another thread to leave `averaged()`. It may itself be waiting for this one."""
+"""How long to wait for another thread to leave `averaged()`, since it may be waiting for us."""
 
 
 class Snapshot(NamedTuple):
@@ -57,7 +57,7 @@ def require_training_weights(storage: Storage, action: str) -> None:
 
 
 def wait_for_training_weights(storage: Storage, action: str) -> None:
-    """`require_training_weights`, once another thread's `averaged()` has ended. Hold the lock."""
+    """Wait out another thread's `averaged()`, then require training weights. The lock is held."""
     if storage.swapped_by not in (None, threading.get_ident()):
         storage.swap_ended.wait_for(lambda: storage.swapped_by is None, _WAIT_SECONDS)
         if storage.swapped_by is not None:
@@ -77,7 +77,7 @@ def needs_minimize(plan: Plan) -> SpecError:
 
 
 def require_solver(storage: Storage) -> None:
-    """Before a step on given gradients."""
+    """Refuse a step on given gradients if the spec needs the loss and no solver is running."""
     if storage.plan.needs_loss and not storage.is_solving:
         raise needs_minimize(storage.plan)
 
@@ -95,7 +95,7 @@ def advance(storage: Storage, amounts: Mapping[str, Array]) -> None:
 
 
 def watch(storage: Storage, now: bool = False, raises: bool = True) -> None:
-    """Say if the run does not train: after a step, or `now` after many that ran compiled."""
+    """Report a run that does not train. Call it after a step, or with `now` after compiled ones."""
     storage.watch.countdown -= 1
     if (now or storage.watch.countdown < 1) and not storage.traced_settings():
         storage.watch.look(_counters(storage), raises)
@@ -114,12 +114,12 @@ def _as_scheduled(storage: Storage, group: int) -> tuple[Ops, Plan, Values, writ
 
 
 def settings(storage: Storage, group: int = 0) -> dict[str, Array]:
-    """Each setting of a host group as the next update will find it; a rate or decay by its peak."""
+    """A host group's settings for the next update. A scheduled rate or decay gives its peak."""
     return written.as_read(*_as_scheduled(storage, group))
 
 
 def in_force(storage: Storage, group: int = 0) -> Values:
-    """The same with every schedule applied, but only those that may differ from the spec's."""
+    """A host group's settings that may differ from the spec's, with every schedule applied."""
     return written.in_force(*_as_scheduled(storage, group))
 
 
@@ -139,7 +139,7 @@ def weights(storage: Storage) -> list[Array]:
 
 
 def resync(storage: Storage, chosen: Array = True) -> None:
-    """Restart the average, and all that `replacement` would, from the weights as they are."""
+    """Restart the average, and each slot that moves the weights, from the current weights."""
     require_training_weights(storage, "resync")
     plan, xp, counts = storage.plan, storage.xp, storage.read_tallies()[STEP]
     pairs = zip(plan.cohort_of, storage.read_params(), unstarted_flags(storage), strict=True)
@@ -154,14 +154,14 @@ def resync(storage: Storage, chosen: Array = True) -> None:
         for name in new.keys() - {*cohort.copies, "average", REMAINDER, SAMPLE}:
             # A rule's sums have nothing to undo before its first update.
             new[name] = xp.select(counts[..., index] > 0, new[name], old[name])
-        if unstarted is True:  # Its first update takes the copies.
+        if unstarted is True:  # The parameter's first update takes the copies.
             new = {name: x for name, x in new.items() if name not in cohort.copies}
         if new:
             storage.write_slots(index, {n: xp.select(chosen, x, old[n]) for n, x in new.items()})
 
 
 def end_step_here(storage: Storage, indices: Iterable[int]) -> None:
-    """Count what we have just written to these parameters as part of their last update."""
+    """Count a write to these parameters as part of their last update, and not as a replacement."""
     params = storage.read_params()
     for index in filter(storage.has_slots, indices):
         if new := _sample_ending_at(storage, index, params[index], storage.read_slots(index)):
@@ -171,7 +171,7 @@ def end_step_here(storage: Storage, indices: Iterable[int]) -> None:
 def _sample_ending_at(
     storage: Storage, index: int, param: Array, slots: Slots, stands_still: bool = False
 ) -> Slots:
-    """The sample if the last update had left `param`. One that was never taken stays so."""
+    """The sample as if the last update had left `param`. An untaken sample stays untaken."""
     if (old := slots.get(SAMPLE)) is None:
         return {}
     xp = storage.xp
@@ -183,7 +183,7 @@ def _sample_ending_at(
 
 
 def selected(plan: Plan, selector: str | Sequence[str] | None) -> list[int]:
-    """The parameters that any of these selectors names, or all."""
+    """The indices of the parameters that any of the selectors matches, or of all for None."""
     if selector is None:
         return list(range(len(plan.infos)))
     found: set[int] = set()
@@ -192,7 +192,7 @@ def selected(plan: Plan, selector: str | Sequence[str] | None) -> list[int]:
         if not indices:
             names = ", ".join(info.name for info in plan.infos[:6])
             problem = f"reset: {one!r} matches no parameter ({names}, ...)."
-            raise SpecError(problem + suggestion(one, ROLES) * (one not in ROLES))
+            raise SpecError(problem if one in ROLES else problem + suggestion(one, ROLES))
         found |= indices
     return sorted(found)
 
@@ -210,7 +210,7 @@ def reset(storage: Storage, indices: Sequence[int], chosen: Array = True) -> Non
         }
         if SAMPLE in old:
             first[SAMPLE] = xp.full(None, 0.0, old[SAMPLE])
-        if REMAINDER in old:  # It is part of the weight, and stays unless that was replaced.
+        if REMAINDER in old:  # The remainder is part of the weight. Only a replacement clears it.
             replaced = replacement.was_replaced(xp, plan.infos[index], params[index], old)
             first[REMAINDER] = xp.select(replaced, old[REMAINDER] * 0, old[REMAINDER])
         storage.write_slots(index, {n: xp.select(chosen, x, old[n]) for n, x in first.items()})
@@ -271,7 +271,7 @@ def snapshot(storage: Storage) -> Snapshot:
     pairs = zip(plan.cohort_of, storage.read_params(), unstarted_flags(storage), strict=True)
     for index, (cohort, param, unstarted) in enumerate(pairs):
         held = storage.read_slots(index)
-        if cohort:  # So that the same history saves the same numbers on every backend.
+        if cohort:  # Take pending copies, so that every backend saves the same numbers.
             held = held | replacement.started(storage.xp, cohort, param, held, unstarted)
         slots.append({name: storage.to_numpy(held[name]) for name in plan.slots(index)})
     columns = {name: storage.to_numpy(x) for name, x in storage.read_tallies().items()}
@@ -283,10 +283,11 @@ def snapshot(storage: Storage) -> Snapshot:
 
 
 def restore(storage: Storage, saved: Snapshot) -> None:
-    """Take over a snapshot that is known to fit the plan."""
+    """Write a snapshot into the storage. The caller has checked that it fits the plan."""
     plan, counters, narrow = storage.plan, dict(saved.counters), storage.xp.narrow
+    step_limit = INT32_MAX if narrow else np.inf
     for name in ("step", *plan.units):
-        split = counters[name] > (-1 if name != "step" else INT32_MAX if narrow else np.inf)
+        split = counters[name] > (step_limit if name == "step" else -1)
         high = counters[f"{name}_high"] = np.asarray(counters[name] // LIMB * split)
         counters[name] = np.asarray(counters[name] - high * LIMB)
     columns = {n: np.tile(first, (*storage.lead, 1)) for n, first in plan.first_columns.items()}

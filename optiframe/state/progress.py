@@ -35,7 +35,7 @@ def advanced(counters: Counters, amounts: Mapping[str, Array]) -> Counters:
 
 
 def clock(xp: Ops, counters: Counters, unit: str, period: int | None = None) -> Clock:
-    """A unit's count. For a rate, lookahead may restart that of the updates with this `period`."""
+    """A unit's count. With lookahead's `period`, the count of updates restarts in each period."""
     if unit != "updates":
         return Clock(counters[unit], counters.get(f"{unit}_high", 0))
     count = Clock(counters["step"], counters.get("step_high", 0))
@@ -43,7 +43,7 @@ def clock(xp: Ops, counters: Counters, unit: str, period: int | None = None) -> 
 
 
 def updates_done(xp: Ops, counters: Counters) -> Array:
-    """As one integer, which with 32 bits stops at its largest value."""
+    """The number of updates as one integer. With 32 bits it stops at the largest value."""
     low, high = counters["step"], counters["step_high"]
     if known_zero(high):
         return low
@@ -70,13 +70,14 @@ def checked_rate(value: Any) -> float:
 
 
 def report_skip(plan: Plan, skipped: int) -> None:
-    """Tell the user that an update was skipped, the `skipped`-th so far; 0 if it was not."""
+    """Report a skipped update. `skipped` is the number of skips so far, or 0 if this is no skip."""
     if not skipped:
         return
-    also = f"; or the cause is the value of {' or '.join(plan.unchecked)}" * bool(plan.unchecked)
+    unchecked = " or ".join(plan.unchecked)
+    also = f"; or the cause is the value of {unchecked}" if plan.unchecked else ""
     if plan.spec.on_nonfinite == "raise":
         raise NonFiniteError(NON_FINITE_MESSAGE + also)
-    if skipped & (skipped - 1) == 0:  # Powers of two: a run that is stuck keeps saying so.
+    if skipped & (skipped - 1) == 0:  # Warn at powers of two, so a stuck run keeps saying so.
         warnings.warn(
             f"skipped an update whose gradient is not finite ({skipped} so far){also}",
             OptiframeWarning,
@@ -85,11 +86,11 @@ def report_skip(plan: Plan, skipped: int) -> None:
 
 
 class UnitWatch:
-    """Warns once if a schedule's unit is not advanced. A call of `advance` with nothing to add
-    shows that the program knows of it."""
+    """Warns once if a schedule's unit is never advanced. Calling `advance` with nothing to add
+    turns the warning off, since it shows that the program knows of the unit."""
 
     PATIENCE, PATIENCE_AT_RATE_0 = 200, 3
-    """In updates. The second is for a rate that starts at 0, under which nothing trains."""
+    """The updates before a warning. A rate that starts at 0 trains nothing, so it warns sooner."""
 
     def __init__(self, spec: Spec) -> None:
         followed = [(path, x) for path, x in spec.schedules() if x.unit != "updates"]
@@ -112,7 +113,7 @@ class UnitWatch:
         return (counters["step"] >= self.patience(unit)) & idle
 
     def look(self, counters: Counters) -> None:
-        """At numbers that are not traced."""
+        """Warn of each unit that is stuck. The counters must not be traced."""
         for unit in list(self.waiting):
             if np.any(self.is_stuck(counters, unit)):
                 result = "the rate is still 0" if unit in self._at_rate_0 else "it is at its start"
@@ -131,7 +132,7 @@ def _is_rate_from_0(path: str, schedule: Schedule) -> bool:
 
 
 class RunWatch:
-    """Says when a run does not train, because all is skipped or a unit never moves.
+    """Reports a run that does not train, because every update is skipped or a unit never moves.
 
     It judges by the counters alone. Python asks for them only when `countdown` runs out, since
     that may stall a device. Compiled code calls `look` on the host where `is_due` holds.
@@ -143,14 +144,14 @@ class RunWatch:
         self._told: set[int] = set()
         """The members that are known to skip without end; 0 stands for a single model."""
         self.countdown = self._calls_until_due(0, 0)
-        """In calls of the step. Nothing can be due sooner."""
+        """The number of calls of the step before an alarm could be due."""
 
     def _calls_until_due(self, updates: int, skips: int) -> float:
         units = [self.units.patience(unit) - updates for unit in self.units.waiting]
         return max(min([self._max_skips - skips, *(x for x in units if x > 0)]), 1)
 
     def is_due(self, counters: Counters) -> Array:
-        """After a step, on arrays that may be traced. It holds at few steps of any run."""
+        """Whether to call `look` after this step, which is rare. The counters may be traced."""
         due = counters[IN_A_ROW] < 0
         if self._max_skips < math.inf:
             due = (counters[IN_A_ROW] > 0) & (counters[IN_A_ROW] % self._max_skips < 1)
@@ -160,7 +161,7 @@ class RunWatch:
         return due
 
     def look(self, counters: Counters, raises: bool = True) -> None:
-        """At numbers that are not traced. Without `raises`, it warns where it would raise."""
+        """Raise if the run is stuck, or only warn without `raises`. Nothing may be traced."""
         skips = np.ravel(counters[IN_A_ROW])
         self.countdown = self._calls_until_due(int(np.max(counters["step"])), int(skips.min()))
         self.units.look(counters)
@@ -197,9 +198,9 @@ class RateWatch:
         return self._changes_left > 0
 
     def written(self, old: Array, new: Array) -> None:
-        """A rate of 0 is a pause, such as the step by which torch's checkpoints make the slots.
+        """Count a change of the rate, unless it pauses or copies another member's or group's rate.
 
-        One that another member or group had already is a copy.
+        A rate of 0 is a pause, such as the step by which torch's checkpoints make the slots.
         """
         if not (np.any(old) and np.any(new)) or np.isin(new, old).all():
             return

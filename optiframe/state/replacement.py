@@ -1,11 +1,11 @@
 """Telling weights that were replaced between two updates from weights that were only edited.
 
-Slow weights, a schedule-free iterate and their like move the weight. After a load or a new draw
-they must start again from it, and after a clamp or a projection they must go on. So a parameter
-with such slots keeps a `SAMPLE`: a few of its elements as the last update found them, as it left
-them and as the update before left them, and the precision that they were stored in. A projection
-lands within about one step of the first two, and a load does not. An edit that is larger than the
-step, such as a decay by hand, recurs, and a load does not.
+Slots such as slow weights and a schedule-free iterate move the weight. After a load or a new draw
+they must start again from the weight, and after a clamp or a projection they must go on. So a
+parameter with such slots keeps a `SAMPLE` of a few elements: as the last update found them
+(`BEFORE`), as it left them (`LEFT`) and as the update before left them (`EARLIER`), with their
+`PRECISION`. A projection lands within about one step of the first two, and a load does not. An edit
+that is larger than the step, such as a decay by hand, recurs, and a load does not.
 
 The sample is state, so a run that loads its weights and its optimizer, in either order, sees no
 change. A sample of zeros has not been taken yet.
@@ -29,17 +29,17 @@ PRECISION = SAMPLE_LENGTH - 1
 """The parts of a sample, along its last axis."""
 
 _REACH = 2.0
-"""In steps. A projection onto a convex set stays within one, and the rest allows for sampling."""
+"""How many steps away an edit may land. A convex projection needs 1; the rest is for sampling."""
 _HABIT, _SMALL = 4.0, 1 / 16
-"""An edit may be so many times the last one. Unless it only shrinks the weights, as a first clamp
-does, it must also be small beside them, since a host may load others after each update."""
+"""An edit may be `_HABIT` times the last edit. Unless it only shrinks the weights, as a first clamp
+does, it must also be under `_SMALL` of their norm, since a host may load after each update."""
 _EARLY = 4
-"""So many of the elements are near the start, where a table has the rows that are used most."""
+"""The number of sampled elements near the start, where a table has its most used rows."""
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 def canonical_positions(size: int) -> np.ndarray:
-    """Most are spread by the golden ratio, so that they favour no row and no column."""
+    """The positions to sample. Most are spread by the golden ratio, to favour no row or column."""
     if size <= SAMPLE_SIZE:
         return np.arange(SAMPLE_SIZE) % size
     early = (round(size ** ((n + 1) / (_EARLY + 1))) for n in range(_EARLY))
@@ -48,7 +48,7 @@ def canonical_positions(size: int) -> np.ndarray:
 
 
 def positions(info: ParamInfo) -> np.ndarray:
-    """In the flattened parameter. They are the same elements in every framework's layout."""
+    """The sampled positions in the flat parameter. Every layout samples the same elements."""
     return _positions(info.shape, info.axes)
 
 
@@ -90,19 +90,19 @@ def is_far(
     reach = _REACH * norm(left - before) + rounding * size
     distance = xp.maximum(norm(now - left), norm(now - before))
     growth = norm(xp.where(has_shrunk(xp, now, left), 0.0, now - left))
-    # Where all have one sign, as a lone number has, smaller ones may well be a load.
+    # If all elements have one sign, as a scalar does, shrinking may well come from a load.
     positive = norm(xp.maximum(left, 0.0))
     growth = xp.where(xp.both(positive > 0.0, positive < 0.99 * size), growth, distance)
     return xp.maximum(distance - habit, growth - xp.minimum(habit, _SMALL * size)) > reach
 
 
 def has_shrunk(xp: Ops, now: Array, was: Array) -> Array:
-    """For each element, whether it lies between 0 and what it was."""
+    """For each element, whether it lies between 0 and its old value."""
     return xp.both(now >= xp.minimum(was, 0.0), now <= xp.maximum(was, 0.0))
 
 
 def is_replaced(xp: Ops, sample: Array, now: Array, rounding: Array) -> Array:
-    """From a parameter's sample, its `elements` now and their `precision`. Leading axes stay."""
+    """Whether the elements `now`, of precision `rounding`, were replaced. Leading axes stay."""
 
     def norm(x: Array) -> Array:
         return xp.sqrt(xp.sum(x * x, -1))
@@ -114,7 +114,7 @@ def is_replaced(xp: Ops, sample: Array, now: Array, rounding: Array) -> Array:
 
 
 def was_replaced(xp: Ops, info: ParamInfo, param: Array, slots: Slots) -> Array:
-    """`is_replaced` between steps. It is a Python bool wherever that is certain."""
+    """`is_replaced` for use between steps. The result is a Python bool wherever it is certain."""
     if SAMPLE not in slots:
         return False
     flags = is_replaced(xp, slots[SAMPLE], elements(xp, info, param), precision(param.dtype))

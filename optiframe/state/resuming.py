@@ -1,7 +1,7 @@
-"""Going on under another spec than the one that a state was saved with.
+"""Resuming a run under a spec that differs from the one that its state was saved with.
 
-Settings come from the spec that the person has now. Where it differs from the saved one, it wins,
-also over a value that was written during the run. Where it does not, a written value is kept.
+Settings come from the current spec. A setting that differs from the saved spec's replaces even a
+value that was written during the run. For any other setting, a written value is kept.
 """
 
 import warnings
@@ -19,7 +19,7 @@ UNSAVED = "a Python function"
 """Stands for a value that is no plain data."""
 
 Summary = dict[str, dict[str, Any]]
-"""A spec as JSON data: its `options` by their keys, and its `settings` by those of `hyperparams`.
+"""A spec as JSON data. `options` has the spec's keys, and `settings` has those of `hyperparams`.
 """
 
 
@@ -46,11 +46,11 @@ class Changes(NamedTuple):
     settings: frozenset[str] = frozenset()
     """The keys whose written values give way to the spec."""
     sentences: Mapping[str, str] = {}
-    """What was and what is, by the spec's keys."""
+    """A sentence for each changed key of the spec, with its old and its new value."""
 
 
 def changes(saved: Summary, spec: Spec) -> Changes:
-    """From a saved spec to this one. It raises if the saved slots would mean something else."""
+    """The changes from a saved spec to `spec`. Raises if they give the slots another meaning."""
     now = summary(spec)
     theirs, ours = saved["options"], now["options"]
     differing = [key for key, x in ours.items() if theirs.get(key, x) != x]
@@ -87,7 +87,7 @@ def _require_same_meaning_in_groups(saved: Any, now: Any) -> None:
 
 
 def announce(sentences: Mapping[str, str]) -> None:
-    """The one warning of a load. Give it after the checks, and before anything is written."""
+    """Give a load's one warning. Call this after the checks, and before anything is written."""
     if sentences:
         warnings.warn(
             f"the run goes on under another spec: {'; '.join(sentences.values())}",

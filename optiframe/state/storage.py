@@ -1,4 +1,4 @@
-"""Where an optimizer's arrays are kept: what a backend gives so that the core can manage them."""
+"""The interface through which the core reads and writes the arrays that a backend keeps."""
 
 import abc
 import functools
@@ -26,21 +26,21 @@ class Storage(abc.ABC):
     """Plain reading and writing, in the order of `plan.infos`. `life` decides what to write.
 
     In an ensemble, all but the settings have a leading axis of members. A write takes NumPy's or
-    the framework's arrays, of any dtype, for some or all names, and shares no memory with them.
+    the framework's arrays, of any dtype, for some or all names. It shares no memory with them.
     """
 
     plan: Plan
     xp: Ops
     members: int | None = None
     swapped = False
-    """The averaged weights are in the parameters."""
+    """Whether the parameters hold the averaged weights."""
     swapped_by: int | None = None
     """The thread that is inside `averaged()`."""
     while_swapped = "inside `with optimizer.averaged()`"
     is_solving = False
-    """A solver is making the steps."""
+    """Whether a solver is making the steps."""
     in_place = False
-    """What it gives to read goes on changing as the steps do."""
+    """Whether the arrays that a read returns go on changing with later steps."""
 
     @functools.cached_property
     def watch(self) -> RunWatch:
@@ -48,7 +48,7 @@ class Storage(abc.ABC):
 
     @functools.cached_property
     def lock(self) -> Any:
-        """Held during a step, a load, and each of the two swaps of `averaged()`."""
+        """The lock held during a step, a load, and each of the two swaps of `averaged()`."""
         return vars(self).setdefault("lock", threading.RLock())
 
     @functools.cached_property
@@ -82,7 +82,7 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def write_tallies(self, columns: Columns) -> None:
-        """Always all of them."""
+        """Write the tallies. `columns` always has every one of them."""
 
     @abc.abstractmethod
     def read_settings(self) -> list[Settings]:
@@ -90,14 +90,14 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def write_settings(self, settings: Sequence[Settings]) -> None:
-        """All of them, checked. What a group's dict lacks goes back to the spec."""
+        """Replace all written settings by checked ones. A missing key gets the spec's value."""
 
     def has_slots(self, index: int) -> bool:
-        """False while they are still to be made, which a write would do."""
+        """Whether a parameter's slots exist yet. `write_slots` makes them if they do not."""
         return True
 
     def keep_params(self) -> list[Array]:
-        """Before `lend_params`, what `return_params` will take. It changes nothing."""
+        """Before `lend_params`, keep what `return_params` needs. This changes no state."""
         return [self.xp.copy(param) for param in self.read_params()]
 
     def lend_params(self, values: Sequence[Array]) -> None:
@@ -118,15 +118,15 @@ class Storage(abc.ABC):
         raise CheckpointError("this backend cannot go on under the roles that the state pins")
 
     def traced_settings(self) -> Written | None:
-        """In place of `read_settings`, while Python cannot read them."""
+        """The written settings while they are traced and `read_settings` cannot give them."""
         return None
 
     def first_settings(self) -> list[Settings]:
-        """Those that each host group was made with."""
+        """The settings that each host group was made with."""
         return [{}]
 
     def proportions(self, key: str) -> list[float]:
-        """Of the host groups' rates or decays."""
+        """Each host group's relative value of `key`, which is the rate or the decay."""
         return [1.0]
 
     def to_numpy(self, array: Array) -> np.ndarray:
@@ -139,7 +139,7 @@ class Storage(abc.ABC):
 
 
 class State(NamedTuple):
-    """All but the settings, as arrays that a framework can trace, and map over members."""
+    """The state apart from the settings, as arrays that a framework can trace and vectorise."""
 
     slots: list[Slots]
     counters: Counters
@@ -167,7 +167,7 @@ class State(NamedTuple):
 
 
 class ArrayStorage(Storage):
-    """For arrays that are replaced and never changed: a tree of parameters, and a `State`."""
+    """Holds a tree of parameters and a `State`, whose arrays are replaced and never modified."""
 
     def __init__(
         self, xp: Ops, plan: Plan, tree: Any, members: int | None = None, state: State | None = None
@@ -192,7 +192,7 @@ class ArrayStorage(Storage):
         return list(trees.flatten(self.tree).values())
 
     def replace_params(self, arrays: Sequence[Array]) -> None:
-        """Keep these very arrays."""
+        """Make these arrays the parameters, without copying them."""
         self.tree = trees.unflatten(self.tree, arrays)
 
     def write_params(self, values: Iterable[Array]) -> None:

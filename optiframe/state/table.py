@@ -1,8 +1,8 @@
-"""The written settings as one array, so that a compiled step is the same code whichever they are.
+"""Holds the written settings in one array, so that writing any of them recompiles nothing.
 
-The frameworks' own checkpoints keep it, and a run may go on under a spec with other settings. So
-its shape rarely depends on the spec, and each column says by two hashes which setting it is for,
-and what the spec said of that setting. A written value counts only while the spec says the same.
+The frameworks' own checkpoints keep this table, and a run may go on under a spec with other
+settings. So its shape rarely depends on the spec, and each column has two hashes: of the setting's
+key, and of its value in the spec. A written value counts only while the spec has that same value.
 """
 
 import functools
@@ -20,10 +20,10 @@ from optiframe.state import resuming
 from optiframe.state.written import Settings, Written, flagged, simplest
 
 TAG, BASIS, VALUE, COMPLEMENT = range(4)
-"""The rows. `TAG` hashes the key, and is negative while the column holds the spec's own number.
-`BASIS` hashes the spec's value."""
+"""The table's rows. `TAG` hashes the key, and is negative while the column holds the spec's own
+number. `BASIS` hashes the spec's value."""
 _COLUMNS = 32
-"""Or the next multiple that has room."""
+"""The number of columns is the first multiple of this that holds all settings."""
 _OTHERS = "an option that is no number"
 _MEANING = " or ".join(["the rule", *resuming.SLOT_MEANING])
 """The keys of two further columns, which hash the rest of the spec. A group's rule may add one."""
@@ -40,7 +40,7 @@ def tag(key: str) -> int:
 
 
 def any_basis(key: str) -> int:
-    """That of a value which holds under any spec, since the spec's own was not known."""
+    """The `BASIS` of a value that holds under any spec, since the spec's value was not known."""
     return _hashes(key)[1]
 
 
@@ -73,7 +73,7 @@ def _stated_by(plan: Plan) -> dict[str, Any]:
 
 @functools.lru_cache(1024)
 def _basis(text: str) -> int:
-    """Of JSON. Numbers count with 32 bits, which is how `inject_hyperparams` hands them back."""
+    """Hash JSON text. Numbers are rounded to 32 bits, as `inject_hyperparams` hands them back."""
     with np.errstate(over="ignore"):
         rounded = json.loads(text, parse_float=lambda number: float(np.float32(number)))
     return _hashes(json.dumps(rounded, sort_keys=True))[0]
@@ -91,7 +91,7 @@ def bases(plan: Plan) -> dict[str, int]:
 
 
 def to_table(plan: Plan, settings: Mapping[str, Any], lead: tuple[int, ...] = ()) -> np.ndarray:
-    """Its columns are in the order of `plan.settings`, so the first is the rate's."""
+    """Build the table. Its columns follow `plan.settings`, so the first is the rate's."""
     table = np.zeros((*lead, 4, -(-len(plan.settings) // _COLUMNS) * _COLUMNS))
     for column, (key, basis) in zip(range(table.shape[-1]), bases(plan).items(), strict=False):
         value = settings.get(key, plan.nominals.get(key, 0.0))
@@ -102,7 +102,7 @@ def to_table(plan: Plan, settings: Mapping[str, Any], lead: tuple[int, ...] = ()
 
 
 def aligned(xp: Ops, plan: Plan, table: Array) -> Array:
-    """With a column for each of `plan.settings`, which is 0 unless a written value counts."""
+    """The table with one column for each of `plan.settings`, zero unless a written value counts."""
     every = bases(plan)
     rows = [(tag(key), every[key], any_basis(key)) for key in plan.settings]
     columns = np.array(rows).T[..., None]
@@ -114,12 +114,12 @@ def aligned(xp: Ops, plan: Plan, table: Array) -> Array:
 
 
 def _columns(table: np.ndarray) -> dict[int, np.ndarray]:
-    """By their tags. Of an ensemble's, the first member's."""
+    """The table's columns by their tags. For an ensemble, they are the first member's."""
     return {int(abs(x[TAG])): x for x in table.reshape(-1, *table.shape[-2:])[0].T if x[TAG]}
 
 
 def require_same_meaning(saved: np.ndarray, now: np.ndarray) -> None:
-    """Of the slots that go with two tables."""
+    """Raise if the slots saved with the table `saved` mean something else under the table `now`."""
     if (ours := _columns(now).get(tag(_MEANING))) is not None:
         _require_meaning(_MEANING, _columns(saved).get(tag(_MEANING)), ours[BASIS])
 
@@ -136,11 +136,11 @@ def spec_changes(plan: Plan, table: np.ndarray) -> resuming.Changes:
 
 
 class Statement(NamedTuple):
-    """What a spec says, for compiled code to keep. A plan would keep its tracers alive."""
+    """A spec's values, for compiled code to keep. Keeping a plan would keep its tracers alive."""
 
     bases: dict[str, int]
     settings: dict[str, Any]
-    """A number or a schedule's data, by key."""
+    """Each setting's number, or its schedule as data, by key."""
 
     @classmethod
     def of(cls, plan: Plan) -> "Statement":
@@ -182,7 +182,7 @@ def from_table(plan: Plan, table: np.ndarray) -> Settings:
 
 
 def as_typed(value: Any, complement: Any = None) -> float:
-    """0.999 for the 0.9990000128746033 that comes back from 32 bits."""
+    """The number as a person typed it: 0.999 for the 0.9990000128746033 that 32 bits give back."""
     short = float(str(np.float32(value)))
     if complement is None or not 0.5 < short <= 1:
         return short
@@ -190,7 +190,7 @@ def as_typed(value: Any, complement: Any = None) -> float:
 
 
 def read_table(xp: Ops, plan: Plan, table: Array, rate: Array = None) -> Written:
-    """In a compiled step. `rate` is a host's variable, which counts unless the table has one."""
+    """Read the table in a compiled step. The host's `rate` counts unless the table has a rate."""
     return read_aligned(xp, plan, aligned(xp, plan, xp.real(table)), rate)
 
 

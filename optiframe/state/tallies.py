@@ -1,7 +1,7 @@
 """The numbers that each parameter keeps, as a step reads and writes them.
 
-Where Python can read them, parameters with equal ones share one computation of the scalars. Where
-they are traced, a cohort's scalars are computed once, as vectors.
+Where Python can read the tallies, parameters with equal tallies share one computation of the
+scalars. Where the tallies are traced, a cohort's scalars are computed once, as vectors.
 """
 
 import struct
@@ -32,7 +32,7 @@ class Tallies(Protocol):
         """The parameters in groups whose scalars are computed at once, each with its tallies."""
 
     def write(self, indices: Sequence[int], values: Scalars) -> None:
-        """Set some tallies of one of those groups."""
+        """Set some tallies of one group that `groups` returned."""
 
     def columns(self) -> Columns: ...
 
@@ -40,7 +40,7 @@ class Tallies(Protocol):
 class Table:
     """Tallies that Python can read. Equal ones are grouped, and given as plain numbers.
 
-    Neighbours in `order` are read and written as bytes, which a small model's step feels.
+    Neighbours in `order` are read and written as bytes, which speeds up a small model's step.
     """
 
     def __init__(self, columns: Mapping[str, np.ndarray], order: Sequence[int] = ()) -> None:
@@ -51,7 +51,7 @@ class Table:
         self._places, self._stacked = self.places.tolist(), stacked.ndim > 2
         self._bytes = bytearray(stacked[:, order].tobytes())
         self.array: Any = np.frombuffer(self._bytes).reshape(stacked.shape)
-        """(tally, parameter's place), and in an ensemble a last axis of members."""
+        """The axes are the tally, the parameter's place and, in an ensemble, the member."""
         self._spans: dict[tuple[int, ...], dict[str, slice]] = {}
 
     def groups(self, indices: Sequence[int]) -> Sequence[tuple[Sequence[int], Scalars]]:
@@ -59,7 +59,7 @@ class Table:
             values = {}
             for name, span in spans.items():
                 cells = self._bytes[span]
-                if not cells.startswith(cells[8:]):  # Each equals the next.
+                if not cells.startswith(cells[8:]):  # Some cell differs from the next one.
                     break
                 (values[name],) = _CELL.unpack_from(cells)
             else:
@@ -67,9 +67,8 @@ class Table:
         alike: dict[Any, tuple[list[int], Any]] = {}
         rows = self.array[:, self.places[[*key]]].swapaxes(0, 1)
         for index, row in zip(key, rows if self._stacked else rows.tolist(), strict=True):
-            alike.setdefault(row.tobytes() if self._stacked else tuple(row), ([], row))[0].append(
-                index
-            )
+            content = row.tobytes() if self._stacked else tuple(row)
+            alike.setdefault(content, ([], row))[0].append(index)
         return [
             (indices if len(alike) == 1 else group, dict(zip(self.positions, row, strict=True)))
             for group, row in alike.values()

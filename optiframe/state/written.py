@@ -1,6 +1,6 @@
-"""Settings that were written since the spec was, and the values in force that follow from both.
+"""The settings that were written during a run, and the values in force under them and the spec.
 
-A storage keeps them as a dict by key, of numbers, or of vectors over an ensemble's members.
+A storage keeps written settings in a dict by key. Each is a number, or a vector over the members.
 """
 
 from typing import Any, NamedTuple
@@ -13,30 +13,30 @@ from optiframe.spec.settings import Values
 from optiframe.state.progress import clock
 
 Settings = dict[str, Any]
-"""The written ones of one host group."""
+"""The written settings of one host group."""
 
 
 class Written(NamedTuple):
-    """As a step takes them."""
+    """One host group's written settings, in the form that a step takes."""
 
     values: Values
     flags: Values = {}  # noqa: RUF012  Never changed.
-    """For a key that is among the values anyway, whether it was written."""
+    """Whether a key was written, for keys that `values` holds either way."""
     complements: Values = {}  # noqa: RUF012
-    """1 - value, for a fraction in 32 bits."""
+    """The value of `1 - x` for each fraction `x`, whose digits 32 bits would lose."""
 
     def has(self, key: str) -> Array:
         return self.flags.get(key, key in self.values)
 
 
 def flagged(plan: Plan) -> list[str]:
-    """The keys that need a flag. For the others, the spec's number does as well as none."""
+    """The keys that need a flag. For any other, writing the spec's own number changes nothing."""
     moving = [x for x in plan.moving if x.is_traced or not x.keeps_shape]
     return [x.key for x in (*moving, *plan.group_rates)]
 
 
 def scheduled(xp: Ops, plan: Plan, counters: Counters) -> Values:
-    """Where the spec's own schedules and traced values stand."""
+    """The current values of the spec's own schedules and traced settings."""
     now = {}
     for setting in plan.moving:
         period = plan.restart_period if setting.is_rate else None
@@ -48,7 +48,7 @@ def scheduled(xp: Ops, plan: Plan, counters: Counters) -> Values:
 
 
 def in_force(xp: Ops, plan: Plan, now: Values, written: Written) -> Values:
-    """All settings that may differ from `plan.nominals`, given those `scheduled` for `now`."""
+    """All settings that may differ from `plan.nominals`. `now` is what `scheduled` returned."""
     if not written.values:
         return now
     values = {**written.values, **now}
@@ -80,7 +80,7 @@ def _ratio(xp: Ops, value: Array, peak: Array) -> Array:
 
 
 def as_read(xp: Ops, plan: Plan, now: Values, written: Written) -> dict[str, Array]:
-    """Every setting as `hyperparams` gives it: a rate or decay by its peak, the rest in force."""
+    """The settings as `hyperparams` reads them: in force, but a rate or decay at its peak."""
     values = plan.nominals | dict(in_force(xp, plan, now, written))
     for setting in (x for x in plan.settings.values() if x.keeps_shape or x.is_rate):
         key, peak = setting.key, setting.peak(xp)
@@ -89,13 +89,13 @@ def as_read(xp: Ops, plan: Plan, now: Values, written: Written) -> dict[str, Arr
 
 
 def simplest(value: Any) -> Any:
-    """One number, unless the members differ."""
+    """One float if all members have the same value, or else an array of their values."""
     value = np.array(value, np.float64)
     return float(value.flat[0]) if np.all(value == value.flat[0]) else value
 
 
 def as_data(settings: Settings) -> dict[str, Any]:
-    """As numbers and lists, to be saved."""
+    """The settings as numbers and lists, ready to be saved."""
     return {key: np.asarray(value).tolist() for key, value in settings.items()}
 
 
