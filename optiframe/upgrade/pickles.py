@@ -20,7 +20,7 @@ _HOLDERS = [
     *((DICT, f"{x}/kernel") for x in ("dense", "query", "out", "depthwise", "conv2d_transpose")),
     *((f"nn.{kind} nn.Module", "weight") for kind in ("Linear", "ConvTranspose1d")),
 ]
-"""Between them, these give every description that the first release had."""
+"""Together, these holders give every description that the first release had."""
 
 
 class Attributes:
@@ -68,7 +68,7 @@ def _with_holder(info: ParamInfo, first: ParamInfo | None) -> ParamInfo:
 
 
 def driver_state(storage: Storage, saved: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What a driver's `__setstate__` gets, as today's. The storage gets today's descriptions."""
+    """Upgrade the argument of a driver's `__setstate__`, and the storage's descriptions with it."""
     if "format" in saved:
         versions.readable(saved["format"], versions.STATE_FORMAT, "the pickle")
         return saved

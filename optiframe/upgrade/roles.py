@@ -60,7 +60,7 @@ def for_state(spec: Spec, infos: Sequence[ParamInfo], needs_pins: bool) -> list[
 
 
 def take(storage: Storage, needs_pins: bool) -> None:
-    """Give a storage the descriptions of the checked state that is about to be written into it."""
+    """Give a storage the descriptions that a saved state rests on, before that state is written."""
     plan = storage.plan
     if (infos := for_state(plan.spec, plan.described, needs_pins)) != plan.described:
         checks.warn_of_pins(plan.spec, infos)
@@ -73,7 +73,7 @@ def pin_for(infos: Sequence[ParamInfo]) -> Pin | None:
 
 
 def first_release(info: ParamInfo, names: Container[str] = ()) -> ParamInfo:
-    """`names` has the `held_as` of the model's other parameters."""
+    """The first release's description of a parameter. `names` has the others' `held_as`."""
     if not info.holder:
         return bare.by_rank(info) if BY_RANK in info.doubts else info
     role = _in_module(info) if flat_order.is_in_module(info) else _in_tree(info, names)

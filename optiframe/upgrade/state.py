@@ -27,7 +27,7 @@ MARK_OF_FORMAT_3 = "roles_of_format_3"
 
 
 def portable(saved: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What `Optimizer.state_dict` gave, as today's format. `format` stays, for messages."""
+    """Upgrade what `Optimizer.state_dict` gave. `format` keeps its old value, for messages."""
     version = versions.readable(saved["format"], versions.STATE_FORMAT, "the state")
     if version == versions.STATE_FORMAT:
         return saved
