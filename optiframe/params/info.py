@@ -12,7 +12,7 @@ from optiframe.base.ops import Array, Ops
 
 ROLES = ("kernel", "bias", "norm", "embedding", "other")
 STACKED, OUTPUTS, BY_RANK = "stacked", "outputs", "rank"
-"""Doubts: about the stacked axes; about a kernel's outputs; nothing but the rank is known."""
+"""Doubts: the stacked axes are guessed; a kernel's outputs are guessed; only the rank is known."""
 
 DICT, PYTREE, LAYER = "dict", "pytree", "layer "
 """See `ParamInfo.holder`."""
@@ -36,24 +36,24 @@ class ParamInfo:
     axes: tuple[int, ...]
     canonical_shape: Shape
     bare: bool = False
-    """No layer tells what the axes mean, so they stay in their stored order."""
+    """True if no layer tells what the axes mean, so that they stay in their stored order."""
     named: bool = True
     """False if the name is only a position."""
     stacked: int = 0
-    """So many leading canonical axes hold independent tensors, the slices."""
+    """The number of leading canonical axes that index independent tensors, the slices."""
     doubts: tuple[str, ...] = ()
     """What is guessed: the other roles that it may have, `STACKED`, `OUTPUTS` and `BY_RANK`."""
     is_statistic: bool = False
-    """A running mean or variance that came in a tree with the parameters. It is not trained."""
+    """True for a running mean or variance in the tree of parameters. It is not trained."""
     wrapped_name: str = ""
-    """Its name with the levels that wrappers such as DDP add, if there are any."""
+    """The name with the levels that wrappers such as DDP add, if there are any."""
     holder: str = ""
     """What the parameter was found in: `DICT`, `PYTREE`, `LAYER` and a Keras layer's class, or a
     torch module's classes. It is empty for an item of a list."""
     held_as: str = ""
     """The name that the holder has for the parameter."""
     is_pinned: bool = False
-    """A saved run depends on this role and layout, so the spec cannot change them."""
+    """True if a saved run depends on this role and layout, so that the spec cannot change them."""
     unpinned: "ParamInfo | None" = None
     """For a pinned parameter, the description that a new run would use, if it is known."""
 
@@ -61,7 +61,7 @@ class ParamInfo:
     def of_bare(
         cls, name: str, shape: Sequence[int], named: bool = True, stacked: int = 0
     ) -> "ParamInfo":
-        """With the role that the rank suggests."""
+        """Describe an array that has no layer, with the role that its rank suggests."""
         rank = len(shape) - stacked
         role = ("other", "bias", "kernel")[min(rank, 2)]
         doubts = {1: ("norm",), 2: ("embedding",), 3: (STACKED,)}.get(rank, ())
@@ -80,7 +80,7 @@ class ParamInfo:
         stacked: int = 0,
         doubts: Sequence[str] = (),
     ) -> "ParamInfo":
-        """`layout` starts with the stacked axes."""
+        """Describe a layer's parameter. `layout` starts with the stacked axes."""
         shape = tuple(shape)
         layout = each_alone(range(len(shape))) if layout is None else layout
         axes = tuple(axis % len(shape) for group in layout for axis in group)
@@ -97,7 +97,7 @@ class ParamInfo:
         return dataclasses.replace(self, holder=holder, held_as=name)
 
     def resized(self, shape: Sequence[int]) -> "ParamInfo":
-        """For a tensor that has taken its place, such as a larger table."""
+        """Describe a tensor that has taken this parameter's place, such as a larger table."""
         if (shape := tuple(shape)) == self.shape:
             return self
         if len(shape) != len(self.shape):
@@ -116,12 +116,12 @@ class ParamInfo:
 
     @property
     def slice_shape(self) -> Shape:
-        """In the canonical layout."""
+        """The shape of one slice, in the canonical layout."""
         return self.canonical_shape[self.stacked :]
 
     @property
     def layout(self) -> tuple[tuple[int, ...], ...]:
-        """Without axes of length 1. An axis that is split into slices is listed for both parts."""
+        """The `Layout` without axes of length 1. An axis split into slices is in both parts."""
 
         def spans(shape: Shape) -> list[tuple[int, int]]:
             ends = itertools.accumulate((max(n, 1) for n in shape), operator.mul, initial=1)
@@ -152,7 +152,7 @@ class ParamInfo:
         )
 
     def in_stack(self, stack: Sequence[int]) -> "ParamInfo":
-        """With further leading axes, of these lengths."""
+        """Describe a stack of this parameter, with further leading axes of these lengths."""
         count = len(stack)
         return dataclasses.replace(
             self,
@@ -163,7 +163,7 @@ class ParamInfo:
         )
 
     def in_parts(self, count: int) -> "ParamInfo":
-        """With the first axis of a slice cut into equal parts, which are independent."""
+        """Describe the parameter with each slice's first axis cut into `count` equal slices."""
         first, *rest = self.slice_shape
         canonical = (*self.stack_shape, count, first // count, *rest)
         return dataclasses.replace(self, canonical_shape=canonical, stacked=self.stacked + 1)
@@ -173,7 +173,7 @@ class ParamInfo:
         return tuple(self.shape[axis] for axis in self.axes)
 
     def to_canonical(self, xp: Ops, x: Array, lead: Shape = ()) -> Array:
-        """`lead` is the shape of an ensemble's axis, which stays in front."""
+        """Put `x` in the canonical layout. An ensemble's axis, of shape `lead`, stays in front."""
         if self.axes != tuple(sorted(self.axes)):
             x = xp.transpose(x, _after(lead, self.axes))
         if self._turned_shape != self.canonical_shape:

@@ -1,4 +1,4 @@
-"""A description with some of it replaced, as a spec's `parameters` do."""
+"""Changes the role or layout in a parameter's description, as a spec's `parameters` ask."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,13 +10,14 @@ def with_role(info: ParamInfo, role: str) -> ParamInfo:
     if role == "kernel" and len(info.slice_shape) < 2:
         raise ValueError(f"{info.name} has shape {info.shape}, but a kernel is at least a matrix")
     doubts = [doubt for doubt in info.doubts if doubt not in (*ROLES, BY_RANK)]
-    is_new = role == "kernel" != info.role and BY_RANK not in info.doubts
-    doubts = [*doubts, OUTPUTS] if is_new and info.bare else doubts
+    is_new = role == "kernel" and info.role != "kernel" and BY_RANK not in info.doubts
+    if is_new and info.bare:
+        doubts.append(OUTPUTS)
     return dataclasses.replace(info, role=role, doubts=tuple(doubts))
 
 
 def with_stack(info: ParamInfo, stack: Sequence[int]) -> ParamInfo:
-    """With independent tensors along these stored axes."""
+    """Describe the parameter as a stack of independent tensors along these stored axes."""
     stack = _checked(info, stack)
     doubts = tuple(doubt for doubt in info.doubts if doubt != STACKED)
     if stack == list(info.axes[: info.stacked]) and info.has_whole_stack:
@@ -40,7 +41,7 @@ def with_stack(info: ParamInfo, stack: Sequence[int]) -> ParamInfo:
 def with_outputs(
     info: ParamInfo, outputs: Sequence[int], window: Sequence[int] | None
 ) -> ParamInfo:
-    """As a kernel. Its inputs are the axes that are left."""
+    """Describe the parameter as a kernel with these axes. The remaining axes are its inputs."""
     stack = list(info.axes[: info.stacked]) if info.has_whole_stack else []
     every = _checked(info, [*stack, *outputs, *(window or ())])
     outputs, windows = every[len(stack) :][: len(outputs)], every[len(stack) + len(outputs) :]
@@ -54,7 +55,7 @@ def with_outputs(
 
 
 def as_stored(info: ParamInfo) -> ParamInfo:
-    """As one tensor with its own axes, which is how a stock optimizer sees it."""
+    """Describe the parameter as a stock optimizer sees it: one tensor with its stored axes."""
     doubts = tuple(doubt for doubt in info.doubts if doubt not in (STACKED, OUTPUTS))
     if not info.stacked and len(info.canonical_shape) == len(info.shape):
         return dataclasses.replace(info, doubts=doubts)

@@ -28,13 +28,13 @@ def named_role(info: ParamInfo) -> str | None:
 
 
 def by_rank(info: ParamInfo) -> ParamInfo:
-    """With the role of its rank, and the role that its name suggests as a doubt."""
+    """The description with the role and the doubts that the rank alone gives."""
     plain = ParamInfo.of_bare(info.name, info.shape, info.named, info.stacked)
     return dataclasses.replace(info, role=plain.role, doubts=plain.doubts)
 
 
 def settled(infos: Sequence[ParamInfo]) -> list[ParamInfo]:
-    """By rank, a matrix may be a table and a vector a norm's. Names and neighbours may tell."""
+    """Settle by names and neighbours whether a matrix is a table, and a vector a norm's."""
     ranks = {info.name: len(info.shape) for info in infos}
 
     def is_of_dense_layer(name: str) -> bool:

@@ -16,7 +16,7 @@ _HAIKU = re.compile(
     r"(^|/)(~|__layer_stack\w*)/|(^|/)(linear|\w*conv\d_d\w*|gru)(_\d+)?/w$|/(offset|embeddings)$"
 )
 _STATISTICS = "batch_stats/"
-"""The collection in which flax linen keeps them."""
+"""The collection in which flax linen keeps running statistics."""
 
 
 def describe_leaves(leaves: Mapping[str, Any], members: int | None) -> list[ParamInfo]:
@@ -27,7 +27,7 @@ def describe_leaves(leaves: Mapping[str, Any], members: int | None) -> list[Para
 
 
 def describe_tree(shapes: Mapping[str, Shape], types: Mapping[str, str] = {}) -> list[ParamInfo]:
-    """Names have `/` between levels. `types` has the class names of the layers that are known."""
+    """Describe arrays whose names have `/` between levels. `types` has known layers' classes."""
     second = _stacked_on_second_axis(shapes, _layers(shapes, types))
     turned = {name: (x[1], x[0], *x[2:]) if name in second else x for name, x in shapes.items()}
     return [_turned_back(x) if x.name in second else x for x in _described(turned, types)]
@@ -36,7 +36,7 @@ def describe_tree(shapes: Mapping[str, Shape], types: Mapping[str, str] = {}) ->
 def _stacked_on_second_axis(
     shapes: Mapping[str, Shape], layers: Mapping[tuple[str, ...], NamedLayer]
 ) -> set[str]:
-    """Those in a subtree whose arrays agree in that axis, and not in the first."""
+    """The names in each subtree whose arrays agree in their second axis but not in their first."""
     found: set[str] = set()
     for path in (path for path, layer in layers.items() if layer.tells_of_second_axis()):
         for start in (path[:end] for end in range(len(path) + 1)):
@@ -63,7 +63,7 @@ def _described(shapes: Mapping[str, Shape], types: Mapping[str, str]) -> list[Pa
     for siblings in _by_parent(known):
         for layer in siblings:
             layer.beside = siblings
-    # Without any of a framework's layers, it is a bare collection of arrays, and not a model.
+    # A tree with none of a framework's layers is a bare collection of arrays, and not a model.
     has_layers = any(types.values()) or any(x.path and _has_weight(x) for x in known)
     held = [name for name in shapes if not layers[_parent(name)].role(_leaf(name))]
     every = [stacks.Layer(x.path, x.weight, x.depths()) for x in known]
@@ -78,7 +78,7 @@ def _described(shapes: Mapping[str, Shape], types: Mapping[str, str]) -> list[Pa
             return dataclasses.replace(info, is_statistic=True)
         if layer.role(leaf):
             return layer.describe(name, leaf, depths[layer.path])
-        is_loose = name.isdigit() or (name in ("w", "b") and len(shape) < 3)  # Beside any layers.
+        is_loose = name.isdigit() or (name in ("w", "b") and len(shape) < 3)  # It is in no layer.
         if is_loose or not has_layers:
             return ParamInfo.of_bare(name, shape, named=not name.isdigit())
         return _held(name, layer, depths[name])
@@ -87,14 +87,14 @@ def _described(shapes: Mapping[str, Shape], types: Mapping[str, str]) -> list[Pa
 
 
 def without_settled_doubts(infos: list[ParamInfo]) -> list[ParamInfo]:
-    """For a list of torch's parameters: with the plain model's names, and what those tell."""
+    """Strip wrappers from the names of torch's parameters, and settle what those names tell."""
     return bare.settled(wrappers.unwrapped(infos))
 
 
 def _held(name: str, layer: NamedLayer, depth: int) -> ParamInfo:
     leaf, title = _leaf(name), " ".join([*layer.path[-1:], layer.kind])
     slices = {other: shape[depth:] for other, shape in layer.shapes.items()}
-    # `weight` is not these frameworks' word, so it may be a port that kept torch's layout.
+    # Keras and JAX libraries do not say `weight`, so this may be a port with torch's layout.
     holder = Holder(title, slices, {}, None if leaf == "weight" else False, stacked=bool(depth))
     return describe_held(name, leaf, holder).in_stack(layer.shapes[leaf][:depth])
 
