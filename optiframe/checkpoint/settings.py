@@ -18,7 +18,7 @@ Entry = Mapping[str, Any]
 
 
 def exported(plan: Plan, settings: Settings) -> dict[str, Any]:
-    """For the whole state, and where a host has several groups, for each parameter too."""
+    """The settings as saved: once for the state, and per parameter if there are several groups."""
     data = as_data(settings)
     rate = data.pop("lr", plan.nominal_lr)
     unwritten = np.all(np.float32(rate) == np.float32(plan.nominal_lr))
@@ -36,7 +36,7 @@ def imported(
 ) -> list[Settings]:
     """Each host group gets the settings of its parameters. Groups keep their ratios to one rate.
 
-    Those that have `changed` in the spec are what the groups here were made with.
+    A setting that has `changed` in the spec goes back to the value that its group was made with.
     """
     plan, old = storage.plan, storage.read_settings()
     try:
@@ -57,14 +57,15 @@ def _read(storage: Storage, saved: Entry, old: Settings) -> Settings:
     plan, rate = storage.plan, saved["written_lr"]
     data = dict(saved.get("hyperparams", {key: x for key, x in old.items() if key != "lr"}))
     try:
-        data |= {} if rate is None else hyperparams.parse(plan, {"lr": rate}, storage.members)
+        if rate is not None:
+            data |= hyperparams.parse(plan, {"lr": rate}, storage.members)
     except SpecError:
         raise CheckpointError(f"the saved rate is {rate!r}") from None
     return hyperparams.parse_saved(plan, data, storage.members)
 
 
 def _for_all_groups(storage: Storage, saved: Entry) -> list[Settings]:
-    """What tells the groups apart stays, unless the file has written it."""
+    """Load one set of settings into all groups. They keep any difference that it does not write."""
     new, (first, *rest) = _read(storage, saved, {}), storage.read_settings()
     common = [key for key in first if all(each.get(key) == first[key] for each in rest)]
     stale = {*common} - {"lr", *new} if "hyperparams" in saved else set()
@@ -87,7 +88,7 @@ def _by_group(storage: Storage, saved: Entry, entries: Sequence[Entry]) -> list[
 
 
 def _one_of(plan: Plan, key: str, candidates: Sequence[Settings]) -> Settings:
-    """The first rate. Of any other setting, the spec's value if some parameter had it."""
+    """A group's value: the first rate, or for another key the spec's if any parameter had it."""
     unwritten = [each for each in candidates if key != "lr" and key not in each]
     chosen = (unwritten or candidates)[0]
     value, *values = (each.get(key, plan.nominals[key]) for each in (chosen, *candidates))

@@ -44,7 +44,7 @@ from optiframe.upgrade import state as earlier
 def export_state(
     driver: Driver, backend: str, with_params: bool = False, of_model: Sequence[ParamInfo] = ()
 ) -> dict[str, Any]:
-    """`of_model` is for a caller who knows the parameters' names and layouts better."""
+    """Export the state. A caller with better names and layouts passes them as `of_model`."""
     storage = driver.storage
     if with_params:
         life.require_training_weights(storage, "params=True")
@@ -93,12 +93,12 @@ def export_state(
 
 
 def as_in_file(spec: Spec, of_model: Sequence[ParamInfo], is_pinned: bool) -> list[ParamInfo]:
-    """A model's parameters, in the roles and layouts of a file with this flag."""
+    """A model's parameters, in the roles and layouts that a file with this `is_pinned` has."""
     return treatment.resolved(spec, roles.pinned(of_model) if is_pinned else of_model)
 
 
 def _in_file(plan: Plan, of_model: Sequence[ParamInfo]) -> dict[int, ParamInfo]:
-    """By their index in the plan, as a file describes them."""
+    """The parameters as a file describes them, by their index in the plan."""
     infos = plan.infos
     if of_model:
         known = as_in_file(plan.spec, of_model, plan.is_pinned)
@@ -107,7 +107,7 @@ def _in_file(plan: Plan, of_model: Sequence[ParamInfo]) -> dict[int, ParamInfo]:
 
 
 def _better_known(plan: Plan, index: int, known: ParamInfo) -> ParamInfo:
-    """Slots that rest on the layout which the optimizer used keep that layout."""
+    """Return `known`, but keep the layout that the optimizer used if the slots depend on it."""
     used, cohort = plan.infos[index], plan.cohort_of[index]
     if not (cohort and cohort.rule.canonical):
         return known
@@ -120,7 +120,7 @@ def _better_known(plan: Plan, index: int, known: ParamInfo) -> ParamInfo:
 
 
 def of_member(saved: Mapping[str, Any], member: int) -> dict[str, Any]:
-    """From an ensemble's state, that of one member as a single model."""
+    """One member's state as that of a single model, taken from an ensemble's state."""
 
     def one(values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value[member] for name, value in values.items()}
@@ -138,7 +138,7 @@ def of_member(saved: Mapping[str, Any], member: int) -> dict[str, Any]:
 def _spec_data(spec: Spec) -> dict[str, Any] | None:
     try:
         return spec.to_dict()
-    except SpecError:  # It holds a Python callable.
+    except SpecError:  # The spec holds a Python callable.
         return None
 
 
@@ -151,9 +151,9 @@ def import_state(
     of_model: Sequence[ParamInfo] = (),
     strict: bool = True,
 ) -> None:
-    """Each parameter's slots are read twice, to check and to write, and never all held at once.
+    """Load a state. Slots are read twice, to check and to write, and never all held at once.
 
-    `strict` is that of `untrained.Move`.
+    `strict` is passed on to `untrained.Move`.
     """
     storage, lead = driver.storage, driver.storage.lead
     life.require_training_weights(storage, "loading")
@@ -211,7 +211,7 @@ def import_state(
             found = read(index)
             storage.write_slots(index, found.slots)
             values[index] = found.value
-        if has_values:  # Each is let go once it is written.
+        if has_values:  # `pop` frees each value once it is written.
             values |= {at: x for at, x in enumerate(storage.read_params()) if at not in values}
             storage.write_params(map(values.pop, every))
             driver.write_untrained(moved)
@@ -242,7 +242,7 @@ def _as_state_dict() -> Iterator[None]:
 
 
 def _spec_changes(saved: Mapping[str, Any], spec: Spec) -> resuming.Changes:
-    """The saved spec is read if it can be, which spells out the keys that are newer than it."""
+    """Compare the specs. Parsing the saved one, where possible, fills in keys newer than it."""
     summary = saved.get("summary")
     if saved["spec"] is not None:
         with contextlib.suppress(SpecError):
@@ -253,7 +253,7 @@ def _spec_changes(saved: Mapping[str, Any], spec: Spec) -> resuming.Changes:
 
 
 def _host_option_changes(plan: Plan, saved: Sequence[Entry]) -> dict[str, str]:
-    """The flags of a host's groups are structure, which loading does not change."""
+    """A sentence for each host group flag that differs from the saved one. Loading keeps ours."""
     changes = {}
     for info, group, entry in zip(plan.infos, plan.host_group_of, saved, strict=True):
         for key, theirs in entry.get("options", {}).items():
