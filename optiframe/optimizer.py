@@ -135,7 +135,7 @@ class Optimizer:
 
     @property
     def average_view(self) -> Any:
-        """`average` without the copy, for a target network. It is good until the next step."""
+        """`average` without the copy, for a target network. It is valid until the next step."""
         return self._driver.shaped(averaging.views(self._driver.storage))
 
     @property
@@ -184,7 +184,7 @@ class Optimizer:
         life.advance(self._driver.storage, amounts)
 
     def resync(self) -> None:
-        """Restart the average, and all else that follows the weights, from the weights now."""
+        """Restart the average, and all other state that follows the weights, from their values."""
         life.resync(self._driver.storage)
 
     def reset(
@@ -208,8 +208,8 @@ class Optimizer:
     def state_dict(self, *, params: bool = False) -> dict[str, Any]:
         """A copy of all state as plain data and NumPy arrays, keyed by parameter name.
 
-        With `params`, it holds the model too: its parameters, frozen or not, its statistics and its
-        other buffers. Loading sets them.
+        With `params`, the copy holds the model too: its parameters, frozen or not, its statistics
+        and its other buffers. Loading sets them.
         """
         return state.export_state(self._driver, self.backend, params)
 
@@ -220,7 +220,7 @@ class Optimizer:
         names: Names | None = None,
         flatten: Flatten | None = None,
     ) -> None:
-        """Continue from any backend's `state_dict()`. All is checked before anything changes.
+        """Continue from any backend's `state_dict()`. Nothing changes unless all checks pass.
 
         Equal architectures are matched layer by layer. `names` maps the saved name of a
         parameter or layer to its name here, wherever that is not enough. `flatten` gives, for a
@@ -251,9 +251,10 @@ class Optimizer:
         `numpy.transpose`.
 
         For a map that is joined with three more inputs, `flatten` takes `[(shape, axes), 3]`. For a
-        layer whose outputs are folded into a map, it gives that map. It cannot reorder SOAP's
-        slots. Between convolutional networks, a layer that may need it is refused without it. No
-        shape shows an image that is flattened without a convolution, so state that yourself.
+        layer whose outputs are folded into a map, `flatten` gives that map. It cannot reorder
+        SOAP's slots. Between convolutional networks, a layer that may need `flatten` is refused
+        without it. No shape reveals an image that is flattened without a convolution, so state that
+        yourself.
         """
         state.import_state(self._driver, self.backend, saved, names, flatten)
 
@@ -274,11 +275,11 @@ class Optimizer:
         The hyperparameters come from the spec. `step` is the number of updates in the run so far,
         for a stock optimizer that keeps no count, or one for each parameter.
 
-        Of Keras, all but Muon and ScheduleFreeAdamW are taken, with `use_ema`, accumulation and
-        Addons' wrappers. Of optax, all but the schedule-free two, also inside `chain`, `masked`,
-        `partition`, `inject_hyperparams`, `apply_if_finite` and `MultiSteps`; pass the state, a
-        `TrainState` or an `nnx.Optimizer`. For `optax.lookahead` pass `(state, lookahead_params)`,
-        and train `.fast` from then on.
+        Keras optimizers other than Muon and ScheduleFreeAdamW can be adopted, with `use_ema`,
+        accumulation and Addons' wrappers. So can optax's, except the two schedule-free ones, also
+        inside `chain`, `masked`, `partition`, `inject_hyperparams`, `apply_if_finite` and
+        `MultiSteps`. Pass the state, a `TrainState` or an `nnx.Optimizer`. For `optax.lookahead`
+        pass `(state, lookahead_params)`, and train `.fast` from then on.
 
         Lookahead or an average that only the spec has starts from the current weights. State that
         only the stock optimizer has is an error, since it would be lost. For a schedule over epochs

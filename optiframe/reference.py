@@ -92,7 +92,7 @@ class ReferenceDriver(Driver):
     def curvature(
         self, function: Callable[..., Array], args: Sequence[Any]
     ) -> Callable[[Arrays], Arrays]:
-        """By fourth-order central differences of the gradients, which keep about ten digits."""
+        """Use fourth-order central differences of the gradients, which keep about ten digits."""
         here = self.storage.read_params()
 
         def slopes(vectors: Arrays, length: float) -> list[Array]:

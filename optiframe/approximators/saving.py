@@ -25,7 +25,7 @@ FORMAT = 1
 
 
 def export(runner: Runner, backend: str) -> dict[str, Any]:
-    """The weights, the buffers and the optimizer."""
+    """Export the weights, the buffers and the optimizer's state."""
     runner.require_training_weights("saving")
     optimizer, lead = runner.optimizer.state_dict(), runner.optimizer.driver.storage.lead
     params = {
@@ -49,7 +49,7 @@ def _described(runner: Runner, optimizer: Mapping[str, Any]) -> list[ParamInfo]:
 
 
 def of_member(saved: Mapping[str, Any], idx: int) -> dict[str, Any]:
-    """From a saved ensemble, one member as a saved single network."""
+    """One member of a saved ensemble, in the form of a saved single network."""
     return {
         **saved,
         "members": None,
@@ -77,12 +77,12 @@ def restore(
     names: Names | None,
     flatten: Flatten | None,
 ) -> None:
-    """Everything is checked before anything changes."""
+    """Load what `export` gave. Everything is checked before anything changes."""
     infos = _described(runner, earlier.portable(saved["optimizer"]))
     lead = runner.optimizer.driver.storage.lead
     theirs = models.approximator_params(saved["params"], infos, lead)
     given, backends = read_names(names), (saved["backend"], backend)
-    used = list(theirs), [info.name for info in infos]  # A runner has linen's in the order of use.
+    used = list(theirs), [info.name for info in infos]  # A runner lists linen's in order of use.
     fitting = Fitting(theirs, infos, backends, lead, given, flatten, used)
     values = [info.from_canonical(NUMPY, fitting.value(info.name), lead) for info in infos]
     pairs = fitting.whole_pairs()
@@ -104,7 +104,7 @@ def _is_trained(runner: Runner, layer: str) -> bool:
 
 
 def _names_of_trained(saved: Collection[str], pairs: Mapping[str, str], given: NameMap) -> NameMap:
-    """For the optimizer's state, which goes where the weights went."""
+    """The names that send each parameter's optimizer state where its weights went."""
     names = Confirmed({name: given.get(name, pairs[name]) for name in saved if name in pairs})
     cut = [name for name in saved if name not in pairs]
     for source, target in given.items():  # What was cut or joined is paired once more.
@@ -117,9 +117,9 @@ def _names_of_trained(saved: Collection[str], pairs: Mapping[str, str], given: N
 def _buffers(
     runner: Runner, saved: Mapping[str, np.ndarray], pairs: Mapping[str, str], in_order: bool
 ) -> list[np.ndarray]:
-    """A buffer goes where its layer's parameters went, and there by its name or else its shape.
+    """Pair each buffer with the layer that got its parameters, then by name or else by shape.
 
-    `in_order` lets the position decide among those that are still alike.
+    `in_order` lets the position decide among buffers that are still alike.
     """
     ours = list(runner.parts.buffers)
     if len(saved) != len(ours):
@@ -170,7 +170,7 @@ def import_streams(saved: list[dict[str, Any]]) -> Streams:
 
 
 def export_example(example: Example | None) -> list[dict[str, Any]] | None:
-    """Its shapes and dtypes are enough to build a network; a user's data stay out of the file."""
+    """Keep only the shapes and dtypes. They suffice to build a network, and reveal no user data."""
     if example is None:
         return None
     return [{"shape": list(x.shape), "dtype": x.dtype.name} for x in example]

@@ -50,7 +50,7 @@ def merged(new: np.ndarray, old: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 
 def write(runner: Runner, values: Sequence[np.ndarray], chosen: np.ndarray) -> None:
-    """Set the parameters and, if `values` goes on, the buffers."""
+    """Set the parameters, and the buffers too if `values` includes them."""
     runner.require_training_weights("setting weights")
     for variable, value in zip((*runner.params, *runner.buffers), values, strict=False):
         runner.write(

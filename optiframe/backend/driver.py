@@ -25,7 +25,7 @@ class Frozen(NamedTuple):
     info: ParamInfo
     value: Array
     position: int
-    """Among all of the model's parameters, in the order of their declaration."""
+    """The index among all of the model's parameters, in the order of their declaration."""
 
 
 class Untrained(NamedTuple):
@@ -35,32 +35,32 @@ class Untrained(NamedTuple):
     frozen_statistics: Mapping[str, Array] = {}
     buffers: Mapping[str, Array] = {}
     random: Mapping[str, Array] = {}
-    """The state of its random generators, in an order that a model made alike has too."""
+    """The states of the model's random generators. Models that are built alike share this order."""
     unreadable: Sequence[str] = ()
-    """The names of what is state, but no array."""
+    """The names of the model's state that is not an array."""
 
 
 class Surroundings(NamedTuple):
     """The arrays of an optax state that are not optiframe's, by name."""
 
     needed: Mapping[str, Array] = {}
-    """Those that the next step depends on."""
+    """The arrays that the next step depends on."""
     optional: Mapping[str, Array] = {}
-    """Those of a host, such as the count in a `TrainState`."""
+    """The arrays that belong to a host, such as the count in a `TrainState`."""
 
 
 class Driver(abc.ABC):
     """One framework's optimizer with its parameters. Lists follow the order of `plan.infos`.
 
-    To be copied and pickled, a subclass takes the arguments of `Backend.driver`.
+    A subclass must take the arguments of `Backend.driver`, so that it can be copied and pickled.
     """
 
     storage: Storage
     native: Any = None
     params: Any
-    """As the user holds them: a model, or a tree of arrays."""
+    """The parameters as the user holds them: a model, or a tree of arrays."""
     surroundings = Surroundings()
-    """A load puts here the arrays that are to change."""
+    """The other arrays of an optax state. A load assigns those that are to change."""
 
     @property
     def plan(self) -> Plan:
@@ -90,11 +90,11 @@ class Driver(abc.ABC):
     def curvature(
         self, function: Callable[..., Array], args: Sequence[Any]
     ) -> Callable[[Arrays], Arrays]:
-        """Products with the Hessian of `function(params, *args)`, while the weights stay."""
+        """A function that multiplies by the Hessian of `function`, valid until the weights move."""
         raise NotImplementedError("this backend has no second derivatives")
 
     def from_numpy(self, array: np.ndarray) -> Any:
-        """As the framework's layers take an input."""
+        """Convert an array to the type that the framework's layers take as an input."""
         return array
 
     def movable(self) -> Sequence[int]:
@@ -105,7 +105,7 @@ class Driver(abc.ABC):
         """Keep reading the tensors that the spec's dict holds, where stock optimizers do."""
 
     def training(self) -> contextlib.AbstractContextManager[None]:
-        """The training weights, for a while, if a host has left those to evaluate with in place."""
+        """A context with the training weights in place, if a host has left the averaged ones in."""
         return contextlib.nullcontext()
 
     def statistics(self) -> dict[str, Array]:
@@ -113,21 +113,21 @@ class Driver(abc.ABC):
         return {}
 
     def write_statistics(self, values: Mapping[str, np.ndarray]) -> None:  # noqa: B027
-        """Some of `statistics`."""
+        """Set some of the arrays that `statistics` names."""
 
     def untrained(self) -> Untrained:
         return Untrained()
 
     def write_untrained(self, values: Mapping[str, np.ndarray]) -> None:
-        """Some of `statistics` and of `untrained`."""
+        """Set some of the arrays that `statistics` and `untrained` name."""
         self.write_statistics(values)
 
     def order_of_use(self) -> Sequence[str]:
-        """The parameters as flax or Haiku first used them; empty once JAX has sorted their tree."""
+        """The names in the order of first use in flax or Haiku; empty once JAX has sorted them."""
         return ()
 
     def full_products(self) -> contextlib.AbstractContextManager[None]:
-        """Matrix products and convolutions at their dtype's precision, for a while."""
+        """A context in which matrix products and convolutions use their dtype's full precision."""
         return contextlib.nullcontext()
 
     def shaped(self, arrays: Sequence[Array]) -> Any:
@@ -145,7 +145,7 @@ class Driver(abc.ABC):
         return trees.align(tree, [info.name for info in self.plan.infos], what)
 
     def gradients(self, tree: Any) -> list[Array | None] | None:
-        """What a user passes to `step`, checked and in order."""
+        """Check the gradients that a user passes to `step`, and list them in the plan's order."""
         if tree is None:
             raise TypeError("step needs the gradients; only torch keeps them on the parameters")
         grads = self.flatten(tree, "gradients")

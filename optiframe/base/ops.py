@@ -62,13 +62,13 @@ class Ops:
     """The dtype of counters. Code may rely on 32 bits only."""
 
     narrow = False
-    """`wide` and `integer` have only 32 bits."""
+    """Whether `wide` and `integer` have only 32 bits."""
     branches = True
-    """`cond` is worth its cost just to spare a pass over some arrays."""
+    """Whether `cond` is worth its cost just to spare a pass over some arrays."""
     fuses = False
-    """A compiler will fuse the operations, and reuse the slots' memory if it can."""
+    """Whether a compiler will fuse the operations, and reuse the slots' memory if it can."""
     joins_vectors = False
-    """One sum over several short vectors is quicker to compile and to run than a sum over each."""
+    """Whether one sum over several short vectors compiles and runs faster than a sum over each."""
 
     # Element-wise. A rule that keeps to these, `norm` and `rms` can be compiled to one pass.
     sqrt = _unary("sqrt", math.sqrt)
@@ -134,7 +134,7 @@ class Ops:
         return self.sum(x * x)
 
     def inner(self, a: Array, b: Array) -> Array:
-        """Of two vectors."""
+        """The inner product of two vectors."""
         return self.sum(a * b)
 
     def sum(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
@@ -165,7 +165,7 @@ class Ops:
     def add_product_to_slot(
         self, beta: Array, slot: Array, alpha: Array, a: Array, b: Array
     ) -> Array:
-        """The same as a slot's new value. It may take the memory of the old one."""
+        """`add_product` for a slot's new value. The result may reuse the old slot's memory."""
         return self.add_product(beta, slot, alpha, a, b)
 
     def gram(self, x: Array) -> Array:
@@ -218,26 +218,26 @@ class Ops:
 
     # Types and ensembles. Rules do not need these.
     def binade(self, x: Array) -> Array:
-        """For float32: the power of two at or below |x|. It has no slope."""
+        """The power of two at or below |x|, for float32. No gradient flows through it."""
         real, whole = self.lib.float32, self.lib.int32  # NumPy 1 widens scalars, hence `astype`.
         bits = self.bitcast(self.astype(self.detached(x), real), whole) & 0x7F800000
         return self.bitcast(self.astype(bits, whole), real)
 
     def round_bfloat16(self, x: Array) -> Array:
-        """From float32 to float32: the nearest bfloat16, ties to even."""
+        """Round float32 to the nearest bfloat16, ties to even. The result is still float32."""
         return self._round(x, 2.0**-7, 2.0**-119)  # Finer steps may be flushed to 0.
 
     def round_float16(self, x: Array) -> Array:
-        """The same for float16. What is beyond its range may stay finite until it is stored."""
+        """Round float32 to the nearest float16. An overflow may stay finite until it is stored."""
         return self._round(x, 2.0**-10, 2.0**-14)
 
     def _round(self, x: Array, epsilon: float, least_binade: float) -> Array:
-        """By arithmetic, since XLA may leave out a conversion there and back."""
+        """Round by arithmetic, since XLA may leave out a conversion there and back."""
         step = self.minimum(self.maximum(self.binade(x), least_binade), 2.0**127) * epsilon
         return self._apply("round", x / step) * step
 
     def as_stored(self, x: Array, like: Array, half: str | None) -> Array:
-        """`cast` for a parameter. `half` names its dtype, which a symbol lacks, if of 16 bits."""
+        """`cast` to a parameter's dtype. `half` names a 16-bit dtype, since a symbol has none."""
         return self.cast(x, like)
 
     def bitcast(self, x: Array, dtype: Any) -> Array:
@@ -247,11 +247,11 @@ class Ops:
         """Tell `complement` what to answer for this very array."""
 
     def detached(self, x: Array) -> Array:
-        """`x` as a constant to autodiff. torch's storages give out nothing else."""
+        """`x` as a constant to autodiff. torch's storages give out only such arrays."""
         return x
 
     def readable(self, x: Array) -> Array:
-        """`x` in NumPy, unless it is being traced."""
+        """`x` in NumPy, or None if it is being traced."""
         return to_numpy(x)
 
     def select(self, flags: Array, a: Array, b: Array) -> Array:
@@ -265,7 +265,7 @@ class Ops:
         return self.where(flags, a, b)
 
     def unstack(self, x: Array) -> Sequence[Array]:
-        """Along the last axis."""
+        """Split `x` along its last axis."""
         return [x[..., index] for index in range(x.shape[-1])]
 
     def row(self, matrix: Array, index: Array) -> Array:
@@ -273,15 +273,15 @@ class Ops:
         return matrix[index[0]]
 
     def signature(self, arguments: Any) -> Any:
-        """All that tracing sees of a tree of arrays."""
+        """A key that holds all that tracing sees of a tree of arrays."""
         return None
 
     def traced_once(self, function: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
-        """`function`, for many calls in one trace with arguments of the same `signature`."""
+        """Wrap `function` so that calls in one trace with the same `signature` are traced once."""
         return function
 
     def elements(self, x: Array, shape: tuple[int, ...], positions: np.ndarray) -> Array:
-        """Those at these flat positions in the last axes of `x`, which have this `shape`."""
+        """The elements at these flat positions in the last axes of `x`, which have this `shape`."""
         lead = tuple(x.shape[: len(x.shape) - len(shape)])
         flat = self.reshape(x, (*lead, math.prod(shape)))
         return self.take(flat, self.constant(positions, self.integer, x), len(lead))
@@ -293,7 +293,7 @@ class Ops:
         return self.lib.concatenate(list(arrays), axis)
 
     def loop(self, goes_on: Callable[[Any], Array], body: Callable[[Any], Any], start: Any) -> Any:
-        """Apply `body` for as long as `goes_on`. Only JAX may trace that."""
+        """Apply `body` for as long as `goes_on` holds. Only JAX can trace this loop."""
         while goes_on(start):
             start = body(start)
         return start
@@ -301,7 +301,7 @@ class Ops:
     def over_slices(
         self, function: Callable[..., tuple[Array, ...]], arrays: Sequence[Array], at_once: bool
     ) -> Sequence[Array]:
-        """`function(xp, *slices)` along the first axis. It bears vectorising if `at_once`."""
+        """Map `function(xp, *slices)` over the first axis. `at_once` allows vectorising it."""
         results = [function(self, *(x[i] for x in arrays)) for i in range(arrays[0].shape[0])]
         return [self.stack(each) for each in zip(*results, strict=True)]
 
@@ -332,11 +332,11 @@ class Ops:
         return self.constant(x, like.dtype, like) if plain else self.cast(x, like)
 
     def dense(self, x: Any) -> Array:
-        """A gradient, which may be sparse or a list, as what `convert` takes."""
+        """Turn a gradient, which may be sparse or a list, into an array that `convert` takes."""
         return x if hasattr(x, "dtype") else np.asarray(x)
 
     def spread(self, values: np.ndarray, like: Array) -> Array:
-        """`convert` for an array that will be combined with `like`, and so is sharded as it is."""
+        """`convert`, with the result sharded as `like` is, since the two will be combined."""
         return self.convert(values, like)
 
     def real(self, x: Array) -> Array:
