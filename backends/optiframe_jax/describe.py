@@ -31,12 +31,12 @@ def named_leaves(tree: Any) -> dict[str, Any]:
 
 
 def only(tree: Any, names: Container[str]) -> Any:
-    """With None for its other leaves."""
+    """`tree` with None in place of each leaf that is not in `names`."""
     return jax.tree.map_with_path(lambda path, x: x if name_of(path) in names else None, tree)
 
 
 def boxes(tree: Any) -> dict[str, Any]:
-    """By the name of each leaf that flax has put in a box of its own, that box's structure."""
+    """The structure of the flax box around each boxed leaf, by the leaf's name."""
 
     def is_box(node: Any) -> bool:
         return hasattr(node, "unbox") or hasattr(node, "get_metadata")  # Linen's, or NNX's.
@@ -50,13 +50,13 @@ def boxes(tree: Any) -> dict[str, Any]:
 
 
 def describe(tree: Any, members: int | None = None) -> list[ParamInfo]:
-    """Equinox's modules tell by their types. In any other tree, names and shapes must."""
+    """Describe each leaf by the type of its Equinox module, or else by its name and shape."""
     leaves = named_leaves(tree).items()
     shapes = tuple((name, member_shape(name, jax.numpy.shape(x), members)) for name, x in leaves)
     return list(_described(shapes, tuple(equinox.owners(tree, name_of).items())))
 
 
-@functools.lru_cache(maxsize=32)  # An eager `update` asks in every step.
+@functools.lru_cache(maxsize=32)  # An eager `update` calls this in every step.
 def _described(
     shapes: tuple[tuple[str, Shape], ...], owners: tuple[tuple[str, equinox.Owner], ...]
 ) -> list[ParamInfo]:

@@ -31,13 +31,13 @@ _STATISTICS = "batch_stats"
 
 
 def _nnx(params: Any) -> Any:
-    """flax's `nnx` if `params` is a model of its, or else None."""
+    """The module `flax.nnx` if `params` is an NNX model, or else None."""
     nnx = sys.modules.get("flax.nnx")
     return nnx if isinstance(params, getattr(nnx, "Module", ())) else None
 
 
 def _is_state_view(params: Any) -> bool:
-    """Whether it is a network adapter's mapping of its variables, which changes as they do."""
+    """Whether `params` is a network adapter's live view of its variables."""
     return hasattr(params, "assign_leaves")
 
 
@@ -47,17 +47,18 @@ def trainable(params: Any) -> Any:
 
 
 def _order_of_use(params: Any, names: Sequence[str]) -> list[str]:
-    """`init` fills its dicts as it runs. JAX sorts them whenever they pass through it."""
+    """The order in which flax's `init` filled its dicts, or [] if JAX has since sorted them."""
     if not isinstance(params, Mapping) or _is_state_view(params):
         return []
-    if not any(re.search(r"_\d+/", name) for name in names):  # Only numbers are checked by it.
+    # Only numbered layers need it.
+    if not any(re.search(r"_\d+/", name) for name in names):
         return []
     found = list(trees.flatten(params))
     return found if found != list(names) and set(found) == set(names) else []
 
 
 def listing(params: Any, members: int | None) -> Listing:
-    """It reads only shapes and dtypes, so the result of `jax.eval_shape` will do."""
+    """Only shapes and dtypes are read, so `params` may be the result of `jax.eval_shape`."""
     arrays = trainable(params)
     return Listing(describe(arrays, members), [*map(jnp.result_type, jax.tree.leaves(arrays))])
 
@@ -168,7 +169,7 @@ class JaxDriver(Driver):
         )
 
     def _names_beside(self) -> dict[str, dict[str, str]]:
-        """For each leaf of each collection, a name that puts it in its layer and is its alone."""
+        """A unique name for each leaf of each collection. The name starts with the leaf's layer."""
         found: dict[str, dict[str, str]] = {}
         taken = set(self._names)
         for collection in sorted(
@@ -186,7 +187,7 @@ class JaxDriver(Driver):
         return ops.full_products()
 
     def written(self, table: Array) -> Written:
-        """From `storage.table`, inside a compiled function."""
+        """Read the written settings from `storage.table`, inside a compiled function."""
         return read_table(ops.JaxOps(), self.plan, table)
 
     def _step_by_table(self, params: Any, grads: Any, state: State, table: Any, active: Any) -> Any:
@@ -195,7 +196,7 @@ class JaxDriver(Driver):
     def pure_step(
         self, params: Any, grads: Any, state: State, written: Written, active: Array
     ) -> Any:
-        """New parameters, new state and what `report_skip` takes; for a larger compiled step."""
+        """A step to trace. It returns the parameters, the state and what `report_skip` takes."""
 
         def one(params: Any, grads: Any, state: State, written: Written, active: Array) -> Any:
             enabled = True if active is None else active

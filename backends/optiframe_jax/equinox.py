@@ -35,7 +35,7 @@ def has_modules(tree: Any) -> bool:
 
 
 def trained(tree: Any) -> Any:
-    """Of a tree with modules, only the floating-point arrays. Any other tree stays as it is."""
+    """A tree with modules keeps only its floating-point arrays. Any other tree stays whole."""
     if not has_modules(tree):
         return tree
     return jax.tree.map(lambda x: x if _is_inexact(x) else None, tree)
@@ -46,13 +46,13 @@ def _is_inexact(leaf: Any) -> bool:
 
 
 def with_trained(tree: Any, arrays: Sequence[Any]) -> Any:
-    """`tree` with these in place of the leaves of `trained(tree)`."""
+    """`tree` with `arrays` in place of the leaves of `trained(tree)`."""
     new = jax.tree.structure(inner := trained(tree)).unflatten(arrays)
     return new if inner is tree else sys.modules["equinox"].combine(new, tree)
 
 
 def owners(tree: Any, name_of: Callable[[Sequence[Any]], str]) -> dict[str, Owner]:
-    """By the names of the leaves that are inside a module."""
+    """The owner of each leaf that is inside a module, by the leaf's name."""
     found: dict[str, Owner] = {}
 
     def visit(node: Any, path: tuple[Any, ...]) -> None:

@@ -20,7 +20,7 @@ def _root(x: Array) -> Array:
 
 @_root.defjvp
 def _root_slope(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """0 at 0, where the infinite slope would make a meta-gradient NaN for any zero gradient."""
+    """The slope at 0 is taken as 0. An infinite one turns a zero gradient's meta-gradient NaN."""
     (x,), (change,) = primals, tangents
     return _root(x), change * jnp.where(x == 0, 0, 0.5 / _root(jnp.where(x == 0, 1, x)))
 
@@ -30,7 +30,7 @@ _traced_once = jax.jit(_root, inline=True)
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _with_slope_one(rounding: Callable[[Array], Array], x: Array) -> Array:
-    """As a conversion has, so that meta-gradients pass."""
+    """Round `x` with a slope of 1, as a cast does, so that meta-gradients pass through."""
     return rounding(x)
 
 
@@ -43,7 +43,7 @@ def _product(a: Array, b: Array) -> Array:
 
 
 class JaxOps(Ops):
-    """Scalars are float64 in x64 mode and float32 otherwise, so make one for each trace."""
+    """Scalars are float64 in x64 mode and float32 otherwise, so each trace needs a new `JaxOps`."""
 
     lib = jnp
     fuses = True
@@ -62,7 +62,7 @@ class JaxOps(Ops):
         return self._complements[id(x)][1] if id(x) in self._complements else 1 - x
 
     def with_complement(self, x: Array, complement: Array) -> None:
-        self._complements[id(x)] = x, complement  # Holding `x` keeps its id its own.
+        self._complements[id(x)] = x, complement  # Holding `x` stops its id from being reused.
 
     def detached(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
@@ -91,7 +91,7 @@ class JaxOps(Ops):
         return tuple(map(jax.typeof, jax.tree.leaves(arguments)))
 
     def traced_once(self, function: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
-        """Only inside a compiled function, since an eager step would compile it each time."""
+        """Jit `function` only inside compiled code, since an eager step would compile it anew."""
         is_compiling = isinstance(jnp.zeros(1), jax.core.Tracer)
         return jax.jit(function) if is_compiling else function
 
@@ -115,7 +115,7 @@ class JaxOps(Ops):
         return jnp.sum(jnp.square(jax.lax.optimization_barrier(x)))
 
     def has_exact_products(self, x: Array) -> bool:
-        return True  # `executor.step` asks for them.
+        return True  # `executor.step` runs under `full_products`.
 
     def gram(self, x: Array) -> Array:
         return _product(x, x.T)
@@ -124,7 +124,7 @@ class JaxOps(Ops):
         return beta * x + alpha * _product(a, b)
 
     def elements(self, x: Array, shape: tuple[int, ...], positions: np.ndarray) -> Array:
-        """By an index for each axis, since flattening a sharded array would gather it."""
+        """Index each axis separately, since flattening a sharded array would gather it."""
         if not shape:
             return jnp.repeat(x[..., None], len(positions), -1)
         at, sharding = x.at[(..., *np.unravel_index(positions, shape))], jax.typeof(x).sharding

@@ -46,11 +46,10 @@ class _Storage(ArrayStorage):
 
 
 class Transformation(optax.GradientTransformationExtraArgs):
-    """An optax transformation, with pure functions for what optax has no place for.
+    """An optax transformation, with pure methods for what optax has no place for.
 
-    Each takes the whole optimizer state, also that of a chain or a partition which this one is in.
-
-    `advance` reaches every optiframe transformation in it.
+    Each method takes the whole optimizer state, which may be that of an enclosing chain or
+    partition. `advance` reaches every optiframe transformation in that state.
 
     A compiled step holds a dormant call to the host, by which it raises or warns. JAX hands on such
     an error as one of its own, with our message.
@@ -58,7 +57,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
     `state.slots[name][slot]` reads one array, and cannot be assigned to. Inside, each slot is a
     tree shaped like the parameters, so `optax.tree.map_params` and flax's `get_partition_spec`
     treat it as optax's own. The remainders of 16-bit weights are sharded like their parameters, but
-    `map_params` passes them by. `init` also takes shapes alone.
+    `map_params` skips them. `init` also takes shapes alone.
 
     Updates have the gradients' dtype. In 16 bits, a step that is larger than its weight is itself
     rounded. With float32 gradients, every step lands on the float32 run's weight, rounded.
@@ -66,9 +65,9 @@ class Transformation(optax.GradientTransformationExtraArgs):
 
     spec: Spec
     own: set[find_state.Names]
-    """The parameters that it has been given, by which it knows its state among others."""
+    """The parameters that this transformation was given, which identify its state among others."""
     told: set[tuple[find_state.Names, bool]]
-    """The parameters that it has given its warnings for, and whether they were pinned."""
+    """The parameters whose selectors have been checked, and whether their roles were pinned."""
     run_watch: progress.RunWatch
 
     def average(self, state: Any, params: Any) -> Any:
@@ -94,11 +93,11 @@ class Transformation(optax.GradientTransformationExtraArgs):
     def metrics(self, state: Any) -> dict[str, Array]:
         """Updates done and skipped, and the last update's rate and gradient norm."""
         counters = list(map(packing.run_counters, find_state.find(state, self.own)))
-        for each in counters:  # An exported or cached step cannot say that it does not train.
+        for each in counters:  # An exported or cached step cannot warn of a stalled run.
             if all(map(layout.is_readable, each.values())):
                 self.run_watch.look(jax.device_get(each), raises=False)
         first, *rest = (progress.metrics(JaxOps(), each) for each in counters)
-        for other in rest:  # It serves several parts of a partition.
+        for other in rest:  # The transformation serves several parts of a partition.
             first["step"] = jnp.maximum(first["step"], other["step"])
             first["skipped"] = first["skipped"] + other["skipped"]
             first["grad_norm"] = jnp.hypot(first["grad_norm"], other["grad_norm"])
@@ -115,7 +114,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
     ) -> Any:
         """The state after adding to the counts that schedules may use as their unit.
 
-        Time passes for all, so it reaches every optiframe transformation in `state`.
+        The counts belong to the whole run, so every optiframe transformation in `state` gets them.
         """
         amounts = {"timesteps": timesteps, "episodes": episodes, "tokens": tokens, "epochs": epochs}
 
@@ -162,9 +161,9 @@ class Transformation(optax.GradientTransformationExtraArgs):
         return hyperparams.by_name({key: jnp.asarray(x, xp.wide) for key, x in values.items()})
 
     def with_hyperparams(self, state: Any, changes: Mapping[str, Any] = {}, /, **more: Any) -> Any:
-        """The state with these settings written, or for None, given back to the spec.
+        """The state with these settings written. None returns a setting to the spec's value.
 
-        They may be traced; others are checked.
+        Values may be traced. Those that are not traced are checked at once.
         """
         plan, given = Plan(self.spec, []), {**changes, **more}
         gone = [key for key, value in given.items() if value is None]
@@ -194,7 +193,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
         return restoring.migrate(saved, fresh)
 
     def _storage(self, state: OptiframeState, params: Any) -> _Storage:
-        """Further parameters are fine: `optax.partition` gives them to other transformations."""
+        """`params` may hold more than `state` does, as it will under `optax.partition`."""
         leaves, held = named_leaves(params), set(state.slots)
         if missing := sorted(held - leaves.keys()):
             raise ValueError(f"the parameters lack {missing}; pass the tree that `init` was given")
@@ -234,7 +233,7 @@ def create(spec: Spec) -> Transformation:
     ) -> tuple[Any, OptiframeState]:
         layout.require_whole(state)
         grads, model = named_leaves(updates), params
-        if equinox.has_modules(params):  # It may hold functions, and layers that are left out.
+        if equinox.has_modules(params):  # A model may hold functions and untrained layers.
             params = only(params, {*grads, *find_state.names_in(state)})
         plan = planned(updates if params is None else params, params, state)
         names = [info.name for info in plan.infos]
@@ -285,7 +284,7 @@ def _solved(
     run_watch: progress.RunWatch,
     alarms: Sequence[Alarm],
 ) -> tuple[Any, OptiframeState]:
-    """`model` is `params`, or the Equinox model of which they are a part."""
+    """One update by a solver. `model` is `params`, or the Equinox model that holds them."""
 
     def as_model(arrays: Iterable[Array]) -> Any:
         tree = structure.unflatten(arrays)
@@ -307,7 +306,7 @@ def _solved(
 
 
 def _in_dtype_of(grad: Array, change: Array) -> Array:
-    """optax's wrappers expect that. A Python number or a missing gradient asks for no dtype."""
+    """Cast `change` to the gradient's dtype, if it has one, as optax's wrappers expect."""
     if not hasattr(grad, "dtype") or getattr(grad, "weak_type", False):
         return change
     is_real = jnp.issubdtype(grad.dtype, jnp.floating)
@@ -315,13 +314,13 @@ def _in_dtype_of(grad: Array, change: Array) -> Array:
 
 
 def _landing_on(new: Array, old: Array, change: Array) -> Array:
-    """The update with which `apply_updates` gives the very weight that the remainder belongs to."""
+    """The update that makes `apply_updates` give exactly `new`, to which the remainder belongs."""
     difference = new.astype(change.dtype) - old.astype(change.dtype)
     return jnp.where(jnp.isfinite(old), difference, change)
 
 
 def _check_optional_slots(plan: Plan, state: OptiframeState, params: Any) -> None:
-    """That the remainders and the samples of the weights can be kept."""
+    """Warn or raise if the remainders or the samples of the weights cannot be kept."""
     remainders, samples = packing.with_remainders(state), state.slots.samples
     nearest = "precision: {weights: nearest}"
     if params is None:
@@ -348,8 +347,8 @@ def _check_optional_slots(plan: Plan, state: OptiframeState, params: Any) -> Non
 def _step_without_params(
     plan: Plan, grads: list[Array], old: State, written: Written
 ) -> tuple[Stepped, Alarm]:
-    """With an alarm for a decay that has been written since the spec was. Where a program has to
-    leave that out, the updates are NaN."""
+    """Step without the weights. The alarm is due if a weight decay that needs them has been
+    written. In a program that has to leave the alarm out, the updates are then NaN."""
     unsampled = [{name: x for name, x in slots.items() if name != SAMPLE} for slots in old.slots]
     _require_no_params(plan, old._replace(slots=unsampled))
     keys = [key for key in written.values if key.endswith("weight_decay")]

@@ -39,7 +39,7 @@ def attach(optimizer: Any, model: Any, state: Any) -> Attached:
     driver.beside, storage = dict(model) if is_among_variables else {}, driver.storage
     was_pinned = driver.plan.is_pinned
     _take_over(storage, old)
-    storage.watch.units = optimizer.run_watch.units  # It knows of an `advance` by 0.
+    storage.watch.units = optimizer.run_watch.units  # Only this watch sees an `advance` by 0.
     driver.surroundings, prefix = _surroundings(state)
     before = driver.surroundings
 
@@ -60,7 +60,8 @@ def attach(optimizer: Any, model: Any, state: Any) -> Attached:
             values["step"] = _calls(storage)
         if prefix and driver.params is not params:  # A `TrainState` holds the weights too.
             leaves = {name: untrained.plain(x) for name, x in named_leaves(loaded).items()}
-            values |= leaves if is_among_variables else {}
+            if is_among_variables:
+                values |= leaves
             values |= {f"params/{name}": x for name, x in leaves.items()}
         if driver.surroundings is not before:
             values |= {prefix + name: x for name, x in driver.surroundings.needed.items()}
@@ -81,7 +82,7 @@ def attach(optimizer: Any, model: Any, state: Any) -> Attached:
 
 
 def _surroundings(state: Any) -> tuple[Surroundings, str]:
-    """With the start of the names under which a host keeps optax's state, if it is a host's."""
+    """The arrays around our state, and the prefix of optax's state if `state` is a host's."""
     leaves = jax.tree.leaves_with_path(state, lambda x: isinstance(x, OptiframeState))
     named = {name_of(path): x for path, x in leaves}
     (ours,) = (name for name, x in named.items() if isinstance(x, OptiframeState))
@@ -121,7 +122,7 @@ def _update_variables(nnx: Any, state: Any, new: Any) -> None:
 
 
 def _are_variables_around(model: Any, state: OptiframeState) -> bool:
-    """Whether it is all of flax's collections, while the state is for `params` alone."""
+    """Whether `model` holds all of flax's collections, while the state is for `params` alone."""
     names = find_state.names_in(state)
     has_params = isinstance(model, Mapping) and isinstance(model.get("params"), Mapping)
     return has_params and bool(names) and not any(name.startswith("params/") for name in names)

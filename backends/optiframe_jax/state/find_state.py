@@ -16,7 +16,7 @@ def is_ours(node: Any) -> bool:
 
 
 def unwrapped(node: OptiframeState) -> OptiframeState:
-    """nnx.Optimizer wraps each array in a Variable."""
+    """The state without the `Variable` in which `nnx.Optimizer` wraps each array."""
 
     def is_array(x: Any) -> bool:  # Equinox's norm layers have a shape too.
         return hasattr(x, "shape") and hasattr(x, "dtype")
@@ -37,7 +37,7 @@ def names_in(node: OptiframeState) -> Names:
 
 
 def _chosen(state: Any, own: Collection[Names] | None) -> list[OptiframeState]:
-    """Of several, a transformation's own are those for parameters that it has been given."""
+    """Our states within `state`. If there are several, only those for the parameters in `own`."""
     found = list(filter(is_ours, jax.tree.leaves(state, is_leaf=is_ours)))
     chosen = found
     if own is not None and len(found) > 1:

@@ -27,8 +27,8 @@ REAL = "reals"
 PACKED = {WHOLE: ("step_high", "skipped", IN_A_ROW, STAMP), REAL: ("last_lr", "grad_norm")}
 """These counters share vectors, since each array adds to the time of a compiled call."""
 PINNED = "pinned_roles__need_tx_migrate"
-"""Only a pinned state has this counter, so that orbax names the remedy. A partial restore would
-pass over a key, so the header's vector is one element longer too."""
+"""Only a pinned state has this counter, so that orbax's error names the remedy. A partial restore
+would ignore a missing key, so the header's vector is one element longer too."""
 
 NEEDS_MIGRATE = (
     "this optax state was saved in an earlier format or with pinned roles, and has not been "
@@ -53,7 +53,7 @@ def spec_mark(table: Array) -> bytes:
 
 
 def tally_key(name: str) -> str:
-    """It differs from every counter's key, since `optax.tree.get` searches at every depth."""
+    """A key that no counter has, since `optax.tree.get` searches at every depth."""
     return f"tally_{name}"
 
 
@@ -73,7 +73,7 @@ class _ReadOnly(dict[str, Array]):
 
 
 class Origin:
-    """What `init` knew, which a restore into the state needs. flax gives a restore nothing else.
+    """The spec and descriptions from `init`, kept because flax gives a restore only the state.
 
     All origins are equal, so that states of one structure can be stacked and compared.
     """
@@ -100,16 +100,16 @@ class Origin:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Header:
-    """The whole-numbered counters, with all that the state knows beside its arrays.
+    """The integer counters, and all of the state's static data.
 
-    optax compares the rest of the state's structure with that of a state for no parameters.
+    Static data is kept here because optax compares the rest with a state for no parameters.
     """
 
     counts: Array
     names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     """The parameters' names, sorted."""
     pins: tuple[ParamInfo, ...] | Pin = dataclasses.field(metadata={"static": True})
-    """The pinned descriptions. A pickle that did not show the shapes has a function instead."""
+    """The pinned descriptions, or a function that pins them if a pickle lacked the shapes."""
     origin: Origin = dataclasses.field(metadata={"static": True})
 
     def described(self, infos: Sequence[ParamInfo]) -> list[ParamInfo]:
@@ -123,25 +123,25 @@ class Header:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class ParamStates:
-    """What the parameters keep. `states[name][slot]` reads one array.
+    """The slots and tallies of all parameters. `states[name][slot]` reads one array.
 
-    It is no `Mapping`, since orbax would then try to make one from its items.
+    This class is not a `Mapping`, since orbax would then try to build one from its items.
     """
 
     trees: dict[str, Any]
     """For each slot that is shaped like its parameter, a tree shaped like the parameters."""
     by_param: dict[str, Slots]
-    """By a parameter's name, its slots of other shapes and its remainder, if it has any."""
+    """Each parameter's remainder and its slots of other shapes, by name, if it has any."""
     samples: dict[str, Array]
-    """By a parameter's name, its `SAMPLE`, if it keeps one."""
+    """Each parameter's `SAMPLE`, by name, if it keeps one."""
     tallies: Columns
-    """By `tally_key`, vectors over the `Header`'s names."""
+    """A vector under each `tally_key`, with one element for each of the `Header`'s names."""
 
     def by_name(self) -> dict[str, Slots]:
         """The slots of each parameter that has any."""
         slots = {name: dict(held) for name, held in self.by_param.items()}
         for found in slots.values():
-            if REMAINDER in found:  # It may be in one of flax's boxes.
+            if REMAINDER in found:  # The remainder may be in one of flax's boxes.
                 (found[REMAINDER],) = jax.tree.leaves(found[REMAINDER]) or [found[REMAINDER]]
         for name, sample in self.samples.items():
             slots.setdefault(name, {})[SAMPLE] = sample
@@ -189,10 +189,10 @@ class ParamStates:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class OptiframeState:
-    """The state of one transformation. flax allows no hook for restoring a named tuple."""
+    """One transformation's state. It is not a named tuple, for which flax has no restore hook."""
 
     counters: Counters
-    """`step`, the `PACKED` ones, and those that only some specs have."""
+    """`step`, the `PACKED` vectors, and the counters that only some specs have."""
     slots: ParamStates
     lr: Array
     """The table of the rate and the other written settings. Earlier formats had one number under

@@ -52,7 +52,7 @@ def init(plan: Plan, params: Any) -> OptiframeState:
         info.name: {name: x for name, x in slots.items() if name not in names}
         for info, slots, names in zip(plan.infos, state.slots, shaped, strict=True)
     }
-    for name, box in boxes(params).items():  # flax reads from the box how to shard it.
+    for name, box in boxes(params).items():  # The box tells flax how to shard the remainder.
         if REMAINDER in others[name]:
             others[name][REMAINDER] = box.unflatten([others[name][REMAINDER]])
     order = sorted(range(len(leaves)), key=lambda index: plan.infos[index].name)
@@ -87,7 +87,7 @@ def packed_counters(counters: Counters) -> Counters:
 
 
 def with_header(packed: Counters, header: Header) -> Counters:
-    """Put packed counters into a copy of `header`. Mark them if that has pins."""
+    """Put packed counters into a copy of `header`, and mark them if the header has pins."""
     packed = {name: x for name, x in packed.items() if name != PINNED}
     whole = packed[WHOLE][..., : len(PACKED[WHOLE])]
     if header.pins:
@@ -144,11 +144,12 @@ def _columns(plan: Plan, state: OptiframeState, places: Mapping[int, int]) -> Co
 
 
 def pack(plan: Plan, new: State, old: OptiframeState) -> OptiframeState:
-    """`old` with new values. Its structure stays, since `scan` and `cond` insist on that."""
+    """`old` with the values of `new`. The structure stays, as `scan` and `cond` require."""
     names = (info.name for info in plan.infos)
     slots = old.slots.with_slots(dict(zip(names, new.slots, strict=True)))
     places, slots.tallies = _places(plan, old), dict(slots.tallies)
-    for name, column in new.tallies.items() if places else ():
+    columns = new.tallies if places else {}
+    for name, column in columns.items():
         key, column = tally_key(name), _taken(column, list(places))
         if list(places.values()) != list(range(len(old.header.names))):
             column = jnp.asarray(slots.tallies[key]).at[..., list(places.values())].set(column)

@@ -23,7 +23,7 @@ from optiframe_jax.state import find_state, layout, packing
 from optiframe_jax.state.layout import PINNED, WHOLE, Arrays, OptiframeState, ParamStates, tally_key
 
 Place = Callable[[Array, Array], Array]
-"""Makes a saved array into what takes the place of a fresh one."""
+"""Given a saved array and a fresh one, it returns the array that replaces the fresh one."""
 
 
 def migrate(saved: Any, fresh: Any) -> Any:
@@ -34,7 +34,7 @@ def migrate(saved: Any, fresh: Any) -> Any:
         if isinstance(node, OptiframeState):
             return _restored(node, _under(arrays, f"{name_of(path)}/" if path else ""), like)
         name = name_of(path)
-        found = arrays.get(name, arrays.get(f"{name}/value"))  # NNX saves the second.
+        found = arrays.get(name, arrays.get(f"{name}/value"))  # NNX appends `/value`.
         if found is None or np.shape(found) != np.shape(node):
             raise _lacks(name, node)
         return like(found, node)
@@ -63,14 +63,15 @@ def _read(arrays: Mapping[str, Array], names: Collection[str]) -> Arrays:
     for key, array in _under(plain, start).items():
         name, _, slot = key.rpartition("/")
         slots.setdefault(name, {})[slot] = array
-    for key, array in _under(arrays, "slots/trees/").items() if has_trees else ():
+    if not has_trees:
+        return Arrays(_under(plain, "counters/"), slots, {}, plain["lr"])
+    for key, array in _under(arrays, "slots/trees/").items():
         slot, _, name = key.partition("/")
         name = name if name in names else name.removesuffix("value").rstrip("/") or name_of(())
         slots.setdefault(name, {})[slot] = array
-    for name, array in _under(arrays, "slots/samples/").items() if has_trees else ():
+    for name, array in _under(arrays, "slots/samples/").items():
         slots.setdefault(name if name in names else name.removesuffix("/value"), {})[SAMPLE] = array
-    tallies = _under(plain, "slots/tallies/") if has_trees else {}
-    return Arrays(_under(plain, "counters/"), slots, tallies, plain["lr"])
+    return Arrays(_under(plain, "counters/"), slots, _under(plain, "slots/tallies/"), plain["lr"])
 
 
 def _restored(fresh: OptiframeState, arrays: Mapping[str, Array], place: Place) -> OptiframeState:
@@ -154,7 +155,7 @@ def _checked_table(saved: Array, fresh: Any) -> Array:
 def with_room(
     fresh: OptiframeState, slots: Mapping[str, Slots], tallies: Columns, pins: Any
 ) -> OptiframeState:
-    """`fresh` under other pins, with places for the slots and tallies that go with those.
+    """`fresh` with other pins, and with room for the slots and tallies that those pins need.
 
     The remainders and samples stay, since a run can go on with or without them.
     """
@@ -204,7 +205,8 @@ with contextlib.suppress(ImportError):
 
     def _from_state_dict(target: OptiframeState, saved: dict[str, Any]) -> OptiframeState:
         if not all(hasattr(x, "shape") for x in jax.tree.leaves((target.lr, saved.get("lr")))):
-            fields = serialization.from_state_dict(_fields(target), saved)  # Such as shardings.
+            # The leaves may be shardings.
+            fields = serialization.from_state_dict(_fields(target), saved)
             header = {WHOLE: dataclasses.replace(target.header, **fields["counters"][WHOLE])}
             slots = ParamStates(**fields["slots"])
             return OptiframeState(fields["counters"] | header, slots, fields["lr"])

@@ -42,7 +42,7 @@ def written(plan: Plan, state: OptiframeState) -> Written:
 def under_spec(plan: Plan, state: OptiframeState) -> tuple[OptiframeState, Written]:
     """One model's state with this spec's own table, and the settings that its step takes.
 
-    The written values that have given way to the spec are gone from that table.
+    Written values that the spec overrides are left out of that table.
     """
     xp, old = JaxOps(), jnp.asarray(state.lr)
     if old.shape[-1] < len(plan.settings):
@@ -60,10 +60,10 @@ def _fresh(plan: Plan, like: Array) -> np.ndarray:
 
 
 class SpecWatch:
-    """Says once that a state comes from another spec.
+    """Warns once that a restored state comes from another spec.
 
-    A program may also make the transformation anew for each step, as `inject_hyperparams` does.
-    Such a one gets no call of `init`, whereas a restore needs a fresh state, unless it unpickles.
+    `inject_hyperparams` makes a new transformation for each step, which must not warn. So a state
+    counts as restored only if `init` was called, as a restore needs, or if it was unpickled.
     """
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class SpecWatch:
         self._told: set[bytes] = set()
 
     def alarm(self, plan: Plan, old: Array, new: Array) -> Alarm:
-        """For a table from another spec, and for settings outside their ranges.
+        """An alarm for a table from another spec, and for settings outside their ranges.
 
         `old` is the table that the step was given, and `new` is the one from `under_spec`. One
         alarm serves both, since each adds to the time of a compiled step.
@@ -103,7 +103,7 @@ class SpecWatch:
 
 
 class _Ranges(NamedTuple):
-    """For settings that are traced, or were written while traced, which Python could not check.
+    """The allowed ranges, for checking settings that are traced or were written while traced.
 
     A write is not checked at once, since its result may be the side of a `where` that is dropped.
     """
@@ -145,8 +145,8 @@ def replaced(plan: Plan, state: OptiframeState, settings: Settings) -> Optiframe
 
 
 def updated(plan: Plan, state: OptiframeState, changes: Settings) -> OptiframeState:
-    """With these written too. Each is a number, a `Traced`, a vector for a stack of states, or None
-    for the spec's."""
+    """The state with `changes` written too. Each value is a number, a `Traced`, a vector for a
+    stack of states, or None for the spec's value."""
     values = {key: x.array if isinstance(x, Traced) else x for key, x in changes.items()}
     if state.lr.shape[-1] < len(plan.settings):
         raise ValueError("the state was made for a spec with fewer settings, and has no room")
@@ -160,9 +160,9 @@ def updated(plan: Plan, state: OptiframeState, changes: Settings) -> OptiframeSt
 
 
 def _place(table: Array, key: str) -> Array:
-    """A flag for each column. The others stay, since they tell which spec the state comes from."""
+    """A mask of the column for `key`. The other columns stay, since they identify the spec."""
     columns, tags = np.arange(table.shape[-1]), table[..., TAG, :]
-    if key == "lr":  # Its column is the first under any spec.
+    if key == "lr":  # The rate has the first column under any spec.
         return columns == 0
     # The key's own column is best, then an empty one, and then one that is not written.
     merit = (4 * (abs(tags) == tag(key)) + 2 * (tags == 0) + (tags < 0)) * (columns > 0)

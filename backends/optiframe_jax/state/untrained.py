@@ -25,14 +25,14 @@ def is_numeric(leaf: Any) -> bool:
 
 
 def plain(leaf: Any) -> Any:
-    """As an array that NumPy can read."""
+    """`leaf` as an array that NumPy can read."""
     if _is_key(leaf):
         return jax.random.key_data(leaf)
     return leaf if is_array(leaf) else np.asarray(leaf)
 
 
 def written(tree: Any, values: Mapping[str, Any]) -> Any:
-    """`tree` with those leaves replaced whose names are in `values`, as `plain` gives them."""
+    """`tree` with the leaves named in `values` replaced. The values are in the form of `plain`."""
 
     def one(path: Any, old: Any) -> Any:
         if (name := name_of(path)) not in values:
@@ -46,7 +46,7 @@ def written(tree: Any, values: Mapping[str, Any]) -> Any:
 
 
 def sorted_out(leaves: Mapping[str, Any], random: Mapping[str, Any]) -> Untrained:
-    """`random` has the leaves that are known to be random state. Any key is that too."""
+    """Sort leaves by kind. Random state is all of `random`, and every PRNG key in `leaves`."""
     random = {**random, **{name: x for name, x in leaves.items() if _is_key(x)}}
     rest = {name: x for name, x in leaves.items() if name not in random}
     return Untrained(

@@ -1,8 +1,8 @@
 """How compiled code raises or warns: a call to the host, in a branch that is taken when it is due.
 
 JAX's own callbacks need a CPU device, and those with an effect make each call of a compiled step
-ten times as slow to start. So this is a pure primitive. It gives a zero, which the caller has to
-tie to a result, or JAX drops the call.
+ten times as slow to start. So the call is a pure primitive. It gives a zero, which the caller has
+to tie to a result, or JAX drops the call.
 
 JAX neither exports a program that can call the host nor keeps it in its persistent cache. There the
 call is left out, unless an alarm's `Rank` says otherwise.
@@ -36,20 +36,21 @@ class Rank(enum.IntEnum):
 class Alarm(NamedTuple):
     due: Array
     report: Callable[[Any], None]
-    """It raises or warns. It gets `values` in NumPy, with a leading axis for each `vmap`."""
+    """The callback that raises or warns. It gets `values` in NumPy, with a leading axis for each
+    `vmap`."""
     values: Any = None
     rank: Callable[[], Rank] = lambda: Rank.USUAL
-    """It is asked when the program is compiled, which is after all of that has been traced."""
+    """The rank is read at compile time, after the whole program has been traced."""
 
 
 _sound = Primitive("optiframe_alarm")
-"""Its operands are whether any alarm is due, and then each alarm's flag and values."""
+"""The primitive's operands are whether any alarm is due, and then each alarm's flag and values."""
 _one_at_a_time = threading.RLock()
 """Each device of a mesh makes the call, on a thread of its own."""
 
 
 def armed(*alarms: Alarm | None) -> Array:
-    """Report those that are due: now, or when the traced code runs. Pass the result to `tied`."""
+    """Report the due alarms, at once or when the traced code runs. Pass the result to `tied`."""
     traced = []
     for alarm in filter(None, alarms):
         if isinstance(alarm.due, jax.core.Tracer):
@@ -72,7 +73,7 @@ def armed(*alarms: Alarm | None) -> Array:
 
 
 def tied(x: Array, zero: Array) -> Array:
-    """The same numbers, which now need the result of `armed`."""
+    """`x` with the same values, but dependent on `zero`, the result of `armed`."""
     return x if known_zero(zero) else x - zero.astype(jnp.result_type(x))
 
 

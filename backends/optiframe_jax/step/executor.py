@@ -52,12 +52,12 @@ def step(
     active: Array = True,
     constraints: Constraints | None = None,
 ) -> Stepped:
-    """For one model."""
+    """Run the core's step on one model. For an ensemble, the caller applies `vmap`."""
     for info, grad in zip(plan.infos, grads, strict=True):
         if grad is not None:
             check_shape(info, jnp.shape(grad), None, "gradient")
     xp, arrays = JaxOps(), jax.tree.map(jnp.asarray, (list(params), list(grads), state, written))
-    xp.narrow = arrays[2].counters["step"].dtype.itemsize < 8  # Keras's has 32 bits in any mode.
+    xp.narrow = arrays[2].counters["step"].dtype.itemsize < 8  # Keras's count is always 32-bit.
     run: Callable[..., Stepped]
     run = functools.partial(pure_step, xp, plan, active=active, constraints=constraints)
     # On explicit axes, JAX refuses matrix products, and under `vmap` the branch that starts copies.

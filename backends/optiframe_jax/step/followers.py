@@ -1,4 +1,4 @@
-"""Refusing an optax chain that changes our updates, where our slots rest on them as they are.
+"""Refuses an optax chain that changes our updates, if our slots assume that they are unchanged.
 
 optax tells a transformation nothing of its chain, and the weights of a later step cannot tell a
 scaled update from a clamped weight. So the chain is read from the call stack, and what follows us
@@ -20,13 +20,14 @@ from optiframe.plan.plan import REMAINDER, Plan
 from optiframe_jax.describe import named_leaves
 
 _GUARDS = {x().update.__code__ for x in (optax.zero_nans, optax.keep_params_nonnegative)}
-"""One changes only what is not finite. The other is a clamp, under which the slots go on."""
+"""Allowed followers: `zero_nans` changes only NaNs, and the slots stay valid under a clamp."""
 
 
 def require_last(plan: Plan, remainders: set[str], checked: deque[Any]) -> None:
-    """`remainders` names the parameters that keep one. `checked` remembers what has passed."""
-    slots = _following_the_updates(plan, remainders)
-    for follower, position, arguments in _followers() if slots else ():
+    """`remainders` names the parameters that keep one. `checked` caches followers that passed."""
+    if not (slots := _following_the_updates(plan, remainders)):
+        return
+    for follower, position, arguments in _followers():
         if (key := (follower, *slots)) in checked or _is_guard(follower):
             continue
         if changed := _changed_by(follower, list(slots), *arguments):
@@ -35,7 +36,7 @@ def require_last(plan: Plan, remainders: set[str], checked: deque[Any]) -> None:
 
 
 def _following_the_updates(plan: Plan, remainders: set[str]) -> dict[str, list[str]]:
-    """By parameter, the slots that take its next value to be the sum of it and its update."""
+    """For each parameter, the slots that assume that its update is added to it unchanged."""
     found = {}
     for cohort, indices in plan.cohorts.items():
         for index in indices:
@@ -82,7 +83,7 @@ def _followers() -> Iterator[tuple[Callable[..., Any], Any, tuple[Any, ...]]]:
 
 
 def _is_guard(update: Any) -> bool:
-    """optax wraps a plain transformation, as `tx`, or under a mask as `inner`."""
+    """Whether `update` is in `_GUARDS`. optax may wrap it as `tx`, or under a mask as `inner`."""
     if not inspect.isfunction(update):
         return False
     held = inspect.getclosurevars(update).nonlocals
@@ -94,7 +95,7 @@ def _is_guard(update: Any) -> bool:
 def _changed_by(
     update: Callable[..., Any], ours: list[str], updates: Any, state: Any, params: Any, extra: Any
 ) -> list[str]:
-    """Those of our parameters whose updates it does not hand on."""
+    """The names in `ours` whose updates the follower `update` does not pass on unchanged."""
     given = named_leaves(updates)
     if not given.keys() >= set(ours):  # A wrapper in between has renamed them.
         return ours if _changed_by(update, list(given), updates, state, params, extra) else []
@@ -106,7 +107,7 @@ def _changed_by(
 
     try:
         jaxpr = jax.make_jaxpr(follow)(list(given.values())).jaxpr
-    except jax.errors.JAXTypeError:  # It reads the numbers in Python, as a logger may.
+    except jax.errors.JAXTypeError:  # The follower reads values in Python, as a logger may.
         pairs = zip(ours, follow(list(given.values())), strict=True)
         return [name for name, result in pairs if result is not given[name]]
     source = dict(zip(map(id, jaxpr.invars), given, strict=True))

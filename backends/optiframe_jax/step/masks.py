@@ -1,4 +1,4 @@
-"""A spec read against optax's masks: that of its weight decay, and those around it."""
+"""Resolves a spec against optax's masks: its weight decay's, and those of enclosing wrappers."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from optiframe_jax.describe import name_of, named_leaves
 
 
 def resolved(spec: Spec, tree: Any) -> Spec:
-    """With the names that the mask spares in its place. For None, it spares nothing."""
+    """The spec with its decay mask replaced by the names it spares. A tree of None has none."""
     decay: Any = spec.weight_decay
     if decay and isinstance(decay.exclude, TreeMask):
         spec = changed(spec, weight_decay=replace(decay, exclude=_spared(decay.exclude, tree)))
@@ -25,7 +25,7 @@ def resolved(spec: Spec, tree: Any) -> Spec:
 
 
 def _for_part_of_model(spec: Spec, tree: Any) -> Spec:
-    """A pattern may be meant for leaves that `optax.partition` or a filter has taken out."""
+    """Make entries optional if they may be meant for leaves that a partition or filter removed."""
 
     def is_gap(node: Any) -> bool:
         return node is None or isinstance(node, optax.MaskedNode)

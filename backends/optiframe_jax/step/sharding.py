@@ -17,7 +17,7 @@ def explicit_mesh(arrays: Sequence[Array]) -> Any:
 
 
 def automatic(function: Callable[..., Any], mesh: Any, like: Any) -> Callable[..., Any]:
-    """`function` with the compiler choosing inside. Its results are sharded as `like` is.
+    """`function` with shardings left to the compiler. Its results are sharded as `like` is.
 
     On explicit axes, JAX refuses to choose how a matrix product is sharded.
     """
@@ -35,13 +35,14 @@ def automatic(function: Callable[..., Any], mesh: Any, like: Any) -> Callable[..
 
 
 def _varying_axes(x: Array) -> frozenset[Any]:
-    """The axes of a `shard_map` along which its type lets it differ."""
+    """The axes of a `shard_map` along which the type of `x` lets it differ."""
     kind: Any = jax.typeof(x)
-    return frozenset(kind.mat.varying if hasattr(kind, "mat") else kind.vma)  # JAX renamed it.
+    # JAX renamed `vma` to `mat.varying`.
+    return frozenset(kind.mat.varying if hasattr(kind, "mat") else kind.vma)
 
 
 def may_differ_between_devices(x: Array) -> bool:
-    """Under `pmap`, and a `shard_map` that checks no types, anything may."""
+    """Under `pmap`, or a `shard_map` that checks no types, any array may differ."""
     mesh = jax.sharding.get_abstract_mesh()
     axes = [axis for axis in mesh.manual_axes if mesh.shape[axis] > 1]
     if not axes:

@@ -21,7 +21,7 @@ from optiframe_jax.step.watching import skip_alarm, tied_to_one
 def hessian_products(
     function: Callable[[list[Array]], Array], params: list[Array]
 ) -> Callable[[Arrays], Arrays]:
-    """Of the function's sum. A missing vector stands for 0."""
+    """A function that multiplies vectors by the Hessian of `function`'s sum. None stands for 0."""
     _, linear = jax.linearize(jax.grad(lambda arrays: jnp.sum(function(arrays))), params)
 
     def product(vectors: Arrays) -> Arrays:
@@ -34,7 +34,7 @@ def hessian_products(
 
 
 class ValueProblem(StoredProblem):
-    """`grads`, and `value` if it is given, are those of the first evaluation. All may be traced."""
+    """A solver's problem. `grads` and any `value` are its first evaluation. All may be traced."""
 
     caller = "optax's update"
     storage: ArrayStorage
@@ -63,7 +63,7 @@ class ValueProblem(StoredProblem):
         return jnp.sum(function(params, **keywords))
 
     def go(self, x: Vector | None) -> None:
-        """The loss is a function of the weights, so those of the model stay as they are."""
+        """Move the point of evaluation. `value_fn` takes the weights, so the model's own stay."""
         params, self._is_at_start = self.storage.read_params(), x is None and not self._has_stepped
         parts = {} if x is None else self.space.parts(x)
         self._at = [parts.get(index, old) for index, old in enumerate(params)]

@@ -16,7 +16,7 @@ from optiframe_jax.step.alarms import Alarm, Rank, armed, tied
 
 
 def watched(plan: Plan, watch: RunWatch, new: Stepped, *more: Alarm | None) -> Stepped:
-    """The same numbers, for one model. Using them raises or warns if the run does not train."""
+    """One model's step, tied to the alarms. Using it raises or warns if the run does not train."""
     counters = new.state.counters
     zero = armed(*more, skip_alarm(plan, new.skipped), run_alarm(watch, counters))
     state = new.state._replace(counters=counters | {"step": tied(counters["step"], zero)})
@@ -25,7 +25,7 @@ def watched(plan: Plan, watch: RunWatch, new: Stepped, *more: Alarm | None) -> S
 
 
 def tied_to_one(arrays: list[Array], zero: Array) -> list[Array]:
-    """With the smallest `tied`. A program may drop the counters, but it needs the weights."""
+    """Tie the smallest array to `zero`. A program may drop the counters, but not the weights."""
     sizes = {i: math.prod(x.shape) for i, x in enumerate(arrays) if _has_real_numbers(x)}
     chosen = min(sizes, key=sizes.__getitem__, default=None)
     return [tied(x, zero) if index == chosen else x for index, x in enumerate(arrays)]
@@ -36,7 +36,7 @@ def _has_real_numbers(x: Array) -> bool:
 
 
 def run_alarm(watch: RunWatch, counters: Counters) -> Alarm:
-    """Endless skips, and a unit that never moves."""
+    """An alarm for endless skips, and for a schedule's unit that never advances."""
     units = [name for unit in watch.units.waiting for name in (unit, f"{unit}_high")]
     values = {name: counters[name] for name in ("step", IN_A_ROW, *units) if name in counters}
     due = watch.is_due(values)
@@ -64,7 +64,7 @@ def skip_alarm(plan: Plan, skipped: Array) -> Alarm | None:
 
 
 def report_skip(plan: Plan, skipped: Array) -> None:
-    """After a compiled step. Inside one, `watched` costs less."""
+    """Report a skip after a compiled step has returned. Inside one, `watched` costs less."""
     if not known(zero := armed(skip_alarm(plan, skipped))):
         # With no result to tie the alarm to, an effect that never runs has to keep it.
         jax.lax.cond(zero > 0, lambda: jax.debug.callback(lambda: None), lambda: None)
