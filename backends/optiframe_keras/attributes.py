@@ -33,7 +33,7 @@ _OF_RULE = {
     ),
     **dict.fromkeys(("exclude_embeddings", "exclude_layers"), ()),
 }
-"""Each with the options that it may stand for. A rule that has none of them lacks the attribute."""
+"""The rule options that each attribute may stand for. A rule with none lacks the attribute."""
 
 _OF_CHAIN: dict[str, tuple[str, Callable[[Spec], Any], Any]] = {
     "weight_decay": ("weight_decay", lambda spec: spec.weight_decay, None),
@@ -42,7 +42,7 @@ _OF_CHAIN: dict[str, tuple[str, Callable[[Spec], Any], Any]] = {
     "clipvalue": ("clip_value", lambda spec: spec.clip_value, None),
     "ema_momentum": ("moving_average.decay", lambda spec: spec.moving_average, 0.99),
 }
-"""Each with its setting, whether a spec has it on, and what Keras shows while it is off."""
+"""For each attribute: its setting, whether a spec has it on, and the value shown while off."""
 
 _STRUCTURE: dict[str, tuple[str, Callable[[Spec], Any]]] = {
     "use_ema": ("moving_average", lambda spec: spec.moving_average is not None),
@@ -60,10 +60,12 @@ NAMES = (*_OF_RULE, *_OF_CHAIN, *_STRUCTURE)
 
 
 def off(name: str) -> Any:
-    """What Keras's base class finds, which would otherwise clip, decay and average by itself."""
+    """The value for "off", which keeps Keras's base class from clipping, decaying or averaging."""
     if name in _OF_RULE:
         raise AttributeError(name)
-    return _OF_CHAIN[name][2] if name in _OF_CHAIN else False if name == "use_ema" else None
+    if name in _OF_CHAIN:
+        return _OF_CHAIN[name][2]
+    return False if name == "use_ema" else None
 
 
 def _key(storage: KerasStorage, name: str) -> str | None:
@@ -107,7 +109,7 @@ def write(storage: KerasStorage, name: str, value: Any) -> None:
 
 
 def refuse_idle_write(optimizer: Any, storage: KerasStorage, name: str) -> None:
-    """Before an attribute is set. One with the spec's name for a setting would do nothing."""
+    """Refuse to set an attribute under the spec's name for a setting, which would do nothing."""
     if name in by_name(storage.plan.settings) and not hasattr(optimizer, name):
         raise SpecError(
             f"{name}: Keras has no such attribute, so setting it would have no effect. "

@@ -43,7 +43,7 @@ def _layers(layer: Any) -> Iterator[Any]:
 
 
 def layer_type(layer: Any) -> str:
-    """Its class's name, and after a colon its equation, if it has one. Configs hold these."""
+    """The class's name, then a colon and the equation if the layer has one. Configs save this."""
     equation = getattr(layer, "equation", None)
     return type(layer).__name__ + (f":{equation}" if isinstance(equation, str) else "")
 
@@ -70,7 +70,7 @@ def describe(
     shapes = [x.shape for x in variables]
     kinds = [given.partition(":") for given in types or [""] * len(names)]
     seen: collections.Counter[str] = collections.Counter()
-    paths, unique = [], []  # Layers that share a name are told apart by how often it has come.
+    paths, unique = [], []  # Layers that share a name are numbered as they appear.
     for position, name in enumerate(names):
         paths.append(f"{seen[name]}/{name}" if seen[name] else name)
         unique.append(f"{name}/{position}" if seen[name] else name)
@@ -94,12 +94,12 @@ def describe(
 
 def _name(variable: Any, position: int) -> str:
     name = raw_name(variable)
-    is_unnamed = name.lower().rstrip("_0123456789") == "variable"  # What both call such a one.
+    is_unnamed = name.lower().rstrip("_0123456789") == "variable"  # Keras's and TF's default.
     return str(position) if is_unnamed else name
 
 
 def statistics(model: Any) -> dict[str, Any]:
-    """The running statistics of its norm layers."""
+    """The running statistics of the model's norm layers."""
     found: dict[str, Any] = {}
     for variable in getattr(model, "non_trainable_variables", ()):
         layer, _, leaf = (name := raw_name(variable)).rpartition("/")

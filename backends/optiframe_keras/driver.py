@@ -66,7 +66,7 @@ class KerasDriver(Driver):
         positions: Sequence[int] | None = None,
         native: Any = None,
     ) -> None:
-        """For a copy, `positions` picks from a model's weights. `native` is built already."""
+        """In a copy, `positions` picks from a model's weights. A given `native` is built."""
         legacy = keras.__version__.startswith("2")
         legacy |= isinstance(params, loaded_classes("tf_keras.layers.Layer"))
         self._framework = "tensorflow" if legacy else keras.backend.backend()
@@ -126,7 +126,7 @@ class KerasDriver(Driver):
             untrained.finalize(self.params)
 
     def _untrained(self) -> Untrained:
-        """With variables in the place of arrays."""
+        """Like `untrained`, but holding the variables instead of their values."""
         if not _is_model(self.params):
             return Untrained()
         return untrained.variables(self.params, self.storage.params, self._statistics())
@@ -148,7 +148,7 @@ class KerasDriver(Driver):
     def step(self, grads: Sequence[Any] | None, active: np.ndarray | None) -> None:
         if active is not None:
             self.native.stepper.apply(grads, active)
-        elif grads:  # Here a missing gradient is meant, and no cause for Keras's warning.
+        elif grads:  # A missing gradient is intended here, so avoid Keras's warning.
             pairs = zip(grads, self.storage.params, strict=True)
             if present := [pair for pair in pairs if pair[0] is not None]:
                 self.native.apply_gradients(present)
@@ -207,7 +207,7 @@ class KerasDriver(Driver):
 def _taped_products(
     tf: Any, function: Callable[[], Array], variables: Sequence[Any]
 ) -> Callable[[Arrays], Arrays]:
-    """With the Hessian of the function's sum. A missing vector or product stands for 0."""
+    """A function that multiplies vectors by the Hessian of `function`'s sum. None stands for 0."""
     with tf.GradientTape(persistent=True) as outer:
         with tf.GradientTape() as inner:
             value = function()
@@ -227,7 +227,7 @@ def _taped_products(
 
 
 def _weights(model: Any) -> list[Any]:
-    """All of them, in an order that freezing a layer does not change, and that a copy has too."""
+    """All of the model's weights, in an order that survives freezing a layer and copying."""
     return list(getattr(model, "weights", None) or model.variables)
 
 

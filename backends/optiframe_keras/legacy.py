@@ -53,9 +53,9 @@ else:
 
 _TABLE = "written_settings"
 _WAITING = "waiting_"
-"""With a position, names the values from a file of Keras's that are saved again before `build`."""
+"""The checkpoint prefix for values that were loaded by position and saved again before `build`."""
 _UNTIED = ("tally_", SAMPLE)
-"""The starts of the names of the slots that are not shaped like their variables."""
+"""The name prefixes of the slots that are not shaped like their variables."""
 _PIECEMEAL = (Maximize, ClipNorm, ClipValue, WeightDecay, Lookahead, MovingAverage)
 """The stages that can run on one variable at a time."""
 
@@ -92,9 +92,9 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`fit` finalizes only an optimizer of Keras 2's newer class, so to `fit` this is one.
+        """Pose as Keras 2's newer optimizer class to `fit`, which finalizes only that class.
 
-        Deriving from that class would also make a SavedModel record it as one, and not open.
+        Deriving from that class would also make a SavedModel record it, and then fail to load.
         """
         asker = sys._getframe(1)
         while asker.f_code.co_name == "__getattribute__" and asker.f_back:
@@ -119,7 +119,7 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
         self._ends: tuple[int, ...] = ()
         self._tracked_names: set[str] = set()
         self._dropped_names: set[str] = set()
-        # Apart from the step counter, since wrappers replace it and loss scaling adds to it.
+        # `iterations` is not the step counter: wrappers replace it, and loss scaling adds to it.
         self.iterations = iterations = self._add("iter", (), "int", 0, None)
         self.storage = KerasStorage(Spec(spec), TfOps, "float64", self._add, self._rebind, _members)
         self.storage.iterations = iterations
@@ -138,7 +138,7 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
         return super().__deepcopy__(memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A pickle holds data, so that it outlives our inner classes."""
+        """A pickle holds plain data, so that it still loads when our inner classes change."""
         storage = self.storage
         life.require_training_weights(storage, "copying or pickling")
         options = {"spec": self.spec, "name": self._name, "_layer_types": self._layer_types}
@@ -196,12 +196,12 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
             self._bind(self.storage.params, infos)
 
     def _add_tally(self, param: Any, name: str, first: float) -> Any:
-        """A slot, since checkpoints tie slots to their variables, in whatever order those come."""
+        """Make the tally a slot, since checkpoints tie slots to their variables in any order."""
         value = packed(TfOps(), tf.constant(first, tf.float64, self.storage.lead), param)
         return self.add_slot(param, f"tally_{name}", value)
 
     def _trackable_children(self, save_type: Any = "checkpoint", **options: Any) -> Any:
-        """A SavedModel revives each slot in its variable's shape, so there a tally is no slot."""
+        """Export tallies as plain variables: a SavedModel gives slots their weight's shape."""
         self._exporting = save_type == "savedmodel"
         plain = self._untied_slots() if self._exporting else {}
         children = super()._trackable_children(save_type, **options).items()
@@ -236,13 +236,13 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
         positional = [name for name in children if name.startswith(_WAITING)]
         exported = (name for name in children if name.startswith(_UNTIED) and name not in ours)
         taken = {"skipped", IN_A_ROW, PINNED, *positional, *exported}
-        if not storage.params:  # These would wait in TensorFlow, which does not save them again.
+        if not storage.params:  # TensorFlow would defer these values, and not save them again.
             taken |= children.keys() - (ours.keys() - storage.stand_ins.keys())
         values = {n: x.value() for n, x in children.items() if n in taken and x.has_value()}
         waiting = [values.pop(f"{_WAITING}{i}") for i in range(len(positional))]
         version, values = upgrade.named_values(children, values, self)
         is_flagged = PINNED in children or any(x.dtype == PINNED_DTYPE for x in waiting)
-        if IN_A_ROW in values:  # It is negative in a state that was saved inside `averaged()`.
+        if IN_A_ROW in values:  # The count is negative if it was saved inside `averaged()`.
             values[IN_A_ROW] = np.maximum(values[IN_A_ROW], 0)
 
         def write() -> None:
@@ -254,12 +254,12 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
             storage.waiting, storage.named_values = waiting, dict(values)
             storage.waiting_format = version
             storage.restore = children["skipped"].checkpoint
-            storage.rate._update_uid = storage.restore.restore_uid  # It is queued already.
+            storage.rate._update_uid = storage.restore.restore_uid  # Marks the rate as queued.
             for name in children.keys() & {*values, *positional, _TABLE, FORMAT}:
                 children[name].consume(self)
             self._take_named_values()
             if storage.params:
-                self.build(storage.params)  # It takes the values that are waiting.
+                self.build(storage.params)  # `build` loads the waiting values.
 
         with storage.lock:
             life.wait_for_training_weights(storage, "loading")
@@ -271,7 +271,7 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
         storage, variables = self.storage, self._untied_slots()
         variables |= {name: self._lookup_dependency(name) for name in self._tracked_names}
         taken = storage.named_values.keys() & variables.keys()
-        for name in taken - {_TABLE}:  # The table has started with the settings that go on.
+        for name in taken - {_TABLE}:  # The table was created with the resumed settings.
             assign(variables[name], storage.named_values[name])
         left = {name: x for name, x in storage.named_values.items() if name not in taken}
         if storage.params and left:

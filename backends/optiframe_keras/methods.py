@@ -37,14 +37,15 @@ def _attribute(name: str) -> property:
 class SpecMethods:
     storage: KerasStorage
     stepper: Any
-    """Once the optimizer is built, what runs its step."""
+    """The object that runs the step. `build` creates it."""
     shows_settings = False
-    """False while Keras's base class sets itself up, and acts on what these attributes say."""
+    """False while Keras's base class sets itself up, since it would act on the settings it saw."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for name in attributes.NAMES if SpecMethods in cls.__bases__ else ():
-            setattr(cls, name, _attribute(name))
+        if SpecMethods in cls.__bases__:
+            for name in attributes.NAMES:
+                setattr(cls, name, _attribute(name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in attributes.NAMES and self.shows_settings:
@@ -108,7 +109,7 @@ class SpecMethods:
         return contextlib.nullcontext()
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        """`fit` ends with this. Under `overwrite_on_finalize`, they take their averages."""
+        """`fit` calls this last. With `overwrite_on_finalize`, variables take their averages."""
         storage, average = self.storage, self.spec.moving_average
         progress.look_after_fit(storage)
         if average and average.overwrite_on_finalize and storage.params:
@@ -131,7 +132,7 @@ def written_config(storage: KerasStorage) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def stepping(optimizer: SpecMethods) -> Iterator[None]:
-    """Around a step. An eager one waits for another thread's `averaged()`, and Ctrl-C for it."""
+    """Guard a step. An eager step waits for another thread's `averaged()`, and defers Ctrl-C."""
     storage, stepper = optimizer.storage, optimizer.stepper
     life.require_solver(storage)
     if not storage.members and stepper.constraints != in_chain(storage.plan, storage.constraints()):
@@ -146,7 +147,7 @@ def stepping(optimizer: SpecMethods) -> Iterator[None]:
 
 
 def step(storage: KerasStorage, stepper: Any, grads: Sequence[Array], **options: Any) -> None:
-    """Inside `stepping`. `grads` are in the order of the variables."""
+    """Run one step. Call it inside `stepping`, with `grads` in the order of the variables."""
     storage.poll_rate()
     stepper.apply(grads, **options)
     storage.is_compiled_in |= stepper.is_tracing()
@@ -178,7 +179,7 @@ def stand_ins_for_averages(storage: KerasStorage, copy: Callable[[Any], Any]) ->
 
 
 def warn_of_missing(grads: Sequence[Array], variables: Sequence[Any]) -> None:
-    """It starts as Keras's warning does, since people filter on that."""
+    """The warning starts with the same words as Keras's, since people filter on those."""
     if names := [raw_name(x) for g, x in zip(grads, variables, strict=True) if g is None]:
         warnings.warn(
             f"Gradients do not exist for variables {names}, which this step leaves as they are. "
@@ -189,7 +190,7 @@ def warn_of_missing(grads: Sequence[Array], variables: Sequence[Any]) -> None:
 
 
 def warn_if_averaged(storage: KerasStorage) -> None:
-    """Keras saves and copies a model by one path, and exporting the average that way is sound."""
+    """Only warn: Keras saves and copies by one path, and exporting the average is a valid use."""
     if storage.swapped:
         warnings.warn(
             "a model that is saved or copied inside `with optimizer.averaged()` has the averaged "

@@ -93,7 +93,7 @@ class TfOps(Ops):
             return float(function(index))
         try:
             value = function(tf.cast(index, self.wide))
-        except (TypeError, NotImplementedError):  # It is plain Python, so call it as the step runs.
+        except (TypeError, NotImplementedError):  # Plain Python is called when the step runs.
             value = tf.numpy_function(
                 lambda n: NUMPY.call(function, n), [index], self.wide, stateful=False
             )
@@ -109,7 +109,7 @@ def is_compiling() -> bool:
 
 
 def _traced_once(function: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any]:
-    """`function` for many calls in one graph, with tensors like these. XLA translates it once.
+    """`function`, traced for tensors like `arguments`. XLA translates it once for all calls.
 
     TensorFlow would inline an ordinary call first, and takes milliseconds to translate each square
     root. It keeps the branch of a `Case` whole, and XLA then removes the choice among one branch.

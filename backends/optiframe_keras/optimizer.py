@@ -62,7 +62,7 @@ def _outside_graphs() -> contextlib.AbstractContextManager[Any]:
 
 
 def _on_device_of(param: Any) -> contextlib.AbstractContextManager[Any]:
-    """For a slot on TensorFlow, unless a strategy places it."""
+    """On TensorFlow, place a slot on its parameter's device, unless a strategy places it."""
     if param is None or keras.backend.backend() != "tensorflow":
         return contextlib.nullcontext()
     tf = importlib.import_module("tensorflow")
@@ -137,7 +137,7 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
             first = "only_first_replica"
             variable = self.add_variable(shape, initializer, dtype, first, layout, name)
         if np.any(fill) and keras.backend.backend() == "torch":
-            variable.assign(initializer(shape, variable.dtype))  # It starts rounded to float32.
+            variable.assign(initializer(shape, variable.dtype))  # Keras rounds it to float32.
         self._owned.append(variable)
         return variable
 
@@ -155,7 +155,7 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
         return self._iterations  # Ours counts updates, also with `accumulate`.
 
     def __getattr__(self, name: str) -> Any:
-        """No property, which saving a model would read."""
+        """The list of averages is not a property, because saving a model would read a property."""
         if name == "_model_variables_moving_average" and self.built and self.use_ema:
             return methods.stand_ins_for_averages(self.storage, _copy)
         return self.__getattribute__(name)
@@ -184,7 +184,7 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
     def _rebind(self, infos: Sequence[ParamInfo]) -> None:
         """Keras has no public way to drop a variable, and TensorFlow saves no shortened list."""
         dropped, tracker = set(map(id, self._owned[self._unbound :])), self._tracker
-        del self._tracker  # Or it would track the new lists' variables once more.
+        del self._tracker  # The tracker would add the new lists' variables a second time.
         self._variables = [x for x in self.variables if id(x) not in dropped]
         self._owned = [x for x in self._owned if id(x) not in dropped]
         self._tracker = type(tracker)(
@@ -216,7 +216,7 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
     def stateless_apply(
         self, optimizer_variables: Any, grads: Any, trainable_variables: Any
     ) -> Any:
-        if keras.backend.backend() == "torch":  # Its step works in place.
+        if keras.backend.backend() == "torch":  # The torch step works in place.
             optimizer_variables, trainable_variables = (
                 [keras.ops.convert_to_tensor(x).detach().clone() for x in values]
                 for values in (optimizer_variables, trainable_variables)
@@ -226,7 +226,7 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         if _has_lost_its_value(self.storage.rate):
-            return  # `fit` is on its way out with an error, which another would hide.
+            return  # `fit` is already raising an error, which a second one would hide.
         is_as_long = len(var_list) == len(self.storage.params)
         if (
             self._has_stepped_by_position
@@ -251,7 +251,7 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
         self._is_spared = is_spared
 
     def _spec_for(self, variables: Sequence[Any], infos: Sequence[ParamInfo]) -> Spec:
-        """With what Keras is told by methods and by the variables' attributes."""
+        """The spec, amended for `overwrite_with_gradient` and `exclude_from_weight_decay`."""
         spec = amending.freezing(self.spec, [infos[i].name for i in self._overwritten.indices])
         pairs = zip(infos, variables, strict=True)
         return amending.sparing(

@@ -1,4 +1,4 @@
-"""Writing into a spec what Keras is told by a method, or by a variable's attribute."""
+"""Amends a spec with what users tell Keras through a method or a variable's attribute."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from optiframe.stages.mask import selecting
 
 
 def sparing(spec: Spec, names: Sequence[str]) -> Spec:
-    """With these parameters exempt from every weight decay, besides those that are."""
+    """The spec with these parameters added to the exclusions of every weight decay."""
 
     def spared(decay: WeightDecay | None) -> WeightDecay | None:
         return decay and replace(decay, exclude=(*decay.exclude, *selecting(names)))
@@ -22,7 +22,7 @@ def sparing(spec: Spec, names: Sequence[str]) -> Spec:
 
 
 def freezing(spec: Spec, names: Sequence[str]) -> Spec:
-    """With a last group that freezes these parameters. A loaded spec may have it already."""
+    """The spec with a last group that freezes `names`. A loaded spec may have it already."""
     if not names:
         return spec
     group = Group(match=selecting(names), frozen=True)

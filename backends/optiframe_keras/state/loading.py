@@ -39,14 +39,14 @@ class Resumed(NamedTuple):
 
     rate: float
     settings: Settings
-    """The written ones, apart from a rate that all members share."""
+    """The written settings, except for a rate that all members share."""
     changes: dict[str, str]
-    """In the spec, as `resuming.announce` takes them."""
+    """How the spec differs from the saved one, as `resuming.announce` takes it."""
     is_rate_in_doubt: bool
 
 
 def resumed(storage: KerasStorage, rate: np.ndarray, saved_table: np.ndarray | None) -> Resumed:
-    """It changes nothing, and raises if the saved slots would mean something else."""
+    """Work out the settings without writing any. Raise if the saved slots would change meaning."""
     plan, is_polled = storage.plan, storage.rate_source is not None
     settings = {} if saved_table is None else table.from_table(plan, saved_table)
     if saved_table is None or not upgrade.tells_its_spec(saved_table):
@@ -78,7 +78,7 @@ def take_settings(storage: KerasStorage, run: Resumed) -> None:
 
 
 def take_format(storage: KerasStorage, version: int, needs_pins: bool) -> None:
-    """Before a state's values are written. What depends on the parameters waits for `build`."""
+    """Adopt a state's format and roles before its values. If unbuilt, `build` finishes this."""
     if storage.params:
         roles.take(storage, needs_pins)
         version, needs_pins = STATE_FORMAT, False
@@ -98,8 +98,8 @@ def load(
 ) -> None:
     """Load all of the values or none. Those of variables that do not exist yet wait for `build`.
 
-    `variables` lists the optimizer's, after those of a wrapper. A change of roles replaces some.
-    `is_marked` is for `upgrade.with_format`.
+    `variables` lists a wrapper's variables and then the optimizer's. It is a function because a
+    change of roles replaces some. `is_marked` is for `upgrade.with_format`.
     """
     with storage.lock:
         life.wait_for_training_weights(storage, "loading")
@@ -153,7 +153,7 @@ def is_waiting(storage: KerasStorage) -> bool:
 
 
 def load_waiting(storage: KerasStorage, variables: Sequence[Any]) -> None:
-    """After `bind`. Values that do not fit go on waiting, so that no step runs without them."""
+    """Load the waiting values after `bind`. Misfits keep waiting, so no step runs without them."""
     saved, step = storage.waiting, storage.to_numpy(read(storage.counts.counters["step"]))
     write_values = (
         _writer(storage, saved, variables, storage.waiting_format, step) if saved else None
@@ -191,7 +191,7 @@ def _check_fit(
     needs_pins: bool,
     step: np.ndarray,
 ) -> None:
-    """Other roles give the slots other shapes, and their variables are not made yet."""
+    """Raise if the values do not fit. Under other roles, compare with the shapes to be made."""
     plan = storage.plan
     if (infos := roles.for_state(plan.spec, plan.described, needs_pins)) == plan.described:
         _writer(storage, saved, variables, version, step)
@@ -252,7 +252,7 @@ def _optional_pairs(storage: KerasStorage, saved: Values) -> Pairs:
     for name, variables in storage.optional.items():
         if _shapes(optional[name]) == _shapes(variables):
             pairs += zip(variables, optional[name], strict=True)
-        elif name != PINNED:  # Other weights have them here, and the file does not say whose.
+        elif name != PINNED:  # Other weights have this slot here, and the file names none.
             pairs += [(x, np.zeros(x.shape, dtype_name(x))) for x in variables]
     return pairs
 
@@ -274,7 +274,7 @@ def _is_table(value: np.ndarray, lead: tuple[int, ...]) -> bool:
 
 
 def _table_in(saved: Sequence[np.ndarray], lead: tuple[int, ...]) -> np.ndarray | None:
-    """If the values have no table, a slot may pass for one. It then names no setting."""
+    """Find the table of settings. If there is none, a slot may match, but it names no setting."""
     return next((x for x in reversed(saved) if x.size and _is_table(x, lead)), None)
 
 

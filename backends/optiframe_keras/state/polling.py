@@ -1,4 +1,4 @@
-"""A rate that Python code gives, which Keras's optimizers ask for before each step."""
+"""A rate that comes from a callable, which Keras's optimizers call before each step."""
 
 from collections.abc import Callable
 from typing import Any

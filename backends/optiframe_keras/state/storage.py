@@ -36,7 +36,7 @@ STEP_WHILE_AVERAGED = (
 
 
 class KerasStorage(ConstrainedStorage):
-    """A plain object, since Keras would wrap dicts and lists that an optimizer holds itself.
+    """Holds the state outside the optimizer, where Keras does not wrap its dicts and lists.
 
     Keras saves variables by position, so the order in which they are made is part of the format.
     """
@@ -46,15 +46,15 @@ class KerasStorage(ConstrainedStorage):
     waiting_format, waits_for_pins = STATE_FORMAT, False
     """The format of a state that was loaded before `bind`, and whether it needs pinned roles."""
     was_spec_compared = True
-    """False while the values that are `waiting` may still tell of another spec."""
+    """False until the spec of the `waiting` values has been compared with this optimizer's."""
     restore: Any = None
-    """The restore of a `tf.train.Checkpoint`, until the variables exist that it has filled."""
+    """A `tf.train.Checkpoint`'s restore, kept until all the variables that it fills exist."""
     named_values: Mapping[str, np.ndarray] = {}
-    """Like `waiting`, from Keras 2's checkpoints, which have names."""
+    """Values that wait for `bind` by name. They come from Keras 2's checkpoints."""
     stand_ins: Mapping[str, Any] = {}
-    """The variables by which such a checkpoint saves the values that have none yet."""
+    """Temporary variables through which a checkpoint saves values that have no variable yet."""
     holder: Any = None
-    """What has those as its children, in place of Keras 3's list of variables."""
+    """The object whose children are the `stand_ins`. It replaces Keras 3's list of variables."""
     _counts_at_swap: dict[str, np.ndarray] | None = None
     _is_lent = False
 
@@ -72,7 +72,7 @@ class KerasStorage(ConstrainedStorage):
         variables that `bind` made, and calls it again with other descriptions."""
         self._rebind = rebind
         self.is_compiled_in = False
-        """Someone's graph holds its variables and its plan."""
+        """Whether a traced graph holds this storage's variables and plan."""
         self.members, self._ops, self._wide, self._add = members, ops, wide, add
         spec, self.rate_source = polling.taken_out(spec)
         self.plan = Plan(spec, [])
@@ -81,11 +81,11 @@ class KerasStorage(ConstrainedStorage):
         self.counts = Counts({} if step is None else {"step": step}, {})
         self.rate = add("learning_rate", (), wide, self.plan.nominal_lr, None)
         self.table: Any = None
-        """The other written settings, once the optimizer is built."""
+        """The written settings other than the rate, once the optimizer is built."""
         self.early_settings: Settings = {}
         """The written settings while there is no table."""
         self.iterations: Any = None
-        """Follows the count, if the optimizer has such a variable apart from it."""
+        """The optimizer's `iterations`, if it is a separate variable that mirrors the count."""
         self.count_variables: list[Any] = []
         """The counters and tallies that `bind` makes after the slots, and before the table."""
         self.optional: dict[str, list[Any]] = {}
@@ -118,7 +118,7 @@ class KerasStorage(ConstrainedStorage):
         key: Callable[[Any], Any],
         add_tally: Callable[[Any, str, float], Any] | None = None,
     ) -> None:
-        """With `add_tally`, each parameter has variables of its own for its tallies."""
+        """Create the state for `params`. With `add_tally`, each gets its own tally variables."""
         plan = Plan(self.plan.spec, infos, dtypes=list(map(dtype_name, params)))
         if not self.params:
             plan.check_selectors()
@@ -253,13 +253,13 @@ class KerasStorage(ConstrainedStorage):
         counters = self.read_counters()
         counts = {n: self.xp.readable(counters[n]) for n in ("step", IN_A_ROW)}
         self._counts_at_swap = None
-        if counts["step"] is not None:  # On torch they share the variables' memory.
+        if counts["step"] is not None:  # On torch the counts share the variables' memory.
             self._counts_at_swap = {name: np.array(x) for name, x in counts.items()}
         return super().keep_params()
 
     def lend_params(self, values: Sequence[Array]) -> None:
-        """Python never sees a compiled step run. So `IN_A_ROW` is -1 meanwhile, and a step that
-        finds it negative does nothing but set it to -2."""
+        """Swap `values` in. Python never sees a compiled step run, so `IN_A_ROW` is set to -1, and
+        a step that finds it negative does nothing but set it to -2."""
         self._is_lent = True
         if self._counts_at_swap:
             self.write_counters({IN_A_ROW: np.full(self.lead, -1)})
@@ -276,7 +276,7 @@ class KerasStorage(ConstrainedStorage):
             self.write_counters({IN_A_ROW: before[IN_A_ROW]})
         self._is_lent = False
         if has_stepped:
-            self.swapped, self.swapped_by = False, None  # The error would keep the caller from it.
+            self.swapped, self.swapped_by = False, None  # The error skips the caller's cleanup.
             self.swap_ended.notify_all()
             raise RuntimeError(STEP_WHILE_AVERAGED)
 
@@ -291,7 +291,7 @@ class KerasStorage(ConstrainedStorage):
         counters = {name: read(variable) for name, variable in self.counts.counters.items()}
         if self._is_lent and self._counts_at_swap:
             counters[IN_A_ROW] = self.xp.convert(self._counts_at_swap[IN_A_ROW], counters[IN_A_ROW])
-        elif IN_A_ROW not in counters:  # It is made when the optimizer is built.
+        elif IN_A_ROW not in counters:  # `build` creates this counter.
             counters[IN_A_ROW] = counters["step"] * 0
         return counters
 
@@ -335,7 +335,7 @@ class KerasStorage(ConstrainedStorage):
         return read_table(xp, self.plan, read(self.table), rate)
 
     def write_rate(self, value: Any) -> None:
-        """For all members. A callable is asked before each step, until a number is written."""
+        """Set every member's rate. A callable is polled each step, until a number is written."""
         if callable(value):
             polling.check(self.plan.spec, value)
             self.rate_source = value

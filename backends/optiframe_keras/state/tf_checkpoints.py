@@ -62,17 +62,17 @@ class Saved:
         return np.asarray(tensor.numpy())
 
     def consume(self, owner: Any) -> None:
-        """The restore then leaves it to us, unless it has found an object for it already."""
+        """Make the restore leave this object to us, unless it has already matched the object."""
         if self._position.proto_id not in self.checkpoint.object_by_proto_id:
             self._position.bind_object(owner)
 
 
 class InCheckpoints:
-    """Extends the two methods that TensorFlow has for an object with children of its own making."""
+    """Extends TensorFlow's two hooks for an object that lists and looks up its own children."""
 
     storage: KerasStorage
     _held_back: str
-    """A child that is followed by another, and comes before the parameters' state."""
+    """The child to hold back. It must not be last, and must come before the parameters' state."""
     _deferred_dependencies: dict[str, list[Any]]
 
     def _restore(self, children: dict[str, Saved]) -> None:
@@ -80,7 +80,7 @@ class InCheckpoints:
         raise NotImplementedError
 
     def _children_until_built(self) -> dict[str, Any]:
-        """For the state that has no variables yet."""
+        """The children that save the state which has no variables yet."""
         raise NotImplementedError
 
     def _trackable_children(self, save_type: Any = "checkpoint", **options: Any) -> dict[str, Any]:
@@ -92,7 +92,7 @@ class InCheckpoints:
         return children
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
-        if not cached_dependencies:  # Only a restore gives them.
+        if not cached_dependencies:  # Only a restore passes this argument.
             return super()._lookup_dependency(name)  # type: ignore[misc]
         if name == self._held_back:
             cached_dependencies[_HELD_BACK] = True
@@ -107,7 +107,7 @@ class InCheckpoints:
 
 
 def count_as_restored(storage: KerasStorage, variables: Iterable[Any]) -> None:
-    """For `assert_consumed`, which would miss those that we filled or that the format lacks."""
+    """Make `assert_consumed` accept variables that we filled, or that the saved format lacks."""
     if storage.restore is None:
         return
     for variable in variables:

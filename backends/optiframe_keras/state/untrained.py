@@ -11,7 +11,7 @@ from optiframe_keras.describe import describe, layer_type, raw_name, statistics
 
 
 def variables(model: Any, trained: Sequence[Any], trained_statistics: Container[str]) -> Untrained:
-    """With variables in the place of arrays."""
+    """The model's untrained state, holding the variables instead of their values."""
     of_norms, owners = statistics(model), _owners(model)
     known = set(map(id, (*trained, *of_norms.values())))
     weights = [
@@ -50,7 +50,7 @@ def _layers(model: Any) -> Iterable[Any]:
 
 
 def finalize(model: Any) -> None:
-    """After a load. A `Normalization` layer computes with constants made from its weights."""
+    """Refresh layers after a load. `Normalization` uses constants made from its weights."""
     for layer in _layers(model):
         if hasattr(layer, "finalize_state") and layer.weights:
             layer.finalize_state()

@@ -11,7 +11,7 @@ from optiframe.plan.plan import IN_A_ROW, Counters, Plan
 from optiframe.state.tallies import STAMP, Columns, following_the_run
 
 LATE_COUNTERS = ("step_high", STAMP, IN_A_ROW)
-"""These are made when the optimizer is built. The others exist from the start."""
+"""The counters that `build` creates. The others exist from the start."""
 
 
 def dtype_name(variable: Any) -> str:
@@ -43,14 +43,14 @@ def unless_averaged(xp: Ops, plan: Plan, counters: Counters, active: Array) -> A
 
 
 def with_refusal(xp: Ops, plan: Plan, counters: Counters) -> Counters:
-    """After such a step, the counters that tell `KerasStorage.return_params` if it sat out."""
+    """The counters after a compiled step, marked for `KerasStorage.return_params` if it sat out."""
     if not plan.has_average:
         return counters
     return counters | {IN_A_ROW: xp.where(counters[IN_A_ROW] < 0, -2, counters[IN_A_ROW])}
 
 
 def packed(xp: Ops, value: Array, like: Any) -> Array:
-    """A number's eight bytes, for a slot of Keras 2: it has its variable's dtype, maybe 16 bits."""
+    """A number as eight bytes, since a Keras 2 slot has its variable's dtype, maybe of 16 bits."""
     return xp.cast(xp.lib.bitcast(xp.real(value), xp.lib.uint8), like)
 
 
@@ -61,12 +61,12 @@ def _unpacked(xp: Ops, value: Array, like: Array) -> Array:
 
 
 class Counts(NamedTuple):
-    """`only` is the one parameter that a call concerns, if a wrapper hands them over one by one."""
+    """The count variables. `only` picks one parameter, for a wrapper that steps them one by one."""
 
     counters: dict[str, Any]
-    """The `LATE_COUNTERS` are among them once the optimizer is built."""
+    """The run's counters. They include the `LATE_COUNTERS` once the optimizer is built."""
     tallies: dict[str, Any]
-    """One vector, which a step reads faster, or a list of each parameter's variable or None."""
+    """Each tally is one vector, which is faster to read, or a variable or None per parameter."""
 
     def read(
         self, xp: Ops, plan: Plan, only: int | None = None, read: Callable[[Any], Array] = read

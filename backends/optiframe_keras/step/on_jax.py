@@ -33,7 +33,7 @@ class JaxStepper:
         return False
 
     def watch_when_run(self) -> None:
-        """It only warns. Keras donates the weights to its step, so an error would destroy them."""
+        """Only warn, since Keras donates the weights to its step and an error would lose them."""
         storage = self._storage
         counters = {name: read(x) for name, x in storage.counts.counters.items()}
         warn = functools.partial(storage.watch.look, raises=False)

@@ -1,4 +1,4 @@
-"""One step on `tf.Variable`s, compiled as a whole, by XLA if it can, in eager code and graphs."""
+"""One step on `tf.Variable`s, for eager code and graphs. XLA compiles it where possible."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ _XP = TfOps()
 
 
 class Variables(NamedTuple):
-    """One replica's."""
+    """The variables that a step reads and writes on one replica."""
 
     params: list[Any]
     slots: list[dict[str, Any]]
@@ -44,7 +44,7 @@ class Variables(NamedTuple):
 
 
 class InPlace(ArrayExecutor):
-    """Its `params` and `slots` are variables."""
+    """An executor whose `params` and `slots` are variables, which it assigns in place."""
 
     keeps_changes = False
 
@@ -81,7 +81,9 @@ class InPlace(ArrayExecutor):
 
     def write(self, index: int, param: Array | None, slots: Slots, rows: Array = None) -> None:
         pairs = [(self.slots[index][name], value) for name, value in slots.items()]
-        for variable, value in pairs if param is None else [*pairs, (self.params[index], param)]:
+        if param is not None:
+            pairs.append((self.params[index], param))
+        for variable, value in pairs:
             if rows is None:
                 variable.assign(value, read_value=False)
             else:
@@ -137,7 +139,7 @@ class TfStepper:
         """Make the graph raise or warn where that is due.
 
         A warning needs a call of Python, which XLA refuses even in a function that was traced
-        earlier. So where none can be due, the graph only asserts, and XLA drops that.
+        earlier. So where no warning can be due, the graph only asserts, and XLA drops that.
         """
         storage, spec = self._storage, self._plan.spec
         is_watched = spec.on_nonfinite == "skip" or self._plan.units or self._plan.has_average
@@ -244,7 +246,8 @@ class TfStepper:
             if g is not None
             for x in ((g.indices, g.values) if isinstance(g, tf.IndexedSlices) else (g,))
         ]
-        inputs += [] if active is None else [tf.convert_to_tensor(active)]
+        if active is not None:
+            inputs.append(tf.convert_to_tensor(active))
         step = self._compiled.get(key)
         if step is None:
             masked = active is not None
@@ -280,7 +283,8 @@ class TfStepper:
         for spec, is_sparse in zip(self._specs, sparse, strict=True):
             if is_sparse is not None:
                 shapes += [[None], [None, *spec.shape[1:]]] if is_sparse else [spec.shape]
-        shapes += [[self._members]] * masked
+        if masked:
+            shapes.append([self._members])
         signature = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=True)]
 
         def step(*flat: Array) -> Array:

@@ -36,7 +36,7 @@ class TorchStepper:
         self._params: list[Any] = []
         self._state: Any = None
         self._seen: list[tuple[int, int]] = []
-        """The variables that `_state` mirrors, as the last step left them."""
+        """The id and version of each variable that `_state` mirrors, after the last step."""
 
     @staticmethod
     def is_tracing() -> bool:
@@ -59,7 +59,7 @@ class TorchStepper:
             return
         with self._lock:
             if list(map(id, params)) != list(map(id, self._params)):
-                self._params = params  # The executor keeps its route for as long as this list.
+                self._params = params  # The executor reuses its route while this list is the same.
             lent = [{name: x.value for name, x in slots.items()} for slots in self._storage.slots]
             entries = [dict(slots) for slots in lent]
             try:

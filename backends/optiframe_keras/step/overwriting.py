@@ -10,9 +10,9 @@ from optiframe_keras.state.storage import AddVariable, KerasStorage
 
 
 class Overwritten:
-    """Each takes its gradient as its value; under `accumulate`, the largest since the last update.
+    """The variables that take their gradient as their value. The chain treats them as frozen.
 
-    To the chain they are frozen.
+    Under `accumulate`, each takes the largest gradient since the last update.
     """
 
     def __init__(self, variables: Sequence[Any], accumulate: int, add: AddVariable) -> None:
@@ -31,7 +31,7 @@ class Overwritten:
         return sum(largest is not None for largest in self._largest.values())
 
     def apply(self, storage: KerasStorage, grads: Sequence[Array]) -> None:
-        """Before the step, which moves the count of pending calls."""
+        """Call this before the step, because the step changes the count of pending calls."""
         for index, largest in self._largest.items():
             variable, value = storage.params[index], grads[index]
             if value is None:

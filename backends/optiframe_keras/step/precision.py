@@ -1,4 +1,4 @@
-"""Keras in one precision for a while."""
+"""Context managers that set Keras's precision temporarily."""
 
 import contextlib
 import importlib
@@ -30,7 +30,7 @@ def precision(dtype: str) -> Iterator[None]:
         if keras.backend.backend() == "jax":
             stack.enter_context(importlib.import_module("optiframe_jax.ops").precision(dtype))
         if hasattr(keras, "config"):
-            keras.config.dtype_policy()  # Keras caches it on first use, which must not be ours.
+            keras.config.dtype_policy()  # Keras caches the policy on first use, so use it first.
         stack.callback(keras.backend.set_floatx, keras.backend.floatx())
         keras.backend.set_floatx(dtype)
         yield

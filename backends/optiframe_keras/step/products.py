@@ -31,7 +31,7 @@ def may_round(variables: Iterable[Any]) -> bool:
 
 @contextlib.contextmanager
 def in_full_precision(by_xla: bool) -> Iterator[None]:
-    """While this thread traces. Only XLA can be asked for a precision; without it, float64 is."""
+    """Make the products that this thread traces exact: by XLA's precision, or else in float64."""
 
     def exchange(
         kind: str, inputs: Sequence[Array], attrs: Sequence[Any], *_: Any, **__: Any

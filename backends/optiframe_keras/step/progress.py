@@ -1,4 +1,4 @@
-"""Saying that a Keras run does not train, from eager code, from a graph and at the end of `fit`."""
+"""Reports a Keras run that does not train: in eager code, in a graph and at the end of `fit`."""
 
 import warnings
 from typing import Any
@@ -14,7 +14,7 @@ from optiframe_keras.state.variables import read
 
 
 def watch(storage: KerasStorage, stepper: Any) -> None:
-    """After a step."""
+    """Check after a step that the run still trains."""
     if stepper.is_tracing():
         stepper.watch_when_run()
     else:
@@ -25,13 +25,13 @@ def count_overflow(storage: KerasStorage, stepper: Any, is_overflow: Array) -> N
     """Keras 2's loss scale shows us a gradient that it will drop. That counts as a skip."""
     xp, variable = storage.xp, storage.counts.counters[IN_A_ROW]
     count = read(variable)
-    added = xp.cast(xp.both(is_overflow, count >= 0), count)  # It is negative in `averaged()`.
+    added = xp.cast(xp.both(is_overflow, count >= 0), count)  # Negative inside `averaged()`.
     storage.assign(variable, count + added)
     watch(storage, stepper)
 
 
 def look_after_fit(storage: KerasStorage) -> None:
-    """A compiled step says nothing of single skips, and under XLA it cannot raise either."""
+    """Warn of skips after `fit`. A compiled step reports no single skip, and XLA cannot raise."""
     if storage.traced_settings() or not storage.params:
         return
     life.watch(storage, now=True, raises=False)
