@@ -81,13 +81,13 @@ def _named(
 
 
 def statistics(model: nn.Module) -> dict[str, Tensor]:
-    """The running statistics of its norm layers."""
+    """The running statistics of the model's norm layers."""
     kept = ("running_mean", "running_var", "num_batches_tracked")
     return {name: x for name, x in named_buffers(model).items() if name.rpartition(".")[2] in kept}
 
 
 def _unwrapped(modules: Mapping[str, nn.Module], path: str, leaf: str, shape: Shape) -> ParamInfo:
-    """Through what holds a layer's parameters in its place."""
+    """Describe a parameter, looking through parametrizations and containers to its layer."""
     layer, (above, _, own) = modules[path], path.rpartition(".")
     if found := _PARAMETRIZED.fullmatch(f"{path}.{leaf}"):
         if found[3] == "0" and "WeightNorm" in type(layer[0]).__name__:
@@ -102,7 +102,7 @@ def _unwrapped(modules: Mapping[str, nn.Module], path: str, leaf: str, shape: Sh
     elif isinstance(layer, _CONTAINERS) and path:  # As PEFT keeps `lora_A` for each adapter.
         leaf = own if leaf.isdigit() else f"{own}_{leaf}"
         return describe_held(leaf, leaf, Holder("", {leaf: shape}, {}, True))
-    elif "magnitude" in words.words(above.rpartition(".")[2]):  # DoRA's, which are such gains.
+    elif "magnitude" in words.words(above.rpartition(".")[2]):  # DoRA's magnitudes are gains.
         return flat(leaf, shape, "norm")
     elif hasattr(layer, "batch_size") and hasattr(layer, "to_module"):
         return _of_tensordict(modules.get(above) if path else None, own, layer, leaf, shape)
@@ -114,7 +114,8 @@ def _of_tensordict(
 ) -> ParamInfo:
     """TorchRL takes parameters out of a network and stacks them, and keeps the network beside."""
     count, (path, _, leaf) = len(params.batch_size), key.rpartition(".")
-    for network in _networks_beside(owner, attribute) if owner is not None else ():
+    networks = () if owner is None else _networks_beside(owner, attribute)
+    for network in networks:
         layer = dict(network.named_modules()).get(path)
         if getattr(getattr(layer, leaf, None), "shape", None) == shape[count:]:
             return _in_layer(path, layer, leaf, shape[count:]).in_stack(shape[:count])
@@ -130,7 +131,7 @@ def _networks_beside(owner: nn.Module, attribute: str) -> Iterator[nn.Module]:
 
 def _in_layer(path: str, layer: nn.Module, leaf: str, shape: Shape) -> ParamInfo:
     kinds = [cls.__name__ for cls in type(layer).__mro__]
-    inputs_first = isinstance(layer, _TRANSPOSED) or "Conv1D" in kinds  # Of transformers' GPT-2.
+    inputs_first = isinstance(layer, _TRANSPOSED) or "Conv1D" in kinds  # GPT-2's layer.
     rank = 2 if isinstance(layer, (*_MATRICES, nn.Embedding, nn.EmbeddingBag)) else None
     if isinstance(layer, _CONVOLUTIONS):
         rank = 2 + len(layer.kernel_size)

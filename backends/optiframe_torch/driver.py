@@ -56,7 +56,7 @@ def listing(params: Any, members: int | None) -> Listing:
 
 
 def tensors_of(params: Any) -> list[Tensor]:
-    """In the order of their `listing`."""
+    """The tensors of `params`, in the order of their `listing`."""
     return list(create(Spec({"name": "sgd"}), params, None, None).native.storage.params)
 
 
@@ -89,7 +89,7 @@ class TorchDriver(Driver):
         self.native, self.params = native, params
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TorchDriver, (self.native, self.params)  # It copies itself, with its groups.
+        return TorchDriver, (self.native, self.params)  # `native` copies its own groups.
 
     def __setstate__(self, saved: Mapping[str, Any]) -> None:
         """The first release pickled the attributes, and not the constructor's arguments."""

@@ -43,23 +43,24 @@ class Optimizer(torch.optim.Optimizer):
     writing `param_groups[i]["lr"]`. `weight_decay` and the rule's options may be written too.
 
     The spec's own `groups` do not show in `param_groups`, and their `rule` and `weight_decay` win;
-    a key that therefore reaches no parameter is refused. A key of the chain, such as
-    `clip_norm`, is refused there. A tensor given for a setting is read in every step. With several
-    groups, `hyperparams` keeps their ratios of `lr` and `weight_decay` and gives any other value to
-    all, and `del` gives each what it was made with. A group that is added later starts at the
+    a key that therefore reaches no parameter is refused. A key of the chain, such as `clip_norm`,
+    is refused there. A tensor given for a setting is read in every step. With several groups,
+    `hyperparams` keeps their ratios of `lr` and `weight_decay` and gives any other value to all,
+    and `del` returns each to its first value. A group that is added later starts at the
     constructor's rate.
 
     From the first step on, `state[p]["step"]` is each parameter's own count, which the rule reads
     unless `count` is `shared`. You may read, write or delete an entry, and assign `param_groups`;
     the run and its schedules go on. Emptying all of `state` starts a new run and frees the slots,
     so read `average` again. One entry also holds the run's counters, as `run_counters.step` and so
-    on, and that of a 16-bit parameter `weight_remainder`. All values are tensors, which change in
-    place and which `state_dict()` shares. Several optimizers may hold the same ones, also in
-    shared memory, and then share the run's count.
+    on, and a 16-bit parameter's entry holds `weight_remainder`. All values are tensors, which
+    change in place and which `state_dict()` shares. Several optimizers may hold the same tensors,
+    also in shared memory, and then share the run's count.
 
-    `load_state_dict` matches by name where there are names, and checks everything first. Where the
-    spec or a group was made otherwise than the saved one, it wins. A state dict that is saved
-    after `eval()` or inside `averaged()` has the training weights too, which `train()` brings back.
+    `load_state_dict` matches by name where there are names, and checks everything first. If this
+    spec or a group was made with other values than the saved one, its values win. A state dict that
+    is saved after `eval()` or inside `averaged()` has the training weights too, which `train()`
+    brings back.
     """
 
     _is_built = True
@@ -108,7 +109,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
         params = param_group["params"]
-        if not isinstance(params, set):  # torch refuses those.
+        if not isinstance(params, set):  # torch raises its own error for a set.
             params = _each_once([params] if isinstance(params, Tensor) else list(params))
         if self.storage.peers:
             self.storage.names.known.update(self.storage.peers.described())
@@ -142,7 +143,7 @@ class Optimizer(torch.optim.Optimizer):
             self.storage.after_new_group()
 
     def _check_added(self, start: int) -> None:
-        """Planning for all groups takes long, so that waits unless the new one is in doubt."""
+        """Planning for all groups is slow, so do it only if the new group may have a problem."""
         storage, group = self.storage, self.param_groups[-1]
         if storage.groups.may_object_to(group, storage.names.describe_alone(group, start)):
             checks.check_added(self.spec, storage.plan.infos, start, self._undecayed())
@@ -249,7 +250,7 @@ class Optimizer(torch.optim.Optimizer):
                 return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load ours or a stock optimizer's, by name where there are names, or change nothing."""
+        """Load our state dict or a stock one, by name if possible. A refusal changes nothing."""
         storage, load_as_torch = self.storage, super().load_state_dict
         prepared: dict[str, Any] = {}
         hooks: list[Any] = []
@@ -294,7 +295,7 @@ class Optimizer(torch.optim.Optimizer):
             life.require_training_weights(self.storage, "copying or pickling")
         self.storage.entries()
         try:
-            spec: Any = self.spec.to_dict()  # Data, so that a pickle outlives our inner classes.
+            spec: Any = self.spec.to_dict()  # Plain data survives changes to our classes.
         except ValueError:
             spec = self.spec
         infos = [dataclasses.asdict(info) for info in self.storage.plan.described]
@@ -338,7 +339,7 @@ class Optimizer(torch.optim.Optimizer):
 
 
 def unwrapped(optimizer: Any) -> Any:
-    """What is inside wrappers such as accelerate's, which keep it as `optimizer`."""
+    """The optimizer inside wrappers such as accelerate's, which keep it as `optimizer`."""
     while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = inner
     return optimizer

@@ -14,7 +14,7 @@ from optiframe_torch.ops import TorchOps
 
 
 def by_parameter(plan: Plan, entry: Mapping[str, Any]) -> list[dict[str, Tensor]]:
-    """As the slots of `lbfgs`, for parameters in the stock optimizer's order."""
+    """Split `entry` into the slots of `lbfgs`, for parameters in the stock optimizer's order."""
     rule, sizes = plan.spec.rule, [math.prod(info.shape) for info in plan.infos]
     if not (entry.get("n_iter") and isinstance(rule, LBFGS)):
         return [{} for _ in sizes]

@@ -31,7 +31,7 @@ class Kept:
 
     @property
     def is_shared(self) -> bool:
-        """Other processes train it meanwhile, so its own memory is left alone."""
+        """Whether other processes may be training the parameter. Its memory is then left alone."""
         return self.home is not None and self.home.is_cpu and self.home.is_shared()
 
     @property
@@ -40,7 +40,7 @@ class Kept:
 
 
 def move_out(every: Sequence[Kept]) -> None:
-    """Parameters that share a block of memory, as an RNN's do on a GPU, share its copy alike."""
+    """Move parameters to copies. Those that share a block, as a GPU RNN's do, share its copy."""
     copies: dict[int, Any] = {}
     for kept in every:
         if (home := kept.home) is not None:

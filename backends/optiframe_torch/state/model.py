@@ -12,24 +12,24 @@ from optiframe.errors import OptiframeWarning, listed
 
 _TRAINS = operator.attrgetter("requires_grad")
 _PERIOD = 8
-"""A replaced parameter usually has no gradient, which shows at once. One may keep its last."""
+"""Steps between checks. A replaced parameter shows at once, unless it keeps its last gradient."""
 _PATIENCE = 100
-"""In steps without any gradient. That is the only sign if the module is unknown."""
+"""Steps with no gradient before a warning. If the module is unknown, there is no other sign."""
 
 
 class Model:
-    """It does not keep the module alive."""
+    """Watches a module for replaced parameters, without keeping the module alive."""
 
     def __init__(self, module: nn.Module | None = None) -> None:
         self._module = weakref.ref(module) if module is not None else lambda: None
         self._names: dict[Tensor, str] = {}
-        """Of the parameters that the module has had."""
+        """The name of every parameter that the module has had."""
         self._tables: Sequence[Any] = ()
         self._keys: Sequence[str] = ()
         self._values: Sequence[Any] = ()
         """What each of the modules' tables had under its key, at the last look."""
         self.countdown = 0
-        """In steps, until `check` is due although every parameter has a gradient."""
+        """The steps left until `check` is due even though every parameter has a gradient."""
         self._idle_calls = 0
         if module is not None:
             self._remember(module)
@@ -51,7 +51,7 @@ class Model:
             is_same = all(map(operator.is_, now, self._values))
         except KeyError:
             is_same = False
-        is_frozen = not any(map(_TRAINS, params))  # As adapters leave it.
+        is_frozen = not any(map(_TRAINS, params))  # Adding adapters freezes the base model.
         if (is_frozen or not is_same) and (module := self.module) is not None:
             self._compare(module, params, grads)
             self._remember(module)

@@ -1,6 +1,6 @@
 """`eval()` and `train()`, which hosts call on optimizers for the sake of schedule-free rules.
 
-Meanwhile the training weights wait in `optimizer.state`, so that a host's checkpoint has them.
+After `eval()` the training weights wait in `optimizer.state`, so that a host's checkpoint has them.
 """
 
 import contextlib
@@ -74,7 +74,7 @@ def train(storage: TorchStorage, state: Any) -> None:
 
 @contextlib.contextmanager
 def training(storage: TorchStorage, state: Any) -> Iterator[None]:
-    """`train`, and then back to the mode that there was."""
+    """Switch to training mode for the block, and then back to the previous mode."""
     was_evaluating = storage.is_evaluating
     train(storage, state)
     try:

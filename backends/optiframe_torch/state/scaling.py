@@ -1,4 +1,4 @@
-"""GradScaler, which drops a call of `step` whose gradients have overflowed, and tells nobody."""
+"""Support for GradScaler, which silently drops a call of `step` whose gradients overflowed."""
 
 import torch
 

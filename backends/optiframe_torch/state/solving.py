@@ -27,10 +27,11 @@ def movable(storage: TorchStorage) -> list[int]:
 def hessian_products(
     function: Callable[[], Tensor], params: Sequence[Tensor]
 ) -> Callable[[Arrays], Arrays]:
-    """Of the function's sum. A missing vector or product stands for 0."""
+    """A function that multiplies vectors by the Hessian of `function`'s sum. None stands for 0."""
     free = [index for index, param in enumerate(params) if param.requires_grad]
     inputs = [params[index] for index in free]
-    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):  # The others have no second derivative.
+    # Other attention kernels have no second derivative.
+    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
         slopes = torch.autograd.grad(function().sum(), inputs, create_graph=True, allow_unused=True)
     curved = {i: x for i, x in zip(free, slopes, strict=True) if x is not None and x.requires_grad}
 
@@ -48,7 +49,7 @@ def hessian_products(
 class ClosureProblem(StoredProblem):
     """The closure of `step` computes the loss, calls `backward` and returns the loss.
 
-    The model's running statistics move once for each update, however often that runs.
+    The model's running statistics move once for each update, however often the closure runs.
     """
 
     caller = "a closure"
@@ -68,8 +69,9 @@ class ClosureProblem(StoredProblem):
         ]
 
     def evaluate(self) -> Any:
-        for param in self.storage.params if self._has_run else ():
-            param.grad = None
+        if self._has_run:
+            for param in self.storage.params:
+                param.grad = None
         self._has_run = True
         torch.clear_autocast_cache()  # A step may have changed the weights since the last run.
         with torch.enable_grad():

@@ -1,4 +1,4 @@
-"""How `torch.optim`'s own classes keep their state and groups, where that is not as we do."""
+"""How `torch.optim`'s own classes keep their state and groups, where they differ from ours."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -39,7 +39,7 @@ KEYS = frozenset(
     | {"ax", "eta", "mu", "prev", "step_size", "steps", "gradient_changes", "last_step"}
     | {"last_gradient"}
 )
-"""Of their entries. Any other is that of a wrapper."""
+"""The keys in the entries of torch's classes. Any other key belongs to a wrapper."""
 MUON_SCALE = "adjust_lr_fn"
 
 _TELLTALES = {
@@ -114,7 +114,7 @@ def _is_sparse(value: Any) -> bool:
 
 
 def in_our_words(group: Mapping[str, Any], rule: Rule, dtype: torch.dtype) -> dict[str, Any]:
-    """A param group, written for a stock optimizer of parameters with this dtype."""
+    """Translate a param group that was written for a stock optimizer of `dtype` parameters."""
     group = dict(group)
     if isinstance(rule, Muon) and MUON_SCALE in group:
         group["adjust_lr"] = group.pop(MUON_SCALE) or "original"
@@ -139,7 +139,7 @@ def further_keys(group: Mapping[str, Any], rule: Rule) -> dict[str, Any]:
 
 
 def first_rate_key(rule: Rule) -> str:
-    """ASGD and Rprop put the rate into an entry when they make it, and ours at its first update."""
+    """The slot that starts at the rate. torch fills it on creation, and we at the first update."""
     return "eta" if type(rule) is ASGD else "step_size" if type(rule) is Rprop else ""
 
 

@@ -43,15 +43,15 @@ _IS, _NONES = operator.is_, itertools.repeat(None)
 
 
 class TorchStorage(Storage):
-    """Hosts edit both at will, so each use starts by looking at them. Slots are made on demand."""
+    """Each use rereads `state` and `param_groups`, which hosts edit. Slots are made on demand."""
 
     in_place = True
     lends_averages = False
-    """Someone may hold the averages' tensors, so loading must write into them."""
+    """Whether a caller may hold the averages' tensors. Loading must then write into them."""
     is_evaluating = False
-    """It is `swapped` by `eval()`."""
+    """Whether the weights are `swapped` by `eval()`, rather than by `averaged()`."""
     calls_of_scaler = 0
-    """Since the last step."""
+    """How often GradScaler has called `takes_overflow` since the last step."""
 
     def __init__(
         self, optimizer: Any, spec: Spec, members: int | None, peers: Peers | None = None
@@ -110,7 +110,7 @@ class TorchStorage(Storage):
 
     @property
     def slot_names(self) -> set[str]:
-        """All that its parameters have had, some of which a changed group may have put to rest."""
+        """Every slot name that the parameters have had. A changed group may leave some unused."""
         return self._entries.slot_names
 
     def redescribe(self, infos: Sequence[ParamInfo], pin: Pin | None = None) -> None:
@@ -173,13 +173,13 @@ class TorchStorage(Storage):
                 if self.groups.options.scheduled:
                     self._show_coming(held)
             watch = self.watch
-            if watch.countdown > 1:  # As `life.watch` does, whose call a small model's step feels.
+            if watch.countdown > 1:  # Inlined from `life.watch`, to save small models a call.
                 watch.countdown -= 1
             elif not capture.is_capturing():
                 life.watch(self)
 
     def before_next_step(self, action: Callable[[Any], None]) -> None:
-        """It gets the optimizer. A hook of torch's could not take itself off."""
+        """Call `action(optimizer)` once. A hook of torch's could not remove itself."""
         self._before_step.append(action)
         self.model.countdown = 0
 
@@ -211,7 +211,7 @@ class TorchStorage(Storage):
                 )
 
     def _takes_part(self, peers: Peers, plan: Plan, grads: Sequence[Any]) -> bool:
-        """A call counts on all ranks if any has a gradient. One without parameters only waits."""
+        """A call counts on all ranks if any has a gradient. A rank without parameters waits."""
         counts = peers.summed(sum(grads[index] is not None for index in plan.trained)) > 0
         if counts and not grads and plan.needs_norm:
             peers.summed(0.0)
@@ -234,9 +234,9 @@ class TorchStorage(Storage):
             self.groups.read_again()
 
     def keep_addresses(self) -> Callable[[], None]:
-        """Before a load. A reader may hold the averages, and a graph points at all of the state.
+        """Call this before a load, and its result afterwards, to keep tensors at their addresses.
 
-        It returns what to call after the load.
+        A caller may hold the averages, and a captured graph points at all of the state.
         """
         is_captured = self._entries.device and self._entries.device.captured
         plan, state, live = self.plan, self._optimizer.state, self.groups.live
@@ -256,7 +256,7 @@ class TorchStorage(Storage):
             if held:
                 self.entries(create=True)
                 if self.lends_averages:
-                    averaging.views(self)  # Starts those that the new state lacks.
+                    averaging.views(self)  # Starts the averages that the new state lacks.
             for index, name, old in held:
                 if (new := self.read_slots(index).get(name)) is not None and new.shape == old.shape:
                     self.write_slots(index, {})
@@ -266,14 +266,14 @@ class TorchStorage(Storage):
         return move_back
 
     def update_graphs(self) -> None:
-        """Put the settings where a replay reads them."""
+        """Put the settings where a CUDA graph's replay reads them."""
         if (state := self._entries.device) and state.captured:
             state.settings.upload(plan := self._refresh(), self.groups.written, self.groups.live)
             state.settings.follow_tensors()
             self._device_executor.warn_unless_captured_with(plan)
 
     def after_new_group(self) -> None:
-        """Its entries are made when they are next needed, so that adding groups stays cheap."""
+        """A new group's entries are made only when needed, so that adding groups stays cheap."""
         held = self._entries
         if held.device and held.device.captured:
             self.entries()
@@ -313,10 +313,10 @@ class TorchStorage(Storage):
         sharding.reshard(self._sharded_modules())
         if self.peers:
             self.peers.share(self.params)
-        torch.clear_autocast_cache()  # It holds the old weights, in 16 bits.
+        torch.clear_autocast_cache()  # The cache holds the old weights, in 16 bits.
 
     def _sharded_modules(self) -> Sequence[Any]:
-        """Parameters do not lead to their modules, so without the model these are all of FSDP's."""
+        """A parameter does not name its module, so without the model take all FSDP modules."""
         if self.model.module is not None or not any(map(sharding.is_sharded, self.params)):
             return self.fsdp_modules
         if self._fsdp_found is None:
@@ -348,7 +348,8 @@ class TorchStorage(Storage):
                 kept.param.detach().copy_(value)
         if any(map(sharding.is_sharded, self.params)):
             model = self.model.module
-            for module in self._sharded_modules() if model is None else [model]:
+            modules = self._sharded_modules() if model is None else [model]
+            for module in modules:
                 self._hooks.append(module.register_state_dict_post_hook(lending.copy_shards))
 
     @torch.inference_mode(False)

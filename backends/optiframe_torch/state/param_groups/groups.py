@@ -34,15 +34,15 @@ class Groups:
         self._spec, self._members = spec, members
         self.options = GroupOptions(spec, members)
         self.written: list[Written] = []
-        """Each group's, as of the last `plan`."""
+        """Each group's written settings, as of the last `plan`."""
         self.live: list[dict[str, Tensor]] = []
         """Each group's settings that are tensors on a device. `written` may lag behind these."""
         self.first: list[Settings] = []
-        """What each group was made with."""
+        """The settings that each group was made with."""
         self.flags: list[Group] = []
-        """The same for its other options."""
+        """The other options that each group was made with."""
         self.mark: str | None = None
-        """In a shard, what the first group says of the spec unless another one's was loaded."""
+        """In a shard, the spec's summary that we put in the first group. A load overwrites that."""
         self._shared: Settings = {}
         """Written settings that no group has a key for, such as the clipping limit."""
         self._kept: set[str] = set()
@@ -50,7 +50,7 @@ class Groups:
         self._infos: Sequence[ParamInfo] = ()
         self._sizes: list[int] = []
         self.dtypes: Sequence[Any] = ()
-        """The parameters'. A change takes effect with the next list of infos."""
+        """The parameters' dtypes. A change takes effect with the next list of infos."""
         self._seen: list[Group | None] = []
         """Copies of the groups. None stands for one that must be read every time."""
         self._read: list[Read] = []
@@ -125,7 +125,7 @@ class Groups:
                 )
 
     def move_into(self, groups: Sequence[Group], tensors: Sequence[dict[str, Tensor]]) -> None:
-        """Have these tensors, once `live`, hold the groups' settings again, and no others."""
+        """Copy the groups' settings into these earlier `live` tensors, and use no other tensor."""
         for group, each in zip(groups, tensors, strict=True):
             for key, setting in self.options.settings.items():
                 value = get(group, setting)
@@ -141,7 +141,7 @@ class Groups:
         return np.array([np.broadcast_to(rate, self._members or ()) for rate in rates])
 
     def write(self, groups: Sequence[Group], defaults: Group, every: Sequence[Settings]) -> None:
-        """After `plan`."""
+        """Write each group's settings from `every`. Call `plan` first, so `written` is current."""
         old = [each.values for each in self.written]
         for key, setting in self.options.settings.items():
             unwritten: Any = None if setting in self.options.scheduled else setting.nominal
@@ -166,9 +166,9 @@ class Groups:
         self._seen = [None] * len(self._seen)
 
     def show(self, xp: Ops, groups: Sequence[Group], counters: Counters, ready: Any = ()) -> None:
-        """Put into the groups where the rule's schedules stand for the next update.
+        """Put into the groups the values that the rule's schedules have for the next update.
 
-        `ready` has, by key, a vector over the members for each that is worked out already.
+        `ready` holds the values that are already computed, by key, as vectors over the members.
         """
         for setting in self.options.scheduled:
             if setting.key in ready:
@@ -181,7 +181,7 @@ class Groups:
                     put(group, setting, value)
 
     def proportions(self, groups: Sequence[Group], key: str) -> list[float]:
-        """While all are 0, as in a warm-up, what they started from or last were."""
+        """The groups' values of `key`. While all are 0, as in a warm-up, use earlier values."""
         if len(groups) == 1:
             return [1.0]
         values = [float(group[key]) for group in groups]
@@ -194,7 +194,7 @@ class Groups:
         return [each.get(key, self._plan.nominals[key]) for each in self.first]
 
     def saved(self, **more: Any) -> str:
-        """What the groups do not hold. As text, which torch.distributed.checkpoint keeps whole."""
+        """The state outside the groups, as text, which torch.distributed.checkpoint keeps whole."""
         data = {
             "settings": as_data(self._shared),
             "kept": sorted(self._kept),
@@ -242,5 +242,5 @@ def _split_tensors(groups: Sequence[Group], setting: Setting, values: Sequence[A
 def _equal(a: Any, b: Any) -> bool:
     try:
         return bool(a == b)
-    except (RuntimeError, ValueError, NotImplementedError):  # They hold different arrays.
+    except (RuntimeError, ValueError, NotImplementedError):  # The groups hold different arrays.
         return False

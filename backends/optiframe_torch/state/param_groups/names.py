@@ -14,9 +14,9 @@ class Names:
     def __init__(self, members: int | None) -> None:
         self._lead = int(members is not None)
         self.known: dict[Tensor, ParamInfo] = {}
-        """Also of a tensor that is in no group for now. torch cannot swap one that has weakrefs."""
+        """Tensors stay known after they leave the groups. torch cannot swap one with weakrefs."""
         self.pin: Pin | None = None
-        """Set by a load that pins the roles. It then holds for parameters that join later."""
+        """The function from a load that pins the roles. It applies to later parameters too."""
 
     def describe(
         self, groups: Sequence[Mapping[str, Any]], params: list[Tensor], before: list[Tensor]

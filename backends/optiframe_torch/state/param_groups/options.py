@@ -27,7 +27,7 @@ from optiframe_torch.state.param_groups.scheduled import is_shown, shown
 
 Group = dict[str, Any]
 Live = dict[str, tuple[Tensor, Any]]
-"""The settings that are tensors on a device, each with its value when it was last asked."""
+"""The settings that are tensors on a device, each with its value when it was last read."""
 
 # Groups may carry any key of the host's own, so only torch's usual options are checked.
 _RULE_KEYS = ("momentum", "dampening", "nesterov", "betas", "eps", "amsgrad", "rho", "centered")
@@ -42,16 +42,16 @@ _IMMUTABLE = frozenset((float, int, bool, str, tuple, type(None), np.float64))
 
 
 class Read(NamedTuple):
-    """What a group says."""
+    """The result of reading one param group."""
 
     settings: Settings
-    """Those that are not the spec's."""
+    """The settings that differ from the spec's."""
     structure: tuple[Rule, bool, str | None]
     """The rule with the spec's numbers, and the rest of a `HostGroup`."""
     signature: Any
-    """While this is equal, so is the structure."""
+    """A value that is cheap to compare. While it stays equal, so does the structure."""
     is_volatile: bool
-    """It holds a value that can change in place."""
+    """Whether the group holds a value that can change in place."""
     live: Live
 
 
@@ -63,9 +63,11 @@ class GroupOptions:
         self._block = plan.blocks[""]
         unset = _unset_penalties(spec.rule)
         options = self._options = tuple(x for x in spec.rule.__struct_fields__ if x not in unset)
-        keys = ("lr", *self._block.places, *["weight_decay"] * (spec.weight_decay is not None))
+        keys = ["lr", *self._block.places]
+        if spec.weight_decay is not None:
+            keys.append("weight_decay")
         self.settings = {key: plan.settings[key] for key in keys}
-        """Those that each group has for itself."""
+        """The settings that each group has for itself."""
         self.scheduled = [x for x in self.settings.values() if x.is_scheduled and not x.keeps_shape]
         self._fields: dict[str, list[Setting]] = {}
         for setting in self.settings.values():
@@ -80,14 +82,15 @@ class GroupOptions:
         self._structural = [key for key in (*options, "weight_decay") if key not in whole]
         stages = [key for stage in STAGES for key in (stage.key, *stage.shorthands)]
         of_chain = {*stages, "layer_decay"} - {"weight_decay", *SWITCHES, *options}
-        of_torch = (*_RULE_KEYS, *["adjust_lr_fn"] * ("adjust_lr" in options), "differentiable")
+        of_muon = ["adjust_lr_fn"] if "adjust_lr" in options else []
+        of_torch = (*_RULE_KEYS, *of_muon, "differentiable")
         self._foreign = {*of_chain, *of_torch, *unset, "count"} - {*options}
         self._needs_momentum = {
             key: idle
             for key, idle in (("dampening", 0.0), ("nesterov", False))
             if isinstance(spec.rule, MomentumRule) and getattr(spec.rule, key, idle) != idle
         }
-        """The spec's options that rest in a group without momentum, as they do in torch."""
+        """The spec's options that have no effect in a group without momentum, as in torch."""
         self._has_check = type(spec.rule).check is not Rule.check
 
     def defaults(self) -> Group:
@@ -102,13 +105,13 @@ class GroupOptions:
         return group
 
     def flags_of(self, group: Group) -> Group:
-        """The options that are no settings, as JSON data."""
+        """The group's options that are not settings, as JSON data."""
         keys = (*self._options, "weight_decay", *SWITCHES)
         found = {key: plain(group[key]) for key in keys if key in group and key not in self.fields}
         return {key: value for key, value in found.items() if _is_data(value)}
 
     def complete(self, saved: Group) -> None:
-        """Give a saved group the options that its rule has gained since."""
+        """Give a saved group the options that its rule has gained since it was saved."""
         defaults = self.defaults()
         saved.update({key: defaults[key] for key in self._options} | saved)
 
@@ -132,7 +135,7 @@ class GroupOptions:
             self._refuse_foreign(foreign, path)
             rule = self._rule(group, settings, odd, off, path)
             found = (rule, *self._switches(group, path))
-        if rule is not self._spec.rule:  # Its switches may hold a number that is not the spec's.
+        if rule is not self._spec.rule:  # The rule's switches may not hold the spec's numbers.
             settings = {x.key: x.nominal for x in switches if not x.is_scheduled} | settings
         if self._has_check and not odd:
             hyperparams.check_block(self._block, settings, self._members, rule, path)
@@ -148,7 +151,7 @@ class GroupOptions:
     def _numbers(
         self, group: Group, path: str, asked: Live, live: Live
     ) -> tuple[Settings, Group, bool]:
-        """The settings, the keys that hold something else than the spec does, and `is_volatile`.
+        """The settings, the keys whose values have another form than the spec's, and `is_volatile`.
 
         This fills `live`, and asks the device only for the tensors that are not among `asked`.
         """
@@ -178,7 +181,7 @@ class GroupOptions:
         return settings, odd, is_volatile
 
     def _stays_on_device(self, setting: Setting, value: Any) -> bool:
-        """Reading it in each step would stall the device. Only a slot's switch must be known."""
+        """Reading a device's tensor stalls each step, so only a slot's switch is read."""
         is_there = isinstance(value, Tensor) and not ops.on_host([value])
         return is_there and setting.key not in self._spec.rule.slot_switches
 
@@ -218,13 +221,13 @@ class GroupOptions:
                 )
 
     def _changes_the_chain(self, key: str, value: Any) -> bool:
-        """By turning a stage on or off, or by choosing a count. Any other `count` is the host's."""
+        """Whether the key switches a stage or picks a count. Any other `count` is the host's."""
         if key == "count":
             return value in CHOICES["count"]
         return bool(value) or any(stage.key == key for stage in self._spec.stages())
 
     def _switches(self, group: Group, path: str) -> tuple[bool, str | None]:
-        """Whether the group climbs, and its decay's mode if that is not the spec's."""
+        """Whether the group maximizes, and its decay's mode if that is not the spec's."""
         spec, options = self._spec, self._spec.rule.__struct_fields__
         climbs, decoupled = (
             None
@@ -299,13 +302,14 @@ def put(group: Group, setting: Setting, value: Any) -> None:
 
 
 def tensors_in(source: Any, settings: Mapping[str, Setting]) -> list[tuple[Setting, Tensor]]:
-    """Those that a spec's dict gives as settings. Stock optimizers go on reading such tensors."""
+    """The tensors that a spec's dict gives as settings. Stock optimizers keep reading those."""
     if not isinstance(source, Mapping):
         return []
     given, found = dict(_tensors(source, "")), []
-    for key, setting in settings.items() if source.get("dialect", "torch") == "torch" else ():
-        paths = [path for path in _SPELLINGS.get(key, [key]) if path in given]
-        found += [(setting, given.pop(path)) for path in paths if not setting.is_scheduled]
+    if source.get("dialect", "torch") == "torch":
+        for key, setting in settings.items():
+            paths = [path for path in _SPELLINGS.get(key, [key]) if path in given]
+            found += [(setting, given.pop(path)) for path in paths if not setting.is_scheduled]
     if given:
         raise SpecError(
             f"the tensors at {list(given)} would be read only once, and changing them would have "

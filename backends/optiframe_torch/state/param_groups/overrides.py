@@ -1,4 +1,4 @@
-"""Where the spec and a host's groups both set a number, and one of them loses."""
+"""Warnings and errors for a number that both the spec and a host's groups set."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -45,7 +45,7 @@ def warn_if_rate_is_replaced(plan: Plan, source: Any, rates: Sequence[Any], is_g
 
 
 def states_rate(spec: Spec, source: Any = None) -> bool:
-    """`Spec.to_dict` writes the default too, and is known by its `format`."""
+    """Whether the user chose a rate. A dict with `format` is `to_dict`'s, which always has one."""
     is_typed = isinstance(source, Mapping) and "format" not in source
     if is_typed and any(isinstance(source.get(x), (int, float)) for x in ("lr", "learning_rate")):
         return True
@@ -54,8 +54,10 @@ def states_rate(spec: Spec, source: Any = None) -> bool:
 
 def overruled(plan: Plan) -> dict[tuple[int, str], str]:
     """By param group and key, the spec's block that sets it for all of the group's parameters."""
+    if not plan.spec.groups:
+        return {}
     found: dict[tuple[int, str], list[str]] = {}
-    for cohort in plan.cohorts if plan.spec.groups else ():
+    for cohort in plan.cohorts:
         prefixes = dict.fromkeys(plan.blocks[""].keys, cohort.sources.rule.prefix)
         decays = (x.prefix for x in cohort.sources.stages if x.options is cohort.decay)
         prefixes["weight_decay"] = next(decays, "")
@@ -73,11 +75,11 @@ class OverruledWatch:
 
     def __init__(self) -> None:
         self.places: dict[tuple[int, str], str] = {}
-        """Those that are `overruled`."""
+        """The result of `overruled` for the current plan."""
         self.ours: Sequence[Settings] = ()
-        """What we wrote into the groups ourselves, since we write to all."""
+        """The settings that we wrote ourselves. They are not refused, as we write to all groups."""
         self.is_loading = False
-        """The next values come from a checkpoint, and so count as ours."""
+        """Whether the next values come from a checkpoint, and so count as ours."""
 
     def look(self, plan: Plan, every: Sequence[Settings]) -> None:
         if self.is_loading:

@@ -1,6 +1,6 @@
-"""Where a rule's schedule stands, as `param_groups` shows it. Any other value there was written.
+"""Marks a schedule's current value in `param_groups`. An unmarked value there was written.
 
-An optimizer saves it as None, which reads as "follow the schedule" too.
+An optimizer saves a marked value as None, which also reads as "follow the schedule".
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ class _Number(float):
 
 
 class _Tensor(Tensor):
-    """On a device, which is not asked for the number, and for an ensemble."""
+    """A schedule's value for an ensemble, or on a device, where reading a number would stall."""
 
     __torch_function__: Any = torch.nn.Parameter.__torch_function__
 

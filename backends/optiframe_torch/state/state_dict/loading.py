@@ -1,7 +1,7 @@
-"""A state dict on its way in, checked and shielded.
+"""Checks a state dict before torch loads it, and shields its entries from torch.
 
-torch matches state by position, casts slots to the parameter's dtype, and shares their memory
-with the dict.
+torch matches state by position, casts slots to the parameter's dtype, and shares their memory with
+the dict.
 """
 
 import copy
@@ -33,13 +33,13 @@ NEEDS_PINS, OLD_BASES = "needs_pins", "old_bases"
 
 @dataclasses.dataclass
 class Shielded:
-    """torch passes on objects of unknown type untouched."""
+    """Hides an entry from torch's casts, since torch leaves objects of unknown type untouched."""
 
     entry: dict[str, Any]
 
 
 def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchStorage) -> Any:
-    """`saved`, checked and put in the order of `groups`. Three keys of ours join it."""
+    """`saved`, checked and put in the order of `groups`. The result has three more keys of ours."""
     spec, saved_groups = storage.plan.spec, _matched(saved["param_groups"], groups)
     keys = [key for group in saved_groups for key in group["params"]]
     entries = [_without_blanks(saved["state"].get(key) or {}) for key in keys]
@@ -116,7 +116,8 @@ def _matched(saved: Sequence[Group], groups: Sequence[Group]) -> list[Group]:
         names = dict(zip(group["params"][::-1], group.get("param_names", ())[::-1], strict=False))
         if len(distinct := [*dict.fromkeys(group["params"])]) < len(group["params"]):
             group["params"] = distinct
-            group.update({"param_names": [*map(names.get, distinct)]} if names else {})
+            if names:
+                group["param_names"] = [*map(names.get, distinct)]
     sizes = [[len(group["params"]) for group in each] for each in (copies, groups)]
     if sizes[0] != sizes[1]:
         is_regrouped = sum(sizes[0]) == sum(sizes[1]) and STAMP not in copies[0]

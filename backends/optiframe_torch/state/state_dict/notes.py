@@ -1,6 +1,6 @@
 """The two keys of ours in each param group, and what they say about a state dict.
 
-Live groups have both too, since a flattened state dict is read back by the live groups' keys.
+Live groups have the keys too, since a flattened state dict is read back by the live groups' keys.
 """
 
 import dataclasses
@@ -13,9 +13,9 @@ from optiframe.errors import CheckpointError
 from optiframe.spec import Spec
 
 STAMP = "optiframe"
-"""The format and the rule."""
+"""The key whose value names the state's format and the rule."""
 WRITTEN = "optiframe_settings"
-"""In the first saved group, JSON: the written settings that groups have no key for, and `Notes`."""
+"""The first saved group's key for JSON: `Notes`, and written settings that have no group key."""
 
 
 @dataclasses.dataclass
@@ -23,13 +23,13 @@ class Notes:
     others: Sequence[str] = ()
     """The entries' keys that are neither slots nor counts, such as a wrapper's own."""
     has_foreach: bool = False
-    """Stock optimizers add that key to a group that they load, which tells that one has."""
+    """Whether we saved `foreach`. If not, that key shows that a stock optimizer loaded it."""
     has_stored_factors: bool = False
-    """Adafactor's factors are laid out as torch's are."""
+    """Whether Adafactor's factors are laid out as torch's are."""
     skips_in_a_row: Any = 0
     """The one counter that the entries do not show."""
     is_pinned: bool = False
-    """The state rests on pinned roles."""
+    """Whether the state depends on pinned roles."""
 
     @classmethod
     def of(cls, group: Mapping[str, Any]) -> "Notes":

@@ -1,7 +1,7 @@
 """Which of a saved param group's settings go on, and which give way to this optimizer's own.
 
 A group's *basis* for a setting is the value that it was made with: its own, the constructor's or
-the spec's. Where that is as it was, a value that was written during the run is kept.
+the spec's. If the basis is unchanged, a value that was written during the run is kept.
 """
 
 import gc
@@ -27,7 +27,7 @@ _OF_ONE_CYCLE = ("initial_lr", "max_lr", "min_lr")
 
 
 class Resume:
-    """`written` is the JSON in the first saved group."""
+    """Settles the saved groups' settings for one load. `written` is the first one's JSON."""
 
     def __init__(self, spec: Spec, ours: Groups, written: str | None) -> None:
         self._ours, self._now = ours, resuming.summary(spec)
@@ -37,10 +37,10 @@ class Resume:
         self._changed = set(changes.settings)
         self.sentences = dict(changes.sentences)
         self.old_bases: dict[int, float] = {}
-        """By group, where a scheduler started that now has another start."""
+        """The saved `initial_lr` of each group whose scheduler starts from another rate here."""
 
     def settle(self, saved: Sequence[Group], live: Sequence[Group]) -> None:
-        """Put into the `saved` groups what takes the place of their settings."""
+        """Replace the settings in the `saved` groups that give way to this optimizer's own."""
         for number, (group, own) in enumerate(zip(saved, live, strict=True)):
             path = f"param_groups[{number}]." if len(saved) > 1 else ""
             self._settle_flags(number, group, path)
@@ -48,7 +48,7 @@ class Resume:
                 self._settle(number, setting, group, own, path)
 
     def written(self) -> str:
-        """For `Groups.restore`."""
+        """The saved JSON without the settings that changed, for `Groups.restore`."""
         data: dict[str, Any] = {"settings": {}, "kept": [], "proportions": {}} | self.saved
         return json.dumps(
             {
@@ -102,8 +102,9 @@ class Resume:
             key in own or key in (then or ()) or not self._then
         ):
             self._say(path, key, was, self._basis_now(number, key))
-        for name in group.keys() & _OF_ONE_CYCLE if key == "lr" else ():
-            group[name] = live.get(name, first if name == "initial_lr" else group[name])
+        if key == "lr":
+            for name in group.keys() & _OF_ONE_CYCLE:
+                group[name] = live.get(name, first if name == "initial_lr" else group[name])
 
     def first_value(self, number: int, setting: Setting) -> Any:
         """What a group of this optimizer was made with. None stands for the spec's schedule."""
@@ -135,8 +136,8 @@ def has_spec(written: str | None) -> bool:
 
 
 def rebase_schedulers(old_bases: Mapping[int, float], optimizer: Any) -> None:
-    """Before the first step after a load. A scheduler's own state, which is loaded after ours, has
-    brought back the old start, and an optimizer is not told of its schedulers."""
+    """Give schedulers the new starting rate, before the first step after a load. Their state loads
+    after ours and brings back the old rate, and an optimizer does not know its schedulers."""
     groups = optimizer.param_groups
     for scheduler in (x for x in gc.get_objects() if issubclass(type(x), LRScheduler)):
         theirs: Any = getattr(vars(scheduler).get("optimizer"), "param_groups", ())

@@ -50,7 +50,7 @@ def as_plain_data(saved: dict[str, Any], storage: TorchStorage, held: Entries) -
 
 
 class _Saver:
-    """Makes the saved entries. A stock optimizer takes one that is not empty to have all slots."""
+    """Makes the saved entries. A stock optimizer expects all slots in any non-empty entry."""
 
     def __init__(
         self, storage: TorchStorage, plan: Plan, held: Entries, groups: list[Any], notes: Notes

@@ -1,4 +1,4 @@
-"""A stock optimizer's state dict, put into our words."""
+"""Translates a stock optimizer's state dict into our format."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -35,7 +35,7 @@ _OF_EXECUTION = ("foreach", "fused", "capturable", "differentiable")
 
 
 def is_stock(group: Group, entries: Sequence[Entry]) -> bool:
-    """Whether a stock optimizer saved it, perhaps after loading one of ours."""
+    """Whether a stock optimizer saved the state dict, perhaps after loading one of ours."""
     if STAMP not in group:
         return not any(RUN in entry for entry in entries)
     if not _stamped_rule(group):
@@ -46,14 +46,14 @@ def is_stock(group: Group, entries: Sequence[Entry]) -> bool:
 
 
 def _stamped_rule(group: Group) -> str:
-    """Empty unless the group comes from a state dict of ours that rests on today's roles."""
+    """The rule in the group's stamp, or "" unless we saved it under roles that need no pins."""
     version, _, rule = str(group.get(STAMP)).partition("/")
     is_known = version.isdecimal() and int(version) <= versions.STATE_FORMAT
     return rule if is_known and not roles.need_pins(int(version), Notes.of(group).is_pinned) else ""
 
 
 def _is_stated(spec: Spec, key: str, live: Group) -> bool:
-    """Whether someone chose this value, and it says nothing about the slots."""
+    """Whether the user chose the live value, and it does not affect the meaning of the slots."""
     rule, value = spec.rule, plain(live[key])
     if key in ("weight_decay", "decoupled_weight_decay"):
         return bool(plain(live["weight_decay"]) != rule.default_decay)
@@ -69,9 +69,9 @@ class StockStateDict:
         self._replaced: dict[str, str] = {}
         self._kept: dict[str, str] = {}
         self._scheduled: dict[str, list[tuple[float, float]]] = {}
-        """For a rate or decay that the spec schedules, each group's saved and live one."""
+        """For a rate or decay that the spec schedules, each group's saved and live value."""
         self._assumes_mode = False
-        # Our keys in a group that has been through our hands would mislead `kind_of`.
+        # Our own keys in a group that we once saved would mislead `kind_of`.
         kinds = (x for x, rules in stock_state.RULES_OF.items() if _stamped_rule(group) in rules)
         self._kind = next(kinds, "") or stock_state.kind_of(group, entries, storage.plan.spec.rule)
         if not self._kind:
@@ -88,9 +88,9 @@ class StockStateDict:
             )
 
     def group(self, saved: Group, live: Group) -> Group:
-        """What the spec states or schedules stays. Otherwise the saved settings win, as in torch.
+        """Merge a saved group into a live one. What the spec states or schedules stays.
 
-        So does the saved rate, which a scheduler has usually written.
+        Other saved settings win, as in torch. So does the saved rate, which schedulers write.
         """
         spec, known = self._storage.plan.spec, self._storage.groups.options
         dtype = live["params"][0].dtype if live["params"] else torch.float32
@@ -125,7 +125,7 @@ class StockStateDict:
         return group
 
     def entries(self, plan: Plan, saved: Sequence[Entry], notes: Notes) -> list[dict[str, Any]]:
-        """Lookahead and the average start with the next update. It fills in `notes`."""
+        """Convert the entries and fill in `notes`. Lookahead and averages start next update."""
         storage, ours = self._storage, {RUN, *OPTIONAL_SLOTS, *TALLIES}
         if storage.members is not None:
             raise CheckpointError("an ensemble cannot load the state of one stock optimizer")
@@ -157,7 +157,8 @@ class StockStateDict:
                 )
             slots = {name: as_tensor(x, param, work_dtype(param)) for name, x in slots.items()}
             entries[-1] |= tallies | ({STARTED: 0} if STARTED in tallies else {})
-            entries[-1] |= fitted_slots(plan, index, param, slots, None) if slots else {}
+            if slots:
+                entries[-1] |= fitted_slots(plan, index, param, slots, None)
         notes.has_stored_factors = False
         notes.others = [
             name
