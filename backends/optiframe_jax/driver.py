@@ -50,7 +50,7 @@ def _order_of_use(params: Any, names: Sequence[str]) -> list[str]:
     """The order in which flax's `init` filled its dicts, or [] if JAX has since sorted them."""
     if not isinstance(params, Mapping) or _is_state_view(params):
         return []
-    # Only numbered layers need it.
+    # The order matters only for layers with numbered names.
     if not any(re.search(r"_\d+/", name) for name in names):
         return []
     found = list(trees.flatten(params))

@@ -137,7 +137,7 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
             first = "only_first_replica"
             variable = self.add_variable(shape, initializer, dtype, first, layout, name)
         if np.any(fill) and keras.backend.backend() == "torch":
-            variable.assign(initializer(shape, variable.dtype))  # Keras rounds it to float32.
+            variable.assign(initializer(shape, variable.dtype))  # Keras rounds `fill` to float32.
         self._owned.append(variable)
         return variable
 

@@ -252,7 +252,7 @@ def _optional_pairs(storage: KerasStorage, saved: Values) -> Pairs:
     for name, variables in storage.optional.items():
         if _shapes(optional[name]) == _shapes(variables):
             pairs += zip(variables, optional[name], strict=True)
-        elif name != PINNED:  # Other weights have this slot here, and the file names none.
+        elif name != PINNED:  # The file has these for other weights, and does not say which.
             pairs += [(x, np.zeros(x.shape, dtype_name(x))) for x in variables]
     return pairs
 
