@@ -86,7 +86,7 @@ class JaxBackend(Backend):
         return parity.network(weights, dtype)
 
     def observer(self, driver: Driver) -> Observer:
-        from optiframe_jax.networks.observing import FlaxObserver
+        from optiframe_jax.networks.parity import FlaxObserver
 
         return FlaxObserver(driver)
 

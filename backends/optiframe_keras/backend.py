@@ -102,7 +102,7 @@ class KerasBackend(Backend):
         return parity.network(weights, dtype)
 
     def observer(self, driver: Driver) -> Observer:
-        from optiframe_keras.networks.observing import KerasObserver
+        from optiframe_keras.networks.parity import KerasObserver
 
         return KerasObserver(driver)
 

@@ -99,7 +99,7 @@ class TorchBackend(Backend):
         return parity.network(weights, dtype)
 
     def observer(self, driver: Driver) -> Observer:
-        from optiframe_torch.networks.observing import TorchObserver
+        from optiframe_torch.networks.parity import TorchObserver
 
         return TorchObserver(driver)
 

@@ -1,1 +1,1 @@
-"""Networks on JAX: the adapter, the transformer's layers and the parity network."""
+"""Networks on JAX: the adapter, the transformer's layers and the parity check."""

@@ -1,1 +1,1 @@
-"""Networks on Keras: the adapter, the transformer's layers and the parity network."""
+"""Networks on Keras: the adapter, the transformer's layers and the parity check."""

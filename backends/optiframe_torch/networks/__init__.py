@@ -1,1 +1,1 @@
-"""Networks on torch: the adapter, the transformer's layers and the parity network."""
+"""Networks on torch: the adapter, the transformer's layers and the parity check."""
