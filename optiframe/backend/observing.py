@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optiframe.backend.driver import Driver
+from optiframe.base.ops import to_numpy
 
 Loss = Callable[..., Any]
 
@@ -101,9 +102,9 @@ class Trace(abc.ABC):
     def is_array(self, x: Any) -> bool:
         """Whether `x` is an array of the framework that `read` can take."""
 
-    @abc.abstractmethod
     def read(self, x: Any, tap: Tap) -> None:
         """Add a copy of the array to the tap, now or when it has been computed."""
+        tap.arrays.append(np.array(to_numpy(x)))
 
     @abc.abstractmethod
     def followed(self, x: Any, tap: Tap, is_output: bool) -> Any:

@@ -3,14 +3,14 @@
 import functools
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from optiframe.backend import registry as backends
 from optiframe.base.fields import invalid, spelt_by
 from optiframe.dialects import questions, registry
 from optiframe.dialects.configs import formats, unread
 from optiframe.dialects.configs.blanks import HAS_A_RATE
-from optiframe.dialects.configs.reading import read_config
+from optiframe.dialects.configs.reading import Reading, read_config
 from optiframe.dialects.libraries import transformers
 from optiframe.dialects.questions import Answers
 from optiframe.errors import SpecError
@@ -111,21 +111,14 @@ def _refuse_unseen_scheduler(optimizer: Any, is_ours: bool) -> None:
         )
 
 
-class Read(NamedTuple):
-    spec: Spec
-    dialect: str | None
-    is_inferred: bool = False
-    """Whether the dialect was inferred, because neither the file nor the caller named it."""
-
-
-def read_any(source: SpecLike, answers: Answers | None = None) -> Read:
+def read_any(source: SpecLike, answers: Answers | None = None) -> Reading:
     """Read a spec in any form, or a library's config. The dialect "optiframe" stands for a spec.
 
     A caller that has no way to take `answers` passes none. Its errors then give the call that
     makes the spec.
     """
     if isinstance(source, Spec):
-        return Read(source, None)
+        return Reading(source, None)
     if isinstance(source, Mapping):
         file, data = None, source
     else:
@@ -142,12 +135,12 @@ def read_any(source: SpecLike, answers: Answers | None = None) -> Read:
     if said == "optiframe" or (said is None and _is_a_spec(data)):
         if answers._replace(dialect=None).given():
             raise SpecError("--select, --lr, --steps and --interval are for other libraries' files")
-        return Read(Spec(source), extended(data, file).get("dialect"))
+        return Reading(Spec(source), extended(data, file).get("dialect"))
     try:
-        spec, dialect = read_config(extended(data, file), answers, advise)
+        spec, dialect, _ = read_config(extended(data, file), answers, advise)
     except SpecError as error:
         raise SpecError(f"{file}: {error}" if file else str(error)) from None
-    return Read(spec, dialect, bool(dialect) and not (said or written))
+    return Reading(spec, dialect, bool(dialect) and not (said or written))
 
 
 def _is_a_spec(data: Mapping[str, Any]) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from optiframe.base.ops import Array, Ops
 from optiframe.rules import Rule, Scalars, Slots
 from optiframe.stages import Stage
+from optiframe.stages.base import read_stage
 
 Vector = Array
 """A number for each trained weight of the model, in an order that every framework shares."""
@@ -70,6 +71,10 @@ class Problem(Protocol):
 
 class Solver(Stage, frozen=True):
     """A stage that `minimize` runs around the chain."""
+
+    @classmethod
+    def read(cls, data: Mapping[str, Any], rule: Rule) -> "Solver | None":
+        return read_stage(cls, data)
 
 
 class NotFinite(Exception):

@@ -1,16 +1,15 @@
 """Backtracking along the chain's step."""
 
 import math
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta
 
 from optiframe.base.fields import Fraction, Period
 from optiframe.base.ops import Array, Ops
-from optiframe.rules import Rule, Scalars
+from optiframe.rules import Scalars
 from optiframe.solvers.base import Number, Problem, Proposal, Solver, scaled
-from optiframe.stages.base import PREVIEW, ParamUpdate, Step, read_stage
+from optiframe.stages.base import PREVIEW, ParamUpdate, Step
 
 SHARE = "step_share"
 """The counter that tells the chain how much of its step to take."""
@@ -48,10 +47,6 @@ class LineSearch(Solver, frozen=True, kw_only=True):
     accept: Literal["first", "best", "ratio"] = "first"
     undo: Literal["if_no_better", "if_full_step_no_better", "never"] = "if_no_better"
     ratio: Fraction | None = None
-
-    @classmethod
-    def read(cls, data: Mapping[str, Any], rule: Rule) -> "LineSearch | None":
-        return read_stage(cls, data)
 
     def check(self) -> None:
         if (self.accept == "ratio") != (self.ratio is not None):

@@ -1,13 +1,10 @@
 """Sharpness-aware minimization."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from optiframe.base.fields import NonNegative
-from optiframe.rules import Rule
 from optiframe.solvers.base import Number, Problem, Solver, Vector, dot, scaled
-from optiframe.stages.base import read_stage
 
 
 class Sam(Solver, frozen=True, kw_only=True):
@@ -19,10 +16,6 @@ class Sam(Solver, frozen=True, kw_only=True):
     key: ClassVar = "sam"
 
     rho: NonNegative = 0.05
-
-    @classmethod
-    def read(cls, data: Mapping[str, Any], rule: Rule) -> "Sam | None":
-        return read_stage(cls, data)
 
     def gradient(self, problem: Problem, x: Vector | None) -> tuple[Number, Vector]:
         xp, (loss, g) = problem.xp, problem.gradient(x)

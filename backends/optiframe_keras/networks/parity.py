@@ -62,9 +62,6 @@ class _TensorFlowTrace(Trace):
         is_computed = isinstance(x, self._tf.Tensor) and not self._tf.is_symbolic_tensor(x)
         return is_computed and bool(x.dtype.is_floating or x.dtype.is_integer)
 
-    def read(self, x: Any, tap: Tap) -> None:
-        tap.arrays.append(np.array(to_numpy(x)))
-
     def followed(self, x: Any, tap: Tap, is_output: bool) -> Any:
         tf = self._tf
         if not (x.dtype.is_floating and tf.executing_eagerly()):

@@ -49,9 +49,6 @@ class TorchTrace(Trace):
         is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
         return is_dense and not x.is_complex()
 
-    def read(self, x: Tensor, tap: Tap) -> None:
-        tap.arrays.append(np.array(to_numpy(x)))
-
     def followed(self, x: Tensor, tap: Tap, is_output: bool) -> Tensor:
         if not torch.is_grad_enabled():
             tap.expects_gradient = is_output  # `no_grad` does what a stopped gradient does.

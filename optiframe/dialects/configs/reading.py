@@ -28,7 +28,9 @@ _SCHEDULER_KEYS = ("lr_scheduler", "scheduler")
 class Reading(NamedTuple):
     spec: Spec
     dialect: str | None
-    """The config's dialect, or None for a spec of our own inside a saved model."""
+    """The config's dialect, or None for a spec of our own, alone or inside a saved model."""
+    is_inferred: bool = False
+    """Whether `read_any` inferred the dialect, because neither the file nor the caller named it."""
 
 
 def read_config(
