@@ -203,7 +203,8 @@ class Gauge:
         """The gaps of the steps that were added since the last call."""
         rows, self._rows = np.concatenate(self._rows), []
         gaps, a_travels, b_travels, move_gaps, *both_moves = rows.swapaxes(0, 1)
-        travels, moves = (_finite(np.fmax(*x)) for x in ((a_travels, b_travels), both_moves))
+        larger = np.fmax(a_travels, b_travels), np.fmax(*both_moves)
+        travels, moves = (np.nan_to_num(x, posinf=0.0) for x in larger)
         self._furthest = np.maximum(self._furthest, travels.max(axis=0))
         largest = np.maximum(self._largest_move, np.maximum.accumulate(moves, axis=0))
         self._largest_move, self._steps = largest[-1], self._steps + len(rows)
@@ -232,10 +233,6 @@ class Gauge:
     def _floor(self) -> np.ndarray:
         walk = np.sqrt(max(self._steps / USUAL_STEPS, 1))
         return np.asarray(self._rounding * walk * (self._first_sizes + self._furthest))
-
-
-def _finite(x: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(x), x, 0.0)
 
 
 def _lengths(norms: np.ndarray) -> np.ndarray:

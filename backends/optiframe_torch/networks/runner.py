@@ -27,18 +27,11 @@ def _one_hot(labels: Tensor, logits: Tensor) -> Tensor:
     return (labels[..., None] == torch.arange(logits.shape[-1], device=logits.device)).to(logits)
 
 
-@contextlib.contextmanager
-def forked_rng(device: torch.device) -> Iterator[None]:
+def forked_rng(device: torch.device) -> contextlib.AbstractContextManager[None]:
     """Leave the global generators as they were."""
-    state = torch.get_rng_state()
-    module = None if device.type in _NO_GENERATOR else torch.get_device_module(device)
-    device_state = module and module.get_rng_state(device)
-    try:
-        yield
-    finally:
-        torch.set_rng_state(state)
-        if module:
-            module.set_rng_state(device_state, device)
+    if device.type in _NO_GENERATOR:
+        return torch.random.fork_rng(devices=[])
+    return torch.random.fork_rng(devices=[device], device_type=device.type)
 
 
 def seed_rng(device: torch.device, seed: int) -> None:
