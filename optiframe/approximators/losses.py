@@ -64,13 +64,10 @@ def _mean(math: Math, losses: Array, weights: Sequence[Array]) -> Array:
 class NamedLoss:
     """Pairs each output with one target, and adds up their mean losses."""
 
+    functions: tuple[Any, ...] = ()
+
     def __init__(self, name: str) -> None:
         self._name, self._function = name, NAMED[name]
-
-    @property
-    def functions(self) -> tuple[Any, ...]:
-        """The user's functions, whose Python values a compiled step must follow."""
-        return ()
 
     def __call__(
         self, math: Math, outputs: Any, targets: Sequence[Array], weights: Sequence[Array]

@@ -152,7 +152,8 @@ class _Inquiry:
         rate = a["lr"]
         if holds(rate, Function) and (written := rates.recognised(rate, self._until)) is not None:
             a = a | {"lr": written}
-        if self._is_a_read or (not _is_measured(rate) and _gives_all_steps(a, case)):
+        is_measured = isinstance(rate, Piecewise) and len(rate.values) > _LISTED
+        if self._is_a_read or (not is_measured and _gives_all_steps(a, case)):
             return a
         bench = self._bench.limited(rates.SECONDS)
         if (probed := rates.probed(case.running[0], a, bench, self._until)) is None:
@@ -255,10 +256,6 @@ def _selects_on_any_model(settings: Settings, view: View) -> bool:
     if not any(info.named for info in view.infos):
         return not any(map(optional.selectors_of, entries))
     return not (view.is_stand_in and any(map(optional.patterns_of, entries)))
-
-
-def _is_measured(rate: object) -> bool:
-    return isinstance(rate, Piecewise) and len(rate.values) > _LISTED
 
 
 class _Shares(NamedTuple):

@@ -36,7 +36,7 @@ def as_libraries_do(settings: Settings, library: str | None) -> Iterator[Setting
         rule = {key: usual[key] for key in RULES[usual["name"]].__struct_fields__}
         yield {key: x for key, x in rule.items() if isinstance(x, (str, bool))}
         yield rule
-        yield rule | _stage(usual, "weight_decay")
+        yield rule | {key: x for key, x in usual.items() if key.partition(".")[0] == "weight_decay"}
         yield from ({key: x} for key, x in rule.items())
         if settings["weight_decay"] and usual["weight_decay"]:
             yield {"weight_decay": usual["weight_decay"]}
@@ -61,10 +61,6 @@ def other_rules(settings: Settings, library: str | None) -> Iterator[Settings]:
             yield (rule := {key: usual[key] for key in fields})
             if rule.get("momentum") == 0:
                 yield rule | {"momentum": 0.9}
-
-
-def _stage(settings: Settings, stage: str) -> Settings:
-    return {key: x for key, x in settings.items() if key.partition(".")[0] == stage}
 
 
 def of_the_rule(settings: Settings) -> Iterator[Settings]:

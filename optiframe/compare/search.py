@@ -263,7 +263,7 @@ def _searched(
     trial = bench.trial
     start = guesses.measured(start, trial, path, dataclasses.replace(trial, scale=0.0).path(runner))
     if few := trial.with_few_tensors():
-        search = Search(bench.on(few), few.path(runner), library)
+        search = Search(dataclasses.replace(bench, trial=few), few.path(runner), library)
         fit, unhurried = search.run(start), bench.limited(np.inf)
         is_settled = not search.closes(fit) or bench.is_out_of_time
         if is_settled or bench.agree(unhurried.path(fit.settings), path):

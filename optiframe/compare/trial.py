@@ -257,9 +257,6 @@ class Bench:
     deadline: float = math.inf
     """A deadline in this thread's processor time, so that a busy machine finds the same causes."""
 
-    def on(self, trial: Trial) -> "Bench":
-        return dataclasses.replace(self, trial=trial)
-
     def limited(self, seconds: float) -> "Bench":
         return dataclasses.replace(self, deadline=time.thread_time() + seconds)
 

@@ -208,7 +208,8 @@ class Verdict:
             return of_weights
         case = dataclasses.replace(case, of_average=True)
         outcome = case.follower().follow()
-        if outcome.parting and outcome.parting.step < _first_step(of_weights):
+        weights_part = of_weights.parting.step if of_weights.parting else math.inf
+        if outcome.parting and outcome.parting.step < weights_part:
             self._case = case
             return outcome
         return of_weights
@@ -271,7 +272,3 @@ class Verdict:
 
 def _has_averaging_rule(spec: Spec) -> bool:
     return any(x and x.keeps_average for x in (spec.rule, *(group.rule for group in spec.groups)))
-
-
-def _first_step(outcome: Outcome) -> float:
-    return outcome.parting.step if outcome.parting else math.inf

@@ -43,7 +43,8 @@ def apply_last_window(optimizer: Optimizer, chosen: np.ndarray) -> np.ndarray:
     seen = storage.to_numpy(storage.read_tallies()[SEEN]).reshape(len(due), -1)[due].any(axis=0)
     scale = np.where(due, calls / np.maximum(pending, 1), 1.0)
     zeros: list[np.ndarray | None] = [None] * len(seen)
-    problem = DriverProblem(driver, float, (), None) if _has_max_norm(optimizer) else None
+    has_max_norm = optimizer.spec.multi_step and optimizer.spec.multi_step.max_norm
+    problem = DriverProblem(driver, float, (), None) if has_max_norm else None
     start = problem and problem.weights()
     with interrupts.deferred():
         for index in filter(seen.__getitem__, storage.plan.trained):
@@ -60,10 +61,6 @@ def apply_last_window(optimizer: Optimizer, chosen: np.ndarray) -> np.ndarray:
         if problem:
             problem.settings()[2]["multi_step"].shorten(problem, start)
     return due
-
-
-def _has_max_norm(optimizer: Optimizer) -> bool:
-    return bool(optimizer.spec.multi_step and optimizer.spec.multi_step.max_norm)
 
 
 def take_average(optimizer: Optimizer, chosen: np.ndarray) -> None:

@@ -29,7 +29,7 @@ from optiframe.checkpoint.names import (
 from optiframe.compare.views import View
 from optiframe.errors import CheckpointError, OptiframeWarning
 from optiframe.params.infer import words
-from optiframe.parity import locating, pairing, values
+from optiframe.parity import locating, values
 from optiframe.parity.links import Links, Pairing
 from optiframe.parity.network import Evaluation, Network
 
@@ -258,8 +258,8 @@ class Chooser:
         """The links of the first pass under the best pairing. The port keeps that pairing."""
         first, port, given = self._first, self._port, read_names(names)
         self._flatten = given.flatten if isinstance(given, Checked) and flatten is None else flatten
-        usage = pairing.Usage(port.watched(port.evaluate(port.weights(), first.batch)))
-        best = self._first_choice(pairing.by_use(pairing.Usage(first), usage, given), given)
+        usage = Usage(port.watched(port.evaluate(port.weights(), first.batch)))
+        best = self._first_choice(by_use(Usage(first), usage, given), given)
         self._told = [x if isinstance(x, str) else x[0] for x in given.values()]
         best = self._repaired(best, usage)
         for swap in itertools.islice(filter(self._is_free, usage.swaps()), _MOST_SWAPS):
@@ -269,10 +269,10 @@ class Chooser:
         self._load(best.links.pairing)
         return best.links
 
-    def _first_choice(self, by_use: NameMap, given: NameMap) -> _Candidate:
+    def _first_choice(self, used: NameMap, given: NameMap) -> _Candidate:
         """The pairing by the order of use, unless a checkpoint's rules do better."""
         try:
-            best = self._tried(self._fitted(by_use))
+            best = self._tried(self._fitted(used))
         except CheckpointError:
             return self._tried(self._fitted(Confirmed(given)))
         agrees = best.gap <= self._limit and best.agreements == 2 * len(best.links.layers)
@@ -287,7 +287,7 @@ class Chooser:
         other = self._tried(paired)
         return other if other.beats(best) else best
 
-    def _repaired(self, candidate: _Candidate, usage: pairing.Usage) -> _Candidate:
+    def _repaired(self, candidate: _Candidate, usage: Usage) -> _Candidate:
         """Swaps layers of one kind while one of them gets the input that is meant for another.
 
         That happens where branches run in another order, as a block and its shortcut may.
@@ -298,7 +298,7 @@ class Chooser:
             candidate = other
         return candidate
 
-    def _misplaced(self, links: Links, usage: pairing.Usage) -> Iterator[dict[str, str]]:
+    def _misplaced(self, links: Links, usage: Usage) -> Iterator[dict[str, str]]:
         apart = [x for x in links.layers if not locating.is_near(x.input_gap, self._limit)]
         for link, other in itertools.product(apart[:_FIRST_APART], apart):
             if swap := usage.exchange(link.calls[1], other.calls[1]):
@@ -319,10 +319,10 @@ class Chooser:
             return candidate
         return other if other.beats(candidate) else candidate
 
-    def _fitted(self, names: NameMap) -> pairing.Pairing:
-        return pairing.fitted(self._first.view, self._own_view, names, self._flatten)
+    def _fitted(self, names: NameMap) -> Pairing:
+        return fitted(self._first.view, self._own_view, names, self._flatten)
 
-    def _tried(self, paired: pairing.Pairing) -> _Candidate:
+    def _tried(self, paired: Pairing) -> _Candidate:
         first, port = self._first, self._port
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", OptiframeWarning)  # The last load gives them.
@@ -336,7 +336,7 @@ class Chooser:
         agreements = locating.agreements(links, self._limit)
         return _Candidate(links, agreements, gap, likeness, len(paired.crossed()))
 
-    def _load(self, paired: pairing.Pairing) -> None:
+    def _load(self, paired: Pairing) -> None:
         """Loads the first network's state. A lack of running statistics is only a warning."""
         port = self._port
         with port.observer.undisturbed():

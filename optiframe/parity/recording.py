@@ -208,7 +208,7 @@ class Recording:
         )
 
     def original(self, steps: int) -> Original:
-        return Original(self.backend, self.view, self.state, iter(self.steps[:steps]))
+        return Original(self.view, self.state, iter(self.steps[:steps]))
 
     def checked_batch(self, given: Any) -> Sequence[Any]:
         """The recorded batch, or an equal one that is given, whose containers a file would lose."""

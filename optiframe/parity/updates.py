@@ -103,7 +103,6 @@ class Step(NamedTuple):
 class Original:
     """The first network's run, live or recorded, which the ports have to repeat."""
 
-    backend: str
     view: View
     state: Mapping[str, Any]
     """Its weights, statistics and buffers at the start, as a checkpoint has them."""
@@ -122,7 +121,7 @@ def original_run(network: Network, updater: Updater, batch: Sequence[Any], steps
             yield Step(plain, lambda plain=plain: network.watched(plain), update)  # type: ignore[misc]
             weights = update.weights
 
-    return Original(network.backend, network.view, network.state, run(network.weights()))
+    return Original(network.view, network.state, run(network.weights()))
 
 
 def constraint_effects(network: Network) -> np.ndarray | None:

@@ -3,6 +3,7 @@
 The nearest spec only goes into the error, as a start for a person who writes one.
 """
 
+import contextlib
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -65,19 +66,12 @@ def _valid(wanted: Data) -> Data:
     """The keys of `wanted` that make a valid spec. A tuple holds a key's choices, best first."""
     spec: Data = {"name": wanted.pop("name")}
     for key, value in wanted.items():
-        for choice in value if isinstance(value, tuple) else (value,):
-            if choice and _is_a_spec(spec | {key: choice}):
+        for choice in filter(None, value if isinstance(value, tuple) else (value,)):
+            with contextlib.suppress(SpecError):
+                Spec(spec | {key: choice})
                 spec[key] = choice
                 break
     return spec
-
-
-def _is_a_spec(data: Data) -> bool:
-    try:
-        Spec(data)
-    except SpecError:
-        return False
-    return True
 
 
 def _block(node: Block, key: str) -> Block:

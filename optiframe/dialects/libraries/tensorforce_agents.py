@@ -55,9 +55,8 @@ def optimizers(agent: Mapping[str, Any], dialect: str) -> dict[str, Data]:
     blocks = {
         key: dict(x) if isinstance(x, Mapping) else {"optimizer": x} for key, x in found.items()
     }
-    return {
-        key: x for key, x in blocks.items() if key == "optimizer" or not _only_copies_weights(x)
-    }
+    only_copying = [key for key in _SECOND if blocks.get(key, {}).get("type") == "synchronization"]
+    return {key: x for key, x in blocks.items() if key not in only_copying}
 
 
 def used_keys(agent: Mapping[str, Any], dialect: str) -> list[str]:
@@ -77,10 +76,6 @@ def judge(home: Place) -> Judge:
         return None
 
     return counts
-
-
-def _only_copies_weights(block: Any) -> bool:
-    return isinstance(block, Mapping) and block.get("type") == "synchronization"
 
 
 def _main(agent: Mapping[str, Any], is_later: bool) -> Any:
