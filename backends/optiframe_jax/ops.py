@@ -52,7 +52,6 @@ class JaxOps(Ops):
         self.wide = jax.dtypes.canonicalize_dtype(jnp.float64)
         self.integer = jax.dtypes.canonicalize_dtype(jnp.int64)
         self.narrow = self.integer.itemsize < 8
-        self.joins_vectors = jax.device_count() == 1  # Joining sharded vectors would gather them.
         self._complements: dict[int, tuple[Array, Array]] = {}
 
     def sqrt(self, x: Array) -> Array:
@@ -113,6 +112,10 @@ class JaxOps(Ops):
     def sum_squares(self, x: Array) -> Array:
         # XLA would share `x * x` with a rule's own, and so write it to memory.
         return jnp.sum(jnp.square(jax.lax.optimization_barrier(x)))
+
+    def can_join(self, vector: Array) -> bool:
+        """Joining sharded vectors would gather them, or on an explicit mesh be refused."""
+        return jax.device_count() == 1 and jax.typeof(vector).sharding.mesh.empty
 
     def has_exact_products(self, x: Array) -> bool:
         return True  # `executor.step` runs under `full_products`.

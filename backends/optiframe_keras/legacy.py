@@ -29,12 +29,11 @@ from optiframe_keras.methods import (
     hide_from_autograph,
     step,
     stepping,
-    warn_if_averaged,
     warn_of_missing,
     written_config,
 )
 from optiframe_keras.ops import TfOps
-from optiframe_keras.state import loading, tf_checkpoints
+from optiframe_keras.state import loading, tf_checkpoints, wrappers
 from optiframe_keras.state.storage import FORMAT, PINNED, PINNED_DTYPE, KerasStorage
 from optiframe_keras.state.tf_checkpoints import InCheckpoints, Saved
 from optiframe_keras.state.variables import assign, packed
@@ -56,6 +55,10 @@ _WAITING = "waiting_"
 """The checkpoint prefix for values that were loaded by position and saved again before `build`."""
 _UNTIED = ("tally_", SAMPLE)
 """The name prefixes of the slots that are not shaped like their variables."""
+_WITHOUT_SLOTS = (
+    "would not hold the optimizer's state, whose slots come from a tf.train.Checkpoint and have no "
+    "order yet. Call optimizer.build(model.trainable_variables) first."
+)
 _PIECEMEAL = (Maximize, ClipNorm, ClipValue, WeightDecay, Lookahead, MovingAverage)
 """The stages that can run on one variable at a time."""
 
@@ -87,7 +90,7 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
     """
 
     _HAS_AGGREGATE_GRAD = True
-    _exporting = _may_load_other_variables = False
+    _exporting = False
     _held_back = "skipped"
 
     @property  # type: ignore[misc]
@@ -134,17 +137,23 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
         self.shows_settings = True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        life.require_training_weights(self.storage, "copying or pickling")
+        self._require_whole_state()
         return super().__deepcopy__(memo)
+
+    def _require_whole_state(self) -> None:
+        life.require_training_weights(self.storage, "copying or pickling")
+        if self._slots and not self.storage.params:
+            raise RuntimeError(f"a copy or a pickle {_WITHOUT_SLOTS}")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A pickle holds plain data, so that it still loads when our inner classes change."""
         storage = self.storage
-        life.require_training_weights(storage, "copying or pickling")
+        self._require_whole_state()
         options = {"spec": self.spec, "name": self._name, "_layer_types": self._layer_types}
         saved = {
             "format": STATE_FORMAT,
-            "options": options | {"_members": storage.members},
+            "options": options
+            | {"_members": storage.members, "_expects_state": self._expects_state},
             "rate_source": storage.rate_source,
             "variables": storage.params,
             "infos": storage.plan.described,
@@ -387,9 +396,8 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
     # one of the two methods below for each variable.
     def _create_slots(self, var_list: Sequence[Any]) -> None:
         self.build(var_list)
-        if self._may_load_other_variables:
-            self._may_load_other_variables = False
-            upgrade.let_addons_load(self, functools.partial(loading.load, self.storage))
+        if addons := sys.modules.get("tensorflow_addons.optimizers"):
+            wrappers.take_over_loading(self, (addons.Lookahead, addons.AveragedOptimizerWrapper))
         positions = tuple(map(self.storage.position, filter(self._trains, var_list)))
         self._ends = positions[:1] + positions[-1:]
 
@@ -411,15 +419,9 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
         return self._resource_apply_dense(tf.IndexedSlices(grad, indices), var)
 
     def save_own_variables(self, store: Any) -> None:
-        warn_if_averaged(self.storage)
+        self.storage.warn_if_averaged()
         if self._slots and not self.storage.params:
-            warnings.warn(
-                "this file will not hold the optimizer's state, whose slots come from a "
-                "tf.train.Checkpoint and have no order yet. To resume from it, call "
-                "optimizer.build(model.trainable_variables) before saving.",
-                OptiframeWarning,
-                stacklevel=1,
-            )
+            warnings.warn(f"this file {_WITHOUT_SLOTS}", OptiframeWarning, stacklevel=1)
             return
         later = loading.values_without_variables(self.storage)
         for position, value in enumerate(self.get_weights() + later):
@@ -440,17 +442,7 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
             **written_config(self.storage),
             "_layer_types": self._layer_types and list(self._layer_types),
             "_expects_state": self._started(),
-            "_has_usual_variables": not self.storage.plan.is_pinned,
         }
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
-        """A file of an earlier format, or with pinned roles, has other variables than a new run."""
-        config = dict(config)
-        is_usual = config.pop("_has_usual_variables", False)
-        optimizer = super().from_config(config, custom_objects)
-        optimizer._may_load_other_variables = not is_usual
-        return optimizer
 
 
 hide_from_autograph(LegacyOptimizer, tf.autograph.experimental.do_not_convert)

@@ -187,14 +187,3 @@ def warn_of_missing(grads: Sequence[Array], variables: Sequence[Any]) -> None:
             OptiframeWarning,
             stacklevel=3,
         )
-
-
-def warn_if_averaged(storage: KerasStorage) -> None:
-    """Only warn: Keras saves and copies by one path, and exporting the average is a valid use."""
-    if storage.swapped:
-        warnings.warn(
-            "a model that is saved or copied inside `with optimizer.averaged()` has the averaged "
-            "weights and not the training weights, so its run cannot be resumed from there",
-            OptiframeWarning,
-            stacklevel=2,
-        )

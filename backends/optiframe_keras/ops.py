@@ -12,7 +12,7 @@ _RENAMED = {"isfinite": "is_finite", "power": "pow"}
 
 class TfOps(Ops):
     lib = tf
-    fuses, branches, joins_vectors = True, False, True
+    fuses, branches = True, False
     wide = tf.float64
     integer = tf.int64
 
@@ -36,6 +36,9 @@ class TfOps(Ops):
             return 2 * tf.nn.l2_loss(x)
         # XLA would share `x * x` with a rule's own, and so write it to memory.
         return 0.0 - tf.reduce_sum(x * -x)  # A plain minus would give a negative zero.
+
+    def can_join(self, vector: Array) -> bool:
+        return True
 
     def diagonal(self, x: Array) -> Array:
         return tf.linalg.diag_part(x)

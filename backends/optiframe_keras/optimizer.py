@@ -15,10 +15,10 @@ from optiframe.params import ParamInfo
 from optiframe.plan.plan import SAMPLE, Plan
 from optiframe.spec import Spec, SpecLike
 from optiframe.upgrade.state import MARK_OF_FORMAT_3
-from optiframe_keras import methods, upgrade
+from optiframe_keras import methods
 from optiframe_keras.describe import describe, excludes_by_whole_names, layer_types
 from optiframe_keras.methods import SpecMethods
-from optiframe_keras.state import amending, loading, polling, tf_checkpoints
+from optiframe_keras.state import amending, loading, polling, tf_checkpoints, wrappers
 from optiframe_keras.state.storage import KerasStorage
 from optiframe_keras.state.tf_checkpoints import InCheckpoints, Saved
 from optiframe_keras.state.variables import assign
@@ -161,6 +161,10 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
         return self.__getattribute__(name)
 
     def build(self, variables: Sequence[Any], infos: Sequence[ParamInfo] | None = None) -> None:
+        wrappers.take_over_loading(self, (keras.optimizers.LossScaleOptimizer,))
+        self._be_ready(variables, infos)
+
+    def _be_ready(self, variables: Sequence[Any], infos: Sequence[ParamInfo] | None = None) -> None:
         if not self.built:
             self._build(list(variables), infos)
         if loading.is_waiting(self.storage):
@@ -204,7 +208,7 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
                 "pass the variables with the gradients, or call build(variables) first"
             )
         variables = self.storage.params if trainable_variables is None else [*trainable_variables]
-        self.build(variables)
+        self._be_ready(variables)
         with methods.stepping(self):
             ordered = self.storage.in_order(grads, variables)
             methods.warn_of_missing(grads, variables)
@@ -259,7 +263,7 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
         )
 
     def save_own_variables(self, store: Any) -> None:
-        methods.warn_if_averaged(self.storage)
+        self.storage.warn_if_averaged()
         super().save_own_variables(store)
         later = loading.values_without_variables(self.storage)
         for position, value in enumerate(later, len(self.variables)):
@@ -269,9 +273,7 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
         """Keras would only warn of a mismatch, and drop the state of an unbuilt optimizer."""
         if not (saved := loading.values_in(store)):  # The file has only the model's weights.
             return
-        of_wrapper = []
-        if self.built and len(saved) != len(self.variables):
-            of_wrapper = upgrade.loss_scale_values(self, keras.optimizers.LossScaleOptimizer, store)
+        of_wrapper, self.storage.of_wrapper = self.storage.of_wrapper, ()
         self.set_weights(saved)
         for variable, value in of_wrapper:
             assign(variable, value)

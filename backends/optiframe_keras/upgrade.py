@@ -5,25 +5,23 @@ rules carry, and format 1 ended with the slots. A format-3 state whose roles mat
 its mark among the last values, and its `tf.train.Checkpoint` had an empty child.
 """
 
-import functools
-import gc
 import sys
 import types
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from optiframe.base.ops import to_numpy
 from optiframe.base.versions import STATE_FORMAT, readable
-from optiframe.errors import CheckpointError, OptiframeWarning
+from optiframe.errors import OptiframeWarning
 from optiframe.plan.plan import Plan
 from optiframe.state import table
 from optiframe.state.tallies import STAMP
 from optiframe.upgrade import pickles, state
 from optiframe_keras.state.storage import FORMAT, KerasStorage
-from optiframe_keras.state.variables import Counts, assign, dtype_name
+from optiframe_keras.state.variables import Counts, assign
 
 Values = list[np.ndarray]
 
@@ -119,52 +117,6 @@ def warn_of_rate(saved: float, nominal: float) -> None:
         OptiframeWarning,
         stacklevel=2,
     )
-
-
-def _wrappers(ours: Any, kinds: Any, attribute: str) -> list[Any]:
-    """A wrapper tells the optimizer inside it nothing of itself, so the heap is searched."""
-    found = [x for x in gc.get_objects() if issubclass(type(x), kinds)]
-    inside = [ours]
-    for each in inside:
-        inside += [x for x in found if vars(x).get(attribute) is each]
-    return inside[1:]
-
-
-def loss_scale_values(ours: Any, kind: type, store: Any) -> list[tuple[Any, np.ndarray]]:
-    """The variables of a `LossScaleOptimizer` around `ours`, with their saved values.
-
-    The wrapper counts our variables with its own, and skips a file that has another number of
-    them. Its values are in the HDF5 group above that of `store`.
-    """
-    pairs = []
-    for wrapper in _wrappers(ours, kind, "inner_optimizer"):
-        own = wrapper.variables[: -len(ours.variables)]
-        group: Any = getattr(store, "_h5_entry_group", None) or getattr(store, "group", None)
-        saved = group.parent.parent.get("vars", {}) if hasattr(group, "parent") else {}
-        if len(saved) != len(own) + len(store.keys()):
-            raise CheckpointError(
-                "the loss scale of this earlier file can only be read from one HDF5 file, with the "
-                "optimizer built. To go without the optimizer, pass compile=False to load_model."
-            )
-        pairs += [(x, np.array(saved[str(n)], dtype_name(x))) for n, x in enumerate(own)]
-    return pairs
-
-
-def let_addons_load(ours: Any, load: Callable[[Sequence[Any], Callable[[], Any]], None]) -> None:
-    """Have the Addons wrapper around `ours` pass its next `set_weights` on to `load`.
-
-    Keras 2 calls that for an `.h5` file. The wrapper would refuse another number of values than it
-    has variables, and Keras would only log that.
-    """
-
-    def set_weights(wrapper: Any, weights: Sequence[Any]) -> None:
-        del vars(wrapper)["set_weights"]
-        load(weights, lambda: list(wrapper.weights))
-
-    addons = sys.modules.get("tensorflow_addons.optimizers")
-    kinds = (addons.Lookahead, addons.AveragedOptimizerWrapper) if addons else ()
-    for wrapper in _wrappers(ours, kinds, "_optimizer") if addons else ():
-        vars(wrapper)["set_weights"] = functools.partial(set_weights, wrapper)
 
 
 def legacy_pickle(attributes: Mapping[str, Any]) -> dict[str, Any]:

@@ -67,8 +67,6 @@ class Ops:
     """Whether `cond` is worth its cost just to spare a pass over some arrays."""
     fuses = False
     """Whether a compiler will fuse the operations, and reuse the slots' memory if it can."""
-    joins_vectors = False
-    """Whether one sum over several short vectors compiles and runs faster than a sum over each."""
 
     # Element-wise. A rule that keeps to these, `norm` and `rms` can be compiled to one pass.
     sqrt = _unary("sqrt", math.sqrt)
@@ -132,6 +130,10 @@ class Ops:
     # Shapes and linear algebra.
     def sum_squares(self, x: Array) -> Array:
         return self.sum(x * x)
+
+    def can_join(self, vector: Array) -> bool:
+        """Whether it pays to concatenate a short vector with others, and to sum them at once."""
+        return False
 
     def inner(self, a: Array, b: Array) -> Array:
         """The inner product of two vectors."""

@@ -89,4 +89,5 @@ def _laid_out(
 ) -> ParamInfo:
     whole = [*each_alone(stack), *layout]
     new = ParamInfo.of_layer(info.name, info.shape, role, whole, len(stack), doubts)
-    return dataclasses.replace(new, bare=bare, named=info.named, is_statistic=info.is_statistic)
+    kept = {name: getattr(info, name) for name in ("named", "is_statistic", "wrapped_name")}
+    return dataclasses.replace(new, bare=bare, **kept)

@@ -1,5 +1,6 @@
 """The `Executor` protocol for a step's work on arrays, and an executor for any array library."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -17,7 +18,7 @@ from optiframe.step.scalars import ParamScalars
 from optiframe.step.survey import Job, Measure, added
 
 _SHORT = 4096
-"""The length up to which vectors are summed together if `Ops.joins_vectors` is set."""
+"""The length up to which vectors are summed together if `Ops.can_join` them."""
 
 
 class Rows(NamedTuple):
@@ -120,13 +121,14 @@ class ArrayExecutor:
         return [(cohort, [i for i in every if grads[i] is not None]) for cohort, every in cohorts]
 
     def square_sum(self) -> Array:
-        xp, joins = self.xp, self.xp.joins_vectors and not self.plan.needs_tensor_norms
+        xp, joins = self.xp, not self.plan.needs_tensor_norms
         vectors: dict[Any, list[Array]] = {}
         for index in self.plan.trained:
             if (g := self.grads[index]) is None:
                 continue
             values = xp.widen(g.values if isinstance(g, Rows) else g)
-            if joins and not isinstance(g, Rows) and len(g.shape) == 1 and g.shape[0] <= _SHORT:
+            is_short = not isinstance(g, Rows) and len(g.shape) == 1 and g.shape[0] <= _SHORT
+            if joins and is_short and xp.can_join(values):
                 vectors.setdefault(values.dtype, []).append(values)
             else:
                 self.squares[index] = xp.real(xp.sum_squares(values))
@@ -170,7 +172,7 @@ class ArrayExecutor:
             return u.change if self.keeps_changes else None, u.param(self.xp), u.new
 
         arguments = (p, g, slots, rows.index(position), self.with_norm({}, index))
-        form = (info.axes, info.canonical_shape, info.stacked, info.role, info.bare)
+        form = dataclasses.replace(info, name="", wrapped_name="", held_as="", unpinned=None)
         if (key := (rows, form, self.xp.signature(arguments))) not in self._updates:
             self._updates[key] = self.xp.traced_once(update, arguments)
         self.changes[index], param, new = self._updates[key](*arguments)

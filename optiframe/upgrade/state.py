@@ -30,7 +30,7 @@ def portable(saved: Mapping[str, Any]) -> Mapping[str, Any]:
     """Upgrade what `Optimizer.state_dict` gave. `format` keeps its old value, for messages."""
     version = versions.readable(saved["format"], versions.STATE_FORMAT, "the state")
     if version == versions.STATE_FORMAT:
-        return saved
+        return {"is_pinned": False, **saved}
     step = saved["counters"]["step"]
     counters = {IN_A_ROW: np.zeros(np.shape(step), int).tolist(), **saved["counters"]}
     new = {**saved, "counters": counters, "is_pinned": roles.need_pins(version)}

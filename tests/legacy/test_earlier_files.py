@@ -1,5 +1,6 @@
 """The rarer routes by which the second release saved a Keras 2 optimizer."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import tensorflow_addons as tfa
 from tensorflow import keras
 
+from optiframe import CheckpointError, to_keras
 from support import keras2_files as files
 from support import release
 
@@ -19,7 +21,26 @@ def test_an_h5_file_brings_the_state_inside_an_addons_wrapper(name):
     model = keras.models.load_model(files.FOLDER / name)
     np.testing.assert_allclose(files.trained(model, 4), RESULTS[name], atol=1e-6)
     assert vars(tfa.optimizers.Lookahead) == before
-    assert "set_weights" not in vars(model.optimizer)
+    again = files.model_with(files.WRAPPERS[name])
+    files.trained(again, 1)
+    again.optimizer.set_weights(model.optimizer.get_weights())
+    assert again.optimizer._optimizer.metrics["step"] == 8
+
+
+def test_a_wrapper_refuses_the_state_of_another_rule():
+    files.trained(source := files.model_with(tfa.optimizers.Lookahead), 1)
+    target = files.model_with(lambda _: tfa.optimizers.Lookahead(to_keras("adam", legacy=True)))
+    files.trained(target, 2)
+    with pytest.raises(CheckpointError):
+        target.optimizer.set_weights(source.optimizer.get_weights())
+    assert target.optimizer._optimizer.metrics["step"] == 2
+
+
+@pytest.mark.parametrize("duplicate", [pickle.dumps, copy.deepcopy])
+def test_a_restored_optimizer_is_not_copied_without_its_slots(duplicate):
+    run = files.RESAVED.load(release.SECOND_FOLDER / "keras2-checkpoint")
+    with pytest.raises(RuntimeError, match="build"):
+        duplicate(run.optimizer)
 
 
 @pytest.mark.parametrize("is_built", [False, True])

@@ -45,6 +45,16 @@ def test_a_pattern_may_spell_out_a_wrapper_and_a_layer_may_be_called_module():
     assert explain(spec, nn.ModuleDict({"module": network()}))[0].name == "module.h.0.attn.weight"
 
 
+def test_such_a_pattern_also_finds_a_parameter_whose_layout_the_spec_states():
+    stated = [{"match": "0.attn.weight", "stacked": 1}]
+    spec = {
+        "name": "sgd",
+        "groups": [{"match": "module.h.0", "frozen": True}],
+        "parameters": stated,
+    }
+    assert [x.lr for x in explain(spec, nn.DataParallel(network()))] == [0] * 4 + [1e-3] * 4
+
+
 def test_state_under_wrapped_names_loads(tmp_path):
     model = nn.DataParallel(network(torch.compile))
     saved = stepped(to_torch("adam", model.named_parameters())).state_dict()

@@ -66,7 +66,8 @@ class _ReadOnly(dict[str, Array]):
             "with other values for a slot, and tx.reset one with fresh slots."
         )
 
-    update = __delitem__ = __setitem__
+    update = clear = __delitem__ = __setitem__
+    pop = popitem = setdefault = __ior__ = __setitem__  # type: ignore[assignment]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
@@ -117,7 +118,7 @@ class Header:
         if callable(self.pins):
             return self.pins(infos)
         pins = {info.name: info for info in self.pins}
-        return [pins.get(info.name, info) for info in infos]
+        return [pins.get(info.name, info).resized(info.shape) for info in infos]
 
 
 @jax.tree_util.register_dataclass
@@ -172,6 +173,9 @@ class ParamStates:
 
     def items(self) -> list[tuple[str, Mapping[str, Array]]]:
         return [(name, _ReadOnly(slots)) for name, slots in self.by_name().items()]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return dict(self.items()).get(name, default)
 
     def keys(self) -> list[str]:
         return list(self)

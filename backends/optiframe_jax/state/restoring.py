@@ -14,13 +14,21 @@ from optiframe.base.ops import Array
 from optiframe.errors import CheckpointError
 from optiframe.plan.plan import OPTIONAL_SLOTS, SAMPLE, STEP, Plan
 from optiframe.rules import Slots
-from optiframe.state.table import require_same_meaning
+from optiframe.state.table import require_same_meaning, to_table
 from optiframe.state.tallies import STAMP, Columns
 from optiframe_jax import upgrade
 from optiframe_jax.describe import name_of, named_leaves
 from optiframe_jax.ops import like
 from optiframe_jax.state import find_state, layout, packing
-from optiframe_jax.state.layout import PINNED, WHOLE, Arrays, OptiframeState, ParamStates, tally_key
+from optiframe_jax.state.layout import (
+    PINNED,
+    WHOLE,
+    Arrays,
+    OptiframeState,
+    Origin,
+    ParamStates,
+    tally_key,
+)
 
 Place = Callable[[Array, Array], Array]
 """Given a saved array and a fresh one, it returns the array that replaces the fresh one."""
@@ -75,7 +83,7 @@ def _read(arrays: Mapping[str, Array], names: Collection[str]) -> Arrays:
 
 
 def _restored(fresh: OptiframeState, arrays: Mapping[str, Array], place: Place) -> OptiframeState:
-    header, origin = fresh.header, fresh.header.origin
+    header, origin = fresh.header, _own_origin(fresh)
     saved = _read(arrays, header.names)
     is_todays = WHOLE in saved.counters
     needs_pins = layout.is_pinned(saved.counters) if is_todays else upgrade.needs_pins(saved)
@@ -94,6 +102,15 @@ def _restored(fresh: OptiframeState, arrays: Mapping[str, Array], place: Place) 
     if pins != fresh.header.pins:
         fresh = with_room(fresh, saved.slots, saved.tallies, pins)
     return _filled(fresh, saved, place)
+
+
+def _own_origin(fresh: OptiframeState) -> Origin:
+    """A compiled function hands on the origin of the first state that it saw, so check the spec."""
+    origin, table = fresh.header.origin, find_state.unwrapped(fresh).lr
+    if origin.spec and layout.is_readable(table):
+        mark = layout.spec_mark(to_table(Plan(origin.spec, []), {}))
+        return origin if mark == layout.spec_mark(table) else Origin(None, origin.infos)
+    return origin
 
 
 def _filled(fresh: OptiframeState, saved: Arrays, place: Place) -> OptiframeState:

@@ -1,5 +1,6 @@
 """An optimizer's state in Keras's or TensorFlow's variables."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from optiframe.base.ops import Array, Ops
 from optiframe.base.versions import STATE_FORMAT
-from optiframe.errors import CheckpointError, listed
+from optiframe.errors import CheckpointError, OptiframeWarning, listed
 from optiframe.params import ParamInfo
 from optiframe.params.places import Places
 from optiframe.plan.plan import IN_A_ROW, REMAINDER, SAMPLE, SEEN, Counters, Plan
@@ -47,6 +48,8 @@ class KerasStorage(ConstrainedStorage):
     """The format of a state that was loaded before `bind`, and whether it needs pinned roles."""
     was_spec_compared = True
     """False until the spec of the `waiting` values has been compared with this optimizer's."""
+    of_wrapper: Sequence[tuple[Any, np.ndarray]] = ()
+    """A wrapper's variables with their saved values, until ours have been loaded."""
     restore: Any = None
     """A `tf.train.Checkpoint`'s restore, kept until all the variables that it fills exist."""
     named_values: Mapping[str, np.ndarray] = {}
@@ -279,6 +282,16 @@ class KerasStorage(ConstrainedStorage):
             self.swapped, self.swapped_by = False, None  # The error skips the caller's cleanup.
             self.swap_ended.notify_all()
             raise RuntimeError(STEP_WHILE_AVERAGED)
+
+    def warn_if_averaged(self) -> None:
+        """Only warn: Keras saves and copies by one path, and exporting the average is a valid use."""
+        if self.swapped:
+            warnings.warn(
+                "a model that is saved or copied inside `with optimizer.averaged()` has the averaged "
+                "weights and not the training weights, so its run cannot be resumed from there",
+                OptiframeWarning,
+                stacklevel=2,
+            )
 
     def read_slots(self, index: int) -> Slots:
         return {name: read(variable) for name, variable in self.slots[index].items()}

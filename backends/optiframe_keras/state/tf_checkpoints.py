@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from optiframe_keras import methods
 from optiframe_keras.state.storage import KerasStorage
 
 _HELD_BACK = object()
@@ -86,7 +85,7 @@ class InCheckpoints:
     def _trackable_children(self, save_type: Any = "checkpoint", **options: Any) -> dict[str, Any]:
         children = dict(super()._trackable_children(save_type, **options))  # type: ignore[misc]
         if save_type == "checkpoint":
-            methods.warn_if_averaged(self.storage)
+            self.storage.warn_if_averaged()
             if not self.storage.params:
                 children |= self._children_until_built()
         return children

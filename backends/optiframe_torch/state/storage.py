@@ -71,8 +71,8 @@ class TorchStorage(Storage):
         """The views of lent averages that state dicts hold."""
         self.params: list[Tensor] = []
         self._infos: list[ParamInfo] = []
-        self.groups = Groups(spec, members)
-        self._entries = Entries(members, self.groups)
+        groups = self.groups = Groups(spec, members)
+        self._entries = Entries(members, lambda: groups.written)
         self._executor = TorchExecutor(members)
         self._device_executor = DeviceExecutor(members, probe.check)
         self.peers = self._executor.peers = self._device_executor.peers = peers

@@ -20,8 +20,8 @@ from optiframe.plan.plan import SAMPLE, STARTED, STEP, Counters, Plan
 from optiframe.rules import Slots
 from optiframe.state import progress
 from optiframe.state.tallies import Columns, Table
+from optiframe.state.written import Written
 from optiframe_torch import capture, ops
-from optiframe_torch.state.param_groups.groups import Groups
 from optiframe_torch.step import links, run_counters
 from optiframe_torch.step.device.cells import Cell
 from optiframe_torch.step.device.state import DeviceState
@@ -53,8 +53,10 @@ class Entry(dict[str, Any]):
 class Entries:
     """Keeps our tables of counts in step with a host's `state`. It keeps no entry or slot alive."""
 
-    def __init__(self, members: int | None, groups: Groups | None = None) -> None:
-        self._groups = groups
+    def __init__(
+        self, members: int | None, written: Callable[[], Sequence[Written]] = list
+    ) -> None:
+        self._written = written
         self._members, self._lead = members, () if members is None else (members,)
         self.counters: Counters = {}
         """The counters that a step uses. After a change, call `shown.show` or `settle`."""
@@ -121,9 +123,9 @@ class Entries:
 
     def _dampened(self, plan: Plan) -> list[int]:
         """The parameters that have a momentum with `dampening`."""
-        found = []
+        found, every = [], self._written()
         for cohort, indices in plan.cohorts.items():
-            written = self._groups.written[cohort.host_group].values if self._groups else {}
+            written = every[cohort.host_group].values if every else {}
             dampening = written.get("dampening", getattr(cohort.rule, "dampening", 0))
             if not known_zero(dampening) and _BUFFER in plan.slots(indices[0]):
                 found += indices

@@ -250,3 +250,14 @@ def test_a_pinned_state_can_be_mapped_over_and_a_stack_of_states_restored(float6
     tx = to_optax("ranger")
     stack = jax.vmap(lambda x: tx.update(x, tx.init(x), x)[1])({"w": jnp.ones((2, 3))})
     assert jax.tree.all(jax.tree.map(np.array_equal, by_flax(stack, tx, None), stack))
+
+
+@pytest.mark.filterwarnings("ignore:.*had other roles")
+def test_a_target_that_went_through_anothers_compiled_function_still_gets_its_pins(float64):
+    case = earlier_roles.RUNS["optax-factored.msgpack"]
+    place, path = jax.jit(lambda run: run), earlier_roles.FOLDER / "optax-factored.msgpack"
+    place(release.Optax(case.spec | {"lr": 0.5}, shapes=case.shapes).start())
+    target = place(case.start())
+    assert target["state"][1].header.origin.spec.lr == 0.5
+    case.train(run := serialization.from_bytes(target, path.read_bytes()), release.AFTER)
+    np.testing.assert_allclose(case.result(run), earlier_roles.results()[path.name], atol=1e-9)

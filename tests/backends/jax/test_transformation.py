@@ -233,3 +233,13 @@ def test_a_share_of_no_parameters_can_be_read_and_saved(tmp_path):
         checkpointer.save(tmp_path / "state", state)
         checkpointer.wait_until_finished()
         assert ours.metrics(checkpointer.restore(tmp_path / "state", state))["step"] == 0
+
+
+def test_vectors_that_an_explicit_mesh_of_one_device_shards_differently():
+    mesh = jax.make_mesh((1,), ("model",), (jax.sharding.AxisType.Explicit,))
+    layouts = {"split": jax.P("model"), "whole": jax.P()}
+    params = {
+        n: jax.device_put(jnp.ones(2), jax.NamedSharding(mesh, x)) for n, x in layouts.items()
+    }
+    tx = to_optax("adam")
+    assert tx.metrics(jax.jit(tx.update)(params, tx.init(params), params)[1])["grad_norm"] == 2

@@ -270,3 +270,24 @@ def test_on_the_other_keras_backends(other):
         command, env=environment, capture_output=True, text=True, cwd=support.ROOT
     )
     assert result.returncode == 0, result.stdout[-6000:]
+
+
+def test_a_loss_scale_loads_through_our_checks(tmp_path):
+    def scaled(spec, steps):
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        wrapper = keras.optimizers.LossScaleOptimizer(to_keras(spec), dynamic_growth_steps=2)
+        model.compile(wrapper, "mse")
+        for _ in range(steps):
+            model.train_on_batch(np.ones((1, 2)), np.ones((1, 1)))
+        return model, lambda: [x.numpy() for x in wrapper.variables]
+
+    (source, saved), (same, loaded), (other, kept) = (
+        scaled(*x) for x in (("adam", 3), ("adam", 1), ("adamax", 1))
+    )
+    same.optimizer.set_weights(saved())
+    np.testing.assert_equal(loaded(), saved())
+    source.save_weights(path := tmp_path / "adam.weights.h5")
+    before = kept()
+    with pytest.raises(ValueError, match="another meaning"):
+        other.load_weights(path)
+    np.testing.assert_equal(kept(), before)
