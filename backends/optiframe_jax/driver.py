@@ -24,7 +24,7 @@ from optiframe.state.written import Settings, Written
 from optiframe_jax import equinox, ops, optimizer
 from optiframe_jax.describe import describe, named_leaves
 from optiframe_jax.state import untrained
-from optiframe_jax.step import executor, masks, sharding, watching
+from optiframe_jax.step import alarms, executor, masks, sharding
 from optiframe_jax.step.solving import hessian_products
 
 _STATISTICS = "batch_stats"
@@ -213,7 +213,7 @@ class JaxDriver(Driver):
             storage.read_params(), grads, storage.state, storage.table, active
         )
         storage.replace_params(params)
-        watching.report_skip(self.plan, skipped)
+        alarms.report_skip(self.plan, skipped)
 
     def flatten(self, tree: Any, what: str) -> list[Array]:
         flat = isinstance(tree, list) and not any(isinstance(x, (dict, list, tuple)) for x in tree)

@@ -26,8 +26,8 @@ from optiframe_jax.describe import describe, named_leaves, only
 from optiframe_jax.ops import JaxOps
 from optiframe_jax.state import find_state, layout, packing, restoring, settings
 from optiframe_jax.state.layout import OptiframeState
-from optiframe_jax.step import executor, followers, masks, watching
-from optiframe_jax.step.alarms import Alarm
+from optiframe_jax.step import executor, followers, masks
+from optiframe_jax.step.alarms import Alarm, watched
 from optiframe_jax.step.solving import ValueProblem
 
 
@@ -264,7 +264,7 @@ def create(spec: Spec) -> Transformation:
             if names[index] in kept:
                 changes[index] = _landing_on(new.params[index], leaves[index], changes[index])
         changes = list(map(_in_dtype_of, given, changes))
-        new = watching.watched(plan, run_watch, new._replace(params=[], changes=changes), *alarms)
+        new = watched(plan, run_watch, new._replace(params=[], changes=changes), *alarms)
         shape = jax.tree.structure(updates) if len(grads) == len(names) else structure
         return shape.unflatten(new.changes), packing.pack(plan, new.state, state)
 
@@ -301,7 +301,7 @@ def _solved(
     widen, pairs = storage.xp.widen, zip(storage.read_params(), leaves, strict=True)
     changes = [widen(new) - widen(jnp.asarray(old)) for new, old in pairs]
     changes = list(map(_in_dtype_of, given, changes))
-    new = watching.watched(plan, run_watch, Stepped([], changes, storage.state, 0), *alarms)
+    new = watched(plan, run_watch, Stepped([], changes, storage.state, 0), *alarms)
     return structure.unflatten(new.changes), packing.pack(plan, new.state, state)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from optiframe.params import ParamInfo
-from optiframe.params.infer import einsum
+from optiframe.params.infer import layers
 from optiframe.params.infer.trees import describe_tree
 from optiframe.params.info import LAYER
 
@@ -81,9 +81,9 @@ def describe(
     for path, (_, _, equation) in zip(paths, kinds, strict=True):
         layer, _, leaf = path.rpartition("/")
         if equation and leaf == "kernel":
-            kernel = by_path[path] = einsum.describe_kernel(path, by_path[path].shape, equation)
+            kernel = by_path[path] = layers.einsum_kernel(path, by_path[path].shape, equation)
             if bias := by_path.get(f"{layer}/bias"):
-                by_path[bias.name] = einsum.describe_bias(bias.name, bias.shape, kernel)
+                by_path[bias.name] = layers.einsum_bias(bias.name, bias.shape, kernel)
     return [
         dataclasses.replace(info, name=new, holder=LAYER + kind, held_as=name)
         for info, new, name, (kind, _, _) in zip(

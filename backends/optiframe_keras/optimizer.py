@@ -9,16 +9,21 @@ from typing import Any
 
 import keras
 import numpy as np
+from msgspec.structs import replace
 
 from optiframe.base.ops import Array, Ops
+from optiframe.dialects.outgoing import changed
 from optiframe.params import ParamInfo
 from optiframe.plan.plan import SAMPLE, Plan
 from optiframe.spec import Spec, SpecLike
+from optiframe.spec.groups import Group
+from optiframe.stages.decay import WeightDecay
+from optiframe.stages.mask import selecting
 from optiframe.upgrade.state import MARK_OF_FORMAT_3
 from optiframe_keras import methods
 from optiframe_keras.describe import describe, excludes_by_whole_names, layer_types
 from optiframe_keras.methods import SpecMethods
-from optiframe_keras.state import amending, loading, polling, tf_checkpoints, wrappers
+from optiframe_keras.state import loading, polling, tf_checkpoints, wrappers
 from optiframe_keras.state.storage import KerasStorage
 from optiframe_keras.state.tf_checkpoints import InCheckpoints, Saved
 from optiframe_keras.state.variables import assign
@@ -256,9 +261,9 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
 
     def _spec_for(self, variables: Sequence[Any], infos: Sequence[ParamInfo]) -> Spec:
         """The spec, amended for `overwrite_with_gradient` and `exclude_from_weight_decay`."""
-        spec = amending.freezing(self.spec, [infos[i].name for i in self._overwritten.indices])
+        spec = _freezing(self.spec, [infos[i].name for i in self._overwritten.indices])
         pairs = zip(infos, variables, strict=True)
-        return amending.sparing(
+        return _sparing(
             spec, [info.name for info, x in pairs if self._is_spared and self._is_spared(x)]
         )
 
@@ -322,3 +327,23 @@ if keras.backend.backend() == "tensorflow":
 def create(spec: Spec, model: Any, members: int | None) -> Optimizer:
     types = None if model is None else layer_types(model) or None
     return Optimizer(spec, _layer_types=types, _members=members)
+
+
+def _sparing(spec: Spec, names: Sequence[str]) -> Spec:
+    """The spec with these parameters added to the exclusions of every weight decay."""
+
+    def spared(decay: WeightDecay | None) -> WeightDecay | None:
+        return decay and replace(decay, exclude=(*decay.exclude, *selecting(names)))
+
+    groups = tuple(replace(x, weight_decay=spared(x.weight_decay)) for x in spec.groups)
+    return changed(spec, weight_decay=spared(spec.weight_decay), groups=groups) if names else spec
+
+
+def _freezing(spec: Spec, names: Sequence[str]) -> Spec:
+    """The spec with a last group that freezes `names`. A loaded spec may have it already."""
+    if not names:
+        return spec
+    group = Group(match=selecting(names), frozen=True)
+    return changed(
+        spec, groups=(*(x for x in spec.groups if replace(x, optional=False) != group), group)
+    )

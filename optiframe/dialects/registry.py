@@ -20,7 +20,7 @@ from optiframe.dialects.libraries import (
 )
 from optiframe.dialects.table import NAME_KEYS, Data, Dialect
 from optiframe.errors import SpecError
-from optiframe.plan.slices import sees_whole_tensors
+from optiframe.plan.treatment import sees_whole_tensors
 from optiframe.rules import RULES
 from optiframe.spec import Spec, chain_keys
 from optiframe.stages import STAGES

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from optiframe import backend
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import ParamInfo
-from optiframe.plan import guesses
+from optiframe.plan import checks
 from optiframe.plan.plan import SAMPLE, Plan
 from optiframe.schedules import nominal
 from optiframe.spec import Spec, SpecLike
@@ -163,8 +163,8 @@ def explain(spec: SpecLike, model: Any) -> Explanation:
         warnings.simplefilter("always", OptiframeWarning)
         plan.check_selectors()
     rows = [_row(plan, i, dtypes[i], x.name in untrained) for i, x in enumerate(plan.infos)]
-    decisive = {info.name for info in plan.infos if guesses.that_matter(spec, info)}
-    return Explanation(rows, decisive, [str(x.message).removesuffix(guesses.ADVICE) for x in said])
+    decisive = {info.name for info in plan.infos if checks.that_matter(spec, info)}
+    return Explanation(rows, decisive, [str(x.message).removesuffix(checks.ADVICE) for x in said])
 
 
 def _row(plan: Plan, index: int, dtype: Any, is_untrained: bool) -> Row:

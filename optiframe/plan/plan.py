@@ -14,7 +14,7 @@ from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.errors import SpecError
 from optiframe.params import ParamInfo, places
 from optiframe.plan import checks, treatment
-from optiframe.plan.slices import declared_slots, reads_whole_tensor
+from optiframe.plan.treatment import declared_slots, reads_whole_tensor
 from optiframe.rules import Rule, Scalars, Slot
 from optiframe.rules.base import EstimatingRule
 from optiframe.schedules import UNITS, Clock, Function

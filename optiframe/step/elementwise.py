@@ -14,8 +14,7 @@ from optiframe.compiler.graph import NotElementwise
 from optiframe.compiler.masking import masked_early
 from optiframe.params import ParamInfo
 from optiframe.plan.plan import REMAINDER, SAMPLE, SUM, Cohort, Plan
-from optiframe.plan.slices import declared_slots
-from optiframe.plan.treatment import has_lazy_rows
+from optiframe.plan.treatment import declared_slots, has_lazy_rows
 from optiframe.rules import Scalars, Slot, Slots, is_shipped
 from optiframe.schedules.blocks import with_reals
 from optiframe.stages import ParamUpdate

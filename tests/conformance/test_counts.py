@@ -140,16 +140,16 @@ def test_billions_of_updates_in_32_bits(backend, updates, count):
 
 @pytest.fixture
 def counting_rule():
-    """A rule from before the chain had the key `count`, or a tally called `step`."""
+    """Its carried scalar has the name of the chain's own tally."""
 
     @optiframe.register_rule("counting")
     class Counting(optiframe.Rule, frozen=True):
         carried = {"step": 10.0}  # noqa: RUF012
 
-        count: int = 1
+        stride: int = 1
 
         def scalars(self, xp, t, lr, carried):
-            return {"step": carried["step"] + self.count, "first": t}
+            return {"step": carried["step"] + self.stride, "first": t}
 
         def update(self, xp, p, g, s, k):
             return g * k["step"] * k["first"], {}
@@ -158,8 +158,8 @@ def counting_rule():
     del RULES["counting"]
 
 
-def test_a_users_rule_keeps_names_that_the_chain_has_gained(backend, counting_rule):
-    spec = optiframe.Spec(optiframe.Spec({"name": "counting", "count": 5}).to_dict())
+def test_a_rule_may_carry_a_scalar_with_the_name_of_a_tally(backend, counting_rule):
+    spec = optiframe.Spec(optiframe.Spec({"name": "counting", "stride": 5}).to_dict())
     optimizer, resumed = (make(backend, spec, {"w": 0}) for _ in range(2))
     run(optimizer, [{"w": 1}])
     resumed.load_state_dict(optimizer.state_dict(params=True))

@@ -109,11 +109,7 @@ def test_a_replacement_does_not_change_a_pickled_spec():
     assert pickle.loads(pickle.dumps(spec)) == Spec("adam")
 
 
-def test_a_programs_own_keys_in_a_param_group_stay_its_own():
-    weight = native("torch", 1)
+@pytest.mark.parametrize("key", ["sam", "l1"])
+def test_a_programs_own_key_in_a_param_group_cannot_have_a_taken_name(key):
     with pytest.raises(optiframe.SpecError, match="give it another name"):
-        optiframe.to_torch("adagrad", [{"params": [weight], "sam": True}])
-    optimizer = optiframe.to_torch("adagrad", [{"params": [weight], "l1": 9.0}])
-    weight.backward()
-    optimizer.step()
-    assert weight.item() == pytest.approx(0.99)
+        optiframe.to_torch("adagrad", [{"params": [native("torch", 1)], key: 9.0}])

@@ -14,8 +14,7 @@ from optiframe.solvers.base import Number, Vector
 from optiframe.state import life
 from optiframe.state.storage import ArrayStorage
 from optiframe_jax.step import executor
-from optiframe_jax.step.alarms import armed
-from optiframe_jax.step.watching import skip_alarm, tied_to_one
+from optiframe_jax.step.alarms import armed, skip_alarm, tied_to_one
 
 
 def hessian_products(

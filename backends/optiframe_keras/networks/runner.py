@@ -12,7 +12,7 @@ from optiframe.base.ops import Array
 from optiframe.base.trees import mapped
 from optiframe.networks.runner import Batch, Math, Parts, Runner, Step, Task, leaves
 from optiframe.spec import Spec
-from optiframe_keras.step import xla
+from optiframe_keras.step import on_tensorflow
 
 
 def _values(variables: Sequence[tf.Variable]) -> list[Array]:
@@ -36,7 +36,7 @@ class TfRunner(Runner):
         super().__init__(parts, members, spec)
         raises = spec.on_nonfinite == "raise"
         self._stepper_suits_xla = functools.cache(lambda x: x.suits_xla() and not raises)
-        self._has_xla = self._suits_xla = xla.can_compile(self.params)
+        self._has_xla = self._suits_xla = on_tensorflow.xla_can_compile(self.params)
         self.forget_compiled()
 
     def forget_compiled(self) -> None:

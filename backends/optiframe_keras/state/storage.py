@@ -284,11 +284,12 @@ class KerasStorage(ConstrainedStorage):
             raise RuntimeError(STEP_WHILE_AVERAGED)
 
     def warn_if_averaged(self) -> None:
-        """Only warn: Keras saves and copies by one path, and exporting the average is a valid use."""
+        """Only warn: Keras saves and copies by one path, and people do export the average."""
         if self.swapped:
             warnings.warn(
-                "a model that is saved or copied inside `with optimizer.averaged()` has the averaged "
-                "weights and not the training weights, so its run cannot be resumed from there",
+                "a model that is saved or copied inside `with optimizer.averaged()` has the "
+                "averaged weights and not the training weights, so its run cannot be resumed from "
+                "there",
                 OptiframeWarning,
                 stacklevel=2,
             )

@@ -12,7 +12,7 @@ from optiframe.plan.plan import IN_A_ROW
 from optiframe.state.constraints import in_chain
 from optiframe.state.storage import State
 from optiframe.state.table import read_table
-from optiframe_jax.step import alarms, executor, watching
+from optiframe_jax.step import alarms, executor
 from optiframe_keras.state.storage import KerasStorage
 from optiframe_keras.state.variables import Counts, read, unless_averaged, with_refusal
 
@@ -37,7 +37,7 @@ class JaxStepper:
         storage = self._storage
         counters = {name: read(x) for name, x in storage.counts.counters.items()}
         warn = functools.partial(storage.watch.look, raises=False)
-        zero = alarms.armed(watching.run_alarm(storage.watch, counters)._replace(report=warn))
+        zero = alarms.armed(alarms.run_alarm(storage.watch, counters)._replace(report=warn))
         storage.counts.counters[IN_A_ROW].assign(alarms.tied(counters[IN_A_ROW], zero))
 
     def _step(self, params: Any, slots: Any, counts: Counts, settings: Any, grads: Any) -> Any:
@@ -59,7 +59,7 @@ class JaxStepper:
         settings = (read(storage.table), read(storage.rate))
         values, skipped = self._compiled(*_mapped(read, variables), settings, grads)
         interrupts.completed(lambda: _mapped(lambda old, new: old.assign(new), variables, values))
-        watching.report_skip(storage.plan, skipped)
+        alarms.report_skip(storage.plan, skipped)
 
 
 def _mapped(function: Any, *trees: Any) -> Any:

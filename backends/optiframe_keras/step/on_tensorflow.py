@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.config import is_op_determinism_enabled
 from tensorflow.python.saved_model.save_context import in_save_context
 
 from optiframe.base.ops import Array
@@ -27,7 +28,7 @@ from optiframe.step.run import pure_step, run_step
 from optiframe_keras.ops import TfOps, is_compiling
 from optiframe_keras.state.storage import STEP_WHILE_AVERAGED, KerasStorage
 from optiframe_keras.state.variables import Counts, unless_averaged, with_refusal
-from optiframe_keras.step import products, xla
+from optiframe_keras.step import products
 
 _XP = TfOps()
 
@@ -172,7 +173,7 @@ class TfStepper:
 
     def suits_xla(self, variables: Variables | None = None) -> bool:
         held = tf.nest.flatten(variables or self._variables)
-        return self._spec_suits_xla and xla.can_compile(x for x in held if x is not None)
+        return self._spec_suits_xla and xla_can_compile(x for x in held if x is not None)
 
     def apply(
         self,
@@ -307,7 +308,7 @@ class TfStepper:
         if not products.may_round(variables.params):
             return contextlib.nullcontext()
         # `tf.vectorized_map` has no rule for XLA's product.
-        return products.in_full_precision(not self._members and xla.can_compile(variables.params))
+        return products.in_full_precision(not self._members and xla_can_compile(variables.params))
 
     def _step(
         self, variables: Variables, grads: list[Array], active: Array, part: Part | None
@@ -374,3 +375,17 @@ def _dims(grad: Array) -> Any:
 def _distinct(indices: Array, values: Array) -> Rows:
     rows, positions = tf.unique(indices)
     return Rows(rows, tf.math.unsorted_segment_sum(values, positions, tf.shape(rows)[0]))
+
+
+def xla_can_compile(variables: Iterable[Any]) -> bool:
+    """Whether one program of XLA's can work on all of these `tf.Variable`s.
+
+    A program runs on one device only, and never on a plug-in's, such as Apple's GPU. Under op
+    determinism XLA refuses some operations, so Keras turns it off there too.
+    """
+    devices = {variable.device for variable in variables}
+    kinds = {tf.DeviceSpec.from_string(device).device_type for device in devices}
+    supported = {None, "CPU", "TPU"}
+    if tf.test.is_built_with_gpu_support():
+        supported.add("GPU")
+    return len(devices) <= 1 and kinds <= supported and not is_op_determinism_enabled()

@@ -11,7 +11,7 @@ from optiframe.backend.stock import Held, Stock, counterparts
 from optiframe.errors import CheckpointError
 from optiframe.rules import RULES
 from optiframe_torch.interop.reading import params_of
-from optiframe_torch.state import lbfgs_state, stock_state
+from optiframe_torch.state import stock_state
 
 
 def read_stock(stock: Any, driver: Driver) -> Stock:
@@ -26,7 +26,7 @@ def read_stock(stock: Any, driver: Driver) -> Stock:
     if kind == "LBFGS":
         if [*map(id, theirs)] != [*map(id, stock.param_groups[0]["params"])]:
             raise CheckpointError("LBFGS's state needs the same parameters, in the same order")
-        entries = [*lbfgs_state.by_parameter(driver.plan, entries[0] or {})]
+        entries = [*stock_state.lbfgs_by_parameter(driver.plan, entries[0] or {})]
     result = stock_state.read(name, kind, entries, functools.partial(_to_numpy, driver))
     for index, mine in enumerate(ours):
         if theirs[index] is None and not mine.requires_grad:

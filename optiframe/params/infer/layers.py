@@ -1,6 +1,7 @@
 """The layers of Keras, flax and Haiku, whose kernels are stored as (*window, inputs, outputs)."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping, Sequence
 
@@ -167,3 +168,32 @@ class NamedLayer:
 
 def _has_square_window(kernel: Shape) -> bool:
     return len(kernel) > 3 and len(set(kernel[:-2])) == 1
+
+
+def einsum_kernel(name: str, shape: Shape, equation: str) -> ParamInfo:
+    """The kernel's layout. Axes that the input and output share are stacked, as are experts."""
+    given, kernel, result = equation.replace("...", "").replace("->", ",").split(",")
+    outputs = [axis for axis, letter in enumerate(kernel) if letter not in given]
+    inputs = [axis for axis, letter in enumerate(kernel) if letter not in result]
+    stack, doubts = [axis for axis in range(len(shape)) if axis not in outputs + inputs], []
+    layer = named.parts(name)[-2:][0]
+    is_named = any(named.words(part) & named.COPIES for part in named.parts(name))
+    if not stack and len(shape) > 2 and not (named.in_attention(layer) and not is_named):
+        # In "bd,edf->bef" every expert sees the input. Heads are stored after the inputs.
+        if 0 in outputs and len(outputs) > 1 and inputs and outputs[-1] > inputs[0]:
+            stack, doubts = [outputs.pop(0)], [] if is_named else [STACKED]
+        elif is_named and 0 in inputs and len(inputs) > 1:  # "bef,efd->bd" adds the experts up.
+            stack = [inputs.pop(0)]
+    layout = [*each_alone(stack), outputs, inputs]
+    return ParamInfo.of_layer(name, shape, "kernel", layout, len(stack), doubts)
+
+
+def einsum_bias(name: str, shape: Shape, kernel: ParamInfo) -> ParamInfo:
+    stack, outputs = kernel.stack_shape, kernel.slice_shape[0]
+    whole = flat(name, shape, "bias")
+    if not stack or whole.canonical_shape != (math.prod(stack) * outputs,) or shape[0] != stack[0]:
+        return whole
+    canonical = (*stack, outputs)
+    return dataclasses.replace(
+        whole, canonical_shape=canonical, stacked=len(stack), doubts=kernel.doubts
+    )

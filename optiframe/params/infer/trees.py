@@ -9,8 +9,7 @@ from optiframe.params import wrappers
 from optiframe.params.infer import bare, stacks
 from optiframe.params.infer.custom import Holder, describe_held
 from optiframe.params.infer.layers import NamedLayer
-from optiframe.params.info import DICT, STACKED, ParamInfo, Shape
-from optiframe.params.members import member_shape
+from optiframe.params.info import DICT, STACKED, ParamInfo, Shape, member_shape
 
 _HAIKU = re.compile(
     r"(^|/)(~|__layer_stack\w*)/|(^|/)(linear|\w*conv\d_d\w*|gru)(_\d+)?/w$|/(offset|embeddings)$"

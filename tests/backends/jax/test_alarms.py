@@ -10,7 +10,7 @@ import pytest
 
 from optiframe import CheckpointError, NonFiniteError, OptiframeWarning, Spec, SpecError, to_optax
 from optiframe.plan.plan import Plan
-from optiframe_jax.step.watching import report_skip
+from optiframe_jax.step.alarms import report_skip
 
 pytestmark = pytest.mark.filterwarnings("error::optiframe.errors.OptiframeWarning")
 SGD, NAN = {"name": "sgd", "lr": 1, "max_skips": 3}, jnp.nan

@@ -13,7 +13,7 @@ from torch import Tensor
 from optiframe.base.ops import Ops, known, known_zero
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import ParamInfo
-from optiframe.plan import guesses
+from optiframe.plan import checks
 from optiframe.plan.plan import Counters, HostGroup, Plan
 from optiframe.spec import Spec
 from optiframe.spec.settings import Setting
@@ -102,9 +102,7 @@ class Groups:
             return True
         is_overruled = any(key in read.settings for _, key in overrides.overruled(plan))
         may_decay = not known_zero(read.settings.get("weight_decay", 1.0))
-        return is_overruled or any(
-            guesses.that_matter(self._spec, x, may_decay) for x in plan.infos
-        )
+        return is_overruled or any(checks.that_matter(self._spec, x, may_decay) for x in plan.infos)
 
     def read_again(self) -> None:
         """Have the next `plan` read every group, and ask the device for the `live` values."""

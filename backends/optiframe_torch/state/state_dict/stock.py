@@ -17,7 +17,7 @@ from optiframe.rules import is_shipped
 from optiframe.spec import Spec
 from optiframe.state import progress, resuming
 from optiframe.upgrade import roles
-from optiframe_torch.state import lbfgs_state, stock_state
+from optiframe_torch.state import stock_state
 from optiframe_torch.state.param_groups import options, overrides
 from optiframe_torch.state.param_groups.options import Group
 from optiframe_torch.state.state_dict.notes import STAMP, Notes, live_keys
@@ -130,7 +130,7 @@ class StockStateDict:
         if storage.members is not None:
             raise CheckpointError("an ensemble cannot load the state of one stock optimizer")
         if self._kind == "LBFGS" and saved and "n_iter" in saved[0]:
-            saved = lbfgs_state.by_parameter(plan, saved[0])
+            saved = stock_state.lbfgs_by_parameter(plan, saved[0])
         held = [{n: x for n, x in entry.items() if n in stock_state.KEYS} for entry in saved]
         stock = stock_state.read(f"torch's {self._kind}", self._kind, held, lambda x: x)
         for each in filter(None, stock.held):
