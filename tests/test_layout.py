@@ -58,9 +58,8 @@ LOADING = {
     "optiframe.spec.extending": {"_extended"},
     "optiframe.spec.spec": {"__init__", "__setstate__"},
     "optiframe_jax.pure": {"__new__"},
-    "optiframe_keras.legacy": {"__setstate__", "_restore", "write", "_take_named_values"}
-    | {"_create_slots"},
-    "optiframe_keras.optimizer": {"load_own_variables", "_restore"},
+    "optiframe_keras.legacy": {"__setstate__", "_restore", "write", "_take_named_values"},
+    "optiframe_keras.optimizer": {"_restore"},
     "optiframe_torch.optimizer": {"__setstate__", "prepare"},
     "optiframe_torch.state.state_dict.stock": {"_stamped_rule"},
 }
