@@ -259,5 +259,6 @@ def test_a_target_that_went_through_anothers_compiled_function_still_gets_its_pi
     place(release.Optax(case.spec | {"lr": 0.5}, shapes=case.shapes).start())
     target = place(case.start())
     assert target["state"][1].header.origin.spec.lr == 0.5
-    case.train(run := serialization.from_bytes(target, path.read_bytes()), release.AFTER)
+    with pytest.warns(optiframe.OptiframeWarning, match="had other roles"):
+        case.train(run := serialization.from_bytes(target, path.read_bytes()), release.AFTER)
     np.testing.assert_allclose(case.result(run), earlier_roles.results()[path.name], atol=1e-9)
