@@ -171,7 +171,8 @@ class Transformation(optax.GradientTransformationExtraArgs):
         given = {key: value for key, value in given.items() if value is not None}
 
         def changed(old: OptiframeState) -> OptiframeState:
-            members = jnp.shape(old.lr)[0] if jnp.ndim(old.lr) == 3 else None  # A stack of states.
+            is_stack = jnp.ndim(old.table) == 3
+            members = jnp.shape(old.table)[0] if is_stack else None
             values = hyperparams.parse(plan, given, members)
             hyperparams.checked(plan, [values], members)
             return settings.updated(plan, old, cleared | values)
@@ -245,8 +246,8 @@ def create(spec: Spec) -> Transformation:
             return updates, state
         _check_optional_slots(plan, state, params)
         followers.require_last(plan, packing.with_remainders(state), checked_followers)
-        table, (state, written) = state.lr, settings.under_spec(plan, state)
-        alarms = [spec_watch.alarm(plan, table, state.lr)]
+        table, (state, written) = state.table, settings.under_spec(plan, state)
+        alarms = [spec_watch.alarm(plan, table, state.table)]
         if plan.needs_loss:
             return _solved(plan, grads, state, params, model, extra, run_watch, alarms)
         old, given = packing.unpack(plan, state), list(map(grads.get, names))

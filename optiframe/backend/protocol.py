@@ -78,7 +78,10 @@ class Backend(Protocol):
 
     def attach(self, optimizer: Any, model: Any, state: Any) -> Attached:
         """Wrap an optimizer that `native` made in a driver, for `optiframe.checkpoint`."""
-        raise TypeError("pass the model, or the framework's own arrays, that the optimizer trains")
+        raise TypeError(
+            "pass the model, or the framework's own arrays, that the optimizer trains. If a "
+            "restore left NumPy arrays in a JAX tree, call jax.device_put on it first."
+        )
 
     def read_stock(self, stock: Any, driver: Driver) -> Stock:
         """Read a stock optimizer's state, for `adopt`."""

@@ -150,10 +150,11 @@ def import_state(
     flatten: Flatten | None = None,
     of_model: Sequence[ParamInfo] = (),
     strict: bool = True,
+    statistics_follow: bool = False,
 ) -> None:
     """Load a state. Slots are read twice, to check and to write, and never all held at once.
 
-    `strict` is passed on to `untrained.Move`.
+    `strict` and `statistics_follow` are passed on to `untrained.Move`.
     """
     storage, lead = driver.storage, driver.storage.lead
     life.require_training_weights(storage, "loading")
@@ -170,7 +171,9 @@ def import_state(
             if flatten is None and given.flatten is not None:
                 flatten = Alike({spelled(name, here): x for name, x in given.flatten.items()})
             given = respelled(given, saved["params"], here)
-        rest = untrained.Move(saved, driver, backend, infos.values(), given, strict)
+        rest = untrained.Move(
+            saved, driver, backend, infos.values(), given, strict, statistics_follow
+        )
         has_values = rest.has_values
         fitting = Fitting(
             rest.entries(samples.with_marks(saved["params"], lead)),

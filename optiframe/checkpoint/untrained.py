@@ -74,7 +74,8 @@ class Move:
     """Pairs and loads the untrained arrays of a file and a model.
 
     An array without a counterpart is an error where the other side surely needs it, and otherwise a
-    warning. With `strict` off, it is always a warning.
+    warning. With `strict` off, it is always a warning. `statistics_follow` says that the caller
+    has the running statistics in a place of its own, should an earlier format lack them.
     """
 
     def __init__(
@@ -85,8 +86,9 @@ class Move:
         trained: Collection[ParamInfo],
         names: NameMap,
         strict: bool,
+        statistics_follow: bool,
     ) -> None:
-        self._saved, self._strict = saved, strict
+        self._saved, self._strict, self._statistics_follow = saved, strict, statistics_follow
         self._same_backend, self._notes = saved["backend"] == backend, list[str]()
         self.has_values = any("value" in entry for entry in saved["params"].values())
         self._held = driver.untrained() if self.has_values else Untrained()
@@ -146,7 +148,7 @@ class Move:
                 "would evaluate differently. Load into the whole model, or all of flax's variables."
             )
             self._report(problem, True)
-        elif is_complete(self._saved) or not self._saved["is_pinned"]:
+        elif is_complete(self._saved) or not self._statistics_follow:
             problem = (
                 f"the saved state lacks the running statistics of {layers}. Save the whole model, "
                 "or all of flax's variables; or load into the parameters alone."

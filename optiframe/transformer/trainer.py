@@ -192,7 +192,8 @@ class Trainer:
         if self._factory is None:  # The built-in network flattens alike on every backend.
             flatten = Alike()
         # Under Keras, the optimizer's own backend may be another framework.
-        state.import_state(learner.optimizer.driver, self.backend, saved.optimizer, names, flatten)
+        driver, backend = learner.optimizer.driver, self.backend
+        state.import_state(driver, backend, saved.optimizer, names, flatten, statistics_follow=True)
         learner.set_buffers(saved.buffers)
         self.held, self.spec = Built(saved.config, saved.scalers, learner), saved.spec
         self.step, self._recipe_steps = saved.step, saved.recipe_steps

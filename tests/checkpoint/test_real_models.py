@@ -144,8 +144,9 @@ def test_torch_gets_its_batch_counts_back_and_missing_statistics_are_refused():
     with pytest.raises(CheckpointError, match="saved state lacks the running statistics of 1, 2"):
         Optimizer("adam", other).load_state_dict(saved)
     del saved["surroundings"]  # As an earlier release wrote it, which must still open.
-    with pytest.warns(OptiframeWarning, match="saved state lacks the running statistics of 1, 2"):
-        Optimizer("adam", other).load_state_dict(saved)
+    for version in (1, 2, 3):
+        with pytest.warns(OptiframeWarning, match="state lacks the running statistics of 1, 2"):
+            Optimizer("adam", other).load_state_dict(saved | {"format": version})
 
 
 def test_statistics_in_a_tree_are_not_decayed():

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -190,7 +190,7 @@ class ParamStates:
         return len(self.by_name())
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass
 class OptiframeState:
     """One transformation's state. It is not a named tuple, for which flax has no restore hook."""
@@ -198,9 +198,27 @@ class OptiframeState:
     counters: Counters
     """`step`, the `PACKED` vectors, and the counters that only some specs have."""
     slots: ParamStates
-    lr: Array
-    """The table of the rate and the other written settings. Earlier formats had one number under
-    this name, so a partial restore of one of those shows in the shape."""
+    table: Array
+    """The rate and the other written settings, encoded. Its key in the tree is `lr`, where earlier
+    formats had one number, so a partial restore of one of those shows in the shape."""
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
+        return (self.counters, self.slots, self.table), None
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        keys = map(jax.tree_util.GetAttrKey, ("counters", "slots", "lr"))
+        return list(zip(keys, self.tree_flatten()[0], strict=True)), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> "OptiframeState":
+        return cls(*children)
+
+    @property
+    def lr(self) -> NoReturn:
+        raise AttributeError(
+            "the state has no plain rate: read tx.hyperparams(state)['lr'] or "
+            "tx.metrics(state)['lr'], and write with tx.with_lr"
+        )
 
     @property
     def header(self) -> Header:
@@ -214,8 +232,8 @@ class OptiframeState:
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
-        if is_readable(self.lr):
-            unpickled_specs.add(spec_mark(self.lr))
+        if is_readable(self.table):
+            unpickled_specs.add(spec_mark(self.table))
 
 
 class Arrays(NamedTuple):
@@ -243,6 +261,6 @@ def require_whole(state: Any) -> None:
             "restored without a target or saved in an earlier format, call "
             "tx.migrate(restored, fresh) with a new state."
         )
-    has_table = np.ndim(state.lr) == np.ndim(state.counters["step"]) + 2
+    has_table = np.ndim(state.table) == np.ndim(state.counters["step"]) + 2
     if not has_table or is_pinned(state.packed) != bool(state.header.pins):
         raise CheckpointError(NEEDS_MIGRATE)

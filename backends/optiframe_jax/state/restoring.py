@@ -36,6 +36,8 @@ Place = Callable[[Array, Array], Array]
 
 def migrate(saved: Any, fresh: Any) -> Any:
     """`fresh`, which may be any tree, with the values that `saved` has under the same names."""
+    if _has_ours(saved) and not _has_ours(fresh):
+        raise CheckpointError("migrate(saved, fresh) takes a tree with a new state as `fresh`")
     arrays = named_leaves(saved)
 
     def filled(path: Any, node: Any) -> Any:
@@ -48,6 +50,10 @@ def migrate(saved: Any, fresh: Any) -> Any:
         return like(found, node)
 
     return jax.tree.map_with_path(filled, fresh, is_leaf=find_state.is_ours)
+
+
+def _has_ours(tree: Any) -> bool:
+    return any(map(find_state.is_ours, jax.tree.leaves(tree, find_state.is_ours)))
 
 
 def _lacks(name: str, fresh: Array) -> CheckpointError:
@@ -64,7 +70,10 @@ def _read(arrays: Mapping[str, Array], names: Collection[str]) -> Arrays:
     if (header := f"counters/{WHOLE}/counts") in plain:
         plain[f"counters/{WHOLE}"] = plain.pop(header)
     if "lr" not in plain or "counters/step" not in plain:
-        raise CheckpointError("the saved state has no state of an optiframe transformation here")
+        raise CheckpointError(
+            "the saved state has no state of an optiframe transformation here. Both trees must "
+            "start at the same level, such as two TrainStates or two opt_states."
+        )
     has_trees = f"counters/{WHOLE}" in plain or f"slots/tallies/{STAMP}" in plain
     slots: dict[str, Slots] = {}
     start = "slots/by_param/" if f"counters/{WHOLE}" in plain else upgrade.start_of_slots(has_trees)
@@ -106,7 +115,7 @@ def _restored(fresh: OptiframeState, arrays: Mapping[str, Array], place: Place) 
 
 def _own_origin(fresh: OptiframeState) -> Origin:
     """A compiled function hands on the origin of the first state that it saw, so check the spec."""
-    origin, table = fresh.header.origin, find_state.unwrapped(fresh).lr
+    origin, table = fresh.header.origin, find_state.unwrapped(fresh).table
     if origin.spec and layout.is_readable(table):
         mark = layout.spec_mark(to_table(Plan(origin.spec, []), {}))
         return origin if mark == layout.spec_mark(table) else Origin(None, origin.infos)
@@ -141,7 +150,7 @@ def _filled(fresh: OptiframeState, saved: Arrays, place: Place) -> OptiframeStat
     states.tallies = {key: fitted(key, tallies.get(key), x) for key, x in states.tallies.items()}
     counters = {key: fitted(key, saved.counters.get(key), x) for key, x in plain.packed.items()}
     counters[WHOLE] = dataclasses.replace(plain.header, counts=counters[WHOLE])
-    table = fitted("table of settings", _checked_table(saved.lr, plain.lr), plain.lr)
+    table = fitted("table of settings", _checked_table(saved.lr, plain.table), plain.table)
     return find_state.wrapped_like(fresh, OptiframeState(counters, states, table))
 
 
@@ -187,7 +196,7 @@ def with_room(
 
     def boxed(array: Array) -> Any:
         """`nnx.Optimizer` wraps each array."""
-        return jax.tree.structure(fresh.lr).unflatten([jnp.asarray(array)])
+        return jax.tree.structure(fresh.table).unflatten([jnp.asarray(array)])
 
     trees = {
         slot: jax.tree.map_with_path(lambda *x, s=slot: in_tree(s, *x), tree, is_leaf=is_masked)
@@ -207,7 +216,7 @@ def with_room(
     header = dataclasses.replace(fresh.header, pins=pins)
     counters = packing.with_header(find_state.unwrapped(fresh).packed, header)
     states = ParamStates(trees, others, fresh.slots.samples, columns or kept)
-    return OptiframeState(jax.tree.map(boxed, counters), states, fresh.lr)
+    return OptiframeState(jax.tree.map(boxed, counters), states, fresh.table)
 
 
 with contextlib.suppress(ImportError):
@@ -215,13 +224,13 @@ with contextlib.suppress(ImportError):
 
     def _fields(state: OptiframeState) -> dict[str, Any]:
         counters = state.counters | {WHOLE: {"counts": state.header.counts}}
-        return {"counters": counters, "slots": dict(vars(state.slots)), "lr": state.lr}
+        return {"counters": counters, "slots": dict(vars(state.slots)), "lr": state.table}
 
     def _to_state_dict(state: OptiframeState) -> Any:
         return serialization.to_state_dict(_fields(state))
 
     def _from_state_dict(target: OptiframeState, saved: dict[str, Any]) -> OptiframeState:
-        if not all(hasattr(x, "shape") for x in jax.tree.leaves((target.lr, saved.get("lr")))):
+        if not all(hasattr(x, "shape") for x in jax.tree.leaves((target.table, saved.get("lr")))):
             # The leaves may be shardings.
             fields = serialization.from_state_dict(_fields(target), saved)
             header = {WHOLE: dataclasses.replace(target.header, **fields["counters"][WHOLE])}

@@ -32,11 +32,11 @@ from optiframe_jax.step.alarms import Alarm
 
 
 def readable(plan: Plan, state: OptiframeState) -> Settings:
-    return from_table(plan, np.asarray(state.lr))
+    return from_table(plan, np.asarray(state.table))
 
 
 def written(plan: Plan, state: OptiframeState) -> Written:
-    return read_table(JaxOps(), plan, jnp.asarray(state.lr))
+    return read_table(JaxOps(), plan, jnp.asarray(state.table))
 
 
 def under_spec(plan: Plan, state: OptiframeState) -> tuple[OptiframeState, Written]:
@@ -44,13 +44,13 @@ def under_spec(plan: Plan, state: OptiframeState) -> tuple[OptiframeState, Writt
 
     Written values that the spec overrides are left out of that table.
     """
-    xp, old = JaxOps(), jnp.asarray(state.lr)
+    xp, old = JaxOps(), jnp.asarray(state.table)
     if old.shape[-1] < len(plan.settings):
         return state, written(plan, state)
     fresh, kept = _fresh(plan, old), aligned(xp, plan, old)
     wide = jnp.pad(kept, [(0, 0), (0, old.shape[-1] - kept.shape[-1])])
     is_kept = (wide[TAG] > 0) & (np.arange(len(fresh)) != BASIS)[:, None]
-    new = dataclasses.replace(state, lr=jnp.where(is_kept, wide, fresh))
+    new = dataclasses.replace(state, table=jnp.where(is_kept, wide, fresh))
     return new, read_aligned(xp, plan, xp.real(kept))
 
 
@@ -141,22 +141,22 @@ class _Ranges(NamedTuple):
 
 def replaced(plan: Plan, state: OptiframeState, settings: Settings) -> OptiframeState:
     """The state with exactly these settings written."""
-    return dataclasses.replace(state, lr=like(to_table(plan, settings), state.lr))
+    return dataclasses.replace(state, table=like(to_table(plan, settings), state.table))
 
 
 def updated(plan: Plan, state: OptiframeState, changes: Settings) -> OptiframeState:
     """The state with `changes` written too. Each value is a number, a `Traced`, a vector for a
     stack of states, or None for the spec's value."""
     values = {key: x.array if isinstance(x, Traced) else x for key, x in changes.items()}
-    if state.lr.shape[-1] < len(plan.settings):
+    if state.table.shape[-1] < len(plan.settings):
         raise ValueError("the state was made for a spec with fewer settings, and has no room")
-    table, every = jnp.asarray(state.lr), bases(plan)
+    table, every = jnp.asarray(state.table), bases(plan)
     for key, x in values.items():
         sign, x = (-1, plan.nominals[key]) if x is None else (1, x)
         cells = (sign * tag(key), every[key], x, 1 - x)
         column = jnp.stack([jnp.full(table.shape[:-2], cell, table.dtype) for cell in cells], -1)
         table = jnp.where(_place(table, key)[..., None, :], column[..., None], table)
-    return dataclasses.replace(state, lr=table)
+    return dataclasses.replace(state, table=table)
 
 
 def _place(table: Array, key: str) -> Array:

@@ -139,7 +139,7 @@ def test_a_traced_setting_that_is_out_of_range_is_an_error():
 
 def test_a_partial_restore_of_an_earlier_state_is_an_error_in_an_exported_step_too():
     tx = to_optax("adam")
-    restored = dataclasses.replace(tx.init(0.0), lr=jnp.array(1e-3))
+    restored = dataclasses.replace(tx.init(0.0), table=jnp.array(1e-3))
     with pytest.raises(CheckpointError, match=r"tx.migrate"):
         jax.export.export(jax.jit(tx.update))(1.0, restored)
 

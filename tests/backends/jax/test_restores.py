@@ -227,7 +227,7 @@ def test_orbax_itself_refuses_a_partial_restore_that_asks_for_shapes(tmp_path, f
     with pytest.raises(ValueError, match="shape"):
         in_part_by_orbax(release.SECOND_FOLDER / "optax-orbax", target, arguments)
     case.save(target, tmp_path / "today")
-    assert in_part_by_orbax(tmp_path / "today", target, arguments)["state"][1].lr.any()
+    assert in_part_by_orbax(tmp_path / "today", target, arguments)["state"][1].table.any()
 
 
 @each_target
@@ -259,6 +259,18 @@ def test_a_target_that_went_through_anothers_compiled_function_still_gets_its_pi
     place(release.Optax(case.spec | {"lr": 0.5}, shapes=case.shapes).start())
     target = place(case.start())
     assert target["state"][1].header.origin.spec.lr == 0.5
-    with pytest.warns(optiframe.OptiframeWarning, match="had other roles"):
+    with pytest.warns(OptiframeWarning, match="had other roles"):
         case.train(run := serialization.from_bytes(target, path.read_bytes()), release.AFTER)
     np.testing.assert_allclose(case.result(run), earlier_roles.results()[path.name], atol=1e-9)
+
+
+def test_slips_with_a_state_name_their_remedy():
+    tx = to_optax("adam")
+    fresh = tx.init(W)
+    saved = serialization.to_state_dict(fresh)
+    with pytest.raises(CheckpointError, match="a new state as `fresh`"):
+        tx.migrate(fresh, saved)
+    with pytest.raises(CheckpointError, match="start at the same level"):
+        tx.migrate({"opt_state": saved}, fresh)
+    with pytest.raises(AttributeError, match=r"tx\.hyperparams"):
+        float(fresh.lr)
