@@ -113,10 +113,14 @@ def distinct_programs():
 
 
 @pytest.mark.parametrize("page", distinct_programs(), ids=label)
-def test_the_programs_in_its_manual_run_unchanged(page, tmp_path, monkeypatch):
+def test_the_programs_in_its_manual_run_with_at_most_the_upgrade_steps(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if page == release.FOLDER / "programs" / "checkpoints.md":
         # It pairs flax's layers by their numbers, which the changelog's upgrade step now confirms.
         text = re.sub(r"(\.load\(\".*)\)$", r'\1, names="in_order")', page.read_text(), flags=re.M)
+        (page := tmp_path / page.name).write_text(text)
+    elif page == release.FOLDER / "programs" / "rules.md":
+        # Its rule's name has since been taken, for which the changelog's step is `replace=True`.
+        text = page.read_text().replace('rule("adabelief")', 'rule("adabelief", replace=True)')
         (page := tmp_path / page.name).write_text(text)
     pages.run_page(page)

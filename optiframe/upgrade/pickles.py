@@ -41,7 +41,9 @@ def described(
     infos, firsts = [info for info, _ in pairs], [first for _, first in pairs]
     if any(firsts) or not needs_pins:
         infos = list(map(_with_holder, infos, firsts))
-        return roles.pinned(infos) if needs_pins else infos
+        if not needs_pins:
+            return infos
+        return [roles.pin(first or info, info) for info, first in zip(infos, firsts, strict=True)]
     if all(info.bare for info in infos):
         return roles.pinned([ParamInfo.of_bare(x.name, x.shape, x.named) for x in infos])
     return [dataclasses.replace(info, doubts=(), is_pinned=True) for info in infos]
@@ -57,7 +59,7 @@ def _with_holder(info: ParamInfo, first: ParamInfo | None) -> ParamInfo:
     """Find a holder from which `roles` derives `first`, as a later load will need."""
 
     def form(x: ParamInfo) -> tuple[Any, ...]:
-        return x.role, x.axes, x.canonical_shape, x.bare
+        return x.role, x.axes, x.canonical_shape, x.stacked, x.bare
 
     def candidates() -> Iterator[ParamInfo]:
         yield info
