@@ -29,8 +29,17 @@ environments: .venv/.installed .venv-legacy/.installed .venv-triton/.installed .
 test: .venv/.installed
 	$(UNOPTIMIZED) $(TESTS) -m "not long"
 
+# TensorFlow never unmaps what XLA has compiled, and Linux allows a process 65,530 maps. So with
+# every combination, the long tests run in two parts.
+LONG_TESTS = $(UNOPTIMIZED) $(TESTS) -m long -k "not ($(ROUNDING))"
+
 test-long: .venv/.installed
-	$(UNOPTIMIZED) $(TESTS) -m long -k "not ($(ROUNDING))"
+ifdef OPTIFRAME_TEST_EXHAUSTIVE
+	$(LONG_TESTS) tests/conformance tests/dialects
+	$(LONG_TESTS) --ignore tests/conformance --ignore tests/dialects
+else
+	$(LONG_TESTS)
+endif
 	$(TESTS) -k "$(ROUNDING)"
 
 # Every combination, where the other targets take a selection.

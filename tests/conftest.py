@@ -9,6 +9,7 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 
 import pytest
 
+import selection
 import support
 
 gc.set_threshold(50_000, 20, 20)  # A full collection walks all that three frameworks have loaded.
@@ -17,6 +18,13 @@ if flags := os.environ.get("OPTIFRAME_TEST_JAX_FLAGS"):
     # TensorFlow would abort at a flag that only JAX knows. Each reads them once, on first use.
     with mock.patch.dict(os.environ, XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} {flags}"):
         importlib.import_module("jax.numpy").ones(2)
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that is asked for by its name always runs."""
+    if not (support.EXHAUSTIVE or any("::" in argument for argument in config.args)):
+        config.hook.pytest_deselected(items=[x for x in items if selection.is_left_out(x.nodeid)])
+        items[:] = [x for x in items if not selection.is_left_out(x.nodeid)]
 
 
 @pytest.fixture(params=support.BACKENDS)

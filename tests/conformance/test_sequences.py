@@ -29,6 +29,9 @@ OPERATIONS += ["replace one", "write", "interrupt a step", "interrupt averaged"]
 OPERATIONS += ["step and project"] * 4 + ["edit the spec", "interrupt a load"]
 SEEDS = {"keras": [0, 2], "jax": [0, 1, 2, 3]}
 """Fewer where a new optimizer, or a new pattern of absent gradients, means compiling."""
+OTHER_SEEDS = range(12)
+if not support.EXHAUSTIVE:
+    SEEDS, OTHER_SEEDS = {"keras": [2], "jax": [0, 3]}, range(len(RULES))
 
 
 def random_spec(rng, seed):
@@ -159,5 +162,5 @@ def check_sequence(backend, seed, path):
 
 def test_no_backend_parts_from_the_reference(backend, tmp_path):
     importlib.import_module("support.cells")
-    for seed in SEEDS.get(backend, range(12)):
+    for seed in SEEDS.get(backend, OTHER_SEEDS):
         check_sequence(backend, seed, tmp_path / "state")

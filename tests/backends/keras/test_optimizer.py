@@ -263,8 +263,10 @@ def test_on_the_other_keras_backends(other):
     halves = "tests/conformance/test_halves.py"
     chosen = "not (other_keras_backends or member or numpy or cells"
     chosen += " or rules_that_read or test_sparse_gradients)"
-    files = [__file__, life, attributes, halves, "tests/backends/keras/test_drop_in.py"]
-    files += ["tests/backends/keras/test_resuming.py", "tests/backends/keras/test_fit_events.py"]
+    files = [__file__, life, attributes, "tests/backends/keras/test_drop_in.py"]
+    if support.EXHAUSTIVE:
+        files += [halves, "tests/backends/keras/test_resuming.py"]
+        files += ["tests/backends/keras/test_fit_events.py"]
     command = [sys.executable, "-m", "pytest", "-q", *files, "-k", chosen]
     result = subprocess.run(
         command, env=environment, capture_output=True, text=True, cwd=support.ROOT

@@ -1,0 +1,124 @@
+"""The cases that CI leaves to `make test-all`.
+
+Backends share each rule's source, so a path that compiles each case anew runs only the rules that
+between them use every array operation. NumPy and torch's kernel run all rules. A feature that is
+written once keeps at least one case in CI.
+"""
+
+import re
+
+COVERING = ["adamw", "sgd", "yogi", "prodigy", "soap", "adafactor", "muon", "sm3"]
+"""test_selection.py checks that these reach every operation."""
+
+ALL = ""
+KERAS = "^keras"
+XLA = "^(keras|jax)"
+FURTHER_PATHS = "^(keras|jax|without_llvmlite|as_on_a_device)"
+
+
+def but(*words, on=""):
+    """The cases `on` those paths whose ids have none of these words."""
+    return rf"^(?={on})(?!.*\b({'|'.join(words)})\b)"
+
+
+LEFT_OUT = {
+    "approximators/test_ending.py": {"only_the_members_that_ran": KERAS},
+    "approximators/test_frameworks.py": {"dropout_masks": KERAS, "reinitialize_equals": KERAS},
+    "approximators/test_members.py": {
+        "a_list_of_members": KERAS,
+        "a_member_is_copied": KERAS,
+        "fit_counts_the_epochs": KERAS,
+    },
+    "approximators/test_networks.py": {"a_keras_gru": ALL, "keras_on_its_other": "torch"},
+    "backends/jax/test_traced.py": {"every_setting_of_every_rule": but("adamw", "sgd", "muon")},
+    "backends/keras/test_optimizer.py": {
+        "follows_the_reference": but("nadam-64", "muon-32"),
+        "a_saved_model_continues": "plain",
+    },
+    "backends/torch/test_shared_state.py": {"processes_go_on": "as_on_a_device-spawn"},
+    "comparing/test_fixes.py": {
+        "a_momentum_that_does_not_cycle": ALL,
+        "a_torch_scheduler_for_optax": but("stairs", "restarts", "cosine"),
+    },
+    "comparing/test_search.py": {
+        "an_unknown_schedule_in_plain_python": ALL,
+        "a_limit_that_only_large": ALL,
+        "it_finds_the_keys": "always clipped|by value|numbers",
+    },
+    "comparing/test_table.py": {"each_pair": but("Adam", "SGD")},
+    "comparing/test_whole_run.py": {
+        "skipping_finds_the_very_step": "subclass",
+        "a_side_that_cannot_be_read_makes_each": ALL,
+    },
+    "conformance/test_chain.py": {
+        "a_non_finite_gradient_changes": "keras.*inf",
+        "one_weight": KERAS,
+    },
+    "conformance/test_counts.py": {"every_backend_gives_a_late": but("radam", "equal", on=KERAS)},
+    "conformance/test_interrupts.py": {"a_step_happens_wholly": "^(without|as_on).*: "},
+    "conformance/test_life.py": {"a_copy_goes_on_alone": "keras-deepcopy"},
+    "conformance/test_replaced.py": {
+        "edited_weights_go_on": but("clamp", on=KERAS),
+        "they_are_not_pulled_back": but("lookahead", "ftrl", on=KERAS),
+    },
+    "conformance/test_settings.py": {
+        "a_bad_value_is_refused": but("numpy"),
+        "a_population_is_its_members": but("adamw", "prodigy", on=KERAS)
+        + f"|{but(*COVERING, on=FURTHER_PATHS)}",
+        "each_written_setting_acts": "rprop|sign_sgd",
+        "settings_written_in_mid_run": but(*COVERING, on=FURTHER_PATHS),
+    },
+    "conformance/test_stacks.py": {"every_rule_and_stage": but("adafactor", on=KERAS)},
+    "conformance/test_whole_model.py": {"each_member_has_its_own": KERAS},
+    "dialects/test_recorded.py": {
+        "the_trajectory_is_reproduced": but("stack", on=XLA),
+        "the_recording_script": "keras",
+    },
+    "legacy/test_keras2_backend.py": {
+        "every_rule_matches_the_reference": but(*COVERING),
+        "a_checkpoint_resumes_with_the_variables": "float16-False|float32-True",
+    },
+    "params/test_three_frameworks.py": {"the_updates_are_the_same": but("muon")},
+    "parity/test_check.py": {
+        "every_rule_and_preset": but(*COVERING, "gpt2", "lbfgs"),
+        "rules_that_depend_on_layout": but("muon"),
+    },
+    "parity/test_layers.py": {
+        "a_port_that_maps_over": ALL,
+        "a_transformer_with_dict_inputs": "linen",
+        "a_true_port_an_activation": "linen",
+        "padding_a_flattens_order": "keras",
+    },
+    "parity/test_parity.py": {
+        "every_rule(": but(*COVERING, on=XLA),
+        "every_rule_on_the_other": but(*COVERING, "lamb", "lazyadam", "novograd"),
+        "members_train_as_if_apart": but("soap", on=KERAS),
+        "random_specs": KERAS,
+        "state_saved_at_any_step": but("soap", "schedule_free_adamw", on=XLA),
+    },
+    "schedules/test_schedules.py": {"each_backend_gives_the_same": "^keras-64"},
+    "test_earlier_roles.py": {
+        "a_new_run_ends_elsewhere": "keras.-checkpoint",
+        "a_run_ends_where_the_release": "nnx-orbax|built-checkpoint",
+    },
+    "test_examples.py": {"td3_learns": ALL, "the_reports_on_a_ppo": ALL, "trpo_learns": XLA},
+    "test_release.py": {
+        "a_portable_file_goes_on": "keras-release-1",
+        "a_saved_run_ends_where": "release-1/(transformer-keras|nnx-orbax)",
+    },
+    "transformer/test_ending.py": {"the_last_window_is_applied": KERAS},
+    "transformer/test_learning.py": {"cartpole_lasts": XLA, "the_example_follows": ALL},
+    "transformer/test_network.py": {"predictions_and_loss_match": "keras-discrete"},
+    "transformer/test_resume.py": {"a_copy_goes_on_alone": KERAS, "keras_trains_on_its": "jax"},
+    "transformer/test_rollout.py": {"averaged_weights_act": KERAS},
+}
+"""For each file, the start of a test's name, and a pattern for the ids of the cases left out."""
+
+
+def is_left_out(node_id):
+    file, _, test = node_id.removeprefix("tests/").partition("::test_")
+    name, _, case = test.partition("[")
+    return any(
+        f"{name}(".startswith(start) and re.search(pattern, case)
+        for start, pattern in LEFT_OUT.get(file, {}).items()
+    )
