@@ -21,8 +21,9 @@ if flags := os.environ.get("OPTIFRAME_TEST_JAX_FLAGS"):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test that is asked for by its name always runs."""
-    if not (support.EXHAUSTIVE or any("::" in argument for argument in config.args)):
+    """The selection is for CI. A run on a GPU, or of a test by its name, leaves nothing out."""
+    is_by_name = any("::" in argument for argument in config.args)
+    if not (support.EXHAUSTIVE or is_by_name or support.DEVICE != "cpu"):
         config.hook.pytest_deselected(items=[x for x in items if selection.is_left_out(x.nodeid)])
         items[:] = [x for x in items if not selection.is_left_out(x.nodeid)]
 

@@ -5,6 +5,7 @@ between them use every array operation. NumPy and torch's kernel run all rules. 
 written once keeps at least one case in CI.
 """
 
+import os
 import re
 
 COVERING = ["adamw", "sgd", "yogi", "prodigy", "soap", "adafactor", "muon", "sm3"]
@@ -23,18 +24,22 @@ def but(*words, on=""):
 
 LEFT_OUT = {
     "approximators/test_ending.py": {"only_the_members_that_ran": KERAS},
-    "approximators/test_frameworks.py": {"dropout_masks": KERAS, "reinitialize_equals": KERAS},
+    "approximators/test_frameworks.py": {
+        "dropout_masks": "keras|nnx",
+        "reinitialize_equals": KERAS,
+    },
     "approximators/test_members.py": {
         "a_list_of_members": KERAS,
         "a_member_is_copied": KERAS,
         "fit_counts_the_epochs": KERAS,
     },
-    "approximators/test_networks.py": {"a_keras_gru": ALL, "keras_on_its_other": "torch"},
+    "approximators/test_networks.py": {"a_keras_gru": ALL, "keras_on_its_other": "jax"},
     "backends/jax/test_traced.py": {"every_setting_of_every_rule": but("adamw", "sgd", "muon")},
     "backends/keras/test_optimizer.py": {
         "follows_the_reference": but("nadam-64", "muon-32"),
         "a_saved_model_continues": "plain",
     },
+    "backends/torch/test_optim_db.py": {"a_run_moves_between": "^False"},
     "backends/torch/test_shared_state.py": {"processes_go_on": "as_on_a_device-spawn"},
     "comparing/test_fixes.py": {
         "a_momentum_that_does_not_cycle": ALL,
@@ -61,19 +66,28 @@ LEFT_OUT = {
         "edited_weights_go_on": but("clamp", on=KERAS),
         "they_are_not_pulled_back": but("lookahead", "ftrl", on=KERAS),
     },
+    "conformance/test_reset.py": {"a_copied_member": KERAS},
     "conformance/test_settings.py": {
         "a_bad_value_is_refused": but("numpy"),
         "a_population_is_its_members": but("adamw", "prodigy", on=KERAS)
         + f"|{but(*COVERING, on=FURTHER_PATHS)}",
-        "each_written_setting_acts": "rprop|sign_sgd",
+        "each_written_setting_acts": "lion|rprop|sign_sgd",
         "settings_written_in_mid_run": but(*COVERING, on=FURTHER_PATHS),
     },
     "conformance/test_stacks.py": {"every_rule_and_stage": but("adafactor", on=KERAS)},
     "conformance/test_whole_model.py": {"each_member_has_its_own": KERAS},
     "dialects/test_recorded.py": {
         "the_trajectory_is_reproduced": but("stack", on=XLA),
-        "the_recording_script": "keras",
+        "the_recording_script": "keras|optax",
     },
+    "gpu/test_capture.py": {"the_whole_chain": but("adamw", on="kernels")},
+    "gpu/test_compile.py": {
+        "each_rule": but(*COVERING) + "|(sgd|prodigy)-gfx",
+        "each_stage_and_dtype": but("adamw", "sm_90"),
+        "the_further_stages": but("sm_90"),
+    },
+    "gpu/test_kernels.py": {"each_rule_is": rf"^(?!spec|({'|'.join(COVERING)}|lamb)\d?$)"},
+    "gpu/test_shards.py": {"each_rank_ends": "multi-tensor"},
     "legacy/test_keras2_backend.py": {
         "every_rule_matches_the_reference": but(*COVERING),
         "a_checkpoint_resumes_with_the_variables": "float16-False|float32-True",
@@ -86,8 +100,8 @@ LEFT_OUT = {
     "parity/test_layers.py": {
         "a_port_that_maps_over": ALL,
         "a_transformer_with_dict_inputs": "linen",
-        "a_true_port_an_activation": "linen",
-        "padding_a_flattens_order": "keras",
+        "a_true_port_an_activation": "^keras|nnx",
+        "padding_a_flattens_order": "linen|tf_keras",
     },
     "parity/test_parity.py": {
         "every_rule(": but(*COVERING, on=XLA),
@@ -109,16 +123,35 @@ LEFT_OUT = {
     "transformer/test_ending.py": {"the_last_window_is_applied": KERAS},
     "transformer/test_learning.py": {"cartpole_lasts": XLA, "the_example_follows": ALL},
     "transformer/test_network.py": {"predictions_and_loss_match": "keras-discrete"},
-    "transformer/test_resume.py": {"a_copy_goes_on_alone": KERAS, "keras_trains_on_its": "jax"},
+    "transformer/test_resume.py": {
+        "a_copy_goes_on_alone": KERAS,
+        "an_interrupted_run_ends": KERAS,
+        "keras_trains_on_its": "torch",
+    },
     "transformer/test_rollout.py": {"averaged_weights_act": KERAS},
 }
 """For each file, the start of a test's name, and a pattern for the ids of the cases left out."""
 
+TOO_SLOW_TO_INTERPRET = {
+    "conformance/test_counts.py": {"schedule_free_on_a_weight": ALL},
+    "conformance/test_halves.py": {
+        "a_weight_is_the_float32": "-float16",
+        "rules_that_read": "lamb",
+    },
+    "conformance/test_interrupts.py": {"a_step_happens_wholly": ALL, "no_update_is_lost": ALL},
+    "conformance/test_life.py": {"a_copy_goes_on_alone": "deepcopy"},
+    "conformance/test_replaced.py": {"a_table_of_which_only": ALL},
+    "conformance/test_sequences.py": {"no_backend_parts": ALL},
+}
+"""What is left out as well in Triton's interpreter."""
+
 
 def is_left_out(node_id):
+    tables = [LEFT_OUT, TOO_SLOW_TO_INTERPRET] if "TRITON_INTERPRET" in os.environ else [LEFT_OUT]
     file, _, test = node_id.removeprefix("tests/").partition("::test_")
     name, _, case = test.partition("[")
     return any(
         f"{name}(".startswith(start) and re.search(pattern, case)
-        for start, pattern in LEFT_OUT.get(file, {}).items()
+        for table in tables
+        for start, pattern in table.get(file, {}).items()
     )

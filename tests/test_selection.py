@@ -10,7 +10,7 @@ from support.problem import GRADIENT_RULES, draw, full_chain
 
 
 def test_each_named_test_exists():
-    for file, tests in selection.LEFT_OUT.items():
+    for file, tests in [*selection.LEFT_OUT.items(), *selection.TOO_SLOW_TO_INTERPRET.items()]:
         source = (ROOT / "tests" / file).read_text()
         assert [name for name in tests if source.count(f"def test_{name}") != 1] == [], file
 
