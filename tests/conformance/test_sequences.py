@@ -31,7 +31,7 @@ SEEDS = {"keras": [0, 2], "jax": [0, 1, 2, 3]}
 """Fewer where a new optimizer, or a new pattern of absent gradients, means compiling."""
 OTHER_SEEDS = range(12)
 if not support.EXHAUSTIVE:
-    SEEDS, OTHER_SEEDS = {"keras": [2], "jax": [0, 3]}, range(len(RULES))
+    SEEDS, OTHER_SEEDS = SEEDS | {"jax": [0, 3]}, range(len(RULES))
 
 
 def random_spec(rng, seed):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import hosts
+from support import EXHAUSTIVE, hosts
 
 TORCH = [
     "d3rlpy:Dqn",
@@ -20,6 +20,7 @@ TORCH = [
     "transformers:Factory",
 ]
 OTHERS = ["keras:Keras3", "keras:TfKeras", "flax:Linen", "flax:Nnx"]
+RESUMED = [*OTHERS, "keras:TfKerasH5"] if EXHAUSTIVE else ["keras:Keras3", "flax:Linen"]
 
 
 @pytest.mark.parametrize("job", TORCH + OTHERS)
@@ -29,7 +30,7 @@ def test_an_equal_spec_gives_the_weights_of_the_stock_run(job):
 
 @pytest.mark.parametrize(
     "jobs",
-    [[*TORCH, "torchrl:DqnInTheOlderFormat"], [*OTHERS, "keras:TfKerasH5"]],
+    [[*TORCH, "torchrl:DqnInTheOlderFormat"], RESUMED],
     ids=["torch", "keras and flax"],
 )
 def test_the_full_chain_resumes_in_a_new_process(jobs, tmp_path, subtests):

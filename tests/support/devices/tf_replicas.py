@@ -7,7 +7,7 @@ import tf_keras
 import optiframe
 from optiframe import checkpoint
 from optiframe_keras.step.on_tensorflow import tf_variable
-from support import devices
+from support import EXHAUSTIVE, devices
 
 LIBRARIES = {"keras3": keras, "legacy": tf_keras}
 # Each replica compiles its own step, so the two optimizers share the rules between them.
@@ -15,6 +15,8 @@ CASES = [
     *(("keras3", case) for case in ("lamb", "muon", "soap")),
     *(("legacy", case) for case in ("adafactor", "accumulating")),
 ]
+if not EXHAUSTIVE:
+    CASES = [("keras3", "muon"), ("legacy", "accumulating")]
 
 
 def build(library, case):
