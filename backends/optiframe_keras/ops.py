@@ -107,6 +107,14 @@ class TfOps(Ops):
         return getattr(tf if name == "where" else tf.math, _RENAMED.get(name, name))(*args)
 
 
+class MemberOps(TfOps):
+    """For one member of an ensemble, inside `tf.vectorized_map`."""
+
+    def traced_once(self, function: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
+        """With a hundred members, XLA takes minutes to compile a `Case` that the map converted."""
+        return function
+
+
 def is_compiling() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 

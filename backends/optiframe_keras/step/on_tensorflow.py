@@ -25,7 +25,7 @@ from optiframe.state.table import read_table
 from optiframe.state.tallies import Columns, Vectors
 from optiframe.step.executor import ArrayExecutor, Rows
 from optiframe.step.run import pure_step, run_step
-from optiframe_keras.ops import TfOps, is_compiling
+from optiframe_keras.ops import MemberOps, TfOps, is_compiling
 from optiframe_keras.state.storage import STEP_WHILE_AVERAGED, KerasStorage
 from optiframe_keras.state.variables import Counts, unless_averaged, with_refusal
 from optiframe_keras.step import products
@@ -355,7 +355,7 @@ def _step_members(
         params, slots = map(list, zip(*stored, strict=True))
         given = list(map(present.get, range(len(grads))))
         own, written = State(slots, counters, columns), read_table(_XP, plan, table, settings[1])
-        new = pure_step(_XP, plan, params, given, own, written, enabled)
+        new = pure_step(MemberOps(), plan, params, given, own, written, enabled)
         return new.params, new.state, new.skipped
 
     stored = [executor.read(index) for index in range(len(grads))]

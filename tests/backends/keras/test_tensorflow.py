@@ -257,3 +257,12 @@ def test_a_sum_of_no_squares_is_a_positive_zero_under_xla():
 
     inverse = tf.function(lambda x: 1 / TfOps().norm(x), jit_compile=True, autograph=False)
     assert tf.function(inverse)(tf.zeros(3)) == inverse(tf.zeros((80, 80))) == np.inf
+
+
+def test_the_step_of_members_has_no_case_and_no_loop():
+    """With a `Case`, XLA takes minutes to compile the step of a hundred members."""
+    optimizer = make("keras", "adamw", {"w": np.ones((3, 2))}, "float32", members=3)
+    step = tf.function(lambda g: optimizer.step({"w": g}), jit_compile=True, autograph=False)
+    graph = step.get_concrete_function(tf.ones((3, 2))).graph.as_graph_def()
+    kinds = {node.op for function in graph.library.function for node in function.node_def}
+    assert "Sqrt" in kinds and kinds.isdisjoint({"StatelessCase", "While", "StatelessWhile"})
