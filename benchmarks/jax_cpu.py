@@ -86,7 +86,7 @@ def row_by_hand(models):
             "hand": adamw_by_hand(shapes),
         }
         t = interleaved(candidates, 3 * SECONDS[size])
-        yield f"{t['ours'] / t['hand']:.2f}"
+        yield f"{t['hand'] / t['ours']:.2f}"
 
 
 def row(label, spec, stock, models):
@@ -102,7 +102,7 @@ def main():
     print(LEGEND)
     rows = [("AdamW", ADAMW, stock_adamw), ("chain", CHAIN, stock_chain)]
     print_table(["JAX against optax", *MODELS], (row(*x, MODELS) for x in rows))
-    print_table(["Our time over a hand-written step's", *MODELS], [row_by_hand(MODELS)])
+    print_table(["A hand-written step's time over ours", *MODELS], [row_by_hand(MODELS)])
 
 
 if __name__ == "__main__":
