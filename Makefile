@@ -30,13 +30,14 @@ test: .venv/.installed
 	$(UNOPTIMIZED) $(TESTS) -m "not long"
 
 # TensorFlow never unmaps what XLA has compiled, and Linux allows a process 65,530 maps. So with
-# every combination, the long tests run in two parts.
+# every combination, the long tests run in three parts.
 LONG_TESTS = $(UNOPTIMIZED) $(TESTS) -m long -k "not ($(ROUNDING))"
 
 test-long: .venv/.installed
 ifdef OPTIFRAME_TEST_EXHAUSTIVE
 	$(LONG_TESTS) tests/conformance tests/dialects
-	$(LONG_TESTS) --ignore tests/conformance --ignore tests/dialects
+	$(LONG_TESTS) tests/parity
+	$(LONG_TESTS) --ignore tests/conformance --ignore tests/dialects --ignore tests/parity
 else
 	$(LONG_TESTS)
 endif
