@@ -25,8 +25,8 @@ class TfOps(Ops):
     def sum(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
         return tf.reduce_sum(x, axis, keepdims=axis is not None)
 
-    def max(self, x: Array, axes: tuple[int, ...]) -> Array:
-        return tf.reduce_max(x, axes, keepdims=True)
+    def max(self, x: Array, axes: int | tuple[int, ...] | None = None) -> Array:
+        return tf.reduce_max(x, axes, keepdims=axes is not None)
 
     def concatenate(self, arrays: Sequence[Array], axis: int = 0) -> Array:
         return tf.concat(list(arrays), axis)

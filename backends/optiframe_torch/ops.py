@@ -70,13 +70,14 @@ class TorchOps(Ops):
         return product.item() if on_host([a]) else product
 
     def sum(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
+        if axis == ():  # torch would sum over all axes.
+            return x
         return x.sum() if axis is None else x.sum(axis, keepdim=True)
 
-    def mean(self, x: Array, axis: int) -> Array:
-        return x.mean(axis, keepdim=True)
-
-    def max(self, x: Array, axes: tuple[int, ...]) -> Array:
-        return x.amax(axes, keepdim=True)
+    def max(self, x: Array, axes: int | tuple[int, ...] | None = None) -> Array:
+        if axes == ():
+            return x
+        return x.amax() if axes is None else x.amax(axes, keepdim=True)
 
     def reshape(self, x: Array, shape: Sequence[int]) -> Array:
         return x if x.shape == shape else x.reshape(tuple(shape))
@@ -125,6 +126,14 @@ class TorchOps(Ops):
     def eigh(self, x: Array) -> tuple[Array, Array]:
         values, vectors = super().eigh(_decomposable(x))
         return values.to(x.device), vectors.to(x.device)
+
+    def svd(self, x: Array) -> tuple[Array, Array, Array]:
+        u, s, vt = (each.to(x.device) for each in super().svd(_decomposable(x)))
+        return u, s, vt
+
+    def solve(self, a: Array, b: Array) -> Array:
+        # Unlike `solve`, this does not wait for the device to say whether `a` was singular.
+        return torch.linalg.solve_ex(_decomposable(a), _decomposable(b)).result.to(a.device)
 
     def orthonormal(self, x: Array) -> Array:
         if x.is_cpu and not self._vmapped:  # `qr` does the same, and also builds R.

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from optiframe.base import newton_schulz
+
 Array = Any
 """An array of the running framework, a symbol that is being traced, or a Python number."""
 
@@ -34,6 +36,14 @@ def to_numpy(value: Array) -> np.ndarray:
         value = value.float() if "bfloat16" in str(value.dtype) else value
     array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def axes_of(x: Array, axis: int | Sequence[int] | None) -> tuple[int, ...]:
+    """The axes of a reduction, in order and counted from the first."""
+    rank = len(x.shape)
+    if axis is None:
+        return tuple(range(rank))
+    return tuple(sorted(range(rank)[at] for at in ([axis] if isinstance(axis, int) else axis)))
 
 
 def _unary(name: str, plain: Callable[[Any], Any]) -> Callable[["Ops", Array], Array]:
@@ -68,7 +78,7 @@ class Ops:
     fuses = False
     """Whether a compiler will fuse the operations, and reuse the slots' memory if it can."""
 
-    # Element-wise. A rule that keeps to these, `norm` and `rms` can be compiled to one pass.
+    # Element-wise.
     sqrt = _unary("sqrt", math.sqrt)
     abs = _unary("abs", abs)
     sign = _unary("sign", lambda x: float((x > 0) - (x < 0)))
@@ -77,6 +87,7 @@ class Ops:
     log = _unary("log", math.log)
     log1p = _unary("log1p", math.log1p)
     cos = _unary("cos", math.cos)
+    tanh = _unary("tanh", math.tanh)
     floor = _unary("floor", lambda x: float(math.floor(x)))
     isfinite = _unary("isfinite", math.isfinite)
     logical_not = _unary("logical_not", lambda x: not x)
@@ -143,13 +154,17 @@ class Ops:
         """The sum of all elements, or along `axis`, which is kept with length 1."""
         return self.lib.sum(x, axis=axis, keepdims=axis is not None)
 
-    def mean(self, x: Array, axis: int) -> Array:
-        """The mean along `axis`, which is kept with length 1."""
-        return self.sum(x, axis) / x.shape[axis]
+    def mean(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
+        """The mean of all elements, or along `axis`, which is kept with length 1."""
+        return self.sum(x, axis) / (math.prod(x.shape[at] for at in axes_of(x, axis)) or 1)
 
-    def max(self, x: Array, axes: tuple[int, ...]) -> Array:
-        """The maximum along `axes`, which are kept with length 1."""
-        return self.lib.max(x, axis=axes, keepdims=True)
+    def max(self, x: Array, axes: int | tuple[int, ...] | None = None) -> Array:
+        """The largest element, or the maximum along `axes`, which are kept with length 1."""
+        return self.lib.max(x, axis=axes, keepdims=axes is not None)
+
+    def total(self, x: Array) -> Array:
+        """The sum of the elements of `x`, over all the parameters that the rule or stage has."""
+        raise TypeError("xp.total works only in a rule's update, and a stage's gradient or change")
 
     def reshape(self, x: Array, shape: Sequence[int]) -> Array:
         return self.lib.reshape(x, tuple(shape))
@@ -179,6 +194,10 @@ class Ops:
         ones = self.full(x.shape[:1], 1.0, x)
         return self.add_product(b, x, c, x, x) + self.diagonal_matrix(a * ones)
 
+    def eye(self, size: int, like: Array) -> Array:
+        """The identity matrix, with the dtype and device of `like`."""
+        return self.diagonal_matrix(self.full((size,), 1.0, like))
+
     def diagonal(self, x: Array) -> Array:
         return self.lib.diagonal(x)
 
@@ -196,6 +215,33 @@ class Ops:
         """A symmetric matrix's eigenvalues, and its eigenvectors as columns."""
         values, vectors = self.lib.linalg.eigh(x)
         return values, vectors
+
+    def svd(self, x: Array) -> tuple[Array, Array, Array]:
+        """A matrix's thin decomposition u, s, vt, with x = u diag(s) vt and s descending."""
+        u, s, vt = self.lib.linalg.svd(x, full_matrices=False)
+        return u, s, vt
+
+    def solve(self, a: Array, b: Array) -> Array:
+        """The x with a @ x = b, for a square `a` and a vector or matrix `b`."""
+        return self.lib.linalg.solve(a, b)
+
+    def orthogonalize(
+        self,
+        x: Array,
+        coefficients: newton_schulz.Triples = newton_schulz.MUON,
+        *,
+        normalize: bool = True,
+        scale: Array = 1.0,
+        in_bfloat16: bool = False,
+    ) -> Array:
+        """Move a matrix's singular values towards 1, by one Newton-Schulz step for each triple.
+
+        The iteration needs them to be at most 1, so `normalize` first divides `x` by its norm. The
+        result is multiplied by `scale`, which is cheaper here than afterwards.
+        """
+        if normalize:
+            x = x / self.maximum(self.norm(x), 1e-30)
+        return newton_schulz.iterate(self, x, coefficients, scale, in_bfloat16)
 
     def orthonormal(self, x: Array) -> Array:
         """Q of the QR decomposition."""

@@ -1,14 +1,7 @@
-"""Muon.
-
-Where one side is over 1.5 times the other, up to three steps run on the small Gram matrix alone, so
-five steps multiply by the whole matrix 4 times and not 10. Products that may be rounded take the
-plain iteration, since the Gram form would amplify that: in bfloat16, below torch's `highest` matmul
-precision, under autocast, and on JAX or TensorFlow with an accelerator. On a CPU without bfloat16
-instructions, torch multiplies in float32 and rounds each result.
-"""
+"""Muon."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
@@ -21,9 +14,6 @@ from optiframe.rules.adam import AdamW
 from optiframe.rules.arithmetic import bias_correction
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, either_way_round, register_rule
 from optiframe.rules.nadam import NAdam
-
-_GRAM_STEPS = 3
-"""After this many steps the Gram matrix is computed from X again, before rounding errors grow."""
 
 
 @register_rule("muon")
@@ -110,42 +100,11 @@ class Muon(Rule, frozen=True):
         }[self.adjust_lr]
         norm, eps = xp.norm(x), k["eps"]
         x = x / (xp.maximum(norm, eps) if self.eps_mode == "clamp" else norm + eps)
-        coefficients, size = [k[name] for name in "abc"], -scale * k["lr"]
-        if self.ns_precision == "full" and xp.has_exact_products(x):
-            change = _by_factors(xp, x, self.ns_steps, coefficients, size)
-        else:
-            x = xp.to_bfloat16(x) if self.ns_precision == "bfloat16" else x
-            change = size * xp.cast(_step_by_step(xp, x, self.ns_steps, coefficients), g)
+        change = xp.orthogonalize(
+            x,
+            [[k[name] for name in "abc"]] * self.ns_steps,
+            normalize=False,
+            scale=-scale * k["lr"],
+            in_bfloat16=self.ns_precision == "bfloat16",
+        )
         return xp.reshape(change, shape), {"momentum_buffer": m}
-
-
-def _step_by_step(xp: Ops, x: Array, steps: int, coefficients: Sequence[Array]) -> Array:
-    """The plain Newton-Schulz iteration, which tolerates coarse rounding best."""
-    a, b, c = (xp.cast(each, x) for each in coefficients)
-    tall = x.shape[0] > x.shape[1]  # Multiply on the side where the Gram matrix is smaller.
-    for _ in range(steps):
-        gram = xp.gram(xp.transpose(x) if tall else x)
-        factor = xp.add_product(b, gram, c, gram, gram)
-        x = xp.add_product(a, x, 1.0, *((x, factor) if tall else (factor, x)))
-    return x
-
-
-def _by_factors(xp: Ops, x: Array, steps: int, coefficients: Sequence[Array], size: Array) -> Array:
-    """`size` times the result of `_step_by_step`, with fewer products that involve X.
-
-    A step multiplies X by Z = a + b A + c A^2, and so takes its Gram matrix A to Z A Z. That needs
-    no X, the larger matrix (Zhang, Amsel, Chen and Dao 2026, "Gram Newton-Schulz").
-    """
-    tall = x.shape[0] >= x.shape[1]  # For a square, X'X is the quicker product on a CPU.
-    every = [*[coefficients] * (steps - 1), [size * each for each in coefficients]]
-    # A step on A alone trades two products with X for three square ones.
-    run = _GRAM_STEPS if 2 * max(x.shape) > 3 * min(x.shape) else 1
-    for done in range(0, steps, run):
-        gram = xp.gram(xp.transpose(x) if tall else x)
-        factor = z = xp.quadratic(gram, *every[done])
-        for later in every[done + 1 : done + run]:
-            gram = z @ gram @ z
-            z = xp.quadratic(gram, *later)
-            factor = z @ factor
-        x = x @ factor if tall else factor @ x
-    return x
