@@ -241,7 +241,12 @@ class Ops:
         """
         if normalize:
             x = x / self.maximum(self.norm(x), 1e-30)
-        return newton_schulz.iterate(self, x, coefficients, scale, in_bfloat16)
+        return self.iterate_newton_schulz(x, coefficients, scale, in_bfloat16)
+
+    def iterate_newton_schulz(
+        self, x: Array, triples: newton_schulz.Triples, scale: Array, in_bfloat16: bool
+    ) -> Array:
+        return newton_schulz.iterate(self, x, triples, scale, in_bfloat16)
 
     def orthonormal(self, x: Array) -> Array:
         """Q of the QR decomposition."""
@@ -363,6 +368,14 @@ class Ops:
     def full(self, shape: Sequence[int] | None, value: float, like: Array) -> Array:
         """An array with the dtype and device of `like`, and its shape if `shape` is None."""
         return self.lib.full_like(like, value, shape=shape)
+
+    def unknown(self, name: str, like: Array) -> Array:
+        """A stand-in for a scalar that has no value yet."""
+        return self.constant(1.0, like.dtype, like)
+
+    def broadcast(self, number: Array, shape: Sequence[int]) -> Array:
+        """An array that holds one number. Only a graph's replay on torch needs this."""
+        raise NotImplementedError
 
     def copy(self, x: Array) -> Array:
         return self.lib.array(x, copy=True)

@@ -1,1 +1,1 @@
-"""Records element-wise arithmetic by running it on symbols. It knows no framework and no stage."""
+"""Records arithmetic by running it on symbols, and cuts it into passes. It knows no framework."""

@@ -7,8 +7,9 @@ its recording, with each slot masked before anything reads it.
 from collections.abc import Callable
 
 from optiframe.base.ops import Array, Ops
-from optiframe.compiler.graph import ARRAY, Graph, NotElementwise
-from optiframe.compiler.program import Named
+from optiframe.compiler.graph import CALL, REDUCTIONS, VIEWS, Graph, Unrecordable
+
+Named = dict[str, Array]
 
 
 def masked_early(
@@ -23,20 +24,23 @@ def masked_early(
     """A change and new slots, with the change computed from each slot as it will be stored.
 
     If the change read the slots' unmasked values, XLA would compute them a second time from the
-    old ones, and copy every slot to keep those alive.
+    old ones, and copy every slot to keep those alive. Raises `Unrecordable` unless the function is
+    element-wise.
     """
     graph = Graph()
     inputs: dict[int, Array] = {}
 
     def symbol(value: Array) -> Array:
-        made = graph.symbol(ARRAY, len(inputs))
+        if None in (shape := tuple(getattr(value, "shape", ()))):
+            raise Unrecordable("an array of unknown shape")
+        made = graph.array(len(inputs), shape)
         inputs[made.number] = value
         return made
 
     symbols = [{name: symbol(x) for name, x in table.items()} for table in (slots, k)]
     change, new = function(graph, symbol(p), symbol(g), *symbols)
-    if graph.sums:
-        raise NotElementwise
+    if any(node.op in (CALL, *REDUCTIONS, *VIEWS) for node in graph.nodes):
+        raise Unrecordable("more than one element at a time")
     numbers = {name: graph.lift(x).number for name, x in new.items()}
     old = {number: slots[name] for name, number in numbers.items()}
     done: dict[int, Array] = {}

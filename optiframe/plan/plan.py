@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -178,14 +178,12 @@ class Plan:
         self.flag_stages = _having(self.stages, "flags")
         self._selective = _having(self.stages, "for_param")
         self.estimates = spec.rule.estimates() if isinstance(spec.rule, EstimatingRule) else {}
-        self.needs_change_norm = any(stage.needs_change_norm() for stage in self.stages)
         repeats = spec.multi_step
         self.updates_per_count = repeats.steps if repeats and repeats.schedules_count_calls else 1
         self.needs_loss = spec.needs_loss
-        self.needs_survey = bool(self.estimates) or self.needs_change_norm
         self.restart_period = _restart_period(self.stages)
         self.recordings: dict[Any, Any] = {}
-        """The cache of `elementwise.record`."""
+        """What `step/` has recorded of this plan."""
         hosts = hosts or [HostGroup(len(infos), spec.rule, spec.maximize)]
         self._host_stages = [self._stages_of(host) for host in hosts]
         rules = {id(spec.rule): self.blocks[""]}
@@ -206,9 +204,7 @@ class Plan:
                 self.trained.append(index)
         used = {schedule.unit for _, schedule in spec.schedules()}
         self.units = [unit for unit in UNITS[1:] if unit in used]
-        norms = {stage.needs_norm() for stage in self.stages} - {None}
-        self.needs_norm = bool(norms) or spec.on_nonfinite != "ignore"
-        self.needs_tensor_norms = "per_tensor" in norms
+        self.needs_norm = spec.on_nonfinite != "ignore" or any(x.needs_norm() for x in self.stages)
         self.nominal_lr = self.nominals["lr"]
         self._slots: dict[int, dict[str, Slot]] = {}
 
@@ -300,6 +296,15 @@ class Plan:
     def redescribed(self, infos: Sequence[ParamInfo]) -> "Plan":
         """The plan for other descriptions of the same parameters."""
         return Plan(self.spec, infos, self._hosts, self._dtypes)
+
+    def of_some(self, infos: Mapping[int, ParamInfo]) -> "Plan":
+        """The plan for the parameters at these indices alone, with these descriptions."""
+        groups = [self.host_group_of[index] for index in infos]
+        hosts = self._hosts and [
+            x._replace(size=groups.count(n)) for n, x in enumerate(self._hosts)
+        ]
+        pinned = [dataclasses.replace(info, is_pinned=True) for info in infos.values()]
+        return Plan(self.spec, pinned, hosts, self._dtypes and [self._dtypes[i] for i in infos])
 
     def slots(self, index: int) -> dict[str, Slot]:
         """The arrays that one parameter keeps: the rule's, the stages', then the optional ones."""

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from optiframe.compiler.graph import ARRAY, Symbol
+from optiframe.compiler.graph import CALL, REDUCTIONS, VIEWS, Graph, Symbol
 from optiframe.params import ParamInfo, selects, stating
 from optiframe.params.infer import bare
 from optiframe.rules import Rule, Slots
@@ -12,7 +12,6 @@ from optiframe.rules.base import Slot
 from optiframe.spec import Spec
 from optiframe.spec.groups import Group
 from optiframe.spec.parameters import stated
-from optiframe.spec.probing import AnyFunction
 from optiframe.stages import ParamUpdate, Stage
 from optiframe.stages.decay import WeightDecay
 
@@ -166,10 +165,9 @@ def reads_whole_tensor(rule: Rule, stages: Sequence[Stage], shape: tuple[int, ..
     declared = rule.slots(shape)
     if rule.canonical or any(slot.shape is not None for slot in declared.values()):
         return True
-    if any(stage.needs_norm() == "per_tensor" for stage in stages):
-        return True
-    graph = AnyFunction()
-    x = graph.symbol(ARRAY, 0)
+    graph = Graph()
+    x = graph.array(0, shape)
+    graph.total = lambda _: x  # type: ignore[assignment, method-assign]
     slots: Slots = dict.fromkeys(declared, x)
     u, k = ParamUpdate(rule, declared, x, _Scalars(x), {}, p=x, g=x, change=x), _Scalars(x)
     try:
@@ -179,7 +177,7 @@ def reads_whole_tensor(rule: Rule, stages: Sequence[Stage], shape: tuple[int, ..
             stage.adjust_change(graph, u, k)
     except Exception:  # A user's code may fail on a symbol. Running by slice is always right.
         return True
-    return bool(graph.sums)
+    return graph.reads_shapes or any(n.op in (CALL, *REDUCTIONS, *VIEWS) for n in graph.nodes)
 
 
 def sees_whole_tensors(rule: Rule, groups: Sequence[Group], stages: Sequence[Stage]) -> bool:

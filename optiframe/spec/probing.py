@@ -14,20 +14,13 @@ import numpy as np
 
 from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.base.traced import Traced, holds
-from optiframe.compiler.graph import ARRAY, Graph, NotElementwise, Symbol
+from optiframe.compiler.graph import Graph, Symbol, Unrecordable
 from optiframe.params import ROLES, ParamInfo
 from optiframe.rules import Rule, is_shipped
 from optiframe.schedules import Schedule
 from optiframe.schedules.blocks import Real, reals, stand_in, with_reals
 
 _SAMPLES = [ParamInfo.of_layer("w", (2,) * rank, role) for rank in range(5) for role in ROLES]
-
-
-class AnyFunction(Graph):
-    """A graph that also records the functions that no kernel can compute."""
-
-    def apply(self, name: str, *args: Array) -> Symbol:
-        return self.symbol(name, *(self.lift(arg).number for arg in args))
 
 
 @functools.lru_cache(maxsize=256)
@@ -55,7 +48,7 @@ def passed_on(rule: Rule, info: ParamInfo) -> list[Real]:
     if is_shipped(rule):
         return []
     moving = [real for real in reals(rule) if real.field not in fixed(rule)]
-    derived = _symbolic(rule, moving, AnyFunction()).for_param(info)
+    derived = _symbolic(rule, moving, Graph()).for_param(info)
     return [real for real in reals(derived) if isinstance(real.of(derived), Symbol)]
 
 
@@ -66,9 +59,9 @@ def _symbolic(rule: Rule, chosen: Sequence[Real], graph: Graph) -> Rule:
 
 def _run(given: Rule, real: Real, info: ParamInfo) -> bool:
     """Run the rule with a symbol for `real`. Return whether it treats all parameters alike."""
-    graph = AnyFunction()
+    graph = Graph()
     rule = _symbolic(given, [real], graph).for_param(info)
-    declared, unknown = rule.slots(info.shape), graph.symbol(ARRAY, 0)
+    declared, unknown = rule.slots(info.shape), graph.scalar(0)
     if any(isinstance(slot.start, Symbol) for slot in declared.values()):
         raise TypeError("a slot starts from it")
     k = rule.scalars(graph, unknown, unknown, dict.fromkeys(rule.carried, unknown))
@@ -79,9 +72,9 @@ def _run(given: Rule, real: Real, info: ParamInfo) -> bool:
         rule.update(xp, array(info.shape), array(info.shape), slots, dict.fromkeys(names, scalar))
         rule.evaluation(xp, array(info.shape), slots)
 
-    with contextlib.suppress(NotElementwise):
-        arithmetic(graph, lambda shape: unknown, unknown)
-        return type(given).for_param is Rule.for_param
+    with contextlib.suppress(Unrecordable):
+        arithmetic(graph, lambda shape: graph.array(0, shape), unknown)
+        return type(given).for_param is Rule.for_param and not graph.reads_shapes
     with np.errstate(all="ignore"):  # This passes only if the setting is left to `scalars`.
         arithmetic(NUMPY, np.ones, 0.5)
     return False

@@ -27,9 +27,6 @@ class Step(Protocol):
     """How many calls' gradients the update has added up."""
     norm: Array
     """The norm of the summed gradients over all parameters, for a stage that has `needs_norm`."""
-    change_norm: Array
-    """The norm of the change over all parameters, for a stage that has `needs_change_norm`. It is 0
-    in the dry run that measures it."""
 
     def counter(self, name: str) -> Array:
         """One of a stage's `counters`."""
@@ -40,11 +37,7 @@ class Step(Protocol):
 
 @dataclasses.dataclass(slots=True)
 class ParamUpdate:
-    """One parameter on its way through the chain. Stages rebind the fields.
-
-    Parameters that are treated alike share one recording of the chain, so an element-wise stage
-    must not read `info`.
-    """
+    """One parameter on its way through the chain. Stages rebind the fields."""
 
     rule: Rule
     declared: dict[str, Slot]
@@ -63,6 +56,8 @@ class ParamUpdate:
     constraint: Callable[[Array], Array] | None = None
     info: Any = None
     """The parameter's or slice's `ParamInfo`. It is set in `before_rule` and `adjust_change`."""
+    shares: Scalars | None = None
+    """In a dry run, what this parameter adds to each `xp.total`."""
     _sum: tuple[Array, Array] = (None, None)
 
     def param(self, xp: Ops) -> Array:
@@ -130,9 +125,6 @@ class Stage(Options, frozen=True):
         """Numbers of the run that are set between steps, with their first values."""
         return {}
 
-    def needs_change_norm(self) -> bool:
-        return False
-
     def slots(self) -> dict[str, Slot]:
         """The state for each parameter."""
         return {}
@@ -141,9 +133,9 @@ class Stage(Options, frozen=True):
         """The slots that pull the parameter to them. They start again if a user replaces it."""
         return ()
 
-    def needs_norm(self) -> str | None:
-        """Return "global" to read `step.norm`, or "per_tensor" to read `k["tensor_norm"]`."""
-        return None
+    def needs_norm(self) -> bool:
+        """Whether `scalars` reads `step.norm`."""
+        return False
 
     def restart_period(self) -> int | None:
         """The number of updates after which the rule's count and the rate's schedule restart."""

@@ -33,22 +33,21 @@ class ClipNorm(Stage, frozen=True, kw_only=True):
         where = cls.key if block is not given else join(cls.key, "value")
         return read_block(cls, block, cls.key, value=_read_limit(block.get("value"), where))
 
-    def needs_norm(self) -> str:
-        return "per_tensor" if self.per_tensor else "global"
+    def needs_norm(self) -> bool:
+        return not self.per_tensor
 
     def scalars(self, step: Step) -> Scalars:
-        # The norms are those of the summed gradients, so the limit is scaled up to match.
         limit: Array = self.value
         eps = self.eps
-        if step.summed > 1:
-            limit, eps = limit * step.summed, eps * step.summed
         if self.per_tensor:
             return {"clip_norm.limit": limit, "clip_norm.eps": eps}
+        if step.summed > 1:  # The norm is that of the summed gradients.
+            limit, eps = limit * step.summed, eps * step.summed
         return {"clip_norm.scale": scale_to(step.xp, step.norm + eps, limit)}
 
     def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
         if self.per_tensor:
-            u.g = u.g * scale_to(xp, k["tensor_norm"] + k["clip_norm.eps"], k["clip_norm.limit"])
+            u.g = u.g * scale_to(xp, xp.norm(u.g) + k["clip_norm.eps"], k["clip_norm.limit"])
         else:
             u.g = u.g * k["clip_norm.scale"]
 

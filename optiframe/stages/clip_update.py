@@ -28,19 +28,16 @@ class ClipUpdate(Stage, frozen=True, kw_only=True):
     def read(cls, data: Mapping[str, Any], rule: Rule) -> "ClipUpdate | None":
         return read_stage(cls, data)
 
-    def needs_change_norm(self) -> bool:
-        return self.mode == "global_norm"
-
     def scalars(self, step: Step) -> Scalars:
-        if self.mode == "global_norm":
-            return {"clip_update.scale": scale_to(step.xp, step.change_norm, self.value)}
         return {"clip_update": self.value}
 
     def adjust_change(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
+        limit = k["clip_update"]
+        if self.mode == "value":
+            u.change = xp.maximum(xp.minimum(u.change, limit), -limit)
+            return
         if self.mode == "global_norm":
-            u.change = u.change * k["clip_update.scale"]
-        elif self.mode == "value":
-            u.change = xp.maximum(xp.minimum(u.change, k["clip_update"]), -k["clip_update"])
+            size: Array = xp.sqrt(xp.total(u.change * u.change))
         else:
-            size: Array = xp.norm(u.change) if self.mode == "norm" else xp.rms(u.change)
-            u.change = u.change * scale_to(xp, size, k["clip_update"])
+            size = xp.norm(u.change) if self.mode == "norm" else xp.rms(u.change)
+        u.change = u.change * scale_to(xp, size, limit)

@@ -3,29 +3,36 @@
 `flags["applies"]` is a bool or an array. It is false for an update that is skipped or not yet due.
 """
 
+import copy
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Hashable
 
-from optiframe.base.ops import NUMPY, Array, Ops, known, known_zero
-from optiframe.compiler import program
-from optiframe.compiler.graph import NotElementwise
+from optiframe.base.ops import Array, Ops, known, known_zero
+from optiframe.compiler.graph import Unrecordable
 from optiframe.compiler.masking import masked_early
 from optiframe.params import ParamInfo
-from optiframe.plan.plan import REMAINDER, SAMPLE, SUM, Cohort, Plan
+from optiframe.plan.plan import REMAINDER, SUM, Cohort
 from optiframe.plan.treatment import declared_slots, has_lazy_rows
-from optiframe.rules import Scalars, Slot, Slots, is_shipped
+from optiframe.rules import Scalars, Slots, is_shipped
+from optiframe.rules.base import EstimatingRule
 from optiframe.schedules.blocks import with_reals
 from optiframe.stages import ParamUpdate
 from optiframe.stages.base import Flags
 from optiframe.state import replacement
 from optiframe.state.constraints import Constraint, imposed
-from optiframe.state.written import Written
-from optiframe.step.scalars import StepScalars
 
-PARAM, GRADIENT = "the parameter", "the gradient"
-"""The names of a recording's first two arrays. The slots follow them."""
+TOTAL = "total."
+"""Starts the name in `k` of a sum over all parameters. The rest is its owner and its number."""
+FOR_ESTIMATES = f"{TOTAL}for estimates."
+"""Starts the names of the sums that an `EstimatingRule` asks for."""
+
+
+def form(info: ParamInfo) -> Hashable:
+    """All of a parameter's description that the chain's arithmetic may depend on."""
+    return info.shape, info.role, info.axes, info.canonical_shape, info.bare, info.stacked
 
 
 def update(
@@ -47,6 +54,19 @@ def update(
         u = imposed(xp, cohort, u, k, flags["applies"], constraint)
     u = after_rule(xp, cohort, dataclasses.replace(u, new=first | u.new), k, flags)
     return settled(xp, cohort, u, p, flags["applies"])
+
+
+def shares(
+    xp: Ops, cohort: Cohort, info: ParamInfo, p: Array, g: Array, s: Slots, k: Scalars, flags: Flags
+) -> Scalars:
+    """What this parameter adds to each total, from a dry run of the chain.
+
+    A share is right only if `k` has the totals that it depends on.
+    """
+    found: Scalars = {}
+    s = s | fresh_slots(xp, cohort, p, s, flags)
+    descend(xp, cohort, info, p, g, s, k, moving(xp, cohort, info, g, True), found)
+    return {name: xp.where(flags["applies"], x, 0.0) for name, x in found.items()}
 
 
 def moving(xp: Ops, cohort: Cohort, info: ParamInfo, g: Array, applies: Array) -> Array:
@@ -92,21 +112,20 @@ def descend(
     s: Slots,
     k: Scalars,
     moves: Array,
-    stops_at_rule: bool = False,
+    shares: Scalars | None = None,
 ) -> ParamUpdate:
     """Run the rule, and the stages that adjust its gradient and its change.
 
-    With `stops_at_rule`, the result's `change` is the gradient that the rule would have got.
+    A dry run gives a dict for `shares`, which gets what this parameter adds to each total.
     """
     u = begun(xp, cohort, info, p, s)
     u.p = wide = xp.widen(u.stored)
-    u.g = xp.cast(g, wide)
+    u.g, u.shares = xp.cast(g, wide), shares
     k = {name: xp.cast(value, wide) for name, value in k.items()}
-    as_one = _until_rule if stops_at_rule else _descend_as_one
     if cohort.by_slice and 0 not in info.shape:
-        _descend_by_slice(xp, cohort, u, info, k, moves, as_one)
+        _descend_by_slice(xp, cohort, u, info, k, moves)
     else:
-        as_one(xp, cohort, u, info, k, moves)
+        _descend_as_one(xp, cohort, u, info, k, moves)
     return u
 
 
@@ -117,7 +136,6 @@ def _descend_by_slice(
     info: ParamInfo,
     k: Scalars,
     moves: Array,
-    as_one: Callable[..., None],
 ) -> None:
     """Update each slice of a stack as if it were a parameter of its own."""
     one, count, names = info.one_slice(), math.prod(info.stack_shape), list(u.declared)
@@ -135,10 +153,12 @@ def _descend_by_slice(
     def descend_one(xp: Ops, p: Array, g: Array, *slots: Array) -> tuple[Array, ...]:
         old = dict(zip([*names, *read_only], slots, strict=True))
         part = ParamUpdate(u.rule, declared, p, old, {}, p=p, g=g)
-        own = {"tensor_norm": xp.norm(g)} if "tensor_norm" in k else {}
-        as_one(xp, cohort, part, one, k | own, True)
-        return part.change, *(part.new[name] for name in names)
+        part.shares = None if u.shares is None else {}
+        _descend_as_one(xp, cohort, part, one, k, moving(xp, cohort, one, g, True))
+        totals[:] = part.shares or ()
+        return part.change, *(part.new[name] for name in names), *(part.shares or {}).values()
 
+    totals: list[str] = []
     arrays = [cut(u.p), cut(u.g), *(cut(u.old[name], declared[name].shape) for name in names)]
     read_only = [name for stage in cohort.having("before_rule") for name in stage.slots()]
     read_only = [name for name in read_only if name != SUM]
@@ -146,29 +166,47 @@ def _descend_by_slice(
     at_once = is_shipped(cohort.rule) and not cohort.rule.decomposes
     change, *slots = xp.over_slices(descend_one, arrays, at_once)
     u.change = xp.where(moves, joined(change), 0.0)
-    for name, value in zip(names, slots, strict=True):
-        u.new[name] = xp.where(moves, joined(value, u.declared[name].shape), u.old[name])
-
-
-def _until_rule(
-    xp: Ops, cohort: Cohort, u: ParamUpdate, info: ParamInfo, k: Scalars, moves: Array
-) -> None:
-    u.info = info
-    for stage in cohort.stages:
-        stage.before_rule(xp, u, k)
-    if u.new:
-        raise TypeError(f"a stage wrote the slots {list(u.new)} before the rule; use after_rule")
-    u.change, u.new = u.g, {name: u.old[name] for name in u.declared}
+    for name, value in zip([*names, *totals], slots, strict=True):
+        if u.shares is not None and name in totals:
+            u.shares[name] = xp.sum(value)
+        else:
+            u.new[name] = xp.where(moves, joined(value, u.declared[name].shape), u.old[name])
 
 
 def _descend_as_one(
     xp: Ops, cohort: Cohort, u: ParamUpdate, info: ParamInfo, k: Scalars, moves: Array
 ) -> None:
-    _until_rule(xp, cohort, u, info, k, moves)
+    u.info = info
+    for stage in cohort.having("before_rule"):
+        stage.before_rule(_with_total(xp, f"{stage.key}.gradient", u, k, moves), u, k)
+    if u.new:
+        raise TypeError(f"a stage wrote the slots {list(u.new)} before the rule; use after_rule")
+    if u.shares is not None and isinstance(u.rule, EstimatingRule):
+        asked = u.rule.totals(xp, xp.widen(u.stored), u.g, u.old, k)
+        u.shares |= {FOR_ESTIMATES + name: x for name, x in asked.items()}
     u.change, u.new = _apply_rule(xp, cohort, u, info, k, moves)
-    for stage in cohort.stages:
-        stage.adjust_change(xp, u, k)
+    for stage in cohort.having("adjust_change"):
+        stage.adjust_change(_with_total(xp, f"{stage.key}.change", u, k, moves), u, k)
     u.change = xp.where(moves, u.change, 0.0)
+
+
+def _with_total(xp: Ops, owner: str, u: ParamUpdate, k: Scalars, moves: Array = True) -> Ops:
+    """`xp` for one method. Its `total` answers from `k`, and in a dry run notes the share."""
+    if u.shares is None and f"{TOTAL}{owner}.0" not in k:
+        return xp
+    numbers = itertools.count()
+
+    def total(x: Array) -> Array:
+        name = f"{TOTAL}{owner}.{next(numbers)}"
+        if u.shares is not None:
+            x = xp.constant(x, u.g.dtype, u.g) if known(x) else x
+            has_rows = not known(moves) and tuple(x.shape) == tuple(u.g.shape)
+            u.shares[name] = xp.sum(xp.where(moves, x, 0.0) if has_rows else x)
+        return k[name] if name in k else xp.unknown(name, u.g)
+
+    own = copy.copy(xp)
+    own.total = total  # type: ignore[method-assign]
+    return own
 
 
 def after_rule(xp: Ops, cohort: Cohort, u: ParamUpdate, k: Scalars, flags: Flags) -> ParamUpdate:
@@ -185,16 +223,17 @@ def _apply_rule(
     s = {name: u.old[name] for name in declared}
     if rule.canonical and 0 in info.shape:  # An empty matrix has no mean, and no basis.
         return 0.0 * g, s
-    if xp.fuses and not (known(applies) or rule.canonical):
+    update = functools.partial(_checked_update, cohort, u)
+    if xp.fuses and not (known(applies) or rule.canonical or u.shares is not None):
         try:
-            return masked_early(xp, functools.partial(_checked_update, cohort), p, g, s, k, applies)
-        except NotElementwise:
+            return masked_early(xp, update, p, g, s, k, applies)
+        except Unrecordable:
             pass
     turned = [name for name, slot in declared.items() if rule.canonical and slot.shape is None]
     if rule.canonical:
         p, g = info.to_canonical(xp, p), info.to_canonical(xp, g)
         s |= {name: info.to_canonical(xp, s[name]) for name in turned}
-    change, new = _checked_update(cohort, xp, p, g, s, k)
+    change, new = update(xp, p, g, s, k)
     if rule.canonical:
         change = info.from_canonical(xp, change)
         new = new | {name: info.from_canonical(xp, new[name]) for name in turned}
@@ -203,51 +242,12 @@ def _apply_rule(
 
 
 def _checked_update(
-    cohort: Cohort, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars
+    cohort: Cohort, u: ParamUpdate, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars
 ) -> tuple[Array, Slots]:
     rule = cohort.rule
     if passed := cohort.sources.passed_on:
         rule = with_reals(rule, [(real, k[f"rule.{real.name}"]) for real in passed])
-    change, new = rule.update(xp, p, g, s, k)
+    change, new = rule.update(_with_total(xp, f"{rule.name}.update", u, k), p, g, s, k)
     if new.keys() != s.keys():
         raise TypeError(f"{rule.name}.update returned the slots {list(new)}, not {list(s)}")
     return change, new
-
-
-def record(plan: Plan, cohort: Cohort) -> program.Recording | None:
-    """Record a cohort's chain for an update that applies. Return None if it is not element-wise."""
-    if cohort.by_slice:
-        return None
-    slots = {name: x for name, x in plan.slots(plan.cohorts[cohort][0]).items() if name != SAMPLE}
-    structure = (cohort.rule, cohort.stages, cohort.half, *slots.items())
-    if structure not in plan.recordings:
-        plan.recordings[structure] = _record(plan, cohort, slots)
-    recording: program.Recording | None = plan.recordings[structure]
-    return recording
-
-
-def _record(plan: Plan, cohort: Cohort, slots: dict[str, Slot]) -> program.Recording | None:
-    if cohort.rule.canonical or any(slot.shape is not None for slot in slots.values()):
-        return None
-    written = [Written({})] * (cohort.host_group + 1)
-    step = StepScalars(NUMPY, plan, plan.first_counters(), written, 1.0, True)
-    sample = step.of_params(cohort, cohort.first_tallies)
-    scalars = [*sample.k, "tensor_norm"] if plan.needs_tensor_norms else [*sample.k]
-    flags = [name for name in sample.flags if name not in ("applies", "first")]
-
-    def arithmetic(xp: Ops, arrays: Slots, k: Scalars) -> Callable[[Flags], Slots]:
-        descent = descend(
-            xp, cohort, cohort.sample, arrays[PARAM], arrays[GRADIENT], arrays, k, True
-        )
-
-        def finish(flags: Flags) -> Slots:
-            u = dataclasses.replace(descent, new=dict(descent.new))
-            after_rule(xp, cohort, u, k, flags | {"applies": True})
-            settled(xp, cohort, u, arrays[PARAM], True)
-            return {PARAM: u.param(xp)} | u.new
-
-        return finish
-
-    return program.record(
-        arithmetic, [PARAM, GRADIENT, *(name for name in slots if name != SUM)], scalars, flags
-    )

@@ -1,6 +1,5 @@
 """The `Executor` protocol for a step's work on arrays, and an executor for any array library."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -15,7 +14,6 @@ from optiframe.state.constraints import Constraints, for_any_dtype, imposed
 from optiframe.state.tallies import Tallies, is_vector
 from optiframe.step import elementwise
 from optiframe.step.scalars import ParamScalars
-from optiframe.step.survey import Job, Measure, added
 
 _SHORT = 4096
 """The length up to which vectors are summed together if `Ops.can_join` them."""
@@ -30,6 +28,12 @@ class Rows(NamedTuple):
 
 Gradients = Sequence[Array | Rows | None]
 """A gradient, or None, for each parameter of the plan."""
+
+
+class Job(NamedTuple):
+    cohort: Cohort
+    indices: Sequence[int]
+    scalars: ParamScalars
 
 
 class Executor(Protocol):
@@ -55,8 +59,8 @@ class Executor(Protocol):
     def square_sum(self) -> Array:
         """The sum of the squares of the gradients that `prepare` took."""
 
-    def survey(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
-        """The sums of `measure` over these parameters, if the plan `needs_survey`."""
+    def totals(self, names: Sequence[str], jobs: Sequence[Job]) -> Scalars:
+        """One of `totals.rounds`: these sums over the jobs' parameters. Nothing is updated."""
 
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
         """Run the chain on these parameters, now or in `finish`."""
@@ -82,7 +86,6 @@ class ArrayExecutor:
         self.params, self.slots = list(params), list(slots)
         self.changes: list[Array] = [None] * len(params)
         self.grads: Gradients = ()
-        self.squares: dict[int, Array] = {}
         self.constraints: Constraints = {}
         self._updates: dict[Any, Callable[..., Any]] = {}
         self._found: dict[int, Array] = {}
@@ -121,30 +124,32 @@ class ArrayExecutor:
         return [(cohort, [i for i in every if grads[i] is not None]) for cohort, every in cohorts]
 
     def square_sum(self) -> Array:
-        xp, joins = self.xp, not self.plan.needs_tensor_norms
+        xp, squares = self.xp, []
         vectors: dict[Any, list[Array]] = {}
         for index in self.plan.trained:
             if (g := self.grads[index]) is None:
                 continue
             values = xp.widen(g.values if isinstance(g, Rows) else g)
             is_short = not isinstance(g, Rows) and len(g.shape) == 1 and g.shape[0] <= _SHORT
-            if joins and is_short and xp.can_join(values):
+            if is_short and xp.can_join(values):
                 vectors.setdefault(values.dtype, []).append(values)
             else:
-                self.squares[index] = xp.real(xp.sum_squares(values))
+                squares.append(xp.real(xp.sum_squares(values)))
         joined = (xp.real(xp.sum_squares(xp.concatenate(each))) for each in vectors.values())
-        return sum([*self.squares.values(), *joined], 0.0)
+        return sum([*squares, *joined], 0.0)
 
-    def survey(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
-        totals: Scalars = {}
+    def totals(self, names: Sequence[str], jobs: Sequence[Job]) -> Scalars:
+        xp, sums = self.xp, dict.fromkeys(names, 0.0)
         for cohort, indices, scalars in jobs:
             self.start(cohort, indices, False, scalars.flags["applies"])
             for position, index in enumerate(indices):
                 (p, s), g, info = self.read(index), self.grads[index], self.plan.infos[index]
                 k, flags = _picked(scalars.k, position), _picked(scalars.flags, position)
-                share = measure(self.xp, cohort, info, p, g, s, self.with_norm(k, index), flags)
-                totals = added(totals, {n: self.xp.real(x) for n, x in share.items()})
-        return totals
+                shares = elementwise.shares(xp, cohort, info, p, g, s, k, flags)
+                sums |= {
+                    name: sums[name] + xp.real(shares[name]) for name in names if name in shares
+                }
+        return sums
 
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
         flags = dict(scalars.flags)
@@ -166,20 +171,21 @@ class ArrayExecutor:
             return
         (p, slots), info = self.read(index), self.plan.infos[index]
 
-        def update(p: Array, g: Array, slots: Slots, at: Array, norm: Scalars) -> Any:
+        def update(p: Array, g: Array, slots: Slots, at: Array) -> Any:
             k, flags = rows.at_index(at)
-            u = elementwise.update(self.xp, cohort, info, p, g, slots, k | norm, flags)
+            u = elementwise.update(self.xp, cohort, info, p, g, slots, k, flags)
             return u.change if self.keeps_changes else None, u.param(self.xp), u.new
 
-        arguments = (p, g, slots, rows.index(position), self.with_norm({}, index))
-        form = dataclasses.replace(info, name="", wrapped_name="", held_as="", unpinned=None)
-        if (key := (rows, form, self.xp.signature(arguments))) not in self._updates:
+        arguments = (p, g, slots, rows.index(position))
+        if (
+            key := (rows, elementwise.form(info), self.xp.signature(arguments))
+        ) not in self._updates:
             self._updates[key] = self.xp.traced_once(update, arguments)
         self.changes[index], param, new = self._updates[key](*arguments)
         self.write(index, param, new)
 
     def update_one(self, xp: Ops, cohort: Cohort, index: int, k: Scalars, flags: Flags) -> None:
-        g, info, k = self.grads[index], self.plan.infos[index], self.with_norm(k, index)
+        g, info = self.grads[index], self.plan.infos[index]
         constraint = self.constraints.get(index)
         if isinstance(g, Rows):  # The rule runs on these rows only, and later stages on all rows.
             p, s = self.read(index, g.indices)
@@ -199,11 +205,6 @@ class ArrayExecutor:
             u = elementwise.update(xp, cohort, info, p, g, s, k, flags, constraint)
         self.changes[index] = u.change
         self.write(index, None if known_zero(u.change) else u.param(xp), u.new)
-
-    def with_norm(self, k: Scalars, index: int) -> Scalars:
-        if not self.plan.needs_tensor_norms:
-            return k
-        return k | {"tensor_norm": self.xp.sqrt(self.squares[index])}
 
     def start(self, cohort: Cohort, indices: Sequence[int], first: Array, applies: Array) -> None:
         """Start the slots of parameters that are new or were replaced.

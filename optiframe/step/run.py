@@ -7,13 +7,13 @@ import numpy as np
 
 from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.plan.plan import HAS_GRADIENT, SEEN, SUM, Cohort, Counters, Plan
-from optiframe.rules import Scalars
 from optiframe.state.constraints import Constraints
 from optiframe.state.storage import State
 from optiframe.state.tallies import Table, Vectors
 from optiframe.state.written import Written
-from optiframe.step import survey
-from optiframe.step.executor import ArrayExecutor, Executor, Gradients
+from optiframe.step import totals
+from optiframe.step.elementwise import FOR_ESTIMATES
+from optiframe.step.executor import ArrayExecutor, Executor, Gradients, Job
 from optiframe.step.scalars import StepScalars
 
 
@@ -51,8 +51,8 @@ def run_step(
     square_sum = executor.square_sum() if plan.needs_norm else 0.0
     step = StepScalars(xp, plan, counters, written, square_sum, due)
     if step.applies is not False:
-        if plan.needs_survey:
-            _survey(plan, executor, cohorts, step)
+        if rounds := totals.rounds(plan):
+            _take_totals(rounds, executor, cohorts, step)
         for cohort, present in cohorts:
             for indices, old in tallies.groups(present):
                 scalars = step.of_params(cohort, old)
@@ -72,24 +72,22 @@ def run_step(
     return step.counters, step.skipped
 
 
-def _survey(
-    plan: Plan,
+def _take_totals(
+    rounds: totals.Rounds,
     executor: Executor,
     cohorts: Sequence[tuple[Cohort, Sequence[int]]],
     step: StepScalars,
 ) -> None:
-    def summed(measure: survey.Measure) -> Scalars:
+    step.take_totals({name: 1.0 for names in rounds for name in names})
+    for names in rounds:
         jobs = [
-            survey.Job(cohort, indices, step.of_params(cohort, old))
+            Job(cohort, indices, step.of_params(cohort, old))
             for cohort, present in cohorts
             for indices, old in executor.tallies.groups(present)
         ]
-        return executor.survey(measure, jobs)
-
-    if plan.estimates and (totals := summed(survey.of_rule)):
-        step.revise_estimates(totals)
-    if plan.needs_change_norm:
-        step.take_change_norm(executor.xp.sqrt(summed(survey.of_change)["square"]))
+        step.take_totals(sums := executor.totals(names, jobs))
+        if own := [name for name in names if name.startswith(FOR_ESTIMATES)]:
+            step.revise_estimates({name.removeprefix(FOR_ESTIMATES): sums[name] for name in own})
 
 
 def _accumulate(plan: Plan, executor: Executor, grads: Gradients, active: Array) -> Gradients:

@@ -52,8 +52,6 @@ class StepScalars:
     `due` is False for a member of an ensemble that sits out, and while a sum is incomplete.
     """
 
-    change_norm: Array = 0.0
-
     def __init__(
         self,
         xp: Ops,
@@ -124,18 +122,16 @@ class StepScalars:
     def counter(self, name: str) -> Array:
         return self._old[name]
 
+    def take_totals(self, totals: Scalars) -> None:
+        """Hand these sums over all parameters to the chain, as scalars."""
+        self._k |= totals
+
     def revise_estimates(self, totals: Scalars) -> None:
         old = {name: self._old[name] for name in self._plan.estimates}
         rule = self._plan.host_rules[0].bound(self._values[0])
         for name, value in rule.estimate(self.xp, old, totals).items():
             self.counters[name] = self.xp.where(self.applies, value, old[name])
             self._k[ESTIMATED + name] = value
-
-    def take_change_norm(self, norm: Array) -> None:
-        self.change_norm = norm
-        for block in self._plan.scalar_stages:
-            if block.options.needs_change_norm():
-                self._k |= block.bound(self._values[0]).scalars(self)
 
     def ends_period(self, period: int) -> Array:
         old = self._old

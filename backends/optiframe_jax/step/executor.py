@@ -13,6 +13,7 @@ from optiframe.plan.plan import Plan
 from optiframe.state.constraints import Constraints
 from optiframe.state.storage import State
 from optiframe.state.written import Written
+from optiframe.step import totals
 from optiframe.step.run import Stepped, pure_step
 from optiframe_jax import ops
 from optiframe_jax.ops import JaxOps
@@ -36,7 +37,7 @@ def first_state(plan: Plan, params: Sequence[Array], members: int | None = None)
             )
     state = State.first(JaxOps(), plan, params, members)
     # A `scan` inside `shard_map` needs the types that an update will give the arrays.
-    if plan.needs_norm or plan.needs_survey or plan.needs_loss:
+    if plan.needs_norm or totals.rounds(plan) or plan.needs_loss:
         varying: State = sharding.varying_like(state, [params[index] for index in plan.trained])
         return varying
     pairs = zip(state.slots, params, strict=True)

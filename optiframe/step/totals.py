@@ -1,0 +1,86 @@
+"""The sums over all parameters that an update needs before any of them changes.
+
+A rule or stage asks for one with `xp.total`, and gets it as a scalar. The sums come from dry runs
+of the chain, which write nothing: one run for each round of sums that do not depend on each other.
+"""
+
+import collections
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from optiframe.base.ops import NUMPY
+from optiframe.compiler.graph import SCALAR, needed
+from optiframe.plan.plan import Plan
+from optiframe.rules.base import ESTIMATED
+from optiframe.step import elementwise, recording
+from optiframe.step.elementwise import FOR_ESTIMATES, TOTAL
+
+Rounds = Sequence[tuple[str, ...]]
+
+
+def rounds(plan: Plan) -> Rounds:
+    """The names of the plan's totals, in the order in which they can be found."""
+    if (found := plan.recordings.get(TOTAL)) is None:
+        found = plan.recordings[TOTAL] = _rounds(plan)
+    return found  # type: ignore[no-any-return]
+
+
+def _rounds(plan: Plan) -> Rounds:
+    waits: dict[str, set[str]] = {}
+    counts: dict[str, dict[int, int]] = {}
+    every = {(plan.cohort_of[i], elementwise.form(plan.infos[i])): i for i in plan.trained}
+    for index in every.values():
+        own = _waits(plan, index)
+        for name, earlier in own.items():
+            waits.setdefault(name, set()).update(earlier)
+        owners = collections.Counter(name.rpartition(".")[0] for name in own)
+        for owner, count in owners.items():
+            counts.setdefault(owner, {})[count] = index
+    for owner, callers in counts.items():
+        if len(callers) > 1:
+            (a, first), (b, second), *_ = ((n, plan.infos[i].name) for n, i in callers.items())
+            raise TypeError(
+                f"{owner.removeprefix(TOTAL)} calls xp.total {a} times for {first} and {b} times "
+                f"for {second}. The calls are matched by their order, so make the same calls for "
+                "each parameter, with 0 where it adds nothing."
+            )
+    found: list[tuple[str, ...]] = []
+    while waits:
+        found.append(ready := tuple(name for name in waits if waits[name].isdisjoint(waits)))
+        assert ready, "a total can depend only on those that were asked for before it"
+        waits = {name: earlier for name, earlier in waits.items() if name not in ready}
+    return found
+
+
+def _waits(plan: Plan, index: int) -> dict[str, set[str]]:
+    """The totals that a parameter adds to, each with those that its share depends on."""
+    chain = recording.chain(plan, index)
+    if isinstance(chain, str):
+        names = _names_on_numpy(plan, index)
+        waits = {name: set(names[:at]) for at, name in enumerate(names)}
+    else:
+        nodes, waits = chain.graph.nodes, {}
+        for name, share in chain.shares.items():
+            read = {nodes[n].detail for n in needed(nodes, [share]) if nodes[n].op == SCALAR}
+            if any(x.startswith(ESTIMATED) for x in read) and not name.startswith(FOR_ESTIMATES):
+                read |= {x for x in chain.shares if x.startswith(FOR_ESTIMATES)}
+            waits[name] = read & chain.shares.keys()
+    together = {name for name in waits if name.startswith(FOR_ESTIMATES)}
+    before = {x for name in together for x in waits[name]} - together
+    return waits | dict.fromkeys(together, before)
+
+
+def _names_on_numpy(plan: Plan, index: int) -> list[str]:
+    """The totals of a chain that cannot be recorded, in the order in which it asks for them."""
+    cohort, info = plan.cohort_of[index], plan.infos[index]
+    assert cohort is not None
+    p = np.broadcast_to(np.float32(1), info.shape)
+    slots = plan.slots(index).items()
+    s = {n: p if x.shape is None else np.broadcast_to(np.float32(1), x.shape) for n, x in slots}
+    shares: dict[str, np.ndarray] = {}
+    with contextlib.suppress(Exception), np.errstate(all="ignore"):  # The step will report it.
+        k = recording.first_scalars(plan, cohort).k
+        elementwise.descend(NUMPY, cohort, info, p, p, s, k, True, shares)
+    return list(shares)
