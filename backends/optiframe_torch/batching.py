@@ -42,6 +42,27 @@ def vmap(function: Callable[..., Any], groups: Sequence[Sequence[Tensor]]) -> An
         _functorch._vmap_decrement_nesting()
 
 
+def over_stacks(
+    function: Callable[[dict[Any, Any]], Any], values: dict[Any, Any], count: int
+) -> Any:
+    """`function` of each of `count` items. The tensors among `values` have them in their first axis."""
+    stacks = {key: x for key, x in values.items() if isinstance(x, Tensor)}
+    if count == 1:
+        return mapped(
+            lambda x: x[None], function(values | {key: x[0] for key, x in stacks.items()})
+        )
+    return vmap(
+        lambda own: function(values | dict(zip(stacks, own, strict=True))), [[*stacks.values()]]
+    )
+
+
+def stack_behind(x: Tensor) -> Tensor | None:
+    """Inside `vmap`, all the items that a tensor stands for. None if that cannot be known."""
+    while DIRECT and (level := _functorch.maybe_get_level(x)) > 0:
+        x = _functorch._unwrap_batched(x, level)[0]
+    return x if DIRECT else None
+
+
 def on_stacks(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor | None:
     """Inside `vmap`, `function` of the whole stacks behind these tensors; None if there are none.
 

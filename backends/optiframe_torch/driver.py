@@ -17,13 +17,12 @@ from optiframe.errors import CheckpointError, SpecError
 from optiframe.params import Described, ParamInfo, describe_leaves
 from optiframe.solvers import LossRule
 from optiframe.spec import Spec
-from optiframe_torch import ops
+from optiframe_torch import ops, sharding
 from optiframe_torch.describe import describe_module, named_buffers, named_parameters, statistics
 from optiframe_torch.optimizer import Optimizer, unwrapped
+from optiframe_torch.slots import as_tensor
 from optiframe_torch.state import modes, solving
 from optiframe_torch.state.storage import TorchStorage
-from optiframe_torch.step import sharding
-from optiframe_torch.step.slots import as_tensor
 
 
 def create(

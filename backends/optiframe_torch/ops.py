@@ -142,10 +142,11 @@ class TorchOps(Ops):
 
     def branch(self, flag: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         # Only here do we wait for a device, which costs less than a needless decomposition.
-        if self._vmapped:
-            return super().branch(flag, then, otherwise)
         capture.refuse("a rule that decomposes matrices now and then, as soap does,", "")
-        return then() if flag else otherwise()
+        flags = batching.stack_behind(flag) if self._vmapped else flag
+        if flags is None or (count := int(flags.count_nonzero())) not in (0, flags.numel()):
+            return super().branch(flag, then, otherwise)
+        return then() if count else otherwise()
 
     def over_slices(
         self, function: Callable[..., tuple[Array, ...]], arrays: Sequence[Array], at_once: bool
@@ -216,15 +217,10 @@ class TorchOps(Ops):
         return getattr(torch, "pow" if name == "power" else name)(*args)
 
 
-class OverwritingOps(TorchOps):
-    """Updates slots in place. It is for an update on the host that is certain to apply."""
-
-    def add_product_to_slot(
-        self, beta: Array, slot: Array, alpha: Array, a: Array, b: Array
-    ) -> Array:
-        if known(beta) and known(alpha) and not slot.is_inference():
-            return slot.addmm_(a, b, beta=beta, alpha=alpha)
-        return super().add_product_to_slot(beta, slot, alpha, a, b)
+def without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
+    """Turn autocast off, or the step would compute its matrix products in 16 bits."""
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def _decomposable(x: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,7 @@ from optiframe.spec import Spec, SpecLike
 from optiframe.state import averaging, life, progress
 from optiframe.state.hyperparams import Hyperparams
 from optiframe.upgrade import roles
-from optiframe_torch import upgrade
+from optiframe_torch import sharding, upgrade
 from optiframe_torch.describe import describe_module
 from optiframe_torch.state import modes, scaling, stock_state
 from optiframe_torch.state.model import Model
@@ -28,7 +28,7 @@ from optiframe_torch.state.param_groups import overrides, scheduled
 from optiframe_torch.state.solving import ClosureProblem
 from optiframe_torch.state.state_dict import loading, notes, resuming, saving
 from optiframe_torch.state.storage import TorchStorage
-from optiframe_torch.step import route, sharding
+from optiframe_torch.step import planner
 from optiframe_torch.step.hooks import unwrapped_unless_observed
 from optiframe_torch.step.peers import Peers
 
@@ -209,11 +209,12 @@ class Optimizer(torch.optim.Optimizer):
         life.reset(self.storage, life.selected(self.storage.plan, selector))
 
     def paths(self) -> dict[str, str]:
-        """For each parameter, the path that the next step takes, and why if it is the slow one."""
+        """For each parameter, the passes that the next step makes over it, or why it has none."""
         plan, params = self.storage.plan, self.storage.params
-        why = route.reasons(plan, params, [p.grad for p in params], bool(self.storage.members))
+        found = planner.paths(plan, params, [p.grad for p in params], bool(self.storage.members))
         paths = {
-            i: f"multi-tensor: {reason}" if reason else "one-pass" for i, reason in why.items()
+            i: f"multi-tensor: {x}" if isinstance(x, str) else x.described()
+            for i, x in found.items()
         }
         return {info.name: paths.get(i, "frozen") for i, info in enumerate(plan.infos)}
 

@@ -14,10 +14,10 @@ from optiframe.plan.plan import SAMPLE, TALLIES, Plan
 from optiframe.spec.settings import Setting
 from optiframe.state import progress, resuming
 from optiframe.upgrade import pickles, roles, state
+from optiframe_torch.counts.run_counters import RUN
 from optiframe_torch.state.param_groups.options import Group
 from optiframe_torch.state.state_dict.notes import Notes
 from optiframe_torch.state.state_dict.resuming import Resume
-from optiframe_torch.step.run_counters import RUN
 
 Entry = dict[str, Any]
 

@@ -213,6 +213,16 @@ class Graph(Ops):
             for at, shape in enumerate(shapes)
         )
 
+    def name_of(self, number: int) -> str | None:
+        """The name of a node that is a call."""
+        node = self.nodes[number]
+        return self.calls[node.detail][0] if node.op == CALL else None
+
+    def calls_for(self, inputs: Container[int], outputs: Iterable[int]) -> list[str]:
+        """The names of the calls between these nodes, each once."""
+        names = (self.name_of(n) for n in needed(self.nodes, outputs, inputs) if n not in inputs)
+        return [name for name in dict.fromkeys(names) if name and name != "item"]
+
     def replay(
         self,
         xp: Ops,

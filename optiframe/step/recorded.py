@@ -6,31 +6,25 @@ Every setting, count and flag is an input, so one recording serves a plan for th
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from optiframe.base.ops import Array, Ops
-from optiframe.compiler.graph import NotElementwise
-from optiframe.compiler.program import Recording, record
+from optiframe.base.ops import Array
+from optiframe.compiler.graph import Unrecordable
 from optiframe.compiler.scalars import Routine, ScalarGraph
 from optiframe.plan.plan import HAS_GRADIENT, Cohort, Plan
 from optiframe.rules import Scalars
-from optiframe.state import replacement, written
+from optiframe.state import written
 from optiframe.state.tallies import Columns, Tallies
-from optiframe.step import elementwise
-from optiframe.step.executor import Gradients
+from optiframe.step import recording, totals
+from optiframe.step.executor import Gradients, Job
+from optiframe.step.recording import APPLIES, CLEARS, FLAGS, SQUARES
 from optiframe.step.run import run_step
 from optiframe.step.scalars import ParamScalars
-from optiframe.step.survey import Job, Measure
-
-SKIP = -1
-MODE, CLEAR, FIRST, VALUES = range(4)
-"""The columns of a parameter's scalars: the program's `MODE` or `SKIP`, whether to `CLEAR` the sum
-of gradients afterwards, whether to take the copies `FIRST`, and the program's `VALUES`."""
 
 
 class Place(NamedTuple):
     """Where a routine finds or leaves a number."""
 
     table: str
-    """For the run: `counter`, `square_sum`, `active`, `skipped`, or a schedule's `next` value. For
+    """For the run: `counter`, `total`, `active`, `skipped`, or a schedule's `next` value. For
     a host group: `setting` or `is_written`. For a parameter: `tally`, `has_gradient` or
     `scalar`."""
     name: Any = None
@@ -50,61 +44,47 @@ class RecordedStep(NamedTuple):
     """The routine that runs once, and last, since it changes the counters that the others read."""
 
 
-def scalars_row(xp: Ops, recording: Recording, scalars: ParamScalars) -> list[Array]:
-    """A parameter's row of scalars. `CLEAR` is off, and the kernel finds `tensor_norm` itself."""
-    flags = scalars.flags
-    mode = sum(xp.count(flags[name]) * 2**bit for bit, name in enumerate(recording.flags))
-    values = (scalars.k[name] for name in recording.scalars if name != "tensor_norm")
-    return [xp.where(flags["applies"], mode, SKIP), False, flags.get("first", False), *values]
+class Row(NamedTuple):
+    """The scalars that a kernel reads for a parameter: the `FLAGS`, and then these."""
 
+    flags: tuple[str, ...]
+    k: tuple[str, ...]
 
-def record_start(cohort: Cohort, of_update: Recording) -> Recording | None:
-    """Record how a first update takes the copies. Return None if the cohort has no copies."""
+    @classmethod
+    def of(cls, plan: Plan, cohort: Cohort) -> "Row":
+        if (key := (cls, cohort.rule, cohort.stages)) not in plan.recordings:
+            first = recording.first_scalars(plan, cohort)
+            flags = tuple(name for name in first.flags if name not in ("applies", "first"))
+            plan.recordings[key] = cls(flags, sum(totals.rounds(plan), tuple(first.k)))
+        row: Row = plan.recordings[key]
+        return row
 
-    def arithmetic(xp: Ops, arrays: Scalars, k: Scalars) -> Any:
-        return lambda _: replacement.started(xp, cohort, arrays[elementwise.PARAM], arrays, True)
+    @property
+    def names(self) -> tuple[str, ...]:
+        return *FLAGS, *(f"flag {name}" for name in self.flags), *self.k
 
-    return record(arithmetic, of_update.arrays, (), ()) if cohort.copies else None
-
-
-def record_restart(cohort: Cohort, of_update: Recording) -> Recording | None:
-    """Record how slots restart after the weights were replaced. Return None if no slot does."""
-
-    def arithmetic(xp: Ops, arrays: Scalars, k: Scalars) -> Any:
-        return lambda _: replacement.restarted(xp, cohort, arrays[elementwise.PARAM], arrays)
-
-    return record(arithmetic, of_update.arrays, (), ()) if cohort.is_sampled else None
-
-
-def record_look() -> Recording:
-    """Record `replacement.is_far` on a sample's elements. Its answer goes into the first array."""
-
-    def arithmetic(xp: Ops, arrays: Scalars, k: Scalars) -> Any:
-        now, *parts = arrays.values()
-        far = replacement.is_far(xp, now, parts, k["rounding"], xp.norm)
-        return lambda _: {"now": far}
-
-    recording = record(arithmetic, ("now", "before", "left", "earlier"), ("rounding",), ())
-    assert recording is not None
-    return recording
+    def values(self, scalars: ParamScalars) -> list[Array]:
+        """The scalars from `APPLIES` on."""
+        flags, k = scalars.flags, map(scalars.k.__getitem__, self.k)
+        return [flags["applies"], flags.get("first", False), *map(flags.get, self.flags), *k]
 
 
 def record_step(plan: Plan) -> RecordedStep | None:
-    """Record a plan of element-wise rules. Return None if a schedule or a rule needs Python."""
+    """Record a step's scalars. Return None if a schedule or a rule needs Python."""
     recorder = _Recorder(plan)
     xp = recorder.xp
-    counters = {name: xp.input(Place("counter", name)) for name in plan.first_counters()}
+    counters = {name: xp.scalar(Place("counter", name)) for name in plan.first_counters()}
     settings = [
         written.Written(
-            {key: xp.input(Place("setting", key, group)) for key in plan.settings},
-            {key: xp.input(Place("is_written", key, group)) for key in written.flagged(plan)},
+            {key: xp.scalar(Place("setting", key, group)) for key in plan.settings},
+            {key: xp.scalar(Place("is_written", key, group)) for key in written.flagged(plan)},
         )
         for group in range(len(plan.host_rules))
     ]
-    grads, active = [True] * len(plan.infos), xp.input(Place("active"))
+    grads, active = [True] * len(plan.infos), xp.scalar(Place("active"))
     try:
         changed, skipped = run_step(plan, recorder, grads, counters, settings, active)
-    except (NotElementwise, TypeError):  # A user's rule may branch on a count.
+    except (Unrecordable, TypeError):  # A user's rule may branch on a count.
         return None
     of_run = {Place("counter", name): x for name, x in changed.items()}
     of_run[Place("skipped")] = skipped
@@ -136,7 +116,7 @@ class _Recorder:
         def current(cohort: Cohort) -> Scalars:
             places = {name: Place("tally", name) for name in cohort.first_tallies}
             places[HAS_GRADIENT] = Place("has_gradient")
-            return {n: self.outputs[cohort].get(x, self.xp.input(x)) for n, x in places.items()}
+            return {n: self.outputs[cohort].get(x, self.xp.scalar(x)) for n, x in places.items()}
 
         return [(group, current(cohort)) for cohort, group in self._by_cohort(indices).items()]
 
@@ -145,7 +125,7 @@ class _Recorder:
             self.outputs[cohort] |= {Place("tally", name): x for name, x in values.items()}
 
     def columns(self) -> Columns:
-        raise NotElementwise
+        raise Unrecordable("all tallies at once")
 
     def add(self, slot: str, grads: Gradients, active: Array) -> None:
         pass
@@ -157,20 +137,18 @@ class _Recorder:
         return list(self._plan.cohorts.items())
 
     def square_sum(self) -> Array:
-        return self.xp.input(Place("square_sum"))
+        return self.xp.scalar(Place("total", SQUARES.name))
 
-    def survey(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
-        raise NotElementwise
+    def totals(self, names: Sequence[str], jobs: Sequence[Job]) -> Scalars:
+        return {name: self.xp.scalar(Place("total", name)) for name in names}
 
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
-        if (recording := elementwise.record(self._plan, cohort)) is None:
-            raise NotElementwise
-        row = scalars_row(self.xp, recording, scalars)
-        self.outputs[cohort] |= {Place("scalar", column): x for column, x in enumerate(row)}
+        values = enumerate(Row.of(self._plan, cohort).values(scalars), FLAGS.index(APPLIES))
+        self.outputs[cohort] |= {Place("scalar", column): x for column, x in values}
 
     def finish(self) -> None:
         pass
 
     def clear(self, slot: str, indices: Sequence[int], due: Array) -> None:
         for cohort in self._by_cohort(indices):
-            self.outputs[cohort][Place("scalar", CLEAR)] = due
+            self.outputs[cohort][Place("scalar", FLAGS.index(CLEARS))] = due

@@ -1,15 +1,20 @@
-"""The chain of one parameter as a graph, which the compiler can cut into passes."""
+"""What a step does to one parameter's arrays, as graphs that the planner can cut into passes."""
 
 import dataclasses
+import functools
 import itertools
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from optiframe.base.ops import NUMPY
-from optiframe.compiler.graph import SCALAR, Graph, KernelGraph
+from optiframe.compiler.graph import Graph, KernelGraph
+from optiframe.compiler.planner import Stores
+from optiframe.compiler.program import Total
 from optiframe.params import ParamInfo
-from optiframe.plan.plan import SAMPLE, SUM, Cohort, Plan
+from optiframe.plan.plan import SAMPLE, SAMPLE_SIZE, SUM, Cohort, Plan
 from optiframe.rules import Slots
 from optiframe.stages.base import Flags
+from optiframe.state import replacement
 from optiframe.state.written import Written
 from optiframe.step import elementwise
 from optiframe.step.scalars import ParamScalars, StepScalars
@@ -19,29 +24,35 @@ PARAM, GRADIENT = "the parameter", "the gradient"
 FLAGS = REPLACED, CLEARS, APPLIES, FIRST = [
     f"flag {name}" for name in ("replaced", "clears", "applies", "first")
 ]
-"""The first scalars of every chain. `CLEARS` says that the sum of gradients starts again."""
+"""The first scalars of every parameter. `CLEARS` says that the sum of gradients starts again."""
+INCOMING, ACTIVE = "the incoming gradient", "active"
+"""A gradient that is still to be added to the sum, and whether the member takes part."""
+SAMPLED, FOUND, PRECISION = "the sampled elements", "the elements as found", "the precision"
+SAMPLE_PARTS = dict(zip(("as before", "as left", "as earlier"), replacement.PARTS, strict=True))
+"""The arrays of `look` and `take`. `look` also writes the scalar `REPLACED`."""
+SQUARES = Total("squares")
+ANY_LENGTH = (2,)
+"""The shape in a graph that serves arrays of any length."""
 
 
-class Case(NamedTuple):
-    """What an update stores if the flags have these values."""
-
-    flags: dict[str, bool]
-    stores: dict[str, int]
-    """For each array that changes, the node of its new value."""
+class Work(NamedTuple):
+    graph: Graph
+    cases: tuple[Stores, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Chain:
-    graph: Graph
+    update: Work
     info: ParamInfo
     """The parameter, or one slice of it if the chain runs on each slice."""
-    arrays: tuple[str, ...]
-    scalars: tuple[str, ...]
-    """The `FLAGS`, then the stages' flags with the same prefix, then the names in `k`."""
-    cases: tuple[Case, ...]
-    """The first that fits is the one to run. The last fits any update that applies."""
+    slots: tuple[str, ...]
     shares: dict[str, int]
     """For each total, the node that this parameter adds to it."""
+
+    def totals(self, names: tuple[str, ...]) -> Work | None:
+        """The work of finding this parameter's shares of these totals, if it has any."""
+        nodes: dict[Hashable, int] = {Total(n): self.shares[n] for n in names if n in self.shares}
+        return Work(self.update.graph, (Stores({APPLIES: True}, nodes),)) if nodes else None
 
 
 def chain(plan: Plan, index: int) -> Chain | str:
@@ -89,19 +100,61 @@ def _record(plan: Plan, cohort: Cohort, index: int) -> Chain:
     moves = elementwise.moving(xp, cohort, info, g, True)
     descent = elementwise.descend(xp, cohort, info, p, g, s | fresh, k, moves, shares)
 
-    def stores(flags: Flags) -> dict[str, int]:
+    def stores(flags: Flags) -> dict[Hashable, int]:
         u = dataclasses.replace(descent, new=fresh | descent.new)
         elementwise.after_rule(xp, cohort, u, k, flags | {"applies": True})
         elementwise.settled(xp, cohort, u, p, True)
         return {name: xp.lift(x).number for name, x in ({PARAM: u.param(xp)} | u.new).items()}
 
-    cases, usual = [], {APPLIES: True} | dict.fromkeys(starts.values(), False)
+    cases, usual = [], dict[Hashable, bool].fromkeys(starts.values(), False) | {APPLIES: True}
     for values in itertools.product((False, True), repeat=len(of_stages)):
         flags = dict(zip(of_stages, values, strict=True))
-        cases.append(Case(usual | {f"flag {n}": x for n, x in flags.items()}, stores(flags)))
+        cases.append(Stores(usual | {f"flag {n}": x for n, x in flags.items()}, stores(flags)))
     if starts:
-        cases.append(Case({APPLIES: True}, stores({n: xp.scalar(f"flag {n}") for n in of_stages})))
+        any_flags = {name: xp.scalar(f"flag {name}") for name in of_stages}
+        cases.append(Stores({APPLIES: True}, stores(any_flags), is_rare=True))
     numbers = {name: xp.lift(x).number for name, x in shares.items()}
-    totals = [node.detail for node in xp.nodes if node.op == SCALAR and node.detail in shares]
-    scalars = (*FLAGS, *(f"flag {name}" for name in of_stages), *k, *totals)
-    return Chain(xp, info, (PARAM, GRADIENT, *s), scalars, tuple(cases), numbers)
+    return Chain(Work(xp, tuple(cases)), info, tuple(s), numbers)
+
+
+@functools.cache
+def squares() -> Work:
+    xp = KernelGraph()
+    return Work(xp, (Stores({}, {SQUARES: xp.sum_squares(xp.array(GRADIENT, ANY_LENGTH)).number}),))
+
+
+@functools.cache
+def add() -> Work:
+    """Under `accumulate`, the sum of gradients stands in the place of the gradient."""
+    xp = KernelGraph()
+    total, incoming = (xp.array(name, ANY_LENGTH) for name in (GRADIENT, INCOMING))
+    new = xp.where(xp.array(ACTIVE, ()), total + incoming, total)
+    return Work(xp, (Stores({}, {GRADIENT: new.number}),))
+
+
+@functools.cache
+def clear() -> Work:
+    xp = KernelGraph()
+    zeros = xp.full(None, 0.0, xp.array(GRADIENT, ANY_LENGTH))
+    return Work(xp, (Stores({CLEARS: True}, {GRADIENT: zeros.number}),))
+
+
+@functools.cache
+def look(rounding: float) -> Work:
+    """Find out whether the weights were replaced, as `replacement.is_replaced` does."""
+    xp = KernelGraph()
+    now, _, *parts = (xp.array(name, (SAMPLE_SIZE,)) for name in (SAMPLED, FOUND, *SAMPLE_PARTS))
+    saved, _ = xp.array(PRECISION, ()), xp.array(REPLACED, ())
+    is_far = replacement.is_far(xp, now, parts, xp.maximum(saved, rounding), xp.norm)
+    nodes: dict[Hashable, int] = {FOUND: now.number, REPLACED: xp.both(saved > 0, is_far).number}
+    return Work(xp, (Stores({APPLIES: True}, nodes),))
+
+
+@functools.cache
+def take(rounding: float) -> Work:
+    """Take the sample after an update, as `replacement.taken` does."""
+    xp = KernelGraph()
+    now, found, _, left, _ = (xp.array(x, (SAMPLE_SIZE,)) for x in (SAMPLED, FOUND, *SAMPLE_PARTS))
+    new = [found, now, left, xp.full(None, rounding, xp.array(PRECISION, ()))]
+    pairs = zip([*SAMPLE_PARTS, PRECISION], new, strict=True)
+    return Work(xp, (Stores({APPLIES: True}, {name: x.number for name, x in pairs}),))

@@ -61,7 +61,7 @@ def _waits(plan: Plan, index: int) -> dict[str, set[str]]:
         names = _names_on_numpy(plan, index)
         waits = {name: set(names[:at]) for at, name in enumerate(names)}
     else:
-        nodes, waits = chain.graph.nodes, {}
+        nodes, waits = chain.update.graph.nodes, {}
         for name, share in chain.shares.items():
             read = {nodes[n].detail for n in needed(nodes, [share]) if nodes[n].op == SCALAR}
             if any(x.startswith(ESTIMATED) for x in read) and not name.startswith(FOR_ESTIMATES):

@@ -10,9 +10,9 @@ from triton.backends.compiler import GPUTarget
 from optiframe import to_torch
 from optiframe.rules import RULES
 from optiframe.step.recorded import record_step
-from optiframe_torch.step.gpu import element_source, jit, scalar_source
-from optiframe_torch.step.gpu.launch import DeviceLaunch
-from optiframe_torch.step.gpu.whole_step import WholeStep
+from optiframe_torch.step.triton import element_source, jit, scalar_source
+from optiframe_torch.step.triton.launch import DeviceLaunch
+from optiframe_torch.step.triton.whole_step import WholeStep
 from support import EXHAUSTIVE
 from support.problem import ELEMENT_WISE, ONE_PASS_STAGES, full_chain
 

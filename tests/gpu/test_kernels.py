@@ -8,7 +8,7 @@ from torch import nn
 import optiframe
 from optiframe import to_torch
 from optiframe.rules import RULES
-from optiframe_torch.step.gpu import element_source, jit, launch
+from optiframe_torch.step.triton import element_source, jit, launch
 from support import DEVICE, EXHAUSTIVE, make, run, to_numpy
 from support.gpu import Recording
 from support.problem import ELEMENT_WISE, ONE_PASS_STAGES, draw, full_chain, relative_error
@@ -240,7 +240,7 @@ def spoil(monkeypatch):
         kernel = jit.kernel
         monkeypatch.setattr(jit, "kernel", faulty)
 
-    monkeypatch.setattr("optiframe_torch.step.device.probe._passed", set())
+    monkeypatch.setattr("optiframe_torch.step.probe._passed", set())
     return spoiled
 
 

@@ -18,11 +18,11 @@ from optiframe.step.run import pure_step
 from optiframe_keras.state.storage import KerasStorage
 from optiframe_keras.state.variables import read
 from optiframe_torch import capture, ops
-from optiframe_torch.step.cpu import threads
-from optiframe_torch.step.device import probe
-from optiframe_torch.step.device.executor import DeviceExecutor
-from optiframe_torch.step.device.state import DeviceState
+from optiframe_torch.counts.device import DeviceState
+from optiframe_torch.step import probe
 from optiframe_torch.step.executor import TorchExecutor
+from optiframe_torch.step.llvm import threads
+from optiframe_torch.step.on_device import DeviceExecutor
 
 Entries = Sequence[dict[str, Any]]
 

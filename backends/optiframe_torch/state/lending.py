@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optiframe_torch.step import sharding
+from optiframe_torch import sharding
 
 
 @dataclasses.dataclass

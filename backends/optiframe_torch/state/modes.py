@@ -12,8 +12,8 @@ from torch import Tensor
 
 from optiframe.base import interrupts
 from optiframe.state import averaging, life
+from optiframe_torch import sharding
 from optiframe_torch.state.storage import TorchStorage
-from optiframe_torch.step import sharding
 
 TRAINING = "training_weights"
 

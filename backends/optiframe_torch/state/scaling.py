@@ -3,8 +3,8 @@
 import torch
 
 from optiframe.errors import NonFiniteError
+from optiframe_torch import sharding
 from optiframe_torch.state.storage import TorchStorage
-from optiframe_torch.step import sharding
 
 
 def takes_overflow(storage: TorchStorage) -> bool:

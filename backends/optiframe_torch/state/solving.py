@@ -10,9 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from optiframe.backend.driver import Arrays
 from optiframe.backend.problem import StoredProblem
 from optiframe.errors import SpecError
+from optiframe_torch import sharding
 from optiframe_torch.describe import statistics
 from optiframe_torch.state.storage import TorchStorage
-from optiframe_torch.step import sharding
 
 
 def movable(storage: TorchStorage) -> list[int]:

@@ -22,21 +22,20 @@ from optiframe.state import averaging, life
 from optiframe.state.storage import Pin, Storage
 from optiframe.state.tallies import Columns
 from optiframe.state.written import Settings
-from optiframe_torch import capture
+from optiframe_torch import capture, sharding
+from optiframe_torch.counts.entries import Entries
 from optiframe_torch.ops import TorchOps
+from optiframe_torch.slots import as_tensor, fitted_slots, slot_shape, work_dtype
 from optiframe_torch.state import lending
 from optiframe_torch.state.model import Model
 from optiframe_torch.state.param_groups import options
 from optiframe_torch.state.param_groups.groups import Groups
 from optiframe_torch.state.param_groups.names import Names
-from optiframe_torch.step import sharding
-from optiframe_torch.step.cpu import threads
-from optiframe_torch.step.device import probe
-from optiframe_torch.step.device.executor import DeviceExecutor
-from optiframe_torch.step.entries import Entries
+from optiframe_torch.step import probe
 from optiframe_torch.step.executor import TorchExecutor
+from optiframe_torch.step.llvm import threads
+from optiframe_torch.step.on_device import DeviceExecutor
 from optiframe_torch.step.peers import Peers
-from optiframe_torch.step.slots import as_tensor, fitted_slots, slot_shape, work_dtype
 
 _GRADIENT, _DTYPE = operator.attrgetter("grad"), operator.attrgetter("dtype")
 _IS, _NONES = operator.is_, itertools.repeat(None)

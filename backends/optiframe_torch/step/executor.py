@@ -11,19 +11,17 @@ from optiframe.base import interrupts
 from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.plan.plan import Cohort, Counters, Plan
 from optiframe.rules import Scalars
-from optiframe.state import progress, replacement
+from optiframe.state import progress
 from optiframe.state.tallies import Table, Tallies
 from optiframe.state.written import Written
-from optiframe.step.executor import Gradients
+from optiframe.step.executor import Gradients, Job
 from optiframe.step.run import run_step
 from optiframe.step.scalars import ParamScalars
-from optiframe.step.survey import Job, Measure, added
-from optiframe_torch.ops import TorchOps
-from optiframe_torch.step import multi_tensor, sharding
-from optiframe_torch.step.cpu import surveying
+from optiframe_torch import sharding
+from optiframe_torch.slots import fitted_slots
+from optiframe_torch.step.eager import executor as eager
 from optiframe_torch.step.peers import Peers
 from optiframe_torch.step.route import Route, check_gradients
-from optiframe_torch.step.slots import fitted_slots
 
 
 class TorchExecutor:
@@ -39,7 +37,7 @@ class TorchExecutor:
         self.peers: Peers | None = None
         self.tallies: Tallies
         self.replaced: dict[int, Array] = {}
-        """This step's flags from the route's samplers. On the CPU, only those that are set."""
+        """This step's flags for the parameters whose samples the kernels do not take."""
         self._writes_later = self._is_ready = False
 
     def run(
@@ -94,13 +92,13 @@ class TorchExecutor:
             param, entry = self.params[index], self.entries[index]
             entry.update(fitted_slots(self.plan, index, param, entry, self.members))
             pairs.append((entry[slot], sharding.placed_like(grads[index], param)))
-        multi_tensor.add(pairs, active)
+        eager.add(pairs, active)
 
     def slot(self, slot: str, index: int) -> Tensor | None:
         return self.entries[index].get(slot)
 
     def clear(self, slot: str, indices: Sequence[int], due: Array) -> None:
-        multi_tensor.clear([self.entries[index][slot] for index in indices], due)
+        eager.clear([self.entries[index][slot] for index in indices], due)
 
     def prepare(self, grads: Gradients) -> Sequence[tuple[Cohort, Sequence[int]]]:
         self.grads = grads
@@ -112,14 +110,13 @@ class TorchExecutor:
             self.pinned = self.route.bind(*step)
             if self.pinned is None:
                 raise RuntimeError("the parameters changed in the middle of a step")
-        if rest := self.route.rest:
-            fallback = (self.tallies, rest, self.route.overlapping, self.members)
-            self.fallback = multi_tensor.MultiTensor(self.xp, *step, *fallback)
-        if self.replaced:
+        if self.route.samplers or self.replaced:
             self.replaced = {}
-        for sampler in self.route.samplers:
-            if replaced := sampler.look(self.entries):
-                self.replaced |= replaced
+            for sampler in self.route.samplers:
+                self.replaced |= sampler.look(self.entries)
+        if self.route.rest:
+            shared = self.route.rest, self.route.overlapping, self.replaced, self.members
+            self.fallback = eager.Eager(self.xp, *step, self.tallies, *shared)
         return self.route.cohorts
 
     def new_route(self, grads: Gradients) -> Route:
@@ -127,86 +124,65 @@ class TorchExecutor:
 
     def square_sum(self) -> Array:
         total = self.fallback.square_sum() if self.route.rest else 0.0
-        for launch in self.route.launches:
-            total += launch.square_sum()
+        if compiled := self.route.compiled:
+            compiled.squares.run()
+            if self.xp is NUMPY and not self.members:
+                total += sum(compiled.squares.parts)
+            else:
+                total = total + self._summed(compiled.squares.cells)[0]
         return self.peers.summed(total) if self.peers else total
 
-    def survey(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
-        totals: Scalars = {}
-        others = []
-        for job in jobs:
-            if self.replaced:
-                self.restart(*job)
-            if not self.route.parts[job.cohort].rest:
-                self._take_copies(*job)
-            arguments = (self.plan, self.route, measure, job, self.grads, self.entries)
-            is_simple = self.xp is NUMPY and self.members is None
-            if (share := surveying.compiled(*arguments) if is_simple else None) is None:
-                others.append(job)
-            totals = added(totals, share or {})
-        return added(totals, self._survey_by_operations(measure, others)) if others else totals
+    def _summed(self, cells: Tensor) -> Any:
+        """The totals in a table of cells, in the form of the step's scalars."""
+        sums = (cells.numpy() if self.xp is NUMPY else cells).sum(0)
+        return sums if self.members else sums[:, 0].tolist() if self.xp is NUMPY else sums[:, 0]
 
-    def _survey_by_operations(self, measure: Measure, jobs: Sequence[Job]) -> Scalars:
-        indices = [index for job in jobs for index in job.indices]
-        step = (self.plan, self.params, self.grads, self.entries, self.tallies)
-        dry = multi_tensor.MultiTensor(self.xp, *step, indices, set(), self.members)
-        if self.plan.needs_tensor_norms:
-            dry.square_sum()
-        return dry.survey(measure, jobs)
+    def totals(self, names: Sequence[str], jobs: Sequence[Job]) -> Scalars:
+        others = [job for job in (self._set_scalars(*job) for job in jobs) if job]
+        sums = self.fallback.totals(names, others) if others else dict.fromkeys(names, 0.0)
+        if self.route.compiled:
+            self.route.tables.set_replaced(self.replaced)
+            for cells in self.route.compiled.totals(names, self.params, self.grads, self.entries):
+                sums = {n: sums[n] + x for n, x in zip(names, self._summed(cells), strict=True)}
+        return sums
 
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
-        present, launches, rest = self.route.parts[cohort]
-        if self.replaced:
-            self.restart(cohort, indices, scalars)
-        if (applies := scalars.flags["applies"]) is not True or self.members:
-            for sampler in self.route.samplers:
-                sampler.set_applies(indices, applies)
-        if scalars.flags.get("first", False) is not False:
-            self._take_copies(cohort, indices, scalars)
-        if rest:
-            self._update_some(cohort, indices, scalars)
-            return
-        for launch, rows in launches:
+        for sampler in self.route.samplers:
+            sampler.set_applies(indices, scalars.flags["applies"])
+        if job := self._set_scalars(cohort, indices, scalars):
+            self.fallback.update(*job)
+
+    def _set_scalars(
+        self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars
+    ) -> Job | None:
+        """Give the kernels their share of a job, and return the share that falls back."""
+        (present, rows, rest), tables = self.route.parts[cohort], self.route.tables
+        if not rest:
             is_all = indices is present and (self.xp is NUMPY or len(rows) == len(indices))
-            launch.set_scalars(rows if is_all else launch.rows_of(indices), scalars)
-
-    def restart(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
-        """Start the slots of replaced weights again. The CPU's kernel has no code for that."""
-        for index in self.replaced.keys() & indices:
-            param, entry = self.params[index].detach(), self.entries[index]
-            xp = TorchOps(param.device)
-            flags = NUMPY.both(self.replaced[index], scalars.flags["applies"])
-            for name, x in replacement.restarted_where(xp, cohort, param, entry, flags).items():
-                entry[name].copy_(x)
-
-    def _take_copies(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
-        """At a first update, fill the slots that copy the weights. The CPU's kernel cannot."""
-        first = scalars.flags.get("first", False)
-        if first is not False and not isinstance(first, Tensor):
-            del scalars.flags["first"]
-            if not np.any(first):
-                return
-            for index in indices:
-                param, entry = self.params[index].detach(), self.entries[index]
-                copies = replacement.started(TorchOps(param.device), cohort, param, entry, first)
-                for name, value in copies.items():
-                    entry[name].copy_(value)
-
-    def _update_some(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
-        """Update a cohort in which some parameters take a kernel and others torch's operations."""
-        _, launches, rest = self.route.parts[cohort]
+            tables.set_scalars(
+                cohort, rows if is_all else [*map(tables.rows.get, indices)], scalars
+            )
+            return None
         falls_back = [*map({*rest}.__contains__, indices)]
         others, taken = ([n for n, x in enumerate(falls_back) if x is y] for y in (True, False))
         if taken:
-            for launch, _ in launches:
-                launch.set_scalars(launch.rows_of(indices), multi_tensor.of_some(scalars, taken))
-        if others:
-            chosen = [indices[position] for position in others]
-            self.fallback.update(cohort, chosen, multi_tensor.of_some(scalars, others))
+            rows = [tables.rows[indices[position]] for position in taken]
+            tables.set_scalars(cohort, rows, eager.of_some(scalars, taken))
+        chosen = [indices[position] for position in others]
+        return Job(cohort, chosen, eager.of_some(scalars, others)) if others else None
 
     def finish(self) -> None:
-        for launch in self.route.launches:
-            launch.get_ready()
+        if compiled := self.route.compiled:
+            if self.replaced:
+                compiled.tables.set_replaced(self.replaced)
+            if compiled.look:
+                compiled.look.run()
+            for batch in compiled.batches.get((), ()):
+                batch.run(self.params, self.grads, self.entries)
+            for run in compiled.until_writes:
+                run()
+            for level in compiled.writes:
+                level.rewind()
         self._is_ready = True
         if not self._writes_later:
             self._write()
@@ -214,7 +190,9 @@ class TorchExecutor:
     def _write(self) -> None:
         """Write the update that `finish` made ready. On the CPU, a second call changes nothing."""
         if self._is_ready:
-            for number, launch in enumerate(self.route.launches):
-                launch.update(self.pinned[number])
+            if compiled := self.route.compiled:
+                for level in compiled.writes:
+                    level.finish()
+                compiled.tables.note_writes(self.pinned)
             for sampler in self.route.samplers:
                 sampler.take()

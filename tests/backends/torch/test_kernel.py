@@ -10,8 +10,8 @@ from torch import nn
 
 from optiframe import to_torch
 from optiframe.rules import RULES
-from optiframe_torch.step import fused
-from optiframe_torch.step.cpu import codegen
+from optiframe_torch.step.eager import fused
+from optiframe_torch.step.llvm import codegen
 from support.problem import ELEMENT_WISE, FULL_CHAIN, full_chain
 
 SPEC = {"name": "adamw", **FULL_CHAIN, "lr": 0.01, "accumulate": 1}

@@ -12,8 +12,8 @@ from optiframe.compiler.graph import ARRAY
 from optiframe.compiler.program import Program, Recording, record
 from optiframe.plan.plan import REMAINDER
 from optiframe_torch.ops import TorchOps
-from optiframe_torch.step.cpu import codegen
-from optiframe_torch.step.cpu.launch import Launch
+from optiframe_torch.step.llvm import codegen
+from optiframe_torch.step.llvm.launch import Launch
 from support.problem import FULL_CHAIN
 
 HALVES = [torch.bfloat16, torch.float16]

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 import optiframe
 from optiframe import OptiframeWarning, SpecError, checkpoint, to_torch
 from optiframe_torch import Optimizer
-from optiframe_torch.step.cpu import codegen
+from optiframe_torch.step.llvm import codegen
 from support import make, run
 from support.problem import draw
 from support.settings import RULE_SPECS, moved

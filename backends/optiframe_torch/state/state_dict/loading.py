@@ -16,6 +16,9 @@ from optiframe.plan.plan import IN_A_ROW, OPTIONAL_SLOTS, TALLIES, Plan
 from optiframe.state import progress
 from optiframe.upgrade import roles
 from optiframe_torch import upgrade
+from optiframe_torch.counts.entries import columns_of
+from optiframe_torch.counts.run_counters import RUN, counters_in, is_counter
+from optiframe_torch.slots import slot_dtype, slot_shape
 from optiframe_torch.state import stock_state
 from optiframe_torch.state.modes import TRAINING
 from optiframe_torch.state.param_groups.groups import Groups
@@ -24,9 +27,6 @@ from optiframe_torch.state.state_dict import stock
 from optiframe_torch.state.state_dict.notes import STAMP, WRITTEN, Notes, checked_version, live_keys
 from optiframe_torch.state.state_dict.resuming import Resume, has_spec
 from optiframe_torch.state.storage import TorchStorage
-from optiframe_torch.step.entries import columns_of
-from optiframe_torch.step.run_counters import RUN, counters_in, is_counter
-from optiframe_torch.step.slots import slot_dtype, slot_shape
 
 NEEDS_PINS, OLD_BASES = "needs_pins", "old_bases"
 

@@ -10,14 +10,14 @@ import torch
 
 from optiframe.plan.plan import IN_A_ROW, OPTIONAL_SLOTS, TALLIES, Plan
 from optiframe.state import progress, resuming
+from optiframe_torch.counts.entries import Entries
+from optiframe_torch.counts.run_counters import RUN, RUN_STEP, is_counter
+from optiframe_torch.slots import fitted_slots
 from optiframe_torch.state import stock_state
 from optiframe_torch.state.modes import TRAINING
 from optiframe_torch.state.param_groups.scheduled import hidden
 from optiframe_torch.state.state_dict.notes import WRITTEN, Notes, live_keys
 from optiframe_torch.state.storage import TorchStorage
-from optiframe_torch.step.entries import Entries
-from optiframe_torch.step.run_counters import RUN, RUN_STEP, is_counter
-from optiframe_torch.step.slots import fitted_slots
 
 Entry = dict[str, Any]
 

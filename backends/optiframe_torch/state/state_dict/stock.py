@@ -17,13 +17,13 @@ from optiframe.rules import is_shipped
 from optiframe.spec import Spec
 from optiframe.state import progress, resuming
 from optiframe.upgrade import roles
+from optiframe_torch.counts.run_counters import RUN
+from optiframe_torch.slots import as_tensor, fitted_slots, work_dtype
 from optiframe_torch.state import stock_state
 from optiframe_torch.state.param_groups import options, overrides
 from optiframe_torch.state.param_groups.options import Group
 from optiframe_torch.state.state_dict.notes import STAMP, Notes, live_keys
 from optiframe_torch.state.storage import TorchStorage
-from optiframe_torch.step.run_counters import RUN
-from optiframe_torch.step.slots import as_tensor, fitted_slots, work_dtype
 
 Entry = Mapping[str, Any]
 _ADOPT = (

@@ -1,0 +1,91 @@
+"""DTensor parameters: local shards for element-wise work, whole tensors for the rest."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _dtensor() -> Any:
+    return sys.modules.get("torch.distributed.tensor")  # Slow to import, and loaded if in use.
+
+
+def is_sharded(x: Any) -> bool:
+    return type(x) is not Tensor and isinstance(x, getattr(_dtensor(), "DTensor", ()))
+
+
+def is_split(x: Any) -> bool:
+    """Whether the ranks hold different parts of `x`."""
+    return is_sharded(x) and not all(placement.is_replicate() for placement in x.placements)
+
+
+def local(x: Tensor) -> Tensor:
+    return x.to_local() if is_sharded(x) else x
+
+
+def whole(x: Tensor) -> Tensor:
+    return x.full_tensor() if is_sharded(x) else x
+
+
+def placed_like(x: Tensor, like: Tensor) -> Tensor:
+    """`x`, a DTensor or a tensor that is whole on every rank, sharded as `like` is."""
+    if not is_sharded(like):
+        return whole(x)
+    if not is_sharded(x):
+        replicated = [_dtensor().Replicate()] * like.device_mesh.ndim
+        x = _dtensor().DTensor.from_local(x, like.device_mesh, replicated, run_check=False)
+    return x if x.placements == like.placements else x.redistribute(placements=like.placements)
+
+
+def fsdp_modules(model: Any) -> list[Any]:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    return [module for module in modules if isinstance(module, kind)]
+
+
+def reshard(modules: Sequence[Any]) -> None:
+    """Make FSDP2 drop its gathered weights, which it may go on using after the shards changed."""
+    for module in modules:
+        module.reshard()
+
+
+def layout(x: Any) -> tuple[Any, Any] | None:
+    return (x.device_mesh, x.placements) if is_sharded(x) else None
+
+
+def numbers_in_shard(x: Tensor) -> list[Sequence[int]]:
+    """For each axis of `x`, the positions along it that this rank holds, in their local order."""
+    held: list[Sequence[int]] = [range(size) for size in x.shape]
+    axes = [getattr(placement, "dim", None) for placement in x.placements] if is_sharded(x) else []
+    for axis in sorted({axis for axis in axes if axis is not None}):
+        # Sharding the positions as torch shards the axis holds for uneven and strided shards too.
+        shape = [size if other == axis else 1 for other, size in enumerate(x.shape)]
+        pairs = zip(x.placements, axes, strict=True)
+        placements = [p if dim == axis else _dtensor().Replicate() for p, dim in pairs]
+        positions = torch.arange(x.shape[axis], device=x.device).view(shape)
+        own = _dtensor().distribute_tensor(positions, x.device_mesh, placements, src_data_rank=None)
+        held[axis] = own.to_local().flatten().tolist()
+    return held
+
+
+def summed(values: Tensor, of: tuple[Any, Any]) -> Tensor:
+    """Turn sums over the local shards of tensors of this layout into the whole tensors' sums."""
+    mesh, placements = of
+    partial = [p if p.is_replicate() else _dtensor().Partial() for p in placements]
+    return _dtensor().DTensor.from_local(values, mesh, partial, run_check=False).full_tensor()
+
+
+def summed_over_shards(values: Sequence[Tensor], owners: Sequence[Tensor]) -> list[Tensor]:
+    """Turn a sum over each owner's local shard into its global sum, one collective per layout."""
+    totals = list(values)
+    layouts: dict[Any, list[int]] = {}
+    for position, owner in enumerate(owners):
+        if is_sharded(owner):
+            layouts.setdefault(layout(owner), []).append(position)
+    for of, positions in layouts.items():
+        whole_sums = summed(torch.stack([values[position] for position in positions]), of)
+        for position, total in zip(positions, whole_sums, strict=True):
+            totals[position] = total
+    return totals

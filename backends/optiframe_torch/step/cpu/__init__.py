@@ -1,1 +1,0 @@
-"""The one-pass kernel for CPU tensors."""

@@ -1,1 +1,0 @@
-"""The step on a device, where Python must not wait for a result."""

@@ -1,0 +1,1 @@
+"""The chain as torch operations, on any device, for whatever the kernels cannot take."""

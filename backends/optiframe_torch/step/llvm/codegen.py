@@ -1,0 +1,380 @@
+"""Writes a pass as LLVM IR: `void kernel(job, chunk, member)`, which runs one chunk."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from optiframe.compiler import tasks
+from optiframe.compiler.graph import ARRAY, CONSTANT, SCALAR
+from optiframe.compiler.program import (
+    DENSE,
+    GATHERED,
+    PER_CHUNK,
+    PER_ELEMENT,
+    PER_ROW,
+    Case,
+    Program,
+)
+from optiframe_torch.step.llvm.vectors import REMAINDER, ROUNDINGS, Code, Vectors
+
+JOB = ("next", "count", "members", "chunks", "tasks", "pointers", "scalars", "arguments")
+"""The words of a job, which end with the addresses of its arguments."""
+RUN = f"""
+define void @kernel(ptr %job) nounwind {{
+start:
+  %words = load [4 x i64], ptr %job
+  %count = extractvalue [4 x i64] %words, 1
+  %members = extractvalue [4 x i64] %words, 2
+  %address = extractvalue [4 x i64] %words, 3
+  %chunks = inttoptr i64 %address to ptr
+  br label %claim
+claim:
+  %claimed = atomicrmw add ptr %job, i64 1 monotonic
+  %is_left = icmp slt i64 %claimed, %count
+  br i1 %is_left, label %work, label %done
+work:
+  %number = udiv i64 %claimed, %members
+  %member = urem i64 %claimed, %members
+  %chunk = getelementptr [{len(tasks.CHUNK)} x i64], ptr %chunks, i64 %number
+  %code = load ptr, ptr %chunk
+  call void %code(ptr %job, ptr %chunk, i64 %member)
+  br label %claim
+done:
+  ret void
+}}"""
+"""Any number of threads may run a job at once. A chunk's kind is the address of its code."""
+
+PREFETCH_BYTES = 1024
+STREAMS = 10
+"""A core reads fastest from about this many places at once: arrays times stretches of a chunk."""
+_TYPES = {"float32": "float", "float64": "double"}
+_COMBINED = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
+_ATTRIBUTES = 'nounwind "min-legal-vector-width"="512"'
+
+
+class Processor(NamedTuple):
+    name: str
+    features: str
+    """The features as LLVM lists them, such as "+avx2,-avx512f"."""
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+
+def source(program: Program, has_long_rows: bool, processor: Processor) -> str:
+    return _Writer(_with_remainder_from_bits(program), has_long_rows, processor).function()
+
+
+def _with_remainder_from_bits(program: Program) -> Program:
+    """A bfloat16 is the upper half of a float32, so its remainder needs no division."""
+    nodes, cases = list(program.nodes), []
+    for case in program.cases:
+        stores = {program.operands[column].dtype: (column, node) for column, node in case.stores}
+        weight = stores.get("bfloat16", (0, 0))[1]
+        if "int16" in stores and nodes[weight][0] == "round_bfloat16":
+            nodes.append((REMAINDER, nodes[weight][1], weight))
+            new = dict(case.stores) | {stores["int16"][0]: len(nodes) - 1}
+            case = case._replace(stores=tuple(new.items()))
+        cases.append(case)
+    return program._replace(nodes=tuple(nodes), cases=tuple(cases))
+
+
+class _Writer(Code):
+    def __init__(self, program: Program, has_long_rows: bool, processor: Processor) -> None:
+        super().__init__()
+        self.program, self.has_long_rows, self.processor = program, has_long_rows, processor
+        self.element, self.paces, self.starts = (
+            _TYPES[program.work],
+            program.paces(),
+            tasks.starts(program),
+        )
+        self.lanes = (64 if processor.has("avx512f") else 32) // (
+            4 if self.element == "float" else 8
+        )
+        self.wide, self.variables = Vectors(self, 1, "double"), list[str]()
+        self.types = [_TYPES.get(x.dtype, "i16") for x in program.operands]
+
+    def vectors(self, width: int, element: str = "") -> Vectors:
+        return Vectors(self, width, element or self.element, self.processor.has("f16c"))
+
+    def address(self, kind: str, base: str, index: str | int) -> str:
+        return self.emit(f"getelementptr {kind}, ptr {base}, i64 {index}")
+
+    def load(self, kind: str, base: str, index: str | int) -> str:
+        return self.emit(f"load {kind}, ptr {self.address(kind, base, index)}")
+
+    def integer(self, operation: str, a: str | int, b: str | int) -> str:
+        return self.emit(f"{operation} i64 {a}, {b}")
+
+    def word(self, column: int, at: int) -> str:
+        return self.load("i64", self.task, self.starts[column] + at)
+
+    def variable(self, kind: str, first: str) -> str:
+        name = f"%variable{len(self.variables)}"
+        self.variables.append(f"{name} = alloca {kind}")
+        self.lines.append(f"store {kind} {first}, ptr {name}")
+        return name
+
+    @contextlib.contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        at = f"when{len(self.lines)}"
+        self.lines += [f"br i1 {condition}, label %{at}, label %{at}.end", f"{at}:"]
+        yield
+        self.lines += [f"br label %{at}.end", f"{at}.end:"]
+
+    @contextlib.contextmanager
+    def loop(self, start: str, stop: str, step: int = 1) -> Iterator[str]:
+        at = f"loop{len(self.lines)}"
+        self.lines += [f"br label %{at}.pre", f"{at}.pre:", f"br label %{at}", f"{at}:"]
+        index = self.emit(f"phi i64 [{start}, %{at}.pre], [%{at}.next, %{at}.back]")
+        self.heads = len(self.lines), at
+        more = self.integer("icmp slt", index, stop)
+        self.lines += [f"br i1 {more}, label %{at}.body, label %{at}.end", f"{at}.body:"]
+        yield index
+        self.lines += [f"%{at}.next = add i64 {index}, {step}", f"br label %{at}.back"]
+        self.lines += [f"{at}.back:", f"br label %{at}", f"{at}.end:"]
+
+    def function(self) -> str:
+        program = self.program
+        self.chunk = {word: self.load("i64", "%chunk", i) for i, word in enumerate(tasks.CHUNK)}
+        table = {word: self.load("ptr", "%job", JOB.index(word)) for word in JOB[4:7]}
+        self.task = self.address("i64", table["tasks"], self.chunk["task"])
+        self.members = self.load("i64", "%job", JOB.index("members"))
+        first = self.integer("add", self.load("i64", self.task, tasks.SCALARS), "%member")
+        self.scalars = self.address("double", table["scalars"], first)
+        self.bases = [self.base(column, table["pointers"]) for column in range(len(self.types))]
+        if program.is_total:
+            for column, _ in program.cases[0].stores:
+                self.lines.append(f"store double 0.0, ptr {self.bases[column]}")
+        present = self.load("i64", table["pointers"], self.load("i64", self.task, tasks.PRESENT))
+        for case in program.cases:
+            fits = self.integer("icmp ne", present, 0)
+            for column, is_set in case.conditions:
+                test = (
+                    f"fcmp {'une' if is_set else 'oeq'} double {self.scalar(column, 'double')}, 0.0"
+                )
+                fits = self.emit(f"and i1 {fits}, {self.emit(test)}")
+            with self.when(fits):
+                self.rows(case)
+                self.lines += ["ret void", f"after{len(self.lines)}:"]
+        head = f"define void @kernel(ptr %job, ptr %chunk, i64 %member) {_ATTRIBUTES} {{"
+        return "\n".join(
+            [*sorted(self.declarations), head, *self.variables, *self.lines, "ret void}"]
+        )
+
+    def scalar(self, column: int, kind: str) -> str:
+        place = self.address("double", self.scalars, self.integer("mul", self.members, column))
+        return self.emit(f"load {kind}, ptr {place}, align 8")
+
+    def base(self, column: int, pointers: str) -> str:
+        if (argument := self.program.operands[column].argument) is None:
+            start = self.load("ptr", pointers, self.word(column, tasks.POINTER))
+        else:
+            start = self.load("ptr", "%job", JOB.index("arguments") + argument)
+        start = self.address("i8", start, self.word(column, tasks.OFFSET))
+        for index, at in (("%member", tasks.MEMBER), (self.chunk["split"], tasks.SPLIT)):
+            offset = self.integer("mul", index, self.word(column, at))
+            start = self.address(self.types[column], start, offset)
+        return start
+
+    def moved(self, bases: Sequence[str], index: str, first: int, count: int) -> list[str]:
+        """The operands' addresses at a flat index into these outer dimensions."""
+        bases = list(bases)
+        for dimension in reversed(range(first, first + count)):
+            digit = index
+            if dimension > first:
+                size = self.load("i64", self.task, tasks.SIZES + dimension)
+                digit, index = self.integer("urem", index, size), self.integer("udiv", index, size)
+            for column, base in enumerate(bases):
+                offset = self.integer("mul", digit, self.word(column, tasks.STRIDES + dimension))
+                bases[column] = self.address(self.types[column], base, offset)
+        return bases
+
+    def rows(self, case: Case) -> None:
+        program, chunk = self.program, self.chunk
+        order = program.needed(node for _, node in case.stores)
+        shared = self.uniform(order, PER_CHUNK, {}, ())
+        with self.loop(chunk["kept"], chunk["kept_end"]) as kept:
+            outer = self.moved(self.bases, kept, 0, program.kept)
+            self.running = {}
+            if not program.keeps_inner:
+                for x in map(self.vectors, {self.lanes, 1}):
+                    firsts = (x.splat(_COMBINED[op][1]) for op in program.reductions)
+                    self.running[x.width] = [self.variable(x.kind, first) for first in firsts]
+            with self.loop(chunk["reduced"], chunk["reduced_end"]) as reduced:
+                bases = self.moved(outer, reduced, program.kept, program.reduced)
+                self.is_first_row = self.integer("icmp eq", reduced, chunk["reduced"])
+                self.row(case, order, self.uniform(order, PER_ROW, shared, bases), bases)
+            for at, (column, _) in enumerate(case.stores if self.running else ()):
+                name = _COMBINED[program.reductions[at]][0]
+                parts = [self.folded(name, width, x[at]) for width, x in self.running.items()]
+                self.lines.append(
+                    f"store <1 x double> {self.wide(name, *parts)}, ptr {outer[column]}"
+                )
+
+    def folded(self, name: str, width: int, variable: str) -> str:
+        """A running vector as one double, by halves."""
+        narrow, x = self.vectors(width), self.vectors(width, "double")
+        value = x.resized(self.emit(f"load {narrow.kind}, ptr {variable}"), self.element, "double")
+        while width := width // 2:
+            halves = [x.shuffled(value, range(at, at + width)) for at in (0, width)]
+            value = (x := self.vectors(width, "double"))(name, *halves)
+        return value
+
+    def uniform(
+        self, order: Sequence[int], pace: int, earlier: dict[int, str], bases: Sequence[str]
+    ) -> dict[int, str]:
+        values = dict(earlier)
+        for number in (n for n in order if self.paces[n] == pace):
+            op, *operands = self.program.nodes[number]
+            if op == SCALAR:
+                values[number] = self.scalar(operands[0], "<1 x double>")
+            elif op == CONSTANT:
+                values[number] = self.load("<1 x double>", self.task, self.starts[-1] + operands[0])
+            elif op == ARRAY:
+                values[number] = self.read(
+                    self.vectors(1, "double"), operands[0], bases[operands[0]]
+                )
+            else:
+                values[number] = self.wide(op, *(values[n] for n in operands))
+        return values
+
+    def row(
+        self, case: Case, order: Sequence[int], uniform: dict[int, str], bases: list[str]
+    ) -> None:
+        """Loop over equal stretches of a row side by side, then vectors, then single elements."""
+        nodes, start = self.program.nodes, self.chunk["inner"]
+        used = {
+            x
+            for n in order
+            if self.paces[n] == PER_ELEMENT
+            for x in nodes[n][1:]
+            if nodes[n][0] != ARRAY
+        }
+        singles = {}
+        for number in sorted(uniform.keys() & (used | {node for _, node in case.stores})):
+            value = self.wide.resized(self.wide.number(uniform[number]), "double", self.element)
+            singles[number] = self.emit(f"extractelement <1 x {self.element}> {value}, i64 0")
+        for width, stretches in dict.fromkeys([self.bulk(case, order), (self.lanes, 1), (1, 1)]):
+            x = self.vectors(width)
+            shared = {number: x.splat(value) for number, value in singles.items()}
+            left = self.integer("sub", self.chunk["inner_end"], start)
+            length = self.integer("mul", self.integer("udiv", left, width * stretches), width)
+            starts = [start]
+            for _ in range(stretches):
+                starts.append(self.integer("add", starts[-1], length))
+            start, variables = starts.pop(), self.running.get(width, ())
+            before = [self.emit(f"load {x.kind}, ptr {variable}") for variable in variables]
+            with self.loop("0", length, width) as done:
+                head, at = self.heads
+                results = [
+                    self.elements(x, case, order, shared, bases, self.integer("add", first, done))
+                    for first in starts
+                ]
+                for n, first in enumerate(before):  # In the loop, a running value is a register.
+                    combine = functools.partial(x, _COMBINED[self.program.reductions[n]][0])
+                    new = combine(f"%{at}.{n}", functools.reduce(combine, [r[n] for r in results]))
+                    phi = f"phi {x.kind} [{first}, %{at}.pre], [{new}, %{at}.back]"
+                    self.lines[head - 1] += f"\n%{at}.{n} = {phi}"
+            self.lines += [f"store {x.kind} %{at}.{n}, ptr {v}" for n, v in enumerate(variables)]
+
+    def bulk(self, case: Case, order: Sequence[int]) -> tuple[int, int]:
+        """The width and the number of stretches with which the main loop is fastest."""
+        nodes, operands = self.program.nodes, self.program.operands
+        read = {nodes[n][1] for n in order if nodes[n][0] == ARRAY and self.paces[n] == PER_ELEMENT}
+        written = set() if self.running else {column for column, _ in case.stores}
+        is_dense = all(operands[column].walk == DENSE for column in read | written)
+        if case.is_rare or not (self.has_long_rows and is_dense):
+            return self.lanes, 1
+        if any(self.types[x] == "i16" for x in written) and not self.processor.has("avx512f"):
+            # Conversions bound it, not memory. LLVM interleaves the parts of one wide vector.
+            return 4 * self.lanes, 1
+        # Odd, since stretches a power of two apart would compete for the same sets of the cache.
+        return self.lanes, 1 if len(order) > 150 else STREAMS // max(len(read | written), 1) | 1
+
+    def elements(
+        self,
+        x: Vectors,
+        case: Case,
+        order: Sequence[int],
+        shared: dict[int, str],
+        bases: Sequence[str],
+        index: str,
+    ) -> list[str]:
+        """Load, compute and store one vector. Returns what is to be stored or reduced."""
+        program, values = self.program, dict(shared)
+
+        @functools.cache
+        def place(column: int) -> str | list[str]:
+            return self.places(x.width, column, bases[column], index)
+
+        for number in (n for n in order if self.paces[n] == PER_ELEMENT):
+            op, *operands = program.nodes[number]
+            if op == ARRAY:
+                values[number] = self.read(x, operands[0], place(operands[0]))
+            else:
+                values[number] = x(op, *(values[n] for n in operands))
+        results = [x.number(values[node]) for _, node in case.stores]
+        for at, (column, node) in enumerate(case.stores if program.keeps_inner else ()):
+            if program.reductions:
+                wide = self.vectors(x.width, "double")
+                value = wide.resized(results[at], self.element, "double")
+                old = self.read(wide, column, place(column))
+                new = wide(_COMBINED[program.reductions[at]][0], old, value)
+                choice = f"select i1 {self.is_first_row}, {wide.kind} {value}, {wide.kind} {new}"
+                self.write(wide, column, place(column), self.emit(choice), False)
+            else:
+                is_rounded = ROUNDINGS.get(program.nodes[node][0]) == program.operands[column].dtype
+                self.write(x, column, place(column), results[at], is_rounded)
+        return results
+
+    def places(self, width: int, column: int, base: str, index: str) -> str | list[str]:
+        """The address of a vector, or of each of its elements if they are not neighbours."""
+        kind, walk = self.types[column], self.program.operands[column].walk
+        if walk == DENSE:
+            place = self.address(kind, base, index)
+            if width > 1:
+                ahead, prefetch = (
+                    self.address("i8", place, PREFETCH_BYTES),
+                    "void @llvm.prefetch.p0",
+                )
+                self.lines.append(f"call {prefetch}(ptr {ahead}, i32 0, i32 3, i32 1)")
+                self.declarations.add(f"declare {prefetch}(ptr, i32, i32, i32)")
+            return place
+        at = self.starts[column] + tasks.STRIDES + self.program.kept + self.program.reduced
+        lanes = [self.integer("add", index, lane) for lane in range(width)]
+        if walk == GATHERED:
+            offsets = [self.load("i64", self.task, self.integer("add", at, lane)) for lane in lanes]
+        else:
+            offsets = [self.integer("mul", lane, self.load("i64", self.task, at)) for lane in lanes]
+        return [self.address(kind, base, offset) for offset in offsets]
+
+    def read(self, x: Vectors, column: int, place: str | list[str]) -> str:
+        stored = self.types[column]
+        kind, value = f"<{x.width} x {stored}>", "poison"
+        if isinstance(place, str):
+            value = self.emit(f"load {kind}, ptr {place}, align 1")
+        else:
+            for lane, each in enumerate(place):
+                element = self.emit(f"load {stored}, ptr {each}, align 1")
+                value = self.emit(f"insertelement {kind} {value}, {stored} {element}, i64 {lane}")
+        if stored == "i16":
+            value, stored = x.convert.widen(self.program.operands[column].dtype, value), "float"
+        return x.resized(value, stored, x.element)
+
+    def write(
+        self, x: Vectors, column: int, place: str | list[str], value: str, is_rounded: bool
+    ) -> None:
+        stored = self.types[column]
+        kind = f"<{x.width} x {stored}>"
+        value = x.resized(value, x.element, "float" if stored == "i16" else stored)
+        if stored == "i16":
+            value = x.convert.narrow(self.program.operands[column].dtype, value, is_rounded)
+        if isinstance(place, str):
+            self.lines.append(f"store {kind} {value}, ptr {place}, align 1")
+        else:
+            for lane, each in enumerate(place):
+                element = self.emit(f"extractelement {kind} {value}, i64 {lane}")
+                self.lines.append(f"store {stored} {element}, ptr {each}, align 1")

@@ -1,0 +1,210 @@
+"""Cuts a graph into passes, at its reductions and its calls.
+
+What crosses a cut is held in a *temporary*, which is known by its node's number. Element-wise work
+is repeated in each pass that needs it, since that is cheaper than a trip through memory. Passes
+that do not depend on each other share a *level*. Only the last level changes any array.
+"""
+
+import math
+from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from optiframe.compiler.graph import ARRAY, CALL, LEAVES, REDUCTIONS, VIEWS, Graph, Shape, needed
+from optiframe.compiler.lowering import Lowering, Memory
+from optiframe.compiler.program import Pass, Total
+
+
+class Stores(NamedTuple):
+    """What to store if the scalars that `flags` names have these values."""
+
+    flags: Mapping[Hashable, bool]
+    nodes: Mapping[Hashable, int]
+    """For each array or `Total`, its node."""
+    is_rare: bool = False
+
+
+class Calls(NamedTuple):
+    """Nodes for the framework to compute, from leaves, temporaries and earlier calls."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+class Level(NamedTuple):
+    calls: Calls | None
+    """They come before the passes."""
+    passes: tuple[Pass, ...]
+
+
+class Schedule(NamedTuple):
+    graph: Graph
+    levels: tuple[Level, ...]
+    temporaries: dict[int, Memory]
+    copies: dict[Hashable, int]
+    """The arrays that take a call's result as it is, after the last level."""
+    slices: int
+
+    @property
+    def has_calls(self) -> bool:
+        return any(level.calls for level in self.levels)
+
+
+def scheduled(
+    graph: Graph,
+    cases: Sequence[Stores],
+    arrays: Mapping[Hashable, Memory],
+    scalars: Sequence[Hashable],
+    work: str,
+    slices: int = 1,
+) -> Schedule:
+    """The passes that run the first of the `cases` that fits, on each slice of the arrays.
+
+    Nothing runs unless the flags that all cases share fit. Raises `Unplannable`.
+    """
+    return _Planner(graph, cases, arrays, scalars, work, slices).schedule()
+
+
+class _Planner:
+    def __init__(
+        self,
+        graph: Graph,
+        cases: Sequence[Stores],
+        arrays: Mapping[Hashable, Memory],
+        scalars: Sequence[Hashable],
+        work: str,
+        slices: int,
+    ) -> None:
+        self._graph, self._nodes, self._cases = graph, graph.nodes, cases
+        self._arrays, self._work, self._slices = arrays, work, slices
+        self._columns = {name: column for column, name in enumerate(scalars)}
+        flags = cases[0].flags.items()
+        self._guard = {n: x for n, x in flags if all(case.flags.get(n) is x for case in cases)}
+        self._written = {target for case in cases for target in case.nodes}
+        order = needed(self._nodes, (n for case in cases for n in case.nodes.values()))
+        self._varies, self._is_heavy = set[int](), set[int]()
+        """The nodes that are no mere scalars, and those that read an array outside a reduction."""
+        for number in order:
+            op, operands, shape, *_ = self._nodes[number]
+            if shape or op in (ARRAY, CALL) or self._varies.intersection(operands):
+                self._varies.add(number)
+            if op in (ARRAY, CALL) or (op not in REDUCTIONS and self._is_heavy & {*operands}):
+                self._is_heavy.add(number)
+        self._calls = [number for number in order if self._nodes[number].op == CALL]
+        self._for_calls = {x for call in self._calls for x in self._inputs(call)}
+        self._alone: dict[int, Pass] = {}
+        self._levels: dict[int, int] = {}
+
+    def _inputs(self, call: int) -> list[int]:
+        """The arrays that a call reads. The framework takes views, and works out scalars."""
+        found = map(self._unviewed, self._nodes[call].operands)
+        return [number for number in found if number in self._varies]
+
+    def _unviewed(self, number: int) -> int:
+        while self._nodes[number].op in ("reshape", "transpose"):
+            (number,) = self._nodes[number].operands
+        return number
+
+    def schedule(self) -> Schedule:
+        copies = {
+            target: number
+            for target, number in self._cases[0].nodes.items()
+            if self._nodes[number].op == CALL
+            and self._arrays.get(target) == self._memory(number)
+            and all(case.nodes.get(target) == number for case in self._cases)
+        }
+        last = self._last_passes(copies)
+        read = [*copies.values(), *(x for each in last for x in each.sources if type(x) is int)]
+        count = 1 + max(map(self._level, read), default=-1)
+        alike: dict[tuple[int, Shape, Shape | None], list[int]] = {}
+        for number, alone in self._alone.items():
+            alike.setdefault((self._levels[number], alone.shape, alone.axes), []).append(number)
+        passes: list[list[Pass]] = [*([] for _ in range(count)), last]
+        for (level, *_), numbers in alike.items():
+            passes[level].append(self._holding(numbers) if numbers[1:] else self._alone[numbers[0]])
+        used = {x for level in passes for each in level for x in each.sources} | {*copies.values()}
+        levels = [Level(self._calls_before(n, used), tuple(x)) for n, x in enumerate(passes)]
+        temporaries = {number: self._memory(number) for number in self._levels}
+        return Schedule(self._graph, tuple(levels), temporaries, copies, self._slices)
+
+    def _level(self, number: int) -> int:
+        """The level after which a temporary is ready. A call's is that of its latest input."""
+        if number not in self._levels:
+            if self._nodes[number].op == CALL:
+                inputs = (x for x in self._inputs(number) if self._nodes[x].op != ARRAY)
+                self._levels[number] = max(map(self._level, inputs), default=-1)
+            else:
+                alone = self._alone[number] = self._holding([number])
+                read = (x for x in alone.sources if type(x) is int and x != number)
+                self._levels[number] = 1 + max(map(self._level, read), default=-1)
+        return self._levels[number]
+
+    def _calls_before(self, level: int, used: set[Hashable]) -> Calls | None:
+        calls = [call for call in self._calls if self._levels.get(call) == level - 1]
+        later = (call for call in self._calls if self._levels.get(call, -1) >= level)
+        used = used | {x for call in later for x in self._inputs(call)}
+        outputs = tuple(call for call in calls if call in used)
+        given = {x for call in calls for x in self._inputs(call)} - {*calls}
+        order = needed(self._nodes, outputs, given)
+        leaves = (n for n in order if self._nodes[n].op in LEAVES[:2])
+        return Calls(tuple(sorted({*given, *leaves})), outputs) if outputs else None
+
+    def _holding(self, numbers: Sequence[int]) -> Pass:
+        """The pass that fills these temporaries, which are all of one shape and kind."""
+        first = self._nodes[numbers[0]]
+        stores: dict[Hashable, int] = {}
+        for number in numbers:
+            # A dense array is the same in any shape, so a reshape is held in its operand's.
+            node = self._nodes[number]
+            stores[number] = node.operands[0] if node.op in (*REDUCTIONS, "reshape") else number
+        axes = first.detail if first.op in REDUCTIONS else None
+        lowering = self._lowering(self._nodes[stores[numbers[0]]].shape, axes, {*numbers}, False)
+        lowering.add_case(self._guard, stores)
+        return lowering.finished(self._work)
+
+    def _last_passes(self, copies: Mapping[Hashable, int]) -> list[Pass]:
+        """One pass for the arrays of each shape, or for the totals over arrays of each shape."""
+        shapes = {node.detail: node.shape for node in self._nodes if node.op == ARRAY}
+        alike: dict[Shape, list[dict[Hashable, int]]] = {}
+        for at, case in enumerate(self._cases):
+            for target, number in case.nodes.items():
+                node = self._nodes[number]
+                if isinstance(target, Total) and node.op == "sum":
+                    (number,) = node.operands
+                shape = self._nodes[number].shape if isinstance(target, Total) else shapes[target]
+                if target not in copies:
+                    alike.setdefault(shape, [{} for _ in self._cases])[at][target] = number
+        passes = []
+        for shape, every in alike.items():
+            targets = {target for stores in every for target in stores}
+            is_total = any(isinstance(target, Total) for target in targets)
+            lowering = self._lowering(
+                shape, (*range(len(shape)),) if is_total else None, targets, True
+            )
+            for case, stores in zip(self._cases, every, strict=True):
+                lowering.add_case(case.flags, stores, case.is_rare)
+            passes.append(lowering.finished(self._work))
+        return passes
+
+    def _lowering(
+        self, whole: Shape, axes: Shape | None, targets: Container[Hashable], is_last: bool
+    ) -> Lowering:
+        def source(number: int, is_own: bool) -> Hashable | None:
+            op, _, shape, name, _ = self._nodes[number]
+            if op == ARRAY:
+                # The last level may read an array that it writes only where it is about to write.
+                is_at_risk = is_last and name in self._written and not (is_own and name in targets)
+                return number if is_at_risk else name  # type: ignore[no-any-return]
+            if number in targets or op in (*LEAVES, *VIEWS):
+                return None
+            is_repeated = number in self._is_heavy and math.prod(shape) < math.prod(whole)
+            is_held = op in (CALL, *REDUCTIONS) or number in self._for_calls or is_repeated
+            return number if is_held else None
+
+        return Lowering(self._graph, whole, axes, self._slices, self._columns, source, self._memory)
+
+    def _memory(self, source: Hashable) -> Memory:
+        if type(source) is not int:
+            return self._arrays[source]
+        node = self._nodes[source]
+        dtype = "float64" if node.op in REDUCTIONS else self._work
+        return Memory.dense(dtype, self._slices * math.prod(node.shape))
