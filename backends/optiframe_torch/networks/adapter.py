@@ -3,6 +3,8 @@
 import atexit
 import contextlib
 import dataclasses
+import operator
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from optiframe.base.trees import mapped
 from optiframe.networks.adapter import Example, Networks, Processes, Standalone
 from optiframe.networks.building import launched_processes
 from optiframe.networks.runner import Batch, Called, Keywords, Parts
+from optiframe_torch import cudnn
 from optiframe_torch.describe import describe_module
 from optiframe_torch.networks import transformer_layers
 from optiframe_torch.networks.runner import TorchRunner, forked_rng, seed_rng
@@ -54,7 +57,7 @@ class TorchNetworks(Networks):
     def standalone(
         self, make: Callable[[], Any], example: Example, seed: int, dtype: str, device: Any
     ) -> Standalone:
-        device = torch.device(device or "cpu")
+        device = _of_this_rank(torch.device(device or "cpu"))
         with self.seeded(seed, device):
             if not self.accepts(network := make()):
                 raise TypeError(f"network: got {type(network)}, expected a torch module")
@@ -97,6 +100,11 @@ class ModuleCall:
             if tensor is not None
         ]
         self._buffer_places = [place for place in self._places if place[2] >= n_params]
+        self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
+
+    def _is_beyond_cudnn(self, params: Sequence[Tensor], training: bool) -> bool:
+        is_lent = any(map(operator.is_not, params, self._own))
+        return is_lent or (torch.is_grad_enabled() and not training)
 
     def __call__(
         self,
@@ -112,7 +120,11 @@ class ModuleCall:
         try:
             for table, name, index in self._places:
                 table[name] = given[index]
-            outputs = module(*batch.inputs, **dict(options))
+            if self._is_recurrent and self._is_beyond_cudnn(params, training):
+                with cudnn.turned_off():
+                    outputs = module(*batch.inputs, **dict(options))
+            else:
+                outputs = module(*batch.inputs, **dict(options))
             for table, name, index in self._buffer_places:  # A layer may have replaced one.
                 new[index - self._n_params] = table[name]
         finally:
@@ -127,6 +139,18 @@ class ModuleRunner(TorchRunner):
     def rest(self) -> None:
         super().rest()
         self.parts.network.eval()
+
+
+def _of_this_rank(device: torch.device) -> torch.device:
+    """Under torchrun, "cuda" is the rank's own GPU, unless the program has chosen one."""
+    if device.type != "cuda" or "LOCAL_RANK" not in os.environ:
+        return device
+    if device.index is None:
+        # A launcher may show each rank only its own GPU.
+        own = int(os.environ["LOCAL_RANK"]) % max(1, torch.cuda.device_count())
+        device = torch.device("cuda", torch.cuda.current_device() or own)
+    torch.cuda.set_device(device)  # NCCL's barrier uses the current device.
+    return device
 
 
 def _data_parallel(network: nn.Module, device: torch.device) -> tuple[nn.Module, Processes]:

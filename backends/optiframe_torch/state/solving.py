@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from optiframe.backend.driver import Arrays
 from optiframe.backend.problem import StoredProblem
 from optiframe.errors import SpecError
+from optiframe_torch import cudnn
 from optiframe_torch.describe import statistics
 from optiframe_torch.state.storage import TorchStorage
 from optiframe_torch.step import sharding
@@ -30,9 +31,11 @@ def hessian_products(
     """A function that multiplies vectors by the Hessian of `function`'s sum. None stands for 0."""
     free = [index for index, param in enumerate(params) if param.requires_grad]
     inputs = [params[index] for index in free]
-    # Other attention kernels have no second derivative.
+    # Other attention kernels, and cuDNN's recurrent layers, have no second derivative.
     with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
-        slopes = torch.autograd.grad(function().sum(), inputs, create_graph=True, allow_unused=True)
+        with cudnn.turned_off():
+            value = function().sum()
+        slopes = torch.autograd.grad(value, inputs, create_graph=True, allow_unused=True)
     curved = {i: x for i, x in zip(free, slopes, strict=True) if x is not None and x.requires_grad}
 
     def product(vectors: Arrays) -> Arrays:
