@@ -211,6 +211,12 @@ def _spaces(env: Any) -> tuple[Any, Any]:
     return env.action_space, env.observation_space
 
 
+def _resets_itself(env: Any) -> bool:
+    """Vector environments may share one `metadata`, which then has the mode of the last made."""
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    return "disabled" not in str(mode).lower()
+
+
 def play(
     rollouts: Rollouts, config: Config, env: Any, target: float, n_episodes: int, seed: int
 ) -> np.ndarray:
@@ -232,7 +238,6 @@ def _round(
     rollouts.start(target, math.prod(lead))
     observation, _ = env.reset(seed=seed)
     totals, rewards, done = np.zeros(lead), np.zeros(lead), np.zeros(lead, bool)
-    resets_itself = "disabled" not in str(env.metadata.get("autoreset_mode")).lower()
     while not done.all():
         actions: Any = rollouts.act(observation_parts(observation, config, lead), rewards)
         if not config.discrete:
@@ -242,6 +247,6 @@ def _round(
         require_finite(np.atleast_1d(rewards), "reward")
         ended = np.reshape(np.logical_or(*ends), lead)
         totals, done = totals + rewards, done | ended
-        if lead and ended.any() and not resets_itself:
+        if lead and ended.any() and not _resets_itself(env):
             observation, _ = env.reset(options={"reset_mask": ended})
     return totals

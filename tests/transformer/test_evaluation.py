@@ -41,6 +41,16 @@ def test_each_target_gets_the_same_episodes_in_any_environment(name, mode):
     assert model.evaluate(env, 9, 2).shape == (2,)
 
 
+def test_a_later_vector_environment_does_not_change_how_an_earlier_one_resets():
+    model, makers = scrambled("CartPole-v1"), [lambda: gymnasium.make("CartPole-v1")] * 3
+    env = gymnasium.vector.SyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED)
+    expected = model.evaluate(env, 9, 3)
+    assert len({*expected}) > 1
+    env.metadata = gymnasium.vector.SyncVectorEnv(makers).metadata  # As gymnasium 1.2 has it.
+    wrapped = gymnasium.vector.VectorWrapper(env)
+    np.testing.assert_array_equal(model.evaluate(wrapped, 9, 3), expected)
+
+
 def test_a_natively_vectorised_environment():
     returns = scrambled("CartPole-v1").evaluate(gymnasium.make_vec("CartPole-v1", 4), 9, 6)
     assert returns.shape == (6,) and returns.min() >= 8
