@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from optiframe.base.ops import Array, Ops, known
-from optiframe_torch import batching, capture
+from optiframe_torch import batching, capture, dtensors
 from optiframe_torch.batching import HOST_BATCH_ELEMENTS, HOST_LEAST_BATCH
 
 _IS_CPU = operator.attrgetter("is_cpu")
@@ -90,7 +90,7 @@ class TorchOps(Ops):
 
     def elements(self, x: Array, shape: tuple[int, ...], positions: np.ndarray) -> Array:
         """The elements at flat positions. Flattening would copy a tensor that is not contiguous."""
-        x = x.full_tensor() if hasattr(x, "device_mesh") else x
+        x = dtensors.whole(x)
         where = np.unravel_index(positions, shape or (1,))
         indices = (self.constant(along, self.integer, x) for along in where)
         return (x if shape else x[..., None])[(..., *indices)]
@@ -185,12 +185,7 @@ class TorchOps(Ops):
         return x.detach().to_dense()
 
     def spread(self, values: np.ndarray, like: Array) -> Array:
-        whole = self.convert(values, like)
-        if not hasattr(like, "device_mesh"):
-            return whole
-        from torch.distributed.tensor import distribute_tensor  # This import is slow.
-
-        return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+        return dtensors.placed_like(self.convert(values, like), like)
 
     def cast(self, x: Array, like: Array) -> Array:
         return x if known(x) else x.to(like.device, like.dtype)

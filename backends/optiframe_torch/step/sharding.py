@@ -8,31 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-def _dtensor() -> Any:
-    return sys.modules.get("torch.distributed.tensor")  # Slow to import, and loaded if in use.
-
-
-def is_sharded(x: Any) -> bool:
-    return type(x) is not Tensor and isinstance(x, getattr(_dtensor(), "DTensor", ()))
-
-
-def local(x: Tensor) -> Tensor:
-    return x.to_local() if is_sharded(x) else x
-
-
-def whole(x: Tensor) -> Tensor:
-    return x.full_tensor() if is_sharded(x) else x
-
-
-def placed_like(x: Tensor, like: Tensor) -> Tensor:
-    """`x`, a DTensor or a tensor that is whole on every rank, sharded as `like` is."""
-    if not is_sharded(like):
-        return whole(x)
-    if not is_sharded(x):
-        replicated = [_dtensor().Replicate()] * like.device_mesh.ndim
-        x = _dtensor().DTensor.from_local(x, like.device_mesh, replicated, run_check=False)
-    return x if x.placements == like.placements else x.redistribute(placements=like.placements)
+from optiframe_torch import dtensors
+from optiframe_torch.dtensors import is_sharded as is_sharded
+from optiframe_torch.dtensors import layout as layout
+from optiframe_torch.dtensors import local as local
+from optiframe_torch.dtensors import placed_like as placed_like
+from optiframe_torch.dtensors import whole as whole
 
 
 def fsdp_modules(model: Any) -> list[Any]:
@@ -47,10 +28,6 @@ def reshard(modules: Sequence[Any]) -> None:
         module.reshard()
 
 
-def layout(x: Any) -> tuple[Any, Any] | None:
-    return (x.device_mesh, x.placements) if is_sharded(x) else None
-
-
 def numbers_in_shard(x: Tensor) -> list[Sequence[int]]:
     """For each axis of `x`, the positions along it that this rank holds, in their local order."""
     held: list[Sequence[int]] = [range(size) for size in x.shape]
@@ -59,9 +36,10 @@ def numbers_in_shard(x: Tensor) -> list[Sequence[int]]:
         # Sharding the positions as torch shards the axis holds for uneven and strided shards too.
         shape = [size if other == axis else 1 for other, size in enumerate(x.shape)]
         pairs = zip(x.placements, axes, strict=True)
-        placements = [p if dim == axis else _dtensor().Replicate() for p, dim in pairs]
+        placements = [p if dim == axis else dtensors.module().Replicate() for p, dim in pairs]
         positions = torch.arange(x.shape[axis], device=x.device).view(shape)
-        own = _dtensor().distribute_tensor(positions, x.device_mesh, placements, src_data_rank=None)
+        distribute = dtensors.module().distribute_tensor
+        own = distribute(positions, x.device_mesh, placements, src_data_rank=None)
         held[axis] = own.to_local().flatten().tolist()
     return held
 
@@ -76,8 +54,9 @@ def mean_size(x: Tensor) -> int:
 def summed(values: Tensor, of: tuple[Any, Any]) -> Tensor:
     """Turn sums over the local shards of tensors of this layout into the whole tensors' sums."""
     mesh, placements = of
-    partial = [p if p.is_replicate() else _dtensor().Partial() for p in placements]
-    return _dtensor().DTensor.from_local(values, mesh, partial, run_check=False).full_tensor()
+    partial = [p if p.is_replicate() else dtensors.module().Partial() for p in placements]
+    shares = dtensors.module().DTensor.from_local(values, mesh, partial, run_check=False)
+    return shares.full_tensor().to(values.device)
 
 
 def summed_over_shards(values: Sequence[Tensor], owners: Sequence[Tensor]) -> list[Tensor]:
