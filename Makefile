@@ -13,11 +13,13 @@ UNOPTIMIZED = XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_e
 ROUNDING = (keras or jax) and (float32 or test_halves or bit_for_bit)
 # The installs compile nothing, so each module is compiled on its first import, and must be kept.
 unexport PYTHONDONTWRITEBYTECODE
-# For the GPU targets: one whose torch and JAX see the GPU, with optiframe installed.
+# For the GPU targets: a Python whose torch and JAX see the GPU, and wheels of what else it lacks.
 GPU_PYTHON ?= python3
+WHEELS ?= .whl
+GPU_PLATFORM ?= cuda
 
 .PHONY: demo environments test test-all test-long lint test-legacy test-hosts test-oldest test-triton \
-	test-legacy-hosts test-gpu bench bench-gpu
+	test-legacy-hosts wheels gpu-environment test-gpu bench bench-gpu
 
 demo: .venv/.demo
 	.venv/bin/optiframe diff examples/port.py:original examples/port.py:port || test $$? = 1
@@ -82,17 +84,35 @@ test-triton: .venv-triton/.installed
 	TRITON_INTERPRET=1 $(TRITON_TESTS) -W ignore::RuntimeWarning tests/gpu tests/conformance \
 		--ignore tests/gpu/test_compile.py -k "gpu or as_on_a_device"
 
-test-gpu:
-	OPTIFRAME_TEST_DEVICE=cuda OPTIFRAME_TEST_BACKENDS=numpy,torch,jax $(TEST_ENV) \
-		XLA_PYTHON_CLIENT_PREALLOCATE=false $(GPU_PYTHON) -m pytest -n logical --maxprocesses 12 \
-		--dist worksteal $(PYTEST_FLAGS) tests/gpu tests/conformance -m "not long" \
-		--ignore tests/gpu/test_compile.py -k "not (cells or without_llvmlite or as_on_a_device)"
+# For a GPU machine with another Python or processor, pass pip's flags for it in WHEEL_FLAGS.
+wheels:
+	$(GPU_PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest $(WHEELS) \
+		$(WHEEL_FLAGS) -r requirements/gpu.txt -c requirements/main.txt
+
+# The checkout comes first on the path, so it is what runs, whatever is installed.
+ON_GPU = PYTHONPATH="$(CURDIR):$(CURDIR)/backends:$(CURDIR)/.venv-gpu$${PYTHONPATH:+:$$PYTHONPATH}" \
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(GPU_PYTHON)
+
+gpu-environment:
+	$(GPU_PYTHON) tests/cuda/prepare.py $(WHEELS) .venv-gpu
+	$(ON_GPU) tests/cuda/require_gpu.py
+
+GPU_TESTS ?= tests/cuda tests/gpu tests/conformance tests/backends/torch/test_recurrent.py \
+	tests/backends/jax/test_without_a_cpu.py
+# The other targets run these, which would not use the GPU.
+ON_THE_HOST = conformance and (numpy or cells or without_llvmlite or as_on_a_device)
+
+test-gpu: gpu-environment
+	JAX_PLATFORMS=$(GPU_PLATFORM) OPTIFRAME_TEST_DEVICE=cuda OPTIFRAME_TEST_BACKENDS=numpy,torch,jax \
+		$(TEST_ENV) $(ON_GPU) -m pytest -n logical --maxprocesses 14 --dist worksteal \
+		$(PYTEST_FLAGS) $(GPU_TESTS) --ignore tests/gpu/test_compile.py -m "not long" \
+		-k "not ($(ON_THE_HOST))"
 
 bench: .venv-hosts/.installed
 	.venv-hosts/bin/python benchmarks/run.py $(BENCH)
 
-bench-gpu:
-	$(GPU_PYTHON) benchmarks/run.py torch_gpu jax_gpu
+bench-gpu: gpu-environment
+	$(ON_GPU) benchmarks/run.py torch_gpu jax_gpu
 
 # Compiling every module takes longer than installing it, and the tests import few of them.
 define install

@@ -5,7 +5,6 @@ import pytest
 from support import devices
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(("interpret", "path"), [("1", "one-pass"), ("0", "multi-tensor")])
 def test_each_rank_ends_as_one_device_does_also_after_resuming(tmp_path, interpret, path):
     devices.launch("torch_shards", tmp_path, TRITON_INTERPRET=interpret, EXPECTED_PATH=path)
