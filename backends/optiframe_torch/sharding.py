@@ -1,4 +1,8 @@
-"""DTensor parameters: local shards for element-wise work, whole tensors for the rest."""
+"""Gathers, shards and sums DTensors. A plain tensor passes through.
+
+FSDP2's `CPUOffloadPolicy` keeps the shards on the CPU, though their mesh exchanges only what is on
+its GPUs. So whatever is exchanged goes to the mesh's device, and the result comes back.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -25,8 +29,19 @@ def local(x: Tensor) -> Tensor:
     return x.to_local() if is_sharded(x) else x
 
 
+def layout(x: Any) -> tuple[Any, Any] | None:
+    return (x.device_mesh, x.placements) if is_sharded(x) else None
+
+
+def _on_mesh(x: Tensor) -> Tensor:
+    if x.device.type == x.device_mesh.device_type:
+        return x
+    size = {"shape": x.shape, "stride": x.stride()}  # The shards may be uneven.
+    return _dtensor().DTensor.from_local(x.to_local(), *layout(x), run_check=False, **size)
+
+
 def whole(x: Tensor) -> Tensor:
-    return x.full_tensor() if is_sharded(x) else x
+    return _on_mesh(x).full_tensor().to(x.device) if is_sharded(x) else x
 
 
 def placed_like(x: Tensor, like: Tensor) -> Tensor:
@@ -36,7 +51,9 @@ def placed_like(x: Tensor, like: Tensor) -> Tensor:
     if not is_sharded(x):
         replicated = [_dtensor().Replicate()] * like.device_mesh.ndim
         x = _dtensor().DTensor.from_local(x, like.device_mesh, replicated, run_check=False)
-    return x if x.placements == like.placements else x.redistribute(placements=like.placements)
+    if x.placements != like.placements:
+        x = _on_mesh(x).redistribute(placements=like.placements)
+    return x if x.device == like.device else x.to(like.device)
 
 
 def fsdp_modules(model: Any) -> list[Any]:
@@ -51,10 +68,6 @@ def reshard(modules: Sequence[Any]) -> None:
         module.reshard()
 
 
-def layout(x: Any) -> tuple[Any, Any] | None:
-    return (x.device_mesh, x.placements) if is_sharded(x) else None
-
-
 def numbers_in_shard(x: Tensor) -> list[Sequence[int]]:
     """For each axis of `x`, the positions along it that this rank holds, in their local order."""
     held: list[Sequence[int]] = [range(size) for size in x.shape]
@@ -65,7 +78,8 @@ def numbers_in_shard(x: Tensor) -> list[Sequence[int]]:
         pairs = zip(x.placements, axes, strict=True)
         placements = [p if dim == axis else _dtensor().Replicate() for p, dim in pairs]
         positions = torch.arange(x.shape[axis], device=x.device).view(shape)
-        own = _dtensor().distribute_tensor(positions, x.device_mesh, placements, src_data_rank=None)
+        distribute = _dtensor().distribute_tensor
+        own = distribute(positions, x.device_mesh, placements, src_data_rank=None)
         held[axis] = own.to_local().flatten().tolist()
     return held
 
@@ -74,7 +88,8 @@ def summed(values: Tensor, of: tuple[Any, Any]) -> Tensor:
     """Turn sums over the local shards of tensors of this layout into the whole tensors' sums."""
     mesh, placements = of
     partial = [p if p.is_replicate() else _dtensor().Partial() for p in placements]
-    return _dtensor().DTensor.from_local(values, mesh, partial, run_check=False).full_tensor()
+    shares = _dtensor().DTensor.from_local(values, mesh, partial, run_check=False)
+    return shares.full_tensor().to(values.device)
 
 
 def summed_over_shards(values: Sequence[Tensor], owners: Sequence[Tensor]) -> list[Tensor]:
