@@ -94,7 +94,7 @@ def _run(
     lead = () if members is None else (members,)
 
     def draw(index: int, scale: float) -> Tensor:
-        values = torch.randn(*lead, *plan.infos[index].shape, generator=generator, device="cpu")
+        values = torch.randn(lead + plan.infos[index].shape, generator=generator, device="cpu")
         return (values * scale).to(like.device, real[index].dtype)
 
     params = [draw(i, 0.01) for i in range(len(real))]
