@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from optiframe.base.ops import NUMPY, Array, Ops, known
 
@@ -45,6 +47,17 @@ class TfOps(Ops):
 
     def diagonal_matrix(self, x: Array) -> Array:
         return tf.linalg.diag(x)
+
+    def svd(self, x: Array) -> tuple[Array, Array, Array]:
+        s, u, v = _converged_svd(x) if is_compiling() else tf.linalg.svd(x)
+        return u, s, tf.transpose(v)
+
+    def solve(self, a: Array, b: Array) -> Array:
+        """By QR, as under XLA. `tf.linalg.solve` would raise for the NaN of a skipped update."""
+        q, r = tf.linalg.qr(a)
+        columns = b if len(b.shape) > 1 else b[:, None]
+        x = tf.linalg.triangular_solve(r, tf.transpose(q) @ columns, lower=False)
+        return tf.reshape(x, b.shape)
 
     def has_exact_products(self, x: Array) -> bool:
         return True  # The step asks a GPU or TPU for them, through `step.products`.
@@ -117,6 +130,23 @@ class MemberOps(TfOps):
 
 def is_compiling() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def _converged_svd(x: Array) -> tuple[Array, Array, Array]:
+    """Under XLA, `tf.linalg.svd` stops iterating at a tolerance of 1e-6, even in float64."""
+    rank, tolerance = min(x.shape), float(np.finfo(x.dtype.as_numpy_dtype).eps)
+
+    def decompose(x: Array) -> tuple[Array, Array, Array]:
+        s, u, v = xla.svd(x, max_iter=100, epsilon=tolerance)
+        thin = (
+            (s[:rank], [rank]),
+            (u[:, :rank], [x.shape[0], rank]),
+            (v[:, :rank], [x.shape[1], rank]),
+        )
+        return tuple(tf.ensure_shape(*each) for each in thin)
+
+    # The step's graph may later run outside XLA, where this operation has no kernel.
+    return tf.function(decompose, jit_compile=True, autograph=False)(x)
 
 
 def _traced_once(function: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any]:

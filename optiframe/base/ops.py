@@ -213,13 +213,18 @@ class Ops:
 
     def eigh(self, x: Array) -> tuple[Array, Array]:
         """A symmetric matrix's eigenvalues, and its eigenvectors as columns."""
-        values, vectors = self.lib.linalg.eigh(x)
+        values, vectors = self._decomposed(self.lib.linalg.eigh, x)
         return values, vectors
 
     def svd(self, x: Array) -> tuple[Array, Array, Array]:
         """A matrix's thin decomposition u, s, vt, with x = u diag(s) vt and s descending."""
-        u, s, vt = self.lib.linalg.svd(x, full_matrices=False)
+        u, s, vt = self._decomposed(lambda x: self.lib.linalg.svd(x, full_matrices=False), x)
         return u, s, vt
+
+    def _decomposed(self, function: Callable[[Array], Any], x: Array) -> list[Array]:
+        """NaN for an `x` that is not finite, as in a skipped update. The libraries would raise."""
+        zero_or_nan = self.sum(x - x)
+        return [part + zero_or_nan for part in function(self.finite_or_zero(x))]
 
     def solve(self, a: Array, b: Array) -> Array:
         """The x with a @ x = b, for a square `a` and a vector or matrix `b`."""
