@@ -10,6 +10,8 @@ from optiframe.errors import suggestion
 from optiframe.params import wrappers
 from optiframe.params.info import ROLES, ParamInfo
 
+_RANK = re.compile(r"rank:([<>]?)([0-9]{1,2})")
+
 
 class Selecting(Options, frozen=True):
     """Settings with patterns. One that matches no parameter is an error, unless `optional`."""
@@ -34,15 +36,25 @@ def read_selectors(data: Any, path: str) -> tuple[str, ...]:
                 raise invalid(path, selector, f"{allowed} ({2**32 - 1})") from None
             except RecursionError:
                 raise invalid(path, selector, "a less deeply nested regular expression") from None
+        elif selector.startswith("rank:") and not _RANK.fullmatch(selector):
+            raise invalid(path, selector, "a number of axes, as in rank:2, rank:<2 or rank:>2")
         elif "," in selector or not selector.strip():
             raise invalid(path, selector, "one role or name pattern", " List several in [ ].")
     return selectors
 
 
+def is_pattern(selector: str) -> bool:
+    """Whether a selector goes by names. Any model may lack a role or a rank."""
+    return selector not in ROLES and not _RANK.fullmatch(selector)
+
+
 def selects(selector: str, info: ParamInfo) -> bool:
-    """Match a role, a `re:` regular expression, or a glob on whole parts of the name."""
+    """Match a role, a rank, a `re:` regular expression, or a glob on whole parts of the name."""
     if selector in ROLES:
         return info.role == selector
+    if found := _RANK.fullmatch(selector):
+        rank, limit = len(info.one_slice().shape), int(found[2])
+        return {"": rank == limit, "<": rank < limit, ">": rank > limit}[found[1]]
     return matches(selector, name_for(selector, info))
 
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from optiframe.params import ROLES
+from optiframe.params.selectors import is_pattern
 from optiframe.spec.groups import Group
 from optiframe.spec.layers import LayerDecay
 from optiframe.spec.parameters import Statement
@@ -44,8 +44,8 @@ def selectors_of(entry: Entry) -> tuple[str, ...]:
 
 
 def patterns_of(entry: Entry) -> list[str]:
-    """An entry's selectors without the roles, since any model may lack a role."""
-    return [selector for selector in selectors_of(entry) if selector not in ROLES]
+    """An entry's selectors without the roles and ranks, since any model may lack those."""
+    return [selector for selector in selectors_of(entry) if is_pattern(selector)]
 
 
 def marked(spec: S, is_optional: Callable[[Entry], bool]) -> S:
