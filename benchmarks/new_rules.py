@@ -1,4 +1,4 @@
-"""Muon, schedule-free, AdEMAMix, Adafactor and SOAP, each beside a reference implementation."""
+"""Muon, schedule-free, AdEMAMix, Adafactor, SOAP and LaProp, each beside another library's."""
 
 import functools
 
@@ -49,6 +49,7 @@ TORCH = [
     ),
     ("pytorch_optimizer", {"name": "ademamix"}, [lambda p: pytorch_optimizer.AdEMAMix(p).step]),
     ("pytorch_optimizer", {"name": "soap"}, [lambda p: pytorch_optimizer.SOAP(p).step]),
+    ("pytorch_optimizer", {"name": "laprop"}, fastest(pytorch_optimizer.LaProp)),
 ]
 OPTAX_ADAFACTOR = {"eps": [1e-30, 1e-3], "eps_mode": "add", "factored_axes": "largest"}
 JAX = [

@@ -1,4 +1,4 @@
-"""`cautious` and `adaptive_clip` against timm's."""
+"""`cautious`, `adaptive_clip` and laprop against timm's."""
 
 import pytest
 import torch
@@ -27,3 +27,23 @@ def test_adaptive_clip():
     clip = {"value": 0.5, "eps": 2, "bare_outputs": "first"}
     spec = {"name": "sgd", "lr": 0.1, "adaptive_clip": clip}
     assert distance(spec, torch_run(build), shapes=SHAPES) < 1e-12
+
+
+def test_laprop_with_the_rate_in_its_momentum(monkeypatch):
+    monkeypatch.setattr(timm.optim.laprop, "_init_scalar", lambda **_: torch.zeros((), dtype=float))
+
+    def build(params):
+        optimizer = timm.optim.LaProp(params, 0.05, betas=(0.8, 0.9), eps=0.01)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(n / 10, 1))
+        optimizer.register_step_post_hook(lambda *_: scheduler.step())
+        return optimizer
+
+    rate = {"schedule": "constant", "peak": 0.05, "warmup_steps": 10}
+    spec = {"name": "laprop", "lr": rate, "betas": (0.8, 0.9), "eps": 0.01, "lr_in_momentum": True}
+    assert distance(spec, torch_run(build), shapes=SHAPES) < 1e-12
+
+
+def test_laprop_has_timms_defaults():
+    assert (
+        distance("laprop", torch_run(timm.optim.LaProp), shapes=SHAPES) < 1e-6
+    )  # Its c2 is float32.
