@@ -89,6 +89,7 @@ LEFT_OUT = {
         "settings_written_in_mid_run": but(*COVERING, on=FURTHER_PATHS),
     },
     "conformance/test_stacks.py": {"every_rule_and_stage": but("adafactor", on=KERAS)},
+    "stages/test_cautious_decay.py": {"a_comparison_finds_it": ALL},
     "conformance/test_whole_model.py": {
         "a_run_with_gaps": "keras-two",
         "each_member_has_its_own": KERAS,

@@ -97,6 +97,7 @@ def of_the_chain(settings: Settings, norm: float, element: float) -> Iterator[Se
     if settings["weight_decay"]:
         own = RULES[settings["name"]].own_decay
         yield from ({"weight_decay.mode": mode} for mode in (*_DECAY_MODES, own) if mode)
+        yield {"weight_decay.cautious": not settings.get("weight_decay.cautious")}
     if settings["groups"] or settings["layer_decay"]:
         yield {"groups": (), "layer_decay": None}
     yield from ({"lr": rate} for rate in near_rates(settings["lr"]))

@@ -249,7 +249,7 @@ class Plan:
         if decay and treatment.is_spared(decay.options, info):
             decay = None
         if decay and not decay.options.suits(rule):
-            mode = decay.options.mode
+            mode = ("cautious " if decay.options.cautious else "") + decay.options.mode
             raise SpecError(f"groups: {info.name} gets {rule.name}, which has no {mode} decay.")
         slots = rule.slots(info.slice_shape)
         by_slice = bool(info.stacked) and reads_whole_tensor(rule, self.stages, info.slice_shape)

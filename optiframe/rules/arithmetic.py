@@ -5,6 +5,9 @@ import math
 from optiframe.base.ops import Array, Ops, known, known_zero
 from optiframe.rules.base import Scalars
 
+CAUTIOUS_DECAY = "weight_decay.cautious"
+"""This name is in `k` if the decay that a rule applies itself is to be cautious."""
+
 
 def bias_correction(xp: Ops, beta: Array, t: Array) -> Array:
     """1 - beta^t, in a form that keeps its digits in float32."""
@@ -41,6 +44,11 @@ def beta_scalars(xp: Ops, betas: tuple[Array, Array]) -> Scalars:
     if type(b1) is type(b2) is float:
         return {"b1": b1, "1-b1": 1 - b1, "b2": b2, "1-b2": 1 - b2}
     return {"b1": b1, "1-b1": xp.complement(b1), "b2": b2, "1-b2": xp.complement(b2)}
+
+
+def unless_growing(xp: Ops, p: Array, change: Array, value: Array) -> Array:
+    """`value`, or 0 where `change` moves p away from 0. The product of the two could underflow."""
+    return xp.where(change * xp.sign(p) > 0, 0.0, value)
 
 
 def penalties(l1: Array, l2: Array) -> Scalars:

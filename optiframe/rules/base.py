@@ -58,6 +58,8 @@ class Rule(Options, frozen=True):
     """What a bare `weight_decay` number means; None if libraries disagree."""
     own_decay: ClassVar[str | None] = None
     """A decay mode that `update` applies itself, reading `k["weight_decay"]`."""
+    masks_own_decay: ClassVar[bool] = False
+    """`update` makes that decay cautious if `k` has the name "weight_decay.cautious"."""
     carried: ClassVar[dict[str, float]] = {}
     """Scalars kept between updates, with first values. `scalars` gets and returns them by name."""
     canonical: ClassVar[bool] = False

@@ -4,7 +4,13 @@ from typing import ClassVar
 
 from optiframe.base.fields import Beta, NonNegative, Positive
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.arithmetic import beta_scalars, bias_correction, blend
+from optiframe.rules.arithmetic import (
+    CAUTIOUS_DECAY,
+    beta_scalars,
+    bias_correction,
+    blend,
+    unless_growing,
+)
 from optiframe.rules.base import ESTIMATED, EstimatingRule, Scalars, Slot, Slots, register_rule
 
 
@@ -24,6 +30,7 @@ class Prodigy(EstimatingRule, frozen=True):
     default_lr: ClassVar = 1.0
     decay_mode: ClassVar = "decoupled"
     own_decay: ClassVar = "decoupled"
+    masks_own_decay: ClassVar = True
     shared_options: ClassVar = ("d0", "d_coef")
     running_sums: ClassVar = ("d_numerator",)
 
@@ -73,7 +80,8 @@ class Prodigy(EstimatingRule, frozen=True):
         scaled = k["growth"] * g
         m = blend(s["exp_avg"], scaled, k, "b1")
         v = blend(s["exp_avg_sq"], scaled * scaled, k, "b2")
-        u = m / (xp.sqrt(v) + k[ESTIMATED + "d_growth"] * k["eps"]) + k["weight_decay"] * p
+        decaying = unless_growing(xp, p, -m, p) if CAUTIOUS_DECAY in k else p
+        u = m / (xp.sqrt(v) + k[ESTIMATED + "d_growth"] * k["eps"]) + k["weight_decay"] * decaying
         return -k["h"] * u, {"exp_avg": m, "exp_avg_sq": v, "s": _next_s(g, s, k), "p0": s["p0"]}
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from optiframe.base.fields import Beta, Count, NonNegative, Period
 from optiframe.base.ops import Array, Ops
 from optiframe.params import ParamInfo
-from optiframe.rules.arithmetic import beta_scalars, bias_correction
+from optiframe.rules.arithmetic import CAUTIOUS_DECAY, beta_scalars, bias_correction, unless_growing
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, either_way_round, register_rule
 
 
@@ -36,6 +36,7 @@ class Soap(Rule, frozen=True):
     default_decay: ClassVar = 1e-2
     decay_mode: ClassVar = "decoupled"
     own_decay: ClassVar = "decoupled"
+    masks_own_decay: ClassVar = True
     canonical: ClassVar = True
     decomposes: ClassVar = True
 
@@ -91,7 +92,11 @@ class Soap(Rule, frozen=True):
             basis, m, v = self._refreshed(xp, gram, basis, m, v, i, k)
             slots |= {f"gram{i}": gram, f"basis{i}": basis}
         decay = k["lr"] * k["weight_decay"]  # The authors decay after the step.
-        change = xp.add_scaled(k["size"] * (1 - decay) * step, p, -decay)
+        if CAUTIOUS_DECAY in k:
+            change = k["size"] * step
+            change = xp.add_scaled(change, unless_growing(xp, p, change, p + change), -decay)
+        else:
+            change = xp.add_scaled(k["size"] * (1 - decay) * step, p, -decay)
         return change, slots | {"exp_avg": m, "exp_avg_sq": v}
 
     def _refreshed(

@@ -31,6 +31,7 @@ def accepts(cohort: Cohort, rule: Rule) -> bool:
         and rule == type(rule)(**{name: getattr(rule, name) for name in _OPTIONS})
         and all(type(stage) in _STAGES for stage in cohort.stages)
         and (cohort.decay or NO_DECAY).mode in _DECAY_MODES
+        and not (cohort.decay or NO_DECAY).cautious
     )
 
 
