@@ -178,6 +178,14 @@ def type_of(kind: Any) -> inspect.Type:
     return info.type if isinstance(info, inspect.Metadata) else info
 
 
+def member_for(value: Any, kind: inspect.Type) -> inspect.Type:
+    """The member of a union that `value` is meant as. One member may be a list, and one None."""
+    members = map(type_of, getattr(kind, "types", [kind]))
+    kinds = [x for x in members if not isinstance(x, inspect.NoneType)]
+    is_list, lists = isinstance(value, (list, tuple)), (inspect.TupleType, inspect.VarTupleType)
+    return next((x for x in kinds if isinstance(x, lists) == is_list), kinds[0])
+
+
 def read_options(cls: type[T], data: Any, path: str, owner: str = "", **ready: Any) -> T:
     """Build `cls` from a dict. `ready` holds the fields that the caller has read itself."""
     owner = owner or path
@@ -208,10 +216,10 @@ _type_info = functools.cache(inspect.type_info)
 def _read(value: Any, info: inspect.Type, path: str) -> Any:
     hint = ""
     match info:
-        case inspect.UnionType(types=types):  # Only `X | None` occurs.
-            other = next(item for item in types if not isinstance(item, inspect.NoneType))
+        case inspect.UnionType():
+            other = member_for(value, info)
             is_word = isinstance(value, str) and not isinstance(other, inspect.StrType)
-            if value is None or (is_word and value == "None"):
+            if info.includes_none and (value is None or (is_word and value == "None")):
                 return None
             return _read(value, other, path)
         case inspect.Metadata(type=inner):
@@ -285,6 +293,8 @@ def describe(info: inspect.Type) -> str:
             return f"a list of values, each {describe(item)}"
         case inspect.LiteralType(values=values):
             return "one of " + ", ".join(map(str, values))
+        case inspect.UnionType(types=types):
+            return " or ".join(map(describe, types))
         case inspect.BoolType():
             return "true or false"
         case inspect.StrType():

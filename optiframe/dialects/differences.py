@@ -9,6 +9,7 @@ from optiframe.base.ops import NUMPY
 from optiframe.base.traced import holds
 from optiframe.dialects import curves
 from optiframe.rules.base import EstimatingRule
+from optiframe.rules.muon import Muon
 from optiframe.schedules import Function, Schedule, Value
 from optiframe.solvers import MultiStep
 from optiframe.solvers.lbfgs import usual_max_eval
@@ -156,6 +157,8 @@ def _settings(block: Any) -> dict[str, Any]:
     settings = {name: getattr(block, name) for name in block.__struct_fields__}
     if isinstance(block, MovingAverage) and block.every == 1:
         del settings["from_start"]
+    if isinstance(block, Muon) and not block.has_one_triple:
+        settings["ns_coefficients"] = block.triples()
     if isinstance(block, MultiStep):
         del settings["schedules_count_calls"]  # `between` checks it if there is a schedule.
     if isinstance(block, MovingAverage) and (block.start_step or block.init == "first"):
@@ -188,12 +191,14 @@ def _rule(wanted: Spec, got: Spec) -> Iterator[Difference]:
         "momentum_decay": a.get("constant_momentum") or b.get("constant_momentum"),
         **{key: not (a.get(key) or b.get(key)) for key in ("l1", "l2")},
         "max_eval": a.get("max_eval") == usual_max_eval(a.get("max_iter", 0)),
-        "bare_outputs": a.get("adjust_lr") != "original",
+        "bare_outputs": wanted.name == "muon" and a.get("adjust_lr") != "original",
     }
     for difference in _fields("", a, b):
         needs_a_schedule = difference.path in ("lr_in_momentum", "weight_lr_power")
         if needs_a_schedule and curves.is_constant(wanted.lr):
             difference = difference._replace(harmless="as long as the rate never changes")
+        if difference.path == "ns_coefficients" and isinstance(wanted.rule, Muon):
+            difference = difference._replace(wanted=wanted.rule.ns_coefficients)
         if not idle.get(difference.path):
             yield difference
 
@@ -219,5 +224,7 @@ def _decay(wanted: Spec, got: Spec) -> Iterator[Difference]:
         is_equal = convertible and equal(_shrink(wanted), _shrink(got))
         harmless = "with the converted value, unless the rate is set from outside"
         yield Difference("weight_decay.mode", a.mode, b.mode, harmless if is_equal else "")
+    if bool(a.cautious) != bool(b.cautious):
+        yield Difference("weight_decay.cautious", bool(a.cautious), b.cautious or None)
     if set(a.exclude) != set(b.exclude):
         yield Difference("weight_decay.exclude", a.exclude, b.exclude or None)

@@ -1,8 +1,8 @@
 """Muon."""
 
 import math
-from collections.abc import Hashable
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Hashable, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
@@ -14,6 +14,21 @@ from optiframe.rules.adam import AdamW
 from optiframe.rules.arithmetic import bias_correction
 from optiframe.rules.base import Rule, Scalars, Slot, Slots, either_way_round, register_rule
 from optiframe.rules.nadam import NAdam
+
+Triple = tuple[float, float, float]
+
+POLAR_EXPRESS = (
+    (8.237312490495555, -23.157747414558198, 16.680568411445915),
+    (4.082441999064835, -2.893047735332586, 0.5252849256975648),
+    (3.9263479922546582, -2.8547468034765298, 0.5318022422894988),
+    (3.2982187133085143, -2.424541981026706, 0.48632008358844075),
+    (2.2970369434552573, -1.63662558125903, 0.4002628455953627),
+    (1.8763805351440397, -1.2347896577722228, 0.35891887501668385),
+    (1.8564423485617974, -1.2132449880935525, 0.3568003487825883),
+    (1.8749994008682747, -1.2499988017229169, 0.3749994008546422),
+)
+"""The quintics that take singular values from [0.001, 1] to 1 soonest, with a safety factor of 1.01
+in all but the last."""
 
 
 @register_rule("muon")
@@ -30,6 +45,11 @@ class Muon(Rule, frozen=True):
     no embedding (`hidden_matrices`; Keras).
     Jordan et al. 2024, "Muon: An optimizer for hidden layers in neural networks".
 
+    `ns_coefficients` is one triple (a, b, c), a list with a triple for each of the `ns_steps`, or
+    `polar_express` (Amsel et al. 2025, "The Polar Express"). That takes the first `ns_steps` of the
+    eight triples in timm and pytorch_optimizer, and then repeats the last. Like those libraries, it
+    does not divide X by a further 1.01, as the authors' code does.
+
     Two defaults differ from torch's so that results do not depend on the framework: the scale is
     equal for a matrix and its transpose, and `ns_precision` is not bfloat16, whose rounding moves
     an update by about 1% and which the NumPy reference lacks. `bare_outputs` says which axis holds
@@ -44,7 +64,11 @@ class Muon(Rule, frozen=True):
     momentum: Beta = 0.95
     nesterov: bool = True
     bias_correction: bool = False
-    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    ns_coefficients: tuple[float | Triple, ...] | Literal["polar_express"] = (
+        3.4445,
+        -4.775,
+        2.0315,
+    )
     ns_steps: Annotated[int, Meta(ge=1, lt=100)] = 5
     ns_precision: Literal["full", "bfloat16"] = "full"
     eps: Positive = 1e-7
@@ -56,6 +80,30 @@ class Muon(Rule, frozen=True):
     adamw_eps_mode: Literal["outside", "raw"] = "outside"
     adamw_nesterov: bool = False
     orthogonalize: Literal["kernels", "matrices", "hidden_matrices"] = "kernels"
+
+    @property
+    def has_one_triple(self) -> bool:
+        """Whether all iterations share their coefficients. Only then can those move."""
+        return not any(isinstance(item, (tuple, str)) for item in self.ns_coefficients)
+
+    def triples(self) -> tuple[Any, ...]:
+        """The coefficients of each iteration."""
+        if isinstance(self.ns_coefficients, str):
+            return (POLAR_EXPRESS + POLAR_EXPRESS[-1:] * self.ns_steps)[: self.ns_steps]
+        given = self.ns_coefficients
+        return (given,) * self.ns_steps if self.has_one_triple else given
+
+    def check(self) -> None:
+        triples = self.triples()
+        if not all(isinstance(triple, tuple) and len(triple) == 3 for triple in triples):
+            raise ValueError(
+                "ns_coefficients must be [a, b, c], a list of such triples, or polar_express"
+            )
+        if len(triples) != self.ns_steps:
+            raise ValueError(
+                f"ns_coefficients needs a triple for each of the {self.ns_steps} ns_steps, and has "
+                f"{len(triples)}. To run just those, write ns_steps: {len(triples)}"
+            )
 
     def for_param(self, info: ParamInfo) -> Rule:
         matrix = len(info.shape) == 2
@@ -69,9 +117,26 @@ class Muon(Rule, frozen=True):
         return self if unoriented else msgspec.structs.replace(self, bare_outputs="first")
 
     def layout_key(self, layout: tuple[tuple[int, ...], ...]) -> Hashable:
-        outputs, *rest = layout if self.bare_outputs == "first" else layout[::-1]
-        matrix = outputs, tuple(sorted(axis for group in rest for axis in group))
+        matrix = self.matrix_layout(layout)
         return matrix if self.adjust_lr == "original" else either_way_round(matrix)
+
+    def matrix_layout(self, layout: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
+        """The stored axes of the outputs, and those of the rest."""
+        outputs, *rest = layout if self.bare_outputs == "first" else layout[::-1]
+        return outputs, tuple(sorted(axis for group in rest for axis in group))
+
+    def sides(self, shape: Sequence[int]) -> tuple[int, int]:
+        """The number of outputs, and of each one's inputs."""
+        outputs, *rest = tuple(shape)[:: 1 if self.bare_outputs == "first" else -1]
+        return outputs, math.prod(rest)
+
+    def scale(self, shape: Sequence[int]) -> float:
+        outputs, inputs = self.sides(shape)
+        return {
+            "match_rms_adamw": 0.2 * math.sqrt(max(outputs, inputs)),
+            "original": math.sqrt(max(1, outputs / inputs)),
+            "none": 1.0,
+        }[self.adjust_lr]
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         return {"momentum_buffer": Slot()}
@@ -84,27 +149,27 @@ class Muon(Rule, frozen=True):
             of_gradient = of_gradient / bias_correction(xp, mu, t)
         total = of_moment + of_gradient  # u is normalized, so its scale matters only beside eps.
         k = {"lr": lr, "of_gradient": of_gradient / total, "eps": self.eps / total}
-        return k | {"1-momentum": rest} | dict(zip("abc", self.ns_coefficients, strict=True))
+        if self.has_one_triple:
+            k |= dict(zip("abc", self.ns_coefficients, strict=True))
+        return k | {"1-momentum": rest}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        change, m = self.orthogonalized(xp, g, s, k, -self.scale(g.shape) * k["lr"])
+        return xp.reshape(change, g.shape), {"momentum_buffer": m}
+
+    def orthogonalized(
+        self, xp: Ops, g: Array, s: Slots, k: Scalars, scale: Array = 1.0
+    ) -> tuple[Array, Array]:
+        """`scale` X, with the outputs along the axis that `bare_outputs` names, and the new m."""
         m = xp.lerp(s["momentum_buffer"], g, k["1-momentum"])
-        shape, first = tuple(g.shape), self.bare_outputs == "first"
-        outputs = shape[0] if first else shape[-1]
-        inputs = math.prod(shape) // outputs
         u = xp.lerp(m, g, k["of_gradient"]) if self.nesterov else m
-        x = xp.reshape(u, (outputs, inputs) if first else (inputs, outputs))
-        scale = {
-            "match_rms_adamw": 0.2 * math.sqrt(max(outputs, inputs)),
-            "original": math.sqrt(max(1, outputs / inputs)),
-            "none": 1.0,
-        }[self.adjust_lr]
+        sides = self.sides(g.shape)
+        x = xp.reshape(u, sides if self.bare_outputs == "first" else sides[::-1])
         norm, eps = xp.norm(x), k["eps"]
         x = x / (xp.maximum(norm, eps) if self.eps_mode == "clamp" else norm + eps)
-        change = xp.orthogonalize(
-            x,
-            [[k[name] for name in "abc"]] * self.ns_steps,
-            normalize=False,
-            scale=-scale * k["lr"],
-            in_bfloat16=self.ns_precision == "bfloat16",
-        )
-        return xp.reshape(change, shape), {"momentum_buffer": m}
+        triples = self.triples()
+        if self.has_one_triple:
+            triples = ((k["a"], k["b"], k["c"]),) * self.ns_steps
+        in_bfloat16 = self.ns_precision == "bfloat16"
+        x = xp.orthogonalize(x, triples, normalize=False, scale=scale, in_bfloat16=in_bfloat16)
+        return x, m

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec import inspect, structs
 
-from optiframe.base.fields import Options, fields_of, join, read, read_options, type_of
+from optiframe.base.fields import Options, fields_of, join, member_for, read, read_options, type_of
 from optiframe.base.traced import ArrayZero, Traced, holds
 from optiframe.schedules.base import Schedule, Value, read_value
 
@@ -32,23 +32,22 @@ class Real(NamedTuple):
 @functools.cache
 def _kinds(cls: type[Options]) -> dict[str, inspect.Type]:
     """Each field's type. A field that is annotated as a `Value` has it in `value_ranges`."""
-    limits, kinds = getattr(cls, "value_ranges", {}), {}
-    for field in fields_of(cls):
-        kind = type_of(limits.get(field.name, field.type))
-        if isinstance(kind, inspect.UnionType):  # Only `X | None` occurs.
-            kind = type_of(next(x for x in kind.types if not isinstance(x, inspect.NoneType)))
-        kinds[field.name] = kind
-    return kinds
+    limits = getattr(cls, "value_ranges", {})
+    return {field.name: type_of(limits.get(field.name, field.type)) for field in fields_of(cls)}
 
 
 def real_settings(cls: type[Options], values: Mapping[str, Any]) -> Iterator[Real]:
     for name, kind in _kinds(cls).items():
-        value, items = values.get(name), getattr(kind, "item_types", ())
+        value = values.get(name)
+        kind = member_for(value, kind) if isinstance(kind, inspect.UnionType) else kind
+        items = getattr(kind, "item_types", ())
         if isinstance(kind, inspect.FloatType) and value is not None:
             yield Real(name, None, kind)
         elif isinstance(value, (list, tuple)):
             items = [kind.item_type] * len(value) if hasattr(kind, "item_type") else items
-            for index, item in enumerate(map(type_of, items) if len(items) == len(value) else ()):
+            for index, item in enumerate(
+                map(member_for, value, items) if len(items) == len(value) else ()
+            ):
                 if isinstance(item, inspect.FloatType):
                     yield Real(name, index, item)
 

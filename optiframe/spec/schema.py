@@ -64,6 +64,8 @@ def _movable(schema: Schema) -> Schema:
     """A copy of the schema that allows a schedule wherever it allows a real number."""
     if schema.get("type") == "number":
         return _either(schema, _ref("schedule"))
+    if isinstance(schema.get("items"), dict):
+        return schema | {"items": _movable(schema["items"])}
     inner = ("anyOf", "prefixItems")
     return schema | {key: list(map(_movable, schema[key])) for key in inner if key in schema}
 

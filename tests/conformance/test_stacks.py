@@ -8,6 +8,7 @@ from support.problem import draw
 
 SPECS = {
     "muon": {"name": "muon", "adjust_lr": "original"},
+    "normuon": {"name": "normuon", "weight_decay": {"cautious": True}},
     "lamb": {"name": "lamb", "weight_decay": 0.1},
     "adafactor": {"name": "adafactor", "weight_decay": 0.1},
     "soap": {"name": "soap", "precondition_frequency": 2},

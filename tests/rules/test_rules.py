@@ -202,7 +202,7 @@ VALUES = {
     "beta3": 0.5,
     "min_norm": 9.0,
 }
-VALUES |= {("muon", "eps"): 30.0, ("cocob", "alpha"): 3.0}
+VALUES |= {("muon", "eps"): 30.0, ("normuon", "eps"): 30.0, ("cocob", "alpha"): 3.0}
 
 
 def variations():

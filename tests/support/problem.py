@@ -7,7 +7,7 @@ from optiframe.solvers import LossRule
 
 GRADIENT_RULES = {name: rule for name, rule in RULES.items() if not issubclass(rule, LossRule)}
 ELEMENT_WISE = sorted(
-    {*GRADIENT_RULES} - {"muon", "soap", "adafactor", "lazyadam", "novograd", "sm3"}
+    {*GRADIENT_RULES} - {"muon", "normuon", "soap", "adafactor", "lazyadam", "novograd", "sm3"}
 )
 SHAPES = {"w": (5, 7), "b": (7,), "s": ()}
 

@@ -20,6 +20,7 @@ _OPTIONS = {
     "yogi": {"l1": 0.1, "l2": 0.1},
     "ftrl": {"l1": 0.1, "l2": 0.1, "l2_shrinkage": 0.1, "beta": 0.1},
     "muon": {"eps": 0.5, "eps_mode": "add", "adamw_eps": 0.01},
+    "normuon": {"eps": 0.5, "eps_mode": "add", "adamw_eps": 0.01, "row_eps": 0.1},
     "nadam": {"momentum_decay": 0.5},
     "radam": {"threshold": 6.1},
     "ranger": {"threshold": 6.1},
