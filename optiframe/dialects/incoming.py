@@ -38,9 +38,10 @@ def from_native(
     Args:
         optimizer: A torch, Keras 3, Keras 2 or Addons optimizer, a d3rlpy factory, transformers'
             TrainingArguments, or a config that has an optimizer (a dict or a file), which needs no
-            framework installed.
+            framework installed. It may also be a list of torch optimizers for different parameters
+            of one model, such as Muon and AdamW.
         scheduler: A torch optimizer's scheduler, if it is stepped after every update. An optimizer
-            that has one is refused without it.
+            that has one is refused without it. For a list of optimizers, list their schedulers.
         model: The model, which names the parameters that the optimizer treats differently.
         lr: The rate, if a config leaves it to the program.
         dialect: The library that a config is written for, if its keys do not tell.
@@ -55,15 +56,16 @@ def from_native(
             message names the key, and the arguments with which it can be read, if there are any.
         TypeError: `optimizer` is none of the above.
 
-    torch's param groups become `groups`: by role where that selects the same parameters, and
-    otherwise by name. Parameters of `model` that the optimizer lacks are frozen. Keras's wrappers
-    and `exclude_from_weight_decay` are read, and a LossScaleOptimizer gives the optimizer inside
-    it. From a config, d3rlpy's `gpt_adam_w` decays every `kernel`; with `model`, just the weights
-    of Linear and Conv2d layers, as d3rlpy does. The decay of TrainingArguments spares every `norm`
-    and any bias; with `model`, just what the Trainer spares.
+    torch's param groups, and the optimizers of a list, become `groups`: by role where that selects
+    the same parameters, and otherwise by name. Parameters of `model` that the optimizer lacks are
+    frozen. Keras's wrappers and `exclude_from_weight_decay` are read, and a LossScaleOptimizer
+    gives the optimizer inside it. From a config, d3rlpy's `gpt_adam_w` decays every `kernel`; with
+    `model`, just the weights of Linear and Conv2d layers, as d3rlpy does. The decay of
+    TrainingArguments spares every `norm` and any bias; with `model`, just what the Trainer spares.
     """
     answers = Answers(dialect, select, lr, steps, interval, partial)
-    packages = [cls.__module__.partition(".")[0] for cls in type(optimizer).__mro__]
+    parts = optimizer if type(optimizer) in (list, tuple) and optimizer else [optimizer]
+    packages = [cls.__module__.partition(".")[0] for cls in type(parts[0]).__mro__]
     spec = getattr(optimizer, "spec", None)
     readers = (b for package in packages for b in backends.every() if package in b.packages)
     backend = None if isinstance(spec, Spec) else next(readers, None)
@@ -75,7 +77,7 @@ def from_native(
             return _from_config(data, answers, model)
         except SpecError as error:
             raise SpecError(f"{os.fspath(optimizer)}: {error}") from None
-    if "d3rlpy" in packages and not isinstance(spec, Spec):
+    if "d3rlpy" in packages and parts[0] is optimizer and not isinstance(spec, Spec):
         return _from_factory(optimizer, model, answers)
     if "transformers" in packages and hasattr(optimizer, "lr_scheduler_type"):
         optimizer = optimizer.to_dict()
@@ -85,8 +87,11 @@ def from_native(
         raise SpecError(HAS_A_RATE)
     if given := answers.given():
         raise SpecError(f"{given[0]}: only a config takes it, and this is a live optimizer.")
-    if scheduler is None:
-        _refuse_unseen_scheduler(optimizer, isinstance(spec, Spec))
+    schedulers = scheduler if isinstance(scheduler, (list, tuple)) else [scheduler]
+    for part in parts:
+        is_paired = any(getattr(x, "optimizer", None) is part for x in schedulers)
+        if scheduler is None or (len(parts) > 1 and not is_paired):
+            _refuse_unseen_scheduler(part, isinstance(spec, Spec))
     if isinstance(spec, Spec):
         return spec
     if backend is not None:

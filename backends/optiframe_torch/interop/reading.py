@@ -29,14 +29,14 @@ def read(optimizer: Any, scheduler: Any, model: Any) -> Spec:
 def read_described(
     optimizer: Any, scheduler: Any, infos: Mapping[Tensor, ParamInfo] | None
 ) -> Spec:
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"from_native takes an optimizer, not a {type(optimizer).__name__}")
-    _require_stock(optimizer)
-    if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
-        raise SpecError("scheduler: it does not belong to this optimizer.")
-    numbers = [i for i, group in enumerate(optimizer.param_groups) if group["params"]]
-    groups = [optimizer.param_groups[i] for i in numbers]
-    configs = [_config(optimizer, scheduler, i) for i in numbers]
+    """`optimizer` and `scheduler` may be lists."""
+    parts = _paired(_listed(optimizer), [x for x in _listed(scheduler) if x is not None])
+    groups, configs = [], []
+    for part, its_scheduler in parts:
+        for number, group in enumerate(part.param_groups):
+            if group["params"]:
+                groups.append(group)
+                configs.append(_config(part, its_scheduler, number))
     specs = [Spec(config) for config in configs]
     infos = _bare_infos(groups) if infos is None else infos
 
@@ -49,12 +49,37 @@ def read_described(
     for group, config, spec in zip(groups, configs, specs, strict=True):
         if override := _override(config, spec, configs[main], specs[main]):
             overrides.append({"match": selectors(group["params"], infos), **override})
-    held = set(params_of(optimizer))
+    held = {param for group in groups for param in group["params"]}
     if held - infos.keys():
         raise SpecError("model: the optimizer has parameters that this model lacks.")
     if idle := [p for p in infos if p.requires_grad and p not in held]:
         overrides.append({"match": selectors(idle, infos), "frozen": True})
     return Spec(configs[main] | {"groups": overrides})
+
+
+def _listed(given: Any) -> Sequence[Any]:
+    return given if isinstance(given, (list, tuple)) else [given]
+
+
+def _paired(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Each optimizer with its scheduler or None. No two may share a parameter."""
+    pairs, held = [], set[Tensor]()
+    for optimizer in optimizers:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(f"from_native takes an optimizer, not a {type(optimizer).__name__}")
+        _require_stock(optimizer)
+        if not held.isdisjoint(params_of(optimizer)):
+            raise SpecError(
+                "optimizer: two of these share a parameter, and a spec updates each one only once."
+            )
+        held.update(params_of(optimizer))
+        own = [x for x in schedulers if getattr(x, "optimizer", None) is optimizer]
+        if len(own) > 1:
+            raise SpecError("scheduler: join those of one optimizer in a ChainedScheduler.")
+        pairs.append((optimizer, own[0] if own else None))
+    if sum(scheduler is not None for _, scheduler in pairs) < len(schedulers):
+        raise SpecError("scheduler: it does not belong to this optimizer.")
+    return pairs
 
 
 def params_of(optimizer: Any) -> list[Tensor]:
@@ -206,5 +231,11 @@ def selectors(params: Sequence[Tensor], infos: Mapping[Tensor, ParamInfo]) -> li
         raise SpecError(
             "param_groups: they differ, and a spec selects parameters by role or name, which "
             "these lack. Pass model=..., or give the optimizer named parameters."
+        )
+    names = {infos[param].name for param in chosen}
+    if twins := [x.name for p, x in infos.items() if p not in chosen and x.name in names]:
+        raise SpecError(
+            f"param_groups: they differ, and several have a parameter named {twins[0]!r}. "
+            "Pass model=..., which gives each its whole name."
         )
     return [f"re:^{re.escape(infos[param].name)}$".replace(r"\.", "[./]") for param in params]
