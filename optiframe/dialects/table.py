@@ -227,6 +227,8 @@ class Dialect:
             option, index = _split(row.target)
             if option == "weight_decay":
                 value = self.write_decay(curves.decay_as(spec, entry.decay))
+            elif option == "ns_coefficients" and not getattr(spec.rule, "has_one_triple", True):
+                continue  # A library that takes several triples proposes them itself.
             else:
                 value = to_data(getattr(spec.rule, option, getattr(spec, option, row.default)))
                 value = value if index is None else value[index]
@@ -324,15 +326,6 @@ def drop_idle_momentum(given: Data, native: Data) -> None:
 def drop_idle_penalties(given: Data, native: Data) -> None:
     """Turn a penalty of 0 into null, with which the rule skips its proximal step."""
     native |= {key: None for key in ("l1", "l2") if native[key] == 0}
-
-
-def require_one_decay(given: Data, key: str) -> None:
-    """The libraries' Muon has a second decay, `key`, for the parameters that it leaves to Adam."""
-    if not isinstance(decay := given["weight_decay"], Mapping):
-        first, second = (read(x or 0.0, float, key) for x in (decay, given[key]))
-        if first != second:
-            hint = " To spare some parameters, write weight_decay: {value: ..., exclude: [...]}."
-            raise invalid(key, second, f"{first}, since a spec's muon has one decay", hint)
 
 
 def set_once(native: Data, stage: str, value: Any, key: str) -> None:

@@ -163,6 +163,28 @@ def test_muon_chooses_the_matrices_that_keras_chooses(keywords):
     assert relative_error(ours, expected, start) < 1e-6
 
 
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"weight_decay": 0.1},
+        MUON | {"adam_weight_decay": 0.75, "adam_lr_ratio": 0.375, "exclude_embeddings": False},
+        MUON | {"weight_decay": None, "adam_lr_ratio": 0.25, "exclude_layers": ["last"]},
+    ],
+)
+def test_muon_whose_adam_has_another_decay_or_rate(keywords):
+    model, stock = network(), keras.optimizers.Muon(**keywords)
+    if "exclude_layers" in keywords:
+        stock.exclude_from_weight_decay(var_names=["gamma"])
+    spec = from_native(stock)
+    expected, start = train(model, stock)
+    ours, _ = train(model, optiframe.to_keras(spec))
+    for name in expected:  # Each on its own, since the matrices travel much further.
+        error = relative_error(*({name: x[name]} for x in (ours, expected, start)))
+        assert error < (1e-6 if "momentum" in keywords else 2e-5), name  # 0.999 is rounded.
+    if "exclude_layers" not in keywords:
+        assert to_stock(spec, "keras").get_config() | {"name": stock.name} == stock.get_config()
+
+
 def test_a_loss_scale_optimizer_gives_the_optimizer_inside():
     inner = keras.optimizers.RMSprop(rho=0.5)
     wrapped = keras.optimizers.LossScaleOptimizer(inner)
@@ -201,8 +223,7 @@ class CosineDecay(schedules.CosineDecay):
             lambda: keras.optimizers.SGD(gradient_accumulation_steps=2, use_ema=True),
             "^gradient_acc",
         ),
-        (lambda: keras.optimizers.Muon(weight_decay=0.1), "^adam_weight_decay"),
-        (lambda: keras.optimizers.Muon(adam_lr_ratio=0.1), "^adam_lr_ratio"),
+        (lambda: keras.optimizers.Muon(adam_lr_ratio=0), "^adam_lr_ratio"),
         (lambda: keras.optimizers.ScheduleFreeAdamW(weight_decay=0.1), "^weight_decay"),
     ],
 )

@@ -94,6 +94,34 @@ def test_keywords_follow_optax_and_go_back(name, keywords):
         assert distance(spec, optax_run(stock), shapes=shapes) < (1e-6 if rounded else 1e-12)
 
 
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        pytest.param({"weight_decay": 0.2}, id="one decay"),
+        pytest.param({"ns_coeffs": ((3.0, -4.0, 2.0), (2.0, -1.5, 0.5))}, id="two triples"),
+        pytest.param({"ns_coeffs": "dion", "ns_steps": 7}, id="newer-dion"),
+        pytest.param({"adam_weight_decay": 0.3, "adam_learning_rate": 0.01}, id="newer-rate"),
+    ],
+)
+def test_muon_with_two_parts_or_a_triple_for_each_step(keywords):
+    spec = {"dialect": "optax", "name": "muon", "learning_rate": 0.03, **keywords}
+    for stock in (optax.contrib.muon(0.03, **keywords), to_stock(spec, "optax")):
+        assert distance(spec, optax_run(stock), shapes=SHAPES) < 1e-12
+
+
+@pytest.mark.parametrize("steps", [6], ids=["newer-optax"])
+def test_muon_with_a_schedule_for_adam_and_polar_express_going_out(steps):
+    rate = {"init_value": 0.1, "end_value": 0.01, "transition_steps": 9}
+    spec = {"dialect": "optax", "name": "muon", "learning_rate": 0.03, "ns_steps": steps}
+    spec["adam_learning_rate"] = {"name": "linear_schedule", **rate}
+    stock = optax.contrib.muon(
+        0.03, ns_steps=steps, adam_learning_rate=optax.linear_schedule(**rate)
+    )
+    assert distance(spec, optax_run(stock), shapes=SHAPES) < 1e-6  # Its schedule is float32.
+    polar = optiframe.Spec(spec).to_dict() | {"ns_coefficients": "polar_express", "groups": []}
+    assert distance(polar, optax_run(to_stock(polar, "optax")), shapes=SHAPES) < 1e-11
+
+
 def test_lars_spares_what_its_masks_leave_out():
     keywords = {"weight_decay": 0.2, "trust_coefficient": 0.1}
     keywords |= {key: {"w": True, "b": False} for key in ("weight_decay_mask", "trust_ratio_mask")}

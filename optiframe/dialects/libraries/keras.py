@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from optiframe.base.fields import Beta, Count, NonNegative, invalid, read
+from optiframe.base.fields import Beta, Count, NonNegative, Positive, invalid, read
 from optiframe.base.ops import Array, Ops
 from optiframe.dialects import curves
+from optiframe.dialects.libraries import muon_parts
 from optiframe.dialects.libraries.keras_configs import KerasFamily
 from optiframe.dialects.table import (
     HINT,
@@ -15,7 +16,6 @@ from optiframe.dialects.table import (
     Only,
     alike,
     drop_idle_momentum,
-    require_one_decay,
     takes_nothing,
 )
 from optiframe.errors import SpecError
@@ -68,23 +68,33 @@ CLASSIC = {
 
 
 def _muon(given: Data, native: Data) -> None:
-    require_one_decay(given, "adam_weight_decay")
     if given["rms_rate"] not in (0.2, None):
         raise invalid("rms_rate", given["rms_rate"], "0.2 or null")
     native["adjust_lr"] = "match_rms_adamw" if given["rms_rate"] else "none"
     native["orthogonalize"] = "hidden_matrices" if given["exclude_embeddings"] else "matrices"
     # Keras sums the gradients where a spec averages them, and adds 1e-7 to the norm of that sum.
     native["eps"] = 1e-7 * (1 - read(given["momentum"], Beta, "momentum"))
-    if patterns := read(given["exclude_layers"] or [], tuple[str, ...], "exclude_layers"):
+    patterns = read(given["exclude_layers"] or [], tuple[str, ...], "exclude_layers")
+    if match := [f"re:{pattern}" for pattern in patterns]:
         adam = {"betas": native["adamw_betas"], "eps": given["epsilon"], "eps_mode": "raw"}
-        match = [f"re:{pattern}" for pattern in patterns]
         native["groups"] = [{"match": match, "rule": {"name": "adam", **adam}, "optional": True}]
+    embeddings = muon_parts.EMBEDDINGS if given["exclude_embeddings"] else ()
+    ratio = read(given["adam_lr_ratio"], Positive, "adam_lr_ratio")
+    if ratio != 1 and isinstance(given["weight_decay"], Mapping):
+        raise invalid("adam_lr_ratio", ratio, "1, since weight_decay is not a plain number")
+    # The ratio scales Adam's step and not its decay, where `lr_scale` scales both.
+    rate = {} if ratio == 1 else {"lr_scale": ratio}
+    match = [*muon_parts.NO_MATRICES, *embeddings, *match]
+    muon_parts.read_group(given, native, match, 1 / ratio, **rate)
 
 
 def _propose_muon(spec: Spec) -> Data:
-    rule = spec.rule.to_data()
-    return {
-        "adam_weight_decay": nominal(curves.decay_as(spec, "decoupled")),
+    rule, group = spec.rule.to_data(), muon_parts.group_of(spec)
+    ratio = nominal(group.lr_scale) if group and group.lr_scale else 1.0
+    decay = muon_parts.adam_decay(spec)
+    # Rounding undoes the division that reading makes, so that the result reads back the same.
+    return ({} if ratio == 1 else {"adam_lr_ratio": ratio}) | {
+        "adam_weight_decay": decay if ratio == 1 else float(f"{decay * ratio:.15g}"),
         "rms_rate": None if rule["adjust_lr"] == "none" else 0.2,
         "exclude_embeddings": rule["orthogonalize"] != "matrices",
     }
@@ -120,7 +130,7 @@ _LATER = {
             "epsilon": Key(1e-7, "adamw_eps"),
             "weight_decay": Key(4e-3, "weight_decay"),
             "adam_weight_decay": Key(4e-3, optional=True),
-            "adam_lr_ratio": Only(1, "Use groups with lr_scale"),
+            "adam_lr_ratio": Key(1),
             "muon_a": Key(3.4445, "ns_coefficients[0]"),
             "muon_b": Key(-4.775, "ns_coefficients[1]"),
             "muon_c": Key(2.0315, "ns_coefficients[2]"),

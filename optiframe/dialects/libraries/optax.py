@@ -58,6 +58,8 @@ class Optax(Dialect):
                 data[key] = self.read_value(value, key)
             elif callable(value):
                 data[key] = curves.curve("product", of=[self.read_value(value, key)])
+        if (rate := data.get("adam_learning_rate")) is not None:
+            data["adam_learning_rate"] = self.read_value(rate, "adam_learning_rate")
         return super().read(data)
 
     def flatten(self, config: Data) -> Data:

@@ -5,9 +5,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from optiframe.base.fields import Count, NonNegative, Positive, choose, invalid, read
+from optiframe.base.fields import (
+    Count,
+    NonNegative,
+    Positive,
+    choose,
+    invalid,
+    read,
+    to_data,
+)
 from optiframe.base.traced import Traced
 from optiframe.dialects import curves
+from optiframe.dialects.libraries import muon_parts
 from optiframe.dialects.table import (
     HINT,
     REQUIRED,
@@ -18,10 +27,10 @@ from optiframe.dialects.table import (
     alike,
     drop_idle_momentum,
     moves,
-    require_one_decay,
     tell,
 )
 from optiframe.errors import SpecError
+from optiframe.rules.muon import Muon
 from optiframe.schedules import Schedule, nominal
 from optiframe.spec import Spec
 from optiframe.stages.mask import TreeMask
@@ -111,8 +120,31 @@ def _propose_adafactor(spec: Spec) -> Data:
     }
 
 
+_NS_COEFFS = {
+    "standard": (3.4445, -4.775, 2.0315),
+    "dion": (
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+}
+"""The coefficients that optax's muon knows by name."""
+
+
+def _muon_coefficients(given: Data, native: Data) -> None:
+    if isinstance(triples := given["ns_coeffs"], str):
+        triples = native["ns_coefficients"] = _NS_COEFFS[choose(triples, _NS_COEFFS, "ns_coeffs")]
+    if isinstance(triples, (list, tuple)) and any(isinstance(x, (list, tuple)) for x in triples):
+        if (steps := read(given["ns_steps"], Count, "ns_steps")) < len(triples):
+            raise invalid("ns_steps", steps, f"at least {len(triples)}, the length of ns_coeffs")
+        native["ns_steps"] = len(triples)  # optax runs each triple once, whatever `ns_steps` is.
+
+
 def _muon(given: Data, native: Data) -> None:
-    require_one_decay(given, "adam_weight_decay")
+    rate = {} if given["adam_learning_rate"] is None else {"lr": given["adam_learning_rate"]}
+    muon_parts.read_group(given, native, muon_parts.NO_MATRICES, **rate)
     if given["consistent_rms"] not in (0.2, None):
         raise invalid("consistent_rms", given["consistent_rms"], "0.2 or null")
     native["adjust_lr"] = "match_rms_adamw" if given["consistent_rms"] else "original"
@@ -121,10 +153,17 @@ def _muon(given: Data, native: Data) -> None:
 
 def _propose_muon(spec: Spec) -> Data:
     separate = spec.weight_decay and spec.weight_decay.mode == "l2"
-    return {
-        "adam_weight_decay": 0.0 if separate else nominal(curves.decay_as(spec, "decoupled")),
-        "consistent_rms": 0.2 if spec.rule.to_data()["adjust_lr"] == "match_rms_adamw" else None,
+    rule = spec.rule
+    assert isinstance(rule, Muon)
+    keywords: Data = {
+        "adam_weight_decay": 0.0 if separate else muon_parts.adam_decay(spec),
+        "consistent_rms": 0.2 if rule.adjust_lr == "match_rms_adamw" else None,
     }
+    if not rule.has_one_triple:
+        keywords["ns_coeffs"] = to_data(rule.triples())
+    if (group := muon_parts.group_of(spec)) and group.lr is not None:
+        keywords["adam_learning_rate"] = nominal(group.lr)
+    return keywords
 
 
 def _schedule_free_rate(given: Data, native: Data) -> None:
@@ -290,7 +329,7 @@ ENTRIES = {
     "muon": _entry(
         "muon",
         {
-            "ns_coeffs": Key((3.4445, -4.775, 2.0315), "ns_coefficients"),
+            "ns_coeffs": Key(_NS_COEFFS["standard"], "ns_coefficients"),
             "ns_steps": Key(5, "ns_steps"),
             "beta": Key(0.95, "momentum"),
             **alike(eps=1e-8, nesterov=True, weight_decay=0.0),
@@ -299,7 +338,7 @@ ENTRIES = {
             "adam_weight_decay": Key(0.0),
             "consistent_rms": Key(None),
             "adam_eps_root": Only(0.0, "Use a group with the rule nadam"),
-            "adam_learning_rate": Only(None, "Use groups with lr_scale"),
+            "adam_learning_rate": Key(None),
             "adaptive": Only(False, "A spec's muon does not scale by the dual norm"),
             "preconditioning": Only("frobenius", "A spec's muon has no other"),
             "muon_weight_dimension_numbers": Only(None, "Layouts come from the parameters' names"),
@@ -313,7 +352,7 @@ ENTRIES = {
             "orthogonalize": "matrices",
         },
         decay="decoupled",
-        adjust=(_muon,),
+        adjust=(_muon_coefficients, _muon),
         propose=_propose_muon,
     ),
     "schedule_free_adamw": _schedule_free("schedule_free_adamw", 2.5e-3, 0.0, _BETAS | _EPS),
