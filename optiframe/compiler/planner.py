@@ -10,7 +10,7 @@ from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from optiframe.compiler.graph import ARRAY, CALL, LEAVES, REDUCTIONS, VIEWS, Graph, Shape, needed
-from optiframe.compiler.lowering import Lowering, Memory
+from optiframe.compiler.lowering import Lowering, Memory, Unplannable
 from optiframe.compiler.program import Pass, Total
 
 
@@ -61,7 +61,10 @@ def scheduled(
 
     Nothing runs unless the flags that all cases share fit. Raises `Unplannable`.
     """
-    return _Planner(graph, cases, arrays, scalars, work, slices).schedule()
+    try:
+        return _Planner(graph, cases, arrays, scalars, work, slices).schedule(holds_reshapes=False)
+    except Unplannable:  # Reshapes that do not fit together each go through memory.
+        return _Planner(graph, cases, arrays, scalars, work, slices).schedule(holds_reshapes=True)
 
 
 class _Planner:
@@ -104,7 +107,8 @@ class _Planner:
             (number,) = self._nodes[number].operands
         return number
 
-    def schedule(self) -> Schedule:
+    def schedule(self, holds_reshapes: bool) -> Schedule:
+        self._holds_reshapes = holds_reshapes
         copies = {
             target: number
             for target, number in self._cases[0].nodes.items()
@@ -195,7 +199,7 @@ class _Planner:
                 is_at_risk = is_last and name in self._written and not (is_own and name in targets)
                 return number if is_at_risk else name  # type: ignore[no-any-return]
             if number in targets or op in (*LEAVES, *VIEWS):
-                return None
+                return number if op == "reshape" and self._holds_reshapes else None
             is_repeated = number in self._is_heavy and math.prod(shape) < math.prod(whole)
             is_held = op in (CALL, *REDUCTIONS) or number in self._for_calls or is_repeated
             return number if is_held else None

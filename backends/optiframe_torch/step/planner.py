@@ -35,7 +35,7 @@ class Path(NamedTuple):
         """An array with its slices in front, after the members if there are any."""
         order = self.turned.get(name, ())
         lead = x.ndim - len(order)
-        return x.permute(*range(lead), *(lead + axis for axis in order))
+        return x.permute([*range(lead), *(lead + axis for axis in order)])
 
     def described(self) -> str:
         """The passes over the whole parameter, with the framework's calls between them."""
