@@ -30,7 +30,8 @@ def _on_mesh(x: Tensor) -> Tensor:
     if x.device.type == x.device_mesh.device_type:
         return x
     size = {"shape": x.shape, "stride": x.stride()}  # The shards may be uneven.
-    return module().DTensor.from_local(x.to_local(), *layout(x), run_check=False, **size)
+    from_local = module().DTensor.from_local  # It moves the shard to the mesh's device.
+    return from_local(x.to_local(), x.device_mesh, x.placements, run_check=False, **size)
 
 
 def whole(x: Tensor) -> Tensor:
