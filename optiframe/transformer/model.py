@@ -47,7 +47,7 @@ class DecisionTransformer:
       1.
     - `dtype`: "float64" needs x64 mode on JAX, and TensorFlow under Keras.
     - `seed`: decides the initial weights and batches, alike on every backend, and the dropout.
-    - `device`: a torch device.
+    - `device`: a torch device. Under torchrun, "cuda" is the rank's own GPU.
 
     A copy or pickle on Keras or JAX calls `network` again, so that must make new layers each time.
     """
