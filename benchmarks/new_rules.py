@@ -8,8 +8,8 @@ import schedulefree
 import torch
 from jax_cpu import plain
 from timing import LEGEND, cell, interleaved, print_table
-from torch_cpu import ours, parameters
-from workloads import MODELS, unchecked
+from torch_cpu import ours, parameters, stock_muon
+from workloads import HALF_MUON, MODELS, unchecked
 
 import optiframe
 
@@ -23,19 +23,13 @@ def trained(optimizer):
     return optimizer.step
 
 
-def stock_muon(params):
-    muon = torch.optim.Muon([p for p in params if p.ndim == 2], adjust_lr_fn="match_rms_adamw")
-    adamw = torch.optim.AdamW([p for p in params if p.ndim != 2], weight_decay=0.1, fused=True)
-    return lambda: (muon.step(), adamw.step())
-
-
 def fastest(cls):
     return [lambda p, mode=mode: cls(p, foreach=mode).step for mode in (True, False)]
 
 
 TORCH = [
     ("torch.optim.Muon, which rounds to bfloat16", {"name": "muon"}, [stock_muon]),
-    ("torch.optim.Muon", {"name": "muon", "ns_precision": "bfloat16"}, [stock_muon]),
+    ("torch.optim.Muon", HALF_MUON, [stock_muon]),
     ("torch.optim.Adafactor", {"name": "adafactor"}, fastest(torch.optim.Adafactor)),
     (
         "schedulefree",

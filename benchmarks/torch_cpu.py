@@ -53,6 +53,12 @@ def stock_chain(params):
     return step
 
 
+def stock_muon(params):
+    muon = torch.optim.Muon([p for p in params if p.ndim == 2], adjust_lr_fn="match_rms_adamw")
+    adamw = torch.optim.AdamW([p for p in params if p.ndim != 2], weight_decay=0.1, fused=True)
+    return lambda: (muon.step(), adamw.step())
+
+
 def compare(spec, make_peers):
     """For each model: a cell, against the best peer."""
     for size, shapes in MODELS.items():

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optiframe.base.ops import NUMPY, Array, Ops, known
+from optiframe_jax import host
 
 
 @jax.custom_jvp
@@ -151,11 +152,8 @@ class JaxOps(Ops):
             return jnp.asarray(function(index), self.wide)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             # The function is plain Python, so it is called when the compiled step runs.
-            return jax.pure_callback(
-                lambda n: NUMPY.call(function, n).astype(self.wide),
-                jax.ShapeDtypeStruct(index.shape, self.wide),
-                index,
-                vmap_method="expand_dims",
+            return host.elementwise(
+                lambda n: NUMPY.call(function, n).astype(self.wide), index, self.wide
             )
 
 

@@ -1,7 +1,7 @@
 """The tables from which a kernel learns its work. They are the same for every code generator.
 
-A *task* is one pass on one parameter, and a *chunk* is a box of a task's loops. Whoever runs a chunk
-writes only its own elements and its own partial sums, so results do not depend on the order.
+A *task* is one pass on one parameter, and a *chunk* is a box of a task's loops. A chunk writes only
+its own elements and its own partial sums, so results do not depend on the chunks' order.
 """
 
 import itertools

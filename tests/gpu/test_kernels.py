@@ -8,10 +8,17 @@ from torch import nn
 import optiframe
 from optiframe import to_torch
 from optiframe.rules import RULES
-from optiframe_torch.step.triton import element_source, jit, launch
-from support import DEVICE, EXHAUSTIVE, make, run, to_numpy
+from optiframe_torch.step.triton import jit, target
+from support import DEVICE, EXHAUSTIVE, falling_back, make, random_rules, run, to_numpy
 from support.gpu import Recording
-from support.problem import ELEMENT_WISE, ONE_PASS_STAGES, draw, full_chain, relative_error
+from support.problem import (
+    FURTHER_STAGES,
+    ONE_PASS_STAGES,
+    WITHOUT_CALLS,
+    draw,
+    full_chain,
+    relative_error,
+)
 
 pytestmark = pytest.mark.usefixtures("with_kernels")
 
@@ -19,7 +26,7 @@ SHAPES = {"w": (33, 70), "b": (7,), "s": ()}  # Two whole blocks and a ragged en
 START, GRADS = draw(10, SHAPES)
 # At the others' rate, their steps would drown in a weight's rounding.
 LONGER = {"adadelta": {"lr": 5}, "cocob": {"lr": 1}, "lars": {"lr": 5}, "prodigy": {"d0": 1}}
-IN_FLOAT32 = ELEMENT_WISE if EXHAUSTIVE else ["adamw", "lamb", "sgd", *LONGER]
+IN_FLOAT32 = WITHOUT_CALLS if EXHAUSTIVE else ["adamw", "lamb", "sgd", "adafactor", *LONGER]
 PER_TENSOR = {"clip_norm": {"value": 2, "per_tensor": True}}
 
 
@@ -42,13 +49,14 @@ def parameters(shapes, dtypes=(torch.float32,), seed=0):
 @pytest.mark.parametrize(
     ("spec", "dtype"),
     [
-        *(pytest.param(full_chain(RULES[x]), "float64", id=x) for x in ELEMENT_WISE),
+        *(pytest.param(full_chain(RULES[x]), "float64", id=x) for x in WITHOUT_CALLS),
         *(
             pytest.param({"name": x, "lr": 0.02} | LONGER.get(x, {}), "float32", id=x)
             for x in IN_FLOAT32
         ),
         (full_chain(RULES["lamb"]) | PER_TENSOR, "float32"),
         *(({"name": "adamw", "lr": 0.02} | x, "float32") for x in ONE_PASS_STAGES),
+        ({"name": "adamw", "lr": 0.02} | FURTHER_STAGES, "float64"),
     ],
 )
 def test_each_rule_is_the_references(spec, dtype):
@@ -56,7 +64,7 @@ def test_each_rule_is_the_references(spec, dtype):
     error = relative_error(run(optimizer, GRADS), run(reference, GRADS), START)
     assert error < (1e-12 if dtype == "float64" else 2e-5)
     assert optimizer.metrics == pytest.approx(reference.metrics, rel=1e-6)
-    assert paths(optimizer.native) == {"one-pass"}
+    assert not falling_back(optimizer.native)
 
 
 @pytest.mark.parametrize(
@@ -141,22 +149,26 @@ def test_mixed_steps(spec):
     optimizer = make("torch", spec, START)
     expected = run(make("numpy", spec, START), GRADS)
     assert relative_error(run(optimizer, GRADS), expected, START) < 1e-10
-    assert optimizer.native.paths()["b"] == "one-pass"
+    assert not falling_back(optimizer.native)
 
 
 @pytest.mark.parametrize(
     ("spec", "launches"),
     [
         ({"name": "adamw", "on_nonfinite": "ignore", "precision": {"weights": "nearest"}}, 2),
-        ({"name": "adamw", "on_nonfinite": "ignore"}, 3),  # Remainders need a look at the samples.
-        ({"name": "adamw"}, 3),
-        (full_chain(RULES["adamw"]) | PER_TENSOR, 3),
-        (full_chain(RULES["lamb"]), 4),
+        ({"name": "adamw", "precision": {"weights": "nearest"}}, 3),
+        ({"name": "adamw"}, 6),  # Remainders need the samples: two launches look, and one takes.
+        (full_chain(RULES["adamw"]) | PER_TENSOR, 9),
+        ({"name": "lamb"}, 7),
+        ({"name": "prodigy"}, 10),
+        ({"name": "adafactor"}, 10),
+        ({"name": "sm3", **FURTHER_STAGES}, 15),
     ],
 )
-def test_a_step_is_its_launches_and_nothing_else(spec, launches):
-    params = parameters([(3, 5), (4,), ()] * 4, [torch.float32, torch.bfloat16])
-    optimizer = to_torch(spec, [{"params": params[:5]}, {"params": params[5:], "eps": 0.1}])
+@pytest.mark.parametrize("blocks", [2, 5])
+def test_a_step_is_its_launches_however_many_tensors_there_are(spec, launches, blocks):
+    params = parameters([(3, 5), (4,), ()] * blocks, [torch.float32, torch.bfloat16])
+    optimizer = to_torch(spec, [{"params": params[:5]}, {"params": params[5:], "lr": 0.1}])
     for _ in range(3):
         optimizer.step()
     with Recording.made() as recording:
@@ -174,7 +186,7 @@ def test_new_gradients_and_settings_send_small_tables_and_compile_nothing():
     optimizer.param_groups[0].update(lr=0.5, betas=(0.5, 0.6))
     with Recording.made() as recording:
         optimizer.step()
-    assert recording.launches == 4 and 0 < recording.largest_result < 100
+    assert recording.launches == 10 and 0 < recording.largest_result < 100
     assert jit.kernel.cache_info().misses == compiled
 
 
@@ -194,10 +206,10 @@ def test_the_order_of_blocks_does_not_matter(monkeypatch):
     expected, kernel, turned = weights(), jit.kernel, []
     monkeypatch.setattr(jit, "kernel", backwards)
     torch.testing.assert_close(weights(), expected, rtol=0, atol=0)
-    assert sum(turned) == 6
+    assert sum(turned) == 8
 
 
-def test_each_chunk_takes_its_share_of_the_sample():
+def test_the_kernels_take_the_references_sample():
     optimizer, reference = make("torch", "ranger", START), make("numpy", "ranger", START)
     run(optimizer, GRADS[:2]), run(reference, GRADS[:2])
     found, expected = (x.state_dict()["params"]["w"] for x in (optimizer, reference))
@@ -205,10 +217,25 @@ def test_each_chunk_takes_its_share_of_the_sample():
 
 
 def test_chunks_of_many_blocks(monkeypatch):
-    monkeypatch.setattr(launch, "ENOUGH_CHUNKS", 2)
-    start, grads = draw(2, {"w": (7 * element_source.BLOCK + 5,), "b": (3,)})
+    monkeypatch.setattr(target, "ENOUGH_CHUNKS", 2)
+    start, grads = draw(2, {"w": (7 * target.BLOCK + 5,), "b": (3,)})
     spec = {"name": "lamb", **PER_TENSOR}
     results = (run(make(backend, spec, start), grads) for backend in ("torch", "numpy"))
+    assert relative_error(*results, start) < 1e-12
+
+
+@pytest.mark.parametrize("seed", range(40 if EXHAUSTIVE or DEVICE == "cuda" else 3))
+@pytest.mark.filterwarnings("ignore:the role or layout")
+def test_a_rule_that_nobody_has_seen(seed):
+    error, fallen = random_rules.error_on_torch(seed, shapes=random_rules.SHAPES[seed % 3 :: 3])
+    assert error < 1e-12 and not fallen
+
+
+@pytest.mark.parametrize("shape", [(150, 140), (3, 9000), (2, 70, 5, 3)])
+@pytest.mark.parametrize("name", ["adafactor", "sm3"])
+def test_reductions_that_are_split_among_chunks(name, shape):
+    start, grads = draw(2, {"w": shape})
+    results = (run(make(backend, name, start), grads) for backend in ("torch", "numpy"))
     assert relative_error(*results, start) < 1e-12
 
 
@@ -235,7 +262,7 @@ def test_autograd_notices_the_update():
 def spoil(monkeypatch):
     def spoiled(right, wrong):
         def faulty(source):
-            return kernel(source.replace("expm1(", "-1.0 + tl.exp(").replace(right, wrong))
+            return kernel(source.replace(right, wrong))
 
         kernel = jit.kernel
         monkeypatch.setattr(jit, "kernel", faulty)

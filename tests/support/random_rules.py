@@ -1,13 +1,16 @@
 """Rules that nobody has written: each seed draws one from the whole array interface."""
 
+import contextlib
 import math
 import random
+from unittest import mock
 
 import numpy as np
 import torch
 
 import optiframe
 import support
+from optiframe.rules import RULES
 from support.problem import relative_error
 
 SHAPES = [(6, 4), (3, 4, 2), (2, 3, 2, 4), (37, 70), (12,), (1, 5), ()]
@@ -25,7 +28,9 @@ def _other_shape(rng, size):
 def _derived(xp, rng, a, b, has_calls):
     """An array of the shape of `a`, with values near 1."""
     shape, size = tuple(a.shape), math.prod(a.shape)
-    kind = rng.choice(["map", "reduce", "reduce", "turn", "reshape", "total", *["call"] * has_calls])
+    kind = rng.choice(
+        ["map", "reduce", "reduce", "turn", "reshape", "total", *["call"] * has_calls]
+    )
     if kind == "total":
         return a + xp.tanh(xp.total(a * b) / 100)
     if kind == "reduce":
@@ -71,13 +76,22 @@ class Drawn(optiframe.Rule, frozen=True):
         return -k["lr"] * values[-1], {"m": values[-3], "rows": (s["rows"] + rows) / 2}
 
 
+@contextlib.contextmanager
+def registered():
+    with mock.patch.dict(RULES):
+        yield optiframe.register_rule("drawn")(Drawn)
+
+
+@registered()
 def error_on_torch(seed, dtype="float64", shapes=SHAPES):
-    """The error against NumPy, and the paths. The seed also draws the layout and the members."""
+    """The error against NumPy, and what fell back. The seed also draws layouts and members."""
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
     members = rng.choice([None, None, 2])
     spec = {"name": "drawn", "lr": 0.1, "seed": seed, "has_calls": seed % 3 == 0}
     names = {f"p{at}": shape for at, shape in enumerate(shapes)}
-    axes = {name: [rng.randrange(3)] * (len(x) > 2 and rng.random() < 0.5) for name, x in names.items()}
+    axes = {
+        name: [rng.randrange(3)] * (len(x) > 2 and rng.random() < 0.5) for name, x in names.items()
+    }
     spec["parameters"] = [{"match": name, "stacked": x or 0} for name, x in axes.items()]
     lead = (members,) if members else ()
     start, *grads = ({n: numbers.normal(size=lead + x) for n, x in names.items()} for _ in range(4))
@@ -92,4 +106,6 @@ def error_on_torch(seed, dtype="float64", shapes=SHAPES):
     for grad in grads:
         optimizer.step({name: laid_out(x) for name, x in grad.items()})
     expected = support.run(support.make("numpy", spec, start, members=members), grads)
-    return relative_error(support.to_numpy(params), expected, start), optimizer.native.paths()
+    return relative_error(support.to_numpy(params), expected, start), support.falling_back(
+        optimizer.native
+    )

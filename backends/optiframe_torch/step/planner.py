@@ -29,7 +29,7 @@ class Path(NamedTuple):
     schedules: dict[tuple[str, ...], Schedule]
     """The schedule for each round of totals that the parameter adds to. The update's key is ()."""
     turned: dict[Hashable, tuple[int, ...]]
-    """For the arrays whose slices are not in their first axes, the axes in an order where they are."""
+    """For the arrays that are not dense in C order, their axes with the stacked ones first."""
 
     def by_slice(self, name: str, x: Tensor) -> Tensor:
         """An array with its slices in front, after the members if there are any."""

@@ -11,8 +11,9 @@ from torch import nn
 from optiframe import to_torch
 from optiframe.rules import RULES
 from optiframe_torch.step.eager import fused
-from optiframe_torch.step.llvm import codegen
-from support.problem import ELEMENT_WISE, FULL_CHAIN, full_chain
+from optiframe_torch.step.llvm import target, threads
+from support import falling_back
+from support.problem import FULL_CHAIN, WITHOUT_CALLS, full_chain
 
 SPEC = {"name": "adamw", **FULL_CHAIN, "lr": 0.01, "accumulate": 1}
 SHAPES = [(4, 3, 5, 2), (301, 233), (7,), ()]  # Several chunks, with ragged ends.
@@ -142,13 +143,21 @@ def two_threads():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("name", ["adamw", "lamb"])
+@pytest.mark.parametrize("name", ["adamw", "lamb", "adafactor", "sm3"])
 def test_results_do_not_depend_on_the_number_of_threads(two_threads, name):
     results = []
-    for threads in (1, 2, 5):
-        torch.set_num_threads(threads)
+    for count in (1, 2, 5):
+        torch.set_num_threads(count)
         results.append(trajectory(spec=SPEC | {"name": name}))
     torch.testing.assert_close(results[1:], results[:1] * 2, atol=0, rtol=0)
+
+
+def test_without_openmp_python_threads_share_the_chunks(two_threads, monkeypatch):
+    expected = trajectory()
+    monkeypatch.setattr(threads, "_parallel", lambda: None)
+    threads._pool.cache_clear()
+    torch.testing.assert_close(trajectory(), expected, atol=0, rtol=0)
+    assert threads._pool.cache_info().currsize == 1
 
 
 def test_two_python_threads(two_threads):
@@ -161,10 +170,10 @@ def test_two_python_threads(two_threads):
         for _ in range(50):
             optimizer.step()
 
-    threads = [threading.Thread(target=work) for _ in range(2)]
-    for thread in threads:
+    workers = [threading.Thread(target=work) for _ in range(2)]
+    for thread in workers:
         thread.start()
-    for thread in threads:
+    for thread in workers:
         thread.join()
     torch.testing.assert_close(results, [trajectory()] * 2, atol=0, rtol=0)
     assert (shared.unique().tolist(), optimizer.metrics["step"]) == ([-100], 100)
@@ -246,24 +255,24 @@ def test_paths_say_what_runs_and_why(request):
         "multi-tensor: the parameter is strided or expanded",
         *["multi-tensor: it shares memory with another parameter"] * 2,
         "multi-tensor: no elements in memory",
-        "multi-tensor: muon is not element-wise",
+        "3 passes: sum, element-wise, [orthogonalize], update",
         "frozen",
     ]
     request.getfixturevalue("without_llvmlite")
     assert optimizer.paths()["plain"] == "multi-tensor: llvmlite is not installed"
 
 
-@pytest.mark.parametrize("name", ELEMENT_WISE)
-def test_element_wise_rules_take_one_pass_and_allocate_nothing(name):
+@pytest.mark.parametrize("name", WITHOUT_CALLS)
+def test_rules_without_calls_take_the_kernels_and_allocate_nothing(name):
     params = parameters()
     optimizer = to_torch(full_chain(RULES[name]), params)
     for param in params:
         param.grad = torch.ones_like(param)
-    optimizer.step()
+    optimizer.step(), optimizer.step()
     with torch.profiler.profile(profile_memory=True) as profile:
         for _ in range(8):
             optimizer.step()
-    assert set(optimizer.paths().values()) == {"one-pass"}
+    assert not falling_back(optimizer)
     assert max(event.cpu_memory_usage for event in profile.events()) == 0
 
 
@@ -272,13 +281,13 @@ def test_new_values_and_second_optimizers_compile_nothing():
         optimizer.param_groups[0].update(lr=0.5, betas=(0.1, 0.0), eps=1.0, weight_decay=0.0)
 
     trajectory()
-    compiled = codegen.kernel.cache_info().misses
+    compiled = target.kernel.cache_info().misses
     trajectory(retune, SPEC | {"clip_norm": 0.1, "lookahead": {"period": 2, "step_size": 1}})
-    assert codegen.kernel.cache_info().misses == compiled
+    assert target.kernel.cache_info().misses == compiled
     trajectory(
         spec=SPEC | {"amsgrad": True, "eps_root": 0.5, "moving_average": {"overwrite_every": 5}}
     )
-    assert codegen.kernel.cache_info().misses > compiled
+    assert target.kernel.cache_info().misses > compiled
 
 
 @pytest.mark.parametrize(

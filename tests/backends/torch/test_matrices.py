@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from optiframe import OptiframeWarning, to_torch
 from optiframe_torch import ops
-from optiframe_torch.step import whole
+from optiframe_torch.step.eager import executor
+from optiframe_torch.step.llvm import target
 from support import make, run
 from support.problem import FULL_CHAIN, draw, relative_error
 
@@ -31,11 +32,6 @@ class Calls(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.fixture
-def short_batches(monkeypatch):
-    monkeypatch.setattr(whole, "HOST_LEAST_BATCH", 2)
-
-
 def products(spec, shapes):
     """The factors of each product in a step."""
     params = [nn.Parameter(torch.ones(shape)) for shape in shapes]
@@ -48,23 +44,25 @@ def products(spec, shapes):
     return [args[-2:] for name in PRODUCTS for args, _ in calls.of[name]]
 
 
-@pytest.mark.parametrize("on_device", [False, True])
-@pytest.mark.parametrize("name", ["muon", "adafactor"])
-@pytest.mark.usefixtures("short_batches")
-def test_a_batch_gives_each_matrix_its_own_update(name, on_device, request, monkeypatch):
-    if on_device:
-        request.getfixturevalue("as_on_a_device")
-    monkeypatch.setattr(whole, "HOST_BATCH_ELEMENTS", 50)  # Three alike make two batches.
+@pytest.mark.parametrize("path", [None, "without_llvmlite", "as_on_a_device"])
+@pytest.mark.parametrize("name", ["muon", "adafactor", "soap"])
+def test_a_batch_gives_each_matrix_its_own_update(name, path, request, monkeypatch):
+    if path:
+        request.getfixturevalue(path)
+    monkeypatch.setattr(executor, "HOST_BATCH_ELEMENTS", 50)  # Three alike make two batches.
+    monkeypatch.setattr(target, "BATCH_ELEMENTS", 50)
     spec = {"name": name, **FULL_CHAIN, "clip_norm": {"value": 8.0, "per_tensor": True}}
     spec |= {"lr": 0.02, "groups": []}
     start, grads = draw(14, ALIKE)
     for grad in grads[:4]:
         grad["b"] = None  # From here on the counts differ within a batch.
     expected = run(make("numpy", spec, start), grads)
-    assert relative_error(run(make("torch", spec, start), grads), expected, start) < 1e-12
+    assert relative_error(run(make("torch", spec, start), grads), expected, start) < (
+        1e-10 if name == "soap" else 1e-12
+    )
 
 
-def test_a_batch_keeps_the_remainders_of_16_bit_weights(short_batches):
+def test_a_batch_keeps_the_remainders_of_16_bit_weights():
     spec = {"name": "muon", "lr": 1e-3, "precision": {"weights": "compensated"}}
     start, grads = draw(20, ALIKE)
     together = run(make("torch", spec, start, "bfloat16"), grads)
@@ -75,6 +73,8 @@ def test_a_batch_keeps_the_remainders_of_16_bit_weights(short_batches):
 
 def test_matrices_of_one_shape_share_their_products():
     assert len(products("muon", [(4, 4)] * 6)) == len(products("muon", [(4, 4)])) == 15
+    for name in ("normuon", "soap"):
+        assert len(products(name, [(4, 4)] * 6)) == len(products(name, [(4, 4)])) > 0
 
 
 def test_a_skipped_update_leaves_soaps_preconditioners_alone():

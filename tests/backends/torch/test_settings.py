@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 import optiframe
 from optiframe import OptiframeWarning, SpecError, checkpoint, to_torch
 from optiframe_torch import Optimizer
-from optiframe_torch.step.llvm import codegen
+from optiframe_torch.step.llvm import target
 from support import make, run
 from support.problem import draw
 from support.settings import RULE_SPECS, moved
@@ -264,13 +264,13 @@ def test_no_written_value_compiles_or_plans_again(name):
     start, grads = draw(8)
     optimizer = make("torch", spec, start)
     run(optimizer, grads)
-    before = codegen.kernel.cache_info().misses, optimizer.driver.plan
+    before = target.kernel.cache_info().misses, optimizer.driver.plan
     written = moved(optimizer.hyperparams)
     if name == "rprop":
         del written["lr"]  # Only its first update reads that.
     optimizer.hyperparams.update(written)
     run(optimizer, grads)
-    assert (codegen.kernel.cache_info().misses, optimizer.driver.plan) == before
+    assert (target.kernel.cache_info().misses, optimizer.driver.plan) == before
 
 
 @pytest.mark.parametrize("path", [None, "without_llvmlite", "as_on_a_device"])

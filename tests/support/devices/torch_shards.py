@@ -14,7 +14,8 @@ def main(rank):
     mesh = torch_ranks.join(rank)
     for case in devices.SPECS:
         path = torch_ranks.run("fsdp", case, mesh).paths()["fc1.bias"]
-        assert path.startswith(os.environ["EXPECTED_PATH"]) or case in ("adafactor", "soap"), path
+        falls_back = os.environ["TRITON_INTERPRET"] == "0"
+        assert path.startswith("multi-tensor") == falls_back, path
     torch.distributed.destroy_process_group()
 
 

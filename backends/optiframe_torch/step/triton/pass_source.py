@@ -222,8 +222,9 @@ class _PassWriter(Writer):
             if self._may_overtake_a_load(case):
                 self.line("tl.debug_barrier()")
             for (column, _), x in zip(case.stores, results, strict=True):
-                is_bits = program.operands[column].dtype == "bfloat16"
-                value = f"({f'bfloat16_bits({x}) >> 16' if is_bits else x}).to(tl.{self._memory[column]})"
+                if program.operands[column].dtype == "bfloat16":
+                    x = f"(bfloat16_bits({x}) >> 16)"
+                value = f"{x}.to(tl.{self._memory[column]})"
                 self.line(f"tl.store({self._places[column]}, {value}, mask={mask})")
 
     def _may_overtake_a_load(self, case: Case) -> bool:
