@@ -54,7 +54,7 @@ class Unplannable(Exception):
 
 Source = Callable[[int, bool], Hashable | None]
 """Where a pass reads a node instead of computing it, or None. The second argument says whether the
-pass is at the same element of the node as of its results."""
+pass is at the same element of an array as of its results."""
 
 
 class Lowering:
@@ -74,7 +74,8 @@ class Lowering:
         self._columns, self._source, self._memory = columns, source, memory
         size = math.prod(shape)
         self._slice = _merged([Digit(size, slices)])
-        self._own = _regrouped(_merged([Digit(1, size)]), shape) or ()
+        self._flat = _merged([Digit(1, size)])
+        self._own = _regrouped(self._flat, shape) or ()
         self._nodes: dict[tuple[Any, ...], int] = {}
         self._operands: dict[tuple[Hashable, tuple[tuple[Digit, int], ...]], int] = {}
         self._constants: dict[int, int] = {}
@@ -109,7 +110,7 @@ class Lowering:
     def _lowered(self, number: int, access: Access) -> int:
         nodes = self._graph.nodes
         op, operands, shape, detail, _ = nodes[number]
-        is_own = _merged([x for axis in access for x in axis]) == _merged(sum(self._own, ()))
+        is_own = op == ARRAY and _merged(sum(access, ())) == self._flat
         if (source := self._source(number, is_own)) is not None:
             return self._node(ARRAY, self._operand(source, access))
         if op == SCALAR:
@@ -252,4 +253,6 @@ def _regrouped(digits: Sequence[Digit], shape: Shape) -> Access | None:
 
 def _broadcast(access: Access, shape: Shape) -> Access:
     own = access[len(access) - len(shape) :]
+    if 1 not in shape:
+        return own
     return tuple(digits if length > 1 else () for digits, length in zip(own, shape, strict=True))

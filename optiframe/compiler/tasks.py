@@ -32,7 +32,8 @@ POINTER, OFFSET, MEMBER, SPLIT, STRIDES = range(5)
 """An operand's words. The offset is in bytes, and the strides are in elements."""
 GATHERED_ELEMENTS = 16
 """A gathered operand has this many offsets in the place of its inner stride."""
-_LONG = 8192
+LONG_ROW = 8192
+"""An inner loop of this length deserves code that takes longer to compile and to start."""
 _LEAST_ROWS = 64
 """A chunk that keeps the inner dimension reduces this many rows, so that partial sums stay few."""
 
@@ -72,11 +73,6 @@ def words(each: Pass, present: int, scalars: int, places: Sequence[Place]) -> li
         found += (*place[:STRIDES], *strides[:-1], *(place.gathered or strides[-1:]))
     count = len(each.constants)
     return [*found, *struct.unpack(f"{count}q", struct.pack(f"{count}d", *each.constants))]
-
-
-def has_long_rows(each: Pass) -> bool:
-    """Whether the inner loop deserves code that takes longer to compile and to start."""
-    return len(each.sizes) == 1 or each.sizes[-1] >= _LONG
 
 
 def cut(each: Pass, tile: Tile, may_split: bool = True) -> tuple[list[tuple[int, ...]], int]:

@@ -132,7 +132,7 @@ class Launch:
         self._cell_count += splits if each.program.is_total else 0
         pairs = zip(each.program.operands, places, strict=True)
         operands = tuple(x._replace(argument=place.argument) for x, place in pairs)
-        kind = each.program._replace(operands=operands), tasks.has_long_rows(each), tile
+        kind = each.program._replace(operands=operands), each.sizes[-1], tile
         scalars = tables.rows[index] * tables.scalars.stride(0)
         level.add(
             kind, tasks.words(each, tables.places[index, self._present], scalars, places), chunks

@@ -97,7 +97,7 @@ class Route:
         return pinned
 
     def _fits_as_a_whole(self, grads: Sequence[Any]) -> bool:
-        """Check the parameters that the tables do not check: those without gradients, and `rest`."""
+        """Check what the tables do not: the parameters without gradients, and `rest`."""
         for index in self._absent:
             if grads[index] is not None:
                 return False

@@ -117,12 +117,12 @@ def test_the_remainder_is_that_of_the_cores_formula(processor, dtype):
     assert torch.equal(remainder.float(), expected[1])
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "expm1", "log1p"])
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "expm1", "log1p", "cos"])
 def test_the_kernels_own_functions_are_within_a_few_roundings(processor, name):
     x = hard_floats()
     expected = getattr(torch, name)(x.double()).float()
-    found = computed(x, torch.float32, name)
-    torch.testing.assert_close(found, expected, rtol=4 * 2**-23, atol=2**-149, equal_nan=True)
+    found, least = computed(x, torch.float32, name), 1e-10 if name == "cos" else 2**-149
+    torch.testing.assert_close(found, expected, rtol=4 * 2**-23, atol=least, equal_nan=True)
 
 
 def test_a_power_is_within_a_rounding(processor):

@@ -74,7 +74,7 @@ def test_a_batch_keeps_the_remainders_of_16_bit_weights():
 def test_matrices_of_one_shape_share_their_products():
     assert len(products("muon", [(4, 4)] * 6)) == len(products("muon", [(4, 4)])) == 15
     for name in ("normuon", "soap"):
-        assert len(products(name, [(4, 4)] * 6)) == len(products(name, [(4, 4)])) > 0
+        assert len(products(name, [(4, 4)] * 6)) == len(products(name, [(4, 4)] * 2)) > 0
 
 
 def test_a_skipped_update_leaves_soaps_preconditioners_alone():

@@ -63,8 +63,9 @@ class Processor(NamedTuple):
         return f"+{feature}" in self.features.split(",")
 
 
-def source(program: Program, has_long_rows: bool, processor: Processor) -> str:
-    return _Writer(_with_remainder_from_bits(program), has_long_rows, processor).function()
+def source(program: Program, loops: int, processor: Processor) -> str:
+    """A row has up to three `loops`: over single elements, vectors, and stretches side by side."""
+    return _Writer(_with_remainder_from_bits(program), loops, processor).function()
 
 
 def _with_remainder_from_bits(program: Program) -> Program:
@@ -82,9 +83,9 @@ def _with_remainder_from_bits(program: Program) -> Program:
 
 
 class _Writer(Code):
-    def __init__(self, program: Program, has_long_rows: bool, processor: Processor) -> None:
+    def __init__(self, program: Program, loops: int, processor: Processor) -> None:
         super().__init__()
-        self.program, self.has_long_rows, self.processor = program, has_long_rows, processor
+        self.program, self.loops, self.processor = program, loops, processor
         self.element, self.paces, self.starts = (
             _TYPES[program.work],
             program.paces(),
@@ -200,7 +201,7 @@ class _Writer(Code):
             outer = self.moved(self.bases, kept, 0, program.kept)
             self.running = {}
             if not program.keeps_inner:
-                for x in map(self.vectors, {self.lanes, 1}):
+                for x in map(self.vectors, [self.lanes, 1][-self.loops :]):
                     firsts = (x.splat(_COMBINED[op][1]) for op in program.reductions)
                     self.running[x.width] = [self.variable(x.kind, first) for first in firsts]
             with self.loop(chunk["reduced"], chunk["reduced_end"]) as reduced:
@@ -210,9 +211,8 @@ class _Writer(Code):
             for at, (column, _) in enumerate(case.stores if self.running else ()):
                 name = _COMBINED[program.reductions[at]][0]
                 parts = [self.folded(name, width, x[at]) for width, x in self.running.items()]
-                self.lines.append(
-                    f"store <1 x double> {self.wide(name, *parts)}, ptr {outer[column]}"
-                )
+                total = functools.reduce(functools.partial(self.wide, name), parts)
+                self.lines.append(f"store <1 x double> {total}, ptr {outer[column]}")
 
     def folded(self, name: str, width: int, variable: str) -> str:
         """A running vector as one double, by halves."""
@@ -257,7 +257,8 @@ class _Writer(Code):
         for number in sorted(uniform.keys() & (used | {node for _, node in case.stores})):
             value = self.wide.resized(self.wide.number(uniform[number]), "double", self.element)
             singles[number] = self.emit(f"extractelement <1 x {self.element}> {value}, i64 0")
-        for width, stretches in dict.fromkeys([self.bulk(case, order), (self.lanes, 1), (1, 1)]):
+        loops = [self.bulk(case, order), (self.lanes, 1), (1, 1)][-self.loops :]
+        for width, stretches in dict.fromkeys(loops):
             x = self.vectors(width)
             shared = {number: x.splat(value) for number, value in singles.items()}
             left = self.integer("sub", self.chunk["inner_end"], start)
@@ -286,7 +287,7 @@ class _Writer(Code):
         read = {nodes[n][1] for n in order if nodes[n][0] == ARRAY and self.paces[n] == PER_ELEMENT}
         written = set() if self.running else {column for column, _ in case.stores}
         is_dense = all(operands[column].walk == DENSE for column in read | written)
-        if case.is_rare or not (self.has_long_rows and is_dense):
+        if case.is_rare or not is_dense:
             return self.lanes, 1
         if any(self.types[x] == "i16" for x in written) and not self.processor.has("avx512f"):
             # Conversions bound it, not memory. LLVM interleaves the parts of one wide vector.

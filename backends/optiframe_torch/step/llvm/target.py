@@ -32,9 +32,9 @@ def host() -> codegen.Processor:
 
 
 @functools.cache
-def kernel(program: Program | None, has_long_rows: bool, processor: codegen.Processor) -> int:
+def kernel(program: Program | None, loops: int, processor: codegen.Processor) -> int:
     """The address of a pass's code, or with no program, of the code that runs a job."""
-    source = codegen.source(program, has_long_rows, processor) if program else codegen.RUN
+    source = codegen.source(program, loops, processor) if program else codegen.RUN
     with _lock:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -61,12 +61,14 @@ class Level:
     def __init__(
         self,
         tables: Tables,
-        kinds: Sequence[tuple[Program, bool, tasks.Tile]],
+        kinds: Sequence[tuple[Program, int, tasks.Tile]],
         chunks: np.ndarray,
         words: np.ndarray,
         arguments: Sequence[Tensor],
     ) -> None:
-        addresses = np.array([kernel(program, is_long, host()) for program, is_long, _ in kinds])
+        by_length = sorted(kinds, key=lambda kind: kind[1])
+        loops = {program: 1 + (n >= 4) + (n >= tasks.LONG_ROW) for program, n, _ in by_length}
+        addresses = np.array([kernel(program, loops[program], host()) for program, *_ in kinds])
         chunks[:, 0] = addresses[chunks[:, 0]]
         self._held = chunks, words, tables
         places = chunks.ctypes.data, words.ctypes.data, tables.pointers.host.ctypes.data
@@ -74,7 +76,7 @@ class Level:
         self._job = np.array([*job, *map(Tensor.data_ptr, arguments)], np.int64)
         self._words = self._job.data
         elements = np.prod(chunks[:, 4::2] - chunks[:, 3::2], 1).sum() * tables.members
-        code = kernel(None, False, host())
+        code = kernel(None, 0, host())
         self.finish = threads.runner(code, self._job, elements >= PARALLEL_ELEMENTS)
 
     def rewind(self) -> None:

@@ -3,13 +3,14 @@
 import functools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from optiframe_torch.step.llvm.conversions import Conversions
 
 REMAINDER = "bfloat16_remainder"
 ROUNDINGS = {"round_bfloat16": "bfloat16", "round_float16": "float16"}
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
+_INTRINSICS = {"abs": "fabs", "power": "pow"}
 _CONDITIONS = {"where": 1, "logical_not": 1, "logical_and": 2}
 """For each operation that takes flags, how many of its first operands are flags."""
 _LN2_HIGH = 0.693359375
@@ -107,11 +108,16 @@ class Vectors:
             return self(
                 "where", self("lt", a, 0.0), -1.0, self("where", self("gt", a, 0.0), 1.0, a)
             )
-        if name == "power":
-            return self._power(a, b)
-        if name in ("exp", "log") and self.element == "float":
+        by_library = functools.partial(self._intrinsic, _INTRINSICS.get(name, name), *args)
+        is_float = self.element == "float"
+        if name == "power":  # The usual exponent, 0.5, is as cheap as a square root.
+            other = functools.partial(self._by_logs, a, b) if is_float else by_library
+            return self._either(self("eq", b, 0.5), lambda: self("sqrt", a), other)
+        if name == "cos" and is_float:
+            return self._either(self("lt", self("abs", a), 1e6), lambda: self._cos(a), by_library)
+        if name in ("exp", "log") and is_float:
             return self._exp(a) if name == "exp" else self._log(a)
-        return self._intrinsic("fabs" if name == "abs" else name, *args)
+        return by_library()
 
     def _intrinsic(self, name: str, *args: str) -> str:
         kind, bits = self.kind, 32 if self.element == "float" else 64
@@ -119,18 +125,20 @@ class Vectors:
         self._code.declarations.add(f"declare {kind} {function}({', '.join([kind] * len(args))})")
         return self.emit(f"call {kind} {function}({', '.join(f'{kind} {arg}' for arg in args)})")
 
-    def _power(self, x: str, y: str) -> str:
-        """A branch makes the usual exponent, 0.5, as cheap as a square root."""
-        lines, width, at = self._code.lines, self.width, f"power{len(self._code.lines)}"
-        bits = self.emit(f"bitcast {self._mask} {self('eq', y, 0.5)} to i{width}")
-        is_root = self.emit(f"icmp eq i{width} {bits}, -1")
+    def _either(self, mask: str, usual: Callable[[], str], other: Callable[[], str]) -> str:
+        """`usual` if the mask is set in every lane. Only one of the two runs."""
+        lines, width, at = self._code.lines, self.width, f"either{len(self._code.lines)}"
+        bits = self.emit(f"bitcast {self._mask} {mask} to i{width}")
+        is_usual = self.emit(f"icmp eq i{width} {bits}, -1")
         likely = '!prof !{!"branch_weights", i32 1000, i32 1}'
-        lines += [f"br i1 {is_root}, label %{at}.root, label %{at}.pow, {likely}", f"{at}.root:"]
-        root = self("sqrt", x)
-        lines += [f"br label %{at}", f"{at}.pow:"]
-        other = self._intrinsic("pow", x, y) if self.element == "double" else self._by_logs(x, y)
-        lines += [f"br label %{at}", f"{at}:"]
-        return self.emit(f"phi {self.kind} [{root}, %{at}.root], [{other}, %{at}.pow]")
+        lines += [f"br i1 {is_usual}, label %{at}.0, label %{at}.1, {likely}"]
+        results = []
+        for number, compute in enumerate((usual, other)):
+            lines.append(f"{at}.{number}:")
+            results.append(f"[{compute()}, %{at}.{number}]")
+            lines.append(f"br label %{at}")
+        lines.append(f"{at}:")
+        return self.emit(f"phi {self.kind} {', '.join(results)}")
 
     # LLVM would call the C library for each element. These series are exact enough for float32.
     def _by_logs(self, x: str, y: str) -> str:
@@ -144,6 +152,15 @@ class Vectors:
         signed = self("where", self("eq", self("floor", half), half), size, self("neg", size))
         signed = self("where", self("eq", self("floor", y), y), signed, math.nan)
         return self("where", self("lt", x, 0.0), signed, size)
+
+    def _cos(self, x: str) -> str:
+        """sin(2 pi (1/4 - |t|)), where t is the distance from a whole number of turns."""
+        wide = Vectors(self._code, self.width, "double")
+        turns = wide("mul", self.resized(x, "float", "double"), 0.5 / math.pi)
+        turns = wide("abs", wide("sub", turns, wide("floor", wide("add", turns, 0.5))))
+        angle = self.resized(wide("mul", wide("sub", 0.25, turns), 2 * math.pi), "double", "float")
+        coefficients = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
+        return self("mul", angle, self._series(self("mul", angle, angle), coefficients))
 
     def _series(self, x: str, coefficients: Sequence[float]) -> str:
         last, *rest = map(self.splat, reversed(coefficients))

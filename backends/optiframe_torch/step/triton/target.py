@@ -24,10 +24,9 @@ BATCH_ELEMENTS = DEVICE_BATCH_ELEMENTS
 def tile(each: Pass, elements: int) -> tasks.Tile:
     """The size of a pass's chunks, in a launch over this many elements, and of its block."""
     program, blocks = each.program, min(max(elements // (ENOUGH_CHUNKS * BLOCK), 1), CHUNK_BLOCKS)
+    is_long = len(each.sizes) == 1 or each.sizes[-1] >= tasks.LONG_ROW
     is_across = program.keeps_inner and program.reduced
-    columns = (
-        BLOCK if tasks.has_long_rows(each) and not is_across else 128 if each.sizes[-1] > 32 else 8
-    )
+    columns = BLOCK if is_long and not is_across else 128 if each.sizes[-1] > 32 else 8
     return tasks.Tile(blocks * BLOCK, BLOCK // columns, columns)
 
 
@@ -35,7 +34,7 @@ class Level:
     def __init__(
         self,
         tables: Tables,
-        kinds: Sequence[tuple[Program, bool, tasks.Tile]],
+        kinds: Sequence[tuple[Program, int, tasks.Tile]],
         chunks: np.ndarray,
         words: np.ndarray,
         arguments: Sequence[Tensor],
