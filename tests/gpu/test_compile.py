@@ -111,5 +111,5 @@ def unguarded_stores(ir):
 def test_no_warp_zeroes_a_slot_that_another_has_yet_to_read(compiled):
     spec = {"name": "adamw", "lookahead": {"period": 2, "reset_state": True}}
     ir = compiled(spec, torch.bfloat16, "sm_90")[-2]["ttgir"]  # The last one takes the sample.
-    assert not unguarded_stores(ir)
-    assert unguarded_stores(ir.replace("barrier", ""))
+    assert "barrier" in ir and not unguarded_stores(ir)
+    assert unguarded_stores(re.sub("barrier|convert_layout", "", ir))
