@@ -4,12 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from optiframe import backend, reference
+from optiframe.base.fields import Beta, Count, Fraction, NonNegative, Period, Positive
+from optiframe.base.ops import Array, Ops
 from optiframe.errors import CheckpointError, NonFiniteError, OptiframeWarning, SpecError
 from optiframe.native import to_keras, to_optax, to_torch
 from optiframe.optimizer import Optimizer
-from optiframe.rules import Rule, Slot, register_rule
+from optiframe.params import ParamInfo
+from optiframe.rules import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import EstimatingRule
 from optiframe.spec import Spec
 from optiframe.spec.files import presets
+from optiframe.stages import Stage, register_stage
 
 if TYPE_CHECKING:
     from optiframe.approximators import Approximator, Ensemble
@@ -23,17 +28,30 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Approximator",
+    "Array",
+    "Beta",
     "CheckpointError",
+    "Count",
     "DecisionTransformer",
     "Ensemble",
     "Episodes",
+    "EstimatingRule",
+    "Fraction",
     "NonFiniteError",
+    "NonNegative",
+    "Ops",
     "OptiframeWarning",
     "Optimizer",
+    "ParamInfo",
+    "Period",
+    "Positive",
     "Rule",
+    "Scalars",
     "Slot",
+    "Slots",
     "Spec",
     "SpecError",
+    "Stage",
     "check_parity",
     "compare",
     "explain",
@@ -41,6 +59,7 @@ __all__ = [
     "presets",
     "record",
     "register_rule",
+    "register_stage",
     "to_keras",
     "to_optax",
     "to_stock",

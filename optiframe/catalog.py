@@ -22,7 +22,7 @@ def kinds() -> dict[str, Mapping[str, Any]]:
     return {
         "rules": dict(sorted(RULES.items())),
         "schedules": KINDS,
-        "stages": {stage.key: stage for stage in STAGES},
+        "stages": STAGES,
         "presets": {
             name: (files.PRESETS / f"{name}.yaml").read_text("utf-8") for name in files.presets()
         },

@@ -16,6 +16,10 @@ class UnknownSettingError(SpecError, KeyError):
     __str__ = SpecError.__str__
 
 
+class MethodError(TypeError):
+    """A method of a rule or stage has a mistake. The message names the method and the remedy."""
+
+
 class CheckpointError(ValueError):
     """Saved state is damaged or does not fit this optimizer. Nothing was changed."""
 

@@ -49,6 +49,13 @@ def float64():
 
 
 @pytest.fixture
+def registries():
+    """The test may register rules and stages."""
+    with support.registries():
+        yield
+
+
+@pytest.fixture
 def without_llvmlite(monkeypatch):
     """torch takes its multi-tensor path, as when llvmlite is not installed."""
     monkeypatch.setattr("optiframe_torch.step.kernels.cpu_module", lambda: None)

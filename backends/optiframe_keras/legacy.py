@@ -18,7 +18,7 @@ from optiframe.params import ParamInfo
 from optiframe.plan.plan import IN_A_ROW, REMAINDER, SAMPLE, SEEN
 from optiframe.rules.base import EstimatingRule
 from optiframe.solvers import LossRule
-from optiframe.spec import Spec, SpecLike
+from optiframe.spec import Spec, SpecLike, probing
 from optiframe.stages import ClipNorm, ClipValue, Lookahead, Maximize, MovingAverage, WeightDecay
 from optiframe.state import life
 from optiframe.upgrade import roles
@@ -480,13 +480,16 @@ def _check_piecemeal(spec: Spec) -> None:
     _refuse_finalizing(spec)
     if tf.distribute.has_strategy():
         raise RuntimeError(f"this wrapper cannot run a spec under tf.distribute. {advice}")
-    if isinstance(spec.rule, (EstimatingRule, LossRule)):
+    rules = filter(None, (spec.rule, *(group.rule for group in spec.groups)))
+    if isinstance(spec.rule, (EstimatingRule, LossRule)) or any(
+        map(probing.asks_for_totals, rules)
+    ):
         raise SpecError(
             f"{spec.name}: needs all gradients at once, but this wrapper hands them over one by "
             f"one. {advice}"
         )
     for stage in spec.stages():
-        if type(stage) not in _PIECEMEAL or stage.needs_norm() == "global":
+        if type(stage) not in _PIECEMEAL or stage.needs_norm():
             raise SpecError(
                 f"{stage.key}: needs all gradients at once, but this wrapper hands them over one "
                 f"by one. {advice}"

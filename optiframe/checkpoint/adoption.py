@@ -9,7 +9,7 @@ from optiframe.base.ops import NUMPY
 from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
 from optiframe.plan.plan import SEEN, SUM, Cohort, Plan
-from optiframe.rules import Scalars, Slots, is_shipped
+from optiframe.rules import Scalars, Slots, is_original
 from optiframe.schedules.clock import LIMB
 from optiframe.state import life
 from optiframe.state.storage import Storage
@@ -118,10 +118,15 @@ def _checked_slots(plan: Plan, index: int, cohort: Cohort, stock: Stock) -> Slot
         raise CheckpointError(
             f"{stock.name} does not optimize {info.name}; freeze it in the spec, or leave it out"
         )
-    if held.slots and not is_shipped(rule):
+    if held.slots and not is_original(rule):
         raise CheckpointError(
             f"{info.name} has this program's own {rule.name}, whose slots are not known"
         )
+    for stage in cohort.stages:
+        if not is_original(stage) and stage.key in map(_STAGES.get, held.slots):
+            raise CheckpointError(
+                f"{info.name} has this program's own {stage.key}, whose slots are not known"
+            )
     if rule.name not in held.rules:
         raise CheckpointError(
             f"{stock.name} holds the state of {held.rules[0]}, but {info.name} has {rule.name} here"

@@ -35,7 +35,7 @@ from optiframe.errors import CheckpointError, SpecError
 from optiframe.params import ParamInfo
 from optiframe.plan import treatment
 from optiframe.plan.plan import SAMPLE, Plan
-from optiframe.spec import Spec
+from optiframe.spec import Spec, probing
 from optiframe.state import life, resuming
 from optiframe.upgrade import roles
 from optiframe.upgrade import state as earlier
@@ -109,12 +109,16 @@ def _in_file(plan: Plan, of_model: Sequence[ParamInfo]) -> dict[int, ParamInfo]:
 def _better_known(plan: Plan, index: int, known: ParamInfo) -> ParamInfo:
     """Return `known`, but keep the layout that the optimizer used if the slots depend on it."""
     used, cohort = plan.infos[index], plan.cohort_of[index]
-    if not (cohort and cohort.rule.canonical):
+    if cohort is None:
+        return known
+    with_slots = (x for x in cohort.stages if treatment.declared_slots(x, used))
+    every: list[Any] = [cohort.rule, *with_slots]
+    if not (parts := [x for x in every if x.canonical]):
         return known
     if used.axes != known.axes:
         raise CheckpointError(
-            f"{cohort.rule.name} depends on the layout of {known.name}, which this optimizer "
-            "was not told. Build it from the model."
+            f"{probing.name_of(parts[0])} depends on the layout of {known.name}, which this "
+            "optimizer was not told. Build it from the model."
         )
     return dataclasses.replace(known, canonical_shape=used.canonical_shape, stacked=used.stacked)
 

@@ -13,7 +13,7 @@ from optiframe.schedules import Clock
 from optiframe.solvers import Solver
 from optiframe.spec import Spec
 from optiframe.spec.settings import Setting
-from optiframe.stages import Stage
+from optiframe.stages.base import defines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,11 +41,9 @@ def run(args: argparse.Namespace) -> int:
 def _chain(spec: Spec) -> str:
     data, rule = spec.to_dict(), spec.rule.to_data()
     names = [stage.key for stage in spec.stages()]
-    loops = [x.key for x in spec.stages()[::-1] if isinstance(x, Solver) and not x.edits_change]
-    later = [stage.key for stage in spec.stages() if stage.edits_change]
-    later += [
-        stage.key for stage in spec.stages() if type(stage).after_rule is not Stage.after_rule
-    ]
+    later = [stage.key for stage in spec.stages() if defines(stage, "change")]
+    loops = [x.key for x in spec.stages()[::-1] if isinstance(x, Solver) and x.key not in later]
+    later += [stage.key for stage in spec.stages() if defines(stage, "after_rule")]
     earlier = [name for name in names if name not in (*later, *loops)]
     earlier.insert(1 if spec.accumulate > 1 else 0, "on_nonfinite")
     earlier = loops + earlier

@@ -13,30 +13,30 @@ from optiframe.compare.views import View
 from optiframe.dialects import differences
 from optiframe.errors import SpecError
 from optiframe.params import ROLES, ParamInfo, selects
-from optiframe.rules import RULES, Rule, is_shipped
+from optiframe.rules import RULES, Rule, is_original
 from optiframe.schedules import Schedule
 from optiframe.spec import Spec
-from optiframe.spec.groups import family
+from optiframe.spec.groups import Group, family
 from optiframe.stages import STAGES
 
 Settings = dict[str, Any]
 """A stage's key holds its `value`, or else true; it is None if the stage is off."""
 SLIGHT = ("precision", "count", "on_nonfinite", "max_skips")
 """Libraries differ in these keys. They matter only for missing, non-finite or 16-bit gradients."""
-_STAGES = {stage.key for stage in STAGES}
 
 
 def flat(spec: Spec) -> Settings:
     """A spec's settings. Specs that differ only in their wording mostly give equal dicts."""
-    name = family(spec.name) if is_shipped(spec.rule) else spec.name
+    name = family(spec.name) if is_original(spec.rule) else spec.name
     settings: Settings = {"name": name}
-    for key, value in vars(spec).items():
+    for key, value in (vars(spec) | {x: None for x in STAGES if x not in vars(spec)}).items():
         if key == "weight_decay" and value and value.value == 0:
             value = None
-        if key in _STAGES and isinstance(value, Options) and not isinstance(value, Schedule):
+        if key in STAGES and isinstance(value, Options) and not isinstance(value, Schedule):
             fields = asdict(value)
             fields.pop("optional", None)
-            settings[key] = fields.pop("value", True)
+            has_value = not isinstance(fields.get("value"), bool | None)
+            settings[key] = fields.pop("value") if has_value else True
             settings |= {f"{key}.{field}": x for field, x in fields.items()}
         elif key != "rule":
             settings[key] = _data(value)
@@ -47,6 +47,8 @@ def _data(value: Any) -> Any:
     """A value as plain data. Schedules stay objects, since they may hold a function."""
     if isinstance(value, Options) and not isinstance(value, Schedule):
         fields = {key: _data(x) for key, x in asdict(value).items()}
+        if isinstance(value, Group):
+            fields |= dict(fields.pop("switches"))
         if isinstance(value, Rule):  # Its nulls stay, or it would inherit those options.
             return {"name": value.name} | fields
         return {key: x for key, x in fields.items() if x is not None and key != "optional"}

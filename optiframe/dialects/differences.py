@@ -13,7 +13,7 @@ from optiframe.schedules import Function, Schedule, Value
 from optiframe.solvers import MultiStep
 from optiframe.solvers.lbfgs import usual_max_eval
 from optiframe.spec import Spec, optional
-from optiframe.stages import STAGES
+from optiframe.spec.spec import stage_of
 from optiframe.stages.average import MovingAverage
 
 _FINALIZE = "moving_average.overwrite_on_finalize"
@@ -99,16 +99,16 @@ def between(wanted: Spec, got: Spec) -> list[Difference]:
         *_fields("", {"lr": wanted.lr}, {"lr": got.lr}),
         *_decay(wanted, got),
     ]
-    for kind in STAGES:  # Every kind, so that a stage that the library lacks is reported.
-        key, a, b = kind.key, getattr(wanted, kind.key), getattr(got, kind.key)
-        if key == "weight_decay" or kind.of(a) is kind.of(b) is None:
+    for key in dict.fromkeys(stage.key for stage in (*wanted.stages(), *got.stages())):
+        a, b = getattr(wanted, key, None), getattr(got, key, None)
+        if key == "weight_decay":
             continue
         if isinstance(a, Options) and isinstance(b, Options) and not isinstance(a, Schedule):
             found += [
                 x._replace(harmless="until a fit of Keras's ends") if x.path == _FINALIZE else x
                 for x in _fields(f"{key}.", _settings(a), _settings(b))
             ]
-        elif kind.of(b) is None:
+        elif stage_of(key, b) is None:
             found.append(Difference(key, True, None))
         else:
             found += _fields("", {key: a}, {key: b})

@@ -21,7 +21,7 @@ from optiframe.errors import OptiframeWarning, SpecError, listed
 from optiframe.params import ParamInfo
 from optiframe.plan import treatment
 from optiframe.plan.plan import Plan
-from optiframe.rules import is_shipped
+from optiframe.rules import is_original
 from optiframe.schedules import Function, Schedule, nominal
 from optiframe.spec import Spec, SpecLike
 from optiframe.spec.groups import family
@@ -108,7 +108,7 @@ def translate(spec: Spec, dialect: Dialect) -> Translation:
     """The library's nearest config. Raises `SpecError` if it has nothing near the spec's rule."""
     wanted = family(spec.name)
     names = [n for n, entry in dialect.entries.items() if family(entry.rule) == wanted]
-    if not (names and is_shipped(spec.rule)):
+    if not (names and is_original(spec.rule)):
         whose = "equal of this program's " if names else ""
         raise lacking(dialect.title, [f"name: {dialect.title} has no {whose}{spec.name}"])
     names.sort(key=lambda name: dialect.entries[name].rule != spec.name)

@@ -21,9 +21,9 @@ from optiframe.dialects.libraries import (
 from optiframe.dialects.table import NAME_KEYS, Data, Dialect
 from optiframe.errors import SpecError
 from optiframe.plan.treatment import sees_whole_tensors
-from optiframe.rules import RULES
+from optiframe.rules import RULES, is_original
 from optiframe.spec import Spec, chain_keys
-from optiframe.stages import STAGES
+from optiframe.spec.spec import stages_in
 
 DIALECTS: dict[str, Dialect] = {
     cls.name: cls()
@@ -112,7 +112,12 @@ class _Reader:
             fields = parse(native)
         except SettingError as error:
             raise SettingError(dialect.keyword_for(error.path, data), error.problem) from None
-        stages = [stage for kind in STAGES if (stage := kind.of(fields[kind.key]))]
+        stages = stages_in(fields)
+        if replaced := next((stage.key for stage in stages if not is_original(stage)), None):
+            raise SpecError(
+                f"{replaced}: this program has registered its own, so a config of {dialect.title} "
+                "cannot turn it on. Register yours under another name."
+            )
         if "tensors" not in native and sees_whole_tensors(fields["rule"], fields["groups"], stages):
             fields["tensors"] = "as_stored"  # A stock optimizer takes each array for one tensor.
         return fields

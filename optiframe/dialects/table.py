@@ -26,7 +26,7 @@ from optiframe.base.traced import ArrayZero, Traced
 from optiframe.dialects import curves
 from optiframe.dialects.questions import needs_rate
 from optiframe.errors import OptiframeWarning, SpecError
-from optiframe.rules import RULES, is_shipped
+from optiframe.rules import RULES, is_original
 from optiframe.schedules import KINDS, Schedule, Value, nominal
 from optiframe.spec import Spec, chain_keys
 from optiframe.stages.decay import WeightDecay
@@ -155,7 +155,7 @@ class Dialect:
                 )
         for hook in entry.adjust:
             hook(given, native)
-        if not (native["name"] in RULES and is_shipped(RULES[native["name"]])):
+        if not (native["name"] in RULES and is_original(RULES[native["name"]])):
             raise SpecError(
                 f"name: this program has registered its own {native['name']}, so a spec cannot "
                 f"name the rule of {owner}. Register yours under another name."

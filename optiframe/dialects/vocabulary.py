@@ -128,7 +128,7 @@ def is_a_setting(name: Any) -> bool:
 
 
 def _switches_a_rule_or_stage(name: str) -> bool:
-    own = [*RULES, *(stage.key for stage in STAGES)]
+    own = [*RULES, *STAGES]
     return switched(name) != name and spelt_by(switched(name), own) is not None
 
 

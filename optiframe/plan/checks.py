@@ -175,7 +175,7 @@ def _warn_of_decayed_offsets(
 
 def _warn_of_bare_units(stage: UnitStage, infos: Sequence[ParamInfo]) -> None:
     pairs = ((stage.for_param(one := info.one_slice()), one) for info in infos if info.bare)
-    names = [one.name for own, one in pairs if own and own.layout_key(one)]
+    names = [one.name for own, one in pairs if own and own.canonical and one.shape]
     if names and stage.bare_outputs is None:
         _warn(
             f"{stage.key}: no layer tells which axis of {listed(names)} holds the outputs, so it "

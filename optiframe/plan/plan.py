@@ -19,12 +19,14 @@ from optiframe.rules import Rule, Scalars, Slot
 from optiframe.rules.base import EstimatingRule
 from optiframe.schedules import UNITS, Clock, Function
 from optiframe.schedules.blocks import Real
+from optiframe.solvers import Solver
 from optiframe.spec import Spec, probing
 from optiframe.spec.settings import Block, Values, blocks, settings
-from optiframe.stages import STAGES, Stage
+from optiframe.stages import Stage
+from optiframe.stages.accumulate import Accumulate
+from optiframe.stages.base import defines, is_like_a_rule
 from optiframe.stages.decay import NO_DECAY, WeightDecay
 from optiframe.stages.maximize import Maximize
-from optiframe.stages.noise import PLACE
 
 Counters = dict[str, Array]
 """The run's numbers, by name. In an ensemble, each has an axis of members."""
@@ -70,8 +72,27 @@ class Sources(NamedTuple):
     rate: str
     factors: tuple[tuple[str, int], ...]
     """The rate is multiplied by each of these settings, to its power."""
-    passed_on: tuple[Real, ...]
-    """Settings that a user's `update` reads from `self`."""
+    of_stages: Mapping[str, Block]
+    """The blocks of the stages that have a `gradient` or a `change`, by their keys."""
+
+
+class Binding(NamedTuple):
+    """How a cohort's rule, or one of its stages, gets the settings in force."""
+
+    block: Block
+    """It lacks the settings that must stay Python numbers for these parameters."""
+    structure: Any
+    use: probing.Use
+
+    def bound(self, values: Values, sample: ParamInfo) -> Any:
+        if not values or self.block.keys.isdisjoint(values):
+            return self.structure
+        return self.block.bound(values).for_param(sample)
+
+
+RULE = "rule"
+"""The rule's key among a cohort's bindings. No stage can have it."""
+_DECOMPOSING = {"eigh", "svd", "solve", "orthonormal", "cond"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -98,10 +119,60 @@ class Cohort:
     """The parameters' dtype, if it has 16 bits."""
     compensated: Half | None
     """The parameters' 16-bit dtype, if they keep a `REMAINDER`."""
+    forms: dict[Any, ParamInfo]
+    """One of the parameters or slices for each shape. The plan fills it."""
+
+    @functools.cached_property
+    def bindings(self) -> dict[str, Binding]:
+        """For `RULE` and each stage that is like one. Only a step or a write needs them."""
+        parts: dict[str, tuple[Block, Any]] = {RULE: (self.sources.rule, self.rule)}
+        parts |= {x.key: (self.sources.of_stages[x.key], x) for x in self.inner_stages}
+        found = {}
+        for key, (block, structure) in parts.items():
+            use = probing.use(block.options, [*self.forms.values()])
+            if use.fixed.keys() != block.fixed.keys():
+                block = Block(block.options, block.prefix, use.fixed)
+            found[key] = Binding(block, structure, use)
+        return found
+
+    @functools.cached_property
+    def passed_on(self) -> tuple[str, ...]:
+        """The names in `k` of the settings that the arithmetic reads from `self`."""
+        every = self.bindings.items()
+        return tuple(passed_name(key, real) for key, x in every for real in x.use.passed_on)
+
+    @functools.cached_property
+    def scalar_stages(self) -> tuple[tuple[str, Binding], ...]:
+        """The stages whose `scalars` count, or that have settings to pass on."""
+        return tuple(
+            (stage.key, self.bindings[stage.key])
+            for stage in self.inner_stages
+            if has_scalars(stage) or self.bindings[stage.key].use.passed_on
+        )
+
+    @functools.cached_property
+    def inner_stages(self) -> tuple[Stage, ...]:
+        """The stages that have a `gradient` or a `change`."""
+        return tuple(filter(is_like_a_rule, self.stages))
+
+    @property
+    def canonical(self) -> bool:
+        """Whether the rule or a stage sees the parameters in the canonical layout."""
+        return self.rule.canonical or any(stage.canonical for stage in self.stages)
+
+    @property
+    def records(self) -> bool:
+        """Whether all the arithmetic keeps to the array interface."""
+        return all(x.use.records for x in self.bindings.values())
+
+    @property
+    def decomposes(self) -> bool:
+        """Whether the chain decomposes matrices, or has a branch that is too costly to compute."""
+        return any(x.use.calls & _DECOMPOSING for x in self.bindings.values())
 
     def rule_with(self, values: Values) -> Rule:
         """The rule with the settings in force."""
-        rule: Rule = self.sources.rule.bound(values).for_param(self.sample)
+        rule: Rule = self.bindings[RULE].bound(values, self.sample)
         return rule
 
     def having(self, method: str) -> tuple[Stage, ...]:
@@ -127,22 +198,31 @@ class Cohort:
 
     @functools.cached_property
     def carried(self) -> dict[str, str]:
-        """For each scalar that the rule carries, the name of its tally."""
-        return {name: f"rule_{name}" if name in TALLIES else name for name in self.rule.carried}
+        """For each scalar that the rule or a stage carries, by its name in `k`, its tally."""
+        found = {name: f"rule_{name}" if name in TALLIES else name for name in self.rule.carried}
+        for stage in self.inner_stages:
+            found |= {f"{stage.key}.{name}": f"{stage.key}_{name}" for name in stage.carried}
+        return found
+
+    @functools.cached_property
+    def carried_starts(self) -> dict[str, float]:
+        parts: list[Rule | Stage] = [self.rule, *self.inner_stages]
+        starts = (x for part in parts for x in part.carried.values())
+        return dict(zip(self.carried, map(float, starts), strict=True))
 
     @functools.cached_property
     def first_tallies(self) -> Scalars:
         """The tallies of a new parameter: Python ints for counts, and floats for the rest."""
-        slots = {name for stage in self.stages for name in stage.slots()}
+        slots = {name for stage in self.stages for name in declared_slots(stage, self.sample)}
         kept = {
             STEP: True,
             STARTED: self.copies or "average" in slots or self.rule.keeps_average,
             SINCE_RESET: self.restart_period,
-            SEEN: SUM in slots,
+            SEEN: any(isinstance(stage, Accumulate) for stage in self.stages),
             ORIGIN: self.shares_count,
         }
         first: Scalars = {name: 0.0 if name == SEEN else 0 for name in kept if kept[name]}
-        return first | {self.carried[name]: float(x) for name, x in self.rule.carried.items()}
+        return first | {self.carried[name]: x for name, x in self.carried_starts.items()}
 
     def counts_after(self, xp: Ops, done: Array) -> Scalars:
         """The counts of a parameter that took part in each of a run's `done` updates."""
@@ -174,9 +254,11 @@ class Plan:
         """The settings that change without being written: scheduled and traced ones."""
         self.unchecked = [setting.key for setting in self.moving if setting.is_unchecked]
         self.group_rates = [x for x in self.settings.values() if x.is_rate and x.block]
-        self.scalar_stages = [self.blocks[stage.key] for stage in _having(self.stages, "scalars")]
         self.flag_stages = _having(self.stages, "flags")
         self._selective = _having(self.stages, "for_param")
+        self._with_slots = _having(self.stages, "slots")
+        self.see_raw_gradients = _seeing_raw_gradients(spec)
+        """The keys of the stages for which the step's norm is the norm of what they are given."""
         self.estimates = spec.rule.estimates() if isinstance(spec.rule, EstimatingRule) else {}
         repeats = spec.multi_step
         self.updates_per_count = repeats.steps if repeats and repeats.schedules_count_calls else 1
@@ -216,10 +298,13 @@ class Plan:
         return cls(spec, [dataclasses.replace(x, doubts=(), is_pinned=True) for x in infos])
 
     def _stages_of(self, host: HostGroup) -> dict[str, Block]:
-        """The blocks of a host group's stages, by each stage's key."""
-        found = {x.key: self.blocks[x.key] for x in self.stages if x.key != Maximize.key}
-        if host.maximize:
-            found[Maximize.key] = _MAXIMIZE
+        """The blocks of a host group's stages, by each stage's key and in their order."""
+        blocks = {x.key: self.blocks[x.key] for x in self.stages}
+        blocks[Maximize.key] = _MAXIMIZE
+        blocks.setdefault(WeightDecay.key, _NO_DECAY)
+        found = {key: blocks[key] for key in vars(self.spec) if key in blocks}
+        if not host.maximize:
+            del found[Maximize.key]
         if host.decay_mode and (decay := self.spec.weight_decay):
             found[decay.key] = Block(replace(decay, mode=host.decay_mode), decay.key)
         return found
@@ -234,30 +319,44 @@ class Plan:
             return f"groups[{chosen[name]}].{name}" if name in chosen else name
 
         def says(name: str, value: bool) -> bool:
-            return name in chosen and getattr(self.spec.groups[chosen[name]], name) is value
+            return name in chosen and self.spec.groups[chosen[name]].overrides()[name] is value
 
         if says("frozen", True) or info.is_statistic:
             return None
         source = self.blocks[path("rule")] if "rule" in chosen else self.host_rules[number]
         one = info.one_slice()
-        rule, of_host = source.options.for_param(one), self._host_stages[number]
+        rule, of_host = probing.adapted(source.options, one), self._host_stages[number]
         decay = (self.blocks if "weight_decay" in chosen else of_host).get(path("weight_decay"))
-        if decay and treatment.is_spared(decay.options, info):
+        if decay is _NO_DECAY or (decay and treatment.is_spared(decay.options, info)):
             decay = None
         if decay and not decay.options.suits(rule):
             mode = decay.options.mode
             raise SpecError(f"groups: {info.name} gets {rule.name}, which has no {mode} decay.")
-        slots = rule.slots(info.slice_shape)
-        by_slice = bool(info.stacked) and reads_whole_tensor(rule, self.stages, info.slice_shape)
-        starts = ((name, x.start, x.shape is None) for name, x in slots.items())
-        own = {stage.key: stage.for_param(one) for stage in self._selective}
-        kind = (number, (*positions,), rule, decay, depth, half, by_slice, *own.values(), *starts)
-        if kind in self._made:
-            return self._made[kind]
+        own, variants = {}, [rule, source.variant(one)]
+        for stage in self._selective:
+            own[stage.key] = probing.adapted(stage, one)
+            variants += [own[stage.key], self.blocks[stage.key].variant(one)]
+        alike = (number, (*positions,), decay, depth, half, *variants)
+        form = (one.shape, one.canonical_shape)
+        if cohort := self._made.get(exact := (alike, form, bool(info.stacked))):
+            return cohort
+
+        slots = probing.slots_of(rule, info.slice_shape)
+        for stage in self._with_slots:
+            if not says(stage.key, False) and (adapted := own.get(stage.key, stage)) is not None:
+                slots = slots | declared_slots(adapted, one)
+        by_slice = bool(info.stacked) and reads_whole_tensor(
+            rule, [*self.stages, *filter(None, own.values())], info.slice_shape
+        )
+        starts = ((name, x.start, x.shape is None, x.pulls) for name, x in slots.items())
+        if cohort := self._made.get(kind := (alike, by_slice, *starts)):
+            cohort.forms.setdefault(form, one)
+            self._made[exact] = cohort
+            return cohort
 
         by_key = {name: block for name, block in of_host.items() if not says(name, False)}
         by_key["weight_decay"] = decay or _NO_DECAY
-        every = (own.get(x.key, by_key[x.key].options) for x in STAGES if x.key in by_key)
+        every = (own.get(key, block.options) for key, block in by_key.items())
         stages = tuple(stage for stage in every if stage is not None)
         factors = [(path("lr_scale"), 1)] if "lr_scale" in chosen else []
         if depth > 0:
@@ -267,15 +366,15 @@ class Plan:
             tuple(by_key[stage.key] for stage in _having(stages, "param_scalars")),
             path("lr"),
             tuple(factors),
-            tuple(probing.passed_on(source.options, one)),
+            {stage.key: by_key[stage.key] for stage in filter(is_like_a_rule, stages)},
         )
-        self._made[kind] = Cohort(
+        self._made[kind] = self._made[exact] = Cohort(
             number,
             rule,
             decay.options if decay else None,
             stages,
-            tuple(name for name, slot in _with_stages(slots, stages) if slot.start == "param"),
-            _moving_copies(slots, stages),
+            tuple(name for name, slot in slots.items() if slot.start == "param"),
+            tuple(name for name, slot in slots.items() if _pulls(slot)),
             _restart_period(stages),
             self.spec.count == "shared",
             sources,
@@ -283,8 +382,32 @@ class Plan:
             by_slice,
             half,
             half if self.spec.precision.weights == "compensated" else None,
+            {form: one},
         )
         return self._made[kind]
+
+    @functools.cached_property
+    def unmovable(self) -> dict[str, str]:
+        """The settings that one of these parameters needs as Python numbers, with the reasons."""
+        return {
+            key: binding.use.fixed[real.field]
+            for cohort in self.cohorts
+            for name, binding in cohort.bindings.items()
+            for key, real in cohort.sources.of_stages.get(name, cohort.sources.rule).places.items()
+            if real.field in binding.use.fixed
+        }
+
+    def require_unmoved(self, values: Values) -> None:
+        """Refuse a written value for one of the `unmovable` settings."""
+        for key in self.unmovable.keys() & values.keys():
+            # A table in float32 gives the spec's number back rounded.
+            allowed = [self.nominals[key], float(np.float32(self.nominals[key]))]
+            if not np.isin(values[key], allowed).all():
+                raise self.cannot_move(key)
+
+    def cannot_move(self, key: str) -> SpecError:
+        reason = self.unmovable[key]
+        return SpecError(f"{key}: cannot move, since {reason}. Set it in the spec, as a number.")
 
     def check_selectors(self, undecayed: Container[str] = ()) -> None:
         """Refuse patterns that cannot work here. Warn of idle ones, and of guesses that matter."""
@@ -310,18 +433,25 @@ class Plan:
         """The arrays that one parameter keeps: the rule's, the stages', then the optional ones."""
         cohort = self.cohort_of[index]
         if cohort is not None and index not in self._slots:
-            of_rule = declared_slots(cohort.rule, self.infos[index])
-            every = _with_stages(of_rule, cohort.stages)
-            if cohort.is_sampled and 0 not in self.infos[index].shape:
-                every.append((SAMPLE, Slot(shape=(SAMPLE_LENGTH,))))
+            info = self.infos[index]
+            parts: list[Rule | Stage] = [cohort.rule, *cohort.stages]
+            owners = [(probing.name_of(x), declared_slots(x, info)) for x in parts]
+            # Keras saves slots by position, so the sum of gradients must stay after the stages'.
+            of_step = {SUM: Slot()} if self.spec.accumulate > 1 else {}
+            if cohort.is_sampled and 0 not in info.shape:
+                of_step[SAMPLE] = Slot(shape=(SAMPLE_LENGTH,))
             if cohort.compensated:
-                every.append((REMAINDER, Slot(dtype="int16")))
-            names = [*dict(every[len(of_rule) :]), *cohort.first_tallies]
-            if clashes := sorted(of_rule.keys() & names):
-                raise SpecError(f"{cohort.rule.name}: the slot names {clashes} are the chain's.")
-            self._slots[index] = dict(every)
-            if self.spec.gradient_noise:
-                self._slots[index][PLACE] = Slot(self._places[index])
+                of_step[REMAINDER] = Slot(dtype="int16")
+            taken = {*of_step, *cohort.first_tallies}
+            for owner, slots in owners[::-1]:
+                if clashes := sorted(slots.keys() & taken):
+                    raise SpecError(f"{owner}: the slot names {clashes} are the chain's.")
+                taken |= slots.keys()
+            self._slots[index] = {
+                name: slot._replace(start=self._places[index]) if slot.start == "places" else slot
+                for _, slots in owners
+                for name, slot in slots.items()
+            } | of_step
         return self._slots.get(index, {})
 
     @functools.cached_property
@@ -357,7 +487,8 @@ class Plan:
             counters[unit] = counters[f"{unit}_high"] = 0
         counters |= self.estimates
         for stage in self.stages:
-            counters |= stage.counters()
+            if isinstance(stage, Solver):
+                counters |= stage.counters()
         rate = self.settings["lr"]
         if isinstance(rate.value, Function) and rate.value.first is not None:
             counters["last_lr"] = rate.value.first
@@ -369,8 +500,12 @@ class Plan:
     def takes_rows(self, index: int) -> bool:
         """Whether a sparse gradient may stay sparse. Otherwise the backend makes it dense."""
         cohort = self.cohort_of[index]
-        is_table = cohort is not None and cohort.rule.lazy and not self.infos[index].stacked
-        return is_table and all(stage.takes_rows for stage in self.stages)
+        if cohort is None or not cohort.rule.lazy or self.infos[index].stacked:
+            return False
+        is_summed = "total" in cohort.bindings[RULE].use.calls or any(
+            stage.needs_norm() and stage.key not in self.see_raw_gradients for stage in self.stages
+        )
+        return not is_summed and all(x.takes_rows for x in self.stages if is_like_a_rule(x))
 
     @property
     def has_average(self) -> bool:
@@ -390,9 +525,8 @@ def _restart_period(stages: Sequence[Stage]) -> int | None:
     return next(filter(None, (stage.restart_period() for stage in stages)), None)
 
 
-def _moving_copies(slots: dict[str, Slot], stages: Sequence[Stage]) -> tuple[str, ...]:
-    of_rule = (name for name, slot in slots.items() if slot.start == "param")
-    return (*of_rule, *(name for stage in stages for name in stage.moving_copies()))
+def _pulls(slot: Slot) -> bool:
+    return slot.start == "param" if slot.pulls is None else slot.pulls
 
 
 def _having(stages: Sequence[Stage], method: str) -> tuple[Stage, ...]:
@@ -400,7 +534,22 @@ def _having(stages: Sequence[Stage], method: str) -> tuple[Stage, ...]:
     return tuple(x for x in stages if getattr(type(x), method) is not getattr(Stage, method))
 
 
-def _with_stages(slots: dict[str, Slot], stages: Sequence[Stage]) -> list[tuple[str, Slot]]:
-    # Keras saves slots by position, so the sum of gradients must stay last.
-    ordered = sorted(stages, key=lambda stage: stage.key == "accumulate")
-    return [*slots.items(), *(item for stage in ordered for item in stage.slots().items())]
+def _seeing_raw_gradients(spec: Spec) -> set[str]:
+    """Taking the mean of a sum, or turning its sign, is all that may come before such a stage."""
+    found, named = set(), {key for group in spec.groups for key in group.overrides()}
+    for stage in spec.stages():
+        if not (stage.key in named or defines(stage, "for_param")):
+            found.add(stage.key)
+        if defines(stage, "gradient", "before_rule") and type(stage) not in (Accumulate, Maximize):
+            break
+    return found
+
+
+def has_scalars(stage: Stage) -> bool:
+    """Whether `scalars` is called. `param_scalars` takes the place of the default."""
+    return defines(stage, "scalars") or not defines(stage, "param_scalars")
+
+
+def passed_name(key: str, real: Real) -> str:
+    """The name in `k` of a setting that the binding `key` reads from `self`."""
+    return f"self.{key}.{real.name}"

@@ -1,18 +1,19 @@
 """What a spec does to one parameter: its groups, its rule, its slots, and if it is sliced."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from optiframe.compiler.graph import CALL, REDUCTIONS, VIEWS, Graph, Symbol
+from optiframe.compiler.graph import CALL, REDUCTIONS, VIEWS, Graph
 from optiframe.params import ParamInfo, selects, stating
 from optiframe.params.infer import bare
-from optiframe.rules import Rule, Slots
+from optiframe.rules import Rule
 from optiframe.rules.base import Slot
-from optiframe.spec import Spec
+from optiframe.spec import Spec, probing
 from optiframe.spec.groups import Group
 from optiframe.spec.parameters import stated
 from optiframe.stages import ParamUpdate, Stage
+from optiframe.stages.base import defines, stored_name
 from optiframe.stages.decay import WeightDecay
 
 
@@ -23,12 +24,7 @@ def matching_groups(spec: Spec, info: ParamInfo) -> list[int]:
 
 def overriding_groups(spec: Spec, positions: Sequence[int]) -> dict[str, int]:
     """For each override, the last of these groups that gives it."""
-    return {
-        name: position
-        for position in positions
-        for name in spec.groups[position].__struct_fields__
-        if name not in ("match", "optional") and getattr(spec.groups[position], name) is not None
-    }
+    return {name: position for position in positions for name in spec.groups[position].overrides()}
 
 
 def is_spared(decay: WeightDecay, info: ParamInfo) -> bool:
@@ -60,23 +56,22 @@ class Treatment(NamedTuple):
     layout: Any
     """The part of the layout that the rule depends on."""
     stages: tuple[Any, ...]
-    """The key of each stage that acts on the parameter, with the layout that the stage sees."""
+    """Each stage that acts on the parameter, with the layout that the stage sees."""
 
 
 def treatment(spec: Spec, info: ParamInfo) -> Treatment | None:
     """What the spec does to a parameter, or None if the parameter is frozen."""
     chosen = overriding_groups(spec, matching_groups(spec, info)).items()
-    given = {name: getattr(spec.groups[position], name) for name, position in chosen}
+    given = {name: spec.groups[position].overrides()[name] for name, position in chosen}
     if given.pop("frozen", False) or info.is_statistic:
         return None
     one = info.one_slice()
-    rule, decay = given.pop("rule", spec.rule).for_param(one), spec.weight_decay
+    rule, decay = probing.adapted(given.pop("rule", spec.rule), one), spec.weight_decay
     decay = given.pop("weight_decay", decay)
     if decay and is_spared(decay, info):  # A decay of 0 stays, since it may be raised later.
         decay = None
-    stages = spec.stages()
-    is_sliced = info.stacked and reads_whole_tensor(rule, stages, info.slice_shape)
-    own = (stage.for_param(one) for stage in stages)
+    own = own_stages(spec, one, given)
+    is_sliced = info.stacked and reads_whole_tensor(rule, [*spec.stages(), *own], info.slice_shape)
     return Treatment(
         rule,
         decay,
@@ -85,8 +80,20 @@ def treatment(spec: Spec, info: ParamInfo) -> Treatment | None:
         has_lazy_rows(rule, info) and {x for axes in info.layout[: info.stacked + 1] for x in axes},
         (info.stack_shape, info.axes[: info.stacked]) if is_sliced else (),
         rule.layout_key(one.layout) if rule.canonical else None,
-        tuple((stage.key, stage.layout_key(one)) for stage in own if stage is not None),
+        tuple(_effect(stage, one) for stage in own),
     )
+
+
+def own_stages(spec: Spec, one: ParamInfo, overrides: Mapping[str, Any]) -> list[Stage]:
+    """The stages that act on a parameter or slice with these overrides, each adapted to it."""
+    on = (stage for stage in spec.stages() if overrides.get(stage.key) is not False)
+    return [own for stage in on if (own := probing.adapted(stage, one)) is not None]
+
+
+def _effect(stage: Stage, one: ParamInfo) -> tuple[Any, ...]:
+    """What tells a stage's numbers apart. A `layout_key` of its own also covers its variants."""
+    variant = stage.key if defines(stage, "layout_key") else stage
+    return variant, stage.layout_key(one.layout) if stage.canonical else None
 
 
 def resolved(spec: Spec, described: Sequence[ParamInfo]) -> list[ParamInfo]:
@@ -133,7 +140,9 @@ def changed_by_pins(spec: Spec, infos: Sequence[ParamInfo]) -> list[str]:
 
     def effect(info: ParamInfo) -> Any:
         found = treatment(spec, info)
-        slots = declared_slots(found.rule, info).values() if found else ()
+        parts: list[Any]
+        parts = [found.rule, *own_stages(spec, info.one_slice(), found.overrides)] if found else []
+        slots = (slot for part in parts for slot in declared_slots(part, info).values())
         has_factors = any(slot.shape is not None for slot in slots)
         return found, has_factors and (info.layout, info.canonical_shape)
 
@@ -147,34 +156,24 @@ def differ(a: ParamInfo, b: ParamInfo) -> bool:
     return any(getattr(a, field) != getattr(b, field) for field in fields)
 
 
-class _Scalars(dict[str, Symbol]):
-    """A dict of scalars that answers every name with the same symbol."""
-
-    def __init__(self, symbol: Symbol) -> None:
-        self._symbol = symbol
-
-    def __missing__(self, name: str) -> Symbol:
-        return self._symbol
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self._symbol
-
-
-def reads_whole_tensor(rule: Rule, stages: Sequence[Stage], shape: tuple[int, ...]) -> bool:
+def reads_whole_tensor(rule: Rule, stages: Iterable[Stage], shape: tuple[int, ...]) -> bool:
     """Run the chain on symbols to find out, so that no rule or stage has to declare it."""
-    declared = rule.slots(shape)
-    if rule.canonical or any(slot.shape is not None for slot in declared.values()):
-        return True
     graph = Graph()
     x = graph.array(0, shape)
-    graph.total = lambda _: x  # type: ignore[assignment, method-assign]
-    slots: Slots = dict.fromkeys(declared, x)
-    u, k = ParamUpdate(rule, declared, x, _Scalars(x), {}, p=x, g=x, change=x), _Scalars(x)
+    # A total of anything but the elements depends on how many tensors there are.
+    graph.total = lambda y: x if y.node.shape == shape else graph.sum(x)  # type: ignore[assignment, method-assign]
+    k = probing.AnyScalars(("weight_decay", "shrink"), graph.scalar(0))
     try:
-        rule.update(graph, x, x, slots, k)
-        for stage in stages:
-            stage.before_rule(graph, u, k)
-            stage.adjust_change(graph, u, k)
+        for part in map(probing.plain, (rule, *stages)):
+            declared = part.slots(shape)
+            if part.canonical or any(slot.shape is not None for slot in declared.values()):
+                return True
+            own = probing.AnyScalars(probing.scalar_names(graph, part), graph.scalar(0))
+            probing.arithmetic(graph, part, x, x, dict.fromkeys(declared, x), own)
+            if isinstance(part, Stage):
+                u = ParamUpdate(rule, {}, x, probing.AnyScalars((), x), {}, p=x, g=x, change=x)
+                part.before_rule(graph, u, k)
+                part.adjust_change(graph, u, k)
     except Exception:  # A user's code may fail on a symbol. Running by slice is always right.
         return True
     return graph.reads_shapes or any(n.op in (CALL, *REDUCTIONS, *VIEWS) for n in graph.nodes)
@@ -186,9 +185,14 @@ def sees_whole_tensors(rule: Rule, groups: Sequence[Group], stages: Sequence[Sta
     return any(reads_whole_tensor(each, stages, (2, 2)) for each in rules)
 
 
-def declared_slots(rule: Rule, info: ParamInfo) -> dict[str, Slot]:
-    """The rule's slots for a parameter. A slot with its own shape is kept once for each slice."""
-    slots = rule.slots(info.slice_shape)
+def declared_slots(part: Rule | Stage, info: ParamInfo) -> dict[str, Slot]:
+    """A rule's or stage's slots for a parameter, by their names in the state.
+
+    A slot with its own shape is kept once for each slice.
+    """
+    slots = probing.slots_of(part, info.slice_shape)
+    if isinstance(part, Stage):
+        slots = {stored_name(part, name): slot for name, slot in slots.items()}
     if not info.stacked:
         return slots
     return {

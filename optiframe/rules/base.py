@@ -1,5 +1,6 @@
 """What an update rule is, and the registry of rules."""
 
+import inspect
 import re
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
@@ -17,15 +18,18 @@ UNSET = -1.0
 
 
 class Slot(NamedTuple):
-    """An array of state that a rule keeps for each parameter."""
+    """An array of state that a rule or stage keeps for each parameter."""
 
-    start: float | Literal["param"] | Places = 0.0
-    """Each element's first value, "param" for a copy of the parameter, or the elements'
-    `Places`."""
+    start: float | Literal["param", "places"] | Places = 0.0
+    """Each element's first value, or "param" for a copy of the parameter. For "places", the plan
+    puts in `Places`, which tell the model's elements apart."""
     shape: tuple[int, ...] | None = None
     """None for the parameter's shape."""
     dtype: Literal["int16"] | None = None
     """None for the dtype that updates are computed in. Only the remainder's slot has another."""
+    pulls: bool | None = None
+    """Whether the slot pulls the parameter to it, and so starts again from weights that a user
+    replaces. None means that it does if it starts as "param"."""
 
     def first_value(self, xp: Ops, param: Array, members: int | None = None) -> Array:
         """A new array with the slot's first value. `param` may be stacked for an ensemble."""
@@ -47,8 +51,8 @@ class Rule(Options, frozen=True):
     `scalars` runs once per update and `update` once per parameter. Either may branch in Python on
     `self`, but only with `xp.where` on its arguments, which may be traced.
 
-    A real-valued field may move during a run, and then holds an array. The shipped rules read such
-    fields only in `scalars`. For any other rule, `spec.probing` finds out which fields can move.
+    A real-valued field may move during a run, and then holds an array. `spec.probing` finds out
+    which fields can.
     """
 
     name: ClassVar[str]
@@ -64,8 +68,6 @@ class Rule(Options, frozen=True):
     """`update` sees kernels as (outputs, inputs, *window) on every framework."""
     reads_param: ClassVar[bool] = True
     """False if `update` ignores `p`, so that the chain need not decay `p` for it."""
-    decomposes: ClassVar[bool] = False
-    """`update` calls `xp.eigh`, which TensorFlow's XLA only approximates."""
     lazy: ClassVar[bool] = False
     """Rows without a gradient are left alone."""
     requires: ClassVar[tuple[str, ...]] = ()
@@ -151,22 +153,66 @@ class EstimatingRule(Rule, frozen=True):
 
 
 RULES: dict[str, type[Rule]] = {}
+STAGES: dict[str, Any] = {}
+"""`stages.registry` fills this. It is here since a rule's options share a dict with its keys."""
 R = TypeVar("R", bound=type[Rule])
 
 SPEC_KEYS = {
-    *("name", "dialect", "format", "extends", "params", "lr", "learning_rate", "accumulate"),
-    *("maximize", "clip_norm", "clip_value", "adaptive_clip", "centralize", "gradient_noise"),
-    *("cautious", "weight_decay", "decoupled_weight_decay", "clip_update", "lookahead"),
-    *("moving_average", "sam", "line_search", "subsample", "multi_step", "groups", "layer_decay"),
-    *("parameters", "precision", "on_nonfinite", "count", "tensors", "max_skips"),
+    *("name", "dialect", "format", "extends", "params", "lr", "learning_rate", "groups"),
+    *("decoupled_weight_decay", "layer_decay", "parameters", "precision", "on_nonfinite", "count"),
+    *("tensors", "max_skips"),
 }
-"""The keys that stand beside a rule's options in a spec or a param group. The stages import this
-module, so the list cannot come from them; a test ties it to `spec.chain_keys()`."""
+"""The keys, other than the stages', that stand beside a rule's options in a spec or a param group.
+A test ties them to `spec.chain_keys()`."""
+
+_FIRST: dict[tuple[bool, str], type] = {}
+"""The first class that each name had, by whether it is a rule's name and its squashed form."""
 
 
-def is_shipped(rule: Rule | type[Rule]) -> bool:
-    """Whether optiframe defines this rule's class. A user's subclass is not shipped."""
-    return rule.__module__.startswith("optiframe.")
+def is_original(part: Any) -> bool:
+    """Whether a rule or stage, or its class, is what its name first stood for.
+
+    Presets and the tables of other libraries were written for that class. The variants that its
+    `for_param` gives are in its module, and count as the same.
+    """
+    cls = part if isinstance(part, type) else type(part)
+    is_rule = issubclass(cls, Rule)
+    first = _FIRST.get((is_rule, squash(getattr(cls, "name" if is_rule else "key"))))
+    return first is not None and issubclass(cls, first) and cls.__module__ == first.__module__
+
+
+def claim(registry: dict[str, Any], name: str, cls: type, replace: bool) -> str | None:
+    """Check that a class may take a name. Return the spelling under which it is taken, if it is."""
+    is_rule = issubclass(cls, Rule)
+    taken = next((known for known in registry if squash(known) == squash(name)), None)
+    if taken is not None:
+        other = registry[taken]
+        # A notebook cell that runs again defines its class a second time.
+        is_rerun = (other.__module__, other.__qualname__) == (cls.__module__, cls.__qualname__)
+        if not (replace or is_rerun):
+            raise ValueError(
+                f"the {'rule' if is_rule else 'stage'} name {name!r} is taken by "
+                f"{other.__qualname__}. Choose another name, or pass replace=True to use your "
+                "class in its place."
+            )
+    _FIRST.setdefault((is_rule, squash(name)), cls)
+    return taken
+
+
+def check_signatures(cls: type, base: type, methods: tuple[str, ...]) -> None:
+    """Refuse a class whose methods cannot be called as those of `base` are."""
+    for method in methods:
+        if (own := getattr(cls, method)) is getattr(base, method):
+            continue
+        code = getattr(base, method).__code__
+        names = code.co_varnames[: code.co_argcount]
+        is_plain = inspect.isfunction(inspect.getattr_static(cls, method))
+        if is_plain and own.__code__.co_argcount != len(names):
+            try:
+                inspect.signature(own).bind(*names)
+            except TypeError:
+                expected = ", ".join(names)
+                raise TypeError(f"{cls.__name__}.{method} must take ({expected})") from None
 
 
 def rule_named(name: object) -> type[Rule] | None:
@@ -185,21 +231,17 @@ def register_rule(name: str, *, replace: bool = False) -> Callable[[R], R]:
     def register(cls: R) -> R:
         if not (isinstance(cls, type) and issubclass(cls, Rule)) or cls.update is Rule.update:
             raise TypeError(f"{cls!r} must subclass optiframe.Rule and define update()")
-        if clashes := SPEC_KEYS.intersection(cls.__struct_fields__):
+        check_signatures(cls, Rule, ("update", "slots", "scalars", "for_param"))
+        if clashes := {*SPEC_KEYS, *STAGES}.intersection(cls.__struct_fields__):
             raise ValueError(f"the option names {sorted(clashes)} belong to the chain")
-        if is_shipped(cls) and vars(cls).get("name", name) != name:
+        own = vars(cls).get("name", name)
+        is_second_name = own != name and cls in (RULES.get(own), _FIRST.get((True, squash(own))))
+        if is_second_name and (RULES.get(own) is not cls or rule_named(name) not in (None, cls)):
             raise ValueError(f"{cls.name} keeps its name; register a subclass of it as {name!r}")
-        for taken in [x for x in RULES if squash(x) == squash(name)]:
-            other = RULES[taken]
-            # A notebook cell that runs again defines its class a second time.
-            is_rerun = (other.__module__, other.__qualname__) == (cls.__module__, cls.__qualname__)
-            if not (replace or is_rerun):
-                raise ValueError(
-                    f"the rule name {name!r} is taken by {other.__qualname__}. Choose another "
-                    "name, or pass replace=True to use your class in its place."
-                )
+        if taken := claim(RULES, name, cls, replace):
             del RULES[taken]
-        cls.name = name
+        if not is_second_name:
+            cls.name = name
         RULES[name] = cls
         return cls
 

@@ -29,8 +29,6 @@ class ConditionalGradient(Rule, frozen=True):
     def canonical(self) -> bool:  # type: ignore[override]
         return self.norm == "nuclear"
 
-    decomposes = canonical
-
     def layout_key(self, layout: tuple[tuple[int, ...], ...]) -> Hashable:
         return either_way_round(layout)
 

@@ -37,7 +37,6 @@ class Soap(Rule, frozen=True):
     decay_mode: ClassVar = "decoupled"
     own_decay: ClassVar = "decoupled"
     canonical: ClassVar = True
-    decomposes: ClassVar = True
 
     betas: tuple[Beta, Beta] = (0.95, 0.95)
     eps: NonNegative = 1e-8
@@ -130,7 +129,6 @@ class _Unrotated(Soap, frozen=True):
     """SOAP for a parameter without preconditioners, where the rule is element-wise."""
 
     canonical: ClassVar = False
-    decomposes: ClassVar = False
 
     def _axes(self, shape: tuple[int, ...]) -> list[int]:
         return []

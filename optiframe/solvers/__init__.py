@@ -11,7 +11,7 @@ from optiframe.solvers.minimize import minimize
 from optiframe.solvers.multi_step import MultiStep
 from optiframe.solvers.sam import Sam
 from optiframe.solvers.subsample import Subsample
-from optiframe.stages import STAGES
+from optiframe.stages import registry
 
 __all__ = [
     "LineSearch",
@@ -24,4 +24,4 @@ __all__ = [
     "minimize",
 ]
 
-STAGES.extend([Sam, LineSearch, Subsample, MultiStep])
+registry.append(Sam, LineSearch, Subsample, MultiStep)

@@ -1,14 +1,13 @@
 """What a solver is, and what it may ask of the model."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from optiframe.base.ops import Array, Ops
 from optiframe.rules import Rule, Scalars, Slots
 from optiframe.stages import Stage
-from optiframe.stages.base import read_stage
 
 Vector = Array
 """A number for each trained weight of the model, in an order that every framework shares."""
@@ -72,9 +71,11 @@ class Problem(Protocol):
 class Solver(Stage, frozen=True):
     """A stage that `minimize` runs around the chain."""
 
-    @classmethod
-    def read(cls, data: Mapping[str, Any], rule: Rule) -> "Solver | None":
-        return read_stage(cls, data)
+    governs_step: ClassVar = True
+
+    def counters(self) -> dict[str, float]:
+        """Numbers of the run that are set between steps, with their first values."""
+        return {}
 
 
 class NotFinite(Exception):

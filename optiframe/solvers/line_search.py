@@ -7,9 +7,9 @@ from msgspec import Meta
 
 from optiframe.base.fields import Fraction, Period
 from optiframe.base.ops import Array, Ops
-from optiframe.rules import Scalars
+from optiframe.rules import Rule, Scalars, Slots
 from optiframe.solvers.base import Number, Problem, Proposal, Solver, scaled
-from optiframe.stages.base import PREVIEW, ParamUpdate, Step
+from optiframe.stages.base import PREVIEW, Step
 
 SHARE = "step_share"
 """The counter that tells the chain how much of its step to take."""
@@ -39,8 +39,6 @@ class LineSearch(Solver, frozen=True, kw_only=True):
     """
 
     key: ClassVar = "line_search"
-    takes_rows: ClassVar = False
-    edits_change: ClassVar = True
 
     trials: Period = 10
     factor: Annotated[float, Meta(gt=0, lt=1)] = 0.5
@@ -55,12 +53,13 @@ class LineSearch(Solver, frozen=True, kw_only=True):
     def counters(self) -> dict[str, float]:
         return {SHARE: 1.0, PREVIEW: 0.0}
 
-    def scalars(self, step: Step) -> Scalars:
+    def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
         return {"line_search.share": step.counter(SHARE)}
 
-    def adjust_change(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
-        share = k["line_search.share"]
-        u.change = xp.where(share > 0, share * u.change, xp.full(None, 0.0, u.change))
+    def change(
+        self, xp: Ops, p: Array, g: Array, change: Array, s: Slots, k: Scalars
+    ) -> tuple[Array, Slots]:
+        return xp.where(k["share"] > 0, k["share"] * change, xp.full(None, 0.0, change)), {}
 
     def share(self, problem: Problem, proposal: Proposal) -> Number:
         """How much to take of the proposal's move."""

@@ -26,7 +26,9 @@ def _update(problem: Problem) -> None:
     sam, search = stages.get(Sam.key), stages.get(LineSearch.key)
     if subsample := stages.get(Subsample.key):
         subsample.draw(problem)
-    gradient: Gradient = functools.partial(sam.gradient, problem) if sam else problem.gradient
+    gradient: Gradient = (
+        functools.partial(sam.gradient_uphill, problem) if sam else problem.gradient
+    )
     if isinstance(rule, LossRule):
         proposal = rule.propose(problem, gradient, lr)
         g = -proposal.move

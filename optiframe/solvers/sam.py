@@ -17,7 +17,7 @@ class Sam(Solver, frozen=True, kw_only=True):
 
     rho: NonNegative = 0.05
 
-    def gradient(self, problem: Problem, x: Vector | None) -> tuple[Number, Vector]:
+    def gradient_uphill(self, problem: Problem, x: Vector | None) -> tuple[Number, Vector]:
         xp, (loss, g) = problem.xp, problem.gradient(x)
         norm = xp.sqrt(dot(problem, g, g))
         uphill = scaled(xp, self.rho / xp.where(norm > 0, norm, 1.0), g)

@@ -9,6 +9,8 @@ from optiframe.rules.base import EstimatingRule
 from optiframe.rules.rprop import Rprop
 from optiframe.schedules import Schedule
 from optiframe.solvers import LossRule, Solver
+from optiframe.stages import STAGES
+from optiframe.stages.base import defines
 
 _AROUND_ANY_MOVE = ("maximize", "clip_update", "lookahead", "moving_average")
 """The stages that also work with a rule that finds its move from the loss."""
@@ -18,15 +20,28 @@ def check(spec: Any) -> None:
     """Raise `SpecError` for the first conflict in a `Spec` whose fields are valid one by one."""
     rules = [spec.rule, *(group.rule for group in spec.groups if group.rule)]
     of_rules = (problem for rule in rules for problem in _of_rule(spec, rule))
-    if problems := [*_of_groups(spec), *of_rules, *_of_solvers(spec, rules)]:
+    if problems := [*_of_groups(spec), *_of_order(spec), *of_rules, *_of_solvers(spec, rules)]:
         raise SpecError(f"{problems[0]}.")
 
 
+def _of_order(spec: Any) -> Iterator[str]:
+    last = None
+    for stage in spec.stages():
+        if last and defines(stage, "change") and not isinstance(stage, Solver):
+            yield (
+                f"{stage.key}: is registered after {last}, which acts on the finished step, when "
+                f'no change is left to adjust. Register it with before="{last}"'
+            )
+        if last is None and defines(stage, "after_rule"):
+            last = stage.key
+
+
 def _of_groups(spec: Any) -> Iterator[str]:
+    on = {stage.key for stage in spec.stages()}
     for position, group in enumerate(spec.groups):
         path = f"groups[{position}]"
-        for stage in group.optional_stages:
-            if getattr(group, stage) and getattr(spec, stage) is None:
+        for stage, value in group.overrides().items():
+            if value is True and stage in STAGES and stage not in on:
                 yield (
                     f"{path}.{stage}: a group can only opt out of it, or back in; turn it on "
                     "in the spec"
@@ -47,12 +62,14 @@ def _of_groups(spec: Any) -> Iterator[str]:
 
 
 def _of_rule(spec: Any, rule: Rule) -> Iterator[str]:
+    on = {key for key, value in vars(spec).items() if value is not None and key not in STAGES}
+    on |= {stage.key for stage in spec.stages()}
     for stage in rule.requires:
-        if getattr(spec, stage) is None:
+        if stage not in on:
             yield f"{stage}: is off, but it is part of {rule.name}"
-    refused = {key: why for key, why in rule.refuses.items() if getattr(spec, key) is not None}
+    refused = {key: why for key, why in rule.refuses.items() if key in on}
     for stage in spec.stages():
-        if stage.edits_change and rule.keeps_average:
+        if defines(stage, "change") and rule.keeps_average:
             refused[stage.key] = "the rule's own average would not follow the parameters"
         is_around = isinstance(stage, Solver) or stage.key in _AROUND_ANY_MOVE
         if isinstance(rule, LossRule) and not is_around:

@@ -7,22 +7,22 @@ from typing import Any
 
 from optiframe.base.fields import invalid, squash
 from optiframe.errors import SpecError
-from optiframe.rules.base import is_shipped, rule_named
+from optiframe.rules.base import is_original, rule_named
 from optiframe.schedules import KINDS
 from optiframe.spec import files
-from optiframe.stages import STAGES
-from optiframe.stages.base import as_block, is_off
+from optiframe.stages import STAGES, Stage
+from optiframe.stages.base import as_block, bare_field, is_off
 from optiframe.upgrade import specs
 
 _SPELLINGS = [{"lr", "learning_rate"}, {"weight_decay", "decoupled_weight_decay"}]
 """Sets of keys for the same setting. Each key of a set overrides the others."""
-_BLOCKS: dict[str, tuple[str, ...]] = {
-    stage.key: stage.__struct_fields__
-    for stage in STAGES
-    if stage.key not in ("accumulate", "maximize", "clip_value")
-}
-"""The stages that may be written as a dict, each with its keys."""
-_BLOCKS["decoupled_weight_decay"] = _BLOCKS["weight_decay"]
+
+
+def _kind(key: str) -> type[Stage] | None:
+    """The stage that a key sets, if it may be written as a dict."""
+    if key in ("accumulate", "maximize"):
+        return None
+    return STAGES.get("weight_decay" if key == "decoupled_weight_decay" else key)
 
 
 def extended(data: Any, source: str | os.PathLike[str] | None = None) -> Any:
@@ -31,16 +31,20 @@ def extended(data: Any, source: str | os.PathLike[str] | None = None) -> Any:
 
 
 def resolved(source: str | os.PathLike[str]) -> Any:
-    """The data of a file, a preset or a rule. A preset is refused if its rule was replaced."""
+    """The data of a file, a preset or a rule. A preset is refused if a part was replaced."""
     data = files.resolve(source)
     rule = rule_named(data["name"]) if files.is_name(source) else None
-    if rule is None or is_shipped(rule):
+    if rule is None:
         return data
+    replaced = [key for key in data if key in STAGES and not is_original(STAGES[key])]
+    if is_original(rule) and not replaced:
+        return data
+    name, kind = (replaced[0], "stage") if is_original(rule) else (data["name"], "rule")
     if rule is rule_named(source):  # The program's rule comes before a preset of the same name.
         return {"name": source}
     raise SpecError(
-        f"the preset {source} is for optiframe's {data['name']}, which this program has replaced. "
-        f"To run its settings on your rule, write {{extends: {source}, name: {rule.name}}}."
+        f"the preset {source} is for optiframe's {name}, which this program has replaced. "
+        f"To run its settings on your {kind}, write {{extends: {source}, name: {rule.name}}}."
     )
 
 
@@ -86,9 +90,7 @@ def _merged(base: Mapping[str, Any], here: Mapping[str, Any], same: list[set[str
         old = next((base[k] for k in sorted(spellings) if k in base), None)
         for other in spellings - here.keys():
             merged.pop(other, None)
-        merged[key] = (
-            _merged_stage(key, old, value) if key in _BLOCKS else _merged_value(old, value)
-        )
+        merged[key] = _merged_stage(key, old, value) if _kind(key) else _merged_value(old, value)
     return merged
 
 
@@ -122,16 +124,18 @@ def _is_word(value: Any, word: str) -> bool:
 
 
 def _is_block(key: str, value: Any) -> bool:
-    return isinstance(value, Mapping) and value.keys() <= {*_BLOCKS[key]}
+    kind = _kind(key)
+    return isinstance(value, Mapping) and value.keys() <= {
+        *(kind.__struct_fields__ if kind else ())
+    }
 
 
 def _as_block(key: str, value: Any) -> Any:
     """The dict that a bare number or schedule stands for, if the stage has such a short form."""
-    if key in ("centralize", "cautious", "lookahead", "moving_average"):
-        return value
     if key == "subsample" and type(value) is int and value > 1:
         return {"rows": value}
-    return {"value" if "value" in _BLOCKS[key] else _BLOCKS[key][0]: value}
+    field = (kind := _kind(key)) and bare_field(kind)
+    return {field: value} if field else value
 
 
 def _schedule_spellings(name: str) -> list[set[str]]:

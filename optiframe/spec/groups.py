@@ -13,18 +13,19 @@ from optiframe.base.fields import (
     fields_of,
     invalid,
     join,
+    read,
     refuse_unknown,
     rename,
     to_data,
 )
-from optiframe.base.traced import Traced, holds
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import read_selectors
 from optiframe.params.selectors import Selecting
-from optiframe.rules.base import RULES, Rule, is_shipped, rule_named
-from optiframe.schedules import Schedule, Value, read_value
+from optiframe.rules.base import RULES, Rule, is_original, rule_named
+from optiframe.schedules import Value, read_value
 from optiframe.schedules.blocks import read_block
 from optiframe.spec import probing
+from optiframe.stages import STAGES
 from optiframe.stages.base import is_off
 from optiframe.stages.decay import NO_DECAY, WeightDecay, check_decay_mode, read_weight_decay
 
@@ -35,7 +36,6 @@ class Group(Selecting, frozen=True, kw_only=True):
     """Overrides for the parameters that `match` selects. A null override changes nothing."""
 
     value_ranges: ClassVar = {"lr": NonNegative}
-    optional_stages: ClassVar = ("lookahead", "moving_average")
 
     match: tuple[str, ...]
     lr: Value | None = None
@@ -46,6 +46,27 @@ class Group(Selecting, frozen=True, kw_only=True):
     lookahead: bool | None = None
     moving_average: bool | None = None
     optional: bool = False
+    switches: tuple[tuple[str, bool], ...] = ()
+    """For any other stage that the group names, its key and whether it is on."""
+
+    def overrides(self) -> dict[str, Any]:
+        """What the group gives, by its keys."""
+        own = (name for name in _FIELDS if name not in ("match", "optional"))
+        given = {name: value for name in own if (value := getattr(self, name)) is not None}
+        return given | dict(self.switches)
+
+    def to_data(self) -> dict[str, Any]:
+        data = super().to_data()
+        del data["switches"]
+        return data | dict(self.switches)
+
+
+_FIELDS = tuple(name for name in Group.__struct_fields__ if name != "switches")
+
+
+def switchable() -> list[str]:
+    """The keys that go into a group's `switches`."""
+    return [key for key, cls in STAGES.items() if not (cls.governs_step or key in _FIELDS)]
 
 
 def family(rule: str) -> str:
@@ -61,11 +82,8 @@ def read_rule(data: Mapping[str, Any], path: str, other_keys: tuple[str, ...] = 
     refuse_unknown(data, ("name", *cls.__struct_fields__, *other_keys), path, cls.name)
     options = {key: data[key] for key in cls.__struct_fields__ if key in data}
     rule = read_block(cls, options, path, cls.name)
-    moving = [key for key in options if holds(getattr(rule, key), (Schedule, Traced))]
-    for key in moving:
-        reason, value = probing.fixed(rule).get(key), getattr(rule, key)
-        if reason and not (key in rule.start_options and isinstance(value, Traced)):
-            raise SettingError(join(path, key), f"must be a plain number, since {reason}.")
+    if options:
+        probing.require_movable(rule, path)
     return rule
 
 
@@ -81,7 +99,16 @@ def _read_group(data: Any, main: Rule, inherit: WeightDecay | None, path: str) -
     if not isinstance(data, Mapping):
         raise invalid(path, data, "a dict with 'match' and its overrides")
     data = rename(data, {"learning_rate": "lr"}, path)
-    refuse_unknown(data, Group.__struct_fields__, path, "a group")
+    for key in data:
+        if key in STAGES and STAGES[key].governs_step:
+            raise SettingError(join(path, key), "acts on the whole step, so no group can differ.")
+    refuse_unknown(data, (*_FIELDS, *switchable()), path, "a group")
+    given_switches = {key: data.pop(key, None) for key in sorted(switchable())}
+    switches = tuple(
+        (key, _read_switch(value, join(path, key)))
+        for key, value in given_switches.items()
+        if value is not None
+    )
     if not data.get("match"):
         raise invalid(join(path, "match"), data.get("match"), "roles or name patterns")
     rule = data.get("rule")
@@ -105,14 +132,23 @@ def _read_group(data: Any, main: Rule, inherit: WeightDecay | None, path: str) -
     elif rule and inherit:
         check_decay_mode(inherit, rule, where)
     lr = None if data.get("lr") is None else read_value(data["lr"], NonNegative, join(path, "lr"))
-    return read_block(Group, data, path, match=match, lr=lr, weight_decay=decay, rule=rule)
+    ready = {"match": match, "lr": lr, "weight_decay": decay, "rule": rule, "switches": switches}
+    return read_block(Group, data, path, **ready)
+
+
+def _read_switch(data: Any, path: str) -> bool:
+    try:
+        return bool(read(data, bool, path))
+    except SpecError:
+        hint = " A group can turn a stage off, or back on, but its settings are the spec's."
+        raise invalid(path, data, "true or false", hint) from None
 
 
 def _inherited(main: Rule, given: Mapping[str, Any]) -> dict[str, Any]:
     """The options that a group's rule inherits: the spec's, if both are of one `family`."""
     cls = rule_named(given.get("name"))
-    are_shipped = cls and is_shipped(cls) and is_shipped(main)
-    is_related = cls and are_shipped and family(cls.name) == family(main.name)
+    are_original = cls and is_original(cls) and is_original(main)
+    is_related = cls and are_original and family(cls.name) == family(main.name)
     options = msgspec.structs.asdict(main) if cls is type(main) or is_related else {}
     if given.get("momentum") == 0 and "nesterov" in options:  # Nesterov's variant needs a momentum.
         options["nesterov"] = False

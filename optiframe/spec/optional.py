@@ -18,12 +18,16 @@ Fields = Mapping[str, Any]
 """A spec's attributes by key, or its data."""
 S = TypeVar("S")
 
-_KEYS = ("groups", "weight_decay", "adaptive_clip", "centralize", "parameters", "layer_decay")
+
+def _keys(fields: Fields) -> tuple[str, ...]:
+    """The keys of a spec's attributes that may hold entries."""
+    of_units = (key for key, value in fields.items() if isinstance(value, UnitStage))
+    return ("groups", "weight_decay", *of_units, "parameters", "layer_decay")
 
 
 def entries(fields: Fields) -> Iterator[tuple[str, Entry]]:
     """Each entry of a spec, with its path."""
-    for key in _KEYS:
+    for key in _keys(fields):
         if isinstance(fields[key], tuple):
             for position, entry in enumerate(fields[key]):
                 yield f"{key}[{position}]", entry
@@ -59,7 +63,7 @@ def marked(spec: S, is_optional: Callable[[Entry], bool]) -> S:
         return value and replace(value, optional=is_optional(value))
 
     result, fields = object.__new__(type(spec)), vars(spec)
-    vars(result).update(fields, **{key: mark(fields[key]) for key in _KEYS})
+    vars(result).update(fields, **{key: mark(fields[key]) for key in _keys(fields)})
     return result
 
 
@@ -83,4 +87,4 @@ def with_key(fields: Fields, data: Fields) -> dict[str, Any]:
             plain = plain | {"weight_decay": added(value.weight_decay, plain["weight_decay"])}
         return plain | {"optional": True} if value and value.optional else plain
 
-    return {**data, **{key: added(fields[key], data[key]) for key in _KEYS}}
+    return {**data, **{key: added(fields[key], data[key]) for key in _keys(fields)}}

@@ -1,80 +1,327 @@
-"""Finds the settings of a user's rule that can move, by running the rule with symbols for them.
+"""Finds out how a rule or stage uses its settings, by running it with symbols for them.
 
-A setting moves if it is scheduled, traced or written during the run. One that the rule branches on,
-or hands to `math`, must stay a Python number. The sample parameters may miss a branch of a rule
-that tells parameters apart, so its settings move only if the spec schedules or traces them.
+A setting moves if it is scheduled, traced or written during the run. One that a method branches on,
+or hands to `math`, must stay a Python number. A spec tries two sample parameters, and a plan then
+tries its own, since a method may tell parameters apart by their names or shapes.
 """
 
-import contextlib
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from optiframe.base.fields import SettingError, join
 from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.base.traced import Traced, holds
-from optiframe.compiler.graph import Graph, Symbol, Unrecordable
-from optiframe.params import ROLES, ParamInfo
-from optiframe.rules import Rule, is_shipped
+from optiframe.compiler.graph import Symbol, Unrecordable
+from optiframe.compiler.probe import NeedsValue, Probe
+from optiframe.errors import MethodError
+from optiframe.params import ParamInfo
+from optiframe.rules import Rule, Scalars, Slot, Slots
+from optiframe.rules.base import EstimatingRule
 from optiframe.schedules import Schedule
 from optiframe.schedules.blocks import Real, reals, stand_in, with_reals
+from optiframe.stages.base import Stage, defines, is_like_a_rule
 
-_SAMPLES = [ParamInfo.of_layer("w", (2,) * rank, role) for rank in range(5) for role in ROLES]
+Part = Any
+"""A rule or a stage."""
+
+_SAMPLES = ParamInfo.of_layer("w", (3, 2), "kernel"), ParamInfo.of_layer("b", (3,), "bias")
+_STARTS = "it only says where a slot starts"
+_FIXED: dict[Any, dict[str, str]] = {}
 
 
-@functools.lru_cache(maxsize=256)
-def fixed(rule: Rule) -> dict[str, str]:
+class Use(NamedTuple):
+    """What the methods of a rule or stage do for some parameters."""
+
+    fixed: dict[str, str] = {}  # noqa: RUF012  Never changed.
     """The real-valued fields that cannot move, each with the reason."""
-    if is_shipped(rule):
-        return dict.fromkeys(rule.start_options, "it only says where a slot starts")
-    found = {}
-    for real in reals(rule):
-        try:
-            is_certain = min(_run(rule, real, info) for info in _SAMPLES)
-        except Exception:  # The rule's own code may raise anything for a symbol.
-            found[real.field] = f"{rule.name} needs it as a Python number"
+    passed_on: tuple[Real, ...] = ()
+    """The settings that can move, and that the arithmetic on arrays reads from `self`."""
+    records: bool = True
+    """Whether the arithmetic keeps to the array interface."""
+    calls: frozenset[str] = frozenset()
+    """The names of the graph's calls, and "total" if it asks for one."""
+    works_in_place: bool = False
+    """Whether it applies an operator such as `+=` to an array that it was handed."""
+
+
+class _Failure(NamedTuple):
+    reason: str
+    is_mistake: bool = False
+    """Whether it would fail on any framework. Otherwise it may be written for just one."""
+
+
+def name_of(part: Part) -> str:
+    return str(part.name if isinstance(part, Rule) else part.key)
+
+
+def tells_apart(part: Part) -> bool:
+    """Whether it has a `for_param`."""
+    return type(part).for_param not in (Rule.for_param, Stage.for_param)
+
+
+def adapted(part: Part, info: ParamInfo) -> Part:
+    """`part.for_param(info)`, checked. Where that computes with a schedule, it gets a number."""
+    try:
+        if (own := part.for_param(info)) is part:
+            return part
+    except TypeError:
+        if not holds(part, (Schedule, Traced)):
+            raise
+        own = plain(part).for_param(info)
+    if isinstance(part, Rule):
+        is_right, wanted = isinstance(own, Rule), "a rule"
+    else:
+        is_right = own is None or (isinstance(own, Stage) and getattr(own, "key", 0) == part.key)
+        wanted = f"None, or a stage of the class {type(part).__name__} or a subclass"
+    if not is_right:
+        raise MethodError(
+            f"{name_of(part)}.for_param returned {own!r} for {info.name}. Return {wanted}, such "
+            "as self."
+        )
+    return own
+
+
+def slots_of(part: Part, shape: tuple[int, ...]) -> dict[str, Slot]:
+    """`part.slots(shape)`, checked."""
+    slots = part.slots(shape)
+    if not (isinstance(slots, dict) and all(isinstance(x, Slot) for x in slots.values())):
+        raise MethodError(
+            f"{name_of(part)}.slots returned {slots!r}. Return a dict of names and optiframe.Slot, "
+            'such as {"m": Slot()}.'
+        )
+    for name, slot in slots.items():
+        is_word = isinstance(slot.start, str)
+        if type(slot.start) is tuple:
+            problem = "starts from a tuple. Write Slot(shape=...) to give a shape"
+        elif is_word and (slot.start not in ("param", "places") or slot.shape is not None):
+            problem = 'must start from a number, or from "param" and then have no shape of its own'
+        elif not (slot.shape is None or type(slot.shape) is tuple):
+            problem = f"has the shape {slot.shape!r}. Give a tuple, or None for the parameter's"
+        else:
             continue
-        if not (is_certain or holds(getattr(rule, real.field), (Schedule, Traced))):
-            found[real.field] = (
-                f"{rule.name} may need it as a Python number for some parameter "
-                "(if it does not, give it a constant schedule)"
-            )
+        raise MethodError(f"{name_of(part)}.slots: the slot {name!r} {problem}.")
+    return slots
+
+
+def symbolic(part: Part, fields: Collection[str]) -> Part:
+    """A copy with symbols in these fields. Results of `for_param` that are equal then stay so."""
+    graph = Probe()
+    chosen = (real for real in reals(part) if real.field in fields)
+    return with_reals(plain(part), ((real, graph.scalar(real.name)) for real in chosen))
+
+
+def fixed(part: Any) -> dict[str, str]:
+    """The real-valued fields of a block that cannot move for any model, each with the reason."""
+    if not (isinstance(part, Rule) or (isinstance(part, Stage) and is_like_a_rule(part))):
+        return {}
+    if (found := _FIXED.get(part)) is None:
+        found = _fixed(part)
+        if len(_FIXED) >= 1024:
+            _FIXED.clear()
+        if not holds(part, Traced):  # The cache would keep the tracers alive.
+            _FIXED[part] = found
     return found
 
 
-def passed_on(rule: Rule, info: ParamInfo) -> list[Real]:
-    """The settings of a parameter's rule that `update` may read from `self`, and that can move."""
-    if is_shipped(rule):
-        return []
-    moving = [real for real in reals(rule) if real.field not in fixed(rule)]
-    derived = _symbolic(rule, moving, Graph()).for_param(info)
-    return [real for real in reals(derived) if isinstance(real.of(derived), Symbol)]
+def _fixed(part: Part) -> dict[str, str]:
+    found = dict.fromkeys(getattr(part, "start_options", ()), _STARTS)
+    part = plain(part)
+    if not (moving := {real.field for real in reals(part)} - found.keys()):
+        return found
+    results = [_culprits(part, moving, info) for info in _SAMPLES]
+    failures = [x for x in results if isinstance(x, _Failure)]
+    if len(failures) == len(results) and not any(x.is_mistake for x in failures):
+        return dict.fromkeys(moving, failures[0].reason) | found
+    return {field: why for x in results if isinstance(x, dict) for field, why in x.items()} | found
 
 
-def _symbolic(rule: Rule, chosen: Sequence[Real], graph: Graph) -> Rule:
-    plain = with_reals(rule, ((real, stand_in(real.of(rule))) for real in reals(rule)))
-    return with_reals(plain, ((real, graph.lift(0.5)) for real in chosen))
+def require_movable(part: Part, path: str) -> None:
+    """Refuse a schedule or a traced value in a field that cannot move."""
+    if not holds(part, (Schedule, Traced)):
+        return
+    for key in part.__struct_fields__:
+        value = getattr(part, key)
+        is_allowed = key in getattr(part, "start_options", ()) and isinstance(value, Traced)
+        if holds(value, (Schedule, Traced)) and not is_allowed and (why := fixed(part).get(key)):
+            raise SettingError(join(path, key), f"must be a plain number, since {why}.")
 
 
-def _run(given: Rule, real: Real, info: ParamInfo) -> bool:
-    """Run the rule with a symbol for `real`. Return whether it treats all parameters alike."""
-    graph = Graph()
-    rule = _symbolic(given, [real], graph).for_param(info)
-    declared, unknown = rule.slots(info.shape), graph.scalar(0)
-    if any(isinstance(slot.start, Symbol) for slot in declared.values()):
-        raise TypeError("a slot starts from it")
-    k = rule.scalars(graph, unknown, unknown, dict.fromkeys(rule.carried, unknown))
-    names = [*k, *rule.periodic_scalars(NUMPY, 0), "weight_decay", "shrink"]
+def use(part: Part, infos: Sequence[ParamInfo]) -> Use:
+    """How a rule or stage of the spec treats these parameters or slices."""
+    found, part = dict(fixed(part)), plain(part)
+    fields = {real.field for real in reals(part)}
+    for info in infos:
+        culprits = _culprits(part, fields - found.keys(), info)
+        if isinstance(culprits, _Failure):
+            culprits = dict.fromkeys(fields - found.keys(), culprits.reason)
+        found |= {field: f"{why} for {info.name}" for field, why in culprits.items()}
+    attempts = [_attempt(part, fields - found.keys(), info) for info in infos]
+    uses = [Use(records=False) if isinstance(x, _Failure) else x for x in attempts]
+    return Use(
+        found,
+        tuple({real.name: real for x in uses for real in x.passed_on}.values()),
+        all(x.records for x in uses),
+        frozenset().union(*(x.calls for x in uses)),
+        any(x.works_in_place for x in uses),
+    )
 
-    def arithmetic(xp: Ops, array: Any, scalar: Array) -> None:
-        slots = {name: array(slot.shape or info.shape) for name, slot in declared.items()}
-        rule.update(xp, array(info.shape), array(info.shape), slots, dict.fromkeys(names, scalar))
-        rule.evaluation(xp, array(info.shape), slots)
 
-    with contextlib.suppress(Unrecordable):
-        arithmetic(graph, lambda shape: graph.array(0, shape), unknown)
-        return type(given).for_param is Rule.for_param and not graph.reads_shapes
-    with np.errstate(all="ignore"):  # This passes only if the setting is left to `scalars`.
-        arithmetic(NUMPY, np.ones, 0.5)
-    return False
+def asks_for_totals(part: Part) -> bool:
+    """Whether it calls `xp.total` for one of the sample parameters."""
+    return "total" in use(part, _SAMPLES).calls
+
+
+def plain(part: Part) -> Part:
+    """The part with a number in place of each schedule or traced value."""
+    if not holds(part, (Schedule, Traced)):
+        return part
+    return with_reals(part, ((real, stand_in(real.of(part))) for real in reals(part)))
+
+
+def _culprits(part: Part, fields: set[str], info: ParamInfo) -> dict[str, str] | _Failure:
+    """Those of the fields that cannot be symbols, or the failure if no field is the cause."""
+    if not isinstance(together := _attempt(part, fields, info), _Failure):
+        return {}
+    if isinstance(without := _attempt(part, (), info), _Failure):
+        return without
+    alone = {field: _attempt(part, [field], info) for field in sorted(fields)}
+    found = {field: x.reason for field, x in alone.items() if isinstance(x, _Failure)}
+    if isinstance(_attempt(part, fields - found.keys(), info), _Failure):
+        return dict.fromkeys(fields, together.reason)
+    return found
+
+
+def _attempt(part: Part, fields: Iterable[str], info: ParamInfo) -> Use | _Failure:
+    """Run the methods with symbols in these fields. Specs that differ only there share the run."""
+    fields = frozenset(fields)
+    blank = with_reals(part, ((real, 0.5) for real in reals(part) if real.field in fields))
+    if not tells_apart(part):
+        shared = _run(blank, fields, _SAMPLES[0])
+        if shared.is_for_any_shape:
+            return shared.result
+    return _run(blank, fields, info).result
+
+
+class _Run(NamedTuple):
+    result: Use | _Failure
+    is_for_any_shape: bool = False
+
+
+@functools.lru_cache(2048)
+def _run(blank: Part, fields: frozenset[str], info: ParamInfo) -> _Run:
+    reason, graph = f"{name_of(blank)} needs it as a Python number", Probe()
+    chosen = [real for real in reals(blank) if real.field in fields]
+    try:
+        part = with_reals(blank, ((x, graph.scalar(x.name)) for x in chosen)).for_param(info)
+        if part is None:
+            return _Run(Use())
+        declared = slots_of(part, info.canonical_shape)
+        if any(isinstance(slot.start, Symbol) for slot in declared.values()):
+            return _Run(_Failure(_STARTS))
+        names = scalar_names(graph, part)
+    except Exception:  # A user's code may raise anything for a symbol.
+        return _Run(_Failure(reason, is_mistake=True))
+
+    # New symbols for the settings tell the arithmetic's own reads from those of `scalars`.
+    moving = [real for real in reals(part) if isinstance(real.of(part), Symbol)]
+    own = [graph.scalar(("self", real.name)) for real in moving]
+    part, start = with_reals(part, zip(moving, own, strict=True)), len(graph.nodes)
+    shape = info.canonical_shape if part.canonical else info.shape
+    shapes = {name: shape if x.shape is None else x.shape for name, x in declared.items()}
+
+    def run(method: Callable[..., Any], xp: Ops, array: Callable[..., Array], x: Array) -> Any:
+        s = {name: array(("slot", name), each) for name, each in shapes.items()}
+        return method(xp, part, array("p", shape), array("g", shape), s, AnyScalars(names, x))
+
+    def on_numpy(method: Callable[..., Any]) -> Any:
+        with np.errstate(all="ignore"):  # This passes only if `scalars` alone reads the settings.
+            return run(method, Trial(), lambda _, shape: np.ones(shape, np.float32), 0.5)
+
+    records, read = True, set[int]()
+    for method in (_in_a_step, _evaluation):
+        try:
+            results = run(method, graph, graph.array, graph.scalar("k"))
+        except NeedsValue:
+            return _Run(_Failure(reason, is_mistake=True))
+        except Exception as error:
+            records = records and method is _evaluation
+            try:
+                results = on_numpy(method)
+            except Exception:
+                return _Run(_Failure(reason, not isinstance(error, (Unrecordable, TypeError))))
+        if method is _in_a_step:
+            read = {n for node in graph.nodes[start:] for n in node.operands} | _numbers(results)
+            calls = frozenset(name for name, _ in graph.calls) | graph.totals
+    passed_on = tuple(real for real, x in zip(moving, own, strict=True) if x.number in read)
+    found = Use({}, passed_on, records, calls, graph.works_in_place)
+    return _Run(found, records and not graph.reads_shapes and _has_one_kind_of_slots(part))
+
+
+def _has_one_kind_of_slots(part: Part) -> bool:
+    """Whether `slots` leaves its argument alone."""
+    try:
+        return all(slot.shape is None for slot in part.slots(_Untouchable()).values())
+    except Exception:
+        return False
+
+
+class _Untouchable:
+    """Stands for a shape. It has no length and no items, and cannot be compared or tested."""
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError
+
+    def __bool__(self) -> bool:
+        raise TypeError
+
+
+class Trial(Ops):
+    """NumPy, for trying arithmetic that cannot be recorded."""
+
+    def total(self, x: Array) -> Array:
+        return np.float32(1)
+
+
+class AnyScalars(dict[str, Array]):
+    """A `k` that answers every name with the same value, since stages add names of their own."""
+
+    def __init__(self, names: Iterable[str], value: Array) -> None:
+        super().__init__(dict.fromkeys(names, value))
+        self._value = value
+
+    def __missing__(self, name: str) -> Array:
+        return self._value
+
+
+def scalar_names(xp: Ops, part: Part) -> list[str]:
+    estimates = part.estimates() if isinstance(part, EstimatingRule) else {}
+    names = [*part.scalars(xp, 1.0, 0.5, part.carried | estimates)]
+    return [*names, *part.periodic_scalars(NUMPY, 0)] if isinstance(part, Rule) else names
+
+
+def arithmetic(xp: Ops, part: Part, p: Array, g: Array, s: Slots, k: Scalars) -> Any:
+    """Call a rule's `update`, or a stage's `gradient` and `change`."""
+    if isinstance(part, Stage):
+        first = defines(part, "gradient") and part.gradient(xp, p, g, dict(s), k)
+        return first, defines(part, "change") and part.change(xp, p, g, g, s, k)
+    return part.update(xp, p, g, s, k)
+
+
+def _in_a_step(xp: Ops, part: Part, p: Array, g: Array, s: Slots, k: Scalars) -> Any:
+    shares = isinstance(part, EstimatingRule) and part.totals(xp, p, g, dict(s), k)
+    return shares, arithmetic(xp, part, p, g, s, k)
+
+
+def _evaluation(xp: Ops, part: Part, p: Array, g: Array, s: Slots, k: Scalars) -> Any:
+    return isinstance(part, Rule) and part.evaluation(xp, p, s)
+
+
+def _numbers(results: Any) -> set[int]:
+    """The nodes of the symbols in what a method has returned."""
+    if isinstance(results, (tuple, list, dict)):
+        items = results.values() if isinstance(results, dict) else results
+        return set().union(*map(_numbers, items))
+    return {results.number} if isinstance(results, Symbol) else set()

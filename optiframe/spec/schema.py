@@ -15,23 +15,19 @@ from optiframe.base.fields import (
     fields_of,
     to_data,
 )
-from optiframe.rules import RULES, Rule, is_shipped
+from optiframe.rules import RULES, Rule
 from optiframe.schedules import KINDS, Schedule, Value
-from optiframe.solvers import LineSearch, MultiStep, Sam, Subsample
-from optiframe.spec.groups import Group
+from optiframe.spec.groups import Group, switchable
 from optiframe.spec.layers import LayerDecay
 from optiframe.spec.parameters import Statement
 from optiframe.spec.precision import Precision
 from optiframe.spec.spec import CHOICES, FORMAT, MAX_SKIPS, chain_keys
-from optiframe.stages.adaptive_clip import AdaptiveClip
-from optiframe.stages.average import MovingAverage
-from optiframe.stages.cautious import Cautious
-from optiframe.stages.centralize import Centralize
-from optiframe.stages.clip import ClipNorm
-from optiframe.stages.clip_update import ClipUpdate
+from optiframe.stages import STAGES, Stage
+from optiframe.stages.accumulate import Accumulate
+from optiframe.stages.base import bare_field
+from optiframe.stages.clip import ClipNorm, ClipValue
 from optiframe.stages.decay import WeightDecay
-from optiframe.stages.lookahead import Lookahead
-from optiframe.stages.noise import GradientNoise
+from optiframe.stages.maximize import Maximize
 
 Schema = dict[str, Any]
 _OFF = {"enum": [None, False]}
@@ -116,36 +112,49 @@ def _by_tag(tag: str, blocks: dict[str, Schema]) -> Schema:
     }
 
 
+def _stage(cls: type[Stage]) -> Schema:
+    """The forms that a stage's `read` takes."""
+    if cls is Accumulate:
+        return _field(Period)
+    if cls is Maximize:
+        return {"type": "boolean", "default": False}
+    if cls is WeightDecay:
+        return _ref("weight_decay")
+    block = _block(cls)
+    if issubclass(cls, (ClipNorm, ClipValue)):
+        return _either(_OFF, {"type": "number", "exclusiveMinimum": 0}, _ref("schedule"), block)
+    field = bare_field(cls)
+    bare = [_ref("value"), block["properties"][field]] if field else []
+    return _either({"type": ["boolean", "null"]}, *bare, block)
+
+
+def _group() -> Schema:
+    block = _block(Group)
+    del block["properties"]["switches"]
+    block["properties"] |= {key: {"type": ["boolean", "null"]} for key in switchable()}
+    return block
+
+
 def build() -> Schema:
+    """The schema, with every rule and stage that is registered."""
     schedules = {name: _block(cls, schedule=True) for name, cls in KINDS.items()}
-    limit = _either(_OFF, {"type": "number", "exclusiveMinimum": 0}, _ref("schedule"))
-    switch = {"type": ["boolean", "null"]}
-    with_shorthand = AdaptiveClip, GradientNoise, ClipUpdate, Sam, LineSearch, Subsample, MultiStep
-    without_shorthand = Lookahead, MovingAverage, Centralize, Cautious
     chain = {
         "$schema": {"type": "string"},
         "format": {"const": FORMAT},
         "lr": _ref("value"),
         "learning_rate": _ref("value"),
-        "clip_norm": _either(limit, _block(ClipNorm)),
-        "clip_value": limit,
-        "weight_decay": _ref("weight_decay"),
-        "decoupled_weight_decay": _ref("weight_decay"),
-        **{x.key: _either(switch, _block(x)) for x in without_shorthand},
-        **{x.key: _either(switch, _ref("value"), _block(x)) for x in with_shorthand},
-        "groups": {"type": ["array", "null"], "items": _block(Group)},
+        **{key: _stage(cls) for cls in STAGES.values() for key in (cls.key, *cls.shorthands)},
+        "groups": {"type": ["array", "null"], "items": _group()},
         "layer_decay": _either(_OFF, _block(LayerDecay)),
         "parameters": {"type": ["array", "null"], "items": _statement()},
         "precision": _either({"type": "null"}, _block(Precision)),
-        "accumulate": _field(Period),
         **{key: {"enum": list(choices), "default": choices[0]} for key, choices in CHOICES.items()},
         "max_skips": _field(Period) | {"default": MAX_SKIPS},
-        "maximize": {"type": "boolean", "default": False},
     }
     assert set(chain_keys()) <= set(chain)
-    shipped = {name: cls for name, cls in sorted(RULES.items()) if is_shipped(cls)}
     open_blocks = {
-        name: _block(cls, name=True, **dict.fromkeys(chain, True)) for name, cls in shipped.items()
+        name: _block(cls, name=True, **dict.fromkeys(chain, True))
+        for name, cls in sorted(RULES.items())
     }
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

@@ -1,7 +1,8 @@
 """A spec's real-valued settings by their keys. They can change without a new plan or kernel."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from msgspec import inspect
@@ -9,11 +10,14 @@ from msgspec import inspect
 from optiframe.base.fields import NonNegative, Options, join, type_of
 from optiframe.base.ops import Array, Ops
 from optiframe.base.traced import Traced, holds, unwrapped
+from optiframe.params import ParamInfo
 from optiframe.rules import Rule
 from optiframe.schedules import Clock, Function, Schedule, Value, nominal
 from optiframe.schedules.blocks import Real, bounds, reals, stand_in, with_reals
 from optiframe.spec import probing
+from optiframe.spec.groups import Group
 from optiframe.spec.spec import Spec
+from optiframe.stages.decay import WeightDecay
 
 Values = Mapping[str, Array]
 """Values of settings by their keys. A setting that is missing has its value from the spec."""
@@ -22,9 +26,9 @@ Values = Mapping[str, Array]
 class Block:
     """A rule, stage or group, with the key of each of its settings that can move."""
 
-    def __init__(self, options: Any, prefix: str) -> None:
+    def __init__(self, options: Any, prefix: str, fixed: dict[str, str] | None = None) -> None:
         self.options, self.prefix = options, prefix
-        self.fixed = probing.fixed(options) if isinstance(options, Rule) else {}
+        self.fixed = probing.fixed(options) if fixed is None else fixed
         bare = None if isinstance(options, Rule) else "value"  # `value` has the stage's key.
         self.places = {
             prefix if real.name == bare else join(prefix, real.name): real
@@ -32,6 +36,19 @@ class Block:
             if real.field not in self.fixed
         }
         self.keys = frozenset(self.places)
+
+    @functools.cached_property
+    def _symbolic(self) -> Any:
+        fields = {real.field for real in self.places.values()}
+        return probing.symbolic(self.options, fields) if probing.tells_apart(self.options) else None
+
+    def variant(self, info: ParamInfo) -> Hashable:
+        """A key that two parameters share only if `for_param` treats them alike for any values."""
+        try:
+            found: Hashable = self._symbolic and self._symbolic.for_param(info)
+        except Exception:  # It needs a setting as a Python number for this parameter.
+            return info
+        return found
 
     def bound(self, values: Values) -> Any:
         """A copy of the options in which the settings have these values."""
@@ -51,13 +68,13 @@ class Setting:
     block: Block | None = None
 
     def __post_init__(self) -> None:
-        self.is_rate = self.block is None or self._is("lr")
+        self.is_rate = self.block is None or self._is(Group, "lr")
         self.is_scheduled = isinstance(self.value, Schedule)
         self.unit: str = getattr(self.value, "unit", "updates")
         self.is_traced = holds(self.value, Traced)
         self.is_unchecked = holds(self.value, (Traced, Function))
         """Whether the value is traced or a callable, and so may not be finite."""
-        self.keeps_shape = self.is_scheduled and (self.is_rate or self._is_decay())
+        self.keeps_shape = self.is_scheduled and (self.is_rate or self._is(WeightDecay, "value"))
         """Whether a written number replaces only the schedule's peak, and not the schedule."""
         self.nominal = stand_in(self.value) if self.is_traced else float(nominal(self.value))
         low, high = bounds(self.real.kind)
@@ -72,11 +89,8 @@ class Setting:
         low, high = self._safe
         return low <= value <= high
 
-    def _is(self, field: str) -> bool:
-        return self.real.field == field and not isinstance(self.block and self.block.options, Rule)
-
-    def _is_decay(self) -> bool:
-        return self._is("value") and self.key.endswith("weight_decay")
+    def _is(self, kind: type, field: str) -> bool:
+        return self.real.field == field and isinstance(self.block and self.block.options, kind)
 
     def peak(self, xp: Ops) -> Array:
         """`nominal`, or the traced array that it stands in for."""

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, Protocol, Union
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Union
 
 from optiframe.base.fields import (
     NonNegative,
@@ -17,26 +17,28 @@ from optiframe.base.fields import (
     to_data,
 )
 from optiframe.base.traced import Traced, holds
-from optiframe.errors import SpecError
+from optiframe.errors import MethodError, SpecError
 from optiframe.rules import Rule
 from optiframe.rules.sgd import SGD
 from optiframe.schedules import Schedule, Value, read_value
 from optiframe.solvers import LineSearch, LossRule, MultiStep, Sam, Solver, Subsample
-from optiframe.spec import combinations, files, optional
+from optiframe.spec import combinations, files, optional, probing
 from optiframe.spec.extending import extended, resolved
 from optiframe.spec.groups import Group, read_groups, read_rule
 from optiframe.spec.layers import LayerDecay, read_layer_decay
 from optiframe.spec.parameters import Statement, read_parameters
 from optiframe.spec.precision import Precision, read_precision
 from optiframe.stages import STAGES, Stage
+from optiframe.stages.accumulate import Accumulate
 from optiframe.stages.adaptive_clip import AdaptiveClip
 from optiframe.stages.average import MovingAverage
 from optiframe.stages.cautious import Cautious
 from optiframe.stages.centralize import Centralize
-from optiframe.stages.clip import ClipNorm
+from optiframe.stages.clip import ClipNorm, ClipValue
 from optiframe.stages.clip_update import ClipUpdate
 from optiframe.stages.decay import WeightDecay
 from optiframe.stages.lookahead import Lookahead
+from optiframe.stages.maximize import Maximize
 from optiframe.stages.noise import GradientNoise
 from optiframe.upgrade import specs
 
@@ -65,7 +67,7 @@ class Dialects(Protocol):
 
 def chain_keys() -> tuple[str, ...]:
     """The keys that stand beside a rule's name and options."""
-    of_stages = (key for stage in STAGES for key in (stage.key, *stage.shorthands))
+    of_stages = (key for stage in STAGES.values() for key in (stage.key, *stage.shorthands))
     others = ("groups", "layer_decay", "parameters", "precision", *CHOICES, "max_skips")
     return ("lr", *of_stages, *others)
 
@@ -75,6 +77,10 @@ class Spec:
 
     `Spec(source)` takes a mapping, the path of a JSON, YAML or TOML file, the name of a preset or
     of a rule, or another spec. It raises `SpecError` for anything that it cannot honour.
+
+    Each key is an attribute. Those of format 1 are always there, and are listed below. The key of a
+    stage that was registered later is there only while the stage is on, so a spec without that
+    stage is the same in every program.
     """
 
     dialects: ClassVar[Callable[[], Dialects]]
@@ -106,7 +112,7 @@ class Spec:
     tensors: str
     max_skips: int
 
-    __slots__ = ("__dict__", "__weakref__", "warns_of_idle_patterns")
+    __slots__ = ("__dict__", "__weakref__", "_stages", "warns_of_idle_patterns")
     """`warns_of_idle_patterns` is no key of the spec, and is usually unset. If it is set, an
     optional pattern that matches no parameter gives a warning."""
 
@@ -145,10 +151,12 @@ class Spec:
     def name(self) -> str:
         return self.rule.name
 
-    def stages(self) -> list[Stage]:
-        """The stages that are on, in the order in which they run."""
-        every = (kind.of(getattr(self, kind.key)) for kind in STAGES)
-        return [stage for stage in every if stage is not None]
+    def stages(self) -> tuple[Stage, ...]:
+        """The stages that are on, in the order in which they run. No later registration counts."""
+        stages: tuple[Stage, ...] | None = getattr(self, "_stages", None)
+        if stages is None:
+            object.__setattr__(self, "_stages", stages := stages_in(vars(self)))
+        return stages
 
     def schedules(self) -> Iterator[tuple[str, Schedule]]:
         """Each scheduled setting, with its path."""
@@ -179,6 +187,12 @@ class Spec:
     def __hash__(self) -> int:
         return hash(frozenset(vars(optional.ignored(self)).items()))
 
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> None:
+            if name not in STAGES:
+                raise AttributeError(f"'Spec' object has no attribute {name!r}")
+
     def __setattr__(self, name: str, value: Any) -> None:
         raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
 
@@ -193,6 +207,42 @@ class Spec:
             return f"Spec({self.to_dict()})"
         except SpecError:
             return f"<Spec {self.name} with a callable or traced setting>"
+
+
+def stages_in(fields: Mapping[str, Any]) -> tuple[Stage, ...]:
+    """The stages among a spec's attributes, which are in the order of the chain."""
+    every = (stage_of(key, value) for key, value in fields.items())
+    return tuple(stage for stage in every if stage is not None)
+
+
+def stage_of(key: str, attribute: Any) -> Stage | None:
+    """The stage that an attribute stands for. Three stages are shown as their one value."""
+    if isinstance(attribute, Stage):
+        return attribute
+    if key == Accumulate.key and attribute > 1:
+        return Accumulate(attribute)
+    if key == Maximize.key and attribute:
+        return Maximize()
+    return ClipValue(attribute) if key == ClipValue.key and attribute is not None else None
+
+
+def _read_stages(data: Mapping[str, Any], rule: Rule) -> Iterator[tuple[str, Any]]:
+    for key, kind in STAGES.items():
+        if (stage := kind.read(data, rule)) is not None:
+            if not isinstance(stage, kind):
+                raise MethodError(
+                    f"{key}.read returned a {type(stage).__name__}. Define a read that returns a "
+                    f"{kind.__name__}, or None if the stage is off."
+                )
+            probing.require_movable(stage, key)
+        if kind is Accumulate:
+            yield key, stage.calls if isinstance(stage, Accumulate) else 1
+        elif kind is Maximize:
+            yield key, stage is not None
+        elif type(stage) is ClipValue:
+            yield key, stage.value
+        elif stage is not None or key in Spec.__annotations__:
+            yield key, stage
 
 
 def _schedules(path: str, value: Any) -> Iterator[tuple[str, Schedule]]:
@@ -232,7 +282,7 @@ def _read_chain(data: dict[str, Any], rule: Rule) -> dict[str, Any]:
     data = dict.fromkeys(rule.requires, True) | data
     lr = read_value(data.get("lr", rule.default_lr), NonNegative, "lr")
     fields: dict[str, Any] = {"rule": rule, "lr": lr}
-    fields |= {stage.key: stage.read(data, rule) for stage in STAGES}
+    fields |= _read_stages(data, rule)
     fields["groups"] = read_groups(data.get("groups"), rule, fields["weight_decay"])
     fields["layer_decay"] = read_layer_decay(data.get("layer_decay"))
     fields["parameters"] = read_parameters(data.get("parameters"))

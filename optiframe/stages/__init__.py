@@ -12,10 +12,11 @@ from optiframe.stages.decay import WeightDecay
 from optiframe.stages.lookahead import Lookahead
 from optiframe.stages.maximize import Maximize
 from optiframe.stages.noise import GradientNoise
+from optiframe.stages.registry import STAGES, append, register_stage
 
-__all__ = ["STAGES", "ParamUpdate", "Stage"]
+__all__ = ["STAGES", "ParamUpdate", "Stage", "register_stage"]
 
-STAGES: list[type[Stage]] = [
+append(
     Accumulate,
     Maximize,
     ClipNorm,
@@ -28,5 +29,4 @@ STAGES: list[type[Stage]] = [
     ClipUpdate,
     Lookahead,
     MovingAverage,
-]
-"""The stages, in the order in which they run."""
+)

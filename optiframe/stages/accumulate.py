@@ -4,29 +4,26 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from optiframe.base.fields import Period, read
-from optiframe.base.ops import Ops
-from optiframe.rules import Rule, Scalars, Slot
-from optiframe.stages.base import ParamUpdate, Stage
+from optiframe.base.ops import Array, Ops
+from optiframe.rules import Rule, Scalars, Slots
+from optiframe.stages.base import Stage
 
 
 class Accumulate(Stage, frozen=True):
-    """Update on the mean of `calls` gradients. The step adds them up in the slot."""
+    """Update on the mean of `calls` gradients. The step adds them up in a slot of its own."""
 
     key: ClassVar = "accumulate"
-    takes_rows: ClassVar = False
+    governs_step: ClassVar = True
 
     calls: int
 
     @classmethod
-    def read(cls, data: Mapping[str, Any], rule: Rule) -> int:
-        return int(read(data.get(cls.key, 1), Period, cls.key))
+    def read(cls, data: Mapping[str, Any], rule: Rule) -> "Accumulate | None":
+        calls = int(read(data.get(cls.key, 1), Period, cls.key))
+        return cls(calls) if calls > 1 else None
 
-    @classmethod
-    def of(cls, attribute: int) -> Stage | None:
-        return cls(attribute) if attribute > 1 else None
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        return {}
 
-    def slots(self) -> dict[str, Slot]:
-        return {"accumulated": Slot()}
-
-    def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
-        u.g = u.g * (1 / self.calls)
+    def gradient(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        return g * (1 / self.calls), {}

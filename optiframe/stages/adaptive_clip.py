@@ -1,15 +1,13 @@
 """Adaptive gradient clipping."""
 
-from collections.abc import Hashable, Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from msgspec.structs import replace
 
 from optiframe.base.fields import NonNegative, Positive
 from optiframe.base.ops import Array, Ops
 from optiframe.params import ParamInfo
-from optiframe.rules import Rule, Scalars
-from optiframe.stages.base import ParamUpdate, Step, read_stage
+from optiframe.rules import Scalars, Slots
 from optiframe.stages.clip import scale_to
 from optiframe.stages.units import UnitStage
 
@@ -30,9 +28,9 @@ class AdaptiveClip(UnitStage, frozen=True, kw_only=True):
     eps: NonNegative = 1e-3
     per_tensor: bool = False
 
-    @classmethod
-    def read(cls, data: Mapping[str, Any], rule: Rule) -> "AdaptiveClip | None":
-        return read_stage(cls, data, exclude=cls.selectors(data))
+    @property
+    def canonical(self) -> bool:  # type: ignore[override]
+        return not self.per_tensor
 
     def check(self) -> None:
         if self.per_tensor and self.bare_outputs:
@@ -42,17 +40,14 @@ class AdaptiveClip(UnitStage, frozen=True, kw_only=True):
         stage = super().for_param(info)
         return replace(self, per_tensor=True) if stage and len(info.canonical_shape) < 2 else stage
 
-    def layout_key(self, info: ParamInfo) -> Hashable:
-        return () if self.per_tensor else super().layout_key(info)
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        return {"value": self.value, "eps": self.eps}
 
-    def scalars(self, step: Step) -> Scalars:
-        return {"adaptive_clip": self.value, "adaptive_clip.eps": self.eps}
-
-    def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
+    def gradient(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         def norm(x: Array) -> Array:
             if self.per_tensor:
                 return xp.norm(x)
-            return xp.sqrt(xp.sum(x * x, self.axes_of_unit(u.info)))
+            return xp.sqrt(xp.sum(x * x, self.axes_of_unit(len(x.shape))))
 
-        limit = k["adaptive_clip"] * xp.maximum(norm(u.p), k["adaptive_clip.eps"])
-        u.g = u.g * scale_to(xp, norm(u.g), limit)
+        limit = k["value"] * xp.maximum(norm(p), k["eps"])
+        return g * scale_to(xp, norm(g), limit), {}

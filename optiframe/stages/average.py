@@ -31,6 +31,8 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
     """
 
     key: ClassVar = "moving_average"
+    has_shorthand: ClassVar = False
+    slot_prefix: ClassVar = ""
     value_ranges: ClassVar = {"decay": Fraction}
 
     decay: Value = 0.99
@@ -62,12 +64,10 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
         if self.equal_weight and (self.decay != 0.99 or self.dynamic_decay or self.init == "zero"):
             raise ValueError("equal_weight excludes decay, dynamic_decay and init: zero")
 
-    def slots(self) -> dict[str, Slot]:
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         from_zero = self.init == "zero" and not self.debias  # A debiased average forgets its start.
-        return {"average": Slot(0.0 if from_zero else "param")}
-
-    def moving_copies(self) -> tuple[str, ...]:
-        return ("average",) if self.overwrite_every or self.overwrite_on_finalize else ()
+        pulls = bool(self.overwrite_every or self.overwrite_on_finalize)
+        return {"average": Slot(0.0 if from_zero else "param", pulls=pulls)}
 
     def flags(self, step: Step) -> Flags:
         period = self.overwrite_every

@@ -25,11 +25,15 @@ class Step(Protocol):
     xp: Ops
     summed: int
     """How many calls' gradients the update has added up."""
-    norm: Array
-    """The norm of the summed gradients over all parameters, for a stage that has `needs_norm`."""
+
+    def norm_for(self, stage: "Stage") -> Array | None:
+        """The norm of the summed gradients, for a stage that has `needs_norm`.
+
+        It is None if the stage lacks some parameters, or an earlier stage changes the gradients.
+        """
 
     def counter(self, name: str) -> Array:
-        """One of a stage's `counters`."""
+        """One of a solver's `counters`."""
 
     def ends_period(self, period: int) -> Array:
         """Whether the number of this update in the run is a multiple of `period`."""
@@ -47,6 +51,8 @@ class ParamUpdate:
     old: Slots
     new: Slots
     """The slots that change."""
+    of_stages: dict[str, Slot] = dataclasses.field(default_factory=dict)
+    """The slots of the stages that have a `gradient` or a `change`."""
     p: Array = None
     """The parameter as the rule will see it."""
     g: Array = None
@@ -54,8 +60,6 @@ class ParamUpdate:
     half: str | None = None
     """The dtype of `stored`, if it has 16 bits."""
     constraint: Callable[[Array], Array] | None = None
-    info: Any = None
-    """The parameter's or slice's `ParamInfo`. It is set in `before_rule` and `adjust_change`."""
     shares: Scalars | None = None
     """In a dry run, what this parameter adds to each `xp.total`."""
     _sum: tuple[Array, Array] = (None, None)
@@ -85,65 +89,81 @@ class ParamUpdate:
 class Stage(Options, frozen=True):
     """A part of the chain around the rule: its annotated fields are its settings.
 
-    As in a rule, the methods are pure, and branch on their arguments only with `xp.where`. Names in
-    `k` and in the flags begin with the stage's key, since the rule's scalars share those dicts.
+    A stage defines `gradient`, `change` or both. All else that it needs is as in a `Rule`: the
+    methods are pure, and branch on their arguments only with `xp.where`. The names of its slots and
+    scalars are its own, so they may be those of the rule or of another stage.
 
-    Real-valued fields may move. `scalars` and `param_scalars` see the values in force, and hand the
-    other methods what those need through `k`.
+    The methods from `read` on are for a stage that needs more, as the decay and lookahead do. They
+    work on the whole chain's slots and scalars, and see the settings in force only through `k`.
     """
 
     key: ClassVar[str]
-    """The stage's key in the spec."""
+    """The stage's key in the spec, which `register_stage` sets."""
+    canonical: ClassVar[bool] = False
+    """`gradient` and `change` see kernels as (outputs, inputs, *window) on every framework."""
+    carried: ClassVar[dict[str, float]] = {}
+    """Scalars kept between updates, with first values. `scalars` gets and returns them by name."""
+
+    has_shorthand: ClassVar[bool] = True
+    """Whether a bare number or schedule in the spec stands for `value`, or the first setting."""
     shorthands: ClassVar[tuple[str, ...]] = ()
     """Further keys that `read` looks at."""
     value_ranges: ClassVar[dict[str, Any]] = {}
     """The range of each field that is annotated as a `Value`."""
-    takes_rows: ClassVar[bool] = True
-    """Whether it gives the same result when it runs on only the rows of a sparse gradient."""
-    edits_change: ClassVar[bool] = False
-    """Whether the parameter may end up elsewhere than the rule sends it."""
+    slot_prefix: ClassVar[str | None] = None
+    """What the slots' names start with in the state. None means the key and an underscore."""
+    takes_rows: ClassVar[bool] = False
+    """Whether `gradient` and `change` may be given only the rows of a sparse gradient."""
+    governs_step: ClassVar[bool] = False
+    """Whether the stage decides how the whole step runs, so that no group can turn it off."""
 
-    @classmethod
-    def read(cls, data: Mapping[str, Any], rule: Rule) -> Any:
-        """Read the spec's attribute for this stage from the whole spec's data."""
-        raise NotImplementedError
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        """The state for a parameter of this canonical shape."""
+        return {}
 
-    @classmethod
-    def of(cls, attribute: Any) -> "Stage | None":
-        """The stage that the spec's attribute stands for, or None if it is off."""
-        return attribute
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        """The numbers that all elements share at update t = 1, 2, ..."""
+        return {"lr": lr}
+
+    def gradient(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        """The gradient to hand on to the rule, and the new slots."""
+        return g, s
+
+    def change(
+        self, xp: Ops, p: Array, g: Array, change: Array, s: Slots, k: Scalars
+    ) -> tuple[Array, Slots]:
+        """The change to add to `p`, and the new slots. `g` is the gradient that the rule saw."""
+        return change, s
 
     def for_param(self, info: ParamInfo) -> "Stage | None":
         """The stage for a parameter or a slice; None to leave it out."""
         return self
 
-    def layout_key(self, info: ParamInfo) -> Hashable:
-        """The part of `u.info` that the stage's numbers depend on."""
-        return ()
+    def layout_key(self, layout: tuple[tuple[int, ...], ...]) -> Hashable:
+        """The part of a layout that a `canonical` stage's numbers depend on."""
+        return layout
 
-    def counters(self) -> dict[str, float]:
-        """Numbers of the run that are set between steps, with their first values."""
+    @classmethod
+    def read(cls, data: Mapping[str, Any], rule: Rule) -> "Stage | None":
+        """Read the stage from the whole spec's data. None means that it is off."""
+        return read_stage(cls, data)
+
+    def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
+        """Scalars for the whole chain, for parameters with this rule that have had `done` updates.
+
+        This takes the place of the default `scalars`. A name `<key>.x` is `x` in the stage's `k`.
+        """
         return {}
-
-    def slots(self) -> dict[str, Slot]:
-        """The state for each parameter."""
-        return {}
-
-    def moving_copies(self) -> tuple[str, ...]:
-        """The slots that pull the parameter to them. They start again if a user replaces it."""
-        return ()
 
     def needs_norm(self) -> bool:
-        """Whether `scalars` reads `step.norm`."""
+        """Whether `param_scalars` calls `step.norm_for`."""
         return False
 
-    def restart_period(self) -> int | None:
-        """The number of updates after which the rule's count and the rate's schedule restart."""
-        return None
+    def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
+        """Change `u.g` or `u.p`, but no slot. For a sparse gradient, they hold only its rows."""
 
-    def scalars(self, step: Step) -> Scalars:
-        """The numbers that all parameters share."""
-        return {}
+    def adjust_change(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
+        """Adjust the rule's `u.change`, but no slot."""
 
     def flags(self, step: Step) -> Flags:
         """Flags for what happens in some updates only. The kernel has code for each combination."""
@@ -156,35 +176,49 @@ class Stage(Options, frozen=True):
         """
         return {}
 
-    def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
-        """The numbers for parameters with this rule and rate, after `done` updates."""
-        return {}
-
-    def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
-        """Change `u.g` or `u.p`. Slots may change only in `after_rule`, which knows of skips."""
-
-    def adjust_change(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
-        """Adjust the rule's `u.change`. For a sparse gradient, it holds only those rows."""
-
     def after_rule(self, xp: Ops, u: ParamUpdate, k: Scalars, flags: Flags) -> None:
         """Follow or move the whole parameter. Nothing may change unless `flags["applies"]`."""
+
+    def restart_period(self) -> int | None:
+        """The number of updates after which the rule's count and the rate's schedule restart."""
+        return None
+
+
+def defines(stage: Stage | type[Stage], *methods: str) -> bool:
+    """Whether the stage overrides any of these methods of `Stage`."""
+    cls = stage if isinstance(stage, type) else type(stage)
+    return any(getattr(cls, method) is not getattr(Stage, method) for method in methods)
+
+
+def is_like_a_rule(stage: Stage) -> bool:
+    """Whether the stage has a `gradient` or a `change`."""
+    cls = type(stage)
+    return cls.gradient is not Stage.gradient or cls.change is not Stage.change
+
+
+def stored_name(stage: Stage, name: str) -> str:
+    """The name that a stage's slot has in the state, and so in `u.old` and `u.new`."""
+    return f"{stage.key}_{name}" if stage.slot_prefix is None else stage.slot_prefix + name
 
 
 S = TypeVar("S", bound=Stage)
 
 
-def read_stage(
-    cls: type[S], data: Mapping[str, Any], has_shorthand: bool = True, **ready: Any
-) -> S | None:
+def read_stage(cls: type[S], data: Mapping[str, Any], **ready: Any) -> S | None:
     """Read a stage that is off, `true`, a dict, or a bare `value` or first setting."""
     given = data.get(cls.key)
     is_switch = isinstance(given, bool) or str(given).strip().lower() in ("true", "false")
     is_block = isinstance(given, Mapping) and "schedule" not in given
-    if has_shorthand and not (given is None or is_switch or is_block):
-        fields = cls.__struct_fields__
-        given = {"value" if "value" in fields else fields[0]: given}
+    if not (given is None or is_switch or is_block) and (field := bare_field(cls)):
+        given = {field: given}
     block = read_switch(given, cls.key)
     return None if block is None else read_block(cls, block, cls.key, **ready)
+
+
+def bare_field(cls: type[Stage]) -> str | None:
+    """The setting that a bare number or schedule stands for, if there is one."""
+    fields = cls.__struct_fields__ if cls.has_shorthand else ()
+    return "value" if "value" in fields else next(iter(fields), None)
 
 
 def is_off(data: Any) -> bool:

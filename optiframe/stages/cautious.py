@@ -1,13 +1,12 @@
 """Cautious updates."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
-from optiframe.base.ops import Ops
-from optiframe.rules import Rule, Scalars
-from optiframe.stages.base import ParamUpdate, Stage, Step, read_stage
+from optiframe.base.ops import Array, Ops
+from optiframe.rules import Scalars, Slots
+from optiframe.stages.base import Stage
 
 
 class Cautious(Stage, frozen=True, kw_only=True):
@@ -18,19 +17,16 @@ class Cautious(Stage, frozen=True, kw_only=True):
     """
 
     key: ClassVar = "cautious"
-    takes_rows: ClassVar = False
-    edits_change: ClassVar = True
+    has_shorthand: ClassVar = False
 
     eps: Annotated[float, Meta(gt=0, le=1)] = 1e-3
 
-    @classmethod
-    def read(cls, data: Mapping[str, Any], rule: Rule) -> "Cautious | None":
-        return read_stage(cls, data, has_shorthand=False)
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        return {"eps": self.eps}
 
-    def scalars(self, step: Step) -> Scalars:
-        return {"cautious.eps": self.eps}
-
-    def adjust_change(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
-        descends = xp.maximum(-xp.sign(u.change) * xp.sign(u.g), 0.0)
+    def change(
+        self, xp: Ops, p: Array, g: Array, change: Array, s: Slots, k: Scalars
+    ) -> tuple[Array, Slots]:
+        descends = xp.maximum(-xp.sign(change) * xp.sign(g), 0.0)
         root = xp.rms(descends)
-        u.change = u.change * descends * (1 / xp.maximum(root * root, k["cautious.eps"]))
+        return change * descends * (1 / xp.maximum(root * root, k["eps"])), {}

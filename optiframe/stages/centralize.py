@@ -1,13 +1,11 @@
 """Gradient centralization."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from optiframe.base.ops import Ops
+from optiframe.base.ops import Array, Ops
 from optiframe.params import ParamInfo
-from optiframe.rules import Rule, Scalars
-from optiframe.stages.base import ParamUpdate, read_stage
+from optiframe.rules import Scalars, Slots
 from optiframe.stages.units import UnitStage
 
 
@@ -22,17 +20,17 @@ class Centralize(UnitStage, frozen=True, kw_only=True):
     """
 
     key: ClassVar = "centralize"
-
-    @classmethod
-    def read(cls, data: Mapping[str, Any], rule: Rule) -> "Centralize | None":
-        return read_stage(cls, data, has_shorthand=False, exclude=cls.selectors(data))
+    has_shorthand: ClassVar = False
 
     def for_param(self, info: ParamInfo) -> UnitStage | None:
-        has_units = info.role not in ("bias", "norm") and self._unit_size(info) > 1
-        return super().for_param(info) if has_units and len(info.canonical_shape) > 1 else None
+        stage, shape = super().for_param(info), info.canonical_shape
+        if stage is None or info.role in ("bias", "norm"):
+            return None
+        size = math.prod(shape[axis] for axis in stage.axes_of_unit(len(shape)))
+        return stage if size > 1 else None
 
-    def _unit_size(self, info: ParamInfo) -> int:
-        return math.prod(info.shape[axis] for axis in self.axes_of_unit(info))
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        return {}
 
-    def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
-        u.g = u.g - xp.sum(u.g, self.axes_of_unit(u.info)) / self._unit_size(u.info)
+    def gradient(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        return g - xp.mean(g, self.axes_of_unit(len(g.shape))), {}

@@ -5,27 +5,18 @@ from typing import Any, ClassVar
 
 from optiframe.base.fields import NonNegative, Positive, invalid, join, refuse_unknown
 from optiframe.base.ops import Array, Ops
-from optiframe.rules import Rule, Scalars
+from optiframe.rules import Rule, Scalars, Slots
 from optiframe.schedules import Value, read_value
 from optiframe.schedules.blocks import read_block
-from optiframe.stages.base import ParamUpdate, Stage, Step, as_block, is_off
+from optiframe.stages.base import Stage, Step, as_block, is_off
 
 
-class ClipNorm(Stage, frozen=True, kw_only=True):
-    """g *= min(1, value / (norm + eps)), by the 2-norm of all gradients or of each tensor.
-
-    Pascanu, Mikolov and Bengio 2013, "On the difficulty of training recurrent neural networks".
-    """
-
-    key: ClassVar = "clip_norm"
+class _Clip(Stage, frozen=True):
+    takes_rows: ClassVar = True
     value_ranges: ClassVar = {"value": Positive}
 
-    value: Value
-    per_tensor: bool = False
-    eps: NonNegative = 0.0
-
     @classmethod
-    def read(cls, data: Mapping[str, Any], rule: Rule) -> "ClipNorm | None":
+    def read(cls, data: Mapping[str, Any], rule: Rule) -> Stage | None:
         if is_off(given := data.get(cls.key)):
             return None
         block = as_block(given)
@@ -33,46 +24,51 @@ class ClipNorm(Stage, frozen=True, kw_only=True):
         where = cls.key if block is not given else join(cls.key, "value")
         return read_block(cls, block, cls.key, value=_read_limit(block.get("value"), where))
 
+
+class ClipNorm(_Clip, frozen=True, kw_only=True):
+    """g *= min(1, value / (norm + eps)), by the 2-norm of all gradients or of each tensor.
+
+    Pascanu, Mikolov and Bengio 2013, "On the difficulty of training recurrent neural networks".
+    """
+
+    key: ClassVar = "clip_norm"
+
+    value: Value
+    per_tensor: bool = False
+    eps: NonNegative = 0.0
+
     def needs_norm(self) -> bool:
         return not self.per_tensor
 
-    def scalars(self, step: Step) -> Scalars:
+    def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
+        """Where the step has taken the norm already, that spares a pass for `xp.total`."""
         limit: Array = self.value
         eps = self.eps
-        if self.per_tensor:
-            return {"clip_norm.limit": limit, "clip_norm.eps": eps}
+        if self.per_tensor or (norm := step.norm_for(self)) is None:
+            return {f"{self.key}.limit": limit, f"{self.key}.eps": eps}
         if step.summed > 1:  # The norm is that of the summed gradients.
             limit, eps = limit * step.summed, eps * step.summed
-        return {"clip_norm.scale": scale_to(step.xp, step.norm + eps, limit)}
+        return {f"{self.key}.scale": scale_to(step.xp, norm + eps, limit)}
 
-    def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
-        if self.per_tensor:
-            u.g = u.g * scale_to(xp, xp.norm(u.g) + k["clip_norm.eps"], k["clip_norm.limit"])
-        else:
-            u.g = u.g * k["clip_norm.scale"]
+    def gradient(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        if "scale" in k:
+            return g * k["scale"], {}
+        norm = xp.norm(g) if self.per_tensor else xp.sqrt(xp.total(g * g))
+        return g * scale_to(xp, norm + k["eps"], k["limit"]), {}
 
 
-class ClipValue(Stage, frozen=True):
+class ClipValue(_Clip, frozen=True):
     """g = max(min(g, value), -value)"""
 
     key: ClassVar = "clip_value"
-    value_ranges: ClassVar = {"value": Positive}
 
     value: Value
 
-    @classmethod
-    def read(cls, data: Mapping[str, Any], rule: Rule) -> Value | None:
-        return None if is_off(data.get(cls.key)) else _read_limit(data[cls.key], cls.key)
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        return {"limit": self.value}
 
-    @classmethod
-    def of(cls, attribute: Value | None) -> Stage | None:
-        return None if attribute is None else cls(attribute)
-
-    def scalars(self, step: Step) -> Scalars:
-        return {"clip_value": self.value}
-
-    def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
-        u.g = xp.maximum(xp.minimum(u.g, k["clip_value"]), -k["clip_value"])
+    def gradient(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        return xp.maximum(xp.minimum(g, k["limit"]), -k["limit"]), {}
 
 
 def scale_to(xp: Ops, norm: Array, limit: Array) -> Array:

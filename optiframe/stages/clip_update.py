@@ -1,12 +1,11 @@
 """Clipping the change of the parameters."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from optiframe.base.fields import Positive
 from optiframe.base.ops import Array, Ops
-from optiframe.rules import Rule, Scalars
-from optiframe.stages.base import ParamUpdate, Stage, Step, read_stage
+from optiframe.rules import Scalars, Slots
+from optiframe.stages.base import Stage
 from optiframe.stages.clip import scale_to
 
 
@@ -18,26 +17,21 @@ class ClipUpdate(Stage, frozen=True, kw_only=True):
     """
 
     key: ClassVar = "clip_update"
-    takes_rows: ClassVar = False
-    edits_change: ClassVar = True
 
     value: Positive
     mode: Literal["global_norm", "norm", "rms", "value"] = "global_norm"
 
-    @classmethod
-    def read(cls, data: Mapping[str, Any], rule: Rule) -> "ClipUpdate | None":
-        return read_stage(cls, data)
+    def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+        return {"limit": self.value}
 
-    def scalars(self, step: Step) -> Scalars:
-        return {"clip_update": self.value}
-
-    def adjust_change(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
-        limit = k["clip_update"]
+    def change(
+        self, xp: Ops, p: Array, g: Array, change: Array, s: Slots, k: Scalars
+    ) -> tuple[Array, Slots]:
+        limit = k["limit"]
         if self.mode == "value":
-            u.change = xp.maximum(xp.minimum(u.change, limit), -limit)
-            return
+            return xp.maximum(xp.minimum(change, limit), -limit), {}
         if self.mode == "global_norm":
-            size: Array = xp.sqrt(xp.total(u.change * u.change))
+            size: Array = xp.sqrt(xp.total(change * change))
         else:
-            size = xp.norm(u.change) if self.mode == "norm" else xp.rms(u.change)
-        u.change = u.change * scale_to(xp, size, limit)
+            size = xp.norm(change) if self.mode == "norm" else xp.rms(change)
+        return change * scale_to(xp, size, limit), {}

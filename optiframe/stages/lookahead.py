@@ -1,15 +1,13 @@
 """Lookahead."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
 from optiframe.base.fields import Period
-from optiframe.base.ops import Ops, known_zero
+from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.rules import Rule, Scalars, Slot
-from optiframe.schedules.blocks import read_block
-from optiframe.stages.base import Flags, ParamUpdate, Stage, Step, read_switch
+from optiframe.stages.base import Flags, ParamUpdate, Stage, Step
 
 
 class Lookahead(Stage, frozen=True, kw_only=True):
@@ -17,30 +15,25 @@ class Lookahead(Stage, frozen=True, kw_only=True):
 
     Zhang et al. 2019, "Lookahead Optimizer: k steps forward, 1 step back".
 
-    `reset_state` restarts the rule and the rate's schedule at each sync, as optax can.
+    `reset_state` restarts the rule, the stages' slots and the rate's schedule at each sync, as
+    optax can.
     """
 
     key: ClassVar = "lookahead"
+    has_shorthand: ClassVar = False
+    slot_prefix: ClassVar = ""
 
     period: Period = 6
     step_size: Annotated[float, Meta(gt=0, le=1)] = 0.5
     reset_state: bool = False
 
-    @classmethod
-    def read(cls, data: Mapping[str, Any], rule: Rule) -> "Lookahead | None":
-        block = read_switch(data.get(cls.key), cls.key)
-        return None if block is None else read_block(cls, block, cls.key)
-
-    def slots(self) -> dict[str, Slot]:
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         return {"slow": Slot("param")}
-
-    def moving_copies(self) -> tuple[str, ...]:
-        return ("slow",)
 
     def restart_period(self) -> int | None:
         return self.period if self.reset_state else None
 
-    def scalars(self, step: Step) -> Scalars:
+    def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
         return {"lookahead.step_size": self.step_size}
 
     def flags(self, step: Step) -> Flags:
@@ -55,6 +48,8 @@ class Lookahead(Stage, frozen=True, kw_only=True):
         u.new["slow"] = xp.where(sync, u.allowed(moved), slow)
         u.jump(xp, sync, u.new["slow"])
         if self.reset_state:
-            for name, slot in u.declared.items():
+            for name, slot in (u.declared | u.of_stages).items():
+                if slot.start == "places":  # They never change.
+                    continue
                 first = slot.first_value(xp, u.param(xp))
                 u.new[name] = xp.where(sync, first, u.new.get(name, u.old[name]))

@@ -1,17 +1,16 @@
 """Gradient noise."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from optiframe.base.fields import Count, NonNegative
 from optiframe.base.ops import Array, Ops
-from optiframe.rules import Rule, Scalars, Slot
+from optiframe.rules import Rule, Scalars, Slot, Slots
 from optiframe.schedules import noise
-from optiframe.stages.base import ParamUpdate, Stage, Step, read_stage
+from optiframe.stages.base import Stage, Step
 
 PLACE = "noise_place"
-"""The slot that tells the elements apart. The plan fills it with `params.places`."""
-_KEYS = [f"gradient_noise.key{at}" for at in range(noise.ROUNDS)]
+"""The slot that tells the elements apart."""
+_KEYS = [f"key{at}" for at in range(noise.ROUNDS)]
 
 
 class GradientNoise(Stage, frozen=True, kw_only=True):
@@ -24,25 +23,22 @@ class GradientNoise(Stage, frozen=True, kw_only=True):
     """
 
     key: ClassVar = "gradient_noise"
-    takes_rows: ClassVar = False
+    slot_prefix: ClassVar = ""
 
     eta: NonNegative = 0.01
     gamma: NonNegative = 0.55
     seed: Count = 0
 
-    @classmethod
-    def read(cls, data: Mapping[str, Any], rule: Rule) -> "GradientNoise | None":
-        return read_stage(cls, data)
-
-    def slots(self) -> dict[str, Slot]:
-        return {PLACE: Slot()}
+    def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        return {PLACE: Slot("places")}
 
     def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
+        """The hash needs the count as an integer, and one that lookahead does not restart."""
         xp = step.xp
         spread = xp.sqrt(self.eta / xp.power(xp.real(done) + 1, self.gamma))
         keys = zip(_KEYS, noise.keys(xp, done, self.seed), strict=True)
-        return {"gradient_noise.spread": spread, **dict(keys)}
+        return {f"{self.key}.{name}": x for name, x in [("spread", spread), *keys]}
 
-    def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:
-        z = noise.normals(xp, u.old[PLACE], [k[name] for name in _KEYS])
-        u.g = u.g + k["gradient_noise.spread"] * z
+    def gradient(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
+        z = noise.normals(xp, s[PLACE], [k[name] for name in _KEYS])
+        return g + k["spread"] * z, s

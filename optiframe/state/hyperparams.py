@@ -12,7 +12,6 @@ from optiframe.base.ops import known_zero
 from optiframe.base.traced import Traced
 from optiframe.errors import SpecError, UnknownSettingError, suggestion
 from optiframe.plan.plan import STEP, Plan
-from optiframe.rules import Rule
 from optiframe.rules.rprop import Rprop
 from optiframe.schedules.blocks import stand_in, with_reals
 from optiframe.spec.settings import Block, Setting, Values
@@ -223,6 +222,7 @@ def checked(plan: Plan, every: list[Settings], members: int | None = None) -> li
     """Check that each host group's settings agree with each other and the slots. Return them."""
     others = [block for block in plan.blocks.values() if block.prefix]
     for rule, settings in zip(plan.host_rules, every, strict=True):
+        plan.require_unmoved(settings)
         for block in (rule, *others):
             _check_slots(block, settings)
             check_block(block, settings, members)
@@ -249,8 +249,10 @@ def check_block(
     values = spec | {key: settings[key] for key in spec.keys() & settings.keys()}
     if any(isinstance(x, Traced) for x in values.values()):
         return  # A traced value cannot be checked.
-    if isinstance(block.options, Rule):
-        values = {key: stand_in(x) for key, x in values.items()}
+    takes_schedules = getattr(block.options, "value_ranges", ())
+    for key, real in block.places.items():
+        if real.field not in takes_schedules:
+            values[key] = stand_in(values[key])
     for member in range(members or 1):
         try:
             pairs = zip(block.places.values(), of_member(values, member).values(), strict=True)

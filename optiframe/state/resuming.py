@@ -12,6 +12,7 @@ from optiframe.base.fields import to_data
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
 from optiframe.spec import Spec
 from optiframe.spec.settings import blocks, settings
+from optiframe.stages import STAGES
 
 SLOT_MEANING = ("lr_in_momentum", "amsgrad_mode")
 """These options change what a slot's numbers mean, but not its name or shape."""
@@ -53,6 +54,10 @@ def changes(saved: Summary, spec: Spec) -> Changes:
     """The changes from a saved spec to `spec`. Raises if they give the slots another meaning."""
     now = summary(spec)
     theirs, ours = saved["options"], now["options"]
+    # A registered stage has no key while it is off.
+    theirs = {key: None for key in ours if key in STAGES} | theirs
+    is_same_rule = theirs.get("name") == ours["name"]
+    ours = ours | {x: None for x in theirs if x not in ours and (is_same_rule or x in STAGES)}
     differing = [key for key, x in ours.items() if theirs.get(key, x) != x]
     if not any(each["settings"].get("weight_decay") for each in (saved, now)):
         differing = [key for key in differing if key != "weight_decay"]  # Any mode decays by 0.

@@ -8,21 +8,24 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 from optiframe.base.ops import Array, Ops, known, known_zero
 from optiframe.compiler.graph import Unrecordable
 from optiframe.compiler.masking import masked_early
+from optiframe.errors import MethodError
 from optiframe.params import ParamInfo
-from optiframe.plan.plan import REMAINDER, SUM, Cohort
+from optiframe.plan.plan import REMAINDER, RULE, Cohort, passed_name
 from optiframe.plan.treatment import declared_slots, has_lazy_rows
-from optiframe.rules import Scalars, Slots, is_shipped
+from optiframe.rules import Scalars, Slot, Slots
 from optiframe.rules.base import EstimatingRule
 from optiframe.schedules.blocks import with_reals
-from optiframe.stages import ParamUpdate
-from optiframe.stages.base import Flags
+from optiframe.stages import ParamUpdate, Stage
+from optiframe.stages.base import Flags, defines, stored_name
 from optiframe.state import replacement
 from optiframe.state.constraints import Constraint, imposed
+from optiframe.step import calling
 
 TOTAL = "total."
 """Starts the name in `k` of a sum over all parameters. The rest is its owner and its number."""
@@ -81,8 +84,12 @@ def moving(xp: Ops, cohort: Cohort, info: ParamInfo, g: Array, applies: Array) -
 def begun(xp: Ops, cohort: Cohort, info: ParamInfo, p: Array, s: Slots) -> ParamUpdate:
     """An update that has changed nothing yet."""
     half = cohort.half.name if cohort.half and not cohort.compensated else None
-    declared = declared_slots(cohort.rule, info)
-    return ParamUpdate(cohort.rule, declared, replacement.exact(xp, cohort, p, s), s, {}, half=half)
+    declared, stored = declared_slots(cohort.rule, info), replacement.exact(xp, cohort, p, s)
+    return ParamUpdate(cohort.rule, declared, stored, s, {}, _of_stages(cohort, info), half=half)
+
+
+def _of_stages(cohort: Cohort, info: ParamInfo) -> dict[str, Slot]:
+    return {n: x for stage in cohort.inner_stages for n, x in declared_slots(stage, info).items()}
 
 
 def settled(xp: Ops, cohort: Cohort, u: ParamUpdate, p: Array, applies: Array) -> ParamUpdate:
@@ -138,8 +145,11 @@ def _descend_by_slice(
     moves: Array,
 ) -> None:
     """Update each slice of a stack as if it were a parameter of its own."""
-    one, count, names = info.one_slice(), math.prod(info.stack_shape), list(u.declared)
-    declared = cohort.rule.slots(info.slice_shape)
+    one, count = info.one_slice(), math.prod(info.stack_shape)
+    of_rule, of_stages = declared_slots(cohort.rule, one), _of_stages(cohort, one)
+    declared = of_rule | of_stages
+    for stage in cohort.having("before_rule") + cohort.having("adjust_change"):
+        declared |= declared_slots(stage, one)
     stack = info.axes[: info.stacked] if info.has_whole_stack else ()
     order = [*stack, *(axis for axis in range(len(info.shape)) if axis not in stack)]
     stacks_first = ParamInfo(info.name, info.shape, "", tuple(order), (count, *one.shape))
@@ -151,46 +161,130 @@ def _descend_by_slice(
         return stacks_first.from_canonical(xp, x) if shape is None else xp.reshape(x, shape)
 
     def descend_one(xp: Ops, p: Array, g: Array, *slots: Array) -> tuple[Array, ...]:
-        old = dict(zip([*names, *read_only], slots, strict=True))
-        part = ParamUpdate(u.rule, declared, p, old, {}, p=p, g=g)
+        old = dict(zip(declared, slots, strict=True))
+        part = ParamUpdate(u.rule, of_rule, p, old, {}, of_stages, p=p, g=g)
         part.shares = None if u.shares is None else {}
         _descend_as_one(xp, cohort, part, one, k, moving(xp, cohort, one, g, True))
-        totals[:] = part.shares or ()
-        return part.change, *(part.new[name] for name in names), *(part.shares or {}).values()
+        names[:], totals[:] = part.new, part.shares or ()
+        return part.change, *part.new.values(), *(part.shares or {}).values()
 
+    names: list[str] = []
     totals: list[str] = []
-    arrays = [cut(u.p), cut(u.g), *(cut(u.old[name], declared[name].shape) for name in names)]
-    read_only = [name for stage in cohort.having("before_rule") for name in stage.slots()]
-    read_only = [name for name in read_only if name != SUM]
-    arrays += [cut(u.old[name]) for name in read_only]
-    at_once = is_shipped(cohort.rule) and not cohort.rule.decomposes
-    change, *slots = xp.over_slices(descend_one, arrays, at_once)
-    u.change = xp.where(moves, joined(change), 0.0)
+    arrays = [cut(u.p), cut(u.g), *(cut(u.old[name], x.shape) for name, x in declared.items())]
+    change, *slots = xp.over_slices(descend_one, arrays, cohort.records and not cohort.decomposes)
+    u.change, whole = xp.where(moves, joined(change), 0.0), u.declared | u.of_stages
     for name, value in zip([*names, *totals], slots, strict=True):
         if u.shares is not None and name in totals:
             u.shares[name] = xp.sum(value)
         else:
-            u.new[name] = xp.where(moves, joined(value, u.declared[name].shape), u.old[name])
+            slot = whole[name]
+            u.new[name] = _masked(xp, moves, slot, joined(value, slot.shape), u.old[name])
 
 
 def _descend_as_one(
     xp: Ops, cohort: Cohort, u: ParamUpdate, info: ParamInfo, k: Scalars, moves: Array
 ) -> None:
-    u.info = info
-    for stage in cohort.having("before_rule"):
-        stage.before_rule(_with_total(xp, f"{stage.key}.gradient", u, k, moves), u, k)
-    if u.new:
-        raise TypeError(f"a stage wrote the slots {list(u.new)} before the rule; use after_rule")
+    written: Slots = {}  # The stages' new slots, which are stored only where the update moves.
+    for stage in cohort.stages:
+        if defines(stage, "gradient"):
+            u.g = _apply_stage(xp, cohort, stage, "gradient", u, info, k, written)
+        if defines(stage, "before_rule"):
+            _apply_hook(xp, stage, "before_rule", u, k)
     if u.shares is not None and isinstance(u.rule, EstimatingRule):
-        asked = u.rule.totals(xp, xp.widen(u.stored), u.g, u.old, k)
+        owner, rule = f"{u.rule.name}.totals", _with_settings(cohort, RULE, k)
+        asked = calling.called(owner, rule.totals, xp, xp.widen(u.stored), u.g, s=u.old, k=k)
         u.shares |= {FOR_ESTIMATES + name: x for name, x in asked.items()}
-    u.change, u.new = _apply_rule(xp, cohort, u, info, k, moves)
-    for stage in cohort.having("adjust_change"):
-        stage.adjust_change(_with_total(xp, f"{stage.key}.change", u, k, moves), u, k)
-    u.change = xp.where(moves, u.change, 0.0)
+    u.change, new = _apply_rule(xp, cohort, u, info, k, moves)
+    for stage in cohort.stages:
+        if defines(stage, "change"):
+            if has_lazy_rows(cohort.rule, info):  # A norm must not count rows that stay.
+                u.change = xp.where(moves, u.change, xp.full(None, 0.0, u.change))
+            u.change = _apply_stage(xp, cohort, stage, "change", u, info, k, written)
+        if defines(stage, "adjust_change"):
+            _apply_hook(xp, stage, "adjust_change", u, k)
+    for name, value in written.items():
+        if value is not u.old[name]:
+            new[name] = _masked(xp, moves, u.of_stages[name], value, u.old[name])
+    u.change, u.new = xp.where(moves, u.change, 0.0), new
 
 
-def _with_total(xp: Ops, owner: str, u: ParamUpdate, k: Scalars, moves: Array = True) -> Ops:
+def _masked(xp: Ops, moves: Array, slot: Slot, new: Array, old: Array) -> Array:
+    """A slot after the update. One with a shape of its own has no rows, and moves if any does."""
+    if slot.shape is not None and not known(moves) and len(moves.shape):
+        moves = xp.sum(xp.where(moves, xp.full(moves.shape, 1.0, old), 0.0)) > 0
+    return xp.where(moves, new, old)
+
+
+def _apply_hook(xp: Ops, stage: Stage, method: str, u: ParamUpdate, k: Scalars) -> None:
+    owner = f"{stage.key}.{method}"
+    getattr(stage, method)(_with_total(xp, owner, u, k), u, k)
+    if u.new:
+        raise MethodError(f"{owner} wrote the slots {list(u.new)}. Write them in after_rule.")
+
+
+def _apply_stage(
+    xp: Ops,
+    cohort: Cohort,
+    stage: Stage,
+    method: str,
+    u: ParamUpdate,
+    info: ParamInfo,
+    k: Scalars,
+    written: Slots,
+) -> Array:
+    """Run `gradient` or `change` on the stage's own slots and scalars, in its own layout."""
+    owner, prefix = f"{stage.key}.{method}", f"{stage.key}."
+    arrays = [xp.widen(u.stored), u.g, u.change][: 3 if method == "change" else 2]
+    if stage.canonical and 0 in info.shape:
+        return arrays[-1]
+    declared = stage.slots(info.slice_shape)
+    stored = {name: stored_name(stage, name) for name in declared}
+    s = {name: written.get(key, u.old[key]) for name, key in stored.items()}
+    turned = [name for name, slot in declared.items() if stage.canonical and slot.shape is None]
+    if stage.canonical:
+        arrays = [info.to_canonical(xp, x) for x in arrays]
+        s |= {name: info.to_canonical(xp, s[name]) for name in turned}
+    own = {name.removeprefix(prefix): x for name, x in k.items() if name.startswith(prefix)}
+    function = getattr(_with_settings(cohort, stage.key, k), method)
+    result = _called(
+        cohort, stage.key, owner, function, _with_total(xp, owner, u, k), arrays, s, own
+    )
+    result, new = calling.checked(xp, owner, result, arrays[0], s, needs_all=False)
+    for name, value in new.items():
+        if value is s[name]:
+            written.setdefault(stored[name], u.old[stored[name]])
+        else:
+            written[stored[name]] = info.from_canonical(xp, value) if name in turned else value
+    is_last = not defines(stage, "after_rule", *(["change"] if method == "gradient" else []))
+    if is_last and not all(key in written for key in stored.values()):
+        raise calling.wrong_slots(owner, new, s)
+    return info.from_canonical(xp, result) if stage.canonical else result
+
+
+def _with_settings(cohort: Cohort, key: str, k: Scalars) -> Any:
+    """The rule or stage, with the values in force for the settings that it reads from `self`."""
+    _, part, use = cohort.bindings[key]
+    if not use.passed_on:
+        return part
+    return with_reals(part, [(real, k[passed_name(key, real)]) for real in use.passed_on])
+
+
+def _called(
+    cohort: Cohort,
+    key: str,
+    owner: str,
+    method: Callable[..., Any],
+    xp: Ops,
+    arrays: list[Array],
+    s: Slots,
+    k: Scalars,
+) -> Any:
+    if cohort.bindings[key].use.works_in_place:  # A dry run or a skip must leave the originals.
+        arrays, s = [*map(xp.copy, arrays)], {name: xp.copy(x) for name, x in s.items()}
+    return calling.called(owner, method, xp, *arrays, s=s, k=k)
+
+
+def _with_total(xp: Ops, owner: str, u: ParamUpdate, k: Scalars) -> Ops:
     """`xp` for one method. Its `total` answers from `k`, and in a dry run notes the share."""
     if u.shares is None and f"{TOTAL}{owner}.0" not in k:
         return xp
@@ -199,9 +293,7 @@ def _with_total(xp: Ops, owner: str, u: ParamUpdate, k: Scalars, moves: Array = 
     def total(x: Array) -> Array:
         name = f"{TOTAL}{owner}.{next(numbers)}"
         if u.shares is not None:
-            x = xp.constant(x, u.g.dtype, u.g) if known(x) else x
-            has_rows = not known(moves) and tuple(x.shape) == tuple(u.g.shape)
-            u.shares[name] = xp.sum(xp.where(moves, x, 0.0) if has_rows else x)
+            u.shares[name] = xp.sum(xp.constant(x, u.g.dtype, u.g) if known(x) else x)
         return k[name] if name in k else xp.unknown(name, u.g)
 
     own = copy.copy(xp)
@@ -238,16 +330,15 @@ def _apply_rule(
         change = info.from_canonical(xp, change)
         new = new | {name: info.from_canonical(xp, new[name]) for name in turned}
     old = u.old  # A slot that the rule hands back needs no mask.
-    return change, {n: x if x is old[n] else xp.where(applies, x, old[n]) for n, x in new.items()}
+    return change, {
+        name: x if x is old[name] else _masked(xp, applies, declared[name], x, old[name])
+        for name, x in new.items()
+    }
 
 
 def _checked_update(
     cohort: Cohort, u: ParamUpdate, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars
 ) -> tuple[Array, Slots]:
-    rule = cohort.rule
-    if passed := cohort.sources.passed_on:
-        rule = with_reals(rule, [(real, k[f"rule.{real.name}"]) for real in passed])
-    change, new = rule.update(_with_total(xp, f"{rule.name}.update", u, k), p, g, s, k)
-    if new.keys() != s.keys():
-        raise TypeError(f"{rule.name}.update returned the slots {list(new)}, not {list(s)}")
-    return change, new
+    owner, update = f"{cohort.rule.name}.update", _with_settings(cohort, RULE, k).update
+    result = _called(cohort, RULE, owner, update, _with_total(xp, owner, u, k), [p, g], s, k)
+    return calling.checked(xp, owner, result, p, s)

@@ -49,7 +49,8 @@ def chain(plan: Plan, index: int) -> Chain | str:
     cohort, info = plan.cohort_of[index], plan.infos[index]
     assert cohort is not None
     if (key := (cohort, elementwise.form(info))) not in plan.recordings:
-        structure = (cohort.rule, cohort.stages, cohort.half, cohort.by_slice, key[1])
+        parts = (cohort.rule, cohort.stages, cohort.passed_on)
+        structure = (*parts, cohort.half, cohort.by_slice, key[1])
         if structure not in plan.recordings:
             try:
                 plan.recordings[structure] = _record(plan, cohort, index)

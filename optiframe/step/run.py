@@ -39,7 +39,7 @@ def run_step(
     else:
         if not is_part:
             return {}, 0
-    due, changed = active, {}
+    rounds, due, changed = totals.rounds(plan), active, {}
     if calls > 1:
         grads = _accumulate(plan, executor, grads, active)
         due = xp.both(active, counters["pending"] >= calls - 1)
@@ -51,7 +51,7 @@ def run_step(
     square_sum = executor.square_sum() if plan.needs_norm else 0.0
     step = StepScalars(xp, plan, counters, written, square_sum, due)
     if step.applies is not False:
-        if rounds := totals.rounds(plan):
+        if rounds:
             _take_totals(rounds, executor, cohorts, step)
         for cohort, present in cohorts:
             for indices, old in tallies.groups(present):

@@ -5,11 +5,12 @@ import math
 import operator
 from collections.abc import Sequence
 
-from optiframe.base.ops import Array, Ops, known_zero
+from optiframe.base.ops import Array, Ops, known, known_zero
 from optiframe.plan.plan import (
     HAS_GRADIENT,
     IN_A_ROW,
     ORIGIN,
+    RULE,
     SEEN,
     SINCE_RESET,
     STARTED,
@@ -17,15 +18,18 @@ from optiframe.plan.plan import (
     Cohort,
     Counters,
     Plan,
+    has_scalars,
+    passed_name,
 )
 from optiframe.rules import Scalars
 from optiframe.rules.base import ESTIMATED
 from optiframe.schedules import Clock
 from optiframe.schedules.clock import INT32_MAX, LIMB
 from optiframe.spec.settings import Values
-from optiframe.stages.base import PREVIEW, Flags
+from optiframe.stages.base import PREVIEW, Flags, Stage
 from optiframe.state.progress import clock, updates_done
 from optiframe.state.written import Written, in_force, scheduled
+from optiframe.step import calling
 
 _VALUES = operator.attrgetter("values")
 
@@ -71,6 +75,9 @@ class StepScalars:
         else:
             self._values = [written[0].values] if len(written) == 1 else [*map(_VALUES, written)]
         shared = self._values[0]
+        if plan.unmovable:  # A host may have written one past `hyperparams`.
+            for values in self._values:
+                plan.require_unmoved({key: x for key, x in values.items() if known(x)})
         self.applies = due
         self.skipped: Array = 0
         """The number of skips so far if this update is skipped, or else 0."""
@@ -97,8 +104,6 @@ class StepScalars:
         self._flags: Flags = {}
         for name in plan.estimates:
             self._k[ESTIMATED + name] = counters[name]
-        for block in plan.scalar_stages:
-            self._k |= (block.bound(shared) if shared else block.options).scalars(self)
         for stage in plan.flag_stages:
             self._flags |= stage.flags(self)
         rate = shared.get("lr", plan.nominal_lr)
@@ -118,6 +123,9 @@ class StepScalars:
             new["skipped"] = old["skipped"] + skips
             self.skipped = skips * new["skipped"]
             new[IN_A_ROW] = xp.where(self.applies, 0, old[IN_A_ROW] + skips)
+
+    def norm_for(self, stage: Stage) -> Array | None:
+        return self.norm if stage.key in self._plan.see_raw_gradients else None
 
     def counter(self, name: str) -> Array:
         return self._old[name]
@@ -145,8 +153,9 @@ class StepScalars:
         """The scalars for parameters with these tallies. `present` is False with no gradient."""
         xp, rule, sources = self.xp, cohort.rule, cohort.sources
         values, shared = self._values[cohort.host_group], cohort.shares_count
-        if values and not sources.rule.keys.isdisjoint(values):
-            rule = cohort.rule_with(values)
+        binding = cohort.bindings[RULE]
+        if values:
+            rule = binding.bound(values, cohort.sample)
         applies = self.applies if present else False
         if self.summed > 1:
             applies = xp.both(applies, tallies[SEEN] > 0)
@@ -181,21 +190,25 @@ class StepScalars:
         for key, power in sources.factors:
             factor = values.get(key, self._plan.nominals[key])
             lr = lr * (factor if power == 1 else factor**power)
-        if cohort.carried or self._plan.estimates:
-            carried = {}
-            for name, tally in cohort.carried.items():
-                carried[name] = tallies[tally]
-            for name in self._plan.estimates:
-                carried[name] = self._old[name]
-            k = rule.scalars(xp, t, lr, carried) | self._k
-            for name, tally in cohort.carried.items():
-                start = rule.carried[name]
-                value = xp.where(restarts, float(start), k[name]) if period else k[name]
-                new[tally] = xp.where(self.applies if shared else applies, value, tallies[tally])
-        else:
-            k = rule.scalars(xp, t, lr, {}) | self._k
-        for real in sources.passed_on:
-            k[f"rule.{real.name}"] = real.of(rule)
+        carried = {}
+        for name in rule.carried:
+            carried[name] = tallies[cohort.carried[name]]
+        for name in self._plan.estimates:
+            carried[name] = self._old[name]
+        k = calling.scalars(rule.name, rule, xp, t, lr, carried) | self._k
+        for real in binding.use.passed_on:
+            k[passed_name(RULE, real)] = real.of(rule)
+        for key, binding in cohort.scalar_stages:
+            stage = binding.bound(values, cohort.sample)
+            if has_scalars(stage):
+                carried = {x: tallies[cohort.carried[f"{key}.{x}"]] for x in stage.carried}
+                for name, value in calling.scalars(key, stage, xp, t, lr, carried).items():
+                    k[f"{key}.{name}"] = value
+            for real in binding.use.passed_on:
+                k[passed_name(key, real)] = real.of(stage)
+        for name, tally in cohort.carried.items():
+            value = xp.where(restarts, cohort.carried_starts[name], k[name]) if period else k[name]
+            new[tally] = xp.where(self.applies if shared else applies, value, tallies[tally])
         if cohort.is_periodic:
             k |= rule.periodic_scalars(xp, of_rule)
         for block in sources.stages:

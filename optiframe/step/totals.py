@@ -5,26 +5,26 @@ of the chain, which write nothing: one run for each round of sums that do not de
 """
 
 import collections
-import contextlib
 from collections.abc import Sequence
 
-import numpy as np
-
-from optiframe.base.ops import NUMPY
 from optiframe.compiler.graph import SCALAR, needed
+from optiframe.errors import MethodError
 from optiframe.plan.plan import Plan
 from optiframe.rules.base import ESTIMATED
-from optiframe.step import elementwise, recording
+from optiframe.step import elementwise, recording, trying
 from optiframe.step.elementwise import FOR_ESTIMATES, TOTAL
 
 Rounds = Sequence[tuple[str, ...]]
 
 
 def rounds(plan: Plan) -> Rounds:
-    """The names of the plan's totals, in the order in which they can be found."""
+    """The names of the plan's totals, in the order in which they can be found.
+
+    This runs each chain on symbols, so it is also what reports a mistake in a rule or stage.
+    """
     if (found := plan.recordings.get(TOTAL)) is None:
         found = plan.recordings[TOTAL] = _rounds(plan)
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def _rounds(plan: Plan) -> Rounds:
@@ -41,11 +41,14 @@ def _rounds(plan: Plan) -> Rounds:
     for owner, callers in counts.items():
         if len(callers) > 1:
             (a, first), (b, second), *_ = ((n, plan.infos[i].name) for n, i in callers.items())
-            raise TypeError(
+            raise MethodError(
                 f"{owner.removeprefix(TOTAL)} calls xp.total {a} times for {first} and {b} times "
                 f"for {second}. The calls are matched by their order, so make the same calls for "
                 "each parameter, with 0 where it adds nothing."
             )
+    for setting in plan.moving:
+        if setting.key in plan.unmovable:
+            raise plan.cannot_move(setting.key)
     found: list[tuple[str, ...]] = []
     while waits:
         found.append(ready := tuple(name for name in waits if waits[name].isdisjoint(waits)))
@@ -58,7 +61,7 @@ def _waits(plan: Plan, index: int) -> dict[str, set[str]]:
     """The totals that a parameter adds to, each with those that its share depends on."""
     chain = recording.chain(plan, index)
     if isinstance(chain, str):
-        names = _names_on_numpy(plan, index)
+        names = trying.tried(plan, index)
         waits = {name: set(names[:at]) for at, name in enumerate(names)}
     else:
         nodes, waits = chain.graph.nodes, {}
@@ -70,17 +73,3 @@ def _waits(plan: Plan, index: int) -> dict[str, set[str]]:
     together = {name for name in waits if name.startswith(FOR_ESTIMATES)}
     before = {x for name in together for x in waits[name]} - together
     return waits | dict.fromkeys(together, before)
-
-
-def _names_on_numpy(plan: Plan, index: int) -> list[str]:
-    """The totals of a chain that cannot be recorded, in the order in which it asks for them."""
-    cohort, info = plan.cohort_of[index], plan.infos[index]
-    assert cohort is not None
-    p = np.broadcast_to(np.float32(1), info.shape)
-    slots = plan.slots(index).items()
-    s = {n: p if x.shape is None else np.broadcast_to(np.float32(1), x.shape) for n, x in slots}
-    shares: dict[str, np.ndarray] = {}
-    with contextlib.suppress(Exception), np.errstate(all="ignore"):  # The step will report it.
-        k = recording.first_scalars(plan, cohort).k
-        elementwise.descend(NUMPY, cohort, info, p, p, s, k, True, shares)
-    return list(shares)

@@ -43,8 +43,9 @@ def upgraded(data: Any) -> Any:
 def unpickled(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """A pickled spec's attributes, with `defaults` for the keys that are newer than the pickle."""
     if _NEWER_KEY not in fields:
-        fields = {key: _optional_attribute(value) for key, value in fields.items()}
-    return {**defaults, **fields}
+        return {**defaults, **{key: _optional_attribute(value) for key, value in fields.items()}}
+    # The order of the attributes is that of the chain, which may have a user's stages in it.
+    return {**fields, **{key: value for key, value in defaults.items() if key not in fields}}
 
 
 def _optional_attribute(value: Any) -> Any:

@@ -5,10 +5,13 @@ import importlib
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import optiframe
+from optiframe.rules import RULES
+from optiframe.stages import STAGES
 
 ROOT = Path(__file__).parents[2]
 BACKENDS = os.environ.get("OPTIFRAME_TEST_BACKENDS", "numpy,torch,keras,jax").split(",")
@@ -35,6 +38,13 @@ def precision(bits):
             if keras.__version__.startswith("3"):  # Layers read a policy that caches floatx.
                 stack.callback(keras.config.set_dtype_policy, "float32")
                 keras.config.set_dtype_policy(f"float{bits}")
+        yield
+
+
+@contextlib.contextmanager
+def registries():
+    """Forget the rules and stages that are registered inside."""
+    with mock.patch.dict(RULES), mock.patch.dict(STAGES):
         yield
 
 

@@ -11,11 +11,9 @@ import shlex
 import sys
 import types
 from pathlib import Path
-from unittest import mock
 
 import support
 from optiframe.cli import main
-from optiframe.rules import RULES
 
 PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)([^\n]*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -36,7 +34,7 @@ def pages_with_code(env="main"):
 
 def run_page(page, env="main"):
     module = sys.modules["page"] = types.ModuleType("page")  # Pickle looks classes up by module.
-    with support.precision(32), mock.patch.dict(RULES):  # A page may register a rule.
+    with support.precision(32), support.registries():
         for language, title, line, code in blocks(page, env):
             if title:
                 Path(title).write_text(code)

@@ -10,7 +10,10 @@ import numpy as np
 import optax
 
 from optiframe.base.ops import Array
-from optiframe.plan.plan import OPTIONAL_SLOTS, REMAINDER, SAMPLE, Counters, Plan
+from optiframe.plan.plan import OPTIONAL_SLOTS, REMAINDER, SAMPLE, SUM, Counters, Plan
+from optiframe.plan.treatment import declared_slots
+from optiframe.rules import Slot
+from optiframe.spec.probing import adapted
 from optiframe.state.storage import State
 from optiframe.state.table import to_table
 from optiframe.state.tallies import STAMP, Columns, following_the_run
@@ -69,8 +72,10 @@ def _usual_slots(plan: Plan) -> set[str]:
     """The trees that a spec has for any parameters, as far as a few sample shapes can tell."""
     rules = filter(None, (plan.spec.rule, *(group.rule for group in plan.spec.groups)))
     infos = Plan.of_samples(plan.spec).infos
-    every = [rule.for_param(info).slots(info.shape) for rule in rules for info in infos]
-    every += [stage.slots() for stage in plan.stages]
+    parts = [(adapted(part, info), info) for part in (*rules, *plan.stages) for info in infos]
+    every = [declared_slots(part, info) for part, info in parts if part is not None]
+    if plan.spec.accumulate > 1:
+        every.append({SUM: Slot()})
     return {name for slots in every for name, slot in slots.items() if slot.shape is None}
 
 

@@ -111,11 +111,14 @@ class _Ranges(NamedTuple):
     keys: list[str]
     kinds: list[Any]
     width: int
+    unmovable: dict[str, tuple[float, str]]
+    """For each setting that must keep the spec's number, that number and the error's message."""
 
     @classmethod
     def of(cls, plan: Plan, width: int) -> "_Ranges":
         kinds = [setting.real.kind for setting in plan.settings.values()]
-        return cls(list(plan.settings)[:width], kinds[:width], width)
+        unmovable = {x: (plan.nominals[x], str(plan.cannot_move(x))) for x in plan.unmovable}
+        return cls(list(plan.settings)[:width], kinds[:width], width, unmovable)
 
     def is_outside(self, table: Array) -> Array:
         """A flag for each column. An open lower bound is let through, as it is for a schedule."""
@@ -125,11 +128,15 @@ class _Ranges(NamedTuple):
             low[column] = next(x for x in (kind.ge, kind.gt, -np.inf) if x is not None)
             high[column] = next(x for x in (kind.le, kind.lt, np.inf) if x is not None)
             is_fraction[column] = kind.lt == 1
+            if self.keys[column] in self.unmovable:
+                low[column] = high[column] = table.dtype.type(self.unmovable[self.keys[column]][0])
         values, is_one = table[..., VALUE, :], (table[..., COMPLEMENT, :] <= 0) & is_fraction
         return (table[..., TAG, :] > 0) & ((values < low) | (values > high) | is_one)
 
     def require_inside(self, table: np.ndarray) -> None:
         for *member, column in np.argwhere(self.is_outside(table)):
+            if self.keys[column] in self.unmovable:
+                raise SpecError(self.unmovable[self.keys[column]][1])
             signs = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
             bounds = {sign: getattr(self.kinds[column], name) for name, sign in signs.items()}
             wanted = " and ".join(f"{sign} {x:g}" for sign, x in bounds.items() if x is not None)

@@ -62,7 +62,7 @@ def step(
     run: Callable[..., Stepped]
     run = functools.partial(pure_step, xp, plan, active=active, constraints=constraints)
     # On explicit axes, JAX refuses matrix products, and under `vmap` the branch that starts copies.
-    is_refused = any(cohort.rule.canonical or cohort.copies for cohort in plan.cohorts)
+    is_refused = any(cohort.canonical or cohort.copies for cohort in plan.cohorts)
     mesh = sharding.explicit_mesh(params) if is_refused else None
     if mesh is not None:
         run = sharding.automatic(run, mesh, Stepped(arrays[0], arrays[0], arrays[2], 0))

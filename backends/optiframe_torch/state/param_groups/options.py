@@ -80,7 +80,7 @@ class GroupOptions:
             if items[0].real.item is None or len(items) == len(getattr(spec.rule, field))
         }
         self._structural = [key for key in (*options, "weight_decay") if key not in whole]
-        stages = [key for stage in STAGES for key in (stage.key, *stage.shorthands)]
+        stages = [key for stage in STAGES.values() for key in (stage.key, *stage.shorthands)]
         of_chain = {*stages, "layer_decay"} - {"weight_decay", *SWITCHES, *options}
         of_muon = ["adjust_lr_fn"] if "adjust_lr" in options else []
         of_torch = (*_RULE_KEYS, *of_muon, "differentiable")

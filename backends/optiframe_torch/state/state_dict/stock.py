@@ -13,7 +13,7 @@ from optiframe.base.fields import plain
 from optiframe.checkpoint import adoption
 from optiframe.errors import CheckpointError, OptiframeWarning
 from optiframe.plan.plan import OPTIONAL_SLOTS, STARTED, STEP, TALLIES, Plan
-from optiframe.rules import is_shipped
+from optiframe.rules import is_original
 from optiframe.spec import Spec
 from optiframe.state import progress, resuming
 from optiframe.upgrade import roles
@@ -81,7 +81,7 @@ class StockStateDict:
                 "optimizer start afresh."
             )
         rules, name = stock_state.RULES_OF[self._kind], storage.plan.spec.name
-        if name not in rules or not is_shipped(storage.plan.spec.rule):
+        if name not in rules or not is_original(storage.plan.spec.rule):
             raise CheckpointError(
                 f"this is the state dict of torch's {self._kind}, which {' or '.join(rules)} "
                 f"can go on from, but not {name}. {AFRESH}"

@@ -1,0 +1,59 @@
+"""A trial of a chain that cannot be recorded, to tell a mistake from code that is only slow."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from optiframe.base.ops import Array, Ops
+from optiframe.compiler.graph import Unrecordable
+from optiframe.compiler.probe import Probe
+from optiframe.errors import MethodError
+from optiframe.plan.plan import Plan
+from optiframe.rules import Scalars
+from optiframe.spec.probing import Trial
+from optiframe.step import calling, elementwise, recording
+
+
+def tried(plan: Plan, index: int) -> list[str]:
+    """Raise `MethodError` for a mistake. Otherwise list the totals that the chain asks for."""
+    cohort, info = plan.cohort_of[index], plan.infos[index]
+    assert cohort is not None
+    sliced = info.stacked if cohort.by_slice else 0
+    info, cohort = info.one_slice() if sliced else info, dataclasses.replace(cohort, by_slice=False)
+    slots = plan.slots(index).items()
+    shapes = {name: info.shape if x.shape is None else x.shape[sliced:] for name, x in slots}
+    names = recording.first_scalars(plan, cohort).k
+
+    def run(xp: Ops, array: Callable[..., Array], scalar: Callable[..., Array]) -> list[str]:
+        shares: Scalars = {}
+        p, g = array(recording.PARAM, info.shape), array(recording.GRADIENT, info.shape)
+        s = {name: array(name, shape) for name, shape in shapes.items()}
+        k = {name: scalar(name) for name in names}
+        exact = dataclasses.replace(cohort, compensated=None)
+        elementwise.descend(xp, exact, info, p, g, s, k, True, shares)
+        return list(shares)
+
+    def ones(_: str, shape: tuple[int, ...]) -> Array:
+        return np.ones(shape, np.float32)
+
+    graph = Probe()
+    try:
+        return run(graph, graph.array, graph.scalar)
+    except MethodError:
+        raise
+    except Exception as error:  # A user's code may raise anything for a symbol.
+        is_foreign = isinstance(error, (Unrecordable, TypeError))
+    try:
+        with np.errstate(all="ignore"):
+            return run(Trial(), ones, lambda name: np.float32(names[name]))
+    except MethodError:
+        raise
+    except Exception as error:
+        owner = getattr(error, calling.OWNER, None)
+        if is_foreign or owner is None:  # It may be written for one framework's arrays.
+            return []
+        raise MethodError(
+            f"{owner} fails for {info.name}, of shape {info.shape}, with {error!r}. It must work "
+            "for each parameter that it gets, and for_param or a group can choose those."
+        ) from error
