@@ -51,11 +51,12 @@ def test_every_attribute_that_a_page_uses_is_in_the_api_reference():
     classes = [getattr(x, name) for x in modules for name in x.__all__]
     classes += [optiframe_torch.Optimizer, optiframe_keras.Optimizer, Comparison, Finding]
     classes += [optiframe_jax.optimizer.Transformation]
+    on_rules_md = optiframe.Rule, optiframe.Ops
     ours = {
         name
         for cls in filter(inspect.isclass, classes)
         for base in cls.__mro__
-        if base.__module__.startswith("optiframe") and not issubclass(base, optiframe.Rule)
+        if base.__module__.startswith("optiframe") and not issubclass(base, on_rules_md)
         for name in (*vars(base), *inspect.get_annotations(base))
     }
     used = {x for page in pages.PAGES for x in re.findall(r"[\w)\]]\.([a-z]\w+)", page.read_text())}

@@ -9,17 +9,11 @@ import torch
 
 import optiframe
 from optiframe import CheckpointError, Spec, SpecError
-from optiframe.rules.base import RULES, SPEC_KEYS
+from optiframe.rules.base import RULES, SPEC_KEYS, STAGES
 from optiframe.spec import chain_keys
 from support import make, native, run
 
-
-@pytest.fixture(autouse=True)
-def registry():
-    before = dict(RULES)
-    yield
-    RULES.clear()
-    RULES.update(before)
+pytestmark = pytest.mark.usefixtures("registries")
 
 
 def register(name, **options):
@@ -64,10 +58,16 @@ def test_a_shipped_class_keeps_its_name():
     assert type(Spec("lion").rule) is lion
 
 
+def test_a_second_name_for_a_class_leaves_its_first():
+    optiframe.register_rule("also_lion")(RULES["lion"])
+    assert Spec("also_lion") == Spec("lion")
+    assert Spec("also_lion").name == "lion"
+
+
 def test_no_option_may_be_named_like_a_key_of_the_spec():
     beside_the_chain = {"name", "dialect", "format", "extends", "params", "learning_rate"}
-    assert {*chain_keys(), *beside_the_chain} == SPEC_KEYS
-    for key in SPEC_KEYS:
+    assert {*chain_keys(), *beside_the_chain} == {*SPEC_KEYS, *STAGES}
+    for key in (*SPEC_KEYS, *STAGES):
         cls = type("Mine", (RULES["sgd"],), {"__annotations__": {key: float}, key: 1.0})
         with pytest.raises(ValueError, match=f"'{key}'.* belong to the chain"):
             optiframe.register_rule("mine", replace=True)(cls)

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import optiframe
-from optiframe import OptiframeWarning, Spec, SpecError
+from optiframe import OptiframeWarning, ParamInfo, Spec, SpecError
+from optiframe.plan.plan import Plan
 from optiframe.rules import RULES
-from support import make, run
+from support import make, native, run
 
 RISING = {"schedule": "linear", "start": 0.5, "end": 0.9, "steps": 4}
 WSD = {"schedule": "wsd", "peak": 1, "steps": 10}
@@ -78,26 +79,85 @@ def test_layer_decay_reads_whole_words_and_guesses_no_order():
         make("numpy", spec, {"encoder.layers.0.w": 0, "decoder.layers.0.w": 0})
 
 
-def test_a_rule_that_tells_parameters_apart_keeps_its_numbers(backend, own_rule, float64):
+def test_a_setting_is_fixed_only_in_a_model_that_needs_it_so(backend, own_rule, float64):
     @optiframe.register_rule("picky")
     class Picky(RULES["mine"], frozen=True):
         def for_param(self, info):
             return Picky(gain=math.sqrt(self.gain)) if info.name == "head" else self
 
-    try:
-        optimizer = make(backend, {"name": "picky", "lr": 1, "gain": 4}, {"head": 0, "w": 0})
-        assert run(optimizer, [{"head": 1, "w": 1}]) == {"head": -2, "w": -4}
-        with pytest.raises(SpecError, match="constant schedule"):
+    spec, grads = {"name": "picky", "lr": 1, "gain": 4}, [{"head": 1, "w": 1}]
+    optimizer = make(backend, spec, {"head": 0, "w": 0})
+    assert run(optimizer, grads) == {"head": -2, "w": -4}
+    with pytest.raises(SpecError, match=r"gain: cannot move, .* Python number for head"):
+        optimizer.hyperparams["gain"] = 9
+    with pytest.raises(SpecError, match="Python number for head"):
+        run(make(backend, spec | {"gain": RISING}, {"head": 0, "w": 0}), grads)
+    (optimizer := make(backend, spec, {"w": 0})).hyperparams["gain"] = 9
+    assert run(optimizer, [{"w": 1}])["w"] == -9
+
+
+def test_a_write_past_hyperparams_is_refused_by_the_step(framework, own_rule):
+    @optiframe.register_rule("picky")
+    class Picky(RULES["mine"], frozen=True):
+        def update(self, xp, p, g, s, k):
+            return -(math.sqrt(self.gain) if g.shape == (7,) else self.gain) * g, {}
+
+    spec, weight = {"name": "picky", "gain": 0.1}, native(framework, np.zeros(7), "float32")
+    if framework == "jax":
+        import jax
+
+        tx = optiframe.to_optax(spec)
+        state = tx.with_hyperparams(tx.init(weight), gain=0.1)
+        jax.block_until_ready(jax.jit(tx.update)(weight, state, weight))
+        with pytest.raises(Exception, match="gain: cannot move"):
+            state = tx.with_hyperparams(state, gain=9)
+            jax.block_until_ready(jax.jit(tx.update)(weight, state, weight))
+    elif framework == "torch":
+        optimizer = optiframe.to_torch(spec, [weight])
+        weight.sum().backward()
+        optimizer.step()
+        optimizer.param_groups[0]["gain"] = 9
+        with pytest.raises(SpecError, match="gain: cannot move"):
+            optimizer.step()
+    else:  # Before it is built, a Keras optimizer does not know the shapes.
+        optimizer = optiframe.to_keras(spec)
+        with pytest.raises(SpecError, match="gain: cannot move"):
             optimizer.hyperparams["gain"] = 9
-        moving = {"name": "picky", "lr": 1, "gain": {"schedule": "constant", "peak": 4}}
-        (optimizer := make(backend, moving, {"w": 0})).hyperparams["gain"] = 9
-        assert run(optimizer, [{"w": 1}])["w"] == -9
-    finally:
-        del RULES["picky"]
+            optimizer.apply_gradients([(np.ones(7, np.float32), weight)])
+
+
+def test_settings_move_in_a_rule_that_reads_shapes_and_adapts(backend, own_rule, float64):
+    @optiframe.register_rule("shaped")
+    class Shaped(RULES["mine"], frozen=True):
+        def for_param(self, info):
+            gains = {"kept": 2.0, "tripled": 3 * self.gain}
+            return Shaped(gain=gains[info.name]) if info.name in gains else self
+
+        def update(self, xp, p, g, s, k):
+            return -(self.gain if g.shape == (5,) else 1.0) * g / g.shape[0], {}
+
+    start = {"kept": np.zeros(5), "w": np.zeros(5), "tripled": np.zeros(5), "short": np.zeros(2)}
+    grads = [{name: np.ones_like(x) for name, x in start.items()}]
+    written = make(backend, {"name": "shaped", "gain": 2}, start)
+    written.hyperparams["gain"] = 0.5
+    for optimizer in (written, make(backend, {"name": "shaped", "gain": RISING}, start)):
+        result = {name: x[0] for name, x in run(optimizer, grads).items()}
+        assert result == pytest.approx({"kept": -0.4, "w": -0.1, "tripled": -0.3, "short": -0.5})
+
+
+@pytest.mark.parametrize("name", sorted(RULES))
+def test_probing_finds_that_our_rules_read_their_settings_in_scalars(name):
+    shapes = {"kernel": (5, 4, 3), "embedding": (6, 4), "bias": (5,), "other": ()}
+    infos = [ParamInfo.of_layer(role, shape, role) for role, shape in shapes.items()]
+    plan = Plan(Spec(name), infos)
+    assert plan.blocks[""].fixed.keys() == {*RULES[name].start_options}
+    assert not plan.unmovable
+    assert all(cohort.records and not cohort.passed_on for cohort in plan.cohorts)
+    assert any(cohort.decomposes for cohort in plan.cohorts) == (name == "soap")
 
 
 @pytest.fixture
-def own_rule():
+def own_rule(registries):
     @optiframe.register_rule("mine")
     class Mine(optiframe.Rule, frozen=True):
         gain: float = 2.0
@@ -106,8 +166,7 @@ def own_rule():
         def update(self, xp, p, g, s, k):
             return -k["lr"] * self.gain * math.cos(self.angle) * g, {}
 
-    yield {"name": "mine", "lr": 1}
-    del RULES["mine"]
+    return {"name": "mine", "lr": 1}
 
 
 def test_a_users_rule_moves_the_settings_that_it_only_computes_with(backend, own_rule, float64):

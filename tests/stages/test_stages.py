@@ -1,43 +1,30 @@
 """A stage that no executor or export has heard of is run or refused, and never skipped."""
 
-from typing import ClassVar
-
 import numpy as np
 import pytest
 import torch
 
 import optiframe
-from optiframe.base.fields import read_options
-from optiframe.rules import Slot
-from optiframe.stages import STAGES, Stage
+from optiframe import Slot, Stage
 from support import make, run
 
 
 class Damp(Stage, frozen=True):
     """Scales the change, and on every second update also pulls towards the first weights."""
 
-    key: ClassVar = "damp"
-
     factor: float
 
-    @classmethod
-    def read(cls, data, rule):
-        return data.get(cls.key) and read_options(cls, data[cls.key], cls.key)
-
-    def slots(self):
+    def slots(self, shape):
         return {"origin": Slot("param")}
 
-    def scalars(self, step):
-        return {"damp.factor": self.factor}
+    def change(self, xp, p, g, change, s, k):
+        return self.factor * change, {}
 
     def flags(self, step):
         return {"damp.pull": step.ends_period(2)}
 
-    def adjust_change(self, xp, u, k):
-        u.change = k["damp.factor"] * u.change
-
     def after_rule(self, xp, u, k, flags):
-        halfway = (u.param(xp) + u.old["origin"]) / 2
+        halfway = (u.param(xp) + u.old["damp_origin"]) / 2
         u.jump(xp, xp.both(flags["damp.pull"], flags["applies"]), halfway)
 
 
@@ -45,10 +32,8 @@ SPEC = {"name": "adam", "lr": 1, "eps": 0, "damp": {"factor": 0.5}}
 
 
 @pytest.fixture(autouse=True)
-def registered():
-    STAGES.append(Damp)
-    yield
-    STAGES.remove(Damp)
+def registered(registries):
+    optiframe.register_stage("damp")(Damp)
 
 
 def check(backend):
@@ -78,3 +63,10 @@ def test_every_export_refuses_it(library):
     model = torch.nn.Linear(1, 1) if library == "torch" else None
     with pytest.raises(optiframe.SpecError, match=r"damp: .* has none"):
         optiframe.to_stock(SPEC, library, model)
+
+
+def test_compare_finds_it_on_either_side():
+    spec, plain = SPEC | {"lr": 0.01}, {"name": "adam", "lr": 0.01, "eps": 0}
+    for sides in [(spec, plain), (plain, spec)]:
+        comparison = optiframe.compare(*sides, steps=4, horizon=4, quiet=True)
+        assert [finding.key for finding in comparison.findings] == ["damp"]
