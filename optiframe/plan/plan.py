@@ -330,7 +330,7 @@ class Plan:
         if decay is _NO_DECAY or (decay and treatment.is_spared(decay.options, info)):
             decay = None
         if decay and not decay.options.suits(rule):
-            mode = decay.options.mode
+            mode = ("cautious " if decay.options.cautious else "") + decay.options.mode
             raise SpecError(f"groups: {info.name} gets {rule.name}, which has no {mode} decay.")
         own, variants = {}, [rule, source.variant(one)]
         for stage in self._selective:
