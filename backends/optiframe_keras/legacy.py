@@ -18,9 +18,10 @@ from optiframe.params import ParamInfo
 from optiframe.plan.plan import IN_A_ROW, REMAINDER, SAMPLE, SEEN
 from optiframe.rules.base import EstimatingRule
 from optiframe.solvers import LossRule
-from optiframe.spec import Spec, SpecLike, probing
+from optiframe.spec import Spec, SpecLike
 from optiframe.stages import ClipNorm, ClipValue, Lookahead, Maximize, MovingAverage, WeightDecay
 from optiframe.state import life
+from optiframe.step import totals
 from optiframe.upgrade import roles
 from optiframe_keras import attributes, upgrade
 from optiframe_keras.describe import describe, layer_types
@@ -480,10 +481,7 @@ def _check_piecemeal(spec: Spec) -> None:
     _refuse_finalizing(spec)
     if tf.distribute.has_strategy():
         raise RuntimeError(f"this wrapper cannot run a spec under tf.distribute. {advice}")
-    rules = filter(None, (spec.rule, *(group.rule for group in spec.groups)))
-    if isinstance(spec.rule, (EstimatingRule, LossRule)) or any(
-        map(probing.asks_for_totals, rules)
-    ):
+    if isinstance(spec.rule, (EstimatingRule, LossRule)):
         raise SpecError(
             f"{spec.name}: needs all gradients at once, but this wrapper hands them over one by "
             f"one. {advice}"
@@ -494,6 +492,11 @@ def _check_piecemeal(spec: Spec) -> None:
                 f"{stage.key}: needs all gradients at once, but this wrapper hands them over one "
                 f"by one. {advice}"
             )
+    if totals.are_likely(spec):
+        raise SpecError(
+            f"xp.total needs all gradients at once, but this wrapper hands them over one by one. "
+            f"{advice}"
+        )
     if spec.on_nonfinite != "ignore":
         warnings.warn(
             "inside this wrapper, non-finite gradients are caught per variable, not per step. "

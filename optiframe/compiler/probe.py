@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from optiframe.base.ops import Array, known
-from optiframe.compiler.graph import ARRAY, VIEWS, Graph, Symbol
+from optiframe.compiler.graph import ARRAY, VIEWS, Graph, Node, Symbol
 
 
 class NeedsValue(TypeError):
@@ -73,4 +73,4 @@ class Probe(Graph):
 
     def total(self, x: Array) -> Array:
         self.totals.add("total")
-        return self._added("total", [self.lift(x)], ())
+        return self.symbol(Node("total", (self.lift(x).number,)))

@@ -254,6 +254,7 @@ class Plan:
         """The settings that change without being written: scheduled and traced ones."""
         self.unchecked = [setting.key for setting in self.moving if setting.is_unchecked]
         self.group_rates = [x for x in self.settings.values() if x.is_rate and x.block]
+        self.scalar_stages = [self.blocks[x.key] for x in _having(self.stages, "step_scalars")]
         self.flag_stages = _having(self.stages, "flags")
         self._selective = _having(self.stages, "for_param")
         self._with_slots = _having(self.stages, "slots")
@@ -294,6 +295,7 @@ class Plan:
     def of_samples(cls, spec: Spec) -> "Plan":
         """A plan for arrays of ranks 0 to 2, to answer questions before there are parameters."""
         infos = [ParamInfo.of_bare(str(rank), (2,) * rank) for rank in range(3)]
+        infos = [info for info in infos if treatment.takes(spec, info)]
         # The samples are pinned, since the spec's `parameters` are not meant for them.
         return cls(spec, [dataclasses.replace(x, doubts=(), is_pinned=True) for x in infos])
 
@@ -399,7 +401,7 @@ class Plan:
 
     def require_unmoved(self, values: Values) -> None:
         """Refuse a written value for one of the `unmovable` settings."""
-        for key in self.unmovable.keys() & values.keys():
+        for key in (key for key in values if key in self.unmovable):
             # A table in float32 gives the spec's number back rounded.
             allowed = [self.nominals[key], float(np.float32(self.nominals[key]))]
             if not np.isin(values[key], allowed).all():
@@ -546,8 +548,8 @@ def _seeing_raw_gradients(spec: Spec) -> set[str]:
 
 
 def has_scalars(stage: Stage) -> bool:
-    """Whether `scalars` is called. `param_scalars` takes the place of the default."""
-    return defines(stage, "scalars") or not defines(stage, "param_scalars")
+    """Whether `scalars` is called. The methods that see the step take the place of the default."""
+    return defines(stage, "scalars") or not defines(stage, "step_scalars", "param_scalars")
 
 
 def passed_name(key: str, real: Real) -> str:

@@ -84,6 +84,17 @@ def treatment(spec: Spec, info: ParamInfo) -> Treatment | None:
     )
 
 
+def takes(spec: Spec, info: ParamInfo) -> bool:
+    """Whether all rules and stages can declare slots for a parameter. Some need certain ranks."""
+    parts: list[Any] = [spec.rule, *(x.rule for x in spec.groups if x.rule), *spec.stages()]
+    try:
+        for own in filter(None, (probing.adapted(part, info) for part in parts)):
+            declared_slots(own, info)
+    except Exception:  # A user's code may raise anything for a shape that its model lacks.
+        return False
+    return True
+
+
 def own_stages(spec: Spec, one: ParamInfo, overrides: Mapping[str, Any]) -> list[Stage]:
     """The stages that act on a parameter or slice with these overrides, each adapted to it."""
     on = (stage for stage in spec.stages() if overrides.get(stage.key) is not False)

@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from optiframe.base.fields import Fraction, Period
 from optiframe.base.ops import Array, Ops
-from optiframe.rules import Rule, Scalars, Slots
+from optiframe.rules import Scalars, Slots
 from optiframe.solvers.base import Number, Problem, Proposal, Solver, scaled
 from optiframe.stages.base import PREVIEW, Step
 
@@ -53,7 +53,7 @@ class LineSearch(Solver, frozen=True, kw_only=True):
     def counters(self) -> dict[str, float]:
         return {SHARE: 1.0, PREVIEW: 0.0}
 
-    def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
+    def step_scalars(self, step: Step) -> Scalars:
         return {"line_search.share": step.counter(SHARE)}
 
     def change(

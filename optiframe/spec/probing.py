@@ -238,9 +238,9 @@ def _run(blank: Part, fields: frozenset[str], info: ParamInfo) -> _Run:
 
     def on_numpy(method: Callable[..., Any]) -> Any:
         with np.errstate(all="ignore"):  # This passes only if `scalars` alone reads the settings.
-            return run(method, Trial(), lambda _, shape: np.ones(shape, np.float32), 0.5)
+            return run(method, trial, lambda _, shape: np.ones(shape, np.float32), 0.5)
 
-    records, read = True, set[int]()
+    records, read, trial = True, set[int](), Trial()
     for method in (_in_a_step, _evaluation):
         try:
             results = run(method, graph, graph.array, graph.scalar("k"))
@@ -254,7 +254,7 @@ def _run(blank: Part, fields: frozenset[str], info: ParamInfo) -> _Run:
                 return _Run(_Failure(reason, not isinstance(error, (Unrecordable, TypeError))))
         if method is _in_a_step:
             read = {n for node in graph.nodes[start:] for n in node.operands} | _numbers(results)
-            calls = frozenset(name for name, _ in graph.calls) | graph.totals
+            calls = frozenset(name for name, _ in graph.calls) | graph.totals | trial.totals
     passed_on = tuple(real for real, x in zip(moving, own, strict=True) if x.number in read)
     found = Use({}, passed_on, records, calls, graph.works_in_place)
     return _Run(found, records and not graph.reads_shapes and _has_one_kind_of_slots(part))
@@ -281,7 +281,11 @@ class _Untouchable:
 class Trial(Ops):
     """NumPy, for trying arithmetic that cannot be recorded."""
 
+    def __init__(self) -> None:
+        self.totals: set[str] = set()
+
     def total(self, x: Array) -> Array:
+        self.totals.add("total")
         return np.float32(1)
 
 

@@ -148,15 +148,19 @@ class Stage(Options, frozen=True):
         """Read the stage from the whole spec's data. None means that it is off."""
         return read_stage(cls, data)
 
-    def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
-        """Scalars for the whole chain, for parameters with this rule that have had `done` updates.
+    def step_scalars(self, step: Step) -> Scalars:
+        """Scalars for the whole chain, which all parameters share.
 
         This takes the place of the default `scalars`. A name `<key>.x` is `x` in the stage's `k`.
         """
         return {}
 
+    def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
+        """Like `step_scalars`, for parameters with this rule and rate, after `done` updates."""
+        return {}
+
     def needs_norm(self) -> bool:
-        """Whether `param_scalars` calls `step.norm_for`."""
+        """Whether `step_scalars` calls `step.norm_for`."""
         return False
 
     def before_rule(self, xp: Ops, u: ParamUpdate, k: Scalars) -> None:

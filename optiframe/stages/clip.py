@@ -40,7 +40,7 @@ class ClipNorm(_Clip, frozen=True, kw_only=True):
     def needs_norm(self) -> bool:
         return not self.per_tensor
 
-    def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
+    def step_scalars(self, step: Step) -> Scalars:
         """Where the step has taken the norm already, that spares a pass for `xp.total`."""
         limit: Array = self.value
         eps = self.eps

@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar
 from msgspec import Meta
 
 from optiframe.base.fields import Period
-from optiframe.base.ops import Array, Ops, known_zero
-from optiframe.rules import Rule, Scalars, Slot
+from optiframe.base.ops import Ops, known_zero
+from optiframe.rules import Scalars, Slot
 from optiframe.stages.base import Flags, ParamUpdate, Stage, Step
 
 
@@ -33,7 +33,7 @@ class Lookahead(Stage, frozen=True, kw_only=True):
     def restart_period(self) -> int | None:
         return self.period if self.reset_state else None
 
-    def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
+    def step_scalars(self, step: Step) -> Scalars:
         return {"lookahead.step_size": self.step_size}
 
     def flags(self, step: Step) -> Flags:

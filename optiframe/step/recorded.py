@@ -52,7 +52,7 @@ class Row(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, cohort: Cohort) -> "Row":
-        if (key := (cls, cohort.rule, cohort.stages)) not in plan.recordings:
+        if (key := (cls, cohort.rule, cohort.stages, cohort.passed_on)) not in plan.recordings:
             first = recording.first_scalars(plan, cohort)
             flags = tuple(name for name in first.flags if name not in ("applies", "first"))
             plan.recordings[key] = cls(flags, sum(totals.rounds(plan), tuple(first.k)))

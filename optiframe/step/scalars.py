@@ -104,6 +104,8 @@ class StepScalars:
         self._flags: Flags = {}
         for name in plan.estimates:
             self._k[ESTIMATED + name] = counters[name]
+        for block in plan.scalar_stages:
+            self._k |= (block.bound(shared) if shared else block.options).step_scalars(self)
         for stage in plan.flag_stages:
             self._flags |= stage.flags(self)
         rate = shared.get("lr", plan.nominal_lr)
@@ -154,7 +156,7 @@ class StepScalars:
         xp, rule, sources = self.xp, cohort.rule, cohort.sources
         values, shared = self._values[cohort.host_group], cohort.shares_count
         binding = cohort.bindings[RULE]
-        if values:
+        if values and not binding.block.keys.isdisjoint(values):
             rule = binding.bound(values, cohort.sample)
         applies = self.applies if present else False
         if self.summed > 1:

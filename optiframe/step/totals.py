@@ -11,6 +11,8 @@ from optiframe.compiler.graph import SCALAR, needed
 from optiframe.errors import MethodError
 from optiframe.plan.plan import Plan
 from optiframe.rules.base import ESTIMATED
+from optiframe.spec import Spec, probing
+from optiframe.stages.base import is_like_a_rule
 from optiframe.step import elementwise, recording, trying
 from optiframe.step.elementwise import FOR_ESTIMATES, TOTAL
 
@@ -25,6 +27,18 @@ def rounds(plan: Plan) -> Rounds:
     if (found := plan.recordings.get(TOTAL)) is None:
         found = plan.recordings[TOTAL] = _rounds(plan)
     return found
+
+
+def are_likely(spec: Spec) -> bool:
+    """Whether a spec asks for totals, as far as that can be told without its parameters."""
+    plan = Plan(spec, [])
+    rules = [spec.rule, *(group.rule for group in spec.groups if group.rule)]
+    stages = [stage for stage in plan.stages if is_like_a_rule(stage) and not stage.needs_norm()]
+    return (
+        bool(plan.estimates)
+        or any(map(probing.asks_for_totals, [*rules, *stages]))
+        or any(x.needs_norm() and x.key not in plan.see_raw_gradients for x in plan.stages)
+    )
 
 
 def _rounds(plan: Plan) -> Rounds:

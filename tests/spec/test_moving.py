@@ -121,8 +121,8 @@ def test_a_write_past_hyperparams_is_refused_by_the_step(framework, own_rule):
             optimizer.step()
     else:  # Before it is built, a Keras optimizer does not know the shapes.
         optimizer = optiframe.to_keras(spec)
+        optimizer.hyperparams["gain"] = 9
         with pytest.raises(SpecError, match="gain: cannot move"):
-            optimizer.hyperparams["gain"] = 9
             optimizer.apply_gradients([(np.ones(7, np.float32), weight)])
 
 

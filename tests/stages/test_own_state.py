@@ -62,7 +62,7 @@ def close(a, b):
     np.testing.assert_allclose(a, b, rtol=1e-11, atol=1e-13)
 
 
-def test_skips_absent_gradients_a_checkpoint_and_a_reset(backend, tmp_path):
+def test_skips_absent_gradients_a_checkpoint_and_a_reset(backend):
     (a, *of_a), (b, *of_b) = draw(6, 3, 2), draw(6, 3, 2)
     first, second = (make(backend, SPEC, {"a": a, "b": b}) for _ in range(2))
     with warnings.catch_warnings():
@@ -106,7 +106,7 @@ def test_lookahead_restarts_them_with_the_rules(backend):
     close(result, (middle + expected(middle, grads[2:])) / 2)
 
 
-def test_the_frameworks_own_checkpoint_has_them(framework, tmp_path):
+def test_the_frameworks_own_checkpoint_has_them(framework):
     start, *grads = draw(4, 3, 2)
     if framework == "jax":
         from flax import serialization
@@ -138,7 +138,7 @@ def test_rows_that_a_lazy_rule_leaves_keep_their_slots(backend):
         def change(self, xp, p, g, change, s, k):
             return change, {"visits": s["visits"] + 1, "length": xp.norm(change)}
 
-    optimizer = make(backend, {"name": "adam", "lazy": True, "tracked": True}, {"w": np.eye(3)})
+    optimizer = make(backend, {"name": "lazyadam", "tracked": True}, {"w": np.eye(3)})
     before = run(optimizer, [{"w": [[1] * 3, [1] * 3, [0] * 3]}])["w"]
     after = run(optimizer, [{"w": [[1] * 3, [0] * 3, [0] * 3]}])["w"]
     slots = to_numpy(optimizer.state_dict()["params"]["w"]["slots"])
@@ -147,6 +147,6 @@ def test_rows_that_a_lazy_rule_leaves_keep_their_slots(backend):
 
 
 def test_explain_counts_them():
-    model = {"w": np.zeros((3, 2), np.float32)}
+    model = {"w": np.zeros((3, 2))}
     (row,) = optiframe.explain(SPEC, model)
-    assert row.state_bytes == 4 * (3 * 6 + 3)
+    assert row.state_bytes == 8 * (3 * 6 + 3)

@@ -7,6 +7,7 @@ import pytest
 
 import optiframe
 from optiframe import Slot, Stage
+from optiframe.step import totals
 from support import ROOT, make, pages, run
 
 pytestmark = pytest.mark.usefixtures("float64", "registries")
@@ -117,7 +118,19 @@ def test_unequal_numbers_of_calls_are_refused(backend):
 
     start, grads = draw(2)
     with pytest.raises(TypeError, match=r"uneven\.gradient calls xp\.total \d times for"):
-        run(make(backend, {"name": "sgd", "uneven": True}, start), [grads])
+        run(make(backend, {"name": "sgd", "uneven": True} | STACK, start), [grads])
+
+
+def test_a_host_that_splits_the_model_can_tell_from_the_spec(spec):
+    clipped = {"name": "adam", "clip_norm": 1}
+    asking = [
+        {"name": "adam", "whiten": True},
+        {"name": "adam", "groups": [{"match": "head", "rule": "summed"}]},
+        {"name": "prodigy"},
+        clipped | {"groups": [{"match": "head", "clip_norm": False}]},
+    ]
+    assert all(totals.are_likely(optiframe.Spec(x)) for x in asking)
+    assert not totals.are_likely(optiframe.Spec(clipped | {"cautious": True}))
 
 
 def test_the_manuals_obgd_follows_the_papers_loop(backend):

@@ -125,6 +125,7 @@ class KerasStorage(ConstrainedStorage):
         plan = Plan(self.plan.spec, infos, dtypes=list(map(dtype_name, params)))
         if not self.params:
             plan.check_selectors()
+        plan.require_unmoved(self.early_settings)
         positions = {key(param): index for index, param in enumerate(params)}
         if len(positions) != len(params):
             raise ValueError("a variable is listed twice; pass tied weights once")

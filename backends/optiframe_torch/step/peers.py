@@ -12,7 +12,6 @@ from torch import Tensor
 
 from optiframe.params import ParamInfo
 from optiframe.params.infer.trees import without_settled_doubts
-from optiframe.plan.plan import Plan
 from optiframe.spec import Spec
 from optiframe.step import totals
 
@@ -34,7 +33,7 @@ class Peers:
         peers = cls(whole)
         if spec.accumulate > 1 and len(peers.described()) < whole.world_size:
             raise ValueError("accumulate needs at least one parameter tensor for each rank")
-        if totals.rounds(Plan.of_samples(spec)) or spec.gradient_noise or spec.needs_loss:
+        if totals.are_likely(spec) or spec.gradient_noise or spec.needs_loss:
             raise ValueError(
                 "prodigy, gradient_noise, clip_update by the global norm, xp.total and the solvers "
                 "need all parameters, and ZeroRedundancyOptimizer gives each rank only some"
