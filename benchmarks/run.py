@@ -10,6 +10,7 @@ ALL = [
     "keras_cpu",
     "jax_cpu",
     "first_step",
+    "passes",
     "new_rules",
     "other_rules",
     "comparing",

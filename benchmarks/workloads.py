@@ -24,6 +24,7 @@ SECONDS = {"small": 1.0, "medium": 1.5, "large": 3.0, "GPT-2 small": 2.0}
 
 ADAMW = {"name": "adamw", "lr": 1e-3, "weight_decay": 0.01}
 LAMB = {"name": "lamb", "lr": 1e-3, "weight_decay": 0.01}
+HALF_MUON = {"name": "muon", "ns_precision": "bfloat16"}
 CHAIN = ADAMW | {"clip_norm": 1.0, "lookahead": True, "moving_average": {"decay": 0.99}}
 
 

@@ -123,4 +123,9 @@ def test_the_programs_in_its_manual_run_with_at_most_the_upgrade_steps(page, tmp
         # Its rule's name has since been taken, for which the changelog's step is `replace=True`.
         text = page.read_text().replace('rule("adabelief")', 'rule("adabelief", replace=True)')
         (page := tmp_path / page.name).write_text(text)
+    elif page.name == "performance.md":
+        # `paths()` now shows Muon's passes, as the changelog says.
+        passes = "3 passes: sum, element-wise, [orthogonalize], update"
+        text = page.read_text().replace("multi-tensor: muon is not element-wise", passes)
+        (page := tmp_path / page.name).write_text(text)
     pages.run_page(page)

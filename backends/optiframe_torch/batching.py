@@ -45,7 +45,7 @@ def vmap(function: Callable[..., Any], groups: Sequence[Sequence[Tensor]]) -> An
 def over_stacks(
     function: Callable[[dict[Any, Any]], Any], values: dict[Any, Any], count: int
 ) -> Any:
-    """`function` of each of `count` items. The tensors among `values` have them in their first axis."""
+    """`function` of each of `count` items, which are the first axis of the tensors in `values`."""
     stacks = {key: x for key, x in values.items() if isinstance(x, Tensor)}
     if count == 1:
         return mapped(

@@ -5,9 +5,9 @@ import pytest
 from support import devices
 
 
-@pytest.mark.parametrize(("interpret", "path"), [("1", "one-pass"), ("0", "multi-tensor")])
-def test_each_rank_ends_as_one_device_does_also_after_resuming(tmp_path, interpret, path):
-    devices.launch("torch_shards", tmp_path, TRITON_INTERPRET=interpret, EXPECTED_PATH=path)
+@pytest.mark.parametrize("interpret", ["1", "0"], ids=["kernels", "multi-tensor"])
+def test_each_rank_ends_as_one_device_does_also_after_resuming(tmp_path, interpret):
+    devices.launch("torch_shards", tmp_path, TRITON_INTERPRET=interpret)
     for case in devices.SPECS:
         for route in ("unbroken", "dcp", "middle"):
             for rank in (0, 1):

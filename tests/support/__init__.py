@@ -92,6 +92,11 @@ def make(backend, spec, params, dtype="float64", **options):
     return optiframe.Optimizer(spec, params, **options)
 
 
+def falling_back(optimizer):
+    """Why each parameter of a torch optimizer that takes no kernel does not."""
+    return {name: x for name, x in optimizer.paths().items() if x.startswith("multi-tensor")}
+
+
 def run(optimizer, grads):
     """Step through dicts of gradients, and return the parameters as NumPy."""
     for grad in grads:

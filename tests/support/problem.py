@@ -6,9 +6,7 @@ from optiframe.rules import RULES
 from optiframe.solvers import LossRule
 
 GRADIENT_RULES = {name: rule for name, rule in RULES.items() if not issubclass(rule, LossRule)}
-ELEMENT_WISE = sorted(
-    {*GRADIENT_RULES} - {"muon", "normuon", "soap", "adafactor", "lazyadam", "novograd", "sm3"}
-)
+WITHOUT_CALLS = sorted({*GRADIENT_RULES} - {"muon", "normuon", "soap"})
 SHAPES = {"w": (5, 7), "b": (7,), "s": ()}
 
 FULL_CHAIN = {

@@ -64,3 +64,10 @@ def test_the_layers_go_unwatched_and_parity_is_checked_all_the_same():
     networks = [nnx.Linear(4, 2, rngs=nnx.Rngs(seed)) for seed in (0, 1)]
     with pytest.warns(OptiframeWarning, match="JAX_PLATFORMS"):
         optiframe.check_parity("sgd", networks=networks, loss=loss, batch=np.eye(4), steps=2)
+
+
+def test_a_rate_may_be_plain_python():
+    train = trainer(SGD | {"lr": lambda step: 1.0 if step < 2 else 0.25})
+    assert jax.jit(train)(jnp.ones(4)) == -2.5
+    grads = jnp.array([[1, 1, 1, 1], [NAN, 1, 1, 1]])
+    assert jax.jit(jax.vmap(train))(grads).tolist() == [-2.5, -2.25]

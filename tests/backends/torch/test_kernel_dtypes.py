@@ -1,59 +1,70 @@
 """The CPU kernel converts what it loads and stores as torch does, on old processors too."""
 
+import math
 import platform
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from optiframe import to_torch
+from optiframe import Spec, to_torch
 from optiframe.base.halves import half_of
-from optiframe.compiler.graph import ARRAY
-from optiframe.compiler.program import Program, Recording, record
-from optiframe.plan.plan import REMAINDER
+from optiframe.compiler.graph import KernelGraph
+from optiframe.compiler.lowering import Memory
+from optiframe.compiler.planner import Stores, scheduled
+from optiframe.compiler.tasks import Place
+from optiframe.params import ParamInfo
+from optiframe.plan.plan import Plan
+from optiframe.step.recording import ANY_LENGTH, GRADIENT, PARAM
 from optiframe_torch.ops import TorchOps
-from optiframe_torch.step.llvm import codegen
-from optiframe_torch.step.llvm.launch import Launch
+from optiframe_torch.step.launch import Item, Launch
+from optiframe_torch.step.llvm import codegen, target
+from optiframe_torch.step.planner import name_of
+from optiframe_torch.step.tables import Tables
+from support import falling_back
 from support.problem import FULL_CHAIN
 
 HALVES = [torch.bfloat16, torch.float16]
 FLOATS = [*HALVES, torch.float32, torch.float64]
 OLDER = {"x86_64": {"sse2": ("x86-64", ""), "avx2": ("x86-64", "+avx2,+f16c")}}
-PROCESSORS = {"host": codegen.host()} | {
+PROCESSORS = {"host": target.host()} | {
     name: codegen.Processor(*older)
     for name, older in OLDER.get(platform.machine(), {}).items()
-    if all(codegen.host().has(feature[1:]) for feature in older[1].split(",") if feature)
+    if all(target.host().has(feature[1:]) for feature in older[1].split(",") if feature)
 }
 
 
 @pytest.fixture(params=PROCESSORS)
 def processor(request, monkeypatch):
-    monkeypatch.setattr(codegen, "host", lambda: PROCESSORS[request.param])
+    monkeypatch.setattr(target, "host", lambda: PROCESSORS[request.param])
 
 
-def launched(nodes, params, grads, slots=None):
-    """A launch that stores its last node in the slots, if there are any, or in the parameters."""
-    program = Program(tuple(nodes), (((2 if slots else 0, len(nodes) - 1),),), ())
-    arrays = ("p", "g", "slot")[: 3 if slots else 2]
-    return run(Recording(program, arrays, (), (), ()), params, grads, slots)
+def launched(function, params, grads, slots=None):
+    """Store what `function(xp, p, g, slot)` returns: the parameter, or a dict of arrays."""
+    xp, names = KernelGraph(), (PARAM, GRADIENT, "slot")[: 3 if slots else 2]
+    new = function(xp, *(xp.array(name, ANY_LENGTH) for name in names))
+    stores = {n: x.number for n, x in (new if isinstance(new, dict) else {PARAM: new}).items()}
+    plan, items = Plan(Spec("sgd"), [ParamInfo.of_bare("w", ())]), []
+    tables = Tables(plan, dict.fromkeys(range(len(params)), names[2:]), params, None)
+    for at, arrays in enumerate(zip(params, grads, *[slots] * bool(slots), strict=True)):
+        memory = {n: Memory.dense(name_of(x.dtype), 2) for n, x in zip(names, arrays, strict=True)}
+        work = "float64" if arrays[0].dtype == torch.float64 else "float32"
+        schedule = scheduled(xp, [Stores({}, stores)], memory, (), work)
+
+        def place(name, at=at):
+            return Place(tables.places[at, name])
+
+        items.append(Item(at, schedule, place, (ANY_LENGTH, len(arrays[0])), None))
+    tables.select([True] * len(params))
+    assert tables.bind(grads, [{"slot": x} for x in slots or ()], False)
+    Launch(target, tables, items).run()
 
 
-def run(recording, params, grads, slots):
-    launch = Launch(recording, range(len(params)), params, None)
-    launch.select([True] * len(params))
-    tensors = launch.bind_checked(grads, [{recording.arrays[2]: x} for x in slots or ()], False)
-    launch.set_scalars(range(len(params)), SimpleNamespace(flags={"applies": True}, k={}))
-    launch.update(tensors)
-    return launch
-
-
-def computed(x, dtype, *operations):
+def computed(x, dtype, operation="copy"):
     """In whole vectors, and for a sample, also in the loop that takes the remaining elements."""
-    nodes = [(ARRAY, 1), *((name, i) for i, name in enumerate(operations))]
     sample = torch.arange(0, len(x), len(x) // 1500)
     grads = [x, *x[sample].split(3)]
     results = [torch.empty_like(grad, dtype=dtype) for grad in grads]
-    launched(nodes, results, grads)
+    launched(lambda xp, p, g: getattr(xp, operation)(g), results, grads)
     assert_same(torch.cat(results[1:]), results[0][sample])
     return results[0]
 
@@ -96,14 +107,31 @@ def test_a_value_rounded_to_one_half_is_rounded_again_for_the_other():
 def test_the_remainder_is_that_of_the_cores_formula(processor, dtype):
     half, x = half_of(dtype), hard_floats()
 
-    def arithmetic(xp, arrays, _):
-        return lambda _: dict(zip(("p", REMAINDER), half.split(xp, arrays["x"]), strict=True))
+    def split(xp, p, g, slot):
+        return dict(zip((PARAM, "slot"), half.split(xp, g), strict=True))
 
     weight, remainder = torch.empty_like(x, dtype=dtype), torch.empty_like(x, dtype=torch.int16)
-    run(record(arithmetic, ("p", "x", REMAINDER), (), ()), [weight], [x], [remainder])
+    launched(split, [weight], [x], [remainder])
     expected = half.split(TorchOps(x.device), x)
     assert_same(weight.float(), expected[0])
     assert torch.equal(remainder.float(), expected[1])
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "expm1", "log1p"])
+def test_the_kernels_own_functions_are_within_a_few_roundings(processor, name):
+    x = hard_floats()
+    expected = getattr(torch, name)(x.double()).float()
+    found = computed(x, torch.float32, name)
+    torch.testing.assert_close(found, expected, rtol=4 * 2**-23, atol=2**-149, equal_nan=True)
+
+
+def test_a_power_is_within_a_rounding(processor):
+    bases = torch.tensor([0.0, 1e-42, 1e-20, 0.3, 1.0, 7.0, 1e30, math.inf, -2.0, -1.0, math.nan])
+    exponents = torch.tensor([0.0, 0.5, 1.0, 2.0, 3.0, -3.0, 0.3, -0.3, 40.0, math.nan])
+    x, y = (each.contiguous() for each in torch.cartesian_prod(bases, exponents).T)
+    expected = (x.double() ** y.double()).float()
+    launched(lambda xp, p, g: p**g, [x], [y])
+    torch.testing.assert_close(x, expected, rtol=2**-23, atol=2**-149, equal_nan=True)
 
 
 def test_binade(processor):
@@ -115,12 +143,11 @@ def test_binade(processor):
 
 
 @pytest.mark.parametrize("name", ["maximum", "minimum"])
-@pytest.mark.parametrize("operands", [(1, 2), (2, 1)])
-def test_a_nan_comes_through_beside_a_binade(name, operands):
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_nan_comes_through_beside_a_binade(name, order):
     x, y = torch.tensor([[torch.nan, 3.0, 5.0, 1.0] * 9, [3.0, torch.nan, 3.0, 3.0] * 9])
-    nodes = [(ARRAY, 0), (ARRAY, 1), ("binade", 0), (name, *operands)]
     expected = getattr(torch, name)(x, torch.tensor([2.0, torch.inf, 2.0, 2.0] * 9))
-    launched(nodes, [y], [x])
+    launched(lambda xp, p, g: getattr(xp, name)(*(g, xp.binade(p))[::order]), [y], [x])
     assert_same(y, expected)
 
 
@@ -129,18 +156,21 @@ def test_each_element_is_taken_once_whatever_the_length(processor, dtype):
     lengths = range(1, 400)
     grads = [torch.arange(1, length + 1).remainder(13).add(1).to(dtype) for length in lengths]
     rooms = [torch.ones(length + 1, dtype=dtype) for length in lengths]
-    launch = launched([(ARRAY, 0), (ARRAY, 1), ("add", 0, 1)], [x[:-1] for x in rooms], grads)
+    launched(lambda xp, p, g: p + g, [x[:-1] for x in rooms], grads)
     for room, grad in zip(rooms, grads, strict=True):
         assert room.tolist() == [*(1 + grad).tolist(), 1]
-    assert launch.square_sum() == torch.cat(grads).double().square().sum()
+    sums = [torch.zeros_like(grad) for grad in grads]
+    optimizer = to_torch("sgd", [x.requires_grad_() for x in sums])
+    optimizer.step(grads=grads)
+    assert optimizer.metrics["grad_norm"] == math.sqrt(torch.cat(grads).double().square().sum())
 
 
 def test_every_int16_is_loaded_and_stored(processor):
     whole = every(torch.int16)[1:]
     param, slot = torch.empty(len(whole)), torch.zeros_like(whole)
-    launched([(ARRAY, 1), ("neg", 0)], [param], [whole.float()], [slot])
+    launched(lambda xp, p, g, slot: {"slot": -g}, [param], [whole.float()], [slot])
     assert torch.equal(slot, -whole)
-    launched([(ARRAY, 2), ("abs", 0)], [param], [param], [slot])
+    launched(lambda xp, p, g, slot: {"slot": abs(slot)}, [param], [param], [slot])
     assert torch.equal(slot, whole.abs())
 
 
@@ -149,15 +179,13 @@ def test_gradients_of_all_dtypes_in_one_launch(dtype):
     values = torch.randn(70_001, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     grads = [values.to(each) for each in FLOATS]
     params = [torch.ones_like(values, dtype=dtype) for _ in grads]
-    launch = launched([(ARRAY, 0), (ARRAY, 1), ("add", 0, 1)], params, grads)
+    launched(lambda xp, p, g: p + g, params, grads)
     work = torch.promote_types(dtype, torch.float32)
     for param, grad in zip(params, grads, strict=True):
         assert_same(param, (1 + grad.to(work)).to(dtype))
-    squares = sum(grad.double().square().sum().item() for grad in grads)
-    assert launch.square_sum() == pytest.approx(squares, rel=1e-6)
 
 
-def trained(spec, dtype, grad_dtypes, path):
+def trained(spec, dtype, grad_dtypes, falls_back):
     """Weights, then slots, after steps on fixed gradients, one of which is not finite."""
     generator = torch.Generator().manual_seed(0)
     shapes = [(301, 233), (7,), ()]
@@ -173,7 +201,7 @@ def trained(spec, dtype, grad_dtypes, path):
         if step == 4:
             params[0].grad[200, 7] = torch.nan
         optimizer.step()
-    assert {found.partition(":")[0] for found in optimizer.paths().values()} == {path}
+    assert len(falling_back(optimizer)) == (3 if falls_back else 0)
     assert optimizer.metrics["skipped"] == 1
     return [param.detach() for param in params], [optimizer.state[param] for param in params]
 
@@ -187,9 +215,9 @@ def trained(spec, dtype, grad_dtypes, path):
 def test_halves_agree_with_torch_operations(dtype, options, mixed, request):
     spec = {"name": "adamw", **FULL_CHAIN, "lr": 1e-3, "accumulate": 1} | options
     case = (spec, dtype, FLOATS if mixed else [dtype])
-    results = [trained(*case, "one-pass")]
+    results = [trained(*case, False)]
     request.getfixturevalue("without_llvmlite")
-    results.append(trained(*case, "multi-tensor"))
+    results.append(trained(*case, True))
     exact = [
         [
             half_of(dtype).joined(TorchOps(p.device), p, s["weight_remainder"])
@@ -208,9 +236,9 @@ def test_halves_agree_with_torch_operations(dtype, options, mixed, request):
 def test_exact_arithmetic_gives_the_bits_of_torch_operations(processor, dtype, weights, request):
     # With a power of two for the rate, the order of the operations cannot show.
     spec = {"name": "sgd", "lr": 2**-9, "precision": {"weights": weights}}
-    ours, entries = trained(spec, dtype, FLOATS, "one-pass")
+    ours, entries = trained(spec, dtype, FLOATS, False)
     request.getfixturevalue("without_llvmlite")
-    theirs, their_entries = trained(spec, dtype, FLOATS, "multi-tensor")
+    theirs, their_entries = trained(spec, dtype, FLOATS, True)
     remainders = [
         [entry.get("weight_remainder") for entry in each] for each in (entries, their_entries)
     ]

@@ -22,7 +22,7 @@ def test_it_gives_the_references_numbers(dtype, tolerance, monkeypatch):
     grads[5]["b"] = None
     optimizer = make("torch", SPEC, start, dtype)
     run(optimizer, grads[:1])
-    monkeypatch.delattr("optiframe_torch.step.multi_tensor.MultiTensor")
+    monkeypatch.delattr("optiframe_torch.step.eager.executor.Eager")
     expected = run(make("numpy", SPEC, start), grads)
     assert relative_error(run(optimizer, grads[1:]), expected, start) < tolerance
 
