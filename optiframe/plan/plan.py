@@ -92,7 +92,6 @@ class Binding(NamedTuple):
 
 RULE = "rule"
 """The rule's key among a cohort's bindings. No stage can have it."""
-_DECOMPOSING = {"eigh", "svd", "solve", "orthonormal", "cond"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -167,8 +166,9 @@ class Cohort:
 
     @property
     def decomposes(self) -> bool:
-        """Whether the chain decomposes matrices, or has a branch that is too costly to compute."""
-        return any(x.use.calls & _DECOMPOSING for x in self.bindings.values())
+        """Whether the chain decomposes matrices, or has a costly branch. Batching suits neither."""
+        found = any(x.use.calls & probing.DECOMPOSING for x in self.bindings.values())
+        return found or self.rule.decomposes
 
     def rule_with(self, values: Values) -> Rule:
         """The rule with the settings in force."""

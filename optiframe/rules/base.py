@@ -70,6 +70,8 @@ class Rule(Options, frozen=True):
     """`update` sees kernels as (outputs, inputs, *window) on every framework."""
     reads_param: ClassVar[bool] = True
     """False if `update` ignores `p`, so that the chain need not decay `p` for it."""
+    decomposes: ClassVar[bool] = False
+    """`update` decomposes matrices through `xp.lib`. Calls of `xp`'s own are found by probing."""
     lazy: ClassVar[bool] = False
     """Rows without a gradient are left alone."""
     requires: ClassVar[tuple[str, ...]] = ()

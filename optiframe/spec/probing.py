@@ -27,6 +27,8 @@ from optiframe.stages.base import Stage, defines, is_like_a_rule
 Part = Any
 """A rule or a stage."""
 
+DECOMPOSING = frozenset(("eigh", "svd", "solve", "orthonormal", "cond"))
+
 _SAMPLES = ParamInfo.of_layer("w", (3, 2), "kernel"), ParamInfo.of_layer("b", (3,), "bias")
 _STARTS = "it only says where a slot starts"
 _FIXED: dict[Any, dict[str, str]] = {}
@@ -254,7 +256,7 @@ def _run(blank: Part, fields: frozenset[str], info: ParamInfo) -> _Run:
                 return _Run(_Failure(reason, not isinstance(error, (Unrecordable, TypeError))))
         if method is _in_a_step:
             read = {n for node in graph.nodes[start:] for n in node.operands} | _numbers(results)
-            calls = frozenset(name for name, _ in graph.calls) | graph.totals | trial.totals
+            calls = frozenset(name for name, _ in graph.calls) | graph.totals | trial.calls
     passed_on = tuple(real for real, x in zip(moving, own, strict=True) if x.number in read)
     found = Use({}, passed_on, records, calls, graph.works_in_place)
     return _Run(found, records and not graph.reads_shapes and _has_one_kind_of_slots(part))
@@ -279,13 +281,21 @@ class _Untouchable:
 
 
 class Trial(Ops):
-    """NumPy, for trying arithmetic that cannot be recorded."""
+    """NumPy, for trying arithmetic that cannot be recorded. It notes the calls that `Use` has."""
 
     def __init__(self) -> None:
-        self.totals: set[str] = set()
+        self.calls: set[str] = set()
+        for name in DECOMPOSING:
+            setattr(self, name, functools.partial(self._noted, name))
+
+    def _noted(self, name: str, *args: Any) -> Any:
+        self.calls.add(name)
+        if name == "solve":  # A trial's matrices of ones are singular.
+            return args[1]
+        return getattr(Ops, name)(self, *args)
 
     def total(self, x: Array) -> Array:
-        self.totals.add("total")
+        self.calls.add("total")
         return np.float32(1)
 
 

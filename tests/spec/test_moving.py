@@ -156,6 +156,23 @@ def test_probing_finds_that_our_rules_read_their_settings_in_scalars(name):
     assert any(cohort.decomposes for cohort in plan.cohorts) == (name == "soap")
 
 
+@pytest.mark.parametrize("records", [True, False])
+def test_a_decomposition_is_found_without_a_declaration(records, registries):
+    @optiframe.register_stage("polar")
+    class Polar(optiframe.Stage, frozen=True):
+        def gradient(self, xp, p, g, s, k):
+            if len(g.shape) < 2:
+                return g, {}
+            u, _, vt = xp.svd(g if records else xp.lib.sin(g))
+            return u @ vt, {}
+
+    for shape, decomposes in [((3,), False), ((3, 4), True)]:
+        (cohort,) = Plan(
+            Spec({"name": "sgd", "polar": True}), [ParamInfo.of_bare("w", shape)]
+        ).cohorts
+        assert (cohort.decomposes, cohort.records) == (decomposes, records or not decomposes)
+
+
 @pytest.fixture
 def own_rule(registries):
     @optiframe.register_rule("mine")

@@ -124,7 +124,7 @@ class TfStepper:
         )
         self._compiled: dict[Any, Callable[..., Array]] = {}
         has_callable = any(holds(x, Function) for _, x in storage.plan.spec.schedules())
-        decomposes = any(cohort.decomposes or not cohort.records for cohort in storage.plan.cohorts)
+        decomposes = any(cohort.decomposes for cohort in storage.plan.cohorts)
         self._spec_suits_xla = not (has_callable or decomposes or self.constraints)
         self._specs = [tf.TensorSpec(v.shape, v.dtype) for v in self._variables.params]
 
