@@ -54,7 +54,7 @@ class LineSearch(Solver, frozen=True, kw_only=True):
         return {SHARE: 1.0, PREVIEW: 0.0}
 
     def step_scalars(self, step: Step) -> Scalars:
-        return {"line_search.share": step.counter(SHARE)}
+        return {f"{self.key}.share": step.counter(SHARE)}
 
     def change(
         self, xp: Ops, p: Array, g: Array, change: Array, s: Slots, k: Scalars

@@ -71,7 +71,7 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
 
     def flags(self, step: Step) -> Flags:
         period = self.overwrite_every
-        return {"moving_average.overwrite": step.ends_period(period)} if period else {}
+        return {f"{self.key}.overwrite": step.ends_period(period)} if period else {}
 
     def param_flags(self, xp: Ops, done: Array, of_run: Array, missed: Array) -> Flags:
         if self.every == 1:
@@ -81,10 +81,10 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
         shift = (-self.start_step - 1) % self.every if self.from_start else 0
         phase = (of_run % self.every + shift) % self.every
         is_due = (phase >= self.every - 1) | (missed > phase)
-        return {"moving_average.due": is_due | (done < self.start_step)}
+        return {f"{self.key}.due": is_due | (done < self.start_step)}
 
     def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
-        return {"moving_average.weight": self._weight(step.xp, done)}
+        return {f"{self.key}.weight": self._weight(step.xp, done)}
 
     def _weight(self, xp: Ops, done: Array) -> Array:
         """1 - decay: the share of the new parameters in the average."""
@@ -105,13 +105,13 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
         return updates if self.every == 1 else xp.floor((updates + 0.5) / self.every)
 
     def after_rule(self, xp: Ops, u: ParamUpdate, k: Scalars, flags: Flags) -> None:
-        due, average = flags.get("moving_average.due", True), u.old["average"]
+        due, average = flags.get(f"{self.key}.due", True), u.old["average"]
         if not known_zero(due):
             p = xp.widen(u.param(xp))
-            weight = xp.where(xp.both(due, flags["applies"]), k["moving_average.weight"], 0.0)
+            weight = xp.where(xp.both(due, flags["applies"]), k[f"{self.key}.weight"], 0.0)
             mixed = xp.lerp(average, p, xp.cast(weight, p))
             # Mixing an infinite weight with its average would give NaN.
             average = u.new["average"] = xp.where(xp.abs(p) < math.inf, mixed, p)
-        overwrite = xp.both(flags.get("moving_average.overwrite", False), flags["applies"])
+        overwrite = xp.both(flags.get(f"{self.key}.overwrite", False), flags["applies"])
         if not known_zero(overwrite):
             u.jump(xp, overwrite, u.allowed(average))

@@ -34,17 +34,17 @@ class Lookahead(Stage, frozen=True, kw_only=True):
         return self.period if self.reset_state else None
 
     def step_scalars(self, step: Step) -> Scalars:
-        return {"lookahead.step_size": self.step_size}
+        return {f"{self.key}.step_size": self.step_size}
 
     def flags(self, step: Step) -> Flags:
-        return {"lookahead.sync": step.ends_period(self.period)}
+        return {f"{self.key}.sync": step.ends_period(self.period)}
 
     def after_rule(self, xp: Ops, u: ParamUpdate, k: Scalars, flags: Flags) -> None:
-        sync, slow = xp.both(flags["lookahead.sync"], flags["applies"]), u.old["slow"]
+        sync, slow = xp.both(flags[f"{self.key}.sync"], flags["applies"]), u.old["slow"]
         if known_zero(sync):
             return
         gap = xp.finite_or_zero(xp.widen(u.param(xp)) - slow)
-        moved = slow + xp.cast(k["lookahead.step_size"], gap) * gap
+        moved = slow + xp.cast(k[f"{self.key}.step_size"], gap) * gap
         u.new["slow"] = xp.where(sync, u.allowed(moved), slow)
         u.jump(xp, sync, u.new["slow"])
         if self.reset_state:

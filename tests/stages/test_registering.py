@@ -228,3 +228,13 @@ def test_a_replacement_keeps_the_place_and_is_never_taken_for_a_librarys_stage()
             optiframe.to_stock(SGD | {stage: 1}, "optax")
     with pytest.raises(SpecError, match=r"clip_norm, which this program has replaced"):
         Spec("gpt2")
+
+
+def test_a_subclass_of_lookahead_runs_beside_it_with_its_own_settings():
+    register("slower", STAGES["lookahead"])
+    groups = [{"match": "a", "slower": False}, {"match": "b", "lookahead": False}]
+    spec = SGD | {"lookahead": {"period": 2}, "slower": {"period": 3, "step_size": 0.25}}
+    start, grads = {"a": 0, "b": 0}, [{"a": 1, "b": 1}] * 3
+    assert run(make("numpy", spec | {"groups": groups}, start), grads) == {"a": -2, "b": -0.75}
+    with pytest.raises(SpecError, match=r"slot names \['slow'\]"):
+        make("numpy", spec, start)
