@@ -21,6 +21,7 @@ from optiframe.solvers import LossRule
 from optiframe.spec import Spec, SpecLike
 from optiframe.stages import ClipNorm, ClipValue, Lookahead, Maximize, MovingAverage, WeightDecay
 from optiframe.state import life
+from optiframe.step import totals
 from optiframe.upgrade import roles
 from optiframe_keras import attributes, upgrade
 from optiframe_keras.describe import describe, layer_types
@@ -486,11 +487,16 @@ def _check_piecemeal(spec: Spec) -> None:
             f"one. {advice}"
         )
     for stage in spec.stages():
-        if type(stage) not in _PIECEMEAL or stage.needs_norm() == "global":
+        if type(stage) not in _PIECEMEAL or stage.needs_norm():
             raise SpecError(
                 f"{stage.key}: needs all gradients at once, but this wrapper hands them over one "
                 f"by one. {advice}"
             )
+    if totals.are_likely(spec):
+        raise SpecError(
+            f"xp.total needs all gradients at once, but this wrapper hands them over one by one. "
+            f"{advice}"
+        )
     if spec.on_nonfinite != "ignore":
         warnings.warn(
             "inside this wrapper, non-finite gradients are caught per variable, not per step. "

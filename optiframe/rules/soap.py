@@ -38,7 +38,6 @@ class Soap(Rule, frozen=True):
     own_decay: ClassVar = "decoupled"
     masks_own_decay: ClassVar = True
     canonical: ClassVar = True
-    decomposes: ClassVar = True
 
     betas: tuple[Beta, Beta] = (0.95, 0.95)
     eps: NonNegative = 1e-8
@@ -135,7 +134,6 @@ class _Unrotated(Soap, frozen=True):
     """SOAP for a parameter without preconditioners, where the rule is element-wise."""
 
     canonical: ClassVar = False
-    decomposes: ClassVar = False
 
     def _axes(self, shape: tuple[int, ...]) -> list[int]:
         return []
