@@ -22,6 +22,8 @@ from optiframe.state.hyperparams import Hyperparams
 from optiframe.upgrade import roles
 from optiframe_torch import sharding, upgrade
 from optiframe_torch.describe import describe_module
+from optiframe_torch.hooks import unwrapped_unless_observed
+from optiframe_torch.peers import Peers
 from optiframe_torch.state import modes, scaling, stock_state
 from optiframe_torch.state.model import Model
 from optiframe_torch.state.param_groups import overrides, scheduled
@@ -29,8 +31,6 @@ from optiframe_torch.state.solving import ClosureProblem
 from optiframe_torch.state.state_dict import loading, notes, resuming, saving
 from optiframe_torch.state.storage import TorchStorage
 from optiframe_torch.step import planner
-from optiframe_torch.step.hooks import unwrapped_unless_observed
-from optiframe_torch.step.peers import Peers
 
 _PICKLED = ("spec", "_infos", "_members", "_format", "_written", "_skips")
 

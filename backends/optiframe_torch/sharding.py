@@ -91,17 +91,3 @@ def summed(values: Tensor, of: tuple[Any, Any]) -> Tensor:
     partial = [p if p.is_replicate() else _dtensor().Partial() for p in placements]
     shares = _dtensor().DTensor.from_local(values, mesh, partial, run_check=False)
     return shares.full_tensor().to(values.device)
-
-
-def summed_over_shards(values: Sequence[Tensor], owners: Sequence[Tensor]) -> list[Tensor]:
-    """Turn a sum over each owner's local shard into its global sum, one collective per layout."""
-    totals = list(values)
-    layouts: dict[Any, list[int]] = {}
-    for position, owner in enumerate(owners):
-        if is_sharded(owner):
-            layouts.setdefault(layout(owner), []).append(position)
-    for of, positions in layouts.items():
-        whole_sums = summed(torch.stack([values[position] for position in positions]), of)
-        for position, total in zip(positions, whole_sums, strict=True):
-            totals[position] = total
-    return totals

@@ -74,7 +74,7 @@ class Symbol:
         return self.graph.power(base, self)
 
     def __eq__(self, other: Array) -> Array:
-        return self.graph.both(self <= other, self >= other)  # type: ignore[operator]
+        return self.graph.both(self <= other, self >= other)
 
     def __ne__(self, other: Array) -> Array:
         return ~(self == other)
@@ -148,8 +148,15 @@ class Graph(Ops):
         self._numbers: dict[Node, int] = {}
 
     @property
-    def lib(self) -> NoReturn:  # type: ignore[override]
+    def lib(self) -> NoReturn:
         raise Unrecordable("xp.lib")
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each element of a result depends only on the same element of each array."""
+        shapes = {node.shape for node in self.nodes if node.op == ARRAY}
+        others = (CALL, "reshape", "transpose", *REDUCTIONS)
+        return len(shapes) < 2 and not any(node.op in others for node in self.nodes)
 
     def symbol(self, node: Node) -> Symbol:
         if (number := self._numbers.setdefault(node, len(self.nodes))) == len(self.nodes):
@@ -159,7 +166,7 @@ class Graph(Ops):
     def _wrapped(self, number: int) -> Symbol:
         return Symbol(self, number)
 
-    def array(self, name: Hashable, shape: Sequence[int]) -> Symbol:
+    def array(self, name: Hashable, shape: Sequence[int]) -> Array:
         return self.symbol(Node(ARRAY, (), tuple(shape), name))
 
     def scalar(self, name: Hashable) -> Symbol:

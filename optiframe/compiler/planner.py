@@ -197,7 +197,7 @@ class _Planner:
             if op == ARRAY:
                 # The last level may read an array that it writes only where it is about to write.
                 is_at_risk = is_last and name in self._written and not (is_own and name in targets)
-                return number if is_at_risk else name  # type: ignore[no-any-return]
+                return number if is_at_risk else name
             if number in targets or op in (*LEAVES, *VIEWS):
                 return number if op == "reshape" and self._holds_reshapes else None
             is_repeated = number in self._is_heavy and math.prod(shape) < math.prod(whole)

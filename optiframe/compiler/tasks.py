@@ -70,7 +70,8 @@ def starts(program: Program) -> list[int]:
 def words(each: Pass, present: int, scalars: int, places: Sequence[Place]) -> list[int]:
     found = [present, scalars, *each.sizes[:-1]]
     for place, strides in zip(places, each.strides, strict=True):
-        found += (*place[:STRIDES], *strides[:-1], *(place.gathered or strides[-1:]))
+        found += (place.pointer, place.offset, place.member, place.split, *strides[:-1])
+        found += place.gathered or strides[-1:]
     count = len(each.constants)
     return [*found, *struct.unpack(f"{count}q", struct.pack(f"{count}d", *each.constants))]
 

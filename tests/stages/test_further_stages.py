@@ -112,20 +112,19 @@ def test_real_layers_get_the_same_numbers_in_each_frameworks_layout():
     assert report.differences.keys() == {"torch", "keras", "jax"}
 
 
-def test_which_stay_on_the_one_pass_path():
-    def paths(stage):
-        layer = torch.nn.Linear(3, 2)
-        return [*optiframe.to_torch(ADAMW | stage, layer).paths().values()]
-
-    stages = [{"cautious": True}, {"gradient_noise": True}, {"adaptive_clip": {"per_tensor": True}}]
-    stages += [
-        {"clip_update": {"value": 1, "mode": x}} for x in ("global_norm", "norm", "rms", "value")
-    ]
-    assert [*map(paths, stages)] == [["one-pass"] * 2] * 7
-    two_norms = paths({"name": "lamb", "cautious": True})
-    assert two_norms == ["multi-tensor: lamb with cautious is not element-wise"] * 2
-    for key in ("adaptive_clip", "centralize"):
-        assert paths({key: True}) == [f"multi-tensor: {key} is not element-wise", "one-pass"]
+@pytest.mark.parametrize(
+    ("stage", "passes"),
+    [
+        ({"gradient_noise": True}, "one-pass"),
+        ({"clip_update": {"value": 1, "mode": "value"}}, "one-pass"),
+        ({"clip_update": {"value": 1, "mode": "rms"}}, "2 passes: sum, update"),
+        ({"clip_update": 1}, "2 passes: total, update"),
+        ({"cautious": True}, "2 passes: sum, update"),
+        ({"adaptive_clip": {"per_tensor": True}}, "2 passes: sum, update"),
+    ],
+)
+def test_the_passes_of_each_stage(stage, passes):
+    assert {*optiframe.to_torch(ADAMW | stage, torch.nn.Linear(3, 2)).paths().values()} == {passes}
 
 
 @pytest.mark.parametrize("stage", [{"cautious": True}, {"clip_update": 1}])

@@ -25,6 +25,7 @@ from optiframe.state.written import Settings
 from optiframe_torch import capture, sharding
 from optiframe_torch.counts.entries import Entries
 from optiframe_torch.ops import TorchOps
+from optiframe_torch.peers import Peers
 from optiframe_torch.slots import as_tensor, fitted_slots, slot_shape, work_dtype
 from optiframe_torch.state import lending
 from optiframe_torch.state.model import Model
@@ -35,7 +36,6 @@ from optiframe_torch.step import probe
 from optiframe_torch.step.executor import TorchExecutor
 from optiframe_torch.step.llvm import threads
 from optiframe_torch.step.on_device import DeviceExecutor
-from optiframe_torch.step.peers import Peers
 
 _GRADIENT, _DTYPE = operator.attrgetter("grad"), operator.attrgetter("dtype")
 _IS, _NONES = operator.is_, itertools.repeat(None)

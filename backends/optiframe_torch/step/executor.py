@@ -18,9 +18,9 @@ from optiframe.step.executor import Gradients, Job
 from optiframe.step.run import run_step
 from optiframe.step.scalars import ParamScalars
 from optiframe_torch import sharding
+from optiframe_torch.peers import Peers
 from optiframe_torch.slots import fitted_slots
 from optiframe_torch.step.eager import executor as eager
-from optiframe_torch.step.peers import Peers
 from optiframe_torch.step.route import Route, check_gradients
 
 

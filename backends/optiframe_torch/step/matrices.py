@@ -13,7 +13,7 @@ from torch import Tensor
 from optiframe.base.ops import Array, known
 from optiframe.compiler.graph import ARRAY, REAL, SCALAR, needed
 from optiframe.compiler.planner import Calls
-from optiframe.step.recording import APPLIES, FLAGS, GRADIENT, PARAM
+from optiframe.step.recording import APPLIES, GRADIENT, PARAM
 from optiframe_torch import batching, ops
 from optiframe_torch.slots import work_dtype
 from optiframe_torch.step.launch import Item, Launch
@@ -59,10 +59,9 @@ class Batch:
     def run(self, params: Sequence[Tensor], grads: Sequence[Any], entries: Sequence[Any]) -> None:
         self._arrays = [entries[i] | {PARAM: params[i], GRADIENT: grads[i]} for i in self._indices]
         self._like, values = params[self._indices[0]], dict[int, Tensor]()
-        first, *rest = map((self._tables.given or {}).get, self._rows)
-        self._known = first.k if first and all(x is first for x in rest) else {}
-        is_certain = first and all(x and x.flags["applies"] is True for x in (first, *rest))
-        self._applies = True if is_certain else self._scalar(APPLIES) > 0
+        self._given = [(self._tables.given or {})[row] for row in self._rows]
+        is_certain = all(x.flags["applies"] is True for x in self._given)
+        self._applies: Any = True if is_certain else self._scalar(APPLIES) > 0
         with ops.without_autocast(self._like.device.type):
             for at, (_, step, read) in enumerate(self._steps):
                 if isinstance(step, Calls):
@@ -85,8 +84,9 @@ class Batch:
         return make(shape, dtype=dtype, device=self._like.device)
 
     def _scalar(self, name: str) -> Array:
-        if name not in FLAGS and known(value := self._known.get(name)):
-            return value
+        first, *rest = (scalars.k.get(name) for scalars in self._given)
+        if known(first) and all(known(x) and x == first for x in rest):
+            return first
         column = self._tables.scalars[:, self._path.scalars.index(name)]
         rows = torch.stack([column[row] for row in self._rows]).to(work_dtype(self._like))
         return rows[..., None].expand(-1, -1, self._schedule.slices).reshape(-1)

@@ -1,17 +1,21 @@
 """A step on a device that has no kernel."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 from optiframe import to_torch
 from optiframe.rules import RULES
+from optiframe_torch.step.eager import executor
 from support.gpu import Recording
 from support.problem import full_chain
 
 BLOCK = [(30, 10), (30,), (10, 10), (10,), (40, 10), (10, 40)]
 
 
+@mock.patch.object(executor, "HOST_BATCH_ELEMENTS", 2**24)
 def operations(spec, blocks, dtype):
     params = [nn.Parameter(torch.ones(x, dtype=dtype)) for x in BLOCK * blocks]
     optimizer = to_torch(spec, params)
@@ -30,11 +34,11 @@ def operations(spec, blocks, dtype):
         full_chain(RULES["adamw"]),
         {"name": "adam", "clip_norm": {"value": 1, "per_tensor": True}},
         {"name": "lamb"},
+        {"name": "adafactor", "clip_update": 1},
+        {"name": "normuon"},
     ],
-    ids=["chain", "per tensor", "lamb"],
+    ids=["chain", "per tensor", "lamb", "totals", "matrices"],
 )
-def test_more_tensors_take_no_more_operations_and_none_are_packed(as_on_a_device, spec, dtype):
-    few, many = (operations(spec, blocks, dtype) for blocks in (1, 3))
+def test_more_tensors_of_the_same_shapes_take_no_more_operations(as_on_a_device, spec, dtype):
+    few, many = (operations(spec, blocks, dtype) for blocks in (2, 5))
     assert [call[0] for call in few] == [call[0] for call in many]
-    joined = [args[0] for func, args, *_ in many if func.__name__.startswith(("cat", "stack"))]
-    assert all(x.numel() < 10 for parts in joined for x in parts)

@@ -1,8 +1,4 @@
-"""Sends each parameter that falls back to the quickest of torch's operations that can take it.
-
-The number of calls grows with every 2^27 elements, which bounds the temporaries. Inside a call with
-a factor for each tensor, such as LAMB's, torch still launches once per tensor.
-"""
+"""Updates the parameters that fall back. Those of one shape run as one stack."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -22,40 +18,10 @@ from optiframe.step.scalars import ParamScalars
 from optiframe_torch import capture, sharding
 from optiframe_torch.batching import DEVICE_BATCH_ELEMENTS, HOST_BATCH_ELEMENTS
 from optiframe_torch.ops import TorchOps
-from optiframe_torch.slots import fitted_slots
-from optiframe_torch.step.eager import foreach, fused, whole
+from optiframe_torch.slots import fitted_slots, work_dtype
+from optiframe_torch.step.eager import fused, stacks
 
-BUCKET_ELEMENTS = {"cpu": 2**17}
-DEVICE_BUCKET_ELEMENTS = 2**27
-"""Temporaries are as large as a bucket. The CPU's fit its cache, and a device's hold GPT-2."""
-
-
-def _usable_gradient(
-    plan: Plan, index: int, param: Tensor, grad: Tensor, stacked: bool
-) -> Tensor | Rows:
-    if grad.layout == torch.strided:
-        return sharding.placed_like(grad, param)
-    capture.refuse("a sparse gradient", "")
-    grad = TorchOps(grad.device).widen(grad)  # In bfloat16, the sum of a repeated row would stall.
-    if grad.is_sparse and grad.sparse_dim() == 1 and plan.takes_rows(index) and not stacked:
-        grad = grad.coalesce()
-        return Rows(grad.indices()[0], grad.values())
-    return grad.to_dense()
-
-
-def _square_sums(grads: Sequence[Tensor | Rows], members: int | None, xp: Ops) -> list[Tensor]:
-    """Each gradient's sum of squares, over all shards; one for each member if stacked."""
-    values = [g.values if isinstance(g, Rows) else g for g in grads]
-    shards = [sharding.local(g) for g in values]
-    if xp is NUMPY and not members:  # On the CPU a dot product is the quickest.
-        xp = TorchOps(shards[0].device)
-        return sharding.summed_over_shards([xp.sum_squares(xp.widen(g)) for g in shards], values)
-    sums: dict[int, Tensor] = {}
-    for alike in _grouped({i: (x.device, x.dtype) for i, x in enumerate(shards)}):
-        found = foreach.sums_of_squares([shards[i] for i in alike], members)
-        found = found.to(TorchOps(found.device).wide)
-        sums.update(zip(alike, found if members else found[:, 0], strict=True))
-    return sharding.summed_over_shards([sums[i] for i in range(len(shards))], values)
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _grouped(kinds: dict[int, Any]) -> list[list[int]]:
@@ -67,10 +33,15 @@ def _grouped(kinds: dict[int, Any]) -> list[list[int]]:
 
 def of_some(scalars: ParamScalars, positions: Sequence[int]) -> ParamScalars:
     """The scalars of the parameters at `positions`, among those that they were computed for."""
-    k, flags, t = (
-        foreach.picked(values, positions) for values in (scalars.k, scalars.flags, {"t": scalars.t})
+
+    def picked(x: Array) -> Array:
+        has_rows = isinstance(x, Tensor) and x.ndim == 2 and len(x) != len(positions)
+        return torch.stack([*map(x.unbind().__getitem__, positions)]) if has_rows else x
+
+    k, flags = (
+        {name: picked(x) for name, x in each.items()} for each in (scalars.k, scalars.flags)
     )
-    return dataclasses.replace(scalars, k=k, flags=flags, **t)
+    return dataclasses.replace(scalars, k=k, flags=flags, t=picked(scalars.t))
 
 
 def add(pairs: Sequence[tuple[Tensor, Tensor]], active: Array) -> None:
@@ -83,7 +54,7 @@ def add(pairs: Sequence[tuple[Tensor, Tensor]], active: Array) -> None:
         totals, grads = ([sharding.local(pairs[i][n]) for i in alike] for n in (0, 1))
         xp = TorchOps(totals[0].device)
         dense = [x if x.layout == torch.strided else xp.widen(x).to_dense() for x in grads]
-        torch._foreach_add_(totals, _masked(active, dense))
+        torch._foreach_add_(totals, dense if known(active) else _masked(active, dense))
 
 
 def clear(totals: Sequence[Tensor], due: Array) -> None:
@@ -97,9 +68,11 @@ def clear(totals: Sequence[Tensor], due: Array) -> None:
 
 
 def _masked(flags: Array, tensors: list[Tensor]) -> list[Tensor]:
-    xp = foreach.ForeachOps(tensors, None)
-    masked: foreach.Many = xp.where(xp.on_device({"": flags})[""], foreach.Many(tensors), 0.0)
-    return masked.tensors
+    """Multiply the bits by 0 or 1, which is exact even for a NaN. No `where` takes lists."""
+    bits = [x.resolve_neg().view(_INTEGERS[x.itemsize]) for x in tensors]
+    factor = TorchOps(bits[0].device).convert(flags, bits[0])
+    factors = [factor.view(-1, *[1] * (x.ndim - 1)) for x in bits] if factor.ndim else factor
+    return [x.view(tensors[0].dtype) for x in torch._foreach_mul(bits, factors)]
 
 
 class Eager(ArrayExecutor):
@@ -121,13 +94,23 @@ class Eager(ArrayExecutor):
     ) -> None:
         super().__init__(xp, plan, params, [{}] * len(params), tallies)
         self._indices, self._overlapping, self._members = indices, overlapping, members
-        stacked = members is not None
+        self._replaced = replaced
         self.grads: list[Any] = [None] * len(params)
         for i in indices:
-            self.grads[i] = _usable_gradient(plan, i, params[i], grads[i], stacked)
+            self.grads[i] = self._usable(i, grads[i])
             entries[i].update(fitted := fitted_slots(plan, i, params[i], entries[i], members))
             self.slots[i] = {name: x for name, x in fitted.items() if name not in (SUM, SAMPLE)}
-        self._replaced = replaced
+
+    def _usable(self, index: int, grad: Tensor) -> Tensor | Rows:
+        if grad.layout == torch.strided:
+            return sharding.placed_like(grad, self.params[index])
+        capture.refuse("a sparse gradient", "")
+        grad = TorchOps(grad.device).widen(grad)  # In bfloat16, a repeated row's sum would stall.
+        has_rows = grad.is_sparse and grad.sparse_dim() == 1 and not self._members
+        if has_rows and self.plan.takes_rows(index):
+            grad = grad.coalesce()
+            return Rows(grad.indices()[0], grad.values())
+        return grad.to_dense()
 
     def read(self, index: int, rows: Array = None) -> tuple[Array, Slots]:
         param, slots = self.params[index], self.slots[index]
@@ -136,33 +119,45 @@ class Eager(ArrayExecutor):
         return param.index_select(0, rows), {n: x.index_select(0, rows) for n, x in slots.items()}
 
     def write(self, index: int, param: Array | None, slots: Slots, rows: Array = None) -> None:
-        for place, value in whole.writes(self.params[index], self.slots[index], param, slots):
+        arrays = self._arrays(index)
+        new = slots if param is None else slots | {PARAM: param}
+        for name, value in stacks.changed(arrays, new).items():
             if rows is None:
-                place.copy_(sharding.placed_like(value, place))
+                arrays[name].copy_(value)
             else:
-                place.index_copy_(0, rows, value)
+                arrays[name].index_copy_(0, rows, value)
 
     @torch.no_grad()
     def square_sum(self) -> Array:
-        sums = _square_sums([self.grads[i] for i in self._indices], self._members, self.xp)
-        device = next((x.device for x in sums if not x.is_cpu), sums[0].device)
-        wide = TorchOps(device).wide
-        sums = [x if x.device == device else x.to(device, wide) for x in sums]
-        every = torch.stack(sums).to(wide)
-        if self.xp is NUMPY:
-            every = every.numpy() if self._members else every.tolist()
-        return sum(every) if isinstance(every, list) else every.sum(0)
+        grads = [self.grads[i] for i in self._indices]
+        values, sums = [g.values if isinstance(g, Rows) else g for g in grads], []
+        kinds = {i: (x.device, x.dtype, sharding.layout(x)) for i, x in enumerate(values)}
+        for alike in _grouped(kinds):
+            parts = [sharding.local(values[i]) for i in alike]
+            parts = [part for x in parts for part in x.unbind()] if self._members else parts
+            xp, layout = TorchOps(parts[0].device), kinds[alike[0]][-1]
+            # The CPU's norm adds in order, and would lose digits on long vectors.
+            dtype = torch.float64 if parts[0].is_cpu else work_dtype(parts[0])
+            if self.xp is NUMPY:
+                squares = torch.stack([xp.sum_squares(xp.widen(x)) for x in parts]).double()
+            else:
+                squares = torch.stack(torch._foreach_norm(parts, 2, dtype)).to(xp.wide).square()
+            sums.append(self._summed(sharding.summed(squares, layout) if layout else squares))
+        return sum(sums[1:], sums[0])
 
     @torch.no_grad()
     def totals(self, names: Sequence[str], jobs: Sequence[Job]) -> Scalars:
         sums = dict.fromkeys(names, 0.0)
         for cohort, indices, scalars in jobs:
             for batch in self._batches(indices, range(len(indices))):
-                own = self._on_whole(whole.shares, cohort, *self._chosen(indices, scalars, batch))
-                sums |= {n: sums[n] + self._as_scalar(own[n]) for n in names if n in own}
+                chosen, own = self._chosen(indices, scalars, batch)
+                arrays, info = [*map(self._arrays, chosen)], self.plan.infos[chosen[0]]
+                shares = stacks.run(elementwise.shares, cohort, info, arrays, own, self._members)
+                sums |= {n: sums[n] + self._summed(shares[n]) for n in names if n in shares}
         return sums
 
-    def _as_scalar(self, shares: Tensor) -> Array:
+    def _summed(self, shares: Tensor) -> Array:
+        """The sum over the parameters for each member, in the form of the step's scalars."""
         x = shares.to(TorchOps(shares.device).wide).view(-1, self._members or 1).sum(0)
         if self.xp is not NUMPY:
             x = x.to(self.tallies.array.device, self.xp.wide)  # type: ignore[attr-defined]
@@ -171,57 +166,53 @@ class Eager(ArrayExecutor):
 
     @torch.no_grad()
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
-        kinds, others = {}, []
+        others, kinds = [], {}
+        may_fuse = not self._members and fused.accepts(cohort, scalars)
         for position, i in enumerate(indices):
-            param, grad = self.params[i], self.grads[i]
-            if isinstance(grad, Rows):
+            if isinstance(self.grads[i], Rows):
                 self._update_rows(cohort, i, self._chosen(indices, scalars, [position])[1])
             # In a list, the last write to shared memory would undo the others.
-            elif param.is_neg() or i in self._overlapping or not foreach.takes(self.plan, i):
-                others.append(position)
+            elif may_fuse and i not in self._overlapping and fused.takes(self._shards(i)):
+                kinds[position] = self.params[i].device
             else:
-                kinds[position] = param.device, param.dtype, grad.dtype
+                others.append(position)
+        for alike in _grouped(kinds):
+            chosen, own = self._chosen(indices, scalars, alike)
+            fused.update(cohort, own, [*map(self._shards, chosen)])
         for batch in self._batches(indices, others):
             chosen, own = self._chosen(indices, scalars, batch)
-            for name, new in self._on_whole(whole.updated, cohort, chosen, own).items():
-                whole.write([self._arrays(i)[name] for i in chosen], new)
-        for alike in _grouped(kinds):
-            for bucket in _buckets([self.params[indices[position]] for position in alike]):
-                self._update_together(cohort, *self._chosen(indices, scalars, alike[bucket]))
+            chain = recording.chain(self.plan, chosen[0])
+            is_local = not isinstance(chain, str) and chain.update.graph.is_elementwise
+            arrays = [*map(self._shards if is_local else self._arrays, chosen)]
+            stacks.update(cohort, self.plan.infos[chosen[0]], arrays, own, self._members)
 
     def _batches(self, indices: Sequence[int], positions: Sequence[int]) -> Iterator[list[int]]:
         """These positions in `indices`, in lists of those that can be stacked and run at once."""
         kinds: dict[int, Any] = {}
         for position in positions:
             p, chain = self.params[i := indices[position]], recording.chain(self.plan, i)
-            is_alone = isinstance(chain, str) or i in self._overlapping or sharding.is_sharded(p)
-            kinds[position] = (
-                i if is_alone else (chain, p.shape, p.device, p.dtype, self.grads[i].dtype)
-            )
+            kind = chain, p.shape, p.device, p.dtype, self.grads[i].dtype, sharding.layout(p)
+            kinds[position] = i if isinstance(chain, str) or i in self._overlapping else kind
         for alike in _grouped(kinds):
             p = self.params[indices[alike[0]]]
-            most = max(
-                (HOST_BATCH_ELEMENTS if p.is_cpu else DEVICE_BATCH_ELEMENTS) // (p.numel() or 1), 1
-            )
+            limit = HOST_BATCH_ELEMENTS if p.is_cpu else DEVICE_BATCH_ELEMENTS
+            most = max(limit // (p.numel() or 1), 1)
             yield from (alike[at : at + most] for at in range(0, len(alike), most))
 
     def _arrays(self, index: int) -> Slots:
         return {PARAM: self.params[index], GRADIENT: self.grads[index]} | self.slots[index]
 
-    def _on_whole(
-        self, function: Any, cohort: Cohort, indices: list[int], scalars: ParamScalars
-    ) -> Slots:
-        info, arrays = self.plan.infos[indices[0]], [*map(self._arrays, indices)]
-        return whole.stacked(function, cohort, info, arrays, scalars, self._members)
+    def _shards(self, index: int) -> Slots:
+        return {name: sharding.local(x) for name, x in self._arrays(index).items()}
 
     def _chosen(
         self, indices: Sequence[int], scalars: ParamScalars, positions: Sequence[int]
     ) -> tuple[list[int], ParamScalars]:
         chosen, scalars = [indices[position] for position in positions], of_some(scalars, positions)
         if flags := [self._replaced[index] for index in chosen if index in self._replaced]:
-            xp, unset = foreach.ForeachOps(flags, None), torch.zeros_like(flags[0])
-            every = torch.stack([self._replaced.get(index, unset).to(unset) for index in chosen])
-            scalars.flags["replaced"] = xp.both(every, xp.on_device(scalars.flags)["applies"])
+            xp, unset = TorchOps(flags[0].device), torch.zeros_like(flags[0])
+            every = torch.stack([self._replaced.get(index, unset) for index in chosen])
+            scalars.flags["replaced"] = every & xp.convert(scalars.flags["applies"], every)
         return chosen, scalars
 
     def _update_rows(self, cohort: Cohort, index: int, scalars: ParamScalars) -> None:
@@ -233,31 +224,3 @@ class Eager(ArrayExecutor):
         xp, slots = TorchOps(param.device), self.slots[index]
         self.write(index, None, elementwise.fresh_slots(xp, cohort, param, slots, flags))
         self.update_one(xp, cohort, index, k, flags)
-
-    def _update_together(self, cohort: Cohort, indices: list[int], scalars: ParamScalars) -> None:
-        params, grads = ([sharding.local(x[i]) for i in indices] for x in (self.params, self.grads))
-        slots = {
-            name: [sharding.local(self.slots[i][name]) for i in indices]
-            for name in self.slots[indices[0]]
-        }
-        if not self._members and fused.update(cohort, scalars, params, grads, slots):
-            return
-        xp = foreach.ForeachOps([self.params[i] for i in indices], self._members)
-        p, s = foreach.Many(params), {name: foreach.Many(x) for name, x in slots.items()}
-        k, flags = xp.on_device(scalars.k), xp.on_device(scalars.flags)
-        info = self.plan.infos[indices[0]]
-        u = elementwise.update(xp, cohort, info, p, foreach.Many(grads), s, k, flags)
-        for place, value in whole.writes(p, s, u.param(xp), u.new):
-            torch._foreach_copy_(place.tensors, value.tensors)
-
-
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[slice]:
-    """Cut the tensors into buckets by their whole sizes, so that every rank cuts alike."""
-    limit = BUCKET_ELEMENTS.get(tensors[0].device.type, DEVICE_BUCKET_ELEMENTS)
-    start = size = 0
-    for position, x in enumerate(tensors):
-        if position > start and size + x.numel() > limit:
-            yield slice(start, position)
-            start, size = position, 0
-        size += x.numel()
-    yield slice(start, len(tensors))

@@ -1,5 +1,6 @@
 """Hands a cohort to torch's fused Adam kernel where the spec is exactly what it computes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,11 +10,12 @@ from torch.optim.adamw import adamw
 
 from optiframe.base.ops import known
 from optiframe.plan.plan import Cohort
-from optiframe.rules import Rule
+from optiframe.rules import Slots
 from optiframe.rules.adam import Adam, AdamW
 from optiframe.schedules.blocks import reals
-from optiframe.stages.decay import NO_DECAY, WeightDecay
+from optiframe.stages.decay import WeightDecay
 from optiframe.stages.maximize import Maximize
+from optiframe.step.recording import GRADIENT, PARAM
 from optiframe.step.scalars import ParamScalars
 
 # All that the kernel computes. Anything else is declined.
@@ -23,42 +25,36 @@ _DECAY_MODES = ("decoupled", "l2")
 _OPTIONS = ("betas", "eps", "amsgrad")
 
 
-def accepts(cohort: Cohort, rule: Rule) -> bool:
-    """Whether the kernel computes this cohort's update. `rule` holds the current settings."""
+def _settings(cohort: Cohort, scalars: ParamScalars) -> tuple[Any, Any]:
+    """The rule and the decay, with the values in force."""
+    stages = (stage.bound(scalars.values) for stage in cohort.sources.stages)
+    return cohort.rule_with(scalars.values), next(x for x in stages if isinstance(x, WeightDecay))
+
+
+def accepts(cohort: Cohort, scalars: ParamScalars) -> bool:
+    """Whether the kernel computes this cohort's update."""
+    if type(cohort.rule) not in (Adam, AdamW) or any(type(x) not in _STAGES for x in cohort.stages):
+        return False
+    rule, decay = _settings(cohort, scalars)
     return (
-        type(rule) in (Adam, AdamW)
-        and all(known(real.of(rule)) for real in reals(rule))
+        all(known(real.of(rule)) for real in reals(rule))
         and rule == type(rule)(**{name: getattr(rule, name) for name in _OPTIONS})
-        and all(type(stage) in _STAGES for stage in cohort.stages)
-        and (cohort.decay or NO_DECAY).mode in _DECAY_MODES
-        and not (cohort.decay or NO_DECAY).cautious
+        and known(decay.value)
+        and decay.mode in _DECAY_MODES
+        and not decay.cautious
     )
 
 
-def update(
-    cohort: Cohort,
-    scalars: ParamScalars,
-    params: list[Tensor],
-    grads: list[Tensor],
-    slots: dict[str, list[Tensor]],
-) -> bool:
-    """Update the tensors and return True, or leave them and return False."""
-    rule, first = cohort.rule_with(scalars.values), params[0]
-    stages = (stage.bound(scalars.values) for stage in cohort.sources.stages)
-    decay: Any = next(stage for stage in stages if isinstance(stage, WeightDecay))
-    if not (
-        isinstance(rule, Adam)
-        and accepts(cohort, rule)
-        and known(decay.value)
-        and first.device.type in _DEVICES
-        and first.dtype == grads[0].dtype == torch.float32
-        and all(
-            x.is_contiguous() and not x.is_neg()
-            for column in (params, grads, *slots.values())
-            for x in column
-        )
-    ):
-        return False
+def takes(arrays: Slots) -> bool:
+    return arrays[PARAM].device.type in _DEVICES and all(
+        x.dtype == torch.float32 and x.is_contiguous() and not x.is_neg() for x in arrays.values()
+    )
+
+
+def update(cohort: Cohort, scalars: ParamScalars, arrays: Sequence[Slots]) -> None:
+    (rule, decay), first = _settings(cohort, scalars), arrays[0][PARAM]
+    slots = {name: [each[name] for each in arrays] for name in arrays[0]}
+    params, grads = slots[PARAM], slots[GRADIENT]
 
     def on_device(value: float | Tensor) -> Tensor:
         if isinstance(value, Tensor):
@@ -84,4 +80,3 @@ def update(
         maximize=Maximize() in cohort.stages,
     )
     torch.autograd.graph.increment_version(params)
-    return True

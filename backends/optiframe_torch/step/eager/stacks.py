@@ -20,19 +20,36 @@ from optiframe.step.scalars import ParamScalars
 from optiframe_torch import batching, ops, sharding
 from optiframe_torch.ops import TorchOps
 
-shares = elementwise.shares
+
+def update(
+    cohort: Cohort,
+    info: ParamInfo,
+    arrays: Sequence[Slots],
+    scalars: ParamScalars,
+    members: int | None,
+) -> None:
+    def updated(xp: TorchOps, cohort: Cohort, info: ParamInfo, p: Tensor, *rest: Any) -> Slots:
+        u = elementwise.update(xp, cohort, info, p, *rest)
+        return changed(rest[1] | {PARAM: p}, u.new | {PARAM: u.param(xp)})
+
+    for name, stack in run(updated, cohort, info, arrays, scalars, members).items():
+        places = [each[name] for each in arrays]
+        pairs = zip(places, stack.split(members or 1), strict=True)
+        values = [sharding.placed_like(x.reshape(place.shape), place) for place, x in pairs]
+        if places[1:] and not any(x.is_neg() or sharding.is_sharded(x) for x in places):
+            torch._foreach_copy_(places, values)
+        else:
+            for place, value in zip(places, values, strict=True):
+                place.copy_(value)
 
 
-def updated(
-    xp: TorchOps, cohort: Cohort, info: ParamInfo, p: Tensor, g: Tensor, s: Slots, *rest: Any
-) -> Slots:
-    """The new values of the arrays that change."""
-    u = elementwise.update(xp, cohort, info, p, g, s, *rest)
-    names = {id(x): name for name, x in (s | {PARAM: p}).items()}
-    return {names[id(place)]: x for place, x in writes(p, s, u.param(xp), u.new)}
+def changed(old: Slots, new: Slots) -> Slots:
+    """The values to write. One that is another input is copied, as a write could spoil it."""
+    inputs = set(map(id, old.values()))
+    return {n: x.clone() if id(x) in inputs else x for n, x in new.items() if x is not old[n]}
 
 
-def stacked(
+def run(
     function: Callable[..., Scalars],
     cohort: Cohort,
     info: ParamInfo,
@@ -66,23 +83,3 @@ def stacked(
 
     with ops.without_autocast(like.device.type):
         return dict(batching.over_stacks(one, values, count))
-
-
-def write(places: Sequence[Tensor], stack: Tensor) -> None:
-    pairs = zip(places, stack.chunk(len(places)), strict=True)
-    values = [sharding.placed_like(x.reshape(place.shape), place) for place, x in pairs]
-    if places[1:]:
-        torch._foreach_copy_(places, values)
-    else:
-        places[0].copy_(values[0])
-
-
-def writes(p: Tensor, s: Slots, param: Tensor | None, new: Slots) -> list[tuple[Tensor, Tensor]]:
-    """Pairs of a tensor and the value to write to it.
-
-    A rule may return one of its inputs as another slot. An earlier write would spoil that value, so
-    it is copied.
-    """
-    inputs = set(map(id, (p, *s.values())))
-    pairs = [*((s[name], x) for name, x in new.items()), (p, p if param is None else param)]
-    return [(place, x.clone() if id(x) in inputs else x) for place, x in pairs if x is not place]
