@@ -1,6 +1,7 @@
-"""Keeps a parameter's slots in `optimizer.state` on its device, in its precision and shape."""
+"""How a parameter, its gradient and its slots lie in memory. Keeps the slots like the parameter."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from optiframe.plan.plan import Plan
 from optiframe.rules import Slot
 from optiframe_torch import capture, sharding
 from optiframe_torch.ops import TorchOps
+
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def work_dtype(param: Tensor) -> torch.dtype:
@@ -36,6 +39,44 @@ def same_layout(a: Tensor, b: Tensor) -> bool:
         return False
     strides = zip(a.shape, a.stride(), b.stride(), strict=True)
     return all(size == 1 or mine == theirs for size, mine, theirs in strides)
+
+
+def overlapping(tensors: Sequence[Tensor]) -> set[int]:
+    def end(x: Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return int(x.data_ptr() + (last + 1) * x.itemsize)
+
+    plain = [
+        (i, x) for i, x in enumerate(tensors) if type(x) in PLAIN and x.layout == torch.strided
+    ]
+    spans = sorted((x.data_ptr(), end(x), i) for i, x in plain if x.numel() and x.data_ptr())
+    reaches = itertools.accumulate(((stop, i) for _, stop, i in spans), max)
+    pairs = zip(reaches, spans[1:], strict=False)
+    return {n for (reach, i), (start, _, j) in pairs if start < reach for n in (i, j)}
+
+
+def check_gradients(plan: Plan, params: Sequence[Tensor], grads: Sequence[Any]) -> None:
+    for index in plan.trained:
+        if grads[index] is not None:
+            check_gradient(plan.infos[index].name, params[index], grads[index])
+
+
+def check_gradient(name: str, param: Tensor, grad: Tensor) -> None:
+    if param.is_complex():
+        raise TypeError(
+            f"{name} has dtype {param.dtype}, and complex parameters are not supported; only real "
+            "floating point is. Keep it as torch.view_as_real of the numbers."
+        )
+    if not param.is_floating_point():
+        raise TypeError(f"{name} has dtype {param.dtype}; only real floating point is supported")
+    if grad.shape != param.shape:
+        raise ValueError(
+            f"the gradient of {name} has shape {tuple(grad.shape)}, expected {tuple(param.shape)}"
+        )
+    if param.numel() and any(
+        size > 1 and stride == 0 for size, stride in zip(param.shape, param.stride(), strict=True)
+    ):
+        raise ValueError(f"{name} is expanded, so its elements share memory; clone it first")
 
 
 def as_tensor(value: Any, like: Tensor, dtype: torch.dtype | None = None) -> Any:
@@ -79,3 +120,17 @@ def fitted_slots(
                 value = value.to(param.device, dtype)
         slots[name] = sharding.placed_like(value, param) if slot.shape is None else value
     return slots
+
+
+def lay_out_slots(
+    plan: Plan, index: int, param: Tensor, entry: dict[str, Any], members: int | None
+) -> None:
+    """Put the `fitted_slots` into `entry` as a kernel reads them: like the parameter, or dense."""
+    for name, value in fitted_slots(plan, index, param, entry, members).items():
+        shard, has_own_shape = sharding.local(value), plan.slots(index)[name].shape is not None
+        fits = shard.is_contiguous() if has_own_shape else same_layout(shard, sharding.local(param))
+        if not (fits and type(shard) in PLAIN) or shard.is_neg():
+            capture.refuse(f"laying out the state of {plan.infos[index].name}")
+            like = sharding.local(param).new_empty(value.shape) if has_own_shape else param.detach()
+            value = torch.empty_like(like, dtype=value.dtype).copy_(value.detach())
+        entry[name] = value

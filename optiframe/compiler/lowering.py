@@ -45,7 +45,13 @@ class Memory(NamedTuple):
 
     @classmethod
     def dense(cls, dtype: str, size: int) -> "Memory":
-        return cls(dtype, (size,), (1,))
+        return cls.strided(dtype, [(size, 1)])
+
+    @classmethod
+    def strided(cls, dtype: str, axes: Sequence[tuple[int, int]]) -> "Memory":
+        """From each axis's length and stride. Axes that continue each other become one."""
+        joined = _merged([Digit(stride, length) for length, stride in axes])
+        return cls(dtype, tuple(x.size for x in joined), tuple(x.unit for x in joined))
 
 
 class Unplannable(Exception):
@@ -136,8 +142,7 @@ class Lowering:
     def _operand(self, source: Hashable, access: Access) -> int:
         terms = []
         if not isinstance(source, Total):
-            memory = self._memory(source)
-            shape, strides = _coalesced(memory.shape, memory.strides)
+            _, shape, strides, _ = self._memory(source)
             if (axes := _regrouped(sum(access, self._slice), shape)) is None:
                 raise Unplannable("its slices do not follow its memory")
             for digits, stride in zip(axes, strides, strict=True):
@@ -194,9 +199,6 @@ class Lowering:
         return _joined(found) or [_Dimension(1, (0,) * len(every), self._axes is not None)]
 
 
-_CELL = Memory.dense("float64", 1)
-
-
 class _Dimension(NamedTuple):
     size: int
     strides: Shape
@@ -211,11 +213,6 @@ def _joined(dimensions: Sequence[_Dimension]) -> list[_Dimension]:
         follows = bool(found) and found[-1][1:] == continued
         found.append(x._replace(size=found.pop().size * x.size) if follows else x)
     return found
-
-
-def _coalesced(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
-    axes = _merged([Digit(*pair) for pair in zip(strides, shape, strict=True)])
-    return tuple(x.size for x in axes), tuple(x.unit for x in axes)
 
 
 def _holds(digit: Digit, unit: int) -> bool:
@@ -256,3 +253,6 @@ def _broadcast(access: Access, shape: Shape) -> Access:
     if 1 not in shape:
         return own
     return tuple(digits if length > 1 else () for digits, length in zip(own, shape, strict=True))
+
+
+_CELL = Memory.dense("float64", 1)

@@ -17,11 +17,10 @@ from optiframe.state.written import Written
 from optiframe.step.run import pure_step
 from optiframe_keras.state.storage import KerasStorage
 from optiframe_keras.state.variables import read
-from optiframe_torch import capture, ops
+from optiframe_torch import capture, forks, ops
 from optiframe_torch.counts.device import DeviceState
 from optiframe_torch.step import probe
 from optiframe_torch.step.executor import TorchExecutor
-from optiframe_torch.step.llvm import threads
 from optiframe_torch.step.on_device import DeviceExecutor
 
 Entries = Sequence[dict[str, Any]]
@@ -29,7 +28,7 @@ Entries = Sequence[dict[str, Any]]
 
 class TorchStepper:
     def __init__(self, storage: KerasStorage) -> None:
-        self._storage, self._lock = storage, threads.step_lock()
+        self._storage, self._lock = storage, forks.step_lock()
         self.constraints = in_chain(storage.plan, storage.constraints())
         self._executor = TorchExecutor(None)
         self._device_executor = DeviceExecutor(None, probe.check)

@@ -22,7 +22,7 @@ from optiframe.state import averaging, life
 from optiframe.state.storage import Pin, Storage
 from optiframe.state.tallies import Columns
 from optiframe.state.written import Settings
-from optiframe_torch import capture, sharding
+from optiframe_torch import capture, forks, sharding
 from optiframe_torch.counts.entries import Entries
 from optiframe_torch.ops import TorchOps
 from optiframe_torch.peers import Peers
@@ -34,7 +34,6 @@ from optiframe_torch.state.param_groups.groups import Groups
 from optiframe_torch.state.param_groups.names import Names
 from optiframe_torch.step import probe
 from optiframe_torch.step.executor import TorchExecutor
-from optiframe_torch.step.llvm import threads
 from optiframe_torch.step.on_device import DeviceExecutor
 
 _GRADIENT, _DTYPE = operator.attrgetter("grad"), operator.attrgetter("dtype")
@@ -76,7 +75,7 @@ class TorchStorage(Storage):
         self._device_executor = DeviceExecutor(members, probe.check)
         self.peers = self._executor.peers = self._device_executor.peers = peers
         self._entries.are_copies = bool(peers)
-        self.lock = threads.step_lock()  # Kernels release the GIL, and their tables are shared.
+        self.lock = forks.step_lock()  # Kernels release the GIL, and their tables are shared.
 
     @property
     def plan(self) -> Plan:  # type: ignore[override]

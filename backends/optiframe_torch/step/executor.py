@@ -19,9 +19,9 @@ from optiframe.step.run import run_step
 from optiframe.step.scalars import ParamScalars
 from optiframe_torch import sharding
 from optiframe_torch.peers import Peers
-from optiframe_torch.slots import fitted_slots
+from optiframe_torch.slots import check_gradients, fitted_slots
 from optiframe_torch.step.eager import executor as eager
-from optiframe_torch.step.route import Route, check_gradients
+from optiframe_torch.step.route import Route
 
 
 class TorchExecutor:

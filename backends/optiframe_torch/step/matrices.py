@@ -13,28 +13,27 @@ from torch import Tensor
 from optiframe.base.ops import Array, known
 from optiframe.compiler.graph import ARRAY, REAL, SCALAR, needed
 from optiframe.compiler.planner import Calls
+from optiframe.step.paths import Path
 from optiframe.step.recording import APPLIES, GRADIENT, PARAM
 from optiframe_torch import batching, ops
 from optiframe_torch.slots import work_dtype
-from optiframe_torch.step.launch import Item, Launch
-from optiframe_torch.step.planner import Path
+from optiframe_torch.step.launch import Launch
 from optiframe_torch.step.tables import Tables
 
 
 class Batch:
     def __init__(
         self,
-        target: Any,
         tables: Tables,
         path: Path,
-        items: Sequence[Item],
-        totals: Sequence[str],
+        names: tuple[str, ...],
+        indices: Sequence[int],
+        launch: Launch,
     ) -> None:
-        self._tables, self._path, self._schedule = tables, path, items[0].schedule
-        self._indices = [item.index for item in items]
-        self._rows = [tables.rows[index] for index in self._indices]
-        self._count = len(items) * tables.members * self._schedule.slices
-        launch = Launch(target, tables, items, totals)
+        """`names` are those of a round of totals, or none for the update."""
+        self._tables, self._path, self._schedule = tables, path, path.schedules[names]
+        self._indices, self._rows = indices, [tables.rows[index] for index in indices]
+        self._count = len(indices) * tables.members * self._schedule.slices
         self.cells, levels = launch.cells, enumerate(self._schedule.levels)
         calls = [((at, -1), x.calls, x.calls.inputs) for at, x in levels if x.calls]
         self._steps = sorted([*calls, *launch.steps], key=lambda step: step[0])
@@ -92,7 +91,11 @@ class Batch:
         return rows[..., None].expand(-1, -1, self._schedule.slices).reshape(-1)
 
     def _array(self, name: str, shape: Sequence[int]) -> Tensor:
-        parts = [self._path.by_slice(name, each[name]).reshape(-1, *shape) for each in self._arrays]
+        parts = [each[name] for each in self._arrays]
+        if name in self._path.like_param:
+            lead = range(parts[0].ndim - len(order := self._path.order))
+            parts = [x.permute([*lead, *(len(lead) + axis for axis in order)]) for x in parts]
+        parts = [x.reshape(-1, *shape) for x in parts]
         stack = torch.cat(parts) if parts[1:] else parts[0]
         return self._masked(stack, 0.0) if name == GRADIENT else stack
 

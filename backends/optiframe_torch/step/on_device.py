@@ -67,6 +67,9 @@ class DeviceExecutor(TorchExecutor):
             self.entries, self.grads, self.pinned, self.fallback = (), (), None, None
         if self._capturing:
             state.captured += [self.route, whole := self.whole_step, whole and whole.table]
+            state.captured.append(
+                self.route and self.route.compiled and {**self.route.compiled.batches}
+            )
         if reports and (raises or known(skipped)):  # Asking the device stalls it.
             progress.report_skip(plan, skipped if known(skipped) else int(skipped.max()))
 

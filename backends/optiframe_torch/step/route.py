@@ -3,17 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from optiframe.plan.plan import SAMPLE, SUM, Cohort, Plan
-from optiframe_torch import capture, ops, sharding
-from optiframe_torch.slots import fitted_slots, same_layout
+from optiframe_torch import ops, sharding
+from optiframe_torch.slots import PLAIN, check_gradient, check_gradients, lay_out_slots, overlapping
 from optiframe_torch.step import kernels, planner
 from optiframe_torch.step.compiled import Compiled
 from optiframe_torch.step.eager.sampling import Sampler
 from optiframe_torch.step.guards import guard
-from optiframe_torch.step.planner import PLAIN, obstacle
+from optiframe_torch.step.planner import name_of, obstacle
 
 Guard = tuple[Callable[..., bool], Sequence[str]]
 """A check of a parameter, its gradient and the slots of these names."""
@@ -49,7 +48,7 @@ class Route:
             i: obstacle(params[i], grads[i], stacked) for i in every if i not in paths
         }
         """For each parameter that falls back, what is wrong with its tensors, if anything."""
-        self.overlapping = planner.overlapping(params) if self._obstacles else set()
+        self.overlapping = overlapping(params) if self._obstacles else set()
         self._forms = {i: (_form(params[i]), path.gradient_dtype) for i, path in paths.items()}
         self._guards: dict[int, Guard] = {}
         self._shared_guards: dict[Any, Guard] = {}
@@ -68,9 +67,8 @@ class Route:
         """The form and address of each sampled parameter that the tables do not check."""
         alike: dict[Any, list[int]] = {}
         for i in sampled:
-            alike.setdefault(
-                (params[i].dtype, params[i].device, sharding.layout(params[i])), []
-            ).append(i)
+            kind = params[i].dtype, params[i].device, sharding.layout(params[i])
+            alike.setdefault(kind, []).append(i)
         self._samplers = [Sampler(plan, each, params, members, on_host) for each in alike.values()]
         self._select([grad is not None for grad in grads])
         self.is_steady = False
@@ -121,14 +119,17 @@ class Route:
         param, stacked = self.params[index], self._members is not None
         if index in self._obstacles:
             if index not in self._checked or grad.shape != param.shape:
-                _check_gradient(self._plan.infos[index].name, param, grad)
+                check_gradient(self._plan.infos[index].name, param, grad)
                 self._checked.add(index)
             if index in self._homes and _home(param) != self._homes[index]:
                 return False
             return obstacle(param, grad, stacked) == self._obstacles[index]
-        if obstacle(param, grad, stacked) or (_form(param), grad.dtype) != self._forms[index]:
+        if (
+            obstacle(param, grad, stacked)
+            or (_form(param), name_of(grad.dtype)) != self._forms[index]
+        ):
             return False
-        _lay_out_slots(self._plan, index, param, entry, self._members)
+        lay_out_slots(self._plan, index, param, entry, self._members)
         if sharding.is_sharded(param):  # A guard would not see the shards.
             return True
         names = tuple(name for name in self._plan.slots(index) if name != SUM)
@@ -151,17 +152,14 @@ class Route:
             rest = [i for i in chosen if i in self._obstacles]
             self.parts[cohort] = Part(chosen, self._rows[cohort], rest)
         self.cohorts = [(cohort, part.present) for cohort, part in self.parts.items()]
-        self.compiled = (
-            self._compiled if self._compiled and self._compiled.select(present) else None
-        )
+        takes_any = self._compiled and self._compiled.select(present)
+        self.compiled: Any = self._compiled if takes_any else None
         """The kernels' launches, or None if none of their parameters has a gradient."""
         self.tables: Any = self._compiled and self._compiled.tables
         self.samplers = [sampler for sampler in self._samplers if sampler.select(present)]
         self.rest = [i for part in self.parts.values() for i in part.rest]
-        is_simple = not (
-            self.rest or self.samplers or self._members or self._plan.spec.accumulate > 1
-        )
-        self.writes_by_kernels = is_simple and not (self.compiled and self.compiled.has_calls)
+        is_mixed = self.rest or self.samplers or (takes_any and self._compiled.has_calls)
+        self.writes_by_kernels = not (is_mixed or self._members or self._plan.spec.accumulate > 1)
         """Whether only the last levels change weights, and nothing follows them in the step."""
         self._absent = [index for index in self._plan.trained if not present[index]]
 
@@ -173,44 +171,3 @@ def _form(param: Tensor) -> tuple[Any, ...]:
 def _home(param: Tensor) -> tuple[Any, ...]:
     local = sharding.local(param)
     return _form(local), type(local) in PLAIN and local.data_ptr()
-
-
-def check_gradients(plan: Plan, params: Sequence[Tensor], grads: Sequence[Any]) -> None:
-    for index in plan.trained:
-        if grads[index] is not None:
-            _check_gradient(plan.infos[index].name, params[index], grads[index])
-
-
-def _check_gradient(name: str, param: Tensor, grad: Tensor) -> None:
-    if param.is_complex():
-        raise TypeError(
-            f"{name} has dtype {param.dtype}, and complex parameters are not supported; only real "
-            "floating point is. Keep it as torch.view_as_real of the numbers."
-        )
-    if not param.is_floating_point():
-        raise TypeError(f"{name} has dtype {param.dtype}; only real floating point is supported")
-    if grad.shape != param.shape:
-        raise ValueError(
-            f"the gradient of {name} has shape {tuple(grad.shape)}, expected {tuple(param.shape)}"
-        )
-    if param.numel() and any(
-        size > 1 and stride == 0 for size, stride in zip(param.shape, param.stride(), strict=True)
-    ):
-        raise ValueError(f"{name} is expanded, so its elements share memory; clone it first")
-
-
-def _lay_out_slots(
-    plan: Plan, index: int, param: Tensor, entry: dict[str, Any], members: int | None
-) -> None:
-    for name, value in fitted_slots(plan, index, param, entry, members).items():
-        shard, has_own_shape = sharding.local(value), plan.slots(index)[name].shape is not None
-        is_fit = (
-            shard.is_contiguous() if has_own_shape else same_layout(shard, sharding.local(param))
-        )
-        if not (is_fit and type(shard) in PLAIN) or shard.is_neg():
-            capture.refuse(f"laying out the state of {plan.infos[index].name}")
-            like = (
-                torch.empty(value.shape, device=param.device) if has_own_shape else param.detach()
-            )
-            value = torch.empty_like(like, dtype=value.dtype).copy_(value.detach())
-        entry[name] = value

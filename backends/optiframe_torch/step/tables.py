@@ -99,6 +99,7 @@ class Tables:
         This runs on every step, so it has no Python loop.
         """
         slots = map(dict.get, map(entries.__getitem__, self._owners), self._names)
+        tensors: list[Any]
         shards = tensors = [*self._params, *map(grads.__getitem__, self.indices), *slots]
         if self._is_sharded:
             shards, layouts = self._local(tensors), [*map(sharding.layout, tensors)]

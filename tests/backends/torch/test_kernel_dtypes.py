@@ -9,6 +9,7 @@ import torch
 from optiframe import Spec, to_torch
 from optiframe.base.halves import half_of
 from optiframe.compiler.graph import KernelGraph
+from optiframe.compiler.levels import Item
 from optiframe.compiler.lowering import Memory
 from optiframe.compiler.planner import Stores, scheduled
 from optiframe.compiler.tasks import Place
@@ -16,10 +17,10 @@ from optiframe.params import ParamInfo
 from optiframe.plan.plan import Plan
 from optiframe.step.recording import ANY_LENGTH, GRADIENT, PARAM
 from optiframe_torch.ops import TorchOps
-from optiframe_torch.step.launch import Item, Launch
+from optiframe_torch.step.launch import Launch
 from optiframe_torch.step.llvm import codegen, target
 from optiframe_torch.step.planner import name_of
-from optiframe_torch.step.tables import Tables
+from optiframe_torch.step.tables import IS_PRESENT, Tables
 from support import falling_back
 from support.problem import FULL_CHAIN
 
@@ -53,7 +54,9 @@ def launched(function, params, grads, slots=None):
         def place(name, at=at):
             return Place(tables.places[at, name])
 
-        items.append(Item(at, schedule, place, (ANY_LENGTH, len(arrays[0])), None))
+        items.append(
+            Item(schedule, place, tables.places[at, IS_PRESENT], 0, (ANY_LENGTH, len(arrays[0])))
+        )
     tables.select([True] * len(params))
     assert tables.bind(grads, [{"slot": x} for x in slots or ()], False)
     Launch(target, tables, items).run()

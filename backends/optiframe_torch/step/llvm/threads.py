@@ -6,9 +6,6 @@ They are already awake after the backward pass; a pool of ours would fight them 
 import contextlib
 import ctypes
 import functools
-import os
-import threading
-import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -17,42 +14,7 @@ from typing import Any
 import torch
 
 from optiframe.base import interrupts
-
-_forked = False
-_locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_registering = threading.Lock()
-_taken: list[Any] = []
-
-
-def step_lock() -> Any:
-    """A lock that a fork waits for, so that the child finds it free and the state whole."""
-    lock = threading.RLock()
-    with _registering:
-        _locks.add(lock)
-    return lock
-
-
-def _before_fork() -> None:
-    _registering.acquire()
-    _taken[:] = list(_locks)
-    for lock in _taken:
-        lock.acquire()
-
-
-def _after_fork(child: bool) -> None:
-    global _forked
-    _forked |= child  # GNU OpenMP waits forever for the parent's threads in a forked child.
-    while _taken:
-        _taken.pop().release()
-    _registering.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _after_fork(child=False),
-        after_in_child=lambda: _after_fork(child=True),
-    )
+from optiframe_torch import forks
 
 
 @functools.cache
@@ -75,7 +37,7 @@ def runner(kernel: int, job: Any, is_large: bool) -> Callable[[], None]:
 
     def run() -> None:
         # Use all threads, since OpenMP restarts them whenever their number changes.
-        if not _forked and (threads := torch.get_num_threads()) > 1:
+        if not forks.is_child and (threads := torch.get_num_threads()) > 1:
             together(code, address, threads, 0)
         else:
             alone()

@@ -40,9 +40,8 @@ class WholeStep:
         every += [(names, compiled.launches[names]) for names in self._rounds]
         self._totals = {n: x.cells[:, at] for names, x in every for at, n in enumerate(names)}
         self._no, self._yes = (self._tables.zeros(self._tables.members) + x for x in (0, 1))
-        self._is_everyone = True
-        is_summing = plan.spec.accumulate > 1
-        self._add, self._clear = (compiled.add, compiled.clear) if is_summing else (None, None)
+        self._add: Any = plan.spec.accumulate > 1 and compiled.add
+        self._clear: Any = plan.spec.accumulate > 1 and compiled.clear
         counts = {name for name, x in plan.first_counters().items() if isinstance(x, int)}
         lanes: dict[scalar_source.Task, list[tuple[Bound, int]]] = {}
         for cohort, bound in step.of_cohorts.items():
@@ -73,9 +72,8 @@ class WholeStep:
             self.table = _Table(places, *self._addresses(state))
         assert self.table is not None
         state.forget(self._moved)
-        if active is not True or not self._is_everyone:
-            compiled.active.copy_(self._yes if active is True else active)
-            self._is_everyone = active is True
+        if active is not True:
+            compiled.active.copy_(active)
         if self._add:
             self._add.run()
         if self._plan.needs_norm:
@@ -88,6 +86,8 @@ class WholeStep:
         for launch in (compiled.look, compiled.launches[()], compiled.take, self._clear):
             if launch:
                 launch.run()
+        if active is not True:
+            compiled.active.fill_(1)
 
     def _addresses(self, state: DeviceState) -> tuple[Tensor, Tensor]:
         bounds = (bound for _, lanes in self._tasks for bound, _ in lanes)
