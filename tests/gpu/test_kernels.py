@@ -162,7 +162,7 @@ def test_mixed_steps(spec):
         ({"name": "lamb"}, 7),
         ({"name": "prodigy"}, 10),
         ({"name": "adafactor"}, 10),
-        ({"name": "sm3", **FURTHER_STAGES}, 15),
+        ({"name": "sm3", **FURTHER_STAGES}, 16),
     ],
 )
 @pytest.mark.parametrize("blocks", [2, 5])
