@@ -74,6 +74,7 @@ class Prodigy(EstimatingRule, frozen=True):
     def estimate(self, xp: Ops, old: Scalars, totals: Scalars) -> Scalars:
         r, size = self._beta3(xp) * old["d_numerator"] + totals["progress"], totals["size"]
         growth = xp.where(size > 0, self.d_coef / self.d0 * r / xp.where(size > 0, size, 1.0), 0.0)
+        r = xp.where(size > 0, r, old["d_numerator"])  # None of its parameters has had a gradient.
         return {"d_growth": xp.maximum(old["d_growth"], growth), "d_numerator": r}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:

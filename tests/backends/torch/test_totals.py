@@ -33,3 +33,12 @@ def test_groups_cannot_differ_in_what_the_estimate_rests_on():
     (a + b).backward()
     with pytest.raises(optiframe.SpecError, match=r"^d_coef: the param groups differ"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("backend", ["torch", "numpy"])
+def test_an_update_of_other_rules_alone_leaves_the_estimate(backend):
+    start, grads = draw(8, {"w": (3, 2), "s": ()})
+    spec = {key: x for key, x in SPEC.items() if key != "clip_update"}
+    between = [*grads[:4], {"w": None, "s": 1.0}, *grads[4:]]
+    plain, found = (run(make(backend, spec, start), each)["w"] for each in (grads, between))
+    np.testing.assert_array_equal(found, plain)
