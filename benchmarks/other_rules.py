@@ -63,11 +63,12 @@ def on_optax():
     yield "clip_update", ADAMW | {"clip_update": 0.1}, optax.chain(adamw, clip)
 
 
-def lbfgs(size):
-    """With a full history, on a loss that costs little beside it."""
+def lbfgs_steps(shapes, **options):
+    """Our step and torch's, with full histories, on a loss that costs little beside them."""
 
     def build(make):
-        params = parameters(MODELS[size])
+        torch.manual_seed(0)
+        params = parameters(shapes)
         optimizer, targets = make(params), [torch.randn_like(p) for p in params]
 
         def closure():
@@ -80,11 +81,18 @@ def lbfgs(size):
             targets[:] = [x.roll(1) for x in targets]  # So that it never converges.
             optimizer.step(closure)
 
-        return call
+        return call, optimizer.state[params[0]] if isinstance(optimizer, torch.optim.LBFGS) else {}
 
-    options = {"lr": 0.1}
-    ours = build(lambda p: optiframe.to_torch({"name": "lbfgs", **options}, p))
-    times = interleaved({"ours": ours, "peer": build(lambda p: torch.optim.LBFGS(p, **options))}, 2)
+    options = {"lr": 0.1, "history_size": 100} | options
+    ours, _ = build(lambda p: optiframe.to_torch({"name": "lbfgs", **options}, p))
+    peer, state = build(lambda p: torch.optim.LBFGS(p, **options))
+    while len(state.get("old_stps", ())) < options["history_size"]:
+        ours(), peer()
+    return {"ours": ours, "peer": peer}
+
+
+def lbfgs(shapes, **options):
+    times = interleaved(lbfgs_steps(shapes, **options), 2)
     return f"{times['peer'] / times['ours']:.2f}, {times['ours'] * 1e6:,.0f} µs"
 
 
@@ -95,7 +103,7 @@ def rows():
             for size in SIZES
         ]
         yield name, "torch", peer, *cells
-    yield "lbfgs", "torch", "torch", *map(lbfgs, SIZES)
+    yield "lbfgs", "torch", "torch", *(lbfgs(MODELS[size]) for size in SIZES)
     for name, spec, tx in on_optax():
         cells = [compare(spec, ours_on_jax, [plain(tx, MODELS[size])], size) for size in SIZES]
         yield name, "JAX", "optax", *cells

@@ -26,6 +26,7 @@ def _root_slope(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 _traced_once = jax.jit(_root, inline=True)
+_add_scaled = jax.jit(NUMPY.add_scaled)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -119,6 +120,12 @@ class JaxOps(Ops):
 
     def has_exact_products(self, x: Array) -> bool:
         return True  # `executor.step` runs under `full_products`.
+
+    def add_scaled_into(self, out: Array | None, a: Array, b: Array, scale: float) -> Array:
+        return _add_scaled(a, b, scale)  # Outside `jit`, the operators would take two passes.
+
+    def exact_product(self, a: Array, b: Array) -> Array:
+        return _product(a, b)
 
     def gram(self, x: Array) -> Array:
         return _product(x, x.T)

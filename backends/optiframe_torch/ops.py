@@ -54,6 +54,9 @@ class TorchOps(Ops):
     def add_scaled(self, a: Array, b: Array, scale: Array) -> Array:
         return torch.add(a, b, alpha=scale) if known(scale) else torch.addcmul(a, b, scale)
 
+    def add_scaled_into(self, out: Array | None, a: Array, b: Array, scale: float) -> Array:
+        return torch.add(a, b, alpha=scale, out=out)
+
     def norm(self, x: Array) -> Array:
         square = self.sum_squares(x)
         # On the CPU a Python number is free to read, and far quicker to compute with.
@@ -106,6 +109,9 @@ class TorchOps(Ops):
                 return result
         return torch.addmm(x, a, b, beta=beta, alpha=alpha)
 
+    def add_rows_to(self, x: Array, factors: Array, matrix: Array) -> None:
+        x.addmv_(matrix.T, factors)
+
     def gram(self, x: Array) -> Array:
         if _is_quicker_widened(x, turned := x.T):
             return self.gram(x.float()).bfloat16()
@@ -122,6 +128,12 @@ class TorchOps(Ops):
             return highest and not torch.is_autocast_enabled(x.device.type)
         except RuntimeError:  # The precision was set for one library, or the device is unusual.
             return False
+
+    def exact_product(self, a: Array, b: Array) -> Array:
+        if self.has_exact_products(a):
+            return a @ b
+        with without_autocast(a.device.type):
+            return a @ b if a.device.type == "mps" else a.double() @ b.double()
 
     def eigh(self, x: Array) -> tuple[Array, Array]:
         values, vectors = super().eigh(_decomposable(x))

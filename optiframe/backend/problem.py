@@ -12,8 +12,9 @@ import numpy as np
 
 from optiframe import solvers
 from optiframe.backend.driver import Arrays, Driver
+from optiframe.backend.history import StoredHistory
 from optiframe.base import interrupts, trees
-from optiframe.base.ops import Array, known, to_numpy
+from optiframe.base.ops import Array, known
 from optiframe.errors import SpecError
 from optiframe.params import places
 from optiframe.rules import Rule
@@ -64,38 +65,8 @@ class Space:
             found[index] = xp.cast(part, self._likes[index])
         return found
 
-    def _rows(self, index: int, name: str) -> Array:
-        """A slot of shape (*stack, rows, *slice), as (slices, rows, elements)."""
-        info, slot = self._infos[index], self._storage.read_slots(index)[name]
-        shape = math.prod(info.stack_shape), slot.shape[info.stacked], math.prod(info.slice_shape)
-        return self._xp.reshape(slot, shape)
-
-    def row_products(self, a: str, b: str) -> list[float]:
-        """The inner product of each pair of rows, for two slots whose rows are vectors."""
-        pairs = ((self._rows(index, a), self._rows(index, b)) for index in self.indices)
-        # Autocast, a GPU or a TPU would round a matrix product.
-        shares = [to_numpy(self._xp.sum(x * y, (0, 2))).ravel() for x, y in pairs]
-        return [*map(float, np.array(shares, np.float64).sum(0))]
-
-    def read_rows(self, name: str, count: int) -> list[Array]:
-        if not count:
-            return []
-        xp, parts = self._xp, []
-        for index, (start, end) in self._spans.items():
-            rows = xp.transpose(self._rows(index, name)[:, :count], (1, 0, 2))
-            parts.append(xp.reshape(xp.cast(rows, self._like), (count, end - start)))
-        matrix = xp.concatenate(parts, 1)
-        return [matrix[at] for at in range(count)]
-
-    def write_rows(self, name: str, rows: Sequence[Array]) -> None:
-        """Replace the first rows of a slot, and leave the others as they are."""
-        xp, matrix, count = self._xp, self._xp.stack(rows), len(rows)
-        for index, (start, end) in self._spans.items():
-            info, old = self._infos[index], self._rows(index, name)
-            part = xp.reshape(matrix[:, start:end], (count, old.shape[0], old.shape[2]))
-            first = xp.cast(xp.transpose(part, (1, 0, 2)), old)
-            shape = (*info.stack_shape, count, *info.slice_shape)
-            self._storage.write_slot_start(index, name, xp.reshape(first, shape), info.stacked)
+    def history(self) -> StoredHistory:
+        return StoredHistory(self._storage, self._spans, self._like)
 
 
 class StoredProblem(abc.ABC):
@@ -255,14 +226,8 @@ class StoredProblem(abc.ABC):
         for index, part in self.space.parts(value).items():
             self.storage.write_slots(index, {name: part})
 
-    def row_products(self, a: str, b: str) -> list[float]:
-        return self.space.row_products(a, b)
-
-    def read_rows(self, name: str, count: int) -> list[Vector]:
-        return self.space.read_rows(name, count)
-
-    def write_rows(self, name: str, rows: Sequence[Vector]) -> None:
-        self.space.write_rows(name, rows)
+    def history(self) -> StoredHistory:
+        return self.space.history()
 
     def write_counter(self, name: str, value: Number) -> None:
         self.storage.write_counters({name: value})

@@ -18,6 +18,32 @@ Gradient = Callable[[Vector | None], tuple[Number, Vector]]
 """Gives the loss and its gradient at some weights, or for None, at the model's weights."""
 
 
+class Ring(NamedTuple):
+    """The rows of L-BFGS's history that are in use. A new row takes the place of the oldest."""
+
+    steps: Sequence[Array]
+    """Matrices whose rows, side by side, are vectors. They may be the slots themselves."""
+    changes: Sequence[Array]
+    products: np.ndarray
+    """At [j, i % width], the inner product of change j and step i, for each i <= j that is in the
+    same band of `width` rows. The other entries are 0."""
+    next_row: int
+
+
+class History(Protocol):
+    """The slots `steps`, `gradient_changes`, `products` and `next_row`."""
+
+    has_views: bool
+    """Whether slices share memory, and `@` keeps all digits. If not, `read` gives one matrix."""
+    spares: list[Vector]
+    """Vectors to write over. Those that are left here may serve the next update."""
+
+    def read(self) -> Ring: ...
+
+    def write(self, rows: list[int], steps: Sequence[Vector], changes: Sequence[Vector]) -> None:
+        """Replace these rows, which start at `next_row`."""
+
+
 class Problem(Protocol):
     """A model with its loss and its optimizer. Under `maximize`, the loss comes negated."""
 
@@ -49,13 +75,7 @@ class Problem(Protocol):
 
     def write_slot(self, name: str, value: Vector) -> None: ...
 
-    def row_products(self, a: str, b: str) -> list[float]:
-        """For two slots that each hold a list of vectors, the inner product of each pair."""
-
-    def read_rows(self, name: str, count: int) -> list[Vector]:
-        """The first `count` vectors of a slot that holds a list of vectors."""
-
-    def write_rows(self, name: str, rows: Sequence[Vector]) -> None: ...
+    def history(self) -> History: ...
 
     def write_counter(self, name: str, value: Number) -> None: ...
 

@@ -108,11 +108,6 @@ class Storage(abc.ABC):
         """Undo `lend_params`, however far that got. It may be called twice."""
         self.write_params(kept)
 
-    def write_slot_start(self, index: int, name: str, start: Array, axis: int) -> None:
-        """Replace as much of a slot as `start` covers along an axis."""
-        rest = self.read_slots(index)[name][(*[slice(None)] * axis, slice(start.shape[axis], None))]
-        self.write_slots(index, {name: self.xp.concatenate([start, rest], axis)})
-
     def redescribe(self, infos: Sequence[ParamInfo], pin: Pin | None = None) -> None:
         """Take other descriptions of the parameters. The caller then writes all of the state."""
         raise CheckpointError("this backend cannot go on under the roles that the state pins")

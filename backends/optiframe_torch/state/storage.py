@@ -378,10 +378,6 @@ class TorchStorage(Storage):
             self.entries(create=True)
         self._optimizer.state.setdefault(param, {}).update(held)
 
-    def write_slot_start(self, index: int, name: str, start: Array, axis: int) -> None:
-        self.write_slots(index, {})
-        self.read_slots(index)[name].narrow(axis, 0, start.shape[axis]).copy_(start)
-
     def read_counters(self) -> Counters:
         return self.entries().read_counters()
 
