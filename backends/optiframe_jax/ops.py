@@ -125,9 +125,6 @@ class JaxOps(Ops):
     def add_scaled_into(self, out: Array | None, a: Array, b: Array, scale: float) -> Array:
         return _add_scaled(a, b, scale)  # Outside `jit`, the operators would take two passes.
 
-    def exact_product(self, a: Array, b: Array) -> Array:
-        return _product(a, b)
-
     def gram(self, x: Array) -> Array:
         return _product(x, x.T)
 

@@ -62,9 +62,6 @@ class TfOps(Ops):
     def has_exact_products(self, x: Array) -> bool:
         return True  # The step asks a GPU or TPU for them, through `step.products`.
 
-    def exact_product(self, a: Array, b: Array) -> Array:
-        return a @ b if "CPU" in a.device else self.real(a) @ self.real(b)
-
     def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
         return tf.gather(x, indices, axis=axis)
 

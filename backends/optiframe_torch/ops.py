@@ -109,9 +109,6 @@ class TorchOps(Ops):
                 return result
         return torch.addmm(x, a, b, beta=beta, alpha=alpha)
 
-    def add_rows_to(self, x: Array, factors: Array, matrix: Array) -> None:
-        x.addmv_(matrix.T, factors)
-
     def gram(self, x: Array) -> Array:
         if _is_quicker_widened(x, turned := x.T):
             return self.gram(x.float()).bfloat16()
@@ -128,12 +125,6 @@ class TorchOps(Ops):
             return highest and not torch.is_autocast_enabled(x.device.type)
         except RuntimeError:  # The precision was set for one library, or the device is unusual.
             return False
-
-    def exact_product(self, a: Array, b: Array) -> Array:
-        if self.has_exact_products(a):
-            return a @ b
-        with without_autocast(a.device.type):
-            return a @ b if a.device.type == "mps" else a.double() @ b.double()
 
     def eigh(self, x: Array) -> tuple[Array, Array]:
         values, vectors = super().eigh(_decomposable(x))

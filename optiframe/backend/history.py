@@ -3,21 +3,18 @@
 import itertools
 import math
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from optiframe.base.ops import Array, Ops, to_numpy
-from optiframe.params import ParamInfo
-from optiframe.rules import Slots
-from optiframe.solvers.base import Ring, Vector
+from optiframe.base.ops import Array, to_numpy
+from optiframe.solvers.base import Vector
 from optiframe.state.storage import Storage
 
 _NAMES = ("steps", "gradient_changes")
-_LEAST_ALONE = 2**17
-"""With fewer elements, a parameter's rows are quicker to join with its neighbours'."""
-_SPARES: weakref.WeakKeyDictionary[Storage, list[Vector]] = weakref.WeakKeyDictionary()
-"""Vectors that are kept between updates, since new memory takes longer to get than to fill."""
+_SCRATCH: weakref.WeakKeyDictionary[Storage, tuple[list[Array], list[Vector]]]
+_SCRATCH = weakref.WeakKeyDictionary()
+"""Matrices and vectors that are kept between updates, since new memory is slow to get."""
 
 
 class StoredHistory:
@@ -25,123 +22,66 @@ class StoredHistory:
 
     def __init__(self, storage: Storage, spans: Mapping[int, tuple[int, int]], like: Array) -> None:
         self._storage, self._xp, self._infos = storage, storage.xp, storage.plan.infos
-        self._spans, self._like = spans, like
-        self.has_views = not self._xp.fuses and self._xp.has_exact_products(like)
-        self.spares = _SPARES.setdefault(storage, []) if storage.in_place else []
-        size = max(end for _, end in spans.values())
-        self.spares[:] = [
-            x for x in self.spares if (len(x), x.dtype, x.device) == (size, like.dtype, like.device)
-        ]
+        self._spans, self._like, self._size = spans, like, max(end for _, end in spans.values())
+        scratch = _SCRATCH.setdefault(storage, ([], [])) if storage.in_place else ([], [])
+        for each in scratch:
+            kind = self._size, like.dtype, like.device
+            each[:] = [x for x in each if (x.shape[-1], x.dtype, x.device) == kind]
+        self._matrices, self.spares = scratch
 
-    def _groups(self, count: int) -> list[list[int]]:
-        """The parameters in order, together where it pays to join `count` rows of them."""
+    def _rows(self, index: int, name: str) -> Array:
+        """A slot of shape (*stack, rows, *slice), as (slices, rows, elements)."""
+        info, slot = self._infos[index], self._storage.read_slots(index)[name]
+        shape = math.prod(info.stack_shape), slot.shape[info.stacked], math.prod(info.slice_shape)
+        return self._xp.reshape(slot, shape)
 
-        def key(index: int) -> int | None:
-            is_large = count * math.prod(self._infos[index].shape) >= _LEAST_ALONE
-            return index if is_large and self.has_views else None
+    def _count(self) -> int:
+        """The number of rows up to the last that is in use. Mostly the very last one is."""
+        xp, every = self._xp, [self._rows(index, _NAMES[0]) for index in self._spans]
+        if any(to_numpy(xp.sum(xp.abs(x[:, -1]))) for x in every):
+            return int(every[0].shape[1])
+        sizes = sum(to_numpy(xp.sum(xp.abs(x), (0, 2))).ravel() for x in every)
+        return int(max(np.flatnonzero(sizes), default=-1)) + 1
 
-        return [[*group] for _, group in itertools.groupby(self._spans, key)]
+    def read(self) -> list[tuple[Vector, Vector]]:
+        xp, count = self._xp, self._count()
+        self._used = count
+        room = self._rows(next(iter(self._spans)), _NAMES[0]).shape[1]
+        if self._storage.in_place and [len(x) for x in self._matrices] != [room] * 2:
+            self._matrices.clear()
+            self._matrices += [xp.full((room, self._size), 0.0, self._like) for _ in _NAMES]
+        for at, name in enumerate(_NAMES if count else ()):
+            parts = [xp.transpose(self._rows(i, name)[:, :count], (1, 0, 2)) for i in self._spans]
+            if self._storage.in_place:
+                for x, (start, end) in zip(parts, self._spans.values(), strict=True):
+                    self._matrices[at][:count, start:end] = x.reshape(count, end - start)
+            else:
+                parts = [xp.reshape(xp.cast(x, self._like), (count, -1)) for x in parts]
+                self._matrices.append(xp.concatenate(parts, 1))
+        return [(self._matrices[0][row], self._matrices[1][row]) for row in range(count)]
 
-    def read(self) -> Ring:
-        slots = {index: self._storage.read_slots(index) for index in self._spans}
-        # A parameter that was reset, or added, has 0.
-        oldest = max(int(to_numpy(x["next_row"]).max()) for x in slots.values())
-        shares = (to_numpy(x["products"]) for x in slots.values())
-        products = np.concatenate([x.reshape(-1, *x.shape[-2:]) for x in shares]).sum(0, np.float64)
-        count = max(np.flatnonzero(products.any(1)).tolist(), default=-1) + 1
-        groups = [{i: slots[i] for i in group} for group in self._groups(count)] if count else []
-        steps, changes = ([self._matrix(x, name, count) for x in groups] for name in _NAMES)
-        return Ring(steps, changes, products[:count], oldest)
+    def write(self, kept: Sequence[int], new: Sequence[Sequence[Vector]]) -> None:
+        xp, blank = self._xp, max(self._used - len(kept) - len(new), 0)
+        for at, name in enumerate(_NAMES):
+            # Successive rows are one block. Those that stay where they are need not be written.
+            runs = [[*x] for _, x in itertools.groupby(enumerate(kept), lambda x: x[1] - x[0])]
+            for (place, row), *rest in runs:
+                if place != row:
+                    self._put(name, place, self._matrices[at][row : row + 1 + len(rest)])
+            rows = [pair[at] for pair in new]
+            rows += [xp.full((self._size,), 0.0, self._like)] * blank if blank else []
+            if rows and self._storage.in_place:  # The matrix has served, and can stack the rows.
+                for place, x in enumerate(rows):
+                    self._matrices[at][place] = x
+                self._put(name, len(kept), self._matrices[at][: len(rows)])
+            elif rows:
+                self._put(name, len(kept), xp.stack(rows))
 
-    def _matrix(self, group: Mapping[int, Slots], name: str, count: int) -> Array:
-        xp, parts = self._xp, []
-        for index, slots in group.items():
-            info = self._infos[index]
-            rows = xp.transpose(_by_slice(xp, info, slots[name])[:, :count], (1, 0, 2))
-            parts.append(xp.reshape(xp.cast(rows, self._like), (count, math.prod(info.shape))))
-        return xp.concatenate(parts, 1) if len(parts) > 1 else parts[0]
-
-    def write(self, rows: list[int], steps: Sequence[Vector], changes: Sequence[Vector]) -> None:
-        vectors = dict(zip(_NAMES, (steps, changes), strict=True))
-        for group in self._groups(len(rows)):
-            is_direct = self._storage.in_place and len(group) == 1
-            put = self._put_each if is_direct else self._put_stacked
-            for index, slots in put(group, rows, vectors):
-                info, products = self._infos[index], np.array(to_numpy(slots["products"]))
-                size, width = products.shape[-2:]
-                products[..., rows, :] = band_products(self._xp, info, slots, rows, width)
-                following = np.full(info.stack_shape, (rows[-1] + 1.0) % size)
-                new = {name: slots[name] for name in _NAMES}
-                self._storage.write_slots(
-                    index, new | {"products": products, "next_row": following}
-                )
-
-    def _put_each(
-        self, group: Sequence[int], rows: list[int], vectors: Mapping[str, Sequence[Vector]]
-    ) -> Iterator[tuple[int, Slots]]:
-        """Each parameter's slots with the new rows, which are copied straight into them."""
-        for index in group:
-            info, (start, end) = self._infos[index], self._spans[index]
-            slots, stack = self._storage.read_slots(index), [slice(None)] * info.stacked
-            for name, each in vectors.items():
-                for row, x in zip(rows, each, strict=True):
-                    slots[name][(*stack, row)] = x[start:end].reshape(info.canonical_shape)
-            yield index, slots
-
-    def _put_stacked(
-        self, group: Sequence[int], rows: list[int], vectors: Mapping[str, Sequence[Vector]]
-    ) -> Iterator[tuple[int, Slots]]:
-        """The same in a few operations for each parameter, however many rows there are."""
-        xp, first, last = self._xp, self._spans[group[0]][0], self._spans[group[-1]][1]
-        if len(group) < len(self._spans):
-            vectors = {name: [x[first:last] for x in each] for name, each in vectors.items()}
-        matrices = {name: xp.stack(each) for name, each in vectors.items()}
-        for index in group:
-            info, (start, end) = self._infos[index], self._spans[index]
-            slots = dict(self._storage.read_slots(index))
-            shape = len(rows), math.prod(info.stack_shape), math.prod(info.slice_shape)
-            for name, matrix in matrices.items():
-                part = xp.reshape(matrix[:, start - first : end - first], shape)
-                part = xp.cast(xp.transpose(part, (1, 0, 2)), slots[name])
-                part = xp.reshape(part, (*info.stack_shape, len(rows), *info.slice_shape))
-                slots[name] = self._replaced(slots[name], rows, part, info.stacked)
-            yield index, slots
-
-    def _replaced(self, slot: Array, rows: list[int], part: Array, axis: int) -> Array:
-        if self._storage.in_place:
-            slot[(*[slice(None)] * axis, rows)] = part
-            return slot
-        # The rows are data, since slices would be compiled anew for each place in the ring.
-        xp, sources = self._xp, np.arange(slot.shape[axis])
-        sources[rows] = len(sources) + np.arange(len(rows))
-        both = xp.concatenate([slot, part], axis)
-        return xp.take(both, xp.constant(sources, xp.integer, slot), axis)
-
-
-def _by_slice(xp: Ops, info: ParamInfo, slot: Array) -> Array:
-    """A slot of shape (*stack, rows, *slice), as (slices, rows, elements)."""
-    shape = math.prod(info.stack_shape), slot.shape[info.stacked], math.prod(info.slice_shape)
-    return xp.reshape(slot, shape)
-
-
-def band_products(
-    xp: Ops, info: ParamInfo, slots: Slots, rows: Sequence[int], width: int
-) -> np.ndarray:
-    """A parameter's share of `Ring.products`, in these successive rows of the ring."""
-
-    def products(a: Array, b: Array) -> np.ndarray:
-        return to_numpy(xp.exact_product(a, xp.transpose(b, (0, 2, 1))))
-
-    steps, changes = (_by_slice(xp, info, slots[name]) for name in _NAMES)
-    result = np.zeros((steps.shape[0], len(rows), width))
-    if xp.fuses:  # Slices would be copied, and compiled for each new shape.
-        found = products(xp.take(changes, xp.constant(np.array(rows), xp.integer), 1), steps)
-        for at, row in enumerate(rows):
-            result[:, at, : row % width + 1] = found[:, at, row - row % width : row + 1]
-    else:
-        starts = [at for at, row in enumerate(rows) if not (at and row % width)]
-        for start, end in itertools.pairwise([*starts, len(rows)]):
-            first, stop, lead = rows[start], rows[end - 1] + 1, rows[start] % width
-            found = products(changes[:, first:stop], steps[:, first - lead : stop])
-            result[:, start:end, : found.shape[2]] = np.tril(found, lead)
-    return result.reshape(*info.stack_shape, len(rows), width)
+    def _put(self, name: str, first: int, matrix: Array) -> None:
+        xp, count = self._xp, matrix.shape[0]
+        for index, (start, end) in self._spans.items():
+            info, slot = self._infos[index], self._storage.read_slots(index)[name]
+            shape = count, math.prod(info.stack_shape), math.prod(info.slice_shape)
+            part = xp.cast(xp.transpose(xp.reshape(matrix[:, start:end], shape), (1, 0, 2)), slot)
+            part = xp.reshape(part, (*info.stack_shape, count, *info.slice_shape))
+            self._storage.write_slot_rows(index, name, part, info.stacked, first)

@@ -189,10 +189,6 @@ class Ops:
         """`add_product` for a slot's new value. The result may reuse the old slot's memory."""
         return self.add_product(beta, slot, alpha, a, b)
 
-    def add_rows_to(self, x: Array, factors: Array, matrix: Array) -> None:
-        """x += factors @ matrix, for a backend whose arrays change in place."""
-        x += factors @ matrix
-
     def gram(self, x: Array) -> Array:
         """The products of a matrix's rows with each other."""
         return x @ self.transpose(x)
@@ -215,10 +211,6 @@ class Ops:
     def has_exact_products(self, x: Array) -> bool:
         """Whether `@` is certain to use all digits of `x`. A GPU or TPU may round it first."""
         return self.lib is np
-
-    def exact_product(self, a: Array, b: Array) -> Array:
-        """a @ b with all digits, also outside a step. The result may have a wider dtype."""
-        return a @ b
 
     def argsort(self, x: Array) -> Array:
         return self.lib.argsort(x)

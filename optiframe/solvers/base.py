@@ -17,30 +17,16 @@ Gradient = Callable[[Vector | None], tuple[Number, Vector]]
 """Gives the loss and its gradient at some weights, or for None, at the model's weights."""
 
 
-class Ring(NamedTuple):
-    """The rows of L-BFGS's history that are in use. A new row takes the place of the oldest."""
-
-    steps: Sequence[Array]
-    """Matrices whose rows, side by side, are vectors. They may be the slots themselves."""
-    changes: Sequence[Array]
-    products: np.ndarray
-    """At [j, i % width], the inner product of change j and step i, for each i <= j that is in the
-    same band of `width` rows. The other entries are 0."""
-    next_row: int
-
-
 class History(Protocol):
-    """The slots `steps`, `gradient_changes`, `products` and `next_row`."""
+    """L-BFGS's steps and the gradient's changes over them, from the oldest on."""
 
-    has_views: bool
-    """Whether slices share memory, and `@` keeps all digits. If not, `read` gives one matrix."""
     spares: list[Vector]
     """Vectors to write over. Those that are left here may serve the next update."""
 
-    def read(self) -> Ring: ...
+    def read(self) -> list[tuple[Vector, Vector]]: ...
 
-    def write(self, rows: list[int], steps: Sequence[Vector], changes: Sequence[Vector]) -> None:
-        """Replace these rows, which start at `next_row`."""
+    def write(self, kept: Sequence[int], new: Sequence[Sequence[Vector]]) -> None:
+        """Keep the pairs at these positions in what `read` gave, and add the new ones."""
 
 
 class Problem(Protocol):

@@ -2,16 +2,12 @@
 
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
-
-import numpy as np
+from typing import ClassVar, Literal, NamedTuple
 
 from optiframe.base import interrupts
 from optiframe.base.fields import NonNegative, Period
-from optiframe.base.ops import Array, Ops, known, to_numpy
+from optiframe.base.ops import known
 from optiframe.errors import SpecError
 from optiframe.rules import Slot, register_rule
 from optiframe.solvers.base import (
@@ -20,7 +16,6 @@ from optiframe.solvers.base import (
     NotFinite,
     Problem,
     Proposal,
-    Ring,
     Vector,
     dot,
 )
@@ -30,8 +25,6 @@ _DECREASE, _FLATNESS = 1e-4, 0.9
 """The constants c1 and c2 of the Wolfe conditions."""
 _NARROWEST = 1e-9
 _LONG = 2**15
-_BAND = 128
-"""The greatest width of `Ring.products`, which would otherwise grow with the history's square."""
 
 
 def usual_max_eval(max_iter: int) -> int:
@@ -47,106 +40,13 @@ class _Point(NamedTuple):
 
 
 class _Pair(NamedTuple):
-    """One step of the history. `back` and `forth` are the two loops, and may overwrite `q`."""
-
     step: Vector
     change: Vector
     """The gradient's change over the step."""
     curvature: float
     """The inner product of `step` and `change`."""
-
-    def back(self, problem: Problem, q: Vector) -> tuple[Vector, float]:
-        share = dot(problem, self.step, q) / self.curvature
-        return problem.xp.add_scaled_into(q, q, self.change, -share), share
-
-    def forth(self, problem: Problem, q: Vector, share: float) -> Vector:
-        rest = share - dot(problem, self.change, q) / self.curvature
-        return problem.xp.add_scaled_into(q, q, self.step, rest)
-
-    def scale(self, problem: Problem) -> float:
-        return float(self.curvature / dot(problem, self.change, self.change))
-
-
-class _Run(NamedTuple):
-    """Pairs in successive rows of the slots, for which a loop is two products with a matrix.
-
-    The rows are in pieces, as in a `Ring`.
-    """
-
-    steps: Sequence[Array]
-    changes: Sequence[Array]
-    products: np.ndarray
-    """At [j, i], for i <= j, the inner product of change j and step i. These tell what each pair
-    would have done to the inner products that follow it in the loop."""
-
-    def without_first(self) -> "_Run":
-        steps, changes = ([x[1:] for x in each] for each in (self.steps, self.changes))
-        return _Run(steps, changes, self.products[1:, 1:])
-
-    def back(self, problem: Problem, q: Vector) -> tuple[Vector, np.ndarray]:
-        pieces, shares = self._pieces(q), np.zeros(len(self.products))
-        along = _inner_products(problem.xp, self.steps, pieces)
-        for at in reversed(_curved(self.products)):
-            column = self.products[:, at]
-            shares[at] = (along[at] - column.dot(shares)) / column[at]
-        _add_rows(problem.xp, pieces, -shares, self.changes)
-        return q, shares
-
-    def forth(self, problem: Problem, q: Vector, shares: np.ndarray) -> Vector:
-        pieces, rests = self._pieces(q), np.zeros(len(self.products))
-        along = _inner_products(problem.xp, self.changes, pieces)
-        for at in _curved(self.products):
-            row = self.products[at]
-            rests[at] = shares[at] - (along[at] + row.dot(rests)) / row[at]
-        _add_rows(problem.xp, pieces, rests, self.steps)
-        return q
-
-    def scale(self, problem: Problem) -> float:
-        at = _curved(self.products)[-1]
-        square = sum(dot(problem, x[at], x[at]) for x in self.changes)
-        return float(self.products[at, at] / square)
-
-    def _pieces(self, q: Vector) -> list[Vector]:
-        ends = itertools.accumulate((x.shape[1] for x in self.steps), initial=0)
-        return [q[start:end] for start, end in itertools.pairwise(ends)]
-
-
-def _curved(products: np.ndarray) -> list[int]:
-    """The rows that count. The others are empty, or a reset has taken their curvature."""
-    return [*np.flatnonzero(products.diagonal() > _LEAST_CURVATURE).tolist()]
-
-
-def _inner_products(xp: Ops, rows: Sequence[Array], pieces: Sequence[Vector]) -> np.ndarray:
-    shares = xp.stack([matrix @ x for matrix, x in zip(rows, pieces, strict=True)])
-    return np.asarray(to_numpy(shares).sum(0, np.float64))
-
-
-def _add_rows(xp: Ops, pieces: Sequence[Vector], factors: Array, rows: Sequence[Array]) -> None:
-    factors = xp.convert(factors, pieces[0])
-    for matrix, x in zip(rows, pieces, strict=True):
-        xp.add_rows_to(x, factors, matrix)
-
-
-def _pairs(ring: Ring) -> dict[int, _Pair | _Run]:
-    curvatures = (float(row[at % _BAND]) for at, row in enumerate(ring.products))
-    return {
-        at: _Pair(ring.steps[0][at], ring.changes[0][at], curvature)
-        for at, curvature in enumerate(curvatures)
-        if curvature > _LEAST_CURVATURE
-    }
-
-
-def _runs(ring: Ring) -> dict[int, _Pair | _Run]:
-    """By their first rows. A run ends with its band, and at the latest pair."""
-    runs: dict[int, _Pair | _Run] = {}
-    count = len(ring.products)
-    bounds = {*range(0, count, _BAND), min(ring.next_row, count), count}
-    for start, end in itertools.pairwise(sorted(bounds)):
-        steps, changes = ([x[start:end] for x in each] for each in (ring.steps, ring.changes))
-        products = ring.products[start:end, start % _BAND :][:, : end - start]
-        if _curved(products):
-            runs[start] = _Run(steps, changes, products)
-    return runs
+    row: int | None = None
+    """Its position in the stored history, or None if it is new."""
 
 
 class _Memory:
@@ -157,24 +57,16 @@ class _Memory:
 
     def __init__(self, problem: Problem, size: int) -> None:
         self._problem, self._size, self._history = problem, size, problem.history()
-        ring = self._history.read()
-        self._next, self._spares = ring.next_row, self._history.spares
-        parts = _runs(ring) if self._history.has_views else _pairs(ring)
-        self._stored = sorted(parts.items(), key=lambda part: (part[0] - self._next) % size)
-        """From the oldest on, each with its first row."""
-        self._new: list[_Pair] = []
+        self._spares, stored = self._history.spares, enumerate(self._history.read())
+        pairs = (_Pair(*pair, dot(problem, *pair), row) for row, pair in stored)
+        self._pairs = [pair for pair in pairs if pair.curvature > _LEAST_CURVATURE]
         self.step, self.gradient = map(problem.read_slot, ("last_step", "last_gradient"))
         self.is_new = _is_within(problem, self.gradient, 0.0)
 
     def _add(self, pair: _Pair) -> None:
-        row = (self._next + len(self._new)) % self._size
-        if self._stored and self._stored[0][0] == row:
-            _, oldest = self._stored.pop(0)
-            if isinstance(oldest, _Run) and _curved(oldest.products[1:, 1:]):
-                self._stored.insert(0, (row + 1, oldest.without_first()))
-        if len(self._new) == self._size:
-            self._spares += self._new.pop(0)[:2]
-        self._new.append(pair)
+        if len(self._pairs) == self._size and (oldest := self._pairs.pop(0)).row is None:
+            self._spares += oldest[:2]
+        self._pairs.append(pair)
 
     def _difference(self, a: Vector, b: Vector, scale: float = 1.0) -> Vector:
         """a - scale b, in a spare vector if there is one."""
@@ -187,26 +79,24 @@ class _Memory:
         if (curvature := dot(problem, change, self.step)) > _LEAST_CURVATURE:
             self._add(_Pair(self.step, change, curvature))
         self.gradient, self.is_new = g, False
-        history: list[Any] = [*(part for _, part in self._stored), *self._new]
         q, shares = self._difference(g, g, 2.0), []  # This is exactly -g.
-        for part in reversed(history):
-            q, share = part.back(problem, q)
-            shares.append(share)
-        if history:
-            q *= history[-1].scale(problem)
-        for part in history:
-            q = part.forth(problem, q, shares.pop())
+        for pair in reversed(self._pairs):
+            shares.append(dot(problem, pair.step, q) / pair.curvature)
+            q = problem.xp.add_scaled_into(q, q, pair.change, -shares[-1])
+        if self._pairs:
+            latest = self._pairs[-1]
+            q *= latest.curvature / dot(problem, latest.change, latest.change)
+        for pair in self._pairs:
+            rest = shares.pop() - dot(problem, pair.change, q) / pair.curvature
+            q = problem.xp.add_scaled_into(q, q, pair.step, rest)
         return q
 
     @interrupts.deferred()
     def write(self, proposed: Vector) -> None:
         """Store the history. The last step includes how far the chain deviated from `proposed`."""
-        problem, new = self._problem, self._new
-        if new:
-            rows = [(self._next + at) % self._size for at in range(len(new))]
-            steps, changes, _ = zip(*new, strict=True)
-            self._history.write(rows, steps, changes)
-            self._spares += [*steps, *changes]
+        problem, new = self._problem, [pair[:2] for pair in self._pairs if pair.row is None]
+        self._history.write([pair.row for pair in self._pairs if pair.row is not None], new)
+        self._spares += [vector for pair in new for vector in pair]
         if not self.is_new:
             step = problem.weights()
             step -= proposed
@@ -235,20 +125,11 @@ class LBFGS(LossRule, frozen=True):
     history_size: Period = 100
     line_search_fn: Literal["strong_wolfe"] | None = None
 
-    @property
-    def band_width(self) -> int:
-        return min(self.history_size, _BAND)
-
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        size = self.history_size
-        return {
-            "steps": Slot(shape=(size, *shape)),
-            "gradient_changes": Slot(shape=(size, *shape)),
-            "last_step": Slot(),
-            "last_gradient": Slot(),
-            "products": Slot(shape=(size, self.band_width)),
-            "next_row": Slot(shape=()),
-        }
+        history = dict.fromkeys(
+            ("steps", "gradient_changes"), Slot(shape=(self.history_size, *shape))
+        )
+        return history | {"last_step": Slot(), "last_gradient": Slot()}
 
     def layout_key(self, layout: tuple[tuple[int, ...], ...]) -> None:
         return None

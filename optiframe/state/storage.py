@@ -108,6 +108,14 @@ class Storage(abc.ABC):
         """Undo `lend_params`, however far that got. It may be called twice."""
         self.write_params(kept)
 
+    def write_slot_rows(self, index: int, name: str, rows: Array, axis: int, first: int) -> None:
+        """Replace a part of a slot along an axis, from `first` on."""
+        slot, lead = self.read_slots(index)[name], [slice(None)] * axis
+        before, after = (
+            slot[(*lead, x)] for x in (slice(first), slice(first + rows.shape[axis], None))
+        )
+        self.write_slots(index, {name: self.xp.concatenate([before, rows, after], axis)})
+
     def redescribe(self, infos: Sequence[ParamInfo], pin: Pin | None = None) -> None:
         """Take other descriptions of the parameters. The caller then writes all of the state."""
         raise CheckpointError("this backend cannot go on under the roles that the state pins")

@@ -1,4 +1,4 @@
-"""L-BFGS's history: its ring and bands, its pieces, and what it keeps between updates."""
+"""L-BFGS's history: its order in the slots, and what it keeps between updates."""
 
 import copy
 
@@ -8,20 +8,12 @@ import torch
 
 import optiframe
 from optiframe.backend import history
-from optiframe.solvers import lbfgs
 from support import make, to_numpy
 from support.losses import START, X, Y, powers
 from support.problem import relative_error
 
 pytestmark = pytest.mark.usefixtures("float64")
 SPEC = {"name": "lbfgs", "lr": 0.2, "max_iter": 3, "history_size": 7}
-
-
-@pytest.fixture(autouse=True, params=[1, 20, 2**17], ids=["alone", "mixed", "joined"])
-def as_in_a_large_run(request, monkeypatch):
-    """Several bands, and parameters that are large enough to be multiplied where they lie."""
-    monkeypatch.setattr(lbfgs, "_BAND", 3)
-    monkeypatch.setattr(history, "_LEAST_ALONE", request.param)
 
 
 def run(optimizer, backend, steps):
@@ -54,18 +46,17 @@ def is_torchs(found, steps, **options):
 @pytest.mark.parametrize(
     "options", [{}, {"max_iter": 1}, {"history_size": 1}, {"history_size": 2}, {"max_iter": 7}]
 )
-def test_lbfgs_follows_torch_around_the_ring(backend, options):
+def test_lbfgs_follows_torch_with_a_full_history(backend, options):
     assert is_torchs(run(make(backend, SPEC | options, START), backend, range(9)), 9, **options)
 
 
 @pytest.mark.parametrize("said", [{"stacked": 1}, {"outputs": 1}])
-def test_lbfgs_goes_around_the_ring_in_other_layouts(said):
+def test_lbfgs_goes_on_with_a_full_history_in_other_layouts(said):
     optimizer = make("torch", SPEC | {"parameters": [{"match": "w", **said}]}, START)
     assert is_torchs(run(optimizer, "torch", range(6)), 6)
 
 
-@pytest.mark.parametrize("as_in_a_large_run", [1], indirect=True)
-def test_lbfgs_takes_its_ring_from_one_backend_to_another(framework, tmp_path):
+def test_lbfgs_takes_its_history_from_one_backend_to_another(framework, tmp_path):
     for at, backend in enumerate(["numpy", framework, "numpy"]):
         optimizer = make(backend, SPEC, START)
         if at:
@@ -76,7 +67,7 @@ def test_lbfgs_takes_its_ring_from_one_backend_to_another(framework, tmp_path):
 
 
 @pytest.mark.parametrize("steps", [2, 4])
-def test_lbfgs_adopts_several_bands(steps):
+def test_lbfgs_adopts_a_history(steps):
     stock, params = torchs_run(steps)
     optimizer = optiframe.Optimizer(SPEC, copy.deepcopy(params))
     optimizer.adopt(stock)
@@ -88,7 +79,7 @@ def test_lbfgs_resumes_bit_for_bit_without_its_spare_vectors():
     run(whole, "torch", range(4))
     resumed.load_state_dict(whole.state_dict(params=True))
     np.testing.assert_equal(run(resumed, "torch", range(4, 8)), run(whole, "torch", range(4, 8)))
-    assert 0 < len(history._SPARES[whole.native.storage]) <= 2 * SPEC["max_iter"]
+    assert 0 < len(history._SCRATCH[whole.native.storage][1]) <= 2 * SPEC["max_iter"]
 
 
 def test_lbfgs_leaves_a_full_history_as_it_was_if_the_loss_raises():
@@ -102,16 +93,25 @@ def test_lbfgs_leaves_a_full_history_as_it_was_if_the_loss_raises():
 
 
 @pytest.mark.parametrize("selector", ["w", "b"])
-def test_lbfgs_keeps_to_one_recursion_after_a_reset(selector, monkeypatch):
-    def end():
-        optimizer = make("torch", SPEC, START)
-        run(optimizer, "torch", range(4))
+def test_lbfgs_reads_its_history_anew_after_a_reset(selector):
+    def end(backend):
+        optimizer = make(backend, SPEC, START)
+        run(optimizer, backend, range(4))
         optimizer.reset(selector)
-        return run(optimizer, "torch", range(4, 8))
+        return run(optimizer, backend, range(4, 8))
 
-    by_matrices = end()
-    monkeypatch.setattr("optiframe_torch.ops.TorchOps.has_exact_products", lambda *_: False)
-    assert relative_error(by_matrices, end(), START) < 1e-10
+    assert relative_error(end("torch"), end("numpy"), START) < 1e-10
+
+
+def test_lbfgs_keeps_the_released_slots_with_the_oldest_pair_first():
+    run(optimizer := make("torch", SPEC, START), "torch", range(5))
+    stock, _ = torchs_run(5)
+    slots = optimizer.state_dict()["params"]["w"]["slots"]
+    assert {*slots} == {"steps", "gradient_changes", "last_step", "last_gradient"}
+    start = sum(np.size(START[name]) for name in [*START][: [*START].index("w")])
+    theirs = torch.stack(next(iter(stock.state.values()))["old_stps"])[:, start:]
+    found = slots["steps"].reshape(len(theirs), -1)
+    np.testing.assert_allclose(found, theirs[:, : found.shape[1]], rtol=0, atol=1e-10)
 
 
 def test_autocast_does_not_round_the_history_of_lbfgs():

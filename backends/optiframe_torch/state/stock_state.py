@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optiframe.backend.history import band_products
 from optiframe.backend.stock import ADAM, RADAM, SGD, Held, Stock
 from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
@@ -43,7 +42,7 @@ KEYS = frozenset(
     {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "mu_product", "momentum_buffer"}
     | {"square_avg", "grad_avg", "acc_delta", "sum", "row_var", "col_var", "variance"}
     | {"ax", "eta", "mu", "prev", "step_size", "steps", "gradient_changes", "last_step"}
-    | {"last_gradient", "products", "next_row"}
+    | {"last_gradient"}
 )
 """The keys in the entries of torch's classes. Any other key belongs to a wrapper."""
 MUON_SCALE = "adjust_lr_fn"
@@ -198,11 +197,4 @@ def lbfgs_by_parameter(plan: Plan, entry: Mapping[str, Any]) -> list[dict[str, T
         "last_step": split(entry["d"] * entry["t"]),
         "last_gradient": split(entry["prev_flat_grad"].clone()),
     }
-    entries = [dict(zip(slots, each, strict=True)) for each in zip(*slots.values(), strict=True)]
-    size, following = rule.history_size, len(entry["old_stps"]) % rule.history_size
-    for info, held in zip(plan.infos, entries, strict=True):
-        wide = {name: xp.widen(x) for name, x in held.items()}
-        products = band_products(xp, info, wide, range(size), rule.band_width)
-        held["products"] = xp.convert(products, wide["steps"])
-        held["next_row"] = xp.full(info.stack_shape, following, wide["steps"])
-    return entries
+    return [dict(zip(slots, each, strict=True)) for each in zip(*slots.values(), strict=True)]

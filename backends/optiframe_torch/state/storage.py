@@ -377,6 +377,10 @@ class TorchStorage(Storage):
             self.entries(create=True)
         self._optimizer.state.setdefault(param, {}).update(held)
 
+    def write_slot_rows(self, index: int, name: str, rows: Array, axis: int, first: int) -> None:
+        self.write_slots(index, {})
+        self.read_slots(index)[name].narrow(axis, first, rows.shape[axis]).copy_(rows)
+
     def read_counters(self) -> Counters:
         return self.entries().read_counters()
 
