@@ -104,7 +104,7 @@ LEFT_OUT = {
         "each_rule": but(*COVERING) + "|(sgd|prodigy)-gfx",
         "each_stage_and_dtype": but("adamw", "sm_90"),
         "the_further_stages": but("sm_90"),
-        "the_samples_of_a_step": but("sm_90"),
+        "the_passes_along_axes": but("sm_90", "adafactor"),
     },
     "gpu/test_kernels.py": {"each_rule_is": rf"^(?!spec|({'|'.join(COVERING)}|lamb)\d?$)"},
     "gpu/test_shards.py": {"each_rank_ends": "multi-tensor"},

@@ -47,10 +47,9 @@ def over_stacks(
 ) -> Any:
     """`function` of each of `count` items, which are the first axis of the tensors in `values`."""
     stacks = {key: x for key, x in values.items() if isinstance(x, Tensor)}
-    if count == 1:
-        return mapped(
-            lambda x: x[None], function(values | {key: x[0] for key, x in stacks.items()})
-        )
+    if count == 1 or not stacks:
+        results = function(values | {key: x[0] for key, x in stacks.items()})
+        return mapped(lambda x: x.expand(count, *x.shape), results)
     return vmap(
         lambda own: function(values | dict(zip(stacks, own, strict=True))), [[*stacks.values()]]
     )

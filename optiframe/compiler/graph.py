@@ -12,13 +12,14 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from optiframe.base import newton_schulz
-from optiframe.base.ops import Array, Ops, axes_of, known
+from optiframe.base.ops import NUMPY, Array, Ops, axes_of, known
 
 Shape = tuple[int, ...]
 
 ARRAY, SCALAR, CONSTANT = LEAVES = ("array", "scalar", "constant")
 """The kinds of leaf: a value for each element, for each update, or for the whole run."""
-VIEWS = ("reshape", "transpose", "broadcast")
+REARRANGEMENTS = ("reshape", "transpose")
+VIEWS = (*REARRANGEMENTS, "broadcast")
 REDUCTIONS = ("sum", "max")
 CALL = "call"
 REAL = "real"
@@ -155,7 +156,7 @@ class Graph(Ops):
     def is_elementwise(self) -> bool:
         """Whether each element of a result depends only on the same element of each array."""
         shapes = {node.shape for node in self.nodes if node.op == ARRAY}
-        others = (CALL, "reshape", "transpose", *REDUCTIONS)
+        others = (CALL, *REARRANGEMENTS, *REDUCTIONS)
         return len(shapes) < 2 and not any(node.op in others for node in self.nodes)
 
     def symbol(self, node: Node) -> Symbol:
@@ -185,14 +186,30 @@ class Graph(Ops):
 
     def apply(self, name: str, *args: Array) -> Symbol:
         operands = [*map(self.lift, args)]
+        if any(x.dtype != REAL for x in operands) and self._makes_real(name, operands):
+            operands = [*map(self.widen, operands)]
         shapes = {x.node.shape for x in operands} - {()}
         shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
         return self._added(name, operands, shape)
 
+    def _makes_real(self, name: str, operands: Sequence[Symbol]) -> bool:
+        """Whether an operation leaves an unusual dtype. Indices stay whole, and bfloat16 narrow."""
+        reals = [x.node for x in operands if x.dtype == REAL]
+        if all(x.dtype != self.integer for x in operands):
+            return any(node.shape for node in reals)
+        are_whole = all(x.op == CONSTANT and self.constants[x.detail] % 1 == 0 for x in reals)
+        return not (are_whole and name in ("add", "sub", "mul", "neg", "maximum", "minimum"))
+
     def _added(self, op: str, operands: Sequence[Symbol], shape: Shape, axes: Any = None) -> Symbol:
         node = Node(op, tuple(x.number for x in operands), shape, axes)
         if dtype := next((x.dtype for x in operands if x.dtype != REAL), None):
-            return self.opaque(op, lambda xp, *xs: computed(xp, node, xs), operands, shape, dtype)
+
+            def function(xp: Ops, *xs: Array) -> Array:
+                return computed(
+                    xp, node, [int(x) if known(x) and dtype == self.integer else x for x in xs]
+                )
+
+            return self.opaque(op, function, operands, shape, dtype)
         return self.symbol(node)
 
     def opaque(
@@ -272,7 +289,9 @@ class Graph(Ops):
 
     def astype(self, x: Array, dtype: Any) -> Array:
         if dtype == REAL and x.dtype != REAL:
-            return self.opaque("cast", lambda xp, x: xp.widen(x), [x], x.shape, REAL)
+            return self.opaque(
+                "cast", lambda xp, x: xp.cast(x, xp.broadcast(0.0, ())), [x], x.shape, REAL
+            )
         if dtype == "bfloat16" != x.dtype:
             return self._method("to_bfloat16", [x], x.shape, dtype="bfloat16")
         if dtype != x.dtype:
@@ -394,7 +413,8 @@ class Graph(Ops):
     def branch(self, flag: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """One call, which replays the branch that is taken on the nodes that came before it."""
         earlier = range(len(self.nodes))
-        first, second = ([self.lift(x).number for x in each()] for each in (then, otherwise))
+        pairs = [[*map(self.lift, pair)] for pair in zip(then(), otherwise(), strict=True)]
+        first, second = ([self._like_both(pair, at).number for pair in pairs] for at in (0, 1))
         read = [n for n in needed(self.nodes, [*first, *second], earlier) if n in earlier]
 
         def taken(xp: Ops, flag: Array, *values: Array) -> Any:
@@ -408,6 +428,10 @@ class Graph(Ops):
             self.opaque("item", lambda _, x, at=at: x[at], [call], node.shape, node.dtype)
             for at, node in enumerate(map(self.nodes.__getitem__, first))
         )
+
+    def _like_both(self, pair: Sequence[Symbol], at: int) -> Symbol:
+        x, shape = pair[at], np.broadcast_shapes(*(each.node.shape for each in pair))
+        return x if x.node.shape == shape else self._added("broadcast", [x], shape)
 
 
 class KernelGraph(Graph):
@@ -426,19 +450,26 @@ class KernelGraph(Graph):
             small = self.where(abs(u - 1.0) > 0.0, self.log(u) * x / (u - 1.0), x)
             return self.where(x > 1.0, self.log(u), small)
         if name == "tanh":
-            less = self.expm1(-2.0 * abs(x))
-            return self.sign(x) * -less / (less + 2.0)
-        if name == "power" and known(exponent := args[1]) and exponent * 4 in range(-32, 33):
+            return self._tanh(x)
+        if name == "power" and known(exponent := args[1]) and exponent * 16 in range(-128, 129):
             return self._by_products(x, exponent)
         return self.apply(name, *args)
 
     def _by_products(self, x: Array, exponent: float) -> Array:
-        """A power whose exponent is a small number of quarters."""
+        """A power whose exponent is a whole number of sixteenths."""
         if exponent <= 0:
             return 1.0 / self._by_products(x, -exponent) if exponent else self.full(None, 1.0, x)
-        if exponent % 1:
+        if exponent < 1:
             return self._by_products(self.sqrt(x), 2 * exponent)
         return x if exponent == 1 else x * self._by_products(x, exponent - 1)
+
+    def _tanh(self, x: Array) -> Array:
+        """Lambert's continued fraction near 0, where the form with exp would cancel."""
+        is_small, square, rest = abs(x) < 0.55, x * x, self.exp(-2.0 * abs(x))
+        over = x * (2027025.0 + square * (270270.0 + square * (6930.0 + square * 36.0)))
+        under = 2027025.0 + square * (945945.0 + square * (51975.0 + square * (630.0 + square)))
+        over = self.where(is_small, over, self.sign(x) * (1.0 - rest))
+        return over / self.where(is_small, under, 1.0 + rest)
 
 
 def computed(xp: Ops, node: Node, operands: Sequence[Array]) -> Array:
@@ -451,6 +482,9 @@ def computed(xp: Ops, node: Node, operands: Sequence[Array]) -> Array:
     if op in VIEWS:
         x = xp.broadcast(x, ()) if known(x) else x
         return getattr(xp, op)(x, node.shape if op == "reshape" else node.detail)
+    if all(map(known, operands)):  # Python would raise where a kernel gets an infinity or a NaN.
+        with np.errstate(all="ignore"):
+            return float(computed(NUMPY, node, [*map(np.float64, operands)]))
     return (OPERATORS.get(op) or getattr(xp, op.replace("logical_and", "both")))(*operands)
 
 

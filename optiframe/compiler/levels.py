@@ -8,7 +8,7 @@ from optiframe.compiler import tasks
 from optiframe.compiler.graph import Shape
 from optiframe.compiler.planner import Schedule
 from optiframe.compiler.program import ITEM_BYTES, Pass, Program, Total
-from optiframe.compiler.tasks import Place, Tile
+from optiframe.compiler.tasks import Address, Tile
 
 WORKSPACE, CELLS, SHARED = range(3)
 """A level's arguments: the temporaries that stay, the totals' cells, and from `SHARED` on the
@@ -21,7 +21,7 @@ class Item(NamedTuple):
     """What one parameter has to do."""
 
     schedule: Schedule
-    place: Callable[[str], Place]
+    place: Callable[[str], Address]
     """Where each of its arrays is."""
     present: int
     scalars: int
@@ -36,7 +36,7 @@ class Item(NamedTuple):
         return [x._replace(sizes=(size,)) if x.shape == shape else x for x in passes]
 
 
-class Level:
+class Table:
     def __init__(self) -> None:
         self.kinds: dict[tuple[Program, int, Tile], int] = {}
         """The number of each program, with the length of its rows and the size of its chunks."""
@@ -63,7 +63,7 @@ class Levels:
     ) -> None:
         self._tile, self._members, self._totals = tile, members, totals
         self._first_own = SHARED + shared
-        self.levels: dict[tuple[int, int], Level] = {}
+        self.levels: dict[tuple[int, int], Table] = {}
         self.workspace = self.cells = 0
         """The workspace's length in float64, and the number of cells for each total and member."""
         self.across_ranks: dict[tuple[int, Any, int], list[int]] = {}
@@ -72,7 +72,7 @@ class Levels:
         self._elements = members * sum(max(each, default=0) for each in sizes)
         last = max(len(item.schedule.levels) for item in items) - 1
         for position, item in enumerate(items):
-            self._item, self._position, self._held = item, position, dict[Hashable, Place]()
+            self._item, self._position, self._held = item, position, dict[Hashable, Address]()
             for level in range(count := len(item.schedule.levels)):
                 for each in item.passes(level):
                     self._add(last if level == count - 1 else level, each)
@@ -102,8 +102,8 @@ class Levels:
 
     def _add_task(
         self, key: tuple[int, int], each: Pass, tile: tasks.Tile, chunks: list[Any], splits: int
-    ) -> list[Place]:
-        level = self.levels.setdefault(key, Level())
+    ) -> list[Address]:
+        level = self.levels.setdefault(key, Table())
         places = [self._place(source, level) for source in each.sources]
         self.cells += splits if each.program.is_total else 0
         pairs = zip(each.program.operands, places, strict=True)
@@ -112,23 +112,23 @@ class Levels:
         level.add(kind, tasks.words(each, self._item.present, self._item.scalars, places), chunks)
         return places
 
-    def _place(self, source: Hashable, level: Level) -> Place:
+    def _place(self, source: Hashable, level: Table) -> Address:
         members, schedule = self._members, self._item.schedule
         if isinstance(source, str):
             return self._item.place(source)
         if isinstance(source, Total):
             first = self.cells * len(self._totals) + self._totals.index(source.name)
-            return Place(0, 8 * first * members, 1, len(self._totals) * members, CELLS)
+            return Address(0, 8 * first * members, 1, len(self._totals) * members, CELLS)
         if type(source) is int and source not in self._held:
             memory = schedule.temporaries[source]
             size, width = math.prod(memory.shape), ITEM_BYTES[memory.dtype]
             if schedule.has_calls:
                 argument = self._first_own + level.own.setdefault(source, len(level.own))
-                return Place(0, self._position * members * size * width, size, 0, argument)
+                return Address(0, self._position * members * size * width, size, 0, argument)
             self._held[source] = self._allocate(size, width)
         return self._held[source]
 
-    def _allocate(self, size: int, width: int) -> Place:
+    def _allocate(self, size: int, width: int) -> Address:
         start = self.workspace
         self.workspace += -(-size * width * self._members // 16) * 2
-        return Place(0, 8 * start, size, 0, WORKSPACE)
+        return Address(0, 8 * start, size, 0, WORKSPACE)

@@ -23,6 +23,8 @@ from optiframe.compiler.program import (
     Total,
 )
 
+_LANES = 16
+
 
 class Digit(NamedTuple):
     """index // unit % size"""
@@ -154,7 +156,9 @@ class Lowering:
     def finished(self, work: str) -> Pass:
         reduced = sum((self._own[axis] for axis in self._axes or ()), ())
         reduced += self._slice if self._is_total else ()
-        *outer, inner = self._dimensions(reduced)
+        outer = self._dimensions(reduced)
+        # A short row would leave a vector's lanes empty, so a longer one is walked by its stride.
+        inner = outer.pop(max(range(len(outer)), key=lambda at: (min(outer[at].size, _LANES), at)))
         outer = _joined(sorted(outer, key=lambda x: x.is_reduced))
         sources = [source for source, _ in self._operands]
         operands = []

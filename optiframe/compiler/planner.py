@@ -9,7 +9,18 @@ import math
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from optiframe.compiler.graph import ARRAY, CALL, LEAVES, REDUCTIONS, VIEWS, Graph, Shape, needed
+from optiframe.compiler.graph import (
+    ARRAY,
+    CALL,
+    LEAVES,
+    REARRANGEMENTS,
+    REDUCTIONS,
+    SCALAR,
+    VIEWS,
+    Graph,
+    Shape,
+    needed,
+)
 from optiframe.compiler.lowering import Lowering, Memory, Unplannable
 from optiframe.compiler.program import Pass, Total
 
@@ -84,6 +95,8 @@ class _Planner:
         self._guard = {n: x for n, x in flags if all(case.flags.get(n) is x for case in cases)}
         self._written = {target for case in cases for target in case.nodes}
         order = needed(self._nodes, (n for case in cases for n in case.nodes.values()))
+        if any(0 in self._nodes[number].shape for number in order):
+            raise Unplannable("its rule or a stage makes an empty array")
         self._varies, self._is_heavy = set[int](), set[int]()
         """The nodes that are no mere scalars, and those that read an array outside a reduction."""
         for number in order:
@@ -103,7 +116,7 @@ class _Planner:
         return [number for number in found if number in self._varies]
 
     def _unviewed(self, number: int) -> int:
-        while self._nodes[number].op in ("reshape", "transpose"):
+        while self._nodes[number].op in REARRANGEMENTS:
             (number,) = self._nodes[number].operands
         return number
 
@@ -149,7 +162,7 @@ class _Planner:
         outputs = tuple(call for call in calls if call in used)
         given = {x for call in calls for x in self._inputs(call)} - {*calls}
         order = needed(self._nodes, outputs, given)
-        leaves = (n for n in order if self._nodes[n].op in LEAVES[:2])
+        leaves = (n for n in order if self._nodes[n].op in (ARRAY, SCALAR))
         return Calls(tuple(sorted({*given, *leaves})), outputs) if outputs else None
 
     def _holding(self, numbers: Sequence[int]) -> Pass:

@@ -4,6 +4,7 @@ A pass is a nest of loops: over its kept dimensions, then its reduced ones, then
 array has a stride for each dimension, so a view or a broadcast costs nothing.
 """
 
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -12,9 +13,13 @@ from optiframe.compiler.graph import ARRAY, LEAVES, Shape
 SAME, DENSE, STRIDED, GATHERED = "same", "dense", "strided", "gathered"
 """How the inner dimension walks an array: not at all, by one, by a stride, or by a table."""
 PER_CHUNK, PER_ROW, PER_ELEMENT = range(3)
-"""How often a value changes. Only values that change for each element are in the `work` dtype; the
-others are float64, so that 1 - beta keeps its digits."""
+"""How often a value changes. Those of a chunk come from scalars alone, and are float64, so that
+1 - beta keeps its digits. The others are in the `work` dtype, and so are the same in every pass."""
 ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int16": 2}
+CONDITIONS = {"where": 1, "logical_not": 1, "logical_and": 2}
+"""For each operation that takes flags, how many of its first operands are flags."""
+COMBINED = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
+"""For each reduction, its operation and the value that it starts from."""
 _FLOAT32_ONLY = ("binade", "round_bfloat16", "round_float16")
 
 
@@ -69,9 +74,8 @@ class Program(NamedTuple):
             elif op in LEAVES:
                 found.append(PER_CHUNK)
             else:
-                found.append(
-                    PER_ELEMENT if op in _FLOAT32_ONLY else max(found[n] for n in operands)
-                )
+                least = PER_ROW if op in _FLOAT32_ONLY else PER_CHUNK
+                found.append(max(least, *(found[n] for n in operands)))
         return found
 
 

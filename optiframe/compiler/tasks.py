@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from optiframe.compiler.graph import ARRAY
-from optiframe.compiler.program import DENSE, GATHERED, SAME, Case, Operand, Pass, Program
+from optiframe.compiler.program import DENSE, GATHERED, SAME, STRIDED, Case, Operand, Pass, Program
 
 CHUNK = (
     "kind",
@@ -34,11 +34,13 @@ GATHERED_ELEMENTS = 16
 """A gathered operand has this many offsets in the place of its inner stride."""
 LONG_ROW = 8192
 """An inner loop of this length deserves code that takes longer to compile and to start."""
+_STRIDED_COLUMNS = 1024
+"""Strided rows lie between each other in memory, so a chunk takes short pieces of many."""
 _LEAST_ROWS = 64
 """A chunk that keeps the inner dimension reduces this many rows, so that partial sums stay few."""
 
 
-class Place(NamedTuple):
+class Address(NamedTuple):
     """Where an operand is: at a pointer of the table, or in one of the launch's arguments."""
 
     pointer: int
@@ -67,7 +69,7 @@ def starts(program: Program) -> list[int]:
     return list(itertools.accumulate(lengths, initial=SIZES + outer))
 
 
-def words(each: Pass, present: int, scalars: int, places: Sequence[Place]) -> list[int]:
+def words(each: Pass, present: int, scalars: int, places: Sequence[Address]) -> list[int]:
     found = [present, scalars, *each.sizes[:-1]]
     for place, strides in zip(places, each.strides, strict=True):
         found += (place.pointer, place.offset, place.member, place.split, *strides[:-1])
@@ -82,6 +84,8 @@ def cut(each: Pass, tile: Tile, may_split: bool = True) -> tuple[list[tuple[int,
     kept, reduced = math.prod(outer[: program.kept]), math.prod(outer[program.kept :])
     is_across = bool(program.reductions) and program.keeps_inner
     columns = max(min(inner, tile.columns if is_across else tile.elements), 1)
+    if any(x.walk == STRIDED for x in program.operands):
+        columns = min(columns, max(tile.elements // (kept * reduced), _STRIDED_COLUMNS))
     rows = max(tile.elements // columns, tile.rows, _LEAST_ROWS if is_across else 1)
     if not may_split:
         columns, rows = columns if is_across else inner, max(rows, reduced)

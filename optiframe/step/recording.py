@@ -15,7 +15,6 @@ from optiframe.plan.plan import SAMPLE, SAMPLE_SIZE, SUM, Cohort, Plan
 from optiframe.rules import Slots
 from optiframe.stages.base import Flags
 from optiframe.state import replacement
-from optiframe.state.written import Written
 from optiframe.step import elementwise
 from optiframe.step.scalars import ParamScalars, StepScalars
 
@@ -73,9 +72,9 @@ def chain(plan: Plan, index: int) -> Chain | str:
 
 
 def first_scalars(plan: Plan, cohort: Cohort) -> ParamScalars:
-    """The scalars of a run's first update, without any total."""
-    written = [Written({})] * (cohort.host_group + 1)
-    step = StepScalars(NUMPY, plan, plan.first_counters(), written, 1.0, True)
+    """The scalars of a first update at the nominal settings, without any total."""
+    values = {setting.key: setting.nominal for setting in plan.moving}
+    step = StepScalars(NUMPY, plan, plan.first_counters(), (), 1.0, True, values)
     return step.of_params(cohort, cohort.first_tallies)
 
 

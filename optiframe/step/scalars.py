@@ -64,11 +64,15 @@ class StepScalars:
         written: Sequence[Written],
         square_sum: Array,
         due: Array,
+        values: Values | None = None,
     ) -> None:
+        """`values` stand for the settings in force, in a trial that must evaluate no schedule."""
         spec = plan.spec
         self.xp, self.summed = xp, spec.accumulate
         self._plan, self._old = plan, counters
-        if plan.moving or plan.group_rates or written[0].complements:
+        if values is not None:
+            self._values = [values] * len(plan.host_rules)
+        elif plan.moving or plan.group_rates or written[0].complements:
             now, self._values = scheduled(xp, plan, counters), []
             for each in written:
                 self._values.append(in_force(xp, plan, now, each))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from optiframe.compiler.levels import SHARED, Item
 from optiframe.compiler.planner import Schedule
-from optiframe.compiler.tasks import Place
+from optiframe.compiler.tasks import Address
 from optiframe.plan.plan import SAMPLE, SAMPLE_LENGTH, SAMPLE_SIZE, Plan
 from optiframe.state import replacement
 from optiframe.step import recording, totals
@@ -106,24 +106,24 @@ class Compiled:
         size, row = sharding.local(param).numel() // members, self.tables.rows[index]
         scalars = row * self.tables.scalars.stride(0)
 
-        def place(name: str) -> Place:
+        def place(name: str) -> Address:
             if name in _SHARED:
                 argument = SHARED + _SHARED.index(name)
                 if name == FOUND:
-                    return Place(0, 8 * row * members * SAMPLE_SIZE, SAMPLE_SIZE, 0, argument)
+                    return Address(0, 8 * row * members * SAMPLE_SIZE, SAMPLE_SIZE, 0, argument)
                 cell = scalars + FLAGS.index(REPLACED) * members
-                return Place(0, 8 * cell if name == REPLACED else 0, 1, 0, argument)
+                return Address(0, 8 * cell if name == REPLACED else 0, 1, 0, argument)
             if name == recording.SAMPLED:
                 offsets = sampling.offsets(self._plan.infos[index], param, self._members)
-                return Place(places[index, PARAM], member=size, gathered=offsets)
+                return Address(places[index, PARAM], member=size, gathered=offsets)
             if name == PRECISION or name in SAMPLE_PARTS:
                 start = replacement.PRECISION if name == PRECISION else SAMPLE_PARTS[name].start
-                return Place(
+                return Address(
                     places[index, SAMPLE], start * work_dtype(param).itemsize, SAMPLE_LENGTH
                 )
             slot = self._plan.slots(index).get(name)
             own = size if slot is None or slot.shape is None else math.prod(slot.shape)
-            return Place(places[index, name], member=own)
+            return Address(places[index, name], member=own)
 
         layout = sharding.layout(param) if sharding.is_split(param) else None
         return Item(schedule, place, places[index, present], scalars, (flat, size), layout)
@@ -166,5 +166,5 @@ class Compiled:
             cells.append(launch.cells)
         for batch in self.batches.get(names, ()):
             batch.run(*tensors)
-            cells.append(batch.cells)
+            cells.append(batch.launch.cells)
         return cells

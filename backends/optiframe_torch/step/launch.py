@@ -35,7 +35,7 @@ class Launch:
         for key, level in sorted(planned.levels.items()):
             chunks, words = (np.array(x, np.int64) for x in (level.chunks, level.words))
             stand_ins = arguments[:1] * len(level.own)
-            self.last = target.Level(tables, [*level.kinds], chunks, words, arguments + stand_ins)
+            self.last = target.Runner(tables, [*level.kinds], chunks, words, arguments + stand_ins)
             self.steps.append((key, self.last.run, [*level.own]))
         for (number, layout, argument), cells in planned.across_ranks.items():
             where = ops.TorchOps(tables.device).constant(cells, torch.int64, self.cells)

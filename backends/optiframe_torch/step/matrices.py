@@ -20,6 +20,8 @@ from optiframe_torch.slots import work_dtype
 from optiframe_torch.step.launch import Launch
 from optiframe_torch.step.tables import Tables
 
+_INTO_SLOT = "add_product_to_slot"
+
 
 class Batch:
     def __init__(
@@ -34,12 +36,12 @@ class Batch:
         self._tables, self._path, self._schedule = tables, path, path.schedules[names]
         self._indices, self._rows = indices, [tables.rows[index] for index in indices]
         self._count = len(indices) * tables.members * self._schedule.slices
-        self.cells, levels = launch.cells, enumerate(self._schedule.levels)
+        self.launch, levels = launch, enumerate(self._schedule.levels)
         calls = [((at, -1), x.calls, x.calls.inputs) for at, x in levels if x.calls]
         self._steps = sorted([*calls, *launch.steps], key=lambda step: step[0])
         self._last_use = {x: at for at, (*_, read) in enumerate(self._steps) for x in read}
         self._last_use |= dict.fromkeys(self._schedule.copies.values(), len(self._steps))
-        self._may_overwrite = self._count == 1 and ops.on_host([self.cells]) and self._owns_slots()
+        self._may_overwrite = self._count == 1 and tables.is_on_host and self._owns_slots()
 
     def _owns_slots(self) -> bool:
         """Whether nothing but `add_product_to_slot` reads the slot that it is to replace."""
@@ -47,12 +49,14 @@ class Batch:
         read = {x for level in self._schedule.levels for each in level.passes for x in each.sources}
         outputs = [x for level in self._schedule.levels if level.calls for x in level.calls.outputs]
         uses = [x for n in needed(graph.nodes, outputs) for x in graph.nodes[n].operands]
-        for number in needed(graph.nodes, outputs):
-            if graph.name_of(number) == "add_product_to_slot":
-                name = graph.nodes[slot := graph.nodes[number].operands[1]].detail
-                if copies.get(name) != number or uses.count(slot) > 1 or name in read:
-                    return False
-        return True
+        owned = 0
+        for name, number in copies.items():
+            if graph.name_of(number) == _INTO_SLOT:
+                slot = graph.nodes[number].operands[1]
+                owned += (
+                    graph.nodes[slot].detail == name and uses.count(slot) == 1 and name not in read
+                )
+        return owned == sum(name == _INTO_SLOT for name, _ in graph.calls)
 
     @torch.no_grad()
     def run(self, params: Sequence[Tensor], grads: Sequence[Any], entries: Sequence[Any]) -> None:
@@ -66,18 +70,19 @@ class Batch:
                 if isinstance(step, Calls):
                     values |= zip(step.outputs, self._call(step, values), strict=True)
                 else:
-                    values |= {
-                        x: values[x].contiguous() if x in values else self._new(x) for x in read
-                    }
-                    step(*map(values.get, read))
+                    given = [self._temporary(number, values.get(number)) for number in read]
+                    values = dict(zip(read, given, strict=True)) | values
+                    step(*given)
                 values = {x: value for x, value in values.items() if self._last_use.get(x, 0) > at}
         for name, number in self._schedule.copies.items():
             self._copy(str(name), values[number])
         self._arrays = []
 
-    def _new(self, number: int) -> Tensor:
-        """A temporary. No pass writes it where an update is skipped, and calls may refuse NaN."""
+    def _temporary(self, number: int, value: Tensor | None) -> Tensor:
+        """A temporary as a kernel reads it. Where an update is skipped, a new one stays 0."""
         dtype = getattr(torch, self._schedule.temporaries[number].dtype)
+        if value is not None:
+            return value.to(dtype).contiguous()
         shape = self._count, *self._schedule.graph.nodes[number].shape
         make = torch.empty if self._applies is True else torch.zeros
         return make(shape, dtype=dtype, device=self._like.device)
@@ -90,12 +95,15 @@ class Batch:
         rows = torch.stack([column[row] for row in self._rows]).to(work_dtype(self._like))
         return rows[..., None].expand(-1, -1, self._schedule.slices).reshape(-1)
 
-    def _array(self, name: str, shape: Sequence[int]) -> Tensor:
+    def _by_slice(self, name: str) -> list[Tensor]:
+        """Each parameter's array of this name, with its slices in front."""
         parts = [each[name] for each in self._arrays]
-        if name in self._path.like_param:
-            lead = range(parts[0].ndim - len(order := self._path.order))
-            parts = [x.permute([*lead, *(len(lead) + axis for axis in order)]) for x in parts]
-        parts = [x.reshape(-1, *shape) for x in parts]
+        order = self._path.order if name in self._path.like_param else ()
+        lead = range(parts[0].ndim - len(order))
+        return [x.permute([*lead, *(len(lead) + axis for axis in order)]) for x in parts]
+
+    def _array(self, name: str, shape: Sequence[int]) -> Tensor:
+        parts = [x.reshape(-1, *shape) for x in self._by_slice(name)]
         stack = torch.cat(parts) if parts[1:] else parts[0]
         return self._masked(stack, 0.0) if name == GRADIENT else stack
 
@@ -123,7 +131,7 @@ class Batch:
 
         results = list(batching.over_stacks(replayed, inputs, self._count))
         for at, (number, x) in enumerate(zip(calls.outputs, results, strict=True)):
-            # A kernel will read the raw memory, so the shape and the dtype must be those planned.
+            # A kernel will read the raw memory, so the shape must be the one that was planned.
             x = x.reshape(self._count, *graph.nodes[number].shape)
             x = x.to(work) if graph.nodes[number].dtype == REAL else x
             # A call may hand back an array that the step is about to overwrite.
@@ -135,7 +143,7 @@ class Batch:
         return results
 
     def _copy(self, name: str, new: Tensor) -> None:
-        places = [each[name] for each in self._arrays]
+        places = self._by_slice(name)
         if new.data_ptr() != places[0].data_ptr():
             if self._applies is not True:
                 new = self._masked(new, self._array(name, new.shape[1:]).to(new.dtype))

@@ -10,7 +10,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from optiframe.compiler.graph import VIEWS, Graph
+from optiframe.compiler.graph import REARRANGEMENTS, Graph
 from optiframe.errors import OptiframeWarning
 from optiframe.params import ParamInfo
 from optiframe.plan.plan import STEP, Plan
@@ -35,35 +35,26 @@ _passed: set[Any] = set()
 
 
 def check(plan: Plan, route: Route, whole_step: Any, state: DeviceState) -> None:
-    """The trial has one parameter for each set of programs, but none whose chain has calls.
+    """The trial has one parameter for each set of programs.
 
-    Products and decompositions amplify rounding, so a sound kernel would seem to disagree.
+    Calls amplify rounding, so a sound kernel would seem to disagree. Theirs need only run.
     """
-    chosen: dict[Any, int] = {}
+    tile, problem = kernels.gpu_module("target").tile, None
+    chosen: dict[bool, dict[Any, int]] = {}
     for index, path in route.compiled.paths.items():
         levels = [level for schedule in path.schedules.values() for level in schedule.levels]
-        if not any(level.calls for level in levels):
-            kinds = (
-                (x.program, kernels.gpu_module("target").tile(x, 0))
-                for level in levels
-                for x in level.passes
-            )
-            chosen.setdefault(tuple(kinds), index)
-    key = (state.device, *chosen, whole_step and whole_step.source)
-    if key in _passed or not chosen:
-        return
-    indices = sorted(chosen.values())
-    infos = {i: _small(plan.infos[i], route.compiled.paths[i].chain.update.graph) for i in indices}
-    trial = plan.of_some(infos), [route.params[index] for index in indices], state
-    start, expected = _run(*trial, with_kernels=False)
-    try:
-        _, found = _run(*trial, with_kernels=True)
-        wrong = {name for name, x in found.items() if _differs(x, expected[name], start.get(name))}
-        problem = wrong and f"disagrees with torch on {', '.join(sorted({n for _, n in wrong}))}"
-    except Exception as error:  # Compilers and drivers raise all kinds.
-        problem = f"failed ({type(error).__name__}: {str(error).strip()[-300:]})"
+        kinds = tuple((x.program, tile(x, 0)) for level in levels for x in level.passes)
+        chosen.setdefault(any(level.calls for level in levels), {}).setdefault(kinds, index)
+    for has_calls, each in chosen.items():
+        if (
+            not problem
+            and (key := (state.device, *each, whole_step and whole_step.source)) not in _passed
+        ):
+            paths, indices = route.compiled.paths, sorted(each.values())
+            infos = {i: _small(plan.infos[i], paths[i].chain.update.graph) for i in indices}
+            if not (problem := _problem(plan, infos, route.params, state, not has_calls)):
+                _passed.add(key)
     if not problem:
-        _passed.add(key)
         return
     kernels.failures[state.device] = f"the GPU kernel {problem}"
     warnings.warn(
@@ -74,10 +65,30 @@ def check(plan: Plan, route: Route, whole_step: Any, state: DeviceState) -> None
     )
 
 
+def _problem(
+    plan: Plan,
+    infos: dict[int, ParamInfo],
+    params: Sequence[Tensor],
+    like: DeviceState,
+    compares: bool,
+) -> str | None:
+    try:
+        trial = plan.of_some(infos), [params[index] for index in infos], like
+        start, expected = _run(*trial, with_kernels=False)
+    except Exception:  # A user's rule need not work for the stand-ins' shapes.
+        return None
+    try:
+        _, found = _run(*trial, with_kernels=True)
+    except Exception as error:  # Compilers and drivers raise all kinds.
+        return f"failed ({type(error).__name__}: {str(error).strip()[-300:]})"
+    wrong = {key[1] for key, x in found.items() if _differs(x, expected[key], start.get(key))}
+    return f"disagrees with torch on {', '.join(sorted(wrong))}" if compares and wrong else None
+
+
 def _small(info: ParamInfo, graph: Graph) -> ParamInfo:
     """A stand-in for a parameter. Where its axes do not matter, it has `_SIZE` elements."""
     if info.shape and all(
-        node.shape in ((), info.shape) and node.op not in VIEWS[:2] for node in graph.nodes
+        node.shape in ((), info.shape) and node.op not in REARRANGEMENTS for node in graph.nodes
     ):
         lengths = [min(length, 2) for length in info.shape[:-1]]
         return info.resized((*lengths, max(_SIZE // math.prod(lengths), 2)))

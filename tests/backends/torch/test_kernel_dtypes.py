@@ -12,7 +12,7 @@ from optiframe.compiler.graph import KernelGraph
 from optiframe.compiler.levels import Item
 from optiframe.compiler.lowering import Memory
 from optiframe.compiler.planner import Stores, scheduled
-from optiframe.compiler.tasks import Place
+from optiframe.compiler.tasks import Address
 from optiframe.params import ParamInfo
 from optiframe.plan.plan import Plan
 from optiframe.step.recording import ANY_LENGTH, GRADIENT, PARAM
@@ -52,7 +52,7 @@ def launched(function, params, grads, slots=None):
         schedule = scheduled(xp, [Stores({}, stores)], memory, (), work)
 
         def place(name, at=at):
-            return Place(tables.places[at, name])
+            return Address(tables.places[at, name])
 
         items.append(
             Item(schedule, place, tables.places[at, IS_PRESENT], 0, (ANY_LENGTH, len(arrays[0])))

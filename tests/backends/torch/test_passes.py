@@ -1,11 +1,15 @@
 """The planner and the CPU's kernels, on rules with reductions, views and calls."""
 
+import gc
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import optiframe
+from optiframe.rules import RULES
 from support import EXHAUSTIVE, falling_back, make, random_rules, run
 from support.problem import draw, relative_error
 
@@ -75,3 +79,93 @@ def test_a_parameter_that_changed_its_shape_is_never_walked_as_before():
         param.grad = torch.ones(shape)
         optimizer.step()
     assert not param.any() and optimizer.paths() == {"0": "multi-tensor: its shape has changed"}
+
+
+def ranks(xp, g):
+    return xp.argsort(xp.argsort(-xp.abs(xp.reshape(g, (-1,)))))
+
+
+def largest_row(xp, g, k):
+    rows = xp.sum(g * g, 1)
+    return xp.where(rows >= xp.max(rows), g, 0.0)
+
+
+ODD = {
+    "a total of ranks": lambda xp, g, k: g * xp.total(ranks(xp, g) < 5),
+    "ranks as numbers": lambda xp, g, k: xp.reshape(ranks(xp, g) - 1, g.shape) * 1.0,
+    "arithmetic on indices": lambda xp, g, k: xp.take(g, 3 - xp.argsort(g[:, 0])),
+    "a sum that two passes compare": largest_row,
+    "a branch on scalars alone": lambda xp, g, k: (
+        g * xp.cond(k["lr"] > 1, lambda: (k["lr"],), lambda: (2 * k["lr"],))[0]
+    ),
+    "a branch that gives a number": lambda xp, g, k: (
+        g + xp.cond(k["lr"] < 1, lambda: (0.5,), lambda: (g,))[0]
+    ),
+    "a scalar that divides by 0": lambda xp, g, k: (
+        g + xp.orthogonalize(g, scale=xp.expm1(0 * k["lr"]))
+    ),
+    "an empty array": lambda xp, g, k: g + xp.sum(g[4:]),
+}
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-12), ("float32", 1e-5)])
+@pytest.mark.parametrize("name", ODD)
+def test_odd_corners_of_the_interface(name, dtype, tolerance):
+    class Odd(optiframe.Rule, frozen=True):
+        def slots(self, shape):
+            return {"last": optiframe.Slot()}
+
+        def update(self, xp, p, g, s, k):
+            return -k["lr"] * s["last"], {"last": ODD[name](xp, g, k)}
+
+    (start, grads), spec = draw(9, {"a": (4, 21), "b": (4, 21)}), {"name": "odd", "lr": 0.1}
+    with mock.patch.dict(RULES):
+        optiframe.register_rule("odd")(Odd)
+        optimizer = make("torch", spec, start, dtype)
+        expected = run(make("numpy", spec, start), grads)
+    assert relative_error(run(optimizer, grads), expected, start) < tolerance
+    assert bool(falling_back(optimizer.native)) == (name == "an empty array")
+
+
+def test_a_calls_result_goes_into_a_slot_whose_slices_come_first_in_memory():
+    class Keeps(optiframe.Rule, frozen=True):
+        def slots(self, shape):
+            return {"last": optiframe.Slot()}
+
+        def update(self, xp, p, g, s, k):
+            return -s["last"], {"last": g @ (xp.transpose(g) @ g)}
+
+    (start, grads), spec = draw(3, {"w": (3, 3, 5)}), {"name": "keeps"}
+    spec["parameters"] = [{"match": "w", "stacked": [1]}]
+
+    def turned(x):
+        return torch.tensor(x).transpose(0, 1).contiguous().transpose(0, 1)
+
+    with mock.patch.dict(RULES):
+        optiframe.register_rule("keeps")(Keeps)
+        optimizer = optiframe.Optimizer(spec, {"w": nn.Parameter(turned(start["w"]))})
+        expected = run(make("numpy", spec, start), grads)
+    for grad in grads:
+        optimizer.step({"w": turned(grad["w"])})
+    assert relative_error(run(optimizer, []), expected, start) < 1e-12
+    assert not falling_back(optimizer.native)
+
+
+def test_no_kernel_writes_to_memory_that_was_freed():
+    start, grads = draw(2, {"w": (600, 120)})  # Its norm is split, and so has partial sums.
+    run(optimizer := make("torch", "muon", start), grads[:1])
+    gc.collect()
+    others = [torch.zeros(size, dtype=torch.float64) for size in range(1, 20) for _ in range(200)]
+    found = run(optimizer, grads[1:])
+    assert not torch.cat(others).any()
+    assert relative_error(found, run(make("numpy", "muon", start), grads), start) < 1e-12
+
+
+def test_a_long_sum_of_short_rows_keeps_its_digits():
+    param = nn.Parameter(torch.zeros(300_000, 3))
+    param.grad = torch.full_like(param, 0.1)
+    spec = {"name": "sgd", "lr": 1, "clip_update": {"value": 1e-3, "mode": "rms"}}
+    optiframe.to_torch(
+        spec | {"adaptive_clip": {"value": 50, "bare_outputs": "first"}}, [param]
+    ).step()
+    assert float(param[0, 0].detach()) == pytest.approx(-1e-3, rel=2e-5)

@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from optiframe.compiler import tasks
 from optiframe.compiler.graph import ARRAY, CONSTANT, SCALAR
 from optiframe.compiler.program import (
+    COMBINED,
     DENSE,
     GATHERED,
     PER_CHUNK,
@@ -50,7 +50,6 @@ PREFETCH_BYTES = 1024
 STREAMS = 10
 """A core reads fastest from about this many places at once: arrays times stretches of a chunk."""
 _TYPES = {"float32": "float", "float64": "double"}
-_COMBINED = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512"'
 
 
@@ -126,16 +125,29 @@ class _Writer(Code):
         self.lines += [f"br label %{at}.end", f"{at}.end:"]
 
     @contextlib.contextmanager
-    def loop(self, start: str, stop: str, step: int = 1) -> Iterator[str]:
-        at = f"loop{len(self.lines)}"
+    def loop(
+        self, start: str, stop: str, step: int = 1, carried: Sequence[tuple[str, str]] = ()
+    ) -> Iterator[list[str]]:
+        """Yields the index and the `carried` values, which are pairs of a type and a variable.
+
+        The body replaces them in that list. In the loop they stay in registers.
+        """
+        at, kinds = f"loop{len(self.lines)}", ["i64", *(kind for kind, _ in carried)]
+        firsts = [start, *(self.emit(f"load {kind}, ptr {name}") for kind, name in carried)]
         self.lines += [f"br label %{at}.pre", f"{at}.pre:", f"br label %{at}", f"{at}:"]
-        index = self.emit(f"phi i64 [{start}, %{at}.pre], [%{at}.next, %{at}.back]")
-        self.heads = len(self.lines), at
-        more = self.integer("icmp slt", index, stop)
+        pairs = enumerate(zip(kinds, firsts, strict=True))
+        before = [
+            self.emit(f"phi {k} [{x}, %{at}.pre], [%{at}.{n}, %{at}.back]") for n, (k, x) in pairs
+        ]
+        more = self.integer("icmp slt", before[0], stop)
         self.lines += [f"br i1 {more}, label %{at}.body, label %{at}.end", f"{at}.body:"]
-        yield index
-        self.lines += [f"%{at}.next = add i64 {index}, {step}", f"br label %{at}.back"]
-        self.lines += [f"{at}.back:", f"br label %{at}", f"{at}.end:"]
+        yield (values := list(before))
+        values[0] = self.integer("add", before[0], step)
+        for n, (kind, x) in enumerate(zip(kinds, values, strict=True)):
+            self.lines.append(f"%{at}.{n} = bitcast {kind} {x} to {kind}")
+        self.lines += [f"br label %{at}.back", f"{at}.back:", f"br label %{at}", f"{at}.end:"]
+        for (kind, name), x in zip(carried, before[1:], strict=True):
+            self.lines.append(f"store {kind} {x}, ptr {name}")
 
     def function(self) -> str:
         program = self.program
@@ -194,51 +206,63 @@ class _Writer(Code):
         return bases
 
     def rows(self, case: Case) -> None:
-        program, chunk = self.program, self.chunk
+        program, chunk, one = self.program, self.chunk, self.vectors(1)
         order = program.needed(node for _, node in case.stores)
-        shared = self.uniform(order, PER_CHUNK, {}, ())
-        with self.loop(chunk["kept"], chunk["kept_end"]) as kept:
+        wide = self.uniform(self.wide, order, PER_CHUNK, {}, ())
+        shared = {
+            n: one.resized(self.wide.number(x), "double", self.element) for n, x in wide.items()
+        }
+        with self.loop(chunk["kept"], chunk["kept_end"]) as (kept,):
             outer = self.moved(self.bases, kept, 0, program.kept)
-            self.running = {}
-            if not program.keeps_inner:
-                for x in map(self.vectors, [self.lanes, 1][-self.loops :]):
-                    firsts = (x.splat(_COMBINED[op][1]) for op in program.reductions)
-                    self.running[x.width] = [self.variable(x.kind, first) for first in firsts]
-            with self.loop(chunk["reduced"], chunk["reduced_end"]) as reduced:
+            self.running: dict[int, tuple[Vectors, list[str]]] = {}
+            # Single elements add up in double, since one lane may get all of a chunk.
+            for x in [self.vectors(self.lanes), self.wide][-self.loops :]:
+                if not program.keeps_inner:
+                    firsts = (x.splat(COMBINED[op][1]) for op in program.reductions)
+                    self.running[x.width] = x, [self.variable(x.kind, first) for first in firsts]
+            with self.loop(chunk["reduced"], chunk["reduced_end"]) as (reduced,):
                 bases = self.moved(outer, reduced, program.kept, program.reduced)
                 self.is_first_row = self.integer("icmp eq", reduced, chunk["reduced"])
-                self.row(case, order, self.uniform(order, PER_ROW, shared, bases), bases)
+                uniform = self.uniform(one, order, PER_ROW, shared, bases)
+                self.row(case, order, {n: one.number(x) for n, x in uniform.items()}, bases)
             for at, (column, _) in enumerate(case.stores if self.running else ()):
-                name = _COMBINED[program.reductions[at]][0]
-                parts = [self.folded(name, width, x[at]) for width, x in self.running.items()]
+                name = COMBINED[program.reductions[at]][0]
+                parts = [
+                    self.folded(name, x, variables[at]) for x, variables in self.running.values()
+                ]
                 total = functools.reduce(functools.partial(self.wide, name), parts)
                 self.lines.append(f"store <1 x double> {total}, ptr {outer[column]}")
 
-    def folded(self, name: str, width: int, variable: str) -> str:
+    def folded(self, name: str, running: Vectors, variable: str) -> str:
         """A running vector as one double, by halves."""
-        narrow, x = self.vectors(width), self.vectors(width, "double")
-        value = x.resized(self.emit(f"load {narrow.kind}, ptr {variable}"), self.element, "double")
+        x = self.vectors(width := running.width, "double")
+        value = x.resized(
+            self.emit(f"load {running.kind}, ptr {variable}"), running.element, "double"
+        )
         while width := width // 2:
             halves = [x.shuffled(value, range(at, at + width)) for at in (0, width)]
             value = (x := self.vectors(width, "double"))(name, *halves)
         return value
 
     def uniform(
-        self, order: Sequence[int], pace: int, earlier: dict[int, str], bases: Sequence[str]
+        self,
+        x: Vectors,
+        order: Sequence[int],
+        pace: int,
+        earlier: dict[int, str],
+        bases: Sequence[str],
     ) -> dict[int, str]:
         values = dict(earlier)
         for number in (n for n in order if self.paces[n] == pace):
             op, *operands = self.program.nodes[number]
             if op == SCALAR:
-                values[number] = self.scalar(operands[0], "<1 x double>")
+                values[number] = self.scalar(operands[0], x.kind)
             elif op == CONSTANT:
-                values[number] = self.load("<1 x double>", self.task, self.starts[-1] + operands[0])
+                values[number] = self.load(x.kind, self.task, self.starts[-1] + operands[0])
             elif op == ARRAY:
-                values[number] = self.read(
-                    self.vectors(1, "double"), operands[0], bases[operands[0]]
-                )
+                values[number] = self.read(x, operands[0], bases[operands[0]])
             else:
-                values[number] = self.wide(op, *(values[n] for n in operands))
+                values[number] = x(op, *(values[n] for n in operands))
         return values
 
     def row(
@@ -246,17 +270,10 @@ class _Writer(Code):
     ) -> None:
         """Loop over equal stretches of a row side by side, then vectors, then single elements."""
         nodes, start = self.program.nodes, self.chunk["inner"]
-        used = {
-            x
-            for n in order
-            if self.paces[n] == PER_ELEMENT
-            for x in nodes[n][1:]
-            if nodes[n][0] != ARRAY
-        }
-        singles = {}
-        for number in sorted(uniform.keys() & (used | {node for _, node in case.stores})):
-            value = self.wide.resized(self.wide.number(uniform[number]), "double", self.element)
-            singles[number] = self.emit(f"extractelement <1 x {self.element}> {value}, i64 0")
+        computed = (n for n in order if self.paces[n] == PER_ELEMENT and nodes[n][0] != ARRAY)
+        used = {x for n in computed for x in nodes[n][1:]} | {node for _, node in case.stores}
+        single = f"extractelement <1 x {self.element}> {{}}, i64 0"
+        singles = {n: self.emit(single.format(x)) for n, x in uniform.items() if n in used}
         loops = [self.bulk(case, order), (self.lanes, 1), (1, 1)][-self.loops :]
         for width, stretches in dict.fromkeys(loops):
             x = self.vectors(width)
@@ -266,20 +283,18 @@ class _Writer(Code):
             starts = [start]
             for _ in range(stretches):
                 starts.append(self.integer("add", starts[-1], length))
-            start, variables = starts.pop(), self.running.get(width, ())
-            before = [self.emit(f"load {x.kind}, ptr {variable}") for variable in variables]
-            with self.loop("0", length, width) as done:
-                head, at = self.heads
-                results = [
-                    self.elements(x, case, order, shared, bases, self.integer("add", first, done))
-                    for first in starts
-                ]
-                for n, first in enumerate(before):  # In the loop, a running value is a register.
-                    combine = functools.partial(x, _COMBINED[self.program.reductions[n]][0])
-                    new = combine(f"%{at}.{n}", functools.reduce(combine, [r[n] for r in results]))
-                    phi = f"phi {x.kind} [{first}, %{at}.pre], [{new}, %{at}.back]"
-                    self.lines[head - 1] += f"\n%{at}.{n} = {phi}"
-            self.lines += [f"store {x.kind} %{at}.{n}, ptr {v}" for n, v in enumerate(variables)]
+            start, (total, variables) = starts.pop(), self.running.get(width, (x, []))
+            with self.loop(
+                "0", length, width, [(total.kind, name) for name in variables]
+            ) as values:
+                indices = (self.integer("add", first, values[0]) for first in starts)
+                results = [self.elements(x, case, order, shared, bases, at) for at in indices]
+                for n, op in enumerate(self.program.reductions[: len(variables)]):
+                    term = functools.reduce(
+                        functools.partial(x, COMBINED[op][0]), [r[n] for r in results]
+                    )
+                    term = x.resized(term, x.element, total.element)
+                    values[n + 1] = total(COMBINED[op][0], values[n + 1], term)
 
     def bulk(self, case: Case, order: Sequence[int]) -> tuple[int, int]:
         """The width and the number of stretches with which the main loop is fastest."""
@@ -323,7 +338,7 @@ class _Writer(Code):
                 wide = self.vectors(x.width, "double")
                 value = wide.resized(results[at], self.element, "double")
                 old = self.read(wide, column, place(column))
-                new = wide(_COMBINED[program.reductions[at]][0], old, value)
+                new = wide(COMBINED[program.reductions[at]][0], old, value)
                 choice = f"select i1 {self.is_first_row}, {wide.kind} {value}, {wide.kind} {new}"
                 self.write(wide, column, place(column), self.emit(choice), False)
             else:
@@ -345,12 +360,14 @@ class _Writer(Code):
                 self.declarations.add(f"declare {prefetch}(ptr, i32, i32, i32)")
             return place
         at = self.starts[column] + tasks.STRIDES + self.program.kept + self.program.reduced
-        lanes = [self.integer("add", index, lane) for lane in range(width)]
         if walk == GATHERED:
-            offsets = [self.load("i64", self.task, self.integer("add", at, lane)) for lane in lanes]
-        else:
-            offsets = [self.integer("mul", lane, self.load("i64", self.task, at)) for lane in lanes]
-        return [self.address(kind, base, offset) for offset in offsets]
+            words = (self.integer("add", index, at + lane) for lane in range(width))
+            return [self.address(kind, base, self.load("i64", self.task, word)) for word in words]
+        stride = self.load("i64", self.task, at)
+        places = [self.address(kind, base, self.integer("mul", index, stride))]
+        for _ in range(width - 1):
+            places.append(self.address(kind, places[-1], stride))
+        return places
 
     def read(self, x: Vectors, column: int, place: str | list[str]) -> str:
         stored = self.types[column]

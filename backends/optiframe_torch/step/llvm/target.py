@@ -55,7 +55,7 @@ def tile(each: Pass, elements: int) -> tasks.Tile:
     return tasks.Tile(min(max(2 ** (elements // 64).bit_length(), least), most), 1, _COLUMNS)
 
 
-class Level:
+class Runner:
     """Runs its chunks once after each `rewind`, so that a second call does no harm."""
 
     def __init__(
@@ -70,7 +70,7 @@ class Level:
         loops = {program: 1 + (n >= 4) + (n >= tasks.LONG_ROW) for program, n, _ in by_length}
         addresses = np.array([kernel(program, loops[program], host()) for program, *_ in kinds])
         chunks[:, 0] = addresses[chunks[:, 0]]
-        self._held = chunks, words, tables
+        self._held = chunks, words, tables, arguments  # The job has only their addresses.
         places = chunks.ctypes.data, words.ctypes.data, tables.pointers.host.ctypes.data
         job = [0, len(chunks) * tables.members, tables.members, *places, tables.scalars.data_ptr()]
         self._job = np.array([*job, *map(Tensor.data_ptr, arguments)], np.int64)

@@ -5,14 +5,13 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 
+from optiframe.compiler.program import CONDITIONS
 from optiframe_torch.step.llvm.conversions import Conversions
 
 REMAINDER = "bfloat16_remainder"
 ROUNDINGS = {"round_bfloat16": "bfloat16", "round_float16": "float16"}
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTRINSICS = {"abs": "fabs", "power": "pow"}
-_CONDITIONS = {"where": 1, "logical_not": 1, "logical_and": 2}
-"""For each operation that takes flags, how many of its first operands are flags."""
 _LN2_HIGH = 0.693359375
 """The first bits of log(2). Its product with any exponent is exact."""
 
@@ -73,7 +72,7 @@ class Vectors:
 
     def __call__(self, name: str, *operands: str | float) -> str:
         args = [x if isinstance(x, str) else self.splat(x) for x in operands]
-        count, kind = _CONDITIONS.get(name, 0), self.kind
+        count, kind = CONDITIONS.get(name, 0), self.kind
         flags = [
             x if x in self._flags else self._flag(f"fcmp une {kind} {x}, zeroinitializer")
             for x in args[:count]

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from optiframe.compiler import tasks
 from optiframe.compiler.graph import ARRAY, CONSTANT, SCALAR
 from optiframe.compiler.program import (
+    COMBINED,
     DENSE,
     GATHERED,
     PER_CHUNK,
@@ -25,7 +26,6 @@ TABLES = ("chunks", "tasks", "pointers", "scalars")
 """The kernel's first arguments. Those of the launch follow."""
 Kind = tuple[Program, int, int]
 """A program, and the rows and columns of the block that an instance handles at a time."""
-_COMBINED = {"sum": ("add", "0.0"), "max": ("maximum", "float('-inf')")}
 
 
 @functools.cache
@@ -111,16 +111,17 @@ class _PassWriter(Writer):
         program, work = self._program, self._program.work
         self._order, self._is_row = program.needed(node for _, node in case.stores), ""
         self._results = [column for column, _ in case.stores if program.reductions]
-        shared = self._uniform(PER_CHUNK, {}, ())
+        wide = self._uniform(PER_CHUNK, "float64", {}, ())
+        shared = {number: self.let(f"{x}.to(tl.{work})") for number, x in wide.items()}
         shape = [self._rows, self._columns] if self._rows > 1 else [self._columns]
         for outer in self._outer("kept", 0, program.kept, bases):
-            firsts = (_COMBINED[op][1] for op in program.reductions)
+            firsts = (f"float('{COMBINED[op][1]}')" for op in program.reductions)
             running = [self.let(f"tl.full({shape}, {first}, tl.{work})") for first in firsts]
             for row in self._outer("reduced", program.kept, program.reduced, outer):
-                uniform = self._uniform(PER_ROW, shared, row)
-                narrow = {n: self.let(f"{x}.to(tl.{work})") for n, x in uniform.items()}
+                uniform = self._uniform(PER_ROW, work, shared, row)
+                numbers = {n: self.let(self.number(x, work)) for n, x in uniform.items()}
                 for mask in self._inner(row, case):
-                    self._elements(case, narrow, running, mask)
+                    self._elements(case, numbers, running, mask)
             for column, op, x in zip(self._results, program.reductions, running, strict=True):
                 self._store_result(column, outer[column], op, x)
 
@@ -147,7 +148,9 @@ class _PassWriter(Writer):
                 value, mask = f"{value}[:, None]", self._is_row
         self.line(f"tl.store({place}, {value}, mask={mask})")
 
-    def _uniform(self, pace: int, earlier: dict[int, str], bases: Sequence[str]) -> dict[int, str]:
+    def _uniform(
+        self, pace: int, dtype: str, earlier: dict[int, str], bases: Sequence[str]
+    ) -> dict[int, str]:
         values = dict(earlier)
         for number in (n for n in self._order if self._paces[n] == pace):
             op, *operands = self._program.nodes[number]
@@ -157,9 +160,9 @@ class _PassWriter(Writer):
                 word = f"tl.load(words + {self._starts[-1] + operands[0]})"
                 values[number] = self.let(f"{word}.to(tl.float64, bitcast=True)")
             elif op == ARRAY:
-                values[number] = self._load(operands[0], bases[operands[0]], None, "float64")
+                values[number] = self._load(operands[0], bases[operands[0]], None, dtype)
             else:
-                values[number] = self.operation(op, [values[n] for n in operands], "float64")
+                values[number] = self.operation(op, [values[n] for n in operands], dtype)
         return values
 
     def _inner(self, bases: Sequence[str], case: Case) -> Iterator[str | None]:
@@ -215,8 +218,8 @@ class _PassWriter(Writer):
                 values[number] = self.operation(op, [values[n] for n in operands], work)
         results = [self.number(values[node], work) for _, node in case.stores]
         for total, op, x in zip(running, program.reductions, results, strict=False):
-            combine, neutral = _COMBINED[op]
-            term = self.let(f"tl.where({mask}, {x}, {neutral})") if mask else x
+            combine, neutral = COMBINED[op]
+            term = self.let(f"tl.where({mask}, {x}, float('{neutral}'))") if mask else x
             self.line(f"{total} = {self.operation(combine, [total, term], work)}")
         if not running:
             if self._may_overtake_a_load(case):

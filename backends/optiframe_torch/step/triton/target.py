@@ -30,7 +30,7 @@ def tile(each: Pass, elements: int) -> tasks.Tile:
     return tasks.Tile(blocks * BLOCK, BLOCK // columns, columns)
 
 
-class Level:
+class Runner:
     def __init__(
         self,
         tables: Tables,

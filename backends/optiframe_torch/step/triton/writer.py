@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from optiframe.compiler.program import CONDITIONS
+
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _FORMS = {
@@ -27,8 +29,6 @@ _FLOAT32_FORMS = _FORMS | {
     "round_float16": "{0}.to(tl.float16).to(tl.float32)",
     "binade": "({0}.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)",
 }
-_CONDITIONS = {"where": 1, "logical_not": 1, "logical_and": 2}
-"""For each operation that takes flags, how many of its first operands are flags."""
 
 
 class Writer:
@@ -61,7 +61,7 @@ class Writer:
         return f"{value}.to(tl.{dtype})" if value in self._flags else value
 
     def operation(self, name: str, args: Sequence[str], dtype: str) -> str:
-        flags = _CONDITIONS.get(name, 0)
+        flags = CONDITIONS.get(name, 0)
         operands = [x if x in self._flags else f"({x} != 0.0)" for x in args[:flags]]
         operands += [self.number(x, dtype) for x in args[flags:]]
         result = self.let(
