@@ -45,7 +45,7 @@ class Compiled:
         """The parameters whose samples the kernels take. Shards are sampled across the ranks."""
         slots = {i: (*x.chain.slots, *[SAMPLE][: i in self.sampled]) for i, x in paths.items()}
         tables = self.tables = Tables(plan, slots, params, members)
-        self.active = tables.zeros(tables.members) + 1
+        self.active = tables.zeros(tables.members).add_(1)
         found = tables.zeros(len(paths) if self.sampled else 1, tables.members, SAMPLE_SIZE)
         self._shared = [tables.scalars, found, self.active]
         self.launches = {names: self._without_calls(names) for names in (*totals.rounds(plan), ())}

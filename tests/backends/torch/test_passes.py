@@ -1,6 +1,7 @@
 """The planner and the CPU's kernels, on rules with reductions, views and calls."""
 
 import gc
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import nn
 
 import optiframe
 from optiframe.rules import RULES
+from optiframe_torch.step.tables import Tables
 from support import EXHAUSTIVE, falling_back, make, random_rules, run
 from support.problem import draw, relative_error
 
@@ -151,13 +153,18 @@ def test_a_calls_result_goes_into_a_slot_whose_slices_come_first_in_memory():
     assert not falling_back(optimizer.native)
 
 
-def test_no_kernel_writes_to_memory_that_was_freed():
+def test_the_memory_that_kernels_know_by_its_address_stays_alive(monkeypatch):
+    def noted(tables, *shape):
+        made.append(weakref.ref(x := zeros(tables, *shape)))
+        return x
+
+    made, zeros = [], Tables.zeros
+    monkeypatch.setattr(Tables, "zeros", noted)
     start, grads = draw(2, {"w": (600, 120)})  # Its norm is split, and so has partial sums.
-    run(optimizer := make("torch", "muon", start), grads[:1])
+    found = run(optimizer := make("torch", "muon", start), grads)
     gc.collect()
-    others = [torch.zeros(size, dtype=torch.float64) for size in range(1, 20) for _ in range(200)]
-    found = run(optimizer, grads[1:])
-    assert not torch.cat(others).any()
+    assert optimizer.metrics["step"] == 2 and len(made) > 4
+    assert all(x() is not None for x in made)
     assert relative_error(found, run(make("numpy", "muon", start), grads), start) < 1e-12
 
 
