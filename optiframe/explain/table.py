@@ -14,6 +14,7 @@ from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import ParamInfo
 from optiframe.plan import checks
 from optiframe.plan.plan import SAMPLE, Plan
+from optiframe.plan.treatment import guessing_outputs
 from optiframe.schedules import nominal
 from optiframe.spec import Spec, SpecLike
 
@@ -163,7 +164,9 @@ def explain(spec: SpecLike, model: Any) -> Explanation:
         warnings.simplefilter("always", OptiframeWarning)
         plan.check_selectors()
     rows = [_row(plan, i, dtypes[i], x.name in untrained) for i, x in enumerate(plan.infos)]
-    decisive = {info.name for info in plan.infos if checks.that_matter(spec, info)}
+    decisive = {
+        x.name for x in plan.infos if checks.that_matter(spec, x) or guessing_outputs(spec, x)
+    }
     return Explanation(rows, decisive, [str(x.message).removesuffix(checks.ADVICE) for x in said])
 
 

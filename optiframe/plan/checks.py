@@ -15,7 +15,7 @@ from optiframe.params.infer import bare
 from optiframe.params.infer.words import parts
 from optiframe.params.info import BY_RANK, OUTPUTS, STACKED
 from optiframe.params.selectors import matches, nearest
-from optiframe.plan.treatment import changed_by_pins, treatment
+from optiframe.plan.treatment import changed_by_pins, guessing_outputs, treatment
 from optiframe.spec import Spec, optional
 from optiframe.spec.parameters import Statement
 from optiframe.stages.decay import WeightDecay
@@ -208,15 +208,19 @@ def _alternatives(info: ParamInfo, doubt: str) -> Iterator[ParamInfo]:
 
 def that_matter(spec: Spec, info: ParamInfo, may_decay: bool = True) -> list[str]:
     """The doubts about a parameter whose other readings would give other numbers."""
+    # A `UnitStage` has a warning of its own.
+    is_oriented = any(not isinstance(x, UnitStage) for x in guessing_outputs(spec, info))
+    of_bare = [OUTPUTS] if is_oriented else []
     if not (pairs := [(x, other) for x in info.doubts for other in _alternatives(info, x)]):
-        return []
+        return of_bare
 
     def effect(reading: ParamInfo) -> Any:
         found = treatment(spec, reading)
         return found if may_decay or not found else found._replace(decay=None)
 
     chosen = effect(info)
-    return list(dict.fromkeys(doubt for doubt, other in pairs if effect(other) != chosen))
+    found = [doubt for doubt, other in pairs if effect(other) != chosen]
+    return list(dict.fromkeys(found + of_bare))
 
 
 def _statement(info: ParamInfo, doubts: Sequence[str]) -> dict[str, Any]:

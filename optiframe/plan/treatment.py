@@ -84,6 +84,31 @@ def treatment(spec: Spec, info: ParamInfo) -> Treatment | None:
     )
 
 
+def guessing_outputs(spec: Spec, info: ParamInfo) -> list[Rule | Stage]:
+    """The parts whose numbers depend on which axis of a bare kernel holds its outputs.
+
+    One with a `bare_outputs` has been told. One that treats a matrix and its transpose alike never
+    asks for the outputs.
+    """
+    if not info.bare or info.role != "kernel" or spec.tensors == "as_stored":
+        return []
+    every: list[Any] = [spec.rule, *(x.rule for x in spec.groups if x.rule), *spec.stages()]
+    if not any(x.canonical or probing.tells_apart(x) for x in every):
+        return []
+    one, found = info.one_slice(), treatment(spec, info)
+    if found is None or len(layout := one.layout) < 2:
+        return []
+    readings = [(((0,), (1,)), ((1,), (0,))), (layout, (layout[-1], layout[-2], *layout[:-2]))]
+    parts: list[Rule | Stage] = [found.rule, *own_stages(spec, one, found.overrides)]
+    return [
+        part
+        for part in parts
+        if part.canonical
+        and getattr(part, "bare_outputs", None) is None
+        and all(part.layout_key(a) != part.layout_key(b) for a, b in readings)
+    ]
+
+
 def takes(spec: Spec, info: ParamInfo) -> bool:
     """Whether all rules and stages can declare slots for a parameter. Some need certain ranks."""
     parts: list[Any] = [spec.rule, *(x.rule for x in spec.groups if x.rule), *spec.stages()]

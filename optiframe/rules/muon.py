@@ -122,12 +122,12 @@ class Muon(Rule, frozen=True):
 
     def matrix_layout(self, layout: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
         """The stored axes of the outputs, and those of the rest."""
-        outputs, *rest = layout if self.bare_outputs == "first" else layout[::-1]
+        outputs, *rest = layout if self.bare_outputs != "last" else layout[::-1]
         return outputs, tuple(sorted(axis for group in rest for axis in group))
 
     def sides(self, shape: Sequence[int]) -> tuple[int, int]:
         """The number of outputs, and of each one's inputs."""
-        outputs, *rest = tuple(shape)[:: 1 if self.bare_outputs == "first" else -1]
+        outputs, *rest = tuple(shape)[:: 1 if self.bare_outputs != "last" else -1]
         return outputs, math.prod(rest)
 
     def scale(self, shape: Sequence[int]) -> float:
@@ -164,7 +164,7 @@ class Muon(Rule, frozen=True):
         m = xp.lerp(s["momentum_buffer"], g, k["1-momentum"])
         u = xp.lerp(m, g, k["of_gradient"]) if self.nesterov else m
         sides = self.sides(g.shape)
-        x = xp.reshape(u, sides if self.bare_outputs == "first" else sides[::-1])
+        x = xp.reshape(u, sides if self.bare_outputs != "last" else sides[::-1])
         norm, eps = xp.norm(x), k["eps"]
         x = x / (xp.maximum(norm, eps) if self.eps_mode == "clamp" else norm + eps)
         triples = self.triples()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from typing import Literal
 
 from optiframe.base.fields import Beta, Positive
 from optiframe.base.ops import Array, Ops
@@ -19,10 +20,12 @@ class NorMuon(Muon, frozen=True):
     length is 0.2 sqrt(rows columns), which gives the step an RMS of 0.2 lr and lets adamw share the
     rate. That is `update_scale="match_rms"` in pytorch_optimizer, whose equations these are. With
     `adjust_lr: original`, as in the authors' code, length is |X| sqrt(max(1, outputs/inputs)), and
-    with `none` it is |X|. The rate, the decay and the other options have muon's defaults.
+    with `none` it is |X|. The rate, the decay and the other options have muon's defaults,
+    but `bare_outputs` is null, which guesses the first axis, with a warning.
     Li et al. 2025, "NorMuon: Making Muon more efficient and scalable".
     """
 
+    bare_outputs: Literal["first", "last"] | None = None  # type: ignore[assignment]
     beta2: Beta = 0.95
     row_eps: Positive = 1e-10
 
@@ -39,7 +42,7 @@ class NorMuon(Muon, frozen=True):
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         outputs, inputs = self.sides(g.shape)
         x, m = self.orthogonalized(xp, g, s, k)
-        squares = xp.mean(x * x, 1 if self.bare_outputs == "first" else 0)
+        squares = xp.mean(x * x, 1 if self.bare_outputs != "last" else 0)
         v = xp.lerp(xp.reshape(s["row_exp_avg_sq"], squares.shape), squares, k["1-beta2"])
         factors = 1 / (xp.sqrt(v) + k["row_eps"])
         # Both norms follow from the rows' means, without another pass over the matrix.

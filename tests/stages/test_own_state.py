@@ -10,7 +10,10 @@ from optiframe import ParamInfo, Slot, Stage
 from optiframe.params.info import Described
 from support import make, native, run, to_numpy
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [
+    pytest.mark.usefixtures("float64"),
+    pytest.mark.filterwarnings("ignore:the role or layout"),
+]
 SPEC = {"name": "sgd", "lr": 0.5, "momentum": 0.5, "smooth": 0.25}
 RNG = np.random.default_rng(0)
 
