@@ -33,7 +33,7 @@ class Hyperparams(MutableMapping[str, Any]):
         self._storage, self._owner = storage, owner  # A storage may not keep its optimizer alive.
 
     def __getitem__(self, key: str) -> Any:
-        storage, key = self._storage, _spelled(key)
+        storage, key = self._storage, _spelled(self._storage.plan, key)
         leading = _leading_group(storage, key)
         values = life.settings(storage, leading)
         if storage.members:
@@ -114,13 +114,17 @@ def _for_members(value: Any, members: int | None) -> Any:
     return array
 
 
-def _spelled(key: str) -> str:
+def _spelled(plan: Plan, key: str) -> str:
     key = re.sub(r"(^|\.)learning_rate$", r"\1lr", str(key))
+    if (stem := key.removesuffix(".value")) in plan.blocks and stem in plan.settings:
+        return stem  # A stage's `value` has the stage's own key.
     return re.sub(r"(?<=clip_norm)\.value$|(?<=weight_decay)\.value$", "", key)
 
 
 def _unknown(plan: Plan, key: str) -> SpecError:
     names, (prefix, _, field) = list(by_name(plan.settings)), key.rpartition(".")
+    if key in plan.blocks and "value" in plan.blocks[key].fixed:
+        prefix, field = key, "value"
     block = plan.blocks.get(prefix)
     if block and field in block.options.__struct_fields__:
         reason = block.fixed.get(field, "it is part of the optimizer's structure")
@@ -133,7 +137,7 @@ def _unknown(plan: Plan, key: str) -> SpecError:
 
 def keys_under(plan: Plan, key: str) -> set[str]:
     """The keys of the single numbers that `key` stands for, such as `betas[0]` for `betas`."""
-    key = _spelled(key)
+    key = _spelled(plan, key)
     found = {k for k in plan.settings if re.match(rf"{re.escape(key)}($|\[)", k)}
     if not (found := found or {k for k in plan.settings if k.startswith(f"{key}.")}):
         raise _unknown(plan, key)
@@ -144,7 +148,7 @@ def parse(plan: Plan, changes: Mapping[str, Any], members: int | None = None) ->
     """Check `changes`. Give each single number as a float, a vector over members or a `Traced`."""
     names = by_name(plan.settings)
     values: Settings = {}
-    for key, value in ((_spelled(key), plain(x)) for key, x in changes.items()):
+    for key, value in ((_spelled(plan, key), plain(x)) for key, x in changes.items()):
         if callable(value) or (isinstance(value, Mapping) and "schedule" in value):
             raise SpecError(f"{key}: a schedule is part of the structure; put it in the spec.")
         if isinstance(value, Mapping):
