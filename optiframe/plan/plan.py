@@ -267,6 +267,8 @@ class Plan:
         self.restart_period = _restart_period(self.stages)
         self.recordings: dict[Any, Any] = {}
         """What `step/` has recorded of this plan."""
+        self.checked: set[Cohort] = set()
+        """The cohorts whose scalars `step/` has found to have names of their own."""
         hosts = hosts or [HostGroup(len(infos), spec.rule, spec.maximize)]
         self._host_stages = [self._stages_of(host) for host in hosts]
         rules = {id(spec.rule): self.blocks[""]}

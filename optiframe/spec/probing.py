@@ -16,6 +16,7 @@ from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.base.traced import Traced, holds
 from optiframe.compiler.graph import Symbol, Unrecordable
 from optiframe.compiler.probe import NeedsValue, Probe
+from optiframe.compiler.uniform import Run
 from optiframe.errors import MethodError
 from optiframe.params import ParamInfo
 from optiframe.rules import Rule, Scalars, Slot, Slots
@@ -47,6 +48,8 @@ class Use(NamedTuple):
     """The names of the graph's calls, and "total" if it asks for one."""
     works_in_place: bool = False
     """Whether it applies an operator such as `+=` to an array that it was handed."""
+    wrapped: frozenset[str] = frozenset()
+    """The names of the methods that need `compiler.uniform` to mean the same everywhere."""
 
 
 class _Failure(NamedTuple):
@@ -162,12 +165,17 @@ def use(part: Part, infos: Sequence[ParamInfo]) -> Use:
         found |= {field: f"{why} for {info.name}" for field, why in culprits.items()}
     attempts = [_attempt(part, fields - found.keys(), info) for info in infos]
     uses = [Use(records=False) if isinstance(x, _Failure) else x for x in attempts]
+    moving = frozenset(fields - found.keys())
+    blank = _blank(part, moving)
+    is_alike = not tells_apart(part) and _run(blank, moving, _SAMPLES[0]).is_for_any_shape
+    needs = [_needs(blank, moving, info) for info in (_SAMPLES[:1] if is_alike else infos)]
     return Use(
         found,
         tuple({real.name: real for x in uses for real in x.passed_on}.values()),
         all(x.records for x in uses),
         frozenset().union(*(x.calls for x in uses)),
-        any(x.works_in_place for x in uses),
+        any(x.works_in_place for x in (*uses, *needs)),
+        frozenset().union(*(x.wrapped for x in needs)),
     )
 
 
@@ -199,12 +207,16 @@ def _culprits(part: Part, fields: set[str], info: ParamInfo) -> dict[str, str] |
 def _attempt(part: Part, fields: Iterable[str], info: ParamInfo) -> Use | _Failure:
     """Run the methods with symbols in these fields. Specs that differ only there share the run."""
     fields = frozenset(fields)
-    blank = with_reals(part, ((real, 0.5) for real in reals(part) if real.field in fields))
+    blank = _blank(part, fields)
     if not tells_apart(part):
         shared = _run(blank, fields, _SAMPLES[0])
         if shared.is_for_any_shape:
             return shared.result
     return _run(blank, fields, info).result
+
+
+def _blank(part: Part, fields: frozenset[str]) -> Part:
+    return with_reals(part, ((real, 0.5) for real in reals(part) if real.field in fields))
 
 
 class _Run(NamedTuple):
@@ -260,6 +272,64 @@ def _run(blank: Part, fields: frozenset[str], info: ParamInfo) -> _Run:
     passed_on = tuple(real for real, x in zip(moving, own, strict=True) if x.number in read)
     found = Use({}, passed_on, records, calls, graph.works_in_place)
     return _Run(found, records and not graph.reads_shapes and _has_one_kind_of_slots(part))
+
+
+_ARRAYS = {"update": 2, "totals": 2, "gradient": 2, "change": 3, "evaluation": 1, "scalars": 0}
+"""The methods that compute, with the number of arrays of the parameter's shape that each takes."""
+
+
+@functools.lru_cache(2048)
+def _needs(blank: Part, fields: frozenset[str], info: ParamInfo) -> Use:
+    """Find `wrapped` and `works_in_place`, by running each method on wrapped arrays."""
+    try:
+        part = symbolic(blank, fields).for_param(info)
+        declared, names = part.slots(info.canonical_shape), scalar_names(Probe(), part)
+    except Exception:  # It leaves the parameter out, or has a mistake that a step will report.
+        return Use()
+    moving = [real for real in reals(part) if isinstance(real.of(part), Symbol)]
+    shape = info.canonical_shape if part.canonical else info.shape
+    shapes = {name: shape if x.shape is None else x.shape for name, x in declared.items()}
+
+    def call(method: str, run: Run, array: Callable[..., Array]) -> None:
+        def new(shape: tuple[int, ...]) -> Array:
+            return run.wrapped(array(shape))
+
+        each = (2,) if method == "scalars" else ()  # Python cannot branch on a vector.
+        function = getattr(with_reals(part, ((real, new(each)) for real in moving)), method)
+        if method == "scalars":
+            k = function(run.xp, new(each), new(each), AnyScalars((), new(each)))
+            run.unwrapped([k[name] for name in part.carried])
+            return
+        arrays = [new(shape) for _ in range(_ARRAYS[method])]
+        rest = [] if method == "evaluation" else [AnyScalars(names, new(()))]
+        run.unwrapped(function(run.xp, *arrays, {n: new(x) for n, x in shapes.items()}, *rest))
+
+    wrapped, works_in_place = set(), False
+    base = Rule if isinstance(part, Rule) else Stage
+    for method in _ARRAYS:
+        if getattr(type(part), method, None) in (None, getattr(base, method, None)):
+            continue
+        for xp in [Trial()] if method == "scalars" else [Probe(), Trial()]:
+            array = functools.partial(xp.array, 0) if isinstance(xp, Probe) else _ones
+            run = Run(method, xp, None if method == "scalars" else array(()))
+            try:
+                with np.errstate(all="ignore"):
+                    call(method, run, array)
+            except MethodError:
+                wrapped.add(method)  # The step's own trial then reports it.
+            except Exception:  # Code for one framework needs that framework's own arrays.
+                works_in_place |= run.works_in_place
+                if run.adds_masks and method != "scalars":
+                    wrapped.add(method)
+                continue
+            if run.converts:
+                wrapped.add(method)
+            break
+    return Use(works_in_place=works_in_place, wrapped=frozenset(wrapped))
+
+
+def _ones(shape: tuple[int, ...]) -> Array:
+    return np.ones(shape, np.float32)
 
 
 def _has_one_kind_of_slots(part: Part) -> bool:

@@ -9,8 +9,11 @@ import numpy as np
 
 from optiframe.base import interrupts
 from optiframe.base.ops import NUMPY, Array, Ops, known
+from optiframe.compiler.uniform import Run
 from optiframe.errors import listed
-from optiframe.plan.plan import REMAINDER, SAMPLE_SIZE
+from optiframe.plan.plan import REMAINDER, RULE, SAMPLE_SIZE
+from optiframe.rules import Rule, Slots
+from optiframe.spec.probing import Use
 from optiframe.state import life, replacement
 from optiframe.state.constraints import ConstrainedStorage, for_any_dtype
 from optiframe.state.storage import Storage
@@ -72,7 +75,7 @@ def _values(storage: Storage, current: Container[int] = ()) -> Iterator[Array]:
                 wide, every = xp.widen(param), settings_of(cohort.host_group)
                 keys = cohort.sources.rule.keys
                 rule = cohort.rule_with({key: _beside(xp, every[key], wide) for key in keys})
-                of_rule = rule.evaluation(xp, wide, slots)
+                of_rule = _evaluation(xp, rule, cohort.bindings[RULE].use, wide, slots)
                 value = value if of_rule is None else of_rule
             if index in constraints and value is not param:  # A mean of unit vectors is shorter.
                 value = for_any_dtype(xp, constraints[index], stored)(value)
@@ -80,6 +83,14 @@ def _values(storage: Storage, current: Container[int] = ()) -> Iterator[Array]:
                 value if unstarted is False else xp.select(unstarted, xp.cast(param, value), value)
             )
         yield param
+
+
+def _evaluation(xp: Ops, rule: Rule, use: Use, p: Array, s: Slots) -> Array | None:
+    if "evaluation" not in use.wrapped:
+        return rule.evaluation(xp, p, s)
+    run = Run(f"{rule.name}.evaluation", xp, p)
+    own = run.with_settings(rule, use.fixed)
+    return run.unwrapped(own.evaluation(run.xp, *run.wrapped((p, s))))
 
 
 def _beside(xp: Ops, value: Array, like: Array) -> Array:

@@ -1,21 +1,33 @@
 """Calling the methods of rules and stages, so that a mistake in one gets an error that names it."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 from optiframe.base.ops import Array, Ops, known, known_zero
 from optiframe.compiler.graph import Graph, Symbol
 from optiframe.compiler.probe import NeedsValue
+from optiframe.compiler.uniform import Run
 from optiframe.errors import MethodError, suggestion
-from optiframe.rules import Scalars, Slots
-from optiframe.spec.probing import Trial
+from optiframe.rules import Rule, Scalars, Slots
+from optiframe.spec.probing import Trial, Use
 
 OWNER = "optiframe_method"
 """The attribute in which any other exception gets the name of the method that raised it."""
 
 
-def called(owner: str, method: Callable[..., Any], *args: Any, s: Slots, k: Scalars) -> Any:
-    """`method(*args, s, k)`. `owner` is its name, such as `adam.update`."""
+def of_decay(rule: Rule) -> tuple[str, ...]:
+    """The names without a dot that the weight decay puts in the rule's `k`, or looks for there."""
+    return ("shrink", "weight_decay") if rule.own_decay else ("shrink",)
+
+
+def called(
+    owner: str, method: Callable[..., Any], *args: Any, s: Slots, k: Scalars, hidden: Container[str]
+) -> Any:
+    """`method(*args, s, k)`. `owner` is its name, such as `adam.update`.
+
+    `hidden` has the names in `k` that are the chain's, which an error does not list.
+    """
     try:
         return method(*args, dict(s), k)
     except NeedsValue as error:
@@ -24,7 +36,7 @@ def called(owner: str, method: Callable[..., Any], *args: Any, s: Slots, k: Scal
         name = error.args[0] if error.args else None
         if not isinstance(name, str):
             raise
-        own = [key for key in k if "." not in key]
+        own = [key for key in k if "." not in key and key not in hidden]
         raise MethodError(
             f"{owner} reads {name!r}, but k has {own} and s has {list(s)}. Return a scalar from "
             f"scalars(), or declare a slot in slots().{suggestion(name, [*own, *s])}"
@@ -32,6 +44,21 @@ def called(owner: str, method: Callable[..., Any], *args: Any, s: Slots, k: Scal
     except Exception as error:
         setattr(error, OWNER, owner)
         raise
+
+
+@contextlib.contextmanager
+def beyond_the_interface(xp: Ops, run: Run) -> Iterator[None]:
+    """Refuse a sum of masks beside code that cannot take wrapped arrays. It would be an OR."""
+    try:
+        yield
+    except (TypeError, AttributeError) as error:
+        if isinstance(error, MethodError) or not (isinstance(xp, Trial) and run.adds_masks):
+            raise
+        raise MethodError(
+            f"{run.owner} adds comparisons, and also has code for one framework, where that sum "
+            "would be a logical or. Write xp.where(a > 0, 1.0, 0.0) for each. The error was: "
+            f"{error}"
+        ) from error
 
 
 def checked(
@@ -97,17 +124,24 @@ def _kind(value: Any) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
-def scalars(owner: str, part: Any, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
+def scalars(
+    owner: str, part: Any, use: Use, xp: Ops, t: Array, lr: Array, carried: Scalars
+) -> Scalars:
     """`part.scalars(...)`, checked. A `t` that is a Python number allows any code."""
     try:
-        k = part.scalars(xp, t, lr, carried)
+        if use.wrapped and "scalars" in use.wrapped:
+            run = Run(f"{owner}.scalars", xp, None)
+            own = run.with_settings(part, use.fixed)
+            k = run.unwrapped(own.scalars(run.xp, *run.wrapped((t, lr, carried))))
+        else:
+            k = part.scalars(xp, t, lr, carried)
     except KeyError as error:
         raise MethodError(
             f"{owner}.scalars reads {error}, but carried has {list(carried)}. Declare it, with its "
             "first value, in the class attribute carried."
         ) from error
     except (TypeError, ValueError) as error:
-        if isinstance(xp, Graph) or (known(t) and known(lr)):
+        if isinstance(error, MethodError) or isinstance(xp, Graph) or (known(t) and known(lr)):
             raise
         raise MethodError(
             f"{owner}.scalars fails on arrays, which t, lr and the settings are here. Use xp.where "

@@ -8,12 +8,13 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 from optiframe.base.ops import Array, Ops, known, known_zero
 from optiframe.compiler.graph import Unrecordable
 from optiframe.compiler.masking import masked_early
+from optiframe.compiler.uniform import Run
 from optiframe.errors import MethodError
 from optiframe.params import ParamInfo
 from optiframe.plan.plan import REMAINDER, RULE, Cohort, passed_name
@@ -191,8 +192,8 @@ def _descend_as_one(
         if defines(stage, "before_rule"):
             _apply_hook(xp, stage, "before_rule", u, k)
     if u.shares is not None and isinstance(u.rule, EstimatingRule):
-        owner, rule = f"{u.rule.name}.totals", _with_settings(cohort, RULE, k)
-        asked = calling.called(owner, rule.totals, xp, xp.widen(u.stored), u.g, s=u.old, k=k)
+        owner = f"{u.rule.name}.totals"
+        asked = _called(cohort, RULE, owner, xp, [xp.widen(u.stored), u.g], u.old, k, k)
         u.shares |= {FOR_ESTIMATES + name: x for name, x in asked.items()}
     u.change, new = _apply_rule(xp, cohort, u, info, k, moves)
     for stage in cohort.stages:
@@ -245,10 +246,7 @@ def _apply_stage(
         arrays = [info.to_canonical(xp, x) for x in arrays]
         s |= {name: info.to_canonical(xp, s[name]) for name in turned}
     own = {name.removeprefix(prefix): x for name, x in k.items() if name.startswith(prefix)}
-    function = getattr(_with_settings(cohort, stage.key, k), method)
-    result = _called(
-        cohort, stage.key, owner, function, _with_total(xp, owner, u, k), arrays, s, own
-    )
+    result = _called(cohort, stage.key, owner, _with_total(xp, owner, u, k), arrays, s, own, k)
     result, new = calling.checked(xp, owner, result, arrays[0], s, needs_all=False)
     for name, value in new.items():
         if value is s[name]:
@@ -273,15 +271,26 @@ def _called(
     cohort: Cohort,
     key: str,
     owner: str,
-    method: Callable[..., Any],
     xp: Ops,
     arrays: list[Array],
     s: Slots,
+    own: Scalars,
     k: Scalars,
 ) -> Any:
-    if cohort.bindings[key].use.works_in_place:  # A dry run or a skip must leave the originals.
-        arrays, s = [*map(xp.copy, arrays)], {name: xp.copy(x) for name, x in s.items()}
-    return calling.called(owner, method, xp, *arrays, s=s, k=k)
+    """Call the method that `owner` names. It gets `own` of the chain's scalars `k`."""
+    use, name = cohort.bindings[key].use, owner.rpartition(".")[2]
+    hidden = calling.of_decay(cohort.rule) if key == RULE else ()
+    if name in use.wrapped:
+        run = Run(owner, xp, arrays[0])
+        method = getattr(_with_settings(cohort, key, run.wrapped(k)), name)
+        arrays, s, own = run.wrapped((arrays, s, own))
+        with calling.beyond_the_interface(xp, run):
+            result = calling.called(owner, method, run.xp, *arrays, s=s, k=own, hidden=hidden)
+        return run.unwrapped(result)
+    if use.works_in_place:  # A dry run or a skip must leave the originals.
+        arrays, s = [*map(xp.copy, arrays)], {slot: xp.copy(x) for slot, x in s.items()}
+    method = getattr(_with_settings(cohort, key, k), name)
+    return calling.called(owner, method, xp, *arrays, s=s, k=own, hidden=hidden)
 
 
 def _with_total(xp: Ops, owner: str, u: ParamUpdate, k: Scalars) -> Ops:
@@ -316,7 +325,8 @@ def _apply_rule(
     if rule.canonical and 0 in info.shape:  # An empty matrix has no mean, and no basis.
         return 0.0 * g, s
     update = functools.partial(_checked_update, cohort, u)
-    if xp.fuses and not (known(applies) or rule.canonical or u.shares is not None):
+    is_plain = not (known(applies) or rule.canonical or u.shares is not None)
+    if xp.fuses and is_plain and cohort.bindings[RULE].use.records:
         try:
             return masked_early(xp, update, p, g, s, k, applies)
         except Unrecordable:
@@ -339,6 +349,6 @@ def _apply_rule(
 def _checked_update(
     cohort: Cohort, u: ParamUpdate, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars
 ) -> tuple[Array, Slots]:
-    owner, update = f"{cohort.rule.name}.update", _with_settings(cohort, RULE, k).update
-    result = _called(cohort, RULE, owner, update, _with_total(xp, owner, u, k), [p, g], s, k)
+    owner = f"{cohort.rule.name}.update"
+    result = _called(cohort, RULE, owner, _with_total(xp, owner, u, k), [p, g], s, k, k)
     return calling.checked(xp, owner, result, p, s)

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from optiframe.base.ops import NUMPY
-from optiframe.compiler.graph import Graph, KernelGraph
+from optiframe.compiler.graph import Graph, KernelGraph, Unrecordable
 from optiframe.compiler.planner import Stores
 from optiframe.compiler.program import Total
 from optiframe.params import ParamInfo
@@ -65,8 +65,10 @@ def chain(plan: Plan, index: int) -> Chain | str:
         if structure not in plan.recordings:
             try:
                 plan.recordings[structure] = _record(plan, cohort, index)
-            except Exception as error:  # A user's code may raise anything for a symbol.
+            except Unrecordable as error:
                 plan.recordings[structure] = str(error)
+            except Exception:  # A user's code may raise anything for a symbol.
+                plan.recordings[structure] = "code beyond the array interface"
         plan.recordings[key] = plan.recordings[structure]
     found: Chain | str = plan.recordings[key]
     return found

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 
 from optiframe.base.ops import Array, Ops, known, known_zero
+from optiframe.errors import MethodError
 from optiframe.plan.plan import (
     HAS_GRADIENT,
     IN_A_ROW,
@@ -197,14 +198,18 @@ class StepScalars:
             carried[name] = tallies[cohort.carried[name]]
         for name in self._plan.estimates:
             carried[name] = self._old[name]
-        k = calling.scalars(rule.name, rule, xp, t, lr, carried) | self._k
+        k = calling.scalars(rule.name, rule, binding.use, xp, t, lr, carried)
+        if cohort not in self._plan.checked:
+            self._check_names(cohort, k, lr, done)
+        k = k | self._k
         for real in binding.use.passed_on:
             k[passed_name(RULE, real)] = real.of(rule)
         for key, binding in cohort.scalar_stages:
             stage = binding.bound(values, cohort.sample)
             if has_scalars(stage):
                 carried = {x: tallies[cohort.carried[f"{key}.{x}"]] for x in stage.carried}
-                for name, value in calling.scalars(key, stage, xp, t, lr, carried).items():
+                own = calling.scalars(key, stage, binding.use, xp, t, lr, carried)
+                for name, value in own.items():
                     k[f"{key}.{name}"] = value
             for real in binding.use.passed_on:
                 k[passed_name(key, real)] = real.of(stage)
@@ -217,3 +222,18 @@ class StepScalars:
             stage = block.bound(values) if values else block.options
             k |= stage.param_scalars(self, rule, lr, done)
         return ParamScalars(k, flags, t, lr, new, values)
+
+    def _check_names(self, cohort: Cohort, own: Scalars, lr: Array, done: Array) -> None:
+        """The rule shares `k` with the chain, so one name would stand for two numbers."""
+        rule, values = cohort.rule, self._values[cohort.host_group]
+        taken = {*self._k, *calling.of_decay(rule)}
+        for block in cohort.sources.stages:
+            taken |= block.bound(values).param_scalars(self, rule, lr, done).keys()
+        starts = ("self.", "total.", ESTIMATED, *(f"{stage.key}." for stage in cohort.stages))
+        for name in own:
+            if name in taken or str(name).startswith(starts):
+                raise MethodError(
+                    f"{rule.name}.scalars returns {name!r}, a name that the weight decay or "
+                    "another part of the chain uses in k. Give your scalar another name."
+                )
+        self._plan.checked.add(cohort)

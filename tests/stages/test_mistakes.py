@@ -1,6 +1,7 @@
 """A mistake in a user's rule or stage gets an error that names the method, and changes nothing."""
 
 import math
+from operator import iadd
 
 import numpy as np
 import pytest
@@ -11,6 +12,11 @@ from support import make, run, to_numpy
 
 pytestmark = pytest.mark.usefixtures("registries")
 START = {"fine": np.ones(3), "w": np.ones((2, 3))}
+
+
+def either(xp, x, branch):
+    return xp.cond(xp.norm(x) > 1, branch, lambda: (x,))[0]
+
 
 MISTAKES = {
     "broadcast": (lambda xp, x, s, k: (xp.sum(x, 0), s), r"shape \(1, 3\), not \(2, 3\)"),
@@ -28,7 +34,25 @@ MISTAKES = {
     "math": (lambda xp, x, s, k: (x * math.sqrt(k["lr"]), s), "xp.sqrt"),
     "key": (lambda xp, x, s, k: (x * k["lrr"], s), "Did you mean 'lr'"),
     "operands": (lambda xp, x, s, k: (x + x.T, s), r"fails for w, of shape \(2, 3\)"),
-    "operation": (lambda xp, x, s, k: (xp.sqr(x), s), "AttributeError"),
+    "operation": (lambda xp, x, s, k: (xp.sqr(x), s), "no such operation. Did you mean 'sqrt'"),
+    "clip": (lambda xp, x, s, k: (xp.clip(x, 0, 1), s), r"Write xp.minimum\(.* It has abs, "),
+    "keyword": (lambda xp, x, s, k: (x * xp.sum(x, dim=1), s), r"xp.sum\(x, axis=None\)"),
+    "axis": (lambda xp, x, s, k: (x * xp.norm(x, 1), s), r"xp.norm\(x\); along an axis"),
+    "steps": (lambda xp, x, s, k: (xp.orthogonalize(x, 5), s), "one triple for each"),
+    "bare branch": (lambda xp, x, s, k: (either(xp, x, lambda: x), s), "not return a tuple"),
+    "unlike branches": (lambda xp, x, s, k: (either(xp, x, lambda: (x, x)), s), "as many arrays"),
+    "total in a branch": (
+        lambda xp, x, s, k: (either(xp, x, lambda: (x * xp.total(x),)), s),
+        "Take the total before",
+    ),
+    "read after +=": (lambda xp, x, s, k: (iadd(s["m"], x) - s["m"], s), r"again after `\+=`"),
+    "slot kept by +=": (lambda xp, x, s, k: (iadd(s["m"], x), s), r"again after `\+=`"),
+    "+= on a view": (lambda xp, x, s, k: (iadd(x.T, 1).T * x, s), r"again after `\+=`"),
+    "masks beside foreign code": (
+        lambda xp, x, s, k: (np.sign((x > 0) + (x > 1)) * x, s),
+        "adds comparisons",
+    ),
+    "chain's names": (lambda xp, x, s, k: (x * k["t"], s), r"k has \['lr'\] and"),
     "not recorded": (lambda xp, x, s, k: (x.sum(0), s), r"shape \(3,\), not \(2, 3\)"),
 }
 
@@ -58,7 +82,7 @@ def test_the_error_names_the_method_and_the_remedy(mistake, method):
         run(optimizer, [START])
 
 
-@pytest.mark.parametrize("mistake", ["broadcast", "branch", "not recorded"])
+@pytest.mark.parametrize("mistake", ["broadcast", "branch", "not recorded", "read after +="])
 def test_no_backend_changes_anything_first(backend, mistake):
     body, remedy = MISTAKES[mistake]
     optimizer = make(backend, spec_with("change", body) | {"accumulate": 2}, START, "float32")
@@ -92,6 +116,43 @@ def test_scalars_that_need_a_python_count_are_named_where_it_is_traced():
     spec = spec_with("update", lambda xp, x, s, k: (x, s), scalars=scalars)
     with pytest.raises(TypeError, match=r"mine\.scalars fails on arrays"):
         run(make("jax", spec, START, "float32"), [START])
+
+
+@pytest.mark.parametrize("name", ["shrink", "weight_decay.l2", "clip_norm.scale", "shared"])
+def test_a_rules_scalar_cannot_have_a_name_of_the_chain(name):
+    @optiframe.register_stage("sharing")
+    class Sharing(optiframe.Stage, frozen=True):
+        def param_scalars(self, step, rule, lr, done):
+            return {"shared": 2.0}
+
+        def gradient(self, xp, p, g, s, k):
+            return g, s
+
+    spec = spec_with("update", lambda xp, x, s, k: (x, s), scalars=lambda *_: {name: 0.5})
+    with pytest.raises(TypeError, match=rf"mine\.scalars returns '{name}'.*another name"):
+        run(make("numpy", spec | {"clip_norm": 1, "sharing": True}, START), [START])
+
+
+def test_a_name_that_the_chain_leaves_free_is_the_rules():
+    def body(xp, x, s, k):
+        return k["weight_decay"] * x, s
+
+    spec = spec_with("update", body, scalars=lambda *_: {"weight_decay": 0.5})
+    spec["weight_decay"] = {"value": 0.25, "mode": "unscaled"}
+    np.testing.assert_array_equal(run(make("numpy", spec, START), [START])["w"], 1.25)
+
+
+def test_paths_give_no_frameworks_error_as_a_reason():
+    import torch
+
+    spec = spec_with("update", lambda xp, x, s, k: (torch.sign(x), s))
+    reason = make("torch", spec, START).native.paths()["w"]
+    assert reason.endswith("uses code beyond the array interface")
+
+
+def test_an_operator_that_cannot_be_recorded_runs_under_xla():
+    spec = spec_with("update", lambda xp, x, s, k: (x // 0.4, s))
+    np.testing.assert_array_equal(run(make("jax", spec, START, "float32"), [START])["w"], 3)
 
 
 def test_code_that_cannot_be_recorded_still_runs(backend):
