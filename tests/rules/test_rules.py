@@ -201,6 +201,7 @@ VALUES = {
     "shampoo_beta": 0.5,
     "beta3": 0.5,
     "min_norm": 9.0,
+    "bare_outputs": "last",
 }
 VALUES |= {("muon", "eps"): 30.0, ("normuon", "eps"): 30.0, ("cocob", "alpha"): 3.0}
 
