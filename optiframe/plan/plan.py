@@ -135,6 +135,15 @@ class Cohort:
         return found
 
     @functools.cached_property
+    def of_one_slice(self) -> "Cohort":
+        """The cohort as it treats each slice. It is kept, since `bindings` goes over all forms."""
+        return dataclasses.replace(self, by_slice=False)
+
+    @functools.cached_property
+    def without_remainders(self) -> "Cohort":
+        return dataclasses.replace(self, compensated=None)
+
+    @functools.cached_property
     def passed_on(self) -> tuple[str, ...]:
         """The names in `k` of the settings that the arithmetic reads from `self`."""
         every = self.bindings.items()

@@ -97,7 +97,7 @@ def _record(plan: Plan, cohort: Cohort, index: int) -> Chain:
     starts = {"first": FIRST} if cohort.copies else {}
     starts |= {"replaced": REPLACED} if cohort.is_sampled else {}
 
-    cohort, shares = dataclasses.replace(cohort, by_slice=False), Slots()
+    cohort, shares = (cohort.of_one_slice if sliced else cohort), Slots()
     fresh = elementwise.fresh_slots(xp, cohort, p, s, {n: xp.scalar(x) for n, x in starts.items()})
     moves = elementwise.moving(xp, cohort, info, g, True)
     descent = elementwise.descend(xp, cohort, info, p, g, s | fresh, k, moves, shares)

@@ -1,6 +1,5 @@
 """A trial of a chain that cannot be recorded, to tell a mistake from code that is only slow."""
 
-import dataclasses
 from collections.abc import Callable
 
 import numpy as np
@@ -20,7 +19,8 @@ def tried(plan: Plan, index: int) -> list[str]:
     cohort, info = plan.cohort_of[index], plan.infos[index]
     assert cohort is not None
     sliced = info.stacked if cohort.by_slice else 0
-    info, cohort = info.one_slice() if sliced else info, dataclasses.replace(cohort, by_slice=False)
+    if sliced:
+        info, cohort = info.one_slice(), cohort.of_one_slice
     slots = plan.slots(index).items()
     shapes = {name: info.shape if x.shape is None else x.shape[sliced:] for name, x in slots}
     names = recording.first_scalars(plan, cohort).k
@@ -30,8 +30,7 @@ def tried(plan: Plan, index: int) -> list[str]:
         p, g = array(recording.PARAM, info.shape), array(recording.GRADIENT, info.shape)
         s = {name: array(name, shape) for name, shape in shapes.items()}
         k = {name: scalar(name) for name in names}
-        exact = dataclasses.replace(cohort, compensated=None)
-        elementwise.descend(xp, exact, info, p, g, s, k, True, shares)
+        elementwise.descend(xp, cohort.without_remainders, info, p, g, s, k, True, shares)
         return list(shares)
 
     def ones(_: str, shape: tuple[int, ...]) -> Array:

@@ -11,6 +11,7 @@ from torch import nn
 
 import optiframe
 from optiframe.rules import RULES
+from optiframe.spec import probing
 from optiframe_torch.step.tables import Tables
 from support import EXHAUSTIVE, falling_back, make, random_rules, run
 from support.problem import draw, relative_error
@@ -176,3 +177,11 @@ def test_a_long_sum_of_short_rows_keeps_its_digits():
         spec | {"adaptive_clip": {"value": 50, "bare_outputs": "first"}}, [param]
     ).step()
     assert float(param[0, 0].detach()) == pytest.approx(-1e-3, rel=2e-5)
+
+
+def test_many_shapes_are_examined_once_each(monkeypatch):
+    params = [nn.Parameter(torch.ones(2, size)) for size in range(2, 30)]
+    optimizer = optiframe.to_torch("adamw", params)
+    monkeypatch.setattr(probing, "use", use := mock.Mock(wraps=probing.use))
+    optimizer.step(grads=[torch.ones_like(param) for param in params])
+    assert use.call_count < 5 and optimizer.metrics["step"] == 1
