@@ -382,6 +382,10 @@ class Ops:
         """A stand-in for a scalar that has no value yet."""
         return self.constant(1.0, like.dtype, like)
 
+    def as_number(self, mask: Array) -> Array:
+        """A comparison as a graph's replay hands it on. A kernel would make it 0 or 1."""
+        return mask
+
     def broadcast(self, number: Array, shape: Sequence[int]) -> Array:
         """An array that holds one number. Only a graph's replay on torch needs this."""
         raise NotImplementedError

@@ -28,6 +28,7 @@ REAL = "real"
 OPERATORS = {"div": operator.truediv} | {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge")
 }
+_MASKS = ("lt", "le", "gt", "ge", "logical_and", "logical_not")
 
 
 class Node(NamedTuple):
@@ -147,6 +148,7 @@ class Graph(Ops):
         self.reads_shapes = False
         """Whether the arithmetic has asked for a shape. If not, it is the same for any shape."""
         self._numbers: dict[Node, int] = {}
+        self._orders: dict[Any, list[int]] = {}
 
     @property
     def lib(self) -> NoReturn:
@@ -256,11 +258,13 @@ class Graph(Ops):
     ) -> list[Array]:
         """Compute nodes with `xp`. Whatever reads a node reads `adjust(number, value)` instead."""
         values = dict(inputs)
-        for number in needed(self.nodes, outputs, inputs):
+        if (key := (tuple(outputs), *inputs)) not in self._orders:
+            self._orders[key] = [n for n in needed(self.nodes, outputs, inputs) if n not in inputs]
+        for number in self._orders[key]:
             node = self.nodes[number]
             if node.op == CONSTANT:
                 values[number] = self.constants[node.detail]
-            elif number not in inputs:
+            else:
                 operands = [values[n] for n in node.operands]
                 if node.op == CALL:
                     values[number] = self.calls[node.detail][1](xp, *operands)
@@ -421,7 +425,7 @@ class Graph(Ops):
             def replayed(outputs: list[int]) -> Callable[[], Any]:
                 return lambda: tuple(self.replay(xp, dict(zip(read, values, strict=True)), outputs))
 
-            return xp.cond(xp.count(flag) > 0, replayed(first), replayed(second))
+            return xp.cond(flag, replayed(first), replayed(second))
 
         call = self.opaque("cond", taken, [flag, *map(self._wrapped, read)], (), REAL)
         return tuple(
@@ -485,7 +489,8 @@ def computed(xp: Ops, node: Node, operands: Sequence[Array]) -> Array:
     if all(map(known, operands)):  # Python would raise where a kernel gets an infinity or a NaN.
         with np.errstate(all="ignore"):
             return float(computed(NUMPY, node, [*map(np.float64, operands)]))
-    return (OPERATORS.get(op) or getattr(xp, op.replace("logical_and", "both")))(*operands)
+    result = (OPERATORS.get(op) or getattr(xp, op.replace("logical_and", "both")))(*operands)
+    return xp.as_number(result) if op in _MASKS else result
 
 
 def needed(nodes: Sequence[Node], outputs: Iterable[int], given: Container[int] = ()) -> list[int]:

@@ -59,6 +59,19 @@ class Schedule(NamedTuple):
     def has_calls(self) -> bool:
         return any(level.calls for level in self.levels)
 
+    def owns_slots(self) -> bool:
+        """Whether each `add_product_to_slot` is the only reader of the slot that it replaces."""
+        nodes, into_slot = self.graph.nodes, "add_product_to_slot"
+        read = {x for level in self.levels for each in level.passes for x in each.sources}
+        outputs = [x for level in self.levels if level.calls for x in level.calls.outputs]
+        uses, owned = [x for n in needed(nodes, outputs) for x in nodes[n].operands], 0
+        for name, number in self.copies.items():
+            if self.graph.name_of(number) == into_slot:
+                slot = nodes[number].operands[1]
+                is_read = uses.count(slot) > 1 or name in read or slot in read
+                owned += nodes[slot].detail == name and not is_read
+        return owned == sum(name == into_slot for name, _ in self.graph.calls)
+
 
 def scheduled(
     graph: Graph,
@@ -97,12 +110,10 @@ class _Planner:
         order = needed(self._nodes, (n for case in cases for n in case.nodes.values()))
         if any(0 in self._nodes[number].shape for number in order):
             raise Unplannable("its rule or a stage makes an empty array")
-        self._varies, self._is_heavy = set[int](), set[int]()
-        """The nodes that are no mere scalars, and those that read an array outside a reduction."""
+        self._is_heavy = set[int]()
+        """The nodes that read an array, other than through a reduction."""
         for number in order:
-            op, operands, shape, *_ = self._nodes[number]
-            if shape or op in (ARRAY, CALL) or self._varies.intersection(operands):
-                self._varies.add(number)
+            op, operands, *_ = self._nodes[number]
             if op in (ARRAY, CALL) or (op not in REDUCTIONS and self._is_heavy & {*operands}):
                 self._is_heavy.add(number)
         self._calls = [number for number in order if self._nodes[number].op == CALL]
@@ -111,14 +122,16 @@ class _Planner:
         self._levels: dict[int, int] = {}
 
     def _inputs(self, call: int) -> list[int]:
-        """The arrays that a call reads. The framework takes views, and works out scalars."""
-        found = map(self._unviewed, self._nodes[call].operands)
-        return [number for number in found if number in self._varies]
-
-    def _unviewed(self, number: int) -> int:
-        while self._nodes[number].op in REARRANGEMENTS:
-            (number,) = self._nodes[number].operands
-        return number
+        """The arrays that a call reads. The framework takes views, and works on single numbers."""
+        found, waiting = [], list(self._nodes[call].operands)
+        while waiting:
+            op, operands, shape, *_ = self._nodes[number := waiting.pop()]
+            is_single = not shape and op not in (ARRAY, CALL, *REDUCTIONS)
+            if op in REARRANGEMENTS or is_single:
+                waiting += operands
+            else:
+                found.append(number)
+        return found
 
     def schedule(self, holds_reshapes: bool) -> Schedule:
         self._holds_reshapes = holds_reshapes

@@ -139,7 +139,10 @@ class Compiled:
                     alike.setdefault(id(path), []).append(index)
             self.batches[names] = []
             for indices in alike.values():
-                most = max(self._target.BATCH_ELEMENTS // self._params[indices[0]].numel(), 1)
+                slots = self._plan.slots(indices[0]).values()
+                sizes = [self._plan.infos[indices[0]].shape, *(x.shape or () for x in slots)]
+                largest = self.tables.members * max(map(math.prod, sizes))
+                most = max(self._target.BATCH_ELEMENTS // largest, 1)
                 for at in range(0, len(indices), most):
                     self.batches[names].append(self._batch(names, (*indices[at : at + most],)))
         return is_any

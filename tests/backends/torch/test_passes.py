@@ -104,6 +104,9 @@ ODD = {
     "a branch that gives a number": lambda xp, g, k: (
         g + xp.cond(k["lr"] < 1, lambda: (0.5,), lambda: (g,))[0]
     ),
+    "masks that a branch adds up": lambda xp, g, k: xp.cond(
+        xp.sum(g) > 0, lambda: (g * ((g > 0) + (g > 1)),), lambda: (g,)
+    )[0],
     "a scalar that divides by 0": lambda xp, g, k: (
         g + xp.orthogonalize(g, scale=xp.expm1(0 * k["lr"]))
     ),

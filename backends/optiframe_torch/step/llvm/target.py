@@ -17,8 +17,8 @@ from optiframe_torch.step.tables import Tables
 CHUNK_ELEMENTS = (2**15, 2**18)
 """Long chunks stream best, but there must be enough of them to share among threads."""
 PARALLEL_ELEMENTS = 50_000
-BATCH_ELEMENTS = 2**20
-"""The matrices of one batch have at most this many elements, unless one alone has more."""
+BATCH_ELEMENTS = 2**18
+"""No stack of a batch is larger, unless it has one matrix. Beyond it, stacking costs too much."""
 _COLUMNS = 4096
 _ARGUMENTS = codegen.JOB.index("arguments")
 _lock = threading.Lock()
