@@ -4,14 +4,15 @@ Arguments choose rows, by the start of their names.
 """
 
 import functools
+import logging
 import sys
 import warnings
 
 import pytorch_optimizer
 import torch
 from new_rules import fastest, repeated
-from other_rules import clipped_adamw
-from timing import interleaved, print_table
+from other_rules import clipped_adamw, lbfgs_steps
+from timing import BURST, interleaved, print_table
 from torch_cpu import stock_muon
 from workloads import ADAMW, HALF_MUON, LAMB
 
@@ -124,8 +125,19 @@ def encoder(width, layers):
     return model
 
 
+def lbfgs(size):
+    """With a full history, of 100 pairs on the small model and of 10 on the large."""
+    shapes = [tuple(param.shape) for param in encoder(*size).parameters()]
+    times = interleaved(
+        lbfgs_steps(shapes, history_size=100 if size[0] < 512 else 10), 3.0, burst=1
+    )
+    return f"{times['ours'] * 1e6:,.0f} µs", "", f"{STOCK} {times['peer'] / times['ours']:.2f}"
+
+
 def cells(name, size):
     """Our time, its ratio to our AdamW's, and the ratio of each peer's to ours."""
+    if name == "lbfgs":
+        return lbfgs(size)
     spec, peers = ROWS[name]
     if name in WHOLE_MATRICES:
         spec = optiframe.Spec(spec).to_dict() | {"tensors": "as_stored"}
@@ -133,8 +145,9 @@ def cells(name, size):
         x: optiframe.to_torch(each, encoder(*size)).step for x, each in ((0, spec), (1, ADAMW))
     }
     steps |= {label: build([*encoder(*size).parameters()]) for label, build in peers.items()}
-    calls = 5 if name == "soap" else 1  # So that each burst holds three of its refreshes.
-    times = interleaved({x: functools.partial(repeated, steps[x], calls) for x in steps}, 2.0)
+    calls = 10 if name == "soap" else 1  # So that each call holds one of its refreshes.
+    steps = {label: functools.partial(repeated, step, calls) for label, step in steps.items()}
+    times = interleaved(steps, 3.0, burst=1 if name in WHOLE_MATRICES else BURST)
     against = ", ".join(f"{label} {times[label] / times[0]:.2f}" for label in peers)
     torch.compiler.reset()
     return f"{times[0] / calls * 1e6:,.0f} µs", f"{times[0] / times[1]:.2f}", against
@@ -142,7 +155,8 @@ def cells(name, size):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    names = [name for name in ROWS if name.startswith(tuple(sys.argv[1:]) or "")]
+    logging.disable(logging.WARNING)  # torch.compile reports each break in its graph.
+    names = [name for name in [*ROWS, "lbfgs"] if name.startswith(tuple(sys.argv[1:]) or "")]
     for label, size in ENCODERS.items():
         header = [label, "our time", "over our AdamW's", "a peer's time over ours"]
         print_table(header, ((name, *cells(name, size)) for name in names))

@@ -11,14 +11,17 @@ LEGEND = "Cells: the peer's time over ours (the same with `on_nonfinite: ignore`
 
 
 def interleaved(
-    candidates: dict[str, Callable], seconds: float, wait: Callable = lambda: None
+    candidates: dict[str, Callable],
+    seconds: float,
+    wait: Callable = lambda: None,
+    burst: int = BURST,
 ) -> dict[str, float]:
     """Median seconds per call. The candidates take turns, so that noise hits them alike.
 
     `wait` returns once a device has done all that it was given.
     """
     for call in candidates.values():
-        for _ in range(BURST):
+        for _ in range(burst):
             call()
     samples = {name: [] for name in candidates}
     order = random.Random(0)
@@ -28,10 +31,10 @@ def interleaved(
         for name, call in order.sample(list(candidates.items()), len(candidates)):
             wait()
             start = time.perf_counter()
-            for _ in range(BURST):
+            for _ in range(burst):
                 call()
             wait()
-            samples[name].append((time.perf_counter() - start) / BURST)
+            samples[name].append((time.perf_counter() - start) / burst)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -60,7 +60,9 @@ class Levels:
         members: int,
         totals: Sequence[str],
         shared: int,
+        group: float = math.inf,
     ) -> None:
+        """About `group` elements go through all their levels before the next ones do."""
         self._tile, self._members, self._totals = tile, members, totals
         self._first_own = SHARED + shared
         self.levels: dict[tuple[int, int], Table] = {}
@@ -68,14 +70,20 @@ class Levels:
         """The workspace's length in float64, and the number of cells for each total and member."""
         self.across_ranks: dict[tuple[int, Any, int], list[int]] = {}
         """For a level, a sharding and an argument, the numbers to add up over the ranks."""
-        sizes = ([math.prod(x.sizes) for x in item.passes(-1)] for item in items)
-        self._elements = members * sum(max(each, default=0) for each in sizes)
-        last = max(len(item.schedule.levels) for item in items) - 1
-        for position, item in enumerate(items):
+        sizes = [
+            members * max((math.prod(x.sizes) for x in y.passes(-1)), default=0) for y in items
+        ]
+        depth = max(len(item.schedule.levels) for item in items)
+        self._elements = int(min(sum(sizes), group if depth > 1 else math.inf))
+        self.first_write, first, filled = depth - 1, 0, 0
+        for position, (item, size) in enumerate(zip(items, sizes, strict=True)):
+            if filled >= group and depth > 1:
+                first, filled = first + depth, 0
             self._item, self._position, self._held = item, position, dict[Hashable, Address]()
             for level in range(count := len(item.schedule.levels)):
                 for each in item.passes(level):
-                    self._add(last if level == count - 1 else level, each)
+                    self._add(first + (depth - 1 if level == count - 1 else level), each)
+            filled += size
 
     def _add(self, level: int, each: Pass) -> None:
         program, members, sharding = each.program, self._members, self._item.sharding

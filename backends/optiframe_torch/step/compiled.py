@@ -60,9 +60,9 @@ class Compiled:
             recording.squares, [recording.SQUARES.name]
         )
         self.look, self.take = (self._sampling(x) for x in (recording.look, recording.take))
-        last = (update := self.launches[()], self.take)
-        self.until_writes = update.runs[:-1] if update else []
-        self.writes = [launch.last for launch in last if launch]
+        update = self.launches[()]
+        self.until_writes = update.runs[: -len(update.writes)] if update else []
+        self.writes = [runner for x in (update, self.take) if x for runner in x.writes]
         """The levels that change tensors, beside those in the batches."""
 
     @functools.cached_property
@@ -96,7 +96,9 @@ class Compiled:
             if names in path.schedules and not path.schedules[names].has_calls:
                 shape = path.chain.info.shape if sharding.is_split(self._params[index]) else None
                 items.append(self._item(index, path.schedules[names], shape))
-        return Launch(self._target, self.tables, items, names) if items else None
+        is_shared = names or any(item.sharding for item in items)
+        group = math.inf if is_shared else self._target.GROUP_ELEMENTS
+        return Launch(self._target, self.tables, items, names, group=group) if items else None
 
     def _item(
         self, index: int, schedule: Schedule, flat: Any = None, present: str = IS_PRESENT

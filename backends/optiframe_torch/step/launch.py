@@ -4,6 +4,7 @@ It is the same for the CPU and a GPU. A *target* is the module that compiles and
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,19 +25,24 @@ class Launch:
         items: Sequence[Item],
         totals: Sequence[str] = (),
         shared: Sequence[Tensor] = (),
+        group: float = math.inf,
     ) -> None:
-        planned = Levels(items, target.tile, tables.members, totals, len(shared))
+        planned = Levels(items, target.tile, tables.members, totals, len(shared), group)
         self.cells = tables.zeros(planned.cells or 1, len(totals) or 1, tables.members)
         """The totals in parts, shaped (parts, totals, members)."""
         self.parts: Any = self.cells.numpy().reshape(-1).data if tables.is_on_host else None
         self._arguments = arguments = [tables.zeros(planned.workspace + 1), self.cells, *shared]
         self.steps: list[tuple[tuple[int, int], Any, Sequence[int]]] = []
         """What to run, in order, each with its level and the temporaries that it takes."""
+        self.writes: list[Any] = []
+        """The runners from the first that may change a tensor on."""
         for key, level in sorted(planned.levels.items()):
             chunks, words = (np.array(x, np.int64) for x in (level.chunks, level.words))
             stand_ins = arguments[:1] * len(level.own)
-            self.last = target.Runner(tables, [*level.kinds], chunks, words, arguments + stand_ins)
-            self.steps.append((key, self.last.run, [*level.own]))
+            runner = target.Runner(tables, [*level.kinds], chunks, words, arguments + stand_ins)
+            self.steps.append((key, runner.run, [*level.own]))
+            if key[0] >= planned.first_write:
+                self.writes.append(runner)
         for (number, layout, argument), cells in planned.across_ranks.items():
             where = ops.TorchOps(tables.device).constant(cells, torch.int64, self.cells)
             run = functools.partial(_sum_over_ranks, arguments[argument].view(-1), where, layout)

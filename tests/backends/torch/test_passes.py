@@ -12,6 +12,7 @@ from torch import nn
 import optiframe
 from optiframe.rules import RULES
 from optiframe.spec import probing
+from optiframe_torch.step.llvm import target
 from optiframe_torch.step.tables import Tables
 from support import EXHAUSTIVE, falling_back, make, random_rules, run
 from support.problem import draw, relative_error
@@ -41,6 +42,15 @@ def test_on_torchs_operations(seed, without_llvmlite):
 @pytest.mark.parametrize("spec", ["adafactor", "sm3", {"name": "lamb", "centralize": True}])
 def test_reductions_that_are_split_among_chunks(spec, shape):
     start, grads = draw(2, {"w": shape})
+    results = (run(make(backend, spec, start), grads) for backend in ("torch", "numpy"))
+    assert relative_error(*results, start) < 1e-12
+
+
+@pytest.mark.parametrize("name", ["lamb", "adafactor"])
+def test_groups_of_parameters_make_their_passes_in_turn(name, monkeypatch):
+    monkeypatch.setattr(target, "GROUP_ELEMENTS", 30)
+    start, grads = draw(4, {"a": (5, 7), "b": (7,), "c": (4, 6), "d": (), "e": (6, 6)})
+    grads[2]["c"], spec = None, {"name": name, "lookahead": {"period": 2}}
     results = (run(make(backend, spec, start), grads) for backend in ("torch", "numpy"))
     assert relative_error(*results, start) < 1e-12
 

@@ -19,6 +19,8 @@ CHUNK_ELEMENTS = (2**15, 2**18)
 PARALLEL_ELEMENTS = 50_000
 BATCH_ELEMENTS = 2**18
 """No stack of a batch is larger, unless it has one matrix. Beyond it, stacking costs too much."""
+GROUP_ELEMENTS = 2**20
+"""So many elements make all their passes before the next begin, while they are in the cache."""
 _COLUMNS = 4096
 _ARGUMENTS = codegen.JOB.index("arguments")
 _lock = threading.Lock()

@@ -1,5 +1,6 @@
 """Runs a level of passes on a GPU, in one launch."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,6 +20,8 @@ CHUNK_BLOCKS = 8
 """Blocks per chunk, enough to repay its start. A small model gets fewer, to fill the device."""
 ENOUGH_CHUNKS = 4096
 BATCH_ELEMENTS = DEVICE_BATCH_ELEMENTS
+GROUP_ELEMENTS = math.inf
+"""All parameters share each launch, so that launches do not grow with the model."""
 
 
 def tile(each: Pass, elements: int) -> tasks.Tile:
