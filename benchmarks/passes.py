@@ -19,6 +19,7 @@ from workloads import ADAMW, HALF_MUON, LAMB
 import optiframe
 
 ENCODERS = {"0.6M": (128, 3), "12.6M": (512, 4)}
+UNCHECKED = {"on_nonfinite": "ignore"}
 
 
 @optiframe.register_rule("by_rows")
@@ -88,6 +89,7 @@ ROWS = {
         ADAMW,
         {"fused": of(torch.optim.AdamW, fused=True), "compiled": compiled(of(torch.optim.AdamW))},
     ),
+    "adamw without the check": (ADAMW | UNCHECKED, {"fused": of(torch.optim.AdamW, fused=True)}),
     "lamb": (LAMB, {OTHER: of(pytorch_optimizer.Lamb, weight_decay=0.01)}),
     "novograd": ("novograd", {OTHER: of(pytorch_optimizer.NovoGrad)}),
     "adafactor": (
@@ -107,6 +109,10 @@ ROWS = {
     "a user's rule with row sums": (
         "by_rows",
         {"by hand": by_rows_by_hand, "compiled": compiled(by_rows_by_hand)},
+    ),
+    "a user's rule without the check": (
+        {"name": "by_rows"} | UNCHECKED,
+        {"compiled": compiled(by_rows_by_hand)},
     ),
     "muon": ("muon", {STOCK: muon_in_float32}),
     "muon in bfloat16": (HALF_MUON, {STOCK: stock_muon}),

@@ -123,9 +123,12 @@ class _Planner:
 
     def _inputs(self, call: int) -> list[int]:
         """The arrays that a call reads. The framework takes views, and works on single numbers."""
-        found, waiting = [], list(self._nodes[call].operands)
+        found, seen, waiting = [], set[int](), list(self._nodes[call].operands)
         while waiting:
-            op, operands, shape, *_ = self._nodes[number := waiting.pop()]
+            if (number := waiting.pop()) in seen:
+                continue
+            seen.add(number)
+            op, operands, shape, *_ = self._nodes[number]
             is_single = not shape and op not in (ARRAY, CALL, *REDUCTIONS)
             if op in REARRANGEMENTS or is_single:
                 waiting += operands

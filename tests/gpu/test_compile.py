@@ -37,7 +37,9 @@ def compiled(as_on_a_device, monkeypatch):
             types = dict(zip(kernel.arg_names, (TYPES[x.dtype] for x in tables), strict=True))
             code[source] = triton.compile(ASTSource(kernel, types), target, jit.OPTIONS).asm
             assert code[source][binary].startswith(b"\x7fELF")
-            assert not re.search(r"\b(atom|red)\.global", code[source].get("ptx", ""))
+            ptx = code[source].get("ptx", "")
+            assert not re.search(r"\b(atom|red)\.global", ptx)
+            assert not re.search(r"\b(div|sqrt|cvt\.rmi)[\w.]*\.ftz\.f32", ptx)
 
         monkeypatch.setattr(jit, "launch", launch)
         param = torch.nn.Parameter(torch.zeros(shape, dtype=dtype))

@@ -1,5 +1,7 @@
 """The Triton kernels' numbers, and what a step with them may cost."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 import optiframe
 from optiframe import to_torch
 from optiframe.rules import RULES
-from optiframe_torch.step.triton import jit, target
+from optiframe_torch.step.triton import jit, target, writer
 from support import DEVICE, EXHAUSTIVE, falling_back, make, random_rules, run, to_numpy
 from support.gpu import Recording
 from support.problem import (
@@ -258,6 +260,30 @@ def test_autograd_notices_the_update():
         loss.backward()
 
 
+def test_the_division_and_root_for_older_tritons_give_the_same_bits(monkeypatch):
+    def stepped():
+        param = torch.nn.Parameter(torch.zeros(300, device=DEVICE))
+        param.grad = torch.logspace(-21, 3, 300, device=DEVICE)  # Some squares are subnormal.
+        optimizer = to_torch({"name": "rmsprop", "eps": 1e-30}, [param])
+        optimizer.step()
+        assert paths(optimizer) == {"one-pass"}
+        return param
+
+    def kernel(source, real=jit.kernel):
+        for name, operands in (("div", r"(\w+), (\w+)"), ("sqrt", r"(\w+)")):
+            form = writer.THROUGH_FLOAT64[name].format(r"\1", r"\2")
+            source = re.sub(rf"tl\.{name}_rn\({operands}\)", form, source)
+        assert "_rn(" not in source
+        return real(source)
+
+    expected = stepped()
+    monkeypatch.setattr(jit, "kernel", kernel)
+    assert torch.equal(stepped(), expected)
+
+
+ROOT = writer.FLOAT32_FORMS["sqrt"].partition("{")[0]
+
+
 @pytest.fixture
 def spoil(monkeypatch):
     def spoiled(right, wrong):
@@ -274,9 +300,9 @@ def spoil(monkeypatch):
 @pytest.mark.parametrize(
     ("right", "wrong", "problem"),
     [
-        ("tl.sqrt_rn(", "tl.abs(", "disagrees with torch on the weights"),
+        (ROOT, "tl.abs(", "disagrees with torch on the weights"),
         ("tl.exp(", "tl.abs(", "disagrees with torch"),
-        ("tl.sqrt_rn(", "tl.no_such_function(", "failed"),
+        (ROOT, "tl.no_such_function(", "failed"),
     ],
 )
 def test_a_faulty_kernel_is_reported_once_and_never_used(spoil, right, wrong, problem):
@@ -295,7 +321,7 @@ def test_a_faulty_kernel_is_reported_once_and_never_used(spoil, right, wrong, pr
     [0, {"schedule": "cosine", "peak": 1, "steps": 10**6, "warmup_steps": 10**4, "unit": "tokens"}],
 )
 def test_a_fault_shows_in_a_run_that_starts_at_a_rate_of_0(spoil, rate):
-    spoil("tl.sqrt_rn(", "tl.abs(")
+    spoil(ROOT, "tl.abs(")
     with pytest.warns(optiframe.OptiframeWarning, match="disagrees with torch on the weights"):
         to_torch({"name": "adam", "lr": rate}, parameters([(3,)])).step()
 

@@ -43,7 +43,8 @@ class Compiled:
             i for i in paths if SAMPLE in plan.slots(i) and not sharding.is_sharded(params[i])
         }
         """The parameters whose samples the kernels take. Shards are sampled across the ranks."""
-        slots = {i: (*x.chain.slots, *[SAMPLE][: i in self.sampled]) for i, x in paths.items()}
+        slots = {i: (*path.chain.slots,) for i, path in paths.items()}
+        slots |= {i: (*slots[i], SAMPLE) for i in self.sampled}
         tables = self.tables = Tables(plan, slots, params, members)
         self.active = tables.zeros(tables.members).add_(1)
         found = tables.zeros(len(paths) if self.sampled else 1, tables.members, SAMPLE_SIZE)

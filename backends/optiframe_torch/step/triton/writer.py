@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+import triton
+
 from optiframe.compiler.program import CONDITIONS
 
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
@@ -19,11 +21,19 @@ _FORMS = {
     "logical_and": "({0}.to(tl.int32) & {1}.to(tl.int32)) != 0",  # The interpreter needs the casts.
     "logical_not": "{0} == 0",
 }
-_FLOAT32_FORMS = _FORMS | {
-    # Triton's usual float32 functions are approximations.
-    "div": "tl.div_rn({0}, {1})",
-    "sqrt": "tl.sqrt_rn({0})",
-    **{n: f"tl.{n}({{0}}.to(tl.float64)).to(tl.float32)" for n in ("exp", "log", "cos")},
+THROUGH_FLOAT64 = {
+    **{
+        name: f"tl.{name}({{0}}.to(tl.float64)).to(tl.float32)"
+        for name in ("exp", "log", "cos", "floor", "sqrt")
+    },
+    "div": "({0}.to(tl.float64) / {1}.to(tl.float64)).to(tl.float32)",
+}
+"""Triton's usual float32 functions are approximations, or flush subnormal numbers."""
+_ROUNDED = {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
+"""The same numbers at less cost. Before Triton 3.6, these flush subnormal numbers too."""
+FLOAT32_FORMS = _FORMS | {
+    **THROUGH_FLOAT64,
+    **(_ROUNDED if [*map(int, triton.__version__.split(".")[:2])] >= [3, 6] else {}),
     "power": "power({0}.to(tl.float64), {1}.to(tl.float64)).to(tl.float32)",
     "round_bfloat16": "bfloat16_bits({0}).to(tl.float32, bitcast=True)",
     "round_float16": "{0}.to(tl.float16).to(tl.float32)",
@@ -64,9 +74,7 @@ class Writer:
         flags = CONDITIONS.get(name, 0)
         operands = [x if x in self._flags else f"({x} != 0.0)" for x in args[:flags]]
         operands += [self.number(x, dtype) for x in args[flags:]]
-        result = self.let(
-            (_FLOAT32_FORMS if dtype == "float32" else _FORMS)[name].format(*operands)
-        )
+        result = self.let((FLOAT32_FORMS if dtype == "float32" else _FORMS)[name].format(*operands))
         if name in _COMPARISONS or name.startswith("logical"):
             self._flags.add(result)
         return result
