@@ -61,6 +61,12 @@ class ClosureProblem(StoredProblem):
         super().__init__(storage)
         self._closure, self._has_run = closure, False
 
+    def run(self) -> Any:
+        # A solver keeps memory between steps, and inference tensors could not be written later.
+        has_grad = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(has_grad):
+            return super().run()
+
     def restore_statistics(self) -> None:
         for buffer, kept in self.statistics or ():
             buffer.copy_(kept)

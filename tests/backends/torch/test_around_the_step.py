@@ -165,6 +165,26 @@ def test_the_average_can_first_be_read_under_inference_mode():
     assert average["weight"] == 3
 
 
+@pytest.mark.parametrize("at", [0, 2])
+def test_lbfgs_goes_on_after_a_step_under_inference_mode(at):
+    def trained(at):
+        param = nn.Parameter(torch.arange(5.0))
+        optimizer = to_torch({"name": "lbfgs", "max_iter": 2}, [param])
+
+        @torch.inference_mode(False)
+        def closure():
+            param.grad, loss = None, param.pow(4).sum()
+            loss.backward()
+            return loss
+
+        for step in range(5):
+            with torch.inference_mode(step == at):
+                optimizer.step(closure)
+        return param
+
+    assert torch.equal(trained(at), trained(None))
+
+
 def scaled_steps(spec, gradients):
     param, scaler = nn.Parameter(torch.zeros(1)), torch.amp.GradScaler("cpu", init_scale=1024)
     optimizer = to_torch({"name": "sgd", "lr": 1, **spec}, [param])

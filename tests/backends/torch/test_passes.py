@@ -167,6 +167,27 @@ def test_a_calls_result_goes_into_a_slot_whose_slices_come_first_in_memory():
     assert not falling_back(optimizer.native)
 
 
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("shape", [(3, 3), (300, 300)])
+def test_on_torchs_operations_a_slot_takes_the_old_value_of_another(shape, count, without_llvmlite):
+    class Lagging(optiframe.Rule, frozen=True):
+        def slots(self, shape):
+            return {"a": optiframe.Slot(), "b": optiframe.Slot()}
+
+        def update(self, xp, p, g, s, k):
+            return -k["lr"] * s["b"], {"a": s["a"] + g, "b": xp.transpose(s["a"])}
+
+    params = [torch.nn.Parameter(torch.zeros(shape)) for _ in range(count)]
+    with mock.patch.dict(RULES):
+        optiframe.register_rule("lagging")(Lagging)
+        optimizer, grad = optiframe.to_torch("lagging", params), torch.rand(shape)
+    for param in params:
+        param.grad = grad
+    optimizer.step()
+    optimizer.step()
+    assert all(torch.equal(optimizer.state[param]["b"], grad.T) for param in params)
+
+
 def test_the_memory_that_kernels_know_by_its_address_stays_alive(monkeypatch):
     def noted(tables, *shape):
         made.append(weakref.ref(x := zeros(tables, *shape)))

@@ -121,7 +121,7 @@ class Eager(ArrayExecutor):
     def write(self, index: int, param: Array | None, slots: Slots, rows: Array = None) -> None:
         arrays = self._arrays(index)
         new = slots if param is None else slots | {PARAM: param}
-        for name, value in stacks.changed(arrays, new).items():
+        for name, value in stacks.set_apart(stacks.changed(arrays, new), arrays).items():
             if rows is None:
                 arrays[name].copy_(value)
             else:

@@ -32,7 +32,9 @@ def update(
         u = elementwise.update(xp, cohort, info, p, *rest)
         return changed(rest[1] | {PARAM: p}, u.new | {PARAM: u.param(xp)})
 
-    for name, stack in run(updated, cohort, info, arrays, scalars, members).items():
+    results = run(updated, cohort, info, arrays, scalars, members)
+    # The stacks of several parameters are copies, so only a single one can be aliased.
+    for name, stack in set_apart(results, arrays[0]).items():
         places = [each[name] for each in arrays]
         pairs = zip(places, stack.split(members or 1), strict=True)
         values = [sharding.placed_like(x.reshape(place.shape), place) for place, x in pairs]
@@ -44,9 +46,17 @@ def update(
 
 
 def changed(old: Slots, new: Slots) -> Slots:
-    """The values to write. One that is another input is copied, as a write could spoil it."""
-    inputs = set(map(id, old.values()))
-    return {n: x.clone() if id(x) in inputs else x for n, x in new.items() if x is not old[n]}
+    return {name: x for name, x in new.items() if x is not old[name]}
+
+
+def set_apart(values: Slots, old: Slots) -> Slots:
+    """The values, with a copy of each that lies in an array which they will overwrite."""
+    overwritten = {_memory(old[name]) for name in values}
+    return {name: x.clone() if _memory(x) in overwritten else x for name, x in values.items()}
+
+
+def _memory(x: Tensor) -> int:
+    return sharding.local(x).untyped_storage().data_ptr()
 
 
 def run(
