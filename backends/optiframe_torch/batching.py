@@ -28,6 +28,14 @@ _functorch: Any = getattr(torch._C, "_functorch", None)
 DIRECT = all(hasattr(_functorch, name) for name in _NAMES)
 
 
+def grouped(kinds: dict[int, Any]) -> list[list[int]]:
+    """The keys of `kinds`, in one list for each kind. Both keep their order."""
+    alike: dict[Any, list[int]] = {}
+    for position, kind in kinds.items():
+        alike.setdefault(kind, []).append(position)
+    return list(alike.values())
+
+
 def vmap(function: Callable[..., Any], groups: Sequence[Sequence[Tensor]]) -> Any:
     """`function(*groups)` over the leading axis of all tensors. Each member draws its own noise."""
     if not DIRECT:

@@ -5,7 +5,7 @@ import pytest
 
 import optiframe
 from support import make, run, to_numpy
-from support.problem import draw, relative_error
+from support.problem import draw, low_rank_iteration, relative_error
 from support.stock import keras_run, optax_run, torch_run
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -41,17 +41,11 @@ def test_muon_in_bfloat16_is_within_bfloat16_rounding(framework):
 def test_muon_in_float32_stays_accurate_at_low_rank(rank):
     import torch
 
-    rng = np.random.default_rng(0)
-    gradient = np.float32(rng.normal(size=(32, rank)) @ rng.normal(size=(rank, 128)))
-    # The iteration acts on each singular value alone.
-    left, values, right = np.linalg.svd(np.float64(gradient), full_matrices=False)
-    values /= np.linalg.norm(values)
-    for _ in range(5):
-        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    gradient, iterated = low_rank_iteration(rank, [(3.4445, -4.775, 2.0315)] * 5)
     param = torch.nn.Parameter(torch.zeros(32, 128))
     param.grad = torch.tensor(gradient)
     optiframe.to_torch({"name": "muon", "lr": 1, "adjust_lr": "none"}, [param]).step()
-    expected = -(left * values) @ right
+    expected = -iterated
     assert np.linalg.norm(to_numpy(param) - expected) < 1e-4 * np.linalg.norm(expected)
 
 

@@ -10,7 +10,7 @@ import optiframe
 from optiframe import Spec, SpecError
 from optiframe.rules.muon import POLAR_EXPRESS
 from support import make, run, to_numpy
-from support.problem import draw, relative_error
+from support.problem import draw, low_rank_iteration, relative_error
 from support.stock import torch_run
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -124,16 +124,11 @@ def test_polar_express_takes_all_singular_values_to_one():
 
 @pytest.mark.parametrize("rank", [1, 3, 32])
 def test_polar_express_in_float32_stays_accurate_at_low_rank(rank):
-    rng = np.random.default_rng(0)
-    gradient = np.float32(rng.normal(size=(32, rank)) @ rng.normal(size=(rank, 128)))
-    left, values, right = np.linalg.svd(np.float64(gradient), full_matrices=False)
-    values /= np.linalg.norm(values)
-    for a, b, c in POLAR_EXPRESS[:5]:
-        values = a * values + b * values**3 + c * values**5
+    gradient, iterated = low_rank_iteration(rank, POLAR_EXPRESS[:5])
     spec = {"name": "muon", "lr": 1, "adjust_lr": "none", "ns_coefficients": "polar_express"}
     start = {"w": np.zeros((32, 128))}
     result = run(make("torch", spec, start, "float32"), [{"w": gradient}])
-    assert relative_error(result, {"w": -(left * values) @ right}, start) < 1e-4
+    assert relative_error(result, {"w": -iterated}, start) < 1e-4
 
 
 @pytest.mark.parametrize(

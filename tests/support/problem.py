@@ -58,3 +58,15 @@ def relative_error(result, expected, start):
     travelled = np.linalg.norm(flat(expected) - flat(start))
     assert travelled > 0
     return np.linalg.norm(flat(result) - flat(expected)) / travelled
+
+
+def low_rank_iteration(rank, triples):
+    """A float32 gradient of this rank, and what Newton-Schulz steps with `triples` make of it."""
+    rng = np.random.default_rng(0)
+    gradient = np.float32(rng.normal(size=(32, rank)) @ rng.normal(size=(rank, 128)))
+    # The iteration acts on each singular value alone.
+    left, values, right = np.linalg.svd(np.float64(gradient), full_matrices=False)
+    values /= np.linalg.norm(values)
+    for a, b, c in triples:
+        values = a * values + b * values**3 + c * values**5
+    return gradient, (left * values) @ right

@@ -17,6 +17,7 @@ from optiframe.step import recording, totals
 from optiframe.step.paths import Path, chore
 from optiframe.step.recording import FLAGS, FOUND, PARAM, PRECISION, REPLACED, SAMPLE_PARTS, Work
 from optiframe_torch import sharding
+from optiframe_torch.batching import grouped
 from optiframe_torch.slots import work_dtype
 from optiframe_torch.step.eager import sampling
 from optiframe_torch.step.launch import Launch
@@ -135,13 +136,13 @@ class Compiled:
         """Run on the parameters that have a gradient. False if there is none."""
         is_any = self.tables.select(present)
         for names in self.launches if self.has_calls else ():
-            alike: dict[int, list[int]] = {}
+            kinds: dict[int, int] = {}
             for index in self.tables.indices:
                 path = self.paths[index]
                 if names in path.schedules and path.schedules[names].has_calls:
-                    alike.setdefault(id(path), []).append(index)
+                    kinds[index] = id(path)
             self.batches[names] = []
-            for indices in alike.values():
+            for indices in grouped(kinds):
                 slots = self._plan.slots(indices[0]).values()
                 sizes = [self._plan.infos[indices[0]].shape, *(x.shape or () for x in slots)]
                 largest = self.tables.members * max(map(math.prod, sizes))

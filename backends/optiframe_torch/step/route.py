@@ -7,6 +7,7 @@ from torch import Tensor
 
 from optiframe.plan.plan import SAMPLE, SUM, Cohort, Plan
 from optiframe_torch import ops, sharding
+from optiframe_torch.batching import grouped
 from optiframe_torch.slots import PLAIN, check_gradient, check_gradients, lay_out_slots, overlapping
 from optiframe_torch.step import kernels, planner
 from optiframe_torch.step.compiled import Compiled
@@ -65,11 +66,10 @@ class Route:
         sampled = [i for i in plan.trained if SAMPLE in plan.slots(i) and i not in in_kernels]
         self._homes = {i: _home(params[i]) for i in sampled if i in self._obstacles}
         """The form and address of each sampled parameter that the tables do not check."""
-        alike: dict[Any, list[int]] = {}
-        for i in sampled:
-            kind = params[i].dtype, params[i].device, sharding.layout(params[i])
-            alike.setdefault(kind, []).append(i)
-        self._samplers = [Sampler(plan, each, params, members, on_host) for each in alike.values()]
+        kinds = {
+            i: (params[i].dtype, params[i].device, sharding.layout(params[i])) for i in sampled
+        }
+        self._samplers = [Sampler(plan, each, params, members, on_host) for each in grouped(kinds)]
         self._select([grad is not None for grad in grads])
         self.is_steady = False
 

@@ -16,19 +16,12 @@ from optiframe.step.executor import ArrayExecutor, Job, Rows
 from optiframe.step.recording import GRADIENT, PARAM
 from optiframe.step.scalars import ParamScalars
 from optiframe_torch import capture, sharding
-from optiframe_torch.batching import DEVICE_BATCH_ELEMENTS, HOST_BATCH_ELEMENTS
+from optiframe_torch.batching import DEVICE_BATCH_ELEMENTS, HOST_BATCH_ELEMENTS, grouped
 from optiframe_torch.ops import TorchOps
 from optiframe_torch.slots import fitted_slots, work_dtype
 from optiframe_torch.step.eager import fused, stacks
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def _grouped(kinds: dict[int, Any]) -> list[list[int]]:
-    alike: dict[Any, list[int]] = {}
-    for position, kind in kinds.items():
-        alike.setdefault(kind, []).append(position)
-    return list(alike.values())
 
 
 def of_some(scalars: ParamScalars, positions: Sequence[int]) -> ParamScalars:
@@ -50,7 +43,7 @@ def add(pairs: Sequence[tuple[Tensor, Tensor]], active: Array) -> None:
         if grad.layout != torch.strided and known(active):
             total.add_(grad)
     pairs = [x for x in pairs if x[1].layout == torch.strided or not known(active)]
-    for alike in _grouped({i: (total.device, grad.dtype) for i, (total, grad) in enumerate(pairs)}):
+    for alike in grouped({i: (total.device, grad.dtype) for i, (total, grad) in enumerate(pairs)}):
         totals, grads = ([sharding.local(pairs[i][n]) for i in alike] for n in (0, 1))
         xp = TorchOps(totals[0].device)
         dense = [x if x.layout == torch.strided else xp.widen(x).to_dense() for x in grads]
@@ -59,7 +52,7 @@ def add(pairs: Sequence[tuple[Tensor, Tensor]], active: Array) -> None:
 
 def clear(totals: Sequence[Tensor], due: Array) -> None:
     """Set the sums to zero, where `due`."""
-    for alike in _grouped({i: (x.device, x.dtype) for i, x in enumerate(totals)}):
+    for alike in grouped({i: (x.device, x.dtype) for i, x in enumerate(totals)}):
         shards = [sharding.local(totals[i]) for i in alike]
         if known(due):
             torch._foreach_zero_(shards)
@@ -132,7 +125,7 @@ class Eager(ArrayExecutor):
         grads = [self.grads[i] for i in self._indices]
         values, sums = [g.values if isinstance(g, Rows) else g for g in grads], []
         kinds = {i: (x.device, x.dtype, sharding.layout(x)) for i, x in enumerate(values)}
-        for alike in _grouped(kinds):
+        for alike in grouped(kinds):
             parts = [sharding.local(values[i]) for i in alike]
             parts = [part for x in parts for part in x.unbind()] if self._members else parts
             xp, layout = TorchOps(parts[0].device), kinds[alike[0]][-1]
@@ -176,7 +169,7 @@ class Eager(ArrayExecutor):
                 kinds[position] = self.params[i].device
             else:
                 others.append(position)
-        for alike in _grouped(kinds):
+        for alike in grouped(kinds):
             chosen, own = self._chosen(indices, scalars, alike)
             fused.update(cohort, own, [*map(self._shards, chosen)])
         for batch in self._batches(indices, others):
@@ -193,7 +186,7 @@ class Eager(ArrayExecutor):
             p, chain = self.params[i := indices[position]], recording.chain(self.plan, i)
             kind = chain, p.shape, p.device, p.dtype, self.grads[i].dtype, sharding.layout(p)
             kinds[position] = i if isinstance(chain, str) or i in self._overlapping else kind
-        for alike in _grouped(kinds):
+        for alike in grouped(kinds):
             p = self.params[indices[alike[0]]]
             limit = HOST_BATCH_ELEMENTS if p.is_cpu else DEVICE_BATCH_ELEMENTS
             most = max(limit // (p.numel() or 1), 1)

@@ -22,7 +22,6 @@ BATCH_ELEMENTS = 2**18
 GROUP_ELEMENTS = 2**20
 """So many elements make all their passes before the next begin, while they are in the cache."""
 _COLUMNS = 4096
-_ARGUMENTS = codegen.JOB.index("arguments")
 _lock = threading.Lock()
 _engines: list[Any] = []  # Each owns the memory of one kernel.
 
