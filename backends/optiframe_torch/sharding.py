@@ -33,6 +33,16 @@ def layout(x: Any) -> tuple[Any, Any] | None:
     return (x.device_mesh, x.placements) if is_sharded(x) else None
 
 
+def divides_like(shape: Sequence[int], like: Any) -> bool:
+    """Whether an array whose last axis counts blocks of `like` can be sharded as `like` is."""
+    last, parts = len(shape) - 1, 1
+    for size, placement in zip(like.device_mesh.shape, like.placements, strict=True):
+        if (axis := getattr(placement, "dim", -1)) > last:
+            return False
+        parts *= size if axis == last else 1
+    return shape[last] % parts == 0
+
+
 def _on_mesh(x: Tensor) -> Tensor:
     if x.device.type == x.device_mesh.device_type:
         return x

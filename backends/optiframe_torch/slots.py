@@ -1,15 +1,18 @@
 """How a parameter, its gradient and its slots lie in memory. Keeps the slots like the parameter."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from optiframe.base.codes import NEAREST, EightBits
+from optiframe.plan import compacting
 from optiframe.plan.plan import Plan
 from optiframe.rules import Slot
+from optiframe.state import compact
 from optiframe_torch import capture, sharding
 from optiframe_torch.ops import TorchOps
 
@@ -93,11 +96,67 @@ def slot_shape(slot: Slot, param: Tensor, members: int | None) -> tuple[int, ...
     return slot.shape if members is None else (members, *slot.shape)
 
 
+def splits_blocks(plan: Plan, index: int, param: Tensor, members: int | None) -> bool:
+    """Whether the parameter's shards cut the blocks of its 8-bit slots, which are then gathered."""
+    if not (sharding.is_sharded(param) and (scales := plan.scales(index))):
+        return False
+    return not sharding.divides_like(
+        slot_shape(plan.slots(index)[scales[0]], param, members), param
+    )
+
+
+def _placed(
+    plan: Plan, index: int, param: Tensor, name: str, x: Tensor, members: int | None
+) -> Tensor:
+    """A stored array, sharded like the parameter or whole."""
+    if plan.slots(index)[name].shape is None:
+        return sharding.placed_like(x, param)
+    if name in plan.scales(index):
+        is_whole = splits_blocks(plan, index, param, members)
+        return sharding.whole(x) if is_whole else sharding.placed_like(x, param)
+    return x
+
+
+def recode(
+    plan: Plan, index: int, param: Tensor, entry: dict[str, Any], members: int | None
+) -> None:
+    """Bring the slots that `entry` has in 8 bits, or should have, into the plan's form."""
+    for name, slot in plan.declared(index).items():
+        if slot.kind is None:
+            continue
+        ours, shape = plan.codes(index).get(name), slot_shape(slot, param, members)
+        found = {name: entry.get(name)}
+        if isinstance(ours, EightBits):
+            theirs, expected = {}, [shape]
+        elif found[name] is None and EightBits.names(name)[0] in entry:
+            code = compacting.code_for(slot, plan.infos[index].shape, "8bit")
+            if not isinstance(code, EightBits):
+                continue
+            theirs, expected = {name: code}, [shape, code.shape_of_scales(shape)]
+            found = {key: entry.get(key) for key in code.names(name)}
+        else:
+            continue
+        if [getattr(x, "shape", None) for x in found.values()] != expected:
+            continue
+        capture.refuse(f"converting the state of {plan.infos[index].name}")
+        xp, like = TorchOps(param.device), sharding.local(param).new_empty(0, dtype=torch.float32)
+        with torch.inference_mode(False):
+            whole = {key: sharding.whole(x).detach().to(like) for key, x in found.items()}
+            new = compact.decoded(xp, theirs, whole, like)
+            new = compact.encoded(xp, {name: ours} if ours else {}, new, NEAREST)
+            for key, x in new.items():
+                x = x.to(slot_dtype(plan.slots(index)[key], param))
+                entry[key] = _placed(plan, index, param, key, x, members)
+        for key in found:
+            del entry[key]
+
+
 def fitted_slots(
-    plan: Plan, index: int, param: Tensor, entry: Mapping[str, Any], members: int | None
+    plan: Plan, index: int, param: Tensor, entry: dict[str, Any], members: int | None
 ) -> dict[str, Tensor]:
     """The slots in `entry`, created if missing, on the parameter's device and in its precision."""
     slots = {}
+    recode(plan, index, param, entry, members)
     for name, slot in plan.slots(index).items():
         value, shape = entry.get(name), slot_shape(slot, param, members)
         if value is None:
@@ -118,7 +177,7 @@ def fitted_slots(
                 )
             with torch.inference_mode(False):
                 value = value.to(param.device, dtype)
-        slots[name] = sharding.placed_like(value, param) if slot.shape is None else value
+        slots[name] = _placed(plan, index, param, name, value, members)
     return slots
 
 
@@ -132,5 +191,6 @@ def lay_out_slots(
         if not (fits and type(shard) in PLAIN) or shard.is_neg():
             capture.refuse(f"laying out the state of {plan.infos[index].name}")
             like = sharding.local(param).new_empty(value.shape) if has_own_shape else param.detach()
+            like = value.contiguous() if has_own_shape and sharding.is_sharded(value) else like
             value = torch.empty_like(like, dtype=value.dtype).copy_(value.detach())
         entry[name] = value

@@ -298,6 +298,28 @@ class Ops:
         step = self.minimum(self.maximum(self.binade(x), least_binade), 2.0**127) * epsilon
         return self._apply("round", x / step) * step
 
+    def dither_bfloat16(self, x: Array, dither: Array) -> Array:
+        """`x` cut to a bfloat16 number, after the whole number `dither` is added to its bits."""
+        cut = self.bitcast(self._cut(self._bits(x), dither, 16), self.lib.float32)
+        return self.where(x >= -math.inf, self.cast(cut, x), x)  # The sum may ruin a NaN.
+
+    def to_level(self, x: Array, dither: Array) -> Array:
+        """The 11 leading bits of |x| in float32, as a number, after `dither` is added to all 31."""
+        size = self.minimum(self.astype(self._bits(x) & 0x7FFFFFFF, self.lib.int32), 0x7FC00000)
+        return self.cast(self._cut(size, dither, 20), x) * 2.0**-20
+
+    def from_level(self, level: Array) -> Array:
+        """The float32 number with these 11 leading bits, in the dtype of `level`."""
+        bits = self.astype(level * 2.0**20, self.lib.int32)
+        return self.cast(self.bitcast(bits, self.lib.float32), level)
+
+    def _bits(self, x: Array) -> Array:
+        return self.bitcast(self.astype(x, self.lib.float32), self.lib.int32)
+
+    def _cut(self, bits: Array, dither: Array, dropped: int) -> Array:
+        dither = int(dither) if known(dither) else self.cast(dither, bits)
+        return self.astype((bits + dither) & -(2**dropped), self.lib.int32)
+
     def as_stored(self, x: Array, like: Array, half: str | None) -> Array:
         """`cast` to a parameter's dtype. `half` names a 16-bit dtype, since a symbol has none."""
         return self.cast(x, like)

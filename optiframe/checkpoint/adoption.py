@@ -136,7 +136,9 @@ def _checked_slots(plan: Plan, index: int, cohort: Cohort, stock: Stock) -> Slot
         at, rank = info.axes.index(axis), len(info.shape)
         slots[f"max_{at}"] = vector.reshape([-1 if each == at else 1 for each in range(rank)])
     kept = [*rule.slots(info.slice_shape), *rule.carried]
-    shapes = {n: info.shape if x.shape is None else x.shape for n, x in plan.slots(index).items()}
+    shapes = {
+        n: info.shape if x.shape is None else x.shape for n, x in plan.declared(index).items()
+    }
     for name, value in slots.items():
         if name not in shapes and name not in kept:
             remedy = f"add {_STAGES[name]} to it" if name in _STAGES else "match its options"

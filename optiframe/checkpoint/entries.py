@@ -13,7 +13,7 @@ from optiframe.checkpoint.names import mismatch
 from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
 from optiframe.params.info import Shape
-from optiframe.plan.plan import REMAINDER, SAMPLE, STEP, Plan
+from optiframe.plan.plan import OPTIONAL_SLOTS, REMAINDER, SAMPLE, STEP, Plan
 from optiframe.state import life
 
 
@@ -39,7 +39,7 @@ def read(
     def stored(what: str, x: Any) -> np.ndarray:
         return info.from_canonical(NUMPY, numbers(what, x, lead + info.canonical_shape), lead)
 
-    cohort, declared = plan.cohort_of[index], plan.slots(index)
+    cohort, declared = plan.cohort_of[index], plan.declared(index)
     rule = cohort and cohort.rule.name
     if entry["rule"] != rule:
         raise CheckpointError(
@@ -51,8 +51,9 @@ def read(
     if "remainder_of" in entry:
         bits = stored(f"the remainder of {info.name}", saved.pop(REMAINDER))
         held = _checked_remainder(info.name, entry["remainder_of"], bits)
+    required = [name for name in declared if name not in OPTIONAL_SLOTS]
     reals = [name for name, x in plan.first_tallies(index).items() if isinstance(x, float)]
-    _same_names(f"the slots of {info.name}", saved, [*plan.required_slots(index), *reals])
+    _same_names(f"the slots of {info.name}", saved, [*required, *reals])
     slots = {}
     for name, x in saved.items():
         what = f"the slot {name} of {info.name}"
@@ -73,7 +74,7 @@ def read(
 
 def fresh(plan: Plan, index: int, value: np.ndarray) -> Read:
     """The first state of a weight that was frozen in the saved run."""
-    slots = {name: x.first_value(NUMPY, value, None) for name, x in plan.slots(index).items()}
+    slots = {name: x.first_value(NUMPY, value, None) for name, x in plan.declared(index).items()}
     return Read(value, slots, {name: np.array(x) for name, x in plan.first_tallies(index).items()})
 
 

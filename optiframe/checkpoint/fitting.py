@@ -28,6 +28,7 @@ from optiframe.checkpoint.pieces import Cut, Piece
 from optiframe.errors import CheckpointError, listed
 from optiframe.params import ParamInfo
 from optiframe.params.info import OUTPUTS
+from optiframe.state import compact
 
 Entry = Mapping[str, Any]
 """A parameter's `form`, with its `value`, its `slots` and whatever else was saved for it."""
@@ -229,7 +230,7 @@ class Fitting:
             if slot in carried:
                 return self._common(what, name, slot)
             if turn:
-                x = turn(what, _numbers(what, _held(first, slot)), is_factor)
+                x = turn(what, _held(what, first, slot), is_factor)
             else:
                 x = self._assembled(what, info, slot, is_factor)
             if name in self._mirrored:
@@ -243,9 +244,7 @@ class Fitting:
         return entry | ({"value": array(None)} if "value" in first else {})
 
     def _common(self, what: str, name: str, slot: str | None) -> np.ndarray:
-        first, *rest = (
-            _numbers(what, _held(self._saved[x.param], slot)) for x, _ in self.sources[name]
-        )
+        first, *rest = (_held(what, self._saved[x.param], slot) for x, _ in self.sources[name])
         if not all(np.array_equal(first, other) for other in rest):
             raise CheckpointError(f"{what} differs between the layers that it is made of")
         return first
@@ -290,7 +289,7 @@ class Fitting:
         if self._read[0] != param:
             self._read = param, {}
         if (key := f"/{slot or ''}") not in self._read[1]:
-            self._read[1][key] = _numbers(what, _held(self._saved[param], slot))
+            self._read[1][key] = _held(what, self._saved[param], slot)
         return self._read[1][key]
 
     def _turning(self, source: str, info: ParamInfo) -> Callable[..., np.ndarray]:
@@ -338,8 +337,10 @@ def _splits(source: Piece, place: Piece) -> bool:
     return source.is_third != place.is_third
 
 
-def _held(entry: Entry, slot: str | None) -> Any:
-    return entry["value"] if slot is None else entry["slots"][slot]
+def _held(what: str, entry: Entry, slot: str | None) -> np.ndarray:
+    if slot is None:
+        return _numbers(what, entry["value"])
+    return np.asarray(compact.unpacked(_numbers(what, entry["slots"][slot])))
 
 
 def _goes_as_stored(source: str, entry: Entry, info: ParamInfo) -> bool:

@@ -3,7 +3,8 @@
 Slots are keyed by parameter name and held in the canonical layout.
 
 - `params/<name>/slots/<slot>`: the slots, with `slow`, `average` and what the rule carries, in at
-  least float32. A compensated weight's `weight_remainder` is int16, and `remainder_of` names the
+  least float32. A slot that `precision.state` makes compact is uint16, with the bits of bfloat16
+  numbers. A compensated weight's `weight_remainder` is int16, and `remainder_of` names the
   weight's dtype.
 - `params/<name>/weight_sample`: the sample of `state.replacement`, if the parameter keeps one.
 - `params/<name>/value` and `statistics/<layer>/mean`, `var`, `count`: the parameters and batch
@@ -36,7 +37,7 @@ from optiframe.params import ParamInfo
 from optiframe.plan import treatment
 from optiframe.plan.plan import SAMPLE, Plan
 from optiframe.spec import Spec, probing
-from optiframe.state import life, resuming
+from optiframe.state import compact, life, resuming
 from optiframe.upgrade import roles
 from optiframe.upgrade import state as earlier
 
@@ -57,7 +58,7 @@ def export_state(
         cohort, slots = plan.cohort_of[index], snapshot.slots[index]
         tallies = snapshot.tallies[index].items()
         sample = samples.exported(plan, index, info, slots.pop(SAMPLE, None))
-        for name, slot in plan.slots(index).items():
+        for name, slot in plan.declared(index).items():
             if slot.shape is None:
                 slots[name] = info.to_canonical(NUMPY, slots[name], lead)
         entry = params[info.name] = {
@@ -194,8 +195,8 @@ def import_state(
         def read(index: int) -> entries.Read:
             if "rule" not in fitting.plain_data(infos[index].name):
                 return entries.fresh(plan, index, untrained.stored_value(fitting, infos[index]))
-            declared = plan.slots(index)
-            factors = {x for x in plan.required_slots(index) if declared[x].shape is not None}
+            declared = plan.declared(index).items()
+            factors = {name for name, x in declared if x.shape is not None and name != SAMPLE}
             entry = fitting.entry(infos[index].name, factors, plan.first_tallies(index))
             sample = whole.get(infos[index].name, {}).get(SAMPLE)
             return entries.read(plan, index, infos[index], entry, lead, has_values, sample)
@@ -216,7 +217,7 @@ def import_state(
         values = {}
         for index in order:
             found = read(index)
-            storage.write_slots(index, found.slots)
+            storage.write_slots(index, compact.to_store(plan.codes(index), found.slots))
             values[index] = found.value
         if has_values:  # `pop` frees each value once it is written.
             values |= {at: x for at, x in enumerate(storage.read_params()) if at not in values}

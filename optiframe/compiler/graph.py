@@ -288,6 +288,15 @@ class Graph(Ops):
     def round_float16(self, x: Array) -> Array:
         return self.apply("round_float16", x)
 
+    def dither_bfloat16(self, x: Array, dither: Array) -> Array:
+        return self.apply("dither_bfloat16", x, dither)
+
+    def to_level(self, x: Array, dither: Array) -> Array:
+        return self.apply("to_level", x, dither)
+
+    def from_level(self, level: Array) -> Array:
+        return self.apply("from_level", level)
+
     def as_stored(self, x: Array, like: Array, half: str | None) -> Array:
         return self.apply(f"round_{half}", x) if half else x
 

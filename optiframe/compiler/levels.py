@@ -32,8 +32,15 @@ class Item(NamedTuple):
     """How it is sharded, if its sums must be added up over the ranks."""
 
     def passes(self, level: int) -> list[Pass]:
-        (shape, size), passes = self.resized, self.schedule.levels[level].passes
-        return [x._replace(sizes=(size,)) if x.shape == shape else x for x in passes]
+        return [
+            x._replace(sizes=(self.share(x.sizes[0]), *x.sizes[1:])) if x.shape else x
+            for x in self.schedule.levels[level].passes
+        ]
+
+    def share(self, count: int) -> int:
+        """How many are here, of so many elements or blocks of an array in the graph."""
+        shape, size = self.resized
+        return count if shape is None else count * size // math.prod(shape)
 
 
 class Table:
@@ -68,6 +75,8 @@ class Levels:
         self.levels: dict[tuple[int, int], Table] = {}
         self.workspace = self.cells = 0
         """The workspace's length in float64, and the number of cells for each total and member."""
+        self._free = 0
+        """Where the next temporary goes. Each group uses the workspace from its start."""
         self.across_ranks: dict[tuple[int, Any, int], list[int]] = {}
         """For a level, a sharding and an argument, the numbers to add up over the ranks."""
         sizes = [
@@ -78,7 +87,7 @@ class Levels:
         self.first_write, first, filled = depth - 1, 0, 0
         for position, (item, size) in enumerate(zip(items, sizes, strict=True)):
             if filled >= group and depth > 1:
-                first, filled = first + depth, 0
+                first, filled, self._free = first + depth, 0, 0
             self._item, self._position, self._held = item, position, dict[Hashable, Address]()
             for level in range(count := len(item.schedule.levels)):
                 for each in item.passes(level):
@@ -89,7 +98,9 @@ class Levels:
         program, members, sharding = each.program, self._members, self._item.sharding
         tile = self._tile(each, self._elements)
         chunks, splits = tasks.cut(each, tile)
-        is_shard = bool(sharding and program.reductions and each.shape == self._item.resized[0])
+        is_shard = bool(
+            sharding and "sum" in program.reductions and each.shape == self._item.resized[0]
+        )
         # Each part of a total has a cell of its own. A shard has one, as it must on every rank.
         if not (is_shard or (splits > 1 and not program.is_total)):
             self._add_task((level, PASSES), each, tile, chunks, splits)
@@ -133,10 +144,11 @@ class Levels:
             if schedule.has_calls:
                 argument = self._first_own + level.own.setdefault(source, len(level.own))
                 return Address(0, self._position * members * size * width, size, 0, argument)
-            self._held[source] = self._allocate(size, width)
+            self._held[source] = self._allocate(self._item.share(size) if size > 1 else size, width)
         return self._held[source]
 
     def _allocate(self, size: int, width: int) -> Address:
-        start = self.workspace
-        self.workspace += -(-size * width * self._members // 16) * 2
+        start = self._free
+        self._free += -(-size * width * self._members // 16) * 2
+        self.workspace = max(self.workspace, self._free)
         return Address(0, 8 * start, size, 0, WORKSPACE)

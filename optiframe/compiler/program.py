@@ -15,12 +15,14 @@ SAME, DENSE, STRIDED, GATHERED = "same", "dense", "strided", "gathered"
 PER_CHUNK, PER_ROW, PER_ELEMENT = range(3)
 """How often a value changes. Those of a chunk come from scalars alone, and are float64, so that
 1 - beta keeps its digits. The others are in the `work` dtype, and so are the same in every pass."""
-ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int16": 2}
+ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int16": 2, "int8": 1}
 CONDITIONS = {"where": 1, "logical_not": 1, "logical_and": 2}
 """For each operation that takes flags, how many of its first operands are flags."""
 COMBINED = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
 """For each reduction, its operation and the value that it starts from."""
-_FLOAT32_ONLY = ("binade", "round_bfloat16", "round_float16")
+CODING = ("dither_bfloat16", "to_level", "from_level")
+"""The operations of compact slots. They work on the bits of a float32, whatever `work` is."""
+_FLOAT32_ONLY = ("binade", "round_bfloat16", "round_float16", *CODING)
 
 
 class Operand(NamedTuple):

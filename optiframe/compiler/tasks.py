@@ -89,7 +89,7 @@ def cut(each: Pass, tile: Tile, may_split: bool = True) -> tuple[list[tuple[int,
     rows = max(tile.elements // columns, tile.rows, _LEAST_ROWS if is_across else 1)
     if not may_split:
         columns, rows = columns if is_across else inner, max(rows, reduced)
-    ranges = (kept, max(rows // reduced, 1)), (reduced, rows), (inner, columns)
+    ranges = (kept, max(rows // (reduced or 1), 1)), (reduced, rows), (inner, columns)
     of_kept, of_reduced, of_inner = (
         [(at, min(at + step, size)) for at in range(0, size or 1, step)] for size, step in ranges
     )

@@ -10,6 +10,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from optiframe import backend
+from optiframe.compiler.program import ITEM_BYTES
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import ParamInfo
 from optiframe.plan import checks
@@ -180,7 +181,8 @@ def _row(plan: Plan, index: int, dtype: Any, is_untrained: bool) -> Row:
     decay = nominal(cohort.decay.value) if cohort.decay else 0.0
     width = 8 if "float64" in str(dtype) else 4
     size = sum(
-        math.prod(info.shape if slot.shape is None else slot.shape) * (2 if slot.dtype else width)
+        math.prod(info.shape if slot.shape is None else slot.shape)
+        * (ITEM_BYTES[slot.dtype] if slot.dtype else width)
         for name, slot in plan.slots(index).items()
         if name != SAMPLE  # Like the counts, it does not grow with the parameter.
     )

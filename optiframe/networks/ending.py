@@ -10,7 +10,7 @@ from optiframe.base import interrupts
 from optiframe.base.ops import NUMPY
 from optiframe.optimizer import Optimizer
 from optiframe.plan.plan import SEEN, SUM
-from optiframe.state import averaging, life
+from optiframe.state import averaging, compact, life
 
 
 def _pending(optimizer: Optimizer) -> np.ndarray:
@@ -79,4 +79,5 @@ def take_average(optimizer: Optimizer, chosen: np.ndarray) -> None:
         for index, (new, old) in enumerate(
             zip(life.snapshot(storage).slots, state.slots, strict=True)
         ):
-            storage.write_slots(index, {n: NUMPY.select(chosen, new[n], old[n]) for n in old})
+            slots = {name: NUMPY.select(chosen, new[name], old[name]) for name in old}
+            storage.write_slots(index, compact.to_store(storage.plan.codes(index), slots))

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from optiframe.base.codes import Code, EightBits
 from optiframe.base.halves import Half, half_of
 from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.errors import SpecError
 from optiframe.params import ParamInfo, places
-from optiframe.plan import checks, treatment
+from optiframe.plan import checks, compacting, treatment
 from optiframe.plan.treatment import declared_slots, reads_whole_tensor
 from optiframe.rules import Rule, Scalars, Slot
 from optiframe.rules.base import EstimatingRule
@@ -118,8 +119,30 @@ class Cohort:
     """The parameters' dtype, if it has 16 bits."""
     compensated: Half | None
     """The parameters' 16-bit dtype, if they keep a `REMAINDER`."""
+    precision: str
+    """The `precision.state` in force."""
     forms: dict[Any, ParamInfo]
     """One of the parameters or slices for each shape. The plan fills it."""
+
+    def codes(self, info: ParamInfo) -> dict[str, Code]:
+        """The code of each compact slot of one of the parameters."""
+        if self.precision == "float32":
+            return {}
+        if (key := (info.shape, info.canonical_shape, info.stacked)) not in self._codes:
+            parts: list[Rule | Stage] = [*self.stages]
+            if not self.rule.has_sums:  # A rounded sum would be a rounded weight.
+                parts.insert(0, self.rule)
+            self._codes[key] = {
+                name: code
+                for part in parts
+                for name, slot in declared_slots(part, info).items()
+                if (code := compacting.code_for(slot, info.shape, self.precision))
+            }
+        return self._codes[key]
+
+    @functools.cached_property
+    def _codes(self) -> dict[Any, dict[str, Code]]:
+        return {}
 
     @functools.cached_property
     def bindings(self) -> dict[str, Binding]:
@@ -195,15 +218,10 @@ class Cohort:
     def is_periodic(self) -> bool:
         return type(self.rule).periodic_scalars is not Rule.periodic_scalars
 
-    @property
-    def has_sums(self) -> bool:
-        """Whether the rule derives the parameter from sums of its own, as FTRL does."""
-        return type(self.rule).after_replacement is not Rule.after_replacement
-
     @functools.cached_property
     def is_sampled(self) -> bool:
         """Whether a slot moves the parameter, so that updates must look for replaced weights."""
-        return bool(self.has_sums or self.moving_copies or self.compensated)
+        return bool(self.rule.has_sums or self.moving_copies or self.compensated)
 
     @functools.cached_property
     def carried(self) -> dict[str, str]:
@@ -300,6 +318,7 @@ class Plan:
         self.units = [unit for unit in UNITS[1:] if unit in used]
         self.needs_norm = spec.on_nonfinite != "ignore" or any(x.needs_norm() for x in self.stages)
         self.nominal_lr = self.nominals["lr"]
+        self._declared: dict[int, dict[str, Slot]] = {}
         self._slots: dict[int, dict[str, Slot]] = {}
 
     @classmethod
@@ -395,6 +414,7 @@ class Plan:
             by_slice,
             half,
             half if self.spec.precision.weights == "compensated" else None,
+            treatment.state_precision(self.spec, chosen),
             {form: one},
         )
         return self._made[kind]
@@ -443,9 +463,43 @@ class Plan:
         return Plan(self.spec, pinned, hosts, self._dtypes and [self._dtypes[i] for i in infos])
 
     def slots(self, index: int) -> dict[str, Slot]:
-        """The arrays that one parameter keeps: the rule's, the stages', then the optional ones."""
+        """The arrays that one parameter keeps: its `declared` slots, as they are stored."""
+        if index not in self._slots:
+            declared, shape, codes = (
+                self.declared(index),
+                self.infos[index].shape,
+                self.codes(index),
+            )
+            every = [compacting.stored(n, x, codes.get(n), shape) for n, x in declared.items()]
+            slots = {name: slot for arrays in every for name, slot in arrays.items()}
+            if len(slots) < sum(map(len, every)):
+                raise SpecError(
+                    "precision.state: 8bit stores a slot under its name with _codes and _scales, "
+                    f"and one of the slots {list(declared)} has such a name already. Rename it."
+                )
+            self._slots[index] = slots
+        return self._slots[index]
+
+    def codes(self, index: int) -> dict[str, Code]:
+        """The code of each of a parameter's compact slots."""
         cohort = self.cohort_of[index]
-        if cohort is not None and index not in self._slots:
+        return cohort.codes(self.infos[index]) if cohort else {}
+
+    def scales(self, index: int) -> list[str]:
+        """The names of the scales of those 8-bit slots that are shaped like the parameter.
+
+        Their axes but the last are the parameter's, and the last counts blocks along its next.
+        """
+        return [
+            code.names(name)[1]
+            for name, code in self.codes(index).items()
+            if isinstance(code, EightBits) and self.declared(index)[name].shape is None
+        ]
+
+    def declared(self, index: int) -> dict[str, Slot]:
+        """One parameter's slots: the rule's, the stages', then the optional ones."""
+        cohort = self.cohort_of[index]
+        if cohort is not None and index not in self._declared:
             info = self.infos[index]
             parts: list[Rule | Stage] = [cohort.rule, *cohort.stages]
             owners = [(probing.name_of(x), declared_slots(x, info)) for x in parts]
@@ -460,12 +514,12 @@ class Plan:
                 if clashes := sorted(slots.keys() & taken):
                     raise SpecError(f"{owner}: the slot names {clashes} are the chain's.")
                 taken |= slots.keys()
-            self._slots[index] = {
+            self._declared[index] = {
                 name: slot._replace(start=self._places[index]) if slot.start == "places" else slot
                 for _, slots in owners
                 for name, slot in slots.items()
             } | of_step
-        return self._slots.get(index, {})
+        return self._declared.get(index, {})
 
     @functools.cached_property
     def _places(self) -> dict[int, places.Places]:
@@ -514,6 +568,8 @@ class Plan:
         """Whether a sparse gradient may stay sparse. Otherwise the backend makes it dense."""
         cohort = self.cohort_of[index]
         if cohort is None or not cohort.rule.lazy or self.infos[index].stacked:
+            return False
+        if len(self.infos[index].shape) < 2 and self.scales(index):  # A block spans several rows.
             return False
         is_summed = "total" in cohort.bindings[RULE].use.calls or any(
             stage.needs_norm() and stage.key not in self.see_raw_gradients for stage in self.stages

@@ -27,6 +27,12 @@ def overriding_groups(spec: Spec, positions: Sequence[int]) -> dict[str, int]:
     return {name: position for position in positions for name in spec.groups[position].overrides()}
 
 
+def state_precision(spec: Spec, overriding: Mapping[str, int]) -> str:
+    """The `precision.state` of a parameter with these `overriding_groups`."""
+    own = spec.groups[overriding["precision"]].precision if "precision" in overriding else None
+    return (own or spec.precision).state
+
+
 def is_spared(decay: WeightDecay, info: ParamInfo) -> bool:
     """Whether `decay` excludes a parameter. While its role is a guess, its name's role counts."""
     if info.doubts[1:] and (role := bare.named_role(info)):

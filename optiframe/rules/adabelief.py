@@ -8,7 +8,7 @@ from optiframe.base.fields import Beta, NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.adam import momentum_factors, momentum_step
 from optiframe.rules.arithmetic import beta_scalars, bias_correction, blend
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import POSITIVE, SIGNED, Rule, Scalars, Slot, Slots, register_rule
 from optiframe.rules.radam import rectification
 
 
@@ -33,8 +33,8 @@ class AdaBelief(Rule, frozen=True):
     threshold: Annotated[float, Meta(ge=4)] | None = None
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        maximum = {"max_exp_avg_var": Slot()} if self.amsgrad else {}
-        return {"exp_avg": Slot(), "exp_avg_var": Slot(), **maximum}
+        maximum = {"max_exp_avg_var": POSITIVE} if self.amsgrad else {}
+        return {"exp_avg": SIGNED, "exp_avg_var": POSITIVE, **maximum}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         k = beta_scalars(xp, self.betas) | {"eps": self.eps, "eps_root": self.eps_root}

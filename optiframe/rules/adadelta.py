@@ -5,7 +5,7 @@ from typing import ClassVar
 from optiframe.base.fields import Fraction, Positive
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.arithmetic import blend
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import POSITIVE, Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("adadelta")
@@ -23,7 +23,7 @@ class Adadelta(Rule, frozen=True):
     ascend: bool = False
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"square_avg": Slot(), "acc_delta": Slot()}
+        return {"square_avg": POSITIVE, "acc_delta": POSITIVE}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         size = lr if self.ascend else -lr

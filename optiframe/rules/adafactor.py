@@ -9,7 +9,15 @@ from msgspec import Meta
 from optiframe.base.fields import Count, NonNegative, Positive
 from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.params import ParamInfo
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, either_way_round, register_rule
+from optiframe.rules.base import (
+    POSITIVE,
+    Rule,
+    Scalars,
+    Slot,
+    Slots,
+    either_way_round,
+    register_rule,
+)
 
 
 @register_rule("adafactor")
@@ -64,7 +72,7 @@ class Adafactor(Rule, frozen=True):
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         axes = self._axes(shape).items()
         factors = {name: Slot(shape=(*shape[:at], 1, *shape[at + 1 :])) for name, at in axes}
-        return factors or {"variance": Slot()}
+        return factors or {"variance": POSITIVE}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         size = xp.minimum(lr, 1 / xp.sqrt(t)) if self.relative_step else lr

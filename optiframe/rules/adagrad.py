@@ -34,7 +34,7 @@ class Adagrad(Rule, frozen=True):
     l2: NonNegative | None = None
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"sum": Slot(self.initial_accumulator_value)}
+        return {"sum": Slot(self.initial_accumulator_value, kind="positive")}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         k = {"size": -lr / (1 + self.lr_decay * (t - 1)), "eps": self.eps}

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from optiframe.base.fields import Beta, NonNegative
 from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.rules.arithmetic import beta_scalars, bias_correction, blend
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import POSITIVE, SIGNED, Rule, Scalars, Slot, Slots, register_rule
 
 
 class MomentRule(Rule, frozen=True):
@@ -27,8 +27,8 @@ class MomentRule(Rule, frozen=True):
     amsgrad_mode: Literal["raw", "corrected"] = "raw"
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        maximum = {"max_exp_avg_sq": Slot()} if self.amsgrad else {}
-        return {"exp_avg": Slot(), "exp_avg_sq": Slot(), **maximum}
+        maximum = {"max_exp_avg_sq": POSITIVE} if self.amsgrad else {}
+        return {"exp_avg": SIGNED, "exp_avg_sq": POSITIVE, **maximum}
 
     def moment_scalars(self, xp: Ops, t: Array) -> Scalars:
         k = beta_scalars(xp, self.betas)

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from optiframe.base.fields import Beta, NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.arithmetic import beta_scalars, bias_correction, blend
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import POSITIVE, SIGNED, Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("adamax")
@@ -25,7 +25,7 @@ class Adamax(Rule, frozen=True):
     eps_mode: Literal["inside", "outside"] = "inside"
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"exp_avg": Slot(), "exp_inf": Slot()}
+        return {"exp_avg": SIGNED, "exp_inf": POSITIVE}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         size = -lr / bias_correction(xp, self.betas[0], t)

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from optiframe.base.fields import Beta, NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.arithmetic import beta_scalars, bias_correction, blend
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import POSITIVE, SIGNED, Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("adan")
@@ -26,7 +26,7 @@ class Adan(Rule, frozen=True):
     change_weight: Literal["beta", "complement"] = "beta"
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return dict.fromkeys(("exp_avg", "exp_avg_diff", "exp_avg_sq", "prev"), Slot())
+        return {"exp_avg": SIGNED, "exp_avg_diff": SIGNED, "exp_avg_sq": POSITIVE, "prev": SIGNED}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         k = beta_scalars(xp, self.betas[:2]) | {"eps": self.eps, "eps_root": self.eps_root}

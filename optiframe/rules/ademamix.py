@@ -6,7 +6,7 @@ from optiframe.base.fields import Beta, Count, NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.adam import MomentRule
 from optiframe.rules.arithmetic import bias_correction, logarithm
-from optiframe.rules.base import Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import SIGNED, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("ademamix")
@@ -27,7 +27,7 @@ class AdEMAMix(MomentRule, frozen=True):
     beta3_warmup_steps: Count = 0
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return super().slots(shape) | {"exp_avg_slow": Slot()}
+        return super().slots(shape) | {"exp_avg_slow": SIGNED}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         alpha, slow_weight = self.alpha, xp.complement(self.beta3)

@@ -3,7 +3,7 @@
 from optiframe.base.fields import Beta, NonNegative, Positive
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.arithmetic import beta_scalars, blend
-from optiframe.rules.base import UNSET, Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import SIGNED, UNSET, Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("adopt")
@@ -21,7 +21,7 @@ class Adopt(Rule, frozen=True):
     nesterov: bool = False
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"exp_avg": Slot(), "exp_avg_sq": Slot(UNSET)}
+        return {"exp_avg": SIGNED, "exp_avg_sq": Slot(UNSET, kind="positive")}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         k = beta_scalars(xp, self.betas)

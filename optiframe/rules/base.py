@@ -25,11 +25,21 @@ class Slot(NamedTuple):
     puts in `Places`, which tell the model's elements apart."""
     shape: tuple[int, ...] | None = None
     """None for the parameter's shape."""
-    dtype: Literal["int16"] | None = None
-    """None for the dtype that updates are computed in. Only the remainder's slot has another."""
+    dtype: Literal["int16", "int8", "bfloat16"] | None = None
+    """None for the dtype that updates are computed in. Only the plan gives a slot another."""
     pulls: bool | None = None
     """Whether the slot pulls the parameter to it, and so starts again from weights that a user
     replaces. None means that it does if it starts as "param"."""
+    kind: Literal["signed", "positive", "exact"] | None = None
+    """How `precision.state` may round the slot. A `signed` one, such as a momentum, may become zero
+    where it is tiny beside its neighbours. A `positive` one, such as a second moment, never does,
+    and holds no negative number but its `start`. An `exact` one is not rounded, and nor is one that
+    declares nothing."""
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the slot is known to need all its digits, as a copy of the weights does."""
+        return self.kind == "exact" or self.start == "param" or bool(self.pulls)
 
     def first_value(self, xp: Ops, param: Array, members: int | None = None) -> Array:
         """A new array with the slot's first value. `param` may be stacked for an ensemble."""
@@ -42,7 +52,12 @@ class Slot(NamedTuple):
         if isinstance(self.start, Traced):
             return xp.full(shape, 0.0, param) + xp.cast(self.start.array, param)
         value = xp.full(shape, float(self.start), param)
+        if self.dtype == "bfloat16":
+            return xp.to_bfloat16(value)
         return xp.astype(value, getattr(xp.lib, self.dtype)) if self.dtype else value
+
+
+SIGNED, POSITIVE, EXACT = Slot(kind="signed"), Slot(kind="positive"), Slot(kind="exact")
 
 
 class Rule(Options, frozen=True):
@@ -124,6 +139,11 @@ class Rule(Options, frozen=True):
     @property
     def keeps_average(self) -> bool:
         return type(self).evaluation is not Rule.evaluation
+
+    @property
+    def has_sums(self) -> bool:
+        """Whether the rule derives the parameter from sums of its own, as FTRL does."""
+        return type(self).after_replacement is not Rule.after_replacement
 
     def to_data(self) -> dict[str, Any]:
         return {"name": self.name, **super().to_data()}

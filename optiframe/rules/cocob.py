@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from optiframe.base.fields import Positive
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import EXACT, Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("cocob")
@@ -26,8 +26,8 @@ class Cocob(Rule, frozen=True):
     eps: Positive = 1e-8
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        sums = dict.fromkeys(("abs_sum", "grad_sum", "reward", "bet"), Slot())
-        return {"max_abs": Slot(self.eps), **sums}
+        sums = dict.fromkeys(("abs_sum", "grad_sum", "reward", "bet"), EXACT)
+        return {"max_abs": Slot(self.eps, kind="exact"), **sums}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         return {"lr": lr, "alpha": self.alpha}

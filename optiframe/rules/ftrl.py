@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from optiframe.base.fields import NonNegative
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import EXACT, Rule, Scalars, Slot, Slots, register_rule
 
 _TINY = 1e-37
 """Nearly the least float32. It replaces a v of 0, which cannot be marked by a negative sign."""
@@ -33,7 +33,7 @@ class Ftrl(Rule, frozen=True):
     beta: NonNegative = 0.0
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"accumulator": Slot(self.initial_accumulator_value), "linear": Slot()}
+        return {"accumulator": Slot(self.initial_accumulator_value, kind="exact"), "linear": EXACT}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         k = {"lr": lr, "per_lr": 1 / xp.where(lr > 0, lr, 1.0), "q": -self.lr_power}

@@ -5,7 +5,7 @@ from typing import ClassVar
 from optiframe.base.fields import Beta, NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.arithmetic import beta_scalars, bias_correction, blend
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import POSITIVE, SIGNED, Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("laprop")
@@ -30,7 +30,7 @@ class LaProp(Rule, frozen=True):
     lr_in_momentum: bool = False
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"exp_avg": Slot(), "exp_avg_sq": Slot()}
+        return {"exp_avg": SIGNED, "exp_avg_sq": POSITIVE}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         b1, b2 = self.betas

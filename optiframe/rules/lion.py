@@ -5,7 +5,7 @@ from typing import ClassVar
 from optiframe.base.fields import Beta
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.arithmetic import beta_scalars, blend
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import SIGNED, Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("lion")
@@ -21,7 +21,7 @@ class Lion(Rule, frozen=True):
     betas: tuple[Beta, Beta] = (0.9, 0.99)
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"exp_avg": Slot()}
+        return {"exp_avg": SIGNED}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         return beta_scalars(xp, self.betas) | {"lr": lr}

@@ -12,7 +12,7 @@ from optiframe.base.ops import Array, Ops
 from optiframe.params import ParamInfo
 from optiframe.rules.adam import AdamW
 from optiframe.rules.arithmetic import bias_correction
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, either_way_round, register_rule
+from optiframe.rules.base import SIGNED, Rule, Scalars, Slot, Slots, either_way_round, register_rule
 from optiframe.rules.nadam import NAdam
 
 Triple = tuple[float, float, float]
@@ -139,7 +139,7 @@ class Muon(Rule, frozen=True):
         }[self.adjust_lr]
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"momentum_buffer": Slot()}
+        return {"momentum_buffer": SIGNED}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         mu, rest = self.momentum, xp.complement(self.momentum)

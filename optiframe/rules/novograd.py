@@ -5,7 +5,7 @@ from typing import ClassVar
 from optiframe.base.fields import Beta, NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.arithmetic import beta_scalars, blend
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import SIGNED, Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("novograd")
@@ -31,7 +31,7 @@ class NovoGrad(Rule, frozen=True):
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         maximum = {"max_square_avg": Slot(shape=())} if self.amsgrad else {}
-        return {"momentum_buffer": Slot(), "square_avg": Slot(shape=()), **maximum}
+        return {"momentum_buffer": SIGNED, "square_avg": Slot(shape=()), **maximum}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         k = beta_scalars(xp, self.betas) | {"eps": self.eps, "eps_root": self.eps_root}

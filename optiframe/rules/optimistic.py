@@ -3,7 +3,7 @@
 from optiframe.base.fields import NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.adam import MomentRule, momentum_factors, momentum_step
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import SIGNED, Rule, Scalars, Slot, Slots, register_rule
 
 
 def _scalars(xp: Ops, t: Array, lr: Array, alpha: Array, beta: Array) -> Scalars:
@@ -27,7 +27,7 @@ class OptimisticSGD(Rule, frozen=True):
     beta: NonNegative = 1.0
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"prev": Slot()}
+        return {"prev": SIGNED}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         return _scalars(xp, t, lr, self.alpha, self.beta)
@@ -48,7 +48,7 @@ class OptimisticAdam(MomentRule, frozen=True):
     nesterov: bool = False
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return super().slots(shape) | {"prev": Slot()}
+        return super().slots(shape) | {"prev": SIGNED}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         k = self.moment_scalars(xp, t) | momentum_factors(xp, self.betas[0], t, 1.0, self.nesterov)

@@ -11,7 +11,16 @@ from optiframe.rules.arithmetic import (
     blend,
     unless_growing,
 )
-from optiframe.rules.base import ESTIMATED, EstimatingRule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import (
+    ESTIMATED,
+    POSITIVE,
+    SIGNED,
+    EstimatingRule,
+    Scalars,
+    Slot,
+    Slots,
+    register_rule,
+)
 
 
 @register_rule("prodigy")
@@ -46,7 +55,7 @@ class Prodigy(EstimatingRule, frozen=True):
         return {"d_growth": 1.0, "d_numerator": 0.0}
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return dict.fromkeys(("exp_avg", "exp_avg_sq", "s"), Slot()) | {"p0": Slot("param")}
+        return {"exp_avg": SIGNED, "exp_avg_sq": POSITIVE, "s": SIGNED, "p0": Slot("param")}
 
     def _beta3(self, xp: Ops) -> Array:
         return xp.sqrt(self.betas[1]) if self.beta3 is None else self.beta3

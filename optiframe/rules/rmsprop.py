@@ -6,7 +6,7 @@ from optiframe.base.fields import Beta, NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.adagrad import root
 from optiframe.rules.arithmetic import bias_correction, blend
-from optiframe.rules.base import Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import EXACT, Scalars, Slot, Slots, register_rule
 from optiframe.rules.sgd import MomentumRule
 
 
@@ -32,8 +32,10 @@ class RMSprop(MomentumRule, frozen=True):
     bias_correction: bool = False
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        mean = {"grad_avg": Slot()} if self.centered else {}
-        return {"square_avg": Slot(self.initial_scale), **mean, **super().slots(shape)}
+        # The centered denominator is a difference, which rounding could take to zero.
+        mean = {"grad_avg": EXACT} if self.centered else {}
+        square = Slot(self.initial_scale, kind="exact" if self.centered else "positive")
+        return {"square_avg": square, **mean, **super().slots(shape)}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         k = {"lr": lr, "momentum": self.momentum, "eps": self.eps}

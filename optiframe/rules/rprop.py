@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from optiframe.base.fields import NonNegative
 from optiframe.base.ops import Array, Ops
-from optiframe.rules.base import UNSET, Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import SIGNED, UNSET, Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("rprop")
@@ -27,7 +27,7 @@ class Rprop(Rule, frozen=True):
     delayed: bool = False
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"prev": Slot(), "step_size": Slot(UNSET)}
+        return {"prev": SIGNED, "step_size": Slot(UNSET, kind="positive")}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         (down, up), (low, high) = self.etas, self.step_sizes

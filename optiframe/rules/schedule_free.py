@@ -7,7 +7,7 @@ from msgspec import Meta
 from optiframe.base.fields import Beta, Count, NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.arithmetic import bias_correction, blend
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import POSITIVE, Rule, Scalars, Slot, Slots, register_rule
 
 Interpolation = Annotated[float, Meta(gt=0, lt=1)]
 
@@ -95,7 +95,7 @@ class ScheduleFreeAdamW(ScheduleFree, frozen=True):
         return self.betas[0]
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return super().slots(shape) | {"exp_avg_sq": Slot()}
+        return super().slots(shape) | {"exp_avg_sq": POSITIVE}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         k, b2 = super().scalars(xp, t, lr, carried), self.betas[1]

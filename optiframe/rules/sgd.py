@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from optiframe.base.fields import Fraction, NonNegative
 from optiframe.base.ops import Array, Ops, known, known_zero
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import SIGNED, Rule, Scalars, Slot, Slots, register_rule
 
 
 class MomentumRule(Rule, frozen=True):
@@ -23,7 +23,7 @@ class MomentumRule(Rule, frozen=True):
     lr_in_momentum: bool = False
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {} if known_zero(self.momentum) else {"momentum_buffer": Slot()}
+        return {} if known_zero(self.momentum) else {"momentum_buffer": SIGNED}
 
     def descend(self, u: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
         lr, momentum = k["lr"], k["momentum"]

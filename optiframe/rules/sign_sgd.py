@@ -5,7 +5,7 @@ from typing import ClassVar
 from optiframe.base.fields import Beta
 from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.rules.arithmetic import blend
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import SIGNED, Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("sign_sgd")
@@ -20,7 +20,7 @@ class SignSGD(Rule, frozen=True):
     momentum: Beta = 0.0
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {} if known_zero(self.momentum) else {"exp_avg": Slot()}
+        return {} if known_zero(self.momentum) else {"exp_avg": SIGNED}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         return {"lr": lr, "b1": self.momentum, "1-b1": xp.complement(self.momentum)}

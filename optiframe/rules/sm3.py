@@ -7,7 +7,7 @@ from typing import ClassVar
 from optiframe.base.fields import Beta, NonNegative
 from optiframe.base.ops import Array, Ops
 from optiframe.rules.arithmetic import blend
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import POSITIVE, SIGNED, Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("sm3")
@@ -29,9 +29,9 @@ class SM3(Rule, frozen=True):
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         axes = range(len(shape))
         if len(shape) < 2:
-            return {"exp_avg": Slot(), "sum": Slot()}
+            return {"exp_avg": SIGNED, "sum": POSITIVE}
         maxima = {f"max_{i}": tuple(shape[i] if j == i else 1 for j in axes) for i in axes}
-        return {"exp_avg": Slot()} | {name: Slot(shape=x) for name, x in maxima.items()}
+        return {"exp_avg": SIGNED} | {name: Slot(shape=x) for name, x in maxima.items()}
 
     def layout_key(self, layout: tuple[tuple[int, ...], ...]) -> Hashable:
         return frozenset(map(frozenset, layout))

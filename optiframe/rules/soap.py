@@ -11,7 +11,16 @@ from optiframe.base.fields import Beta, Count, NonNegative, Period
 from optiframe.base.ops import Array, Ops
 from optiframe.params import ParamInfo
 from optiframe.rules.arithmetic import CAUTIOUS_DECAY, beta_scalars, bias_correction, unless_growing
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, either_way_round, register_rule
+from optiframe.rules.base import (
+    POSITIVE,
+    SIGNED,
+    Rule,
+    Scalars,
+    Slot,
+    Slots,
+    either_way_round,
+    register_rule,
+)
 
 
 @register_rule("soap")
@@ -58,9 +67,9 @@ class Soap(Rule, frozen=True):
         return either_way_round(layout)
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        squares = {i: Slot(shape=(shape[i], shape[i])) for i in self._axes(shape)}
+        squares = {i: Slot(shape=(shape[i], shape[i]), kind="exact") for i in self._axes(shape)}
         matrices = {f"{name}{i}": slot for i, slot in squares.items() for name in ("gram", "basis")}
-        return {"exp_avg": Slot(), "exp_avg_sq": Slot(), **matrices}
+        return {"exp_avg": SIGNED, "exp_avg_sq": POSITIVE, **matrices}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         live, n = xp.where(t > 1, 1.0, 0.0), xp.maximum(t - 1, 1.0)

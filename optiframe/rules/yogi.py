@@ -11,7 +11,7 @@ from optiframe.rules.arithmetic import (
     penalties,
     proximal_step,
 )
-from optiframe.rules.base import Rule, Scalars, Slot, Slots, register_rule
+from optiframe.rules.base import SIGNED, Rule, Scalars, Slot, Slots, register_rule
 
 
 @register_rule("yogi")
@@ -35,7 +35,10 @@ class Yogi(Rule, frozen=True):
     l2: NonNegative | None = None
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        return {"exp_avg": Slot(), "exp_avg_sq": Slot(self.initial_accumulator_value)}
+        return {
+            "exp_avg": SIGNED,
+            "exp_avg_sq": Slot(self.initial_accumulator_value, kind="positive"),
+        }
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
         k = beta_scalars(xp, self.betas) | penalties(self.l1, self.l2)

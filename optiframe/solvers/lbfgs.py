@@ -127,9 +127,9 @@ class LBFGS(LossRule, frozen=True):
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         history = dict.fromkeys(
-            ("steps", "gradient_changes"), Slot(shape=(self.history_size, *shape))
+            ("steps", "gradient_changes"), Slot(shape=(self.history_size, *shape), kind="exact")
         )
-        return history | {"last_step": Slot(), "last_gradient": Slot()}
+        return history | dict.fromkeys(("last_step", "last_gradient"), Slot(kind="exact"))
 
     def layout_key(self, layout: tuple[tuple[int, ...], ...]) -> None:
         return None

@@ -20,7 +20,8 @@ def check(spec: Any) -> None:
     """Raise `SpecError` for the first conflict in a `Spec` whose fields are valid one by one."""
     rules = [spec.rule, *(group.rule for group in spec.groups if group.rule)]
     of_rules = (problem for rule in rules for problem in _of_rule(spec, rule))
-    if problems := [*_of_groups(spec), *_of_order(spec), *of_rules, *_of_solvers(spec, rules)]:
+    problems = [*_of_groups(spec), *_of_order(spec), *of_rules, *_of_solvers(spec, rules)]
+    if problems := [*problems, *_of_precision(spec, rules)]:
         raise SpecError(f"{problems[0]}.")
 
 
@@ -82,6 +83,34 @@ def _of_rule(spec: Any, rule: Rule) -> Iterator[str]:
         yield f"{key}: cannot be combined with {rule.name}: {reason}"
     if rule is spec.rule and isinstance(rule, Rprop) and isinstance(spec.lr, Schedule):
         yield "lr: cannot be scheduled, since it only gives rprop's first step"
+
+
+def _of_precision(spec: Any, rules: list[Rule]) -> Iterator[str]:
+    """Refuse compact state where it would save nothing, since every slot must stay exact."""
+    asking = {"precision": (spec.precision, rules)} | {
+        f"groups[{position}].precision": (group.precision, [group.rule] if group.rule else rules)
+        for position, group in enumerate(spec.groups)
+    }
+    for path, (precision, chosen) in asking.items():
+        if precision is None or precision.state == "float32":
+            continue
+        try:
+            exact = {rule.name: _exact_slots(rule) for rule in chosen}
+            kinds = {slot.kind for stage in spec.stages() for slot in stage.slots((2, 2)).values()}
+        except Exception:  # A user's code may raise anything for a shape that its model lacks.
+            continue
+        if all(exact.values()) and kinds.isdisjoint(("signed", "positive")):
+            name, slots = next(iter(exact.items()))
+            yield (
+                f"{path}.state: {name} cannot have compact state, since all its slots "
+                f"({', '.join(slots)}) must stay exact. Leave the state in float32"
+            )
+
+
+def _exact_slots(rule: Rule) -> list[str]:
+    """The names of a rule's slots if none of them can be compact, and else nothing."""
+    slots = rule.slots((2, 2))
+    return [*slots] if rule.has_sums or all(x.is_exact for x in slots.values()) else []
 
 
 def _of_solvers(spec: Any, rules: list[Rule]) -> Iterator[str]:

@@ -25,6 +25,7 @@ from optiframe.rules.base import RULES, Rule, is_original, rule_named
 from optiframe.schedules import Value, read_value
 from optiframe.schedules.blocks import read_block
 from optiframe.spec import probing
+from optiframe.spec.precision import GroupPrecision, read_group_precision
 from optiframe.stages import STAGES
 from optiframe.stages.base import is_off
 from optiframe.stages.decay import NO_DECAY, WeightDecay, check_decay_mode, read_weight_decay
@@ -45,6 +46,7 @@ class Group(Selecting, frozen=True, kw_only=True):
     rule: Rule | None = None
     lookahead: bool | None = None
     moving_average: bool | None = None
+    precision: GroupPrecision | None = None
     optional: bool = False
     switches: tuple[tuple[str, bool], ...] = ()
     """For any other stage that the group names, its key and whether it is on."""
@@ -58,6 +60,8 @@ class Group(Selecting, frozen=True, kw_only=True):
     def to_data(self) -> dict[str, Any]:
         data = super().to_data()
         del data["switches"]
+        if self.precision is None:  # Saved runs hold hashes of this data, made without the key.
+            del data["precision"]
         return data | dict(self.switches)
 
 
@@ -132,7 +136,9 @@ def _read_group(data: Any, main: Rule, inherit: WeightDecay | None, path: str) -
     elif rule and inherit:
         check_decay_mode(inherit, rule, where)
     lr = None if data.get("lr") is None else read_value(data["lr"], NonNegative, join(path, "lr"))
+    ready: dict[str, Any]
     ready = {"match": match, "lr": lr, "weight_decay": decay, "rule": rule, "switches": switches}
+    ready["precision"] = read_group_precision(data.get("precision"), join(path, "precision"))
     return read_block(Group, data, path, **ready)
 
 

@@ -105,6 +105,10 @@ def slots_of(part: Part, shape: tuple[int, ...]) -> dict[str, Slot]:
             problem = 'must start from a number, or from "param" and then have no shape of its own'
         elif not (slot.shape is None or type(slot.shape) is tuple):
             problem = f"has the shape {slot.shape!r}. Give a tuple, or None for the parameter's"
+        elif slot.kind not in (None, "signed", "positive", "exact"):
+            problem = f'has the kind {slot.kind!r}. Give "signed", "positive" or "exact"'
+        elif slot.kind in ("signed", "positive") and (is_word or slot.pulls):
+            problem = f"holds weights or places, which must stay exact, so it cannot be {slot.kind}"
         else:
             continue
         raise MethodError(f"{name_of(part)}.slots: the slot {name!r} {problem}.")

@@ -20,7 +20,7 @@ from optiframe.schedules import KINDS, Schedule, Value
 from optiframe.spec.groups import Group, switchable
 from optiframe.spec.layers import LayerDecay
 from optiframe.spec.parameters import Statement
-from optiframe.spec.precision import Precision
+from optiframe.spec.precision import GroupPrecision, Precision
 from optiframe.spec.spec import CHOICES, FORMAT, MAX_SKIPS, chain_keys
 from optiframe.stages import STAGES, Stage
 from optiframe.stages.accumulate import Accumulate
@@ -134,6 +134,7 @@ def _group() -> Schema:
     block = _block(Group)
     del block["properties"]["switches"]
     block["properties"] |= {key: {"type": ["boolean", "null"]} for key in switchable()}
+    block["properties"]["precision"] = _either({"type": "null"}, _block(GroupPrecision))
     return block
 
 

@@ -14,7 +14,7 @@ from optiframe.errors import listed
 from optiframe.plan.plan import REMAINDER, RULE, SAMPLE_SIZE
 from optiframe.rules import Rule, Slots
 from optiframe.spec.probing import Use
-from optiframe.state import life, replacement
+from optiframe.state import compact, life, replacement
 from optiframe.state.constraints import ConstrainedStorage, for_any_dtype
 from optiframe.state.storage import Storage
 
@@ -75,6 +75,7 @@ def _values(storage: Storage, current: Container[int] = ()) -> Iterator[Array]:
                 wide, every = xp.widen(param), settings_of(cohort.host_group)
                 keys = cohort.sources.rule.keys
                 rule = cohort.rule_with({key: _beside(xp, every[key], wide) for key in keys})
+                slots = compact.decoded(xp, plan.codes(index), slots, wide)
                 of_rule = _evaluation(xp, rule, cohort.bindings[RULE].use, wide, slots)
                 value = value if of_rule is None else of_rule
             if index in constraints and value is not param:  # A mean of unit vectors is shorter.

@@ -18,7 +18,7 @@ from optiframe.rules import Slots
 from optiframe.rules.base import EstimatingRule
 from optiframe.schedules.clock import INT32_MAX, LIMB
 from optiframe.spec.settings import Values
-from optiframe.state import progress, replacement, written
+from optiframe.state import compact, progress, replacement, written
 from optiframe.state.storage import Storage
 
 _WAIT_SECONDS = 60
@@ -26,7 +26,10 @@ _WAIT_SECONDS = 60
 
 
 class Snapshot(NamedTuple):
-    """The state as NumPy copies, in the framework's own layout. Its counts are whole numbers."""
+    """The state as NumPy copies, in the framework's own layout. Its counts are whole numbers.
+
+    Its slots are the `declared` ones, and those that are compact are packed.
+    """
 
     counters: dict[str, np.ndarray]
     slots: list[dict[str, np.ndarray]]
@@ -37,8 +40,9 @@ class Snapshot(NamedTuple):
         """The state of a fresh optimizer for the weights as they are."""
         plan, slots = storage.plan, []
         for index, param in enumerate(map(storage.to_numpy, storage.read_params())):
-            declared = plan.slots(index).items()
-            slots.append({n: x.first_value(NUMPY, param, storage.members) for n, x in declared})
+            stored = plan.slots(index).items()
+            first = {n: x.first_value(NUMPY, param, storage.members) for n, x in stored}
+            slots.append(compact.packed(plan.codes(index), first))
         counters, *tallies = (
             {name: np.full(storage.lead, value) for name, value in values.items()}
             for values in (whole_counters(plan), *map(plan.first_tallies, range(len(slots))))
@@ -273,7 +277,8 @@ def snapshot(storage: Storage) -> Snapshot:
         held = storage.read_slots(index)
         if cohort:  # Take pending copies, so that every backend saves the same numbers.
             held = held | replacement.started(storage.xp, cohort, param, held, unstarted)
-        slots.append({name: storage.to_numpy(held[name]) for name in plan.slots(index)})
+        stored = {name: storage.to_numpy(held[name]) for name in plan.slots(index)}
+        slots.append(compact.packed(plan.codes(index), stored))
     columns = {name: storage.to_numpy(x) for name, x in storage.read_tallies().items()}
     tallies = [
         {n: np.array(columns[n][..., index], type(x)) for n, x in plan.first_tallies(index).items()}
@@ -292,7 +297,7 @@ def restore(storage: Storage, saved: Snapshot) -> None:
         counters[name] = np.asarray(counters[name] - high * LIMB)
     columns = {n: np.tile(first, (*storage.lead, 1)) for n, first in plan.first_columns.items()}
     for index, (slots, tallies) in enumerate(zip(saved.slots, saved.tallies, strict=True)):
-        storage.write_slots(index, slots)
+        storage.write_slots(index, compact.to_store(plan.codes(index), slots))
         for name, value in tallies.items():
             capped = narrow and columns[name].dtype.kind == "i"
             columns[name][..., index] = np.minimum(value, INT32_MAX) if capped else value

@@ -24,7 +24,7 @@ from optiframe.rules.base import EstimatingRule
 from optiframe.schedules.blocks import with_reals
 from optiframe.stages import ParamUpdate, Stage
 from optiframe.stages.base import Flags, defines, stored_name
-from optiframe.state import replacement
+from optiframe.state import compact, replacement
 from optiframe.state.constraints import Constraint, imposed
 from optiframe.step import calling
 
@@ -50,14 +50,23 @@ def update(
     flags: Flags,
     constraint: Constraint | None = None,
 ) -> ParamUpdate:
-    """Run the whole chain on a dense gradient."""
+    """Run the whole chain on a dense gradient. `s` and the new slots are as they are stored."""
+    codes, stored = cohort.codes(info), s
+    s = compact.decoded(xp, codes, stored, p)
     first = fresh_slots(xp, cohort, p, s, flags)
     moves = moving(xp, cohort, info, g, flags["applies"])
     u = descend(xp, cohort, info, p, g, s | first, k, moves)
     if constraint:
         u = imposed(xp, cohort, u, k, flags["applies"], constraint)
     u = after_rule(xp, cohort, dataclasses.replace(u, new=first | u.new), k, flags)
-    return settled(xp, cohort, u, p, flags["applies"])
+    return encoded(xp, codes, settled(xp, cohort, u, p, flags["applies"]), k, stored)
+
+
+def encoded(xp: Ops, codes: compact.Codes, u: ParamUpdate, k: Scalars, old: Slots) -> ParamUpdate:
+    """Put the arrays to store in the place of a finished update's compact slots."""
+    if codes:  # A skipped update needs no mask here, since the old values encode to themselves.
+        u.new = compact.encoded(xp, codes, u.new, k[compact.DITHER], old)
+    return u
 
 
 def shares(
@@ -68,6 +77,7 @@ def shares(
     A share is right only if `k` has the totals that it depends on.
     """
     found: Scalars = {}
+    s = compact.decoded(xp, cohort.codes(info), s, p)
     s = s | fresh_slots(xp, cohort, p, s, flags)
     descend(xp, cohort, info, p, g, s, k, moving(xp, cohort, info, g, True), found)
     return {name: xp.where(flags["applies"], x, 0.0) for name, x in found.items()}

@@ -9,7 +9,7 @@ from optiframe.base.ops import Array, Ops, known, known_zero
 from optiframe.plan.plan import SAMPLE, Cohort, Plan
 from optiframe.rules import Scalars, Slots
 from optiframe.stages.base import Flags
-from optiframe.state import replacement
+from optiframe.state import compact, replacement
 from optiframe.state.constraints import Constraints, for_any_dtype, imposed
 from optiframe.state.tallies import Tallies, is_vector
 from optiframe.step import elementwise
@@ -188,18 +188,21 @@ class ArrayExecutor:
         g, info = self.grads[index], self.plan.infos[index]
         constraint = self.constraints.get(index)
         if isinstance(g, Rows):  # The rule runs on these rows only, and later stages on all rows.
-            p, s = self.read(index, g.indices)
+            codes, (p, stored) = cohort.codes(info), self.read(index, g.indices)
+            s = compact.decoded(xp, codes, stored, p)
             u = elementwise.descend(xp, cohort, info, p, g.values, s, k, flags["applies"])
             elementwise.settled(xp, cohort, u, p, flags["applies"])
+            elementwise.encoded(xp, codes, u, k, stored)
             self.write(index, u.param(xp), u.new, g.indices)
             if not (constraint or cohort.having("after_rule")):
                 return
-            p, s = self.read(index)
-            u = elementwise.begun(xp, cohort, info, p, s)
+            p, stored = self.read(index)
+            u = elementwise.begun(xp, cohort, info, p, compact.decoded(xp, codes, stored, p))
             if constraint:
                 u = imposed(xp, cohort, u, k, flags["applies"], constraint)
             elementwise.after_rule(xp, cohort, u, k, flags)
             elementwise.settled(xp, cohort, u, p, flags["applies"])
+            elementwise.encoded(xp, codes, u, k, stored)
         else:
             p, s = self.read(index)
             u = elementwise.update(xp, cohort, info, p, g, s, k, flags, constraint)

@@ -65,7 +65,8 @@ def path(
 def _planned(
     plan: Plan, index: int, chain: Chain, dtype: str, gradient_dtype: str, strides: Shape | None
 ) -> Path:
-    cohort, info, slots = plan.cohort_of[index], plan.infos[index], plan.slots(index)
+    cohort, info = plan.cohort_of[index], plan.infos[index]
+    slots = plan.declared(index) | plan.slots(index)
     assert cohort is not None
     first = info.axes[: info.stacked if info.has_whole_stack else None] if cohort.by_slice else ()
     order = (*first, *(axis for axis in range(len(info.shape)) if axis not in first))
@@ -91,7 +92,10 @@ def _planned(
     schedules = {
         n: scheduled(*x, arrays, scalars, _work(dtype), slices) for n, x in every.items() if x
     }
-    if strides is None:
+    if strides is None and (plain := recording.chain(plan, index, coded=False)) is not chain:
+        assert isinstance(plain, Chain)  # No block spans two shards, so only the rest decides.
+        _planned(plan, index, plain, dtype, gradient_dtype, None)
+    elif strides is None:
         has_factors = any(slots[name].shape for name in chain.slots)
         if has_factors or not all(_is_flat(x, info.shape) for x in schedules.values()):
             raise Unplannable("its shards are gathered, since its rule or a stage needs it whole")

@@ -52,7 +52,8 @@ class Row(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, cohort: Cohort) -> "Row":
-        if (key := (cls, cohort.rule, cohort.stages, cohort.passed_on)) not in plan.recordings:
+        key = (cls, cohort.rule, cohort.stages, cohort.passed_on, cohort.precision)
+        if key not in plan.recordings:
             first = recording.first_scalars(plan, cohort)
             flags = tuple(name for name in first.flags if name not in ("applies", "first"))
             plan.recordings[key] = cls(flags, sum(totals.rounds(plan), tuple(first.k)))

@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from optiframe.base.codes import Code, EightBits
 from optiframe.base.ops import NUMPY
 from optiframe.compiler.graph import Graph, KernelGraph, Unrecordable
 from optiframe.compiler.planner import Stores
@@ -14,7 +16,7 @@ from optiframe.params import ParamInfo
 from optiframe.plan.plan import SAMPLE, SAMPLE_SIZE, SUM, Cohort, Plan
 from optiframe.rules import Slots
 from optiframe.stages.base import Flags
-from optiframe.state import replacement
+from optiframe.state import compact, replacement
 from optiframe.step import elementwise
 from optiframe.step.scalars import ParamScalars, StepScalars
 
@@ -54,16 +56,20 @@ class Chain:
         return Work(self.update.graph, (Stores({APPLIES: True}, nodes),)) if nodes else None
 
 
-def chain(plan: Plan, index: int) -> Chain | str:
-    """A trained parameter's chain, or what keeps it from being recorded."""
+def chain(plan: Plan, index: int, coded: bool = True) -> Chain | str:
+    """A trained parameter's chain, or what keeps it from being recorded.
+
+    Unless it is `coded`, it leaves the decoding and encoding of compact slots to the caller.
+    """
     cohort, info = plan.cohort_of[index], plan.infos[index]
     assert cohort is not None
-    if (key := (cohort, elementwise.form(info))) not in plan.recordings:
-        parts = (cohort.rule, cohort.stages, cohort.passed_on)
-        structure = (*parts, cohort.half, cohort.by_slice, key[1])
+    coded = coded and cohort.precision != "float32"
+    if (key := (cohort, elementwise.form(info), coded)) not in plan.recordings:
+        parts = (cohort.rule, cohort.stages, cohort.passed_on, cohort.precision)
+        structure = (*parts, cohort.half, cohort.by_slice, *key[1:])
         if structure not in plan.recordings:
             try:
-                plan.recordings[structure] = _record(plan, cohort, index)
+                plan.recordings[structure] = _record(plan, cohort, index, coded)
             except Unrecordable as error:
                 plan.recordings[structure] = str(error)
             except Exception:  # A user's code may raise anything for a symbol.
@@ -80,17 +86,30 @@ def first_scalars(plan: Plan, cohort: Cohort) -> ParamScalars:
     return step.of_params(cohort, cohort.first_tallies)
 
 
-def _record(plan: Plan, cohort: Cohort, index: int) -> Chain:
+def _record(plan: Plan, cohort: Cohort, index: int, coded: bool) -> Chain:
     info, xp = plan.infos[index], KernelGraph()
     sliced = info.stacked if cohort.by_slice else 0
     info = info.one_slice() if sliced else info
     p, g = xp.array(PARAM, info.shape), xp.array(GRADIENT, info.shape)
     # A slot with a shape of its own is kept once for each slice.
-    s: Slots = {
-        name: xp.array(name, info.shape if slot.shape is None else slot.shape[sliced:])
-        for name, slot in plan.slots(index).items()
+    shapes = {
+        name: info.shape if slot.shape is None else slot.shape[sliced:]
+        for name, slot in plan.declared(index).items()
         if name not in (SUM, SAMPLE)
     }
+    codes = dict(plan.codes(index)) if coded else {}
+    arrays: Slots = {}
+    for name, shape in shapes.items():
+        of_arrays = {name: shape}
+        if isinstance(code := codes.get(name), EightBits):
+            is_like_param = plan.declared(index)[name].shape is None
+            codes[name] = _flat(
+                code, shape, plan.infos[index] if sliced and is_like_param else None
+            )
+            both = shape, (math.prod(shape) // code.size,)
+            of_arrays = dict(zip(code.names(name), both, strict=True))
+        arrays |= {key: xp.array(key, x) for key, x in of_arrays.items()}
+    s = compact.decoded(xp, codes, arrays, p)
     sample = first_scalars(plan, cohort)
     k = {name: xp.scalar(name) for name in sample.k}
     of_stages = [name for name in sample.flags if name not in ("applies", "first")]
@@ -102,11 +121,20 @@ def _record(plan: Plan, cohort: Cohort, index: int) -> Chain:
     moves = elementwise.moving(xp, cohort, info, g, True)
     descent = elementwise.descend(xp, cohort, info, p, g, s | fresh, k, moves, shares)
 
+    @functools.cache  # The cases share each block's maximum.
+    def stored(name: str, number: int) -> Slots:
+        return compact.encoded(
+            xp, codes, {name: xp.symbol(xp.nodes[number])}, k.get(compact.DITHER)
+        )
+
     def stores(flags: Flags) -> dict[Hashable, int]:
         u = dataclasses.replace(descent, new=fresh | descent.new)
         elementwise.after_rule(xp, cohort, u, k, flags | {"applies": True})
         elementwise.settled(xp, cohort, u, p, True)
-        return {name: xp.lift(x).number for name, x in ({PARAM: u.param(xp)} | u.new).items()}
+        new = ({PARAM: u.param(xp)} | u.new).items()
+        return {
+            key: x.number for name, y in new for key, x in stored(name, xp.lift(y).number).items()
+        }
 
     cases, usual = [], dict[Hashable, bool].fromkeys(starts.values(), False) | {APPLIES: True}
     for values in itertools.product((False, True), repeat=len(of_stages)):
@@ -116,7 +144,18 @@ def _record(plan: Plan, cohort: Cohort, index: int) -> Chain:
         any_flags = {name: xp.scalar(f"flag {name}") for name in of_stages}
         cases.append(Stores({APPLIES: True}, stores(any_flags), is_rare=True))
     numbers = {name: xp.lift(x).number for name, x in shares.items()}
-    return Chain(Work(xp, tuple(cases)), info, tuple(s), numbers)
+    return Chain(Work(xp, tuple(cases)), info, tuple(arrays), numbers)
+
+
+def _flat(code: EightBits, shape: tuple[int, ...], stack: ParamInfo | None) -> Code:
+    """The same code with its blocks in one row, for an array that may be a slice of a `stack`."""
+    is_apart = True
+    if stack:
+        first = stack.axes[: stack.stacked if stack.has_whole_stack else None]
+        is_apart = first == tuple(range(len(first)))
+    if not is_apart or math.prod(shape) % code.size:
+        raise Unrecordable("slices of a stack that cut across the blocks of its 8-bit slots")
+    return dataclasses.replace(code, axes=len(shape))
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Sequence
 
+from optiframe.base import codes
 from optiframe.base.ops import Array, Ops, known, known_zero
 from optiframe.errors import MethodError
 from optiframe.plan.plan import (
@@ -28,6 +29,7 @@ from optiframe.schedules import Clock
 from optiframe.schedules.clock import INT32_MAX, LIMB
 from optiframe.spec.settings import Values
 from optiframe.stages.base import PREVIEW, Flags, Stage
+from optiframe.state import compact
 from optiframe.state.progress import clock, updates_done
 from optiframe.state.written import Written, in_force, scheduled
 from optiframe.step import calling
@@ -206,6 +208,8 @@ class StepScalars:
         if cohort not in self._plan.checked:
             self._check_names(cohort, k, lr, done)
         k = k | self._k
+        if cohort.precision != "float32":
+            k[compact.DITHER] = codes.dither(xp, count)
         for real in binding.use.passed_on:
             k[passed_name(RULE, real)] = real.of(rule)
         for key, binding in cohort.scalar_stages:
@@ -230,7 +234,7 @@ class StepScalars:
     def _check_names(self, cohort: Cohort, own: Scalars, lr: Array, done: Array) -> None:
         """The rule shares `k` with the chain, so one name would stand for two numbers."""
         rule, values = cohort.rule, self._values[cohort.host_group]
-        taken = {*self._k, *calling.of_decay(rule)}
+        taken = {*self._k, compact.DITHER, *calling.of_decay(rule)}
         for block in cohort.sources.stages:
             taken |= block.bound(values).param_scalars(self, rule, lr, done).keys()
         starts = ("self.", "total.", ESTIMATED, *(f"{stage.key}." for stage in cohort.stages))

@@ -21,7 +21,7 @@ def tried(plan: Plan, index: int) -> list[str]:
     sliced = info.stacked if cohort.by_slice else 0
     if sliced:
         info, cohort = info.one_slice(), cohort.of_one_slice
-    slots = plan.slots(index).items()
+    slots = plan.declared(index).items()
     shapes = {name: info.shape if x.shape is None else x.shape[sliced:] for name, x in slots}
     names = recording.first_scalars(plan, cohort).k
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optiframe.base.codes import EightBits
 from optiframe.base.ops import Array
 from optiframe.plan.plan import OPTIONAL_SLOTS, REMAINDER, SAMPLE, SUM, Counters, Plan
 from optiframe.plan.treatment import declared_slots
@@ -76,7 +77,16 @@ def _usual_slots(plan: Plan) -> set[str]:
     every = [declared_slots(part, info) for part, info in parts if part is not None]
     if plan.spec.accumulate > 1:
         every.append({SUM: Slot()})
-    return {name for slots in every for name, slot in slots.items() if slot.shape is None}
+    shaped = [(name, slot) for slots in every for name, slot in slots.items() if slot.shape is None]
+    names = {name for name, _ in shaped}
+    if any(
+        x and x.state == "8bit"
+        for x in (plan.spec.precision, *(g.precision for g in plan.spec.groups))
+    ):
+        names |= {
+            EightBits.names(name)[0] for name, slot in shaped if slot.kind in ("signed", "positive")
+        }
+    return names
 
 
 def with_remainders(state: OptiframeState) -> set[str]:

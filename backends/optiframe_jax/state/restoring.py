@@ -14,6 +14,7 @@ from optiframe.base.ops import Array
 from optiframe.errors import CheckpointError
 from optiframe.plan.plan import OPTIONAL_SLOTS, SAMPLE, STEP, Plan
 from optiframe.rules import Slots
+from optiframe.state import compact
 from optiframe.state.table import require_same_meaning, to_table
 from optiframe.state.tallies import STAMP, Columns
 from optiframe_jax import upgrade
@@ -130,15 +131,18 @@ def _filled(fresh: OptiframeState, saved: Arrays, place: Place) -> OptiframeStat
         """A stack of states may be restored into a single one, as flax allows."""
         if found is None or np.shape(found) != lead + np.shape(old)[rank:]:
             raise _lacks(name, old)
+        if (found.dtype == jnp.bfloat16) != (old.dtype == jnp.bfloat16):  # Another precision.state.
+            found = found.astype(old.dtype)
         return place(found, old)
 
     slots: dict[str, Slots] = {}
     for name in sorted(ours.keys() | saved.slots.keys()):
         held, found = ours.get(name, {}), saved.slots.get(name, {})
         if (held.keys() ^ found.keys()) - {*OPTIONAL_SLOTS}:
+            is_coded = any(x.dtype == np.int8 for x in (held | found).values())
             raise CheckpointError(
                 f"the saved slots of {name} are {sorted(found)}, which do not fit this "
-                f"optimizer's {sorted(held)}"
+                f"optimizer's {sorted(held)}. {compact.OTHER_PRECISION * is_coded}".strip()
             )
         slots[name] = {
             slot: fitted(f"{slot} of {name}", found[slot], x)

@@ -42,7 +42,7 @@ def _following_the_updates(plan: Plan, remainders: set[str]) -> dict[str, list[s
         for index in indices:
             name = plan.infos[index].name
             slots = [x for x in plan.slots(index) if x in (*cohort.copies, "average")]
-            if cohort.has_sums:
+            if cohort.rule.has_sums:
                 slots.append(f"the sums of {cohort.rule.name}")
             if cohort.compensated and name in remainders:
                 slots.append(REMAINDER)

@@ -16,7 +16,7 @@ from optiframe.base.versions import STATE_FORMAT
 from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
 from optiframe.plan.plan import IN_A_ROW, REMAINDER, SAMPLE, SAMPLE_LENGTH, SEEN, Plan
-from optiframe.state import life, resuming, table
+from optiframe.state import compact, life, resuming, table
 from optiframe.state.written import Settings
 from optiframe.upgrade import roles
 from optiframe_keras import upgrade
@@ -105,7 +105,7 @@ def load(
         life.wait_for_training_weights(storage, "loading")
         early = variables()
         del early[[id(x) for x in early].index(id(storage.format)) :]
-        values = upgrade.with_format(list(map(to_numpy, saved)), len(early), is_marked)
+        values = upgrade.with_format(list(map(_as_saved, saved)), len(early), is_marked)
         found, (version, *rest) = values[: len(early)], values[len(early) :] or [np.zeros(())]
         if _shapes(found) != _shapes(early) or version.dtype != FORMAT_DTYPE:
             raise CheckpointError(_DOES_NOT_FIT)
@@ -115,7 +115,9 @@ def load(
             by_id[id(storage.counts.counters["step"])],
             _table_in(rest, storage.lead),
         )
-        needs_pins = roles.need_pins(number, any(x.dtype == PINNED_DTYPE for x in rest))
+        needs_pins = roles.need_pins(
+            number, any(x.dtype == PINNED_DTYPE and not x.ndim for x in rest)
+        )
         # An optimizer that was never built adds its table at most.
         is_unstarted = not (rest or step.any())
         if rest and rest[0] is saved_table and upgrade.tells_its_spec(saved_table):
@@ -141,6 +143,11 @@ def load(
             take_settings(storage, run)
 
         interrupts.completed(write)
+
+
+def _as_saved(value: Any) -> np.ndarray:
+    """`to_numpy` would widen every slot that is saved in bfloat16."""
+    return value if type(value) is np.ndarray else to_numpy(value)
 
 
 def described(storage: KerasStorage, infos: Sequence[ParamInfo]) -> Sequence[ParamInfo]:
@@ -230,7 +237,10 @@ def _writer(
     rest = saved[len(required) :]
     is_whole = rest and _is_table(rest[0], storage.lead)
     if not is_whole or _shapes(saved[: len(required)]) != _shapes(required):
-        raise CheckpointError(_DOES_NOT_FIT)
+        theirs, ours = (any(dtype_name(x) == "int8" and x.shape for x in y) for y in (saved, slots))
+        raise CheckpointError(
+            f"{_DOES_NOT_FIT} {compact.OTHER_PRECISION * (theirs != ours)}".strip()
+        )
     pairs = [*zip(required, saved, strict=False), *_optional_pairs(storage, rest[1:])]
 
     def write() -> None:

@@ -144,7 +144,8 @@ class KerasStorage(ConstrainedStorage):
                 fill: Any = 0.0 if slot.start == "param" else slot.start
                 fill = fill.values() if isinstance(fill, Places) else float(fill)
                 owner = param if slot.shape is None else None
-                self.slots[index][name] = self._add(f"{name}_{index}", shape, dtype, fill, owner)
+                stored = slot.dtype or dtype
+                self.slots[index][name] = self._add(f"{name}_{index}", shape, stored, fill, owner)
             if SEEN in plan.first_tallies(index):
                 seen[index] = self._add(f"{SEEN}_{index}", self.lead, dtype, 0.0, None)
 

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optiframe.base.codes import EightBits
 from optiframe.base.ops import NUMPY, Ops, known_zero
 from optiframe.plan.plan import SAMPLE, STARTED, STEP, Counters, Plan
 from optiframe.rules import Slots
@@ -115,7 +116,9 @@ class Entries:
         columns = columns_of(plan, entries, self._lead)
         for index in self._dampened(plan):
             # torch's SGD keeps no count, and does not dampen the update that makes the buffer.
-            if entries[index].get(_BUFFER) is None:
+            if all(
+                entries[index].get(name) is None for name in (_BUFFER, *EightBits.names(_BUFFER))
+            ):
                 columns[STEP][..., index] = 0
             elif entries[index].get(STEP) is None:
                 columns[STEP][..., index] = 1
@@ -127,7 +130,7 @@ class Entries:
         for cohort, indices in plan.cohorts.items():
             written = every[cohort.host_group].values if every else {}
             dampening = written.get("dampening", getattr(cohort.rule, "dampening", 0))
-            if not known_zero(dampening) and _BUFFER in plan.slots(indices[0]):
+            if not known_zero(dampening) and _BUFFER in plan.declared(indices[0]):
                 found += indices
         return found
 

@@ -9,7 +9,14 @@ from torch import Tensor
 from optiframe.plan.plan import Plan
 from optiframe.step.paths import Path, path
 from optiframe_torch import ops, sharding
-from optiframe_torch.slots import PLAIN, is_dense, overlapping, same_layout, work_dtype
+from optiframe_torch.slots import (
+    PLAIN,
+    is_dense,
+    overlapping,
+    same_layout,
+    splits_blocks,
+    work_dtype,
+)
 from optiframe_torch.step import kernels
 
 
@@ -32,6 +39,8 @@ def paths(
             reason = "llvmlite is not installed"
         if i in shared:
             reason = reason or "it shares memory with another parameter"
+        if not reason and splits_blocks(plan, i, param, None):
+            reason = "its shards are gathered, since they cut the blocks of its 8-bit slots"
         dtype = usual.get(param.dtype, param.dtype) if grad is None else grad.dtype
         dtype = work_dtype(param) if plan.spec.accumulate > 1 else dtype
         if not reason:

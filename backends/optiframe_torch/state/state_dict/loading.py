@@ -18,7 +18,7 @@ from optiframe.upgrade import roles
 from optiframe_torch import upgrade
 from optiframe_torch.counts.entries import columns_of
 from optiframe_torch.counts.run_counters import RUN, counters_in, is_counter
-from optiframe_torch.slots import slot_dtype, slot_shape
+from optiframe_torch.slots import recode, slot_dtype, slot_shape
 from optiframe_torch.state import stock_state
 from optiframe_torch.state.modes import TRAINING
 from optiframe_torch.state.param_groups.groups import Groups
@@ -153,6 +153,7 @@ def _checked_entry(
 ) -> dict[str, Any]:
     declared, name, param = plan.slots(index), plan.infos[index].name, storage.params[index]
     saved = {n: x for n, x in saved.items() if n in declared or n not in OPTIONAL_SLOTS}
+    recode(plan, index, param, saved, storage.members)
     others = {*notes.others} - declared.keys()
     held = [n for n in saved if n not in (RUN, *TALLIES, *plan.first_tallies(index), *others)]
     if held and set(held) - {*OPTIONAL_SLOTS} != set(plan.required_slots(index)):

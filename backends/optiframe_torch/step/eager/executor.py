@@ -18,7 +18,7 @@ from optiframe.step.scalars import ParamScalars
 from optiframe_torch import capture, sharding
 from optiframe_torch.batching import DEVICE_BATCH_ELEMENTS, HOST_BATCH_ELEMENTS, grouped
 from optiframe_torch.ops import TorchOps
-from optiframe_torch.slots import fitted_slots, work_dtype
+from optiframe_torch.slots import fitted_slots, splits_blocks, work_dtype
 from optiframe_torch.step.eager import fused, stacks
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -174,8 +174,9 @@ class Eager(ArrayExecutor):
             fused.update(cohort, own, [*map(self._shards, chosen)])
         for batch in self._batches(indices, others):
             chosen, own = self._chosen(indices, scalars, batch)
-            chain = recording.chain(self.plan, chosen[0])
+            chain = recording.chain(self.plan, first := chosen[0], coded=False)
             is_local = not isinstance(chain, str) and chain.update.graph.is_elementwise
+            is_local &= not splits_blocks(self.plan, first, self.params[first], self._members)
             arrays = [*map(self._shards if is_local else self._arrays, chosen)]
             stacks.update(cohort, self.plan.infos[chosen[0]], arrays, own, self._members)
 
@@ -183,7 +184,8 @@ class Eager(ArrayExecutor):
         """These positions in `indices`, in lists of those that can be stacked and run at once."""
         kinds: dict[int, Any] = {}
         for position in positions:
-            p, chain = self.params[i := indices[position]], recording.chain(self.plan, i)
+            p = self.params[i := indices[position]]
+            chain = recording.chain(self.plan, i, coded=False)
             kind = chain, p.shape, p.device, p.dtype, self.grads[i].dtype, sharding.layout(p)
             kinds[position] = i if isinstance(chain, str) or i in self._overlapping else kind
         for alike in grouped(kinds):

@@ -37,7 +37,8 @@ def accepts(cohort: Cohort, scalars: ParamScalars) -> bool:
         return False
     rule, decay = _settings(cohort, scalars)
     return (
-        all(known(real.of(rule)) for real in reals(rule))
+        cohort.precision == "float32"
+        and all(known(real.of(rule)) for real in reals(rule))
         and rule == type(rule)(**{name: getattr(rule, name) for name in _OPTIONS})
         and known(decay.value)
         and decay.mode in _DECAY_MODES

@@ -49,7 +49,9 @@ done:
 PREFETCH_BYTES = 1024
 STREAMS = 10
 """A core reads fastest from about this many places at once: arrays times stretches of a chunk."""
-_TYPES = {"float32": "float", "float64": "double"}
+_TYPES = {"float32": "float", "float64": "double", "int8": "i8"}
+_NARROW = ("i16", "i8")
+_EXACT_IN = ROUNDINGS | {"dither_bfloat16": "bfloat16"}
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512"'
 
 
@@ -71,11 +73,11 @@ def _with_remainder_from_bits(program: Program) -> Program:
     """A bfloat16 is the upper half of a float32, so its remainder needs no division."""
     nodes, cases = list(program.nodes), []
     for case in program.cases:
-        stores = {program.operands[column].dtype: (column, node) for column, node in case.stores}
-        weight = stores.get("bfloat16", (0, 0))[1]
-        if "int16" in stores and nodes[weight][0] == "round_bfloat16":
-            nodes.append((REMAINDER, nodes[weight][1], weight))
-            new = dict(case.stores) | {stores["int16"][0]: len(nodes) - 1}
+        remainders = [x for x, _ in case.stores if program.operands[x].dtype == "int16"]
+        weights = [node for _, node in case.stores if nodes[node][0] == "round_bfloat16"]
+        if remainders and weights:
+            nodes.append((REMAINDER, nodes[weights[0]][1], weights[0]))
+            new = dict(case.stores) | {remainders[0]: len(nodes) - 1}
             case = case._replace(stores=tuple(new.items()))
         cases.append(case)
     return program._replace(nodes=tuple(nodes), cases=tuple(cases))
@@ -304,7 +306,7 @@ class _Writer(Code):
         is_dense = all(operands[column].walk == DENSE for column in read | written)
         if case.is_rare or not is_dense:
             return self.lanes, 1
-        if any(self.types[x] == "i16" for x in written) and not self.processor.has("avx512f"):
+        if any(self.types[x] in _NARROW for x in written) and not self.processor.has("avx512f"):
             # Conversions bound it, not memory. LLVM interleaves the parts of one wide vector.
             return 4 * self.lanes, 1
         # Odd, since stretches a power of two apart would compete for the same sets of the cache.
@@ -342,7 +344,7 @@ class _Writer(Code):
                 choice = f"select i1 {self.is_first_row}, {wide.kind} {value}, {wide.kind} {new}"
                 self.write(wide, column, place(column), self.emit(choice), False)
             else:
-                is_rounded = ROUNDINGS.get(program.nodes[node][0]) == program.operands[column].dtype
+                is_rounded = _EXACT_IN.get(program.nodes[node][0]) == program.operands[column].dtype
                 self.write(x, column, place(column), results[at], is_rounded)
         return results
 
@@ -378,7 +380,7 @@ class _Writer(Code):
             for lane, each in enumerate(place):
                 element = self.emit(f"load {stored}, ptr {each}, align 1")
                 value = self.emit(f"insertelement {kind} {value}, {stored} {element}, i64 {lane}")
-        if stored == "i16":
+        if stored in _NARROW:
             value, stored = x.convert.widen(self.program.operands[column].dtype, value), "float"
         return x.resized(value, stored, x.element)
 
@@ -387,8 +389,8 @@ class _Writer(Code):
     ) -> None:
         stored = self.types[column]
         kind = f"<{x.width} x {stored}>"
-        value = x.resized(value, x.element, "float" if stored == "i16" else stored)
-        if stored == "i16":
+        value = x.resized(value, x.element, "float" if stored in _NARROW else stored)
+        if stored in _NARROW:
             value = x.convert.narrow(self.program.operands[column].dtype, value, is_rounded)
         if isinstance(place, str):
             self.lines.append(f"store {kind} {value}, ptr {place}, align 1")

@@ -1,4 +1,4 @@
-"""LLVM IR that converts vectors between float32 and the 16-bit types, which it holds as i16.
+"""LLVM IR that converts vectors between float32 and the narrower types, which it holds as integers.
 
 LLVM's own casts would call a runtime library that the process may lack, and the instruction for
 bfloat16 flushes subnormal numbers. So these work on the bits.
@@ -17,13 +17,13 @@ class Conversions:
 
     def __init__(self, emit: Callable[[str], str], width: int, has_f16c: bool) -> None:
         self._emit, self._has_f16c = emit, has_f16c
-        self._floats, self._halves, self._words, self._shorts, self._mask = (
-            f"<{width} x {kind}>" for kind in ("float", "half", "i32", "i16", "i1")
+        self._floats, self._halves, self._words, self._shorts, self._bytes, self._mask = (
+            f"<{width} x {kind}>" for kind in ("float", "half", "i32", "i16", "i8", "i1")
         )
 
     def widen(self, dtype: str, x: str) -> str:
-        if dtype == "int16":
-            return self._emit(f"sitofp {self._shorts} {x} to {self._floats}")
+        if dtype in ("int16", "int8"):
+            return self._emit(f"sitofp {self._stored(dtype)} {x} to {self._floats}")
         if dtype == "float16" and self._has_f16c:
             half = self._emit(f"bitcast {self._shorts} {x} to {self._halves}")
             return self._emit(f"fpext {self._halves} {half} to {self._floats}")
@@ -37,13 +37,16 @@ class Conversions:
         if dtype == "float16" and self._has_f16c:
             half = self._emit(f"fptrunc {self._floats} {x} to {self._halves}")
             return self._emit(f"bitcast {self._halves} {half} to {self._shorts}")
-        if dtype == "int16":
-            bits = self._emit(f"fptosi {self._floats} {x} to {self._words}")
+        if dtype in ("int16", "int8"):
+            bits = self._whole(x)
         elif dtype == "bfloat16":
             bits = self._int("lshr", self._bits(x) if is_exact else self._carried(x), 16)
         else:
             bits = self._to_float16(x)
-        return self._emit(f"trunc {self._words} {bits} to {self._shorts}")
+        return self._emit(f"trunc {self._words} {bits} to {self._stored(dtype)}")
+
+    def _stored(self, dtype: str) -> str:
+        return self._bytes if dtype == "int8" else self._shorts
 
     def round(self, dtype: str, x: str) -> str:
         if dtype == "bfloat16":
@@ -52,6 +55,25 @@ class Conversions:
 
     def binade(self, x: str) -> str:
         return self._value(self._int("and", self._bits(x), _EXPONENT))
+
+    def dither_bfloat16(self, x: str, dither: str) -> str:
+        is_nan = self._emit(f"fcmp uno {self._floats} {x}, {x}")
+        bits = self._select(
+            is_nan, _QUIET_NAN, self._int("add", self._bits(x), self._whole(dither))
+        )
+        return self._value(self._int("and", bits, 0xFFFF0000))
+
+    def to_level(self, x: str, dither: str) -> str:
+        size = self._int("and", self._bits(x), _MAGNITUDE)
+        size = self._select(self._int("icmp slt", size, _QUIET_NAN), size, _QUIET_NAN)
+        level = self._int("lshr", self._int("add", size, self._whole(dither)), 20)
+        return self._emit(f"sitofp {self._words} {level} to {self._floats}")
+
+    def from_level(self, level: str) -> str:
+        return self._value(self._int("shl", self._whole(level), 20))
+
+    def _whole(self, x: str) -> str:
+        return self._emit(f"fptosi {self._floats} {x} to {self._words}")
 
     def remainder(self, x: str, bfloat16: str) -> str:
         """The bits that rounding `x` dropped, as `Half.split` counts them."""

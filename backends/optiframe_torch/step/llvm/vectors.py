@@ -5,7 +5,7 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 
-from optiframe.compiler.program import CONDITIONS
+from optiframe.compiler.program import CODING, CONDITIONS
 from optiframe_torch.step.llvm.conversions import Conversions
 
 REMAINDER = "bfloat16_remainder"
@@ -93,6 +93,14 @@ class Vectors:
             return self.convert.round(ROUNDINGS[name], a)
         if name == REMAINDER:
             return self.convert.remainder(a, b)
+        if name in CODING:
+            coded = getattr(self.convert, name)(
+                *(self.resized(x, self.element, "float") for x in args)
+            )
+            result = self.resized(coded, "float", self.element)
+            if name == "to_level":
+                self._never_nan.add(result)
+            return result
         if name == "binade":
             self._never_nan.add(binade := self.convert.binade(a))
             return binade

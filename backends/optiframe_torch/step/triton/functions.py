@@ -21,6 +21,23 @@ def bfloat16_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def dither_bfloat16(x: tl.tensor, dither: tl.tensor) -> tl.tensor:
+    bits = x.to(tl.float32).to(tl.int32, bitcast=True) + dither.to(tl.int32)
+    return (tl.where(x != x, 0x7FC00000, bits) & -65536).to(tl.float32, bitcast=True).to(x.dtype)
+
+
+@triton.jit
+def to_level(x: tl.tensor, dither: tl.tensor) -> tl.tensor:
+    size = tl.minimum(x.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0x7FC00000)
+    return ((size + dither.to(tl.int32)) >> 20).to(x.dtype)
+
+
+@triton.jit
+def from_level(level: tl.tensor) -> tl.tensor:
+    return (level.to(tl.int32) << 20).to(tl.float32, bitcast=True).to(level.dtype)
+
+
+@triton.jit
 def largest(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     """The maximum along an axis. A NaN comes through, which it does not in Triton's own."""
     return tl.max(x, axis) + tl.sum(tl.where(x != x, x, 0.0), axis)

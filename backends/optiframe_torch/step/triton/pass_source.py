@@ -226,7 +226,7 @@ class _PassWriter(Writer):
                 self.line("tl.debug_barrier()")
             for (column, _), x in zip(case.stores, results, strict=True):
                 if program.operands[column].dtype == "bfloat16":
-                    x = f"(bfloat16_bits({x}) >> 16)"
+                    x = f"(bfloat16_bits({x}.to(tl.float32)) >> 16)"
                 value = f"{x}.to(tl.{self._memory[column]})"
                 self.line(f"tl.store({self._places[column]}, {value}, mask={mask})")
 

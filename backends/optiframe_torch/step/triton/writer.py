@@ -12,7 +12,8 @@ _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _FORMS = {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in (_ARITHMETIC | _COMPARISONS).items()},
     **{name: f"tl.{name}({{0}})" for name in ("sqrt", "abs", "floor", "exp", "log", "cos")},
-    "power": "power({0}, {1})",
+    **{name: f"{name}({{0}}, {{1}})" for name in ("power", "dither_bfloat16", "to_level")},
+    "from_level": "from_level({0})",
     "neg": "{0} * -1.0",  # Triton's minus subtracts from 0, which loses the sign of a zero.
     "maximum": "tl.where({0} != {0}, {0}, tl.where({0} > {1}, {0}, {1}))",  # A NaN comes through.
     "minimum": "tl.where({0} != {0}, {0}, tl.where({0} < {1}, {0}, {1}))",
