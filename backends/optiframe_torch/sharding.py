@@ -52,6 +52,8 @@ def _on_mesh(x: Tensor) -> Tensor:
 
 
 def whole(x: Tensor) -> Tensor:
+    if is_sharded(x) and x.dtype == torch.int16:  # Neither NCCL nor gloo can send a remainder.
+        return whole(x.int()).short()
     return _on_mesh(x).full_tensor().to(x.device) if is_sharded(x) else x
 
 

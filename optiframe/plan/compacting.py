@@ -28,5 +28,6 @@ def stored(name: str, slot: Slot, code: Code | None, shape: Shape) -> dict[str, 
     one = np.full((1,) * (code.axes - 1) + (code.size,), slot.start, np.float32)
     first_code, first_scale = (float(x.flat[0]) for x in code.encode(NUMPY, one, NEAREST))
     of_scales = code.shape_of_scales(shape if slot.shape is None else slot.shape)
-    arrays = Slot(first_code, slot.shape, "int8"), Slot(first_scale, of_scales, "int16")
+    # float16 holds each level exactly, and neither NCCL nor gloo can send int16.
+    arrays = Slot(first_code, slot.shape, "int8"), Slot(first_scale, of_scales, "float16")
     return dict(zip(code.names(name), arrays, strict=True))

@@ -25,7 +25,7 @@ class Slot(NamedTuple):
     puts in `Places`, which tell the model's elements apart."""
     shape: tuple[int, ...] | None = None
     """None for the parameter's shape."""
-    dtype: Literal["int16", "int8", "bfloat16"] | None = None
+    dtype: Literal["int16", "int8", "float16", "bfloat16"] | None = None
     """None for the dtype that updates are computed in. Only the plan gives a slot another."""
     pulls: bool | None = None
     """Whether the slot pulls the parameter to it, and so starts again from weights that a user

@@ -47,6 +47,8 @@ def _rounds(plan: Plan) -> Rounds:
     every = {(plan.cohort_of[i], elementwise.form(plan.infos[i])): i for i in plan.trained}
     for index in every.values():
         own = _waits(plan, index)
+        if plan.scales(index):
+            trying.require_positive(plan, index)
         for name, earlier in own.items():
             waits.setdefault(name, set()).update(earlier)
         owners = collections.Counter(name.rpartition(".")[0] for name in own)

@@ -1,10 +1,10 @@
-"""A trial of a chain that cannot be recorded, to tell a mistake from code that is only slow."""
+"""Trials of a chain on NumPy, for the mistakes that its recording cannot show."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from optiframe.base.ops import Array, Ops
+from optiframe.base.ops import NUMPY, Array, Ops
 from optiframe.compiler.graph import Unrecordable
 from optiframe.compiler.probe import Probe
 from optiframe.errors import MethodError
@@ -15,7 +15,10 @@ from optiframe.step import calling, elementwise, recording
 
 
 def tried(plan: Plan, index: int) -> list[str]:
-    """Raise `MethodError` for a mistake. Otherwise list the totals that the chain asks for."""
+    """Try a chain that cannot be recorded, to tell a mistake from code that is only slow.
+
+    Raise `MethodError` for a mistake. Otherwise list the totals that the chain asks for.
+    """
     cohort, info = plan.cohort_of[index], plan.infos[index]
     assert cohort is not None
     sliced = info.stacked if cohort.by_slice else 0
@@ -56,3 +59,24 @@ def tried(plan: Plan, index: int) -> list[str]:
             f"{owner} fails for {info.name}, of shape {info.shape}, with {error!r}. It must work "
             "for each parameter that it gets, and for_param or a group can choose those."
         ) from error
+
+
+def require_positive(plan: Plan, index: int) -> None:
+    """Refuse a `positive` slot that one update makes negative, since 8 bits would lose the sign."""
+    info = plan.infos[index]
+    small = plan.of_some({index: info.resized([min(length, 4) for length in info.shape])})
+    try:
+        (cohort,), (info,), declared = small.cohorts, small.infos, small.declared(0)
+        g = np.random.default_rng(0).normal(size=info.shape)
+        s = {name: slot.first_value(NUMPY, g) for name, slot in declared.items()}
+        k = recording.first_scalars(small, cohort).k
+        with np.errstate(all="ignore"):
+            new = elementwise.descend(NUMPY, cohort, info, g, g, s, k, True, {}).new
+    except Exception:  # A user's code may need its own framework, or its model's shapes.
+        return
+    for name, x in new.items():
+        if declared[name].kind == "positive" and np.any((x < 0) & (x != s[name])):
+            raise MethodError(
+                f"the slot {name!r} of {info.name} is declared positive, but an update makes it "
+                'negative. Declare it with kind="signed".'
+            )

@@ -178,8 +178,8 @@ def test_a_run_resumes_bit_for_bit(narrow_backend, tmp_path, state, dtype):
     start, grads = draw(12, SHAPES)
     whole, resumed = (make(narrow_backend, chain, start, dtype) for _ in range(2))
     run(whole, grads[:5])
-    optiframe.checkpoint.save(tmp_path / "run", whole, whole.params, params=True)
-    optiframe.checkpoint.load(tmp_path / "run", resumed, resumed.params)
+    whole.save(tmp_path / "run", params=True)
+    resumed.load(tmp_path / "run")
     copies = [pickle.loads(pickle.dumps(whole)), copy.deepcopy(whole)] * (narrow_backend != "keras")
     expected = flat(run(whole, grads[5:]))
     for other in (resumed, *copies):
@@ -195,8 +195,8 @@ def test_the_portable_file_moves_a_run_to_another_precision(backend, tmp_path, o
     start, grads = draw(3, SHAPES)
     source, target = make("numpy", spec(old), start), make(backend, spec(new), start, "float32")
     run(source, grads)
-    optiframe.checkpoint.save(tmp_path / "run", source, source.params)
-    optiframe.checkpoint.load(tmp_path / "run", target, target.params)
+    source.save(tmp_path / "run")
+    target.load(tmp_path / "run")
     for name, x in slots(source).items():
         expected = codes.in_8_bits(x, 0.5, name == "exp_avg", 256) if new == "8bit" else x
         np.testing.assert_array_equal(slots(target)[name], expected)
