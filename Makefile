@@ -108,8 +108,8 @@ test-gpu: gpu-environment
 		$(PYTEST_FLAGS) $(GPU_TESTS) --ignore tests/gpu/test_compile.py -m "not long" \
 		-k "not ($(ON_THE_HOST))"
 
-bench: .venv-hosts/.installed
-	.venv-hosts/bin/python benchmarks/run.py $(BENCH)
+bench: .venv-hosts/.installed .venv-bench/.installed
+	PYTHONPATH=$(CURDIR)/.venv-bench .venv-hosts/bin/python benchmarks/run.py $(BENCH)
 
 bench-gpu: gpu-environment
 	$(ON_GPU) benchmarks/run.py torch_gpu jax_gpu
@@ -142,7 +142,7 @@ PACKAGES = -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 	$(install)
 	.venv/bin/python $(PACKAGES) > "$$($(@D)/bin/python $(PACKAGES))/main.pth"
 
-.venv-oldest/.installed: requirements/oldest.txt | .venv/.installed
+.venv-oldest/.installed .venv-bench/.installed: .venv-%/.installed: requirements/%.txt | .venv/.installed
 	rm -rf $(@D)
 	.venv/bin/pip install --quiet --no-deps --no-compile --target $(@D) -r $<
 	touch $@

@@ -34,16 +34,23 @@ RUNS = {
 }
 
 
-def windows():
-    """Shuffled rows of tokens: those to train on, and those held out."""
-    # Topics quote each other, and a paragraph must not be on both sides.
+def manual():
+    # Topics quote each other, and a paragraph must not be both trained on and held out.
     texts = (topics[name] for name in sorted(topics))
     paragraphs = dict.fromkeys(" ".join(p.split()) for text in texts for p in text.split("\n\n"))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    tokens = torch.tensor(tokenizer("\n".join(paragraphs), verbose=False).input_ids)
-    rows = tokens.unfold(0, CONTEXT, CONTEXT)
+    return "\n".join(paragraphs)
+
+
+def shuffled_rows(tokens, held_out):
+    """Rows of tokens: those to train on, and those held out."""
+    rows = torch.tensor(tokens).unfold(0, CONTEXT, CONTEXT)
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-    return rows[HELD_OUT:], rows[:HELD_OUT]
+    return rows[held_out:], rows[:held_out]
+
+
+def windows():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    return shuffled_rows(tokenizer(manual(), verbose=False).input_ids, HELD_OUT)
 
 
 def loss_of(model, rows):

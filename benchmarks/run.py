@@ -1,4 +1,7 @@
-"""Runs the named benchmarks, or all, each in its own process so that no thread pools compete."""
+"""Runs the named benchmarks, or all but the long ones, each in its own process.
+
+That keeps their thread pools from competing. `compact_loss` takes an hour, so it must be named.
+"""
 
 import subprocess
 import sys
@@ -7,6 +10,7 @@ from pathlib import Path
 ALL = [
     "torch_cpu",
     "torch_half",
+    "compact_state",
     "keras_cpu",
     "jax_cpu",
     "first_step",
