@@ -14,7 +14,15 @@ from optiframe.checkpoint.flattening import Alike
 from optiframe.checkpoint.names import Checked, Names, read_names, respelled
 from optiframe.compare.following import Follower, least_move
 from optiframe.compare.horizon import Course, paces, planned
-from optiframe.compare.settings import SLIGHT, Settings, differing, flat, in_terms_of, spec_of
+from optiframe.compare.settings import (
+    SLIGHT,
+    Settings,
+    differing,
+    flat,
+    in_terms_of,
+    spec_of,
+    state_precisions,
+)
 from optiframe.compare.sides import Label, Side
 from optiframe.compare.trial import Bench, Runner, Trial, simulated
 from optiframe.compare.views import View
@@ -30,7 +38,7 @@ SMALL = 5000
 _CONDITIONS = {
     "on_nonfinite": "a gradient is not finite",
     "count": "a parameter has no gradient",
-    "precision": "the weights have 16 bits",
+    "precision.weights": "the weights have 16 bits",
     "moving_average.overwrite_on_finalize": "a fit ends",
 }
 _PASS_IT = "Pass your model as params, or --model to the command."
@@ -218,7 +226,10 @@ def require_the_model(case: Case) -> None:
     if a and b and a["name"] == b["name"]:
         every = differences.between(spec_of(a), spec_of(b))
         paths = (x.path for x in every if not x.harmless and type(x.wanted) in (int, str))
-        if keys := [x for x in paths if x in RULES[a["name"]].__struct_fields__]:
+        keys = [x for x in paths if x in RULES[a["name"]].__struct_fields__]
+        if ("8bit" in state_precisions(a)) != ("8bit" in state_precisions(b)):
+            keys.append("precision.state")  # Its tensors are small, and stay in bfloat16.
+        if keys:
             raise ValueError(
                 f"they differ in {listed(keys)}, which the shapes of the built-in network do not "
                 f"show. {_PASS_IT}"
@@ -231,6 +242,18 @@ def _select_alike(a: Spec, b: Spec) -> bool:
     return [x for x in first if optional.patterns_of(x[1])] == [
         x for x in second if optional.patterns_of(x[1])
     ]
+
+
+def compact_states(case: Case) -> Iterator[str]:
+    """A note on compact state, unless the sides are specs with the same precisions."""
+    kinds = [state_precisions(x) if x else ["float32"] for x in case.readings]
+    if kinds[0] != kinds[1]:
+        for side, each in zip("ab", kinds, strict=True):
+            if compact := sorted({*each} - {"float32"}):
+                yield (
+                    f"{side} has precision.state {' and '.join(compact)}, whose rounding only the "
+                    "same setting follows. To compare the rest, set it to float32"
+                )
 
 
 def parting_conditions(case: Case) -> Iterator[str]:

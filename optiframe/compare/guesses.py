@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from msgspec import inspect
@@ -22,6 +22,7 @@ from optiframe.schedules import Function, Schedule, nominal
 from optiframe.schedules.composite import Product, Sequence
 from optiframe.spec import Spec
 from optiframe.spec.groups import family
+from optiframe.spec.precision import StatePrecision
 
 _DECAY_MODES = ("decoupled", "l2", "unscaled")
 _SWITCHED = ("centralize", "cautious")
@@ -83,6 +84,7 @@ def of_the_chain(settings: Settings, norm: float, element: float) -> Iterator[Se
     yield from ({key: None} for key in OPTIONAL)
     yield from ({key: True} for key in _SWITCHED)
     yield {"maximize": not settings["maximize"]}
+    yield from ({"precision.state": state} for state in get_args(StatePrecision))
     for per_tensor in (False, True):
         yield {"clip_norm": settings["clip_norm"] or norm, "clip_norm.per_tensor": per_tensor}
     yield {"clip_value": settings["clip_value"] or element}

@@ -14,7 +14,7 @@ import numpy as np
 from optiframe.compare import guesses
 from optiframe.compare.case import Case
 from optiframe.compare.fitting import Fit, Fitter, Knob, knobs
-from optiframe.compare.settings import Settings, differing, flat, selecting, variants
+from optiframe.compare.settings import Settings, differing, flat, selecting, uncompacted, variants
 from optiframe.compare.trial import Bench, OutOfTimeError, Runner
 from optiframe.dialects import curves
 from optiframe.rules import RULES
@@ -246,7 +246,8 @@ def matched(case: Case, paths: Sequence[np.ndarray], bench: Bench) -> Matched:
     for side, (reading, path) in enumerate(zip(case.readings, paths, strict=True)):
         if reading is None or not bench.agree(bench.path(reading), path):
             others = filter(None, [*found.settings, case.readings[1]])
-            start = reading or next(others, flat(Spec(_FIRST_GUESS)))
+            # No library rounds its state as a spec does, and rounding would blur the fits' slopes.
+            start = reading or uncompacted(next(others, flat(Spec(_FIRST_GUESS))))
             # If both must be searched, a leaves b half of the time.
             share = bench.limited(SECONDS / 2) if side == 0 and not case.readings[1] else limited
             reading = _searched(case.running[side], case.labels[side].library, path, start, share)

@@ -21,7 +21,7 @@ from optiframe.stages import STAGES
 
 Settings = dict[str, Any]
 """A stage's key holds its `value`, or else true; it is None if the stage is off."""
-SLIGHT = ("precision", "count", "on_nonfinite", "max_skips")
+SLIGHT = ("precision.weights", "count", "on_nonfinite", "max_skips")
 """Libraries differ in these keys. They matter only for missing, non-finite or 16-bit gradients."""
 
 
@@ -32,7 +32,8 @@ def flat(spec: Spec) -> Settings:
     for key, value in (vars(spec) | {x: None for x in STAGES if x not in vars(spec)}).items():
         if key == "weight_decay" and value and value.value == 0:
             value = None
-        if key in STAGES and isinstance(value, Options) and not isinstance(value, Schedule):
+        is_split = key in STAGES or key == "precision"
+        if is_split and isinstance(value, Options) and not isinstance(value, Schedule):
             fields = asdict(value)
             fields.pop("optional", None)
             has_value = not isinstance(fields.get("value"), bool | None)
@@ -70,8 +71,25 @@ def _with_one_mask(settings: Settings) -> Settings:
     }
 
 
+def uncompacted(settings: Settings) -> Settings:
+    """The settings with float32 state, also in each group."""
+    groups = ({k: x for k, x in group.items() if k != "precision"} for group in settings["groups"])
+    return settings | {
+        "precision.state": "float32",
+        "groups": tuple(x for x in groups if len(x) > 1),
+    }
+
+
+def state_precisions(settings: Settings) -> list[str]:
+    """The spec's `precision.state`, and then that of each group that sets it."""
+    of_groups = (x["precision"]["state"] for x in settings["groups"] if "precision" in x)
+    return [settings["precision.state"], *of_groups]
+
+
 def nested(settings: Settings) -> dict[str, Any]:
     data = {key: x for key, x in settings.items() if "." not in key}
+    if "precision" in data:  # Unlike a stage, it cannot be written as true.
+        data["precision"] = {}
     for path, value in settings.items():
         key, dot, field = path.partition(".")
         if dot and settings[key] is not None:

@@ -16,6 +16,7 @@ from optiframe.compare.case import (
     Case,
     Pair,
     are_alike,
+    compact_states,
     models_of,
     parting_conditions,
     require_the_model,
@@ -124,7 +125,12 @@ class Verdict:
                 warnings.warn(f"the two agree, but {note}", OptiframeWarning, stacklevel=3)
             return self.report
         with self._bar("looking for causes", "run") as bar:
-            return causes.explained(self.report, self._case, self._steps, self._parting, bar.update)
+            report = causes.explained(
+                self.report, self._case, self._steps, self._parting, bar.update
+            )
+        if any(finding.key == "precision.state" for finding in report.findings):
+            return report
+        return dataclasses.replace(report, notes=(*report.notes, *compact_states(self._case)))
 
     def _bar(self, title: str, unit: str, total: int | None = None) -> tqdm:
         options = {"delay": PATIENCE, "leave": False, "disable": self._quiet}
