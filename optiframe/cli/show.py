@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 import numpy as np
+from msgspec.structs import asdict
 
 from optiframe.base.ops import NUMPY
 from optiframe.base.plotting import Panel, save_plot
@@ -54,7 +55,7 @@ def _chain(spec: Spec) -> str:
         ("lr", data["lr"]),
         ("max_skips", spec.max_skips),
         ("count", spec.count),
-        ("precision", data["precision"]),
+        ("precision", asdict(spec.precision)),
     ]
     if spec.layer_decay:
         rows.append(("layer_decay", data["layer_decay"]))

@@ -89,6 +89,7 @@ _ADVICE = {
     "to_stock applies it for torch, Keras and optax",
     "parameters": " with stacked axes or outputs",
     "accumulate": " that counts as a spec does, beside the other settings",
+    "precision.state": " that rounds as a spec does; set it to float32 to export the rest",
     "moving_average": " that can be part of this optimizer",
 }
 
@@ -126,6 +127,8 @@ def between(wanted: Spec, got: Spec) -> list[Difference]:
     if (weights := wanted.precision.weights) != got.precision.weights:
         harmless = "for parameters of float32 or float64"
         found.append(Difference("precision.weights", weights, got.precision.weights, harmless))
+    if wanted.precision.state != "float32":  # Even if `got` has it, the library rounds otherwise.
+        found.append(Difference("precision.state", wanted.precision.state, None))
     found += _tensors(wanted, got)
     stops = got.on_nonfinite == "raise"
     if wanted.on_nonfinite != (stock := "raise" if stops else "ignore"):

@@ -53,9 +53,10 @@ def to_stock(spec: SpecLike, library: str, params: Any = None) -> Any:
     - Tensorforce 0.5.5: no clipping is written as a limit of 1e30.
 
     Given 16-bit parameters, the spec must have `precision: {weights: nearest}`, and given stacks
-    whose slices matter, `tensors: as_stored`. It accepts either `count`, since the updates are
-    equal while every parameter has a gradient. At a constant rate, the two forms of momentum are
-    equal, and the decay modes `decoupled` and `unscaled` are converted into each other.
+    whose slices matter, `tensors: as_stored`. Compact state is refused, since no library rounds it
+    as a spec does. It accepts either `count`, since the updates are equal while every parameter
+    has a gradient. At a constant rate, the two forms of momentum are equal, and the decay modes
+    `decoupled` and `unscaled` are converted into each other.
     """
     spec, dialect = Spec(spec), registry.load(library, "library")
     for backend in backends.every():
@@ -175,7 +176,8 @@ def split(spec: Spec, infos: Sequence[ParamInfo]) -> list[tuple[Spec, list[int]]
         if opted_out := {x.key for x in spec.stages()} - {x.key for x in cohort.stages}:
             raise SpecError(f"groups: no stock optimizer leaves a group out of {min(opted_out)}.")
         own = {"rule": cohort.rule, "lr": rate, "weight_decay": cohort.decay}
-        part = excluding(changed(spec, **own, groups=(), layer_decay=None))
+        precision = replace(spec.precision, state=cohort.precision)
+        part = excluding(changed(spec, **own, precision=precision, groups=(), layer_decay=None))
         parts.setdefault(part, []).extend(indices)
     return [(part, sorted(indices)) for part, indices in parts.items()]
 

@@ -163,6 +163,8 @@ class Dialect:
         for key, value in chain.items():
             if key == "groups":
                 value = value if not native.get(key) else [*native[key], *(value or ())]
+            elif key == "precision" and value and isinstance(value, Mapping):
+                value = {"weights": "nearest", **value}
             elif native.get(key) is not None and key != "on_nonfinite":
                 raise SpecError(f"{key}: given twice, also by a keyword of {owner}.")
             native[key] = value
@@ -269,6 +271,16 @@ def name_in(config: Mapping[str, Any]) -> str | None:
 def sparing(patterns: Sequence[str]) -> Data:
     """The keys of a weight decay that excludes a library's patterns, which may match nothing."""
     return {"exclude": patterns, "optional": bool(patterns)}
+
+
+def compacted(written: Any, key: str, **implied: str) -> Any:
+    """A config's `precision`, together with what the library's keyword `key` implies."""
+    if not isinstance(written, Mapping | None):
+        return written  # The spec refuses it.
+    precision = implied | dict(written or {})
+    if precision["state"] != implied["state"]:
+        raise SpecError(f"precision.state: given twice, also as {implied['state']} by {key}.")
+    return precision
 
 
 def tell(message: str) -> None:

@@ -258,7 +258,7 @@ def test_a_mere_mistake_is_not_called_foreign(spec):
         ("tfa", {"name": "Lookahead", "optimizer": "sgd", "sync": 2}, r"^lookahead\.sync"),
         ("optax", {"name": "adam"}, "^learning_rate: missing"),
         ("optax", {"name": "adamw", "lr": 1, "mask": "bias"}, "^mask: .*exclude"),
-        ("optax", {"name": "adam", "lr": 1, "mu_dtype": "bfloat16"}, "^mu_dtype"),
+        ("optax", {"name": "adam", "lr": 1, "mu_dtype": "float16"}, "^mu_dtype"),
         ("optax", {"name": "muon", "lr": 1, "adam_weight_decay": -1}, "^adam_weight_decay"),
         ("optax", {"name": "muon", "lr": 1, "ns_coeffs": "dion", "ns_steps": 4}, "^ns_steps"),
         ("optax", {"name": "muon", "lr": 1, "ns_coeffs": "polar_express"}, "^ns_coeffs"),

@@ -29,6 +29,8 @@ def test_a_dialect_reads_as_nearest_unless_it_says_otherwise(config):
     assert (
         Spec(config | {"precision": {"weights": "compensated"}}).precision == Spec("sgd").precision
     )
+    compact = Spec(config | {"precision": {"state": "8bit"}}).precision
+    assert (compact.weights, compact.state) == ("nearest", "8bit")
 
 
 def test_a_ported_optimizer_loses_the_steps_that_the_stock_one_loses():

@@ -274,8 +274,8 @@ def test_the_trainers_arguments_are_asked_for_a_length():
     assert spec == from_native(arguments | {"max_steps": 5})
     assert rates(spec, 5) == pytest.approx([0, 0.5, 1, 0.75, 0.25])
     assert spec.clip_norm.value == 1
-    with pytest.raises(SpecError, match="optim: got 'adamw_bnb_8bit'"):
-        from_native(arguments | {"optim": "adamw_bnb_8bit"}, steps=5)
+    with pytest.raises(SpecError, match="optim: got 'adamw_torch_4bit'"):
+        from_native(arguments | {"optim": "adamw_torch_4bit"}, steps=5)
 
 
 def test_yaml_as_people_write_it(saved):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import d3rlpy
 import pytest
@@ -32,6 +33,23 @@ def test_the_arguments_are_read_in_each_form_that_they_save(tmp_path):
     arguments = transformers.Seq2SeqTrainingArguments(str(tmp_path), max_steps=10, use_cpu=True)
     for saved in (json.loads(arguments.to_json_string()), arguments.to_sanitized_dict()):
         assert from_native(saved) == from_native(arguments)
+
+
+def test_each_of_the_trainers_names_with_bits_is_read_or_refused_by_name(tmp_path):
+    names = [x.value for x in transformers.training_args.OptimizerNames if "bit" in x.value]
+    adamw = [x for x in names if re.fullmatch(r"(paged_)?adamw_.*8bit", x)]
+    assert 4 <= len(adamw) < len(names)
+    for name in names:
+        arguments = transformers.TrainingArguments(
+            str(tmp_path), max_steps=10, use_cpu=True, optim=name, adam_beta2=0.9
+        )
+        if name in adamw:
+            with pytest.warns(OptiframeWarning, match=f"^optim: {name} is read as adamw"):
+                spec = from_native(arguments)
+            assert (spec.name, spec.rule.betas[1], spec.precision.state) == ("adamw", 0.9, "8bit")
+        else:
+            with pytest.raises(SpecError, match=f"^optim: got '{name}'"):
+                from_native(arguments)
 
 
 def test_each_optimizer_of_each_d3rlpy_algorithm_is_read_with_its_rate():

@@ -7,12 +7,12 @@ from optiframe.base.fields import invalid, rename
 from optiframe.dialects import curves
 from optiframe.dialects.libraries import optax_schedules
 from optiframe.dialects.libraries.optax_entries import ENTRIES
-from optiframe.dialects.table import Data, Dialect
+from optiframe.dialects.table import Data, Dialect, compacted, tell
 from optiframe.errors import SpecError
 from optiframe.schedules import Schedule, nominal
 from optiframe.spec import Spec
 
-_DTYPE_KEYS = ("mu_dtype", "accumulator_dtype", "state_dtype")
+_MOMENT_DTYPES = ("mu_dtype", "accumulator_dtype")
 MASK_KEYS = ("mask", "weight_decay_mask")
 _OWN_DECAY = (
     *("lamb", "adafactor", "muon", "schedule_free_adamw", "schedule_free_sgd", "novograd"),
@@ -31,11 +31,18 @@ _REFUSED = {
 }
 
 
-def _require_float32(dtype: Any, key: str) -> None:
+def _is_bfloat16(data: Data, key: str) -> bool:
+    """Whether the keyword asks for bfloat16. Raises if a spec cannot keep its state that way."""
+    dtype = data.get(key)
     name = str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
-    if dtype is not None and name != "float32":
-        hint = " State is kept in the parameter's dtype, and in at least float32."
+    if dtype is None or name == "float32":
+        return False
+    if key not in _MOMENT_DTYPES:
+        hint = " It is the dtype of z, a copy of the weights, which a spec never makes compact."
         raise invalid(key, name, "float32 or null", hint)
+    if name != "bfloat16":
+        raise invalid(key, name, "bfloat16, float32 or null", " A spec's state has no such dtype.")
+    return True
 
 
 class Optax(Dialect):
@@ -48,8 +55,7 @@ class Optax(Dialect):
 
     def read(self, config: Mapping[str, Any]) -> Data:
         data = dict(config)
-        for key in _DTYPE_KEYS:
-            _require_float32(data.get(key), key)
+        narrow = [key for key in (*_MOMENT_DTYPES, "state_dtype") if _is_bfloat16(data, key)]
         for key in MASK_KEYS:
             if data.get(key) is not None and data.get("decoupled_weight_decay"):
                 raise SpecError(f"{key}: it masks weight_decay, and not decoupled_weight_decay.")
@@ -60,7 +66,15 @@ class Optax(Dialect):
                 data[key] = curves.curve("product", of=[self.read_value(value, key)])
         if (rate := data.get("adam_learning_rate")) is not None:
             data["adam_learning_rate"] = self.read_value(rate, "adam_learning_rate")
-        return super().read(data)
+        native = super().read(data)
+        if narrow and (native["name"] != "sgd" or native.get("momentum")):  # Else it has no state.
+            native["precision"] = compacted(native["precision"], narrow[0], state="bfloat16")
+            tell(
+                f"{narrow[0]}: read as precision.state: bfloat16. optax rounds only the momentum, "
+                "to nearest, while a spec rounds every moment, with a dither. So the updates are "
+                "close, but not equal."
+            )
+        return native
 
     def flatten(self, config: Data) -> Data:
         if isinstance(config.get("name"), str):
@@ -96,6 +110,8 @@ class Optax(Dialect):
             keywords["weight_decay"] = {"value": value, "mode": decay.mode}
         if name == "sm3":  # sm3 takes no schedule.
             keywords["learning_rate"] = nominal(spec.lr)
+        if spec.precision.state != "float32":
+            keywords |= {key: "bfloat16" for key in _MOMENT_DTYPES if key in entry.keys}
         if spec.maximize:
             keywords["maximize"] = True
         if spec.clip_norm:

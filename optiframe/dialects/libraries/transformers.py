@@ -17,7 +17,7 @@ from optiframe.dialects.leftovers import Judge, Leftovers
 from optiframe.dialects.libraries import keras2
 from optiframe.dialects.libraries.keras_configs import KerasFamily, is_serialized
 from optiframe.dialects.questions import needs_length, needs_partial
-from optiframe.dialects.table import Data, Key, name_in, sparing, tell
+from optiframe.dialects.table import Data, Key, compacted, name_in, sparing, tell
 from optiframe.dialects.tree import Place, References, sections, shown
 from optiframe.dialects.vocabulary import is_idle, is_off, is_same, tell_of_accumulation
 from optiframe.errors import SpecError
@@ -43,7 +43,12 @@ DEFAULTS: Data = {
 UNDECAYED_NAMES = r"(?i)bias|layernorm|rmsnorm|(^|[._/])norm($|[./])"
 """The Trainer does not decay parameters with these names, nor any of an `nn.LayerNorm`."""
 UNDECAYED = ("norm", f"re:{UNDECAYED_NAMES}")
-_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused")
+_TORCHAO = "adamw_torch_8bit"
+_EIGHT_BITS = ("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", _TORCHAO)
+_ADAMW = (
+    *("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused"),
+    *_EIGHT_BITS,
+)
 _WITH_ARGS = {
     "sgd": ("SGD", ("momentum", "dampening", "nesterov")),
     "adagrad": ("Adagrad", ("lr_decay", "eps")),
@@ -175,6 +180,8 @@ def as_torch(config: Mapping[str, Any]) -> Data:
     if given["warmup_ratio"] is not None and not own.keys().isdisjoint(_SINCE_5):
         given["warmup_steps"] = 0
     data = _optimizer(given, next((key for key in _BEFORE_5_3 if key in own), None))
+    if "precision" in data:
+        chain["precision"] = compacted(chain.get("precision"), "optim", **data["precision"])
     data |= {"lr": read(given["learning_rate"], NonNegative, "learning_rate")}
     data["weight_decay"] = decay = given["weight_decay"]
     if not isinstance(decay, Mapping) and read(decay, NonNegative, "weight_decay"):
@@ -199,6 +206,7 @@ def _optimizer(given: Data, old_key: str | None) -> Data:
         raise invalid("optim", name, f"one of {', '.join(known)}", hint)
     text = read(given["optim_args"] or "", str, "optim_args").replace(" ", "")
     pairs = dict(item.partition("=")[::2] for item in text.split(",") if item)
+    compact = {"precision": _eight_bits(name, pairs)} if name in _EIGHT_BITS else {}
     cls, passed = _WITH_ARGS.get(name, ("AdamW", ()))
     trainer = "the Trainer"
     if passed and old_key:
@@ -211,7 +219,32 @@ def _optimizer(given: Data, old_key: str | None) -> Data:
     if cls == "AdamW":
         data["betas"] = [read(given[key], Beta, key) for key in ("adam_beta1", "adam_beta2")]
         data["eps"] = read(given["adam_epsilon"], NonNegative, "adam_epsilon")
-    return data
+    return data | compact
+
+
+def _eight_bits(name: str, pairs: dict[str, str]) -> Data:
+    """The `precision` for an 8-bit AdamW. The `optim_args` that reach it leave `pairs`."""
+    precision, notes = {"state": "8bit"}, []
+    if name != _TORCHAO:
+        notes.append(
+            "The Trainer keeps the state of embeddings in 32 bits; for that, add "
+            "groups: [{match: embedding, precision: {state: float32}}]."
+        )
+    else:
+        if pairs.pop("block_size", None):
+            notes.append("A spec chooses its own block_size.")
+        if pairs.pop("bf16_stochastic_round", "").lower() in ("y", "yes", "t", "true", "on", "1"):
+            precision["weights"] = "compensated"
+            notes.append("In place of bf16_stochastic_round, the spec keeps what rounding drops.")
+    if name.startswith("paged"):
+        notes.append("A spec does not page its state out of the GPU.")
+    library = "torchao" if name == _TORCHAO else "bitsandbytes"
+    reading = (
+        f"optim: {name} is read as adamw with precision.state: 8bit. That has another code than "
+        f"{library} and rounds with a dither, so the updates are close, but not equal."
+    )
+    tell(" ".join([reading, *notes]))
+    return precision
 
 
 def _scheduler(given: Data) -> Data | None:
