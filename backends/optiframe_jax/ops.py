@@ -44,6 +44,10 @@ def _product(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision="default" if a.dtype.itemsize < 4 else "highest")
 
 
+def is_compiling() -> bool:
+    return isinstance(jnp.zeros(1), jax.core.Tracer)
+
+
 class JaxOps(Ops):
     """Scalars are float64 in x64 mode and float32 otherwise, so each trace needs a new `JaxOps`."""
 
@@ -93,8 +97,7 @@ class JaxOps(Ops):
 
     def traced_once(self, function: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
         """Jit `function` only inside compiled code, since an eager step would compile it anew."""
-        is_compiling = isinstance(jnp.zeros(1), jax.core.Tracer)
-        return jax.jit(function) if is_compiling else function
+        return jax.jit(function) if is_compiling() else function
 
     def over_slices(
         self, function: Callable[..., tuple[Array, ...]], arrays: Sequence[Array], at_once: bool

@@ -1,6 +1,6 @@
 """One call of an optimizer, on any backend, eager or traced."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -122,12 +122,13 @@ def pure_step(
     written: Written,
     active: Array = True,
     constraints: Constraints | None = None,
+    make_executor: Callable[..., ArrayExecutor] = ArrayExecutor,
 ) -> Stepped:
     """`run_step` as a function of one model's arrays, for a framework to compile or vectorise."""
     readable = isinstance(state.counters["step"], np.ndarray)
     old = {name: x.item() if readable else x for name, x in state.counters.items()}
     tallies = Table(state.tallies) if readable else Vectors(xp, state.tallies)
-    executor = ArrayExecutor(xp, plan, params, state.slots, tallies)
+    executor = make_executor(xp, plan, params, state.slots, tallies)
     if constraints:
         executor.constrain(constraints)
     changed, skipped = run_step(plan, executor, grads, old, [written], active)

@@ -17,7 +17,7 @@ from optiframe.step import totals
 from optiframe.step.run import Stepped, pure_step
 from optiframe_jax import ops
 from optiframe_jax.ops import JaxOps
-from optiframe_jax.step import sharding
+from optiframe_jax.step import owners, sharding
 
 
 def _array(param: Any) -> Array:
@@ -61,9 +61,16 @@ def step(
     xp.narrow = arrays[2].counters["step"].dtype.itemsize < 8  # Keras's count is always 32-bit.
     run: Callable[..., Stepped]
     run = functools.partial(pure_step, xp, plan, active=active, constraints=constraints)
+    whole = sharding.whole_mesh(arrays[0])
+    has_calls = whole is not None and any(map(owners.may_have_matrix_calls, plan.cohorts))
+    if has_calls:
+        specs = [jax.typeof(x).sharding.spec for x in arrays[0]]
+        make = functools.partial(owners.OwnerExecutor, mesh=whole, specs=specs)
+        run = functools.partial(run, make_executor=make)
     # On explicit axes, JAX refuses matrix products, and under `vmap` the branch that starts copies.
     is_refused = any(cohort.canonical or cohort.copies for cohort in plan.cohorts)
     mesh = sharding.explicit_mesh(params) if is_refused else None
+    mesh = whole if has_calls and whole.explicit_axes else mesh
     if mesh is not None:
         run = sharding.automatic(run, mesh, Stepped(arrays[0], arrays[0], arrays[2], 0))
     with ops.full_products():

@@ -5,15 +5,32 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from optiframe.base.ops import Array
+from optiframe_jax import ops
 
 
 def explicit_mesh(arrays: Sequence[Array]) -> Any:
     """The mesh that any of `arrays` is split over by its type, or None."""
     shardings = (jax.typeof(x).sharding for x in arrays)
     return next((s.mesh for s in shardings if any(s.spec)), None)
+
+
+def whole_mesh(arrays: Sequence[Array]) -> Any:
+    """The mesh of several devices for which `arrays` are being compiled, or None.
+
+    Under `pmap` and `shard_map` there is none, since each device may have a model of its own.
+    """
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    if mesh is None or mesh.size < 2 or mesh.manual_axes:
+        return None
+    return mesh if explicit_mesh(arrays) or ops.is_compiling() else None
+
+
+def as_automatic(mesh: Any) -> Any:
+    return mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
 
 
 def automatic(function: Callable[..., Any], mesh: Any, like: Any) -> Callable[..., Any]:

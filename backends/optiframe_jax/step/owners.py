@@ -1,0 +1,166 @@
+"""The executor for a mesh, on which each matrix's products are made by one device only."""
+
+import copy
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental.shard_alike import shard_alike
+
+from optiframe.base.ops import Array, Ops, known
+from optiframe.plan.plan import Cohort, Plan
+from optiframe.rules import Scalars, Slots
+from optiframe.stages.base import Flags
+from optiframe.state.tallies import Tallies
+from optiframe.step import elementwise
+from optiframe.step.executor import ArrayExecutor, Job, ScalarRows
+from optiframe_jax.step import exchange, sharding
+from optiframe_jax.step.cutting import Cut
+
+
+def may_have_matrix_calls(cohort: Cohort) -> bool:
+    """Only a trace can tell for certain, and it alone sees into code that is written for JAX."""
+    return not cohort.records or any(x.use.calls - {"total"} for x in cohort.bindings.values())
+
+
+class _Waiting(NamedTuple):
+    """A parameter whose function has been cut, and what to do with the function's results."""
+
+    arguments: Any
+    done: Callable[[Any], None]
+
+
+class OwnerExecutor(ArrayExecutor):
+    """Holds back the parameters that have matrix operations, to share them out all together."""
+
+    def __init__(
+        self,
+        xp: Ops,
+        plan: Plan,
+        params: Sequence[Array],
+        slots: Sequence[Slots],
+        tallies: Tallies,
+        *,
+        mesh: Any,
+        specs: Sequence[Hashable],
+    ) -> None:
+        """`specs` has what is known of each parameter's sharding. A batch must have only one."""
+        super().__init__(xp, plan, params, slots, tallies)
+        self._mesh, self._specs = sharding.as_automatic(mesh), specs
+        self._cuts: dict[Hashable, Cut] = {}
+        self._waiting: dict[tuple[Cut, Hashable], list[_Waiting]] = {}
+        self._samples: list[tuple[int, Array]] = []
+        self._by_slice = copy.copy(xp)
+        self._by_slice.over_slices = self._over_slices  # type: ignore[method-assign]
+
+    def totals(self, names: Sequence[str], jobs: Sequence[Job]) -> Scalars:
+        """A total of the changes, as for their global norm, needs the products too."""
+        sums = super().totals(names, [x for x in jobs if not may_have_matrix_calls(x.cohort)])
+
+        def add(shares: Scalars) -> None:
+            sums.update({name: sums[name] + self.xp.real(x) for name, x in shares.items()})
+
+        def shares(cohort: Cohort, *arguments: Any) -> Scalars:
+            found = elementwise.shares(self._by_slice, cohort, *arguments)
+            return {name: found[name] for name in names if name in found}
+
+        for cohort, indices, scalars in jobs:
+            if may_have_matrix_calls(cohort):
+                self.start(cohort, indices, False, scalars.flags["applies"])
+                rows = ScalarRows(
+                    self.xp, scalars.k, scalars.flags, self.xp.real(jax.numpy.zeros(()))
+                )
+                for position, index in enumerate(indices):
+                    function = functools.partial(shares, cohort, self.plan.infos[index])
+                    self._submit(tuple(names), function, cohort, index, *rows.at(position), add)
+        self._run_waiting()
+        return sums
+
+    def update_at(self, cohort: Cohort, index: int, rows: ScalarRows, position: int) -> None:
+        if not may_have_matrix_calls(cohort):
+            super().update_at(cohort, index, rows, position)
+            return
+        xp, info, constraint = self._by_slice, self.plan.infos[index], self.constraints.get(index)
+        p, old = self.read(index)
+
+        def update(*arguments: Any) -> Any:
+            u = elementwise.update(xp, cohort, info, *arguments, constraint)
+            return u.change, u.param(xp), u.new
+
+        def store(results: Any) -> None:
+            change, param, new = results
+            self.changes[index] = _sharded_like(change, p)
+            new = {name: _sharded_like(x, old[name]) for name, x in new.items()}
+            self.write(index, _sharded_like(param, p), new)
+
+        self._submit(constraint, update, cohort, index, *rows.at(position), store)
+
+    def _take_sample(self, index: int, applies: Array) -> None:
+        self._samples.append((index, applies))
+
+    def finish(self) -> None:
+        self._run_waiting()
+        for index, applies in self._samples:
+            super()._take_sample(index, applies)
+
+    def _submit(
+        self,
+        purpose: Hashable,
+        function: Callable[..., Any],
+        cohort: Cohort,
+        index: int,
+        k: Scalars,
+        flags: Flags,
+        done: Callable[[Any], None],
+    ) -> None:
+        """See that `done` gets `function(p, g, slots, k, flags)`.
+
+        Cohorts that differ only in their numbers, as under a layer-wise rate, share one trace.
+        """
+        fixed = [{name: x for name, x in each.items() if known(x)} for each in (k, flags)]
+        traced = [{name: x for name, x in each.items() if not known(x)} for each in (k, flags)]
+        p, slots = self.read(index)
+        arguments = (p, self.grads[index], slots, *traced)
+        chain = (cohort.rule, cohort.stages, cohort.passed_on, cohort.compensated, cohort.by_slice)
+        types = (jax.tree.structure(arguments), self.xp.signature(arguments))
+        form = elementwise.form(self.plan.infos[index])
+        key = (purpose, chain, form, types, *(tuple(each.items()) for each in fixed))
+        if key not in self._cuts:
+            self._cuts[key] = Cut(
+                lambda p, g, s, k, flags: function(p, g, s, k | fixed[0], flags | fixed[1]),
+                arguments,
+            )
+        batch = self._waiting.setdefault((self._cuts[key], self._specs[index]), [])
+        batch.append(_Waiting(arguments, done))
+
+    def _run_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        shared = [key for key in waiting if key[0].has_middle]
+        sent = []
+        for key in shared:
+            before = jax.jit(key[0].before)
+            sent.append([before(x.arguments) for x in waiting[key]])
+        results = exchange.by_owners(self._mesh, [cut for cut, _ in shared], sent) if shared else []
+        returned = dict(zip(shared, results, strict=True))
+        for key, batch in waiting.items():
+            after = jax.jit(key[0].after)
+            for each, arrays in zip(batch, returned.get(key, [[]] * len(batch)), strict=True):
+                each.done(after(each.arguments, arrays))
+
+    def _over_slices(
+        self, function: Callable[..., tuple[Array, ...]], arrays: Sequence[Array], at_once: bool
+    ) -> Sequence[Array]:
+        """Loop over the middle alone, so that the `Cut` of the stack finds its slices."""
+        kinds = jax.eval_shape(lambda arrays: [x[0] for x in arrays], arrays)
+        cut = Cut(functools.partial(function, self.xp), kinds)
+        if not cut.has_middle:
+            return self.xp.over_slices(function, arrays, at_once)
+        returned = jax.lax.map(lambda sent: cut.middle(*sent), jax.vmap(cut.before)(arrays))
+        return list(jax.vmap(cut.after)(arrays, returned))
+
+
+def _sharded_like(new: Array, old: Array) -> Array:
+    """On automatic axes, XLA would otherwise leave a result as the exchange has sharded it."""
+    is_free = jax.typeof(old).sharding.mesh.are_all_axes_auto and new.shape == old.shape
+    return shard_alike(new, old)[0] if is_free else new
