@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.experimental.shard_alike import shard_alike
 
 from optiframe.base.ops import Array, Ops, known
 from optiframe.plan.plan import Cohort, Plan
@@ -90,9 +89,9 @@ class OwnerExecutor(ArrayExecutor):
 
         def store(results: Any) -> None:
             change, param, new = results
-            self.changes[index] = _sharded_like(change, p)
-            new = {name: _sharded_like(x, old[name]) for name, x in new.items()}
-            self.write(index, _sharded_like(param, p), new)
+            self.changes[index] = sharding.following(change, p)
+            new = {name: sharding.following(x, old[name]) for name, x in new.items()}
+            self.write(index, sharding.following(param, p), new)
 
         self._submit(constraint, update, cohort, index, *rows.at(position), store)
 
@@ -158,9 +157,3 @@ class OwnerExecutor(ArrayExecutor):
             return self.xp.over_slices(function, arrays, at_once)
         returned = jax.lax.map(lambda sent: cut.middle(*sent), jax.vmap(cut.before)(arrays))
         return list(jax.vmap(cut.after)(arrays, returned))
-
-
-def _sharded_like(new: Array, old: Array) -> Array:
-    """On automatic axes, XLA would otherwise leave a result as the exchange has sharded it."""
-    is_free = jax.typeof(old).sharding.mesh.are_all_axes_auto and new.shape == old.shape
-    return shard_alike(new, old)[0] if is_free else new

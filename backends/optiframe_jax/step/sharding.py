@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from optiframe.base.ops import Array
@@ -26,7 +27,27 @@ def whole_mesh(arrays: Sequence[Array]) -> Any:
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
     if mesh is None or mesh.size < 2 or mesh.manual_axes:
         return None
+    if mesh.explicit_axes and not _is_free(mesh):
+        return None
     return mesh if explicit_mesh(arrays) or ops.is_compiling() else None
+
+
+def _is_free(mesh: Any) -> bool:
+    """Whether no `vmap` around us maps over an explicit axis. Only `shard_map` tells."""
+    split = PartitionSpec(mesh.axis_names)
+    try:
+        jax.eval_shape(jax.shard_map(lambda: jnp.zeros(1), mesh=mesh, in_specs=(), out_specs=split))
+    except ValueError:
+        return False
+    return True
+
+
+def following(new: Array, old: Array) -> Array:
+    """`new`, which on automatic axes XLA will shard like `old`. The selection compiles to nothing.
+
+    JAX's `shard_alike` would do, but it puts all arrays of one shape into one group.
+    """
+    return jnp.where(old < old, old.astype(new.dtype), new)
 
 
 def as_automatic(mesh: Any) -> Any:
