@@ -139,13 +139,13 @@ def _cheapest(whole: Jaxpr, wanted: Sequence[Any], returned: Sequence[Any]) -> l
         if at_hand.issuperset(_variables(eqn.invars)):
             at_hand.update(eqn.outvars)
             sent = {x: None for x in sent if x not in eqn.outvars}
-    read = {x for eqn in _part(whole, sent, returned).eqns for x in _variables(eqn.invars)}
-    return [x for x in sent if x in read]
+    used = {x for eqn in _part(whole, list(sent), returned).eqns for x in _variables(eqn.invars)}
+    return [x for x in sent if x in used]
 
 
-def _part(whole: Jaxpr, inputs: Iterable[Any], outputs: Sequence[Any]) -> Jaxpr:
+def _part(whole: Jaxpr, inputs: Sequence[Any], outputs: Sequence[Any]) -> Jaxpr:
     """The equations that lead from `inputs` to `outputs`."""
-    given, eqns = set(inputs := list(inputs)), []
+    given, eqns = set(inputs), []
     needed = set(_variables(outputs)) - given
     for eqn in reversed(whole.eqns):
         if not needed.isdisjoint(eqn.outvars):

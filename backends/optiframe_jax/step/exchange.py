@@ -25,9 +25,13 @@ class _Batch(NamedTuple):
     """Parameters with one `Cut`, as a stack of shape (rows, columns, ...). Devices own columns."""
 
     cut: Cut
-    count: int
+    params: int
     places: np.ndarray
     """The number of the matrix at each place in the stack, or `_NONE`."""
+
+    @property
+    def has_a_stack_in_each_row(self) -> bool:
+        return self.places.shape == (self.params, self.cut.slices)
 
     @property
     def is_in_order(self) -> bool:
@@ -102,7 +106,7 @@ def _exchanged(mesh: Any, batches: Sequence[_Batch], sent: Arrays) -> Arrays:
 
     def stages_of(batch: _Batch) -> list[tuple[str, ...]]:
         """The first stage keeps XLA from sending each matrix by itself."""
-        return stages[-1:] if batch.places.shape == (batch.count, batch.cut.slices) else stages
+        return stages[-1:] if batch.has_a_stack_in_each_row else stages
 
     def owned(stacks: Any, are_real: Any) -> Any:
         # Without the barriers, each shape's exchange could wait for its slowest device.
@@ -143,7 +147,7 @@ def _stacked(batch: _Batch, arrays: Sequence[Array]) -> Array:
     numbers = np.maximum(batch.places.ravel(), 0)
     if not batch.cut.slices:
         stack = jnp.stack([arrays[number] for number in numbers])
-    elif batch.places.shape == (batch.count, batch.cut.slices):
+    elif batch.has_a_stack_in_each_row:
         return jnp.stack(arrays)
     else:
         stack = jnp.concatenate(arrays)
@@ -152,9 +156,9 @@ def _stacked(batch: _Batch, arrays: Sequence[Array]) -> Array:
 
 
 def _unstacked(batch: _Batch, stack: Array) -> Sequence[Array]:
-    if batch.places.shape == (batch.count, batch.cut.slices):
+    if batch.has_a_stack_in_each_row:
         return jnp.unstack(stack)
     stack, real = jax.lax.collapse(stack, 0, 2), np.flatnonzero(batch.places != _NONE)
     if not batch.cut.slices:
         return [jax.lax.index_in_dim(stack, at, keepdims=False) for at in real.tolist()]
-    return jnp.split(stack if batch.is_in_order else stack[real], batch.count)
+    return jnp.split(stack if batch.is_in_order else stack[real], batch.params)

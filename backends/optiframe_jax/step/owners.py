@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from optiframe.base.ops import Array, Ops, known
 from optiframe.plan.plan import Cohort, Plan
@@ -67,9 +68,7 @@ class OwnerExecutor(ArrayExecutor):
         for cohort, indices, scalars in jobs:
             if may_have_matrix_calls(cohort):
                 self.start(cohort, indices, False, scalars.flags["applies"])
-                rows = ScalarRows(
-                    self.xp, scalars.k, scalars.flags, self.xp.real(jax.numpy.zeros(()))
-                )
+                rows = ScalarRows(self.xp, scalars.k, scalars.flags, jnp.zeros((), self.xp.wide))
                 for position, index in enumerate(indices):
                     function = functools.partial(shares, cohort, self.plan.infos[index])
                     self._submit(tuple(names), function, cohort, index, *rows.at(position), add)
@@ -83,8 +82,8 @@ class OwnerExecutor(ArrayExecutor):
         xp, info, constraint = self._by_slice, self.plan.infos[index], self.constraints.get(index)
         p, old = self.read(index)
 
-        def update(*arguments: Any) -> Any:
-            u = elementwise.update(xp, cohort, info, *arguments, constraint)
+        def update(p: Array, g: Array, slots: Slots, k: Scalars, flags: Flags) -> Any:
+            u = elementwise.update(xp, cohort, info, p, g, slots, k, flags, constraint)
             return u.change, u.param(xp), u.new
 
         def store(results: Any) -> None:
@@ -121,7 +120,13 @@ class OwnerExecutor(ArrayExecutor):
         traced = [{name: x for name, x in each.items() if not known(x)} for each in (k, flags)]
         p, slots = self.read(index)
         arguments = (p, self.grads[index], slots, *traced)
-        chain = (cohort.rule, cohort.stages, cohort.passed_on, cohort.compensated, cohort.by_slice)
+        chain: tuple[Hashable, ...] = (
+            cohort.rule,
+            cohort.stages,
+            cohort.passed_on,
+            cohort.precision,
+        )
+        chain += (cohort.compensated, cohort.by_slice)
         types = (jax.tree.structure(arguments), self.xp.signature(arguments))
         form = elementwise.form(self.plan.infos[index])
         key = (purpose, chain, form, types, *(tuple(each.items()) for each in fixed))

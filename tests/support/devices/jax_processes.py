@@ -24,7 +24,9 @@ LAYOUT = (
     alike(3, (8, 12), P("a")) | alike(1, (5, 8), P(None, "a"), "odd") | alike(1, (3, 5), P(), "z")
 )
 SPEC = devices.SPECS["muon"] | {
-    "groups": [{"match": "odd*", "name": "soap", "precondition_frequency": 2, "eps": 1e-4}]
+    "groups": [
+        {"match": "odd*", "rule": {"name": "soap", "precondition_frequency": 2, "eps": 1e-4}}
+    ]
 }
 STAGES = range(1, 4), range(4, 6)
 PRODUCTS = collections.Counter()

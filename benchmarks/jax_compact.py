@@ -1,0 +1,26 @@
+"""The state's size, XLA's temporary memory and the step's time for each `precision.state`."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from workloads import arrays
+
+import optiframe
+
+
+def compiled(spec, shapes):
+    """A step with donated buffers, the bytes of its state, and a function that runs it."""
+    tx = optiframe.to_optax(spec)
+    params, grads = ([jnp.array(x) for x in arrays(shapes, seed)] for seed in (0, 1))
+    carry = params, tx.init(params)
+
+    def step(carry, grads):
+        updates, state = tx.update(grads, carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    def run():
+        nonlocal carry
+        carry = jax.block_until_ready(program(carry, grads))
+
+    program = jax.jit(step, donate_argnums=0).lower(carry, grads).compile()
+    return program, sum(x.nbytes for x in jax.tree.leaves(carry[1])), run
