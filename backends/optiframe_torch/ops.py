@@ -215,6 +215,22 @@ class TorchOps(Ops):
         return getattr(torch, "pow" if name == "power" else name)(*args)
 
 
+class Replaying(TorchOps):
+    """The operations that compute a graph's nodes, in this dtype."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, vmapped: bool) -> None:
+        super().__init__(device, vmapped)
+        self._device, self._dtype = device, dtype
+
+    def broadcast(self, number: Array, shape: Sequence[int]) -> Array:
+        if known(number):
+            number = torch.full((), number, dtype=self._dtype, device=self._device)
+        return number.expand(shape)
+
+    def as_number(self, x: Array) -> Array:
+        return x if known(x) else x.to(self._dtype)
+
+
 def without_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
     """Turn autocast off, or the step would compute its matrix products in 16 bits."""
     is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)

@@ -20,12 +20,11 @@ from optiframe.spec import Spec, SpecLike
 from optiframe.state import averaging, life, progress
 from optiframe.state.hyperparams import Hyperparams
 from optiframe.upgrade import roles
-from optiframe_torch import sharding, upgrade
+from optiframe_torch import upgrade
 from optiframe_torch.describe import describe_module
 from optiframe_torch.hooks import unwrapped_unless_observed
 from optiframe_torch.peers import Peers
 from optiframe_torch.state import modes, scaling, stock_state
-from optiframe_torch.state.model import Model
 from optiframe_torch.state.param_groups import overrides, scheduled
 from optiframe_torch.state.solving import ClosureProblem
 from optiframe_torch.state.state_dict import loading, notes, resuming, saving
@@ -75,8 +74,7 @@ class Optimizer(torch.optim.Optimizer):
         self.storage = TorchStorage(self, self.spec, members, Peers.of_caller(self.spec))
         self.storage.names.known.update(described)
         if isinstance(params, torch.nn.Module):
-            self.storage.model = Model(params)
-        self.storage.fsdp_modules = sharding.fsdp_modules(params)
+            self.storage.take_model(params)
         if isinstance(params, (Described, torch.nn.Module)):
             params = [(info.name, param) for param, info in described.items()]
         defaults = self.storage.groups.options.defaults() | notes.live_keys(self.spec)
@@ -210,12 +208,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def paths(self) -> dict[str, str]:
         """For each parameter, the passes that the next step makes over it, or why it has none."""
-        plan, params = self.storage.plan, self.storage.params
-        found = planner.paths(plan, params, [p.grad for p in params], bool(self.storage.members))
+        plan, params, stacked = self.storage.plan, self.storage.params, bool(self.storage.members)
+        found = planner.paths(plan, params, [p.grad for p in params], stacked)
         paths = {
             i: f"multi-tensor: {x}" if isinstance(x, str) else x.described()
             for i, x in found.items()
         }
+        for i, grid in planner.owned(plan, params, found, stacked, self.storage.replicas).items():
+            paths[i] = f"owned: shared out among {grid.size} ranks"
         return {info.name: paths.get(i, "frozen") for i, info in enumerate(plan.infos)}
 
     def advance(

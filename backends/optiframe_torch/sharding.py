@@ -25,6 +25,11 @@ def is_split(x: Any) -> bool:
     return is_sharded(x) and not all(placement.is_replicate() for placement in x.placements)
 
 
+def is_plain(placement: Any) -> bool:
+    """Whether a placement gives each rank one run of positions along an axis."""
+    return type(placement) is _dtensor().Shard
+
+
 def local(x: Tensor) -> Tensor:
     return x.to_local() if is_sharded(x) else x
 

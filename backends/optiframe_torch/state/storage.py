@@ -26,6 +26,7 @@ from optiframe_torch import capture, forks, sharding
 from optiframe_torch.counts.entries import Entries
 from optiframe_torch.ops import TorchOps
 from optiframe_torch.peers import Peers
+from optiframe_torch.replicas import Replicas
 from optiframe_torch.slots import as_tensor, fitted_slots, slot_shape, work_dtype
 from optiframe_torch.state import lending
 from optiframe_torch.state.model import Model
@@ -50,6 +51,8 @@ class TorchStorage(Storage):
     """Whether the weights are `swapped` by `eval()`, rather than by `averaged()`."""
     calls_of_scaler = 0
     """How often GradScaler has called `takes_overflow` since the last step."""
+
+    replicas: Replicas | None = None
 
     def __init__(
         self, optimizer: Any, spec: Spec, members: int | None, peers: Peers | None = None
@@ -80,6 +83,11 @@ class TorchStorage(Storage):
     @property
     def plan(self) -> Plan:  # type: ignore[override]
         return self._refresh()
+
+    def take_model(self, model: torch.nn.Module) -> None:
+        self.model, self.fsdp_modules = Model(model), sharding.fsdp_modules(model)
+        self.replicas = Replicas.of(model)
+        self._executor.replicas = self._device_executor.replicas = self.replicas
 
     def _refresh(self) -> Plan:
         """The plan for the groups as they are now. It brings `params` and `groups` up to date."""
@@ -137,6 +145,8 @@ class TorchStorage(Storage):
             grads = grads or [*map(_GRADIENT, params)]
             if not state and self._only_asks_for_slots(plan, grads):
                 return
+            if self.replicas and self.replicas.part_now(plan, params, grads):
+                self._executor.route = self._device_executor.route = None
             if plan.needs_loss:
                 life.require_solver(self)
             if plan.estimates:

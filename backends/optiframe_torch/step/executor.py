@@ -19,6 +19,7 @@ from optiframe.step.run import run_step
 from optiframe.step.scalars import ParamScalars
 from optiframe_torch import sharding
 from optiframe_torch.peers import Peers
+from optiframe_torch.replicas import Replicas
 from optiframe_torch.slots import check_gradients, fitted_slots
 from optiframe_torch.step.eager import executor as eager
 from optiframe_torch.step.route import Route
@@ -35,6 +36,7 @@ class TorchExecutor:
         self.pinned: Any = None
         self.grads: Gradients = ()
         self.peers: Peers | None = None
+        self.replicas: Replicas | None = None
         self.tallies: Tallies
         self.replaced: dict[int, Array] = {}
         """This step's flags for the parameters whose samples the kernels do not take."""
@@ -116,11 +118,11 @@ class TorchExecutor:
                 self.replaced |= sampler.look(self.entries)
         if self.route.rest:
             shared = self.route.rest, self.route.overlapping, self.replaced, self.members
-            self.fallback = eager.Eager(self.xp, *step, self.tallies, *shared)
+            self.fallback = eager.Eager(self.xp, *step, self.tallies, *shared, self.route.owned)
         return self.route.cohorts
 
     def new_route(self, grads: Gradients) -> Route:
-        return Route(self.plan, self.params, grads, self.entries, self.members)
+        return Route(self.plan, self.params, grads, self.entries, self.members, self.replicas)
 
     def square_sum(self) -> Array:
         total = self.fallback.square_sum() if self.route.rest else 0.0
@@ -172,6 +174,8 @@ class TorchExecutor:
         return Job(cohort, chosen, eager.of_some(scalars, others)) if others else None
 
     def finish(self) -> None:
+        if self.fallback:
+            self.fallback.finish()
         if compiled := self.route.compiled:
             if self.replaced:
                 compiled.tables.set_replaced(self.replaced)

@@ -61,13 +61,13 @@ class Batch:
             run.store(str(name), run.values[number])
 
 
-class _Run(ops.TorchOps):
+class _Run(ops.Replaying):
     """One step of a batch. It is also the `xp` that computes the graph's calls."""
 
     def __init__(self, batch: Batch, arrays: Sequence[dict[str, Tensor]]) -> None:
-        super().__init__(batch.tables.device, vmapped=bool(batch.lead))
-        self._batch, self._arrays, self._graph = batch, arrays, batch.schedule.graph
         self._like, self._work = arrays[0][PARAM], work_dtype(arrays[0][PARAM])
+        super().__init__(self._like.device, self._work, vmapped=bool(batch.lead))
+        self._batch, self._arrays, self._graph = batch, arrays, batch.schedule.graph
         self._given = [(batch.tables.given or {})[row] for row in batch.rows]
         is_certain = all(x.flags["applies"] is True for x in self._given)
         self._applies: Any = True if is_certain else self._scalar(APPLIES) > 0
@@ -154,13 +154,6 @@ class _Run(ops.TorchOps):
             pieces = new.chunk(len(places)) if places[1:] else [new]
             pairs = zip(places, pieces, strict=True)
             torch._foreach_copy_(places, [self.reshape(x, place.shape) for place, x in pairs])
-
-    def broadcast(self, number: Array, shape: Sequence[int]) -> Array:
-        x = self.constant(number, self._work, self._like) if known(number) else number
-        return x.expand(shape)
-
-    def as_number(self, x: Array) -> Array:
-        return x if known(x) else x.to(self._work)
 
     def add_product_to_slot(
         self, beta: Array, slot: Array, alpha: Array, a: Array, b: Array

@@ -1,14 +1,17 @@
 """Decides each parameter's path: the passes that the kernels run, or why it falls back."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from optiframe.plan.plan import Plan
 from optiframe.step.paths import Path, path
+from optiframe.step.sections import has_products, needs_whole
 from optiframe_torch import ops, sharding
+from optiframe_torch.ranks import Grid
+from optiframe_torch.replicas import Replicas
 from optiframe_torch.slots import (
     PLAIN,
     is_dense,
@@ -47,6 +50,37 @@ def paths(
             strides = None if sharding.is_split(param) else sharding.local(param).stride()[stacked:]
         found[i] = reason or path(plan, i, name_of(param.dtype), name_of(dtype), strides)
     return found
+
+
+def owned(
+    plan: Plan,
+    params: Sequence[Tensor],
+    found: Mapping[int, Path | str],
+    stacked: bool,
+    replicas: Replicas | None,
+) -> dict[int, Grid]:
+    """The parameters that get owners in place of the paths `found`, each with its ranks.
+
+    An owner saves replicas only products, and saves shards any gathering.
+    """
+    grids: dict[int, Grid] = {}
+    if stacked or not (replicas or any(map(sharding.is_sharded, params))):
+        return grids
+    shared = overlapping(params)
+    for i, own in found.items():
+        param = params[i]
+        if i in shared or not (param.ndim and param.numel()) or param.shape != plan.infos[i].shape:
+            continue
+        if splits_blocks(plan, i, param, None):
+            continue
+        if sharding.is_sharded(param):
+            grid = Grid.of(param)
+        else:
+            grid = replicas.grid(param) if replicas and type(param) in PLAIN else Grid()
+        is_gathered = grid.shards.size > 1 and isinstance(own, str) and needs_whole(plan, i)
+        if is_gathered or (grid.size > 1 and has_products(plan, i)):
+            grids[i] = grid
+    return grids
 
 
 def obstacle(param: Tensor, grad: Tensor | None, stacked: bool) -> str | None:

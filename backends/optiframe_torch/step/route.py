@@ -8,6 +8,7 @@ from torch import Tensor
 from optiframe.plan.plan import SAMPLE, SUM, Cohort, Plan
 from optiframe_torch import ops, sharding
 from optiframe_torch.batching import grouped
+from optiframe_torch.replicas import Replicas
 from optiframe_torch.slots import PLAIN, check_gradient, check_gradients, lay_out_slots, overlapping
 from optiframe_torch.step import kernels, planner
 from optiframe_torch.step.compiled import Compiled
@@ -39,12 +40,15 @@ class Route:
         grads: Sequence[Any],
         entries: Sequence[dict[str, Any]],
         members: int | None,
+        replicas: Replicas | None = None,
     ) -> None:
         self._plan, self.params, self._members = plan, params, members
         check_gradients(plan, params, grads)
         stacked, on_host = members is not None, ops.on_host(params)
         every = planner.paths(plan, params, grads, stacked)
-        paths = {i: path for i, path in every.items() if not isinstance(path, str)}
+        self.owned = planner.owned(plan, params, every, stacked, replicas)
+        """The parameters whose matrices are shared out. They fall back."""
+        paths = {i: x for i, x in every.items() if not (isinstance(x, str) or i in self.owned)}
         self._obstacles = {
             i: obstacle(params[i], grads[i], stacked) for i in every if i not in paths
         }

@@ -15,7 +15,7 @@ def main(rank):
     for case in devices.SPECS:
         path = torch_ranks.run("fsdp", case, mesh).paths()["fc1.bias"]
         falls_back = os.environ["TRITON_INTERPRET"] == "0"
-        assert path.startswith("multi-tensor") == falls_back, path
+        assert path.startswith(("multi-tensor", "owned")) == falls_back, path
     torch.distributed.destroy_process_group()
 
 

@@ -1,7 +1,7 @@
 """Updates the parameters that fall back. Those of one shape run as one stack."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,8 +18,9 @@ from optiframe.step.scalars import ParamScalars
 from optiframe_torch import capture, sharding
 from optiframe_torch.batching import DEVICE_BATCH_ELEMENTS, HOST_BATCH_ELEMENTS, grouped
 from optiframe_torch.ops import TorchOps
+from optiframe_torch.ranks import Grid
 from optiframe_torch.slots import fitted_slots, splits_blocks, work_dtype
-from optiframe_torch.step.eager import fused, stacks
+from optiframe_torch.step.eager import fused, owners, stacks
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -84,10 +85,13 @@ class Eager(ArrayExecutor):
         overlapping: set[int],
         replaced: dict[int, Tensor],
         members: int | None,
+        owned: Mapping[int, Grid],
     ) -> None:
         super().__init__(xp, plan, params, [{}] * len(params), tallies)
         self._indices, self._overlapping, self._members = indices, overlapping, members
-        self._replaced = replaced
+        self._replaced, self._owned = replaced, owned
+        self._waiting: list[owners.Task] = []
+        """The updates that have owners. They wait for `finish`, so cohorts share the exchanges."""
         self.grads: list[Any] = [None] * len(params)
         for i in indices:
             self.grads[i] = self._usable(i, grads[i])
@@ -140,14 +144,34 @@ class Eager(ArrayExecutor):
 
     @torch.no_grad()
     def totals(self, names: Sequence[str], jobs: Sequence[Job]) -> Scalars:
-        sums = dict.fromkeys(names, 0.0)
+        sums, tasks = dict.fromkeys(names, 0.0), list[owners.Task]()
         for cohort, indices, scalars in jobs:
-            for batch in self._batches(indices, range(len(indices))):
+            for batch in self._batches(indices, self._hand_over(indices, scalars, tasks)):
                 chosen, own = self._chosen(indices, scalars, batch)
                 arrays, info = [*map(self._arrays, chosen)], self.plan.infos[chosen[0]]
                 shares = stacks.run(elementwise.shares, cohort, info, arrays, own, self._members)
                 sums |= {n: sums[n] + self._summed(shares[n]) for n in names if n in shares}
+        for name, parts in owners.shares(self.plan, tasks, names):
+            sums[name] = sums[name] + self._summed(parts)
         return sums
+
+    def _hand_over(
+        self, indices: Sequence[int], scalars: ParamScalars, tasks: list[owners.Task]
+    ) -> Sequence[int]:
+        """Add the parameters that have owners to `tasks`, and return the others' positions."""
+        if not self._owned:
+            return range(len(indices))
+        is_owned = [i in self._owned and not isinstance(self.grads[i], Rows) for i in indices]
+        if positions := [at for at, x in enumerate(is_owned) if x]:
+            chosen, own = self._chosen(indices, scalars, positions)
+            for row, i in enumerate(chosen):
+                tasks.append(owners.Task(i, self._arrays(i), self._owned[i], own, row))
+        return [at for at, x in enumerate(is_owned) if not x]
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        if self._waiting:
+            owners.update(self.plan, self._waiting)
 
     def _summed(self, shares: Tensor) -> Array:
         """The sum over the parameters for each member, in the form of the step's scalars."""
@@ -161,8 +185,8 @@ class Eager(ArrayExecutor):
     def update(self, cohort: Cohort, indices: Sequence[int], scalars: ParamScalars) -> None:
         others, kinds = [], {}
         may_fuse = not self._members and fused.accepts(cohort, scalars)
-        for position, i in enumerate(indices):
-            if isinstance(self.grads[i], Rows):
+        for position in self._hand_over(indices, scalars, self._waiting):
+            if isinstance(self.grads[i := indices[position]], Rows):
                 self._update_rows(cohort, i, self._chosen(indices, scalars, [position])[1])
             # In a list, the last write to shared memory would undo the others.
             elif may_fuse and i not in self._overlapping and fused.takes(self._shards(i)):
