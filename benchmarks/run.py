@@ -15,6 +15,7 @@ ALL = [
     "jax_cpu",
     "first_step",
     "passes",
+    "owners",
     "new_rules",
     "other_rules",
     "comparing",
