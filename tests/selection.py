@@ -68,6 +68,19 @@ LEFT_OUT = {
         "a_non_finite_gradient_changes": "keras.*inf",
         "one_weight": KERAS,
     },
+    "conformance/test_compact.py": {
+        "each_rule_stays": "^cells|"
+        + but("adamw", "prodigy", "muon", "adopt", on=FURTHER_PATHS)
+        + f"|{FURTHER_PATHS}.*bfloat16|^torch.*bfloat16|{but('muon', on=KERAS)}",
+        "a_run_resumes": "^(keras|without|cells)|-bfloat16]",
+        "the_portable_file_moves": "^(keras|without|as_on|cells)",
+        "a_reset_gives": but("adopt", on=FURTHER_PATHS),
+        "a_second_moment": "^(keras|without|as_on|cells)",
+        "lookahead_restarts": f"{KERAS}|bfloat16",
+        "a_group_has": KERAS,
+        "a_skip_leaves": "keras-bfloat16",
+        "members_are": "keras-bfloat16",
+    },
     "conformance/test_counts.py": {"every_backend_gives_a_late": but("radam", "equal", on=KERAS)},
     "conformance/test_halves.py": {
         "a_weight_is_the_float32": "(keras|jax)-float16",
@@ -170,6 +183,10 @@ LEFT_OUT = {
 """For each file, the start of a test's name, and a pattern for the ids of the cases left out."""
 
 TOO_SLOW_TO_INTERPRET = {
+    "conformance/test_compact.py": {
+        **dict.fromkeys(("a_", "each_rule", "the_backends", "the_state", "the_portable"), ALL),
+        "members_are": "bfloat16",
+    },
     "conformance/test_counts.py": {"schedule_free_on_a_weight": ALL},
     "conformance/test_halves.py": {"a_weight_is_the_float32": ALL, "rules_that_read": but("muon")},
     "conformance/test_interrupts.py": {"a_step_happens_wholly": ALL, "no_update_is_lost": ALL},
@@ -183,6 +200,7 @@ TOO_SLOW_TO_INTERPRET = {
     "gpu/test_kernels.py": {
         "an_ensemble_that_accumulates": "kernels-lamb",
         "a_16_bit_weight": "kernels-dtype1",
+        "compact_state_has": "lamb|bfloat16",
     },
 }
 """What is left out as well in Triton's interpreter."""

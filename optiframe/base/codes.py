@@ -97,8 +97,9 @@ class EightBits:
         shape = self.shape_of_scales(tuple(x.shape))
         blocks, dither = xp.reshape(x, (*shape, self.size)), dither * 16 + 8
         sizes = xp.abs(blocks) if self.unset is None else xp.maximum(blocks, 0.0)
-        scales = xp.maximum(xp.to_level(xp.max(sizes, len(shape)), dither) - _STEPS, 0.0)
-        codes = xp.maximum(xp.to_level(blocks, dither) - scales, 0.0 if self.is_signed else -_STEPS)
+        scales = _at_least(xp, xp.to_level(xp.max(sizes, len(shape)), dither) - _STEPS, 0.0)
+        codes = xp.to_level(blocks, dither) - scales
+        codes = _at_least(xp, codes, 0.0 if self.is_signed else -_STEPS)
         if self.is_signed or self.unset is not None:
             codes = xp.where(blocks < 0.0, -codes if self.is_signed else _NEGATIVE, codes)
         return _shaped_like(xp, codes, x), xp.reshape(scales, shape)
@@ -107,8 +108,9 @@ class EightBits:
         shape = self.shape_of_scales(tuple(codes.shape))
         blocks, scales = xp.reshape(codes, (*shape, self.size)), xp.reshape(scales, (*shape, 1))
         if self.is_signed:
-            x = xp.from_level(scales + xp.abs(blocks))
-            x = xp.where(blocks < 0.0, -x, xp.where(blocks > 0.0, x, 0.0))
+            one = xp.constant(1.0, blocks.dtype, blocks)
+            sign = _at_least(xp, xp.where(blocks < one, blocks, one), -1.0)
+            x = sign * xp.from_level(scales + xp.abs(blocks))
         else:
             x = xp.from_level(scales + blocks)
             if self.unset is not None:
@@ -117,6 +119,12 @@ class EightBits:
 
 
 Code = Bfloat16 | EightBits
+
+
+def _at_least(xp: Ops, x: Array, least: float) -> Array:
+    """`maximum` for numbers that are never NaN, which a processor does in one instruction."""
+    bound = xp.constant(least, x.dtype, x)
+    return xp.where(x > bound, x, bound)
 
 
 def _shaped_like(xp: Ops, x: Array, like: Array) -> Array:

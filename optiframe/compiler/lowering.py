@@ -10,10 +10,12 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from optiframe.base.codes import BLOCK
 from optiframe.compiler.graph import ARRAY, CONSTANT, SCALAR, Graph, Shape
 from optiframe.compiler.program import (
     DENSE,
     GATHERED,
+    ROW_MAX,
     SAME,
     STRIDED,
     Case,
@@ -77,12 +79,15 @@ class Lowering:
         columns: Mapping[Hashable, int],
         source: Source,
         memory: Callable[[Hashable], Memory],
+        block: int = 1,
     ) -> None:
+        """A `block` above 1 is the length of the rows, whose maxima the pass finds by itself."""
         self._graph, self._shape, self._axes = graph, shape, axes
         self._columns, self._source, self._memory = columns, source, memory
         size = math.prod(shape)
         self._slice = _merged([Digit(size, slices)])
         self._flat = _merged([Digit(1, size)])
+        self._block, self._blocks = block, _merged([Digit(block, size // block)])
         self._own = _regrouped(self._flat, shape) or ()
         self._nodes: dict[tuple[Any, ...], int] = {}
         self._operands: dict[tuple[Hashable, tuple[tuple[Digit, int], ...]], int] = {}
@@ -98,8 +103,11 @@ class Lowering:
         nodes, pairs = self._graph.nodes, []
         self._flags, self._done = flags, dict[tuple[int, Access], int]()
         for target, number in stores.items():
-            value = self._lower(number, _broadcast(self._own, nodes[number].shape))
-            axes = enumerate(self._own)
+            own, shape = self._own, nodes[number].shape
+            if self._block > 1 and math.prod(shape) * self._block == math.prod(self._shape):
+                own = _regrouped(self._blocks, shape) or ()  # One number for each block.
+            value = self._lower(number, _broadcast(own, shape))
+            axes = enumerate(own)
             kept = tuple(digits for axis, digits in axes if axis not in (self._axes or ()))
             self._is_total = isinstance(target, Total)
             column = self._operand(target, kept)
@@ -118,7 +126,7 @@ class Lowering:
     def _lowered(self, number: int, access: Access) -> int:
         nodes = self._graph.nodes
         op, operands, shape, detail, _ = nodes[number]
-        is_own = op == ARRAY and _merged(sum(access, ())) == self._flat
+        is_own = op == ARRAY and _merged(sum(access, ())) in (self._flat, self._blocks)
         if (source := self._source(number, is_own)) is not None:
             return self._node(ARRAY, self._operand(source, access))
         if op == SCALAR:
@@ -132,6 +140,11 @@ class Lowering:
             if (inner := _regrouped(sum(access, ()), nodes[operands[0]].shape)) is None:
                 return self._node(ARRAY, self._operand(number, access))
             return self._lower(operands[0], inner)
+        if op == "max":
+            if _merged(sum(access, ())) != self._blocks:
+                raise Unplannable("it reads the maximum of another block")
+            row = (*access[:-1], (Digit(1, self._block),))
+            return self._node(ROW_MAX, self._lower(operands[0], row))
         flag = nodes[operands[0]]
         if op == "where" and flag.op == SCALAR and flag.detail in self._flags:
             op, operands = "broadcast", (operands[1 if self._flags[flag.detail] else 2],)
@@ -159,6 +172,8 @@ class Lowering:
         outer = self._dimensions(reduced)
         # A short row would leave a vector's lanes empty, so a longer one is walked by its stride.
         inner = outer.pop(max(range(len(outer)), key=lambda at: (min(outer[at].size, _LANES), at)))
+        if self._block > 1 and not inner.size == self._block <= BLOCK:
+            raise Unplannable("its blocks are not the rows of a loop")
         outer = _joined(sorted(outer, key=lambda x: x.is_reduced))
         sources = [source for source, _ in self._operands]
         operands = []

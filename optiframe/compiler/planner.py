@@ -5,6 +5,7 @@ is repeated in each pass that needs it, since that is cheaper than a trip throug
 that do not depend on each other share a *level*. Only the last level changes any array.
 """
 
+import contextlib
 import math
 from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -85,10 +86,15 @@ def scheduled(
 
     Nothing runs unless the flags that all cases share fit. Raises `Unplannable`.
     """
+    given = graph, cases, arrays, scalars, work, slices
+    if (planner := _Planner(*given)).block_maxima:
+        with contextlib.suppress(Unplannable):  # Otherwise the maxima take a pass of their own.
+            return planner.schedule(holds_reshapes=False, in_blocks=True)
+        planner = _Planner(*given)
     try:
-        return _Planner(graph, cases, arrays, scalars, work, slices).schedule(holds_reshapes=False)
+        return planner.schedule(holds_reshapes=False)
     except Unplannable:  # Reshapes that do not fit together each go through memory.
-        return _Planner(graph, cases, arrays, scalars, work, slices).schedule(holds_reshapes=True)
+        return _Planner(*given).schedule(holds_reshapes=True)
 
 
 class _Planner:
@@ -118,6 +124,9 @@ class _Planner:
                 self._is_heavy.add(number)
         self._calls = [number for number in order if self._nodes[number].op == CALL]
         self._for_calls = {x for call in self._calls for x in self._inputs(call)}
+        levels = (self._nodes[n].operands[0] for n in order if self._nodes[n].op == "to_level")
+        self.block_maxima = {number for number in levels if self._nodes[number].op == "max"}
+        """The largest size in each block of an 8-bit slot."""
         self._alone: dict[int, Pass] = {}
         self._levels: dict[int, int] = {}
 
@@ -136,8 +145,10 @@ class _Planner:
                 found.append(number)
         return found
 
-    def schedule(self, holds_reshapes: bool) -> Schedule:
+    def schedule(self, holds_reshapes: bool, in_blocks: bool = False) -> Schedule:
+        """With `in_blocks`, the pass that stores an 8-bit slot also finds its blocks' maxima."""
         self._holds_reshapes = holds_reshapes
+        self._in_rows = self.block_maxima if in_blocks else set()
         copies = {
             target: number
             for target, number in self._cases[0].nodes.items()
@@ -198,7 +209,14 @@ class _Planner:
         """One pass for the arrays of each shape, or for the totals over arrays of each shape."""
         shapes = {node.detail: node.shape for node in self._nodes if node.op == ARRAY}
         alike: dict[Shape, list[dict[Hashable, int]]] = {}
+        blocks: dict[Shape, int] = {}
         for at, case in enumerate(self._cases):
+            for maximum in self._in_rows:  # A slot's scales are stored by the pass over its codes.
+                both = [x for x, n in case.nodes.items() if maximum in needed(self._nodes, [n])]
+                if both:
+                    shape = max(map(shapes.__getitem__, both), key=math.prod)
+                    shapes |= dict.fromkeys(both, shape)
+                    blocks[shape] = math.prod(shape) // math.prod(self._nodes[maximum].shape)
             for target, number in case.nodes.items():
                 node = self._nodes[number]
                 if isinstance(target, Total) and node.op == "sum":
@@ -210,16 +228,20 @@ class _Planner:
         for shape, every in alike.items():
             targets = {target for stores in every for target in stores}
             is_total = any(isinstance(target, Total) for target in targets)
-            lowering = self._lowering(
-                shape, (*range(len(shape)),) if is_total else None, targets, True
-            )
+            axes = (*range(len(shape)),) if is_total else None
+            lowering = self._lowering(shape, axes, targets, True, blocks.get(shape, 1))
             for case, stores in zip(self._cases, every, strict=True):
                 lowering.add_case(case.flags, stores, case.is_rare)
             passes.append(lowering.finished(self._work))
         return passes
 
     def _lowering(
-        self, whole: Shape, axes: Shape | None, targets: Container[Hashable], is_last: bool
+        self,
+        whole: Shape,
+        axes: Shape | None,
+        targets: Container[Hashable],
+        is_last: bool,
+        block: int = 1,
     ) -> Lowering:
         def source(number: int, is_own: bool) -> Hashable | None:
             op, _, shape, name, _ = self._nodes[number]
@@ -227,13 +249,16 @@ class _Planner:
                 # The last level may read an array that it writes only where it is about to write.
                 is_at_risk = is_last and name in self._written and not (is_own and name in targets)
                 return number if is_at_risk else name
+            if number in self._in_rows:
+                return None
             if number in targets or op in (*LEAVES, *VIEWS):
                 return number if op == "reshape" and self._holds_reshapes else None
             is_repeated = number in self._is_heavy and math.prod(shape) < math.prod(whole)
             is_held = op in (CALL, *REDUCTIONS) or number in self._for_calls or is_repeated
             return number if is_held else None
 
-        return Lowering(self._graph, whole, axes, self._slices, self._columns, source, self._memory)
+        arrays = self._columns, source, self._memory
+        return Lowering(self._graph, whole, axes, self._slices, *arrays, block)
 
     def _memory(self, source: Hashable) -> Memory:
         if type(source) is not int:

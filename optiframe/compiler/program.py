@@ -20,6 +20,8 @@ CONDITIONS = {"where": 1, "logical_not": 1, "logical_and": 2}
 """For each operation that takes flags, how many of its first operands are flags."""
 COMBINED = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
 """For each reduction, its operation and the value that it starts from."""
+ROW_MAX = "row_max"
+"""The maximum along the inner dimension, which is then one block of some 8-bit slots."""
 CODING = ("dither_bfloat16", "to_level", "from_level")
 """The operations of compact slots. They work on the bits of a float32, whatever `work` is."""
 _FLOAT32_ONLY = ("binade", "round_bfloat16", "round_float16", *CODING)
@@ -73,11 +75,19 @@ class Program(NamedTuple):
         for op, *operands in self.nodes:
             if op == ARRAY:
                 found.append(PER_ROW if self.operands[operands[0]].walk == SAME else PER_ELEMENT)
-            elif op in LEAVES:
-                found.append(PER_CHUNK)
+            elif op in (*LEAVES, ROW_MAX):
+                found.append(PER_ROW if op == ROW_MAX else PER_CHUNK)
             else:
                 least = PER_ROW if op in _FLOAT32_ONLY else PER_CHUNK
                 found.append(max(least, *(found[n] for n in operands)))
+        return found
+
+    def after_maxima(self) -> set[int]:
+        """The `ROW_MAX` nodes and all that depend on them. They wait until a row has been read."""
+        found = set[int]()
+        for number, (op, *operands) in enumerate(self.nodes):
+            if op == ROW_MAX or (op not in LEAVES and not found.isdisjoint(operands)):
+                found.add(number)
         return found
 
 

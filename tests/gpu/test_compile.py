@@ -115,3 +115,12 @@ def test_no_warp_zeroes_a_slot_that_another_has_yet_to_read(compiled):
     ir = compiled(spec, torch.bfloat16, "sm_90")[-2]["ttgir"]  # The last one takes the sample.
     assert "barrier" in ir and not unguarded_stores(ir)
     assert unguarded_stores(re.sub("barrier|convert_layout", "", ir))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("state", "dtype"),
+    [("bfloat16", torch.float32), ("8bit", torch.bfloat16), ("8bit", torch.float64)],
+)
+def test_compact_state(compiled, state, dtype, target):
+    compiled({"name": "adamw", "precision": {"state": state}}, dtype, target, (8, 768))

@@ -332,3 +332,16 @@ def test_each_kernel_of_scalars_is_checked(spoil):
     spoil("tl.cos(", "tl.no_such_function(")
     with pytest.warns(optiframe.OptiframeWarning, match="failed"):
         to_torch({"name": "sgd", "lr": rate | {"warmup_steps": 2}}, parameters([(3,)])).step()
+
+
+@pytest.mark.parametrize("state", ["bfloat16", "8bit"])
+@pytest.mark.parametrize("name", ["adamw", "lamb"])
+def test_compact_state_has_the_references_codes(state, name):
+    shapes = {"ragged": (7, 1000), "narrow": (130, 32), "long": (2, 4099), "b": (7,)}
+    (start, grads), spec = draw(2, shapes), {"name": name, "precision": {"state": state}}
+    ours, reference = (make(backend, spec, start) for backend in ("torch", "numpy"))
+    assert relative_error(run(ours, grads), run(reference, grads), start) < 1e-10
+    assert not falling_back(ours.native)
+    np.testing.assert_equal(
+        *([x["slots"] for x in y.state_dict()["params"].values()] for y in (ours, reference))
+    )

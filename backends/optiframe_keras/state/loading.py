@@ -147,9 +147,8 @@ def load(
 
 def _as_saved(value: Any) -> np.ndarray:
     """`to_numpy` would widen every slot in bfloat16. HDF5 lacks that type, and gives raw bytes."""
-    if type(value) is not np.ndarray:
-        return to_numpy(value)
-    return value.view("bfloat16") if value.dtype == "V2" else value
+    array = value if type(value) is np.ndarray else to_numpy(value)
+    return array.view("bfloat16") if array.dtype == "V2" else array
 
 
 def described(storage: KerasStorage, infos: Sequence[ParamInfo]) -> Sequence[ParamInfo]:

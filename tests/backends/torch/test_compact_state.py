@@ -54,7 +54,8 @@ def test_blocks_suit_each_shape_and_the_kernel_equals_torchs_operations(shape, s
     """SGD's momentum takes one product and one sum, so both ways round alike."""
     ours, plain = (to_torch(spec("8bit", "sgd", momentum=0.9), [parameter(*shape)]) for _ in "ab")
     found = train(ours, range(3))
-    assert not falling_back(ours)
+    (path,) = ours.paths().values()
+    assert path.startswith("2 passes" if shape == (2, 4099) else "one-pass")
     if scales:
         assert found["momentum_buffer_scales"].shape == scales and "momentum_buffer" not in found
     else:

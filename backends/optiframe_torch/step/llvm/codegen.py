@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from optiframe.base.codes import BLOCK
 from optiframe.compiler import tasks
 from optiframe.compiler.graph import ARRAY, CONSTANT, SCALAR
 from optiframe.compiler.program import (
@@ -14,9 +15,12 @@ from optiframe.compiler.program import (
     PER_CHUNK,
     PER_ELEMENT,
     PER_ROW,
+    SAME,
     Case,
     Program,
 )
+from optiframe_torch.step.llvm import sweeps
+from optiframe_torch.step.llvm.sweeps import Sweep
 from optiframe_torch.step.llvm.vectors import REMAINDER, ROUNDINGS, Code, Vectors
 
 JOB = ("next", "count", "members", "chunks", "tasks", "pointers", "scalars", "arguments")
@@ -113,9 +117,13 @@ class _Writer(Code):
     def word(self, column: int, at: int) -> str:
         return self.load("i64", self.task, self.starts[column] + at)
 
-    def variable(self, kind: str, first: str) -> str:
+    def allocated(self, kind: str) -> str:
         name = f"%variable{len(self.variables)}"
         self.variables.append(f"{name} = alloca {kind}")
+        return name
+
+    def variable(self, kind: str, first: str) -> str:
+        name = self.allocated(kind)
         self.lines.append(f"store {kind} {first}, ptr {name}")
         return name
 
@@ -209,42 +217,66 @@ class _Writer(Code):
 
     def rows(self, case: Case) -> None:
         program, chunk, one = self.program, self.chunk, self.vectors(1)
-        order = program.needed(node for _, node in case.stores)
-        wide = self.uniform(self.wide, order, PER_CHUNK, {}, ())
-        shared = {
-            n: one.resized(self.wide.number(x), "double", self.element) for n, x in wide.items()
-        }
+        sweep, self.is_rare = sweeps.single(program, case), case.is_rare
+        wide = self.uniform(self.wide, sweep.order, PER_CHUNK, {}, ())
+        shared = {n: one.resized(x, "double", self.element) for n, x in wide.items()}
         with self.loop(chunk["kept"], chunk["kept_end"]) as (kept,):
             outer = self.moved(self.bases, kept, 0, program.kept)
-            self.running: dict[int, tuple[Vectors, list[str]]] = {}
-            # Single elements add up in double, since one lane may get all of a chunk.
-            for x in [self.vectors(self.lanes), self.wide][-self.loops :]:
-                if not program.keeps_inner:
-                    firsts = (x.splat(COMBINED[op][1]) for op in program.reductions)
-                    self.running[x.width] = x, [self.variable(x.kind, first) for first in firsts]
+            if program.after_maxima():
+                self.block(case, shared, outer)
+                return
+            self.start_reducing(sweep)
             with self.loop(chunk["reduced"], chunk["reduced_end"]) as (reduced,):
                 bases = self.moved(outer, reduced, program.kept, program.reduced)
                 self.is_first_row = self.integer("icmp eq", reduced, chunk["reduced"])
-                uniform = self.uniform(one, order, PER_ROW, shared, bases)
-                self.row(case, order, {n: one.number(x) for n, x in uniform.items()}, bases)
-            for at, (column, _) in enumerate(case.stores if self.running else ()):
-                name = COMBINED[program.reductions[at]][0]
-                parts = [
-                    self.folded(name, x, variables[at]) for x, variables in self.running.values()
-                ]
-                total = functools.reduce(functools.partial(self.wide, name), parts)
+                self.row(sweep, self.uniform(one, sweep.order, PER_ROW, shared, bases), bases)
+            for (column, _), total in zip(case.stores, self.results(sweep), strict=False):
                 self.lines.append(f"store <1 x double> {total}, ptr {outer[column]}")
 
+    def block(self, case: Case, shared: dict[int, str], bases: list[str]) -> None:
+        """Update one block of some 8-bit slots."""
+        one, (first, maxima, second) = self.vectors(1), sweeps.around_maxima(self.program, case)
+        self.stack = {
+            n: self.allocated(f"[{BLOCK} x {self.element}], align 64") for n in first.spills
+        }
+        uniform = self.uniform(one, first.order, PER_ROW, shared, bases)
+        self.start_reducing(first)
+        self.row(first, uniform, bases)
+        for number, x in zip(maxima, self.results(first), strict=True):
+            uniform[number] = one.resized(x, "double", self.element)
+        uniform = self.uniform(one, second.order, PER_ROW, uniform, bases)
+        self.start_reducing(second)
+        self.row(second, uniform, bases)
+        for column, node in case.stores:
+            if self.program.operands[column].walk == SAME:
+                self.write(one, column, bases[column], uniform[node], False)
+
+    def start_reducing(self, sweep: Sweep) -> None:
+        self.running: dict[int, tuple[Vectors, list[str]]] = {}
+        # Single elements add up in double, since one lane may get all of a chunk.
+        for x in [self.vectors(self.lanes), self.wide][-self.loops :] if sweep.reduces else ():
+            firsts = (
+                x.splat(COMBINED["sum" if op == "add" else "max"][1]) for op, _ in sweep.reduces
+            )
+            self.running[x.width] = x, [self.variable(x.kind, first) for first in firsts]
+
+    def results(self, sweep: Sweep) -> Iterator[str]:
+        """What a sweep has reduced, each as one double."""
+        for at, (name, _) in enumerate(sweep.reduces):
+            parts = [self.folded(name, x, variables[at]) for x, variables in self.running.values()]
+            yield functools.reduce(functools.partial(self.wide, name), parts)
+
     def folded(self, name: str, running: Vectors, variable: str) -> str:
-        """A running vector as one double, by halves."""
-        x = self.vectors(width := running.width, "double")
+        """A running vector as one double, by halves. Only a sum needs the double's digits."""
+        element = "double" if name == "add" else running.element
+        x = self.vectors(width := running.width, element)
         value = x.resized(
-            self.emit(f"load {running.kind}, ptr {variable}"), running.element, "double"
+            self.emit(f"load {running.kind}, ptr {variable}"), running.element, element
         )
         while width := width // 2:
             halves = [x.shuffled(value, range(at, at + width)) for at in (0, width)]
-            value = (x := self.vectors(width, "double"))(name, *halves)
-        return value
+            value = (x := self.vectors(width, element))(name, *halves)
+        return x.resized(value, element, "double")
 
     def uniform(
         self,
@@ -265,18 +297,17 @@ class _Writer(Code):
                 values[number] = self.read(x, operands[0], bases[operands[0]])
             else:
                 values[number] = x(op, *(values[n] for n in operands))
-        return values
+        return {number: x.number(value) for number, value in values.items()}
 
-    def row(
-        self, case: Case, order: Sequence[int], uniform: dict[int, str], bases: list[str]
-    ) -> None:
+    def row(self, sweep: Sweep, uniform: dict[int, str], bases: list[str]) -> None:
         """Loop over equal stretches of a row side by side, then vectors, then single elements."""
         nodes, start = self.program.nodes, self.chunk["inner"]
-        computed = (n for n in order if self.paces[n] == PER_ELEMENT and nodes[n][0] != ARRAY)
-        used = {x for n in computed for x in nodes[n][1:]} | {node for _, node in case.stores}
+        computed = (n for n in sweep.order if self.paces[n] == PER_ELEMENT and nodes[n][0] != ARRAY)
+        used = {x for n in computed for x in nodes[n][1:]}
+        used |= {node for _, node in (*sweep.stores, *sweep.reduces)}
         single = f"extractelement <1 x {self.element}> {{}}, i64 0"
         singles = {n: self.emit(single.format(x)) for n, x in uniform.items() if n in used}
-        loops = [self.bulk(case, order), (self.lanes, 1), (1, 1)][-self.loops :]
+        loops = [self.bulk(sweep), (self.lanes, 1), (1, 1)][-self.loops :]
         for width, stretches in dict.fromkeys(loops):
             x = self.vectors(width)
             shared = {number: x.splat(value) for number, value in singles.items()}
@@ -290,21 +321,19 @@ class _Writer(Code):
                 "0", length, width, [(total.kind, name) for name in variables]
             ) as values:
                 indices = (self.integer("add", first, values[0]) for first in starts)
-                results = [self.elements(x, case, order, shared, bases, at) for at in indices]
-                for n, op in enumerate(self.program.reductions[: len(variables)]):
-                    term = functools.reduce(
-                        functools.partial(x, COMBINED[op][0]), [r[n] for r in results]
-                    )
+                results = [self.elements(x, sweep, shared, bases, at) for at in indices]
+                for n, (name, _) in enumerate(sweep.reduces):
+                    term = functools.reduce(functools.partial(x, name), [r[n] for r in results])
                     term = x.resized(term, x.element, total.element)
-                    values[n + 1] = total(COMBINED[op][0], values[n + 1], term)
+                    values[n + 1] = total(name, values[n + 1], term)
 
-    def bulk(self, case: Case, order: Sequence[int]) -> tuple[int, int]:
+    def bulk(self, sweep: Sweep) -> tuple[int, int]:
         """The width and the number of stretches with which the main loop is fastest."""
-        nodes, operands = self.program.nodes, self.program.operands
+        nodes, operands, order = self.program.nodes, self.program.operands, sweep.order
         read = {nodes[n][1] for n in order if nodes[n][0] == ARRAY and self.paces[n] == PER_ELEMENT}
-        written = set() if self.running else {column for column, _ in case.stores}
+        written = {column for column, _ in sweep.stores}
         is_dense = all(operands[column].walk == DENSE for column in read | written)
-        if case.is_rare or not is_dense:
+        if self.is_rare or not is_dense:
             return self.lanes, 1
         if any(self.types[x] in _NARROW for x in written) and not self.processor.has("avx512f"):
             # Conversions bound it, not memory. LLVM interleaves the parts of one wide vector.
@@ -313,29 +342,29 @@ class _Writer(Code):
         return self.lanes, 1 if len(order) > 150 else STREAMS // max(len(read | written), 1) | 1
 
     def elements(
-        self,
-        x: Vectors,
-        case: Case,
-        order: Sequence[int],
-        shared: dict[int, str],
-        bases: Sequence[str],
-        index: str,
+        self, x: Vectors, sweep: Sweep, shared: dict[int, str], bases: Sequence[str], index: str
     ) -> list[str]:
-        """Load, compute and store one vector. Returns what is to be stored or reduced."""
+        """Load, compute and store one vector. Returns what is to be reduced along the row."""
         program, values = self.program, dict(shared)
 
         @functools.cache
         def place(column: int) -> str | list[str]:
             return self.places(x.width, column, bases[column], index)
 
-        for number in (n for n in order if self.paces[n] == PER_ELEMENT):
+        for number in sweep.reloads:
+            held = self.address(x.element, self.stack[number], index)
+            values[number] = self.emit(f"load {x.kind}, ptr {held}, align 4")
+        for number in (n for n in sweep.order if self.paces[n] == PER_ELEMENT):
             op, *operands = program.nodes[number]
             if op == ARRAY:
                 values[number] = self.read(x, operands[0], place(operands[0]))
             else:
                 values[number] = x(op, *(values[n] for n in operands))
-        results = [x.number(values[node]) for _, node in case.stores]
-        for at, (column, node) in enumerate(case.stores if program.keeps_inner else ()):
+        for number in sweep.spills:
+            held = self.address(x.element, self.stack[number], index)
+            self.lines.append(f"store {x.kind} {x.number(values[number])}, ptr {held}, align 4")
+        results = [x.number(values[node]) for _, node in sweep.stores]
+        for at, (column, node) in enumerate(sweep.stores):
             if program.reductions:
                 wide = self.vectors(x.width, "double")
                 value = wide.resized(results[at], self.element, "double")
@@ -346,7 +375,7 @@ class _Writer(Code):
             else:
                 is_rounded = _EXACT_IN.get(program.nodes[node][0]) == program.operands[column].dtype
                 self.write(x, column, place(column), results[at], is_rounded)
-        return results
+        return [x.number(values[node]) for _, node in sweep.reduces]
 
     def places(self, width: int, column: int, base: str, index: str) -> str | list[str]:
         """The address of a vector, or of each of its elements if they are not neighbours."""

@@ -9,6 +9,8 @@ from optiframe.compiler.program import CODING, CONDITIONS
 from optiframe_torch.step.llvm.conversions import Conversions
 
 REMAINDER = "bfloat16_remainder"
+LARGEST_SIZE = "largest_size"
+"""`maximum` of absolute values. Their bits are in the same order, and a NaN's are the largest."""
 ROUNDINGS = {"round_bfloat16": "bfloat16", "round_float16": "float16"}
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTRINSICS = {"abs": "fabs", "power": "pow"}
@@ -97,10 +99,13 @@ class Vectors:
             coded = getattr(self.convert, name)(
                 *(self.resized(x, self.element, "float") for x in args)
             )
-            result = self.resized(coded, "float", self.element)
-            if name == "to_level":
-                self._never_nan.add(result)
-            return result
+            return self.resized(coded, "float", self.element)
+        if name == LARGEST_SIZE:
+            whole = f"<{self.width} x {self._bits[0]}>"
+            x, y = (self.emit(f"bitcast {kind} {each} to {whole}") for each in args)
+            is_larger = self.emit(f"icmp sgt {whole} {x}, {y}")
+            best = self.emit(f"select {self._mask} {is_larger}, {whole} {x}, {whole} {y}")
+            return self.emit(f"bitcast {whole} {best} to {kind}")
         if name == "binade":
             self._never_nan.add(binade := self.convert.binade(a))
             return binade

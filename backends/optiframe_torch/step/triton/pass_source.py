@@ -16,6 +16,7 @@ from optiframe.compiler.program import (
     PER_CHUNK,
     PER_ELEMENT,
     PER_ROW,
+    ROW_MAX,
     SAME,
     Case,
     Program,
@@ -48,6 +49,8 @@ class _PassWriter(Writer):
     def write_kind(self, program: Program, rows: int, columns: int) -> None:
         self._program, self._rows, self._columns = program, rows, columns
         self._paces, self._starts = program.paces(), tasks.starts(program)
+        for number in program.after_maxima():  # One turn of the inner loop takes whole rows.
+            self._paces[number] = PER_ELEMENT
         self._memory = [x.dtype.replace("bfloat16", "int16") for x in program.operands]
         bases = [*map(self._base, range(len(program.operands)))]
         is_left = "is_present"
@@ -121,7 +124,7 @@ class _PassWriter(Writer):
                 uniform = self._uniform(PER_ROW, work, shared, row)
                 numbers = {n: self.let(self.number(x, work)) for n, x in uniform.items()}
                 for mask in self._inner(row, case):
-                    self._elements(case, numbers, running, mask)
+                    self._elements(case, numbers, running, mask, row)
             for column, op, x in zip(self._results, program.reductions, running, strict=True):
                 self._store_result(column, outer[column], op, x)
 
@@ -207,13 +210,21 @@ class _PassWriter(Writer):
         return [self._program.nodes[n][1] for n in order if self._program.nodes[n][0] == ARRAY]
 
     def _elements(
-        self, case: Case, uniform: dict[int, str], running: Sequence[str], mask: str | None
+        self,
+        case: Case,
+        uniform: dict[int, str],
+        running: Sequence[str],
+        mask: str | None,
+        row: Sequence[str],
     ) -> None:
         program, work, values = self._program, self._program.work, dict(uniform)
         for number in (n for n in self._order if self._paces[n] == PER_ELEMENT):
             op, *operands = program.nodes[number]
             if op == ARRAY:
                 values[number] = self._load(operands[0], self._places[operands[0]], mask, work)
+            elif op == ROW_MAX:
+                sizes = f"tl.where({mask}, {self.number(values[operands[0]], work)}, 0.0)"
+                values[number] = self.let(f"largest({sizes}, 1)[:, None]")
             else:
                 values[number] = self.operation(op, [values[n] for n in operands], work)
         results = [self.number(values[node], work) for _, node in case.stores]
@@ -222,13 +233,17 @@ class _PassWriter(Writer):
             term = self.let(f"tl.where({mask}, {x}, float('{neutral}'))") if mask else x
             self.line(f"{total} = {self.operation(combine, [total, term], work)}")
         if not running:
-            if self._may_overtake_a_load(case):
+            if program.after_maxima() or self._may_overtake_a_load(case):
                 self.line("tl.debug_barrier()")
             for (column, _), x in zip(case.stores, results, strict=True):
                 if program.operands[column].dtype == "bfloat16":
                     x = f"(bfloat16_bits({x}.to(tl.float32)) >> 16)"
                 value = f"{x}.to(tl.{self._memory[column]})"
-                self.line(f"tl.store({self._places[column]}, {value}, mask={mask})")
+                if column in self._places:
+                    self.line(f"tl.store({self._places[column]}, {value}, mask={mask})")
+                else:  # A block's scale.
+                    place = f"{row[column]} + tl.zeros([{self._rows}, 1], tl.int32)"
+                    self.line(f"tl.store({place}, {value}, mask={self._is_row or None})")
 
     def _may_overtake_a_load(self, case: Case) -> bool:
         """Whether a store needs a barrier, as Triton may load in one warp and store in another.

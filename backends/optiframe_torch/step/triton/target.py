@@ -30,6 +30,8 @@ def tile(each: Pass, elements: int) -> tasks.Tile:
     is_long = len(each.sizes) == 1 or each.sizes[-1] >= tasks.LONG_ROW
     is_across = program.keeps_inner and program.reduced
     columns = BLOCK if is_long and not is_across else 128 if each.sizes[-1] > 32 else 8
+    if program.after_maxima():
+        columns = 2 ** (each.sizes[-1] - 1).bit_length()
     return tasks.Tile(blocks * BLOCK, BLOCK // columns, columns)
 
 
