@@ -129,9 +129,7 @@ class Cohort:
         if self.precision == "float32":
             return {}
         if (key := (info.shape, info.canonical_shape, info.stacked)) not in self._codes:
-            parts: list[Rule | Stage] = [*self.stages]
-            if not self.rule.has_sums:  # A rounded sum would be a rounded weight.
-                parts.insert(0, self.rule)
+            parts: list[Rule | Stage] = [self.rule, *self.stages]
             self._codes[key] = {
                 name: code
                 for part in parts

@@ -235,6 +235,8 @@ def declared_slots(part: Rule | Stage, info: ParamInfo) -> dict[str, Slot]:
     slots = probing.slots_of(part, info.slice_shape)
     if isinstance(part, Stage):
         slots = {stored_name(part, name): slot for name, slot in slots.items()}
+    elif part.has_sums:  # A rounded sum would be a rounded weight.
+        slots = {name: slot._replace(kind="exact") for name, slot in slots.items()}
     if not info.stacked:
         return slots
     return {

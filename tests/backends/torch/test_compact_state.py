@@ -6,7 +6,12 @@ import io
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.profiler import ProfilerActivity, profile
 
 import optiframe
@@ -124,6 +129,23 @@ def test_a_state_dict_goes_into_8_bits_and_out_again(is_stock):
         expected = codes.in_8_bits(exact[name].numpy(), 0.5, name == "exp_avg", 256)
         np.testing.assert_array_equal(train(wide, [])[name], expected)
     assert "exp_avg_codes" not in train(wide, []) and "exp_avg" not in train(small, [])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(("old", "new"), [("float32", "8bit"), ("8bit", "float32")])
+def test_a_partial_load_of_another_precision_is_refused(old, new, tmp_path):
+    model = nn.Linear(512, 16)
+    source, target = (to_torch(spec(state), model) for state in (old, new))
+    train(source, [0])
+    dcp.save(get_optimizer_state_dict(model, source), checkpoint_id=tmp_path)
+    model.zero_grad()
+    saved, partial = (
+        get_optimizer_state_dict(model, target),
+        dcp.DefaultLoadPlanner(allow_partial_load=True),
+    )
+    dcp.load(saved, checkpoint_id=tmp_path, planner=partial)
+    with pytest.raises(optiframe.CheckpointError, match=r"exp_avg of weight .* has not been read"):
+        set_optimizer_state_dict(model, target, saved)
 
 
 def test_adopt_takes_a_stock_optimizers_moments():

@@ -11,9 +11,11 @@ from typing import Any
 
 from torch import Tensor
 
+from optiframe.base.codes import EightBits
 from optiframe.errors import CheckpointError
+from optiframe.plan import compacting
 from optiframe.plan.plan import IN_A_ROW, OPTIONAL_SLOTS, TALLIES, Plan
-from optiframe.state import progress
+from optiframe.state import compact, progress
 from optiframe.upgrade import roles
 from optiframe_torch import upgrade
 from optiframe_torch.counts.entries import columns_of
@@ -77,6 +79,8 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
 
     if theirs:
         entries = theirs.entries(plan, entries, notes)
+    else:
+        _require_saved_precision(plan, entries, resume and resume.saved.get("spec"))
     entries = upgrade.entries(plan, entries, version)
     _check_counts(plan, entries, spare, storage)
     for entry in entries:
@@ -146,6 +150,29 @@ def _check_counts(
         columns_of(plan, entries, storage.lead)
     except (ValueError, TypeError) as error:
         raise CheckpointError(f"the saved state is damaged: {error}") from error
+
+
+def _require_saved_precision(plan: Plan, entries: list[dict[str, Any]], summary: Any) -> None:
+    """A partial load by torch.distributed.checkpoint keeps fresh slots where the names differ."""
+    options = summary["options"] if summary else {}
+    of_spec, *of_groups = (
+        x.get("precision", {}).get("state")
+        for x in (options, *(options.get("groups") or ()))
+        if isinstance(x, dict)
+    )
+    is_known = of_spec == "8bit" and not any(of_groups)
+    for index, entry in enumerate(entries):
+        for name, slot in plan.declared(index).items():
+            if EightBits.names(name)[0] in entry:
+                is_unread = slot.kind and "8bit" not in (of_spec, *of_groups)
+            else:
+                code = is_known and compacting.code_for(slot, plan.infos[index].shape, "8bit")
+                is_unread = name in entry and isinstance(code, EightBits)
+            if is_unread:
+                raise CheckpointError(
+                    f"the {name} of {plan.infos[index].name} was saved under another "
+                    f"precision.state, and has not been read. {compact.OTHER_PRECISION}"
+                )
 
 
 def _checked_entry(
