@@ -1,6 +1,7 @@
 """DDP, FSDP2 and ZeRO on two gloo processes."""
 
 import datetime
+import os
 from collections import OrderedDict
 from pathlib import Path
 
@@ -90,7 +91,10 @@ def run(engine, case, mesh):
     if engine == "fsdp" and case in ("adamw", "lamb", "sgd"):
         with CommDebugMode() as traffic:
             optimizer.step()
-        assert {op.__name__ for op in traffic.get_comm_counts()} == {"all_reduce"}
+        # Only kernels add up a norm's parts. Without them, a tensor goes to an owner.
+        has_owners = case != "adamw" and os.getenv("TRITON_INTERPRET") == "0"
+        expected = {"all_reduce", *["alltoall_base_"] * has_owners}
+        assert {op.__name__ for op in traffic.get_comm_counts()} == expected
     if engine == "fsdp" and "lookahead" in devices.SPECS[case]:
         check_replaced(optimizer)
     return optimizer
