@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 import optax
-from workloads import arrays
+from timing import interleaved, print_table
+from workloads import ADAMW, CHAIN, MODELS, arrays
 
 import optiframe
 
@@ -24,3 +25,20 @@ def compiled(spec, shapes):
 
     program = jax.jit(step, donate_argnums=0).lower(carry, grads).compile()
     return program, sum(x.nbytes for x in jax.tree.leaves(carry[1])), run
+
+
+def rows():
+    for name, spec in {"AdamW": ADAMW, "the full chain": CHAIN}.items():
+        steps = {
+            state: compiled(spec | {"precision": {"state": state}}, MODELS["large"])
+            for state in ("float32", "bfloat16", "8bit")
+        }
+        times = interleaved({state: run for state, (*_, run) in steps.items()}, 3.0)
+        for state, (program, size, _) in steps.items():
+            temporary = program.memory_analysis().temp_size_in_bytes
+            megabytes = (f"{x / 1e6:.1f}" for x in (size, temporary))
+            yield name, state, *megabytes, f"{times[state] * 1e3:.0f}"
+
+
+if __name__ == "__main__":
+    print_table(["Spec", "State", "State MB", "Temporary MB", "Step ms"], rows())

@@ -4,13 +4,14 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optiframe.base.ops import NUMPY, Array, Ops, known
+from optiframe.errors import SpecError
 from optiframe_jax import host
 
 
@@ -31,12 +32,25 @@ _add_scaled = jax.jit(NUMPY.add_scaled)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_slope_one(rounding: Callable[[Array], Array], x: Array) -> Array:
+def _with_slope_one(rounding: Callable[..., Array], x: Array, *others: Array) -> Array:
     """Round `x` with a slope of 1, as a cast does, so that meta-gradients pass through."""
-    return rounding(x)
+    return rounding(x, *others)
 
 
-_with_slope_one.defjvp(lambda rounding, primals, tangents: (rounding(*primals), *tangents))
+_with_slope_one.defjvp(lambda rounding, primals, tangents: (rounding(*primals), tangents[0]))
+
+
+@jax.custom_jvp
+def _without_slope(x: Array) -> Array:
+    return x
+
+
+@_without_slope.defjvp
+def _refuse_slope(primals: Any, tangents: Any) -> NoReturn:
+    raise SpecError(
+        "precision.state: a gradient cannot pass through 8bit, since its codes are whole numbers. "
+        "To differentiate through the optimizer's steps, use bfloat16 or float32."
+    )
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -81,6 +95,12 @@ class JaxOps(Ops):
     def round_float16(self, x: Array) -> Array:
         # `reduce_precision` would flush the subnormals.
         return _with_slope_one(super().round_float16, x)
+
+    def dither_bfloat16(self, x: Array, dither: Array) -> Array:
+        return _with_slope_one(super().dither_bfloat16, x, dither)
+
+    def to_level(self, x: Array, dither: Array) -> Array:
+        return super().to_level(_without_slope(x), dither)
 
     def readable(self, x: Array) -> Array:
         return None if isinstance(x, jax.core.Tracer) else np.asarray(x)

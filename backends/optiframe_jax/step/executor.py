@@ -17,7 +17,7 @@ from optiframe.step import totals
 from optiframe.step.run import Stepped, pure_step
 from optiframe_jax import ops
 from optiframe_jax.ops import JaxOps
-from optiframe_jax.step import owners, sharding
+from optiframe_jax.step import in_turn, owners, sharding
 
 
 def _array(param: Any) -> Array:
@@ -36,6 +36,9 @@ def first_state(plan: Plan, params: Sequence[Array], members: int | None = None)
                 "only real floating point is supported"
             )
     state = State.first(JaxOps(), plan, params, members)
+    for index in plan.trained:
+        for name in plan.scales(index):
+            state.slots[index][name] = sharding.by_blocks(state.slots[index][name], params[index])
     # A `scan` inside `shard_map` needs the types that an update will give the arrays.
     if plan.needs_norm or totals.rounds(plan) or plan.needs_loss:
         varying: State = sharding.varying_like(state, [params[index] for index in plan.trained])
@@ -67,8 +70,11 @@ def step(
         specs = [jax.typeof(x).sharding.spec for x in arrays[0]]
         make = functools.partial(owners.OwnerExecutor, mesh=whole, specs=specs)
         run = functools.partial(run, make_executor=make)
-    # On explicit axes, JAX refuses matrix products, and under `vmap` the branch that starts copies.
-    is_refused = any(cohort.canonical or cohort.copies for cohort in plan.cohorts)
+    elif in_turn.is_needed(plan, arrays[0]):
+        run = functools.partial(run, make_executor=in_turn.InTurnExecutor)
+    # On explicit axes, JAX refuses matrix products, the cutting of a shard into blocks, and under
+    # `vmap` the branch that starts copies.
+    is_refused = any(x.canonical or x.copies or x.precision == "8bit" for x in plan.cohorts)
     mesh = sharding.explicit_mesh(params) if is_refused else None
     mesh = whole if has_calls and whole.explicit_axes else mesh
     if mesh is not None:

@@ -1,6 +1,7 @@
 """Parameters on a mesh. Element-wise work follows their sharding by itself; the rest is here."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -70,6 +71,20 @@ def automatic(function: Callable[..., Any], mesh: Any, like: Any) -> Callable[..
             )
 
     return jax.jit(call)
+
+
+def by_blocks(scales: Array, param: Array) -> Array:
+    """The scales of an 8-bit slot, sharded like its parameter as far as the blocks divide."""
+    is_traced = isinstance(param, jax.core.Tracer)
+    placed = jax.typeof(param).sharding if is_traced else param.sharding
+    if not (isinstance(placed, NamedSharding) and any(placed.spec)):
+        return scales
+    spec = [*placed.spec, *[None] * param.ndim][: scales.ndim]
+    last = [spec[-1]] if isinstance(spec[-1], str) else spec[-1] or ()
+    if scales.shape[-1] % math.prod(placed.mesh.shape[axis] for axis in last):
+        spec[-1] = None
+    wanted = placed.update(spec=PartitionSpec(*spec))
+    return jax.sharding.reshard(scales, wanted) if is_traced else jax.device_put(scales, wanted)
 
 
 def _varying_axes(x: Array) -> frozenset[Any]:
