@@ -382,7 +382,7 @@ def _require_no_params(plan: Plan, state: State) -> None:
     shapes = [jax.ShapeDtypeStruct(info.shape, jnp.float32) for info in plan.infos]
 
     def results(params: list[Array], grads: list[Array], state: State) -> Any:
-        return executor.step(plan, params, grads, state, Written({}))[1:3]
+        return executor.step(plan, params, grads, state, Written({}), is_trial=True)[1:3]
 
     jaxpr = jax.make_jaxpr(results)(shapes, shapes, state).jaxpr
     _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))

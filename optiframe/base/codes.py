@@ -95,10 +95,10 @@ class EightBits:
 
     def encode(self, xp: Ops, x: Array, dither: Array) -> tuple[Array, ...]:
         shape = self.shape_of_scales(tuple(x.shape))
-        blocks, dither = xp.reshape(x, (*shape, self.size)), dither * 16 + 8
+        blocks, dither = xp.in_blocks(x, (*shape, self.size)), dither * 16 + 8
         sizes = xp.abs(blocks) if self.unset is None else xp.maximum(blocks, 0.0)
-        scales = _at_least(xp, xp.to_level(xp.max(sizes, len(shape)), dither) - _STEPS, 0.0)
-        codes = xp.to_level(blocks, dither) - scales
+        scales = _at_least(xp, xp.to_level(xp.block_max(sizes, shape), dither) - _STEPS, 0.0)
+        codes = xp.to_level(blocks, dither) - xp.over_blocks(scales, blocks)
         codes = _at_least(xp, codes, 0.0 if self.is_signed else -_STEPS)
         if self.is_signed or self.unset is not None:
             codes = xp.where(blocks < 0.0, -codes if self.is_signed else _NEGATIVE, codes)
@@ -106,7 +106,8 @@ class EightBits:
 
     def decode(self, xp: Ops, codes: Array, scales: Array) -> Array:
         shape = self.shape_of_scales(tuple(codes.shape))
-        blocks, scales = xp.reshape(codes, (*shape, self.size)), xp.reshape(scales, (*shape, 1))
+        blocks = xp.in_blocks(codes, (*shape, self.size))
+        scales = xp.over_blocks(xp.reshape(scales, (*shape, 1)), blocks)
         if self.is_signed:
             one = xp.constant(1.0, blocks.dtype, blocks)
             sign = _at_least(xp, xp.where(blocks < one, blocks, one), -1.0)

@@ -313,6 +313,18 @@ class Ops:
         bits = self.astype(level * 2.0**20, self.lib.int32)
         return self.cast(self.bitcast(bits, self.lib.float32), level)
 
+    def in_blocks(self, x: Array, shape: Sequence[int]) -> Array:
+        """`x` as the next two methods take it. The last axis of `shape` runs through a block."""
+        return self.reshape(x, shape)
+
+    def block_max(self, blocks: Array, shape: Sequence[int]) -> Array:
+        """The largest element of each block, in an array of shape (*shape, 1)."""
+        return self.max(blocks, len(shape))
+
+    def over_blocks(self, values: Array, blocks: Array) -> Array:
+        """A value for each block, shaped as by `block_max`, so that it broadcasts to `blocks`."""
+        return values
+
     def _bits(self, x: Array) -> Array:
         return self.bitcast(self.astype(x, self.lib.float32), self.lib.int32)
 

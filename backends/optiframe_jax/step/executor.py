@@ -18,6 +18,7 @@ from optiframe.step.run import Stepped, pure_step
 from optiframe_jax import ops
 from optiframe_jax.ops import JaxOps
 from optiframe_jax.step import in_turn, owners, sharding
+from optiframe_jax.step.blocks import MeshOps
 
 
 def _array(param: Any) -> Array:
@@ -55,16 +56,21 @@ def step(
     written: Written,
     active: Array = True,
     constraints: Constraints | None = None,
+    is_trial: bool = False,
 ) -> Stepped:
-    """Run the core's step on one model. For an ensemble, the caller applies `vmap`."""
+    """Run the core's step on one model. For an ensemble, the caller applies `vmap`.
+
+    A trial is traced to see what the arithmetic reads, so it does nothing for the sake of a mesh.
+    """
     for info, grad in zip(plan.infos, grads, strict=True):
         if grad is not None:
             check_shape(info, jnp.shape(grad), None, "gradient")
-    xp, arrays = JaxOps(), jax.tree.map(jnp.asarray, (list(params), list(grads), state, written))
+    arrays = jax.tree.map(jnp.asarray, (list(params), list(grads), state, written))
+    whole = None if is_trial else sharding.whole_mesh(arrays[0])
+    xp = JaxOps() if whole is None else MeshOps(whole.size)
     xp.narrow = arrays[2].counters["step"].dtype.itemsize < 8  # Keras's count is always 32-bit.
     run: Callable[..., Stepped]
     run = functools.partial(pure_step, xp, plan, active=active, constraints=constraints)
-    whole = sharding.whole_mesh(arrays[0])
     has_calls = whole is not None and any(map(owners.may_have_matrix_calls, plan.cohorts))
     if has_calls:
         specs = [jax.typeof(x).sharding.spec for x in arrays[0]]

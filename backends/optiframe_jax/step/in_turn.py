@@ -45,7 +45,7 @@ class InTurnExecutor(ArrayExecutor):
         def unchanged() -> Any:
             return jnp.zeros_like(self.xp.widen(p)), p, old
 
-        last = _first_element(p) if self._last is None else self._last
+        last = _first_element(self.grads[index]) if self._last is None else self._last
         self.changes[index], param, new = jax.lax.cond(last < last, unchanged, updated)
         self.write(index, param, new)
         name, code = next(iter(self.plan.codes(index).items()))

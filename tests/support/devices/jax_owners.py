@@ -173,6 +173,17 @@ def transformed_steps_stay_where_they_are():
     assert_close(jax.jit(slope)(*spread), jax.jit(slope)(*one))
 
 
+@check
+def an_update_that_reads_no_weights_needs_none():
+    tx, grads = (
+        optiframe.to_optax({"name": "muon", "weight_decay": 0}),
+        drawn(alike(1, (4, 6), P()), 0),
+    )
+    with jax.set_mesh(mesh_of(AUTO)):
+        found, _ = jax.jit(tx.update)(grads, tx.init(grads))
+    assert_close(found, jax.jit(tx.update)(grads, tx.init(grads))[0])
+
+
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_enable_x64", True)
