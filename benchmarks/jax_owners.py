@@ -6,6 +6,7 @@ hardware that XLA partitions alike. Usage: jax_owners.py [devices]
 
 import collections
 import contextlib
+import dataclasses
 import math
 import re
 import sys
@@ -82,15 +83,21 @@ def without_owners():
     return mock.patch.object(owners, "may_have_matrix_calls", lambda cohort: False)
 
 
-def compiled_step(spec, params):
-    """A step for shapes with shardings. Each slot of a parameter's shape is sharded like it."""
+def compiled_step(spec, params, of_matrices=None):
+    """`of_matrices` is a sharding for all matrices in the state, such as SOAP's squares."""
     tx = optiframe.to_optax(spec)
+    state = tx.init(params)
+    if of_matrices:
+        split = jax.tree.map(
+            lambda x: jax.device_put(x, of_matrices) if x.ndim == 2 else x, state.slots
+        )
+        state = dataclasses.replace(state, slots=split)
 
     def step(params, state, grads):
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    return jax.jit(step, donate_argnums=(0, 1)).lower(params, tx.init(params), params).compile()
+    return jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
 
 
 def _model(layers, width, sharding):
@@ -104,16 +111,19 @@ def _model(layers, width, sharding):
 def main(devices, layers=8, width=256):
     jax.config.update("jax_num_cpu_devices", devices)
     mesh = jax.make_mesh((devices,), ("d",), (jax.sharding.AxisType.Auto,))
+    rows = jax.NamedSharding(mesh, jax.P("d"))
     size = layers * 12 * width * width * 4
     print(f"{6 * layers} matrices of 3 shapes, {size / 1e6:.1f} MB, on {devices} devices\n")
     print("| Rule | Parameters | Owners | Share of products | Collectives | MB sent | Temp MB |")
     print("|---|---|---|---|---|---|---|")
     for rule in ("muon", "soap"):
         alone = counted(compiled_step(rule, _model(layers, width, None)))["multiplications"]
-        for name, spec in {"sharded": jax.P("d"), "replicated": jax.P()}.items():
+        ways = {"sharded": (rows, None), "replicated": (jax.NamedSharding(mesh, jax.P()), None)}
+        ways |= {"sharded, and the squares too": (rows, rows)} if rule == "soap" else {}
+        for name, (sharding, of_matrices) in ways.items():
             for has_owners in (False, True):
                 with contextlib.nullcontext() if has_owners else without_owners():
-                    step = compiled_step(rule, _model(layers, width, jax.NamedSharding(mesh, spec)))
+                    step = compiled_step(rule, _model(layers, width, sharding), of_matrices)
                 x, temporary = counted(step, devices), step.memory_analysis().temp_size_in_bytes
                 print(
                     f"| {rule} | {name} | {'yes' if has_owners else 'no'} "

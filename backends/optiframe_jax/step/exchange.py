@@ -5,7 +5,7 @@ sharded parameters. For replicated ones it takes nothing on the way out, and an 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,11 +21,22 @@ Arrays = list[list[list[Array]]]
 _NONE = -1
 
 
+class Kind(NamedTuple):
+    """What the parameters of a batch have in common."""
+
+    cut: Cut
+    spec: Hashable
+    """What is known of their sharding."""
+    has_split_slices: bool
+    """Whether they are stacks whose slices lie on different devices, as experts may."""
+
+
 class _Batch(NamedTuple):
-    """Parameters with one `Cut`, as a stack of shape (rows, columns, ...). Devices own columns."""
+    """Parameters of one `Kind`, as a stack of shape (rows, columns, ...). Devices own columns."""
 
     cut: Cut
     params: int
+    has_split_slices: bool
     places: np.ndarray
     """The number of the matrix at each place in the stack, or `_NONE`."""
 
@@ -38,9 +49,9 @@ class _Batch(NamedTuple):
         return np.array_equal(self.places.ravel(), np.arange(self.places.size))
 
 
-def by_owners(mesh: Any, cuts: Sequence[Cut], sent: Arrays) -> Arrays:
-    """Each cut's middle for each of its parameters, computed once on the whole mesh."""
-    batches = _shared_out(cuts, list(map(len, sent)), mesh.size)
+def by_owners(mesh: Any, kinds: Sequence[Kind], sent: Arrays) -> Arrays:
+    """Each kind's middle for each of its parameters, computed once on the whole mesh."""
+    batches, cuts = _shared_out(kinds, list(map(len, sent)), mesh.size), [x.cut for x in kinds]
 
     def plain(sent: Arrays) -> Arrays:
         return [[_in_place(cut, x) for x in each] for cut, each in zip(cuts, sent, strict=True)]
@@ -73,11 +84,11 @@ def _unless_transformed(
     return function
 
 
-def _shared_out(cuts: Sequence[Cut], counts: Sequence[int], devices: int) -> list[_Batch]:
+def _shared_out(kinds: Sequence[Kind], counts: Sequence[int], devices: int) -> list[_Batch]:
     """Deal each batch out evenly. What is left over goes to the devices with the least work."""
     work, batches = np.zeros(devices), {}
-    for at in sorted(range(len(cuts)), key=lambda at: -cuts[at].cost):
-        cut, count = cuts[at], counts[at]
+    for at in sorted(range(len(kinds)), key=lambda at: -kinds[at].cut.cost):
+        cut, count = kinds[at].cut, counts[at]
         numbers = np.arange(count * (cut.slices or 1))
         if cut.slices and cut.slices % devices == 0:  # The slices may be with their owners already.
             places = numbers.reshape(count, cut.slices)
@@ -88,8 +99,8 @@ def _shared_out(cuts: Sequence[Cut], counts: Sequence[int], devices: int) -> lis
             last[chosen] = numbers[rounds * devices :]
             work[chosen] += cut.cost
             places = np.concatenate([numbers[: rounds * devices], last]).reshape(-1, devices)
-        batches[at] = _Batch(cut, count, places)
-    return [batches[at] for at in range(len(cuts))]
+        batches[at] = _Batch(cut, count, kinds[at].has_split_slices, places)
+    return [batches[at] for at in range(len(kinds))]
 
 
 def _exchanged(mesh: Any, batches: Sequence[_Batch], sent: Arrays) -> Arrays:
@@ -105,8 +116,8 @@ def _exchanged(mesh: Any, batches: Sequence[_Batch], sent: Arrays) -> Arrays:
         return x
 
     def stages_of(batch: _Batch) -> list[tuple[str, ...]]:
-        """The first stage keeps XLA from sending each matrix by itself."""
-        return stages[-1:] if batch.has_a_stack_in_each_row else stages
+        """The first stage keeps XLA from sending each matrix by itself, but joins split slices."""
+        return stages[-1:] if batch.has_split_slices and batch.has_a_stack_in_each_row else stages
 
     def owned(stacks: Any, are_real: Any) -> Any:
         # Without the barriers, each shape's exchange could wait for its slowest device.

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -43,13 +44,14 @@ class OwnerExecutor(ArrayExecutor):
         tallies: Tallies,
         *,
         mesh: Any,
-        specs: Sequence[Hashable],
+        specs: Sequence[Any],
     ) -> None:
         """`specs` has what is known of each parameter's sharding. A batch must have only one."""
         super().__init__(xp, plan, params, slots, tallies)
         self._mesh, self._specs = sharding.as_automatic(mesh), specs
+        self._has_automatic_axes = bool(mesh.auto_axes)
         self._cuts: dict[Hashable, Cut] = {}
-        self._waiting: dict[tuple[Cut, Hashable], list[_Waiting]] = {}
+        self._waiting: dict[exchange.Kind, list[_Waiting]] = {}
         self._samples: list[tuple[int, Array]] = []
         self._by_slice = copy.copy(xp)
         self._by_slice.over_slices = self._over_slices  # type: ignore[method-assign]
@@ -88,9 +90,9 @@ class OwnerExecutor(ArrayExecutor):
 
         def store(results: Any) -> None:
             change, param, new = results
-            self.changes[index] = sharding.following(change, p)
-            new = {name: sharding.following(x, old[name]) for name, x in new.items()}
-            self.write(index, sharding.following(param, p), new)
+            self.changes[index] = sharding.following(change, p, info.name)
+            new = {n: sharding.following(x, old[n], f"{info.name}.{n}") for n, x in new.items()}
+            self.write(index, sharding.following(param, p, info.name), new)
 
         self._submit(constraint, update, cohort, index, *rows.at(position), store)
 
@@ -135,21 +137,27 @@ class OwnerExecutor(ArrayExecutor):
                 lambda p, g, s, k, flags: function(p, g, s, k | fixed[0], flags | fixed[1]),
                 arguments,
             )
-        batch = self._waiting.setdefault((self._cuts[key], self._specs[index]), [])
-        batch.append(_Waiting(arguments, done))
+        kind = exchange.Kind(self._cuts[key], self._specs[index], self._has_split_slices(index))
+        self._waiting.setdefault(kind, []).append(_Waiting(arguments, done))
+
+    def _has_split_slices(self, index: int) -> bool:
+        """On automatic axes only the name can tell. A wrong guess changes no number."""
+        info, spec = self.plan.infos[index], self._specs[index]
+        if self._has_automatic_axes and re.search("expert|moe|ensemble", info.name, re.IGNORECASE):
+            return bool(info.stacked)
+        return any(spec[axis] for axis in info.axes[: info.stacked])
 
     def _run_waiting(self) -> None:
         waiting, self._waiting = self._waiting, {}
-        shared = [key for key in waiting if key[0].has_middle]
-        sent = []
-        for key in shared:
-            before = jax.jit(key[0].before)
-            sent.append([before(x.arguments) for x in waiting[key]])
-        results = exchange.by_owners(self._mesh, [cut for cut, _ in shared], sent) if shared else []
+        shared, sent = [kind for kind in waiting if kind.cut.has_middle], []
+        for kind in shared:
+            before = jax.jit(kind.cut.before)
+            sent.append([before(x.arguments) for x in waiting[kind]])
+        results = exchange.by_owners(self._mesh, shared, sent) if shared else []
         returned = dict(zip(shared, results, strict=True))
-        for key, batch in waiting.items():
-            after = jax.jit(key[0].after)
-            for each, arrays in zip(batch, returned.get(key, [[]] * len(batch)), strict=True):
+        for kind, batch in waiting.items():
+            after = jax.jit(kind.cut.after)
+            for each, arrays in zip(batch, returned.get(kind, [[]] * len(batch)), strict=True):
                 each.done(after(each.arguments, arrays))
 
     def _over_slices(

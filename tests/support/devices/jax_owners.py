@@ -126,9 +126,11 @@ def collectives_follow_the_shapes():
         assert found["bytes"] == 2 * count * size * 8 * 3 / 16, found
     crossed = alike(4, (8, 8), P("a")) | alike(4, (8, 8), P(None, "a"), "other")
     assert counts(spec, mesh_of(EXPLICIT), crossed)["all-to-all"] == 4
-    experts = alike(2, (4, 8, 12), P("a"), "stack")
-    found = counts({"name": "muon", "on_nonfinite": "ignore", **STACKS}, mesh_of(AUTO), experts)
-    assert not found["collectives"], found
+    spec = {"name": "muon", "on_nonfinite": "ignore", **STACKS}
+    for kind, name in [(AUTO, "stack_of_experts"), (EXPLICIT, "stack")]:
+        assert not counts(spec, mesh_of(kind), alike(2, (4, 8, 12), P("a"), name))["collectives"]
+    found = counts(spec, mesh_of(AUTO, 2, 2), alike(3, (4, 8, 12), P(None, "a", "b"), "stack"))
+    assert found["collectives"] == found["all-to-all"] == 4, found
 
 
 @check
@@ -139,6 +141,9 @@ def the_numbers_are_those_of_one_device():
     assert_runs_as_numpy(devices.SPECS["muon"], mesh_of(AUTO), uneven, ["layer1"])
     assert_runs_as_numpy({"name": "whitened", "accumulate": 2}, mesh_of(EXPLICIT), uneven)
     stacks = alike(2, (3, 8, 4), P(None, "a", "b"), "stack") | alike(1, (8, 4), P("b"))
+    stacks |= alike(1, (4, 8, 4), P(None, "b"), "stack_a") | alike(
+        1, (4, 8, 4), P(), "stack_of_experts"
+    )
     spec = {"name": "normuon", "clip_update": 0.01, "bare_outputs": "last", **STACKS}
     assert_runs_as_numpy(spec, mesh_of(AUTO, 2, 2), stacks)
     spec = {"name": "soap", "precondition_frequency": 2, "eps": 1e-4, **STACKS}
