@@ -82,7 +82,7 @@ def step(
     # `vmap` the branch that starts copies.
     is_refused = any(x.canonical or x.copies or x.precision == "8bit" for x in plan.cohorts)
     mesh = sharding.explicit_mesh(params) if is_refused else None
-    mesh = whole if has_calls and whole.explicit_axes else mesh
+    mesh = whole if whole is not None and has_calls and whole.explicit_axes else mesh
     if mesh is not None:
         run = sharding.automatic(run, mesh, Stepped(arrays[0], arrays[0], arrays[2], 0))
     with ops.full_products():
