@@ -71,18 +71,17 @@ def step(
     xp.narrow = arrays[2].counters["step"].dtype.itemsize < 8  # Keras's count is always 32-bit.
     run: Callable[..., Stepped]
     run = functools.partial(pure_step, xp, plan, active=active, constraints=constraints)
-    has_calls = whole is not None and any(map(owners.may_have_matrix_calls, plan.cohorts))
-    if has_calls:
+    # On explicit axes, JAX refuses matrix products, the cutting of a shard into blocks, and under
+    # `vmap` the branch that starts copies.
+    is_refused = any(x.canonical or x.copies or x.precision == "8bit" for x in plan.cohorts)
+    mesh = sharding.explicit_mesh(params) if is_refused else None
+    if whole is not None and any(map(owners.may_have_matrix_calls, plan.cohorts)):
+        mesh = whole if whole.explicit_axes else None
         specs = [jax.typeof(x).sharding.spec for x in arrays[0]]
         make = functools.partial(owners.OwnerExecutor, mesh=whole, specs=specs)
         run = functools.partial(run, make_executor=make)
     elif in_turn.is_needed(plan, arrays[0]):
         run = functools.partial(run, make_executor=in_turn.InTurnExecutor)
-    # On explicit axes, JAX refuses matrix products, the cutting of a shard into blocks, and under
-    # `vmap` the branch that starts copies.
-    is_refused = any(x.canonical or x.copies or x.precision == "8bit" for x in plan.cohorts)
-    mesh = sharding.explicit_mesh(params) if is_refused else None
-    mesh = whole if whole is not None and has_calls and whole.explicit_axes else mesh
     if mesh is not None:
         run = sharding.automatic(run, mesh, Stepped(arrays[0], arrays[0], arrays[2], 0))
     with ops.full_products():
