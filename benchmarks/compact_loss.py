@@ -61,6 +61,7 @@ TASKS = {
 TRIALS = [
     ("small", "adamw", 2e-3, 1200),
     ("distilgpt2", "adamw", 1e-4, 60),
+    ("small", "lion", 1.5e-4, 1200),
     ("small", "lion", 4e-4, 1200),
     ("small", "muon", 4e-3, 1200),
     ("distilgpt2", "lion", 2e-5, 60),

@@ -7,8 +7,9 @@ depends on no layout.
 
 A number's *level* is its exponent and the first three bits of its fraction, read as one integer. A
 block's *scale* is its largest level minus 127, and each code is a level's distance from the scale.
-A signed code has 127 steps, which span a factor of about 60,000, and is zero below them. A positive
-code has 255 steps, and stays at the lowest, so a denominator never rounds to zero.
+A signed code has 127 steps, which span a factor of about 60,000, and below them the dither chooses
+between the lowest and zero. A positive code has 255 steps and stays at the lowest, so a denominator
+never rounds to zero.
 
 Every value is exact in bfloat16, and encoding it again, with any dither, gives the same value.
 """
@@ -27,6 +28,9 @@ NEAREST = DITHERS / 2
 """The dither that rounds to nearest."""
 _STRIDE = 25033
 """`DITHERS` over the golden ratio squared, whose multiples spread most evenly and fit 31 bits."""
+_WINDOW = 128
+"""After so many updates the dither jumps ahead. Otherwise a gradient that recurs with some periods,
+such as 233, would meet nearly the same dither each time."""
 _STEPS, _NEGATIVE = 127.0, -128.0
 LEAST_ELEMENTS, LEAST_VECTOR = 4096, 2**16
 """Smaller arrays stay in bfloat16. They weigh little, and the shards of a vector may cut blocks."""
@@ -36,7 +40,8 @@ _LANES = 16
 
 def dither(xp: Ops, count: Array) -> Array:
     """The dither of a parameter that has had `count` updates before this one."""
-    return xp.real((count % DITHERS + 1) * _STRIDE % DITHERS)
+    window = count // _WINDOW % 2**15
+    return xp.real((count % DITHERS + window * window + 1) % DITHERS * _STRIDE % DITHERS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,9 +104,18 @@ class EightBits:
         sizes = xp.abs(blocks) if self.unset is None else xp.maximum(blocks, 0.0)
         scales = _at_least(xp, xp.to_level(xp.block_max(sizes, shape), dither) - _STEPS, 0.0)
         codes = xp.to_level(blocks, dither) - xp.over_blocks(scales, blocks)
-        codes = _at_least(xp, codes, 0.0 if self.is_signed else -_STEPS)
-        if self.is_signed or self.unset is not None:
-            codes = xp.where(blocks < 0.0, -codes if self.is_signed else _NEGATIVE, codes)
+        if self.is_signed:
+            # Without a dither below the lowest code, a slow average could never leave zero.
+            enough = xp.from_level(scales + 1.0) * xp.cast(1 - dither * 2.0**-20, scales)
+            lowest = xp.where(
+                sizes > xp.over_blocks(enough, blocks), xp.full(None, 1.0, sizes), 0.0
+            )
+            codes = xp.where(codes > lowest, codes, lowest)
+            codes = xp.where(blocks < 0.0, -codes, codes)
+        else:
+            codes = _at_least(xp, codes, -_STEPS)
+            if self.unset is not None:
+                codes = xp.where(blocks < 0.0, _NEGATIVE, codes)
         return _shaped_like(xp, codes, x), xp.reshape(scales, shape)
 
     def decode(self, xp: Ops, codes: Array, scales: Array) -> Array:

@@ -8,6 +8,8 @@ import pytest
 
 import optiframe
 from optiframe import Slot
+from optiframe.base.codes import dither
+from optiframe.base.ops import NUMPY
 from optiframe.state import compact
 from support import codes, make, run
 from support.problem import FULL_CHAIN, GRADIENT_RULES, draw, flat, relative_error
@@ -131,6 +133,25 @@ def test_a_second_moment_decays_and_a_sum_grows(backend, state):
     rounding = 0.13 if state == "8bit" else 0.02
     np.testing.assert_allclose(slots(optimizer)["exp_avg_sq"], 0.999**400, rounding)
     np.testing.assert_allclose(slots(optimizer, "sum")["sum"], 1.4, rounding)
+
+
+def test_a_slow_average_leaves_zero_beside_a_large_neighbour():
+    """Each update adds a tenth of the lowest code."""
+    g, start = np.full((16, 256), 1e-3), {"w": np.zeros((16, 256))}
+    g[:, 0] = 1
+    optimizer = make("numpy", spec("8bit", "ademamix", beta3=0.999), start)
+    run(optimizer, [{"w": np.floor(g)}] * 1000 + [{"w": g}] * 300)
+    np.testing.assert_allclose(
+        slots(optimizer)["exp_avg_slow"][:, 1:], 1e-3 * (1 - 0.999**300), 0.25
+    )
+
+
+@pytest.mark.parametrize("period", [1, 34, 128, 233, 466, 1597])
+def test_the_dither_is_even_for_a_gradient_of_any_period(period):
+    counts = np.arange(400)[:, None] * period + np.arange(20)
+    shares = dither(NUMPY, counts.astype(np.int32)) / 2**16
+    np.testing.assert_array_equal(shares, codes.share(counts + 1))
+    np.testing.assert_allclose(np.mean(shares < 0.25, 0), 0.25, atol=0.1)
 
 
 @pytest.mark.parametrize("state", STATES)

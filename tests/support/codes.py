@@ -7,7 +7,7 @@ GOLDEN_STRIDE = round(2**16 * (3 - 5**0.5) / 2) | 1
 
 def share(count):
     """The dither of a parameter's update number `count`, from 1, as a share of a spacing."""
-    return count * GOLDEN_STRIDE % 2**16 / 2**16
+    return (count + ((count - 1) // 128) ** 2) * GOLDEN_STRIDE % 2**16 / 2**16
 
 
 def _cut(x, digits, dither):
@@ -29,4 +29,5 @@ def in_8_bits(x, dither, is_signed, block):
     sizes = np.ldexp((8 + kept % 8) / 16, np.int64(kept // 8)).reshape(np.shape(x))
     if not is_signed:
         return sizes
-    return np.where((levels < lowest).reshape(np.shape(x)), 0.0, np.sign(x) * sizes)
+    is_lost = (levels < lowest).reshape(np.shape(x)) & (np.abs(x) / sizes + dither + 2**-17 <= 1)
+    return np.where(is_lost, 0.0, np.sign(x) * sizes)
