@@ -116,6 +116,11 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
         _expects_state: bool = False,
         _written: Mapping[str, Any] | None = None,
     ) -> None:
+        if (spec := Spec(spec)).state_precisions - {"float32"}:
+            raise SpecError(
+                "precision.state: Keras 2 cannot have compact state, since its checkpoints tie a "
+                "slot to its weight only if they have one dtype. Use float32, or Keras 3."
+            )
         super().__init__(name)
         self._clipnorm = self._global_clipnorm = self._clipvalue = None  # The spec clips.
         self._layer_types = None if _layer_types is None else tuple(_layer_types)
@@ -125,7 +130,7 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
         self._dropped_names: set[str] = set()
         # `iterations` is not the step counter: wrappers replace it, and loss scaling adds to it.
         self.iterations = iterations = self._add("iter", (), "int", 0, None)
-        self.storage = KerasStorage(Spec(spec), TfOps, "float64", self._add, self._rebind, _members)
+        self.storage = KerasStorage(spec, TfOps, "float64", self._add, self._rebind, _members)
         self.storage.iterations = iterations
         self._hyper["learning_rate"] = self.storage.rate
         for key in attributes.numbers(self.storage):  # A loss-scaling wrapper passes on only these.

@@ -120,35 +120,47 @@ def _placed(
 def recode(
     plan: Plan, index: int, param: Tensor, entry: dict[str, Any], members: int | None
 ) -> None:
-    """Bring the slots that `entry` has in 8 bits, or should have, into the plan's form."""
+    """Bring the slots that `entry` has in 8 bits, or should have, into the plan's form.
+
+    A slot of the wrong shape stays as it is, for the caller to report.
+    """
+    codes = plan.codes(index)
     for name, slot in plan.declared(index).items():
         if slot.kind is None:
             continue
-        ours, shape = plan.codes(index).get(name), slot_shape(slot, param, members)
-        found = {name: entry.get(name)}
-        if isinstance(ours, EightBits):
-            theirs, expected = {}, [shape]
-        elif found[name] is None and EightBits.names(name)[0] in entry:
-            code = compacting.code_for(slot, plan.infos[index].shape, "8bit")
-            if not isinstance(code, EightBits):
-                continue
-            theirs, expected = {name: code}, [shape, code.shape_of_scales(shape)]
-            found = {key: entry.get(key) for key in code.names(name)}
-        else:
-            continue
-        if [getattr(x, "shape", None) for x in found.values()] != expected:
-            continue
-        capture.refuse(f"converting the state of {plan.infos[index].name}")
-        xp, like = TorchOps(param.device), sharding.local(param).new_empty(0, dtype=torch.float32)
-        with torch.inference_mode(False):
-            whole = {key: sharding.whole(x).detach().to(like) for key, x in found.items()}
-            new = compact.decoded(xp, theirs, whole, like)
-            new = compact.encoded(xp, {name: ours} if ours else {}, new, NEAREST)
-            for key, x in new.items():
-                x = x.to(slot_dtype(plan.slots(index)[key], param))
-                entry[key] = _placed(plan, index, param, key, x, members)
-        for key in found:
-            del entry[key]
+        keys, shape = EightBits.names(name), slot_shape(slot, param, members)
+        if isinstance(codes.get(name), EightBits):
+            if getattr(entry.get(name), "shape", None) == shape:
+                _convert(plan, index, param, entry, members, name, None)
+        elif name not in entry and keys[0] in entry:
+            old = compacting.code_for(slot, plan.infos[index].shape, "8bit")
+            found = [getattr(entry.get(key), "shape", None) for key in keys]
+            if isinstance(old, EightBits) and found == [shape, old.shape_of_scales(shape)]:
+                _convert(plan, index, param, entry, members, name, old)
+
+
+def _convert(
+    plan: Plan,
+    index: int,
+    param: Tensor,
+    entry: dict[str, Any],
+    members: int | None,
+    name: str,
+    old: EightBits | None,
+) -> None:
+    """Store a slot anew, which `entry` has in the code `old`, or as numbers."""
+    capture.refuse(f"converting the state of {plan.infos[index].name}")
+    xp, keys = TorchOps(param.device), old.names(name) if old else (name,)
+    with torch.inference_mode(False):
+        arrays = [
+            sharding.whole(entry[key]).detach().to(param.device, torch.float32) for key in keys
+        ]
+        values = old.decode(xp, *arrays) if old else arrays[0]
+        for key, x in compact.encoded(xp, plan.codes(index), {name: values}, NEAREST).items():
+            x = x.to(slot_dtype(plan.slots(index)[key], param))
+            entry[key] = _placed(plan, index, param, key, x, members)
+    for key in keys:
+        del entry[key]
 
 
 def fitted_slots(
@@ -156,6 +168,11 @@ def fitted_slots(
 ) -> dict[str, Tensor]:
     """The slots in `entry`, created if missing, on the parameter's device and in its precision."""
     slots = {}
+    if plan.scales(index) and param.shape[members is not None :] != plan.infos[index].shape:
+        raise ValueError(
+            f"{plan.infos[index].name} now has shape {tuple(param.shape)}, which does not fit the "
+            "blocks of its 8-bit slots; build a new optimizer"
+        )
     recode(plan, index, param, entry, members)
     for name, slot in plan.slots(index).items():
         value, shape = entry.get(name), slot_shape(slot, param, members)

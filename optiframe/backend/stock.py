@@ -14,13 +14,38 @@ RADAM = ("radam", "ranger")
 
 
 @dataclasses.dataclass
+class Deferred:
+    """A slot that is copied only when NumPy asks for it, so that not all are in memory at once."""
+
+    array: Any
+    to_numpy: Callable[[Any], np.ndarray]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape)
+
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> "Deferred":
+        return Deferred(self.array, lambda x: function(self.to_numpy(x)))
+
+    def __neg__(self) -> "Deferred":
+        return self.mapped(np.negative)
+
+    def __truediv__(self, divisor: float) -> "Deferred":
+        return self.mapped(lambda x: x / divisor)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.to_numpy(self.array), dtype)
+
+
+@dataclasses.dataclass
 class Held:
     """What a stock optimizer holds for one parameter, under our names for it."""
 
     rules: tuple[str, ...]
     """The rules that can continue from these slots."""
-    slots: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    """The slots and the rule's carried scalars. It is empty if the parameter was never updated."""
+    slots: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The slots and the rule's carried scalars, in NumPy or `Deferred`. It is empty if the
+    parameter was never updated."""
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The values that the rule's options need for these slots to mean the same."""
     factors: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)

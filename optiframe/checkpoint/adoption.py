@@ -35,12 +35,14 @@ def adopt(storage: Storage, stock: Stock, step: int | None) -> None:
     state.counters.update(
         {name: np.array(x) for name, x in given.items() if name in state.counters}
     )
+    adopted: list[Slots] = [{} for _ in plan.infos]
     for index, cohort in enumerate(plan.cohort_of):
         if cohort:
-            slots, tallies = taken(plan, index, cohort, stock, step)
-            state.tallies[index] |= tallies
-            state.slots[index] |= slots
-    life.restore(storage, state)
+            adopted[index], tallies = taken(plan, index, cohort, stock, step)
+            state.tallies[index] |= {name: np.asarray(x) for name, x in tallies.items()}
+    pairs = zip(state.slots, adopted, strict=True)
+    slots = (first | {name: np.asarray(x) for name, x in own.items()} for first, own in pairs)
+    life.restore(storage, state._replace(slots=slots))
 
 
 def counted_units(storage: Storage) -> list[str]:

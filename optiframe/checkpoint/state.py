@@ -53,9 +53,10 @@ def export_state(
     written = [settings.exported(plan, each) for each in storage.read_settings()]
     options = [settings.host_options(rule.options, plan.spec.rule) for rule in plan.host_rules]
     params: dict[str, dict[str, Any]] = {}
+    every = list(snapshot.slots)
     arrays, infos = storage.read_params() if with_params else [], _in_file(plan, of_model)
     for index, info in infos.items():
-        cohort, slots = plan.cohort_of[index], snapshot.slots[index]
+        cohort, slots = plan.cohort_of[index], every[index]
         tallies = snapshot.tallies[index].items()
         sample = samples.exported(plan, index, info, slots.pop(SAMPLE, None))
         for name, slot in plan.declared(index).items():

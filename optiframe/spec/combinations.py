@@ -95,22 +95,22 @@ def _of_precision(spec: Any, rules: list[Rule]) -> Iterator[str]:
         if precision is None or precision.state == "float32":
             continue
         try:
-            exact = {rule.name: _exact_slots(rule) for rule in chosen}
-            kinds = {slot.kind for stage in spec.stages() for slot in stage.slots((2, 2)).values()}
+            slots = {rule.name: _kinds(rule) for rule in chosen}
+            kinds = {x.kind for stage in spec.stages() for x in stage.slots((2, 2)).values()}
         except Exception:  # A user's code may raise anything for a shape that its model lacks.
             continue
-        if all(exact.values()) and kinds.isdisjoint(("signed", "positive")):
-            name, slots = next(iter(exact.items()))
+        of_rules = {kind for each in slots.values() for kind in each.values()}
+        if of_rules == {"exact"} and kinds.isdisjoint(("signed", "positive")):
+            name = next(name for name in slots if slots[name])
             yield (
                 f"{path}.state: {name} cannot have compact state, since all its slots "
-                f"({', '.join(slots)}) must stay exact. Leave the state in float32"
+                f"({', '.join(slots[name])}) must stay exact. Leave the state in float32"
             )
 
 
-def _exact_slots(rule: Rule) -> list[str]:
-    """The names of a rule's slots if none of them can be compact, and else nothing."""
-    slots = rule.slots((2, 2))
-    return [*slots] if rule.has_sums or all(x.is_exact for x in slots.values()) else []
+def _kinds(rule: Rule) -> dict[str, str | None]:
+    slots = rule.slots((2, 2)).items()
+    return {name: "exact" if rule.has_sums or x.is_exact else x.kind for name, x in slots}
 
 
 def _of_solvers(spec: Any, rules: list[Rule]) -> Iterator[str]:

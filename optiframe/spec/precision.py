@@ -17,7 +17,10 @@ class Precision(Options, frozen=True, kw_only=True):
 
     def to_data(self) -> dict[str, Any]:
         """Leave out the default `state`. Saved runs hold hashes of this data, made without it."""
-        return {key: x for key, x in super().to_data().items() if x != "float32"}
+        data = super().to_data()
+        if self.state == "float32":
+            del data["state"]
+        return data
 
 
 class GroupPrecision(Options, frozen=True, kw_only=True):

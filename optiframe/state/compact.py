@@ -17,8 +17,8 @@ Codes = Mapping[str, Code]
 DITHER = "precision.dither"
 """The dither's name in `k`."""
 OTHER_PRECISION = (
-    "To go on under another precision.state, load the state under the saved one, and move it with "
-    "optiframe.checkpoint.save and load."
+    "the state was saved under another precision.state, and this way of loading cannot convert 8 "
+    "bits. Load it under the saved spec, and move it with optiframe.checkpoint.save and load."
 )
 
 

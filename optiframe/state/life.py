@@ -32,22 +32,26 @@ class Snapshot(NamedTuple):
     """
 
     counters: dict[str, np.ndarray]
-    slots: list[dict[str, np.ndarray]]
+    slots: Iterable[dict[str, np.ndarray]]
+    """An iterator holds only one parameter's at a time."""
     tallies: list[dict[str, np.ndarray]]
 
     @classmethod
     def first(cls, storage: Storage) -> "Snapshot":
-        """The state of a fresh optimizer for the weights as they are."""
-        plan, slots = storage.plan, []
-        for index, param in enumerate(map(storage.to_numpy, storage.read_params())):
-            stored = plan.slots(index).items()
-            first = {n: x.first_value(NUMPY, param, storage.members) for n, x in stored}
-            slots.append(compact.packed(plan.codes(index), first))
+        """The state of a fresh optimizer for the weights as they are. It can be restored once."""
+        plan = storage.plan
+
+        def slots(index: int, param: Array) -> Slots:
+            param, stored = storage.to_numpy(param), plan.slots(index).items()
+            first = {name: x.first_value(NUMPY, param, storage.members) for name, x in stored}
+            return compact.packed(plan.codes(index), first)
+
+        every = range(len(plan.infos))
         counters, *tallies = (
             {name: np.full(storage.lead, value) for name, value in values.items()}
-            for values in (whole_counters(plan), *map(plan.first_tallies, range(len(slots))))
+            for values in (whole_counters(plan), *map(plan.first_tallies, every))
         )
-        return cls(counters, slots, tallies)
+        return cls(counters, map(slots, every, storage.read_params()), tallies)
 
 
 def whole_counters(plan: Plan) -> dict[str, Any]:

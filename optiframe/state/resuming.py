@@ -36,6 +36,14 @@ def summary(spec: Spec) -> Summary:
     }
 
 
+def state_precisions(saved: Summary | None) -> list[tuple[Any, str]]:
+    """Each `precision.state` that a summary gives, after the selectors of its group."""
+    options = saved["options"] if saved else {}
+    every = (x for x in (options, *(options.get("groups") or ())) if isinstance(x, dict))
+    given = ((x.get("match"), x.get("precision", {}).get("state")) for x in every)
+    return [(match, state) for match, state in given if state]
+
+
 def _data(value: Any) -> Any:
     try:
         return to_data(value)

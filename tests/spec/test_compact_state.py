@@ -34,6 +34,7 @@ def test_it_is_written_back_only_where_it_was_given():
             {"groups": [{"match": "a", "rule": "ftrl"} | SMALL]},
             r"groups\[0\]\.precision\.state: ftrl",
         ),
+        ({"name": "ftrl", "groups": [{"match": "a", "rule": "sgd"}]} | SMALL, "ftrl cannot"),
         ({"name": "rmsprop", "centered": True} | SMALL, "square_avg, grad_avg"),
     ],
 )

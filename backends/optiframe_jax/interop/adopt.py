@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from optiframe.backend import Driver
-from optiframe.backend.stock import ADAM, RADAM, SGD, Held, Stock
+from optiframe.backend.stock import ADAM, RADAM, SGD, Deferred, Held, Stock
 from optiframe.errors import CheckpointError
 from optiframe.rules.prodigy import Prodigy
 from optiframe_jax.describe import named_leaves
@@ -127,7 +127,7 @@ class _Reader:
             for path, leaf in named_leaves(node.mu).items():
                 name, _, axis = path.rpartition("/")
                 held = self._by_name[name]
-                if held.slots["exp_avg"].ndim > 1:
+                if len(held.slots["exp_avg"].shape) > 1:
                     held.maxima[int(axis)] = to_numpy(leaf)
                 else:
                     held.slots["sum"] = to_numpy(leaf)
@@ -161,7 +161,8 @@ class _Reader:
                 )
             if slot in self._by_name[name].slots:
                 raise CheckpointError(f"the optax state holds two {slot} for {name}")
-            self._by_name[name].slots[slot] = factor * self._driver.storage.to_numpy(leaf)
+            deferred = Deferred(leaf, self._driver.storage.to_numpy)
+            self._by_name[name].slots[slot] = deferred.mapped(lambda x: factor * x)
         return [self._by_name[name] for name in leaves]
 
 

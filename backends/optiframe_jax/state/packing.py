@@ -79,10 +79,7 @@ def _usual_slots(plan: Plan) -> set[str]:
         every.append({SUM: Slot()})
     shaped = [(name, slot) for slots in every for name, slot in slots.items() if slot.shape is None]
     names = {name for name, _ in shaped}
-    if any(
-        x and x.state == "8bit"
-        for x in (plan.spec.precision, *(g.precision for g in plan.spec.groups))
-    ):
+    if "8bit" in plan.spec.state_precisions:
         names |= {
             EightBits.names(name)[0] for name, slot in shaped if slot.kind in ("signed", "positive")
         }

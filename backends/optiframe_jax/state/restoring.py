@@ -139,10 +139,12 @@ def _filled(fresh: OptiframeState, saved: Arrays, place: Place) -> OptiframeStat
     for name in sorted(ours.keys() | saved.slots.keys()):
         held, found = ours.get(name, {}), saved.slots.get(name, {})
         if (held.keys() ^ found.keys()) - {*OPTIONAL_SLOTS}:
-            is_coded = any(x.dtype == np.int8 for x in (held | found).values())
+            theirs, own = (any(x.dtype == np.int8 for x in y.values()) for y in (found, held))
+            if held and found and theirs != own:
+                raise CheckpointError(compact.OTHER_PRECISION)
             raise CheckpointError(
                 f"the saved slots of {name} are {sorted(found)}, which do not fit this "
-                f"optimizer's {sorted(held)}. {compact.OTHER_PRECISION * is_coded}".strip()
+                f"optimizer's {sorted(held)}"
             )
         slots[name] = {
             slot: fitted(f"{slot} of {name}", found[slot], x)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optiframe.backend import Driver
-from optiframe.backend.stock import ADAM, RADAM, SGD, Held, Stock, counterparts
+from optiframe.backend.stock import ADAM, RADAM, SGD, Deferred, Held, Stock, counterparts
 from optiframe.base.ops import to_numpy
 from optiframe.dialects.libraries import tfa_multi
 from optiframe.errors import CheckpointError
@@ -110,20 +110,22 @@ def read_stock(stock: Any, driver: Driver) -> Stock:
         for layer in layers:
             slots |= _slots(layer, param, _CHAIN)
         if kind == "SGD" and "momentum_buffer" in slots:
-            slots["momentum_buffer"] *= -1  # Keras keeps the change to add.
+            slots["momentum_buffer"] = -slots["momentum_buffer"]  # Keras keeps the change to add.
             if not hasattr(inner, "get_slot") and not inner.momentum:
                 del slots["momentum_buffer"]  # Keras 2 makes it even if it has no use for it.
         if kind == "NovoGrad":
-            slots["momentum_buffer"] *= -1
+            slots["momentum_buffer"] = -slots["momentum_buffer"]
             if "max_square_avg" in slots:  # Addons repeats it for each element.
-                slots["max_square_avg"] = slots["max_square_avg"].max()
+                slots["max_square_avg"] = np.asarray(slots["max_square_avg"]).max()
         if kind == "Yogi":  # With a beta 1 of 0 it keeps none, and we never read ours.
             slots.setdefault("exp_avg", np.zeros(param.shape))
         if kind == "Nadam":
             slots["mu_product"] = _value(
                 getattr(inner, "_m_cache" if hasattr(inner, "get_slot") else "_u_product")
             )
-        factors = {axis: slots.pop(name) for name, axis in _FACTORS.items() if name in slots}
+        factors = {
+            axis: np.asarray(slots.pop(name)) for name, axis in _FACTORS.items() if name in slots
+        }
         if factors and len(param.shape) > 1:
             del slots["variance"]  # Keras keeps both forms for every variable, and uses one.
         else:
@@ -173,12 +175,12 @@ def _optimizes(stock: Any, param: Any) -> bool:
         return False
 
 
-def _slots(stock: Any, param: Any, names: Mapping[str, tuple[str, ...]]) -> dict[str, np.ndarray]:
+def _slots(stock: Any, param: Any, names: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
     if hasattr(stock, "get_slot"):
         kept = {slot: old for slot, (old, *_) in names.items() if old in stock.get_slot_names()}
-        return {slot: _value(stock.get_slot(param, old)) for slot, old in kept.items()}
+        return {slot: Deferred(stock.get_slot(param, old), _value) for slot, old in kept.items()}
     return {
-        slot: _value(getattr(stock, attribute)[_index(stock, param)])
+        slot: Deferred(getattr(stock, attribute)[_index(stock, param)], _value)
         for slot, (_, *attributes) in names.items()
         for attribute in attributes
         if getattr(stock, attribute, None)

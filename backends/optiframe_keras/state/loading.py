@@ -146,9 +146,8 @@ def load(
 
 
 def _as_saved(value: Any) -> np.ndarray:
-    """`to_numpy` would widen every slot in bfloat16. HDF5 lacks that type, and gives raw bytes."""
-    array = value if type(value) is np.ndarray else to_numpy(value)
-    return array.view("bfloat16") if array.dtype == "V2" else array
+    """`to_numpy` would widen every slot in bfloat16."""
+    return value if type(value) is np.ndarray else to_numpy(value)
 
 
 def described(storage: KerasStorage, infos: Sequence[ParamInfo]) -> Sequence[ParamInfo]:
@@ -239,9 +238,7 @@ def _writer(
     is_whole = rest and _is_table(rest[0], storage.lead)
     if not is_whole or _shapes(saved[: len(required)]) != _shapes(required):
         theirs, ours = (any(dtype_name(x) == "int8" and x.shape for x in y) for y in (saved, slots))
-        raise CheckpointError(
-            f"{_DOES_NOT_FIT} {compact.OTHER_PRECISION * (theirs != ours)}".strip()
-        )
+        raise CheckpointError(_DOES_NOT_FIT if theirs == ours else compact.OTHER_PRECISION)
     pairs = [*zip(required, saved, strict=False), *_optional_pairs(storage, rest[1:])]
 
     def write() -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from optiframe.backend import Driver
-from optiframe.backend.stock import Held, Stock, counterparts
+from optiframe.backend.stock import Deferred, Held, Stock, counterparts
 from optiframe.errors import CheckpointError
 from optiframe.rules import RULES
 from optiframe_torch.interop.reading import params_of
@@ -34,5 +34,5 @@ def read_stock(stock: Any, driver: Driver) -> Stock:
     return result
 
 
-def _to_numpy(driver: Driver, value: Any) -> np.ndarray:
-    return driver.storage.to_numpy(value) if torch.is_tensor(value) else np.array(value)
+def _to_numpy(driver: Driver, value: Any) -> Any:
+    return Deferred(value, driver.storage.to_numpy) if torch.is_tensor(value) else np.array(value)

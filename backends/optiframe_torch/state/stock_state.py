@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -104,7 +105,9 @@ def read(
         if step := int(entry.pop("step", 0)):  # Adagrad counts 0 for what never had a gradient.
             result.steps.add(step)
         slots = {n: convert(x.to_dense() if _is_sparse(x) else x) for n, x in entry.items()}
-        factors = {axis: slots.pop(n).squeeze(axis) for n, axis in _FACTORS.items() if n in slots}
+        factors = {
+            axis: np.squeeze(slots.pop(n), axis) for n, axis in _FACTORS.items() if n in slots
+        }
         options = {key: x for slot in slots for key, x in _OPTIONS.get(slot, {}).items()}
         count = None if kind in _UNCOUNTED and (slots or is_empty) else step
         options = {} if kind == "Muon" else options

@@ -51,6 +51,13 @@ class Tables:
         self._homes = [*map(_ADDRESS, self._local(self._every))]
 
         self._slots = [(index, name) for index, names in slots.items() for name in names]
+        self._coded = [
+            (index, name)
+            for index in slots
+            for name in plan.codes(index)
+            if name not in slots[index]
+        ]
+        """The 8-bit slots. A host that assigns one by its own name needs it encoded."""
         first, last = (PARAM, GRADIENT), (IS_PRESENT, HAS_GRADIENT, INCOMING)
         keys = [(index, name) for name in first for index in slots] + self._slots
         keys += [(index, name) for name in last for index in slots]
@@ -83,6 +90,8 @@ class Tables:
         owners, names = zip(*self._slots, strict=True) if self._slots else ((), ())
         has_slot = [*map(present.__getitem__, owners)]
         self._owners, self._names = ([*itertools.compress(x, has_slot)] for x in (owners, names))
+        coded = [pair for pair in self._coded if present[pair[0]]]
+        self._coded_owners, self._coded_names = [x for x, _ in coded], [x for _, x in coded]
         chosen = np.frombuffer(bytes([*flags, *flags, *has_slot]), bool)
         self._cells = slice(len(chosen)) if all(flags) else np.flatnonzero(chosen)
         named = enumerate(self._names, 2 * len(self.indices)) if "average" in names else ()
@@ -98,6 +107,10 @@ class Tables:
         overlap another. A caller that has checked the layouts says whether to set up the `guards`.
         This runs on every step, so it has no Python loop.
         """
+        if self._coded and any(
+            map(operator.contains, map(entries.__getitem__, self._coded_owners), self._coded_names)
+        ):
+            return None
         slots = map(dict.get, map(entries.__getitem__, self._owners), self._names)
         tensors: list[Any]
         shards = tensors = [*self._params, *map(grads.__getitem__, self.indices), *slots]

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -132,10 +133,24 @@ def test_a_state_dict_goes_into_8_bits_and_out_again(is_stock):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize(("old", "new"), [("float32", "8bit"), ("8bit", "float32")])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (spec("float32"), spec("8bit")),
+        (spec("8bit"), spec("float32")),
+        (
+            spec("8bit", groups=[{"match": "kernel", "precision": {"state": "bfloat16"}}]),
+            spec("8bit"),
+        ),
+        (
+            spec("float32", groups=[{"match": "kernel", "precision": {"state": "8bit"}}]),
+            spec("float32"),
+        ),
+    ],
+)
 def test_a_partial_load_of_another_precision_is_refused(old, new, tmp_path):
     model = nn.Linear(512, 16)
-    source, target = (to_torch(spec(state), model) for state in (old, new))
+    source, target = (to_torch(each, model) for each in (old, new))
     train(source, [0])
     dcp.save(get_optimizer_state_dict(model, source), checkpoint_id=tmp_path)
     model.zero_grad()
@@ -144,7 +159,7 @@ def test_a_partial_load_of_another_precision_is_refused(old, new, tmp_path):
         dcp.DefaultLoadPlanner(allow_partial_load=True),
     )
     dcp.load(saved, checkpoint_id=tmp_path, planner=partial)
-    with pytest.raises(optiframe.CheckpointError, match=r"exp_avg of weight .* has not been read"):
+    with pytest.raises(optiframe.CheckpointError, match=r"another precision\.state"):
         set_optimizer_state_dict(model, target, saved)
 
 
@@ -157,10 +172,33 @@ def test_adopt_takes_a_stock_optimizers_moments():
     np.testing.assert_array_equal(found, codes.in_8_bits(exact, 0.5, True, 256))
 
 
-def test_moments_that_a_host_assigns_are_encoded():
-    optimizer = to_torch(spec("8bit", "sgd", momentum=0.5, lr=1.0), [param := parameter(16, 512)])
+def test_adopt_copies_one_parameter_at_a_time():
+    params = [parameter(64, 1024) for _ in range(32)]
+    train(stock := torch.optim.AdamW(params), [0])
+    ours = optiframe.Optimizer(spec("8bit"), params)
+    tracemalloc.start()  # It sees NumPy's memory, and not torch's.
+    ours.adopt(stock)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 0.25 < peak / (32 * 64 * 1024) < 2
+
+
+def test_a_resized_parameter_is_refused():
+    optimizer = to_torch(spec("8bit"), [param := parameter(16, 512)])
     train(optimizer, [0])
-    optimizer.state[param] = {"momentum_buffer": torch.full_like(param, 4.0)}
+    param.data, param.grad = torch.ones(17, 512), None
+    del optimizer.state[param]
+    with pytest.raises(ValueError, match="build a new optimizer"):
+        train(optimizer, [0])
+
+
+@pytest.mark.parametrize("is_whole_entry", [False, True])
+def test_moments_that_a_host_assigns_are_encoded(either_place, is_whole_entry):
+    optimizer = to_torch(spec("8bit", "sgd", momentum=0.5, lr=1.0), [param := parameter(16, 512)])
+    train(optimizer, range(3))
+    if is_whole_entry:
+        optimizer.state[param] = {}
+    optimizer.state[param]["momentum_buffer"] = torch.full_like(param, 4.0)
     before, param.grad = param.detach().clone(), torch.zeros_like(param)
     optimizer.step()
     torch.testing.assert_close(param.detach(), before - 2)

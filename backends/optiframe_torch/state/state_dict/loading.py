@@ -11,11 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
-from optiframe.base.codes import EightBits
 from optiframe.errors import CheckpointError
-from optiframe.plan import compacting
 from optiframe.plan.plan import IN_A_ROW, OPTIONAL_SLOTS, TALLIES, Plan
-from optiframe.state import compact, progress
+from optiframe.spec import Spec
+from optiframe.state import compact, progress, resuming
 from optiframe.upgrade import roles
 from optiframe_torch import upgrade
 from optiframe_torch.counts.entries import columns_of
@@ -26,7 +25,14 @@ from optiframe_torch.state.modes import TRAINING
 from optiframe_torch.state.param_groups.groups import Groups
 from optiframe_torch.state.param_groups.options import Group
 from optiframe_torch.state.state_dict import stock
-from optiframe_torch.state.state_dict.notes import STAMP, WRITTEN, Notes, checked_version, live_keys
+from optiframe_torch.state.state_dict.notes import (
+    STAMP,
+    WRITTEN,
+    Notes,
+    checked_version,
+    count_codes,
+    live_keys,
+)
 from optiframe_torch.state.state_dict.resuming import Resume, has_spec
 from optiframe_torch.state.storage import TorchStorage
 
@@ -79,8 +85,8 @@ def prepare(saved: Mapping[str, Any], groups: Sequence[Group], storage: TorchSto
 
     if theirs:
         entries = theirs.entries(plan, entries, notes)
-    else:
-        _require_saved_precision(plan, entries, resume and resume.saved.get("spec"))
+    elif resume:
+        _require_saved_codes(entries, notes, resume.saved.get("spec"), spec)
     entries = upgrade.entries(plan, entries, version)
     _check_counts(plan, entries, spare, storage)
     for entry in entries:
@@ -152,27 +158,13 @@ def _check_counts(
         raise CheckpointError(f"the saved state is damaged: {error}") from error
 
 
-def _require_saved_precision(plan: Plan, entries: list[dict[str, Any]], summary: Any) -> None:
+def _require_saved_codes(entries: list[Any], notes: Notes, saved: Any, spec: Spec) -> None:
     """A partial load by torch.distributed.checkpoint keeps fresh slots where the names differ."""
-    options = summary["options"] if summary else {}
-    of_spec, *of_groups = (
-        x.get("precision", {}).get("state")
-        for x in (options, *(options.get("groups") or ()))
-        if isinstance(x, dict)
-    )
-    is_known = of_spec == "8bit" and not any(of_groups)
-    for index, entry in enumerate(entries):
-        for name, slot in plan.declared(index).items():
-            if EightBits.names(name)[0] in entry:
-                is_unread = slot.kind and "8bit" not in (of_spec, *of_groups)
-            else:
-                code = is_known and compacting.code_for(slot, plan.infos[index].shape, "8bit")
-                is_unread = name in entry and isinstance(code, EightBits)
-            if is_unread:
-                raise CheckpointError(
-                    f"the {name} of {plan.infos[index].name} was saved under another "
-                    f"precision.state, and has not been read. {compact.OTHER_PRECISION}"
-                )
+    theirs = resuming.state_precisions(saved)
+    if theirs != resuming.state_precisions(resuming.summary(spec)):
+        expected = notes.codes if any(state == "8bit" for _, state in theirs) else 0
+        if expected not in (None, count_codes(entries)):
+            raise CheckpointError(compact.OTHER_PRECISION)
 
 
 def _checked_entry(

@@ -5,8 +5,10 @@ Live groups have the keys too, since a flattened state dict is read back by the 
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import torch
 
 from optiframe.base import versions
 from optiframe.errors import CheckpointError
@@ -30,6 +32,8 @@ class Notes:
     """The one counter that the entries do not show."""
     is_pinned: bool = False
     """Whether the state depends on pinned roles."""
+    codes: int | None = None
+    """How many 8-bit codes the entries held, if the spec has any and all entries were at hand."""
 
     @classmethod
     def of(cls, group: Mapping[str, Any]) -> "Notes":
@@ -51,3 +55,8 @@ def checked_version(group: Mapping[str, Any], spec: Spec) -> int:
     if name != spec.name:
         raise CheckpointError(f"the state dict was saved with the rule {name}, not {spec.name}")
     return number
+
+
+def count_codes(entries: Iterable[Mapping[str, Any] | None]) -> int:
+    arrays = (x for entry in entries if entry for x in entry.values())
+    return sum(x.numel() for x in arrays if getattr(x, "dtype", None) is torch.int8)

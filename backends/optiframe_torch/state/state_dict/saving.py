@@ -16,7 +16,7 @@ from optiframe_torch.slots import fitted_slots
 from optiframe_torch.state import stock_state
 from optiframe_torch.state.modes import TRAINING
 from optiframe_torch.state.param_groups.scheduled import hidden
-from optiframe_torch.state.state_dict.notes import WRITTEN, Notes, live_keys
+from optiframe_torch.state.state_dict.notes import WRITTEN, Notes, count_codes, live_keys
 from optiframe_torch.state.storage import TorchStorage
 
 Entry = dict[str, Any]
@@ -38,6 +38,8 @@ def as_plain_data(saved: dict[str, Any], storage: TorchStorage, held: Entries) -
         if not getattr(skips := counters.pop(IN_A_ROW), "is_meta", False):
             notes.skips_in_a_row = np.asarray(skips).tolist()
         state.update(_Saver(storage, plan, held, groups, notes).entries(entries))
+        if "8bit" in plan.spec.state_precisions and not storage.peers:
+            notes.codes = count_codes(map(state.get, range(count)))
         groups[0][RUN] = counters  # For hosts that drop the entry that holds the counters.
     for group in groups:
         group.update({name: _plain(hidden(value)) for name, value in group.items()})
