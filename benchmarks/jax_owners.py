@@ -6,7 +6,6 @@ hardware that XLA partitions alike. Usage: jax_owners.py [devices]
 
 import collections
 import contextlib
-import dataclasses
 import math
 import re
 import sys
@@ -83,15 +82,12 @@ def without_owners():
     return mock.patch.object(owners, "may_have_matrix_calls", lambda cohort: False)
 
 
-def compiled_step(spec, params, of_matrices=None):
-    """`of_matrices` is a sharding for all matrices in the state, such as SOAP's squares."""
+def compiled_step(spec, params, of_own=None):
+    """`of_own` is a sharding for the slots with shapes of their own, such as SOAP's squares."""
     tx = optiframe.to_optax(spec)
     state = tx.init(params)
-    if of_matrices:
-        split = jax.tree.map(
-            lambda x: jax.device_put(x, of_matrices) if x.ndim == 2 else x, state.slots
-        )
-        state = dataclasses.replace(state, slots=split)
+    if of_own:
+        state.slots.by_param = jax.device_put(state.slots.by_param, of_own)
 
     def step(params, state, grads):
         updates, state = tx.update(grads, state, params)
@@ -111,19 +107,19 @@ def _model(layers, width, sharding):
 def main(devices, layers=8, width=256):
     jax.config.update("jax_num_cpu_devices", devices)
     mesh = jax.make_mesh((devices,), ("d",), (jax.sharding.AxisType.Auto,))
-    rows = jax.NamedSharding(mesh, jax.P("d"))
+    rows, whole = jax.NamedSharding(mesh, jax.P("d")), jax.NamedSharding(mesh, jax.P())
     size = layers * 12 * width * width * 4
     print(f"{6 * layers} matrices of 3 shapes, {size / 1e6:.1f} MB, on {devices} devices\n")
     print("| Rule | Parameters | Owners | Share of products | Collectives | MB sent | Temp MB |")
     print("|---|---|---|---|---|---|---|")
     for rule in ("muon", "soap"):
         alone = counted(compiled_step(rule, _model(layers, width, None)))["multiplications"]
-        ways = {"sharded": (rows, None), "replicated": (jax.NamedSharding(mesh, jax.P()), None)}
-        ways |= {"sharded, and the squares too": (rows, rows)} if rule == "soap" else {}
-        for name, (sharding, of_matrices) in ways.items():
+        ways = {"sharded": (rows, None), "replicated": (whole, None)}
+        ways |= {"sharded, but not the squares": (rows, whole)} if rule == "soap" else {}
+        for name, (sharding, of_own) in ways.items():
             for has_owners in (False, True):
                 with contextlib.nullcontext() if has_owners else without_owners():
-                    step = compiled_step(rule, _model(layers, width, sharding), of_matrices)
+                    step = compiled_step(rule, _model(layers, width, sharding), of_own)
                 x, temporary = counted(step, devices), step.memory_analysis().temp_size_in_bytes
                 print(
                     f"| {rule} | {name} | {'yes' if has_owners else 'no'} "

@@ -12,6 +12,9 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from optiframe.base.ops import Array
 
 _DECOMPOSITIONS = ("cholesky", "eig", "eigh", "geqrf", "lu", "qr", "schur", "svd")
+"""JAX's primitives, which lie behind those in `probing.DECOMPOSING` and behind `xp.lib.linalg`."""
+_PRODUCTS_IN_A_DECOMPOSITION = 10
+"""As in `optiframe.compiler.owners`, so that both backends deal matrices out alike."""
 
 
 class Cut:
@@ -46,6 +49,10 @@ class Cut:
             self._middle = _part(whole, self._sent, self._returned)
         self.cost = _cost(self._middle.eqns)
         """About how many multiplications the middle makes."""
+        self.elements: int = max(
+            sum(x.aval.size for x in xs) for xs in (self._sent, self._returned)
+        )
+        """How many travel to the owner or back, whichever is more."""
 
     def before(self, arguments: Any) -> list[Array]:
         part = _part(self._whole, self._given, self._sent)
@@ -87,7 +94,7 @@ def _cost(eqns: Iterable[Any]) -> int:
             (summed, _), _ = eqn.params["dimension_numbers"]
             total += eqn.outvars[0].aval.size * math.prod(shapes[0][axis] for axis in summed)
         elif eqn.primitive.name in _DECOMPOSITIONS:
-            total += math.prod(shapes[0]) * min(shapes[0][-2:])
+            total += _PRODUCTS_IN_A_DECOMPOSITION * math.prod(shapes[0]) * min(shapes[0][-2:])
         total += eqn.params.get("length", 1) * sum(_cost(x.eqns) for x in _inner(eqn))
     return total
 

@@ -40,6 +40,12 @@ def first_state(plan: Plan, params: Sequence[Array], members: int | None = None)
     for index in plan.trained:
         for name in plan.scales(index):
             state.slots[index][name] = sharding.by_blocks(state.slots[index][name], params[index])
+    for cohort, indices in plan.cohorts.items():
+        for index in indices if cohort.canonical else ():
+            slots = state.slots[index]
+            for name, slot in plan.declared(index).items():
+                if slot.shape is not None and name in slots:
+                    slots[name] = sharding.spread_like(slots[name], params[index])
     # A `scan` inside `shard_map` needs the types that an update will give the arrays.
     if plan.needs_norm or totals.rounds(plan) or plan.needs_loss:
         varying: State = sharding.varying_like(state, [params[index] for index in plan.trained])

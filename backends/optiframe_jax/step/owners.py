@@ -1,7 +1,9 @@
 """The executor for a mesh, on which each matrix's products are made by one device only."""
 
 import copy
+import dataclasses
 import functools
+import math
 import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -19,17 +21,67 @@ from optiframe.step.executor import ArrayExecutor, Job, ScalarRows
 from optiframe_jax.step import exchange, sharding
 from optiframe_jax.step.cutting import Cut
 
+ELEMENTS_IN_A_ROUND = 2**27
+"""For each device. It bounds the temporaries, and is large enough to keep the links busy."""
+_NOT_IN_A_TRACE = ("host_group", "sources", "sample", "forms")
+"""The fields of a `Cohort` that only say which parameters it has and where their numbers are."""
+
 
 def may_have_matrix_calls(cohort: Cohort) -> bool:
     """Only a trace can tell for certain, and it alone sees into code that is written for JAX."""
     return not cohort.records or any(x.use.calls - {"total"} for x in cohort.bindings.values())
 
 
+def _chain(cohort: Cohort) -> Hashable:
+    names = (x.name for x in dataclasses.fields(cohort) if x.name not in _NOT_IN_A_TRACE)
+    return cohort.passed_on, *(getattr(cohort, name) for name in names)
+
+
+def _family(name: str) -> exchange.Family:
+    """Names that differ only in their numbers, and among those every fourth.
+
+    The latter is for layers that have nothing but a number, and are split in alternating ways.
+    """
+    numbers = re.findall(r"\d+", name) or [0]
+    return re.sub(r"\d+", "", name), int(numbers[-1]) % 4
+
+
 class _Waiting(NamedTuple):
     """A parameter whose function has been cut, and what to do with the function's results."""
 
+    family: exchange.Family
     arguments: Any
     done: Callable[[Any], None]
+
+
+_Batches = dict[exchange.Kind, list[_Waiting]]
+
+
+def _rounds(waiting: _Batches, devices: int) -> list[_Batches]:
+    """A batch is divided only where each device has had as many matrices as the others."""
+    rounds: list[_Batches] = []
+    room = 0
+    for kind, batch in waiting.items():
+        batch, slices = sorted(batch, key=lambda x: x.family), kind.cut.slices or 1
+        count = devices // math.gcd(devices, slices)
+        for start in range(0, len(batch), count):
+            some = batch[start : start + count]
+            elements = math.ceil(len(some) * slices / devices) * kind.cut.elements // slices
+            if not rounds or elements > room:
+                rounds.append({})
+                room = ELEMENTS_IN_A_ROUND
+            rounds[-1].setdefault(kind, []).extend(some)
+            room -= elements
+    return rounds
+
+
+def _waiting_for(never: Array | None, arguments: Any) -> Any:
+    """`arguments`, once the flag is known. On the CPU, XLA would drop an `optimization_barrier`."""
+    if never is None:
+        return arguments
+    return jax.tree.map(
+        lambda x: jnp.where(never, jnp.zeros_like(x), x) if x.ndim else x, arguments
+    )
 
 
 class OwnerExecutor(ArrayExecutor):
@@ -51,7 +103,7 @@ class OwnerExecutor(ArrayExecutor):
         self._mesh, self._specs = sharding.as_automatic(mesh), specs
         self._has_automatic_axes = bool(mesh.auto_axes)
         self._cuts: dict[Hashable, Cut] = {}
-        self._waiting: dict[exchange.Kind, list[_Waiting]] = {}
+        self._waiting: _Batches = {}
         self._samples: list[tuple[int, Array]] = []
         self._by_slice = copy.copy(xp)
         self._by_slice.over_slices = self._over_slices  # type: ignore[method-assign]
@@ -122,23 +174,17 @@ class OwnerExecutor(ArrayExecutor):
         traced = [{name: x for name, x in each.items() if not known(x)} for each in (k, flags)]
         p, slots = self.read(index)
         arguments = (p, self.grads[index], slots, *traced)
-        chain: tuple[Hashable, ...] = (
-            cohort.rule,
-            cohort.stages,
-            cohort.passed_on,
-            cohort.precision,
-        )
-        chain += (cohort.compensated, cohort.by_slice)
         types = (jax.tree.structure(arguments), self.xp.signature(arguments))
         form = elementwise.form(self.plan.infos[index])
-        key = (purpose, chain, form, types, *(tuple(each.items()) for each in fixed))
+        key = (purpose, _chain(cohort), form, types, *(tuple(each.items()) for each in fixed))
         if key not in self._cuts:
             self._cuts[key] = Cut(
                 lambda p, g, s, k, flags: function(p, g, s, k | fixed[0], flags | fixed[1]),
                 arguments,
             )
         kind = exchange.Kind(self._cuts[key], self._specs[index], self._has_split_slices(index))
-        self._waiting.setdefault(kind, []).append(_Waiting(arguments, done))
+        family = _family(self.plan.infos[index].name) if self._has_automatic_axes else ()
+        self._waiting.setdefault(kind, []).append(_Waiting(family, arguments, done))
 
     def _has_split_slices(self, index: int) -> bool:
         """On automatic axes only the name can tell. A wrong guess changes no number."""
@@ -149,16 +195,28 @@ class OwnerExecutor(ArrayExecutor):
 
     def _run_waiting(self) -> None:
         waiting, self._waiting = self._waiting, {}
-        shared, sent = [kind for kind in waiting if kind.cut.has_middle], []
-        for kind in shared:
-            before = jax.jit(kind.cut.before)
-            sent.append([before(x.arguments) for x in waiting[kind]])
-        results = exchange.by_owners(self._mesh, shared, sent) if shared else []
-        returned = dict(zip(shared, results, strict=True))
-        for kind, batch in waiting.items():
+        for kind in [kind for kind in waiting if not kind.cut.has_middle]:
             after = jax.jit(kind.cut.after)
-            for each, arrays in zip(batch, returned.get(kind, [[]] * len(batch)), strict=True):
-                each.done(after(each.arguments, arrays))
+            for each in waiting.pop(kind):
+                each.done(after(each.arguments, []))
+        never = None
+        for batches in _rounds(waiting, self._mesh.size):
+            never = self._run_round(batches, never)
+
+    def _run_round(self, batches: _Batches, never: Array | None) -> Array:
+        """`never` is the flag from the round before, and the result is that for the next."""
+        arguments = {
+            kind: [_waiting_for(never, x.arguments) for x in batch]
+            for kind, batch in batches.items()
+        }
+        families = [[x.family for x in batch] for batch in batches.values()]
+        sent = [list(map(jax.jit(kind.cut.before), each)) for kind, each in arguments.items()]
+        returned, never = exchange.by_owners(self._mesh, list(batches), families, sent)
+        for (kind, batch), arrays in zip(batches.items(), returned, strict=True):
+            results = map(jax.jit(kind.cut.after), arguments[kind], arrays)
+            for each, result in zip(batch, results, strict=True):
+                each.done(result)
+        return never
 
     def _over_slices(
         self, function: Callable[..., tuple[Array, ...]], arrays: Sequence[Array], at_once: bool

@@ -14,6 +14,9 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from optiframe.base.ops import Array
 from optiframe_jax import ops
 
+_LEAST_SHARDED = 2**16
+"""A slot with fewer elements weighs little, and sharding it would add a collective."""
+
 
 def explicit_mesh(arrays: Sequence[Array]) -> Any:
     """The mesh that any of `arrays` is split over by its type, or None."""
@@ -90,6 +93,22 @@ def by_blocks(scales: Array, param: Array) -> Array:
         spec[-1] = None
     wanted = placed.update(spec=PartitionSpec(*spec))
     return jax.sharding.reshard(scales, wanted) if is_traced else jax.device_put(scales, wanted)
+
+
+def spread_like(slot: Array, param: Array) -> Array:
+    """A large matrix with a shape of its own, split over up to two of its parameter's mesh axes.
+
+    Explicit axes are left out: `reset` would give the slot another type, which a `scan` refuses.
+    """
+    placed = None if isinstance(param, jax.core.Tracer) else param.sharding
+    if not isinstance(placed, NamedSharding) or placed.mesh.explicit_axes:
+        return slot
+    if slot.ndim != 2 or slot.size < _LEAST_SHARDED:
+        return slot
+    used, sizes = jax.tree.leaves(tuple(placed.spec)), placed.mesh.shape
+    pairs = zip((x for x in sizes if x in used and sizes[x] > 1), slot.shape, strict=False)
+    spec = [None if length % sizes[axis] else axis for axis, length in pairs]
+    return jax.device_put(slot, placed.update(spec=PartitionSpec(*spec))) if any(spec) else slot
 
 
 def _varying_axes(x: Array) -> frozenset[Any]:

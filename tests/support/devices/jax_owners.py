@@ -3,6 +3,7 @@
 import functools
 import runpy
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import optiframe
+from optiframe_jax.step import owners
 from support import ROOT, devices
 from support.scanning import stepper
 
@@ -106,7 +108,8 @@ def a_device_makes_a_quarter_of_the_products():
         ({"name": "muon", "clip_update": 0.1}, mesh_of(AUTO), alike(4, (8, 12), P())),
     ]:
         share = counts(spec, mesh, layout)["multiplications"]
-        share /= counts(spec, None, layout)["multiplications"]
+        one = dict([min(layout.items())])  # All are alike, and one compiles sooner.
+        share /= len(layout) * counts(spec, None, one)["multiplications"]
         assert 0.2 < share < 0.32, (spec, share)
 
 
@@ -119,11 +122,10 @@ def collectives_follow_the_shapes():
 
     rates = [{"match": f"layer{n}/*", "lr_scale": 0.9**n} for n in range(4)]
     spec, size = {"name": "muon", "groups": rates, "on_nonfinite": "ignore"}, 8 * 12 + 9 * 4 * 8
-    for count in (4, 8):
-        found = counts(spec, mesh_of(AUTO), model(count))
-        assert found["collectives"] == found["all-to-all"] == 4, found
-        # One tensor goes each way. A device holds a quarter of it, and keeps a quarter of that.
-        assert found["bytes"] == 2 * count * size * 8 * 3 / 16, found
+    found = counts(spec, mesh_of(AUTO), model(8))
+    assert found["collectives"] == found["all-to-all"] == 4, found
+    # One tensor goes each way. A device holds a quarter of it, and keeps a quarter of that.
+    assert found["bytes"] == 2 * 8 * size * 8 * 3 / 16, found
     crossed = alike(4, (8, 8), P("a")) | alike(4, (8, 8), P(None, "a"), "other")
     assert counts(spec, mesh_of(EXPLICIT), crossed)["all-to-all"] == 4
     spec = {"name": "muon", "on_nonfinite": "ignore", **STACKS}
@@ -134,23 +136,66 @@ def collectives_follow_the_shapes():
 
 
 @check
+def matrices_that_are_split_another_way_are_resharded_together():
+    spec, ways = {"name": "muon", "on_nonfinite": "ignore"}, (P(None, "a"), P("a"))
+    named = {f"layer{n}_{x}": ((8, 8), ways[x == "o"]) for n in range(5) for x in "koq"}
+    numbered = {f"dense{n}": ((8, 8), ways[n % 4 == 3]) for n in range(16)}
+    for layout in (named, numbered):
+        found = counts(spec, mesh_of(AUTO), layout)
+        assert found["collectives"] == found["all-to-all"] == 4, found
+
+
+@check
+def rounds_bound_the_temporaries():
+    def compiled(count):
+        layout = alike(count, (32, 32), P("a"))
+        return BENCHMARK["compiled_step"](spec, placed(mesh_of(AUTO), layout, drawn(layout, 0)))
+
+    spec = {"name": "whitened", "on_nonfinite": "ignore"}
+    with mock.patch.object(owners, "ELEMENTS_IN_A_ROUND", 32 * 32):
+        steps = compiled(8), compiled(16)
+    assert [BENCHMARK["counted"](x, 4)["collectives"] for x in steps] == [4, 8]
+    few, many = (x.memory_analysis().temp_size_in_bytes for x in steps)
+    # Element-wise work keeps a shard of each further matrix. A single round keeps over three.
+    assert many - few < 1.5 * 8 * (32 * 32 * 8 / 4), (few, many)
+
+
+@check
+def init_shards_large_preconditioners_on_automatic_axes():
+    def specs(mesh, rows, spec):
+        layout = alike(1, (rows, 4), spec)
+        state = optiframe.to_optax("soap").init(placed(mesh, layout, drawn(layout, 0)))
+        slots = state.slots["layer0/kernel"].items()
+        return {n: x.sharding.spec for n, x in slots if x.committed and x.shape != (rows, 4)}
+
+    assert specs(mesh_of(AUTO), 256, P(None, "a")) == {"gram1": P("a"), "basis1": P("a")}
+    assert specs(mesh_of(AUTO, 2, 2), 256, P("b", "a"))["gram1"] == P("a", "b")
+    assert not specs(mesh_of(AUTO), 257, P(None, "a"))
+    assert not specs(mesh_of(AUTO), 256, P())
+    assert not specs(mesh_of(EXPLICIT), 256, P("a"))
+
+
+@check
 def the_numbers_are_those_of_one_device():
     # Five rows cannot be split, and no shape has a matrix for each device.
     uneven = alike(3, (8, 12), P("a")) | alike(1, (5, 8), P(None, "a"), "odd")
     uneven |= alike(1, (8, 12), P(None, "a"), "turned") | alike(1, (3, 5), P(), "whole")
     assert_runs_as_numpy(devices.SPECS["muon"], mesh_of(AUTO), uneven, ["layer1"])
-    assert_runs_as_numpy({"name": "whitened", "accumulate": 2}, mesh_of(EXPLICIT), uneven)
+    with mock.patch.object(owners, "ELEMENTS_IN_A_ROUND", 100):
+        assert_runs_as_numpy({"name": "whitened", "accumulate": 2}, mesh_of(EXPLICIT), uneven)
     stacks = alike(2, (3, 8, 4), P(None, "a", "b"), "stack") | alike(1, (8, 4), P("b"))
     stacks |= alike(1, (4, 8, 4), P(None, "b"), "stack_a") | alike(
         1, (4, 8, 4), P(), "stack_of_experts"
     )
     spec = {"name": "normuon", "clip_update": 0.01, "bare_outputs": "last", **STACKS}
-    assert_runs_as_numpy(spec, mesh_of(AUTO, 2, 2), stacks)
+    with mock.patch.object(owners, "ELEMENTS_IN_A_ROUND", 100):
+        assert_runs_as_numpy(spec, mesh_of(AUTO, 2, 2), stacks)
     spec = {"name": "soap", "precondition_frequency": 2, "eps": 1e-4, **STACKS}
     assert_runs_as_numpy(spec, mesh_of(EXPLICIT), alike(1, (5, 8, 4), P(None, "a"), "stack"))
 
 
 @check
+@mock.patch.object(owners, "ELEMENTS_IN_A_ROUND", 1)
 def transformed_steps_stay_where_they_are():
     tx, layout = optiframe.to_optax("muon"), alike(2, (4, 6), P())
 

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from jax import P
 from jax.sharding import NamedSharding
 
 import optiframe
+from optiframe_jax.step import sharding
 from support import devices
 from support.devices.jax_owners import AUTO, alike, assert_close, drawn, mesh_of
 from support.scanning import stepper
@@ -100,7 +102,8 @@ def rank_main(count, stage, port, rank):
     jax.distributed.initialize(address, count, rank, coordinator_bind_address=address)
     if count == 4:
         one_matrix_each(mesh_of(AUTO, count))
-    train(mesh_of(AUTO, count), stage)
+    with mock.patch.object(sharding, "_LEAST_SHARDED", 0):  # SOAP's squares are saved in shards.
+        train(mesh_of(AUTO, count), stage)
 
 
 def launch(count, stage):
