@@ -84,7 +84,8 @@ def main(rank, rendezvous):
     size = sum(x.nbytes for x in network().parameters() if x.ndim == 2)
     rows = [
         f"The matrices have {size / 1e6:.2f} MB. Each figure is the largest of any rank.\n",
-        "| Rule | Engine | Share of the products | Collectives | MB sent | Times the matrices |",
+        "| Rule | Engine | Share of the products | Collectives | MB sent "
+        "| Sent / size of the matrices |",
         "|---|---|---|---|---|---|",
     ]
     for name, rule in RULES.items():

@@ -1,5 +1,7 @@
-"""The ranks that share a parameter's matrices out, and the two collectives that move them."""
+"""The ranks that share a parameter's matrices out, and what passes between them."""
 
+import contextlib
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from optiframe_torch import sharding
 Pieces = Mapping[Any, Tensor]
 Shapes = Mapping[Any, Sequence[int]]
 """What a rank expects of another, in the order in which that one lists its pieces."""
+_ARRIVALS = "optiframe/arrivals"
 
 
 class Ranks(NamedTuple):
@@ -47,18 +50,69 @@ class Ranks(NamedTuple):
         return found
 
     def gathered(self, own: Pieces, incoming: Sequence[Shapes], like: Tensor) -> dict[Any, Tensor]:
-        """The pieces of all ranks, from one all-gather, which pads each rank's to the longest."""
+        """The pieces of all ranks, from one all-gather, which is at most half padding."""
         if self.size == 1 or not any(incoming):
             return dict(own)
-        length, expected = max(map(_size, incoming)), incoming[self.own]
-        padding = like.new_zeros(length - _size(expected))
-        sent = self._packed([*map(own.__getitem__, expected), padding], like)
+        sizes, pieces = [*map(_size, incoming)], [*map(own.__getitem__, incoming[self.own])]
+        if self.size * (length := max(sizes)) > 2 * sum(sizes):
+            length = -(-sum(sizes) // self.size)
+            sent = self._evened(self._packed(pieces, like), sizes, length)
+            starts = [*itertools.accumulate(sizes[:-1], initial=0)]
+        else:
+            sent = self._packed([*pieces, like.new_zeros(length - sizes[self.own])], like)
+            starts = [rank * length for rank in range(self.size)]
         received = sent.new_empty(self.size * length)
         if length:
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             gather(received, sent, self.group)
-        rows = map(_unpacked, received.to(like.device).view(self.size, length), incoming)
+        received = received.to(like.device)
+        rows = map(_unpacked, (received[start:] for start in starts), incoming)
         return {key: x for pieces in rows for key, x in pieces.items()}
+
+    def _evened(self, flat: Tensor, sizes: Sequence[int], length: int) -> Tensor:
+        """This rank's `length` elements of all ranks' vectors laid end to end."""
+        starts = [*itertools.accumulate(sizes, initial=0)]
+
+        def count(source: int, target: int) -> int:
+            stop = min(starts[source + 1], (target + 1) * length)
+            return max(stop - max(starts[source], target * length), 0)
+
+        incoming = [count(rank, self.own) for rank in range(self.size)]
+        outgoing = [count(self.own, rank) for rank in range(self.size)]
+        received = flat.new_zeros(length)
+        dist.all_to_all_single(received[: sum(incoming)], flat, incoming, outgoing, self.group)
+        return received
+
+    def all_arrive(self) -> bool:
+        """Wait for all ranks to call this. If one is too late, every rank gets False.
+
+        They meet in the group's store. A collective would pair with whichever one a missing rank
+        starts next, and a group of our own could not be made without all processes taking part.
+        """
+        if dist.get_backend(self.group) in ("fake", "mpi"):  # These have no working store.
+            return True
+        store: Any = dist.distributed_c10d._get_process_group_store(self.group)
+        meeting, earlier = divmod(store.add(_ARRIVALS, 1) - 1, self.size)
+        key, is_last = f"{_ARRIVALS}/{meeting}", earlier == self.size - 1
+        if not is_last:
+            # Half the time, so that this ends before the missing rank's own collective does.
+            with contextlib.suppress(RuntimeError):
+                store.wait([key], store.timeout / 2)
+        # The first word stands, so a rank that comes just too late agrees with the others.
+        are_all_here = store.compare_set(key, "", "all" if is_last else "some") == b"all"
+        if is_last and are_all_here:
+            store.delete_key(f"{_ARRIVALS}/{meeting - 1}")
+        return bool(are_all_here)
+
+    def contrasted(
+        self, numbers: Sequence[int], flags: Sequence[bool], device: torch.device
+    ) -> list[bool]:
+        """Whether each number differs between the ranks, then whether any has set each flag."""
+        both = torch.tensor([*numbers, *(-x for x in numbers), *flags], device=device)
+        dist.all_reduce(both, dist.ReduceOp.MAX, self.group)
+        found, count = both.tolist(), len(numbers)
+        differ = [found[at] != -found[count + at] for at in range(count)]
+        return [*differ, *map(bool, found[2 * count :])]
 
     def have_any(self, flag: bool, like: Tensor) -> bool:
         """Whether the flag is set on any rank. This waits for the device."""

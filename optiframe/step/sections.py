@@ -47,6 +47,7 @@ class Sections:
     """Those of them that a branch gives, and so may leave as they are."""
     cost: int
     """About how many multiplications a slice takes."""
+    is_recorded: bool = True
 
     @property
     def returned(self) -> list[Any]:
@@ -59,8 +60,8 @@ def named(scalars: ParamScalars) -> Scalars:
     return scalars.k | {_FLAG + name: x for name, x in scalars.flags.items()}
 
 
-def has_products(plan: Plan, index: int) -> bool:
-    """Whether a chain works on matrices. If it cannot be recorded, what it declares must tell."""
+def works_on_matrices(plan: Plan, index: int) -> bool:
+    """Whether a chain has products. If it cannot be recorded, what it declares must tell."""
     chain, cohort = recording.chain(plan, index, coded=False), plan.cohort_of[index]
     assert cohort is not None
     if isinstance(chain, str):
@@ -205,6 +206,7 @@ def _uncut(
         whole,
         frozenset(),
         math.prod(info.shape) * min(info.slice_shape, default=1),
+        is_recorded=False,
     )
 
 

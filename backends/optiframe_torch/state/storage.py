@@ -145,8 +145,8 @@ class TorchStorage(Storage):
             grads = grads or [*map(_GRADIENT, params)]
             if not state and self._only_asks_for_slots(plan, grads):
                 return
-            if self.replicas and self.replicas.part_now(plan, params, grads):
-                self._executor.route = self._device_executor.route = None
+            if self.replicas:
+                self.replicas.meet_and_compare(self, plan, grads)
             if plan.needs_loss:
                 life.require_solver(self)
             if plan.estimates:
@@ -180,11 +180,16 @@ class TorchStorage(Storage):
                     held.shown.show(held.counters)
                 if self.groups.options.scheduled:
                     self._show_coming(held)
+            if self.replicas:
+                self.replicas.note_slots(self)
             watch = self.watch
             if watch.countdown > 1:  # Inlined from `life.watch`, to save small models a call.
                 watch.countdown -= 1
             elif not capture.is_capturing():
                 life.watch(self)
+
+    def forget_routes(self) -> None:
+        self._executor.route = self._device_executor.route = None
 
     def before_next_step(self, action: Callable[[Any], None]) -> None:
         """Call `action(optimizer)` once. A hook of torch's could not remove itself."""
@@ -373,6 +378,10 @@ class TorchStorage(Storage):
         param = self.params[index]
         entry = self._optimizer.state.get(param, {})
         return fitted_slots(self._plan, index, param, entry, self.members)
+
+    def existing_slots(self, index: int) -> list[Tensor]:
+        entry = self._optimizer.state.get(self.params[index], {})
+        return [x for x in map(entry.get, self._plan.slots(index)) if isinstance(x, Tensor)]
 
     def has_slots(self, index: int) -> bool:
         entry = self._optimizer.state.get(self.params[index], {})

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from optiframe.plan.plan import Plan
 from optiframe.step.paths import Path, path
-from optiframe.step.sections import has_products, needs_whole
-from optiframe_torch import ops, sharding
+from optiframe.step.sections import needs_whole, works_on_matrices
+from optiframe_torch import draws, ops, sharding
 from optiframe_torch.ranks import Grid
 from optiframe_torch.replicas import Replicas
 from optiframe_torch.slots import (
@@ -78,7 +78,8 @@ def owned(
         else:
             grid = replicas.grid(param) if replicas and type(param) in PLAIN else Grid()
         is_gathered = grid.shards.size > 1 and isinstance(own, str) and needs_whole(plan, i)
-        if is_gathered or (grid.size > 1 and has_products(plan, i)):
+        gains = is_gathered or (grid.size > 1 and works_on_matrices(plan, i))
+        if gains and not draws.may_draw(plan, i, param):
             grids[i] = grid
     return grids
 

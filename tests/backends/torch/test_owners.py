@@ -75,9 +75,35 @@ def test_soap_sends_no_bases_between_its_refreshes(ranks):
     assert [each["ddp", "soap"][0][2] for each in ranks] == [elements] * script.RANKS
 
 
-@pytest.mark.parametrize("how", script.APART)
-def test_ranks_whose_gradients_may_differ_each_make_their_own_update(ranks, how):
-    for found, expected, path in (each[how] for each in ranks):
+@pytest.mark.parametrize(("how", "reason"), (script.APART | script.EDITS).items())
+def test_ranks_part_and_warn_once_if_their_updates_may_differ(ranks, how, reason):
+    for found, expected, path, warnings in (each[how] for each in ranks):
         torch.testing.assert_close(comparable(found), comparable(expected), rtol=0, atol=1e-9)
-        assert "owned" not in path
-    assert not torch.equal(*(each[how][0][2]["weight"] for each in ranks[:2]))
+        assert ("owned" in path) == (reason is None)
+        assert [reason in x for x in warnings] == [True] * (reason is not None)
+    if reason:
+        at = 2 if how in script.APART else -1
+        assert not torch.equal(*(each[how][0][at]["weight"] for each in ranks[:2]))
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "ddp"])
+def test_a_rule_that_draws_gives_the_noise_of_one_device(ranks, engine):
+    with torch.random.fork_rng(devices=[]):
+        expected = script.noisy(engine, None)
+    for each in ranks:
+        torch.testing.assert_close(each[engine, "noisy"], expected, rtol=0, atol=0)
+
+
+def test_a_rule_that_begins_to_draw_at_its_owner_is_refused(ranks):
+    assert all("Draw in every update" in each["noisy later"] for each in ranks)
+
+
+def test_one_large_matrix_is_not_padded_for_every_rank(ranks):
+    assert all(5 * 7 <= each["lopsided"] <= 2 * 5 * 7 for each in ranks)
+
+
+def test_a_step_that_some_ranks_leave_out_fails_and_pairs_with_no_collective(ranks):
+    for (error,), count in (each["missed"] for each in ranks):
+        assert "Call it on every rank" in error
+        assert "model.module" in error
+        assert count == script.RANKS

@@ -47,6 +47,20 @@ class Whitened(optiframe.Rule, frozen=True):
         return -k["lr"] * xp.reshape(change, g.shape), {"m": m, "gram": gram}
 
 
+class Noisy(optiframe.Rule, frozen=True):
+    """It draws from torch's generator in the updates from `start` on."""
+
+    canonical, decay_mode = True, "decoupled"
+    start: int = 1
+
+    def slots(self, shape):
+        return {"count": optiframe.Slot(shape=())}
+
+    def update(self, xp, p, g, s, k):
+        count = xp.lib.add(s["count"], 1)
+        return xp.lib.randn_like(g) if count >= self.start else 0 * g, {"count": count}
+
+
 class Drawn(random_rules.Drawn, frozen=True):
     canonical = True
 
@@ -65,6 +79,7 @@ class Halved(optiframe.Stage, frozen=True):
 
 def register():
     optiframe.register_rule("whitened")(Whitened)
+    optiframe.register_rule("noisy")(Noisy)
     optiframe.register_rule("drawn")(Drawn)
     optiframe.register_stage("halved")(Halved)
 
@@ -88,12 +103,14 @@ RUNS = [
         (engine, case, "mixed", "")
         for engine in ("fsdp", "ddp")
         for case in SPECS
-        if "8" not in case
+        if "8" not in case and "drawn" not in case
     ),
+    ("fsdp", "drawn 1", "mixed", ""),
+    ("fsdp", "drawn 4", "mixed", ""),
     *((engine, "8bit muon", "large", "") for engine in ("fsdp", "ddp")),
     ("hsdp", "8bit soap", "large", "as on a device"),
     ("ddp", "muon", "single", "as on a device"),
-    *((engine, case, "mixed", "") for engine in ("hsdp", "columns") for case in ("muon", "soap")),
+    *(("columns", case, "mixed", "") for case in ("muon", "soap")),
     *((engine, "soap", "single", "") for engine in ("fsdp", "ddp", "hsdp")),
     *((engine, "muon", "mixed", "in small rounds") for engine in ("ddp", "hsdp")),
     *(("hsdp", case, "mixed", "as on a device") for case in ("totals", "soap", "unrecorded")),
@@ -108,7 +125,26 @@ COUNTED = [
     *((engine, case, 4) for engine in ("fsdp", "ddp") for case in ("soap", "whitened")),
 ]
 """The engine, the rule and the number of layers. Three layers leave a remainder of each shape."""
-APART = ["no_sync", "stepping in no_sync", "join", "absent on one rank"]
+APART = {
+    "no_sync": "gradients differ",
+    "stepping in no_sync": "inside no_sync",
+    "join": "or join",
+    "absent on one rank": "gradients differ",
+}
+"""How the ranks come to have their own gradients, and what the warning says."""
+EDITS = {
+    "a permuted gradient": "gradients differ",
+    "a rate": "settings differ",
+    "a reset": "counts differ",
+    "a weight": "weights differ",
+    "a slot": "slots differ",
+    "a load": "slots differ",
+    "a head under a norm": "gradients differ",
+    "a head that overflows": "not finite",
+    "a head": None,
+    "a harmless load and evaluation": None,
+}
+"""What sets one rank apart, and what the warning says if they must part."""
 
 
 class Network(nn.Module):
@@ -256,6 +292,100 @@ def apart(how, mesh):
     return found
 
 
+def edited(how, mesh):
+    """As `apart`, where DDP has averaged the gradients and then rank 1 does something else."""
+    torch.manual_seed(0)
+    head, *layers = (nn.Linear(5, 7, bias=False).double() for _ in range(3))
+    trunk = wrapped("ddp", nn.Sequential(*layers), mesh)
+    model, rank = nn.ModuleList([head, trunk] if "head" in how else [trunk]), dist.get_rank()
+    spec = {key: x for key, x in MUON.items() if key != "clip_norm" or "norm" in how}
+    optimizer, plain = optiframe.to_torch(spec, model), copy.deepcopy([*model.parameters()])
+    alone = optiframe.to_torch(spec, [*zip(dict(model.named_parameters()), plain, strict=True)])
+
+    def edit(optimizer, first, last):
+        if how == "a permuted gradient":  # The sums of the rows and of the columns stay.
+            last.grad = last.grad.flip(0)
+        elif how == "a rate":
+            optimizer.param_groups[0]["lr"] = 0.01
+        elif how == "a reset":
+            optimizer.reset()
+        elif how == "a weight":
+            last.data.mul_(2)
+        elif how == "a slot":
+            optimizer.state[last]["momentum_buffer"].neg_()
+        elif "load" in how:
+            saved = copy.deepcopy(optimizer.state_dict())
+            saved["state"][1]["momentum_buffer"] *= 1 if "harmless" in how else 2
+            optimizer.load_state_dict(saved)
+            with optimizer.averaged():
+                pass
+        else:
+            first.grad *= torch.inf if "overflows" in how else 2
+
+    for call in range(3):
+        for each in (optimizer, alone):
+            params = each.param_groups[0]["params"]
+            for at, param in enumerate(params):
+                param.grad = torch.eye(7, 5).double() + torch.cos(torch.tensor(at + call))
+            if how == "a head" and call == 0:  # The counts then order the matrices differently.
+                params[-1].grad = None
+                params[0].grad = None if rank == 1 else params[0].grad
+            if rank == call == 1:
+                edit(each, params[0], params[-1])
+            each.step()
+    return outcome(optimizer), outcome(alone), [*optimizer.paths().values()][-1]
+
+
+def with_warnings(function, *args):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = function(*args)
+    return *found, [str(x.message) for x in caught if "no longer share" in str(x.message)]
+
+
+def noisy(engine, mesh, start=1):
+    """The noise that each matrix gets in two steps, and the generator's next number."""
+    model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(2 * RANKS)))
+    model = model if mesh is None else wrapped(engine, model, mesh)
+    optimizer = optiframe.to_torch({"name": "noisy", "lr": 1.0, "start": start}, model)
+    for param in model.parameters():
+        param.grad = torch.zeros_like(param.detach().zero_())
+    torch.manual_seed(0)
+    try:
+        optimizer.step(), optimizer.step()
+    except RuntimeError as error:
+        return str(error)
+    return [sharding.whole(x.detach()) for x in model.parameters()], torch.rand(())
+
+
+def lopsided(mesh):
+    """The elements that the exchanges bring if one rank owns the only matrix."""
+    model = wrapped("ddp", Network("single"), mesh)
+    return counted("muon", model)[2]
+
+
+def missed(mesh):
+    """Rank 0 steps alone while the others are in a collective, and they step once it has failed."""
+    optimizer = optiframe.to_torch("muon", wrapped("ddp", Network("single"), mesh))
+    store, errors = dist.distributed_c10d._get_process_group_store(mesh.get_group()), []
+
+    def step():
+        patience = store.timeout
+        store.set_timeout(datetime.timedelta(seconds=0.2))
+        try:
+            optimizer.step()
+        except RuntimeError as error:
+            errors.append(str(error))
+        store.set_timeout(patience)
+
+    if dist.get_rank() == 0:
+        step()
+    dist.all_reduce(count := torch.ones(()))
+    if dist.get_rank() > 0:
+        step()
+    return errors, count.item()
+
+
 def main(rank):
     warnings.filterwarnings("ignore", "skipped an update")
     register()
@@ -273,7 +403,11 @@ def main(rank):
     for engine, case, depth in COUNTED:
         models = (wrapped(engine, Network(n), meshes[engine]) for n in (depth, 2 * depth))
         found[engine, case] = [counted(case, model) for model in models]
-    found |= {how: apart(how, line) for how in APART}
+    found |= {how: with_warnings(apart, how, line) for how in APART}
+    found |= {how: with_warnings(edited, how, line) for how in EDITS}
+    found |= {(engine, "noisy"): noisy(engine, line) for engine in ("fsdp", "ddp")}
+    found |= {"noisy later": noisy("ddp", line, 2), "lopsided": lopsided(line)}
+    found["missed"] = missed(line)
     torch.save(found, f"found-{rank}")
     dist.destroy_process_group()
 

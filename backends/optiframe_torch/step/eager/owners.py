@@ -5,9 +5,10 @@ owner runs the middle and sends the results back, and the ranks finish on their 
 nothing between steps, so the state does not depend on the number of ranks.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from optiframe.step.dealing import Block, Box, Load, overlap, shape_of
 from optiframe.step.recording import APPLIES, PARAM
 from optiframe.step.scalars import ParamScalars
 from optiframe.step.sections import Arrays, Section, Sections
-from optiframe_torch import batching, ops, sharding
+from optiframe_torch import batching, draws, ops, sharding
 from optiframe_torch.batching import DEVICE_BATCH_ELEMENTS, HOST_BATCH_ELEMENTS, grouped
 from optiframe_torch.ranks import Grid, split_axis
 from optiframe_torch.slots import work_dtype
@@ -29,6 +30,7 @@ from optiframe_torch.step.eager import stacks
 
 ROUND_ELEMENTS = 2**27
 """About how many elements of parameters and slots a rank exchanges in one round."""
+_Item = TypeVar("_Item")
 
 
 class Task(NamedTuple):
@@ -55,7 +57,8 @@ def shares(plan: Plan, tasks: Sequence[Task], names: Sequence[str]) -> Iterator[
 
 
 def _rounds(plan: Plan, tasks: Sequence[Task], totals: tuple[str, ...]) -> Iterator["_Round"]:
-    every = [_Param(plan, task, totals) for task in tasks]
+    # The tasks come in an order that a rank's private parameters may change.
+    every = [_Param(plan, task, totals) for task in sorted(tasks, key=lambda task: task.number)]
     kinds = {
         at: (x.task.grid, x.like.device, x.like.dtype)
         for at, x in enumerate(every)
@@ -107,7 +110,7 @@ class _Param:
             self.arrays[name].copy_(x)
 
     def scalar(self, name: str) -> Array:
-        x = _rows([self], [name])[name]
+        x = _scalars_of([self], [name])[name]
         return x if known(x) else x[0]
 
     def in_slices(self, block: Tensor) -> Tensor:
@@ -132,7 +135,9 @@ class _Round:
             self._blocks.setdefault(block.position, []).append(block)
             self._owned[block.owner].append(block)
         count = self._shards.size
-        self._rows = [self._owned[at : at + count] for at in range(0, len(self._owned), count)]
+        self._by_replica = [
+            self._owned[at : at + count] for at in range(0, len(self._owned), count)
+        ]
         """By replica and shard, the blocks that a rank owns."""
         self._has_branched = False
         """Whether a slot that seldom changes has changed. If none has, none is sent."""
@@ -162,7 +167,7 @@ class _Round:
 
     def results(self) -> dict[Any, Tensor]:
         """For every block, this rank's share of what the middle computes."""
-        shards, like, row = self._shards, self._like, self._rows[self._replicas.own]
+        shards, like, row = self._shards, self._like, self._by_replica[self._replicas.own]
         own, every = row[shards.own], range(shards.size)
         incoming = [self._pieces(own, shard, False) for shard in every]
         done = self._middle(own, shards.swapped(self._before(row), incoming, like))
@@ -182,14 +187,16 @@ class _Round:
             keys = incoming[shards.own]
             outgoing = [{(x, key): piece(x, key, shard) for x, key in keys} for shard in every]
             found |= {key: x for key, (x,) in shards.swapped(outgoing, incoming, like).items()}
-        by_replica = ([block for blocks in each for block in blocks] for each in self._rows)
+        by_replica = ([block for blocks in each for block in blocks] for each in self._by_replica)
         incoming = [self._pieces(x, shards.own, True) | self._whole(x) for x in by_replica]
         return self._replicas.gathered(found, incoming, like)
 
     def _before(self, row: Sequence[Sequence[Block]]) -> list[dict[Any, Tensor]]:
         """For each owner among the shards, the pieces to send to it."""
         sent: dict[int, Arrays] = {}
-        for positions in self._stacks(sorted({x.position for blocks in row for x in blocks})):
+        for positions in self._stacks_of_shards(
+            sorted({x.position for blocks in row for x in blocks})
+        ):
             params = [self._params[at] for at in positions]
             section = params[0].sections.before
             given = [{name: x.read(name) for name in section.reads} for x in params]
@@ -213,13 +220,14 @@ class _Round:
             return slot[block.part]
 
         done = {}
-        for chosen in self._stacks([block.position for block in own], True):
-            blocks = [own[at] for at in chosen]
+        for blocks in self._stacks_of_blocks(own):
             params = [self._params[block.position] for block in blocks]
             cut, slices = params[0].sections, params[0].slices
             given = {key: _joined([read(x, key) for x in blocks], 0) for key in cut.middle.reads}
             shapes = dict.fromkeys(cut.returned, cut.shape) | cut.whole
-            for key, stack in _run(cut.middle, params, slices, given, shapes, False).items():
+            with contextlib.nullcontext() if cut.is_recorded else draws.refused(self._like.device):
+                results = _run(cut.middle, params, slices, given, shapes, False)
+            for key, stack in results.items():
                 self._has_branched |= key in cut.seldom and not _is_same(stack, given.get(key))
                 for block, param, x in zip(blocks, params, stack.split(slices), strict=True):
                     done[block, key] = (
@@ -235,7 +243,7 @@ class _Round:
             is_whole = key in param.sections.whole
             return _joined([found[x, key] for x in blocks], 0 if is_whole else param.load.axis)
 
-        for positions in self._stacks([*self._blocks]):
+        for positions in self._stacks_of_shards([*self._blocks]):
             params = [self._params[at] for at in positions]
             cut = params[0].sections
             given = [{key: read(at, key) for key in cut.after.reads} for at in positions]
@@ -255,15 +263,24 @@ class _Round:
                 parts.setdefault(name, []).append(xp.where(flag, share, torch.zeros_like(share)))
         return ((name, torch.cat(each)) for name, each in parts.items())
 
-    def _stacks(self, positions: Sequence[int], of_blocks: bool = False) -> Iterator[list[int]]:
-        """The parameters to run at once, or with `of_blocks` their places among `positions`."""
+    def _stacks_of_shards(self, positions: Sequence[int]) -> Iterator[list[int]]:
+        """The positions, in lists of the parameters whose shards run at once."""
+        for alike in grouped({at: self._params[at].kind for at in positions}):
+            yield from self._in_batches(alike, self._params[alike[0]].shape)
+
+    def _stacks_of_blocks(self, blocks: Sequence[Block]) -> Iterator[list[Block]]:
+        """The blocks, in lists of those that run at once. Unrecorded code may not suit `vmap`."""
+        params = [self._params[block.position] for block in blocks]
+        kinds = {at: x.kind if x.sections.is_recorded else at for at, x in enumerate(params)}
+        for alike in grouped(kinds):
+            param = params[alike[0]]
+            shape = param.slices, *param.sections.shape
+            yield from self._in_batches([blocks[at] for at in alike], shape)
+
+    def _in_batches(self, items: list[_Item], shape: Sequence[int]) -> Iterator[list[_Item]]:
         limit = HOST_BATCH_ELEMENTS if self._like.is_cpu else DEVICE_BATCH_ELEMENTS
-        for alike in grouped({at: self._params[x].kind for at, x in enumerate(positions)}):
-            param = self._params[positions[alike[0]]]
-            shape = (param.slices, *param.sections.shape) if of_blocks else param.shape
-            most = max(limit // (math.prod(shape) or 1), 1)
-            alike = alike if of_blocks else [positions[at] for at in alike]
-            yield from (alike[at : at + most] for at in range(0, len(alike), most))
+        most = max(limit // (math.prod(shape) or 1), 1)
+        return (items[at : at + most] for at in range(0, len(items), most))
 
 
 def _is_same(new: Tensor, old: Tensor | None) -> bool:
@@ -274,7 +291,7 @@ def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
     return torch.cat([*parts], axis) if parts[1:] else parts[0]
 
 
-def _rows(params: Sequence[_Param], names: Sequence[str] | None = None) -> Scalars:
+def _scalars_of(params: Sequence[_Param], names: Sequence[str] | None = None) -> Scalars:
     """The scalars of parameters of one kind. A tensor has a row for each, or is for all of them."""
     like, found = params[0].like, sections.named(params[0].task.scalars)
     for name in found if names is None else names:
@@ -306,7 +323,7 @@ def _run(
     like, count = params[0].like, len(params) * slices
     xp = (_OnShards if on_shards else ops.Replaying)(like.device, like.dtype, count > 1)
     values = {(True, key): x for key, x in arrays.items()}
-    for name, x in _rows(params).items():
+    for name, x in _scalars_of(params).items():
         values[False, name] = x if known(x) else x[:, None].expand(len(params), slices).reshape(-1)
 
     def one(own: dict[Any, Array]) -> Arrays:
