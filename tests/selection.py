@@ -184,7 +184,8 @@ LEFT_OUT = {
 
 TOO_SLOW_TO_INTERPRET = {
     "conformance/test_compact.py": {
-        **dict.fromkeys(("a_", "each_rule", "the_backends", "the_state", "the_portable"), ALL),
+        **dict.fromkeys(("each_rule", "the_backends", "the_state", "the_portable"), ALL),
+        **dict.fromkeys(("a_second", "a_skip", "a_reset", "a_run", "a_group"), ALL),
         "members_are": "bfloat16",
     },
     "conformance/test_counts.py": {"schedule_free_on_a_weight": ALL},

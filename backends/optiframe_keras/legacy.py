@@ -19,6 +19,7 @@ from optiframe.plan.plan import IN_A_ROW, REMAINDER, SAMPLE, SEEN
 from optiframe.rules.base import EstimatingRule
 from optiframe.solvers import LossRule
 from optiframe.spec import Spec, SpecLike
+from optiframe.spec.precision import states_in
 from optiframe.stages import ClipNorm, ClipValue, Lookahead, Maximize, MovingAverage, WeightDecay
 from optiframe.state import life
 from optiframe.step import totals
@@ -116,7 +117,7 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
         _expects_state: bool = False,
         _written: Mapping[str, Any] | None = None,
     ) -> None:
-        if (spec := Spec(spec)).state_precisions - {"float32"}:
+        if states_in(spec := Spec(spec)) - {"float32"}:
             raise SpecError(
                 "precision.state: Keras 2 cannot have compact state, since its checkpoints tie a "
                 "slot to its weight only if they have one dtype. Use float32, or Keras 3."

@@ -29,6 +29,11 @@ class GroupPrecision(Options, frozen=True, kw_only=True):
     state: StatePrecision
 
 
+def states_in(spec: Any) -> set[str]:
+    """Each `precision.state` of a spec and its groups."""
+    return {x.state for x in (spec.precision, *(group.precision for group in spec.groups)) if x}
+
+
 def read_precision(data: Any) -> Precision:
     if not isinstance(data, Mapping | None):
         raise invalid(

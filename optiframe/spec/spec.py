@@ -151,11 +151,6 @@ class Spec:
     def name(self) -> str:
         return self.rule.name
 
-    @property
-    def state_precisions(self) -> set[str]:
-        """Each `precision.state` of the spec and its groups."""
-        return {x.state for x in (self.precision, *(g.precision for g in self.groups)) if x}
-
     def stages(self) -> tuple[Stage, ...]:
         """The stages that are on, in the order in which they run. No later registration counts."""
         stages: tuple[Stage, ...] | None = getattr(self, "_stages", None)

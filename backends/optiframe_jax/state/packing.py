@@ -14,6 +14,7 @@ from optiframe.base.ops import Array
 from optiframe.plan.plan import OPTIONAL_SLOTS, REMAINDER, SAMPLE, SUM, Counters, Plan
 from optiframe.plan.treatment import declared_slots
 from optiframe.rules import Slot
+from optiframe.spec.precision import states_in
 from optiframe.spec.probing import adapted
 from optiframe.state.storage import State
 from optiframe.state.table import to_table
@@ -79,7 +80,7 @@ def _usual_slots(plan: Plan) -> set[str]:
         every.append({SUM: Slot()})
     shaped = [(name, slot) for slots in every for name, slot in slots.items() if slot.shape is None]
     names = {name for name, _ in shaped}
-    if "8bit" in plan.spec.state_precisions:
+    if "8bit" in states_in(plan.spec):
         names |= {
             EightBits.names(name)[0] for name, slot in shaped if slot.kind in ("signed", "positive")
         }

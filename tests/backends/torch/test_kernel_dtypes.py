@@ -6,7 +6,7 @@ import platform
 import pytest
 import torch
 
-from optiframe import Spec, to_torch
+from optiframe import OptiframeWarning, Spec, to_torch
 from optiframe.base.halves import half_of
 from optiframe.compiler.graph import KernelGraph
 from optiframe.compiler.levels import Item
@@ -21,7 +21,7 @@ from optiframe_torch.step.launch import Launch
 from optiframe_torch.step.llvm import codegen, target
 from optiframe_torch.step.planner import name_of
 from optiframe_torch.step.tables import IS_PRESENT, Tables
-from support import falling_back
+from support import codes, falling_back
 from support.problem import FULL_CHAIN
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -44,7 +44,10 @@ def launched(function, params, grads, slots=None):
     xp, names = KernelGraph(), (PARAM, GRADIENT, "slot")[: 3 if slots else 2]
     new = function(xp, *(xp.array(name, ANY_LENGTH) for name in names))
     stores = {n: x.number for n, x in (new if isinstance(new, dict) else {PARAM: new}).items()}
-    plan, items = Plan(Spec("sgd"), [ParamInfo.of_bare("w", ())]), []
+    plan, items = (
+        Plan(Spec("sgd"), [ParamInfo.of_bare(str(at), ()) for at in range(len(params))]),
+        [],
+    )
     tables = Tables(plan, dict.fromkeys(range(len(params)), names[2:]), params, None)
     for at, arrays in enumerate(zip(params, grads, *[slots] * bool(slots), strict=True)):
         memory = {n: Memory.dense(name_of(x.dtype), 2) for n, x in zip(names, arrays, strict=True)}
@@ -246,3 +249,19 @@ def test_exact_arithmetic_gives_the_bits_of_torch_operations(processor, dtype, w
         [entry.get("weight_remainder") for entry in each] for each in (entries, their_entries)
     ]
     torch.testing.assert_close([ours, remainders[0]], [theirs, remainders[1]], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_8_bit_codes_on_each_processor(processor, dtype):
+    generator, spec = (
+        torch.Generator().manual_seed(0),
+        {"name": "adagrad", "precision": {"state": "8bit"}},
+    )
+    param = torch.nn.Parameter(torch.zeros(20, 250, dtype=dtype))
+    param.grad = (2 ** torch.randn(20, 250, generator=generator).mul(6)).bfloat16().to(dtype)
+    (optimizer := to_torch(spec, [param])).step()
+    wide = to_torch("adagrad", [param])
+    with pytest.warns(OptiframeWarning, match="precision"):
+        wide.load_state_dict(optimizer.state_dict())
+    expected = codes.in_8_bits(param.grad.square().numpy(), codes.share(1), False, 250)
+    assert torch.equal(wide.state[param]["sum"], torch.tensor(expected, dtype=dtype))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from optiframe.plan.plan import IN_A_ROW, OPTIONAL_SLOTS, TALLIES, Plan
+from optiframe.spec.precision import states_in
 from optiframe.state import progress, resuming
 from optiframe_torch.counts.entries import Entries
 from optiframe_torch.counts.run_counters import RUN, RUN_STEP, is_counter
@@ -38,7 +39,7 @@ def as_plain_data(saved: dict[str, Any], storage: TorchStorage, held: Entries) -
         if not getattr(skips := counters.pop(IN_A_ROW), "is_meta", False):
             notes.skips_in_a_row = np.asarray(skips).tolist()
         state.update(_Saver(storage, plan, held, groups, notes).entries(entries))
-        if "8bit" in plan.spec.state_precisions and not storage.peers:
+        if "8bit" in states_in(plan.spec) and not storage.peers:
             notes.codes = count_codes(map(state.get, range(count)))
         groups[0][RUN] = counters  # For hosts that drop the entry that holds the counters.
     for group in groups:
