@@ -28,7 +28,7 @@ _FIRST_FACTOR = {
 }
 """The calls that multiply matrices, each with the position of its first factor."""
 _DECOMPOSITIONS = ("eigh", "svd", "solve", "orthonormal")
-_PRODUCTS_IN_A_DECOMPOSITION = 10
+PRODUCTS_IN_A_DECOMPOSITION = 10
 
 
 class Cut(NamedTuple):
@@ -98,7 +98,7 @@ def multiplications(graph: Graph, outputs: Collection[int]) -> int:
         elif name in _FIRST_FACTOR:
             total += math.prod(node.shape) * shapes[_FIRST_FACTOR[name]][-1]
         elif name in _DECOMPOSITIONS:
-            total += _PRODUCTS_IN_A_DECOMPOSITION * math.prod(shapes[0]) * min(shapes[0])
+            total += PRODUCTS_IN_A_DECOMPOSITION * math.prod(shapes[0]) * min(shapes[0])
     return total
 
 

@@ -6,6 +6,9 @@ import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
+ROUND_ELEMENTS = 2**27
+"""About how many elements a rank or device exchanges in one round. It bounds the temporaries, and
+is large enough to keep the links busy."""
 Box = tuple[range, ...]
 """The positions that a block of a tensor has along each axis."""
 

@@ -10,11 +10,10 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from optiframe.base.ops import Array
+from optiframe.compiler.owners import PRODUCTS_IN_A_DECOMPOSITION
 
 _DECOMPOSITIONS = ("cholesky", "eig", "eigh", "geqrf", "lu", "qr", "schur", "svd")
 """JAX's primitives, which lie behind those in `probing.DECOMPOSING` and behind `xp.lib.linalg`."""
-_PRODUCTS_IN_A_DECOMPOSITION = 10
-"""As in `optiframe.compiler.owners`, so that both backends deal matrices out alike."""
 
 
 class Cut:
@@ -94,7 +93,7 @@ def _cost(eqns: Iterable[Any]) -> int:
             (summed, _), _ = eqn.params["dimension_numbers"]
             total += eqn.outvars[0].aval.size * math.prod(shapes[0][axis] for axis in summed)
         elif eqn.primitive.name in _DECOMPOSITIONS:
-            total += _PRODUCTS_IN_A_DECOMPOSITION * math.prod(shapes[0]) * min(shapes[0][-2:])
+            total += PRODUCTS_IN_A_DECOMPOSITION * math.prod(shapes[0]) * min(shapes[0][-2:])
         total += eqn.params.get("length", 1) * sum(_cost(x.eqns) for x in _inner(eqn))
     return total
 

@@ -37,12 +37,10 @@ def first_state(plan: Plan, params: Sequence[Array], members: int | None = None)
                 "only real floating point is supported"
             )
     state = State.first(JaxOps(), plan, params, members)
-    for index in plan.trained:
+    for index, (cohort, slots) in enumerate(zip(plan.cohort_of, state.slots, strict=True)):
         for name in plan.scales(index):
-            state.slots[index][name] = sharding.by_blocks(state.slots[index][name], params[index])
-    for cohort, indices in plan.cohorts.items():
-        for index in indices if cohort.canonical else ():
-            slots = state.slots[index]
+            slots[name] = sharding.by_blocks(slots[name], params[index])
+        if cohort and cohort.canonical:
             for name, slot in plan.declared(index).items():
                 if slot.shape is not None and name in slots:
                     slots[name] = sharding.spread_like(slots[name], params[index])

@@ -17,12 +17,11 @@ from optiframe.rules import Scalars, Slots
 from optiframe.stages.base import Flags
 from optiframe.state.tallies import Tallies
 from optiframe.step import elementwise
+from optiframe.step.dealing import ROUND_ELEMENTS
 from optiframe.step.executor import ArrayExecutor, Job, ScalarRows
 from optiframe_jax.step import exchange, sharding
 from optiframe_jax.step.cutting import Cut
 
-ELEMENTS_IN_A_ROUND = 2**27
-"""For each device. It bounds the temporaries, and is large enough to keep the links busy."""
 _NOT_IN_A_TRACE = ("host_group", "sources", "sample", "forms")
 """The fields of a `Cohort` that only say which parameters it has and where their numbers are."""
 
@@ -69,7 +68,7 @@ def _rounds(waiting: _Batches, devices: int) -> list[_Batches]:
             elements = math.ceil(len(some) * slices / devices) * kind.cut.elements // slices
             if not rounds or elements > room:
                 rounds.append({})
-                room = ELEMENTS_IN_A_ROUND
+                room = ROUND_ELEMENTS
             rounds[-1].setdefault(kind, []).extend(some)
             room -= elements
     return rounds

@@ -44,10 +44,8 @@ def launched(function, params, grads, slots=None):
     xp, names = KernelGraph(), (PARAM, GRADIENT, "slot")[: 3 if slots else 2]
     new = function(xp, *(xp.array(name, ANY_LENGTH) for name in names))
     stores = {n: x.number for n, x in (new if isinstance(new, dict) else {PARAM: new}).items()}
-    plan, items = (
-        Plan(Spec("sgd"), [ParamInfo.of_bare(str(at), ()) for at in range(len(params))]),
-        [],
-    )
+    plan = Plan(Spec("sgd"), [ParamInfo.of_bare(str(at), ()) for at in range(len(params))])
+    items = []
     tables = Tables(plan, dict.fromkeys(range(len(params)), names[2:]), params, None)
     for at, arrays in enumerate(zip(params, grads, *[slots] * bool(slots), strict=True)):
         memory = {n: Memory.dense(name_of(x.dtype), 2) for n, x in zip(names, arrays, strict=True)}
@@ -253,10 +251,8 @@ def test_exact_arithmetic_gives_the_bits_of_torch_operations(processor, dtype, w
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_8_bit_codes_on_each_processor(processor, dtype):
-    generator, spec = (
-        torch.Generator().manual_seed(0),
-        {"name": "adagrad", "precision": {"state": "8bit"}},
-    )
+    generator = torch.Generator().manual_seed(0)
+    spec = {"name": "adagrad", "precision": {"state": "8bit"}}
     param = torch.nn.Parameter(torch.zeros(20, 250, dtype=dtype))
     param.grad = (2 ** torch.randn(20, 250, generator=generator).mul(6)).bfloat16().to(dtype)
     (optimizer := to_torch(spec, [param])).step()

@@ -152,7 +152,7 @@ def rounds_bound_the_temporaries():
         return BENCHMARK["compiled_step"](spec, placed(mesh_of(AUTO), layout, drawn(layout, 0)))
 
     spec = {"name": "whitened", "on_nonfinite": "ignore"}
-    with mock.patch.object(owners, "ELEMENTS_IN_A_ROUND", 32 * 32):
+    with mock.patch.object(owners, "ROUND_ELEMENTS", 32 * 32):
         steps = compiled(8), compiled(16)
     assert [BENCHMARK["counted"](x, 4)["collectives"] for x in steps] == [4, 8]
     few, many = (x.memory_analysis().temp_size_in_bytes for x in steps)
@@ -181,21 +181,21 @@ def the_numbers_are_those_of_one_device():
     uneven = alike(3, (8, 12), P("a")) | alike(1, (5, 8), P(None, "a"), "odd")
     uneven |= alike(1, (8, 12), P(None, "a"), "turned") | alike(1, (3, 5), P(), "whole")
     assert_runs_as_numpy(devices.SPECS["muon"], mesh_of(AUTO), uneven, ["layer1"])
-    with mock.patch.object(owners, "ELEMENTS_IN_A_ROUND", 100):
+    with mock.patch.object(owners, "ROUND_ELEMENTS", 100):
         assert_runs_as_numpy({"name": "whitened", "accumulate": 2}, mesh_of(EXPLICIT), uneven)
     stacks = alike(2, (3, 8, 4), P(None, "a", "b"), "stack") | alike(1, (8, 4), P("b"))
     stacks |= alike(1, (4, 8, 4), P(None, "b"), "stack_a") | alike(
         1, (4, 8, 4), P(), "stack_of_experts"
     )
     spec = {"name": "normuon", "clip_update": 0.01, "bare_outputs": "last", **STACKS}
-    with mock.patch.object(owners, "ELEMENTS_IN_A_ROUND", 100):
+    with mock.patch.object(owners, "ROUND_ELEMENTS", 100):
         assert_runs_as_numpy(spec, mesh_of(AUTO, 2, 2), stacks)
     spec = {"name": "soap", "precondition_frequency": 2, "eps": 1e-4, **STACKS}
     assert_runs_as_numpy(spec, mesh_of(EXPLICIT), alike(1, (5, 8, 4), P(None, "a"), "stack"))
 
 
 @check
-@mock.patch.object(owners, "ELEMENTS_IN_A_ROUND", 1)
+@mock.patch.object(owners, "ROUND_ELEMENTS", 1)
 def transformed_steps_stay_where_they_are():
     tx, layout = optiframe.to_optax("muon"), alike(2, (4, 6), P())
 

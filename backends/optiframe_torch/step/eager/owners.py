@@ -18,7 +18,7 @@ from optiframe.plan.plan import Plan
 from optiframe.rules import Scalars, Slots
 from optiframe.state import compact
 from optiframe.step import dealing, sections
-from optiframe.step.dealing import Block, Box, Load, overlap, shape_of
+from optiframe.step.dealing import ROUND_ELEMENTS, Block, Box, Load, overlap, shape_of
 from optiframe.step.recording import APPLIES, PARAM
 from optiframe.step.scalars import ParamScalars
 from optiframe.step.sections import Arrays, Section, Sections
@@ -28,8 +28,6 @@ from optiframe_torch.ranks import Grid, split_axis
 from optiframe_torch.slots import work_dtype
 from optiframe_torch.step.eager import stacks
 
-ROUND_ELEMENTS = 2**27
-"""About how many elements of parameters and slots a rank exchanges in one round."""
 _Item = TypeVar("_Item")
 
 
