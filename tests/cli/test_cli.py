@@ -7,6 +7,7 @@ from optiframe.cli import main
 from support import ROOT
 
 
+@pytest.mark.long
 def test_parity_trains_on_every_framework(tmp_path, capsys):
     spec = optiframe.Spec(ROOT / "tests/data/spec_format_1.json").to_dict() | {"lr": 0.02}
     (tmp_path / "spec.json").write_text(json.dumps(spec))

@@ -13,6 +13,8 @@ from torch import nn
 import optiframe
 from optiframe import SpecError
 
+pytestmark = pytest.mark.long
+
 RANDOM = np.random.default_rng(0)
 BATCH = RANDOM.normal(size=(16, 3)), RANDOM.normal(size=(16, 2))
 SPEC = {"name": "adamw", "lr": 0.01, "weight_decay": {"value": 0.1, "exclude": ["bias", "norm"]}}

@@ -13,7 +13,7 @@ from support import make, native, to_numpy
 from support.losses import SPECS, START, X, Y, library, powers, solved, update
 from support.problem import relative_error
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("float64")]
 TRYING = ["sam", "lbfgs", "evolutionary"]
 WITHOUT_A_BATCH = [name for name in SPECS if name not in ("subsample", "natural_gradient")]
 

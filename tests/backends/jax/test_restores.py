@@ -14,7 +14,7 @@ from flax.training import checkpoints
 from optiframe import CheckpointError, OptiframeWarning, to_optax
 from support import earlier_roles, release
 
-pytestmark = pytest.mark.filterwarnings("error::optiframe.errors.OptiframeWarning")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("error::optiframe.OptiframeWarning")]
 W = {"w": jnp.ones(3)}
 
 

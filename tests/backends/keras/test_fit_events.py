@@ -17,7 +17,7 @@ from support.keras_runs import (
     output_as_loss,
 )
 
-pytestmark = each_generation
+pytestmark = [pytest.mark.long, each_generation]
 
 SLOW = {"name": "sgd", "lr": 0.125, "lookahead": {"period": 2}}
 ON_TORCH = keras.backend.backend() == "torch"

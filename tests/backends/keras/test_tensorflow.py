@@ -12,6 +12,8 @@ from support import make, run
 from support.problem import FULL_CHAIN, draw, relative_error
 from support.schedules import EXAMPLES
 
+pytestmark = pytest.mark.long
+
 MODES = {
     "eager": lambda f: f,
     "graph": tf.function,

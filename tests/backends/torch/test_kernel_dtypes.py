@@ -24,6 +24,8 @@ from optiframe_torch.step.tables import IS_PRESENT, Tables
 from support import codes, falling_back
 from support.problem import FULL_CHAIN
 
+pytestmark = pytest.mark.long
+
 HALVES = [torch.bfloat16, torch.float16]
 FLOATS = [*HALVES, torch.float32, torch.float64]
 OLDER = {"x86_64": {"sse2": ("x86-64", ""), "avx2": ("x86-64", "+avx2,+f16c")}}

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:the role or layout")
 
 
 @pytest.mark.parametrize("seed", range(150 if EXHAUSTIVE else 12))
+@pytest.mark.long
 def test_a_rule_that_nobody_has_seen(seed):
     error, fallen = random_rules.error_on_torch(seed)
     assert error < 1e-12 and not fallen
