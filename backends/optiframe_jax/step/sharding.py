@@ -7,8 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.shard_alike import shard_alike
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from optiframe.base.ops import Array
@@ -48,15 +46,12 @@ def _is_free(mesh: Any) -> bool:
     return True
 
 
-def following(new: Array, old: Array, name: str) -> Array:
-    """`new`, which on automatic axes XLA will shard like `old`. `name` is unique to `old`.
+def following(new: Array, old: Array) -> Array:
+    """`new`, which on automatic axes XLA will shard like `old`.
 
     The selection, which compiles to nothing, hands on the axes that `old` is split over.
-    `shard_alike` keeps out further ones, but only if `old` is an argument of the program.
     """
-    new = jnp.where(old < old, old.astype(new.dtype), new)
-    with set_xla_metadata(follows=name):  # Or JAX would put all arrays of a shape into one group.
-        return shard_alike(new, old)[0]
+    return jnp.where(old < old, old.astype(new.dtype), new)
 
 
 def as_automatic(mesh: Any) -> Any:
