@@ -45,7 +45,7 @@ class Run:
         return self.params, state, self.optimizer.metrics
 
 
-def assert_replays_as_it_runs(make_spec, between=None, steps=9, **options):
+def assert_replays_as_it_runs(make_spec, between=None, steps=9, compared=Run.result, **options):
     eager, graphed = (Run(make_spec(), **options) for _ in range(2))
     eager.step()
     for run, step in ((eager, eager.step), (graphed, captured(graphed.step))):
@@ -53,7 +53,7 @@ def assert_replays_as_it_runs(make_spec, between=None, steps=9, **options):
             if between:
                 between(run, number)
             step()
-    torch.testing.assert_close(graphed.result(), eager.result())
+    torch.testing.assert_close(compared(graphed), compared(eager))
     return graphed.optimizer.metrics
 
 
@@ -65,8 +65,15 @@ def test_the_whole_chain(name):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_warm_up_goes_on(dtype):
-    metrics = assert_replays_as_it_runs(lambda: WARM_UP, steps=4, dtype=dtype)
+    spec = WARM_UP | {"cautious": True}  # So that the eager step is not torch's fused kernel.
+    metrics = assert_replays_as_it_runs(lambda: spec, steps=4, dtype=dtype)
     assert (metrics["step"], metrics["lr"]) == (6, pytest.approx(0.1))
+
+
+def test_a_graph_takes_over_from_torchs_fused_kernel():
+    """The two round differently, which shows in the gradients' norm, since that is a float64."""
+    options = {"steps": 4, "compared": lambda run: run.params, "dtype": torch.float32}
+    assert assert_replays_as_it_runs(lambda: WARM_UP, **options)["step"] == 6
 
 
 def test_a_replay_skips_a_bad_gradient():

@@ -77,6 +77,8 @@ def check(case, mesh):
 
 
 def main(rank, size):
+    if DEVICE == "cuda":
+        torch.cuda.set_device(rank)
     rendezvous, patience = Path("rendezvous").absolute().as_uri(), datetime.timedelta(minutes=1)
     dist.init_process_group(os.environ["GROUP"], rendezvous, patience, world_size=size, rank=rank)
     mesh = DeviceMesh.from_group(dist.group.WORLD, "cuda")
