@@ -21,6 +21,7 @@ from optiframe.step.dealing import ROUND_ELEMENTS
 from optiframe.step.executor import ArrayExecutor, Job, ScalarRows
 from optiframe_jax.step import exchange, sharding
 from optiframe_jax.step.cutting import Cut
+from optiframe_jax.step.following import following
 
 _NOT_IN_A_TRACE = ("host_group", "sources", "sample", "forms")
 """The fields of a `Cohort` that only say which parameters it has and where their numbers are."""
@@ -114,9 +115,8 @@ class OwnerExecutor(ArrayExecutor):
         def add(shares: Scalars) -> None:
             sums.update({name: sums[name] + self.xp.real(x) for name, x in shares.items()})
 
-        def shares(cohort: Cohort, index: int, *arguments: Any) -> Scalars:
-            xp = self.xp if self._stays_in_place(index) else self._by_slice
-            found = elementwise.shares(xp, cohort, self.plan.infos[index], *arguments)
+        def shares(cohort: Cohort, *arguments: Any) -> Scalars:
+            found = elementwise.shares(self._by_slice, cohort, *arguments)
             return {name: found[name] for name in names if name in found}
 
         for cohort, indices, scalars in jobs:
@@ -124,13 +124,13 @@ class OwnerExecutor(ArrayExecutor):
                 self.start(cohort, indices, False, scalars.flags["applies"])
                 rows = ScalarRows(self.xp, scalars.k, scalars.flags, jnp.zeros((), self.xp.wide))
                 for position, index in enumerate(indices):
-                    function = functools.partial(shares, cohort, index)
+                    function = functools.partial(shares, cohort, self.plan.infos[index])
                     self._submit(tuple(names), function, cohort, index, *rows.at(position), add)
         self._run_waiting()
         return sums
 
     def update_at(self, cohort: Cohort, index: int, rows: ScalarRows, position: int) -> None:
-        if not may_have_matrix_calls(cohort) or self._stays_in_place(index):
+        if not may_have_matrix_calls(cohort):
             super().update_at(cohort, index, rows, position)
             return
         xp, info, constraint = self._by_slice, self.plan.infos[index], self.constraints.get(index)
@@ -142,9 +142,9 @@ class OwnerExecutor(ArrayExecutor):
 
         def store(results: Any) -> None:
             change, param, new = results
-            self.changes[index] = sharding.following(change, p)
-            new = {name: sharding.following(x, old[name]) for name, x in new.items()}
-            self.write(index, sharding.following(param, p), new)
+            self.changes[index] = following(change, p)
+            new = {name: following(x, old[name]) for name, x in new.items()}
+            self.write(index, following(param, p), new)
 
         self._submit(constraint, update, cohort, index, *rows.at(position), store)
 
@@ -170,12 +170,9 @@ class OwnerExecutor(ArrayExecutor):
 
         Cohorts that differ only in their numbers, as under a layer-wise rate, share one trace.
         """
-        p, slots = self.read(index)
-        if self._stays_in_place(index):
-            done(function(p, self.grads[index], slots, k, flags))
-            return
         fixed = [{name: x for name, x in each.items() if known(x)} for each in (k, flags)]
         traced = [{name: x for name, x in each.items() if not known(x)} for each in (k, flags)]
+        p, slots = self.read(index)
         arguments = (p, self.grads[index], slots, *traced)
         types = (jax.tree.structure(arguments), self.xp.signature(arguments))
         form = elementwise.form(self.plan.infos[index])
@@ -189,17 +186,11 @@ class OwnerExecutor(ArrayExecutor):
         family = _family(self.plan.infos[index].name) if self._has_automatic_axes else ()
         self._waiting.setdefault(kind, []).append(_Waiting(family, arguments, done))
 
-    def _stays_in_place(self, index: int) -> bool:
-        """Whether a stack's slices may lie on different devices, which sharing out would gather.
-
-        On automatic axes only the name can tell. A wrong guess changes no number and no sharding.
-        """
-        info = self.plan.infos[index]
-        is_named_so = re.search("expert|moe|ensemble", info.name, re.IGNORECASE)
-        return bool(self._has_automatic_axes and info.stacked and is_named_so)
-
     def _has_split_slices(self, index: int) -> bool:
+        """On automatic axes only the name can tell. A wrong guess changes no number."""
         info, spec = self.plan.infos[index], self._specs[index]
+        if self._has_automatic_axes and re.search("expert|moe|ensemble", info.name, re.IGNORECASE):
+            return bool(info.stacked)
         return any(spec[axis] for axis in info.axes[: info.stacked])
 
     def _run_waiting(self) -> None:

@@ -46,14 +46,6 @@ def _is_free(mesh: Any) -> bool:
     return True
 
 
-def following(new: Array, old: Array) -> Array:
-    """`new`, which on automatic axes XLA will shard like `old`.
-
-    The selection, which compiles to nothing, hands on the axes that `old` is split over.
-    """
-    return jnp.where(old < old, old.astype(new.dtype), new)
-
-
 def as_automatic(mesh: Any) -> Any:
     return mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
 

@@ -195,6 +195,13 @@ def the_numbers_are_those_of_one_device():
 
 
 @check
+def what_is_replicated_stays_so_beside_what_is_split():
+    layout = alike(2, (8, 12), P("a", "b")) | alike(1, (8, 12), P(), "whole")
+    layout |= alike(1, (8, 12), P("a"), "rows")
+    assert_runs_as_numpy("normuon", mesh_of(AUTO, 2, 2), layout)
+
+
+@check
 @mock.patch.object(owners, "ROUND_ELEMENTS", 1)
 def transformed_steps_stay_where_they_are():
     tx, layout = optiframe.to_optax("muon"), alike(2, (4, 6), P())
