@@ -65,15 +65,22 @@ def test_the_whole_chain(name):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_warm_up_goes_on(dtype):
-    spec = WARM_UP | {"cautious": True}  # So that the eager step is not torch's fused kernel.
+    spec = WARM_UP | {"cautious": dtype == torch.float32}  # It keeps torch's fused kernel out.
     metrics = assert_replays_as_it_runs(lambda: spec, steps=4, dtype=dtype)
     assert (metrics["step"], metrics["lr"]) == (6, pytest.approx(0.1))
 
 
 def test_a_graph_takes_over_from_torchs_fused_kernel():
     """The two round differently, which shows in the gradients' norm, since that is a float64."""
-    options = {"steps": 4, "compared": lambda run: run.params, "dtype": torch.float32}
-    assert assert_replays_as_it_runs(lambda: WARM_UP, **options)["step"] == 6
+
+    def all_but_the_norm(run):
+        params, state, metrics = run.result()
+        parts = [*state.values(), metrics]
+        return params, [{n: x for n, x in part.items() if "grad_norm" not in n} for part in parts]
+
+    options = {"steps": 4, "compared": all_but_the_norm, "dtype": torch.float32}
+    metrics = assert_replays_as_it_runs(lambda: WARM_UP, **options)
+    assert (metrics["step"], metrics["lr"]) == (6, pytest.approx(0.1))
 
 
 def test_a_replay_skips_a_bad_gradient():
