@@ -80,7 +80,7 @@ def plain(data: Any) -> Any:
         if depth > MAX_DEPTH:
             raise SpecError(f"the spec is nested deeper than {MAX_DEPTH} levels")
         if isinstance(value, Mapping):
-            items = _with_tuples_joined(value).items()
+            items = with_tuples_joined(value).items()
             return {key: copy(item, depth + 1, join(path, key)) for key, item in items}
         if isinstance(value, str) and len(value) < 1000 and _TUPLE.fullmatch(value):
             return [_number(item) for item in value[1:-1].split(",") if item.strip()]
@@ -97,7 +97,7 @@ def plain(data: Any) -> Any:
     return copy(data, 0, "")
 
 
-def _with_tuples_joined(data: Mapping[Any, Any]) -> dict[Any, Any]:
+def with_tuples_joined(data: Mapping[Any, Any]) -> dict[Any, Any]:
     """YAML reads `{betas: (0.9, 0.95)}` as the value "(0.9" and a key "0.95)" without a value."""
     pairs: list[tuple[Any, Any]] = []
     for key in data:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from optiframe.base.fields import invalid, squash
+from optiframe.base.fields import invalid, squash, with_tuples_joined
 from optiframe.errors import SpecError
 from optiframe.rules.base import is_original, rule_named
 from optiframe.schedules import KINDS
@@ -51,7 +51,7 @@ def resolved(source: str | os.PathLike[str]) -> Any:
 def _extended(data: Any, trail: list[Path]) -> Any:
     if not isinstance(data, Mapping) or "extends" not in data:
         return specs.upgraded(data)
-    data = dict(data)
+    data = with_tuples_joined(data)
     if (parent := data.pop("extends")) is None:
         return data
     if not isinstance(parent, (str, os.PathLike)):
@@ -68,7 +68,25 @@ def _extended(data: Any, trail: list[Path]) -> Any:
         raise SpecError(f"extends: {error}") from None
     if not isinstance(base, Mapping):
         raise SpecError(f"extends: {os.fspath(parent)} holds no spec.")
-    return _merged(_decay_spelled_as(data, _extended(base, trail)), data, _SPELLINGS)
+    base = _for_rule(data.get("name"), _decay_spelled_as(data, _extended(base, trail)))
+    merged = _merged(base, data, _SPELLINGS)
+    # Null also turns off what the rule would turn on, such as adamw's decay. In a dialect it is
+    # the library's None.
+    stays = (key for key in data if data[key] is None and (_kind(key) or "dialect" in merged))
+    return merged | dict.fromkeys(stays)
+
+
+def _for_rule(name: Any, base: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`base` without the options that the rule `name` lacks. A decay keeps a mode if it must."""
+    old, new = rule_named(base.get("name")), rule_named(name)
+    if old is None or new is None or "dialect" in base:
+        return base
+    lacking = {*old.__struct_fields__} - {*new.__struct_fields__}
+    kept = {key: value for key, value in base.items() if key not in lacking}
+    decay = kept.get("weight_decay")
+    if decay and new.decay_mode is None and old.decay_mode in ("decoupled", "l2"):
+        kept["weight_decay"] = {"mode": old.decay_mode, **as_block(decay)}
+    return kept
 
 
 def _decay_spelled_as(here: Mapping[str, Any], base: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -82,7 +100,7 @@ def _decay_spelled_as(here: Mapping[str, Any], base: Mapping[str, Any]) -> Mappi
 
 
 def _merged(base: Mapping[str, Any], here: Mapping[str, Any], same: list[set[str]]) -> Any:
-    merged = dict(base)
+    merged, here = dict(base), with_tuples_joined(here)  # A split tuple's end has a null too.
     if "exclude" in here:  # Only the inherited patterns were allowed to match nothing.
         merged.pop("optional", None)
     for key, value in here.items():
@@ -90,7 +108,12 @@ def _merged(base: Mapping[str, Any], here: Mapping[str, Any], same: list[set[str
         old = next((base[k] for k in sorted(spellings) if k in base), None)
         for other in spellings - here.keys():
             merged.pop(other, None)
-        merged[key] = _merged_stage(key, old, value) if _kind(key) else _merged_value(old, value)
+        if value is None:
+            merged.pop(key, None)
+        elif _kind(key):
+            merged[key] = _merged_stage(key, old, value)
+        else:
+            merged[key] = _merged_value(old, value)
     return merged
 
 

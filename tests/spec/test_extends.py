@@ -90,3 +90,45 @@ def test_a_path_is_taken_from_the_file_that_names_it(files):
 def test_a_cycle_or_a_missing_file_is_named(texts, message, files):
     with pytest.raises(SpecError, match=message):
         Spec(files(**texts))
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (
+            {"extends": "dqn", "centered": None, "eps": None, "lr": None},
+            {"name": "rmsprop", "alpha": 0.95, "eps_mode": "inside"},
+        ),
+        ({"extends": "sac", "momentum": None, "accumulate": None}, {"name": "adam", "lr": 3e-4}),
+        (
+            {"extends": "dqn", "name": "adam", "eps_mode": None},
+            {"name": "adam", "lr": 2.5e-4, "eps": 0.01},
+        ),
+        ({"extends": "dqn", "name": "lion"}, {"name": "lion", "lr": 2.5e-4}),
+    ],
+)
+def test_null_removes_a_key_and_another_rule_drops_those_that_it_lacks(given, expected):
+    assert Spec(given) == Spec(expected)
+
+
+def test_null_removes_a_key_inside_a_mapping():
+    spec = Spec(
+        {"extends": "gpt2", "lr": {"warmup_steps": None}, "weight_decay": {"exclude": None}}
+    )
+    assert (spec.lr.warmup_steps, spec.lr.steps) == (0, 600000)
+    assert (spec.weight_decay.value, spec.weight_decay.exclude) == (0.1, ())
+
+
+def test_a_removed_stage_is_off_though_the_rule_has_it_by_default():
+    assert Spec({"extends": "gpt2", "weight_decay": None}).weight_decay.value == 0
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam", "lion", "muon", "rmsprop"])
+def test_a_search_swaps_a_presets_rule_and_keeps_its_decay(name):
+    spec, preset = Spec({"extends": "gpt2", "name": name}), Spec("gpt2")
+    assert (spec.name, spec.lr, spec.weight_decay) == (name, preset.lr, preset.weight_decay)
+
+
+def test_an_option_that_is_written_beside_another_rule_must_be_that_rules():
+    with pytest.raises(SpecError, match=r"betas.*no such key"):
+        Spec({"extends": "gpt2", "name": "sgd", "betas": [0.5, 0.5]})
