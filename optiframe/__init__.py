@@ -7,6 +7,7 @@ from optiframe import backend, reference
 from optiframe.base.fields import Beta, Count, Fraction, NonNegative, Period, Positive
 from optiframe.base.ops import Array, Ops
 from optiframe.errors import CheckpointError, NonFiniteError, OptiframeWarning, SpecError
+from optiframe.hosted import unwrap, watch
 from optiframe.native import to_keras, to_optax, to_torch
 from optiframe.optimizer import Optimizer
 from optiframe.params import ParamInfo
@@ -64,6 +65,8 @@ __all__ = [
     "to_optax",
     "to_stock",
     "to_torch",
+    "unwrap",
+    "watch",
 ]
 
 # Imported on first use, so that `import optiframe` stays quick.

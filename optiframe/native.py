@@ -26,4 +26,6 @@ def to_keras(spec: SpecLike, model: Any = None, *, legacy: bool = False) -> Any:
 
 def to_optax(spec: SpecLike) -> Any:
     """An optax transformation over ordinary parameters."""
-    return backend.load("jax").native(Spec(spec), None)
+    spec = Spec(spec)
+    spec.require_lengths()
+    return backend.load("jax").native(spec, None)

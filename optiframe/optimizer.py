@@ -16,7 +16,7 @@ from optiframe.errors import SpecError, require_count
 from optiframe.params import Described, check_shape, member_index, member_indices
 from optiframe.solvers.natural_gradient import NaturalGradient
 from optiframe.spec import Spec, SpecLike
-from optiframe.state import averaging, life, progress
+from optiframe.state import averaging, life, progress, resetting
 from optiframe.state.hyperparams import Hyperparams, require_effect
 from optiframe.state.written import simplest
 from optiframe.upgrade import pickles
@@ -33,14 +33,15 @@ class Optimizer:
     """
 
     def __init__(self, spec: SpecLike, params: Any, *, members: int | None = None) -> None:
-        infos = None
-        if isinstance(params, Described):
+        self.spec, infos = Spec(spec), None
+        if isinstance(params, Described):  # Our own loops give `steps: auto` its length later.
             params, infos, members = params
+        else:
+            self.spec.require_lengths()
         if members is not None:
             members = require_count("members", members)
         if isinstance(params, Iterator):
             params = list(params)
-        self.spec = Spec(spec)
         if self.spec.is_traced:
             raise SpecError("only to_optax takes a spec with traced settings.")
         if members is not None and self.spec.needs_loss:
@@ -76,7 +77,7 @@ class Optimizer:
         with driver.storage.lock:
             life.wait_for_training_weights(driver.storage, "step")
             with interrupts.deferred():
-                driver.step(driver.gradients(grads), mask)
+                driver.observed_step(driver.gradients(grads), mask)
             life.watch(driver.storage)
             return driver.params
 
@@ -167,7 +168,7 @@ class Optimizer:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """Updates done and skipped, and the last update's rate and gradient norm."""
+        """Updates done and skipped, and the last update's rates and gradient norm."""
         return life.metrics(self._driver.storage)
 
     @contextlib.contextmanager
@@ -188,17 +189,30 @@ class Optimizer:
         life.resync(self._driver.storage)
 
     def reset(
-        self, selector: str | Sequence[str] | None = None, *, idx: int | Sequence[int] | None = None
+        self,
+        selector: str | Sequence[str] | None = None,
+        *,
+        mask: Any = None,
+        parts: str | Sequence[str] | None = None,
+        idx: int | Sequence[int] | None = None,
     ) -> None:
-        """Restart the state and counts of the selected parameters, or of all. Schedules go on.
+        """Restart the state of the selected parameters, or of all. Weights and schedules stay.
 
-        `idx` limits it to some members of an ensemble. The weights stay as they are.
+        `parts` takes any of "slots", "count" and "average", and is all three by default.
+
+        `mask` marks the elements to restart. It is an array of booleans with its parameter's axes,
+        any of which may have length 1, or a vector over a layer's outputs. A dict gives masks by
+        name or selector, and leaves the other parameters alone. A count belongs to a whole
+        parameter, and restarts if any element is marked.
+
+        `idx` limits the reset to some members of an ensemble.
         """
         storage = self._driver.storage
         chosen: Any = True
         if idx is not None:
             chosen = np.isin(np.arange(storage.members or 0), member_indices(idx, storage.members))
-        life.reset(storage, life.selected(storage.plan, selector), chosen)
+        request = resetting.requested(storage.plan, selector, mask, parts, storage.lead)
+        resetting.reset(storage, request, chosen)
 
     def copy_member(self, source: int, target: int) -> None:
         """Give the member `target` the weights, state and hyperparameters of `source`."""

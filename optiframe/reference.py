@@ -1,5 +1,6 @@
 """The NumPy backend: the float64 reference that the others are compared with."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from optiframe.spec import Spec
 from optiframe.state import progress
 from optiframe.state.storage import ArrayStorage
 from optiframe.state.written import Written, of_member
-from optiframe.step.run import pure_step
+from optiframe.step.run import culprit_of, pure_step
 from optiframe.upgrade import pickles
 
 _DIFFERENCE = 1e-5
@@ -77,7 +78,8 @@ class ReferenceDriver(Driver):
         params, state, skipped = trees.mapped(lambda *x: np.array(x if members else x[0]), *results)
         storage.replace_params(params)
         storage.state = state._replace(slots=list(state.slots))
-        progress.report_skip(self.plan, int(skipped.max()))
+        culprit = functools.partial(culprit_of, NUMPY, self.plan, given[1], given[2].slots)
+        progress.report_skip(self.plan, int(skipped.max()), culprit)
 
     def differentiate(self, loss_fn: Callable[..., Array], args: Sequence[Any]) -> tuple[Any, Any]:
         result = loss_fn(self.params, *args)

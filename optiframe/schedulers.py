@@ -24,6 +24,7 @@ from optiframe.base.fields import Count, Positive, PositiveCount, invalid, plain
 from optiframe.base.ops import NUMPY
 from optiframe.errors import CheckpointError, SpecError
 from optiframe.schedules import KINDS, Clock, Schedule, curves, read_value
+from optiframe.schedules.base import Auto, needs_length
 
 __all__ = ["LambdaScheduler", "LinearScheduler", "Scheduler", "SchedulerList", "StepScheduler"]
 
@@ -259,6 +260,8 @@ def _read_schedule(source: Any, initial: Any) -> Schedule:
         if squash(str(source.get("schedule"))) not in peakless:
             source = source | {"peak": np.asarray(initial).tolist()}
     value = read_value(source, float, "schedule")
+    if isinstance(value, Auto):
+        raise needs_length("schedule")
     return curves.Constant(peak=value) if isinstance(value, float) else value
 
 

@@ -213,7 +213,7 @@ class JaxDriver(Driver):
             storage.read_params(), grads, storage.state, storage.table, active
         )
         storage.replace_params(params)
-        alarms.report_skip(self.plan, skipped)
+        alarms.report_skip(self.plan, skipped, grads or ())
 
     def flatten(self, tree: Any, what: str) -> list[Array]:
         flat = isinstance(tree, list) and not any(isinstance(x, (dict, list, tuple)) for x in tree)

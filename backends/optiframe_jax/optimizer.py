@@ -17,8 +17,9 @@ from optiframe.base.ops import Array
 from optiframe.errors import OptiframeWarning
 from optiframe.plan.plan import SAMPLE, Plan
 from optiframe.spec import Spec
-from optiframe.state import averaging, hyperparams, life, progress
+from optiframe.state import averaging, hyperparams, life, progress, rates, resetting
 from optiframe.state.storage import ArrayStorage, State
+from optiframe.state.watching import Rows
 from optiframe.state.written import Written, as_read, scheduled
 from optiframe.step.run import Stepped
 from optiframe_jax import equinox
@@ -27,8 +28,9 @@ from optiframe_jax.ops import JaxOps
 from optiframe_jax.state import find_state, layout, packing, restoring, settings
 from optiframe_jax.state.layout import OptiframeState
 from optiframe_jax.step import executor, followers, masks
-from optiframe_jax.step.alarms import Alarm, watched
+from optiframe_jax.step.alarms import Alarm, skip_alarm, watched
 from optiframe_jax.step.solving import ValueProblem
+from optiframe_jax.watching import rows_of
 
 
 class _Storage(ArrayStorage):
@@ -91,8 +93,9 @@ class Transformation(optax.GradientTransformationExtraArgs):
         return equinox.with_trained(whole, values)
 
     def metrics(self, state: Any) -> dict[str, Array]:
-        """Updates done and skipped, and the last update's rate and gradient norm."""
-        counters = list(map(packing.run_counters, find_state.find(state, self.own)))
+        """Updates done and skipped, and the last update's rates and gradient norm."""
+        states = find_state.find(state, self.own)
+        counters = list(map(packing.run_counters, states))
         for each in counters:  # An exported or cached step cannot warn of a stalled run.
             if all(map(layout.is_readable, each.values())):
                 self.run_watch.look(jax.device_get(each), raises=False)
@@ -101,7 +104,25 @@ class Transformation(optax.GradientTransformationExtraArgs):
             first["step"] = jnp.maximum(first["step"], other["step"])
             first["skipped"] = first["skipped"] + other["skipped"]
             first["grad_norm"] = jnp.hypot(first["grad_norm"], other["grad_norm"])
+        if self.spec.groups:
+            plan = Plan(self.spec, [])
+            first |= rates.of_groups(
+                JaxOps(), plan, counters[0], [settings.written(plan, states[0])]
+            )
         return first
+
+    def watch(self, grads: Any, updates: Any, state: Any, params: Any) -> Rows:
+        """The rows of `optiframe.watch`, for `updates, state = tx.update(grads, state, params)`.
+
+        Pass the new state, and the parameters from before `apply_updates`. It works under `jit`,
+        which can return the rows.
+        """
+        params, found = equinox.trained(params), {}
+        given = [named_leaves(equinox.trained(tree)) for tree in (grads, updates)]
+        for held in find_state.find(state, self.own):
+            storage = self._storage(held, params)
+            found |= {x.name: x for x in rows_of(storage, storage.traced_settings(), *given)}
+        return Rows([found[name] for name in named_leaves(params) if name in found])
 
     def advance(
         self,
@@ -136,14 +157,28 @@ class Transformation(optax.GradientTransformationExtraArgs):
 
         return find_state.mapped(resynced, state, self.own)
 
-    def reset(self, state: Any, params: Any, selector: str | Sequence[str] | None = None) -> Any:
-        """The state with the slots and counts of the selected parameters, or of all, restarted."""
+    def reset(
+        self,
+        state: Any,
+        params: Any,
+        selector: str | Sequence[str] | None = None,
+        *,
+        mask: Any = None,
+        parts: str | Sequence[str] | None = None,
+    ) -> Any:
+        """The state with that of the selected parameters, or of all, restarted.
+
+        `mask` and `parts` are as in `optiframe.Optimizer.reset`. The mask may be traced, and may
+        be a tree like the parameters.
+        """
         every = _plan_for(self.spec, equinox.trained(params), find_state.find(state, self.own)[0])
-        names = {every.infos[index].name for index in life.selected(every, selector)}
+        if mask is not None and not hasattr(mask, "shape"):
+            mask = named_leaves(mask)
+        request = resetting.requested(every, selector, mask, parts)
+        names = request.masks.keys()
 
         def restarted(old: OptiframeState) -> OptiframeState:
-            storage = self._storage(old, params)
-            life.reset(storage, [i for i, x in enumerate(storage.plan.infos) if x.name in names])
+            resetting.reset(storage := self._storage(old, params), request)
             return storage.packed()
 
         states = find_state.find(state, self.own)
@@ -247,7 +282,7 @@ def create(spec: Spec) -> Transformation:
         _check_optional_slots(plan, state, params)
         followers.require_last(plan, packing.with_remainders(state), checked_followers)
         table, (state, written) = state.table, settings.under_spec(plan, state)
-        alarms = [spec_watch.alarm(plan, table, state.table)]
+        alarms: list[Alarm | None] = [spec_watch.alarm(plan, table, state.table)]
         if plan.needs_loss:
             return _solved(plan, grads, state, params, model, extra, run_watch, alarms)
         old, given = packing.unpack(plan, state), list(map(grads.get, names))
@@ -265,6 +300,7 @@ def create(spec: Spec) -> Transformation:
             if names[index] in kept:
                 changes[index] = _landing_on(new.params[index], leaves[index], changes[index])
         changes = list(map(_in_dtype_of, given, changes))
+        alarms.append(skip_alarm(plan, new.skipped, given, old.slots))
         new = watched(plan, run_watch, new._replace(params=[], changes=changes), *alarms)
         shape = jax.tree.structure(updates) if len(grads) == len(names) else structure
         return shape.unflatten(new.changes), packing.pack(plan, new.state, state)
@@ -283,7 +319,7 @@ def _solved(
     model: Any,
     extra: Mapping[str, Any],
     run_watch: progress.RunWatch,
-    alarms: Sequence[Alarm],
+    alarms: Sequence[Alarm | None],
 ) -> tuple[Any, OptiframeState]:
     """One update by a solver. `model` is `params`, or the Equinox model that holds them."""
 

@@ -11,7 +11,7 @@ from optiframe.base.ops import Array
 from optiframe.errors import OptiframeWarning
 from optiframe.plan.plan import Plan
 from optiframe.spec import Spec
-from optiframe.state import averaging, life
+from optiframe.state import averaging, life, resetting
 from optiframe.state.constraints import in_chain
 from optiframe.state.hyperparams import Hyperparams
 from optiframe_keras import attributes
@@ -61,7 +61,7 @@ class SpecMethods:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """Updates done and skipped, and the last update's rate and gradient norm."""
+        """Updates done and skipped, and the last update's rates and gradient norm."""
         return life.metrics(self.storage)
 
     def advance(
@@ -89,11 +89,24 @@ class SpecMethods:
         names = [info.name for info in self.storage.plan.infos]
         return dict(zip(names, averaging.views(self.storage), strict=True))
 
-    def reset(self, selector: str | Sequence[str] | None = None) -> None:
-        """Restart the state and counts of the selected parameters, or of all. Schedules go on."""
+    def reset(
+        self,
+        selector: str | Sequence[str] | None = None,
+        *,
+        mask: Any = None,
+        parts: str | Sequence[str] | None = None,
+    ) -> None:
+        """Restart the state of the selected parameters, or of all. Schedules go on.
+
+        `mask` limits that to some elements, and `parts` to any of "slots", "count" and "average".
+        See `optiframe.Optimizer.reset`.
+        """
         if not self.storage.params:
             raise RuntimeError(_UNBUILT)
-        life.reset(self.storage, life.selected(self.storage.plan, selector))
+        storage = self.storage
+        resetting.reset(
+            storage, resetting.requested(storage.plan, selector, mask, parts, storage.lead)
+        )
 
     def resync(self) -> None:
         """Restart the slow weights and the average from weights that were set from outside."""
@@ -149,6 +162,8 @@ def stepping(optimizer: SpecMethods) -> Iterator[None]:
 def step(storage: KerasStorage, stepper: Any, grads: Sequence[Array], **options: Any) -> None:
     """Run one step. Call it inside `stepping`, with `grads` in the order of the variables."""
     storage.poll_rate()
+    for observe in storage.observers:
+        observe(grads)
     stepper.apply(grads, **options)
     storage.is_compiled_in |= stepper.is_tracing()
     for index, constraint in storage.constraints().items():

@@ -14,12 +14,13 @@ from optiframe.backend.driver import Arrays, Frozen, Untrained
 from optiframe.base import trees
 from optiframe.checkpoint.untrained import of_trained_layers
 from optiframe.errors import CheckpointError, SpecError
+from optiframe.hosted import innermost
 from optiframe.params import Described, ParamInfo, describe_leaves
 from optiframe.solvers import LossRule
 from optiframe.spec import Spec
 from optiframe_torch import ops, sharding
 from optiframe_torch.describe import describe_module, named_buffers, named_parameters, statistics
-from optiframe_torch.optimizer import Optimizer, unwrapped
+from optiframe_torch.optimizer import Optimizer
 from optiframe_torch.slots import as_tensor
 from optiframe_torch.state import modes, solving
 from optiframe_torch.state.storage import TorchStorage
@@ -62,11 +63,8 @@ def tensors_of(params: Any) -> list[Tensor]:
 def attach(optimizer: Any, model: Any, state: Any) -> Attached:
     if state is not None:
         raise TypeError("state= is for optax; a torch optimizer holds its own state")
-    optimizer = unwrapped(optimizer)
-    if (
-        isinstance(shard := getattr(optimizer, "optim", optimizer), Optimizer)
-        and shard.storage.peers
-    ):
+    optimizer = innermost(optimizer)
+    if isinstance(optimizer, Optimizer) and optimizer.storage.peers:
         raise CheckpointError(
             "this rank holds only a part of the state. Call consolidate_state_dict(), load "
             "ZeroRedundancyOptimizer's state_dict() into a plain optimizer, and use that one."

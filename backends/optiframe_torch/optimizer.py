@@ -17,7 +17,7 @@ from optiframe.params import Described
 from optiframe.plan import checks
 from optiframe.plan.plan import IN_A_ROW, Plan
 from optiframe.spec import Spec, SpecLike
-from optiframe.state import averaging, life, progress
+from optiframe.state import averaging, life, progress, resetting
 from optiframe.state.hyperparams import Hyperparams
 from optiframe.upgrade import roles
 from optiframe_torch import upgrade
@@ -186,7 +186,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """Updates done and skipped, and the last update's rate and gradient norm."""
+        """Updates done and skipped, and the last update's rates and gradient norm."""
         return life.metrics(self.storage)
 
     @property
@@ -202,9 +202,22 @@ class Optimizer(torch.optim.Optimizer):
         values = self.storage.read_params() if are_in_place else averaging.views(self.storage)
         return dict(zip(names, values, strict=True))
 
-    def reset(self, selector: str | Sequence[str] | None = None) -> None:
-        """Restart the state and counts of the selected parameters, or of all. Schedules go on."""
-        life.reset(self.storage, life.selected(self.storage.plan, selector))
+    def reset(
+        self,
+        selector: str | Sequence[str] | None = None,
+        *,
+        mask: Any = None,
+        parts: str | Sequence[str] | None = None,
+    ) -> None:
+        """Restart the state of the selected parameters, or of all. Schedules go on.
+
+        `mask` limits that to some elements, and `parts` to any of "slots", "count" and "average".
+        See `optiframe.Optimizer.reset`.
+        """
+        storage = self.storage
+        resetting.reset(
+            storage, resetting.requested(storage.plan, selector, mask, parts, storage.lead)
+        )
 
     def paths(self) -> dict[str, str]:
         """For each parameter, the passes that the next step makes over it, or why it has none."""
@@ -337,13 +350,6 @@ class Optimizer(torch.optim.Optimizer):
             storage.entries(are_copies=True).write_counters({IN_A_ROW: state.get("_skips", 0)})
             storage.show_schedules()
             modes.follow(storage, self.state)
-
-
-def unwrapped(optimizer: Any) -> Any:
-    """The optimizer inside wrappers such as accelerate's, which keep it as `optimizer`."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = inner
-    return optimizer
 
 
 def _each_once(params: list[Any]) -> list[Any]:

@@ -73,6 +73,15 @@ class Driver(abc.ABC):
         `grads` is None only if the framework keeps gradients on the parameters.
         """
 
+    def observed_step(
+        self, grads: Sequence[Array | None] | None, active: np.ndarray | None
+    ) -> None:
+        """`step`, in sight of `watch`."""
+        if grads is not None:
+            for observe in self.storage.observers:
+                observe(grads)
+        self.step(grads, active)
+
     @abc.abstractmethod
     def differentiate(self, loss_fn: Callable[..., Array], args: Sequence[Any]) -> tuple[Any, Any]:
         """`loss_fn(params, *args)`, and the gradients of its sum as `Optimizer.step` takes them."""

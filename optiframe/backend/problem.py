@@ -308,7 +308,7 @@ class DriverProblem(StoredProblem):
         return found
 
     def apply(self, grads: Arrays) -> None:
-        self._driver.step(grads, None)
+        self._driver.observed_step(grads, None)
         life.watch(self.storage)
 
     def divergence(self, x: Vector) -> Number:

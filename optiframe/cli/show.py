@@ -11,9 +11,11 @@ from optiframe.base.ops import NUMPY
 from optiframe.base.plotting import Panel, save_plot
 from optiframe.plan.plan import Plan
 from optiframe.schedules import Clock
+from optiframe.schedules.base import Auto
 from optiframe.solvers import Solver
 from optiframe.spec import Spec
 from optiframe.spec.settings import Setting
+from optiframe.spec.spec import with_schedules
 from optiframe.stages.base import defines
 
 
@@ -34,6 +36,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--steps takes a number >= 1, and needs --plot")
     print(json.dumps(spec.to_dict(), indent=2) if args.json else _chain(spec))
     if args.plot:
+        length = args.steps or 1000
+        spec = with_schedules(spec, lambda x: x.of(length).sized if isinstance(x, Auto) else x)
         drawn = (x for x in Plan(spec, []).settings.values() if x.is_scheduled or x.key == "lr")
         save_plot(args.plot, [_panel(setting, args.steps) for setting in drawn])
     return 0

@@ -107,6 +107,7 @@ def check_tensors(spec: Spec, title: str, described: Sequence[ParamInfo]) -> Non
 
 def translate(spec: Spec, dialect: Dialect) -> Translation:
     """The library's nearest config. Raises `SpecError` if it has nothing near the spec's rule."""
+    spec.require_lengths()
     wanted = family(spec.name)
     names = [n for n, entry in dialect.entries.items() if family(entry.rule) == wanted]
     if not (names and is_original(spec.rule)):

@@ -10,6 +10,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from optiframe import backend
+from optiframe.base import tables
 from optiframe.compiler.program import ITEM_BYTES
 from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.params import ParamInfo
@@ -56,14 +57,7 @@ class Explanation(Sequence[Row]):
         return len(self._rows)
 
     def __repr__(self) -> str:
-        lines = [_HEADS, *self._cells()]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        pads = [str.rjust if head in _ON_THE_RIGHT else str.ljust for head in _HEADS]
-        table = [
-            "  ".join(pad(x, width) for pad, x, width in zip(pads, line, widths, strict=True))
-            for line in lines
-        ]
-        table.insert(1, "-" * len(table[0]))
+        table = tables.as_text(_HEADS, self._cells(), _ON_THE_RIGHT)
         footer = [
             textwrap.fill(x, 100, break_long_words=False, break_on_hyphens=False)
             for x in self._footer()
@@ -71,17 +65,8 @@ class Explanation(Sequence[Row]):
         return "\n".join([*table, table[1], *footer])
 
     def _repr_html_(self) -> str:
-        def line(tag: str, cells: Sequence[str]) -> str:
-            sides = ("right" if head in _ON_THE_RIGHT else "left" for head in _HEADS)
-            inside = (
-                f'<{tag} style="text-align: {side}">{html.escape(cell)}</{tag}>'
-                for side, cell in zip(sides, cells, strict=True)
-            )
-            return f"<tr>{''.join(inside)}</tr>"
-
-        body = "".join(line("td", cells) for cells in self._cells())
         footer = "".join(f"<p>{html.escape(text)}</p>" for text in self._footer())
-        return f"<table><thead>{line('th', _HEADS)}</thead><tbody>{body}</tbody></table>{footer}"
+        return tables.as_html(_HEADS, self._cells(), _ON_THE_RIGHT) + footer
 
     def _mark(self, row: Row) -> str:
         if row.name in self._decisive and row.rule != FROZEN:
@@ -176,8 +161,7 @@ def _row(plan: Plan, index: int, dtype: Any, is_untrained: bool) -> Row:
     told = (info.name, info.shape, info.role, _layout(info), bool(info.doubts))
     if cohort is None or is_untrained:
         return Row(*told, FROZEN, 0.0, 0.0, 0)
-    factors = (plan.nominals[key] ** power for key, power in cohort.sources.factors)
-    rate = plan.nominals[cohort.sources.rate] * math.prod(factors)
+    rate = cohort.sources.rate_under({}, plan.nominals)
     decay = nominal(cohort.decay.value) if cohort.decay else 0.0
     width = 8 if "float64" in str(dtype) else 4
     size = sum(

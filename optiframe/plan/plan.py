@@ -19,6 +19,7 @@ from optiframe.plan.treatment import declared_slots, reads_whole_tensor
 from optiframe.rules import Rule, Scalars, Slot
 from optiframe.rules.base import EstimatingRule
 from optiframe.schedules import UNITS, Clock, Function
+from optiframe.schedules.base import Auto
 from optiframe.schedules.blocks import Real
 from optiframe.solvers import Solver
 from optiframe.spec import Spec, probing
@@ -53,6 +54,11 @@ IN_A_ROW = "skips_in_a_row"
 """The counter of the updates that were skipped since the last one that applied."""
 
 
+def start_of(unit: str) -> str:
+    """The counter that holds a unit's count when the run began, for `steps: auto`."""
+    return f"{unit}_at_start"
+
+
 class HostGroup(NamedTuple):
     """A host's own group of parameters, such as a torch param group, with its structure."""
 
@@ -75,6 +81,14 @@ class Sources(NamedTuple):
     """The rate is multiplied by each of these settings, to its power."""
     of_stages: Mapping[str, Block]
     """The blocks of the stages that have a `gradient` or a `change`, by their keys."""
+
+    def rate_under(self, values: Values, nominals: Values) -> Array:
+        """The cohort's rate. A setting that `values` lacks has its nominal value."""
+        rate = values[self.rate] if self.rate in values else nominals[self.rate]
+        for key, power in self.factors:
+            factor = values.get(key, nominals[key])
+            rate = rate * (factor if power == 1 else factor**power)
+        return rate
 
 
 class Binding(NamedTuple):
@@ -314,6 +328,12 @@ class Plan:
                 self.trained.append(index)
         used = {schedule.unit for _, schedule in spec.schedules()}
         self.units = [unit for unit in UNITS[1:] if unit in used]
+        autos = [x for _, x in spec.schedules() if isinstance(x, Auto)]
+        self.auto_units = [unit for unit in UNITS if any(x.unit == unit for x in autos)]
+        """The units of the schedules that have `steps: auto`."""
+        self.lacks_length = any(x.length is None for x in autos)
+        self.clocks = [*self.units, *map(start_of, self.auto_units)]
+        """The counters, apart from `step`, that have a high half."""
         self.needs_norm = spec.on_nonfinite != "ignore" or any(x.needs_norm() for x in self.stages)
         self.nominal_lr = self.nominals["lr"]
         self._declared: dict[int, dict[str, Slot]] = {}
@@ -451,6 +471,10 @@ class Plan:
         """The plan for other descriptions of the same parameters."""
         return Plan(self.spec, infos, self._hosts, self._dtypes)
 
+    def under(self, spec: Spec) -> "Plan":
+        """The plan of another spec for the same parameters."""
+        return Plan(spec, self.described, self._hosts, self._dtypes)
+
     def of_some(self, infos: Mapping[int, ParamInfo]) -> "Plan":
         """The plan for the parameters at these indices alone, with these descriptions."""
         groups = [self.host_group_of[index] for index in infos]
@@ -548,8 +572,8 @@ class Plan:
         counters: Counters = {"step": 0, "skipped": 0}
         if self.spec.accumulate > 1:
             counters["pending"] = 0
-        for unit in self.units:
-            counters[unit] = counters[f"{unit}_high"] = 0
+        for name in self.clocks:
+            counters[name] = counters[f"{name}_high"] = 0
         counters |= self.estimates
         for stage in self.stages:
             if isinstance(stage, Solver):

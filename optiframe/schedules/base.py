@@ -1,8 +1,11 @@
 """What all schedules share, and the reading of a setting that is a number or a schedule."""
 
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, TypeVar, cast
+
+from msgspec.structs import replace
 
 from optiframe.base.fields import (
     Count,
@@ -20,6 +23,7 @@ from optiframe.base.fields import (
 from optiframe.base.ops import Array, Ops
 from optiframe.base.traced import Traced, of_array
 from optiframe.errors import SpecError
+from optiframe.schedules import auto_steps
 from optiframe.schedules.clock import LIMB, Clock
 
 UNITS = ("updates", "timesteps", "episodes", "tokens", "epochs")
@@ -153,6 +157,44 @@ class Function(Schedule, frozen=True, kw_only=True):
         )
 
 
+class Auto(Schedule, frozen=True, kw_only=True):
+    """A schedule with `steps: auto`. Its data keeps that word once it has a `length`."""
+
+    kind: ClassVar[str] = "steps: auto"
+
+    template: str
+    """The schedule's data as JSON."""
+    path: str
+    sized: Schedule
+    """The schedule for a run of `length`, or an endless one while that is None."""
+    length: int | None = None
+
+    def of(self, length: int) -> "Auto":
+        sized = read_value(auto_steps.filled(self.to_data(), length), float, self.path)
+        return replace(self, sized=sized, length=length)
+
+    def at(self, xp: Ops, clock: Clock) -> Array:
+        return self.sized.at(xp, clock)
+
+    @property
+    def nominal(self) -> float:
+        return self.sized.nominal
+
+    def levels(self) -> Iterator[float]:
+        return self.sized.levels()
+
+    def to_data(self) -> dict[str, Any]:
+        return dict(json.loads(self.template))
+
+
+def needs_length(path: str) -> SpecError:
+    return SpecError(
+        f"{path}: steps is auto, and nothing has given this run's length. Write the number, or "
+        "train through the adapter of transformers, Lightning, Stable-Baselines3 or Keras's fit, "
+        "or through the fit of an Approximator or a DecisionTransformer."
+    )
+
+
 Value = float | Schedule
 
 _SHORTHANDS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -176,6 +218,10 @@ def read_value(data: Any, limits: Any, path: str, levels: Any = None) -> Value:
         return float(read(data, limits, path))
     if "schedule" not in data:
         raise invalid(path, data, f"a number, or a dict with 'schedule': {', '.join(KINDS)}")
+    if auto_steps.is_in(data):
+        sized = cast(Schedule, read_value(auto_steps.endless(data), limits, path, levels))
+        template = json.dumps(auto_steps.template(sized.to_data(), data))
+        return Auto(template=template, path=path, sized=sized, unit=sized.unit)
     options = dict(data)
     name = choose(options.pop("schedule"), [*KINDS, *_SHORTHANDS], join(path, "schedule"))
     name, implied = _SHORTHANDS.get(name, (name, {}))

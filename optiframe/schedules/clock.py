@@ -31,10 +31,15 @@ class Clock(NamedTuple):
 
     def since(self, xp: Ops, count: int) -> "Clock":
         """The count that has passed since `count`, or 0 before it is reached."""
-        if not count:
-            return self
-        low, high = self.plus(-count)
-        return Clock(low * xp.count(high >= 0), xp.maximum(high, 0))
+        return self.plus(-count).at_least_0(xp) if count else self
+
+    def after(self, xp: Ops, start: "Clock") -> "Clock":
+        """`since`, for a count that may be traced."""
+        return Clock(self.low - start.low, self.high - start.high).plus(0).at_least_0(xp)
+
+    def at_least_0(self, xp: Ops) -> "Clock":
+        """For the result of `plus`, 0 in place of a negative count."""
+        return Clock(self.low * xp.count(self.high >= 0), xp.maximum(self.high, 0))
 
     def remainder(self, xp: Ops, period: int) -> Array:
         """The count modulo a period of at most INT32_MAX."""

@@ -17,6 +17,7 @@ from optiframe.base.fields import (
 )
 from optiframe.rules import RULES, Rule
 from optiframe.schedules import KINDS, Schedule, Value
+from optiframe.schedules.auto_steps import AUTO
 from optiframe.spec.groups import Group, switchable
 from optiframe.spec.layers import LayerDecay
 from optiframe.spec.parameters import Statement
@@ -80,6 +81,8 @@ def _block(cls: type[Options], optional: bool = False, **extra: Any) -> Schema:
         properties |= dict.fromkeys(cls.ratios, _field(Fraction))
         properties |= dict.fromkeys(divisors, _field(Positive))
         properties.setdefault("steps", _field(PositiveCount))  # For `warmup_ratio`.
+        for key in properties.keys() & {"steps", "total_steps"}:
+            properties[key] = _either(properties[key], {"const": AUTO})
         derived += [*cls.ratios.values(), *(level for level, *_ in divisors.values())]
     return {
         "description": cls.__doc__ and " ".join(cls.__doc__.split("\n\n")[0].split()),

@@ -13,6 +13,7 @@ from optiframe.base.traced import Traced, holds, unwrapped
 from optiframe.params import ParamInfo
 from optiframe.rules import Rule
 from optiframe.schedules import Clock, Function, Schedule, Value, nominal
+from optiframe.schedules.base import Auto
 from optiframe.schedules.blocks import Real, bounds, reals, stand_in, with_reals
 from optiframe.spec import probing
 from optiframe.spec.groups import Group
@@ -70,6 +71,7 @@ class Setting:
     def __post_init__(self) -> None:
         self.is_rate = self.block is None or self._is(Group, "lr")
         self.is_scheduled = isinstance(self.value, Schedule)
+        self.is_auto = isinstance(self.value, Auto)
         self.unit: str = getattr(self.value, "unit", "updates")
         self.is_traced = holds(self.value, Traced)
         self.is_unchecked = holds(self.value, (Traced, Function))

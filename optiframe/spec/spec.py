@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Union
 
+from msgspec.structs import asdict, replace
+
 from optiframe.base.fields import (
     NonNegative,
     Options,
@@ -21,6 +23,7 @@ from optiframe.errors import MethodError, SpecError
 from optiframe.rules import Rule
 from optiframe.rules.sgd import SGD
 from optiframe.schedules import Schedule, Value, read_value
+from optiframe.schedules.base import Auto, needs_length
 from optiframe.solvers import LineSearch, LossRule, MultiStep, Sam, Solver, Subsample
 from optiframe.spec import combinations, files, optional, probing
 from optiframe.spec.extending import extended, resolved
@@ -163,6 +166,12 @@ class Spec:
         for key, value in vars(self).items():
             yield from _schedules(key, value)
 
+    def require_lengths(self) -> None:
+        """Refuse a schedule with `steps: auto` that no training loop has given a length."""
+        for path, schedule in self.schedules():
+            if isinstance(schedule, Auto) and schedule.length is None:
+                raise needs_length(path)
+
     @property
     def needs_loss(self) -> str | None:
         """The rule or key for which gradients are not enough, if there is one."""
@@ -254,6 +263,21 @@ def _schedules(path: str, value: Any) -> Iterator[tuple[str, Schedule]]:
     elif isinstance(value, tuple):
         for position, item in enumerate(value):
             yield from _schedules(f"{path}[{position}]", item)
+
+
+def with_schedules(spec: Spec, change: Callable[[Schedule], Schedule]) -> Spec:
+    """A copy of the spec in which each of its `schedules` has gone through `change`."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, Schedule):
+            return change(value)
+        if isinstance(value, Options):
+            return replace(value, **{name: changed(x) for name, x in asdict(value).items()})
+        return tuple(map(changed, value)) if type(value) is tuple else value
+
+    result = object.__new__(Spec)
+    vars(result).update({key: changed(value) for key, value in vars(spec).items()})
+    return result
 
 
 def _read_fields(source: Any) -> dict[str, Any]:

@@ -64,6 +64,12 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
         if self.equal_weight and (self.decay != 0.99 or self.dynamic_decay or self.init == "zero"):
             raise ValueError("equal_weight excludes decay, dynamic_decay and init: zero")
 
+    @property
+    def reads_count(self) -> bool:
+        """Whether the share of new weights depends on how many updates a parameter has had."""
+        shaped = self.debias or self.dynamic_decay or self.equal_weight
+        return bool(shaped or self.init == "first" or self.start_step)
+
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         from_zero = self.init == "zero" and not self.debias  # A debiased average forgets its start.
         pulls = bool(self.overwrite_every or self.overwrite_on_finalize)

@@ -4,21 +4,19 @@
 """
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from optiframe.base import trees
-from optiframe.base.ops import NUMPY, Array, Ops, known
-from optiframe.errors import SpecError, suggestion
-from optiframe.params import ROLES, read_selectors, selects
-from optiframe.plan.plan import ORIGIN, REMAINDER, SAMPLE, STARTED, STEP, Plan
+from optiframe.base.ops import NUMPY, Array, Ops
+from optiframe.errors import SpecError
+from optiframe.plan.plan import REMAINDER, SAMPLE, STARTED, STEP, Plan
 from optiframe.rules import Slots
-from optiframe.rules.base import EstimatingRule
 from optiframe.schedules.clock import INT32_MAX, LIMB
 from optiframe.spec.settings import Values
-from optiframe.state import compact, progress, replacement, written
+from optiframe.state import compact, progress, rates, replacement, written
 from optiframe.state.storage import Storage
 
 _WAIT_SECONDS = 60
@@ -91,9 +89,13 @@ def require_solver(storage: Storage) -> None:
 
 
 def metrics(storage: Storage) -> dict[str, Any]:
-    counters = _counters(storage)
+    counters: dict[str, Any] = _counters(storage)
     storage.watch.look(counters, raises=False)
-    values = progress.metrics(NUMPY, counters | {"step_high": 0})
+    counters["step_high"] = 0
+    values = progress.metrics(NUMPY, counters)
+    if storage.plan.spec.groups or len(storage.plan.host_rules) > 1:
+        plain = {name: progress.to_python(x) for name, x in counters.items()}
+        values |= rates.of_groups(NUMPY, storage.plan, plain, storage.last_settings())
     return {name: progress.to_python(value) for name, value in values.items()}
 
 
@@ -190,61 +192,6 @@ def _sample_ending_at(
     return {SAMPLE: xp.where(old[..., replacement.PRECISION :] > 0, new, old)}
 
 
-def selected(plan: Plan, selector: str | Sequence[str] | None) -> list[int]:
-    """The indices of the parameters that any of the selectors matches, or of all for None."""
-    if selector is None:
-        return list(range(len(plan.infos)))
-    found: set[int] = set()
-    for one in read_selectors(selector, "reset"):
-        indices = {index for index, info in enumerate(plan.infos) if selects(one, info)}
-        if not indices:
-            names = ", ".join(info.name for info in plan.infos[:6])
-            problem = f"reset: {one!r} matches no parameter ({names}, ...)."
-            raise SpecError(problem if one in ROLES else problem + suggestion(one, ROLES))
-        found |= indices
-    return sorted(found)
-
-
-def reset(storage: Storage, indices: Sequence[int], chosen: Array = True) -> None:
-    """Give these parameters the slots and counts of a fresh run. The run's schedules go on."""
-    require_training_weights(storage, "reset")
-    plan, xp, params = storage.plan, storage.xp, storage.read_params()
-    columns, counters = storage.read_tallies(), storage.read_counters()
-    for index in indices:
-        old = storage.read_slots(index)
-        first = {
-            n: plan.slots(index)[n].first_value(xp, params[index], storage.members)
-            for n in plan.required_slots(index)
-        }
-        if SAMPLE in old:
-            first[SAMPLE] = xp.full(None, 0.0, old[SAMPLE])
-        if REMAINDER in old:  # The remainder is part of the weight. Only a replacement clears it.
-            replaced = replacement.was_replaced(xp, plan.infos[index], params[index], old)
-            first[REMAINDER] = xp.select(replaced, old[REMAINDER] * 0, old[REMAINDER])
-        storage.write_slots(index, {n: xp.select(chosen, x, old[n]) for n, x in first.items()})
-    if isinstance(rule := plan.spec.rule, EstimatingRule):
-        names = plan.estimates if {*plan.trained} <= {*indices} else rule.running_sums
-        storage.write_counters(
-            {n: _first_where(xp, chosen, plan.estimates[n], counters[n]) for n in names}
-        )
-
-    firsts: dict[str, Array] = dict(plan.first_columns)
-    if isinstance(columns[STEP], np.ndarray):
-        xp, counters = NUMPY, _counters(storage) | {"step_high": 0}
-    if ORIGIN in firsts:
-        firsts[ORIGIN] = progress.updates_done(xp, counters)[..., None]
-    where = np.isin(np.arange(len(params)), indices) & np.reshape(chosen, (*np.shape(chosen), 1))
-    mask = xp.constant(where, None, columns[STEP])
-    storage.write_tallies(
-        {n: xp.where(mask, xp.convert(firsts[n], x), x) for n, x in columns.items()}
-    )
-
-
-def _first_where(xp: Ops, chosen: Array, first: float, old: Array) -> Array:
-    xp = NUMPY if known(old) or isinstance(old, np.ndarray) else xp
-    return first + 0 * old if chosen is True else xp.select(chosen, first + 0 * old, old)
-
-
 def copy_member(storage: Storage, source: int, target: int) -> None:
     """Make one member of an ensemble the same as another: weights, state and settings."""
 
@@ -295,7 +242,7 @@ def restore(storage: Storage, saved: Snapshot) -> None:
     """Write a snapshot into the storage. The caller has checked that it fits the plan."""
     plan, counters, narrow = storage.plan, dict(saved.counters), storage.xp.narrow
     step_limit = INT32_MAX if narrow else np.inf
-    for name in ("step", *plan.units):
+    for name in ("step", *plan.clocks):
         split = counters[name] > (step_limit if name == "step" else -1)
         high = counters[f"{name}_high"] = np.asarray(counters[name] // LIMB * split)
         counters[name] = np.asarray(counters[name] - high * LIMB)

@@ -3,7 +3,7 @@
 import math
 import numbers
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,12 @@ import numpy as np
 from optiframe.base.ops import NUMPY, Array, Ops, known_zero
 from optiframe.base.traced import Traced, holds
 from optiframe.errors import NON_FINITE_MESSAGE, NonFiniteError, OptiframeWarning
-from optiframe.plan.plan import IN_A_ROW, Counters, Plan
+from optiframe.plan.plan import IN_A_ROW, Counters, Plan, start_of
 from optiframe.schedules import UNITS, Function, Schedule
 from optiframe.schedules.clock import INT32_MAX, LIMB, Clock
 from optiframe.solvers.line_search import SHARE
 from optiframe.spec import Spec
+from optiframe.spec.settings import Setting
 
 
 def advanced(counters: Counters, amounts: Mapping[str, Array]) -> Counters:
@@ -40,6 +41,14 @@ def clock(xp: Ops, counters: Counters, unit: str, period: int | None = None) -> 
         return Clock(counters[unit], counters.get(f"{unit}_high", 0))
     count = Clock(counters["step"], counters.get("step_high", 0))
     return Clock(count.remainder(xp, period)) if period else count
+
+
+def clock_of(xp: Ops, counters: Counters, setting: Setting, period: int | None = None) -> Clock:
+    """The count that a setting's schedule reads. Under `steps: auto` it starts with the run."""
+    count = clock(xp, counters, setting.unit, period)
+    if setting.is_auto and not (period and setting.unit == "updates"):
+        return count.after(xp, clock(xp, counters, start_of(setting.unit)))
+    return count
 
 
 def updates_done(xp: Ops, counters: Counters) -> Array:
@@ -69,20 +78,41 @@ def checked_rate(value: Any) -> float:
     return rate
 
 
-def report_skip(plan: Plan, skipped: int) -> None:
-    """Report a skipped update. `skipped` is the number of skips so far, or 0 if this is no skip."""
-    if not skipped:
+def first_not_finite(xp: Ops, plan: Plan, grads: Sequence[Array]) -> Array:
+    """The index of the first gradient whose norm is not finite, or -1. It may be traced."""
+    found: Array = -1
+    for index in reversed(plan.trained):
+        if grads[index] is not None:
+            values = xp.widen(xp.dense(grads[index]))
+            found = xp.where(xp.isfinite(xp.sum(values * values)), found, index)
+    return found
+
+
+def skip_causes(plan: Plan, culprit: int) -> str:
+    """The end of a skip's message. `culprit` is the result of `first_not_finite`."""
+    if culprit >= 0:
+        return f"; the first tensor that is not finite is {plan.infos[culprit].name}"
+    return f"; or the cause is the value of {' or '.join(plan.unchecked)}" if plan.unchecked else ""
+
+
+def report_skip(plan: Plan, skipped: int, culprit: Callable[[], Array] = lambda: -1) -> None:
+    """Report a skipped update. `skipped` is the number of skips so far, or 0 if this is no skip.
+
+    `culprit` calls `first_not_finite`, which costs a pass over the gradients.
+    """
+    raises = plan.spec.on_nonfinite == "raise"
+    # Warn at powers of two, so that a stuck run keeps saying so.
+    if not skipped or (skipped & (skipped - 1) and not raises):
         return
-    unchecked = " or ".join(plan.unchecked)
-    also = f"; or the cause is the value of {unchecked}" if plan.unchecked else ""
-    if plan.spec.on_nonfinite == "raise":
-        raise NonFiniteError(NON_FINITE_MESSAGE + also)
-    if skipped & (skipped - 1) == 0:  # Warn at powers of two, so a stuck run keeps saying so.
-        warnings.warn(
-            f"skipped an update whose gradient is not finite ({skipped} so far){also}",
-            OptiframeWarning,
-            stacklevel=2,
-        )
+    with np.errstate(all="ignore"):
+        causes = skip_causes(plan, int(culprit()))
+    if raises:
+        raise NonFiniteError(NON_FINITE_MESSAGE + causes)
+    warnings.warn(
+        f"skipped an update whose gradient is not finite ({skipped} so far){causes}",
+        OptiframeWarning,
+        stacklevel=2,
+    )
 
 
 class UnitWatch:

@@ -78,6 +78,14 @@ def taken(xp: Ops, earlier: Array, before: Array, left: Array, dtype: Any) -> Ar
     return xp.concatenate([before, left, xp.cast(earlier, left), last], -1)
 
 
+def resampled(xp: Ops, info: ParamInfo, param: Array, sample: Array, flags: Array) -> Array:
+    """The sample as if the elements with a flag above 0 had always had their present values."""
+    now, is_new = elements(xp, info, param), elements(xp, info, flags) > 0
+    is_new = xp.both(is_new, sample[..., PRECISION:] > 0)
+    parts = [xp.where(is_new, xp.cast(now, sample), sample[..., part]) for part in PARTS]
+    return xp.concatenate([*parts, sample[..., PRECISION:]], -1)
+
+
 def is_far(
     xp: Ops, now: Array, parts: Iterable[Array], rounding: Array, norm: Callable[[Array], Array]
 ) -> Array:

@@ -1,6 +1,7 @@
 """The interface through which the core reads and writes the arrays that a backend keeps."""
 
 import abc
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -14,12 +15,14 @@ from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
 from optiframe.plan.plan import Counters, Plan
 from optiframe.rules import Slots
+from optiframe.spec import Spec
 from optiframe.state.progress import RateWatch, RunWatch
 from optiframe.state.tallies import Columns
 from optiframe.state.written import Settings, Written
 
 Pin = Callable[[Sequence[ParamInfo]], list[ParamInfo]]
 """Pins the descriptions of parameters that the saved state did not show."""
+_NOT_COPIED = ("lock", "swap_ended", "observers")
 
 
 class Storage(abc.ABC):
@@ -41,6 +44,8 @@ class Storage(abc.ABC):
     """Whether a solver is making the steps."""
     in_place = False
     """Whether the arrays that a read returns go on changing with later steps."""
+    observers: tuple[Callable[[Sequence[Array]], None], ...] = ()
+    """Inside `watch`, each is shown the gradients before a step."""
 
     @functools.cached_property
     def watch(self) -> RunWatch:
@@ -57,7 +62,7 @@ class Storage(abc.ABC):
         return condition
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("lock", "swap_ended")}
+        return {name: x for name, x in vars(self).items() if name not in _NOT_COPIED}
 
     @abc.abstractmethod
     def read_params(self) -> list[Array]: ...
@@ -120,9 +125,21 @@ class Storage(abc.ABC):
         """Take other descriptions of the parameters. The caller then writes all of the state."""
         raise CheckpointError("this backend cannot go on under the roles that the state pins")
 
+    def take_spec(self, spec: Spec) -> None:
+        """Go on under a spec that keeps the same state, and whose settings have the same keys."""
+        self.plan = self.plan.under(spec)
+
     def traced_settings(self) -> Written | None:
         """The written settings while they are traced and `read_settings` cannot give them."""
         return None
+
+    def last_settings(self) -> list[Written]:
+        """The written settings as the last step found them, or else as they are now."""
+        return [*map(Written, self.read_settings())]
+
+    def in_sight(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which steps run in Python, so that the `observers` see them."""
+        return contextlib.nullcontext()
 
     def first_settings(self) -> list[Settings]:
         """The settings that each host group was made with."""

@@ -10,7 +10,7 @@ import numpy as np
 from optiframe.base.ops import Array, Ops
 from optiframe.plan.plan import Counters, Plan
 from optiframe.spec.settings import Values
-from optiframe.state.progress import clock
+from optiframe.state.progress import clock_of
 
 Settings = dict[str, Any]
 """The written settings of one host group."""
@@ -40,7 +40,7 @@ def scheduled(xp: Ops, plan: Plan, counters: Counters) -> Values:
     now = {}
     for setting in plan.moving:
         period = plan.restart_period if setting.is_rate else None
-        count = clock(xp, counters, setting.unit, period)
+        count = clock_of(xp, counters, setting, period)
         if plan.updates_per_count > 1 and setting.unit == "updates":
             count = count._replace(low=count.low // plan.updates_per_count)
         now[setting.key] = setting.at(xp, count)
@@ -58,7 +58,7 @@ def in_force(xp: Ops, plan: Plan, now: Values, written: Written) -> Values:
         setting, new = plan.settings[key], written.values[key]
         if setting.keeps_shape:
             peak = setting.peak(xp)
-            new = xp.where(peak > 0, now[key] * _ratio(xp, new, peak), now[key] + new)
+            new = xp.where(peak > 0, now[key] * ratio(xp, new, peak), now[key] + new)
         values[key] = xp.where(written.has(key), new, now[key])
     return values | _group_rates(xp, plan, values, written) if plan.group_rates else values
 
@@ -67,7 +67,7 @@ def _group_rates(xp: Ops, plan: Plan, values: Values, written: Written) -> Setti
     """A group's own rate follows a written main rate in proportion, unless it is written too."""
     if "lr" not in written.values:
         return {}
-    factor = _ratio(xp, written.values["lr"], plan.settings["lr"].peak(xp))
+    factor = ratio(xp, written.values["lr"], plan.settings["lr"].peak(xp))
     factor = xp.where(written.has("lr"), factor, 1.0)
     return {
         x.key: values.get(x.key, x.nominal) * xp.where(written.has(x.key), 1.0, factor)
@@ -75,7 +75,7 @@ def _group_rates(xp: Ops, plan: Plan, values: Values, written: Written) -> Setti
     }
 
 
-def _ratio(xp: Ops, value: Array, peak: Array) -> Array:
+def ratio(xp: Ops, value: Array, peak: Array) -> Array:
     return xp.where(peak > 0, value / xp.where(peak > 0, peak, 1.0), 1.0)
 
 

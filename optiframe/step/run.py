@@ -7,7 +7,9 @@ import numpy as np
 
 from optiframe.base.ops import Array, Ops, known_zero
 from optiframe.plan.plan import HAS_GRADIENT, SEEN, SUM, Cohort, Counters, Plan
+from optiframe.rules import Slots
 from optiframe.state.constraints import Constraints
+from optiframe.state.progress import first_not_finite
 from optiframe.state.storage import State
 from optiframe.state.tallies import Table, Vectors
 from optiframe.state.written import Written
@@ -32,6 +34,8 @@ def run_step(
     processes update the rest of the model, so the call counts even with no gradient here. Returns
     the changed counters, and for `report_skip` the number of skips so far (0 if this is no skip).
     """
+    if plan.lacks_length:
+        plan.spec.require_lengths()
     xp, tallies, calls = executor.xp, executor.tallies, plan.spec.accumulate
     for index in plan.trained:
         if active is not False and grads[index] is not None:
@@ -103,6 +107,14 @@ def _accumulate(plan: Plan, executor: Executor, grads: Gradients, active: Array)
             for index in indices:
                 sums[index] = executor.slot(SUM, index)
     return sums
+
+
+def culprit_of(xp: Ops, plan: Plan, grads: Gradients, slots: Sequence[Slots]) -> Array:
+    """`first_not_finite` for a skipped call. `slots`, from before it, hold a window's sums."""
+    if plan.spec.accumulate > 1:
+        pairs = zip(grads, (each.get(SUM) for each in slots), strict=True)
+        grads = [x if g is None or x is None else x + xp.dense(g) for g, x in pairs]
+    return first_not_finite(xp, plan, grads)
 
 
 class Stepped(NamedTuple):

@@ -195,10 +195,7 @@ class StepScalars:
             of_rule = xp.minimum(since, done)
 
         t = (of_rule if type(of_rule) is float else xp.real(of_rule)) + 1
-        lr = values[sources.rate] if sources.rate in values else self._plan.nominals[sources.rate]
-        for key, power in sources.factors:
-            factor = values.get(key, self._plan.nominals[key])
-            lr = lr * (factor if power == 1 else factor**power)
+        lr = sources.rate_under(values, self._plan.nominals)
         carried = {}
         for name in rule.carried:
             carried[name] = tallies[cohort.carried[name]]

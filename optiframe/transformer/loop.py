@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib
+import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -108,6 +109,8 @@ class Run:
 def fit(model: Any, trainer: Trainer, data: Episodes, options: FitOptions) -> list[Row]:
     """Run `DecisionTransformer.fit`. `model` is needed for the callback and for evaluation."""
     run = _start(trainer, data, options)
+    epochs = math.ceil(options.n_steps / options.n_steps_per_epoch)
+    trainer.begin_run(options.n_steps, epochs, is_new=trainer.step == run.first_step)
     processes, folder = trainer.built.learner.processes, options.folder
     writes = processes.rank == 0
     processes.barrier()  # Every rank has looked at the folder before one of them changes it.
@@ -118,7 +121,6 @@ def fit(model: Any, trainer: Trainer, data: Episodes, options: FitOptions) -> li
             folder, described, run.history, trainer.step, options.tensorboard, options.returns
         )
         loggers.insert(0, files.log)
-    trainer.built.learner.optimizer.driver.storage.watch.units.advanced({"epochs": 1})
     interval = options.checkpoint_interval or options.n_steps_per_epoch
     done, hidden = trainer.step - run.first_step, not (writes and options.show_progress)
     if done == options.n_steps:  # The checkpoint may be from the middle of a longer run.

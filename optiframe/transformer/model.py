@@ -12,6 +12,7 @@ from optiframe.checkpoint.flattening import Flatten
 from optiframe.checkpoint.names import Names
 from optiframe.errors import SpecError
 from optiframe.optimizer import Optimizer
+from optiframe.plan.plan import Plan
 from optiframe.spec import Spec, SpecLike
 from optiframe.transformer import exporting, loop, rollout, saving
 from optiframe.transformer.batch import Batch, checked, form_of, parts_of
@@ -125,13 +126,20 @@ class DecisionTransformer:
         return self._trainer.built.learner.optimizer
 
     def build(self, data: Episodes, n_steps: int | None = None) -> None:
-        """Fit the scalers and make the network. The default optimizer spans `n_steps`."""
-        if self._trainer.held:
+        """Fit the scalers and make the network.
+
+        The default optimizer spans `n_steps`, and so does a schedule with `steps: auto`.
+        """
+        trainer, n_steps = self._trainer, read(n_steps, Period | None, "n_steps")
+        if trainer.held:
             raise RuntimeError("the model is built already")
-        if (self._trainer.spec is None) == (n_steps is None):
-            hint = "your own spec has no use for it" if self._trainer.spec else "pass it, or a spec"
+        is_auto = trainer.spec is not None and Plan(trainer.spec, []).auto_units
+        if not is_auto and (trainer.spec is None) == (n_steps is None):
+            hint = "your own spec has no use for it" if trainer.spec else "pass it, or a spec"
             raise ValueError(f"n_steps is the length of the default optimizer's schedule: {hint}")
-        self._trainer.build(*self._trainer.prepared(data), read(n_steps, Period | None, "n_steps"))
+        trainer.build(*trainer.prepared(data), n_steps)
+        if n_steps:
+            trainer.begin_run(n_steps)
 
     def fit(
         self,

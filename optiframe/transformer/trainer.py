@@ -13,6 +13,7 @@ from optiframe.checkpoint.names import Names
 from optiframe.errors import OptiframeWarning
 from optiframe.networks.building import networks_of
 from optiframe.spec import Spec
+from optiframe.state import run_length
 from optiframe.transformer import saving
 from optiframe.transformer.batch import Batch, mapped, parts_of
 from optiframe.transformer.config import Config, Settings, gpt_recipe, images
@@ -126,6 +127,13 @@ class Trainer:
                 raise ValueError(f"network: gave shape {shape} for one window, expected {expected}")
         self._recipe_steps = None if self.spec else n_steps
         self.held, self.spec = Built(config, scalers, learner), spec
+
+    def begin_run(self, n_steps: int, epochs: int | None = None, is_new: bool = True) -> None:
+        storage = self.built.learner.optimizer.driver.storage
+        lengths = {"updates": run_length.updates_in(storage.plan, n_steps, closes_window=True)}
+        if epochs:
+            lengths["epochs"] = epochs
+        run_length.begin(storage, "the Decision Transformer", lengths, is_new)
 
     def _seeds(self, stream: int, rank: int = 0) -> np.random.SeedSequence:
         """All randomness follows from the seed and the step, so a checkpoint holds none of it."""

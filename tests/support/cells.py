@@ -91,7 +91,9 @@ class CellDriver(Driver):
             results = trees.mapped(np.array, (new.params, new.state))  # Some are old views.
             trees.mapped(np.copyto, (params, state), results)
             skipped = max(skipped, int(new.skipped))
-        progress.report_skip(self.plan, skipped)
+        progress.report_skip(
+            self.plan, skipped, lambda: progress.first_not_finite(NUMPY, self.plan, grads)
+        )
 
     def differentiate(self, loss_fn, args):
         """By central differences."""

@@ -25,9 +25,12 @@ from jax.interpreters import batching, mlir
 
 from optiframe.base.ops import Array, known, known_zero
 from optiframe.plan.plan import IN_A_ROW, Counters, Plan
+from optiframe.rules import Slots
 from optiframe.state import progress
 from optiframe.state.progress import RunWatch
-from optiframe.step.run import Stepped
+from optiframe.step.executor import Gradients
+from optiframe.step.run import Stepped, culprit_of
+from optiframe_jax.ops import JaxOps
 from optiframe_jax.step import sharding
 
 
@@ -168,7 +171,7 @@ for _platform in ("cpu", "cuda", "rocm"):
 def watched(plan: Plan, watch: RunWatch, new: Stepped, *more: Alarm | None) -> Stepped:
     """One model's step, tied to the alarms. Using it raises or warns if the run does not train."""
     counters = new.state.counters
-    zero = armed(*more, skip_alarm(plan, new.skipped), run_alarm(watch, counters))
+    zero = armed(*more, run_alarm(watch, counters))
     state = new.state._replace(counters=counters | {"step": tied(counters["step"], zero)})
     params, changes = tied_to_one(new.params, zero), tied_to_one(new.changes, zero)
     return Stepped(params, changes, state, new.skipped)
@@ -200,21 +203,36 @@ def run_alarm(watch: RunWatch, counters: Counters) -> Alarm:
     return Alarm(due, lambda found: watch.look(found, raises), values, rank)
 
 
-def skip_alarm(plan: Plan, skipped: Array) -> Alarm | None:
-    """Compiled code raises at a skip if the spec says so, but does not warn of one."""
+def skip_alarm(
+    plan: Plan, skipped: Array, grads: Gradients, slots: Sequence[Slots] | None = None
+) -> Alarm | None:
+    """Compiled code raises at a skip if the spec says so, but does not warn of one.
+
+    `slots` are those from before the step, unless they were donated to it.
+    """
     mode, is_traced = plan.spec.on_nonfinite, isinstance(skipped, jax.core.Tracer)
     if mode == "ignore" or (is_traced and mode != "raise"):
         return None
 
-    def report(count: np.ndarray) -> None:
-        progress.report_skip(plan, int(count.max()))
+    def culprit() -> Array:
+        if slots is None:
+            return progress.first_not_finite(JaxOps(), plan, grads)
+        return culprit_of(JaxOps(), plan, grads, slots)
+
+    def report(values: tuple[np.ndarray, np.ndarray]) -> None:
+        counts, culprits = np.broadcast_arrays(*values)
+        progress.report_skip(plan, int(counts.max()), lambda: culprits.flat[counts.argmax()])
 
     due = (skipped if is_traced else np.asarray(skipped)) > 0
-    return Alarm(due, report, skipped, lambda: Rank.ABOVE_EXPORT)
+    return Alarm(
+        due, report, (skipped, culprit() if is_traced or due else -1), lambda: Rank.ABOVE_EXPORT
+    )
 
 
-def report_skip(plan: Plan, skipped: Array) -> None:
+def report_skip(
+    plan: Plan, skipped: Array, grads: Gradients, slots: Sequence[Slots] | None = None
+) -> None:
     """Report a skip after a compiled step has returned. Inside one, `watched` costs less."""
-    if not known(zero := armed(skip_alarm(plan, skipped))):
+    if not known(zero := armed(skip_alarm(plan, skipped, grads, slots))):
         # With no result to tie the alarm to, an effect that never runs has to keep it.
         jax.lax.cond(zero > 0, lambda: jax.debug.callback(lambda: None), lambda: None)

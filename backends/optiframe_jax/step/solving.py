@@ -91,7 +91,7 @@ class ValueProblem(StoredProblem):
     def apply(self, grads: Arrays) -> None:
         new, self._has_stepped = self._stepped(grads), True
         self.storage.state = new.state
-        zero = armed(skip_alarm(self.plan, new.skipped))
+        zero = armed(skip_alarm(self.plan, new.skipped, grads))
         self.storage.replace_params(tied_to_one(new.params, zero))
 
     def preview(self, gradient: Vector, counters: dict[str, Number]) -> Vector:

@@ -1,7 +1,9 @@
 """An optimizer's state in Keras's or TensorFlow's variables."""
 
+import contextlib
+import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -349,6 +351,22 @@ class KerasStorage(ConstrainedStorage):
         if self.table is None:
             return Written(self.early_settings | {"lr": rate})
         return read_table(xp, self.plan, read(self.table), rate)
+
+    @contextlib.contextmanager
+    def in_sight(self) -> Iterator[None]:
+        """Keras compiles its training step, which would hide the gradients."""
+        value = getattr(self.rate, "value", None)
+        if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
+            with jax.disable_jit():
+                yield
+        elif (tf := sys.modules.get("tensorflow")) and not tf.config.functions_run_eagerly():
+            tf.config.run_functions_eagerly(True)
+            try:
+                yield
+            finally:
+                tf.config.run_functions_eagerly(False)
+        else:
+            yield
 
     def write_rate(self, value: Any) -> None:
         """Set every member's rate. A callable is polled each step, until a number is written."""

@@ -12,6 +12,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+from optiframe.hosted import innermost
 from optiframe_keras.state import loading
 
 _DEPTH = 12
@@ -23,26 +24,21 @@ def take_over_loading(ours: Any, kinds: tuple[type, ...]) -> None:
     for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), _DEPTH):
         is_building = frame.f_code.co_name in ("build", "_create_slots")
         wrapper = frame.f_locals.get("self") if is_building else None
-        if isinstance(wrapper, kinds) and _innermost(wrapper) is ours:
+        if isinstance(wrapper, kinds) and innermost(wrapper) is ours:
             for method in (set_weights, load_own_variables):
                 if hasattr(wrapper, method.__name__):
                     vars(wrapper)[method.__name__] = types.MethodType(method, wrapper)
-
-
-def _innermost(optimizer: Any) -> Any:
-    inner = getattr(optimizer, "inner_optimizer", getattr(optimizer, "_optimizer", None))
-    return optimizer if inner is None else _innermost(inner)
 
 
 def set_weights(wrapper: Any, weights: Sequence[Any]) -> None:
     def variables() -> list[Any]:
         return list(wrapper.weights if hasattr(wrapper, "weights") else wrapper.variables)
 
-    loading.load(_innermost(wrapper).storage, weights, variables)
+    loading.load(innermost(wrapper).storage, weights, variables)
 
 
 def load_own_variables(wrapper: Any, store: Any) -> None:
     """Keras 3 loads our optimizer next, which assigns the wrapper's values once its own fit."""
-    ours = _innermost(wrapper)
+    ours = innermost(wrapper)
     own = enumerate(wrapper.variables[: -len(ours.variables)] if store.keys() else ())
     ours.storage.of_wrapper = [(variable, store[str(position)][...]) for position, variable in own]

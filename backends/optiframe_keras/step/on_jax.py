@@ -1,5 +1,6 @@
 """One step for Keras 3 on JAX, through the JAX backend's executor."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +22,8 @@ class JaxStepper:
     def __init__(self, storage: KerasStorage) -> None:
         self._storage = storage
         self.constraints = in_chain(storage.plan, storage.constraints())
-        self._compiled = jax.jit(self._step)
+        # jit remembers a function's traces, so a new plan needs a new function.
+        self._compiled = functools.lru_cache(1)(lambda _: jax.jit(functools.partial(self._step)))
 
     def is_tracing(self) -> bool:
         """In a loss scale's `cond`, only what has been assigned may be traced."""
@@ -57,9 +59,11 @@ class JaxStepper:
         variables = (storage.params, storage.slots, storage.counts)
         grads = [g.todense() if hasattr(g, "todense") else getattr(g, "value", g) for g in grads]
         settings = (read(storage.table), read(storage.rate))
-        values, skipped = self._compiled(*_mapped(read, variables), settings, grads)
+        step, old = self._compiled(storage.plan), _mapped(read, variables)
+        with jax.disable_jit(False) if storage.observers else contextlib.nullcontext():
+            values, skipped = step(*old, settings, grads)
         interrupts.completed(lambda: _mapped(lambda old, new: old.assign(new), variables, values))
-        alarms.report_skip(storage.plan, skipped)
+        alarms.report_skip(storage.plan, skipped, grads, old[1])
 
 
 def _mapped(function: Any, *trees: Any) -> Any:

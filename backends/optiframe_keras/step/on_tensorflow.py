@@ -109,7 +109,7 @@ def tf_variable(variable: Any) -> Any:
 
 class TfStepper:
     def __init__(self, storage: KerasStorage) -> None:
-        self._storage, self._members, self._plan = storage, storage.members, storage.plan
+        self._storage, self._members = storage, storage.members
         self.constraints = {} if storage.members else in_chain(storage.plan, storage.constraints())
         held = Variables(
             storage.params,
@@ -127,6 +127,10 @@ class TfStepper:
         decomposes = any(cohort.decomposes for cohort in storage.plan.cohorts)
         self._spec_suits_xla = not (has_callable or decomposes or self.constraints)
         self._specs = [tf.TensorSpec(v.shape, v.dtype) for v in self._variables.params]
+
+    @property
+    def _plan(self) -> Plan:
+        return self._storage.plan
 
     @staticmethod
     def is_tracing() -> bool:
@@ -240,7 +244,7 @@ class TfStepper:
             None if g is None else (g.dtype, isinstance(g, tf.IndexedSlices), _dims(g))
             for g in grads
         )
-        key = (id(variables.rate), kinds, active is None, part)
+        key = (self._plan, id(variables.rate), kinds, active is None, part)
         inputs = [
             x
             for g in grads
@@ -255,10 +259,14 @@ class TfStepper:
             step = self._compiled[key] = self._compile(variables, grads, inputs, masked, part)
         skipped = step(*inputs)
         if self._plan.spec.on_nonfinite != "ignore":
+            culprit = functools.partial(progress.first_not_finite, _XP, self._plan, grads)
             if eager and (count := int(skipped.numpy())):
-                progress.report_skip(self._plan, count)
+                progress.report_skip(self._plan, count, culprit)
             elif raises and not eager:
-                tf.debugging.Assert(skipped < 1, [NON_FINITE_MESSAGE])
+                indices = range(-1, len(grads))
+                texts = [NON_FINITE_MESSAGE + progress.skip_causes(self._plan, i) for i in indices]
+                index = tf.cond(skipped < 1, lambda: -1, lambda: tf.cast(culprit(), tf.int32))
+                tf.debugging.Assert(skipped < 1, [tf.gather(texts, index + 1)])
         return skipped
 
     def _check_shapes(self, grads: Sequence[Array]) -> None:

@@ -90,7 +90,9 @@ class TorchStepper:
                 storage.assign(variable, value)
 
         interrupts.completed(write)
-        progress.report_skip(plan, int(new.skipped))
+        progress.report_skip(
+            plan, int(new.skipped), lambda: progress.first_not_finite(xp, plan, dense)
+        )
 
     def _read(self) -> tuple[Counters, Columns, list[Written]]:
         storage = self._storage

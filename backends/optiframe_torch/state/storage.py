@@ -21,7 +21,7 @@ from optiframe.spec import Spec
 from optiframe.state import averaging, life
 from optiframe.state.storage import Pin, Storage
 from optiframe.state.tallies import Columns
-from optiframe.state.written import Settings
+from optiframe.state.written import Settings, Written
 from optiframe_torch import capture, forks, sharding
 from optiframe_torch.counts.entries import Entries
 from optiframe_torch.ops import TorchOps
@@ -70,6 +70,7 @@ class TorchStorage(Storage):
         self._before_step: list[Callable[[Any], None]] = []
         self.saved_averages: list[weakref.ref[Tensor]] = []
         """The views of lent averages that state dicts hold."""
+        self._last_written: list[Written] = []
         self.params: list[Tensor] = []
         self._infos: list[ParamInfo] = []
         groups = self.groups = Groups(spec, members)
@@ -131,6 +132,12 @@ class TorchStorage(Storage):
                     if entry[name].shape != shape:
                         del entry[name]
 
+    def take_spec(self, spec: Spec) -> None:
+        with self.lock:
+            self._optimizer.spec = spec
+            self.groups.take_spec(spec)
+            self.show_schedules()
+
     def _drop_remainders_of_converted(self) -> None:
         for param, dtype in zip(self.params, self.groups.dtypes, strict=True):
             if param.dtype != dtype and dtype.itemsize == 2:
@@ -162,7 +169,9 @@ class TorchStorage(Storage):
                     return
             if self.peers and not self._takes_part(self.peers, plan, grads):
                 return
-            entries = held.read(plan, params, state)
+            for observe in self.observers:
+                observe(grads)
+            entries, self._last_written = held.read(plan, params, state), self.groups.written
             try:
                 if held.device:
                     self._step_on_device(plan, grads, entries, active)
@@ -431,6 +440,12 @@ class TorchStorage(Storage):
             self.groups.write(self._optimizer.param_groups, self._optimizer.defaults, settings)
             self.update_graphs()
             self.show_schedules()
+
+    def last_settings(self) -> list[Written]:
+        is_known = len(self._last_written) == len(self.plan.host_rules)
+        if is_known and not any(self.groups.live):
+            return self._last_written
+        return super().last_settings()
 
     def first_settings(self) -> list[Settings]:
         self._refresh()

@@ -18,9 +18,10 @@ from optiframe.step.executor import Gradients, Job
 from optiframe.step.run import run_step
 from optiframe.step.scalars import ParamScalars
 from optiframe_torch import sharding
+from optiframe_torch.ops import TorchOps
 from optiframe_torch.peers import Peers
 from optiframe_torch.replicas import Replicas
-from optiframe_torch.slots import check_gradients, fitted_slots
+from optiframe_torch.slots import check_gradients, fitted_slots, work_dtype
 from optiframe_torch.step.eager import executor as eager
 from optiframe_torch.step.route import Route
 
@@ -41,6 +42,7 @@ class TorchExecutor:
         self.replaced: dict[int, Array] = {}
         """This step's flags for the parameters whose samples the kernels do not take."""
         self._writes_later = self._is_ready = False
+        self._in_sums = -1
 
     def run(
         self,
@@ -84,7 +86,18 @@ class TorchExecutor:
         finally:
             self.entries, self.grads, self.pinned, self.fallback = (), (), None, None
         if skipped := skipped if type(skipped) is int else int(skipped.max()):
-            progress.report_skip(plan, skipped)
+            progress.report_skip(plan, skipped, lambda: self.culprit(grads))
+
+    @torch.no_grad()
+    def culprit(self, grads: Gradients) -> int:
+        """The first gradient that is not finite, in a skipped call or in its window's sums."""
+        found = self._in_sums if self.plan.spec.accumulate > 1 and self.xp is NUMPY else -1
+        if found >= 0:
+            return found
+        # Each norm stands for its gradient, so that no shard has to be gathered.
+        dense = (g.to_dense() if g is not None and g.is_sparse else g for g in grads)
+        norms = [g if g is None else sharding.whole(g.norm(dtype=work_dtype(g))) for g in dense]
+        return int(progress.first_not_finite(TorchOps(torch.device("cpu")), self.plan, norms))
 
     @torch.no_grad()
     def add(self, slot: str, grads: Gradients, active: Array) -> None:
@@ -132,7 +145,12 @@ class TorchExecutor:
                 total += sum(compiled.squares.parts)
             else:
                 total = total + self._summed(compiled.squares.cells)[0]
-        return self.peers.summed(total) if self.peers else total
+        total = self.peers.summed(total) if self.peers else total
+        if self.plan.spec.accumulate > 1 and self.xp is NUMPY:
+            self._in_sums = -1
+            if not np.isfinite(total).all():  # The sums are cleared before a skip is reported.
+                self._in_sums = self.culprit(self.grads)
+        return total
 
     def _summed(self, cells: Tensor) -> Any:
         """The totals in a table of cells, in the form of the step's scalars."""

@@ -71,7 +71,8 @@ class DeviceExecutor(TorchExecutor):
                 self.route and self.route.compiled and {**self.route.compiled.batches}
             )
         if reports and (raises or known(skipped)):  # Asking the device stalls it.
-            progress.report_skip(plan, skipped if known(skipped) else int(skipped.max()))
+            count = skipped if known(skipped) else int(skipped.max())
+            progress.report_skip(plan, count, lambda: self.culprit(grads))
 
     def _step(self, grads: Gradients, active: Any) -> Any:
         if active is not False and self._bind_whole_step(grads):

@@ -58,6 +58,9 @@ class Groups:
         self._watch = progress.RateWatch(spec)
         self._overruled = overrides.OverruledWatch()
 
+    def take_spec(self, spec: Spec) -> None:
+        self._spec, self.options, self._infos = spec, GroupOptions(spec, self._members), ()
+
     def plan(self, groups: Sequence[Group], infos: Sequence[ParamInfo]) -> Plan:
         # A single group cannot change its size under the same `infos`.
         is_single = len(groups) == len(self._sizes) == 1 and infos is self._infos
@@ -173,7 +176,7 @@ class Groups:
                 coming = ready[setting.key].clone()  # The next step writes there again.
                 value = shown(coming if self._members else coming[0])
             else:
-                value = shown(setting.at(xp, progress.clock(xp, counters, setting.unit)))
+                value = shown(setting.at(xp, progress.clock_of(xp, counters, setting)))
             for group in groups:
                 if is_shown(get(group, setting)):
                     put(group, setting, value)

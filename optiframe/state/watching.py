@@ -1,0 +1,168 @@
+"""What one step did to each parameter: the rows of `watch`, and the arithmetic for them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optiframe.base import tables
+from optiframe.base.ops import Array, Ops, to_numpy
+from optiframe.errors import suggestion
+from optiframe.plan.plan import STEP, Plan
+from optiframe.spec.settings import Values
+from optiframe.state import life, progress
+from optiframe.state.storage import Storage
+
+
+class Row(NamedTuple):
+    """One parameter in one step. In an ensemble, each number is an array over the members."""
+
+    name: str
+    lr: Any
+    """The step's rate, after schedules, groups and layer decay. It is 0 if the spec freezes it."""
+    weight_decay: Any
+    count: Any  # type: ignore[assignment]
+    """The parameter's updates so far, with this one."""
+    grad_norm: Any
+    """The norm of the gradient as it was given, or None if there was none."""
+    weight_norm: Any
+    """The norm of the weights before the step."""
+    update_norm: Any
+    """The norm of the weights' change."""
+
+
+class Rows(Sequence[Row]):
+    """A `Row` for each parameter, by position or by name. It prints as a table."""
+
+    def __init__(self, rows: list[Row] | None = None) -> None:
+        self._rows = rows
+
+    @property
+    def _every(self) -> list[Row]:
+        if self._rows is None:
+            raise RuntimeError("the rows are filled when the `with` block ends; read them after it")
+        return self._rows
+
+    def __len__(self) -> int:
+        return len(self._every)
+
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, str):
+            return self._every[key]
+        by_name = {row.name: row for row in self._every}
+        if key not in by_name:
+            raise KeyError(f"no parameter is named {key!r}.{suggestion(key, by_name)}")
+        return by_name[key]
+
+    def scalars(self) -> dict[str, float]:
+        """Each number under a tag such as `grad_norm/head.weight`, for TensorBoard or the like.
+
+        A member's number adds its index to the tag. A missing gradient is left out.
+        """
+        found = {}
+        for row in self:
+            for column, value in zip(Row._fields[1:], row[1:], strict=True):
+                for index, x in () if value is None else np.ndenumerate(to_numpy(value)):
+                    found["/".join([column, row.name, *map(str, index)])] = float(x)
+        return found
+
+    def _table(self) -> tuple[Any, ...]:
+        cells = [(row.name, *map(_text, row[1:])) for row in self]
+        return Row._fields, cells, Row._fields[1:]
+
+    def __repr__(self) -> str:
+        if self._rows is None:
+            return "<rows that are filled when the `with` block ends>"
+        return "\n".join(tables.as_text(*self._table()))
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(*self._table())
+
+
+def _text(value: Any) -> str:
+    if value is None:
+        return "-"
+    numbers = to_numpy(value).ravel().tolist()
+    return " ".join(str(x) if isinstance(x, int) else f"{x:.3g}" for x in numbers)
+
+
+def rate_and_decay(plan: Plan, index: int, values: Values) -> tuple[Array, Array]:
+    """A parameter's rate and weight decay under these settings."""
+    if (cohort := plan.cohort_of[index]) is None:
+        return 0.0, 0.0
+    keys = (x.prefix for x in cohort.sources.stages if x.options is cohort.decay)
+    key = next(keys, None)
+    decay = 0.0 if key is None else values.get(key, plan.nominals[key])
+    return cohort.sources.rate_under(values, plan.nominals), decay
+
+
+def norm(xp: Ops, x: Array, lead: tuple[int, ...] = ()) -> Array:
+    """The norm of an array, or of each member's."""
+    x = xp.widen(x)
+    return xp.sqrt(xp.reshape(xp.sum(x * x, tuple(range(len(lead), len(x.shape)))), lead))
+
+
+class _Watcher:
+    """The weights before the block, and the gradients and settings of its last step."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._before = life.weights(storage)
+        self._grad_norms: list[Any] = []
+        self._take_settings()
+
+    def _take_settings(self) -> None:
+        groups = range(len(self._storage.plan.host_rules))
+        self._values = [life.in_force(self._storage, group) for group in groups]
+
+    def _norm(self, x: Array) -> Any:
+        storage = self._storage
+        return progress.to_python(storage.to_numpy(norm(storage.xp, x, storage.lead)))
+
+    def see(self, grads: Sequence[Array]) -> None:
+        storage, xp = self._storage, self._storage.xp
+        if storage.traced_settings():
+            return
+        self._before = self._before or life.weights(storage)  # Keras builds in its first step.
+        self._take_settings()
+        pairs = zip(grads, self._before, strict=True)
+        self._grad_norms = [
+            None if g is None else self._norm(xp.convert(xp.dense(g), xp.widen(p)))
+            for g, p in pairs
+        ]
+
+    def rows(self) -> list[Row]:
+        storage, plan, widen = self._storage, self._storage.plan, self._storage.xp.widen
+        if not self._before:
+            return []
+        counts, rows = storage.to_numpy(storage.read_tallies()[STEP]).astype(int), []
+        for index, (old, new) in enumerate(zip(self._before, storage.read_params(), strict=True)):
+            values = self._values[plan.host_group_of[index]]
+            numbers = (*rate_and_decay(plan, index, values), counts[..., index])
+            rows.append(
+                Row(
+                    plan.infos[index].name,
+                    *(progress.to_python(np.broadcast_to(x, storage.lead)) for x in numbers),
+                    self._grad_norms[index] if self._grad_norms else None,
+                    self._norm(old),
+                    self._norm(widen(new) - widen(old)),
+                )
+            )
+        return rows
+
+
+@contextlib.contextmanager
+def watched(storage: Storage) -> Iterator[Rows]:
+    """Fill the rows from the step that is made inside the block."""
+    life.require_training_weights(storage, "watch")
+    if storage.traced_settings():
+        raise RuntimeError("watch goes around the call of a compiled step, and not inside it")
+    watcher, rows = _Watcher(storage), Rows()
+    storage.observers = (*storage.observers, watcher.see)
+    try:
+        with storage.in_sight():
+            yield rows
+    finally:
+        storage.observers = tuple(x for x in storage.observers if x != watcher.see)
+    rows._rows = watcher.rows()
