@@ -1,51 +1,74 @@
-"""Reading the arrays and numbers that a user passes, with errors that name the cause."""
+"""The arrays of one fit: reading them, and cutting them into parts and batches."""
 
 import math
-import numbers
-from collections.abc import Sequence
-from itertools import repeat
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from optiframe.base.ops import to_numpy
-from optiframe.errors import is_count, suggestion
+from optiframe.approximators import checks, masks, member_axis, nesting
 
-InputShapes = tuple[tuple[int | None, ...], ...]
+Named = Mapping[str, np.ndarray]
+"""Arrays by the names that errors call them."""
 
 
 class Data(NamedTuple):
+    """Every array has its rows first."""
+
     inputs: tuple[np.ndarray, ...]
     targets: tuple[np.ndarray, ...]
     weights: np.ndarray | None
+    mask: np.ndarray | None
     own: tuple[bool, ...] = ()
-    """Whether each target, and then the weights, has a second axis with an entry per member."""
+    """Whether each array, in the order above, has a second axis with an entry per member.
+
+    It is empty if none has.
+    """
 
     @property
     def size(self) -> int:
         return len(self.inputs[0])
 
+    def _mapped(self, function: Callable[[np.ndarray, bool], np.ndarray]) -> "Data":
+        """Apply `function` to each array and its flag in `own`. The result has no such flags."""
+        arrays = (*self.inputs, *self.targets, self.weights, self.mask)
+        pairs = zip(arrays, self.own or [False] * len(arrays), strict=True)
+        new: list[Any] = [None if x is None else function(x, is_own) for x, is_own in pairs]
+        count = len(self.inputs)
+        return Data(tuple(new[:count]), tuple(new[count:-2]), new[-2], new[-1])
+
     def rows(self, chosen: slice | np.ndarray) -> "Data":
         """The chosen rows. Row numbers shaped (members, batch) give each member its own rows."""
+        if isinstance(chosen, slice):
+            return self._mapped(lambda x, _: x[chosen])._replace(own=self.own)
 
-        def pick(x: Any, is_own: bool = False) -> Any:
-            if x is None or isinstance(chosen, slice):
-                return None if x is None else x[chosen]
+        def pick(x: np.ndarray, is_own: bool) -> np.ndarray:
             return x[chosen, np.arange(len(chosen))[:, None]] if is_own else x.take(chosen, 0)
 
-        *targets, weights = map(pick, (*self.targets, self.weights), self.own or repeat(False))
-        own = self.own if isinstance(chosen, slice) else ()
-        return Data(tuple(map(pick, self.inputs)), tuple(targets), weights, own)
+        return self._mapped(pick)
 
     def of_member(self, member: int) -> "Data":
         if not self.own:
             return self
-        arrays: Any = zip((*self.targets, self.weights), self.own, strict=True)
-        *targets, weights = (x[:, member] if is_own else x for x, is_own in arrays)
-        return Data(self.inputs, tuple(targets), weights)
+        return self._mapped(lambda x, is_own: x[:, member] if is_own else x)
 
-    def split(self, share: float) -> tuple["Data", "Data | None"]:
-        """The first rows for training, and the last `share` of them for validation."""
+    def shares(self, dtype: np.dtype) -> tuple[tuple[np.ndarray, ...], np.ndarray | None]:
+        """A batch's `Batch.weights`, and each member's total weight, if there are any weights."""
+        if (weights := self._step_weights()) is None:
+            return (), None
+        mass = weights.sum(-1 if self.mask is None else (-2, -1), keepdims=True)
+        return ((weights / np.where(mass > 0, mass, 1)).astype(dtype),), mass.reshape(-1)
+
+    def _step_weights(self) -> np.ndarray | None:
+        if self.mask is None:
+            return self.weights
+        return self.mask if self.weights is None else self.weights[..., None] * self.mask
+
+    def split(self, share: float, chosen: np.ndarray) -> tuple["Data", "Data | None"]:
+        """The first rows for training, and the last `share` of them for validation.
+
+        `chosen` has a flag for each member, which says whether it trains.
+        """
         size = math.ceil(round(self.size * (1 - share), 6))
         if share and size in (0, self.size):
             raise ValueError(
@@ -54,134 +77,126 @@ class Data(NamedTuple):
             )
         parts = (self.rows(slice(size)), self.rows(slice(size, None))) if share else (self, None)
         for name, part in zip(("training", "validation"), parts, strict=True):
-            if part is not None and part.weights is not None and not part.weights.any():
-                raise ValueError(f"the weights of the {name} samples are all 0")
+            if part is not None:
+                part._require_weight(name, chosen)
         return parts
 
-
-def numeric(name: str, value: Any) -> np.ndarray:
-    """`value` as an array, without a copy where that can be done."""
-    try:
-        array = to_numpy(value)
-    except ValueError as error:
-        raise ValueError(f"{name} is not a rectangular array: {error}") from error
-    if array.dtype.kind not in "fiub":
-        raise TypeError(f"{name} must be an array of real numbers, got {type(value).__name__}")
-    return array
-
-
-def as_dtype(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Floats take the network's dtype. Integers stay, as they may be indices or pixels."""
-    if array.dtype.kind != "f" or array.dtype == dtype:
-        return array
-    with np.errstate(over="ignore"):
-        return array.astype(dtype)
+    def _require_weight(self, part: str, chosen: np.ndarray) -> None:
+        if self.weights is not None and not self.weights.any():
+            raise ValueError(f"the weights of the {part} samples are all 0")
+        if self.mask is None:
+            return
+        if not self.mask.any():
+            raise ValueError(f"mask leaves no step of the {part} samples: one must be True")
+        each = {member: self.of_member(member) for member in np.flatnonzero(chosen).tolist()}
+        for member, data in each.items():
+            if not np.any(data.mask):
+                raise ValueError(
+                    f"mask leaves member {member} no step of the {part} samples: give it one, or "
+                    "leave the member out with idx"
+                )
+        if not any(np.any(data._step_weights()) for data in each.values()):
+            raise ValueError(f"the weights of the {part} samples that have real steps are all 0")
 
 
-def finite(name: str, array: np.ndarray) -> np.ndarray:
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
-        where = np.argwhere(~np.isfinite(array))[0].tolist()
-        raise ValueError(
-            f"{name} holds {array[tuple(where)]} at {where}; every value must be finite "
-            f"as {array.dtype}"
-        )
-    return array
-
-
-def check_lengths(named: dict[str, Any]) -> None:
-    for name, array in named.items():
-        if len(array.shape) == 0:
-            raise ValueError(f"{name} is a scalar, but it needs an axis of samples")
-    lengths = {name: array.shape[0] for name, array in named.items()}
-    if len(set(lengths.values()) - {None}) > 1:
-        listed = ", ".join(f"{name} has {length}" for name, length in lengths.items())
-        raise ValueError(f"the numbers of samples differ: {listed}")
-    if 0 in lengths.values():
-        raise ValueError("the data are empty")
-
-
-def read_data(
-    arrays: Sequence[Any],
-    n_targets: int,
-    weights: Any,
-    members: int | None,
-    per_member: bool | None,
-) -> Data:
-    """`fit`'s arrays, checked. `per_member` says whether the targets have an axis of members."""
+def read_arrays(
+    arrays: Sequence[Any], n_targets: int, weights: Any, mask: Any
+) -> tuple[Sequence[Any], dict[str, np.ndarray]]:
+    """`fit`'s inputs as they were given, and its labels: the targets, weights and mask."""
     if len(arrays) <= n_targets:
         raise TypeError(
             f"fit takes at least one input and then {n_targets} target(s), "
             f"but got {len(arrays)} array(s)"
         )
-    n_inputs = len(arrays) - n_targets
-    names = [f"input {i}" for i in range(n_inputs)] + [f"target {i}" for i in range(n_targets)]
-    named = {name: numeric(name, x) for name, x in zip(names, arrays, strict=True)}
+    targets = {f"target {i}": y for i, y in enumerate(arrays[-n_targets:])}
+    labels = {name: checks.numeric(name, y) for name, y in targets.items()}
     if weights is not None:
-        named["weights"] = numeric("weights", weights).astype(np.float64)
-    size, own = named["input 0"].shape[:1], []
-    for name in [*names[n_inputs:], "weights"]:
-        fits = name in named and named[name].shape[:2] == (members, *size)
-        if per_member and not fits and name != "weights":
-            shape, lead = named[name].shape, (members, *size)
-            raise ValueError(f"per_member: {name} has the shape {shape}, expected {lead} first")
-        guessed = fits and (size != (members,) or (name == "weights" and members != 1))
-        own.append(guessed if per_member is None or name == "weights" else per_member)
-        if own[-1]:
-            named[name] = named[name].swapaxes(0, 1)
-    check_lengths(named)
-    if (weights := named.pop("weights", None)) is not None:
-        lead = weights.shape[: 1 + own[-1]]
-        if weights.shape[len(lead) :] not in ((), (1,)):
-            raise ValueError(f"weights need one number per sample, got the shape {weights.shape}")
-        weights = finite("weights", weights.reshape(lead))
-        if weights.min() < 0:
-            row = np.argwhere(weights == weights.min())[0, 0]
-            raise ValueError(f"weights must not be negative, but row {row} is")
-    values = tuple(named.values())
-    return Data(values[:n_inputs], values[n_inputs:], weights, tuple(own) if any(own) else ())
+        labels["weights"] = checks.numeric("weights", weights).astype(np.float64)
+    if mask is not None:
+        labels["mask"] = masks.read(checks.numeric("mask", mask))
+    return arrays[:-n_targets], labels
 
 
-def cast_data(data: Data, dtype: np.dtype) -> Data:
-    inputs = [finite(f"input {i}", as_dtype(x, dtype)) for i, x in enumerate(data.inputs)]
-    targets = [finite(f"target {i}", as_dtype(y, dtype)) for i, y in enumerate(data.targets)]
-    return data._replace(inputs=tuple(inputs), targets=tuple(targets))
-
-
-def read_input_shapes(value: Any) -> InputShapes:
-    """One shape for each input. `value` is one sample's shape, or a list of such shapes."""
-    if isinstance(value, (list, tuple)):
-        several = bool(value) and all(isinstance(item, (list, tuple)) for item in value)
-        shapes = value if several else [value]
-        if all(n is None or is_count(n) for shape in shapes for n in shape):
-            return tuple(tuple(n if n is None else int(n) for n in shape) for shape in shapes)
-    raise ValueError(
-        f"input_shape: got {value!r}, expected one sample's shape, such as (17,), or a list of "
-        "them for several inputs"
-    )
-
-
-def check_input_shapes(inputs: Sequence[Any], expected: InputShapes) -> None:
-    """Check only the inputs that are given, since a network's later ones may be optional."""
-    for number, (x, shape) in enumerate(zip(inputs, expected, strict=False)):
-        sample = tuple(x.shape[1:])
-        if len(sample) != len(shape) or any(
-            a != b and None not in (a, b) for a, b in zip(sample, shape, strict=True)
-        ):
+def read_own(inputs: Named, labels: Named, members: int, listed: Sequence[int]) -> Data:
+    """The data of a fit in which every array starts with the members' axis."""
+    named = {**inputs, **labels}
+    if member_axis.follows_idx(named, members, listed):
+        if len(set(listed)) < len(listed):
+            raise ValueError(f"idx={list(listed)} gives a member two sets of data: list it once")
+        places = np.zeros(members, int)  # The other members run too, but do not learn.
+        places[list(listed)] = range(len(listed))
+        named = {name: x[places] for name, x in named.items()}
+    for name, x in named.items():
+        if x.ndim < 2:
             raise ValueError(
-                f"input {number} has samples shaped {sample}, but input_shape says {shape}"
+                f"with own_inputs=True, every array starts with (members, rows), but {name} has "
+                "only one axis"
             )
+    return _checked(named, len(inputs), set(named))
 
 
-def below(name: str, value: Any, limit: float) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < limit:
-        raise ValueError(f"{name}: got {value!r}, expected a number >= 0 and below {limit}")
-    return float(value)
+def read_shared(inputs: Named, labels: Named, members: int | None, per_member: bool | None) -> Data:
+    """The data of a fit with shared inputs. `per_member` says whether the targets are shared."""
+    size, own = next(iter(inputs.values())).shape[:1], set()
+    lead = (members, *size)
+    for name, x in labels.items():
+        fits = x.shape[:2] == lead
+        if name == "mask":
+            is_own = fits and x.ndim == 3
+        elif name == "weights":
+            is_own = fits and lead != (1, 1)
+        elif per_member is None:
+            is_own = fits and size != (members,)
+        elif per_member and not fits:
+            raise ValueError(f"per_member: {name} has the shape {x.shape}, expected {lead} first")
+        else:
+            is_own = per_member
+        if is_own:
+            own.add(name)
+    return _checked({**inputs, **labels}, len(inputs), own)
 
 
-def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
-    if value not in choices:
+def _checked(given: Named, n_inputs: int, own: set[str]) -> Data:
+    if "mask" in given and given["mask"].ndim != (3 if "mask" in own else 2):
         raise ValueError(
-            f"{name}: got {value!r}, expected one of {', '.join(choices)}."
-            + suggestion(value, choices)
+            f"mask has the shape {given['mask'].shape}, expected (rows, steps), or (members, rows, "
+            "steps) where each member of an ensemble has its own"
         )
-    return str(value)
+    named = {name: x.swapaxes(0, 1) if name in own else x for name, x in given.items()}
+    checks.check_lengths({name: x.shape for name, x in named.items()})
+    weights, mask = named.pop("weights", None), named.pop("mask", None)
+    if weights is not None:
+        weights = _read_weights(weights, "weights" in own)
+    if mask is not None:
+        for name in list(named)[n_inputs:]:
+            named[name] = masks.cleared(name, named[name], mask, name in own)
+    values = tuple(named.values())
+    flags = tuple(name in own for name in (*named, "weights", "mask")) if own else ()
+    return Data(values[:n_inputs], values[n_inputs:], weights, mask, flags)
+
+
+def _read_weights(weights: np.ndarray, is_own: bool) -> np.ndarray:
+    lead = weights.shape[: 2 if is_own else 1]
+    if weights.shape[len(lead) :] not in ((), (1,)):
+        raise ValueError(
+            f"weights need one number per sample, got {weights.shape[len(lead) :]} for each. "
+            "To leave out steps of sequences, pass mask."
+        )
+    weights = checks.finite("weights", weights.reshape(lead))
+    if weights.min() < 0:
+        row = np.argwhere(weights == weights.min())[0, 0]
+        raise ValueError(f"weights must not be negative, but row {row} is")
+    return weights
+
+
+def cast_data(data: Data, paths: Sequence[nesting.Path], dtype: np.dtype) -> Data:
+    """The data with its floats in this dtype, in which they must be finite."""
+    names = [*map(nesting.name, paths), *(f"target {i}" for i in range(len(data.targets)))]
+    arrays = [checks.as_dtype(x, dtype) for x in (*data.inputs, *data.targets)]
+    for number, (name, x) in enumerate(zip(names, arrays, strict=True)):
+        remedy = ""
+        if data.mask is not None and number < len(paths):
+            remedy = ". The network also sees the masked steps, so pad its inputs with 0."
+        as_given = x.swapaxes(0, 1) if data.own and data.own[number] else x
+        checks.finite(name, as_given, remedy)
+    return data._replace(inputs=tuple(arrays[: len(paths)]), targets=tuple(arrays[len(paths) :]))

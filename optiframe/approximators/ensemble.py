@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from optiframe.approximators import data, weights
+from optiframe.approximators import checks, weights
 from optiframe.approximators.model import Approximator, Members
 from optiframe.errors import require_count
 from optiframe.params import member_index
@@ -42,7 +42,7 @@ class Ensemble(Approximator):
         **options: Any,
     ) -> None:
         self.n_models = require_count("n_models", n_models)
-        self._prediction = data.one_of("prediction", prediction, PREDICTIONS)
+        self._prediction = checks.one_of("prediction", prediction, PREDICTIONS)
         self.bootstrap = bootstrap
         super().__init__(make_network, **options)
 
@@ -54,19 +54,28 @@ class Ensemble(Approximator):
         *inputs: Any,
         prediction: str | None = None,
         idx: Members = None,
+        own_inputs: bool | None = None,
         averaged: bool = False,
         batched: bool | None = None,
         network_kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         """As `Approximator.predict`: one member's outputs, or all members' or a statistic of them.
 
-        A list as `idx` stands in for all members.
+        - `prediction`: `all`, or a statistic over the members; by default the ensemble's own.
+        - `idx`: one member, or a list, which stands in for all members.
+        - `own_inputs`: True gives each member its own inputs. Every array then starts with the
+          members' axis, followed by a batch or by one sample. With a list as `idx`, that axis has
+          an entry for each member of the ensemble, or for each listed member. False says that the
+          first axis holds rows, which needs saying only while no input shape is known and there
+          are as many rows as members.
         """
         if idx is not None and not np.ndim(idx) and prediction is not None:
             raise ValueError("pass idx for one member or prediction for all, not both")
         prediction = self._prediction if prediction is None else prediction
-        data.one_of("prediction", prediction, PREDICTIONS)
-        return self.outputs(inputs, idx, prediction, averaged, batched, network_kwargs)
+        checks.one_of("prediction", prediction, PREDICTIONS)
+        return self.outputs(
+            inputs, idx, prediction, averaged, batched, network_kwargs, own_inputs=own_inputs
+        )
 
     def copy_member(self, source: int, target: int) -> None:
         """Give `target` the weights, buffers, optimizer state and hyperparameters of `source`.

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from optiframe.approximators import masks
 from optiframe.base.ops import Array
 from optiframe.errors import suggestion
 from optiframe.networks.runner import Math, leaves
@@ -52,13 +53,16 @@ def read_loss(loss: str | Callable[..., Array]) -> "NamedLoss | CustomLoss":
 
 
 def _mean(math: Math, losses: Array, weights: Sequence[Array]) -> Array:
-    """The mean over each sample's elements, and then the weighted mean over the samples."""
+    """The mean over the elements of each sample or step, and then the weighted mean over those."""
     axes = tuple(range(len(losses.shape)))
     if not weights:
         return math.reduce("mean", losses, axes) if axes else losses
-    if len(axes) > 1:
-        losses = math.reduce("mean", losses, axes[1:])
-    return math.reduce("sum", losses * weights[0], (0,))
+    weighted = len(weights[0].shape)
+    if len(axes) > weighted:
+        losses = math.reduce("mean", losses, axes[weighted:])
+    if masks.is_by_step(weights):
+        losses = masks.zeroed(math.where, losses, weights[0])
+    return math.reduce("sum", losses * weights[0], axes[:weighted])
 
 
 class NamedLoss:
@@ -130,7 +134,9 @@ class CustomLoss:
     ) -> Array:
         args = (*targets, outputs) if self._targets_first else (outputs, *targets)
         losses = self._function(*args, **(self._unreduced if weights else {}))
-        if weights and tuple(losses.shape[:1]) != tuple(weights[0].shape):
+        if masks.is_by_step(weights):
+            masks.check_losses(tuple(losses.shape), tuple(weights[0].shape))
+        elif weights and tuple(losses.shape[:1]) != tuple(weights[0].shape):
             raise ValueError(
                 f"with weights, the loss must return a value for each sample, but for a batch of "
                 f"{weights[0].shape[0]} it returned the shape {tuple(losses.shape)}"

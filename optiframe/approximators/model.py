@@ -1,15 +1,17 @@
 """`Approximator`, which also runs the members of an `Ensemble`."""
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from optiframe.approximators import data, saving
+from optiframe.approximators import checks, data, expected, member_axis, saving
 from optiframe.approximators import weights as stored
+from optiframe.approximators.inputs import Inputs
 from optiframe.approximators.losses import Shape, read_loss
 from optiframe.approximators.tasks import Forward, Objective, Rehearsal, refusal
 from optiframe.approximators.training import Fit, History, Settings, Streams
@@ -48,12 +50,17 @@ class Approximator:
       function returns a value per sample or element, or without `weights` a scalar; Keras's losses
       and torch's functional ones work as they are.
     - `n_fit_targets`: how many of `fit`'s arrays are targets.
-    - `input_shape`: None in it is any length. A linen module, an unbuilt Keras model and a lazy
-      torch module have no weights until it (for float inputs), `fit`, `predict` or `load` shows
-      them an input.
+    - `input_shape`: None in it is any length. An input that is a dict has a dict of shapes, and a
+      Gymnasium space may stand for a shape or for such a dict. A linen module, an unbuilt Keras
+      model and a lazy torch module have no weights until it (for float inputs, or with a space's
+      dtypes), `fit`, `predict` or `load` shows them an input.
     - `reinitialize`: start every fit from a fresh network and optimizer.
     - `seed`: decides the weights, shuffles and dropout; by default it is drawn from `np.random`.
     - `quiet`: None shows a progress bar on a terminal, once a fit has taken a second.
+
+    An input is an array, or a dict of arrays, dicts and tuples, as Gymnasium's `Dict` spaces give.
+    The network gets a dict with its keys sorted. Once `input_shape`, the first fit or `load` has
+    shown the inputs, other keys or another number of axes are an error.
 
     Training mode is torch's and NNX's `train()`, Keras's `training=`, and a flax module's argument
     `train`, `training`, `is_training`, `deterministic` or `use_running_average`. Parameters are
@@ -64,6 +71,7 @@ class Approximator:
 
     n_models: int | None = None
     bootstrap = False
+    _checks_ranks = True
 
     def __init__(
         self,
@@ -73,7 +81,7 @@ class Approximator:
         loss: str | Callable[..., Any] = "mse",
         batch_size: int = 0,
         n_fit_targets: int = 1,
-        input_shape: Sequence[Any] | None = None,
+        input_shape: Any = None,
         reinitialize: bool = False,
         seed: Any = None,
         quiet: bool | None = None,
@@ -83,17 +91,17 @@ class Approximator:
         self._loss = read_loss(loss)
         self._batch_size = require_count("batch_size", batch_size, least=0)
         self._n_fit_targets = require_count("n_fit_targets", n_fit_targets)
-        self._shapes = None if input_shape is None else data.read_input_shapes(input_shape)
+        self._shapes: expected.InputShapes | None = None
+        self._example: Example | None = None
+        if input_shape is not None:
+            self._shapes, self._example = expected.read_input_shape(input_shape)
         self._reinitialize, self._quiet = reinitialize, quiet
         seed = np.random.randint(2**31) if seed is None else seed
         self._streams = Streams.of(seed, self.n_models)
-        self._example: Example | None = None
         self._rate: float | None = None
         self._loss_fit = np.full(self.n_models or 1, np.nan)
         self.history: History | None = None
         """The losses of the last fit."""
-        if self._shapes is not None:
-            self._example = tuple(np.zeros([1] + [n or 1 for n in x], "f") for x in self._shapes)
         self._start([self._streams.draw_seed(i) for i in range(self.n_models or 1)], is_new=True)
 
     def _start(self, network_seeds: list[int], is_new: bool = False) -> None:
@@ -115,6 +123,18 @@ class Approximator:
             if self._rate is not None:
                 self._built.optimizer.lr = self._rate
 
+    @contextlib.contextmanager
+    def _unbuilt_on_error(self) -> Iterator[None]:
+        """Data that is refused must not decide which inputs a waiting network is made for."""
+        was_waiting = self._built is None
+        try:
+            yield
+        except Exception:
+            if was_waiting:
+                self._example = None
+                self._start(self._network_seeds)
+            raise
+
     @property
     def runner(self) -> Runner:
         if self._built is None:
@@ -129,6 +149,7 @@ class Approximator:
         *arrays: Any,
         n_epochs: int | None = None,
         weights: Any = None,
+        mask: Any = None,
         validation_split: float = 0.0,
         epsilon: float | None = None,
         patience: int | None = None,
@@ -136,6 +157,7 @@ class Approximator:
         reinitialize: bool | None = None,
         idx: Members = None,
         per_member: bool | None = None,
+        own_inputs: bool | None = None,
         network_kwargs: Mapping[str, Any] | None = None,
         quiet: bool | None = None,
     ) -> History:
@@ -148,6 +170,18 @@ class Approximator:
 
         In an ensemble, a target or the weights may have a leading axis of members. Where there are
         as many members as samples, `per_member=True` says so of the targets.
+
+        `own_inputs=True` gives each member of an ensemble its own data. Every array, `weights` and
+        `mask` included, then starts with (members, rows), and each member splits, shuffles and
+        resamples its own rows. With a list as `idx`, that axis has an entry for each member of the
+        ensemble, or for each listed member. False says that the first axis holds rows, which needs
+        saying only while no input shape is known and there are as many rows as members.
+
+        `mask` is for padded sequences. It is shaped (rows, steps), in an ensemble also (members,
+        rows, steps), and is true for the steps that count. Every output and target must start with
+        (rows, steps), and a loss function must return a value for each step. The losses are means
+        over the real steps, each with its row's weight. A masked step's target may be anything,
+        even NaN. Its inputs reach the network as they are, so they must be finite.
 
         Floats are cast to the network's dtype. `weights` has a number >= 0 for each sample, and a
         batch of zero weights makes no step. A last batch of one row joins the one before it if the
@@ -164,22 +198,24 @@ class Approximator:
             n_epochs = require_count("n_epochs", 1 if n_epochs is None else n_epochs)
         if stops:
             patience = require_count("patience", 1 if patience is None else patience)
-        epsilon = 0.0 if epsilon is None else data.below("epsilon", epsilon, math.inf)
+        epsilon = 0.0 if epsilon is None else checks.below("epsilon", epsilon, math.inf)
         quiet = self._quiet if quiet is None else quiet
         settings = Settings(
             self._batch_size, self.bootstrap, n_epochs, epsilon, patience, restore_best, quiet
         )
-        share, chosen = data.below("validation_split", validation_split, 1), self._chosen(idx)
-        if per_member and not self.n_models:
-            raise ValueError("per_member is for an Ensemble, but this is a single network")
+        share, chosen = checks.below("validation_split", validation_split, 1), self._chosen(idx)
+        member_axis.check_own_inputs(own_inputs, self.n_models, per_member)
 
-        given = data.read_data(arrays, self._n_fit_targets, weights, self.n_models, per_member)
-        runner = self._runner_for(given.inputs)
-        runner.require_training_weights("fit")
-        options = _options(network_kwargs)
-        objective = Objective(runner.parts.call, options, runner.math, self._loss, True)
-        training, validation = self._prepared(given, objective).split(share)
-        self._example = self._example or _example_of(given.inputs)
+        arguments, labels = data.read_arrays(arrays, self._n_fit_targets, weights, mask)
+        inputs, options = Inputs.read(arguments, own_inputs), _options(network_kwargs)
+        given = self._read_data(inputs, labels, idx, per_member, own_inputs, options)
+        with self._unbuilt_on_error():
+            runner = self._runner_for(inputs)
+            runner.require_training_weights("fit")
+            forward = Forward(runner.parts.call, inputs.paths, options)
+            objective = Objective(forward, runner.math, self._loss, True)
+            training, validation = self._prepared(given, objective).split(share, chosen)
+        self._example = self._example or inputs.example()
         if self._reinitialize if reinitialize is None else reinitialize:
             self.reinitialize(idx=idx)
 
@@ -190,29 +226,51 @@ class Approximator:
         self._loss_fit, self.history = np.where(counts, last, self._loss_fit), history
         return history
 
+    def _read_data(
+        self,
+        inputs: Inputs,
+        labels: data.Named,
+        idx: Members,
+        per_member: bool | None,
+        own_inputs: bool | None,
+        options: Keywords,
+    ) -> data.Data:
+        if own_inputs:  # A wrong axis of members would make the samples look wrong too.
+            given = data.read_own(inputs.named, labels, self.n_models or 1, self._several(idx))
+            self._check(inputs)
+            return given
+        if own_inputs is None and self._example is None:
+            member_axis.refuse_to_pool(inputs, labels, self.n_models, self._built, options)
+        self._check(inputs)
+        return data.read_shared(inputs.named, labels, self.n_models, per_member)
+
     def _prepared(self, given: data.Data, objective: Objective) -> data.Data:
         runner = self.runner
-        cast = data.cast_data(given, runner.dtype)
-        one = cast.of_member(0)
-        kinds = tuple((x.shape[1:], x.dtype) for x in (*one.inputs, *one.targets))
-        key = (kinds, cast.weights is None, objective.options)
+        cast = data.cast_data(given, objective.forward.paths, runner.dtype)
+        inputs, targets, *_ = few = cast.of_member(0).rows(np.arange(2) % cast.size)
+        shares, _ = few.shares(runner.dtype)
+        kinds = tuple((x.shape, x.dtype) for x in (*inputs, *targets, *shares))
+        key = (kinds, objective.forward)
         if key not in self._output_shapes:
-            inputs, targets, shares, _ = one.rows(np.arange(2) % cast.size)
-            weighted = () if shares is None else (shares.astype(runner.dtype),)
             rehearsal = Rehearsal(objective)
-            runner.probe(rehearsal, Batch(inputs, targets, weighted, np.int32(0)))
+            runner.probe(rehearsal, Batch(inputs, targets, shares, np.int32(0)))
             self._output_shapes[key] = rehearsal.shapes
         shapes = self._output_shapes[key]
         if cast.own:  # The loss tells labels from probabilities by the number of axes.
-            pairs = zip(shapes, cast.own, strict=False)
+            pairs = zip(shapes, cast.own[len(inputs) :], strict=False)
             shapes = [(1, *shape) if is_own else shape for shape, is_own in pairs]
         return cast._replace(targets=self._loss.prepare(shapes, cast.targets, runner.dtype))
 
-    def _runner_for(self, inputs: Sequence[Any]) -> Runner:
-        if self._shapes is not None:
-            data.check_input_shapes(inputs, self._shapes)
+    def _check(self, inputs: Inputs) -> None:
+        if self._example is None:
+            return
+        expected.check_keys(inputs, self._example)
+        if self._checks_ranks:
+            expected.check_shapes(inputs, self._example, self._shapes, self.n_models)
+
+    def _runner_for(self, inputs: Inputs) -> Runner:
         if self._built is None:
-            self._build(_example_of(inputs))
+            self._build(inputs.example())
         self.runner.follow_python_values(self._loss.functions)
         return self.runner
 
@@ -225,8 +283,9 @@ class Approximator:
     ) -> Any:
         """The outputs in evaluation mode, for one sample or a batch.
 
-        NumPy gives NumPy; if any input is the framework's tensor, so are the outputs, and they
-        are differentiable. `averaged` uses the optimizer's averaged weights.
+        An input is an array or a dict of them. NumPy gives NumPy; if any array is the framework's
+        tensor, so are the outputs, and they are differentiable. `averaged` uses the optimizer's
+        averaged weights.
 
         An input is one sample if it has one axis fewer than a batch, as known from `input_shape` or
         the first fit. Before either, a vector of floats is one sample. `batched` settles it.
@@ -245,26 +304,35 @@ class Approximator:
         batched: bool | None,
         network_kwargs: Mapping[str, Any] | None,
         native: bool = False,
+        own_inputs: bool | None = None,
     ) -> Any:
         """The work of `predict`, shared with ensembles. `native` asks for framework tensors."""
         several = self._several(idx)
         one = None if several else self._member(idx)
-        batch, single = self._read_inputs(inputs, batched, one)
+        given = Inputs.read(inputs, own_inputs, keep=self._is_native)
+        entries = member_axis.entries(given, idx, self.n_models)
+        task, given, single = self._forward(given, batched, own_inputs, network_kwargs)
         runner = self.runner
-        native = native or any(map(runner.is_native, batch.inputs))
-        task = Forward(runner.parts.call, _options(network_kwargs))
+        arrays, seed = given.cast(runner.dtype), runner.fresh_seed(one)
+        native = native or any(map(runner.is_native, arrays))
         run = functools.partial(runner.run, task, averaged=averaged, differentiable=native)
+
+        def of(member: int, entry: int | None, seed: Any) -> Any:
+            return run(Batch(member_axis.entry_of(arrays, entry), (), (), seed), member)
+
         try:
             if several:  # The members run one by one, since a subset is typically 2 of 10.
-                each = [run(batch._replace(seed=batch.seed[x]), x) for x in several]
+                each = [of(member, entry, seed[member]) for member, entry in entries]
                 outputs = mapped(lambda *members: runner.math.stack(members), *each)
+            elif one is not None:
+                outputs = of(*entries[0], seed)
             else:
-                outputs = run(batch, one)
+                outputs = run(Batch(arrays, (), (), seed), None, own_rows=given.own)
         except Exception as error:
-            pairs = zip(batch.inputs, self._example or (), strict=False)
-            if all(tuple(x.shape[1:]) == known.shape[1:] for x, known in pairs):
+            if self._example is None or expected.is_like(given, self._example):
                 raise
-            raise refusal(batch.inputs, error) from error
+            rows = member_axis.entry_of(arrays, entries[0][1])
+            raise refusal(given.paths, rows, error) from error
         runner.follow_python_values(self._loss.functions, after_run=True)
         stacked = self.n_models is not None and one is None
 
@@ -277,58 +345,57 @@ class Approximator:
 
         return mapped(finish, outputs)
 
-    def _read_inputs(
-        self, inputs: Sequence[Any], batched: bool | None, idx: int | None
-    ) -> tuple[Batch, bool]:
-        """The inputs as a batch, and whether they were one sample."""
-        if not inputs:
-            raise TypeError("at least one input is needed")
-        arrays = [
-            x if self._is_native(x) else data.numeric(f"input {i}", x) for i, x in enumerate(inputs)
-        ]
-        single = self._is_one_sample(arrays[0]) if batched is None else not batched
-        arrays = [x[None] for x in arrays] if single else arrays
-        data.check_lengths({f"input {i}": x for i, x in enumerate(arrays)})
-        runner = self._runner_for(arrays)
-        cast = [data.as_dtype(x, runner.dtype) if isinstance(x, np.ndarray) else x for x in arrays]
-        return Batch(tuple(cast), (), (), runner.fresh_seed(idx)), single
+    def _forward(
+        self,
+        inputs: Inputs,
+        batched: bool | None,
+        own_inputs: bool | None,
+        network_kwargs: Mapping[str, Any] | None,
+    ) -> tuple[Forward, Inputs, bool]:
+        """The task for these inputs, the inputs as a batch, and whether they were one sample."""
+        options = _options(network_kwargs)
+        single = expected.is_one_sample(inputs, self._example) if batched is None else not batched
+        if single:
+            inputs = inputs.as_batch_of_one()
+        elif own_inputs is None and self._example is None:
+            member_axis.refuse_to_pool(inputs, {}, self.n_models, self._built, options)
+        self._check(inputs)
+        inputs.check_lengths()
+        return Forward(self._runner_for(inputs).parts.call, inputs.paths, options), inputs, single
 
     def _is_native(self, x: Any) -> bool:
         if self._built is not None:
             return self._built.is_native(x)
         return hasattr(x, "shape") and not isinstance(x, (np.ndarray, np.generic))
 
-    def _is_one_sample(self, first: Any) -> bool:
-        if self._example is not None:
-            return len(first.shape) < self._example[0].ndim
-        # No shape is known yet: a vector of floats is one sample, and one of indices a batch.
-        return len(first.shape) < (2 if "float" in str(first.dtype) else 1)
-
     def diff(
         self,
         *inputs: Any,
         batched: bool | None = None,
         idx: Members = None,
+        own_inputs: bool | None = None,
         network_kwargs: Mapping[str, Any] | None = None,
     ) -> np.ndarray:
         """The Jacobian with respect to the flat weights, as (outputs, weights).
 
-        A batch adds a leading axis of samples, and an ensemble one of members before that.
+        A batch adds a leading axis of samples, and an ensemble one of members before that. The
+        inputs and `batched` are as in `predict`, and `idx` and `own_inputs` as in an ensemble's.
         """
-        several = self._several(idx)
-        one = None if several else self._member(idx)
-        arrays = [data.numeric(f"input {i}", x) for i, x in enumerate(inputs)]
-        batch, single = self._read_inputs(arrays, batched, 0)
+        given = Inputs.read(inputs, own_inputs)
+        entries = member_axis.entries(given, idx, self.n_models)
+        task, given, single = self._forward(given, batched, own_inputs, network_kwargs)
         runner = self.runner
-        task = Forward(runner.parts.call, _options(network_kwargs))
+        arrays, seed = given.cast(runner.dtype), runner.fresh_seed(0)
 
-        def of(member: int | None) -> np.ndarray:
-            jacobian = stored.flatten(runner.parts.infos, runner.jacobian(task, batch, member))
+        def of(member: int, entry: int | None) -> np.ndarray:
+            batch = Batch(member_axis.entry_of(arrays, entry), (), (), seed)
+            found = runner.jacobian(task, batch, member if self.n_models else None)
+            jacobian = stored.flatten(runner.parts.infos, found)
             return jacobian[0] if single else jacobian
 
-        if self.n_models is None or one is not None:
-            return of(one)
-        return np.stack([of(member) for member in several or range(self.n_models)])
+        if self.n_models is None or (idx is not None and not np.ndim(idx)):
+            return of(*entries[0])
+        return np.stack([of(member, entry) for member, entry in entries])
 
     @property
     def network(self) -> Any:
@@ -384,13 +451,13 @@ class Approximator:
     def set_weights(self, weights: Any, *, idx: Members = None) -> None:
         """The inverse of `get_weights`. Lookahead and the average restart from the new weights."""
         runner, chosen = self.runner, self._chosen(idx)
-        flat = data.as_dtype(data.numeric("weights", weights), runner.dtype)
+        flat = checks.as_dtype(checks.numeric("weights", weights), runner.dtype)
         whole = (self.n_models, self.weights_size) if self.n_models else (self.weights_size,)
         several = self._several(idx)
-        expected = whole if idx is None else (*np.shape(several or 0), self.weights_size)
-        if flat.shape != expected:
-            raise ValueError(f"weights: got the shape {flat.shape}, expected {expected}")
-        data.finite("weights", flat)
+        shape = whole if idx is None else (*np.shape(several or 0), self.weights_size)
+        if flat.shape != shape:
+            raise ValueError(f"weights: got the shape {flat.shape}, expected {shape}")
+        checks.finite("weights", flat)
         if several:
             flat, rows = np.zeros(whole, flat.dtype), flat
             flat[several] = rows
@@ -462,9 +529,11 @@ class Approximator:
         saving.check_header(saved, self.n_models)
         streams, loss_fit = saving.import_streams(saved["random"]), np.array(saved["loss_fit"])
         example = saving.import_example(saved["example"])
-        if self._built is None:
-            self._build(example, is_new=False)
-        saving.restore(self.runner, self.backend, saved, names, flatten)
+        saving.check_example(example, self._example)
+        with self._unbuilt_on_error():
+            if self._built is None:
+                self._build(example, is_new=False)
+            saving.restore(self.runner, self.backend, saved, names, flatten)
         self._streams, self._loss_fit = streams, loss_fit
         self._example = self._example or example
 
@@ -499,7 +568,3 @@ class Approximator:
 
 def _options(network_kwargs: Mapping[str, Any] | None) -> Keywords:
     return tuple(sorted(network_kwargs.items())) if network_kwargs else ()
-
-
-def _example_of(inputs: Sequence[Any]) -> Example:
-    return tuple(np.zeros_like(data.numeric("input", x[:1])) for x in inputs)

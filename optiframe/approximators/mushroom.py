@@ -7,8 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from optiframe.approximators.data import numeric
+from optiframe.approximators.checks import numeric
 from optiframe.approximators.model import Approximator
+
+
+class _AnyRankApproximator(Approximator):
+    """MushroomRL hands a network whatever it gets, such as actions shaped (n,) and then (n, 1)."""
+
+    _checks_ranks = False
 
 
 class MushroomApproximator:
@@ -51,7 +57,7 @@ class MushroomApproximator:
             from optiframe.dialects import from_native
 
             optimizer = from_native(optimizer["class"](make().parameters(), **optimizer["params"]))
-        self.model = Approximator(
+        self.model: Approximator = _AnyRankApproximator(
             make,
             optimizer=optimizer,
             loss="mse" if loss is None else loss,

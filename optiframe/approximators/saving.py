@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from optiframe.approximators import weights
+from optiframe.approximators import nesting, weights
 from optiframe.approximators.training import Streams
 from optiframe.base import interrupts, versions
 from optiframe.base.ops import NUMPY
@@ -173,8 +173,31 @@ def export_example(example: Example | None) -> list[dict[str, Any]] | None:
     """Keep only the shapes and dtypes. They suffice to build a network, and reveal no user data."""
     if example is None:
         return None
-    return [{"shape": list(x.shape), "dtype": x.dtype.name} for x in example]
+    entries = []
+    for path, x in nesting.flatten(example).items():
+        entry: dict[str, Any] = {"shape": list(x.shape), "dtype": x.dtype.name}
+        if len(path) > 1:
+            entry["path"] = list(path)
+        entries.append(entry)
+    return entries
 
 
 def import_example(saved: list[dict[str, Any]] | None) -> Example | None:
-    return None if saved is None else tuple(np.zeros(x["shape"], x["dtype"]) for x in saved)
+    if saved is None:
+        return None
+    paths: list[nesting.Path] = []
+    for entry in saved:  # An array without a path is the next argument.
+        position = int(paths[-1][0]) + 1 if paths else 0
+        paths.append(tuple(entry.get("path", [position])))
+    return nesting.arguments(paths, [np.zeros(x["shape"], x["dtype"]) for x in saved])
+
+
+def check_example(saved: Example | None, ours: Example | None) -> None:
+    """Refuse other keys, since a network that joins a dict's arrays would take them in silence."""
+    if saved is None or ours is None:
+        return
+    if problem := nesting.difference(nesting.flatten(saved), nesting.flatten(ours)):
+        raise CheckpointError(
+            f"the file is of a model with other inputs than this one's: {problem}. "
+            "Load it into a model that was made for the same keys."
+        )

@@ -196,7 +196,7 @@ class Fit:
             bar.advance()
 
     def _validate(self, data: Data) -> np.ndarray:
-        if data.own:  # `Runner.run` would give all members the same targets.
+        if data.own:  # The members have different rows.
             found = [self._losses(data.of_member(x), x) for x in self._members]
             losses, masses = (np.concatenate(part, 1) for part in zip(*found, strict=True))
             return self._mean(losses, masses)
@@ -216,11 +216,9 @@ class Fit:
 
     def _batch(self, rows: Data, span: slice, seed: Any) -> tuple[Batch, Any]:
         """The batch, and how much it counts in the epoch's loss."""
-        if rows.weights is None:
-            return Batch(rows.inputs, rows.targets, (), seed), span.stop - span.start
-        mass = rows.weights.sum(-1, keepdims=True)
-        shares = (rows.weights / np.where(mass > 0, mass, 1)).astype(self._runner.dtype)
-        return Batch(rows.inputs, rows.targets, (shares,), seed), mass.reshape(-1)
+        shares, mass = rows.shares(self._runner.dtype)
+        batch = Batch(rows.inputs, rows.targets, shares, seed)
+        return batch, span.stop - span.start if mass is None else mass
 
     def _mean(self, losses: np.ndarray, masses: Any) -> np.ndarray:
         shares = np.array(masses, np.float64).reshape(len(losses), -1)

@@ -46,7 +46,7 @@ class Batch(NamedTuple):
     inputs: tuple[Array, ...]
     targets: tuple[Array, ...]
     weights: tuple[Array, ...]
-    """Empty, or one array that sums to 1."""
+    """Empty, or one array that sums to 1, with a number for each row or for each step of a row."""
     seed: Array
 
 
@@ -155,8 +155,13 @@ class Runner(abc.ABC):
         *,
         averaged: bool = False,
         differentiable: bool = False,
+        own_rows: bool = False,
     ) -> Any:
-        """The result of `task`. All members get the same rows, so only the seed has their axis."""
+        """The result of `task`.
+
+        All members get the same rows, so only the seed has their axis. With `own_rows`, every
+        array of the batch has it.
+        """
 
     @abc.abstractmethod
     def probe(self, task: Task, batch: Batch) -> None:

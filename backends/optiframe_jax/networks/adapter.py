@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from optiframe.base.ops import Array
+from optiframe.base.trees import mapped
 from optiframe.networks.adapter import Example, Networks, Standalone
 from optiframe.networks.building import require_one_process
 from optiframe.networks.runner import Batch, Called, Keywords, Parts
@@ -75,7 +76,7 @@ def _linen_parts(network: Any, example: Example, seed: int) -> Parts:
     from flax import traverse_util
 
     # Outside jit, `init` keeps the order in which the layers declared their variables.
-    inputs = [jnp.asarray(x) for x in example]
+    inputs = mapped(jnp.asarray, example)
     variables = network.init(jax.random.key(seed), *inputs, **_mode(network, False))
     cells = {path: Cell(x) for path, x in traverse_util.flatten_dict(variables).items()}
     param_paths = [path for path in cells if path[0] == "params"]

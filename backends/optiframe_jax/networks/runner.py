@@ -106,6 +106,7 @@ class JaxRunner(Runner):
         )
         # jit remembers a function's traces, so each gets a new function.
         self._run = jax.jit(functools.partial(self.on_shared_rows), static_argnums=0)
+        self._run_own = jax.jit(functools.partial(self.over_members), static_argnums=0)
         self._jacobian = jax.jit(functools.partial(self._per_sample), static_argnums=0)
 
     @staticmethod
@@ -144,11 +145,13 @@ class JaxRunner(Runner):
         *,
         averaged: bool = False,
         differentiable: bool = False,
+        own_rows: bool = False,
     ) -> Any:
         params = _values(self.params)
         if averaged:
             params = self.with_trained(params, self.averages())
-        return self._run(task, params, _values(self.buffers), batch, idx)
+        run = self._run_own if own_rows else self._run
+        return run(task, params, _values(self.buffers), batch, idx)
 
     def run_on(self, tree: Any, task: Task, batch: Batch) -> Any:
         trained = [tree[self.parts.infos[index].name] for index in self.trained]

@@ -84,15 +84,17 @@ class TfRunner(Runner):
         *,
         averaged: bool = False,
         differentiable: bool = False,
+        own_rows: bool = False,
     ) -> Any:
         averages = self.averages() if averaged else None
-        return self._functions(self._run, task)(*_tensors((batch, idx)), averages)
+        return self._functions(self._run, task)(*_tensors((batch, idx)), averages, own_rows)
 
-    def _run(self, task: Task, batch: Batch, idx: Any, averages: Any) -> Any:
+    def _run(self, task: Task, batch: Batch, idx: Any, averages: Any, own_rows: bool) -> Any:
         params = _values(self.params)
         if averages is not None:
             params = self.with_trained(params, averages)
-        return self.on_shared_rows(task, params, _values(self.buffers), batch, idx)
+        run = self.over_members if own_rows else self.on_shared_rows
+        return run(task, params, _values(self.buffers), batch, idx)
 
     def probe(self, task: Task, batch: Batch) -> None:
         self.over_members(task, _values(self.params), _values(self.buffers), _tensors(batch), 0)

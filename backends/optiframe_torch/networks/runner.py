@@ -140,11 +140,12 @@ class TorchRunner(Runner):
         *,
         averaged: bool = False,
         differentiable: bool = False,
+        own_rows: bool = False,
     ) -> Any:
         params, batch = self.params, self._convert(batch)
         if averaged:
             params = self.with_trained(params, self.averages())
-        if self.members is not None and idx is None:
+        if self.members is not None and idx is None and not own_rows:
             inputs, targets, weights = mapped(lambda x: x.expand(self.members, *x.shape), batch[:3])
             batch = Batch(inputs, targets, weights, batch.seed)
         with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
