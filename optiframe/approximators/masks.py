@@ -68,5 +68,5 @@ def check_losses(losses: Shape, mask: Shape) -> None:
     if len(losses) < 2 or any(a != b and None not in (a, b) for a, b in pairs):
         raise ValueError(
             f"with a mask, the loss must return a value for each step, but for {mask[0]} rows of "
-            f"{mask[1]} steps it returned the shape {losses}"
+            f"{mask[1]} steps it returned the shape {losses}. Leave the mean to fit."
         )

@@ -270,7 +270,8 @@ class Approximator:
 
     def _runner_for(self, inputs: Inputs) -> Runner:
         if self._built is None:
-            self._build(inputs.example())
+            with self._unbuilt_on_error():
+                self._build(inputs.example())
         self.runner.follow_python_values(self._loss.functions)
         return self.runner
 

@@ -204,6 +204,25 @@ def test_a_refused_first_fit_does_not_decide_the_keys():
     model.fit({"goal": X}, Y)
 
 
+@pytest.mark.filterwarnings("ignore:.*unbuilt state")
+def test_a_missing_key_leaves_no_half_built_keras_model():
+    import keras
+
+    class TwoLayers(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = keras.layers.Dense(2), keras.layers.Dense(2)
+
+        def call(self, observation):
+            return self.first(observation["arm"]) + self.second(observation["goal"])
+
+    model = Approximator(TwoLayers)
+    with pytest.raises(KeyError, match="goal"):
+        model.predict({"arm": X})
+    model.predict({"arm": X, "goal": X})
+    assert model.weights_size == 16
+
+
 def test_a_key_that_the_network_misses_in_the_first_fit_is_named():
     class Reading(torch.nn.Linear):
         def forward(self, observation):
