@@ -19,7 +19,7 @@ from optiframe.plan.plan import SAMPLE, Plan
 from optiframe.spec import Spec
 from optiframe.state import averaging, hyperparams, life, progress, rates, resetting
 from optiframe.state.storage import ArrayStorage, State
-from optiframe.state.watching import Rows
+from optiframe.state.watching import Row, Rows
 from optiframe.state.written import Written, as_read, scheduled
 from optiframe.step.run import Stepped
 from optiframe_jax import equinox
@@ -117,7 +117,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
         Pass the new state, and the parameters from before `apply_updates`. It works under `jit`,
         which can return the rows.
         """
-        params, found = equinox.trained(params), {}
+        params, found = equinox.trained(params), dict[str, Row]()
         given = [named_leaves(equinox.trained(tree)) for tree in (grads, updates)]
         for held in find_state.find(state, self.own):
             storage = self._storage(held, params)

@@ -35,14 +35,8 @@ def rows_of(
     counts, rows = storage.read_tallies()[STEP], []
     for index, (info, param) in enumerate(zip(plan.infos, storage.read_params(), strict=True)):
         grad, update = grads.get(info.name), updates.get(info.name, 0.0)
-        rows.append(
-            Row(
-                info.name,
-                *(jnp.asarray(x, xp.wide) for x in rate_and_decay(plan, index, values)),
-                counts[index],
-                None if grad is None else norm(xp, jnp.asarray(grad)),
-                norm(xp, param),
-                norm(xp, jnp.asarray(update)),
-            )
-        )
+        lr, decay = (jnp.asarray(x, xp.wide) for x in rate_and_decay(plan, index, values))
+        grad_norm = None if grad is None else norm(xp, jnp.asarray(grad))
+        norms = norm(xp, param), norm(xp, jnp.asarray(update))
+        rows.append(Row(info.name, lr, decay, counts[index], grad_norm, *norms))
     return rows

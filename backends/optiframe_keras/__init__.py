@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 from optiframe.backend import load
 
 if TYPE_CHECKING:
+    from optiframe_keras.callback import SpecCallback
     from optiframe_keras.legacy import LegacyOptimizer
     from optiframe_keras.optimizer import Optimizer
 
-__all__ = ["LegacyOptimizer", "Optimizer"]
+__all__ = ["LegacyOptimizer", "Optimizer", "SpecCallback"]
 
-_MODULES = {"Optimizer": "optimizer", "LegacyOptimizer": "legacy"}
+_MODULES = {"Optimizer": "optimizer", "LegacyOptimizer": "legacy", "SpecCallback": "callback"}
 
 if not TYPE_CHECKING:
 

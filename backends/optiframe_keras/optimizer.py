@@ -148,6 +148,8 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
 
     @property
     def learning_rate(self) -> Any:
+        if self.storage.shows_applied_rate:
+            return self.storage.counts.counters["last_lr"]
         source = self.storage.rate_source
         return self.storage.rate if source is None else polling.value(source, self.iterations)
 

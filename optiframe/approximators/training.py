@@ -15,7 +15,7 @@ from optiframe.approximators.tasks import Objective
 from optiframe.errors import require_count
 from optiframe.networks import ending
 from optiframe.networks.runner import Batch, Runner, Step
-from optiframe.state import life
+from optiframe.state import life, run_length
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Fit:
             training = training.of_member(self._idx)
         spans = self._spans(training.size)
         storage = runner.optimizer.driver.storage
-        storage.watch.units.advanced({"epochs": 1})
+        self._begin_run(len(spans))
         losses, validation_losses = [], []
         counts = np.zeros(len(self._members), int)
         stopping = _Stopping(settings, len(self._members))
@@ -141,6 +141,15 @@ class Fit:
             self._table(validation_losses) if validation_losses else None,
             self._spread(counts) if runner.members else int(counts[0]),
         )
+
+    def _begin_run(self, n_batches: int) -> None:
+        storage, epochs = self._runner.optimizer.driver.storage, self._settings.n_epochs
+        calls = epochs and run_length.updates_in(
+            storage.plan, epochs * n_batches, closes_window=True
+        )
+        host = "a fit without n_epochs" if epochs is None else "fit"
+        chosen = self._spread(self._running).reshape(storage.lead)
+        run_length.begin(storage, host, {"updates": calls, "epochs": epochs}, chosen)
 
     def _outcome(self) -> list[np.ndarray]:
         """The parameters and buffers that the fit would leave if it ended now."""

@@ -153,7 +153,7 @@ def swapped_in(storage: Storage) -> Iterator[None]:
             storage.swapped, storage.swapped_by = True, threading.get_ident()
             storage.lend_params(values)
             del values
-        lent = _sampled(storage)
+        lent = sampled(storage)
         yield
         changed = _changed(storage, lent)
         interrupts.completed(swap_back)
@@ -168,7 +168,7 @@ def swapped_in(storage: Storage) -> Iterator[None]:
         )
 
 
-def _sampled(storage: Storage) -> dict[int, np.ndarray]:
+def sampled(storage: Storage) -> dict[int, np.ndarray]:
     """A few elements of each parameter that is not being traced."""
     xp, found = storage.xp, {}
     infos, params = storage.plan.infos, storage.read_params()
@@ -181,7 +181,7 @@ def _sampled(storage: Storage) -> dict[int, np.ndarray]:
 def _changed(storage: Storage, lent: dict[int, np.ndarray]) -> list[str]:
     """The parameters whose sampled elements are no longer those that were `lent`."""
     names, infos, params = [], storage.plan.infos, storage.read_params()
-    for index, now in _sampled(storage).items():
+    for index, now in sampled(storage).items():
         if (was := lent.get(index)) is None or np.array_equal(was, now):
             continue
         sample = replacement.taken(NUMPY, was, was, was, was.dtype)

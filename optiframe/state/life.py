@@ -89,7 +89,7 @@ def require_solver(storage: Storage) -> None:
 
 
 def metrics(storage: Storage) -> dict[str, Any]:
-    counters: dict[str, Any] = _counters(storage)
+    counters: dict[str, Any] = read_whole_counters(storage)
     storage.watch.look(counters, raises=False)
     counters["step_high"] = 0
     values = progress.metrics(NUMPY, counters)
@@ -108,7 +108,7 @@ def watch(storage: Storage, now: bool = False, raises: bool = True) -> None:
     """Report a run that does not train. Call it after a step, or with `now` after compiled ones."""
     storage.watch.countdown -= 1
     if (now or storage.watch.countdown < 1) and not storage.traced_settings():
-        storage.watch.look(_counters(storage), raises)
+        storage.watch.look(read_whole_counters(storage), raises)
 
 
 def _as_scheduled(storage: Storage, group: int) -> tuple[Ops, Plan, Values, written.Written]:
@@ -118,7 +118,7 @@ def _as_scheduled(storage: Storage, group: int) -> tuple[Ops, Plan, Values, writ
     if traced and plan.moving:
         now = written.scheduled(xp, plan, storage.read_counters())
     elif plan.moving:
-        counters = {name: progress.to_python(x) for name, x in _counters(storage).items()}
+        counters = {name: progress.to_python(x) for name, x in read_whole_counters(storage).items()}
         now = written.scheduled(xp, plan, counters)
     return xp, plan, now, traced or written.Written(storage.read_settings()[group])
 
@@ -136,7 +136,7 @@ def in_force(storage: Storage, group: int = 0) -> Values:
 def next_rate(storage: Storage, group: int = 0) -> float:
     """The rate of one model's next update, with its schedule."""
     plan = storage.plan
-    counters = {name: progress.to_python(x) for name, x in _counters(storage).items()}
+    counters = {name: progress.to_python(x) for name, x in read_whole_counters(storage).items()}
     now, held = written.scheduled(NUMPY, plan, counters), storage.read_settings()[group]
     return float(
         written.in_force(NUMPY, plan, now, written.Written(held)).get("lr", plan.nominal_lr)
@@ -235,7 +235,7 @@ def snapshot(storage: Storage) -> Snapshot:
         {n: np.array(columns[n][..., index], type(x)) for n, x in plan.first_tallies(index).items()}
         for index in range(len(slots))
     ]
-    return Snapshot(_counters(storage), slots, tallies)
+    return Snapshot(read_whole_counters(storage), slots, tallies)
 
 
 def restore(storage: Storage, saved: Snapshot) -> None:
@@ -257,7 +257,7 @@ def restore(storage: Storage, saved: Snapshot) -> None:
     storage.watch.countdown = 1  # The run may have been saved just short of an alarm.
 
 
-def _counters(storage: Storage) -> dict[str, np.ndarray]:
+def read_whole_counters(storage: Storage) -> dict[str, np.ndarray]:
     held = {name: storage.to_numpy(x) for name, x in storage.read_counters().items()}
     counters = {}
     for name, first in whole_counters(storage.plan).items():

@@ -22,7 +22,7 @@ class Row(NamedTuple):
     lr: Any
     """The step's rate, after schedules, groups and layer decay. It is 0 if the spec freezes it."""
     weight_decay: Any
-    count: Any  # type: ignore[assignment]
+    count: Any
     """The parameter's updates so far, with this one."""
     grad_norm: Any
     """The norm of the gradient as it was given, or None if there was none."""
@@ -139,16 +139,13 @@ class _Watcher:
         counts, rows = storage.to_numpy(storage.read_tallies()[STEP]).astype(int), []
         for index, (old, new) in enumerate(zip(self._before, storage.read_params(), strict=True)):
             values = self._values[plan.host_group_of[index]]
-            numbers = (*rate_and_decay(plan, index, values), counts[..., index])
-            rows.append(
-                Row(
-                    plan.infos[index].name,
-                    *(progress.to_python(np.broadcast_to(x, storage.lead)) for x in numbers),
-                    self._grad_norms[index] if self._grad_norms else None,
-                    self._norm(old),
-                    self._norm(widen(new) - widen(old)),
-                )
+            lr, decay, count = (
+                progress.to_python(np.broadcast_to(x, storage.lead))
+                for x in (*rate_and_decay(plan, index, values), counts[..., index])
             )
+            grad_norm = self._grad_norms[index] if self._grad_norms else None
+            norms = self._norm(old), self._norm(widen(new) - widen(old))
+            rows.append(Row(plan.infos[index].name, lr, decay, count, grad_norm, *norms))
         return rows
 
 

@@ -19,6 +19,13 @@ TORCH = [
     "transformers:Instance",
     "transformers:Factory",
 ]
+ADAPTED = [
+    "transformers:Adapted",
+    "transformers:AdaptedPeft",
+    "lightning:Adapted",
+    "sb3:AdaptedPpo",
+    "sb3:AdaptedSac",
+]
 OTHERS = ["keras:Keras3", "keras:TfKeras", "flax:Linen", "flax:Nnx"]
 RESUMED = [*OTHERS, "keras:TfKerasH5"] if EXHAUSTIVE else ["keras:Keras3", "flax:Linen"]
 
@@ -30,7 +37,7 @@ def test_an_equal_spec_gives_the_weights_of_the_stock_run(job):
 
 @pytest.mark.parametrize(
     "jobs",
-    [[*TORCH, "torchrl:DqnInTheOlderFormat"], RESUMED],
+    [[*TORCH, "torchrl:DqnInTheOlderFormat", *ADAPTED], [*RESUMED, "keras:Adapted"]],
     ids=["torch", "keras and flax"],
 )
 def test_the_full_chain_resumes_in_a_new_process(jobs, tmp_path, subtests):

@@ -32,6 +32,10 @@ FORMAT, PINNED = "format", "is_pinned"
 """The variable that holds the state's format, and one that only a state with pinned roles has."""
 FORMAT_DTYPE, PINNED_DTYPE = "uint8", "int8"
 """Saved values have no names, so no other variable has either of these dtypes."""
+SAVED_WHILE_AVERAGED = (
+    "a model that is saved or copied inside `with optimizer.averaged()` has the averaged weights "
+    "and not the training weights, so its run cannot be resumed from there"
+)
 STEP_WHILE_AVERAGED = (
     "a compiled step cannot be used inside `with optimizer.averaged()`, in this thread or another, "
     "and its update was not applied. To evaluate while training goes on, read optimizer.average."
@@ -60,6 +64,10 @@ class KerasStorage(ConstrainedStorage):
     """Temporary variables through which a checkpoint saves values that have no variable yet."""
     holder: Any = None
     """The object whose children are the `stand_ins`. It replaces Keras 3's list of variables."""
+    shows_applied_rate = False
+    """Whether `learning_rate` reads as the last update's rate, and not as the nominal one."""
+    at_end_of_fit: Callable[[], None] | None = None
+    """Called once when `fit` ends. After an error, Keras tells the optimizer and no callback."""
     _counts_at_swap: dict[str, np.ndarray] | None = None
     _is_lent = False
 
@@ -290,13 +298,7 @@ class KerasStorage(ConstrainedStorage):
     def warn_if_averaged(self) -> None:
         """Only warn: Keras saves and copies by one path, and people do export the average."""
         if self.swapped:
-            warnings.warn(
-                "a model that is saved or copied inside `with optimizer.averaged()` has the "
-                "averaged weights and not the training weights, so its run cannot be resumed from "
-                "there",
-                OptiframeWarning,
-                stacklevel=2,
-            )
+            warnings.warn(SAVED_WHILE_AVERAGED, OptiframeWarning, stacklevel=2)
 
     def read_slots(self, index: int) -> Slots:
         return {name: read(variable) for name, variable in self.slots[index].items()}

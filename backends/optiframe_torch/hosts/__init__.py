@@ -1,1 +1,1 @@
-"""Adapters for the hosts that take no plain optimizer. Each module imports its host."""
+"""Adapters for other libraries' trainers. Each module imports its host."""

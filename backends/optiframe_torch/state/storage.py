@@ -57,7 +57,7 @@ class TorchStorage(Storage):
     def __init__(
         self, optimizer: Any, spec: Spec, members: int | None, peers: Peers | None = None
     ) -> None:
-        self._optimizer = weakref.proxy(optimizer)  # A cycle would delay freeing the slots.
+        self._optimizer: Any = weakref.proxy(optimizer)  # A cycle would delay freeing the slots.
         self.members, self.xp = members, TorchOps(torch.device("cpu"))
         self.needs_loss = spec.needs_loss
         self.names = Names(members)

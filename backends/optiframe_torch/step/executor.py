@@ -89,7 +89,7 @@ class TorchExecutor:
             progress.report_skip(plan, skipped, lambda: self.culprit(grads))
 
     @torch.no_grad()
-    def culprit(self, grads: Gradients) -> int:
+    def culprit(self, grads: Sequence[Any]) -> int:
         """The first gradient that is not finite, in a skipped call or in its window's sums."""
         found = self._in_sums if self.plan.spec.accumulate > 1 and self.xp is NUMPY else -1
         if found >= 0:

@@ -31,6 +31,16 @@ FULL_CHAIN = {
     "lookahead": {"period": 3},
     "moving_average": {"decay": 0.9},
 }
+AUTO_CHAIN = FULL_CHAIN | {
+    "lr": {"schedule": "cosine", "peak": 0.01, "warmup_ratio": 0.2, "steps": "auto"},
+    "betas": [{"schedule": "linear", "start": 0.9, "end": 0.5, "steps": 3, "unit": "epochs"}, 0.99],
+    "groups": [{"match": "bias", "lr_scale": 2}],
+}
+"""For the adapters, which give the length and count the epochs."""
+
+
+def written_out(spec, steps):
+    return spec | {"lr": spec["lr"] | {"steps": steps}}
 
 
 def flat(arrays):
@@ -98,5 +108,6 @@ def check_resuming(names, root, subtests):
         with subtests.test(f"{name} resumes"), np.load(root / name / "resumed.npz") as resumed:
             assert set(unbroken["step"]) == {load(name).UPDATES}
             assert np.abs(unbroken["average"] - unbroken["weights"]).max() > 1e-3
+            slack = 0 if "Adapted" in name else 1e-6
             for key, value in unbroken.items():
-                np.testing.assert_allclose(resumed[key], value, rtol=0, atol=1e-6, err_msg=key)
+                np.testing.assert_allclose(resumed[key], value, rtol=0, atol=slack, err_msg=key)

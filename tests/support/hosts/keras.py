@@ -5,7 +5,7 @@ import numpy as np
 
 import optiframe
 import optiframe_keras
-from support.hosts import Outcome
+from support.hosts import AUTO_CHAIN, Outcome
 
 _RNG = np.random.default_rng(0)
 # No batch repeats a row of the embedding: Keras 3's Adam would square those before it sums them.
@@ -22,12 +22,15 @@ class Keras3:
     def keras(self):
         return importlib.import_module(self.package)
 
-    def run(self, spec, folder=None):
+    def model(self):
         keras, layers = self.keras, self.keras.layers
         keras.utils.set_random_seed(0)
-        model = keras.Sequential(
+        return keras.Sequential(
             [keras.Input([2]), layers.Embedding(10, 3), layers.Flatten(), layers.Dense(1)]
         )
+
+    def run(self, spec, folder=None):
+        keras, model = self.keras, self.model()
         if spec is None:
             model.compile(keras.optimizers.Adam(0.01), "mse")
         else:
@@ -56,3 +59,20 @@ class TfKeras(Keras3):
 
 class TfKerasH5(TfKeras):
     file = "model.h5"
+
+
+class Adapted(Keras3):
+    def fit(self, model, folder, **options):
+        saver = self.keras.callbacks.ModelCheckpoint(f"{folder}/{{epoch}}.keras")
+        options |= {"validation_data": (X, Y), "callbacks": [saver, optiframe_keras.SpecCallback()]}
+        model.fit(X, Y, batch_size=4, epochs=4, shuffle=False, verbose=0, **options)
+        return Outcome(model.trainable_variables, [model.optimizer])
+
+    def run(self, spec, folder):
+        model = self.model()
+        model.compile(optiframe.to_keras(AUTO_CHAIN), "mse")
+        return self.fit(model, folder)
+
+    def resume(self, spec, folder):
+        getattr(optiframe_keras, self.class_name)
+        return self.fit(self.keras.models.load_model(folder / "2.keras"), folder, initial_epoch=2)

@@ -1,9 +1,11 @@
 # ruff: noqa: RUF012
 import lightning
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import optiframe
-from support.hosts import Outcome
+from optiframe_torch.hosts.lightning import SpecCallback
+from support.hosts import AUTO_CHAIN, Outcome
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -24,6 +26,13 @@ class Model(lightning.LightningModule):
         if self.spec is None:
             return torch.optim.AdamW(self.parameters(), lr=0.01)
         return optiframe.to_torch(self.spec, self)
+
+
+class Validated(Model):
+    def validation_step(self, batch, index):
+        self.log("val_loss", self.training_step(batch, index))
+
+    test_step = validation_step
 
 
 class ManualModel(Model):
@@ -73,3 +82,23 @@ class Manual(Automatic):
     UPDATES = 16
     model = ManualModel
     options = {}
+
+
+class Adapted:
+    """It resumes from a checkpoint that was kept for its score, and so shows the average."""
+
+    UPDATES = 16
+
+    def fit(self, folder, checkpoint=None):
+        model = Validated(AUTO_CHAIN)
+        saver = ModelCheckpoint(folder, "{epoch}", "val_loss", save_top_k=-1)
+        callbacks = [saver, SpecCallback()]
+        trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", callbacks=callbacks, **QUIET)
+        trainer.fit(model, loader(), loader(), ckpt_path=checkpoint)
+        return Outcome(list(model.parameters()), trainer.optimizers)
+
+    def run(self, spec, folder):
+        return self.fit(folder)
+
+    def resume(self, spec, folder):
+        return self.fit(folder, folder / "epoch=0.ckpt")

@@ -3,6 +3,7 @@ import gymnasium
 import stable_baselines3
 
 import optiframe_torch
+from optiframe_torch.hosts.sb3 import arguments
 from support.hosts import Outcome
 
 
@@ -71,3 +72,15 @@ class Sac(OffPolicy):
 
     def optimizers(self, model):
         return [model.actor.optimizer, model.critic.optimizer]
+
+
+class AdaptedPpo(Ppo):
+    def build(self, spec):
+        line = {"schedule": "linear", "peak": 0.1, "steps": "auto", "unit": "timesteps"}
+        spec = spec | {"lr": spec["lr"] | {"steps": "auto"}, "clip_norm": line | {"end": 0.05}}
+        keywords = arguments(spec, self.algorithm, policy_kwargs={"net_arch": [8]}, **self.options)
+        return self.algorithm("MlpPolicy", self.task, seed=0, device="cpu", **keywords)
+
+
+class AdaptedSac(Sac):
+    build = AdaptedPpo.build

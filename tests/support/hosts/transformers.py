@@ -1,12 +1,14 @@
 # ruff: noqa: RUF012
 import tempfile
 
+import peft
 import torch
 import transformers
 
 import optiframe
 import optiframe_torch
-from support.hosts import Outcome
+from optiframe_torch.hosts.transformers import attach
+from support.hosts import AUTO_CHAIN, Outcome
 
 _TOKENS = torch.randint(16, (32, 6), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": row, "labels": row} for row in _TOKENS]
@@ -20,16 +22,9 @@ def gpt2():
 
 
 def arguments(folder, **options):
-    return transformers.TrainingArguments(
-        folder,
-        max_steps=8,
-        save_steps=4,
-        per_device_train_batch_size=4,
-        use_cpu=True,
-        disable_tqdm=True,
-        report_to="none",
-        **options,
-    )
+    usual = {"max_steps": 8, "save_steps": 4, "per_device_train_batch_size": 4}
+    quiet = {"use_cpu": True, "disable_tqdm": True, "report_to": "none"}
+    return transformers.TrainingArguments(folder, **usual | quiet | options)
 
 
 class Instance:
@@ -69,3 +64,24 @@ class Instance:
 class Factory(Instance):
     def hook(self, spec, model):
         return {"optimizer_cls_and_kwargs": (lambda: optiframe_torch.Optimizer, {"spec": spec})}
+
+
+def with_lora():
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    return peft.get_peft_model(gpt2(), config)
+
+
+class Adapted(Instance):
+    """It resumes at the end of an epoch, which the checkpoint comes just before."""
+
+    model_init = staticmethod(gpt2)
+
+    def train(self, spec, folder, resume=False):
+        options = {"train_dataset": DATA[:16], "model_init": self.model_init}
+        trainer = attach(transformers.Trainer(args=arguments(folder), **options), AUTO_CHAIN)
+        trainer.train(f"{folder}/checkpoint-4" if resume else None)
+        return Outcome(list(trainer.model.parameters()), [optiframe.unwrap(trainer.optimizer)])
+
+
+class AdaptedPeft(Adapted):
+    model_init = staticmethod(with_lora)

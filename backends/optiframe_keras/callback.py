@@ -1,0 +1,160 @@
+"""The adapter for Keras's `fit`.
+
+What a callback sees depends on its place in the list, and none is shown the others. So ours finds
+Keras's list among its callers, moves to the front, and puts helpers around those that need them.
+"""
+
+import contextlib
+import inspect
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from optiframe.hosted import unwrap
+from optiframe.state import hosting, life, run_length
+from optiframe_keras.describe import loaded_classes
+from optiframe_keras.state.storage import SAVED_WHILE_AVERAGED, KerasStorage
+
+Context = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+def _is(callback: Any, name: str) -> bool:
+    return isinstance(
+        callback, loaded_classes(f"keras.callbacks.{name}", f"tf_keras.callbacks.{name}")
+    )
+
+
+class _Callback(keras.callbacks.Callback):
+    """tf_keras asks each callback whether it follows batches, also one of Keras 3."""
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return False
+
+    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
+
+
+class _Helper(_Callback):
+    def __init__(self, at_epoch_end: Callable[[], Any], at_end: Callable[[], Any] = lambda: None):
+        super().__init__()
+        self._at_epoch_end, self._at_end = at_epoch_end, at_end
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._at_epoch_end()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._at_end()
+
+
+class SpecCallback(_Callback):
+    """Makes the spec decide the updates of `fit`, wherever it stands among the callbacks.
+
+    `steps: auto` gets the fit's updates or epochs, and epochs advance. Validation, `EarlyStopping`
+    and a `ModelCheckpoint` with `save_best_only` use the averaged weights, and so do `evaluate` and
+    `predict` if they are given this callback. Other checkpoints hold the training weights. Each
+    epoch's logs get `learning_rate`, `grad_norm` and `skipped`.
+
+    It raises `SpecError` for a callback or a rate that contradicts the spec.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._others: list[Any] = []
+        self._evaluation, self._open = hosting.Evaluation(), contextlib.ExitStack()
+        self._has_begun = False
+
+    @property
+    def _storage(self) -> KerasStorage:
+        storage: KerasStorage = unwrap(self.model.optimizer).storage  # On JAX, `model` syncs.
+        return storage
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        callers = (x.f_locals.get("self") for x, _ in traceback.walk_stack(inspect.currentframe()))
+        if (owner := next((x for x in callers if _is(x, "CallbackList")), None)) is None:
+            return
+        self._others = [x for x in owner.callbacks if not isinstance(x, _Callback)]
+        # Keras goes on through the old list.
+        owner.callbacks = [self, *(x for other in self._others for x in self._around(other))]
+
+    def _around(self, other: Any) -> list[Any]:
+        context: Context
+        keeps_best = _is(other, "ModelCheckpoint") and other.save_best_only
+        if keeps_best or (_is(other, "EarlyStopping") and other.restore_best_weights):
+            context = self._averaged
+        elif _is(other, "TensorBoard"):
+            context = self._showing_applied_rate
+        else:
+            return [other]
+        before = _Helper(lambda: self._open.enter_context(context()))
+        return [before, other, _Helper(self._open.close, self._follow_restored)]
+
+    @contextlib.contextmanager
+    def _averaged(self) -> Iterator[None]:
+        storage = self._storage
+        with hosting.Evaluation([storage] if storage.params else []).weights():
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", SAVED_WHILE_AVERAGED[:20])
+                yield
+            _ = self.model  # On JAX, an evaluation that was cut short still holds the variables.
+
+    @contextlib.contextmanager
+    def _showing_applied_rate(self) -> Iterator[None]:
+        """`TensorBoard` writes `optimizer.learning_rate` over the rate in the logs."""
+        storage = self._storage
+        storage.shows_applied_rate = True
+        try:
+            yield
+        finally:
+            storage.shows_applied_rate = False
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._open.close()
+        storage, self._has_begun = self._storage, False
+        spec = storage.plan.spec
+        if storage.rate_source is not None:
+            raise hosting.given_twice("the optimizer's learning_rate is a callable", "its own lr")
+        for other in self._others:
+            name = type(other).__name__
+            if _is(other, "LearningRateScheduler"):
+                raise hosting.given_twice(f"a {name} sets the rate", "its own lr")
+            if _is(other, "SwapEMAWeights"):
+                raise hosting.given_twice(f"a {name} swaps the weights", "its own average")
+            if _is(other, "ReduceLROnPlateau"):
+                hosting.require_no_schedule(name, spec)
+        storage.at_end_of_fit = self._open.close
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        """Only now is it known whether the fit resumes, and `BackupAndRestore` has loaded."""
+        if self._has_begun:
+            return
+        storage, self._has_begun = self._storage, True
+        plan, epochs, steps = storage.plan, self.params["epochs"], self.params["steps"]
+        updates = steps and run_length.updates_in(plan, epochs * steps)
+        run_length.begin(storage, "fit", {"updates": updates, "epochs": epochs}, is_new=epoch == 0)
+        if storage.plan is not plan:
+            self.model.make_train_function(force=True)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if logs is not None:
+            logs.update(hosting.logs(self._storage))
+        life.advance(self._storage, {"epochs": 1})
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._evaluation = hosting.Evaluation([self._storage])
+        self._evaluation.end_run()
+
+    def _follow_restored(self) -> None:
+        """After `EarlyStopping` has put the best average into the model, that is the average."""
+        if not self._evaluation.is_current:
+            life.resync(self._storage)
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._open.enter_context(self._averaged())
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._open.close()
+
+    on_predict_begin, on_predict_end = on_test_begin, on_test_end

@@ -1,0 +1,217 @@
+"""The adapter for Stable-Baselines3.
+
+An algorithm tells its optimizer nothing, and takes no keyword that could. So the optimizer's
+factory finds the policy and the algorithm among its callers, and gives that algorithm overrides.
+"""
+
+import contextlib
+import inspect
+import math
+import traceback
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from stable_baselines3 import A2C
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import CallbackList, EvalCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import TrainFrequencyUnit
+from torch import Tensor
+
+from optiframe.params import Described
+from optiframe.plan.plan import Plan
+from optiframe.schedules import nominal
+from optiframe.spec import Spec, SpecLike, optional
+from optiframe.state import hosting, life, run_length
+from optiframe_torch.describe import describe_module
+from optiframe_torch.hosts.subclassing import Overrides, mix_into
+from optiframe_torch.optimizer import Optimizer
+
+__all__ = ["arguments"]
+
+
+def arguments(spec: SpecLike, algorithm: type[BaseAlgorithm], **others: Any) -> dict[str, Any]:
+    """Keywords that let the spec decide the updates, as in `PPO(..., **arguments(spec, PPO))`.
+
+    `others` are further keywords of the algorithm, and must include any `policy_kwargs`. The
+    algorithm's own rate and clipping are off. Selectors see the policy's names and layers.
+    `steps: auto` gets the timesteps or the updates of each `learn`, and an `EvalCallback` uses the
+    averaged weights. A saved model keeps all that when it is loaded.
+
+    It raises `SpecError` for a rate, a limit or an optimizer that contradicts the spec.
+    """
+    spec = Spec(spec)
+    if not (isinstance(algorithm, type) and issubclass(algorithm, BaseAlgorithm)):
+        raise TypeError(f"expected an algorithm's class, such as PPO, got {algorithm!r}")
+    policy = dict(others.pop("policy_kwargs", None) or {})
+    for key in sorted(policy.keys() & {"optimizer_class", "optimizer_kwargs"}):
+        raise hosting.given_twice(f"policy_kwargs has an {key}", "the optimizer")
+    rate = nominal(spec.lr)
+    _check(spec, others.get("learning_rate", rate), others.get("max_grad_norm"))
+    # Plain data still loads when our classes change, and needs no file.
+    policy |= {"optimizer_class": make_optimizer, "optimizer_kwargs": {"spec": spec.to_dict()}}
+    ours = {"learning_rate": rate, "policy_kwargs": policy}
+    if _clips(algorithm):
+        ours["max_grad_norm"] = math.inf
+    return others | ours
+
+
+def _clips(algorithm: type) -> bool:
+    """A subclass may pass its keywords on."""
+    for cls in algorithm.__mro__:
+        taken = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
+        if "max_grad_norm" in taken:
+            return True
+        if all(x.kind is not x.VAR_KEYWORD for x in taken.values()):
+            break
+    return False
+
+
+def _check(spec: Spec, rate: Any, limit: float | None) -> None:
+    if callable(rate):
+        raise hosting.given_twice("learning_rate is a schedule", "its own lr")
+    hosting.require_same("learning_rate", rate, "lr", spec.lr)
+    hosting.require_same_clip("max_grad_norm", limit, spec)
+
+
+def make_optimizer(params: Iterable[Tensor], lr: float, *, spec: SpecLike) -> Optimizer:
+    """A policy's `optimizer_class`. Saved models name this function."""
+    policy, algorithm = _callers()
+    ours, params = Spec(spec), list(params)
+    if algorithm is not None:
+        mix_into(algorithm, _SpecAlgorithm)
+        algorithm.leave_to(ours)
+    if policy is None:
+        return Optimizer(params, spec=ours)
+    described = describe_module(policy)
+    infos = [described[param] for param in params]
+    # A pattern may be meant for another of the policy's optimizers, so `learn` checks them.
+    return Optimizer(Described(params, infos), spec=optional.everywhere(ours))
+
+
+def _callers() -> tuple[Any, Any]:
+    """The policy that is being built, and its algorithm unless the policy is loaded alone."""
+    policy = None
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, BasePolicy):
+            policy = policy or owner
+        elif isinstance(owner, BaseAlgorithm):
+            return policy, owner if frame.f_code.co_name == "_setup_model" else None
+    return policy, None
+
+
+class _SpecAlgorithm(Overrides):
+    policy: Any
+    policy_kwargs: dict[str, Any]
+    learning_rate: Any
+    logger: Any
+    num_timesteps: int
+    spec_counts: dict[str, int]
+    """The host's counts that the optimizers have been told. It is saved with the model."""
+
+    @property
+    def _host(self) -> Any:
+        return super()
+
+    def leave_to(self, spec: Spec) -> None:
+        _check(spec, self.learning_rate, getattr(self, "max_grad_norm", None))
+        if getattr(self, "max_grad_norm", None):
+            self.max_grad_norm = math.inf
+
+    def _optimizers(self) -> dict[str, Optimizer]:
+        """Ours, by the names of the policy's parts that hold them."""
+        parts = {"": self.policy, **dict(self.policy.named_children())}
+        held = {name: getattr(part, "optimizer", None) for name, part in parts.items()}
+        return {name: x for name, x in held.items() if isinstance(x, Optimizer)}
+
+    def spec_evaluation(self) -> hosting.Evaluation:
+        return hosting.Evaluation([x.storage for x in self._optimizers().values()])
+
+    def _setup_learn(self, total_timesteps: int, *args: Any, **options: Any) -> Any:
+        spec, optimizers = Spec(self.policy_kwargs["optimizer_kwargs"]["spec"]), self._optimizers()
+        self.leave_to(spec)
+        infos = (info for x in optimizers.values() for info in x.storage.plan.described)
+        Plan(spec, [*{info.name: info for info in infos}.values()]).check_selectors()
+        self._count()  # An earlier run may have collected more than it trained on.
+        total, callback = self._host._setup_learn(total_timesteps, *args, **options)
+        is_new = self.num_timesteps == 0
+        if is_new:
+            self.spec_counts = {}
+        for name, optimizer in optimizers.items():
+            optimizer.train()  # The best model of an `EvalCallback` has loaded the average.
+            lengths = _lengths(self, name, optimizer.storage.plan, total)
+            run_length.begin(optimizer.storage, type(self).__name__, lengths, is_new)
+        for each in _nested(callback):
+            if isinstance(each, EvalCallback):
+                mix_into(each, _AveragedEvaluation)
+        return total, callback
+
+    def _count(self) -> None:
+        counts = {"timesteps": self.num_timesteps, "episodes": getattr(self, "_episode_num", 0)}
+        told = vars(self).get("spec_counts", {})
+        passed = {
+            unit: x - told.get(unit, 0) for unit, x in counts.items() if x > told.get(unit, 0)
+        }
+        for optimizer in self._optimizers().values():
+            life.advance(optimizer.storage, passed)
+        self.spec_counts = counts
+
+    def learn(self, *args: Any, **options: Any) -> Any:
+        result = self._host.learn(*args, **options)
+        self.spec_evaluation().take_average()
+        return result
+
+    def _update_learning_rate(self, optimizers: Any) -> None:
+        """The host writes its rate only into an optimizer of its own, such as SAC's for entropy."""
+        every = optimizers if isinstance(optimizers, list) else [optimizers]
+        self._host._update_learning_rate([x for x in every if not isinstance(x, Optimizer)])
+
+    def train(self, *args: Any, **options: Any) -> None:
+        self._count()
+        self._host.train(*args, **options)
+        for name, optimizer in self._optimizers().items():
+            logs = hosting.logs(optimizer.storage)
+            self.logger.record("train/learning_rate", logs["learning_rate"])  # The critic is last.
+            for key, value in logs.items():
+                self.logger.record(f"train/{name}_{key}" if name else f"train/{key}", value)
+
+
+def _lengths(algorithm: Any, name: str, plan: Plan, total: int) -> dict[str, int | None]:
+    """The length of a run of `total` timesteps, for the optimizer of the policy's part `name`."""
+    calls: int | None = None
+    if isinstance(algorithm, OnPolicyAlgorithm):
+        host: Any = algorithm
+        size = host.n_steps * host.n_envs
+        if isinstance(host, A2C):
+            calls = math.ceil(total / size)
+        elif hasattr(host, "n_epochs") and host.target_kl is None:
+            calls = math.ceil(total / size) * host.n_epochs * math.ceil(size / host.batch_size)
+    elif algorithm.train_freq.unit == TrainFrequencyUnit.STEP:
+        size = algorithm.train_freq.frequency * algorithm.n_envs
+        rounds = max(math.ceil(total / size) - algorithm.learning_starts // size, 0)
+        calls = rounds * (size if algorithm.gradient_steps < 0 else algorithm.gradient_steps)
+        calls //= getattr(algorithm, "policy_delay", 1) if name == "actor" else 1
+    updates = None if calls is None else run_length.updates_in(plan, calls)
+    return {"updates": updates, "timesteps": total}
+
+
+def _nested(callback: Any) -> Iterator[Any]:
+    yield callback
+    children = callback.callbacks if isinstance(callback, CallbackList) else []
+    for child in (*children, getattr(callback, "callback", None)):
+        if hasattr(child, "on_step"):
+            yield from _nested(child)
+
+
+class _AveragedEvaluation(Overrides):
+    model: Any
+    eval_freq: int
+    n_calls: int
+
+    def on_step(self) -> bool:
+        is_due = self.eval_freq > 0 and (self.n_calls + 1) % self.eval_freq == 0
+        is_ours = is_due and isinstance(self.model, _SpecAlgorithm)
+        with self.model.spec_evaluation().weights() if is_ours else contextlib.nullcontext():
+            return bool(super().on_step())  # type: ignore[misc]
