@@ -98,7 +98,7 @@ gpu-environment:
 	$(ON_GPU) tests/cuda/require_gpu.py
 
 GPU_TESTS ?= tests/cuda tests/gpu tests/conformance tests/backends/torch/test_recurrent.py \
-	tests/backends/jax/test_without_a_cpu.py
+	tests/backends/jax/test_without_a_cpu.py tests/backends/jax/test_as_on_a_gpu.py
 # The other targets run these, which would not use the GPU.
 ON_THE_HOST = conformance and (numpy or cells or without_llvmlite or as_on_a_device)
 

@@ -58,6 +58,28 @@ def _product(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision="default" if a.dtype.itemsize < 4 else "highest")
 
 
+@jax.custom_jvp
+def _eigh_in_float64(x: Array) -> tuple[Array, Array]:
+    with jax.enable_x64(True):
+        values, vectors = jnp.linalg.eigh(x.astype(jnp.float64))
+        return values.astype(x.dtype), vectors.astype(x.dtype)
+
+
+@_eigh_in_float64.defjvp
+def _eigh_slope(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """In the matrix's own dtype, since JAX would derive its float64 slope outside x64 mode."""
+    (x,), (change,) = primals, tangents
+    values, vectors = _eigh_in_float64(x)
+    turned = _product(vectors.mT, _product((change + change.mT) / 2, vectors))
+    eye = jnp.eye(x.shape[-1], dtype=x.dtype)
+    mixing = (1 - eye) / (values[..., None, :] - values[..., None] + eye)
+    return (values, vectors), (jnp.linalg.diagonal(turned), _product(vectors, mixing * turned))
+
+
+def _on_gpu() -> bool:
+    return bool(jax.default_backend() == "gpu")
+
+
 def is_compiling() -> bool:
     return isinstance(jnp.zeros(1), jax.core.Tracer)
 
@@ -147,6 +169,13 @@ class JaxOps(Ops):
 
     def add_scaled_into(self, out: Array | None, a: Array, b: Array, scale: float) -> Array:
         return _add_scaled(a, b, scale)  # Outside `jit`, the operators would take two passes.
+
+    def eigh(self, x: Array) -> tuple[Array, Array]:
+        """In float32, a GPU's solver mixes the vectors of close eigenvalues, which SOAP keeps."""
+        if x.dtype != jnp.float32 or not _on_gpu():
+            return super().eigh(x)
+        values, vectors = self._decomposed(_eigh_in_float64, x)
+        return values, vectors
 
     def gram(self, x: Array) -> Array:
         return _product(x, x.T)
