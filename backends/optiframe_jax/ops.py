@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optiframe.base.halves import HALVES
 from optiframe.base.ops import NUMPY, Array, Ops, known
 from optiframe.errors import SpecError
 from optiframe_jax import host
@@ -117,6 +118,10 @@ class JaxOps(Ops):
     def round_float16(self, x: Array) -> Array:
         # `reduce_precision` would flush the subnormals.
         return _with_slope_one(super().round_float16, x)
+
+    def as_stored(self, x: Array, like: Array, half: str | None) -> Array:
+        # On a GPU, XLA drops a cast to 16 bits and back, so a later stage would see all digits.
+        return self.cast(HALVES[half].rounded(self, x) if half else x, like)
 
     def dither_bfloat16(self, x: Array, dither: Array) -> Array:
         return _with_slope_one(super().dither_bfloat16, x, dither)

@@ -7,7 +7,8 @@ import pytest
 
 import optiframe
 from optiframe_jax import ops
-from support import to_numpy
+from support import make, run, to_numpy
+from support.problem import draw
 from support.scanning import stepper
 
 pytestmark = pytest.mark.filterwarnings("error:Explicitly requested dtype")
@@ -62,3 +63,21 @@ def test_the_float64_solver_is_transformed_without_x64_mode(transform, monkeypat
         assert ("3x3xf64" in lowered.as_text()) == is_gpu
         results.append(lowered.compile()(*trees)["kernel"])
     np.testing.assert_allclose(*results, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_average_is_of_the_weights_as_they_are_stored(dtype):
+    spec = {"name": "sgd", "lr": 0.01, "precision": {"weights": "nearest"}}
+    start, grads = draw(3)
+    optimizer = make("jax", spec | {"moving_average": {"decay": 0}}, start, dtype)
+    for name, weight in run(optimizer, grads).items():
+        np.testing.assert_array_equal(to_numpy(optimizer.average)[name], weight)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_stored_weight_is_what_a_cast_gives(dtype):
+    x = jnp.float32(
+        [0, 1 + 2**-8, 1 + 2**-11, -0.3, 3e-8, 1e-6, 65519, 65520, 3.4e38, np.inf, np.nan]
+    )
+    stored = jax.jit(lambda x: ops.JaxOps().as_stored(x, jnp.zeros((), dtype), dtype))(x)
+    np.testing.assert_array_equal(to_numpy(stored), to_numpy(x.astype(dtype)))
