@@ -179,7 +179,7 @@ class JaxOps(Ops):
         """In float32, a GPU's solver mixes the vectors of close eigenvalues, which SOAP keeps."""
         if x.dtype != jnp.float32 or not _on_gpu():
             return super().eigh(x)
-        values, vectors = self._decomposed(_eigh_in_float64, x)
+        values, vectors = self.decomposed(_eigh_in_float64, x)
         return values, vectors
 
     def gram(self, x: Array) -> Array:

@@ -217,18 +217,13 @@ class Ops:
 
     def eigh(self, x: Array) -> tuple[Array, Array]:
         """A symmetric matrix's eigenvalues, and its eigenvectors as columns."""
-        values, vectors = self._decomposed(self.lib.linalg.eigh, x)
+        values, vectors = self.decomposed(self.lib.linalg.eigh, x)
         return values, vectors
 
     def svd(self, x: Array) -> tuple[Array, Array, Array]:
         """A matrix's thin decomposition u, s, vt, with x = u diag(s) vt and s descending."""
-        u, s, vt = self._decomposed(lambda x: self.lib.linalg.svd(x, full_matrices=False), x)
+        u, s, vt = self.decomposed(lambda x: self.lib.linalg.svd(x, full_matrices=False), x)
         return u, s, vt
-
-    def _decomposed(self, function: Callable[[Array], Any], x: Array) -> list[Array]:
-        """NaN for an `x` that is not finite, as in a skipped update. The libraries would raise."""
-        zero_or_nan = self.sum(x - x)
-        return [part + zero_or_nan for part in function(self.finite_or_zero(x))]
 
     def solve(self, a: Array, b: Array) -> Array:
         """The x with a @ x = b, for a square `a` and a vector or matrix `b`."""
@@ -331,6 +326,11 @@ class Ops:
     def _cut(self, bits: Array, dither: Array, dropped: int) -> Array:
         dither = int(dither) if known(dither) else self.cast(dither, bits)
         return self.astype((bits + dither) & -(2**dropped), self.lib.int32)
+
+    def decomposed(self, function: Callable[[Array], Any], x: Array) -> list[Array]:
+        """NaN for an `x` that is not finite, as in a skipped update. The libraries would raise."""
+        zero_or_nan = self.sum(x - x)
+        return [part + zero_or_nan for part in function(self.finite_or_zero(x))]
 
     def as_stored(self, x: Array, like: Array, half: str | None) -> Array:
         """`cast` to a parameter's dtype. `half` names a 16-bit dtype, since a symbol has none."""
