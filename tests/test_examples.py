@@ -8,7 +8,7 @@ pytestmark = pytest.mark.long
 
 
 def main(name):
-    return runpy.run_path(support.ROOT / "examples" / name)["main"]
+    return runpy.run_path(str(support.ROOT / "examples" / name))["main"]
 
 
 def test_a_population_finds_a_better_rate_than_any_that_it_began_with():
@@ -47,3 +47,9 @@ def test_the_reports_on_a_ppo_port_lead_to_its_five_mistakes_in_turn():
         (321, None, ["lr"]),
     ]
     assert right.passed and right.horizon == 3200
+
+
+def test_dqn_learns_with_a_hard_target_and_redo_and_plots_its_norms(tmp_path):
+    lengths, recycled = main("cartpole_redo.py")(plot=tmp_path / "redo.png")
+    assert sum(lengths[:10]) / 10 < 30 and sum(lengths[-10:]) / 10 > 90
+    assert recycled > 0 and (tmp_path / "redo.png").read_bytes().startswith(b"\x89PNG")

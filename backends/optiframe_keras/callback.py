@@ -1,11 +1,12 @@
 """The adapter for Keras's `fit`.
 
 What a callback sees depends on its place in the list, and none is shown the others. So ours finds
-Keras's list among its callers, moves to the front, and puts helpers around those that need them.
+Keras's list among its callers, moves to the front, and wraps those that need it.
 """
 
 import contextlib
 import inspect
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -27,28 +28,25 @@ def _is(callback: Any, name: str) -> bool:
     )
 
 
-class _Callback(keras.callbacks.Callback):
-    """tf_keras asks each callback whether it follows batches, also one of Keras 3."""
+class _Within:
+    """Another callback, whose `on_epoch_end` runs inside a context."""
 
-    def _implements_train_batch_hooks(self) -> bool:
-        return False
+    def __init__(self, callback: Any, context: Context, after_fit: Callable[[], None]) -> None:
+        self._callback, self._context, self._after_fit = callback, context, after_fit
 
-    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
-
-
-class _Helper(_Callback):
-    def __init__(self, at_epoch_end: Callable[[], Any], at_end: Callable[[], Any] = lambda: None):
-        super().__init__()
-        self._at_epoch_end, self._at_end = at_epoch_end, at_end
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._callback, name)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._at_epoch_end()
+        with self._context():
+            self._callback.on_epoch_end(epoch, logs)
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._at_end()
+        self._callback.on_train_end(logs)
+        self._after_fit()
 
 
-class SpecCallback(_Callback):
+class SpecCallback(keras.callbacks.Callback):
     """Makes the spec decide the updates of `fit`, wherever it stands among the callbacks.
 
     `steps: auto` gets the fit's updates or epochs, and epochs advance. Validation, `EarlyStopping`
@@ -75,28 +73,30 @@ class SpecCallback(_Callback):
         callers = (x.f_locals.get("self") for x, _ in traceback.walk_stack(inspect.currentframe()))
         if (owner := next((x for x in callers if _is(x, "CallbackList")), None)) is None:
             return
-        self._others = [x for x in owner.callbacks if not isinstance(x, _Callback)]
-        # Keras goes on through the old list.
-        owner.callbacks = [self, *(x for other in self._others for x in self._around(other))]
+        self._others = [x for x in owner.callbacks if not isinstance(x, SpecCallback)]
+        # Keras goes on through the old list, and a second SpecCallback would count twice.
+        owner.callbacks = [self, *map(self._wrapped, self._others)]
 
-    def _around(self, other: Any) -> list[Any]:
-        context: Context
+    def _implements_train_batch_hooks(self) -> bool:
+        """tf_keras asks this of each callback, also of one that derives from Keras 3's."""
+        return False
+
+    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
+
+    def _wrapped(self, other: Any) -> Any:
         keeps_best = _is(other, "ModelCheckpoint") and other.save_best_only
         if keeps_best or (_is(other, "EarlyStopping") and other.restore_best_weights):
-            context = self._averaged
-        elif _is(other, "TensorBoard"):
-            context = self._showing_applied_rate
-        else:
-            return [other]
-        before = _Helper(lambda: self._open.enter_context(context()))
-        return [before, other, _Helper(self._open.close, self._follow_restored)]
+            return _Within(other, self._averaged, self._follow_restored)
+        if _is(other, "TensorBoard"):
+            return _Within(other, self._showing_applied_rate, lambda: None)
+        return other
 
     @contextlib.contextmanager
     def _averaged(self) -> Iterator[None]:
         storage = self._storage
         with hosting.Evaluation([storage] if storage.params else []).weights():
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", SAVED_WHILE_AVERAGED[:20])
+                warnings.filterwarnings("ignore", re.escape(SAVED_WHILE_AVERAGED))
                 yield
             _ = self.model  # On JAX, an evaluation that was cut short still holds the variables.
 
@@ -124,7 +124,12 @@ class SpecCallback(_Callback):
                 raise hosting.given_twice(f"a {name} swaps the weights", "its own average")
             if _is(other, "ReduceLROnPlateau"):
                 hosting.require_no_schedule(name, spec)
-        storage.at_end_of_fit = self._open.close
+        vars(self.model)["evaluate"] = self._validate
+
+    def _validate(self, *args: Any, **options: Any) -> Any:
+        """Keras tells no callback of an interrupt, which would leave the average in the model."""
+        with self._open:
+            return type(self.model).evaluate(self.model, *args, **options)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         """Only now is it known whether the fit resumes, and `BackupAndRestore` has loaded."""
@@ -143,6 +148,7 @@ class SpecCallback(_Callback):
         life.advance(self._storage, {"epochs": 1})
 
     def on_train_end(self, logs: Any = None) -> None:
+        vars(self.model).pop("evaluate", None)
         self._evaluation = hosting.Evaluation([self._storage])
         self._evaluation.end_run()
 

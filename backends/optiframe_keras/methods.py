@@ -124,8 +124,6 @@ class SpecMethods:
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """`fit` calls this last. With `overwrite_on_finalize`, variables take their averages."""
         storage, average = self.storage, self.spec.moving_average
-        if end := vars(storage).pop("at_end_of_fit", None):
-            end()
         progress.look_after_fit(storage)
         if average and average.overwrite_on_finalize and storage.params:
             with storage.lock:

@@ -96,3 +96,24 @@ def test_one_bad_member_does_not_stop_the_others(kind):
     with pytest.warns(OptiframeWarning, match=r"members \[1\] skipped"):
         model.fit(X, np.stack([Y, np.full_like(Y, 1e300)]), n_epochs=5)
     assert model.optimizer.metrics["step"].tolist() == [5, 0]
+
+
+LINE = {"schedule": "linear", "peak": 0.1, "steps": "auto"}
+
+
+def test_each_fit_goes_through_a_schedule_with_steps_auto(kind):
+    model = made(kind, SGD | {"lr": LINE, "accumulate": 2}, 2, batch_size=4)
+    written = made(kind, SGD | {"lr": LINE | {"steps": 5}, "accumulate": 2}, 2, batch_size=4)
+    for each in (model, written):
+        each.fit(X, Y, n_epochs=3)  # Nine batches make four whole windows and a last one.
+    np.testing.assert_allclose(model.get_weights(), written.get_weights(), atol=1e-12)
+    model.fit(X, Y, n_epochs=1, idx=1)
+    assert model.optimizer.metrics["lr"] == pytest.approx([0.02, 0.05])
+
+
+def test_steps_auto_needs_a_number_of_epochs():
+    model = made("torch", SGD | {"lr": LINE | {"unit": "epochs"}})
+    model.fit(X, Y, n_epochs=4)
+    assert model.optimizer.metrics["lr"] == pytest.approx(0.025)
+    with pytest.raises(ValueError, match="a fit without n_epochs does not know how many epochs"):
+        model.fit(X, Y, patience=2)

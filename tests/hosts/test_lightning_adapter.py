@@ -66,7 +66,7 @@ def by_hand(spec, calls=1, epochs=2):
 def test_the_run_and_its_logs_are_those_of_a_loop_by_hand(ours, theirs):
     model, calls = Validated(AUTO_CHAIN | {"accumulate": ours}), max(ours, theirs)
     trainer = fit(
-        model, LearningRateMonitor(), accumulate_grad_batches=theirs, gradient_clip_val=0.3
+        model, LearningRateMonitor("step"), accumulate_grad_batches=theirs, gradient_clip_val=0.3
     )
     updates, ends = by_hand(written_out(AUTO_CHAIN, 16 // calls), calls)
 

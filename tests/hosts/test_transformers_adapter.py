@@ -42,10 +42,10 @@ def by_hand(spec, model, updates=8, calls=1, tokens=0):
     for update in range(updates):
         optimizer.zero_grad()
         for batch in batches[update % len(batches)]:
-            (model(batch, labels=batch).loss / calls).backward()
+            model(batch, labels=batch, num_items_in_batch=24 * calls).loss.backward()
         optimizer.step()
         with optimizer.averaged(), torch.no_grad():
-            loss = model(ROWS[16:24], labels=ROWS[16:24]).loss.item()
+            loss = model(ROWS[16:24], labels=ROWS[16:24], num_items_in_batch=48).loss.item()
             seen.append(optimizer.metrics | {"loss": loss, "average": flat(model.parameters())})
         optimizer.advance(epochs=(update + 1) % len(batches) == 0, tokens=tokens)
     return flat(model.parameters()), seen

@@ -175,3 +175,16 @@ def test_the_trainers_arguments_give_the_trainers_run(options):
     args = arguments("out", max_grad_norm=0)
     transformers.Trainer(model, args, train_dataset=DATA, optimizers=optimizers).train()
     np.testing.assert_allclose(flat(model.parameters()), flat(stock.parameters()), atol=1e-6)
+
+
+def test_unwrap_finds_ours_in_each_hosts_wrapper():
+    from d3rlpy.optimizers import OptimizerWrapper
+    from lightning.pytorch.core.optimizer import LightningOptimizer
+    from tianshou.algorithm import Algorithm
+
+    model = linear()
+    ours = optiframe.to_torch("adam", model)
+    prepared = accelerate.Accelerator(cpu=True).prepare(ours)
+    wrappers = [LightningOptimizer(prepared), pytorch_optimizer.Lookahead(ours)]
+    wrappers += [OptimizerWrapper([], ours, False), Algorithm.Optimizer(ours, model)]
+    assert all(optiframe.unwrap(x) is ours for x in (ours, prepared, *wrappers))

@@ -62,3 +62,27 @@ def test_a_run_that_only_skips_raises(framework):
     with pytest.raises(NonFiniteError, match="max_skips: 3"):
         dt.fit(model, DATA, 20)
     assert model.optimizer.metrics["skipped"] == 3
+
+
+def test_steps_auto_spans_the_fit_and_survives_an_interruption(tmp_path):
+    line = {"schedule": "linear", "peak": 0.1, "steps": "auto"}
+    auto = SGD | {"lr": line, "clip_norm": line | {"unit": "epochs"}}
+    written = SGD | {"lr": line | {"steps": 6}, "clip_norm": line | {"unit": "epochs", "steps": 3}}
+    whole, resumed = dt.model(optimizer=written), dt.model(optimizer=auto)
+    run = {"n_steps_per_epoch": 2, "folder": tmp_path, "resume": True}
+
+    def interrupt(model, epoch, step):
+        if step == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        dt.fit(dt.model(optimizer=auto), DATA, 6, callback=interrupt, **run)
+    dt.fit(resumed, DATA, 6, **run)
+    dt.fit(whole, DATA, 6, n_steps_per_epoch=2)
+    dt.assert_same_weights(resumed, whole)
+
+    stepped = dt.model(optimizer=SGD | {"lr": line})
+    stepped.build(DATA, n_steps=2)
+    for _ in range(2):
+        stepped.update(DATA.sample(2, stepped.config.context_size, np.random.default_rng(0)))
+    assert stepped.optimizer.metrics["lr"] == pytest.approx(0.05)

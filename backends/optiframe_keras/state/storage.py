@@ -66,8 +66,6 @@ class KerasStorage(ConstrainedStorage):
     """The object whose children are the `stand_ins`. It replaces Keras 3's list of variables."""
     shows_applied_rate = False
     """Whether `learning_rate` reads as the last update's rate, and not as the nominal one."""
-    at_end_of_fit: Callable[[], None] | None = None
-    """Called once when `fit` ends. After an error, Keras tells the optimizer and no callback."""
     _counts_at_swap: dict[str, np.ndarray] | None = None
     _is_lent = False
 

@@ -25,7 +25,7 @@ from optiframe.schedules import nominal
 from optiframe.spec import Spec, SpecLike, optional
 from optiframe.state import hosting, life, run_length
 from optiframe_torch.describe import describe_module
-from optiframe_torch.hosts.subclassing import Overrides, mix_into
+from optiframe_torch.hosts.subclassing import Overrides, has, mix_into
 from optiframe_torch.optimizer import Optimizer
 
 __all__ = ["arguments"]
@@ -111,10 +111,6 @@ class _SpecAlgorithm(Overrides):
     spec_counts: dict[str, int]
     """The host's counts that the optimizers have been told. It is saved with the model."""
 
-    @property
-    def _host(self) -> Any:
-        return super()
-
     def leave_to(self, spec: Spec) -> None:
         _check(spec, self.learning_rate, getattr(self, "max_grad_norm", None))
         if getattr(self, "max_grad_norm", None):
@@ -135,7 +131,7 @@ class _SpecAlgorithm(Overrides):
         infos = (info for x in optimizers.values() for info in x.storage.plan.described)
         Plan(spec, [*{info.name: info for info in infos}.values()]).check_selectors()
         self._count()  # An earlier run may have collected more than it trained on.
-        total, callback = self._host._setup_learn(total_timesteps, *args, **options)
+        total, callback = self.as_host._setup_learn(total_timesteps, *args, **options)
         is_new = self.num_timesteps == 0
         if is_new:
             self.spec_counts = {}
@@ -159,18 +155,18 @@ class _SpecAlgorithm(Overrides):
         self.spec_counts = counts
 
     def learn(self, *args: Any, **options: Any) -> Any:
-        result = self._host.learn(*args, **options)
+        result = self.as_host.learn(*args, **options)
         self.spec_evaluation().take_average()
         return result
 
     def _update_learning_rate(self, optimizers: Any) -> None:
         """The host writes its rate only into an optimizer of its own, such as SAC's for entropy."""
         every = optimizers if isinstance(optimizers, list) else [optimizers]
-        self._host._update_learning_rate([x for x in every if not isinstance(x, Optimizer)])
+        self.as_host._update_learning_rate([x for x in every if not isinstance(x, Optimizer)])
 
     def train(self, *args: Any, **options: Any) -> None:
         self._count()
-        self._host.train(*args, **options)
+        self.as_host.train(*args, **options)
         for name, optimizer in self._optimizers().items():
             logs = hosting.logs(optimizer.storage)
             self.logger.record("train/learning_rate", logs["learning_rate"])  # The critic is last.
@@ -212,6 +208,6 @@ class _AveragedEvaluation(Overrides):
 
     def on_step(self) -> bool:
         is_due = self.eval_freq > 0 and (self.n_calls + 1) % self.eval_freq == 0
-        is_ours = is_due and isinstance(self.model, _SpecAlgorithm)
+        is_ours = is_due and has(self.model, _SpecAlgorithm)
         with self.model.spec_evaluation().weights() if is_ours else contextlib.nullcontext():
-            return bool(super().on_step())  # type: ignore[misc]
+            return bool(self.as_host.on_step())

@@ -19,7 +19,7 @@ from optiframe.plan.plan import Plan
 from optiframe.schedules import Clock, Schedule
 from optiframe.spec import Spec, SpecLike
 from optiframe.state import averaging, hosting, life, run_length
-from optiframe_torch.hosts.subclassing import Overrides, mix_into
+from optiframe_torch.hosts.subclassing import Overrides, has, mix_into
 from optiframe_torch.optimizer import Optimizer
 from optiframe_torch.scheduler import SpecScheduler
 
@@ -57,7 +57,7 @@ def attach(trainer: T, spec: SpecLike) -> T:
             "DeepSpeed clips and steps by itself, so the spec cannot. Use FSDP instead."
         )
     has_own = host.optimizer or host.lr_scheduler or host.optimizer_cls_and_kwargs
-    if has_own and not isinstance(host, _SpecTrainer):
+    if has_own and not has(host, _SpecTrainer):
         raise SpecError(
             "this Trainer has an optimizer or a scheduler already. Leave out optimizers= and "
             "optimizer_cls_and_kwargs=, and call attach before train()."
@@ -179,14 +179,10 @@ class _SpecTrainer(Overrides):
     optimizer: Any
     lr_scheduler: Any
 
-    @property
-    def _host(self) -> Any:
-        return super()
-
     def train(self, *args: Any, **options: Any) -> Any:
         with self._arguments_taken_over():
             try:
-                return self._host.train(*args, **options)
+                return self.as_host.train(*args, **options)
             finally:
                 self.spec_run.evaluation.end_run()
 
@@ -213,7 +209,7 @@ class _SpecTrainer(Overrides):
             self.spec_run.take_over(self.args)  # A search has written its trial into them by now.
         self.lr_scheduler = None
         if self.args.lr_scheduler_type in _BY_A_METRIC:
-            return self._host.create_scheduler(num_training_steps, optimizer)
+            return self.as_host.create_scheduler(num_training_steps, optimizer)
         self.lr_scheduler = SpecScheduler(self.optimizer)
         return self.lr_scheduler
 
@@ -223,21 +219,21 @@ class _SpecTrainer(Overrides):
     def log(self, logs: dict[str, float], *args: Any, **options: Any) -> None:
         if "learning_rate" in logs:
             logs.update(hosting.logs(self.spec_run.storage))
-        self._host.log(logs, *args, **options)
+        self.as_host.log(logs, *args, **options)
 
     def evaluate(self, *args: Any, **options: Any) -> Any:
         with self.spec_run.evaluation.weights():
-            return self._host.evaluate(*args, **options)
+            return self.as_host.evaluate(*args, **options)
 
     def predict(self, *args: Any, **options: Any) -> Any:
         with self.spec_run.evaluation.weights():
-            return self._host.predict(*args, **options)
+            return self.as_host.predict(*args, **options)
 
     def push_to_hub(self, *args: Any, **options: Any) -> Any:
         with self.spec_run.evaluation.weights():
-            return self._host.push_to_hub(*args, **options)
+            return self.as_host.push_to_hub(*args, **options)
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         is_for_resuming = _internal_call and not self.args.save_only_model
         with contextlib.nullcontext() if is_for_resuming else self.spec_run.evaluation.weights():
-            self._host.save_model(output_dir, _internal_call=_internal_call)
+            self.as_host.save_model(output_dir, _internal_call=_internal_call)

@@ -264,6 +264,7 @@ def test_on_the_other_keras_backends(other):
     chosen = "not (other_keras_backends or member or numpy or cells"
     chosen += " or rules_that_read or test_sparse_gradients)"
     files = [__file__, life, attributes, "tests/backends/keras/test_drop_in.py"]
+    files.append("tests/backends/keras/test_callback.py")
     if support.EXHAUSTIVE:
         files += [halves, "tests/backends/keras/test_resuming.py"]
         files += ["tests/backends/keras/test_fit_events.py"]
