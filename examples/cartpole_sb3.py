@@ -4,9 +4,9 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-import optiframe_torch
+from optiframe_torch.hosts.sb3 import arguments
 
-RANGER = {"name": "ranger", "moving_average": {"decay": 0.95}}
+RANGER = {"name": "ranger", "lr": 1e-2, "clip_norm": 0.5, "moving_average": {"decay": 0.95}}
 
 
 def main(seed: int = 0) -> tuple[float, float]:
@@ -14,17 +14,13 @@ def main(seed: int = 0) -> tuple[float, float]:
     model = PPO(
         "MlpPolicy",
         make_vec_env("CartPole-v1", n_envs=8, seed=seed),
-        learning_rate=1e-2,
         n_steps=64,
         batch_size=128,
         gamma=0.98,
         gae_lambda=0.8,
-        policy_kwargs={
-            "optimizer_class": optiframe_torch.Optimizer,
-            "optimizer_kwargs": {"spec": RANGER},
-        },
         seed=seed,
         device="cpu",
+        **arguments(RANGER, PPO),
     )
 
     def score(seed: int) -> float:

@@ -209,5 +209,5 @@ def tell_of_accumulation(key: str, calls: int) -> None:
     if calls > 1:
         tell(
             f"{key} has become accumulate: {calls}, so step on every batch. Under a trainer that "
-            'accumulates by itself, use Spec(spec.to_dict() | {"accumulate": 1}).'
+            'accumulates by itself, use its adapter, or Spec(spec.to_dict() | {"accumulate": 1}).'
         )
