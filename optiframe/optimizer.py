@@ -16,7 +16,7 @@ from optiframe.errors import SpecError, require_count
 from optiframe.params import Described, check_shape, member_index, member_indices
 from optiframe.solvers.natural_gradient import NaturalGradient
 from optiframe.spec import Spec, SpecLike
-from optiframe.state import averaging, life, progress, resetting
+from optiframe.state import averaging, buffers, life, progress, resetting
 from optiframe.state.hyperparams import Hyperparams, require_effect
 from optiframe.state.written import simplest
 from optiframe.upgrade import pickles
@@ -33,9 +33,9 @@ class Optimizer:
     """
 
     def __init__(self, spec: SpecLike, params: Any, *, members: int | None = None) -> None:
-        self.spec, infos = Spec(spec), None
+        self.spec, infos, their_buffers = Spec(spec), None, None
         if isinstance(params, Described):  # Our own loops give `steps: auto` its length later.
-            params, infos, members = params
+            params, infos, members, their_buffers = params
         else:
             self.spec.require_lengths()
         if members is not None:
@@ -51,6 +51,8 @@ class Optimizer:
         if not self._driver.plan.infos:
             raise ValueError("there are no parameters to optimize")
         self._driver.follow(spec)
+        if buffers.are_asked_for(self.spec):
+            self._driver.follow_buffers(their_buffers)
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         vars(self).update(saved)
@@ -130,14 +132,24 @@ class Optimizer:
 
     @property
     def average(self) -> Any:
-        """A copy of the averaged weights: a tree like the parameters, or a dict by name."""
+        """A copy of the averaged weights: a tree like the parameters, or a dict by name.
+
+        Under `moving_average.buffers`, a model's dict has its averaged buffers too.
+        """
         life.require_training_weights(self._driver.storage, "average")
-        return self._driver.shaped(averaging.copies(self._driver.storage))
+        return self._averages(averaging.copies, buffers.copies)
 
     @property
     def average_view(self) -> Any:
         """`average` without the copy, for a target network. It is valid until the next step."""
-        return self._driver.shaped(averaging.views(self._driver.storage))
+        return self._averages(averaging.views, buffers.views)
+
+    def _averages(self, of_params: Callable[..., Any], of_buffers: Callable[..., Any]) -> Any:
+        storage = self._driver.storage
+        found = self._driver.shaped(of_params(storage))
+        if storage.buffers and not storage.buffers.is_in_loop and isinstance(found, dict):
+            found |= of_buffers(storage)
+        return found
 
     @property
     def native(self) -> Any:

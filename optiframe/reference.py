@@ -33,7 +33,7 @@ class NumpyBackend(Backend):
         self, spec: Spec, params: Any, members: int | None, infos: Sequence[ParamInfo] | None
     ) -> Driver:
         if isinstance(params, Described):
-            params, infos, members = params
+            params, infos, members, _ = params
         return ReferenceDriver(spec, params, members, infos)
 
 

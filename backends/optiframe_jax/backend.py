@@ -45,6 +45,7 @@ class JaxBackend(Backend):
     def native(self, spec: Spec, model: Any, **options: Any) -> Any:
         from optiframe_jax import optimizer
 
+        optimizer.refuse_buffers(spec)
         return optimizer.create(spec)
 
     def attach(self, optimizer: Any, model: Any, state: Any) -> Attached:

@@ -18,12 +18,14 @@ from optiframe.base.ops import Array
 from optiframe.params import ParamInfo
 from optiframe.plan.plan import Plan
 from optiframe.spec import Spec
+from optiframe.state import buffers
 from optiframe.state.storage import ArrayStorage, Pin, State
 from optiframe.state.table import read_table, to_table
 from optiframe.state.written import Settings, Written
 from optiframe_jax import equinox, ops, optimizer
 from optiframe_jax.describe import describe, named_leaves
 from optiframe_jax.state import untrained
+from optiframe_jax.state.buffers import JaxBuffers, of_nnx
 from optiframe_jax.step import alarms, executor, masks, sharding
 from optiframe_jax.step.solving import hessian_products
 
@@ -180,6 +182,14 @@ class JaxDriver(Driver):
             taken.update(names)
         return found
 
+    def follow_buffers(self, source: Any) -> None:
+        if source is not None:
+            self.storage.buffers = JaxBuffers(source, source)
+        elif nnx := _nnx(self.storage.tree):
+            self.storage.buffers = JaxBuffers(None, of_nnx(nnx, self.storage.tree))
+        else:
+            raise buffers.without_a_model()
+
     def order_of_use(self) -> Sequence[str]:
         return self._used
 
@@ -209,10 +219,11 @@ class JaxDriver(Driver):
 
     def step(self, grads: Sequence[Any] | None, active: np.ndarray | None) -> None:
         storage = self.storage
-        params, storage.state, skipped = self._compiled_step(storage.plan)(
-            storage.read_params(), grads, storage.state, storage.table, active
-        )
-        storage.replace_params(params)
+        with buffers.following(storage):
+            params, storage.state, skipped = self._compiled_step(storage.plan)(
+                storage.read_params(), grads, storage.state, storage.table, active
+            )
+            storage.replace_params(params)
         alarms.report_skip(self.plan, skipped, grads or ())
 
     def flatten(self, tree: Any, what: str) -> list[Array]:

@@ -17,7 +17,7 @@ from optiframe.base.ops import Array
 from optiframe.errors import OptiframeWarning
 from optiframe.plan.plan import SAMPLE, Plan
 from optiframe.spec import Spec
-from optiframe.state import averaging, hyperparams, life, progress, rates, resetting
+from optiframe.state import averaging, buffers, hyperparams, life, progress, rates, resetting
 from optiframe.state.storage import ArrayStorage, State
 from optiframe.state.watching import Row, Rows
 from optiframe.state.written import Written, as_read, scheduled
@@ -246,12 +246,21 @@ def _plan_for(spec: Spec, tree: Any, state: OptiframeState | None, params: Any =
     return Plan(masks.resolved(spec, tree), infos, dtypes=dtypes)
 
 
+def refuse_buffers(spec: Spec) -> None:
+    if buffers.are_asked_for(spec):
+        raise buffers.refusal(
+            "optax shows a transformation only the parameters",
+            "Step an NNX model with optiframe.Optimizer(spec, model), use an Approximator",
+        )
+
+
 def create(spec: Spec) -> Transformation:
     run_watch, spec_watch = progress.RunWatch(spec), settings.SpecWatch()
     own, checked_followers = set[find_state.Names](), deque[Any](maxlen=64)
     told: set[tuple[find_state.Names, bool]] = set()
 
     def planned(tree: Any, params: Any, state: OptiframeState | None = None) -> Plan:
+        refuse_buffers(spec)
         plan = _plan_for(spec, tree, state, params)
         names = tuple(sorted(info.name for info in plan.infos))
         if names and (names, plan.is_pinned) not in told and (state is None or plan.is_pinned):

@@ -51,8 +51,9 @@ class KerasBackend(Backend):
 
     def native(self, spec: Spec, model: Any, **options: Any) -> Any:
         with self.importing():
-            from optiframe_keras import driver
+            from optiframe_keras import driver, methods
 
+            methods.refuse_buffers(spec)
             return driver.create_native(spec, model, options["legacy"])
 
     def attach(self, optimizer: Any, model: Any, state: Any) -> Attached:

@@ -15,9 +15,11 @@ from optiframe.base.ops import Array
 from optiframe.checkpoint.untrained import of_trained_layers
 from optiframe.params import ParamInfo, describe_leaves
 from optiframe.spec import Spec
+from optiframe.state import buffers
 from optiframe_keras.describe import describe, layer_types, loaded_classes, raw_name, statistics
 from optiframe_keras.methods import SpecMethods
 from optiframe_keras.state import untrained
+from optiframe_keras.state.buffers import KerasBuffers, TfBuffers
 from optiframe_keras.state.storage import KerasStorage
 from optiframe_keras.state.variables import read
 from optiframe_keras.step import precision
@@ -109,20 +111,18 @@ class KerasDriver(Driver):
 
     def untrained(self) -> Untrained:
         frozen, *named, _ = self._untrained()
-        statistics, buffers, random = (
-            {name: read(x) for name, x in each.items()} for each in named
-        )
+        statistics, others, random = ({name: read(x) for name, x in each.items()} for each in named)
         return Untrained(
-            [x._replace(value=read(x.value)) for x in frozen], statistics, buffers, random
+            [x._replace(value=read(x.value)) for x in frozen], statistics, others, random
         )
 
     def write_untrained(self, values: Mapping[str, np.ndarray]) -> None:
         self.write_statistics(values)
-        frozen, statistics, buffers, random, _ = self._untrained()
-        variables = {**{x.info.name: x.value for x in frozen}, **statistics, **buffers, **random}
+        frozen, statistics, others, random, _ = self._untrained()
+        variables = {**{x.info.name: x.value for x in frozen}, **statistics, **others, **random}
         for name in variables.keys() & values.keys():
             self.storage.assign(variables[name], values[name])
-        if buffers.keys() & values.keys():
+        if others.keys() & values.keys():
             untrained.finalize(self.params)
 
     def _untrained(self) -> Untrained:
@@ -130,6 +130,16 @@ class KerasDriver(Driver):
         if not _is_model(self.params):
             return Untrained()
         return untrained.variables(self.params, self.storage.params, self._statistics())
+
+    def follow_buffers(self, source: Any) -> None:
+        variables = source
+        if source is None:
+            if not _is_model(self.params):
+                raise buffers.without_a_model()
+            found = self._untrained()
+            variables = {**self._statistics(), **found.frozen_statistics, **found.buffers}
+        kind = TfBuffers if self._framework == "tensorflow" else KerasBuffers
+        self.storage.buffers = kind(source, variables, self.storage.xp)
 
     def from_numpy(self, array: np.ndarray) -> Any:
         if self._framework == "torch":  # A tensor with a gradient does not compute with NumPy's.
@@ -146,6 +156,24 @@ class KerasDriver(Driver):
         return of_trained_layers(found, map(raw_name, self.storage.params), others)
 
     def step(self, grads: Sequence[Any] | None, active: np.ndarray | None) -> None:
+        if self.storage.buffers:
+            self._require_visible_buffers()
+        self.storage.is_driven = True
+        try:
+            with buffers.following(self.storage):
+                self._step(grads, active)
+        finally:
+            self.storage.is_driven = False
+
+    def _require_visible_buffers(self) -> None:
+        stepper = self.native.stepper
+        if stepper.is_on_replica() or (stepper.is_tracing() and self._framework == "jax"):
+            raise buffers.refusal(
+                "a step under jax.jit or on a strategy's replica cannot keep their averages",
+                "Call step outside",
+            )
+
+    def _step(self, grads: Sequence[Any] | None, active: np.ndarray | None) -> None:
         if active is not None:
             self.native.stepper.apply(grads, active)
         elif grads:  # A missing gradient is intended here, so avoid Keras's warning.

@@ -11,7 +11,7 @@ from optiframe.base.ops import Array
 from optiframe.errors import OptiframeWarning
 from optiframe.plan.plan import Plan
 from optiframe.spec import Spec
-from optiframe.state import averaging, life, resetting
+from optiframe.state import averaging, buffers, life, resetting
 from optiframe.state.constraints import in_chain
 from optiframe.state.hyperparams import Hyperparams
 from optiframe_keras import attributes
@@ -143,11 +143,21 @@ def written_config(storage: KerasStorage) -> dict[str, Any]:
     return {"learning_rate": rate, **({"_written": settings} if settings else {})}
 
 
+def refuse_buffers(spec: Spec) -> None:
+    if buffers.are_asked_for(spec):
+        raise buffers.refusal(
+            "Keras shows an optimizer only the trainable variables",
+            "Step with optiframe.Optimizer(spec, model), use an Approximator",
+        )
+
+
 @contextlib.contextmanager
 def stepping(optimizer: SpecMethods) -> Iterator[None]:
     """Guard a step. An eager step waits for another thread's `averaged()`, and defers Ctrl-C."""
     storage, stepper = optimizer.storage, optimizer.stepper
     life.require_solver(storage)
+    if not storage.is_driven:
+        refuse_buffers(storage.plan.spec)
     if not storage.members and stepper.constraints != in_chain(storage.plan, storage.constraints()):
         optimizer.stepper = type(stepper)(storage)  # A constraint has changed since `build`.
     if stepper.is_tracing() or stepper.is_on_replica():  # Replicas' threads wait for each other.

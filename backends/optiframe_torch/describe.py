@@ -22,7 +22,7 @@ _PARAMETRIZED = re.compile(r"(.*?)\.?parametrizations\.(\w+)\.original(\d*)")
 def describe_module(model: nn.Module) -> dict[Tensor, ParamInfo]:
     """Every parameter once, under its first name. A tied embedding stays an embedding."""
     wrapped = dict(model.named_modules())
-    plain = _plain_paths(wrapped)
+    plain = plain_paths(wrapped)
     modules = {plain[path]: layer for path, layer in wrapped.items()}  # The innermost comes last.
     found: dict[Tensor, ParamInfo] = {}
     for path, layer in wrapped.items():
@@ -45,7 +45,7 @@ def _classes(cls: type) -> str:
     return " ".join(f"nn.{name}" if is_torchs else name for name, is_torchs in names)
 
 
-def _plain_paths(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+def plain_paths(modules: Mapping[str, nn.Module]) -> dict[str, str]:
     """For each module's path, the one that it would have without wrappers."""
     plain = {"": ""}
     for path in filter(None, modules):
@@ -72,7 +72,7 @@ def _named(
     model: nn.Module, held_by: Callable[[nn.Module], Iterator[tuple[str, Tensor]]]
 ) -> dict[str, Tensor]:
     modules = dict(model.named_modules())
-    plain = _plain_paths(modules)
+    plain = plain_paths(modules)
     names: dict[Tensor, str] = {}
     for path, layer in modules.items():
         for leaf, tensor in held_by(layer):

@@ -18,11 +18,13 @@ from optiframe.hosted import innermost
 from optiframe.params import Described, ParamInfo, describe_leaves
 from optiframe.solvers import LossRule
 from optiframe.spec import Spec
+from optiframe.state import buffers
 from optiframe_torch import ops, sharding
 from optiframe_torch.describe import describe_module, named_buffers, named_parameters, statistics
 from optiframe_torch.optimizer import Optimizer
 from optiframe_torch.slots import as_tensor
 from optiframe_torch.state import modes, solving
+from optiframe_torch.state.buffers import TorchBuffers
 from optiframe_torch.state.storage import TorchStorage
 
 
@@ -43,7 +45,8 @@ def create(
             raise TypeError(f"{name} is a {type(leaf).__name__}; pass one module, or only tensors")
     if len(set(leaves.values())) != len(leaves):
         raise ValueError("a tensor appears twice in the parameters; pass tied weights once")
-    described = Described(params, infos or describe_leaves(leaves, members), members)
+    # `follow_buffers` brings the buffers, or refuses the key.
+    described = Described(params, infos or describe_leaves(leaves, members), members, {})
     return TorchDriver(Optimizer(described, spec=spec), params)
 
 
@@ -99,6 +102,12 @@ class TorchDriver(Driver):
     def follow(self, source: Any) -> None:
         self.storage.follow(source)
 
+    def follow_buffers(self, source: Any) -> None:
+        if source is not None:
+            self.storage.take_buffers(TorchBuffers(source))
+        elif not isinstance(self.params, torch.nn.Module):
+            raise buffers.without_a_model()
+
     def training(self) -> contextlib.AbstractContextManager[None]:
         return modes.training(self.storage, self.native.state)
 
@@ -122,13 +131,13 @@ class TorchDriver(Driver):
         frozen = [Frozen(info, x, position) for position, (x, info) in params if x not in ours]
         saved = model.state_dict(keep_vars=True)
         persistent = set(map(id, saved.values()))
-        buffers = {
+        others = {
             n: x for n, x in named_buffers(model).items() if id(x) in persistent and n not in every
         }
         return Untrained(
             frozen,
             {name: x for name, x in every.items() if name not in trained},
-            {name: x.to_dense() for name, x in buffers.items()},
+            {name: x.to_dense() for name, x in others.items()},
             unreadable=[
                 n for n, x in saved.items() if n.endswith("_extra_state") and x is not None
             ],

@@ -1,6 +1,7 @@
 """The `torch.optim.Optimizer` that runs a spec."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import warnings
@@ -17,7 +18,7 @@ from optiframe.params import Described
 from optiframe.plan import checks
 from optiframe.plan.plan import IN_A_ROW, Plan
 from optiframe.spec import Spec, SpecLike
-from optiframe.state import averaging, life, progress, resetting
+from optiframe.state import averaging, buffers, life, progress, resetting
 from optiframe.state.hyperparams import Hyperparams
 from optiframe.upgrade import roles
 from optiframe_torch import upgrade
@@ -25,13 +26,15 @@ from optiframe_torch.describe import describe_module
 from optiframe_torch.hooks import unwrapped_unless_observed
 from optiframe_torch.peers import Peers
 from optiframe_torch.state import modes, scaling, stock_state
+from optiframe_torch.state.buffers import TorchBuffers
 from optiframe_torch.state.param_groups import overrides, scheduled
 from optiframe_torch.state.solving import ClosureProblem
+from optiframe_torch.state.state_dict import buffers as saved_buffers
 from optiframe_torch.state.state_dict import loading, notes, resuming, saving
 from optiframe_torch.state.storage import TorchStorage
 from optiframe_torch.step import planner
 
-_PICKLED = ("spec", "_infos", "_members", "_format", "_written", "_skips")
+_PICKLED = ("spec", "_infos", "_members", "_format", "_written", "_skips", "_buffers")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -66,9 +69,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, params: Any, lr: float | Tensor | None = None, *, spec: SpecLike) -> None:
         self.spec, described, members = Spec(spec), {}, None
+        source = params if isinstance(params, torch.nn.Module) else None
         if isinstance(params, Described):
             described = dict(zip(trees.flatten(params.tree).values(), params.infos, strict=True))
-            members = params.members
+            members, source = params.members, params.buffers
         elif isinstance(params, torch.nn.Module):
             described = describe_module(params)
         self.storage = TorchStorage(self, self.spec, members, Peers.of_caller(self.spec))
@@ -91,6 +95,10 @@ class Optimizer(torch.optim.Optimizer):
         overrides.warn_if_rate_is_replaced(plan, spec, rates, lr is not None)
         overrides.warn_if_decay_is_replaced(self.spec, defaults["weight_decay"], self.param_groups)
         self.storage.follow(spec)
+        if buffers.are_asked_for(self.spec):
+            if source is None:
+                raise buffers.without_a_model()
+            self.storage.take_buffers(TorchBuffers(source))
         if peers:
             self.register_step_pre_hook(resuming.follow_shard)
 
@@ -196,11 +204,14 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def average(self) -> dict[str, Tensor]:
-        """The averaged weights by name, as `torch.func.functional_call` takes them. No copies."""
+        """The averaged weights by name, as `torch.func.functional_call` takes them. No copies.
+
+        Under `moving_average.buffers` it has the averaged buffers too.
+        """
         names, self.storage.lends_averages = [info.name for info in self.storage.plan.infos], True
         are_in_place = self.storage.is_evaluating
         values = self.storage.read_params() if are_in_place else averaging.views(self.storage)
-        return dict(zip(names, values, strict=True))
+        return dict(zip(names, values, strict=True)) | buffers.views(self.storage)
 
     def reset(
         self,
@@ -259,6 +270,7 @@ class Optimizer(torch.optim.Optimizer):
             saving.as_plain_data(saved, self.storage, held)
 
         with self.storage.lock:
+            buffers.saved(self.storage)
             held = self.storage.entries()
             with self.register_state_dict_post_hook(as_plain_data, prepend=True):
                 return super().state_dict()
@@ -287,6 +299,7 @@ class Optimizer(torch.optim.Optimizer):
             hooks.append(self.register_load_state_dict_post_hook(restore, prepend=True))
             load_as_torch(state_dict)
             move_back()
+            settle_buffers(state_dict)
             if old_bases := prepared.get(loading.OLD_BASES):
                 storage.before_next_step(functools.partial(resuming.rebase_schedulers, old_bases))
             storage.watch.countdown = 1  # The loaded run may be about to give up.
@@ -297,6 +310,7 @@ class Optimizer(torch.optim.Optimizer):
         with storage.lock, torch.inference_mode(False):
             self._require_no_swap("load_state_dict")
             move_back = storage.keep_addresses()
+            settle_buffers = saved_buffers.around_load(storage, self)
             try:
                 interrupts.completed(load)
             finally:
@@ -317,6 +331,8 @@ class Optimizer(torch.optim.Optimizer):
         ours |= {"_format": versions.STATE_FORMAT}
         ours |= {"_written": self.storage.groups.saved()}
         ours |= {"_skips": self.storage.read_counters()[IN_A_ROW]}  # The entries do not show it.
+        if self.storage.buffers:
+            ours["_buffers"] = self.storage.buffers
         state = super().__getstate__() | ours
         if self.storage.groups.options.scheduled:
             every = (self.defaults, *self.param_groups)
@@ -348,6 +364,8 @@ class Optimizer(torch.optim.Optimizer):
                 new = zip(params, upgrade.entries(storage.plan, old, version), strict=True)
                 entries.update((param, entry) for param, entry in new if entry)
             storage.entries(are_copies=True).write_counters({IN_A_ROW: state.get("_skips", 0)})
+            if "_buffers" in state:
+                storage.take_buffers(copy.copy(state["_buffers"]))
             storage.show_schedules()
             modes.follow(storage, self.state)
 

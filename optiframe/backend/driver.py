@@ -11,7 +11,7 @@ from optiframe.base import trees, versions
 from optiframe.base.ops import Array
 from optiframe.params import ParamInfo, check_shape
 from optiframe.plan.plan import Plan
-from optiframe.state import life
+from optiframe.state import buffers, life
 from optiframe.state.storage import Storage
 from optiframe.upgrade import pickles
 
@@ -113,6 +113,10 @@ class Driver(abc.ABC):
     def follow(self, source: Any) -> None:  # noqa: B027  Most frameworks have no such tensors.
         """Keep reading the tensors that the spec's dict holds, where stock optimizers do."""
 
+    def follow_buffers(self, source: Any) -> None:
+        """Set `storage.buffers` to those of `Described.buffers`, or for None to the model's."""
+        raise buffers.without_a_model()
+
     def training(self) -> contextlib.AbstractContextManager[None]:
         """A context with the training weights in place, if a host has left the averaged ones in."""
         return contextlib.nullcontext()
@@ -168,10 +172,23 @@ class Driver(abc.ABC):
         storage = self.storage
         life.require_training_weights(storage, "copying or pickling")
         plan, snapshot, settings = self.plan, tuple(life.snapshot(storage)), storage.read_settings()
-        saved = {"snapshot": snapshot, "settings": settings, "format": versions.STATE_FORMAT}
+        saved: dict[str, Any] = {
+            "snapshot": snapshot,
+            "settings": settings,
+            "format": versions.STATE_FORMAT,
+        }
+        if held := storage.buffers:
+            averages = {name: storage.to_numpy(x) for name, x in buffers.saved(storage).items()}
+            saved["buffers"] = held.source, held.is_in_loop, averages
         return type(self), (plan.spec, self.params, storage.members, plan.described), saved
 
     def __setstate__(self, saved: Mapping[str, Any]) -> None:
         saved = pickles.driver_state(self.storage, saved)
         life.restore(self.storage, life.Snapshot(*saved["snapshot"]))
         self.storage.write_settings(saved["settings"])
+        if "buffers" in saved:
+            source, is_in_loop, averages = saved["buffers"]
+            self.follow_buffers(source)
+            assert self.storage.buffers
+            self.storage.buffers.is_in_loop = is_in_loop
+            buffers.restore(self.storage, averages)

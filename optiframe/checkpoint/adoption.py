@@ -11,7 +11,7 @@ from optiframe.params import ParamInfo
 from optiframe.plan.plan import SEEN, SUM, Cohort, Plan
 from optiframe.rules import Scalars, Slots, is_original
 from optiframe.schedules.clock import LIMB
-from optiframe.state import life
+from optiframe.state import buffers, life
 from optiframe.state.storage import Storage
 
 _STAGES = {"slow": "lookahead", "average": "moving_average", SUM: "accumulate"}
@@ -43,6 +43,7 @@ def adopt(storage: Storage, stock: Stock, step: int | None) -> None:
     pairs = zip(state.slots, adopted, strict=True)
     slots = (first | {name: np.asarray(x) for name, x in own.items()} for first, own in pairs)
     life.restore(storage, state._replace(slots=slots))
+    buffers.restart(storage)
 
 
 def counted_units(storage: Storage) -> list[str]:

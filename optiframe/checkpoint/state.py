@@ -28,7 +28,14 @@ from optiframe.backend import Driver
 from optiframe.base import interrupts, versions
 from optiframe.base.fields import plain
 from optiframe.base.ops import NUMPY
-from optiframe.checkpoint import entries, samples, settings, surroundings, untrained
+from optiframe.checkpoint import (
+    buffer_averages,
+    entries,
+    samples,
+    settings,
+    surroundings,
+    untrained,
+)
 from optiframe.checkpoint.fitting import Entry, Fitting, form
 from optiframe.checkpoint.flattening import Alike, Flatten
 from optiframe.checkpoint.names import Checked, Names, read_names, respelled, spelled
@@ -37,7 +44,7 @@ from optiframe.params import ParamInfo
 from optiframe.plan import treatment
 from optiframe.plan.plan import SAMPLE, Plan
 from optiframe.spec import Spec, probing
-from optiframe.state import compact, life, resuming
+from optiframe.state import buffers, compact, life, resuming
 from optiframe.upgrade import roles
 from optiframe.upgrade import state as earlier
 
@@ -90,7 +97,7 @@ def export_state(
     }
     if used := driver.order_of_use():
         saved["order_of_use"] = list(used)
-    saved |= surroundings.exported(driver, with_params)
+    saved |= surroundings.exported(driver, with_params) | buffer_averages.exported(storage)
     return saved | (untrained.exported(driver, infos.values()) if with_params else {})
 
 
@@ -138,6 +145,9 @@ def of_member(saved: Mapping[str, Any], member: int) -> dict[str, Any]:
         for name, entry in saved["params"].items()
     }
     changed = {"counters": one(saved["counters"]), "params": params}
+    if buffer_averages.KEY in saved:
+        averages = saved[buffer_averages.KEY].items()
+        changed[buffer_averages.KEY] = {name: x[member, ...] for name, x in averages}
     return {**saved, **changed, **settings.of_member(saved, member)}
 
 
@@ -210,6 +220,9 @@ def import_state(
         of_groups = _host_option_changes(plan, others)
         written = settings.imported(storage, saved, others, changes.settings)
         around = surroundings.imported(saved, driver, changes.settings)
+        averages = buffer_averages.imported(
+            storage, saved, fitting.whole_pairs(), saved["backend"] == backend
+        )
     rest.warn()
     resuming.announce({**of_groups, **changes.sentences})
 
@@ -226,6 +239,7 @@ def import_state(
             driver.write_untrained(moved)
         counts = [tallies.get(at, {}) for at in every]
         life.restore(storage, life.Snapshot(counters, [{} for _ in every], counts))
+        buffers.restore(storage, averages)
         storage.write_settings(written)
         driver.surroundings = around
 

@@ -44,7 +44,7 @@ def exported(driver: Driver, trained: Iterable[ParamInfo]) -> dict[str, Any]:
             for info, x, position in held.frozen
         },
         "frozen_statistics": portable(held.frozen_statistics),
-        "buffers": {name: _as_reals(read(x)) for name, x in held.buffers.items()},
+        "buffers": {name: as_reals(read(x)) for name, x in held.buffers.items()},
         "random": [read(x) for x in held.random.values()],
     }
     return {key: value for key, value in fields.items() if value}
@@ -60,7 +60,7 @@ def _is_complex(array: Any) -> bool:
     return "complex" in str(array.dtype)
 
 
-def _as_reals(array: np.ndarray) -> np.ndarray:
+def as_reals(array: np.ndarray) -> np.ndarray:
     if _is_complex(array):
         return np.stack([array.real, array.imag], -1)
     return array.astype(np.uint8) if array.dtype == bool else array

@@ -158,6 +158,8 @@ def _reads_count(spec: Spec) -> bool:
 
 def _settings(block: Any) -> dict[str, Any]:
     settings = {name: getattr(block, name) for name in block.__struct_fields__}
+    if isinstance(block, MovingAverage):
+        settings["buffers"] = bool(block.buffers)
     if isinstance(block, MovingAverage) and block.every == 1:
         del settings["from_start"]
     if isinstance(block, Muon) and not block.has_one_triple:

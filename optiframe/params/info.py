@@ -194,6 +194,8 @@ class Described(NamedTuple):
     tree: Any
     infos: Sequence[ParamInfo]
     members: int | None = None
+    buffers: Any = None
+    """For `moving_average.buffers`: a torch module, or the framework's variables by name."""
 
 
 def each_alone(axes: Sequence[int]) -> list[list[int]]:

@@ -28,6 +28,8 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
       Addons' SWA, it counts from the first update after `start_step`, which is averaged.
     - `overwrite_every`: replace the weights by the average after every so many updates.
       `overwrite_on_finalize` does so when Keras's `fit` or one of ours ends, as `use_ema` does.
+    - `buffers`: average the model's buffers too, such as batch norm's statistics. Unless it is
+      given, it is on in the approximators and the Decision Transformer, and off elsewhere.
     """
 
     key: ClassVar = "moving_average"
@@ -45,6 +47,7 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
     every: Period = 1
     overwrite_on_finalize: bool = False
     from_start: bool = False
+    buffers: bool | None = None
 
     @classmethod
     def read(cls, data: Mapping[str, Any], rule: Rule) -> "MovingAverage | None":
@@ -63,12 +66,26 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
             )
         if self.equal_weight and (self.decay != 0.99 or self.dynamic_decay or self.init == "zero"):
             raise ValueError("equal_weight excludes decay, dynamic_decay and init: zero")
+        if self.buffers and self.init == "zero" and not (self.debias or self.start_step):
+            raise ValueError(
+                "buffers with init: zero needs debias, since constant buffers would shrink"
+            )
+
+    def to_data(self) -> dict[str, Any]:
+        data = super().to_data()
+        if self.buffers is None:  # A resume compares this with data from before the key existed.
+            del data["buffers"]
+        return data
+
+    @property
+    def counts_moves(self) -> bool:
+        """Whether `weight` needs the number of moves, which only a parameter's own count tells."""
+        return self.debias or self.dynamic_decay or self.equal_weight or self.init == "first"
 
     @property
     def reads_count(self) -> bool:
         """Whether the share of new weights depends on how many updates a parameter has had."""
-        shaped = self.debias or self.dynamic_decay or self.equal_weight
-        return bool(shaped or self.init == "first" or self.start_step)
+        return self.counts_moves or self.start_step > 0
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         from_zero = self.init == "zero" and not self.debias  # A debiased average forgets its start.
@@ -82,17 +99,21 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
     def param_flags(self, xp: Ops, done: Array, of_run: Array, missed: Array) -> Flags:
         if self.every == 1:
             return {}
-        if self.debias or self.dynamic_decay or self.equal_weight or self.init == "first":
-            of_run, missed = done, 0  # These weights need the number of moves, from `done`.
+        return {f"{self.key}.due": self.is_due(done, of_run, missed)}
+
+    def is_due(self, done: Array, of_run: Array, missed: Array) -> Array:
+        if self.every == 1:
+            return True
+        if self.counts_moves:
+            of_run, missed = done, 0
         shift = (-self.start_step - 1) % self.every if self.from_start else 0
         phase = (of_run % self.every + shift) % self.every
-        is_due = (phase >= self.every - 1) | (missed > phase)
-        return {f"{self.key}.due": is_due | (done < self.start_step)}
+        return (phase >= self.every - 1) | (missed > phase) | (done < self.start_step)
 
     def param_scalars(self, step: Step, rule: Rule, lr: Array, done: Array) -> Scalars:
-        return {f"{self.key}.weight": self._weight(step.xp, done)}
+        return {f"{self.key}.weight": self.weight(step.xp, done)}
 
-    def _weight(self, xp: Ops, done: Array) -> Array:
+    def weight(self, xp: Ops, done: Array) -> Array:
         """1 - decay: the share of the new parameters in the average."""
         weight = xp.complement(self.decay)
         if self.debias:  # The slot holds A / (1 - decay^t), so reading it needs no count.
@@ -110,14 +131,18 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
         """How often the average has moved before an update in which it moves, after `updates`."""
         return updates if self.every == 1 else xp.floor((updates + 0.5) / self.every)
 
+    @staticmethod
+    def mixed(xp: Ops, average: Array, p: Array, weight: Array) -> Array:
+        mixed = xp.lerp(average, p, xp.cast(weight, p))
+        # Mixing an infinite weight with its average would give NaN.
+        return xp.where(xp.abs(p) < math.inf, mixed, p)
+
     def after_rule(self, xp: Ops, u: ParamUpdate, k: Scalars, flags: Flags) -> None:
         due, average = flags.get(f"{self.key}.due", True), u.old["average"]
         if not known_zero(due):
             p = xp.widen(u.param(xp))
             weight = xp.where(xp.both(due, flags["applies"]), k[f"{self.key}.weight"], 0.0)
-            mixed = xp.lerp(average, p, xp.cast(weight, p))
-            # Mixing an infinite weight with its average would give NaN.
-            average = u.new["average"] = xp.where(xp.abs(p) < math.inf, mixed, p)
+            average = u.new["average"] = self.mixed(xp, average, p, weight)
         overwrite = xp.both(flags.get(f"{self.key}.overwrite", False), flags["applies"])
         if not known_zero(overwrite):
             u.jump(xp, overwrite, u.allowed(average))

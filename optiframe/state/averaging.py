@@ -14,7 +14,7 @@ from optiframe.errors import listed
 from optiframe.plan.plan import REMAINDER, RULE, SAMPLE_SIZE
 from optiframe.rules import Rule, Slots
 from optiframe.spec.probing import Use
-from optiframe.state import compact, life, replacement
+from optiframe.state import buffers, compact, life, replacement
 from optiframe.state.constraints import ConstrainedStorage, for_any_dtype
 from optiframe.state.storage import Storage
 
@@ -121,6 +121,7 @@ def overwrite(storage: Storage, indices: Container[int]) -> None:
             storage.write_slots(index, slots)
         storage.write_params(params)
         life.end_step_here(storage, new_slots)
+        buffers.overwrite(storage, filter(indices.__contains__, range(len(params))))
 
     interrupts.completed(write)
 
@@ -140,6 +141,7 @@ def swapped_in(storage: Storage) -> Iterator[None]:
     def swap_back() -> None:
         with storage.lock:
             if training:
+                return_buffers()
                 storage.return_params(training)
                 storage.swapped, storage.swapped_by = False, None
                 storage.swap_ended.notify_all()
@@ -149,10 +151,12 @@ def swapped_in(storage: Storage) -> Iterator[None]:
         with storage.lock:
             life.wait_for_training_weights(storage, "averaged()")
             values = list(_values(storage))
+            lend_buffers, return_buffers = buffers.swap(storage)
             training += storage.keep_params()
             storage.swapped, storage.swapped_by = True, threading.get_ident()
             storage.lend_params(values)
-            del values
+            lend_buffers()
+            del values, lend_buffers
         lent = sampled(storage)
         yield
         changed = _changed(storage, lent)

@@ -16,7 +16,7 @@ from optiframe.plan.plan import REMAINDER, SAMPLE, STARTED, STEP, Plan
 from optiframe.rules import Slots
 from optiframe.schedules.clock import INT32_MAX, LIMB
 from optiframe.spec.settings import Values
-from optiframe.state import compact, progress, rates, replacement, written
+from optiframe.state import buffers, compact, progress, rates, replacement, written
 from optiframe.state.storage import Storage
 
 _WAIT_SECONDS = 60
@@ -151,6 +151,7 @@ def weights(storage: Storage) -> list[Array]:
 def resync(storage: Storage, chosen: Array = True) -> None:
     """Restart the average, and each slot that moves the weights, from the current weights."""
     require_training_weights(storage, "resync")
+    buffers.resync(storage, None, chosen)
     plan, xp, counts = storage.plan, storage.xp, storage.read_tallies()[STEP]
     pairs = zip(plan.cohort_of, storage.read_params(), unstarted_flags(storage), strict=True)
     for index, (cohort, param, unstarted) in enumerate(pairs):
@@ -204,6 +205,7 @@ def copy_member(storage: Storage, source: int, target: int) -> None:
     require_training_weights(storage, "copy_member")
     params = [copied(storage.to_numpy(param)) for param in storage.read_params()]
     state, (old,) = trees.mapped(copied, snapshot(storage)), storage.read_settings()
+    buffers.copy_member(storage, copied)
     storage.write_params(params)
     restore(storage, state)
     storage.write_settings([{key: written.simplest(copied(x)) for key, x in old.items()}])
@@ -219,6 +221,7 @@ def restart(storage: Storage, chosen: Array = True) -> None:
     first, old = Snapshot.first(storage), snapshot(storage)
     slots, tallies = (list(map(merged, *pair)) for pair in zip(first[1:], old[1:], strict=True))
     restore(storage, Snapshot(merged(first.counters, old.counters), slots, tallies))
+    buffers.restart(storage, None, chosen)
 
 
 def snapshot(storage: Storage) -> Snapshot:

@@ -13,7 +13,7 @@ from optiframe.params import ROLES, ParamInfo, read_selectors, selects
 from optiframe.plan.plan import ORIGIN, REMAINDER, SAMPLE, SEEN, STARTED, STEP, Plan
 from optiframe.rules import Slots
 from optiframe.rules.base import EstimatingRule
-from optiframe.state import compact, life, progress, replacement
+from optiframe.state import buffers, compact, life, progress, replacement
 from optiframe.state.storage import Storage
 
 PARTS = SLOTS, COUNT, AVERAGE = ("slots", "count", "average")
@@ -164,6 +164,9 @@ def reset(storage: Storage, request: Request, chosen: Array = True) -> None:
                 )
         _reset_estimates(storage, request, chosen)
         _reset_tallies(storage, request, chosen)
+        if AVERAGE in request.parts:
+            whole = [index for index in indices if request.masks[plan.infos[index].name] is None]
+            buffers.restart(storage, whole, chosen)
 
     with storage.lock:
         interrupts.completed(write)

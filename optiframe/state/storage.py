@@ -16,6 +16,7 @@ from optiframe.params import ParamInfo
 from optiframe.plan.plan import Counters, Plan
 from optiframe.rules import Slots
 from optiframe.spec import Spec
+from optiframe.state.buffer_storage import BufferStorage
 from optiframe.state.progress import RateWatch, RunWatch
 from optiframe.state.tallies import Columns
 from optiframe.state.written import Settings, Written
@@ -46,6 +47,8 @@ class Storage(abc.ABC):
     """Whether the arrays that a read returns go on changing with later steps."""
     observers: tuple[Callable[[Sequence[Array]], None], ...] = ()
     """Inside `watch`, each is shown the gradients before a step."""
+    buffers: BufferStorage | None = None
+    """The model's buffers, if the average takes them in."""
 
     @functools.cached_property
     def watch(self) -> RunWatch:

@@ -66,6 +66,8 @@ class KerasStorage(ConstrainedStorage):
     """The object whose children are the `stand_ins`. It replaces Keras 3's list of variables."""
     shows_applied_rate = False
     """Whether `learning_rate` reads as the last update's rate, and not as the nominal one."""
+    is_driven = False
+    """Whether `optiframe.Optimizer` is making the step, and so follows the buffers."""
     _counts_at_swap: dict[str, np.ndarray] | None = None
     _is_lent = False
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from optiframe.base import interrupts
 from optiframe.state import averaging, life
 from optiframe_torch import sharding
+from optiframe_torch.state.state_dict.buffers import restore_training_buffers
 from optiframe_torch.state.storage import TorchStorage
 
 TRAINING = "training_weights"
@@ -56,6 +57,7 @@ def train(storage: TorchStorage, state: Any) -> None:
         training = [state.get(param, {}).get(TRAINING, now).to(now) for param, now in pairs]
 
         def swap_back() -> None:
+            restore_training_buffers(storage, state)
             storage.write_params(training)
             storage.swapped = storage.is_evaluating = False
             for param in storage.params:

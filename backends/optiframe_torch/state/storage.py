@@ -18,7 +18,7 @@ from optiframe.params import ParamInfo
 from optiframe.plan.plan import REMAINDER, Counters, Plan
 from optiframe.rules import Slots
 from optiframe.spec import Spec
-from optiframe.state import averaging, life
+from optiframe.state import averaging, buffers, life
 from optiframe.state.storage import Pin, Storage
 from optiframe.state.tallies import Columns
 from optiframe.state.written import Settings, Written
@@ -29,11 +29,13 @@ from optiframe_torch.peers import Peers
 from optiframe_torch.replicas import Replicas
 from optiframe_torch.slots import as_tensor, fitted_slots, slot_shape, work_dtype
 from optiframe_torch.state import lending
+from optiframe_torch.state.buffers import TorchBuffers
 from optiframe_torch.state.model import Model
 from optiframe_torch.state.param_groups import options
 from optiframe_torch.state.param_groups.groups import Groups
 from optiframe_torch.state.param_groups.names import Names
 from optiframe_torch.step import probe
+from optiframe_torch.step.buffers import following
 from optiframe_torch.step.executor import TorchExecutor
 from optiframe_torch.step.on_device import DeviceExecutor
 
@@ -53,6 +55,7 @@ class TorchStorage(Storage):
     """How often GradScaler has called `takes_overflow` since the last step."""
 
     replicas: Replicas | None = None
+    buffers: TorchBuffers | None = None
 
     def __init__(
         self, optimizer: Any, spec: Spec, members: int | None, peers: Peers | None = None
@@ -89,6 +92,10 @@ class TorchStorage(Storage):
         self.model, self.fsdp_modules = Model(model), sharding.fsdp_modules(model)
         self.replicas = Replicas.of(model)
         self._executor.replicas = self._device_executor.replicas = self.replicas
+
+    def take_buffers(self, held: TorchBuffers) -> None:
+        self.buffers = held.join(self, self._optimizer)
+        held.read()  # It refuses a buffer that cannot be averaged.
 
     def _refresh(self) -> Plan:
         """The plan for the groups as they are now. It brings `params` and `groups` up to date."""
@@ -172,6 +179,7 @@ class TorchStorage(Storage):
             for observe in self.observers:
                 observe(grads)
             entries, self._last_written = held.read(plan, params, state), self.groups.written
+            ending = self.buffers and following(self, held)
             try:
                 if held.device:
                     self._step_on_device(plan, grads, entries, active)
@@ -183,6 +191,8 @@ class TorchStorage(Storage):
                         plan, params, grads, entries, held.tallies, counters, written, active
                     )
             finally:  # A step that is interrupted, or that raises, may have counted.
+                if ending:
+                    ending.close()
                 if held.links:
                     held.settle(entries)
                 elif not held.device:
@@ -218,6 +228,7 @@ class TorchStorage(Storage):
         self.entries(create=True)
         for index in given:
             self.write_slots(index, {})
+        buffers.views(self)
         return True
 
     def _show_coming(self, held: Entries) -> None:

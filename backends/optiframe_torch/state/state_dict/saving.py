@@ -17,6 +17,7 @@ from optiframe_torch.slots import fitted_slots
 from optiframe_torch.state import stock_state
 from optiframe_torch.state.modes import TRAINING
 from optiframe_torch.state.param_groups.scheduled import hidden
+from optiframe_torch.state.state_dict import buffers
 from optiframe_torch.state.state_dict.notes import WRITTEN, Notes, count_codes, live_keys
 from optiframe_torch.state.storage import TorchStorage
 
@@ -102,6 +103,7 @@ class _Saver:
         others = {n: x for n, x in live.items() if n not in self._ours and not is_counter(n)}
         if id(param) in self._training and cohort and param.requires_grad:
             others[TRAINING] = self._training[id(param)]  # The model's state dict has the average.
+        buffers.to_save(storage, others)
         notes.others = [*dict.fromkeys([*notes.others, *others])]
         slots = {name: x for name, x in live.items() if name in declared and x is not None}
         if not slots and (declared or cohort is None) and self._is_idle[index]:
