@@ -155,6 +155,9 @@ class Fit:
         """The parameters and buffers that the fit would leave if it ended now."""
         runner, values = self._runner, weights.read_all(self._runner)
         if ending.ends_on_average(runner.optimizer):
+            averages = {name: runner.read(x) for name, x in runner.buffer_averages().items()}
+            count = len(runner.params)
+            values[count:] = runner.with_buffers(values[count:], averages)
             return runner.with_trained(values, [*map(runner.read, runner.averages())])
         return values
 

@@ -10,7 +10,7 @@ from optiframe.base import interrupts
 from optiframe.base.ops import NUMPY
 from optiframe.optimizer import Optimizer
 from optiframe.plan.plan import SEEN, SUM
-from optiframe.state import averaging, compact, life
+from optiframe.state import averaging, buffers, compact, life
 
 
 def _pending(optimizer: Optimizer) -> np.ndarray:
@@ -73,7 +73,9 @@ def take_average(optimizer: Optimizer, chosen: np.ndarray) -> None:
         return
     params, state = [*map(storage.to_numpy, storage.read_params())], life.snapshot(storage)
     with interrupts.deferred():
-        averaging.overwrite(storage, storage.plan.trained)
+        buffers.overwrite(storage, None, chosen)
+        with buffers.left_out(storage):
+            averaging.overwrite(storage, storage.plan.trained)
         pairs = zip(map(storage.to_numpy, storage.read_params()), params, strict=True)
         storage.write_params([NUMPY.select(chosen, new, old) for new, old in pairs])
         for index, (new, old) in enumerate(

@@ -18,6 +18,7 @@ from optiframe.networks.captured import Captured
 from optiframe.optimizer import Optimizer
 from optiframe.params import Described, ParamInfo
 from optiframe.spec import Spec
+from optiframe.state import buffers as followed
 from optiframe.state import life, progress
 
 Variable = Any
@@ -84,6 +85,8 @@ class Parts:
     """Functions that read the other constants of `call`, which no public attribute holds."""
     after_load: Callable[[], None] = lambda: None
     """Refreshes whatever layers have derived from their buffers."""
+    buffer_names: Sequence[str | None] = ()
+    """For each buffer, the name of its average, or None if it has none. By default, its own."""
 
 
 Task = Callable[[Sequence[Array], Sequence[Array], Batch], Any]
@@ -102,6 +105,8 @@ class Runner(abc.ABC):
     fixed_shapes = False
     """Whether inputs come in so few shapes that compiling for each one pays."""
     compiles = False
+    averages_buffers = False
+    """Whether `train` moves the averages of the buffers, and `run` uses them."""
     _captured: Captured | None = None
 
     def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
@@ -117,9 +122,44 @@ class Runner(abc.ABC):
             raise ValueError("the network has no parameters to train")
         infos = [first.infos[i] for i in self.trained]
         tree = self.optimized({first.infos[i].name: self.params[i] for i in self.trained})
-        self.optimizer = Optimizer(spec, Described(tree, infos, members))
+        names = enumerate(first.buffer_names or first.buffers)
+        self._averaged_buffers = {name: position for position, name in names if name}
+        source = self.buffer_source() if self.averages_buffers else None
+        self.optimizer = Optimizer(spec, Described(tree, infos, members, source))
+        if source is not None and spec.moving_average and spec.moving_average.buffers is not False:
+            self._follow_buffers(source)
         self.dtype = self.read(self.params[self.trained[0]]).dtype
         self._noise = itertools.count()
+
+    def buffer_source(self) -> Any:
+        """The buffers to average, as `Described` takes them."""
+        return {name: self.buffers[at] for name, at in self._averaged_buffers.items()}
+
+    def _follow_buffers(self, source: Any) -> None:
+        self.optimizer.driver.follow_buffers(source)
+        storage = self.optimizer.driver.storage
+        if storage.buffers and followed.read(storage):
+            storage.buffers.is_in_loop = True
+        else:
+            storage.buffers = None
+
+    def start_averages(self) -> dict[str, Array]:
+        """Call this before a forward pass that trains. It returns the averages of the buffers."""
+        storage = self.optimizer.driver.storage
+        return followed.start(storage)[0] if storage.buffers else {}
+
+    def with_buffers(self, buffers: Sequence[Array], named: Mapping[str, Array]) -> list[Array]:
+        """`buffers` with some replaced, by the names of their averages."""
+        merged = list(buffers)
+        for name, value in named.items():
+            merged[self._averaged_buffers[name]] = value
+        return merged
+
+    def named_buffers(self, buffers: Sequence[Array], names: Iterable[str]) -> dict[str, Array]:
+        return {name: buffers[self._averaged_buffers[name]] for name in names}
+
+    def buffer_averages(self) -> dict[str, Array]:
+        return followed.views(self.optimizer.driver.storage)
 
     @staticmethod
     @abc.abstractmethod
@@ -208,14 +248,15 @@ class Runner(abc.ABC):
 
     def solve(self, task: Task, steps: Iterable[Step]) -> np.ndarray:
         """`train` for a spec that needs the loss. The buffers move once for each batch."""
-        losses = []
+        losses, storage = [], self.optimizer.driver.storage
         for batch, _ in steps:
-            moved = self.run(task, batch, None)[1] if self.buffers else []
-            moved = [*map(self.read, moved)]
-            loss_fn = functools.partial(self._loss_of_rows, task, batch.seed)
-            losses.append(self.read(self.optimizer.minimize(loss_fn, *batch[:3])))
-            for buffer, value in zip(self.buffers, moved, strict=True):
-                self.write(buffer, value)
+            with followed.following(storage), followed.left_out(storage):
+                moved = self.run(task, batch, None)[1] if self.buffers else []
+                moved = [*map(self.read, moved)]
+                loss_fn = functools.partial(self._loss_of_rows, task, batch.seed)
+                losses.append(self.read(self.optimizer.minimize(loss_fn, *batch[:3])))
+                for buffer, value in zip(self.buffers, moved, strict=True):
+                    self.write(buffer, value)
         return np.reshape(losses, (-1, 1))
 
     def _loss_of_rows(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optiframe.base.ops import NUMPY, Array, Ops
+from optiframe.base.ops import NUMPY, Array, Ops, known
 from optiframe.errors import SpecError
 from optiframe.plan.plan import Plan
 from optiframe.spec import Spec
@@ -297,8 +297,8 @@ def moment(storage: Storage) -> tuple[Ops, Moment]:
 
 @contextlib.contextmanager
 def following(storage: Storage) -> Iterator[None]:
-    """Move the averages as the one call of the step inside the block asks."""
-    if not (held := storage.buffers):
+    """Move the averages as the updates inside the block ask, from the buffers that it leaves."""
+    if not storage.buffers:
         yield
         return
     start(storage)
@@ -307,10 +307,34 @@ def following(storage: Storage) -> Iterator[None]:
         yield
     finally:  # A step that raises may have updated some members.
         written = storage.traced_settings() or Written(storage.read_settings()[0])
-        move = buffer_step.move_between(xp, storage.plan, before, moment(storage)[1], written)
-        if not move.is_still:
-            buffers = read(storage)
-            new = buffer_step.all_moved(storage.xp, move, held.read_averages(buffers), buffers)
-            held.write_averages({name: storage.xp.copy(x) for name, x in new[0].items()})
-            if move.may_overwrite:
-                held.write(new[1])
+        for pair in _each_update(before, moment(storage)[1]):
+            if not (move := buffer_step.move_between(xp, storage.plan, *pair, written)).is_still:
+                _apply(storage, move)
+
+
+def _each_update(before: Moment, after: Moment) -> Iterator[tuple[Moment, Moment]]:
+    """The moments around each update between these two. A solver may make several in a call."""
+    while known(step := before.counters["step"]) and step + 1 < after.counters["step"]:
+        counts = None if before.counts is None else NUMPY.minimum(before.counts + 1, after.counts)
+        later = Moment(before.counters | {"step": step + 1}, counts)
+        yield before, later
+        before = later
+    yield before, after
+
+
+def _apply(storage: Storage, move: buffer_step.Move) -> None:
+    held, xp, old = _held(storage), storage.xp, read(storage)
+    averages, new = buffer_step.all_moved(xp, move, held.read_averages(old), old)
+    held.write_averages({name: xp.copy(x) for name, x in averages.items()})
+    if move.may_overwrite:
+        held.write(new)
+
+
+@contextlib.contextmanager
+def left_out(storage: Storage) -> Iterator[None]:
+    """Hide the buffers from what runs inside the block, for a caller that sees to them itself."""
+    held, storage.buffers = storage.buffers, None
+    try:
+        yield
+    finally:
+        storage.buffers = held

@@ -15,6 +15,9 @@ from optiframe.base.ops import Array
 from optiframe.base.trees import mapped
 from optiframe.networks.runner import Batch, Math, Parts, Runner, Step, Task, leaves
 from optiframe.spec import Spec
+from optiframe.state import buffer_step
+from optiframe.state import buffers as followed
+from optiframe_jax.ops import JaxOps
 
 CHUNK = 16
 """Steps per compiled call, where an epoch has as many: a call costs as much as a small step."""
@@ -90,7 +93,7 @@ class JaxRunner(Runner):
         jnp.stack,
     )
     export_suffix = ".jax"
-    compiles = True
+    compiles = averages_buffers = True
 
     def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
         super().__init__(parts, members, spec)
@@ -147,11 +150,12 @@ class JaxRunner(Runner):
         differentiable: bool = False,
         own_rows: bool = False,
     ) -> Any:
-        params = _values(self.params)
+        params, buffers = _values(self.params), _values(self.buffers)
         if averaged:
             params = self.with_trained(params, self.averages())
+            buffers = self.with_buffers(buffers, self.buffer_averages())
         run = self._run_own if own_rows else self._run
-        return run(task, params, _values(self.buffers), batch, idx)
+        return run(task, params, buffers, batch, idx)
 
     def run_on(self, tree: Any, task: Task, batch: Batch) -> Any:
         trained = [tree[self.parts.infos[index].name] for index in self.trained]
@@ -165,16 +169,20 @@ class JaxRunner(Runner):
     def train(self, task: Task, steps: Iterable[Step], idx: int | None) -> np.ndarray:
         storage, results = self._driver.storage, []
         raises = self.optimizer.spec.on_nonfinite == "raise"
+        averages = self.start_averages()
         for given, scanned in _chunks(steps, 1 if raises else CHUNK):
-            storage.state, trained, buffers, result = self._steps(task, scanned, storage.plan)(
+            storage.state, trained, held, result = self._steps(task, scanned, storage.plan)(
                 storage.state,
                 _values(self.params),
-                _values(self.buffers),
+                (_values(self.buffers), averages),
                 given,
                 idx,
                 storage.table,
             )
             storage.replace_params(trained)
+            buffers, averages = held
+            if averages:
+                storage.buffers.write_averages(averages)
             for cell, value in zip(self.buffers, buffers, strict=True):
                 cell.set_value(value)
             if raises:
@@ -190,22 +198,23 @@ class JaxRunner(Runner):
         return run(task, *rest, self._driver.written(table))
 
     def _scan(
-        self, task: Task, state: Any, params: Any, buffers: Any, steps: Step, idx: Any, written: Any
+        self, task: Task, state: Any, params: Any, held: Any, steps: Step, idx: Any, written: Any
     ) -> Any:
         def body(carry: Any, step: Step) -> Any:
-            state, trained, buffers = carry
+            state, trained, held = carry
             every = self.with_trained(params, trained)
-            *carry, result = self._step(task, state, every, buffers, step, idx, written)
+            *carry, result = self._step(task, state, every, held, step, idx, written)
             return carry, result
 
-        start = [state, [params[i] for i in self.trained], buffers]
+        start = [state, [params[i] for i in self.trained], held]
         carry, results = jax.lax.scan(body, start, steps)
         return *carry, results
 
     def _step(
-        self, task: Task, state: Any, params: Any, buffers: Any, step: Step, idx: Any, written: Any
+        self, task: Task, state: Any, params: Any, held: Any, step: Step, idx: Any, written: Any
     ) -> Any:
-        batch, active = step
+        """`held` has the buffers and their averages."""
+        (batch, active), (buffers, averages) = step, held
 
         def member(params: Any, buffers: Any, batch: Batch) -> Any:
             def loss(trained: list[Array]) -> Any:
@@ -223,8 +232,25 @@ class JaxRunner(Runner):
                 jnp.where(active.reshape(-1, *[1] * (old.ndim - 1)), new, old)
                 for new, old in zip(changed, buffers, strict=True)
             ]
-        trained, state, skipped = self._driver.pure_step(trained, grads, state, written, active)
-        return state, trained, changed, jnp.append(loss, skipped)
+        trained, new, skipped = self._driver.pure_step(trained, grads, state, written, active)
+        if averages:
+            changed, averages = self._follow(state, new, written, changed, averages)
+        return new, trained, (changed, averages), jnp.append(loss, skipped)
+
+    def _follow(self, old: Any, new: Any, written: Any, buffers: Any, averages: Any) -> Any:
+        """The buffers and their averages after the step from the state `old` to `new`."""
+        xp, storage = JaxOps(), self._driver.storage
+        plan, leaders = storage.plan, followed.leaders(storage)
+
+        def moment(state: Any) -> buffer_step.Moment:
+            return buffer_step.Moment.of(
+                xp, plan, state.counters, lambda name, at: state.tallies[name][..., at], leaders
+            )
+
+        move = buffer_step.move_between(xp, plan, moment(old), moment(new), written)
+        named = self.named_buffers(buffers, followed.read(storage))
+        averages, named = buffer_step.all_moved(xp, move, averages, named)
+        return self.with_buffers(buffers, named), averages
 
     def export(
         self, function: Callable[..., Any], constants: Any, example: Any, path: Path

@@ -58,6 +58,9 @@ class KerasNetworks(Networks):
         described = describe(variables, list(map(layer_type, layers)), names)
         infos = dict(zip(map(id, variables), described, strict=True))
         parts.infos = [infos[id(variable)] for variable in params]
+        named = dict(zip(map(id, variables), names, strict=True))
+        held = [*_buffers(network), *network.metrics_variables]
+        parts.buffer_names = [named.get(id(x)) for x in held]  # A metric is no weight.
         trained = set(map(id, network.trainable_weights))
         untrained = {name: _rebindable(x) for name, x, _ in found if id(x) not in trained}
         return Standalone(parts, lambda: untrained, lambda: network)
@@ -80,18 +83,26 @@ def _rebindable(variable: Any) -> Any:
     return _Cell(variable) if keras.backend.backend() == "jax" else variable.value
 
 
-def _parts(network: Any, metrics: Sequence[Any] = ()) -> tuple[Parts, list[Any]]:
-    """The network's `Parts`, and the Keras variables of its parameters."""
+def _owners(network: Any) -> dict[int, str]:
     # `trainable = False` leaves a kernel among its layer's trainable variables, unlike a moving
     # mean. Keras has no public way to tell the two apart, or to list the layers of a layer.
-    owners = {
+    return {
         id(variable): layer_type(layer)
         for layer in network._flatten_layers()
         for variable in layer._trainable_variables
     }
+
+
+def _buffers(network: Any) -> list[Any]:
+    owners = _owners(network)
+    return [variable for variable in network.weights if id(variable) not in owners]
+
+
+def _parts(network: Any, metrics: Sequence[Any] = ()) -> tuple[Parts, list[Any]]:
+    """The network's `Parts`, and the Keras variables of its parameters."""
+    owners = _owners(network)
     params = [variable for variable in network.weights if id(variable) in owners]
-    buffers = [variable for variable in network.weights if id(variable) not in owners]
-    buffers += metrics
+    buffers = [*_buffers(network), *metrics]
     weights, trainable = set(map(id, network.weights)), [x.trainable for x in params]
     noise = [v for v in network.variables if id(v) not in weights and "seed_generator" in v.name]
 

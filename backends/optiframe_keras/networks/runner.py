@@ -12,6 +12,7 @@ from optiframe.base.ops import Array
 from optiframe.base.trees import mapped
 from optiframe.networks.runner import Batch, Math, Parts, Runner, Step, Task, leaves
 from optiframe.spec import Spec
+from optiframe.state import buffers as followed
 from optiframe_keras.step import on_tensorflow
 
 
@@ -30,7 +31,7 @@ class TfRunner(Runner):
         tf.stack,
     )
     export_suffix = ""
-    compiles = True
+    compiles = averages_buffers = True
 
     def __init__(self, parts: Sequence[Parts], members: int | None, spec: Spec) -> None:
         super().__init__(parts, members, spec)
@@ -86,20 +87,22 @@ class TfRunner(Runner):
         differentiable: bool = False,
         own_rows: bool = False,
     ) -> Any:
-        averages = self.averages() if averaged else None
+        averages = (self.averages(), self.buffer_averages()) if averaged else None
         return self._functions(self._run, task)(*_tensors((batch, idx)), averages, own_rows)
 
     def _run(self, task: Task, batch: Batch, idx: Any, averages: Any, own_rows: bool) -> Any:
-        params = _values(self.params)
+        params, buffers = _values(self.params), _values(self.buffers)
         if averages is not None:
-            params = self.with_trained(params, averages)
+            params = self.with_trained(params, averages[0])
+            buffers = self.with_buffers(buffers, averages[1])
         run = self.over_members if own_rows else self.on_shared_rows
-        return run(task, params, _values(self.buffers), batch, idx)
+        return run(task, params, buffers, batch, idx)
 
     def probe(self, task: Task, batch: Batch) -> None:
         self.over_members(task, _values(self.params), _values(self.buffers), _tensors(batch), 0)
 
     def train(self, task: Task, steps: Iterable[Step], idx: int | None) -> np.ndarray:
+        self.start_averages()
         return self.unpack([self._call(task, batch, idx, active) for batch, active in steps])
 
     def _call(self, task: Task, batch: Batch, idx: int | None, active: np.ndarray | None) -> Array:
@@ -164,7 +167,8 @@ class TfRunner(Runner):
         loss = tf.reshape(tf.cast(loss, tf.float64), [-1])
         if not self._steps_inside:
             return tf.pad(loss, [[0, 1]]), grads
-        count = self.optimizer.native.stepper.apply(grads, active)
+        with followed.following(self.optimizer.driver.storage):
+            count = self.optimizer.native.stepper.apply(grads, active)
         return tf.concat([loss, [tf.cast(count, tf.float64)]], 0)
 
     def export(

@@ -20,6 +20,7 @@ from optiframe_torch import cudnn
 from optiframe_torch.describe import describe_module
 from optiframe_torch.networks import transformer_layers
 from optiframe_torch.networks.runner import TorchRunner, forked_rng, seed_rng
+from optiframe_torch.state.buffers import persistent_buffers
 
 
 class TorchNetworks(Networks):
@@ -52,7 +53,11 @@ class TorchNetworks(Networks):
         trainable = [param.is_floating_point() for param in params]
         call = ModuleCall(network, [*params, *buffers.values()], len(params))
         infos = list(described.values())
-        return Parts(ModuleRunner, network, infos, params, trainable, buffers, call)
+        averaged = set(map(id, persistent_buffers(network)))
+        names = [name if id(x) in averaged else None for name, x in buffers.items()]
+        return Parts(
+            ModuleRunner, network, infos, params, trainable, buffers, call, buffer_names=names
+        )
 
     def standalone(
         self, make: Callable[[], Any], example: Example, seed: int, dtype: str, device: Any
@@ -75,7 +80,7 @@ class TorchNetworks(Networks):
             persistent = network.state_dict()
             return {name: x for name, x in network.named_buffers() if name in persistent}
 
-        parts = dataclasses.replace(parts, buffers={}, call=call)
+        parts = dataclasses.replace(parts, buffers={}, call=call, buffer_names=())
         return Standalone(parts, untrained, lambda: network, processes)
 
     def transformer(self, config: Any) -> nn.Module:
@@ -135,6 +140,10 @@ class ModuleCall:
 
 class ModuleRunner(TorchRunner):
     """Runs a torch module, which has a training mode. Keras on torch uses the base class."""
+
+    def buffer_source(self) -> Any:
+        """A standalone module runs on its own buffers, and may replace them."""
+        return super().buffer_source() if self.buffers else self.parts.network
 
     def rest(self) -> None:
         super().rest()

@@ -54,6 +54,7 @@ class TorchRunner(Runner):
         lambda members: torch.stack(list(members)),
     )
     export_suffix = ".pt2"
+    averages_buffers = True
     _fitting = False
 
     @staticmethod
@@ -142,16 +143,15 @@ class TorchRunner(Runner):
         differentiable: bool = False,
         own_rows: bool = False,
     ) -> Any:
-        params, batch = self.params, self._convert(batch)
-        if averaged:
+        params, buffers, batch = self.params, self.buffers, self._convert(batch)
+        if averaged:  # A layer may write to its buffers even in evaluation mode.
             params = self.with_trained(params, self.averages())
+            buffers = self.with_buffers(buffers, mapped(Tensor.clone, self.buffer_averages()))
         if self.members is not None and idx is None and not own_rows:
             inputs, targets, weights = mapped(lambda x: x.expand(self.members, *x.shape), batch[:3])
             batch = Batch(inputs, targets, weights, batch.seed)
         with torch.set_grad_enabled(differentiable and torch.is_grad_enabled()):
-            return mapped(
-                Tensor.contiguous, self.over_members(task, params, self.buffers, batch, idx)
-            )
+            return mapped(Tensor.contiguous, self.over_members(task, params, buffers, batch, idx))
 
     def probe(self, task: Task, batch: Batch) -> None:
         buffers = [buffer.clone() for buffer in self.buffers]
@@ -159,6 +159,7 @@ class TorchRunner(Runner):
             self.over_members(task, self.params, buffers, self._convert(batch), 0)
 
     def train(self, task: Task, steps: Iterable[Step], idx: int | None) -> np.ndarray:
+        self.start_averages()
         losses = [self._step(task, batch, idx, active) for batch, active in steps]
         return self.read(torch.stack(losses)).reshape(len(losses), -1)
 
@@ -172,13 +173,13 @@ class TorchRunner(Runner):
             param.grad = None
         loss.backward(torch.ones_like(loss) if loss.ndim else None)
         active = None if active is None or active.all() else active
-        self.optimizer.step(active=active)
         for old, new in zip(self.buffers, buffers, strict=True):
             if active is not None:
                 flags = torch.as_tensor(active, device=old.device)
                 new = torch.where(flags.reshape(-1, *[1] * (old.ndim - 1)), new, old)
             if new is not old:
                 old.detach().copy_(new.detach())
+        self.optimizer.step(active=active)
         return loss.detach()
 
     def export(

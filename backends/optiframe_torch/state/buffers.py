@@ -36,6 +36,11 @@ def tables_of(source: nn.Module | Mapping[str, Tensor]) -> list[Table]:
     ]
 
 
+def persistent_buffers(module: nn.Module) -> Iterator[Tensor]:
+    for _, table, transient in tables_of(module):
+        yield from (x for key, x in table.items() if key not in transient)
+
+
 def _no_module() -> None:
     return None
 
@@ -55,7 +60,8 @@ class TorchBuffers(BufferStorage):
         """Inside `averaged()`, the training buffers."""
 
     def join(self, storage: Any, optimizer: Any) -> "TorchBuffers":
-        self._storage, self._optimizer = weakref.proxy(storage), optimizer
+        self._storage: Any = weakref.proxy(storage)
+        self._optimizer = optimizer
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -82,7 +88,7 @@ class TorchBuffers(BufferStorage):
             x = table[key]
             if type(x) in _PLAIN and x.layout is torch.strided and not x.is_quantized:
                 found.setdefault(id(x), (name, x))
-            elif not (self.is_in_loop or nn.parameter.is_lazy(x)):
+            elif buffers.are_asked_for(self._seen_plan.spec) and not nn.parameter.is_lazy(x):
                 raise buffers.refusal(
                     f"the buffer {name} is not a plain dense tensor",
                     "If it is a constant, register it with persistent=False",
