@@ -40,6 +40,7 @@ _CONDITIONS = {
     "count": "a parameter has no gradient",
     "precision.weights": "the weights have 16 bits",
     "moving_average.overwrite_on_finalize": "a fit ends",
+    "moving_average.buffers": "the model has buffers",
 }
 _PASS_IT = "Pass your model as params, or --model to the command."
 

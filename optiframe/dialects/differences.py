@@ -41,6 +41,7 @@ MEANINGS: dict[tuple[str, Any], str] = {
     ("moving_average.init", "first"): "it starts from the weights after the first update",
     ("moving_average.init", "zero"): "it starts from zero",
     (_FINALIZE, True): "Keras's fit ends by putting the average into the model",
+    ("moving_average.buffers", True): "batch norm's statistics and other buffers are averaged too",
 }
 
 

@@ -17,7 +17,7 @@ from optiframe.parity.report import Report
 from optiframe.plan import checks
 from optiframe.solvers.natural_gradient import NaturalGradient
 from optiframe.spec import Spec
-from optiframe.state import averaging
+from optiframe.state import averaging, buffers
 
 Network = Callable[[task.Weights, str], contextlib.AbstractContextManager[Any]]
 _PER_STEP = {"timesteps": task.BATCH, "episodes": 1, "tokens": task.BATCH, "epochs": 1}
@@ -38,7 +38,7 @@ class _Step(NamedTuple):
 
 def _train(network: Network, spec: Spec, steps: int, dtype: str) -> Iterator[_Step]:
     with network(task.initial_weights(0), dtype) as (params, loss_fn):
-        optimizer = Optimizer(spec, params)
+        optimizer = Optimizer(buffers.not_asked_for(spec), params)
         start = _flat(_weights(optimizer, optimizer.driver.storage.read_params()))
         for x, y in task.batches(steps, 0):
             divergence = _divergence(optimizer, loss_fn, x, dtype)

@@ -20,6 +20,7 @@ from optiframe.parity.network import Evaluation, Network
 from optiframe.parity.report import Cause, Place
 from optiframe.schedules import UNITS
 from optiframe.spec import Spec
+from optiframe.state import buffers
 
 PER_STEP = dict.fromkeys(UNITS[1:], 1)
 _SIZES = (1e-3, 1.0, 1e3)
@@ -42,7 +43,8 @@ class OnNetwork:
     """A spec, run by the network's own framework on its own parameters."""
 
     def __init__(self, spec: Spec, network: Network) -> None:
-        self._network, self._optimizer = network, Optimizer(spec, network.driver.params)
+        self._network = network
+        self._optimizer = Optimizer(buffers.not_asked_for(spec), network.driver.params)
 
     def step(self, weights: np.ndarray, gradient: np.ndarray) -> Update:
         network, view, storage = self._network, self._network.view, self._optimizer.driver.storage

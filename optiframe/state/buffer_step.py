@@ -34,8 +34,7 @@ class Moment(NamedTuple):
         leaders: Sequence[int],
     ) -> "Moment":
         """`leaders` has, for each buffer, the parameter whose tallies stand for its layer's."""
-        average = plan.spec.moving_average
-        if not (leaders and average and average.reads_count):
+        if not leaders:
             return cls(counters, None)
         name = ORIGIN if ORIGIN in plan.first_columns else STEP
         counts = xp.count(xp.stack([tally(name, index) for index in leaders]))

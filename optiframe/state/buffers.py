@@ -5,6 +5,7 @@ a flag for each member of an ensemble.
 """
 
 import contextlib
+import copy
 import itertools
 import operator
 import re
@@ -12,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from optiframe.base.ops import NUMPY, Array, Ops, known
 from optiframe.errors import SpecError
@@ -29,6 +31,14 @@ _CALLS = ("step", "skipped", "pending")
 
 def are_asked_for(spec: Spec) -> bool:
     return bool(spec.moving_average and spec.moving_average.buffers)
+
+
+def not_asked_for(spec: Spec) -> Spec:
+    """The spec without the key, for a check that looks only at the parameters."""
+    if spec.moving_average and spec.moving_average.buffers:
+        average, spec = replace(spec.moving_average, buffers=None), copy.copy(spec)
+        vars(spec)[average.key] = average
+    return spec
 
 
 def refusal(cause: str, remedy: str) -> SpecError:
@@ -86,7 +96,10 @@ def _path(name: str) -> tuple[str, ...]:
 
 
 def leaders(storage: Storage) -> list[int]:
-    """The leader of each buffer that `read` returns."""
+    """The leader of each buffer that `read` returns, or none if the average reads no count."""
+    average = storage.plan.spec.moving_average
+    if not (average and average.reads_count):
+        return []
     return [layer.leader for layer in layers(storage, _held(storage).read()).values()]
 
 

@@ -168,6 +168,8 @@ def test_the_key_is_never_dropped_in_silence():
     ):
         with pytest.raises(SpecError, match=r"moving_average\.buffers: "):
             make(asked)
+    assert optiframe.check_parity(asked, backends=["torch"], steps=2)
+    assert "moving_average.buffers" in str(optiframe.compare(asked, spec(), horizon=2))
     average = {"init": "first", "overwrite_on_finalize": True}
     optiframe.to_stock(spec(**average, buffers=False), "keras")
     with pytest.raises(SpecError, match=r"moving_average\.buffers"):

@@ -51,7 +51,9 @@ class TorchBuffers(BufferStorage):
     def __init__(self, source: nn.Module | Mapping[str, Tensor]) -> None:
         self._tables = tables_of(source)
         self._module: Any = weakref.ref(source) if isinstance(source, nn.Module) else _no_module
-        self._seen_plan: Any = None
+        self._containers: list[Any] = []
+        self._children: list[Any] | None = None
+        """What the modules' tables of submodules held when `_tables` was made."""
         self._homes: dict[str, Tensor] = {}
         """For each average, the parameter in whose entry it was last seen."""
         self._marks: dict[str, tuple[int, int]] = {}
@@ -73,10 +75,10 @@ class TorchBuffers(BufferStorage):
 
     def _places(self) -> Iterator[tuple[str, dict[str, Any], str]]:
         """A buffer that is not persistent is a cache, which must fit its layer's attributes."""
-        if self._seen_plan is not (plan := self._storage.plan):  # A new group may be a new layer.
-            if (module := self._module()) is not None:
-                self._tables = tables_of(module)
-            self._seen_plan = plan
+        if self._children != _held_in(self._containers) and (module := self._module()) is not None:
+            self._tables = tables_of(module)
+            self._containers = [x._modules for x in module.modules() if x._modules or x is module]
+            self._children = _held_in(self._containers)
         for prefix, table, transient in self._tables:
             for key, x in table.items():
                 if x is not None and key not in transient:
@@ -88,7 +90,7 @@ class TorchBuffers(BufferStorage):
             x = table[key]
             if type(x) in _PLAIN and x.layout is torch.strided and not x.is_quantized:
                 found.setdefault(id(x), (name, x))
-            elif buffers.are_asked_for(self._seen_plan.spec) and not nn.parameter.is_lazy(x):
+            elif buffers.are_asked_for(self._optimizer.spec) and not nn.parameter.is_lazy(x):
                 raise buffers.refusal(
                     f"the buffer {name} is not a plain dense tensor",
                     "If it is a constant, register it with persistent=False",
@@ -175,12 +177,16 @@ class TorchBuffers(BufferStorage):
     def give_back(self, kept: Any) -> None:
         every, places = kept
         for table, key, buffer in places:  # A layer may have replaced one, or `to` all of them.
-            now = table.get(key)
+            now = table[key]
             if now is None or (now.dtype, now.device) == (buffer.dtype, buffer.device):
                 table[key] = buffer
         lending.move_back([*every.values()])
         self.write({n: x.weights for n, x in every.items() if not (x.is_shared and x.is_home)})
         self.kept = {}
+
+
+def _held_in(containers: list[Any]) -> list[Any]:
+    return [child for container in containers for child in container.values()]
 
 
 def _form(x: Tensor) -> tuple[Any, ...]:

@@ -191,14 +191,14 @@ class TorchStorage(Storage):
                         plan, params, grads, entries, held.tallies, counters, written, active
                     )
             finally:  # A step that is interrupted, or that raises, may have counted.
-                if ending:
-                    ending.close()
                 if held.links:
                     held.settle(entries)
                 elif not held.device:
                     held.shown.show(held.counters)
                 if self.groups.options.scheduled:
                     self._show_coming(held)
+                if ending:
+                    ending.close()
             if self.replicas:
                 self.replicas.note_slots(self)
             watch = self.watch

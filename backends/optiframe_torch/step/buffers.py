@@ -12,7 +12,7 @@ from optiframe.plan.plan import Plan
 from optiframe.state import buffer_step, buffers
 from optiframe.state.buffer_step import Moment, Move
 from optiframe.state.buffer_storage import Named
-from optiframe_torch import capture
+from optiframe_torch import capture, ops
 from optiframe_torch.counts.entries import Entries
 from optiframe_torch.state.buffers import FIRST_STEP
 
@@ -25,7 +25,7 @@ def following(storage: Any, held: Entries) -> contextlib.ExitStack:
     if storage.buffers.tentative:
         capture.refuse(FIRST_STEP)
     (averages, live), leaders = buffers.start(storage), buffers.leaders(storage)
-    if capture.is_capturing() and any(x.is_cpu for x in live.values()):
+    if capture.is_capturing() and any(ops.on_host([x]) for x in live.values()):
         capture.refuse("averaging a buffer that is on the CPU", "Move it to the GPU.")
     plan = storage.plan
     before = _moment(plan, held, leaders)
@@ -67,17 +67,21 @@ def _apply(storage: Any, move: Move, averages: Named, live: Named) -> None:
             batches.setdefault(key, []).append((position, averages[name], x))
     for batch in batches.values():
         positions, olds, news = zip(*batch, strict=True)
-        old, new = (_joined([x.reshape(*lead, -1) for x in each]) for each in (olds, news))
+        old, new = (_joined([_as_rows(x, lead) for x in each]) for each in (olds, news))
         sizes = [x.numel() // (storage.members or 1) for x in news]
-        own = move
+        own = Move(*(x.to(old.device) if torch.is_tensor(x) else x for x in move[:3]))
         if move.is_per_buffer:
-            due, weight = (_per_element(x, positions, sizes, old) for x in move[:2])
-            own = Move(due, weight, move.overwrites)
+            due, weight = (_per_element(x, positions, sizes, old) for x in own[:2])
+            own = Move(due, weight, own.overwrites)
         average, buffer = buffer_step.moved(xp, own, old, new)
         _split_into(olds, average, sizes)
         if move.may_overwrite:
             _split_into(news, buffer, sizes)
     storage.buffers.note(averages)
+
+
+def _as_rows(x: Tensor, lead: tuple[int, ...]) -> Tensor:
+    return x if x.ndim == len(lead) + 1 else x.reshape(*lead, -1)
 
 
 def _joined(rows: list[Tensor]) -> Tensor:
@@ -87,11 +91,13 @@ def _joined(rows: list[Tensor]) -> Tensor:
 def _per_element(values: Any, positions: Sequence[int], sizes: list[int], like: Tensor) -> Any:
     if not torch.is_tensor(values) and (values == values[0]).all():
         return values[0]
-    values = torch.as_tensor(values, device=like.device)[..., None]
+    values = torch.as_tensor(values).to(like.device)[..., None]
     pairs = zip(positions, sizes, strict=True)
     return _joined([values[at].expand(*like.shape[:-1], size) for at, size in pairs])
 
 
 def _split_into(targets: Sequence[Tensor], joined: Tensor, sizes: list[int]) -> None:
     pairs = zip(joined.split(sizes, -1), targets, strict=True)
-    torch._foreach_copy_(targets, [part.reshape(x.shape) for part, x in pairs])
+    torch._foreach_copy_(
+        targets, [part if part.ndim == x.ndim else part.reshape(x.shape) for part, x in pairs]
+    )

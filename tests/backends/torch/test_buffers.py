@@ -16,6 +16,7 @@ from optiframe import OptiframeWarning, SpecError, to_torch
 from optiframe.params import Described
 from optiframe_torch.describe import describe_module
 from optiframe_torch.optimizer import Optimizer
+from support.gpu import captured
 
 X = torch.linspace(-2, 2, 12, dtype=torch.float64).reshape(4, 3)
 pytestmark = [
@@ -247,6 +248,39 @@ def test_a_line_search_moves_the_average_once():
     assert not optimizer.average["1.running_mean"].any()
     optimizer.minimize(lambda model: model(X).square().mean())
     assert torch.equal(optimizer.average["1.running_mean"], model[1].running_mean / 2)
+
+
+def test_a_layer_that_joins_later_is_followed():
+    model, optimizer = running(decay=0, every=5)
+    model.append(nn.BatchNorm1d(2, affine=False).double())
+    train(model, optimizer, [3, 4])
+    kept = copy.deepcopy(model.state_dict())
+    train(model, optimizer, [5])
+    assert_same(optimizer.average, kept)
+
+
+@pytest.mark.parametrize("average", [{"decay": RISING}, {"start_step": 2, "overwrite_every": 3}])
+def test_a_captured_step_waits_for_nothing_and_replays_as_it_runs(average, as_on_a_device):
+    results = []
+    for is_captured in (False, True):
+        model = Mirror()
+        model.prepare(1)
+        optimizer = to_torch(spec(every=2, **average), model)
+
+        def step(model=model, optimizer=optimizer):
+            model.mirror.add_(1)
+            optimizer.step()
+
+        step()
+        replay = captured(step) if is_captured else step() or step
+        for call in range(5):
+            optimizer.hyperparams["moving_average.decay"] = 0.5 + 0.1 * (call > 2)
+            replay()
+        results.append(optimizer.average | {"live": model.mirror})
+    assert_same(*results, 1e-15)
+    optimizer.reset()
+    with pytest.raises(RuntimeError, match="cannot be captured"):
+        captured(step)
 
 
 def through_a_file(saved):
