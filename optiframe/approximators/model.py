@@ -286,7 +286,7 @@ class Approximator:
 
         An input is an array or a dict of them. NumPy gives NumPy; if any array is the framework's
         tensor, so are the outputs, and they are differentiable. `averaged` uses the optimizer's
-        averaged weights.
+        averaged weights and buffers.
 
         An input is one sample if it has one axis fewer than a batch, as known from `input_shape` or
         the first fit. Before either, a vector of floats is one sample. `batched` settles it.

@@ -205,11 +205,8 @@ def views(storage: Storage) -> Named:
 
 def _of_layers(storage: Storage, indices: Iterable[int] | None) -> list[str]:
     """The buffers of the layers whose parameters are all among these. None stands for all."""
-    given, trained = (
-        set(range(len(storage.plan.infos)) if indices is None else indices),
-        storage.plan.trained,
-    )
-    if given.issuperset(trained):  # The statistics of a frozen layer move too.
+    given = set(range(len(storage.plan.infos)) if indices is None else indices)
+    if given.issuperset(storage.plan.trained):  # The statistics of a frozen layer move too.
         return [*read(storage)]
     every = layers(storage, _held(storage).read()).items()
     return [name for name, layer in every if given.issuperset(layer.indices)]
@@ -294,10 +291,8 @@ def moment(storage: Storage) -> tuple[Ops, Moment]:
     """Where the run stands, in NumPy unless it is being traced."""
     counters, columns, xp = storage.read_counters(), {}, storage.xp
     if not storage.traced_settings():
-        xp, counters = (
-            NUMPY,
-            {name: progress.to_python(storage.to_numpy(x)) for name, x in counters.items()},
-        )
+        xp = NUMPY
+        counters = {name: progress.to_python(storage.to_numpy(x)) for name, x in counters.items()}
 
     def tally(name: str, index: int) -> Array:
         if name not in columns:

@@ -102,6 +102,16 @@ def test_the_best_checkpoint_has_the_average_and_the_last_the_training_weights(s
         assert result["val_loss"] == pytest.approx(end["loss"])
 
 
+def test_the_last_checkpoint_is_tested_with_the_averaged_buffers():
+    model = Validated({"name": "sgd", "moving_average": {"decay": 0.5, "buffers": True}})
+    model.register_buffer("calls", torch.zeros(()))
+    model.on_train_batch_start = lambda *_: model.calls.add_(1).item()
+    trainer = fit(model, last := ModelCheckpoint("last"), max_epochs=1)
+    assert model.calls == 8
+    trainer.test(model, loader(), ckpt_path=last.best_model_path, verbose=False)
+    assert model.calls == 7 + 2**-8  # The sanity check has started the average at 0.
+
+
 def test_an_error_in_validation_leaves_the_training_weights():
     class Failing(Validated):
         def validation_step(self, batch, index):

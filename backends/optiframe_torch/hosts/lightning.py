@@ -14,7 +14,7 @@ import torch
 from optiframe.dialects.outgoing import changed
 from optiframe.errors import SpecError
 from optiframe.hosted import innermost
-from optiframe.state import averaging, hosting, life, run_length
+from optiframe.state import averaging, buffers, hosting, life, run_length
 from optiframe_torch import sharding
 from optiframe_torch.optimizer import Optimizer
 from optiframe_torch.scheduler import SpecScheduler
@@ -150,13 +150,17 @@ class SpecCallback(*_classes("Callback")):  # type: ignore[misc]
             checkpoint[_AVERAGE] = found
 
     def _averages(self, module: Any) -> Iterator[tuple[str, torch.Tensor]]:
-        names = {param: name for name, param in module.named_parameters()}
+        names = {x: name for name, x in (*module.named_parameters(), *module.named_buffers())}
         storage: Any
         for storage in self._evaluation.storages:
             if not (storage.swapped or any(map(sharding.is_sharded, storage.params))):
                 for param, value in zip(storage.params, averaging.views(storage), strict=True):
                     if param in names and param.requires_grad:
                         yield names[param], value
+                own = buffers.read(storage) if storage.buffers else {}
+                for name, value in buffers.views(storage).items():
+                    if own[name] in names:
+                        yield names[own[name]], value
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":

@@ -15,10 +15,10 @@ from optiframe_torch import capture
 from optiframe_torch.counts import run_counters
 from optiframe_torch.describe import plain_paths
 from optiframe_torch.state import lending
+from optiframe_torch.step.buffers import FIRST_STEP
 
 AVERAGE = "buffer_average."
 """Starts the key of each average in an entry."""
-FIRST_STEP = "the first step since the averages of the buffers were started"
 _PLAIN = (Tensor, nn.Parameter)
 
 Table = tuple[str, dict[str, Any], Any]

@@ -14,8 +14,8 @@ from optiframe.state.buffer_step import Moment, Move
 from optiframe.state.buffer_storage import Named
 from optiframe_torch import capture, ops
 from optiframe_torch.counts.entries import Entries
-from optiframe_torch.state.buffers import FIRST_STEP
 
+FIRST_STEP = "the first step since the averages of the buffers were started"
 _JOINED_ELEMENTS = 2**16
 """Buffers up to this size are joined, since they cost more in launches than in memory traffic."""
 
