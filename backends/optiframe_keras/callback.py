@@ -124,7 +124,7 @@ class SpecCallback(keras.callbacks.Callback):
                 raise hosting.given_twice(f"a {name} swaps the weights", "its own average")
             if _is(other, "ReduceLROnPlateau"):
                 hosting.require_no_schedule(name, spec)
-        vars(self.model)["evaluate"] = self._validate
+        self.model.__dict__["evaluate"] = self._validate
 
     def _validate(self, *args: Any, **options: Any) -> Any:
         """Keras tells no callback of an interrupt, which would leave the average in the model."""
@@ -148,7 +148,7 @@ class SpecCallback(keras.callbacks.Callback):
         life.advance(self._storage, {"epochs": 1})
 
     def on_train_end(self, logs: Any = None) -> None:
-        vars(self.model).pop("evaluate", None)
+        self.model.__dict__.pop("evaluate", None)
         self._evaluation = hosting.Evaluation([self._storage])
         self._evaluation.end_run()
 

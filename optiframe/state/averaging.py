@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import numpy as np
 
@@ -157,7 +157,7 @@ def swapped_in(storage: Storage) -> Iterator[None]:
             storage.lend_params(values)
             lend_buffers()
             del values, lend_buffers
-        lent = sampled(storage)
+        lent = sampled(storage, storage.swappable())
         yield
         changed = _changed(storage, lent)
         interrupts.completed(swap_back)
@@ -172,11 +172,11 @@ def swapped_in(storage: Storage) -> Iterator[None]:
         )
 
 
-def sampled(storage: Storage) -> dict[int, np.ndarray]:
-    """A few elements of each parameter that is not being traced."""
+def sampled(storage: Storage, indices: Iterable[int]) -> dict[int, np.ndarray]:
+    """A few elements of each of these parameters, unless it is being traced."""
     xp, found = storage.xp, {}
     infos, params = storage.plan.infos, storage.read_params()
-    for index in range(len(infos)):
+    for index in indices:
         if 0 not in infos[index].shape and not infos[index].is_statistic:
             found[index] = xp.readable(replacement.elements(xp, infos[index], params[index]))
     return {index: x for index, x in found.items() if x is not None}
@@ -185,8 +185,8 @@ def sampled(storage: Storage) -> dict[int, np.ndarray]:
 def _changed(storage: Storage, lent: dict[int, np.ndarray]) -> list[str]:
     """The parameters whose sampled elements are no longer those that were `lent`."""
     names, infos, params = [], storage.plan.infos, storage.read_params()
-    for index, now in sampled(storage).items():
-        if (was := lent.get(index)) is None or np.array_equal(was, now):
+    for index, now in sampled(storage, lent).items():
+        if np.array_equal(was := lent[index], now):
             continue
         sample = replacement.taken(NUMPY, was, was, was, was.dtype)
         rounding = replacement.precision(params[index].dtype)

@@ -86,14 +86,17 @@ class Evaluation:
 
     def end_run(self) -> None:
         """Take note of the weights, since a load would leave the average behind."""
-        self._left = [*map(averaging.sampled, self.storages)]
+        self._left = self._samples()
+
+    def _samples(self) -> list[dict[int, np.ndarray]]:
+        return [averaging.sampled(storage, storage.swappable()) for storage in self.storages]
 
     @property
     def is_current(self) -> bool:
         """Whether the average still belongs to the model's weights."""
         if self._left is None:
             return True
-        pairs = zip(self._left, map(averaging.sampled, self.storages), strict=True)
+        pairs = zip(self._left, self._samples(), strict=True)
         return all(np.array_equal(x, now.get(i, ())) for was, now in pairs for i, x in was.items())
 
     @contextlib.contextmanager

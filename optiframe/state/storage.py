@@ -104,6 +104,10 @@ class Storage(abc.ABC):
         """Whether a parameter's slots exist yet. `write_slots` makes them if they do not."""
         return True
 
+    def swappable(self) -> Sequence[int]:
+        """The parameters that `return_params` puts back."""
+        return range(len(self.plan.infos))
+
     def keep_params(self) -> list[Array]:
         """Before `lend_params`, keep what `return_params` needs. This changes no state."""
         return [self.xp.copy(param) for param in self.read_params()]

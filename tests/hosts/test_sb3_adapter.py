@@ -11,6 +11,7 @@ from sb3_contrib import QRDQN, TRPO
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.callbacks import CallbackList, EvalCallback
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import optiframe
 from optiframe import SpecError
@@ -160,3 +161,16 @@ def test_a_setting_that_the_two_have_differently_is_an_error(others):
 def test_a_number_of_updates_that_cannot_be_known_is_an_error(algorithm, others):
     with pytest.raises(SpecError, match=r"does not know how many updates.*unit timesteps"):
         build(algorithm, {"name": "adam", "lr": LINE}, **others).learn(16)
+
+
+def test_the_buffers_of_the_trained_network_are_averaged():
+    def normalised(space):
+        extractor = FlattenExtractor(space)
+        extractor.flatten = torch.nn.BatchNorm1d(4)
+        return extractor
+
+    spec = {"name": "adam", "moving_average": {"decay": 1, "buffers": True}}
+    model = build(DQN, spec, policy_kwargs={"features_extractor_class": normalised})
+    optimizer, name = model.policy.optimizer, "q_net.features_extractor.flatten.running_mean"
+    assert [x for x in optimizer.average if x.endswith("running_mean")] == [name]
+    assert model.learn(24).policy.get_buffer(name).any() and not optimizer.average[name].any()

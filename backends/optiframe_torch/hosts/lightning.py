@@ -154,9 +154,10 @@ class SpecCallback(*_classes("Callback")):  # type: ignore[misc]
         storage: Any
         for storage in self._evaluation.storages:
             if not (storage.swapped or any(map(sharding.is_sharded, storage.params))):
-                for param, value in zip(storage.params, averaging.views(storage), strict=True):
-                    if param in names and param.requires_grad:
-                        yield names[param], value
+                values = averaging.views(storage)
+                for index in storage.swappable():
+                    if storage.params[index] in names:
+                        yield names[storage.params[index]], values[index]
                 own = buffers.read(storage) if storage.buffers else {}
                 for name, value in buffers.views(storage).items():
                     if own[name] in names:

@@ -18,6 +18,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from torch import Tensor
+from torch.nn import ModuleDict
 
 from optiframe.params import Described
 from optiframe.plan.plan import Plan
@@ -86,8 +87,12 @@ def make_optimizer(params: Iterable[Tensor], lr: float, *, spec: SpecLike) -> Op
         return Optimizer(params, spec=ours)
     described = describe_module(policy)
     infos = [described[param] for param in params]
+    part = policy
+    if len(params) < len(described):  # Parts may share their first layers, but not their last.
+        parts = policy.named_children()
+        part = ModuleDict({name: x for name, x in parts if params[-1] in set(x.parameters())})
     # A pattern may be meant for another of the policy's optimizers, so `learn` checks them.
-    return Optimizer(Described(params, infos), spec=optional.everywhere(ours))
+    return Optimizer(Described(params, infos, buffers=part), spec=optional.everywhere(ours))
 
 
 def _callers() -> tuple[Any, Any]:

@@ -19,7 +19,7 @@ from optiframe_torch import sharding
 class Kept:
     param: Tensor
     weights: Tensor | None
-    """A copy of the training weights. It is None for a parameter of another rank."""
+    """A copy of the training weights. It is None for a frozen parameter, or another rank's."""
     home: Tensor | None
     """A view of the parameter's own memory, if it is to move."""
 
@@ -27,7 +27,7 @@ class Kept:
     def of(cls, param: Tensor, is_ours: bool, changes: bool) -> "Kept":
         is_plain = type(param) in (Tensor, torch.nn.Parameter) and param.layout == torch.strided
         home = param.detach() if changes and is_plain and param.data_ptr() else None
-        return cls(param, param.detach().clone() if is_ours else None, home)
+        return cls(param, param.detach().clone() if is_ours and changes else None, home)
 
     @property
     def is_shared(self) -> bool:

@@ -358,22 +358,21 @@ class TorchStorage(Storage):
             self._fsdp_found = weakref.WeakSet(found)
         return [*self._fsdp_found]
 
+    def swappable(self) -> list[int]:
+        """A frozen parameter is its own average, and under an adapter it is most of the model."""
+        return [i for i in self.plan.trained if self.params[i].requires_grad or self.has_slots(i)]
+
     @torch.inference_mode(False)
     def keep_params(self) -> list[Array]:
-        plan, ours = self.plan, set(self.params)
-        kept = [
-            lending.Kept.of(
-                param, True, bool(cohort) and (param.requires_grad or self.has_slots(i))
-            )
-            for i, (param, cohort) in enumerate(zip(self.params, plan.cohort_of, strict=True))
-        ]
+        changing, ours = set(self.swappable()), set(self.params)
+        kept = [lending.Kept.of(x, True, i in changing) for i, x in enumerate(self.params)]
         others = [x for x in self.peers.described() if x not in ours] if self.peers else []
         self.kept = kept + [lending.Kept.of(x, False, x.requires_grad) for x in others]
         return list(self.kept)
 
     @torch.inference_mode(False)
     def lend_params(self, values: Sequence[Array]) -> None:
-        pairs = list(zip(self.kept, values, strict=False))
+        pairs = [x for x in zip(self.kept, values, strict=False) if x[0].weights is not None]
         self._write((kept.param, value) for kept, value in pairs if not kept.is_shared)
         lending.move_out(self.kept)
         for kept, value in pairs:

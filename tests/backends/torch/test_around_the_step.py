@@ -280,3 +280,15 @@ def test_bare_parameters_that_never_get_a_gradient_are_heard_of():
     with pytest.warns(OptiframeWarning, match="had a gradient in 100 steps"):
         for _ in range(100):
             train(model, optimizer)
+
+
+def test_averaged_leaves_a_frozen_parameter_alone():
+    model = torch.nn.Linear(2, 2)
+    model.weight.requires_grad_(False)
+    optimizer = optiframe.to_torch({"name": "sgd", "moving_average": True}, model)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    version = model.weight._version
+    with optimizer.averaged():
+        assert [x.weights is None for x in optimizer.storage.kept] == [True, False]
+    assert model.weight._version == version
