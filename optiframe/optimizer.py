@@ -223,8 +223,7 @@ class Optimizer:
         chosen: Any = True
         if idx is not None:
             chosen = np.isin(np.arange(storage.members or 0), member_indices(idx, storage.members))
-        request = resetting.requested(storage.plan, selector, mask, parts, storage.lead)
-        resetting.reset(storage, request, chosen)
+        resetting.reset(storage, selector, mask, parts, chosen)
 
     def copy_member(self, source: int, target: int) -> None:
         """Give the member `target` the weights, state and hyperparameters of `source`."""

@@ -172,13 +172,16 @@ class Transformation(optax.GradientTransformationExtraArgs):
         be a tree like the parameters.
         """
         every = _plan_for(self.spec, equinox.trained(params), find_state.find(state, self.own)[0])
-        if mask is not None and not hasattr(mask, "shape"):
+        is_flags = not isinstance(mask, Mapping) and all(
+            type(x) is bool for x in jax.tree.leaves(mask)
+        )
+        if not (is_flags or hasattr(mask, "shape")):
             mask = named_leaves(mask)
         request = resetting.requested(every, selector, mask, parts)
         names = request.masks.keys()
 
         def restarted(old: OptiframeState) -> OptiframeState:
-            resetting.reset(storage := self._storage(old, params), request)
+            resetting.carry_out(storage := self._storage(old, params), request)
             return storage.packed()
 
         states = find_state.find(state, self.own)

@@ -31,7 +31,7 @@ def rows_of(
     """`storage` has the state after the step, and the parameters before it."""
     xp, plan, counters = storage.xp, storage.plan, storage.read_counters()
     has_updated = (counters[IN_A_ROW] < 1) & (counters.get("pending", 0) < 1)
-    values = rates.settings_before(xp, plan, counters, written, xp.count(has_updated))
+    values = rates.of_last_call(xp, plan, counters, written, has_updated)
     counts, rows = storage.read_tallies()[STEP], []
     for index, (info, param) in enumerate(zip(plan.infos, storage.read_params(), strict=True)):
         grad, update = grads.get(info.name), updates.get(info.name, 0.0)

@@ -60,7 +60,7 @@ class SpecCallback(keras.callbacks.Callback):
     def __init__(self) -> None:
         super().__init__()
         self._others: list[Any] = []
-        self._evaluation, self._open = hosting.Evaluation(), contextlib.ExitStack()
+        self._open = contextlib.ExitStack()
         self._has_begun = False
 
     @property
@@ -94,7 +94,7 @@ class SpecCallback(keras.callbacks.Callback):
     @contextlib.contextmanager
     def _averaged(self) -> Iterator[None]:
         storage = self._storage
-        with hosting.Evaluation([storage] if storage.params else []).weights():
+        with hosting.evaluating([storage] if storage.params else []):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", re.escape(SAVED_WHILE_AVERAGED))
                 yield
@@ -137,8 +137,9 @@ class SpecCallback(keras.callbacks.Callback):
             return
         storage, self._has_begun = self._storage, True
         plan, epochs, steps = storage.plan, self.params["epochs"], self.params["steps"]
-        updates = steps and run_length.updates_in(plan, epochs * steps)
-        run_length.begin(storage, "fit", {"updates": updates, "epochs": epochs}, is_new=epoch == 0)
+        updates, done = (steps and run_length.updates_in(plan, n * steps) for n in (epochs, epoch))
+        lengths = {"updates": updates, "epochs": epochs}
+        run_length.begin(storage, "fit", lengths, {"updates": done or 0, "epochs": epoch})
         if storage.plan is not plan:
             self.model.make_train_function(force=True)
 
@@ -149,13 +150,13 @@ class SpecCallback(keras.callbacks.Callback):
 
     def on_train_end(self, logs: Any = None) -> None:
         self.model.__dict__.pop("evaluate", None)
-        self._evaluation = hosting.Evaluation([self._storage])
-        self._evaluation.end_run()
+        hosting.end_run(self._storage)
 
     def _follow_restored(self) -> None:
         """After `EarlyStopping` has put the best average into the model, that is the average."""
-        if not self._evaluation.is_current:
-            life.resync(self._storage)
+        storage = self._storage
+        if storage.plan.has_average and not hosting.is_average_current(storage):
+            life.resync(storage)
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._open.enter_context(self._averaged())

@@ -103,10 +103,7 @@ class SpecMethods:
         """
         if not self.storage.params:
             raise RuntimeError(_UNBUILT)
-        storage = self.storage
-        resetting.reset(
-            storage, resetting.requested(storage.plan, selector, mask, parts, storage.lead)
-        )
+        resetting.reset(self.storage, selector, mask, parts)
 
     def resync(self) -> None:
         """Restart the slow weights and the average from weights that were set from outside."""

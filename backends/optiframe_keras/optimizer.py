@@ -26,7 +26,7 @@ from optiframe_keras.methods import SpecMethods
 from optiframe_keras.state import loading, polling, tf_checkpoints, wrappers
 from optiframe_keras.state.storage import KerasStorage
 from optiframe_keras.state.tf_checkpoints import InCheckpoints, Saved
-from optiframe_keras.state.variables import assign
+from optiframe_keras.state.variables import assign, has_lost_its_value
 from optiframe_keras.step.overwriting import Overwritten
 
 if not keras.__version__.startswith("3"):
@@ -74,12 +74,6 @@ def _on_device_of(param: Any) -> contextlib.AbstractContextManager[Any]:
     if tf.distribute.has_strategy():
         return contextlib.nullcontext()
     return tf.device((param.value if isinstance(param, keras.Variable) else param).device)
-
-
-def _has_lost_its_value(variable: Any) -> bool:
-    """On JAX, `fit` takes the values out of the variables, and donates them to its step."""
-    value = variable._value
-    return value is None or (hasattr(value, "is_deleted") and value.is_deleted())
 
 
 def _copy(variable: Any) -> Any:
@@ -236,7 +230,7 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
         return super().stateless_apply(optimizer_variables, grads, trainable_variables)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        if _has_lost_its_value(self.storage.rate):
+        if has_lost_its_value(self.storage.rate):
             return  # `fit` is already raising an error, which a second one would hide.
         is_as_long = len(var_list) == len(self.storage.params)
         if (

@@ -225,10 +225,7 @@ class Optimizer(torch.optim.Optimizer):
         `mask` limits that to some elements, and `parts` to any of "slots", "count" and "average".
         See `optiframe.Optimizer.reset`.
         """
-        storage = self.storage
-        resetting.reset(
-            storage, resetting.requested(storage.plan, selector, mask, parts, storage.lead)
-        )
+        resetting.reset(self.storage, selector, mask, parts)
 
     def paths(self) -> dict[str, str]:
         """For each parameter, the passes that the next step makes over it, or why it has none."""

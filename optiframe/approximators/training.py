@@ -149,7 +149,9 @@ class Fit:
         )
         host = "a fit without n_epochs" if epochs is None else "fit"
         chosen = self._spread(self._running).reshape(storage.lead)
-        run_length.begin(storage, host, {"updates": calls, "epochs": epochs}, chosen)
+        lengths = {"updates": calls, "epochs": epochs}
+        run_length.require_end_of_warmup(storage.plan, lengths)
+        run_length.begin(storage, host, lengths, chosen=chosen)
 
     def _outcome(self) -> list[np.ndarray]:
         """The parameters and buffers that the fit would leave if it ended now."""

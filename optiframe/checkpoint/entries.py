@@ -13,7 +13,7 @@ from optiframe.checkpoint.names import mismatch
 from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
 from optiframe.params.info import Shape
-from optiframe.plan.plan import OPTIONAL_SLOTS, REMAINDER, SAMPLE, STEP, Plan, start_of
+from optiframe.plan.plan import OPTIONAL_SLOTS, REMAINDER, SAMPLE, STEP, Plan, run_counters
 from optiframe.schedules import UNITS
 from optiframe.state import life
 
@@ -82,8 +82,8 @@ def fresh(plan: Plan, index: int, value: np.ndarray) -> Read:
 def counters(plan: Plan, saved: Mapping[str, Any], lead: Shape) -> dict[str, np.ndarray]:
     first = life.whole_counters(plan)
     # Either spec may have `steps: auto` where the other has a number.
-    starts = {start_of(unit): np.zeros(lead) for unit in UNITS}
-    saved = {n: x for n, x in {**starts, **saved}.items() if n in first or n not in starts}
+    of_run = {name: np.zeros(lead) for unit in UNITS for name in run_counters(unit)}
+    saved = {n: x for n, x in {**of_run, **saved}.items() if n in first or n not in of_run}
     _same_names("the counters", saved, list(first))
     found = {}
     for name, start in first.items():

@@ -54,9 +54,9 @@ IN_A_ROW = "skips_in_a_row"
 """The counter of the updates that were skipped since the last one that applied."""
 
 
-def start_of(unit: str) -> str:
-    """The counter that holds a unit's count when the run began, for `steps: auto`."""
-    return f"{unit}_at_start"
+def run_counters(unit: str) -> tuple[str, str]:
+    """For `steps: auto`, the counters of the run's length in a unit, and of its last count."""
+    return f"{unit}_in_run", f"{unit}_at_end"
 
 
 class HostGroup(NamedTuple):
@@ -332,7 +332,7 @@ class Plan:
         self.auto_units = [unit for unit in UNITS if any(x.unit == unit for x in autos)]
         """The units of the schedules that have `steps: auto`."""
         self.lacks_length = any(x.length is None for x in autos)
-        self.clocks = [*self.units, *map(start_of, self.auto_units)]
+        self.clocks = [*self.units, *(x for unit in self.auto_units for x in run_counters(unit))]
         """The counters, apart from `step`, that have a high half."""
         self.needs_norm = spec.on_nonfinite != "ignore" or any(x.needs_norm() for x in self.stages)
         self.nominal_lr = self.nominals["lr"]

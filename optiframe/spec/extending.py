@@ -5,17 +5,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from optiframe.base.fields import invalid, squash, with_tuples_joined
+from optiframe.base.fields import fields_of, invalid, squash, type_of, with_tuples_joined
 from optiframe.errors import SpecError
-from optiframe.rules.base import is_original, rule_named
+from optiframe.rules.base import RULES, is_original, rule_named
 from optiframe.schedules import KINDS
 from optiframe.spec import files
+from optiframe.spec.layers import LayerDecay
+from optiframe.spec.precision import Precision
 from optiframe.stages import STAGES, Stage
 from optiframe.stages.base import as_block, bare_field, is_off
 from optiframe.upgrade import specs
 
 _SPELLINGS = [{"lr", "learning_rate"}, {"weight_decay", "decoupled_weight_decay"}]
 """Sets of keys for the same setting. Each key of a set overrides the others."""
+_OTHER_KEYS = {
+    *("lr", "learning_rate", "decoupled_weight_decay", "groups", "layer_decay", "parameters"),
+    *("precision", "on_nonfinite", "count", "tensors", "max_skips"),
+}
 
 
 def _kind(key: str) -> type[Stage] | None:
@@ -70,10 +76,23 @@ def _extended(data: Any, trail: list[Path]) -> Any:
         raise SpecError(f"extends: {os.fspath(parent)} holds no spec.")
     base = _for_rule(data.get("name"), _decay_spelled_as(data, _extended(base, trail)))
     merged = _merged(base, data, _SPELLINGS)
-    # Null also turns off what the rule would turn on, such as adamw's decay. In a dialect it is
-    # the library's None.
-    stays = (key for key in data if data[key] is None and (_kind(key) or "dialect" in merged))
-    return merged | dict.fromkeys(stays)
+    return merged | {key: None for key in data if data[key] is None and _means_off(key, merged)}
+
+
+def _means_off(key: str, spec: Mapping[str, Any]) -> bool:
+    """Whether null is a value of its own, as for adamw's decay, or a library's None."""
+    rule = rule_named(spec.get("name"))
+    kinds = (type_of(field.type) for field in fields_of(rule) if field.name == key) if rule else ()
+    takes_null = any(getattr(kind, "includes_none", False) for kind in kinds)
+    return bool(takes_null or _kind(key) or "dialect" in spec)
+
+
+def _is_a_key(word: str) -> bool:
+    """Whether any part of a spec has this key. Null must not hide a misspelt one."""
+    parts = (*RULES.values(), *STAGES.values(), *KINDS.values(), LayerDecay, Precision)
+    tables = ("__struct_fields__", "aliases", "ratios", "divisors")
+    of_parts = any(word in getattr(part, table, ()) for part in parts for table in tables)
+    return of_parts or word in STAGES or word in _OTHER_KEYS
 
 
 def _for_rule(name: Any, base: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -108,7 +127,7 @@ def _merged(base: Mapping[str, Any], here: Mapping[str, Any], same: list[set[str
         old = next((base[k] for k in sorted(spellings) if k in base), None)
         for other in spellings - here.keys():
             merged.pop(other, None)
-        if value is None:
+        if value is None and (old is not None or _is_a_key(key)):
             merged.pop(key, None)
         elif _kind(key):
             merged[key] = _merged_stage(key, old, value)

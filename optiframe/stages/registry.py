@@ -15,7 +15,7 @@ S = TypeVar("S", bound=type[Stage])
 RESERVED = {
     *("rule", "load", "save", "to_dict", "stages", "schedules", "needs_loss", "tries_steps"),
     *("is_traced", "dialects", "warns_of_idle_patterns", "match", "lr_scale", "frozen", "optional"),
-    "switches",
+    *("switches", "require_lengths"),
 }
 """The attributes of a spec or a group that are no key of a spec. A test ties the list to them."""
 

@@ -3,11 +3,12 @@
 import contextlib
 import math
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from optiframe.base.ops import NUMPY
 from optiframe.errors import SpecError
 from optiframe.schedules import Schedule, nominal
 from optiframe.spec import Spec
@@ -77,38 +78,64 @@ def logs(storage: Storage) -> dict[str, float]:
     return found | {"skipped": metrics["skipped"]}
 
 
-class Evaluation:
-    """Lends a host the weights to evaluate with, in a run and after it."""
+class Ending(NamedTuple):
+    """The weights as a run left them. Its average stands for the model while the model has them."""
 
-    def __init__(self, storages: Sequence[Storage] = ()) -> None:
-        self.storages = [storage for storage in storages if storage.plan.has_average]
-        self._left: Any = None
+    updates: int
+    shapes: list[tuple[int, ...]] | None = None
+    """None if the model has been given the average itself."""
+    sample: Mapping[int, np.ndarray] = {}
 
-    def end_run(self) -> None:
-        """Take note of the weights, since a load would leave the average behind."""
-        self._left = self._samples()
 
-    def _samples(self) -> list[dict[int, np.ndarray]]:
-        return [averaging.sampled(storage, storage.swappable()) for storage in self.storages]
+def _updates(storage: Storage) -> int:
+    return int(life.read_whole_counters(storage)["step"])
 
-    @property
-    def is_current(self) -> bool:
-        """Whether the average still belongs to the model's weights."""
-        if self._left is None:
-            return True
-        pairs = zip(self._left, self._samples(), strict=True)
-        return all(np.array_equal(x, now.get(i, ())) for was, now in pairs for i, x in was.items())
 
-    @contextlib.contextmanager
-    def weights(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for storage in self.storages if self.is_current else ():
-                stack.enter_context(averaging.swapped_in(storage))
-            yield
+def _shapes(storage: Storage) -> list[tuple[int, ...]]:
+    return [tuple(param.shape) for param in storage.read_params()]
 
-    def take_average(self) -> None:
-        """Put the average into the model for good, where the spec says that a run ends on it."""
-        for storage in self.storages:
-            average = storage.plan.spec.moving_average
-            if average and average.overwrite_on_finalize:
-                averaging.overwrite(storage, storage.plan.trained)
+
+def end_run(storage: Storage) -> None:
+    if storage.plan.has_average:
+        sample = averaging.sampled(storage, storage.swappable())
+        storage.ending = Ending(_updates(storage), _shapes(storage), sample)
+
+
+def note_loaded_average(storage: Storage, updates: int) -> None:
+    """The state of this update was saved with the average in the model."""
+    storage.ending = Ending(updates)
+
+
+def is_average_current(storage: Storage) -> bool:
+    """Whether there is an average, and the model has not been given other weights since the run."""
+    ending = storage.ending
+    if not storage.plan.has_average:
+        return False
+    if ending is None or ending.updates != _updates(storage):
+        return True
+    if ending.shapes != _shapes(storage):
+        return False
+    now = averaging.sampled(storage, ending.sample)
+    return all(_is_same_or_cast(now[index], was) for index, was in ending.sample.items())
+
+
+def _is_same_or_cast(now: np.ndarray, was: np.ndarray) -> bool:
+    narrow = was.astype(np.float32)
+    forms = was, narrow, NUMPY.round_bfloat16(narrow), NUMPY.round_float16(narrow)
+    return any(np.array_equal(now, form, equal_nan=True) for form in forms)
+
+
+@contextlib.contextmanager
+def evaluating(storages: Iterable[Storage]) -> Iterator[None]:
+    """Lend a host the weights to evaluate with, in a run or after it."""
+    with contextlib.ExitStack() as stack:
+        for storage in [*filter(is_average_current, storages)]:
+            stack.enter_context(averaging.swapped_in(storage))
+        yield
+
+
+def take_average(storage: Storage) -> None:
+    """Put the average into the model for good, if the spec says that a run ends on it."""
+    average = storage.plan.spec.moving_average
+    if average and average.overwrite_on_finalize:
+        averaging.overwrite(storage, storage.plan.trained)

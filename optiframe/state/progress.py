@@ -11,7 +11,7 @@ import numpy as np
 from optiframe.base.ops import NUMPY, Array, Ops, known_zero
 from optiframe.base.traced import Traced, holds
 from optiframe.errors import NON_FINITE_MESSAGE, NonFiniteError, OptiframeWarning
-from optiframe.plan.plan import IN_A_ROW, Counters, Plan, start_of
+from optiframe.plan.plan import IN_A_ROW, Counters, Plan, run_counters
 from optiframe.schedules import UNITS, Function, Schedule
 from optiframe.schedules.clock import INT32_MAX, LIMB, Clock
 from optiframe.solvers.line_search import SHARE
@@ -47,7 +47,8 @@ def clock_of(xp: Ops, counters: Counters, setting: Setting, period: int | None =
     """The count that a setting's schedule reads. Under `steps: auto` it starts with the run."""
     count = clock(xp, counters, setting.unit, period)
     if setting.is_auto and not (period and setting.unit == "updates"):
-        return count.after(xp, clock(xp, counters, start_of(setting.unit)))
+        length, end = (clock(xp, counters, name) for name in run_counters(setting.unit))
+        return count.after(xp, Clock(end.low - length.low, end.high - length.high))
     return count
 
 

@@ -114,6 +114,8 @@ def _along_outputs(info: ParamInfo, length: int, has_vector: bool) -> tuple[Any,
     Broadcasting would take the last axis. Only a selected bias shows that this is not meant.
     """
     is_known = info.role == "kernel" and not (info.bare or info.stacked)
+    if is_known and length == info.canonical_shape[0] == 1:  # A layout leaves out such an axis.
+        return (None,) * (len(info.shape) - 1)
     axis = info.layout[0][0] if is_known and len(info.layout[0]) == 1 else None
     last = len(info.shape) - 1
     if axis is None or (axis != last and length == info.shape[last] and not has_vector):
@@ -127,12 +129,19 @@ def _along_outputs(info: ParamInfo, length: int, has_vector: bool) -> tuple[Any,
 def _check(plan: Plan, index: int, request: Request) -> None:
     name, slots, average = plan.infos[index].name, plan.declared(index), plan.spec.moving_average
     factors = [n for n, slot in slots.items() if slot.shape is not None and n != SAMPLE]
-    if factors and request.masks[name] is not None and SLOTS in request.parts:
+    is_masked = request.masks[name] is not None
+    if factors and is_masked and SLOTS in request.parts:
         raise SpecError(
             f"mask: {name} keeps {listed(factors)}, whose numbers do not belong to single "
             "elements. Reset it without a mask, or leave slots out of parts."
         )
-    keeps_some = AVERAGE not in request.parts or request.masks[name] is not None
+    cohort, keeps_slots = plan.cohort_of[index], SLOTS not in request.parts or is_masked
+    if cohort and cohort.rule.keeps_average and COUNT in request.parts and keeps_slots:
+        raise SpecError(
+            f"parts: {cohort.rule.name} weighs its average by the count, so restarting the count "
+            f"of {name} would move all of its weights. Leave count out of parts."
+        )
+    keeps_some = AVERAGE not in request.parts or is_masked
     if (
         average
         and average.reads_count
@@ -146,8 +155,14 @@ def _check(plan: Plan, index: int, request: Request) -> None:
         )
 
 
-def reset(storage: Storage, request: Request, chosen: Array = True) -> None:
-    """Carry out the request for the parameters that this storage has. The run's schedules go on.
+def reset(
+    storage: Storage, selector: Selector, mask: Any, parts: Any, chosen: Array = True
+) -> None:
+    carry_out(storage, requested(storage.plan, selector, mask, parts, storage.lead), chosen)
+
+
+def carry_out(storage: Storage, request: Request, chosen: Array = True) -> None:
+    """Reset those of the request's parameters that this storage has. The run's schedules go on.
 
     `chosen` is True, or has a flag for each member of an ensemble.
     """

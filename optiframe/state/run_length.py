@@ -1,7 +1,8 @@
 """How a training loop gives its length to the schedules that have `steps: auto`.
 
-The length is not state, so a resumed run may have another. The count at which the run began is
-state, so a second run on the same optimizer goes through the schedules again.
+The curves' length is not state, so a resumed run may have another. Two counters place the run on
+the optimizer's counts: its length, and the count at which it ends. So a second run on the same
+optimizer goes through the schedules again, and a new optimizer can join a run in its middle.
 """
 
 import math
@@ -9,13 +10,17 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from optiframe.base.ops import NUMPY, Array
+from optiframe.base.ops import Array
 from optiframe.errors import SpecError
-from optiframe.plan.plan import Plan, start_of
+from optiframe.plan.plan import Plan, run_counters
 from optiframe.schedules.base import Auto
+from optiframe.schedules.clock import LIMB
 from optiframe.spec.spec import with_schedules
-from optiframe.state import progress
+from optiframe.state import life, progress
 from optiframe.state.storage import Storage
+
+Lengths = Mapping[str, int | None]
+"""For each unit that a host counts, the run's length, or None if the host cannot know that."""
 
 
 def updates_in(plan: Plan, calls: int, closes_window: bool = False) -> int:
@@ -25,12 +30,29 @@ def updates_in(plan: Plan, calls: int, closes_window: bool = False) -> int:
     return math.ceil(updates / spec.accumulate) if closes_window else updates // spec.accumulate
 
 
-def begin(
-    storage: Storage, host: str, lengths: Mapping[str, int | None], is_new: Array = True
-) -> None:
-    """Give the run's length in each unit that `host` counts, or None if it cannot know that.
+def require_end_of_warmup(plan: Plan, lengths: Lengths) -> None:
+    """For a loop that is called again and again, each time from the start of the schedules."""
+    for rate in (x.value for x in plan.settings.values() if x.is_rate):
+        if not (isinstance(rate, Auto) and (length := lengths.get(rate.unit))):
+            continue
+        if rate.of(length).sized.warmup_steps >= length:
+            raise SpecError(
+                f"{rate.path}: with steps: auto each fit starts the schedule again, and this one's "
+                f"{length} {rate.unit} would end inside the warm-up. Fit for longer, or write "
+                "steps as a number, which spans all fits."
+            )
 
-    `is_new` is False on a resume, and may have a flag for each member of an ensemble.
+
+def begin(
+    storage: Storage,
+    host: str,
+    lengths: Lengths,
+    done: Mapping[str, int] | None = None,
+    chosen: Array = True,
+) -> None:
+    """Start a run, or go on with one of which `done` has passed, in the same units.
+
+    `chosen` is True, or has a flag for each member of an ensemble.
     """
     plan = storage.plan
     storage.watch.units.advanced(dict.fromkeys(lengths, 0))  # The host will count these.
@@ -47,17 +69,20 @@ def begin(
     spec = with_schedules(plan.spec, lambda x: x.of(known[x.unit]) if isinstance(x, Auto) else x)
     if spec != plan.spec:
         storage.take_spec(spec)
-    if np.any(is_new):
-        _start_here(storage, is_new)
+    for unit in plan.auto_units:
+        _place(storage, unit, known[unit], (done or {}).get(unit, 0), chosen)
 
 
-def _start_here(storage: Storage, chosen: Array) -> None:
-    counters = {name: progress.to_python(x) for name, x in storage.read_counters().items()}
-    starts = {}
-    for unit in storage.plan.auto_units:
-        names = (start_of(unit), f"{start_of(unit)}_high")
-        for name, now in zip(names, progress.clock(NUMPY, counters, unit), strict=True):
-            starts[name] = progress.to_python(np.where(chosen, now, counters[name]))
-    # Hosts take a torch optimizer for new while its state is empty, so write nothing needlessly.
-    if any(np.any(start != counters[name]) for name, start in starts.items()):
-        storage.write_counters(starts)
+def _place(storage: Storage, unit: str, length: int, done: int, chosen: Array) -> None:
+    """A run that goes on keeps its place, which skips have left behind the host's."""
+    counters, (of_length, of_end) = life.read_whole_counters(storage), run_counters(unit)
+    count = counters["step" if unit == "updates" else unit]
+    scale = storage.plan.updates_per_count if unit == "updates" else 1
+    length, done = length * scale, min(done, length) * scale
+    is_ahead = count + counters[of_length] - counters[of_end] > done
+    moves = chosen & (is_ahead | (counters[of_length] != length) | (done == 0))
+    new: dict[str, Array] = {}
+    for name, value in ((of_length, length), (of_end, count + length - done)):
+        high, low = np.divmod(np.where(moves, value, counters[name]), LIMB)
+        new |= {name: progress.to_python(low), f"{name}_high": progress.to_python(high)}
+    storage.write_counters(new)

@@ -45,6 +45,8 @@ class Storage(abc.ABC):
     """Whether a solver is making the steps."""
     in_place = False
     """Whether the arrays that a read returns go on changing with later steps."""
+    ending: Any = None
+    """The `hosting.Ending` of the last run under an adapter."""
     observers: tuple[Callable[[Sequence[Array]], None], ...] = ()
     """Inside `watch`, each is shown the gradients before a step."""
     buffers: BufferStorage | None = None

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optiframe.base import tables
-from optiframe.base.ops import Array, Ops, to_numpy
+from optiframe.base.ops import NUMPY, Array, Ops, to_numpy
 from optiframe.errors import suggestion
-from optiframe.plan.plan import STEP, Plan
+from optiframe.plan.plan import STEP, Counters, Plan
 from optiframe.spec.settings import Values
-from optiframe.state import life, progress
+from optiframe.state import life, progress, rates
 from optiframe.state.storage import Storage
 
 
@@ -110,11 +110,17 @@ class _Watcher:
         self._storage = storage
         self._before = life.weights(storage)
         self._grad_norms: list[Any] = []
+        self._updates = life.read_whole_counters(storage)["step"]
         self._take_settings()
 
     def _take_settings(self) -> None:
         groups = range(len(self._storage.plan.host_rules))
         self._values = [life.in_force(self._storage, group) for group in groups]
+
+    def _take_applied(self, counters: Counters) -> None:
+        """For a compiled step that went by unseen."""
+        storage, plain = self._storage, {n: progress.to_python(x) for n, x in counters.items()}
+        self._values[0] = rates.of_last_call(NUMPY, storage.plan, plain, storage.last_settings()[0])
 
     def _norm(self, x: Array) -> Any:
         storage = self._storage
@@ -136,6 +142,9 @@ class _Watcher:
         storage, plan, widen = self._storage, self._storage.plan, self._storage.xp.widen
         if not self._before:
             return []
+        counters = life.read_whole_counters(storage)
+        if not self._grad_norms and np.any(counters["step"] != self._updates):
+            self._take_applied(counters)
         counts, rows = storage.to_numpy(storage.read_tallies()[STEP]).astype(int), []
         for index, (old, new) in enumerate(zip(self._before, storage.read_params(), strict=True)):
             values = self._values[plan.host_group_of[index]]
@@ -153,13 +162,13 @@ class _Watcher:
 def watched(storage: Storage) -> Iterator[Rows]:
     """Fill the rows from the step that is made inside the block."""
     life.require_training_weights(storage, "watch")
-    if storage.traced_settings():
-        raise RuntimeError("watch goes around the call of a compiled step, and not inside it")
-    watcher, rows = _Watcher(storage), Rows()
-    storage.observers = (*storage.observers, watcher.see)
-    try:
-        with storage.in_sight():
+    with storage.in_sight():
+        if storage.traced_settings():
+            raise RuntimeError("watch goes around the call of a compiled step, and not inside it")
+        watcher, rows = _Watcher(storage), Rows()
+        storage.observers = (*storage.observers, watcher.see)
+        try:
             yield rows
-    finally:
-        storage.observers = tuple(x for x in storage.observers if x != watcher.see)
+        finally:
+            storage.observers = tuple(x for x in storage.observers if x != watcher.see)
     rows._rows = watcher.rows()

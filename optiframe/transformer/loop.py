@@ -109,8 +109,10 @@ class Run:
 def fit(model: Any, trainer: Trainer, data: Episodes, options: FitOptions) -> list[Row]:
     """Run `DecisionTransformer.fit`. `model` is needed for the callback and for evaluation."""
     run = _start(trainer, data, options)
-    epochs = math.ceil(options.n_steps / options.n_steps_per_epoch)
-    trainer.begin_run(options.n_steps, epochs, is_new=trainer.step == run.first_step)
+    done, each = trainer.step - run.first_step, options.n_steps_per_epoch
+    # A run that grows may have ended on a short epoch, which has counted as one.
+    epochs = len(run.history) + math.ceil(options.n_steps / each) - done // each
+    trainer.begin_run(options.n_steps, epochs, (done, len(run.history)))
     processes, folder = trainer.built.learner.processes, options.folder
     writes = processes.rank == 0
     processes.barrier()  # Every rank has looked at the folder before one of them changes it.
@@ -122,7 +124,7 @@ def fit(model: Any, trainer: Trainer, data: Episodes, options: FitOptions) -> li
         )
         loggers.insert(0, files.log)
     interval = options.checkpoint_interval or options.n_steps_per_epoch
-    done, hidden = trainer.step - run.first_step, not (writes and options.show_progress)
+    hidden = not (writes and options.show_progress)
     if done == options.n_steps:  # The checkpoint may be from the middle of a longer run.
         trainer.built.learner.finish()
     with tqdm(total=options.n_steps, initial=done, unit="step", disable=hidden) as bar:

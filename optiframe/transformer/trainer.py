@@ -128,12 +128,16 @@ class Trainer:
         self._recipe_steps = None if self.spec else n_steps
         self.held, self.spec = Built(config, scalers, learner), spec
 
-    def begin_run(self, n_steps: int, epochs: int | None = None, is_new: bool = True) -> None:
+    def begin_run(
+        self, n_steps: int, epochs: int | None = None, done: tuple[int, int] = (0, 0)
+    ) -> None:
+        """`done` has the steps and the epochs of a run that resumes."""
         storage = self.built.learner.optimizer.driver.storage
         lengths = {"updates": run_length.updates_in(storage.plan, n_steps, closes_window=True)}
         if epochs:
             lengths["epochs"] = epochs
-        run_length.begin(storage, "the Decision Transformer", lengths, is_new)
+        passed = {"updates": run_length.updates_in(storage.plan, done[0]), "epochs": done[1]}
+        run_length.begin(storage, "the Decision Transformer", lengths, passed)
 
     def _seeds(self, stream: int, rank: int = 0) -> np.random.SeedSequence:
         """All randomness follows from the seed and the step, so a checkpoint holds none of it."""

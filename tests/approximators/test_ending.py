@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from optiframe import Approximator, Ensemble, NonFiniteError, OptiframeWarning, from_native
+from optiframe import Approximator, Ensemble, NonFiniteError, OptiframeWarning, from_native, watch
 from support import networks
 
 X, Y = networks.data(12)
@@ -107,7 +107,9 @@ def test_each_fit_goes_through_a_schedule_with_steps_auto(kind):
     for each in (model, written):
         each.fit(X, Y, n_epochs=3)  # Nine batches make four whole windows and a last one.
     np.testing.assert_allclose(model.get_weights(), written.get_weights(), atol=1e-12)
-    model.fit(X, Y, n_epochs=1, idx=1)
+    with watch(model.optimizer) as rows:
+        model.fit(X, Y, n_epochs=1, idx=1)
+    assert rows[0].lr[1] == pytest.approx(0.05)
     assert model.optimizer.metrics["lr"] == pytest.approx([0.02, 0.05])
 
 
@@ -117,3 +119,5 @@ def test_steps_auto_needs_a_number_of_epochs():
     assert model.optimizer.metrics["lr"] == pytest.approx(0.025)
     with pytest.raises(ValueError, match="a fit without n_epochs does not know how many epochs"):
         model.fit(X, Y, patience=2)
+    with pytest.raises(ValueError, match="1 updates would end inside the warm-up"):
+        made("torch", SGD | {"lr": LINE | {"warmup_ratio": 0.05}}).fit(X, Y)

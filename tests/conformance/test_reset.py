@@ -191,6 +191,7 @@ def test_a_mask_restarts_compact_slots(narrow_backend, state):
         (ADAM, {"mask": np.ones(2, bool)}, "a vector could lie along several axes of critic.head"),
         (ADAM, {"mask": {"head": np.ones((3, 2))}}, "expected booleans"),
         (ADAM, {"mask": {"haed": MARKED}}, "'haed' matches no parameter"),
+        ("schedule_free_sgd", {"mask": {"head": MARKED}}, "would move all of its weights"),
         ("adafactor", {"mask": {"head": MARKED}}, "keeps row_var, col_var"),
         (ADAM | {"moving_average": {"equal_weight": True}}, {"parts": "count"}, "by the count"),
     ],

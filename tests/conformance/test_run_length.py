@@ -25,7 +25,7 @@ def test_a_second_run_starts_its_schedules_again_and_a_resume_goes_on(backend):
     assert run(optimizer, [{"w": 2}] * 2)["w"] == -1.5 - 1.75
 
     resumed.load_state_dict(optimizer.state_dict(params=True))
-    run_length.begin(resumed.driver.storage, "", {"updates": 4, "tokens": 2**31}, is_new=False)
+    run_length.begin(resumed.driver.storage, "", {"updates": 4, "tokens": 2**31}, {"updates": 2})
     for each in (optimizer, resumed):
         each.advance(tokens=2**30)
         assert run(each, [{"w": 2}])["w"] == -3.25 - 0.5 * 0.5
@@ -39,7 +39,19 @@ def test_a_file_moves_between_auto_and_a_number():
     )
     run(written, [{"w": 1}])
     auto.load_state_dict(written.state_dict(params=True))
-    run_length.begin(auto.driver.storage, "", {"updates": 2}, is_new=False)
+    run_length.begin(auto.driver.storage, "", {"updates": 2}, {"updates": 1})
     assert run(auto, [{"w": 1}])["w"] == -1.5
     written.load_state_dict(auto.state_dict(params=True))
     assert run(written, [{"w": 1}])["w"] == -2
+
+
+def test_a_resume_keeps_its_place_after_a_skip_unless_the_length_has_changed():
+    optimizer = started("numpy", {"name": "sgd", "lr": LINE})
+    storage = optimizer.driver.storage
+    run_length.begin(storage, "", {"updates": 4})
+    with pytest.warns(optiframe.OptiframeWarning, match="skipped"):
+        run(optimizer, [{"w": 1}, {"w": float("nan")}])
+    for length, done, rate in ((4, 2, 0.75), (10, 9, 0.1), (10, 5, 0.5)):
+        run_length.begin(storage, "", {"updates": length}, {"updates": done})
+        run(optimizer, [{"w": 1}])
+        assert optimizer.metrics["lr"] == pytest.approx(rate)

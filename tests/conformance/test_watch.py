@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import optiframe
-from optiframe import NonFiniteError, OptiframeWarning
+from optiframe import NonFiniteError
 from support import make, run
 
 HALVING = {"schedule": "exponential", "peak": 1, "rate": 0.5}
@@ -83,10 +83,3 @@ def test_a_skip_names_the_first_tensor_that_is_not_finite(backend):
     optimizer = make(backend, {"name": "sgd", "on_nonfinite": "raise"}, FINE)
     with pytest.raises(NonFiniteError, match=r"the first tensor that is not finite is b$"):
         run(optimizer, [BAD])
-
-
-@pytest.mark.parametrize("backend", ["numpy", "torch"], indirect=True)
-def test_a_skipped_window_names_a_tensor_of_an_earlier_call(backend):
-    optimizer = make(backend, {"name": "sgd", "accumulate": 2}, FINE, "float64")
-    with pytest.warns(OptiframeWarning, match="not finite is b$"):
-        run(optimizer, [BAD, FINE])

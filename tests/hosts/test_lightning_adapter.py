@@ -5,7 +5,12 @@ import numpy as np
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    LearningRateMonitor,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.loggers import Logger
 
 import optiframe
@@ -181,3 +186,16 @@ def test_it_serves_the_packages_other_name():
     )
     expected = by_hand(written_out(AUTO_CHAIN, 16))[1][-1]["weights"]
     np.testing.assert_array_equal(flat(model.parameters()), expected)
+
+
+def test_a_fit_that_is_lengthened_ends_on_the_schedules_last_update():
+    trainer = fit(model := Model({"name": "sgd", "lr": LINE}), max_epochs=1)
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(model, loader())
+    assert trainer.logger.seen["learning_rate"][8:] == pytest.approx(np.arange(8, 0, -1) / 160)
+
+
+def test_lightnings_own_averaging_is_refused():
+    for other in (StochasticWeightAveraging(0.1), WeightAveraging()):
+        with pytest.raises(SpecError, match="but the spec has"):
+            fit(Model(AUTO_CHAIN), other)

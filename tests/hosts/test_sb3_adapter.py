@@ -174,3 +174,14 @@ def test_the_buffers_of_the_trained_network_are_averaged():
     optimizer, name = model.policy.optimizer, "q_net.features_extractor.flatten.running_mean"
     assert [x for x in optimizer.average if x.endswith("running_mean")] == [name]
     assert model.learn(24).policy.get_buffer(name).any() and not optimizer.average[name].any()
+
+
+def test_a_stock_model_goes_on_under_the_specs_settings_and_with_a_larger_batch():
+    build(PPO, learning_rate=3e-4).learn(32).save("stock")
+    wider = {"policy_kwargs": {"net_arch": [8]}, "n_steps": 32, "batch_size": 32}
+    for lr, last in ((1e-3, 1e-3), (LINE, 0.01 / 4), (LINE | {"unit": "timesteps"}, 0)):
+        keywords = arguments({"name": "adam", "lr": lr}, PPO, **wider)
+        model = PPO.load("stock", gymnasium.make("CartPole-v1"), custom_objects=keywords)
+        optimizer = model.learn(32, reset_num_timesteps=False).policy.optimizer
+        assert (optimizer.metrics["step"], optimizer.hyperparams["eps"]) == (10, 1e-8)
+        assert optimizer.metrics["lr"] == pytest.approx(last)

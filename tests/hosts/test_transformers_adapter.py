@@ -183,3 +183,16 @@ def test_a_spec_that_was_read_from_the_arguments_agrees_with_them():
     np.testing.assert_allclose(*(flat(x.model.parameters()) for x in (ours, stock)), atol=1e-5)
     with pytest.raises(SpecError, match="has an optimizer or a scheduler already"):
         attach(stock, "adamw")
+
+
+def test_the_average_outlasts_a_cast_but_not_a_resize():
+    trainer = trainer_for({"name": "sgd", "lr": 1, "moving_average": {"decay": 1}}, max_steps=2)
+    trainer.train()
+    trainer.model.to(torch.bfloat16)
+    trainer.save_model("cast")
+    saved = transformers.GPT2LMHeadModel.from_pretrained("cast")
+    np.testing.assert_array_equal(flat(saved.parameters()), flat(gpt2().bfloat16().parameters()))
+    trainer.model.resize_token_embeddings(20, mean_resizing=False)
+    trainer.save_model("resized")
+    saved = transformers.GPT2LMHeadModel.from_pretrained("resized")
+    np.testing.assert_array_equal(flat(saved.parameters()), flat(trainer.model.parameters()))

@@ -1,6 +1,7 @@
 import pytest
 
 from optiframe import Spec, SpecError
+from optiframe.spec import chain_keys
 
 COSINE = {"schedule": "cosine", "peak": 1, "steps": 100, "warmup_steps": 10}
 
@@ -132,3 +133,13 @@ def test_a_search_swaps_a_presets_rule_and_keeps_its_decay(name):
 def test_an_option_that_is_written_beside_another_rule_must_be_that_rules():
     with pytest.raises(SpecError, match=r"betas.*no such key"):
         Spec({"extends": "gpt2", "name": "sgd", "betas": [0.5, 0.5]})
+
+
+def test_null_keeps_its_own_meaning_and_hides_no_misspelt_key():
+    assert Spec({"extends": "adopt", "clip_power": None}).rule.clip_power is None
+    for given in ({"clip_nrom": None}, {"lr": {"warmup_stpes": None}}):
+        with pytest.raises(SpecError, match="Did you mean"):
+            Spec({"extends": "gpt2", **given})
+    everything = dict.fromkeys(chain_keys()) | {"weight_decay": 0.01}
+    del everything["decoupled_weight_decay"]
+    assert Spec({"extends": "adamw", **everything}) == Spec("adamw")

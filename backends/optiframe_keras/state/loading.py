@@ -16,7 +16,7 @@ from optiframe.base.versions import STATE_FORMAT
 from optiframe.errors import CheckpointError
 from optiframe.params import ParamInfo
 from optiframe.plan.plan import IN_A_ROW, REMAINDER, SAMPLE, SAMPLE_LENGTH, SEEN, Plan
-from optiframe.state import compact, life, resuming, table
+from optiframe.state import compact, hosting, life, resuming, table
 from optiframe.state.written import Settings
 from optiframe.upgrade import roles
 from optiframe_keras import upgrade
@@ -246,6 +246,9 @@ def _writer(
             assign(variable, value)
         if carried:
             upgrade.take_carried(storage, carried)
+        storage.ending = None
+        if any(x.shape == storage.lead and np.any(x < 0) for x in rest[1:]):
+            hosting.note_loaded_average(storage, int(np.max(step)))
 
     return write
 

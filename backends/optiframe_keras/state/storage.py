@@ -24,7 +24,13 @@ from optiframe.state.table import as_typed, from_table, read_table, to_table
 from optiframe.state.tallies import STAMP, Columns
 from optiframe.state.written import Settings, Written
 from optiframe_keras.state import polling
-from optiframe_keras.state.variables import LATE_COUNTERS, Counts, dtype_name, read
+from optiframe_keras.state.variables import (
+    LATE_COUNTERS,
+    Counts,
+    dtype_name,
+    has_lost_its_value,
+    read,
+)
 
 AddVariable = Callable[[str, tuple[int, ...], str, Any, Any], Any]
 """Makes a variable from its name, shape, dtype, fill value and the parameter it belongs to."""
@@ -357,18 +363,22 @@ class KerasStorage(ConstrainedStorage):
     @contextlib.contextmanager
     def in_sight(self) -> Iterator[None]:
         """Keras compiles its training step, which would hide the gradients."""
-        value = getattr(self.rate, "value", None)
-        if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
-            with jax.disable_jit():
-                yield
-        elif (tf := sys.modules.get("tensorflow")) and not tf.config.functions_run_eagerly():
-            tf.config.run_functions_eagerly(True)
-            try:
-                yield
-            finally:
-                tf.config.run_functions_eagerly(False)
-        else:
+        with contextlib.ExitStack() as stack:
+            self._require_values()
+            if (jax := sys.modules.get("jax")) and isinstance(self.rate.value, jax.Array):
+                stack.enter_context(jax.disable_jit())
+            elif tf := sys.modules.get("tensorflow"):
+                stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+                tf.config.run_functions_eagerly(True)
             yield
+        self._require_values()
+
+    def _require_values(self) -> None:
+        if has_lost_its_value(self.rate):
+            raise RuntimeError(
+                "on JAX, fit holds the variables' values. In a callback, read self.model just "
+                "before watch begins and before it ends, which makes Keras hand them back."
+            )
 
     def write_rate(self, value: Any) -> None:
         """Set every member's rate. A callable is polled each step, until a number is written."""

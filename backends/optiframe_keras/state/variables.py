@@ -27,6 +27,12 @@ def read(variable: Any) -> Array:
     return value.detach() if hasattr(value, "detach") else value
 
 
+def has_lost_its_value(variable: Any) -> bool:
+    """On JAX, `fit` takes the values out of the variables, and donates them to its step."""
+    value = getattr(variable, "_value", 0)
+    return value is None or (hasattr(value, "is_deleted") and value.is_deleted())
+
+
 def assign(variable: Any, value: np.ndarray) -> None:
     """Load a value. Under a strategy, that may happen inside one replica."""
     value, tf = np.asarray(value, dtype_name(variable)), sys.modules.get("tensorflow")

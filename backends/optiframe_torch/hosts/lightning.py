@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 import math
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from optiframe.dialects.outgoing import changed
-from optiframe.errors import SpecError
+from optiframe.errors import OptiframeWarning, SpecError
 from optiframe.hosted import innermost
 from optiframe.state import averaging, buffers, hosting, life, run_length
 from optiframe_torch import sharding
@@ -31,11 +32,15 @@ _handed_over: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDiction
 
 
 def _classes(name: str) -> Any:
-    return tuple(getattr(module, name) for module in _CALLBACKS)
+    return tuple(getattr(module, name) for module in _CALLBACKS if hasattr(module, name))
 
 
 def _ours(trainer: Any) -> list[Optimizer]:
     return [x for x in map(innermost, trainer.optimizers) if isinstance(x, Optimizer)]
+
+
+def _evaluating(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    return hosting.evaluating(x.storage for x in _ours(trainer))
 
 
 class SpecCallback(*_classes("Callback")):  # type: ignore[misc]
@@ -49,7 +54,6 @@ class SpecCallback(*_classes("Callback")):  # type: ignore[misc]
     """
 
     def __init__(self) -> None:
-        self._evaluation = hosting.Evaluation()
         self._fit, self._swap = contextlib.ExitStack(), contextlib.ExitStack()
         self._epochs_before: list[int] = []
 
@@ -64,7 +68,7 @@ class SpecCallback(*_classes("Callback")):  # type: ignore[misc]
         _check_schedulers(trainer)
         if module.automatic_optimization:
             self._take_over(trainer, optimizers[0])
-        self._evaluation = hosting.Evaluation([x.storage for x in optimizers])
+        _check_averaging(trainer, any(x.storage.plan.has_average for x in optimizers))
         self._set(
             trainer,
             "save_checkpoint",
@@ -103,15 +107,16 @@ class SpecCallback(*_classes("Callback")):  # type: ignore[misc]
         """No hook comes before a checkpoint is gathered, and none sees one of weights alone."""
         scored = (x for x in trainer.checkpoint_callbacks if getattr(x, "monitor", None))
         is_best = any(str(filepath) in getattr(x, "best_k_models", ()) for x in scored)
-        with self._evaluation.weights() if is_best else contextlib.nullcontext():
+        with _evaluating(trainer) if is_best else contextlib.nullcontext():
             save(filepath, *args, **options)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        is_new, self._epochs_before = trainer.global_step == 0, []
+        storages, is_new = [x.storage for x in _ours(trainer)], trainer.global_step == 0
+        self._epochs_before = [hosting.count(x, "epochs") if is_new else 0 for x in storages]
+        self._count_epochs(trainer, trainer.current_epoch)
         for optimizer in _ours(trainer):
             optimizer.train()  # A checkpoint that was kept for its score has loaded the average.
-            run_length.begin(optimizer.storage, "Lightning", _lengths(trainer, module), is_new)
-            self._epochs_before.append(hosting.count(optimizer.storage, "epochs") if is_new else 0)
+            run_length.begin(optimizer.storage, "Lightning", *_lengths_and_done(trainer, module))
 
     def _count_epochs(self, trainer: Any, epochs: int) -> None:
         for optimizer, before in zip(_ours(trainer), self._epochs_before, strict=True):
@@ -134,10 +139,11 @@ class SpecCallback(*_classes("Callback")):  # type: ignore[misc]
                 module.log_dict({start + name: float(x) for name, x in values})
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        self._evaluation.take_average()
+        for optimizer in _ours(trainer):
+            hosting.take_average(optimizer.storage)
 
     def _swap_in(self, trainer: Any, module: Any) -> None:
-        self._swap.enter_context(self._evaluation.weights())
+        self._swap.enter_context(_evaluating(trainer))
 
     def _swap_back(self, trainer: Any, module: Any) -> None:
         self._swap.close()
@@ -146,33 +152,21 @@ class SpecCallback(*_classes("Callback")):  # type: ignore[misc]
     on_validation_end = on_test_end = on_predict_end = _swap_back
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._evaluation.is_current and (found := dict(self._averages(module))):
-            checkpoint[_AVERAGE] = found
-
-    def _averages(self, module: Any) -> Iterator[tuple[str, torch.Tensor]]:
         names = {x: name for name, x in (*module.named_parameters(), *module.named_buffers())}
-        storage: Any
-        for storage in self._evaluation.storages:
-            if not (storage.swapped or any(map(sharding.is_sharded, storage.params))):
-                values = averaging.views(storage)
-                for index in storage.swappable():
-                    if storage.params[index] in names:
-                        yield names[storage.params[index]], values[index]
-                own = buffers.read(storage) if storage.buffers else {}
-                for name, value in buffers.views(storage).items():
-                    if own[name] in names:
-                        yield names[own[name]], value
+        pairs = (pair for optimizer in _ours(trainer) for pair in _averages(optimizer.storage))
+        if found := {names[tensor]: average for tensor, average in pairs if tensor in names}:
+            checkpoint[_AVERAGE] = found
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
-            self._evaluation = hosting.Evaluation()
             module.load_state_dict(checkpoint.get(_AVERAGE, {}), strict=False)
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
         self._swap.close()
         self._fit.close()
         if stage == "fit":
-            self._evaluation.end_run()
+            for optimizer in _ours(trainer):
+                hosting.end_run(optimizer.storage)
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self.teardown(trainer, module, trainer.state.fn)
@@ -188,19 +182,52 @@ def _check_schedulers(trainer: Any) -> None:
         hosting.require_no_schedule(name, optimizer.spec)
 
 
-def _lengths(trainer: Any, module: Any) -> dict[str, int | None]:
-    """Under manual optimization the module decides how often it steps."""
+def _check_averaging(trainer: Any, has_average: bool) -> None:
+    for callback in trainer.callbacks:
+        name = type(callback).__name__
+        if isinstance(callback, _classes("StochasticWeightAveraging")):
+            raise hosting.given_twice(f"{name} sets the rate", "its own lr")
+        if has_average and isinstance(callback, _classes("WeightAveraging")):
+            raise hosting.given_twice(f"{name} averages the weights", "its own average")
+    if has_average and str(getattr(trainer.strategy, "_start_method", "popen")) != "popen":
+        warnings.warn(
+            "this strategy spawns its processes, and the average stays in them. After the fit, "
+            "give validate, test and predict a ckpt_path, or they use the training weights.",
+            OptiframeWarning,
+            stacklevel=1,
+        )
+
+
+def _averages(storage: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each tensor with its average, unless the model has that already."""
+    is_sharded = any(map(sharding.is_sharded, storage.params))
+    if storage.swapped or is_sharded or not hosting.is_average_current(storage):
+        return
+    values = averaging.views(storage)
+    yield from ((storage.params[index], values[index]) for index in storage.swappable())
+    if storage.buffers:
+        own = buffers.read(storage)
+        yield from ((own[name], value) for name, value in buffers.views(storage).items())
+
+
+def _lengths_and_done(trainer: Any, module: Any) -> tuple[run_length.Lengths, dict[str, int]]:
     updates, epochs = trainer.estimated_stepping_batches, trainer.max_epochs
-    if trainer.max_steps > 0:
-        each = math.ceil(min(trainer.num_training_batches, 2**60) / trainer.accumulate_grad_batches)
-        epochs = math.ceil(updates / each) if trainer.num_training_batches < math.inf else -1
+    done = {"updates": trainer.global_step, "epochs": trainer.current_epoch}
+    if trainer.num_training_batches < math.inf:
+        each = max(math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches), 1)
+        if trainer.max_steps > 0:
+            epochs = math.ceil(updates / each)
+        elif not 0 <= trainer.global_step - trainer.current_epoch * each <= each:
+            done["updates"] = trainer.current_epoch * each  # Earlier epochs had another size.
+    elif trainer.max_steps > 0:
+        epochs = -1
     varies = any(
         isinstance(x, _classes("GradientAccumulationScheduler")) for x in trainer.callbacks
     )
-    if varies or not module.automatic_optimization:
+    if varies or not module.automatic_optimization:  # Nobody knows how often these will step.
         updates, epochs = -1, -1 if trainer.max_steps > 0 else epochs
     every = {"updates": updates, "epochs": epochs}
-    return {unit: int(x) if 0 < x < math.inf else None for unit, x in every.items()}
+    return {unit: int(x) if 0 < x < math.inf else None for unit, x in every.items()}, done
 
 
 def _with_coming_rate(

@@ -4,7 +4,6 @@ An algorithm tells its optimizer nothing, and takes no keyword that could. So th
 factory finds the policy and the algorithm among its callers, and gives that algorithm overrides.
 """
 
-import contextlib
 import inspect
 import math
 import traceback
@@ -25,9 +24,11 @@ from optiframe.plan.plan import Plan
 from optiframe.schedules import nominal
 from optiframe.spec import Spec, SpecLike, optional
 from optiframe.state import hosting, life, run_length
+from optiframe.state.storage import Storage
 from optiframe_torch.describe import describe_module
 from optiframe_torch.hosts.subclassing import Overrides, has, mix_into
 from optiframe_torch.optimizer import Optimizer
+from optiframe_torch.state.state_dict.notes import STAMP
 
 __all__ = ["arguments"]
 
@@ -92,7 +93,19 @@ def make_optimizer(params: Iterable[Tensor], lr: float, *, spec: SpecLike) -> Op
         parts = policy.named_children()
         part = ModuleDict({name: x for name, x in parts if params[-1] in set(x.parameters())})
     # A pattern may be meant for another of the policy's optimizers, so `learn` checks them.
-    return Optimizer(Described(params, infos, buffers=part), spec=optional.everywhere(ours))
+    optimizer = Optimizer(Described(params, infos, buffers=part), spec=optional.everywhere(ours))
+    optimizer.register_load_state_dict_pre_hook(_without_stock_settings)
+    return optimizer
+
+
+def _without_stock_settings(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """A stock optimizer's saved rate would count as written, and so replace the spec's."""
+    live, fields = optimizer.param_groups[0], optimizer.storage.groups.options.fields
+    groups = [
+        group if STAMP in group else group | {key: live[key] for key in fields & group.keys()}
+        for group in saved["param_groups"]
+    ]
+    return saved | {"param_groups": groups}
 
 
 def _callers() -> tuple[Any, Any]:
@@ -127,8 +140,13 @@ class _SpecAlgorithm(Overrides):
         held = {name: getattr(part, "optimizer", None) for name, part in parts.items()}
         return {name: x for name, x in held.items() if isinstance(x, Optimizer)}
 
-    def spec_evaluation(self) -> hosting.Evaluation:
-        return hosting.Evaluation([x.storage for x in self._optimizers().values()])
+    def spec_storages(self) -> list[Storage]:
+        return [optimizer.storage for optimizer in self._optimizers().values()]
+
+    def set_parameters(self, *args: Any, **options: Any) -> None:
+        if "spec_counts" not in vars(self):  # A stock optimizer's state lacks the timesteps.
+            self._count()
+        self.as_host.set_parameters(*args, **options)
 
     def _setup_learn(self, total_timesteps: int, *args: Any, **options: Any) -> Any:
         spec, optimizers = Spec(self.policy_kwargs["optimizer_kwargs"]["spec"]), self._optimizers()
@@ -137,13 +155,12 @@ class _SpecAlgorithm(Overrides):
         Plan(spec, [*{info.name: info for info in infos}.values()]).check_selectors()
         self._count()  # An earlier run may have collected more than it trained on.
         total, callback = self.as_host._setup_learn(total_timesteps, *args, **options)
-        is_new = self.num_timesteps == 0
-        if is_new:
+        if self.num_timesteps == 0:
             self.spec_counts = {}
         for name, optimizer in optimizers.items():
             optimizer.train()  # The best model of an `EvalCallback` has loaded the average.
-            lengths = _lengths(self, name, optimizer.storage.plan, total)
-            run_length.begin(optimizer.storage, type(self).__name__, lengths, is_new)
+            lengths, done = _lengths_and_done(self, name, optimizer.storage.plan, total)
+            run_length.begin(optimizer.storage, type(self).__name__, lengths, done)
         for each in _nested(callback):
             if isinstance(each, EvalCallback):
                 mix_into(each, _AveragedEvaluation)
@@ -161,7 +178,8 @@ class _SpecAlgorithm(Overrides):
 
     def learn(self, *args: Any, **options: Any) -> Any:
         result = self.as_host.learn(*args, **options)
-        self.spec_evaluation().take_average()
+        for storage in self.spec_storages():
+            hosting.take_average(storage)
         return result
 
     def _update_learning_rate(self, optimizers: Any) -> None:
@@ -179,23 +197,28 @@ class _SpecAlgorithm(Overrides):
                 self.logger.record(f"train/{name}_{key}" if name else f"train/{key}", value)
 
 
-def _lengths(algorithm: Any, name: str, plan: Plan, total: int) -> dict[str, int | None]:
-    """The length of a run of `total` timesteps, for the optimizer of the policy's part `name`."""
-    calls: int | None = None
+def _lengths_and_done(
+    algorithm: Any, name: str, plan: Plan, total: int
+) -> tuple[run_length.Lengths, dict[str, int]]:
+    """For the optimizer of the policy's part `name`, in a run that ends at `total` timesteps."""
+    now, idle, calls = algorithm.num_timesteps, 0, None  # `calls` is the steps after a rollout.
     if isinstance(algorithm, OnPolicyAlgorithm):
         host: Any = algorithm
         size = host.n_steps * host.n_envs
         if isinstance(host, A2C):
-            calls = math.ceil(total / size)
+            calls = 1
         elif hasattr(host, "n_epochs") and host.target_kl is None:
-            calls = math.ceil(total / size) * host.n_epochs * math.ceil(size / host.batch_size)
+            calls = host.n_epochs * math.ceil(size / host.batch_size)
     elif algorithm.train_freq.unit == TrainFrequencyUnit.STEP:
-        size = algorithm.train_freq.frequency * algorithm.n_envs
-        rounds = max(math.ceil(total / size) - algorithm.learning_starts // size, 0)
-        calls = rounds * (size if algorithm.gradient_steps < 0 else algorithm.gradient_steps)
-        calls //= getattr(algorithm, "policy_delay", 1) if name == "actor" else 1
-    updates = None if calls is None else run_length.updates_in(plan, calls)
-    return {"updates": updates, "timesteps": total}
+        size, idle = algorithm.train_freq.frequency * algorithm.n_envs, algorithm.learning_starts
+        calls = size if algorithm.gradient_steps < 0 else algorithm.gradient_steps
+    if calls is None:
+        return {"updates": None, "timesteps": total}, {"timesteps": now}
+    past = max(now // size - idle // size, 0)
+    coming = max(math.ceil((total - now) / size) - max(idle - now, 0) // size, 0)
+    delay = getattr(algorithm, "policy_delay", 1) if name == "actor" else 1
+    done, length = (run_length.updates_in(plan, x * calls // delay) for x in (past, past + coming))
+    return {"updates": length, "timesteps": total}, {"updates": done, "timesteps": now}
 
 
 def _nested(callback: Any) -> Iterator[Any]:
@@ -214,5 +237,5 @@ class _AveragedEvaluation(Overrides):
     def on_step(self) -> bool:
         is_due = self.eval_freq > 0 and (self.n_calls + 1) % self.eval_freq == 0
         is_ours = is_due and has(self.model, _SpecAlgorithm)
-        with self.model.spec_evaluation().weights() if is_ours else contextlib.nullcontext():
+        with hosting.evaluating(self.model.spec_storages() if is_ours else []):
             return bool(self.as_host.on_step())

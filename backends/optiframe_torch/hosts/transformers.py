@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import sys
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -128,13 +127,15 @@ class _Run(transformers.TrainerCallback):
 
     def __init__(self, trainer: Any, spec: Spec) -> None:
         self._trainer, self.spec = trainer, spec
-        self.evaluation = hosting.Evaluation()
         self.has_begun = False
         """Whether the Trainer's optimizer belongs to an earlier run."""
 
     @property
     def storage(self) -> Any:
         return unwrap(self._trainer.optimizer).storage
+
+    def evaluating(self) -> contextlib.AbstractContextManager[None]:
+        return hosting.evaluating([self.storage] if self._trainer.optimizer else [])
 
     def take_over(self, args: Any) -> None:
         _check_arguments(args, self.spec)
@@ -144,31 +145,41 @@ class _Run(transformers.TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         storage, self.has_begun = self.storage, True
-        epochs = state.num_train_epochs if state.num_train_epochs < sys.maxsize else None
+        epochs = state.num_train_epochs if _has_length(state) else None
         lengths = {"updates": state.max_steps, "epochs": epochs, "tokens": None}
-        run_length.begin(storage, "the Trainer", lengths, is_new=False)
-        _check_schedule(args, storage.plan, state.max_steps)
-        self.evaluation = hosting.Evaluation([storage])
+        done = {"updates": state.global_step, "epochs": math.floor(state.epoch or 0)}
         self.on_step_end(args, state, control)
+        run_length.begin(storage, "the Trainer", lengths, done)
+        _check_schedule(args, storage.plan, state.max_steps)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        storage = self.storage
-        hosting.count_up_to(storage, "epochs", math.floor(state.epoch or 0))
-        hosting.count_up_to(storage, "tokens", state.num_input_tokens_seen)
+        """An epoch counts at its last step, since a checkpoint of that step resumes in the next."""
+        hosting.count_up_to(self.storage, "tokens", state.num_input_tokens_seen)
+        if _has_length(state):
+            hosting.count_up_to(self.storage, "epochs", math.floor(state.epoch or 0))
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not control.should_training_stop:  # Data without a length end at any fraction.
+        if control.should_training_stop:
+            return
+        if _has_length(state):  # A callback may have cut the epoch short.
             hosting.count_up_to(self.storage, "epochs", math.ceil(state.epoch or 0))
+        else:  # The Trainer's own count starts again at a resume.
+            life.advance(self.storage, {"epochs": 1})
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         storage = self.storage
         if not (args.load_best_model_at_end and state.best_model_checkpoint):
-            self.evaluation.take_average()
+            hosting.take_average(storage)
         elif storage.plan.has_average and args.save_only_model:  # That checkpoint is the average.
             life.resync(storage)
         elif storage.plan.has_average:  # The Trainer has loaded the training weights.
             self._trainer._load_optimizer_and_scheduler(state.best_model_checkpoint)
             averaging.overwrite(storage, storage.plan.trained)
+        hosting.end_run(storage)
+
+
+def _has_length(state: Any) -> bool:
+    return bool(state.num_train_epochs < sys.maxsize)
 
 
 class _SpecTrainer(Overrides):
@@ -180,19 +191,15 @@ class _SpecTrainer(Overrides):
     lr_scheduler: Any
 
     def train(self, *args: Any, **options: Any) -> Any:
-        with self._arguments_taken_over():
-            try:
-                return self.as_host.train(*args, **options)
-            finally:
-                self.spec_run.evaluation.end_run()
-
-    @contextlib.contextmanager
-    def _arguments_taken_over(self) -> Iterator[None]:
         """The arguments get their values back, since a sweep may give them to the next Trainer."""
-        before = {name: getattr(self.args, name) for name in _TAKEN_OVER}
+        run, before = self.spec_run, {name: getattr(self.args, name) for name in _TAKEN_OVER}
         try:
-            self.spec_run.take_over(self.args)
-            yield
+            run.take_over(self.args)
+            return self.as_host.train(*args, **options)
+        except KeyboardInterrupt:
+            if run.has_begun and self.optimizer:
+                hosting.end_run(run.storage)
+            raise
         finally:
             vars(self.args).update(before)
 
@@ -201,7 +208,7 @@ class _SpecTrainer(Overrides):
         if self.optimizer is None or run.has_begun:
             model = self.model if model is None else model
             self.optimizer = Optimizer(model, spec=changed(run.spec, accumulate=1))
-            run.has_begun, run.evaluation = False, hosting.Evaluation()
+            run.has_begun = False
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
@@ -222,18 +229,18 @@ class _SpecTrainer(Overrides):
         self.as_host.log(logs, *args, **options)
 
     def evaluate(self, *args: Any, **options: Any) -> Any:
-        with self.spec_run.evaluation.weights():
+        with self.spec_run.evaluating():
             return self.as_host.evaluate(*args, **options)
 
     def predict(self, *args: Any, **options: Any) -> Any:
-        with self.spec_run.evaluation.weights():
+        with self.spec_run.evaluating():
             return self.as_host.predict(*args, **options)
 
     def push_to_hub(self, *args: Any, **options: Any) -> Any:
-        with self.spec_run.evaluation.weights():
+        with self.spec_run.evaluating():
             return self.as_host.push_to_hub(*args, **options)
 
-    def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
-        is_for_resuming = _internal_call and not self.args.save_only_model
-        with contextlib.nullcontext() if is_for_resuming else self.spec_run.evaluation.weights():
-            self.as_host.save_model(output_dir, _internal_call=_internal_call)
+    def save_model(self, *args: Any, **options: Any) -> Any:
+        is_for_resuming = options.get("_internal_call") and not self.args.save_only_model
+        with contextlib.nullcontext() if is_for_resuming else self.spec_run.evaluating():
+            return self.as_host.save_model(*args, **options)

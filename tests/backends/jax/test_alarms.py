@@ -70,7 +70,7 @@ def test_a_rate_that_waits_at_0_is_heard_of_within_the_first_steps():
 
 def test_a_skip_raises_if_asked_also_where_no_result_depends_on_it():
     plan = Plan(Spec({"name": "sgd", "on_nonfinite": "raise"}), [])
-    step = jax.jit(lambda skipped: report_skip(plan, skipped) or skipped + 1)
+    step = jax.jit(lambda skipped: report_skip(plan, skipped, []) or skipped + 1)
     assert step(0) == 1
     with pytest.raises(Exception, match="not finite"):
         step(1).block_until_ready()

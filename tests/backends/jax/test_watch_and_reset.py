@@ -77,3 +77,19 @@ def test_unwrap_finds_the_transformation_and_watch_points_to_its_method():
     assert all(optiframe.unwrap(host) is tx for host in (tx, *hosts))
     with pytest.raises(TypeError, match=r"call tx\.watch"):
         optiframe.watch(tx)
+
+
+def test_an_injected_rate_is_watched_and_leaves_a_groups_own_alone():
+    def make(lr):
+        return optiframe.to_optax(
+            {"name": "sgd", "lr": lr, "groups": [{"match": "head", "lr": 0.5}]}
+        )
+
+    injected, tx = optax.inject_hyperparams(make)(lr=0.02), make(0.1)
+    updates, state = injected.update(ONES, injected.init(PARAMS), PARAMS)
+    assert [row.lr for row in tx.watch(ONES, updates, state, PARAMS)] == pytest.approx(
+        [0.02, 0.02, 0.5]
+    )
+    assert tx.metrics(state)["groups[0].lr"] == 0.5
+    new = tx.reset(state, PARAMS, "body", mask=[True, False])
+    assert [row.count for row in tx.watch(ONES, updates, new, PARAMS)] == [0, 0, 1]

@@ -124,3 +124,24 @@ def test_unwrap_says_what_it_found():
     stock = loss_scaled(library(False).optimizers.SGD(), False)
     with pytest.raises(TypeError, match="LossScaleOptimizer, which holds a SGD"):
         optiframe.unwrap(stock)
+
+
+def test_a_new_optimizer_and_a_larger_batch_go_on_from_the_fits_share():
+    model = Run({"name": "sgd", "lr": LINE}, False).model
+    assert fit(model, initial_epoch=2, epochs=3)["learning_rate"] == pytest.approx([0.1 / 6])
+    later = fit(model, initial_epoch=3, epochs=5, batch_size=2)
+    assert later["learning_rate"] == pytest.approx([0.04, 0.02])
+
+
+def test_evaluate_takes_the_weights_that_were_set_or_loaded_after_the_fit(tmp_path):
+    model, file = (
+        Run({"name": "schedule_free_sgd", "lr": 0.1}, False).model,
+        tmp_path / "best.keras",
+    )
+    best = fit(model, library(False).callbacks.ModelCheckpoint(file, save_best_only=True))[
+        "val_loss"
+    ][-1]
+    model.set_weights([np.full((1, 1), 7)])
+    assert model.evaluate(X, X, verbose=0, callbacks=[SpecCallback()]) == 7
+    model.load_weights(file)
+    assert model.evaluate(X, X, verbose=0, callbacks=[SpecCallback()]) == pytest.approx(best)

@@ -285,7 +285,7 @@ def test_bare_parameters_that_never_get_a_gradient_are_heard_of():
 def test_averaged_leaves_a_frozen_parameter_alone():
     model = torch.nn.Linear(2, 2)
     model.weight.requires_grad_(False)
-    optimizer = optiframe.to_torch({"name": "sgd", "moving_average": True}, model)
+    optimizer = to_torch({"name": "sgd", "moving_average": True}, model)
     model(torch.ones(2)).sum().backward()
     optimizer.step()
     version = model.weight._version

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import optiframe
+from support import make, run
 
 
 def test_each_param_group_shows_the_rate_that_it_had_before_its_scheduler_stepped():
@@ -45,3 +46,19 @@ def test_a_vector_marks_a_layers_outputs_and_is_refused_where_that_is_in_doubt()
         [False, False],
     ]
     assert [optimizer.state[p]["step"] for p in model.parameters()] == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+def test_a_skipped_window_names_a_tensor_of_an_earlier_call(backend):
+    fine = {"a": 1, "b": 1, "c": 1}
+    optimizer = make(backend, {"name": "sgd", "accumulate": 2}, fine)
+    with pytest.warns(optiframe.OptiframeWarning, match="not finite is b$"):
+        run(optimizer, [fine | {"b": torch.inf, "c": torch.nan}, fine])
+
+
+def test_a_vector_marks_the_one_output_of_a_head():
+    head = nn.Linear(2, 1)
+    optimizer = optiframe.to_torch("adam", head)
+    optimizer.step(lambda: head(torch.ones(2)).backward())
+    optimizer.reset(mask=[True])
+    assert not any(optimizer.state[param]["exp_avg"].any() for param in head.parameters())
