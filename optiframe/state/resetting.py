@@ -234,9 +234,11 @@ def _reset_estimates(storage: Storage, request: Request, chosen: Array) -> None:
     if not isinstance(rule, EstimatingRule) or SLOTS not in request.parts:
         return
     unmasked = {name for name, mask in request.masks.items() if mask is None}
+    if not unmasked:
+        return
     is_all = COUNT in request.parts and all(plan.infos[i].name in unmasked for i in plan.trained)
     counters, new = storage.read_counters(), {}
-    for name in plan.estimates if is_all else rule.running_sums if unmasked else ():
+    for name in plan.estimates if is_all else rule.running_sums:
         old = counters[name]
         xp = NUMPY if known(old) or isinstance(old, np.ndarray) else storage.xp
         first = plan.estimates[name] + 0 * old

@@ -63,7 +63,9 @@ class Rows(Sequence[Row]):
         found = {}
         for row in self:
             for column, value in zip(Row._fields[1:], row[1:], strict=True):
-                for index, x in () if value is None else np.ndenumerate(to_numpy(value)):
+                if value is None:
+                    continue
+                for index, x in np.ndenumerate(to_numpy(value)):
                     found["/".join([column, row.name, *map(str, index)])] = float(x)
         return found
 

@@ -57,9 +57,6 @@ class SpecCallback(*_classes("Callback")):  # type: ignore[misc]
         self._fit, self._swap = contextlib.ExitStack(), contextlib.ExitStack()
         self._epochs_before: list[int] = []
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()  # Spawning pickles the callbacks, which must not bring an old fit.
-
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         if not (optimizers := _ours(trainer)):
             raise SpecError(

@@ -47,8 +47,8 @@ def arguments(spec: SpecLike, algorithm: type[BaseAlgorithm], **others: Any) -> 
     if not (isinstance(algorithm, type) and issubclass(algorithm, BaseAlgorithm)):
         raise TypeError(f"expected an algorithm's class, such as PPO, got {algorithm!r}")
     policy = dict(others.pop("policy_kwargs", None) or {})
-    for key in sorted(policy.keys() & {"optimizer_class", "optimizer_kwargs"}):
-        raise hosting.given_twice(f"policy_kwargs has an {key}", "the optimizer")
+    if policy.keys() & {"optimizer_class", "optimizer_kwargs"}:
+        raise hosting.given_twice("policy_kwargs chooses an optimizer", "its own")
     rate = nominal(spec.lr)
     _check(spec, others.get("learning_rate", rate), others.get("max_grad_norm"))
     # Plain data still loads when our classes change, and needs no file.
