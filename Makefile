@@ -58,6 +58,8 @@ lint: .venv/.installed
 test-legacy: .venv-legacy/.installed
 	OPTIFRAME_TEST_BACKENDS=numpy,keras .venv-legacy/bin/pytest tests/legacy \
 		tests/conformance/test_life.py tests/backends/keras/test_attributes.py $(PYTEST_FLAGS)
+	OPTIFRAME_TEST_BACKENDS=numpy,keras .venv-legacy/bin/pytest tests/backends/keras/test_callback.py \
+		-k keras2 $(PYTEST_FLAGS)
 
 test-hosts: .venv-hosts/.installed
 	$(TEST_ENV) .venv-hosts/bin/python -m pytest -n 2 --dist worksteal tests/hosts $(PYTEST_FLAGS)

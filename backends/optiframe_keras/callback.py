@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
 from optiframe.hosted import unwrap
 from optiframe.state import hosting, life, run_length
@@ -31,7 +32,7 @@ def _is(callback: Any, name: str) -> bool:
 class _Within:
     """Another callback, whose `on_epoch_end` runs inside a context."""
 
-    def __init__(self, callback: Any, context: Context, after_fit: Callable[[], None]) -> None:
+    def __init__(self, callback: Any, context: Context, after_fit: Any = None) -> None:
         self._callback, self._context, self._after_fit = callback, context, after_fit
 
     def __getattr__(self, name: str) -> Any:
@@ -43,7 +44,8 @@ class _Within:
 
     def on_train_end(self, logs: Any = None) -> None:
         self._callback.on_train_end(logs)
-        self._after_fit()
+        if self._after_fit:
+            self._after_fit(self._callback)
 
 
 class SpecCallback(keras.callbacks.Callback):
@@ -84,11 +86,12 @@ class SpecCallback(keras.callbacks.Callback):
     _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
 
     def _wrapped(self, other: Any) -> Any:
-        keeps_best = _is(other, "ModelCheckpoint") and other.save_best_only
-        if keeps_best or (_is(other, "EarlyStopping") and other.restore_best_weights):
-            return _Within(other, self._averaged, self._follow_restored)
+        if _is(other, "ModelCheckpoint") and other.save_best_only:
+            return _Within(other, self._averaged)
+        if _is(other, "EarlyStopping") and other.restore_best_weights:
+            return _Within(other, lambda: self._keeping_average(other), self._follow_restored)
         if _is(other, "TensorBoard"):
-            return _Within(other, self._showing_applied_rate, lambda: None)
+            return _Within(other, self._showing_applied_rate)
         return other
 
     @contextlib.contextmanager
@@ -99,6 +102,15 @@ class SpecCallback(keras.callbacks.Callback):
                 warnings.filterwarnings("ignore", re.escape(SAVED_WHILE_AVERAGED))
                 yield
             _ = self.model  # On JAX, an evaluation that was cut short still holds the variables.
+
+    @contextlib.contextmanager
+    def _keeping_average(self, stopping: Any) -> Iterator[None]:
+        """Keras 2 restores the best weights at an epoch's end, which a swap would undo."""
+        before = stopping.best_weights
+        yield
+        if stopping.best_weights is not before:
+            with self._averaged():
+                stopping.best_weights = self.model.get_weights()
 
     @contextlib.contextmanager
     def _showing_applied_rate(self) -> Iterator[None]:
@@ -152,10 +164,14 @@ class SpecCallback(keras.callbacks.Callback):
         self.model.__dict__.pop("evaluate", None)
         hosting.end_run(self._storage)
 
-    def _follow_restored(self) -> None:
+    def _follow_restored(self, stopping: Any) -> None:
         """After `EarlyStopping` has put the best average into the model, that is the average."""
-        storage = self._storage
-        if storage.plan.has_average and not hosting.is_average_current(storage):
+        storage, best = self._storage, stopping.best_weights
+        if (
+            best
+            and storage.plan.has_average
+            and all(map(np.array_equal, best, self.model.get_weights()))
+        ):
             life.resync(storage)
 
     def on_test_begin(self, logs: Any = None) -> None:
