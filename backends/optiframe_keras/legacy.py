@@ -21,7 +21,7 @@ from optiframe.solvers import LossRule
 from optiframe.spec import Spec, SpecLike
 from optiframe.spec.precision import states_in
 from optiframe.stages import ClipNorm, ClipValue, Lookahead, Maximize, MovingAverage, WeightDecay
-from optiframe.state import life
+from optiframe.state import averaging, life
 from optiframe.step import totals
 from optiframe.upgrade import roles
 from optiframe_keras import attributes, upgrade
@@ -473,7 +473,7 @@ def _age(variable: Any) -> str:
 
 
 def _refuse_finalizing(spec: Spec) -> None:
-    if spec.moving_average and spec.moving_average.overwrite_on_finalize:
+    if averaging.ends_on_average(spec):
         raise SpecError(
             "moving_average.overwrite_on_finalize, or use_ema: inside a wrapper or a loss scale, "
             "Keras 2's fit would not end on the average. Write moving_average without it, and "

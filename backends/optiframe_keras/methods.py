@@ -120,9 +120,9 @@ class SpecMethods:
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """`fit` calls this last. With `overwrite_on_finalize`, variables take their averages."""
-        storage, average = self.storage, self.spec.moving_average
+        storage = self.storage
         progress.look_after_fit(storage)
-        if average and average.overwrite_on_finalize and storage.params:
+        if averaging.ends_on_average(self.spec) and storage.params:
             with storage.lock:
                 life.wait_for_training_weights(storage, "overwriting the weights")
                 ours = filter(storage.has, var_list)  # A custom step may train a part of the model.

@@ -13,7 +13,7 @@ from optiframe.base.ops import NUMPY
 from optiframe.checkpoint import state, untrained
 from optiframe.checkpoint.fitting import Fitting, form, same_shape
 from optiframe.checkpoint.flattening import Alike, Flatten
-from optiframe.checkpoint.names import Confirmed, NameMap, Names, is_under, read_names, split_leaf
+from optiframe.checkpoint.names import Confirmed, NameMap, Names, is_under, read_names
 from optiframe.errors import CheckpointError
 from optiframe.networks.adapter import Example
 from optiframe.networks.runner import Runner
@@ -133,8 +133,8 @@ def _buffers(
         queue = waiting.get(_layer(name) if _layer(name) in layers.values() else None)
         if not queue:
             raise CheckpointError(f"none of the saved buffers {list(saved)} stands for {name}")
-        alike = [x for x in queue if x == name] or [x for x in queue if _kind(x) == _kind(name)]
-        alike = alike or queue
+        kind, same = untrained.place(name)[1], [x for x in queue if x == name]
+        alike = same or [x for x in queue if untrained.place(x)[1] == kind] or queue
         source, *others = [x for x in alike if saved[x].shape == tuple(variable.shape)] or alike[:1]
         if others and not in_order:
             raise CheckpointError(
@@ -145,12 +145,6 @@ def _buffers(
         values.append(saved[source])
         same_shape(name, values[-1].shape, tuple(variable.shape))
     return values
-
-
-def _kind(name: str) -> str:
-    """A buffer's own name, without linen's collection or Keras's number."""
-    own = split_leaf(untrained.portable_name(name) or name)[1]
-    return re.sub(r":\d+$", "", own).rpartition(":")[2]
 
 
 def _layer(name: str) -> str:

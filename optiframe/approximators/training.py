@@ -15,7 +15,7 @@ from optiframe.approximators.tasks import Objective
 from optiframe.errors import require_count
 from optiframe.networks import ending
 from optiframe.networks.runner import Batch, Runner, Step
-from optiframe.state import life, run_length
+from optiframe.state import averaging, life, run_length
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +156,7 @@ class Fit:
     def _outcome(self) -> list[np.ndarray]:
         """The parameters and buffers that the fit would leave if it ended now."""
         runner, values = self._runner, weights.read_all(self._runner)
-        if ending.ends_on_average(runner.optimizer):
+        if averaging.ends_on_average(runner.optimizer.spec):
             averages = {name: runner.read(x) for name, x in runner.buffer_averages().items()}
             count = len(runner.params)
             values[count:] = runner.with_buffers(values[count:], averages)

@@ -1,14 +1,12 @@
 """Pairing the saved averages of buffers with a model's buffers."""
 
-import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from optiframe.checkpoint.names import split_leaf
-from optiframe.checkpoint.untrained import as_reals, portable_name
+from optiframe.checkpoint.untrained import as_reals, place
 from optiframe.errors import CheckpointError, OptiframeWarning, listed
 from optiframe.state import buffers
 from optiframe.state.storage import Storage
@@ -50,22 +48,22 @@ def paired(
     An average follows its layer's parameters. Without any, its name decides, or else its kind and
     shape. `in_order` lets the position decide among those that are still alike.
     """
-    layers = {_place(there)[0]: _place(here)[0] for there, here in pairs.items()}
-    places, found = {_place(name): name for name in ours}, {}
+    layers = {place(there)[0]: place(here)[0] for there, here in pairs.items()}
+    places, found = {place(name): name for name in ours}, {}
     for source in theirs:
-        layer, kind = _place(source)
+        layer, kind = place(source)
         if layer in layers and (layers[layer], kind) in places:
             found[source] = places.pop((layers[layer], kind))
-    rest = [x for x in theirs if _place(x)[0] not in layers]
-    found |= {x: places.pop(_place(x)) for x in rest if _place(x) in places}
+    rest = [x for x in theirs if place(x)[0] not in layers]
+    found |= {x: places.pop(place(x)) for x in rest if place(x) in places}
     rest = [x for x in rest if x not in found]
-    for form in {(_place(x)[1], theirs[x]) for x in rest}:
-        sources = [x for x in rest if (_place(x)[1], theirs[x]) == form]
+    for form in {(place(x)[1], theirs[x]) for x in rest}:
+        sources = [x for x in rest if (place(x)[1], theirs[x]) == form]
         targets = [x for (_, kind), x in places.items() if (kind, ours[x]) == form]
         if len(sources) == len(targets) and (in_order or len(sources) == 1):
             found |= zip(sources, targets, strict=True)
     # Only torch counts batches.
-    if lost := [x for x in theirs if x not in found and _place(x)[1] != "count"]:
+    if lost := [x for x in theirs if x not in found and place(x)[1] != "count"]:
         warnings.warn(
             f"the saved averages of the buffers {listed(lost)} have no place in this model. Those "
             "of its own buffers that the state lacks start from their present values.",
@@ -73,9 +71,3 @@ def paired(
             stacklevel=4,
         )
     return found
-
-
-def _place(name: str) -> tuple[str, str]:
-    """The layer and the buffer's own name, without linen's collection or Keras's number."""
-    layer, leaf = split_leaf(portable_name(name) or name)
-    return layer.replace("/", "."), re.sub(r":\d+$", "", leaf).rpartition(":")[2]

@@ -242,6 +242,12 @@ _KINDS = {
 }
 
 
+def place(name: str) -> tuple[str, str]:
+    """The layer and the buffer's own name, without linen's collection or Keras's number."""
+    layer, leaf = split_leaf(portable_name(name) or name)
+    return layer.replace("/", "."), re.sub(r":\d+$", "", leaf).rpartition(":")[2]
+
+
 def portable_name(name: str) -> str | None:
     """`<layer>/mean`, `/var` or `/count`, with the layer named as its parameters name it."""
     layer, leaf = split_leaf(re.sub(r"^batch_stats/", "params/", name))

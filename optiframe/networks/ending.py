@@ -21,13 +21,8 @@ def _pending(optimizer: Optimizer) -> np.ndarray:
     return np.reshape(storage.to_numpy(storage.read_counters()["pending"]), -1)
 
 
-def ends_on_average(optimizer: Optimizer) -> bool:
-    average = optimizer.spec.moving_average
-    return bool(average and average.overwrite_on_finalize)
-
-
 def changes_weights(optimizer: Optimizer) -> bool:
-    return ends_on_average(optimizer) or bool(_pending(optimizer).any())
+    return averaging.ends_on_average(optimizer.spec) or bool(_pending(optimizer).any())
 
 
 def apply_last_window(optimizer: Optimizer, chosen: np.ndarray) -> np.ndarray:
@@ -65,7 +60,7 @@ def apply_last_window(optimizer: Optimizer, chosen: np.ndarray) -> np.ndarray:
 
 def take_average(optimizer: Optimizer, chosen: np.ndarray) -> None:
     """Under `overwrite_on_finalize`, put the averaged weights into the network for good."""
-    if not ends_on_average(optimizer):
+    if not averaging.ends_on_average(optimizer.spec):
         return
     storage = optimizer.driver.storage
     if chosen.all():

@@ -13,6 +13,7 @@ from optiframe.compiler.uniform import Run
 from optiframe.errors import listed
 from optiframe.plan.plan import REMAINDER, RULE, SAMPLE_SIZE
 from optiframe.rules import Rule, Slots
+from optiframe.spec import Spec
 from optiframe.spec.probing import Use
 from optiframe.state import buffers, compact, life, replacement
 from optiframe.state.constraints import ConstrainedStorage, for_any_dtype
@@ -100,6 +101,11 @@ def _beside(xp: Ops, value: Array, like: Array) -> Array:
         return value
     shape = (*value.shape, *[1] * (len(like.shape) - len(value.shape)))
     return xp.reshape(xp.convert(value, like), shape)
+
+
+def ends_on_average(spec: Spec) -> bool:
+    """Whether a run's end puts the average into the weights' place."""
+    return bool(spec.moving_average and spec.moving_average.overwrite_on_finalize)
 
 
 def overwrite(storage: Storage, indices: Container[int]) -> None:

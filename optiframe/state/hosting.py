@@ -136,6 +136,5 @@ def evaluating(storages: Iterable[Storage]) -> Iterator[None]:
 
 def take_average(storage: Storage) -> None:
     """Put the average into the model for good, if the spec says that a run ends on it."""
-    average = storage.plan.spec.moving_average
-    if average and average.overwrite_on_finalize:
+    if averaging.ends_on_average(storage.plan.spec):
         averaging.overwrite(storage, storage.plan.trained)

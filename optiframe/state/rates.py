@@ -43,9 +43,8 @@ def of_groups(
     for position, group in enumerate(plan.spec.groups):
         key = f"groups[{position}].lr"
         scale = 0.0 if group.frozen else values.get(f"{key}_scale", 1.0)
-        found[key] = (
-            main if group.lr is None else values[key]
-        ) * scale + 0 * main  # Each has the main rate's type.
+        rate = main if group.lr is None else values[key]
+        found[key] = rate * scale + 0 * main  # Each has the main rate's type.
     if len(every) > 1:
         first, *rest = (_before(xp, plan, counters, written, 1)["lr"] for written in every)
         rates = [main, *(rate * ratio(xp, main, first) for rate in rest)]

@@ -257,12 +257,12 @@ def _reset_tallies(storage: Storage, request: Request, chosen: Array) -> None:
             counters = {name: storage.to_numpy(x) for name, x in counters.items()}
         firsts[ORIGIN] = progress.updates_done(xp, counters)[..., None]
     members = np.reshape(chosen, (*np.shape(chosen), 1))
-    new = {}
+    has_flags, new = _has_flags(storage, xp, request, columns[STEP]), {}
     for tally, old in columns.items():
         restarts = np.array([_restarts(tally, info.name, request) for info in plan.infos])
         flags = xp.constant(restarts & members, None, old)
         if tally not in (STARTED, SEEN):
-            flags = flags & _has_flags(storage, xp, request, old)
+            flags = flags & has_flags
         new[tally] = xp.where(flags, xp.convert(firsts[tally], old), old)
     storage.write_tallies(new)
 

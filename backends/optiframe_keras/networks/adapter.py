@@ -83,24 +83,14 @@ def _rebindable(variable: Any) -> Any:
     return _Cell(variable) if keras.backend.backend() == "jax" else variable.value
 
 
-def _owners(network: Any) -> dict[int, str]:
-    # `trainable = False` leaves a kernel among its layer's trainable variables, unlike a moving
-    # mean. Keras has no public way to tell the two apart, or to list the layers of a layer.
-    return {
-        id(variable): layer_type(layer)
-        for layer in network._flatten_layers()
-        for variable in layer._trainable_variables
-    }
-
-
 def _buffers(network: Any) -> list[Any]:
-    owners = _owners(network)
+    owners = untrained.owning_layers(network)
     return [variable for variable in network.weights if id(variable) not in owners]
 
 
 def _parts(network: Any, metrics: Sequence[Any] = ()) -> tuple[Parts, list[Any]]:
     """The network's `Parts`, and the Keras variables of its parameters."""
-    owners = _owners(network)
+    owners = untrained.owning_layers(network)
     params = [variable for variable in network.weights if id(variable) in owners]
     buffers = [*_buffers(network), *metrics]
     weights, trainable = set(map(id, network.weights)), [x.trainable for x in params]

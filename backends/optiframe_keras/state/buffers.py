@@ -7,7 +7,7 @@ from typing import Any
 
 from optiframe.base.ops import Array, Ops
 from optiframe.state.buffer_storage import BufferStorage, Named, is_numeric
-from optiframe_keras.state.variables import read
+from optiframe_keras.state.variables import read, write
 
 
 class KerasBuffers(BufferStorage):
@@ -21,8 +21,7 @@ class KerasBuffers(BufferStorage):
 
     def write(self, values: Mapping[str, Array]) -> None:
         for name, value in values.items():
-            variable = self._variables[name]
-            variable.assign(self._xp.copy(self._xp.convert(value, read(variable))))
+            write(self._xp, self._variables[name], value)
 
 
 class TfBuffers(KerasBuffers):

@@ -30,6 +30,7 @@ from optiframe_keras.state.variables import (
     dtype_name,
     has_lost_its_value,
     read,
+    write,
 )
 
 AddVariable = Callable[[str, tuple[int, ...], str, Any, Any], Any]
@@ -260,8 +261,7 @@ class KerasStorage(ConstrainedStorage):
         return {index: constraint for index, constraint in every if constraint is not None}
 
     def assign(self, variable: Any, value: Array) -> None:
-        xp = self.xp
-        variable.assign(xp.copy(xp.convert(value, read(variable))))
+        write(self.xp, variable, value)
 
     def read_params(self) -> list[Array]:
         return list(map(read, self.params))

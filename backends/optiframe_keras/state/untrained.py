@@ -12,7 +12,7 @@ from optiframe_keras.describe import describe, layer_type, raw_name, statistics
 
 def variables(model: Any, trained: Sequence[Any], trained_statistics: Container[str]) -> Untrained:
     """The model's untrained state, holding the variables instead of their values."""
-    of_norms, owners = statistics(model), _owners(model)
+    of_norms, owners = statistics(model), owning_layers(model)
     known = set(map(id, (*trained, *of_norms.values())))
     weights = [
         x for x in getattr(model, "weights", None) or model.variables if hasattr(x, "assign")
@@ -56,7 +56,7 @@ def finalize(model: Any) -> None:
             layer.finalize_state()
 
 
-def _owners(model: Any) -> dict[int, str]:
+def owning_layers(model: Any) -> dict[int, str]:
     """For each weight that would train if its layer were not frozen, the type of that layer."""
     # Keras has no public way to tell a frozen kernel from a moving mean.
     return {

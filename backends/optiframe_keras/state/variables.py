@@ -27,6 +27,11 @@ def read(variable: Any) -> Array:
     return value.detach() if hasattr(value, "detach") else value
 
 
+def write(xp: Ops, variable: Any, value: Array) -> None:
+    """Give a variable a copy of `value`, in its own dtype."""
+    variable.assign(xp.copy(xp.convert(value, read(variable))))
+
+
 def has_lost_its_value(variable: Any) -> bool:
     """On JAX, `fit` takes the values out of the variables, and donates them to its step."""
     value = getattr(variable, "_value", 0)

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from optiframe.base.ops import NUMPY
+from optiframe.dialects.libraries.transformers import BY_A_METRIC
 from optiframe.dialects.outgoing import changed
 from optiframe.errors import SpecError
 from optiframe.hosted import unwrap
@@ -33,7 +34,6 @@ _NUMBERS = {
     "adam_epsilon": "eps",
 }
 """The Trainer's arguments, each with the spec's setting."""
-_BY_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 _TAKEN_OVER = ("max_grad_norm", "gradient_accumulation_steps", "include_num_input_tokens_seen")
 
 
@@ -91,7 +91,7 @@ def _check_arguments(args: Any, spec: Spec) -> None:
         raise hosting.given_twice(f"the Trainer's optim is {given['optim']}", f"name: {spec.name}")
     if given.get("optim_args"):
         raise hosting.given_twice("the Trainer has optim_args", "the rule's options")
-    if given.get("lr_scheduler_type") in _BY_A_METRIC:
+    if given.get("lr_scheduler_type") in BY_A_METRIC:
         hosting.require_no_schedule(f"the Trainer's {given['lr_scheduler_type']}", spec)
 
 
@@ -110,7 +110,7 @@ def _check_schedule(args: Any, plan: Plan, steps: int) -> None:
         raise hosting.given_twice(
             f"the Trainer warms up for {theirs} steps", f"a warm-up of {warmup}"
         )
-    if kind in ("constant", *_BY_A_METRIC) or not (kind or given.get("lr_scheduler_kwargs")):
+    if kind in ("constant", *BY_A_METRIC) or not (kind or given.get("lr_scheduler_kwargs")):
         return
     idle = torch.optim.SGD([torch.zeros(())], lr=rate.nominal)
     options = (args.lr_scheduler_type, idle, warmup, steps, args.lr_scheduler_kwargs)
@@ -215,7 +215,7 @@ class _SpecTrainer(Overrides):
         if self.is_in_train:
             self.spec_run.take_over(self.args)  # A search has written its trial into them by now.
         self.lr_scheduler = None
-        if self.args.lr_scheduler_type in _BY_A_METRIC:
+        if self.args.lr_scheduler_type in BY_A_METRIC:
             return self.as_host.create_scheduler(num_training_steps, optimizer)
         self.lr_scheduler = SpecScheduler(self.optimizer)
         return self.lr_scheduler

@@ -67,7 +67,7 @@ _SCHEDULERS = {
     "cosine_warmup_with_min_lr": "get_cosine_with_min_lr_schedule_with_warmup_lr_rate",
     "warmup_stable_decay": "get_wsd_schedule",
 }
-_BY_A_METRIC = ("reduce_lr_on_plateau", "greedy")
+BY_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 _FOREIGN = {"optimizer": "optim"} | dict.fromkeys(
     ("lr_scheduler", "scheduler"), "lr_scheduler_type"
 )
@@ -120,7 +120,7 @@ def with_version(config: Data, root: Data) -> Data:
 
 def without_metric(config: Data, place: Place) -> tuple[Data, list[str]]:
     """The arguments without a scheduler that follows a metric, and its path if there is one."""
-    if (kind := config.get("lr_scheduler_type")) not in _BY_A_METRIC:
+    if (kind := config.get("lr_scheduler_type")) not in BY_A_METRIC:
         return config, []
     idle = {"lr_scheduler_kwargs": None, "warmup_steps": 0, "warmup_ratio": None}
     path = f"{shown((*place, 'lr_scheduler_type'))} ({kind} follows a metric)"
