@@ -18,15 +18,26 @@ GPU_PYTHON ?= python3
 WHEELS ?= .whl
 GPU_PLATFORM ?= cuda
 
-.PHONY: demo environments test test-all test-long lint test-legacy test-hosts test-oldest test-triton \
+.PHONY: demo docs docs-serve environments test test-all test-long lint test-legacy test-hosts test-oldest test-triton \
 	test-legacy-hosts wheels gpu-environment test-gpu bench bench-gpu
 
 demo: .venv/.demo
 	.venv/bin/optiframe diff examples/port.py:original examples/port.py:port || test $$? = 1
 	.venv/bin/optiframe parity ranger
 
+# Zensical checks only the links between pages, so lychee follows every link in the result.
+docs: .venv-docs/.installed
+	.venv-docs/bin/python docs/assemble.py
+	PATH="$(CURDIR)/.venv-docs/bin:$$PATH" zensical build --clean --strict
+	.venv-docs/bin/lychee --offline --include-fragments --no-progress \
+		--root-dir "$(CURDIR)/build/site" "build/site/**/*.html"
+
+# A browser runs the search only for a site that comes from a server.
+docs-serve: docs
+	.venv-docs/bin/python -m http.server --bind 127.0.0.1 --directory build/site
+
 environments: .venv/.installed .venv-legacy/.installed .venv-triton/.installed .venv-hosts/.installed \
-	.venv-oldest/.installed
+	.venv-oldest/.installed .venv-docs/.installed
 
 test: .venv/.installed
 	$(UNOPTIMIZED) $(TESTS) -m "not long"
@@ -136,6 +147,11 @@ endef
 
 .venv-triton/.installed: requirements/triton.txt pyproject.toml
 	$(install)
+
+.venv-docs/.installed: requirements/docs.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-deps --no-compile -r $<
+	touch $@
 
 # It adds to .venv, whose packages and compiled modules it shares.
 PACKAGES = -c "import sysconfig; print(sysconfig.get_path('purelib'))"

@@ -1,13 +1,14 @@
-"""Rewrites the manual's tables of rules, schedules, stages and dialects from the code.
+"""Rewrites the parts of the manual that list rules, schedules, stages, dialects and commands.
 
 Each stands between `<!-- name -->` and `<!-- end -->`. Run `python docs/tables.py`.
 """
 
+import argparse
 import inspect
 import re
 from pathlib import Path
 
-from optiframe import catalog
+from optiframe import catalog, cli
 from optiframe.dialects.libraries import torch_schedulers
 from optiframe.rules.adam import MomentRule
 from optiframe.schedules import Schedule
@@ -74,13 +75,48 @@ def dialect_schedules():
     return table(["`dialect`", "Schedules"], rows)
 
 
+def equations():
+    """Each docstring stands once, so a class links to those that it builds on."""
+
+    def section(kind):
+        names = {cls: name for name, cls in KINDS[kind].items()}
+        shared = (base for cls in names for base in catalog.lineage(cls) if base not in names)
+        names |= {base: base.__name__ for base in shared if kind == "rules"}
+        yield f"## {kind.capitalize()}"
+        for cls, name in names.items():
+            own, *bases = catalog.lineage(cls)
+            yield f"### `{name}`\n\n```text\n{inspect.cleandoc(own.__doc__)}\n```"
+            if links := [f"[`{names[x]}`](#{names[x].lower()})" for x in bases if x in names]:
+                yield f"`{name}` builds on {' and '.join(links)}."
+            if name in KINDS["rules"] and cls.decay_mode:
+                decay = f"{catalog.shown(cls.default_decay)} by default, in the mode"
+                yield f"Its `weight_decay` is {decay} `{cls.decay_mode}`."
+
+    return "\n\n".join(part for kind in ("rules", "stages", "schedules") for part in section(kind))
+
+
+def commands():
+    def row(action):
+        shown = argparse.HelpFormatter("")._format_action_invocation(action)
+        return shown, action.help % vars(action)
+
+    def section(name, module):
+        parser = argparse.ArgumentParser(add_help=False)
+        module.add_arguments(parser)
+        arguments = table(["Argument", "Meaning"], map(row, parser._actions))
+        return f"## `optiframe {name}`\n\n{inspect.cleandoc(module.__doc__)}\n\n{arguments}"
+
+    return "\n\n".join(section(name, module) for name, module in cli.subcommands().items())
+
+
 def rewritten(text):
     def one(found):
-        return f"<!-- {found[1]} -->\n{globals()[found[1]]()}\n<!-- end -->"
+        # Python-Markdown ends a table only at a blank line.
+        return f"<!-- {found[1]} -->\n\n{globals()[found[1]]()}\n\n<!-- end -->"
 
     return re.sub(r"<!-- (?!end)(\w+) -->.*?<!-- end -->", one, text, flags=re.DOTALL)
 
 
 if __name__ == "__main__":
-    for page in Path(__file__).parent.glob("*.md"):
+    for page in Path(__file__).parent.rglob("*.md"):
         page.write_text(rewritten(page.read_text()))

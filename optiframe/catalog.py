@@ -63,7 +63,7 @@ def described(entry: Any) -> str:
         if entry.schedules:
             lines.append(f"Schedules: {', '.join(entry.schedules)}")
         return "\n".join([*lines, *(f"Refused: {x}: {why}" for x, why in entry.refused.items())])
-    own, *bases = (cls for cls in entry.__mro__ if _adds(cls))
+    own, *bases = lineage(entry)
     texts = [inspect.cleandoc(own.__doc__)]
     texts += [f"{cls.__name__}: {inspect.cleandoc(cls.__doc__)}" for cls in bases]
     listed = options(entry)
@@ -73,6 +73,11 @@ def described(entry: Any) -> str:
         if not issubclass(entry, LossRule):
             listed.append(decay)
     return "\n\n".join([*texts, "\n".join(f"  {x}" for x in listed)]).rstrip()
+
+
+def lineage(entry: type) -> list[Any]:
+    """The classes whose docstrings describe a rule, stage or schedule, its own first."""
+    return [cls for cls in entry.__mro__ if _adds(cls)]
 
 
 def _adds(cls: type) -> bool:

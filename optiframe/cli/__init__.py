@@ -6,10 +6,16 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 import optiframe
 
 _START = "`optiframe list` names the rules and presets. Then try `optiframe diff adam adamw`."
+
+
+def subcommands() -> dict[str, ModuleType]:
+    names = (found.name for found in pkgutil.iter_modules(__path__))
+    return {name: importlib.import_module(f"{__name__}.{name}") for name in names}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,9 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="optiframe", description=optiframe.__doc__, epilog=_START)
     parser.add_argument("--version", action="version", version=optiframe.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for found in pkgutil.iter_modules(__path__):
-        module = importlib.import_module(f"{__name__}.{found.name}")
-        command = commands.add_parser(found.name, help=module.__doc__, description=module.__doc__)
+    for name, module in subcommands().items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
