@@ -7,7 +7,20 @@ from typing import Any
 
 
 class SpecError(ValueError):
-    """A spec is invalid, or cannot be expressed where it was asked for."""
+    """A spec is not valid, or cannot be used where you asked for it. This is a `ValueError`.
+
+    Examples are an unknown key, a value that is out of range, a pattern that matches no parameter,
+    and a spec that `to_stock` cannot express in a library's own classes. For a bad key or value,
+    the message gives the key's path and says what is allowed.
+
+    Examples:
+        >>> import optiframe
+        >>> try:
+        ...     optiframe.Spec({"name": "adam", "lr": -1})
+        ... except optiframe.SpecError as error:
+        ...     print(error)
+        lr: got -1, expected a finite number >= 0.
+    """
 
 
 class UnknownSettingError(SpecError, KeyError):
@@ -21,13 +34,24 @@ class MethodError(TypeError):
 
 
 class CheckpointError(ValueError):
-    """Saved state is damaged or does not fit this optimizer. Nothing was changed."""
+    """Saved state is damaged, or does not fit the optimizer or model that should load it.
+
+    The load that raised the error has changed nothing. This is a `ValueError`.
+    """
 
 
 class NonFiniteError(FloatingPointError):
-    """A gradient was NaN or infinite under `on_nonfinite: raise`, or `max_skips` times in a row.
+    """A gradient had a NaN or an infinity, and the spec does not let the run go on.
 
-    The update was not applied.
+    A step raises this error at the first such gradient under `on_nonfinite: raise`. Under the
+    default, `on_nonfinite: skip`, it raises the error after `max_skips` skipped updates in a row.
+    In both cases the update was not applied. This is a `FloatingPointError`.
+
+    A compiled step raises its framework's own error instead, with the same message. See
+    [Non-finite gradients](../spec.md#non-finite-gradients).
+
+    Args:
+        message: The error's text. If it is empty, the text for `on_nonfinite: raise` is used.
     """
 
     def __init__(self, message: str = "") -> None:
@@ -35,7 +59,12 @@ class NonFiniteError(FloatingPointError):
 
 
 class OptiframeWarning(UserWarning):
-    """Training goes on, but probably not as intended."""
+    """The category of optiframe's warnings. Training goes on, but probably not as you intended.
+
+    optiframe warns, for example, when it skips an update, or when it has to guess a parameter's
+    role. This is a `UserWarning`. To turn the warnings into errors, call
+    `warnings.simplefilter("error", optiframe.OptiframeWarning)`.
+    """
 
 
 NON_FINITE_MESSAGE = "the gradient is not finite; the update was not applied (on_nonfinite: raise)"

@@ -30,22 +30,43 @@ _MARKS = {
 
 
 class Row(NamedTuple):
+    """What a spec does to one parameter, as `explain` reports it. A row is a named tuple.
+
+    Attributes:
+        name: The parameter's name, which a spec's patterns match. For a parameter without a name,
+            this is its position.
+        shape: The shape in which the framework stores the parameter.
+        role: The parameter's job in its layer: "kernel", "bias", "norm", "embedding" or "other".
+        layout: The parameter's axes as the rule sees them, such as "out 8, in 4". The string is
+            empty if the array is taken as it is stored.
+        guessed: Whether the role or the layout is a guess, even one that changes no number.
+        rule: The name of the rule that updates the parameter, or "frozen".
+        lr: The learning rate, after groups and `layer_decay`. For a schedule, this is the peak. It
+            is 0 for a frozen parameter.
+        weight_decay: The strength of the weight decay, after groups and exclusions. For a
+            schedule, this is the peak. It is 0 if the parameter is not decayed.
+        state_bytes: The size in bytes of the optimizer's state for this parameter.
+    """
+
     name: str
     shape: tuple[int, ...]
-    """The shape in which the parameter is stored."""
     role: str
     layout: str
-    """The layout in which the rules see the parameter. It is empty if that is the stored one."""
     guessed: bool
     rule: str
     lr: float
-    """The rate, or a schedule's peak. The same goes for `weight_decay`."""
     weight_decay: float
     state_bytes: int
 
 
 class Explanation(Sequence[Row]):
-    """A row for every parameter. Only the table folds repeated blocks."""
+    """The result of `explain`: a sequence with one `Row` for each parameter.
+
+    Iterate over it or index it to read the rows. Print it to get a table, which a notebook shows as
+    HTML. In the table, parameters that differ only in their rates and in the numbers in their names
+    share a line. After a role, `!` marks a guess that the optimizer's numbers depend on, and `?`
+    marks any other guess. The totals and the warnings stand under the table.
+    """
 
     def __init__(self, rows: list[Row], decisive: Container[str], notes: list[str]) -> None:
         self._rows, self._decisive, self._notes = rows, decisive, notes
@@ -130,14 +151,35 @@ def _size(count: int) -> str:
 
 
 def explain(spec: SpecLike, model: Any) -> Explanation:
-    """Each parameter's role, layout, rule, rate, decay and state size. It prints as a table.
+    """Show what a spec does to each parameter of a model, without making an optimizer.
 
-    `model` is whatever `Optimizer` takes. What an optimizer would warn of stands under the table.
+    Use it to check a spec's groups and exclusions, and the size of the optimizer's state. The
+    warnings that an optimizer would give about the parameters are printed under the table.
+    [Real models](../models.md) explains the table's columns.
 
-    A notebook shows it as HTML, where as in the text `!` marks a guess that the numbers depend on,
-    and `?` any other. A row's `layout` is empty if the array is taken as it is stored, and its `lr`
-    and `weight_decay` are those after groups and layer decay; of a schedule, the peak. Keras's
-    frozen variables are not listed.
+    Args:
+        spec: A dict, the path of a spec file, the name of a preset or a rule, or a `Spec`.
+        model: A torch module, a Keras model, a flax NNX model, or a list, dict or tree of arrays.
+            No state is allocated, so a torch model on the `meta` device or the result of
+            `jax.eval_shape` works too.
+
+    Returns:
+        A sequence with one `Row` for each parameter, which prints as a table. The frozen variables
+        of a Keras model are not listed.
+
+    Raises:
+        SpecError: The spec is not valid, holds values that JAX is tracing, or does not fit the
+            model, as when one of its patterns matches no parameter.
+        TypeError: `model` is not a model or a collection of arrays that optiframe knows.
+        ValueError: The model has no parameters.
+
+    Examples:
+        >>> import optiframe, torch
+        >>> spec = {"name": "muon", "weight_decay": {"value": 0.1, "exclude": ["bias", "norm"]}}
+        >>> for row in optiframe.explain(spec, torch.nn.Linear(4, 8)):
+        ...     print(row.name, row.role, row.rule, row.weight_decay)
+        weight kernel muon 0.1
+        bias bias adamw 0.0
     """
     spec, model = Spec(spec), list(model) if isinstance(model, Iterator) else model
     if spec.is_traced:

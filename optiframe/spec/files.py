@@ -36,7 +36,21 @@ PRESETS = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.pare
 
 
 def presets() -> list[str]:
-    """The names of the ready specs."""
+    """List the presets, which are the ready specs that come with optiframe.
+
+    A preset's name works wherever a spec does, and as the value of a spec's key `extends`.
+    [Presets](../spec.md#presets) describes each one.
+
+    Returns:
+        The presets' names, in alphabetical order.
+
+    Examples:
+        >>> import optiframe
+        >>> optiframe.presets()
+        ['decision_transformer', 'dqn', 'dreamer', 'gpt2', 'ppo', 'ranger', 'sac']
+        >>> optiframe.Spec("dqn").name
+        'rmsprop'
+    """
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 

@@ -142,7 +142,19 @@ def _group() -> Schema:
 
 
 def build() -> Schema:
-    """The schema, with every rule and stage that is registered."""
+    """Build the JSON Schema with which an editor checks spec files.
+
+    The file `specs/schema.json` already holds the schema for optiframe's own rules and stages. Call
+    this function to get a schema that also covers the rules and stages that you have registered.
+
+    Returns:
+        The schema (draft 2020-12) as a dict, ready for `json.dump`.
+
+    Examples:
+        >>> from optiframe.spec import schema
+        >>> schema.build()["title"]
+        'optiframe spec'
+    """
     schedules = {name: _block(cls, schedule=True) for name, cls in KINDS.items()}
     chain = {
         "$schema": {"type": "string"},

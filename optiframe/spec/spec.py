@@ -76,18 +76,74 @@ def chain_keys() -> tuple[str, ...]:
 
 
 class Spec:
-    """An optimizer, checked and with every default filled in.
+    """The description of an optimizer, checked and with every default filled in.
 
-    `Spec(source)` takes a mapping, the path of a JSON, YAML or TOML file, the name of a preset or
-    of a rule, or another spec. It raises `SpecError` for anything that it cannot honour.
+    Every function that takes a spec also takes a dict, a path or a name. Make a `Spec` yourself to
+    check a spec early, to read its settings, or to save it. [The spec](../spec.md) describes the
+    keys. A `Spec` cannot be changed. It is hashable, and two specs with the same settings are
+    equal.
 
-    Each key is an attribute. Those of format 1 are always there, and are listed below. The key of a
-    stage that was registered later is there only while the stage is on, so a spec without that
-    stage is the same in every program.
+    The spec's keys are attributes, such as `spec.lr`. The settings under a key are attributes of
+    that attribute, such as `spec.lookahead.period`, and the rule's options are attributes of
+    `spec.rule`. A stage that is off is None. The key of a stage that you have registered is an
+    attribute too. A scheduled setting is an object with the schedule's keys, such as
+    `spec.lr.peak`. For a schedule with `steps: auto`, read those keys from `to_dict()` instead.
+
+    Args:
+        source: A dict or another mapping, the path of a JSON, YAML or TOML file, the name of a
+            preset or of a rule, or another `Spec`. The name of a preset or a rule wins over a file
+            of the same name.
+
+    Attributes:
+        rule: The update rule. Its options are its attributes, such as `spec.rule.betas`.
+        lr: The learning rate, as a number or a schedule.
+        accumulate: The number of calls whose gradients are averaged into one update.
+        maximize: Whether the optimizer climbs the gradient.
+        clip_norm: The settings for clipping the gradient's norm. The limit is `clip_norm.value`.
+        clip_value: The limit on each element of the gradient, as a number or a schedule.
+        adaptive_clip: The settings of adaptive gradient clipping.
+        centralize: The settings of gradient centralization.
+        gradient_noise: The settings of the noise that is added to the gradient.
+        cautious: The settings of cautious updates.
+        weight_decay: The settings of the weight decay, such as `value`, `mode` and `exclude`. A
+            spec without decay has None, or a `value` of 0 if its rule has a mode of decay.
+        clip_update: The settings for clipping the change of the weights.
+        lookahead: The settings of lookahead.
+        moving_average: The settings of the moving average of the weights.
+        sam: The settings of sharpness-aware minimization.
+        line_search: The settings of the line search.
+        subsample: The settings for updating on a random part of the batch.
+        multi_step: The settings for making several updates in one call.
+        groups: The [groups](../groups.md), as a tuple. Each has its keys as attributes, such as
+            `match` and `lr_scale`.
+        layer_decay: The settings of the layer-wise learning rate decay, or None.
+        parameters: The entries that state a parameter's role or layout, as a tuple.
+        precision: How 16-bit weights are rounded (`precision.weights`), and how the optimizer's
+            state is stored (`precision.state`).
+        on_nonfinite: What a NaN or an infinity in the gradient causes: "skip", "raise" or "ignore".
+        max_skips: The number of skipped updates in a row at which the step raises an error.
+        count: Whose updates bias correction counts: "per_parameter" or "shared".
+        tensors: Whether a stack of layers counts as several tensors ("by_layer") or as one
+            ("as_stored").
+
+    Raises:
+        SpecError: The spec has an unknown key, a value that is not allowed, or parts that cannot
+            be combined. Or its file is missing or cannot be parsed.
+
+    Examples:
+        >>> import optiframe
+        >>> spec = optiframe.Spec({"name": "adamw", "lr": 3e-4, "clip_norm": 1.0})
+        >>> spec.lr, spec.clip_norm.value, spec.rule.betas
+        (0.0003, 1.0, (0.9, 0.999))
+        >>> spec.lookahead is None
+        True
     """
 
     dialects: ClassVar[Callable[[], Dialects]]
 
+    # The keys of format 1 are always among the instance's fields. The key of a stage that was
+    # registered later is there only while the stage is on, so a spec without that stage is the same
+    # in every program.
     rule: Rule
     lr: Value
     accumulate: int
@@ -137,21 +193,66 @@ class Spec:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Spec":
-        """Read a JSON, YAML or TOML file, or a preset."""
+        """Read a spec from a file. This is the same as `Spec(path)`.
+
+        Args:
+            path: A JSON, YAML or TOML file, or the name of a preset or a rule. A file that does not
+                end in `.json` or `.toml` is read as YAML.
+
+        Returns:
+            The checked spec.
+
+        Raises:
+            SpecError: The file is missing, cannot be parsed, or does not hold a valid spec.
+        """
         return cls(path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `to_dict()` as JSON, YAML or TOML, by the path's ending."""
+        """Write the spec to a file, with every default spelled out.
+
+        The file is complete in itself, even if the spec extends a preset or another file.
+
+        Args:
+            path: The file to write, in a folder that exists. Its ending chooses the format:
+                `.json`, `.yaml`, `.yml` or `.toml`. An existing file is replaced.
+
+        Raises:
+            SpecError: The path has another ending, or the spec holds something that is not plain
+                data, such as a Python function for a schedule.
+            OSError: The file cannot be written.
+
+        Examples:
+            >>> import optiframe
+            >>> spec = optiframe.Spec({"extends": "gpt2", "clip_norm": 0.5})
+            >>> spec.save("spec.yaml")
+            >>> optiframe.Spec.load("spec.yaml") == spec
+            True
+        """
         files.write(self.to_dict(), path)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON data with every setting spelled out; `Spec` reads it back unchanged."""
+        """Convert the spec to plain JSON data, for example to log it with a run.
+
+        Returns:
+            A new dict with the defaults spelled out. `Spec` reads it back as an equal spec.
+
+        Raises:
+            SpecError: The spec holds something that is not plain data, such as a Python function
+                for a schedule.
+
+        Examples:
+            >>> import optiframe
+            >>> data = optiframe.Spec("adamw").to_dict()
+            >>> data["lr"], data["betas"]
+            (0.001, [0.9, 0.999])
+        """
         chain = {key: to_data(value) for key, value in vars(self).items()}
         rule = chain.pop("rule")
         return {"format": FORMAT, **rule, **optional.with_key(vars(self), chain)}
 
     @property
     def name(self) -> str:
+        """The name of the spec's rule in optiframe's own spelling, such as "adamw"."""
         return self.rule.name
 
     def stages(self) -> tuple[Stage, ...]:
