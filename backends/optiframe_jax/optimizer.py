@@ -48,21 +48,53 @@ class _Storage(ArrayStorage):
 
 
 class Transformation(optax.GradientTransformationExtraArgs):
-    """An optax transformation, with pure methods for what optax has no place for.
+    """The optax transformation that runs a spec. `optiframe.to_optax` returns one.
 
-    Each method takes the whole optimizer state, which may be that of an enclosing chain or
-    partition. `advance` reaches every optiframe transformation in that state.
+    Beside optax's `init` and `update`, it has methods for logging, settings, resets and the moving
+    average. These methods are pure too: one that changes something returns a new state. Each finds
+    its own state inside that of an enclosing `optax.chain` or `optax.partition`, and raises
+    `ValueError` if it cannot. [The optax section](../frameworks.md#optax) of the manual covers
+    chains, 16-bit parameters, and errors in compiled steps.
 
-    A compiled step holds a dormant call to the host, by which it raises or warns. JAX hands on such
-    an error as one of its own, with our message.
+    **`init(params)`** returns the first state. `params` is any tree of arrays, or an Equinox model.
+    Shapes alone will do, such as the result of `jax.eval_shape`. `init` raises `SpecError` if a
+    pattern in the spec matches no parameter.
 
-    `state.slots[name][slot]` reads one array, and cannot be assigned to. Inside, each slot is a
-    tree shaped like the parameters, so `optax.tree.map_params` and flax's `get_partition_spec`
-    treat it as optax's own. The remainders of 16-bit weights are sharded like their parameters, but
-    `map_params` skips them. `init` also takes shapes alone.
+    **`update(grads, state, params=None, **extra)`** returns `(updates, new_state)`. The updates
+    have the gradients' dtype, and are ready for `optax.apply_updates`. Pass `params` whenever
+    the spec reads the weights, for example for weight decay, lookahead or a moving average, and
+    whenever the weights have 16 bits. `update` raises `ValueError` if it needs them and has none.
 
-    Updates have the gradients' dtype. In 16 bits, a step that is larger than its weight is itself
-    rounded. With float32 gradients, every step lands on the float32 run's weight, rounded.
+    A spec with a [solver](../solvers.md), such as `sam` or `line_search`, needs the loss, and
+    `update` raises `SpecError` without it. Such a spec reads the extra keywords below. Any other
+    spec ignores them.
+
+    - `value_fn` is the loss as a function of the parameters.
+    - `value` is the loss at `params`, if you have it already. It spares one evaluation.
+    - Any other keyword is passed on to `value_fn`, if that function has an argument of this name.
+
+    **`state.slots[name][slot]`** reads one of a parameter's state arrays, such as Adam's `exp_avg`.
+    `name` is the parameter's path in the tree, joined by `/`. You cannot assign to `state.slots`.
+    To change a slot, call `optax.tree.set(state, exp_avg=tree)`, which returns a new state.
+
+    Inside the state, a slot is a tree like the parameters, so `optax.tree.map_params` and flax's
+    `get_partition_spec` treat it as they treat optax's own. The rounding remainders of 16-bit
+    weights are sharded like their parameters too, but `map_params` skips them.
+
+    Attributes:
+        init: optax's function that makes the first state, as described above.
+        update: optax's function that turns gradients into updates, as described above.
+        spec: The checked `Spec` that the transformation runs.
+
+    Examples:
+        >>> import jax.numpy as jnp, optiframe
+        >>> tx = optiframe.to_optax({"name": "adam", "betas": [0.5, 0.99]})
+        >>> params, grads = {"head": {"bias": jnp.zeros(2)}}, {"head": {"bias": jnp.ones(2)}}
+        >>> updates, state = tx.update(grads, tx.init(params), params)
+        >>> state.slots["head/bias"]["exp_avg"].tolist()
+        [0.5, 0.5]
+        >>> int(tx.metrics(state)["step"])
+        1
     """
 
     spec: Spec
@@ -73,12 +105,37 @@ class Transformation(optax.GradientTransformationExtraArgs):
     run_watch: progress.RunWatch
 
     def average(self, state: Any, params: Any) -> Any:
-        """A copy of the averaged weights, shaped like `params` and in at least float32."""
+        """Copy the averaged weights, to evaluate or export the model.
+
+        Args:
+            state: The optimizer state. It may be the state of an enclosing chain or partition.
+            params: The current parameters.
+
+        Returns:
+            A tree like `params`, in at least float32. A parameter that is not averaged has its
+            current value.
+
+        Raises:
+            SpecError: The spec has neither `moving_average` nor a schedule-free rule.
+            ValueError: `params` lacks a parameter that `init` was given.
+        """
         xp = JaxOps()
         return self._averages(state, params, averaging.copies, lambda x: xp.copy(xp.widen(x)))
 
     def average_view(self, state: Any, params: Any) -> Any:
-        """`average` for a target network: no copy, the dtype of `params`, and no gradient."""
+        """Give the averaged weights without a copy, for use as a target network.
+
+        Args:
+            state: The optimizer state. It may be the state of an enclosing chain or partition.
+            params: The current parameters.
+
+        Returns:
+            A tree like `params`, in the same dtypes. No gradient flows through it.
+
+        Raises:
+            SpecError: The spec has neither `moving_average` nor a schedule-free rule.
+            ValueError: `params` lacks a parameter that `init` was given.
+        """
         return self._averages(state, params, averaging.views, jax.lax.stop_gradient)
 
     def _averages(self, state: Any, params: Any, read: Any, of_other: Any) -> Any:
@@ -93,7 +150,18 @@ class Transformation(optax.GradientTransformationExtraArgs):
         return equinox.with_trained(whole, values)
 
     def metrics(self, state: Any) -> dict[str, Array]:
-        """Updates done and skipped, and the last update's rates and gradient norm."""
+        """Read the run's counts, and the last update's learning rate and gradient norm.
+
+        Outside `jit`, this method also warns if the run has stopped training.
+
+        Args:
+            state: The optimizer state. It may be the state of an enclosing chain or partition.
+
+        Returns:
+            A dict of arrays. `step` counts the updates that were applied, and `skipped` those that
+            were skipped. `lr` is the last update's rate, with its schedule. `grad_norm` is the norm
+            before clipping. [Watching a run](../watching.md) also lists the keys for groups' rates.
+        """
         states = find_state.find(state, self.own)
         counters = list(map(packing.run_counters, states))
         for each in counters:  # An exported or cached step cannot warn of a stalled run.
@@ -112,10 +180,23 @@ class Transformation(optax.GradientTransformationExtraArgs):
         return first
 
     def watch(self, grads: Any, updates: Any, state: Any, params: Any) -> Rows:
-        """The rows of `optiframe.watch`, for `updates, state = tx.update(grads, state, params)`.
+        """Tell what one update did to each parameter, as `optiframe.watch` does elsewhere.
 
-        Pass the new state, and the parameters from before `apply_updates`. It works under `jit`,
-        which can return the rows.
+        Call this method after `update` and before `optax.apply_updates`. It works under `jit`, and
+        a compiled function can return its result.
+
+        Args:
+            grads: The gradients that `update` was given.
+            updates: The updates that `update` returned.
+            state: The new state that `update` returned.
+            params: The parameters from before `optax.apply_updates`.
+
+        Returns:
+            A row for each parameter, with its rate, weight decay, count and norms.
+            [Watching a run](../watching.md) explains the columns.
+
+        Raises:
+            ValueError: `params` lacks a parameter that `init` was given.
         """
         params, found = equinox.trained(params), dict[str, Row]()
         given = [named_leaves(equinox.trained(tree)) for tree in (grads, updates)]
@@ -133,9 +214,25 @@ class Transformation(optax.GradientTransformationExtraArgs):
         tokens: Array = 0,
         epochs: Array = 0,
     ) -> Any:
-        """The state after adding to the counts that schedules may use as their unit.
+        """Count timesteps, episodes, tokens or epochs for the schedules that have such a `unit`.
+
+        The optimizer counts only its updates by itself. An amount is ignored if no
+        [schedule](../schedules.md) has that unit. An amount may be traced.
 
         The counts belong to the whole run, so every optiframe transformation in `state` gets them.
+
+        Args:
+            state: The optimizer state. It may be the state of an enclosing chain or partition.
+            timesteps: The environment steps since the last call.
+            episodes: The episodes since the last call.
+            tokens: The tokens since the last call.
+            epochs: The epochs since the last call.
+
+        Returns:
+            The new state.
+
+        Raises:
+            ValueError: An amount is negative, or is not a whole number.
         """
         amounts = {"timesteps": timesteps, "episodes": episodes, "tokens": tokens, "epochs": epochs}
 
@@ -149,7 +246,22 @@ class Transformation(optax.GradientTransformationExtraArgs):
         return state
 
     def resync(self, state: Any, params: Any) -> Any:
-        """The state with the slow weights and the average restarted from `params`."""
+        """Restart the moving average from the current weights, after you have set the weights.
+
+        Lookahead's slow weights and all other state that follows the weights restart too. The
+        moments and the counts stay. See
+        [Weights that you replace](../settings.md#weights-that-you-replace).
+
+        Args:
+            state: The optimizer state. It may be the state of an enclosing chain or partition.
+            params: The weights to restart from.
+
+        Returns:
+            The new state.
+
+        Raises:
+            ValueError: `params` lacks a parameter that `init` was given.
+        """
 
         def resynced(old: OptiframeState) -> OptiframeState:
             life.resync(storage := self._storage(old, params))
@@ -166,10 +278,32 @@ class Transformation(optax.GradientTransformationExtraArgs):
         mask: Any = None,
         parts: str | Sequence[str] | None = None,
     ) -> Any:
-        """The state with that of the selected parameters, or of all, restarted.
+        """Restart the optimizer's state for some parameters, or for all.
 
-        `mask` and `parts` are as in `optiframe.Optimizer.reset`. The mask may be traced, and may
-        be a tree like the parameters.
+        The weights, the schedules and the settings that you wrote stay as they are.
+        [Resetting layers](../settings.md#resetting-layers) explains masks and parts.
+        On optax, the mask may also be a tree like the parameters, and may be traced.
+
+        Args:
+            state: The optimizer state. It may be the state of an enclosing chain or partition.
+            params: The current parameters, with any new weights already in place.
+            selector: The parameters to reset, as a [selector](../groups.md) or a list of selectors.
+                None selects all parameters.
+            mask: Booleans that mark the elements to reset. Give an array with the parameter's axes,
+                a vector over a layer's outputs, or a dict of these by name or selector. None marks
+                all elements.
+            parts: What to restart: "slots", "count", "average", or a list of these. None restarts
+                all three.
+
+        Returns:
+            The new state.
+
+        Raises:
+            SpecError: A selector matches no parameter, a part is unknown, or the spec does not
+                allow this mask or these parts.
+            TypeError: The mask does not hold booleans.
+            ValueError: The mask's shape does not fit a parameter, or this transformation trains
+                none of the selected parameters.
         """
         every = _plan_for(self.spec, equinox.trained(params), find_state.find(state, self.own)[0])
         is_flags = not isinstance(mask, Mapping) and all(
@@ -191,7 +325,18 @@ class Transformation(optax.GradientTransformationExtraArgs):
         return find_state.mapped(restarted, state, self.own)
 
     def hyperparams(self, state: Any) -> dict[str, Any]:
-        """The real-valued settings by the spec's keys, as the next update will find them."""
+        """Read the spec's real-valued settings, as the next update will find them.
+
+        A scheduled `lr` or `weight_decay` reads as its schedule's peak.
+        [Reading and writing](../settings.md#reading-and-writing) describes the keys.
+
+        Args:
+            state: The optimizer state. It may be the state of an enclosing chain or partition.
+
+        Returns:
+            A dict from the spec's keys to arrays, with a tuple of arrays for a key such as `betas`.
+            Changing the dict has no effect. To write a setting, call `with_hyperparams`.
+        """
         xp, plan, (held, *_) = JaxOps(), Plan(self.spec, []), find_state.find(state, self.own)
         counters = packing.run_counters(held)
         now = scheduled(xp, plan, counters)
@@ -199,9 +344,28 @@ class Transformation(optax.GradientTransformationExtraArgs):
         return hyperparams.by_name({key: jnp.asarray(x, xp.wide) for key, x in values.items()})
 
     def with_hyperparams(self, state: Any, changes: Mapping[str, Any] = {}, /, **more: Any) -> Any:
-        """The state with these settings written. None returns a setting to the spec's value.
+        """Write settings, such as the clipping limit or Adam's betas, into a new state.
 
-        Values may be traced. Those that are not traced are checked at once.
+        A plain value is checked at once, and a value may also be traced. None returns a setting to
+        the spec's value. Once you raise a weight decay from 0, `update` needs the parameters.
+
+        Args:
+            state: The optimizer state. It may be the state of an enclosing chain or partition.
+            changes: The new values by the spec's keys, as in `{"lookahead.step_size": 0.8}`.
+            **more: Further values, for keys that are Python names, as in `clip_norm=0.5`.
+
+        Returns:
+            The new state.
+
+        Raises:
+            SpecError: A key is unknown or cannot change, or a value is out of range or a schedule.
+
+        Examples:
+            >>> import jax.numpy as jnp, optiframe
+            >>> tx = optiframe.to_optax({"name": "adam", "clip_norm": 1.0})
+            >>> state = tx.with_hyperparams(tx.init({"w": jnp.ones(2)}), clip_norm=0.5)
+            >>> float(tx.hyperparams(state)["clip_norm"])
+            0.5
         """
         plan, given = Plan(self.spec, []), {**changes, **more}
         gone = [key for key, value in given.items() if value is None]
@@ -218,16 +382,42 @@ class Transformation(optax.GradientTransformationExtraArgs):
         return find_state.mapped(changed, state, self.own)
 
     def with_lr(self, state: Any, lr: Array) -> Any:
-        """The state with another nominal rate. A schedule keeps its shape on top of it."""
+        """Write the learning rate into a new state.
+
+        If the spec schedules the rate, `lr` replaces the schedule's peak, which scales the curve.
+
+        Args:
+            state: The optimizer state. It may be the state of an enclosing chain or partition.
+            lr: The new rate. It may be traced.
+
+        Returns:
+            The new state.
+
+        Raises:
+            ValueError: `lr` is a Python number that is negative or not finite.
+        """
         if isinstance(lr, (int, float)):
             progress.checked_rate(lr)
         change = functools.partial(settings.updated, Plan(self.spec, []), changes={"lr": lr})
         return find_state.mapped(change, state, self.own)
 
     def migrate(self, saved: Any, fresh: Any) -> Any:
-        """`fresh`, a tree that holds a new state, with the values of one saved by any release.
+        """Restore a state that orbax or flax saved, with this or any earlier release of optiframe.
 
-        `saved` is what orbax restores when it is given no target.
+        Use this method when a restore into a target fails because the state has an
+        [earlier format](../checkpoints.md#earlier-formats).
+
+        Args:
+            saved: The saved values, such as what orbax restores when it is given no target.
+            fresh: A new state from `init`, or a tree that holds one, such as a `TrainState` or an
+                `nnx.Optimizer`. It must start at the same level as `saved`.
+
+        Returns:
+            A tree like `fresh`, with the saved values.
+
+        Raises:
+            CheckpointError: `saved` lacks an array that `fresh` has, or holds the state of an
+                optimizer that does not fit this spec.
         """
         return restoring.migrate(saved, fresh)
 

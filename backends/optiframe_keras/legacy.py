@@ -73,22 +73,31 @@ _FIT = inspect.unwrap(keras.Model.fit).__code__
 
 @keras.utils.register_keras_serializable("optiframe")
 class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel):
-    """A Keras 2 optimizer for any spec. It is bound to the first variables that it sees.
+    """The optimizer that runs a spec on Keras 2 and `tf_keras`. It is an OptimizerV2.
 
-    `learning_rate` is the nominal rate: callbacks may write it, and a schedule in the spec keeps
-    its shape on top of it. Clipping, decay, averaging and accumulation belong in the spec.
+    `optiframe.to_keras(spec, legacy=True)` returns one. The optimizer is bound to the first
+    variables that it sees. Clipping, weight decay, averaging and accumulation belong in the spec,
+    so the constructor has no arguments for them.
 
-    It resumes exactly from `.keras`, `.weights.h5`, whole-model `.h5` and `tf.train.Checkpoint`.
-    Keras 2 restores no optimizer from a SavedModel, so there it warns that it restarts. In a
-    `LossScaleOptimizer`, an overflow counts as no update, and towards `max_skips`.
+    [Keras 2 and tf_keras](../frameworks.md#keras-2-and-tf_keras) says which files resume a run,
+    and how the optimizer works inside a loss scale and inside Addons' wrappers.
 
-    Addons' `Lookahead` and `MovingAverage` accept it, but hand it the gradients one by one, so a
-    global `clip_norm`, `accumulate` and `tf.distribute` are refused. Save a wrapped optimizer with
-    `tf.train.Checkpoint`: Keras 2 leaves it out of `.keras`, which gives that warning, and out of
-    `.weights.h5`, which gives none.
+    Args:
+        spec: The optimizer's description: a dict, a `Spec`, the name of a rule or a preset, or the
+            path of a spec file.
+        learning_rate: A rate that replaces the spec's rate, or the peak of its schedule. None
+            keeps the spec's rate.
+        name: The optimizer's name in Keras.
 
-    The counts are slots too, named `tally_*`. Zeroing all of a variable's slots, each with
-    `zeros_like` of the slot, restarts it, unless the rule carries a scalar as Nadam does.
+    Attributes:
+        learning_rate: The learning rate, which you and Keras's callbacks may read and write. If
+            the spec schedules the rate, this is the schedule's peak, and writing it scales the
+            whole curve.
+
+    Raises:
+        SpecError: The spec is invalid, or has a `precision.state` other than float32.
+        TypeError: `learning_rate` is one of Keras's schedules. Put the schedule in the spec.
+        ValueError: `learning_rate` is negative or not finite.
     """
 
     _HAS_AGGREGATE_GRAD = True
@@ -189,7 +198,20 @@ class LegacyOptimizer(SpecMethods, InCheckpoints, _OptimizerV2, _SavedWithModel)
             raise SpecError(f"{name}: set it in the spec.")
 
     def build(self, variables: Sequence[Any], infos: Sequence[ParamInfo] | None = None) -> None:
-        """Bind the optimizer to `variables` and create its state."""
+        """Bind the optimizer to its variables, and create their state.
+
+        The first update does this by itself. Call `build` earlier if that update covers only some
+        of the variables, or if you need `average` or `reset` before it.
+
+        Args:
+            variables: All variables that the optimizer will ever train.
+            infos: Leave this out. `optiframe.Optimizer` passes the variables' roles here.
+
+        Raises:
+            SpecError: A pattern in the spec matches no variable.
+            ValueError: The model that `to_keras` was given has another number of trainable
+                variables.
+        """
         if not self.storage.params:
             variables = list(variables)
             with tf.init_scope():

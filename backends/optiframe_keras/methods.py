@@ -57,17 +57,36 @@ class SpecMethods:
 
     @property
     def spec(self) -> Spec:
+        """The checked `Spec` that the optimizer runs."""
         return self.storage.plan.spec
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """Updates done and skipped, and the last update's rates and gradient norm."""
+        """The run's counts, and the last update's learning rate and gradient norm, for logging.
+
+        `step` counts the updates that were applied, and `skipped` those that were skipped. `lr`
+        is the last update's rate, with its schedule. `grad_norm` is the norm before clipping.
+        [Watching a run](../watching.md) also lists the keys for each group's rate.
+        """
         return life.metrics(self.storage)
 
     def advance(
         self, *, timesteps: Array = 0, episodes: Array = 0, tokens: Array = 0, epochs: Array = 0
     ) -> None:
-        """Add to the counts that schedules may use as their unit."""
+        """Count timesteps, episodes, tokens or epochs for the schedules that have such a `unit`.
+
+        The optimizer counts only its updates by itself. An amount is ignored if no
+        [schedule](../schedules.md) has that unit. An amount may be a tensor.
+
+        Args:
+            timesteps: The environment steps since the last call.
+            episodes: The episodes since the last call.
+            tokens: The tokens since the last call.
+            epochs: The epochs since the last call.
+
+        Raises:
+            ValueError: An amount is negative, or is not a whole number.
+        """
         xp, count = self.storage.xp, self.storage.counts.counters["step"]
         amounts = {"timesteps": timesteps, "episodes": episodes, "tokens": tokens, "epochs": epochs}
         # TensorFlow adds no int32 tensor to an int64 one.
@@ -78,12 +97,25 @@ class SpecMethods:
 
     @property
     def hyperparams(self) -> Hyperparams:
-        """The real-valued settings by the spec's keys, to read and to write."""
+        """The spec's real-valued settings, as a mapping that you can read and write between steps.
+
+        An example is `optimizer.hyperparams["clip_norm"] = 0.5`.
+        [Reading and writing](../settings.md#reading-and-writing) describes the keys.
+        """
         return Hyperparams(self.storage)
 
     @property
     def average(self) -> dict[str, Array]:
-        """The averaged weights by name, in the order of the variables. No copies."""
+        """The averaged weights by name, in the order of the variables and without a copy.
+
+        To run a [target network](../settings.md#the-average-as-a-target-network), pass the dict's
+        values to `model.stateless_call`. Read the property again at each use.
+
+        Raises:
+            AttributeError: The optimizer is not built yet. Call `build` first.
+            SpecError: The spec has neither `moving_average` nor a schedule-free rule.
+            RuntimeError: The property is read inside `averaged()`.
+        """
         if not self.storage.params:
             raise AttributeError(f"there is no average yet: {_UNBUILT}")
         names = [info.name for info in self.storage.plan.infos]
@@ -96,21 +128,59 @@ class SpecMethods:
         mask: Any = None,
         parts: str | Sequence[str] | None = None,
     ) -> None:
-        """Restart the state of the selected parameters, or of all. Schedules go on.
+        """Restart the optimizer's state for some variables, or for all.
 
-        `mask` limits that to some elements, and `parts` to any of "slots", "count" and "average".
-        See `optiframe.Optimizer.reset`.
+        The weights, the schedules and the settings that you wrote stay as they are.
+        [Resetting layers](../settings.md#resetting-layers) explains masks and parts.
+
+        Args:
+            selector: The parameters to reset, as a [selector](../groups.md) or a list of selectors.
+                None selects all parameters.
+            mask: Booleans that mark the elements to reset. Give an array with the parameter's axes,
+                a vector over a layer's outputs, or a dict of these by name or selector. None marks
+                all elements.
+            parts: What to restart: "slots", "count", "average", or a list of these. None restarts
+                all three.
+
+        Raises:
+            SpecError: A selector matches no parameter, a part is unknown, or the spec does not
+                allow this mask or these parts.
+            TypeError: The mask does not hold booleans.
+            ValueError: The mask's shape does not fit a variable.
+            RuntimeError: The optimizer is not built yet, or the call is inside `averaged()`.
         """
         if not self.storage.params:
             raise RuntimeError(_UNBUILT)
         resetting.reset(self.storage, selector, mask, parts)
 
     def resync(self) -> None:
-        """Restart the slow weights and the average from weights that were set from outside."""
+        """Restart the moving average from the current weights, after you have set the weights.
+
+        Lookahead's slow weights and all other state that follows the weights restart too. The
+        moments and the counts stay. See
+        [Weights that you replace](../settings.md#weights-that-you-replace).
+
+        Raises:
+            RuntimeError: The call is inside `averaged()`.
+        """
         life.resync(self.storage)
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
-        """Swap the averaged weights in. The training weights come back bit for bit."""
+        """Put the averaged weights into the model for the length of a `with` block.
+
+        Use the block to evaluate or export the model. The training weights come back bit for bit
+        when the block ends. Inside the block, you cannot step, load or copy the optimizer, or
+        change the weights. An eager step in another thread waits up to a minute for the block
+        to end. A compiled step cannot wait, so it changes nothing.
+
+        Returns:
+            A context manager, for `with optimizer.averaged():`.
+
+        Raises:
+            SpecError: The spec has neither `moving_average` nor a schedule-free rule.
+            RuntimeError: The weights were changed or a compiled step ran inside the block, or the
+                optimizer has loaded a run but is not built yet.
+        """
         if self.storage.params:
             return averaging.swapped_in(self.storage)
         if life.metrics(self.storage)["step"]:
@@ -119,7 +189,14 @@ class SpecMethods:
         return contextlib.nullcontext()
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        """`fit` calls this last. With `overwrite_on_finalize`, variables take their averages."""
+        """End a run. `fit` calls this method last, and a loop of your own may call it too.
+
+        Under `moving_average.overwrite_on_finalize`, the variables take their averages for good.
+        The method also warns if the run has ended on skipped updates, or has made no update.
+
+        Args:
+            var_list: The variables that the run has trained.
+        """
         storage = self.storage
         progress.look_after_fit(storage)
         if averaging.ends_on_average(self.spec) and storage.params:

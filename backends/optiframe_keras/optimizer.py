@@ -82,19 +82,39 @@ def _copy(variable: Any) -> Any:
 
 @keras.saving.register_keras_serializable("optiframe")
 class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
-    """A Keras 3 optimizer for any spec.
+    """The Keras 3 optimizer that runs a spec. `optiframe.to_keras` returns one.
 
-    `learning_rate` is the nominal rate: callbacks may write it, and a schedule in the spec keeps
-    its shape on top of it. Clipping, decay, averaging and accumulation belong in the spec.
+    It works on Keras's TensorFlow, JAX and torch backends. Inherited methods, such as
+    `apply_gradients`, work as in Keras. Clipping, weight decay, averaging and accumulation belong
+    in the spec, so the constructor has no arguments for them.
 
-    Where the spec has no schedule, the rate may be a callable without arguments or one of Keras's
-    schedules. `weight_decay`, the clipping limits, `ema_momentum` and the rule's numbers may be
-    written under Keras's names, such as `beta_1`. Assigning `iterations` sets the run's count, and
-    every parameter's with it. `build(variables)` names more variables than the first update has.
+    You can read and write the spec's numbers under Keras's names: `weight_decay`, `clipnorm`,
+    `global_clipnorm`, `clipvalue`, `ema_momentum`, and the rule's own, such as `beta_1`.
 
-    On TensorFlow the step is compiled by XLA, unless the variables are on several devices or on a
-    plug-in's, such as Apple's GPU, or op determinism is on. Each optimizer compiles its own, and
-    again for each pattern of missing gradients.
+    A new process must import this class before it loads a saved model.
+    [The Keras section](../frameworks.md#keras-and-tensorflow) of the manual has an example.
+
+    Args:
+        spec: The optimizer's description: a dict, a `Spec`, the name of a rule or a preset, or the
+            path of a spec file.
+        learning_rate: A rate that replaces the spec's rate, or the peak of its schedule. If the
+            spec has no schedule, this may also be one of Keras's schedules, or a callable without
+            arguments. None keeps the spec's rate.
+        name: The optimizer's name in Keras. None lets Keras choose one.
+        loss_scale_factor: A fixed loss scale, as in Keras. The gradients are divided by it before
+            the update. None scales nothing.
+
+    Raises:
+        SpecError: The spec is invalid, or has `accumulate` while `learning_rate` is a schedule.
+        TypeError: `learning_rate` is a schedule or a callable, and the spec has a schedule too.
+        ValueError: `learning_rate` is negative or not finite.
+
+    Examples:
+        >>> from optiframe_keras import Optimizer
+        >>> optimizer = Optimizer("adam")
+        >>> optimizer.beta_1 = 0.5
+        >>> optimizer.hyperparams["betas"]
+        (0.5, 0.999)
     """
 
     _tracker: Any
@@ -142,6 +162,12 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
 
     @property
     def learning_rate(self) -> Any:
+        """The learning rate, which you and Keras's callbacks may read and write.
+
+        If the spec schedules the rate, this is the schedule's peak, and writing it scales the
+        whole curve. `metrics["lr"]` gives the rate that the last update applied. If the spec has
+        no schedule, you may also assign one of Keras's schedules, or a callable without arguments.
+        """
         if self.storage.shows_applied_rate:
             return self.storage.counts.counters["last_lr"]
         source = self.storage.rate_source
@@ -153,6 +179,11 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
 
     @property
     def iterations(self) -> Any:
+        """The variable that counts the run's updates.
+
+        Under `accumulate` it counts updates, and not gradients. `iterations.assign(n)` sets the
+        run's count, and every parameter's count with it.
+        """
         return self._iterations  # Ours counts updates, also with `accumulate`.
 
     def __getattr__(self, name: str) -> Any:
@@ -162,6 +193,20 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
         return self.__getattribute__(name)
 
     def build(self, variables: Sequence[Any], infos: Sequence[ParamInfo] | None = None) -> None:
+        """Bind the optimizer to its variables, and create their state.
+
+        The first update does this by itself. Call `build` earlier if that update covers only some
+        of the variables, or if you need `average` or `reset` before it.
+
+        Args:
+            variables: All variables that the optimizer will ever train.
+            infos: Leave this out. `optiframe.Optimizer` passes the variables' roles here.
+
+        Raises:
+            SpecError: A pattern in the spec matches no variable.
+            ValueError: The model that `to_keras` was given has another number of trainable
+                variables.
+        """
         wrappers.take_over_loading(self, (keras.optimizers.LossScaleOptimizer,))
         self._be_ready(variables, infos)
 
@@ -230,6 +275,18 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
         return super().stateless_apply(optimizer_variables, grads, trainable_variables)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        """End a run. `fit` calls this method last, and a loop of your own may call it too.
+
+        Under `moving_average.overwrite_on_finalize`, the variables take their averages for good.
+        The method also warns if the run has ended on skipped updates, or has made no update.
+
+        Args:
+            var_list: The variables that the run has trained.
+
+        Raises:
+            ValueError: On JAX, `fit` has trained other variables than the optimizer was built with.
+                After replacing or freezing layers, compile with a new optimizer.
+        """
         if has_lost_its_value(self.storage.rate):
             return  # `fit` is already raising an error, which a second one would hide.
         is_as_long = len(var_list) == len(self.storage.params)
@@ -242,7 +299,17 @@ class Optimizer(SpecMethods, InCheckpoints, keras.optimizers.Optimizer):
         super().finalize_variable_values(var_list)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
-        """As in Keras. `build` writes the variables' names into `spec`, so they are saved."""
+        """Turn weight decay off for some variables, as in Keras.
+
+        `build` adds the variables' names to `spec`, so the exclusions are saved with the model.
+
+        Args:
+            var_list: The variables to exclude.
+            var_names: Regular expressions. A variable is excluded if its name contains a match.
+
+        Raises:
+            ValueError: The optimizer is built already.
+        """
         if self.built:
             raise ValueError("call exclude_from_weight_decay() before the optimizer is built")
         keys = set(map(self._var_key, var_list or ()))

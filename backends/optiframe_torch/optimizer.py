@@ -38,31 +38,40 @@ _PICKLED = ("spec", "_infos", "_members", "_format", "_written", "_skips", "_buf
 
 
 class Optimizer(torch.optim.Optimizer):
-    """One flat torch optimizer for any spec.
+    """The `torch.optim.Optimizer` that runs a spec. `optiframe.to_torch` returns one.
 
-    `params` is a module, or what torch takes: parameters, named parameters or group dicts. Only a
-    module tells the roles `norm` and `embedding`. `lr` replaces the spec's nominal rate, as does
-    writing `param_groups[i]["lr"]`. `weight_decay` and the rule's options may be written too.
+    Construct the class yourself where a library asks for an optimizer class and its keyword
+    arguments. The whole spec runs in this one optimizer, which wraps no other. Inherited methods,
+    such as `zero_grad` and the hooks, work as in torch. [The torch section](../frameworks.md#torch)
+    of the manual has the rules for `param_groups` and `state`.
 
-    The spec's own `groups` do not show in `param_groups`, and their `rule` and `weight_decay` win;
-    a key that therefore reaches no parameter is refused. A key of the chain, such as `clip_norm`,
-    is refused there. A tensor given for a setting is read in every step. With several groups,
-    `hyperparams` keeps their ratios of `lr` and `weight_decay` and gives any other value to all,
-    and `del` returns each to its first value. A group that is added later starts at the
-    constructor's rate.
+    Args:
+        params: A module, or whatever torch's optimizers take: parameters, named parameters or a
+            list of group dicts. Prefer the module, since its layers tell each parameter's
+            [role](../models.md), such as `norm` or `embedding`.
+        lr: A learning rate that replaces the spec's rate, or the peak of its schedule. A tensor is
+            read again in every step. None keeps the spec's rate.
+        spec: The optimizer's description: a dict, a `Spec`, the name of a rule or a preset, or the
+            path of a spec file.
 
-    From the first step on, `state[p]["step"]` is each parameter's own count, which the rule reads
-    unless `count` is `shared`. You may read, write or delete an entry, and assign `param_groups`;
-    the run and its schedules go on. Emptying all of `state` starts a new run and frees the slots,
-    so read `average` again. One entry also holds the run's counters, as `run_counters.step` and so
-    on, and a 16-bit parameter's entry holds `weight_remainder`. All values are tensors, which
-    change in place and which `state_dict()` shares. Several optimizers may hold the same tensors,
-    also in shared memory, and then share the run's count.
+    Attributes:
+        spec: The checked `Spec` that the optimizer runs.
+        param_groups: torch's list of groups. You may write `lr`, `weight_decay` and the rule's
+            options there. The spec's own `groups` do not appear in this list.
+        state: torch's dict with an entry for each parameter. An entry holds the parameter's state
+            tensors, such as `exp_avg`, and its count of updates as `step`.
 
-    `load_state_dict` matches by name where there are names, and checks everything first. If this
-    spec or a group was made with other values than the saved one, its values win. A state dict that
-    is saved after `eval()` or inside `averaged()` has the training weights too, which `train()`
-    brings back.
+    Raises:
+        SpecError: The spec is invalid, a pattern in it matches no parameter, or a group dict has a
+            key that would have no effect. `moving_average.buffers` is refused without a module.
+        ValueError: There are no parameters, or `lr` is negative or not finite.
+
+    Examples:
+        >>> import optiframe_torch, torch
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = optiframe_torch.Optimizer(model.parameters(), lr=0.01, spec="lion")
+        >>> optimizer.param_groups[0]["lr"]
+        0.01
     """
 
     _is_built = True
@@ -103,6 +112,21 @@ class Optimizer(torch.optim.Optimizer):
             self.register_step_pre_hook(resuming.follow_shard)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group of parameters, such as a layer that joins the run late.
+
+        A group without its own `lr` starts at the rate that the optimizer was made with.
+
+        Args:
+            param_group: A dict with the parameters under "params". It may also set `lr`,
+                `weight_decay` and the rule's options.
+
+        Raises:
+            TypeError: `param_group` is not a dict.
+            SpecError: A value is out of range, or a key cannot be set for one group, such as
+                `clip_norm`.
+            ValueError: A parameter is in another group already.
+            RuntimeError: The call is inside `averaged()`.
+        """
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
         with self.storage.lock:
@@ -168,7 +192,27 @@ class Optimizer(torch.optim.Optimizer):
         grads: Sequence[Tensor | None] | None = None,
         active: Any = True,
     ) -> Any:
-        """`grads` and `active` come from `optiframe.Optimizer`, which calls this so hooks run."""
+        """Update the parameters from their `.grad`, which the step never modifies.
+
+        Args:
+            closure: A function that computes the loss, calls `backward()` and returns the loss. A
+                spec with a [solver](../solvers.md), such as `lbfgs` or `sam`, needs a closure and
+                may call it several times.
+            grads: Leave this out. `optiframe.Optimizer` passes its gradients here, so that torch's
+                hooks run for its steps too.
+            active: Leave this out. `optiframe.Optimizer` passes an ensemble's flags here.
+
+        Returns:
+            The loss from the closure's first call, or None without a closure.
+
+        Raises:
+            NonFiniteError: A gradient is not finite under `on_nonfinite: raise`, or `max_skips`
+                updates in a row have been skipped.
+            SpecError: The spec needs the loss and there is no closure, or `param_groups` holds a
+                value that is out of range or would have no effect.
+            RuntimeError: The call is inside `averaged()`, or between `eval()` and `train()` under
+                a schedule-free rule.
+        """
         loss = None
         if closure is not None:
             if self.storage.needs_loss:
@@ -194,19 +238,39 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """Updates done and skipped, and the last update's rates and gradient norm."""
+        """The run's counts, and the last update's learning rate and gradient norm, for logging.
+
+        `step` counts the updates that were applied, and `skipped` those that were skipped. `lr`
+        is the last update's rate, with its schedule. `grad_norm` is the norm before clipping.
+        [Watching a run](../watching.md) also lists the keys for each group's rate.
+        """
         return life.metrics(self.storage)
 
     @property
     def hyperparams(self) -> Hyperparams:
-        """The real-valued settings by the spec's keys, to read and to write."""
+        """The spec's real-valued settings, as a mapping that you can read and write between steps.
+
+        An example is `optimizer.hyperparams["clip_norm"] = 0.5`.
+        [Reading and writing](../settings.md#reading-and-writing) describes the keys.
+
+        With several param groups, writing `lr` or `weight_decay` keeps the ratios between the
+        groups. Any other value goes to all groups. `del` returns each group to its first value.
+        """
         return Hyperparams(self.storage, self)
 
     @property
     def average(self) -> dict[str, Tensor]:
-        """The averaged weights by name, as `torch.func.functional_call` takes them. No copies.
+        """The averaged weights by name, in the form that `torch.func.functional_call` takes.
 
-        Under `moving_average.buffers` it has the averaged buffers too.
+        The tensors are not copies and have no gradient. They move with each step, so the dict can
+        serve as a [target network](../settings.md#the-average-as-a-target-network). With 16-bit
+        parameters or a schedule-free rule, read the property again after each step.
+
+        Under `moving_average.buffers`, the dict holds the averaged buffers too.
+
+        Raises:
+            SpecError: The spec has neither `moving_average` nor a schedule-free rule.
+            RuntimeError: The property is read inside `averaged()`.
         """
         names, self.storage.lends_averages = [info.name for info in self.storage.plan.infos], True
         are_in_place = self.storage.is_evaluating
@@ -220,15 +284,42 @@ class Optimizer(torch.optim.Optimizer):
         mask: Any = None,
         parts: str | Sequence[str] | None = None,
     ) -> None:
-        """Restart the state of the selected parameters, or of all. Schedules go on.
+        """Restart the optimizer's state for some parameters, or for all.
 
-        `mask` limits that to some elements, and `parts` to any of "slots", "count" and "average".
-        See `optiframe.Optimizer.reset`.
+        The weights, the schedules and the settings that you wrote stay as they are.
+        [Resetting layers](../settings.md#resetting-layers) explains masks and parts.
+
+        Args:
+            selector: The parameters to reset, as a [selector](../groups.md) or a list of selectors.
+                None selects all parameters.
+            mask: Booleans that mark the elements to reset. Give an array with the parameter's axes,
+                a vector over a layer's outputs, or a dict of these by name or selector. None marks
+                all elements.
+            parts: What to restart: "slots", "count", "average", or a list of these. None restarts
+                all three.
+
+        Raises:
+            SpecError: A selector matches no parameter, a part is unknown, or the spec does not
+                allow this mask or these parts.
+            TypeError: The mask does not hold booleans.
+            ValueError: The mask's shape does not fit a parameter.
+            RuntimeError: The averaged weights are in the model, through `averaged()` or `eval()`.
         """
         resetting.reset(self.storage, selector, mask, parts)
 
     def paths(self) -> dict[str, str]:
-        """For each parameter, the passes that the next step makes over it, or why it has none."""
+        """Tell how the next step will compute each parameter's update, to find out why it is slow.
+
+        Returns:
+            A description for each parameter's name. It lists the compiled passes over the
+            parameter, or gives the reason why the step uses torch's own operations instead.
+            [Compiled steps](../compiling.md) explains the words.
+
+        Examples:
+            >>> import optiframe, torch
+            >>> optiframe.to_torch("adamw", torch.nn.Linear(2, 1)).paths()
+            {'weight': 'one-pass', 'bias': 'one-pass'}
+        """
         plan, params, stacked = self.storage.plan, self.storage.params, bool(self.storage.members)
         found = planner.paths(plan, params, [p.grad for p in params], stacked)
         paths = {
@@ -242,27 +333,80 @@ class Optimizer(torch.optim.Optimizer):
     def advance(
         self, *, timesteps: int = 0, episodes: int = 0, tokens: int = 0, epochs: int = 0
     ) -> None:
-        """Add to the counts that schedules may use as their unit."""
+        """Count timesteps, episodes, tokens or epochs for the schedules that have such a `unit`.
+
+        The optimizer counts only its updates by itself. An amount is ignored if no
+        [schedule](../schedules.md) has that unit.
+
+        Args:
+            timesteps: The environment steps since the last call.
+            episodes: The episodes since the last call.
+            tokens: The tokens since the last call.
+            epochs: The epochs since the last call.
+
+        Raises:
+            ValueError: An amount is negative, or is not a whole number.
+        """
         amounts = {"timesteps": timesteps, "episodes": episodes, "tokens": tokens, "epochs": epochs}
         life.advance(self.storage, {name: progress.to_python(x) for name, x in amounts.items()})
 
     def resync(self) -> None:
-        """Restart the slow weights and the average from weights that were set from outside."""
+        """Restart the moving average from the current weights, after you have set the weights.
+
+        Lookahead's slow weights and all other state that follows the weights restart too. The
+        moments and the counts stay. See
+        [Weights that you replace](../settings.md#weights-that-you-replace).
+
+        Raises:
+            RuntimeError: The averaged weights are in the model, through `averaged()` or `eval()`.
+        """
         life.resync(self.storage)
 
     def averaged(self) -> contextlib.AbstractContextManager[None]:
-        """Swap the averaged weights in. The training weights come back bit for bit."""
+        """Put the averaged weights into the model for the length of a `with` block.
+
+        Use the block to evaluate or export the model. The training weights come back bit for bit
+        when the block ends. Inside the block, you cannot step, load or copy the optimizer, or
+        change the weights. A step in another thread waits up to a minute for the block to end.
+
+        Returns:
+            A context manager, for `with optimizer.averaged():`.
+
+        Raises:
+            SpecError: The spec has neither `moving_average` nor a schedule-free rule.
+            RuntimeError: The weights were changed inside the block. The change is lost.
+        """
         return averaging.swapped_in(self.storage)
 
     def eval(self) -> None:
-        """For a schedule-free rule, put the weights to evaluate with in place until `train()`."""
+        """Under a schedule-free rule, put the weights to evaluate with into the model.
+
+        The weights stay there until you call `train()`, which you must do before the next step.
+        Under any other rule this method does nothing. To evaluate with a `moving_average`, use
+        `averaged()`.
+        """
         modes.evaluate(self.storage, self.state)
 
     def train(self) -> None:
-        """Undo `eval()`. An optimizer starts in this mode."""
+        """Put the training weights back into the model after `eval()`.
+
+        A new optimizer is in training mode already. Weights that you have set since `eval()` stay,
+        and training goes on from them.
+        """
         modes.train(self.storage, self.state)
 
     def state_dict(self) -> dict[str, Any]:
+        """Give the optimizer's state in torch's format, for `torch.save`.
+
+        A state dict that you take after `eval()` or inside `averaged()` holds the training weights
+        too. After you load such a state dict, `train()` puts those weights back into the model.
+
+        Returns:
+            A dict with "state" and "param_groups", which `torch.load` reads with
+            `weights_only=True`. As in torch, it shares its tensors with the optimizer, so use
+            `copy.deepcopy` to keep a snapshot in memory.
+        """
+
         def as_plain_data(_: Any, saved: dict[str, Any]) -> None:
             saving.as_plain_data(saved, self.storage, held)
 
@@ -273,7 +417,21 @@ class Optimizer(torch.optim.Optimizer):
                 return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load our state dict or a stock one, by name if possible. A refusal changes nothing."""
+        """Continue a run from a state dict of this class, or of a stock torch optimizer.
+
+        Parameters are paired by name where both sides have the same names, and otherwise by
+        position. If this optimizer's spec or groups were made with other values than the saved
+        optimizer's, the new values win. [Resuming a run](../resuming.md) has the details, and
+        [Checkpoints](../checkpoints.md#adopting-a-stock-optimizer) covers stock state dicts.
+
+        Args:
+            state_dict: The result of an optimizer's `state_dict()`.
+
+        Raises:
+            CheckpointError: The state dict is damaged, or has other groups, parameters or state
+                tensors than this optimizer. Nothing has changed then.
+            RuntimeError: The call is inside `averaged()`.
+        """
         storage, load_as_torch = self.storage, super().load_state_dict
         prepared: dict[str, Any] = {}
         hooks: list[Any] = []

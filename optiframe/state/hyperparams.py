@@ -24,9 +24,32 @@ IN_PROPORTION = ("lr", "weight_decay")
 
 
 class Hyperparams(MutableMapping[str, Any]):
-    """An optimizer's real-valued settings. Writing one compiles nothing.
+    """An optimizer's real-valued settings, as a mapping that you can read and write between steps.
 
-    In an ensemble, each setting has a leading axis of members. Write one value, or one per member.
+    You get this mapping from `optimizer.hyperparams`. Its keys are the spec's, such as `lr`,
+    `betas`, `betas[1]` and `lookahead.step_size`. Writing a setting compiles nothing again.
+    [Reading and writing](../settings.md#reading-and-writing) explains scheduled settings, and
+    lists the settings that cannot change.
+
+    - `hyperparams[key]` reads a setting. The key of a block, such as `lookahead`, gives a
+      read-only mapping of the block's settings.
+    - `hyperparams[key] = value` writes a setting, with the checks of `update`.
+    - `del hyperparams[key]` returns a setting to the spec's value. The key stays in the mapping.
+
+    An unknown key raises an error that is both a `SpecError` and a `KeyError`.
+
+    In an ensemble, each setting reads as an array with a leading axis of members. Write one value
+    for all members, or a list with a value for each.
+
+    Examples:
+        >>> import numpy as np, optiframe
+        >>> optimizer = optiframe.Optimizer("adam", {"w": np.ones(2)})
+        >>> optimizer.hyperparams["betas[1]"] = 0.95
+        >>> optimizer.hyperparams["betas"]
+        (0.9, 0.95)
+        >>> del optimizer.hyperparams["betas"]
+        >>> optimizer.hyperparams["betas"]
+        (0.9, 0.999)
     """
 
     def __init__(self, storage: Storage, owner: object = None) -> None:
@@ -50,7 +73,17 @@ class Hyperparams(MutableMapping[str, Any]):
         self.update({key: value})
 
     def update(self, changes: Any = (), /, **more: Any) -> None:
-        """Write several settings at once. If any is refused, none is written."""
+        """Write several settings at once. If any value is refused, none is written.
+
+        Args:
+            changes: The new values by key, as a dict or as pairs.
+            **more: Further values, for keys that are Python names, as in `lr=1e-4`.
+
+        Raises:
+            SpecError: A key is unknown or cannot change, or a value is out of range, is a schedule
+                or is traced by JAX.
+            RuntimeError: The call is inside a compiled step.
+        """
         storage = self._storage
         if storage.traced_settings():
             raise RuntimeError("settings are written between compiled steps, not inside one")
@@ -66,6 +99,10 @@ class Hyperparams(MutableMapping[str, Any]):
         self._forget(keys_under(self._storage.plan, key))
 
     def clear(self) -> None:
+        """Return every setting to the spec's value.
+
+        A torch param group that was made with a value of its own returns to that value.
+        """
         self._forget(set(self._storage.plan.settings))
 
     def _forget(self, keys: set[str]) -> None:
