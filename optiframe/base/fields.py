@@ -16,12 +16,18 @@ from optiframe.base.traced import ArrayZero, Traced, of_array
 from optiframe.errors import SpecError, suggestion
 
 Positive = Annotated[float, Meta(gt=0)]
+"""The type of a setting that is a finite number above 0, such as an epsilon."""
 NonNegative = Annotated[float, Meta(ge=0)]
+"""The type of a setting that is a finite number of at least 0, such as a penalty's weight."""
 Beta = Annotated[float, Meta(ge=0, lt=1)]
+"""The type of a setting that is at least 0 and below 1, such as the decay of a momentum."""
 Fraction = Annotated[float, Meta(ge=0, le=1)]
+"""The type of a setting that is a number from 0 to 1, both included."""
 Count = Annotated[int, Meta(ge=0, le=2**53)]
+"""The type of a setting that is a whole number from 0 to 2**53, such as a number of steps."""
 PositiveCount = Annotated[int, Meta(ge=1, le=2**53)]
 Period = Annotated[int, Meta(ge=1, lt=2**31)]
+"""The type of a setting that is a whole number from 1 to 2**31 - 1, such as an interval."""
 
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
@@ -51,7 +57,14 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     """A frozen block of typed settings."""
 
     def check(self) -> None:
-        """Raise `ValueError` if the settings contradict each other."""
+        """Refuse settings that contradict each other. By default, nothing is refused.
+
+        optiframe calls this method when it reads a spec, and when you write a setting through
+        `hyperparams`. Each setting's own type and range have been checked by then.
+
+        Raises:
+            ValueError: Raise this with the reason. The user gets it as a `SpecError`.
+        """
 
     def to_data(self) -> dict[str, Any]:
         return {name: to_data(getattr(self, name)) for name in self.__struct_fields__}

@@ -14,7 +14,11 @@ import numpy as np
 from optiframe.base import newton_schulz
 
 Array = Any
-"""An array of the running framework, a symbol that is being traced, or a Python number."""
+"""The type of each array and scalar that a rule or stage computes with.
+
+A value is an array of the running framework, a symbol that optiframe is tracing, or a Python
+number. Compute with it only by Python's operators and the methods of `Ops`.
+"""
 
 _PLAIN = frozenset((bool, int, float))
 
@@ -46,25 +50,20 @@ def axes_of(x: Array, axis: int | Sequence[int] | None) -> tuple[int, ...]:
     return tuple(sorted(range(rank)[at] for at in ([axis] if isinstance(axis, int) else axis)))
 
 
-def _unary(name: str, plain: Callable[[Any], Any]) -> Callable[["Ops", Array], Array]:
-    def method(self: "Ops", x: Array) -> Array:
-        return plain(x) if type(x) in _PLAIN else self._apply(name, x)
-
-    return method
-
-
-def _binary(name: str, plain: Callable[[Any, Any], Any]) -> Callable[["Ops", Array, Array], Array]:
-    def method(self: "Ops", a: Array, b: Array) -> Array:
-        if type(a) in _PLAIN and type(b) in _PLAIN:
-            return plain(a, b)
-        return self._apply(name, *self._lift_pair(a, b))
-
-    return method
-
-
 class Ops:
-    """Array operations, here on NumPy. A backend overrides what its framework spells otherwise."""
+    """The array operations that a rule or stage gets as `xp`.
 
+    Each operation means the same on every framework. Arithmetic, `@` and comparisons are Python's
+    own operators. The element-wise operations also take Python numbers, and then return one. A mask
+    is the result of a comparison. [The array interface](../rules.md#the-array-interface) has an
+    overview.
+
+    Attributes:
+        lib: The running framework's own array module, such as `torch` or `jax.numpy`. A method that
+            uses it runs slowly, one tensor at a time.
+    """
+
+    # These methods run on NumPy. A backend overrides what its framework spells otherwise.
     lib: Any = np
     wide: Any = np.float64
     """The dtype of per-step scalars."""
@@ -79,22 +78,176 @@ class Ops:
     """Whether a compiler will fuse the operations, and reuse the slots' memory if it can."""
 
     # Element-wise.
-    sqrt = _unary("sqrt", math.sqrt)
-    abs = _unary("abs", abs)
-    sign = _unary("sign", lambda x: float((x > 0) - (x < 0)))
-    exp = _unary("exp", math.exp)
-    expm1 = _unary("expm1", math.expm1)
-    log = _unary("log", math.log)
-    log1p = _unary("log1p", math.log1p)
-    cos = _unary("cos", math.cos)
-    tanh = _unary("tanh", math.tanh)
-    floor = _unary("floor", lambda x: float(math.floor(x)))
-    isfinite = _unary("isfinite", math.isfinite)
-    logical_not = _unary("logical_not", lambda x: not x)
-    maximum = _binary("maximum", max)
-    minimum = _binary("minimum", min)
+    def sqrt(self, x: Array) -> Array:
+        """Take the square root of each element.
+
+        Args:
+            x: An array or a number.
+
+        Returns:
+            The square roots, in the shape of `x`.
+        """
+        return math.sqrt(x) if type(x) in _PLAIN else self._apply("sqrt", x)
+
+    def abs(self, x: Array) -> Array:
+        """Take the absolute value of each element.
+
+        Args:
+            x: An array or a number.
+
+        Returns:
+            The absolute values, in the shape of `x`.
+        """
+        return abs(x) if type(x) in _PLAIN else self._apply("abs", x)
+
+    def sign(self, x: Array) -> Array:
+        """Take the sign of each element.
+
+        Args:
+            x: An array or a number.
+
+        Returns:
+            -1, 0 or 1 for each element, in the shape of `x`.
+        """
+        return float((x > 0) - (x < 0)) if type(x) in _PLAIN else self._apply("sign", x)
+
+    def exp(self, x: Array) -> Array:
+        """Raise e to the power of each element.
+
+        Args:
+            x: An array or a number.
+
+        Returns:
+            The powers, in the shape of `x`.
+        """
+        return math.exp(x) if type(x) in _PLAIN else self._apply("exp", x)
+
+    def expm1(self, x: Array) -> Array:
+        """Compute `exp(x) - 1`, without losing digits where `x` is near 0.
+
+        Args:
+            x: An array or a number.
+
+        Returns:
+            The results, in the shape of `x`.
+        """
+        return math.expm1(x) if type(x) in _PLAIN else self._apply("expm1", x)
+
+    def log(self, x: Array) -> Array:
+        """Take the natural logarithm of each element.
+
+        Args:
+            x: An array or a number.
+
+        Returns:
+            The logarithms, in the shape of `x`.
+        """
+        return math.log(x) if type(x) in _PLAIN else self._apply("log", x)
+
+    def log1p(self, x: Array) -> Array:
+        """Compute `log(1 + x)`, without losing digits where `x` is near 0.
+
+        Args:
+            x: An array or a number.
+
+        Returns:
+            The logarithms, in the shape of `x`.
+        """
+        return math.log1p(x) if type(x) in _PLAIN else self._apply("log1p", x)
+
+    def cos(self, x: Array) -> Array:
+        """Take the cosine of each element, which is an angle in radians.
+
+        Args:
+            x: An array or a number.
+
+        Returns:
+            The cosines, in the shape of `x`.
+        """
+        return math.cos(x) if type(x) in _PLAIN else self._apply("cos", x)
+
+    def tanh(self, x: Array) -> Array:
+        """Take the hyperbolic tangent of each element.
+
+        Args:
+            x: An array or a number.
+
+        Returns:
+            Numbers between -1 and 1, in the shape of `x`.
+        """
+        return math.tanh(x) if type(x) in _PLAIN else self._apply("tanh", x)
+
+    def floor(self, x: Array) -> Array:
+        """Round each element down to a whole number.
+
+        Args:
+            x: An array or a number.
+
+        Returns:
+            The whole numbers as floats, in the shape of `x`.
+        """
+        return float(math.floor(x)) if type(x) in _PLAIN else self._apply("floor", x)
+
+    def isfinite(self, x: Array) -> Array:
+        """Tell which elements are neither NaN nor infinite.
+
+        Args:
+            x: An array or a number.
+
+        Returns:
+            A mask that is true for the finite elements.
+        """
+        return math.isfinite(x) if type(x) in _PLAIN else self._apply("isfinite", x)
+
+    def logical_not(self, x: Array) -> Array:
+        """Negate a mask, as `~x` does.
+
+        Args:
+            x: A mask, such as `g > 0`. Any number but 0 counts as true.
+
+        Returns:
+            A mask that is true where `x` is false.
+        """
+        return not x if type(x) in _PLAIN else self._apply("logical_not", x)
+
+    def maximum(self, a: Array, b: Array) -> Array:
+        """Take the larger of two values, element by element.
+
+        Args:
+            a: An array or a number.
+            b: An array or a number, which is broadcast with `a`.
+
+        Returns:
+            The larger value at each position.
+        """
+        if type(a) in _PLAIN and type(b) in _PLAIN:
+            return max(a, b)
+        return self._apply("maximum", *self._lift_pair(a, b))
+
+    def minimum(self, a: Array, b: Array) -> Array:
+        """Take the smaller of two values, element by element.
+
+        Args:
+            a: An array or a number.
+            b: An array or a number, which is broadcast with `a`.
+
+        Returns:
+            The smaller value at each position.
+        """
+        if type(a) in _PLAIN and type(b) in _PLAIN:
+            return min(a, b)
+        return self._apply("minimum", *self._lift_pair(a, b))
 
     def power(self, base: Array, exponent: Array) -> Array:
+        """Raise a base to a power, element by element.
+
+        Args:
+            base: An array or a number.
+            exponent: An array or a number, such as the count `t`.
+
+        Returns:
+            `base ** exponent`.
+        """
         if type(base) in _PLAIN and type(exponent) in _PLAIN:
             try:
                 return float(base) ** exponent
@@ -105,12 +258,32 @@ class Ops:
         return self._apply("power", *self._lift_pair(base, exponent))
 
     def where(self, condition: Array, a: Array, b: Array) -> Array:
+        """Choose between two values, element by element. Use this in place of `if`.
+
+        Both values are computed. `cond` can spare the cost of one.
+
+        Args:
+            condition: A mask, such as `g > 0`. Any number but 0 counts as true.
+            a: The array or number to take where the condition is true.
+            b: The array or number to take elsewhere.
+
+        Returns:
+            The chosen values.
+        """
         if type(condition) in _PLAIN:
             return a if condition else b
         return self._apply("where", condition, *self._lift_pair(a, b))
 
     def both(self, a: Array, b: Array) -> Array:
-        """Logical and."""
+        """Take the logical and of two masks, as `a & b` does.
+
+        Args:
+            a: A mask, such as `g > 0`. Any number but 0 counts as true.
+            b: Another mask.
+
+        Returns:
+            A mask that is true where both are true.
+        """
         if type(a) in _PLAIN:
             return b if a else False
         if type(b) in _PLAIN:
@@ -118,10 +291,30 @@ class Ops:
         return self._apply("logical_and", a, b)
 
     def complement(self, x: Array) -> Array:
-        """1 - x, which for a setting keeps its digits even where `wide` has 32 bits."""
+        """Compute `1 - x` for a setting near 1, such as a beta, without losing digits.
+
+        Call this in `scalars`. Where the scalars have only 32 bits, as on JAX by default, a plain
+        `1 - beta` loses digits.
+
+        Args:
+            x: The setting as it is read from `self`, such as `self.beta`.
+
+        Returns:
+            `1 - x`.
+        """
         return 1 - x
 
     def lerp(self, a: Array, b: Array, weight: Array) -> Array:
+        """Interpolate between two values, as a moving average does.
+
+        Args:
+            a: The array that a weight of 0 gives.
+            b: The array that a weight of 1 gives.
+            weight: The share of `b`, as a number or an array.
+
+        Returns:
+            `a + weight * (b - a)`.
+        """
         return a + weight * (b - a)
 
     def finite_or_zero(self, x: Array) -> Array:
@@ -135,11 +328,27 @@ class Ops:
         return a + b if scale == 1 else a - b if scale == -1 else a + scale * b
 
     def norm(self, x: Array) -> Array:
-        """The 2-norm over all elements."""
+        """Take the 2-norm of all elements of one array.
+
+        For a norm along an axis, write `xp.sqrt(xp.sum(x * x, axis))`.
+
+        Args:
+            x: An array.
+
+        Returns:
+            The norm, as a scalar.
+        """
         return self.sqrt(self.sum_squares(x))
 
     def rms(self, x: Array) -> Array:
-        """The root of the mean square over all elements."""
+        """Take the root of the mean square of all elements of one array.
+
+        Args:
+            x: An array.
+
+        Returns:
+            The root mean square, as a scalar.
+        """
         return self.norm(x) / math.sqrt(math.prod(x.shape) or 1)
 
     # Shapes and linear algebra.
@@ -155,28 +364,96 @@ class Ops:
         return self.sum(a * b)
 
     def sum(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
-        """The sum of all elements, or along `axis`, which is kept with length 1."""
+        """Sum the elements of one array.
+
+        Args:
+            x: An array.
+            axis: One axis, a tuple of axes, or None for all elements.
+
+        Returns:
+            The sums. The reduced axes are kept with length 1. With None, the result is a scalar.
+        """
         return self.lib.sum(x, axis=axis, keepdims=axis is not None)
 
     def mean(self, x: Array, axis: int | tuple[int, ...] | None = None) -> Array:
-        """The mean of all elements, or along `axis`, which is kept with length 1."""
+        """Average the elements of one array.
+
+        Args:
+            x: An array.
+            axis: One axis, a tuple of axes, or None for all elements.
+
+        Returns:
+            The means. The reduced axes are kept with length 1. With None, the result is a scalar.
+        """
         return self.sum(x, axis) / (math.prod(x.shape[at] for at in axes_of(x, axis)) or 1)
 
     def max(self, x: Array, axes: int | tuple[int, ...] | None = None) -> Array:
-        """The largest element, or the maximum along `axes`, which are kept with length 1."""
+        """Find the largest elements of one array. For the smallest, write `-xp.max(-x)`.
+
+        Args:
+            x: An array.
+            axes: One axis, a tuple of axes, or None for all elements.
+
+        Returns:
+            The maxima. The reduced axes are kept with length 1. With None, the result is a scalar.
+        """
         return self.lib.max(x, axis=axes, keepdims=axes is not None)
 
     def total(self, x: Array) -> Array:
-        """The sum of the elements of `x`, over all the parameters that the rule or stage has."""
+        """Sum the elements of `x` over all parameters that the rule or stage updates.
+
+        A method must make the same calls of `total` for each parameter, since the calls are matched
+        by their order. [A sum over the model](../rules.md#a-sum-over-the-model) says which
+        parameters count, and what a total costs.
+
+        Args:
+            x: This parameter's part of the sum. `xp.total(g * g)` is the square of the global norm
+                of the gradients.
+
+        Returns:
+            The sum, as a scalar that is the same for every parameter.
+
+        Raises:
+            TypeError: It is called in `scalars` or in a branch of `cond`, or more often for one
+                parameter than for another.
+        """
         raise TypeError("xp.total works only in a rule's update, and a stage's gradient or change")
 
     def reshape(self, x: Array, shape: Sequence[int]) -> Array:
+        """Give an array another shape, with its elements in the same order.
+
+        Args:
+            x: An array.
+            shape: The new shape. One length may be -1, which stands for the rest.
+
+        Returns:
+            The array in the new shape.
+        """
         return self.lib.reshape(x, tuple(shape))
 
     def transpose(self, x: Array, axes: Sequence[int] = (1, 0)) -> Array:
+        """Reorder the axes of an array.
+
+        Args:
+            x: An array.
+            axes: The old axes in their new order. The default transposes a matrix.
+
+        Returns:
+            The array with its axes in that order.
+        """
         return self.lib.transpose(x, tuple(axes))
 
     def take(self, x: Array, indices: Array, axis: int = 0) -> Array:
+        """Pick slices of an array by their indices.
+
+        Args:
+            x: An array.
+            indices: A vector of indices, such as a result of `argsort`.
+            axis: The axis that the indices refer to.
+
+        Returns:
+            The slices of `x` at those indices, in the order of the indices.
+        """
         return self.lib.take(x, indices, axis=axis)
 
     def add_product(self, beta: Array, x: Array, alpha: Array, a: Array, b: Array) -> Array:
@@ -199,7 +476,15 @@ class Ops:
         return self.add_product(b, x, c, x, x) + self.diagonal_matrix(a * ones)
 
     def eye(self, size: int, like: Array) -> Array:
-        """The identity matrix, with the dtype and device of `like`."""
+        """Make an identity matrix.
+
+        Args:
+            size: The number of rows and of columns.
+            like: An array whose dtype and device the result gets.
+
+        Returns:
+            The identity matrix.
+        """
         return self.diagonal_matrix(self.full((size,), 1.0, like))
 
     def diagonal(self, x: Array) -> Array:
@@ -213,20 +498,51 @@ class Ops:
         return self.lib is np
 
     def argsort(self, x: Array) -> Array:
+        """Find the order that sorts an array along its last axis.
+
+        Args:
+            x: An array.
+
+        Returns:
+            The indices that sort the last axis in ascending order. `take` accepts them.
+        """
         return self.lib.argsort(x)
 
     def eigh(self, x: Array) -> tuple[Array, Array]:
-        """A symmetric matrix's eigenvalues, and its eigenvectors as columns."""
+        """Decompose a symmetric matrix into eigenvalues and eigenvectors.
+
+        Args:
+            x: A symmetric matrix.
+
+        Returns:
+            `values, vectors`. The values are ascending, and the vectors are the columns of a
+            matrix.
+        """
         values, vectors = self.decomposed(self.lib.linalg.eigh, x)
         return values, vectors
 
     def svd(self, x: Array) -> tuple[Array, Array, Array]:
-        """A matrix's thin decomposition u, s, vt, with x = u diag(s) vt and s descending."""
+        """Take the thin singular value decomposition of a matrix.
+
+        Args:
+            x: A matrix.
+
+        Returns:
+            `u, s, vt`, such that `x` is `(u * s) @ vt`. The singular values `s` are descending.
+        """
         u, s, vt = self.decomposed(lambda x: self.lib.linalg.svd(x, full_matrices=False), x)
         return u, s, vt
 
     def solve(self, a: Array, b: Array) -> Array:
-        """The x with a @ x = b, for a square `a` and a vector or matrix `b`."""
+        """Solve a system of linear equations.
+
+        Args:
+            a: A square matrix.
+            b: A vector or a matrix.
+
+        Returns:
+            The `x` for which `a @ x` equals `b`.
+        """
         return self.lib.linalg.solve(a, b)
 
     def orthogonalize(
@@ -238,10 +554,20 @@ class Ops:
         scale: Array = 1.0,
         in_bfloat16: bool = False,
     ) -> Array:
-        """Move a matrix's singular values towards 1, by one Newton-Schulz step for each triple.
+        """Move a matrix's singular values towards 1 by Newton-Schulz iterations, as Muon does.
 
-        The iteration needs them to be at most 1, so `normalize` first divides `x` by its norm. The
-        result is multiplied by `scale`, which is cheaper here than afterwards.
+        Args:
+            x: A matrix.
+            coefficients: One triple (a, b, c) for each iteration. An iteration computes `A = x @
+                x.T` and then `x = a * x + (b * A + c * A @ A) @ x`. The default is Muon's five
+                iterations.
+            normalize: Whether to divide `x` by its norm first. The iterations need singular values
+                of at most 1.
+            scale: A factor for the result, which costs less here than in a product afterwards.
+            in_bfloat16: Whether to iterate in bfloat16. NumPy has no such dtype, and ignores this.
+
+        Returns:
+            The matrix after the iterations, with the shape and dtype of `x`.
         """
         if normalize:
             x = x / self.maximum(self.norm(x), 1e-30)
@@ -253,7 +579,14 @@ class Ops:
         return newton_schulz.iterate(self, x, triples, scale, in_bfloat16)
 
     def orthonormal(self, x: Array) -> Array:
-        """Q of the QR decomposition."""
+        """Make the columns of a matrix orthonormal.
+
+        Args:
+            x: A matrix.
+
+        Returns:
+            Q of the thin QR decomposition of `x`.
+        """
         return self.lib.linalg.qr(x)[0]
 
     def to_bfloat16(self, x: Array) -> Array:
@@ -261,7 +594,22 @@ class Ops:
         return self.astype(x, self.lib.bfloat16) if hasattr(self.lib, "bfloat16") else x
 
     def cond(self, condition: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        """Like `where` for costly branches, each of which returns a tuple of arrays."""
+        """Choose between two costly computations, such as a decomposition that is seldom due.
+
+        Only the chosen function runs, where the framework allows that. Neither function may call
+        `total`.
+
+        Args:
+            condition: A scalar flag. Any number but 0 counts as true.
+            then: A function without arguments that returns a tuple of arrays. It is chosen if the
+                condition is true.
+            otherwise: The function that is chosen if the condition is false. It must return as many
+                arrays as `then`, of the same shapes.
+
+        Returns:
+            The tuple from the chosen function, as in `(x,) = xp.cond(flag, lambda: (a,), lambda:
+            (b,))`.
+        """
         if known(condition):
             return then() if condition else otherwise()
         if not len(condition.shape):
@@ -409,7 +757,16 @@ class Ops:
         return x.astype(dtype)
 
     def full(self, shape: Sequence[int] | None, value: float, like: Array) -> Array:
-        """An array with the dtype and device of `like`, and its shape if `shape` is None."""
+        """Make an array whose elements all have one value.
+
+        Args:
+            shape: The array's shape, or None for the shape of `like`.
+            value: The value of each element.
+            like: An array whose dtype and device the result gets.
+
+        Returns:
+            The new array. `xp.full(None, 0.0, p)` gives zeros in the shape of `p`.
+        """
         return self.lib.full_like(like, value, shape=shape)
 
     def unknown(self, name: str, like: Array) -> Array:

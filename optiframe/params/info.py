@@ -24,10 +24,32 @@ Layout = Sequence[Sequence[int]]
 
 @dataclasses.dataclass(frozen=True)
 class ParamInfo:
-    """A parameter's name, role and layout.
+    """A parameter's name, role and shape, as `for_param` of a rule or stage gets them.
 
-    Transposing by `axes` and reshaping to `canonical_shape` gives the canonical layout, in which
-    a kernel is (*stack, outputs, inputs, *window) whichever way its framework stores it.
+    `name`, `shape`, `role` and `canonical_shape` are public. The other attributes are for
+    optiframe's own use, and may change between releases.
+
+    Attributes:
+        name: The parameter's name, such as `"layers.0.weight"`.
+        shape: The shape in which the framework stores the parameter.
+        role: What the parameter is in its layer: `"kernel"`, `"bias"`, `"norm"`, `"embedding"` or
+            `"other"`.
+        canonical_shape: The shape in the canonical layout, in which a kernel is (outputs, inputs,
+            *window) however its framework stores it. A stack's axes come before those, but
+            `for_param` gets the description of one slice.
+        axes: The order of the stored axes in the canonical layout. Transposing by `axes` and
+            reshaping to `canonical_shape` gives that layout.
+        bare: True if no layer tells what the axes mean, so that they stay in their stored order.
+        named: False if the name is only a position.
+        stacked: The number of leading canonical axes that index a stack's slices.
+        doubts: What is only guessed about the role and the layout.
+        is_statistic: True for a running mean or variance among the parameters. It is not trained.
+        wrapped_name: The name with the levels that wrappers such as DDP add, if there are any.
+        holder: The kind of layer or container that the parameter was found in.
+        held_as: The name that the holder has for the parameter.
+        is_pinned: True if a saved run depends on this role and layout, so that the spec cannot
+            change them.
+        unpinned: For a pinned parameter, the description that a new run would use, if it is known.
     """
 
     name: str
@@ -36,26 +58,18 @@ class ParamInfo:
     axes: tuple[int, ...]
     canonical_shape: Shape
     bare: bool = False
-    """True if no layer tells what the axes mean, so that they stay in their stored order."""
     named: bool = True
-    """False if the name is only a position."""
     stacked: int = 0
-    """The number of leading canonical axes that index independent tensors, the slices."""
     doubts: tuple[str, ...] = ()
     """What is guessed: the other roles that it may have, `STACKED`, `OUTPUTS` and `BY_RANK`."""
     is_statistic: bool = False
-    """True for a running mean or variance in the tree of parameters. It is not trained."""
     wrapped_name: str = ""
-    """The name with the levels that wrappers such as DDP add, if there are any."""
     holder: str = ""
     """What the parameter was found in: `DICT`, `PYTREE`, `LAYER` and a Keras layer's class, or a
     torch module's classes. It is empty for an item of a list."""
     held_as: str = ""
-    """The name that the holder has for the parameter."""
     is_pinned: bool = False
-    """True if a saved run depends on this role and layout, so that the spec cannot change them."""
     unpinned: "ParamInfo | None" = None
-    """For a pinned parameter, the description that a new run would use, if it is known."""
 
     @classmethod
     def of_bare(

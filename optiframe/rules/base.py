@@ -12,29 +12,40 @@ from optiframe.params import ParamInfo
 from optiframe.params.places import Places
 
 Scalars = dict[str, Array]
+"""A dict from names to numbers that all elements share. `k` and `carried` have this type."""
 Slots = dict[str, Array]
+"""A dict from the names of one parameter's slots to their arrays. `s` has this type."""
 UNSET = -1.0
 """The start of a slot that its first gradient fills. A shared count cannot show which is first."""
 
 
 class Slot(NamedTuple):
-    """An array of state that a rule or stage keeps for each parameter."""
+    """The declaration of a slot, which is an array of state that is kept for each parameter.
+
+    The `slots` method of a rule or stage returns these. `Slot()` is an array of zeros with the
+    parameter's shape.
+
+    Attributes:
+        start: The first value of each element, or `"param"` for a copy of the parameter. Such a
+            copy starts again when you replace the weights, and cannot have a `shape` of its own.
+        shape: The slot's shape as a tuple, or None for the parameter's shape.
+        dtype: Leave this as None, which means the dtype that updates are computed in. optiframe
+            sets it for slots that it stores in fewer bits.
+        pulls: Whether the slot pulls the parameter towards itself, as lookahead's slow weights do.
+            Such a slot starts again from weights that you replace. None means that the slot pulls
+            if it starts as `"param"`.
+        kind: How `precision.state` may round the slot to [save memory](../memory.md). A `"signed"`
+            slot, such as a momentum, may become zero where it is tiny beside its neighbours. A
+            `"positive"` slot, such as a second moment, is never rounded to zero, and must hold no
+            negative number other than its `start`. With `"exact"` or None, the slot is not rounded.
+    """
 
     start: float | Literal["param", "places"] | Places = 0.0
-    """Each element's first value, or "param" for a copy of the parameter. For "places", the plan
-    puts in `Places`, which tell the model's elements apart."""
+    """For "places", the plan puts in `Places`, which tell the model's elements apart."""
     shape: tuple[int, ...] | None = None
-    """None for the parameter's shape."""
     dtype: Literal["int16", "int8", "float16", "bfloat16"] | None = None
-    """None for the dtype that updates are computed in. Only the plan gives a slot another."""
     pulls: bool | None = None
-    """Whether the slot pulls the parameter to it, and so starts again from weights that a user
-    replaces. None means that it does if it starts as "param"."""
     kind: Literal["signed", "positive", "exact"] | None = None
-    """How `precision.state` may round the slot. A `signed` one, such as a momentum, may become zero
-    where it is tiny beside its neighbours. A `positive` one, such as a second moment, never does,
-    and holds no negative number but its `start`. An `exact` one is not rounded, and nor is one that
-    declares nothing."""
 
     @property
     def is_exact(self) -> bool:
@@ -61,28 +72,43 @@ SIGNED, POSITIVE, EXACT = Slot(kind="signed"), Slot(kind="positive"), Slot(kind=
 
 
 class Rule(Options, frozen=True):
-    """An update rule: its annotated fields are its spec keys, and its methods are pure.
+    """The base class of update rules. A rule turns a gradient into a change of the weights.
 
-    `scalars` runs once per update and `update` once per parameter. Either may branch in Python on
-    `self`, but only with `xp.where` on its arguments, which may be traced.
+    Subclass it with `frozen=True`, define `update`, and decorate the class with `register_rule`.
+    The annotated fields of the class are the rule's settings, and become keys of the spec. [Adding
+    a rule or a stage](../rules.md) has whole examples.
 
-    A real-valued field may move during a run, and then holds an array. `spec.probing` finds out
-    which fields can.
+    The methods must be pure. They may branch in Python on `self` and on shapes, but on arrays and
+    scalars only with `xp.where`. A `float` field can be scheduled or written during a run if the
+    methods only compute with it. The field may then hold an array.
+
+    Set the attributes below in the class's body without an annotation, or with `ClassVar`.
+
+    Attributes:
+        name: The rule's name in specs. `register_rule` sets it.
+        default_lr: The learning rate of a spec that gives none. The default is 1e-3.
+        default_decay: The weight decay of a spec that gives none. The default is 0.
+        decay_mode: The mode that a bare `weight_decay` number has, such as `"decoupled"` or `"l2"`.
+            With the default of None, a spec that has a decay must give its mode.
+        carried: The scalars that each parameter keeps between updates, with their first values.
+            `scalars` gets the old values, and returns the new ones under the same names.
+        canonical: If true, `update` sees each kernel as (outputs, inputs, *window) on every
+            framework, and the slots of the parameter's shape in the same layout. A kernel that
+            optiframe gets without its layer stays as it is stored. The default is False.
+        refuses: The stages that make no sense with the rule, as in `{"lookahead": "the reason"}`. A
+            spec that has such a stage is a `SpecError`, which gives the reason.
     """
 
     name: ClassVar[str]
     default_lr: ClassVar[float] = 1e-3
     default_decay: ClassVar[float] = 0.0
     decay_mode: ClassVar[str | None] = None
-    """What a bare `weight_decay` number means; None if libraries disagree."""
     own_decay: ClassVar[str | None] = None
     """A decay mode that `update` applies itself, reading `k["weight_decay"]`."""
     masks_own_decay: ClassVar[bool] = False
     """`update` makes that decay cautious if `k` has the name "weight_decay.cautious"."""
     carried: ClassVar[dict[str, float]] = {}
-    """Scalars kept between updates, with first values. `scalars` gets and returns them by name."""
     canonical: ClassVar[bool] = False
-    """`update` sees kernels as (outputs, inputs, *window) on every framework."""
     reads_param: ClassVar[bool] = True
     """False if `update` ignores `p`, so that the chain need not decay `p` for it."""
     decomposes: ClassVar[bool] = False
@@ -92,18 +118,46 @@ class Rule(Options, frozen=True):
     requires: ClassVar[tuple[str, ...]] = ()
     """Chain stages that are part of the rule, and so are on by default."""
     refuses: ClassVar[dict[str, str]] = {}
-    """Chain stages that make no sense with the rule, each with the reason."""
     start_options: ClassVar[tuple[str, ...]] = ()
     """Real-valued fields that only give a slot's first value, and so cannot move."""
     slot_switches: ClassVar[tuple[str, ...]] = ()
     """Real-valued fields that need a slot unless they are 0."""
 
     def slots(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        """The state for a parameter of this canonical shape."""
+        """Declare the state that is kept for one parameter.
+
+        Args:
+            shape: The parameter's `canonical_shape`, in which a kernel is (outputs, inputs,
+                *window). For a stack, such as a layer of experts, it is the shape of one slice.
+
+        Returns:
+            A `Slot` for each name. By default there are none.
+        """
         return {}
 
     def scalars(self, xp: Ops, t: Array, lr: Array, carried: Scalars) -> Scalars:
-        """The numbers that all elements share at update t = 1, 2, ..."""
+        """Compute the numbers that all elements share in one update, such as a bias correction.
+
+        The method runs in float64 where the framework has it. Parameters that have had equally many
+        updates share one call.
+
+        `t` and `lr` are Python numbers only on NumPy and on torch's CPU, outside an ensemble.
+        Elsewhere they are arrays, and `t` may be a vector over the parameters. So write `xp.where(t
+        > 1, a, b)` and `xp.sqrt(t)`, which work everywhere.
+
+        Args:
+            xp: The array operations.
+            t: The number of this update for the parameter, counted from 1.
+            lr: The parameter's learning rate in this update, after its schedule and its group.
+            carried: The values that the previous update returned for the names in the class
+                attribute `carried`. The first update gets their first values.
+
+        Returns:
+            The numbers by name, which `update` gets as `k`. The names must be the same for every
+            `t`, and must include each name in `carried`. By default the result is `{"lr": lr}`. No
+            name may be `shrink`, which the weight decay uses, or start with a stage's key and a
+            dot.
+        """
         return {"lr": lr}
 
     def periodic_scalars(self, xp: Ops, done: Array) -> Scalars:
@@ -111,22 +165,66 @@ class Rule(Options, frozen=True):
         return {}
 
     def update(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> tuple[Array, Slots]:
-        """The change to add to `p` and the new slots, from the gradient, slots and scalars."""
+        """Compute one parameter's change and its new slots. Every rule defines this method.
+
+        Args:
+            xp: The array operations.
+            p: The parameter's weights, in at least float32. A decoupled or unscaled weight decay
+                has already shrunk them, unless that decay is cautious.
+            g: The gradient, after the stages that edit it, such as clipping and an `l2` decay.
+            s: The parameter's slots from the previous update, by name.
+            k: The numbers that `scalars` returned for this update, by name.
+
+        Returns:
+            The change and a dict of the new slots. The change has the shape of `p` and is added to
+            the weights, so plain SGD returns `-k["lr"] * g, {}`. Leave the weight decay out, since
+            optiframe adds it. The dict must have every declared slot, even an unchanged one.
+        """
         raise NotImplementedError
 
     def for_param(self, info: ParamInfo) -> "Rule":
-        """The rule that updates this parameter."""
+        """Choose the rule for one parameter, for example by its role or its shape.
+
+        Args:
+            info: The parameter's name, role and shape. For a stack, such as a layer of experts, it
+                describes one slice.
+
+        Returns:
+            The rule that updates this parameter. By default it is `self`. To give the parameter
+            other settings, return a copy from `msgspec.structs.replace`.
+        """
         return self
 
     def layout_key(self, layout: tuple[tuple[int, ...], ...]) -> Hashable:
-        """The part of a layout that a `canonical` rule's numbers depend on.
+        """Tell which part of a parameter's layout a `canonical` rule's numbers depend on.
 
-        A layout lists the stored axes that make up each canonical axis.
+        optiframe has to guess the layout of a kernel that it gets without its layer. It warns of
+        that guess if this method gives different keys for a matrix and its transpose.
+
+        Args:
+            layout: For each canonical axis, the stored axes that make it up. A matrix that is
+                stored as (inputs, outputs) has the layout `((1,), (0,))`.
+
+        Returns:
+            A value that is equal for all layouts that give the same numbers. By default it is the
+            whole layout. Return `frozenset(layout)` if the order of the axes does not matter.
         """
         return layout
 
     def evaluation(self, xp: Ops, p: Array, s: Slots) -> Array | None:
-        """The weights to evaluate with, if the rule keeps an average of its own."""
+        """Compute the weights to evaluate with, if the rule keeps an average of its own.
+
+        `averaged()` puts these weights in place. A rule that defines this method cannot be combined
+        with a stage that has a `change`, since the rule's average would not follow that stage.
+
+        Args:
+            xp: The array operations.
+            p: The weights that training uses.
+            s: The parameter's slots, by name.
+
+        Returns:
+            An array with the shape of `p`, or None to evaluate with `p` itself.
+        """
         return None
 
     def after_replacement(self, xp: Ops, p: Array, s: Slots) -> Slots:
@@ -154,9 +252,11 @@ ESTIMATED = "estimated."
 
 
 class EstimatingRule(Rule, frozen=True):
-    """A rule with estimates for the whole run, which each update revises from sums over the model.
+    """A rule that keeps estimates for the whole run, and revises them from sums over the model.
 
-    `scalars` finds the old estimates in `carried`, and `update` finds the new ones in `k`.
+    An update first calls `scalars`, which finds the old estimates in `carried`. It then adds up
+    `totals` over all parameters, and `estimate` computes the new estimates from those sums. Last,
+    `update` finds each new estimate in `k`, under `"estimated."` and its name.
     """
 
     shared_options: ClassVar[tuple[str, ...]] = ()
@@ -165,14 +265,44 @@ class EstimatingRule(Rule, frozen=True):
     """The estimates that start again when any parameter's slots do."""
 
     def estimates(self) -> dict[str, float]:
-        """The estimates' first values, by name."""
+        """Declare the estimates, which are numbers that the whole run shares.
+
+        A `reset` of all parameters starts the estimates again. Two class attributes, each a tuple
+        of names, say more about them. `running_sums` lists the estimates that also start again when
+        only some parameters are reset. `shared_options` lists the settings that the estimates
+        depend on, in which torch's param groups must not differ.
+
+        Returns:
+            The first value of each estimate, by name.
+        """
         raise NotImplementedError
 
     def totals(self, xp: Ops, p: Array, g: Array, s: Slots, k: Scalars) -> Scalars:
-        """One parameter's share of the sums."""
+        """Compute what one parameter adds to the sums over the model.
+
+        Args:
+            xp: The array operations.
+            p: The parameter's weights before this update and its weight decay.
+            g: The gradient that `update` will get.
+            s: The parameter's slots from the previous update, by name.
+            k: The numbers that `scalars` returned for this update, by name.
+
+        Returns:
+            One scalar for each sum, by name, such as `{"squares": xp.sum(g * g)}`.
+        """
         raise NotImplementedError
 
     def estimate(self, xp: Ops, old: Scalars, totals: Scalars) -> Scalars:
+        """Compute the new estimates, once in each update and before any call of `update`.
+
+        Args:
+            xp: The array operations.
+            old: The estimates from the previous update, by name.
+            totals: The results of the method `totals`, each summed over all parameters.
+
+        Returns:
+            The new estimates, by name.
+        """
         raise NotImplementedError
 
 
@@ -245,9 +375,38 @@ def rule_named(name: object) -> type[Rule] | None:
 
 
 def register_rule(name: str, *, replace: bool = False) -> Callable[[R], R]:
-    """Class decorator that makes a `Rule` available to specs as `name`.
+    """Make a class decorator that lets specs use a `Rule` under a name.
 
-    A name that another class has taken is an error, unless `replace` is true.
+    A process must run the decorator before it reads a spec or a checkpoint that uses the rule.
+
+    Args:
+        name: The rule's `name` in specs. It starts with a lower-case letter, and has only
+            lower-case letters, digits and underscores.
+        replace: Whether to take the name from a class that already has it. Every spec that is read
+            afterwards then gets your class. Running the same definition again, as in a notebook,
+            needs no `replace`.
+
+    Returns:
+        The decorator, which registers the class and returns it.
+
+    Raises:
+        ValueError: The name is malformed, or another class has it in some spelling and `replace` is
+            false. It is also raised if a setting has the name of a spec's key or of a stage.
+        TypeError: The class is no subclass of `Rule`, has no `update`, or has a method that takes
+            the wrong number of arguments.
+
+    Examples:
+        >>> import numpy as np, optiframe
+        >>> @optiframe.register_rule("tanh_sgd")
+        ... class TanhSGD(optiframe.Rule, frozen=True):
+        ...     sharpness: optiframe.Positive = 1.0
+        ...
+        ...     def update(self, xp, p, g, s, k):
+        ...         return -k["lr"] * xp.tanh(self.sharpness * g), {}
+        >>> spec = {"name": "tanh_sgd", "lr": 0.5, "sharpness": 100}
+        >>> optimizer = optiframe.Optimizer(spec, {"w": np.zeros(2)})
+        >>> optimizer.step({"w": np.array([3.0, -2.0])})["w"].tolist()
+        [-0.5, 0.5]
     """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise ValueError(f"register_rule takes a lower-case name such as 'my_rule', got {name!r}")

@@ -28,16 +28,46 @@ _READ_FROM_OUTSIDE = ("clip_norm", "lookahead", "moving_average")
 def register_stage(
     name: str, *, before: str | None = None, after: str | None = None, replace: bool = False
 ) -> Callable[[S], S]:
-    """Class decorator that makes a `Stage` available to specs under the key `name`.
+    """Make a class decorator that lets specs use a `Stage` under a key.
 
-    By default, a stage with only a `gradient` comes after the clipping and the noise, and before
-    the weight decay. Any other comes after the decay and `clip_update`, and before lookahead.
+    By default, a stage with only a `gradient` runs after the clipping and the noise, and before the
+    weight decay. Any other stage runs after the decay and `clip_update`, and before lookahead. The
+    manual lists [the whole order](../rules.md#the-order-of-the-stages).
+
+    A process must run the decorator before it reads a spec or a checkpoint that uses the stage.
 
     Args:
-        name: The key, in lower case.
-        before: The key of the stage that this one directly precedes.
-        after: The key of the stage that this one directly follows.
-        replace: Whether to take the name from another class, and by default its place too.
+        name: The stage's key in specs. It starts with a lower-case letter, and has only lower-case
+            letters, digits and underscores.
+        before: The key of a stage that this one runs directly before. It cannot be `accumulate`.
+        after: The key of a stage that this one runs directly after.
+        replace: Whether to take the name from a class that already has it. Your class then takes
+            that class's place in the order too, unless you give `before` or `after`. Running the
+            same definition again, as in a notebook, needs no `replace`.
+
+    Returns:
+        The decorator, which registers the class and returns it.
+
+    Raises:
+        ValueError: The name is malformed, is a spec's key or a rule's setting, or belongs to
+            another stage that it may not replace. It is also raised if both `before` and `after`
+            are given, if either names no stage, or if a setting has the name of an attribute of
+            `Stage`.
+        TypeError: The class is no subclass of `Stage`, has no method that acts on an update, or has
+            a method that takes the wrong number of arguments.
+
+    Examples:
+        >>> import numpy as np, optiframe
+        >>> @optiframe.register_stage("floor_at")
+        ... class FloorAt(optiframe.Stage, frozen=True):
+        ...     value: float = 0.0
+        ...
+        ...     def change(self, xp, p, g, change, s, k):
+        ...         return xp.maximum(change, self.value - p), {}
+        >>> spec = {"name": "sgd", "lr": 1, "floor_at": 0.5}
+        >>> optimizer = optiframe.Optimizer(spec, {"w": np.ones(2)})
+        >>> optimizer.step({"w": np.array([3.0, -1.0])})["w"].tolist()
+        [0.5, 2.0]
     """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise ValueError(f"register_stage takes a lower-case name such as 'my_stage', got {name!r}")
