@@ -33,35 +33,65 @@ def from_native(
     interval: str | None = None,
     partial: bool = False,
 ) -> Spec:
-    """The spec of an existing optimizer. Its state stays behind.
+    """Read another library's optimizer, or a config that describes one, into a spec.
+
+    The spec describes the run from its first update, and holds none of the optimizer's state.
+    [Porting](../porting.md) covers optimizer objects, and [Config files](../configs.md) covers
+    configs. The arguments from `lr` on are for configs and d3rlpy factories.
+
+    torch's param groups become the spec's `groups`. A group selects its parameters by role, such
+    as `bias`, where that gives the same parameters, and otherwise by name. For Keras, wrappers and
+    `exclude_from_weight_decay` are read too, and a `LossScaleOptimizer` gives the spec of the
+    optimizer inside it.
 
     Args:
-        optimizer: A torch, Keras 3, Keras 2 or Addons optimizer, a d3rlpy factory, transformers'
-            TrainingArguments, or a config that has an optimizer (a dict or a file), which needs no
-            framework installed. It may also be a list of torch optimizers for different parameters
-            of one model, such as Muon and AdamW.
-        scheduler: A torch optimizer's scheduler, if it is stepped after every update. An optimizer
-            that has one is refused without it. For a list of optimizers, list their schedulers.
-        model: The model, which names the parameters that the optimizer treats differently.
-        lr: The rate, if a config leaves it to the program.
-        dialect: The library that a config is written for, if its keys do not tell.
-        select: Which of a config's several optimizers is meant.
-        steps: The schedule's length, if a config leaves it to the program.
-        interval: Whether a config's scheduler is stepped each "step" or each "epoch".
-        partial: Read a config although some of its keys that change the updates are left out. A
-            warning then lists them.
+        optimizer: What to read. It may be a torch, Keras 3, Keras 2 or Addons optimizer, a d3rlpy
+            optimizer factory, or transformers' `TrainingArguments`. It may be a list of torch
+            optimizers for different parameters of one model, such as Muon and AdamW. It may also
+            be a config, as a dict or as the path of a file, which needs no framework to be
+            installed.
+        scheduler: The scheduler of a torch optimizer, which the spec advances after every update.
+            An optimizer that has a scheduler is refused without it. For a list of optimizers,
+            pass a list of their schedulers.
+        model: The model that the optimizer trains. It gives the names and roles of the parameters
+            that the optimizer treats differently. The spec freezes any parameter of the model
+            that a torch optimizer lacks. With a model, `TrainingArguments` and d3rlpy's
+            `gpt_adam_w` factory decay exactly the parameters that their libraries decay. Without
+            one, the former exempts all normalization layers and biases, and the latter decays
+            every parameter with the role `kernel`.
+        lr: The learning rate, for a d3rlpy factory or a config that leaves the rate to its program.
+        dialect: The library that a config is written for, such as "torch" or "keras2". None tells
+            the library from the config's keys.
+        select: Which optimizer to read from a config that has several. Give its path in the config,
+            or words of the path that no other optimizer has, such as "actor".
+        steps: The length of the schedule, for a config that leaves it to its program. It is in
+            updates, or in epochs for a scheduler that is stepped once an epoch.
+        interval: Whether a config's torch scheduler is stepped after each "step" or each "epoch".
+            None takes the interval from the config.
+        partial: Whether to read a config even if the spec would leave out keys that change the
+            updates. A warning then lists those keys.
+
+    Returns:
+        A spec that makes the same updates on every framework. For one of optiframe's own
+            optimizers, the result is the spec that the optimizer was made from.
 
     Raises:
-        SpecError: A spec cannot follow the optimizer, or the config cannot be read whole. The
-            message names the key, and the arguments with which it can be read, if there are any.
-        TypeError: `optimizer` is none of the above.
+        SpecError: A spec cannot follow the optimizer, the file cannot be read, or the config
+            leaves something open or has keys that the spec would leave out. The message names the
+            key, and any arguments that would make the config readable. The error is also raised
+            for an argument that the optimizer or config has no use for.
+        TypeError: `optimizer` is none of the things above. An optax transformation cannot be read.
+        ImportError: The file is an `.h5` file, and h5py is not installed.
 
-    torch's param groups, and the optimizers of a list, become `groups`: by role where that selects
-    the same parameters, and otherwise by name. Parameters of `model` that the optimizer lacks are
-    frozen. Keras's wrappers and `exclude_from_weight_decay` are read, and a LossScaleOptimizer
-    gives the optimizer inside it. From a config, d3rlpy's `gpt_adam_w` decays every `kernel`; with
-    `model`, just the weights of Linear and Conv2d layers, as d3rlpy does. The decay of
-    TrainingArguments spares every `norm` and any bias; with `model`, just what the Trainer spares.
+    Examples:
+        >>> import optiframe, torch
+        >>> model = torch.nn.Linear(2, 1)
+        >>> spec = optiframe.from_native(torch.optim.Adam(model.parameters(), weight_decay=0.1))
+        >>> spec.name, spec.weight_decay.mode
+        ('adam', 'l2')
+        >>> config = {"optimizer": {"_target_": "torch.optim.SGD", "lr": 0.1}, "max_grad_norm": 0.5}
+        >>> optiframe.from_native(config).clip_norm.value
+        0.5
     """
     answers = Answers(dialect, select, lr, steps, interval, partial)
     parts = optimizer if type(optimizer) in (list, tuple) and optimizer else [optimizer]

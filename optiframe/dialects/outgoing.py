@@ -38,25 +38,48 @@ class Translation(NamedTuple):
 
 
 def to_stock(spec: SpecLike, library: str, params: Any = None) -> Any:
-    """The optimizer of a spec, made of one library's own classes alone.
+    """Build a spec from one library's own optimizer classes, without any class of optiframe.
 
-    `library` is "torch", "keras", "keras2" or "tfa" (both may use Addons), or "optax"; for
-    "tensorforce" and "d3rlpy" the result is a config. torch needs `params`, a module or its
-    parameters; the others need the model only to select parameters. Raises `SpecError` with what
-    the library lacks if its updates would not be the spec's.
+    The result makes the same updates as the spec while all gradients are finite, every parameter
+    has a gradient, and nothing else sets the learning rate. Either value of the spec's `count` is
+    therefore accepted. At a constant learning rate, either value of `lr_in_momentum` is accepted,
+    and the weight decay modes `decoupled` and `unscaled` are converted into each other.
+    [Porting](../porting.md) lists the limits.
 
-    - torch: clipping and the scheduler run as hooks of `step`, so do not step `optimizer.scheduler`
-      yourself; `state_dict()` includes it, and a copy or a pickle includes both. With a scheduler,
-      it refuses a state dict that lacks one.
-    - Keras 2 and Addons: `groups` make a MultiOptimizer.
-    - optax: a chain, which with lookahead takes `optax.LookaheadParams`.
-    - Tensorforce 0.5.5: no clipping is written as a limit of 1e30.
+    On torch, the clipping and the scheduler run as hooks of `step`, so do not step
+    `optimizer.scheduler` yourself. A copy or a pickle keeps both hooks. `state_dict()` includes the
+    scheduler's state, and `load_state_dict` refuses a state dict that lacks it.
 
-    Given 16-bit parameters, the spec must have `precision: {weights: nearest}`, and given stacks
-    whose slices matter, `tensors: as_stored`. Compact state is refused, since no library rounds it
-    as a spec does. It accepts either `count`, since the updates are equal while every parameter
-    has a gradient. At a constant rate, the two forms of momentum are equal, and the decay modes
-    `decoupled` and `unscaled` are converted into each other.
+    Args:
+        spec: The optimizer to build, as a dict, the path of a file, the name of a preset or a
+            rule, or a `Spec`.
+        library: One of "torch", "keras", "keras2", "tfa", "optax", "tensorforce",
+            "tensorforce0.6" and "d3rlpy". Both "keras2" and "tfa" use Addons where the spec
+            needs it.
+        params: The model or its parameters. torch always needs them. The other libraries need them
+            only if the spec selects parameters, as a group does.
+
+    Returns:
+        The library's optimizer, or a config dict for Tensorforce and d3rlpy. For Keras 2 and
+            Addons, a spec with groups gives a `MultiOptimizer`. For optax, a spec with lookahead
+            gives a transformation that takes `optax.LookaheadParams`. Tensorforce 0.5.5 always
+            clips, so a spec without clipping gets a limit of 1e30 there.
+
+    Raises:
+        SpecError: The spec or `library` is invalid, or the library cannot make the same updates.
+            The message lists what the library lacks. Compact optimizer state is always refused.
+            16-bit parameters need `precision: {weights: nearest}` in the spec, and stacked layers
+            whose slices would be updated separately need `tensors: as_stored`.
+        TypeError: For torch, `params` is missing or holds param group dicts.
+        ValueError: There are no parameters to train, or the Keras model has not been built.
+        ImportError: The library is not installed, or "keras" was asked for under Keras 2.
+
+    Examples:
+        >>> import optiframe, torch
+        >>> spec = {"name": "adamw", "lr": 3e-4}
+        >>> optimizer = optiframe.to_stock(spec, "torch", torch.nn.Linear(2, 1))
+        >>> type(optimizer) is torch.optim.AdamW, optimizer.param_groups[0]["lr"]
+        (True, 0.0003)
     """
     spec, dialect = Spec(spec), registry.load(library, "library")
     for backend in backends.every():
