@@ -1,4 +1,4 @@
-"""Translate an optimizer's config from one library to another, and say where they differ."""
+"""Translate an optimizer's config to another library or to a spec, and report any differences."""
 
 import argparse
 import sys
@@ -17,28 +17,65 @@ _TARGETS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="a JSON, YAML or TOML file, a saved Keras model or a preset")
+    parser.add_argument(
+        "file",
+        help="the config to read: a JSON, YAML or TOML file, a saved Keras model, a model card, "
+        "or the name of a preset",
+    )
     parser.add_argument(
         "--from",
         dest="source",
         choices=(*_TARGETS, "transformers"),
-        help="the library that the file is written for (default: what the file says, or a spec)",
+        help="the library that the file is written for, where optiframe means a spec "
+        "(default: inferred from the file)",
     )
-    parser.add_argument("--to", dest="target", choices=_TARGETS, default=_OWN)
-    parser.add_argument("--select", metavar="KEY", help="which of the file's optimizers")
-    parser.add_argument("--lr", type=float, help="the rate, if the file leaves it open")
-    parser.add_argument("--steps", type=int, help="the schedule's length, if the file lacks it")
     parser.add_argument(
-        "--interval", choices=("step", "epoch"), help="when the file's scheduler is stepped"
+        "--to",
+        dest="target",
+        choices=_TARGETS,
+        default=_OWN,
+        help="the library to write a config for (default: %(default)s, which writes a spec)",
+    )
+    parser.add_argument(
+        "--select",
+        metavar="KEY",
+        help="the optimizer to read from a file that has several, as its path or as words of its "
+        "path (default: the file's only optimizer)",
+    )
+    parser.add_argument(
+        "--lr",
+        type=float,
+        help="the learning rate, for a file that leaves it to its program "
+        "(default: the rate in the file)",
+    )
+    parser.add_argument(
+        "--steps",
+        type=int,
+        help="the length of the schedule, for a file that leaves it to its program, in updates or "
+        "in epochs as the scheduler is stepped (default: the length in the file)",
+    )
+    parser.add_argument(
+        "--interval",
+        choices=("step", "epoch"),
+        help="whether the file's torch scheduler is stepped after each update or after each epoch "
+        "(default: inferred from the file)",
     )
     parser.add_argument(
         "--partial",
         action="store_true",
-        help="read the file although keys that change the updates are left out, and list them",
+        help="read the file even if keys that change the updates must be left out, and list those "
+        "keys (default: refuse such a file)",
     )
-    parser.add_argument("-o", "--output", help="write to this file instead of printing JSON")
     parser.add_argument(
-        "--nearest", action="store_true", help="write the nearest config if none is exact"
+        "-o",
+        "--output",
+        help="write the config to this JSON, YAML or TOML file (default: print it as JSON)",
+    )
+    parser.add_argument(
+        "--nearest",
+        action="store_true",
+        help="write the closest config if the target library has no exact one "
+        "(default: write nothing, and exit with status 1)",
     )
 
 

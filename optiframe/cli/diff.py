@@ -1,4 +1,4 @@
-"""Run two optimizers on the same gradients, and tell why they differ."""
+"""Run two optimizers on the same gradients, and report whether and why their updates differ."""
 
 import argparse
 import contextlib
@@ -19,23 +19,45 @@ _SIDE = "a spec, a preset, a config file, or FILE.py:NAME for an optimizer in yo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", help=f"the reference: {_SIDE}")
-    parser.add_argument("b", help="the port, in the same forms; each fix changes this side")
+    parser.add_argument("a", help=f"the original optimizer: {_SIDE}")
+    parser.add_argument(
+        "b", help=f"the ported optimizer, which the suggested fixes change: {_SIDE}"
+    )
     parser.add_argument(
         "--model",
         metavar="FILE.py:NAME",
         action="append",
-        help="the model, or a function that makes it; twice for one on each side",
+        help="the model whose parameter names and shapes to use, or a function that makes it. "
+        "Give the flag twice for one model on each side (default: a torch optimizer's own "
+        "parameters, or else a small built-in network)",
     )
     parser.add_argument(
-        "--steps", type=int, default=50, help="the first steps, which run at the model's own size"
+        "--steps",
+        type=int,
+        default=50,
+        help="the number of first steps that run at the model's full size, before the comparison "
+        "goes on with a small model (default: %(default)s)",
     )
     parser.add_argument(
-        "--horizon", type=int, help="the steps that the verdict is to cover; default: the whole run"
+        "--horizon",
+        type=int,
+        help="the number of steps that the comparison must cover (default: the whole run)",
     )
-    parser.add_argument("--tolerance", type=float, default=1e-5, help="default: %(default)g")
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--plot", metavar="FILE", help="draw the gaps and the causes")
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        default=1e-5,
+        help="the largest gap between the weights that counts as agreement, as a share of the "
+        "distance that they move (default: %(default)g)",
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print the report as JSON (default: print it as text)"
+    )
+    parser.add_argument(
+        "--plot",
+        metavar="FILE",
+        help="draw the gaps and their causes in this image file (default: no plot)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""List the rules, schedules, stages, presets and dialects, or describe one by its name."""
+"""List the rules, schedules, stages, presets and dialects, or describe one of them."""
 
 import argparse
 import shutil
@@ -8,7 +8,12 @@ from optiframe.base.fields import choose
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", nargs="?", help="such as adamw, cosine, lookahead or gpt2")
+    parser.add_argument(
+        "name",
+        nargs="?",
+        help="the rule, schedule, stage, preset or dialect to describe, such as adamw, cosine, "
+        "lookahead, gpt2 or keras (default: list all names)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""Print a spec's resolved chain, in the order in which it runs."""
+"""Print what an optimizer does in one update, in order, with the settings of each part."""
 
 import argparse
 import json
@@ -20,11 +20,27 @@ from optiframe.stages.base import defines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("spec", help="a spec file, a preset, a rule or a library's config")
-    parser.add_argument("--json", action="store_true", help="print the whole spec as JSON")
-    parser.add_argument("--plot", metavar="FILE", help="draw the schedules")
     parser.add_argument(
-        "--steps", type=int, help="how far to draw; default: each schedule's length"
+        "spec",
+        help="the optimizer to show: a spec file, another library's config file, or the name of a "
+        "preset or a rule",
+    )
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print the whole spec as JSON (default: print the parts of an update as text)",
+    )
+    parser.add_argument(
+        "--plot",
+        metavar="FILE",
+        help="draw the learning rate and every other scheduled setting in this image file "
+        "(default: no plot)",
+    )
+    parser.add_argument(
+        "--steps",
+        type=int,
+        help="the number of steps that the plot covers, which needs --plot "
+        "(default: enough to show each schedule)",
     )
 
 
