@@ -16,59 +16,91 @@ _LATE = 10
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """One cause of a gap. `a` and `b` are the two values of the spec's `key`."""
+    """One setting that makes two optimizers differ, as an item of `Comparison.findings`.
+
+    Attributes:
+        key: The setting's name as a key of a spec, such as `"eps"` or `"weight_decay.exclude"`.
+        share: The part of the gap that this setting causes, where 1.0 is all of it. It is negative
+            if this difference makes up for others.
+        a: The setting's value in the reference.
+        b: The setting's value in the port.
+        difference: The difference in words.
+        fix: The change to make in the port, which `compare` has tried. If it found no such change,
+            this is the reason.
+        is_pasteable: Whether `fix` and `code` together hold all the code that the change needs.
+        code: Code to paste, where `fix` only describes the change. Otherwise it is None.
+    """
 
     key: str
     share: float
-    """Its share of the gap, which is negative if this difference makes up for others."""
     a: Any
     b: Any
     difference: str
     fix: str
-    """A change to b, which has been run, or else the reason why there is none."""
     is_pasteable: bool = False
-    """Whether `fix` and `code` have all the code that the change needs."""
     code: str | None = None
-    """What to paste, where `fix` only describes the change."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison:
-    """True if the two sides agree. It prints as a report."""
+    """The result of `compare`: whether two optimizers agree, and if not, where and why they part.
+
+    A comparison is true if the two sides agree, and `print` shows it as a report.
+
+    Attributes:
+        titles: A short description of each side, the reference first.
+        tolerance: The largest gap that counted as agreement.
+        gradient_scale: The factor on the gradients under which the sides part. It is 1 unless they
+            part only on much larger or much smaller gradients.
+        first_step: The step in which the sides first differ, counted from 1. None if they agree.
+        first_tensor: The name of the parameter in which the sides part. None if they agree.
+        gap: The distance between the two sides' weights after the last of `gap_steps`, as a share
+            of the furthest that either side got from the start.
+        gaps: For each parameter's name, its relative gap after each of `gap_steps`.
+        gap_steps: The steps that `gaps` describes, counted from 1. They are the first steps of the
+            run or, if the sides part later, the last steps up to that point.
+        horizon: The number of steps that the verdict covers. `math.inf` stands for all steps.
+        largest_gap: The largest gap in any tensor and step, in the measure that `tolerance` limits.
+        is_in_average: Whether the sides' averaged weights part before their trained weights do.
+        findings: A `Finding` for each setting that causes the gap, largest share first.
+        unexplained: The share of the gap that no setting accounts for, from 0 to 1.
+        replacement: A line of code for an optiframe optimizer or spec that runs as the reference
+            does, to use in place of the port. None if the sides agree, or if there is no such line.
+        notes: Remarks on the result, such as the limits of the verdict.
+
+    Examples:
+        >>> import optiframe
+        >>> report = optiframe.compare({"name": "adam", "eps": 1e-5}, "adam", quiet=True)
+        >>> report.passed, report.first_step, report.causes
+        (False, 1, ['eps'])
+        >>> report.findings[0].a, report.findings[0].b
+        (1e-05, 1e-08)
+    """
 
     titles: tuple[str, str]
     tolerance: float
     gradient_scale: float
-    """The factor on the gradients under which they part. It is 1 unless that takes another."""
     first_step: int | None
-    """The step after which they first differ, counted from 1."""
     first_tensor: str | None
     gap: float
-    """Their distance after the last of `gap_steps`, over the furthest that either got."""
     gaps: dict[str, list[float]]
-    """Each tensor's relative distance after each of `gap_steps`."""
     gap_steps: list[int]
-    """The first steps, or the last ones before the sides part."""
     horizon: float
-    """The number of steps that the verdict covers; `math.inf` stands for all."""
     largest_gap: float
-    """The largest gap in any tensor and step, as `tolerance` measures it."""
     is_in_average: bool = False
-    """Whether their averages part before their weights do."""
     findings: tuple[Finding, ...] = ()
     unexplained: float = 0.0
-    """The share of the gap that no option accounts for."""
     replacement: str | None = None
-    """The line of optiframe that gives b the arithmetic of a."""
     notes: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
+        """Whether the two sides agree in all the steps that `horizon` covers."""
         return self.first_step is None
 
     @property
     def causes(self) -> list[str]:
-        """The spec's keys that explain the gap, largest first."""
+        """The `key` of each of `findings`: the settings that cause the gap, largest share first."""
         return [finding.key for finding in self.findings]
 
     @property
@@ -84,16 +116,35 @@ class Comparison:
         return bool(self.unexplained) or not all(x.is_pasteable for x in self.findings)
 
     def check(self) -> None:
-        """Raise `AssertionError`, with the report, unless they agree."""
+        """Fail unless the two sides agree. Use this in a test.
+
+        Raises:
+            AssertionError: The sides differ. The message holds the whole report.
+        """
         __tracebackhide__ = True  # For pytest.
         if not self.passed:
             raise AssertionError(f"the optimizers differ:\n{self}")
 
     def to_dict(self) -> dict[str, Any]:
+        """Give the comparison as a dict, which is what `optiframe diff --json` prints.
+
+        Returns:
+            Every attribute by its name, along with `passed` and `causes`. Each finding is a dict.
+        """
         return {"passed": self.passed, "causes": self.causes, **dataclasses.asdict(self)}
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Draw the gaps of the tensors that part most, and the causes' shares."""
+        """Draw the comparison into an image file.
+
+        One panel shows the gap by step, for the eight tensors that differ most. If the sides
+        differ, a second panel shows each cause's share of the gap.
+
+        Args:
+            path: The file to write. Its suffix, such as `.png` or `.svg`, chooses the format.
+
+        Raises:
+            ImportError: matplotlib is not installed. It comes with the `plot` extra.
+        """
         widest = sorted(self.gaps, key=lambda name: -max(self.gaps[name]))[:_DRAWN]
         lines = {x: self.gaps[x] for x in self.gaps if x in widest}
         steps, limit = self.gap_steps, {"tolerance": self.tolerance}

@@ -51,33 +51,53 @@ def compare(
     quiet: bool = False,
     horizon: int | None = None,
 ) -> Comparison:
-    """Tell whether two optimizers make the same steps over a whole run, and if not, why not.
+    """Tell whether two optimizers take the same steps over a whole run, and if not, why not.
 
-    Both run in float64 on the same gradients. Nothing that is passed is changed.
+    The two optimizers, called sides, may come from different frameworks. Both run in float64, from
+    the same random weights and on the same random gradients. Nothing that you pass is changed.
+    [Comparing two optimizers](../comparing.md) has the details.
 
     Args:
-        a: The reference. It is a spec in any form, a config, a Keras optimizer, an optax
-            transformation, a torch optimizer or scheduler, or a function that makes one of these.
-            A function with an argument is given torch parameters.
-        b: The port, in any of those forms. Each fix in the report changes this side.
-        params: The model whose names and shapes to use, or a pair with one for each side.
-        steps: The number of first steps that run at the model's own size. The rest of the run is
-            followed on a small model.
-        tolerance: The largest gap that counts as none, as a share of a tensor's move in one step
-            and of the distance that it travels.
-        names: Pairs the layers of two models, as in `Optimizer.load`.
-        quiet: Prints nothing. Otherwise long work shows a progress bar, and the place where the
-            sides part goes to stderr before the search for causes starts.
-        horizon: The number of steps that the verdict is to cover. By default that is every step
-            if both sides can be read, and otherwise at least 10,000 and the longest schedule.
+        a: The reference. It may be a spec in any form, a config, a Keras optimizer, an optax
+            transformation, a torch optimizer, a torch scheduler, or `(optimizer, scheduler)`. It
+            may also be a function that makes one of these. A function that takes an argument is
+            given torch parameters.
+        b: The port, in any of the same forms. Each fix in the report changes this side.
+        params: The model or tree of arrays whose names and shapes to use, or a pair with one for
+            each side. With None, a live torch optimizer brings its own parameters, and otherwise
+            a small built-in network stands in.
+        steps: How many of the first steps run at the model's own size. The rest of the run uses
+            smaller tensors if the model has more than 5,000 weights. To limit the length of the
+            run, pass `horizon`.
+        tolerance: The largest gap that still counts as agreement. A tensor's gap is measured both
+            as a share of its move in one step and as a share of the distance that it has travelled.
+        names: When `params` is a pair, this maps the names of layers in `a`'s model to those in
+            `b`'s, as in `Optimizer.load`. With None, the layers are paired as for a checkpoint.
+        quiet: Whether to print nothing. Otherwise long work shows a progress bar, and the place
+            where the sides part goes to stderr before the search for causes starts.
+        horizon: The number of steps that the verdict is to cover. With None, it covers every step
+            if the settings of both sides can be read. Otherwise it covers the longest known
+            schedule, and at least 10,000 steps.
 
     Returns:
-        A `Comparison`, which is true if the sides agree.
+        A `Comparison`, which is true if the sides agree and prints as a report. Sides that differ
+            raise no error unless you call its `check`.
 
     Raises:
-        ValueError: No verdict is possible. The message says what to pass.
-        TypeError: A side is no optimizer.
-        SpecError: A spec is invalid, or an optimizer needs the loss.
+        ValueError: An argument is invalid, or no verdict is possible. For example, a torch
+            optimizer comes without its scheduler, or the comparison needs your model or a
+            `horizon`. The message says what to pass.
+        TypeError: A side is not an optimizer in any of the forms above.
+        SpecError: A spec or a config is invalid, or an optimizer needs the loss or a metric.
+
+    Examples:
+        >>> import optiframe, torch
+        >>> def original(params):
+        ...     return torch.optim.Adam(params, lr=1e-3, eps=1e-5)
+        >>> optiframe.compare(original, {"name": "adam", "lr": 1e-3}, quiet=True)
+        <Comparison: they part at step 1; causes: ['eps']>
+        >>> optiframe.compare(original, {"name": "adam", "lr": 1e-3, "eps": 1e-5})
+        <Comparison: they agree>
     """
     verdict = Verdict(a, b, params, steps, tolerance, names, quiet, horizon)
     if not (verdict.report.passed or quiet):

@@ -39,42 +39,75 @@ def check_parity(
 ) -> Report:
     """Check that ports of a network train as the original does, or name the place where they part.
 
-    Each port gets the first network's weights. Its forward pass, running statistics, gradients and
-    updates are then compared. The networks and optimizers are left as they were.
+    Each port gets the original's weights. The check then compares the forward pass, the running
+    statistics, the gradients and the updates. Afterwards, the networks and optimizers are as they
+    were. [Checking a port layer by layer](../parity.md) has the details.
 
-    Without `networks`, the spec trains a small network on each backend, and the results are
-    compared with the NumPy reference.
+    Without `networks`, the function checks a spec instead. The spec trains a small built-in network
+    on each framework, and the results are compared with optiframe's NumPy reference.
 
     Args:
-        spec: The optimizer of each network that has none in `optimizers`.
-        backends: Those that train the small network. By default every installed one does.
-        steps: The number of training steps. A recording gives no more than it holds.
-        dtype: That of the small network. Your own networks run in theirs.
-        tolerance: The largest relative gap that counts as none. The default is 1e-8 in float64 and
-            1e-3 in float32, and more for a spec that amplifies rounding. The forward pass gets a
-            hundredth of it. Only under the default does a known mistake fail however slight it is.
-        networks: The original and then its ports. The original may be the path of a file that
-            `record` wrote.
-        loss: A function `loss(network, *batch)`, or a list with one for each network. A recording
-            needs none.
-        batch: An array, or a tuple of arguments. A recording brings its own.
-        names: Pairs layers as in `Optimizer.load`, where their order of use should not. With
-            several ports, it may be a list with an item for each.
-        flatten: Reorders the weights beside a flattened map, as in `Optimizer.load`. It may be such
-            a list too.
+        spec: The optimizer, as a spec in any form. It trains each network that has no optimizer in
+            `optimizers`, and may be None if every network has one.
+        backends: The frameworks that train the built-in network, out of `"torch"`, `"keras"` and
+            `"jax"`. None means every installed one. It cannot be given together with `networks`.
+        steps: The number of training steps. A check against a recording makes no more steps than
+            the recording holds.
+        dtype: The dtype of the built-in network, `"float64"` or `"float32"`. Your own networks
+            always run in their own dtype. If you pass `dtype` with them, they must have it.
+        tolerance: The largest relative gap that still counts as agreement. The forward pass gets a
+            hundredth of it. None means 1e-8 in float64 and 1e-3 in float32, and more for a spec
+            that amplifies rounding. With None, a known mistake such as a wrong epsilon also fails
+            however slight its effect is.
+        networks: A list of the original and then its ports. Each is a torch module, a Keras model,
+            an NNX model, linen's variables or another tree of arrays. The original may also be the
+            path of a file that `record` wrote.
+        loss: A function `loss(network, *batch)` that returns a scalar tensor or an array, or a list
+            with such a function for each network. A recording needs none.
+        batch: The loss's arguments after the network, as one array or a tuple. Every step uses this
+            batch. A recording brings its own.
+        names: Maps the names of layers in the original to those in the port, as in
+            `Optimizer.load`. With None, layers are paired in the order in which they are used.
+            With several ports, it may be a list with an item for each.
+        flatten: Reorders the weights of a layer beside a flattened feature map, as in
+            `Optimizer.load`. With several ports, it may be a list with an item for each.
         optimizers: A list with each network's own optimizer, in any form that `compare` takes. None
-            stands for the spec. A recording needs none.
-        horizon: The number of updates for which `compare` judges the optimizers. By default that is
-            their whole run.
+            in the list stands for `spec`. A recording needs none.
+        horizon: The number of steps for which `compare` judges the optimizers. None means their
+            whole run. It needs `optimizers` or a recording.
 
     Returns:
-        A `Report`. Its `names` can be passed to `checkpoint.load`.
+        The `Report` of a check that has passed. Its `names` can be passed to `checkpoint.load`.
 
     Raises:
-        AssertionError: They differ. The error has the report as `report`.
-        ValueError: The arguments allow no check, or the weights stand still or diverge.
-        CheckpointError: The networks' parameters do not correspond, or a recording is damaged.
-        SpecError: A spec is invalid, or an optimizer needs the loss.
+        AssertionError: The networks or the frameworks differ. The message is the report as text,
+            and the error's attribute `report` is the `Report`.
+        ValueError: An argument is missing or invalid, or the networks cannot be checked. For
+            example, their dtypes differ, a Keras layer is frozen, or the weights stand still or
+            diverge.
+        TypeError: The loss does not return an array, or an item of `optimizers` is no optimizer.
+        CheckpointError: The networks' parameters cannot be paired, or a recording is damaged or
+            does not fit the port.
+        FileNotFoundError: The path of a recording leads to no file.
+        SpecError: A spec is invalid, or an optimizer for your own networks needs the loss.
+
+    Examples:
+        >>> import optiframe, torch
+        >>> from torch import nn
+        >>> original = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        >>> port = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+        >>> def loss(network, x):
+        ...     return network(x) ** 2
+        >>> try:
+        ...     optiframe.check_parity(
+        ...         "adam", networks=[original, port], loss=loss, batch=torch.randn(16, 4), steps=2
+        ...     )
+        ... except AssertionError as error:
+        ...     report = error.report
+        >>> report.parted_first, report.first_layer, report.causes
+        ('forward', 'between 0 and 2', ['activation'])
+        >>> report.findings[0].fix
+        'Use tanh in the port.'
     """
     __tracebackhide__ = True  # For pytest.
     if networks is None:

@@ -55,24 +55,46 @@ def record(
     optimizer: Any,
     steps: int = 3,
 ) -> None:
-    """Write a network's first training steps to a file, which stands in for it in `check_parity`.
+    """Write a network's first training steps to a file, for `check_parity` to check a port against.
 
-    The file holds the weights, the batch, the gradients, the updates and the layers' values. It
-    holds the optimizer's spec if that can be read, and then a check covers the whole run. It holds
-    no code. The network and the optimizer are left as they were.
+    Use this when the original and the port cannot run in the same Python environment. In
+    `check_parity`, the file's path then takes the place of the first network.
+
+    The file holds the weights, the batch, the gradients, the updates and the layers' values, and no
+    code. If the optimizer can be read as a spec, the file holds that spec too, and a check can then
+    go beyond the recorded steps. Otherwise `record` warns. Afterwards, the network and the
+    optimizer are as they were. [Recording one side](../parity.md#recording-one-side) has more.
 
     Args:
-        path: The file to write.
-        network: A torch module, a Keras 3 or Keras 2 model, an NNX model or a tree of arrays.
-        loss: A function `loss(network, *batch)` that returns an array.
-        batch: An array, or a tuple of arguments, which may be dicts and lists of arrays.
+        path: The safetensors file to write.
+        network: A torch module, a Keras 3 or Keras 2 model, an NNX model, linen's variables or
+            another tree of arrays. Its parameters must be in float32 or in float64.
+        loss: A function `loss(network, *batch)` that returns a scalar tensor or an array.
+        batch: The loss's arguments after the network, as one array or a tuple. An argument may be
+            an array, a number, a string, or a dict or list of those. None means no arguments.
         optimizer: A spec, or your own optimizer in any form that `compare` takes.
-        steps: The number of training steps, all on this batch.
+        steps: The number of training steps to record. Every step uses the same batch.
 
     Raises:
-        ValueError: The network cannot be checked, or it diverged.
-        TypeError: The batch holds what is no data, or the optimizer is none.
+        ValueError: The network cannot be checked, for example because it has 16-bit weights or a
+            frozen Keras layer. Or the training diverged, or `steps` is less than 1.
+        TypeError: The batch holds something that a file cannot store, the loss does not return an
+            array, or `optimizer` is no optimizer.
         SpecError: The spec is invalid, or the optimizer needs the loss.
+        OSError: The file cannot be written.
+
+    Examples:
+        >>> import optiframe, torch
+        >>> def loss(network, x):
+        ...     return network(x) ** 2
+        >>> original, x = torch.nn.Linear(4, 2), torch.randn(16, 4)
+        >>> optiframe.record("original.safetensors", original, loss=loss, batch=x, optimizer="adam")
+
+        Later, in the port's environment:
+
+        >>> networks = ["original.safetensors", torch.nn.Linear(4, 2)]
+        >>> optiframe.check_parity("adam", networks=networks, loss=loss).passed
+        True
     """
     require_count("steps", steps)
     live = Network(network, loss)

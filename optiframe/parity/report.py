@@ -23,7 +23,16 @@ _WIDTH = 100
 
 
 class Cause(NamedTuple):
-    """A setting that differs. `a` is its value in the first network, and `b` that in the port."""
+    """One setting that differs between a network and its port, as an item of `Report.findings`.
+
+    Attributes:
+        key: The kind of setting, such as `"epsilon"`, `"padding"` or `"activation"`. If the
+            optimizers differ, it is a key of a spec, such as `"lr"`.
+        a: The setting's value in the original. None if the cause has no single value.
+        b: The setting's value in the port. None if the cause has no single value.
+        difference: The difference in words.
+        fix: What to change, in words.
+    """
 
     key: str
     a: Any
@@ -43,10 +52,44 @@ class Place(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """The result of a parity check. The first of `losses` is the reference.
+    """The result of `check_parity`: whether the networks agree, and if not, where they part.
 
-    `differences` are the distances from the reference's weights, over the distance that it
-    travelled. For your own networks, they are the largest gaps in any stage.
+    `check_parity` returns the report if the check passes. Otherwise the report is the attribute
+    `report` of the `AssertionError`. `print` shows a report as text.
+    [Reading the report](../parity.md#reading-the-report) explains the stages, places and causes.
+
+    A check without `networks` fills in only the attributes from `dtype` to `notes`. Its reference
+    is the NumPy implementation, and each framework counts as a port.
+
+    Attributes:
+        dtype: The dtype in which the networks ran, `"float32"` or `"float64"`.
+        tolerance: The largest relative gap that counted as agreement. If the stages had different
+            tolerances, it is the widest of them.
+        losses: For each network, its loss in each step. The first entry is the reference. A key is
+            the name of the network's backend, with a number if several networks share a backend.
+        differences: For each port, its largest relative gap in any stage and step. Without
+            `networks`, it is the final distance from the reference's weights, as a share of the
+            distance that the reference travelled.
+        gaps: For each port, its difference in each step.
+        notes: Remarks on the result, such as the parameters that the batch gave no gradient.
+        parted_first: The stage in which the networks first differ: `"forward"`, `"statistics"`,
+            `"gradients"` or `"update"`. None if they agree.
+        first_step: The step in which the networks first differ, counted from 1. None if they
+            agree, or if they differ in a Keras constraint.
+        first_tensor: The parameter whose gradient or update differs most in that step. None if the
+            networks agree, or if they part in an earlier stage.
+        forward_tolerance: The tolerance of the forward pass, which is tighter than `tolerance`.
+        first_layer: The place where the networks part: the name of a layer of the original,
+            `"between x and y"`, or `"the loss"`. None if no place is known.
+        port: The key in `losses` of the port that parted first. None if all ports agree.
+        explanation: A few sentences on what differs at that place.
+        findings: A `Cause` for each setting that was found to differ.
+        names: The pairing of layers that the check ran with, to pass as `names` to
+            `checkpoint.load`. With several ports, it is a list with a pairing for each.
+        horizon: The number of steps for which the optimizers were compared. `math.inf` stands for
+            all steps.
+        comparison: The result of `compare` on the optimizers, in a check with `optimizers` or a
+            recording. None if `compare` did not run.
     """
 
     dtype: str
@@ -54,37 +97,39 @@ class Report:
     losses: dict[str, list[float]]
     differences: dict[str, float]
     gaps: dict[str, list[float]] = dataclasses.field(default_factory=dict)
-    """The differences after each step."""
     notes: tuple[str, ...] = ()
     parted_first: str | None = None
-    """The stage in which your networks part: "forward", "statistics", "gradients" or "update"."""
     first_step: int | None = None
     first_tensor: str | None = None
     forward_tolerance: float | None = None
     first_layer: str | None = None
-    """A layer of the first network, "between x and y", or "the loss"."""
     port: str | None = None
-    """The key in `losses` of the network that parted first."""
     explanation: str = ""
     findings: tuple[Cause, ...] = ()
     names: Any = None
-    """The pairing that ran, for `checkpoint.load`. With several ports, a list with one for each."""
     horizon: float | None = None
-    """The number of updates for which the optimizers were compared; `math.inf` stands for all."""
     comparison: Comparison | None = None
-    """The result of `compare` on your own optimizers."""
 
     @property
     def causes(self) -> list[str]:
-        """The settings that were found to differ."""
+        """The `key` of each of `findings`: the settings that were found to differ."""
         return [finding.key for finding in self.findings]
 
     @property
     def passed(self) -> bool:
+        """Whether every port agrees with the reference."""
         is_near = all(difference <= self.tolerance for difference in self.differences.values())
         return is_near and self.parted_first is None
 
     def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw each network's loss and each port's gap, step by step, into an image file.
+
+        Args:
+            path: The file to write. Its suffix, such as `.png` or `.svg`, chooses the format.
+
+        Raises:
+            ImportError: matplotlib is not installed. It comes with the `plot` extra.
+        """
         steps = range(1, self._steps + 1)
         title, limits = "distance from the reference's weights", {"tolerance": self.tolerance}
         if self.forward_tolerance is not None:
