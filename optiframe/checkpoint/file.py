@@ -103,7 +103,29 @@ def _checked(path: PathLike, kind: str, array: Callable[[Any, str], Any]) -> Ite
 
 
 def read_spec(path: PathLike) -> Spec:
-    """The spec of the optimizer that saved this file."""
+    """Read the spec of the optimizer that saved a file, so that you can build that optimizer again.
+
+    Args:
+        path: A file that `checkpoint.save` or `Optimizer.save` wrote.
+
+    Returns:
+        The spec that the optimizer was made with. Settings that were written during the run, such
+            as a scheduler's rate, are not part of it. `load` restores those.
+
+    Raises:
+        CheckpointError: The file is damaged, has a newer format or does not hold an optimizer. Or
+            the spec contained a Python function, and so was not saved.
+        OSError: The file cannot be opened.
+        SpecError: The spec names a rule or a stage of your own that is not registered yet.
+
+    Examples:
+        >>> import optiframe, torch
+        >>> optimizer = optiframe.Optimizer({"name": "lion", "lr": 0.001}, torch.nn.Linear(2, 1))
+        >>> optimizer.save("run.safetensors")
+        >>> spec = optiframe.checkpoint.read_spec("run.safetensors")
+        >>> spec.name, spec.lr
+        ('lion', 0.001)
+    """
     with opened(path, "optimizer") as saved:
         spec = saved.get("spec")
     if spec is None:
