@@ -6,9 +6,10 @@ import support
 from support import pages
 
 
-def test_the_code_on_the_hosts_page_runs(tmp_path, monkeypatch):
+def test_the_manuals_tf_agents_code_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    pages.run_page(support.ROOT / "docs/hosts.md", "legacy")
+    pages.run_page(support.ROOT / "docs/other-hosts.md", "legacy")
+    assert (tmp_path / "policy/saved_model.pb").exists()  # A page without such code runs too.
 
 
 def test_ppo_learns_cartpole_with_ranger():
