@@ -24,11 +24,29 @@ def innermost(optimizer: Any) -> Any:
 
 
 def unwrap(host_optimizer: Any) -> Any:
-    """The optiframe optimizer inside a host's wrappers. One that is not wrapped is returned.
+    """Find optiframe's optimizer inside the wrappers that a training library has put around it.
 
-    It knows accelerate's and Lightning's wrappers, torch's `ZeroRedundancyOptimizer`, d3rlpy's and
-    tianshou's, Keras's `LossScaleOptimizer`, Addons' wrappers, and flax's `TrainState` and
-    `nnx.Optimizer`. It raises `TypeError` if it finds none of ours.
+    Use it to reach `metrics`, `hyperparams`, `reset` or `averaged()`. It knows the wrappers of
+    accelerate, Lightning, d3rlpy, tianshou and TensorFlow Addons. It also knows torch's
+    `ZeroRedundancyOptimizer`, Keras's `LossScaleOptimizer`, and flax's `TrainState` and
+    `nnx.Optimizer`. It cannot look inside an `optax.chain`.
+
+    Args:
+        host_optimizer: The optimizer as the library holds it, such as `trainer.optimizer`. It may
+            be inside several wrappers, or none.
+
+    Returns:
+        optiframe's torch optimizer, Keras optimizer or optax transformation. An optiframe
+        optimizer that is not wrapped is returned as it is.
+
+    Raises:
+        TypeError: There is no optiframe optimizer inside.
+
+    Examples:
+        >>> import keras, optiframe
+        >>> optimizer = optiframe.to_keras("adam")
+        >>> optiframe.unwrap(keras.optimizers.LossScaleOptimizer(optimizer)) is optimizer
+        True
     """
     found = innermost(host_optimizer)
     if not isinstance(getattr(found, "spec", None), Spec):
@@ -41,15 +59,37 @@ def unwrap(host_optimizer: Any) -> Any:
 
 
 def watch(optimizer: Any) -> contextlib.AbstractContextManager[watching.Rows]:
-    """A context around one step. When it ends, its rows tell what happened to each parameter.
+    """Record what one step does to each parameter.
 
-    `optimizer` is anything that `unwrap` takes. On optax, call `tx.watch` instead. Each row has
-    `name`, `lr`, `weight_decay`, `count`, `grad_norm`, `weight_norm` and `update_norm`. The rows
-    print as a table, and `rows.scalars()` gives them to a logger.
+    Use it in a `with` statement around the step, and read the rows after the block has ended. On
+    optax, call `tx.watch` instead. [Watching a run](../watching.md) has the details.
 
-    The block holds one copy of the weights. If it has several steps, `update_norm` is of their
-    whole change, and the rate, the decay and the gradient are the last one's. Inside it, a compiled
-    Keras step runs eagerly, so that its gradients can be seen.
+    The block holds a copy of the weights. If it contains several steps, `update_norm` measures
+    their total change, and `lr`, `weight_decay` and `grad_norm` are those of the last step. Inside
+    the block, a compiled Keras step runs eagerly, so that its gradients can be seen.
+
+    Args:
+        optimizer: The result of `to_torch` or `to_keras`, or an `optiframe.Optimizer`. It may be
+            inside any wrapper that `unwrap` knows.
+
+    Returns:
+        A context manager that gives `Rows`, with one `Row` for each parameter. The rows print as a
+        table, and `rows.scalars()` turns them into a dict for a logger.
+
+    Raises:
+        TypeError: `optimizer` is an optax transformation, or holds no optiframe optimizer.
+        RuntimeError: The block is entered while the averaged weights are in the model, or inside a
+            compiled function. Put the block around the call of that function instead.
+
+    Examples:
+        >>> import optiframe, torch
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = optiframe.to_torch({"name": "sgd", "lr": 0.5}, model)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> with optiframe.watch(optimizer) as rows:
+        ...     optimizer.step()
+        >>> rows["weight"].grad_norm, round(rows["weight"].update_norm, 3)
+        (2.0, 1.0)
     """
     ours = unwrap(optimizer)
     if isinstance(ours, Optimizer):

@@ -49,14 +49,36 @@ class _Within:
 
 
 class SpecCallback(keras.callbacks.Callback):
-    """Makes the spec decide the updates of `fit`, wherever it stands among the callbacks.
+    """A Keras callback that lets the spec alone decide the updates of `fit`.
 
-    `steps: auto` gets the fit's updates or epochs, and epochs advance. Validation, `EarlyStopping`
-    and a `ModelCheckpoint` with `save_best_only` use the averaged weights, and so do `evaluate` and
-    `predict` if they are given this callback. Other checkpoints hold the training weights. Each
-    epoch's logs get `learning_rate`, `grad_norm` and `skipped`.
+    Compile the model with `optiframe.to_keras(spec)`, and put this callback anywhere in the list of
+    callbacks. It takes no arguments, and works with Keras 3 and Keras 2.
 
-    It raises `SpecError` for a callback or a rate that contradicts the spec.
+    A schedule with `steps: auto` lasts as long as the fit, and a schedule with `unit: epochs`
+    follows the fit's epochs. Each epoch's logs get `learning_rate`, `grad_norm` and `skipped`.
+
+    If the spec keeps an average of the weights, then validation, `EarlyStopping` and a
+    `ModelCheckpoint` with `save_best_only` use the average. `evaluate` and `predict` use it if you
+    pass them this callback. Other checkpoints hold the training weights.
+    [Trainers](../hosts.md#keras) has the details.
+
+    Raises:
+        SpecError: Raised by `fit` if the optimizer's `learning_rate` is a callable, or if another
+            callback contradicts the spec. Those callbacks are `LearningRateScheduler`,
+            `SwapEMAWeights`, and `ReduceLROnPlateau` when the spec has a schedule. It is also
+            raised if a schedule has `steps: auto` and the fit's length is not known.
+        TypeError: Raised by `fit` if the model was not compiled with an optiframe optimizer.
+
+    Examples:
+        >>> import keras, numpy as np, optiframe
+        >>> from optiframe_keras import SpecCallback
+        >>> model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
+        >>> rate = {"schedule": "linear", "peak": 0.5, "steps": "auto"}
+        >>> model.compile(optiframe.to_keras({"name": "sgd", "lr": rate}), "mse")
+        >>> x, y = np.ones((4, 2)), np.ones((4, 1))
+        >>> run = model.fit(x, y, epochs=2, callbacks=[SpecCallback()], verbose=0)
+        >>> run.history["learning_rate"]
+        [0.5, 0.25]
     """
 
     def __init__(self) -> None:

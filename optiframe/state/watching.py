@@ -16,24 +16,41 @@ from optiframe.state.storage import Storage
 
 
 class Row(NamedTuple):
-    """One parameter in one step. In an ensemble, each number is an array over the members."""
+    """What one step did to one parameter.
+
+    In an ensemble, each number is an array with one value for each member.
+
+    Attributes:
+        name: The parameter's name.
+        lr: The learning rate that the parameter got, after schedules, groups and layer decay. It
+            is 0 if the spec freezes the parameter.
+        weight_decay: The weight decay that the parameter got. It is 0 if the spec excludes the
+            parameter from decay or freezes it.
+        count: The number of updates that the parameter has had, including this one.
+        grad_norm: The norm of the gradient before clipping. It is None if the parameter had no
+            gradient, or if a compiled step hid the gradient.
+        weight_norm: The norm of the weights before the step.
+        update_norm: The norm of the change in the weights. It is 0 if the update was skipped, or
+            if the step only accumulated gradients.
+    """
 
     name: str
     lr: Any
-    """The step's rate, after schedules, groups and layer decay. It is 0 if the spec freezes it."""
     weight_decay: Any
     count: Any
-    """The parameter's updates so far, with this one."""
     grad_norm: Any
-    """The norm of the gradient as it was given, or None if there was none."""
     weight_norm: Any
-    """The norm of the weights before the step."""
     update_norm: Any
-    """The norm of the weights' change."""
 
 
 class Rows(Sequence[Row]):
-    """A `Row` for each parameter, by position or by name. It prints as a table."""
+    """The result of `watch`: a sequence with one `Row` for each parameter.
+
+    Get a row by its position, as in `rows[0]`, or by the parameter's name, as in
+    `rows["head.weight"]`. An unknown name raises `KeyError`. The rows print as a table.
+
+    `watch` fills the rows when its `with` block ends. Reading them earlier raises `RuntimeError`.
+    """
 
     def __init__(self, rows: list[Row] | None = None) -> None:
         self._rows = rows
@@ -56,9 +73,25 @@ class Rows(Sequence[Row]):
         return by_name[key]
 
     def scalars(self) -> dict[str, float]:
-        """Each number under a tag such as `grad_norm/head.weight`, for TensorBoard or the like.
+        """Turn the rows into a flat dict, for TensorBoard or any other logger.
 
-        A member's number adds its index to the tag. A missing gradient is left out.
+        Returns:
+            Each number under a tag made of its column and its parameter, such as
+            `grad_norm/head.weight`. In an ensemble, the member's index follows, as in
+            `grad_norm/head.weight/0`. A `grad_norm` of None is left out.
+
+        Raises:
+            RuntimeError: The `with` block of `watch` has not ended yet.
+
+        Examples:
+            >>> import optiframe, torch
+            >>> model = torch.nn.Linear(4, 1)
+            >>> optimizer = optiframe.to_torch("adam", model)
+            >>> model(torch.ones(4)).sum().backward()
+            >>> with optiframe.watch(optimizer) as rows:
+            ...     optimizer.step()
+            >>> rows.scalars()["grad_norm/weight"]
+            2.0
         """
         found = {}
         for row in self:

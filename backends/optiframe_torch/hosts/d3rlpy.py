@@ -22,10 +22,37 @@ __all__ = ["SpecFactory"]
 
 @dataclasses.dataclass(init=False)
 class SpecFactory(OptimizerFactory):
-    """Makes the optimizers of a d3rlpy algorithm from a spec.
+    """A d3rlpy optimizer factory that makes its optimizers from a spec.
 
-    The algorithm's learning rate replaces the spec's nominal rate. The spec is kept as plain data
-    with every default spelled out, so a saved algorithm does not depend on a file or a preset.
+    Pass it wherever an algorithm's config takes a factory, as in `optim_factory`. The config's
+    learning rate replaces the spec's rate, or the peak of the spec's schedule.
+
+    A process must import this class before it loads a saved algorithm, because the import registers
+    the factory with d3rlpy. [Other hosts](../other-hosts.md#d3rlpy) has the details.
+
+    Args:
+        spec: The optimizer's description: a dict, the path of a file, the name of a preset or a
+            rule, or a `Spec`. A schedule needs a number for its `steps`.
+        clip_grad_norm: d3rlpy's own limit on the gradients' norm, which acts before any clipping
+            in the spec. With None, d3rlpy does not clip.
+        lr_scheduler_factory: d3rlpy's own scheduler, which acts on top of any schedule in the
+            spec. With None, d3rlpy does not schedule the rate.
+
+    Attributes:
+        spec: The spec as a plain dict with every default spelled out. d3rlpy saves this dict, so
+            a saved algorithm does not depend on a spec file or a preset.
+
+    Raises:
+        SpecError: The spec is invalid.
+
+    Examples:
+        >>> import d3rlpy, optiframe
+        >>> from optiframe_torch.hosts.d3rlpy import SpecFactory
+        >>> factory = SpecFactory({"name": "adamw", "clip_norm": 1.0})
+        >>> dqn = d3rlpy.algos.DQNConfig(learning_rate=3e-4, optim_factory=factory).create()
+        >>> dqn.create_impl(observation_shape=(4,), action_size=2)
+        >>> optiframe.unwrap(dqn.impl.modules.optim).hyperparams["lr"]
+        0.0003
     """
 
     spec: dict[str, Any] = dataclasses.field(kw_only=True)

@@ -44,13 +44,45 @@ def _evaluating(trainer: Any) -> contextlib.AbstractContextManager[None]:
 
 
 class SpecCallback(*_classes("Callback")):  # type: ignore[misc]
-    """Makes the spec decide the updates of the optimizers that `configure_optimizers` returns.
+    """A Lightning callback that lets the spec alone decide the updates.
 
-    Lightning's clipping is off, and it alone accumulates. `steps: auto` gets the fit's updates or
-    epochs. Validation, testing, prediction and a checkpoint that is kept for its score use the
-    averaged weights. Every full checkpoint resumes from the training weights.
+    Return `optiframe.to_torch(spec, self)` from `configure_optimizers`, and add this callback to
+    the Trainer. It takes no arguments, and works with both `lightning` and `pytorch_lightning`.
 
-    It raises `SpecError` for a scheduler, or a setting of the Trainer, that contradicts the spec.
+    The callback turns Lightning's own clipping off. Under automatic optimization, Lightning
+    accumulates the gradients, also if the number comes from the spec's `accumulate`. A schedule
+    with `steps: auto` lasts as long as the fit. The logs get `learning_rate`, `grad_norm` and
+    `skipped`.
+
+    If the spec keeps an average of the weights, then validation, testing and prediction use the
+    average. So does a checkpoint that `ModelCheckpoint` keeps for its `monitor`. A fit that resumes
+    from any full checkpoint goes on from the training weights.
+    [Trainers](../hosts.md#lightning) has the details.
+
+    Raises:
+        SpecError: Raised by `fit` if `configure_optimizers` returns no optiframe optimizer, or if
+            a scheduler, an averaging callback or a setting of the Trainer contradicts the spec.
+            It is also raised if a schedule has `steps: auto` and the fit's length is not known.
+
+    Examples:
+        >>> import lightning, optiframe, torch
+        >>> from optiframe_torch.hosts.lightning import SpecCallback
+        >>> class Model(lightning.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.net = torch.nn.Linear(2, 1)
+        ...
+        ...     def training_step(self, batch):
+        ...         return self.net(batch).square().mean()
+        ...
+        ...     def configure_optimizers(self):
+        ...         rate = {"schedule": "linear", "peak": 0.5, "steps": "auto"}
+        ...         return optiframe.to_torch({"name": "sgd", "lr": rate}, self)
+        >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+        >>> trainer = lightning.Trainer(max_epochs=1, callbacks=[SpecCallback()], **quiet)
+        >>> trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(2, 2)))
+        >>> trainer.optimizers[0].metrics["lr"]  # The rate of the second update.
+        0.25
     """
 
     def __init__(self) -> None:

@@ -34,14 +34,42 @@ __all__ = ["arguments"]
 
 
 def arguments(spec: SpecLike, algorithm: type[BaseAlgorithm], **others: Any) -> dict[str, Any]:
-    """Keywords that let the spec decide the updates, as in `PPO(..., **arguments(spec, PPO))`.
+    """Make the keywords with which a Stable-Baselines3 algorithm trains with a spec.
 
-    `others` are further keywords of the algorithm, and must include any `policy_kwargs`. The
-    algorithm's own rate and clipping are off. Selectors see the policy's names and layers.
-    `steps: auto` gets the timesteps or the updates of each `learn`, and an `EvalCallback` uses the
-    averaged weights. A saved model keeps all that when it is loaded.
+    Unpack the result into the algorithm's constructor. To load a saved model under another spec,
+    pass the result to `load` as `custom_objects`.
 
-    It raises `SpecError` for a rate, a limit or an optimizer that contradicts the spec.
+    The spec replaces the algorithm's own optimizer, learning rate and clipping. Its groups can
+    select the policy's layers by name. A schedule with `steps: auto` lasts for one call of `learn`,
+    in updates or in timesteps. An `EvalCallback` uses the averaged weights, if the spec keeps any.
+    A saved model still does all this after it is loaded.
+    [Trainers](../hosts.md#stable-baselines3) has the details.
+
+    Args:
+        spec: The optimizer's description: a dict, the path of a file, the name of a preset or a
+            rule, or a `Spec`.
+        algorithm: The algorithm's class, such as `PPO` or `SAC`.
+        **others: Further keywords for the algorithm, which are passed on in the result. If you
+            have `policy_kwargs`, they must be given here, because the optimizer is added to them.
+
+    Returns:
+        A dict of `others` together with `learning_rate` and `policy_kwargs`. If the algorithm
+        clips gradients, the dict also has a `max_grad_norm` of infinity.
+
+    Raises:
+        TypeError: `algorithm` is not the class of a Stable-Baselines3 algorithm.
+        SpecError: The spec is invalid, `learning_rate` is a function, `learning_rate` or
+            `max_grad_norm` contradicts the spec, or `policy_kwargs` has `optimizer_class` or
+            `optimizer_kwargs`.
+
+    Examples:
+        >>> from optiframe_torch.hosts.sb3 import arguments
+        >>> from stable_baselines3 import A2C
+        >>> spec = {"name": "adam", "lr": 1e-3, "clip_norm": 0.5}
+        >>> keywords = arguments(spec, A2C, policy_kwargs={"net_arch": [8]})
+        >>> model = A2C("MlpPolicy", "CartPole-v1", n_steps=5, **keywords).learn(10)
+        >>> model.policy.optimizer.metrics["step"]
+        2
     """
     spec = Spec(spec)
     if not (isinstance(algorithm, type) and issubclass(algorithm, BaseAlgorithm)):

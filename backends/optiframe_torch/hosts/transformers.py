@@ -38,14 +38,47 @@ _TAKEN_OVER = ("max_grad_norm", "gradient_accumulation_steps", "include_num_inpu
 
 
 def attach(trainer: T, spec: SpecLike) -> T:
-    """Make the spec decide the updates of a `Trainer` or of any subclass. Return the trainer.
+    """Make a transformers `Trainer` train with a spec.
 
-    The Trainer's own optimizer, rate, schedule and clipping are off, and it alone accumulates.
-    `steps: auto` gets its `max_steps` or its epochs. Evaluation, prediction, `save_model` and the
-    best model use the averaged weights, and checkpoints hold the training weights. Each `train()`
-    makes a new optimizer, which `optiframe.unwrap(trainer.optimizer)` returns.
+    Call it before `train()`. The spec then replaces the Trainer's own optimizer, learning rate,
+    schedule and clipping. The Trainer still accumulates the gradients, also if the number comes
+    from the spec's `accumulate`. A schedule with `steps: auto` lasts as long as the Trainer's run.
 
-    It raises `SpecError` if an argument is off its default and contradicts the spec.
+    If the spec keeps an average of the weights, then `evaluate`, `predict`, `save_model`,
+    `push_to_hub` and the best model use the average. Checkpoints for resuming hold the training
+    weights. [Trainers](../hosts.md#transformers) has the details.
+
+    Each call of `train()` makes a new optimizer. `optiframe.unwrap(trainer.optimizer)` returns it.
+
+    Args:
+        trainer: A `transformers.Trainer`, or an instance of any subclass. It is changed in place.
+            It must have been made without `optimizers` and `optimizer_cls_and_kwargs`.
+        spec: The optimizer's description: a dict, the path of a file, the name of a preset or a
+            rule, or a `Spec`.
+
+    Returns:
+        The same trainer.
+
+    Raises:
+        TypeError: `trainer` is not a `transformers.Trainer`.
+        SpecError: The spec is invalid, the trainer uses DeepSpeed, or the trainer already has an
+            optimizer or a scheduler of its own. It is also raised if one of the
+            `TrainingArguments` differs from its default and contradicts the spec. For the warm-up
+            and the type of schedule, that error comes from `train()`.
+
+    Examples:
+        >>> import optiframe, torch, transformers
+        >>> from optiframe_torch.hosts.transformers import attach
+        >>> config = transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2)
+        >>> model = transformers.GPT2LMHeadModel(config)
+        >>> texts = [{"input_ids": row, "labels": row} for row in torch.randint(16, (8, 4))]
+        >>> args = transformers.TrainingArguments("run", max_steps=2)
+        >>> trainer = transformers.Trainer(model, args, train_dataset=texts)
+        >>> rate = {"schedule": "linear", "peak": 0.5, "steps": "auto"}
+        >>> result = attach(trainer, {"name": "sgd", "lr": rate}).train()
+        {'train_runtime': ...}
+        >>> optiframe.unwrap(trainer.optimizer).metrics["lr"]  # The rate of the second update.
+        0.25
     """
     host: Any = trainer
     spec = Spec(spec)
