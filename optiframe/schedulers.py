@@ -1,14 +1,8 @@
 """Schedulers that anneal an attribute of any object, such as a replay buffer's alpha and beta.
 
 The value is a function of a count and of the attribute's initial value, so a run resumes exactly.
-The arguments are those of TorchRL's schedulers of the same names.
-
-Unlike TorchRL's, they set the value for count 0 at once (if `lambda_fn` is undefined at 0, the
-attribute stays), overwrite a value that was set from outside, refuse a negative factor, and set the
-attribute on loading. Given a TorchRL replay buffer, they set the attribute of its sampler.
-
-A Python number becomes a float, and an array a new one of the same dtype, shape and device. A
-variable, a torch parameter or a module's buffer is changed in place.
+The arguments are those of TorchRL's schedulers of the same names. docs/schedulers.md lists what
+differs from TorchRL, and how each type of attribute is written.
 """
 
 import abc
@@ -50,11 +44,21 @@ class _Base(abc.ABC):
 
     @property
     def count(self) -> int:
-        """How far the schedule has come, in its unit."""
+        """How far the schedule has come.
+
+        The count starts at 0. It is the number of calls of `step`, or for a schedule with another
+        `unit`, the sum of the amounts that `advance` was given in that unit.
+        """
         return self._count
 
     def step(self) -> None:
-        """Count one update and set the attribute."""
+        """Add 1 to the count, and set the attribute to its value at the new count.
+
+        Raises:
+            TypeError: The schedule has a `unit` other than updates. Call `advance` instead.
+            ValueError: The new value is NaN or infinite. The count and the attribute stay as they
+                were.
+        """
         if self.unit != "updates":
             raise TypeError(f"this schedule counts {self.unit}: call advance({self.unit}=...)")
         self._move(self._count + 1, self._initial)
@@ -62,7 +66,20 @@ class _Base(abc.ABC):
     def advance(
         self, *, timesteps: int = 0, episodes: int = 0, tokens: int = 0, epochs: int = 0
     ) -> None:
-        """Add to the count of a schedule that has one of these as its `unit`."""
+        """Add to the count of a schedule that has a `unit`, and set the attribute.
+
+        The scheduler reads only the amount in its own unit, and ignores the other amounts.
+
+        Args:
+            timesteps: The number of environment steps since the last call.
+            episodes: The number of episodes since the last call.
+            tokens: The number of tokens since the last call.
+            epochs: The number of epochs since the last call.
+
+        Raises:
+            TypeError: The schedule counts updates. Call `step` instead.
+            SpecError: The amount is not a whole number >= 0.
+        """
         if self.unit == "updates":
             raise TypeError("this schedule counts updates: call step(), or give it another unit")
         amounts = {"timesteps": timesteps, "episodes": episodes, "tokens": tokens, "epochs": epochs}
@@ -70,7 +87,13 @@ class _Base(abc.ABC):
         self._move(self._count + read(plain(amount), Count, self.unit), self._initial)
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data, fit for JSON and for `torch.load(weights_only=True)`."""
+        """Return the state that `load_state_dict` needs to continue the schedule.
+
+        Returns:
+            A dict with the attribute's name, its initial value and the count. The dict is plain
+            data, so it can be written as JSON and read by `torch.load(weights_only=True)`. It does
+            not hold the scheduler's other arguments.
+        """
         return {
             "format": _FORMAT,
             "param_name": self._attribute.name,
@@ -79,7 +102,18 @@ class _Base(abc.ABC):
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continue from `state_dict()`, and set the attribute to its value at that count."""
+        """Continue from a saved state, and set the attribute to its value at the saved count.
+
+        Make this scheduler with the same arguments as the one that was saved. The saved initial
+        value replaces the one that this scheduler found in the attribute.
+
+        Args:
+            state_dict: What `state_dict` returned.
+
+        Raises:
+            CheckpointError: The state is damaged, comes from a newer release, or belongs to an
+                attribute with another name or shape. Nothing has changed then.
+        """
         version, name, count, initial = _fields(
             state_dict, "format", "param_name", "count", "initial"
         )
@@ -107,9 +141,34 @@ class _Base(abc.ABC):
 
 
 class Scheduler(_Base):
-    """Follows any schedule that a spec takes, or a callable of the count.
+    """Move an attribute along any schedule that a spec takes, or along a function of the count.
 
-    A schedule without a `peak` starts from the attribute's value.
+    The scheduler sets the attribute to the value for count 0 as soon as it is made.
+
+    Args:
+        obj: The object that has the attribute, or a dict that has the item. For a TorchRL replay
+            buffer, the scheduler sets the attribute of the buffer's sampler.
+        param_name: The name of the attribute, or the key of the item.
+        schedule: A [schedule](../schedules.md) as a dict, a function from the count to the value,
+            or a constant number. If the dict leaves out `peak`, the attribute's initial value is
+            the peak. If the dict has a `unit` such as `"timesteps"`, call `advance` and not `step`.
+        min_value: The lowest value that is written, or None for no limit.
+        max_value: The highest value that is written, or None for no limit.
+
+    Raises:
+        SpecError: The schedule is invalid or has `steps: auto`, or `min_value` is above
+            `max_value`.
+        ValueError: `obj` has no such attribute, or the attribute is NaN or infinite.
+        TypeError: The attribute is neither a number nor an array of floats.
+
+    Examples:
+        >>> from optiframe.schedulers import Scheduler
+        >>> settings = {"entropy": 0.02}
+        >>> schedule = {"schedule": "linear", "steps": 1000, "unit": "timesteps"}
+        >>> scheduler = Scheduler(settings, "entropy", schedule)
+        >>> scheduler.advance(timesteps=500)
+        >>> settings
+        {'entropy': 0.01}
     """
 
     def __init__(
@@ -132,7 +191,33 @@ class Scheduler(_Base):
 
 
 class LinearScheduler(_Base):
-    """Moves in a straight line to `final_value` over `num_steps` steps, and stays there."""
+    """Move an attribute in a straight line from its initial value to a final value.
+
+    The attribute then stays at the final value. `count`, `step`, `state_dict` and `load_state_dict`
+    work as on `Scheduler`.
+
+    Args:
+        obj: The object that has the attribute, or a dict that has the item. For a TorchRL replay
+            buffer, the scheduler sets the attribute of the buffer's sampler.
+        param_name: The name of the attribute, or the key of the item.
+        final_value: The value at the end of the line.
+        num_steps: The number of calls of `step` after which the attribute reaches `final_value`.
+        min_value: The lowest value that is written, or None for no limit.
+        max_value: The highest value that is written, or None for no limit.
+
+    Raises:
+        SpecError: `num_steps` is not above 0, or `min_value` is above `max_value`.
+        ValueError: `obj` has no such attribute, or the attribute is NaN or infinite.
+        TypeError: The attribute is neither a number nor an array of floats.
+
+    Examples:
+        >>> from optiframe.schedulers import LinearScheduler
+        >>> settings = {"beta": 0.5}
+        >>> scheduler = LinearScheduler(settings, "beta", final_value=1.0, num_steps=4)
+        >>> scheduler.step()
+        >>> settings
+        {'beta': 0.625}
+    """
 
     def __init__(
         self,
@@ -152,7 +237,40 @@ class LinearScheduler(_Base):
 
 
 class StepScheduler(_Base):
-    """After every `n_steps` steps, multiplies by `gamma`, or adds it if `mode` is "additive"."""
+    """Multiply an attribute by a factor, or add a number to it, at regular intervals.
+
+    The value is computed from the attribute's initial value and the count, so the next `step`
+    overwrites a value that other code has set. `count`, `step`, `state_dict` and `load_state_dict`
+    work as on `Scheduler`.
+
+    Args:
+        obj: The object that has the attribute, or a dict that has the item. For a TorchRL replay
+            buffer, the scheduler sets the attribute of the buffer's sampler.
+        param_name: The name of the attribute, or the key of the item.
+        gamma: The factor, which must not be negative. In additive mode, it is the number to add,
+            which may be negative.
+        n_steps: The number of calls of `step` between two changes.
+        mode: `"multiplicative"` or `"additive"`.
+        min_value: The lowest value that is written, or None for no limit.
+        max_value: The highest value that is written, or None for no limit.
+
+    Raises:
+        SpecError: The factor is negative, `n_steps` is not a whole number >= 1, `mode` is unknown,
+            or `min_value` is above `max_value`.
+        ValueError: `obj` has no such attribute, or the attribute is NaN or infinite.
+        TypeError: The attribute is neither a number nor an array of floats.
+
+    Examples:
+        >>> from optiframe.schedulers import StepScheduler
+        >>> settings = {"epsilon": 1.0}
+        >>> scheduler = StepScheduler(settings, "epsilon", gamma=0.5, n_steps=2)
+        >>> for _ in range(3):
+        ...     scheduler.step()
+        ...     print(settings["epsilon"])
+        1.0
+        0.5
+        0.5
+    """
 
     def __init__(
         self,
@@ -179,7 +297,33 @@ class StepScheduler(_Base):
 
 
 class LambdaScheduler(_Base):
-    """Sets the initial value times `lambda_fn(count)`, from count 0 on."""
+    """Set an attribute to its initial value times a function of the count.
+
+    `count`, `step`, `state_dict` and `load_state_dict` work as on `Scheduler`.
+
+    Args:
+        obj: The object that has the attribute, or a dict that has the item. For a TorchRL replay
+            buffer, the scheduler sets the attribute of the buffer's sampler.
+        param_name: The name of the attribute, or the key of the item.
+        lambda_fn: A function from the count to the factor. It is called with 0 as soon as the
+            scheduler is made. If it is undefined at 0, as `1 / n` is, the attribute keeps its
+            initial value until the first `step`.
+        min_value: The lowest value that is written, or None for no limit.
+        max_value: The highest value that is written, or None for no limit.
+
+    Raises:
+        SpecError: `lambda_fn` is not a function, or `min_value` is above `max_value`.
+        ValueError: `obj` has no such attribute, or the attribute is NaN or infinite.
+        TypeError: The attribute is neither a number nor an array of floats.
+
+    Examples:
+        >>> from optiframe.schedulers import LambdaScheduler
+        >>> settings = {"noise": 0.5}
+        >>> scheduler = LambdaScheduler(settings, "noise", lambda n: 1 / (1 + n))
+        >>> scheduler.step()
+        >>> settings
+        {'noise': 0.25}
+    """
 
     def __init__(
         self,
@@ -204,7 +348,24 @@ class LambdaScheduler(_Base):
 
 
 class SchedulerList:
-    """Several schedulers as one. It also takes others that have `step` and a `state_dict`."""
+    """Step, save and load several schedulers together.
+
+    Args:
+        schedulers: The schedulers, or a single one. An entry may be another `SchedulerList`. It may
+            also be another library's scheduler that has `step`, `state_dict` and `load_state_dict`.
+
+    Raises:
+        TypeError: An entry has no `step` method.
+
+    Examples:
+        >>> from optiframe.schedulers import LinearScheduler, SchedulerList
+        >>> settings = {"alpha": 1.0, "beta": 0.5}
+        >>> schedulers = SchedulerList([LinearScheduler(settings, "alpha", 0.0, num_steps=2)])
+        >>> schedulers.append(LinearScheduler(settings, "beta", 1.0, num_steps=2))
+        >>> schedulers.step()
+        >>> settings
+        {'alpha': 0.5, 'beta': 0.75}
+    """
 
     def __init__(self, schedulers: Iterable[Any] | _Base = ()) -> None:
         self.schedulers: list[Any] = []
@@ -212,12 +373,25 @@ class SchedulerList:
             self.append(scheduler)
 
     def append(self, scheduler: Any) -> None:
+        """Add a scheduler at the end of the list.
+
+        Args:
+            scheduler: One of optiframe's schedulers, a `SchedulerList`, or another library's
+                scheduler.
+
+        Raises:
+            TypeError: `scheduler` has no `step` method.
+        """
         if not callable(getattr(scheduler, "step", None)):
             raise TypeError(f"expected a scheduler, got a {type(scheduler).__name__}")
         self.schedulers.append(scheduler)
 
     def step(self) -> None:
-        """Step the schedulers that count updates."""
+        """Call `step` on every scheduler that counts updates.
+
+        Another library's scheduler counts updates too. A scheduler with another `unit` stays where
+        it is.
+        """
         for scheduler in self._leaves():
             if getattr(scheduler, "unit", "updates") == "updates":
                 scheduler.step()
@@ -225,7 +399,20 @@ class SchedulerList:
     def advance(
         self, *, timesteps: int = 0, episodes: int = 0, tokens: int = 0, epochs: int = 0
     ) -> None:
-        """Advance the schedulers that count another unit than updates."""
+        """Call `advance` on every scheduler that counts timesteps, episodes, tokens or epochs.
+
+        Each scheduler reads the amount in its own unit. A scheduler that counts updates stays where
+        it is.
+
+        Args:
+            timesteps: The number of environment steps since the last call.
+            episodes: The number of episodes since the last call.
+            tokens: The number of tokens since the last call.
+            epochs: The number of epochs since the last call.
+
+        Raises:
+            SpecError: An amount that a scheduler reads is not a whole number >= 0.
+        """
         for scheduler in self._leaves():
             if getattr(scheduler, "unit", "updates") != "updates":
                 scheduler.advance(
@@ -233,10 +420,26 @@ class SchedulerList:
                 )
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state that `load_state_dict` needs to continue all the schedulers.
+
+        Returns:
+            A dict that holds each scheduler's `state_dict()`, in the order of the list.
+        """
         return {"schedulers": [scheduler.state_dict() for scheduler in self.schedulers]}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Load every scheduler, or none."""
+        """Continue every scheduler from a saved state.
+
+        The list must hold the same schedulers in the same order as the list that was saved. If one
+        scheduler fails to load, the schedulers before it are put back as they were.
+
+        Args:
+            state_dict: What `state_dict` returned.
+
+        Raises:
+            CheckpointError: The state is damaged, has another number of schedulers, or does not fit
+                one of the schedulers.
+        """
         (states,) = _fields(state_dict, "schedulers")
         if len(states) != len(self.schedulers):
             raise CheckpointError(
