@@ -37,36 +37,58 @@ Members = int | Sequence[int] | np.ndarray | None
 
 
 class Approximator:
-    """A regressor around a torch module, a Keras 3 model, or a flax linen or NNX module.
+    """A regressor with `fit` and `predict` around your network.
 
-    `make_network()` returns a fresh network; if it has a parameter named `seed`, it is given one.
-    `loss` is a name or a function of the outputs and the targets, and a `batch_size` of 0 is the
-    full batch. `input_shape` is one sample's shape, or a list of them for several inputs.
+    The network may be a torch module, a Keras 3 model, or a flax linen or NNX module. The
+    approximator holds the network, its optimizer and the training loop.
+    [Approximators and ensembles](../approximators.md) is the guide.
 
-    - `optimizer`: any spec; by default Adam.
-    - `loss`: `mse`, `mae` and `huber` (threshold 1) take a target like the output. `cross_entropy`
-      takes logits on the last axis, with labels or probabilities, and `binary_cross_entropy` logits
-      with probabilities. Several outputs are each paired with one target, and their means added. A
-      function returns a value per sample or element, or without `weights` a scalar; Keras's losses
-      and torch's functional ones work as they are.
-    - `n_fit_targets`: how many of `fit`'s arrays are targets.
-    - `input_shape`: None in it is any length. An input that is a dict has a dict of shapes, and a
-      Gymnasium space may stand for a shape or for such a dict. A linen module, an unbuilt Keras
-      model and a lazy torch module have no weights until it (for float inputs, or with a space's
-      dtypes), `fit`, `predict` or `load` shows them an input.
-    - `reinitialize`: start every fit from a fresh network and optimizer.
-    - `seed`: decides the weights, shuffles and dropout; by default it is drawn from `np.random`.
-    - `quiet`: None shows a progress bar on a terminal, once a fit has taken a second.
+    Args:
+        make_network: A function that returns a fresh network each time, on the device and in the
+            dtype that you want. If the function has a parameter named `seed`, it is given a seed.
+        optimizer: The optimizer's [spec](../spec.md), in any form that `Spec` takes. None is Adam.
+        loss: The name of a loss, or a function. `"mse"`, `"mae"` and `"huber"` (with a threshold of
+            1) take a target that is shaped like the output. `"cross_entropy"` takes logits on the
+            last axis, with class labels or probabilities as the target. `"binary_cross_entropy"`
+            takes logits, with probabilities as the target. A named loss pairs each output with one
+            target, and adds up the mean losses. A function is called as `loss(outputs, *targets)`,
+            and returns a value for each sample or element. It may return a scalar if `fit` gets
+            neither `weights` nor `mask`. Keras's losses and torch's functional losses work as they
+            are.
+        batch_size: The number of rows in a batch. 0 trains on all rows in one batch.
+        n_fit_targets: How many of the arrays that `fit` gets are targets.
+        input_shape: The shape of one sample, such as `(17,)`, in which None is an axis of any
+            length. An input that is a dict has a dict of shapes, and a Gymnasium space may stand
+            for a shape or for such a dict. Several inputs have a list with an entry for each. If
+            `input_shape` is None, the first `fit` or `load` tells the model its inputs. A linen
+            module, an unbuilt Keras model and a lazy torch module are built at once from
+            `input_shape`, for float inputs or for a space's dtypes. Otherwise they have no weights
+            until `fit`, `predict` or `load`.
+        reinitialize: Whether every `fit` starts from a fresh network and a fresh optimizer. By
+            default, each `fit` goes on from the one before.
+        seed: A whole number that decides the initial weights, the shuffles and the dropout. None
+            draws the seed from `np.random`.
+        quiet: True hides the progress bar of `fit`, and False shows it. None shows the bar only on
+            a terminal, once a fit has taken a second.
 
-    An input is an array, or a dict of arrays, dicts and tuples, as Gymnasium's `Dict` spaces give.
-    The network gets a dict with its keys sorted. Once `input_shape`, the first fit or `load` has
-    shown the inputs, other keys or another number of axes are an error.
+    Attributes:
+        history: The `History` of the last `fit`, or None before the first.
 
-    Training mode is torch's and NNX's `train()`, Keras's `training=`, and a flax module's argument
-    `train`, `training`, `is_training`, `deterministic` or `use_running_average`. Parameters are
-    frozen by `requires_grad`, by `trainable=False` inside `make_network`, or by the spec's groups.
-    Keras's regularizers count in the loss and its constraints are refused; several inputs reach it
-    as a list, unless `call` names a parameter for each.
+    Raises:
+        TypeError: `make_network` is a network rather than a function, or it returns something that
+            is no supported network.
+        ValueError: An argument is invalid, the network has no parameters to train, or a Keras
+            weight has a constraint.
+        SpecError: The optimizer's spec is invalid.
+
+    Examples:
+        >>> import numpy as np, optiframe, torch
+        >>> x = np.linspace(-1, 1, 20)[:, None]
+        >>> sgd = {"name": "sgd", "lr": 0.5}
+        >>> model = optiframe.Approximator(lambda: torch.nn.Linear(1, 1), optimizer=sgd, seed=0)
+        >>> history = model.fit(x, 2 * x + 1, n_epochs=30)
+        >>> model.predict(np.array([3.0])).round(2)
+        array([7.], dtype=float32)
     """
 
     n_models: int | None = None
@@ -101,7 +123,6 @@ class Approximator:
         self._rate: float | None = None
         self._loss_fit = np.full(self.n_models or 1, np.nan)
         self.history: History | None = None
-        """The losses of the last fit."""
         self._start([self._streams.draw_seed(i) for i in range(self.n_models or 1)], is_new=True)
 
     def _start(self, network_seeds: list[int], is_new: bool = False) -> None:
@@ -161,37 +182,76 @@ class Approximator:
         network_kwargs: Mapping[str, Any] | None = None,
         quiet: bool | None = None,
     ) -> History:
-        """Train on inputs followed by `n_fit_targets` targets, and return the losses by epoch.
+        """Train the network on arrays of inputs and targets.
 
-        The last `validation_split` of the rows are held out. With `epsilon` or `patience`, a
-        member stops once `patience` epochs in a row have not lowered its validation loss (or
-        else its training loss) by more than `epsilon`; `n_epochs` then defaults to no limit,
-        and otherwise to 1. `restore_best` ends on the weights of the epoch with the lowest loss.
+        Under the spec's `accumulate`, the fit's last update takes the mean of the gradients that
+        are left. Under `moving_average.overwrite_on_finalize`, the fit ends on the averaged
+        weights, and with `restore_best` on the average after the best epoch.
 
-        In an ensemble, a target or the weights may have a leading axis of members. Where there are
-        as many members as samples, `per_member=True` says so of the targets.
+        Args:
+            *arrays: The inputs, followed by `n_fit_targets` targets. Each is an array or a tensor
+                with one row for each sample. An input may also be a dict of arrays, or a list with
+                a dict for each sample. Floats are cast to the network's dtype. In an ensemble, a
+                target that starts with the axes (members, rows) gives each member its own.
+            n_epochs: The largest number of passes over the data. None is 1 pass, or no limit if
+                `epsilon` or `patience` turns on early stopping.
+            weights: A number >= 0 for each row, by which the row counts in the mean loss. A batch
+                whose weights are all 0 makes no update. In an ensemble, the shape may also be
+                (members, rows).
+            mask: For padded sequences, an array shaped (rows, steps) that is true at the real
+                steps. In an ensemble, the shape may also be (members, rows, steps). Every output
+                and target must then start with (rows, steps), and a loss function must return a
+                value for each step. The loss is the mean over the real steps, each with its row's
+                weight. At a masked step the target may be anything, even NaN, but the inputs must
+                be finite.
+            validation_split: The share of the rows that is held out, from 0 to below 1. The last
+                rows are held out. Validation uses the training weights, not their average.
+            epsilon: Turns on early stopping. An epoch counts as an improvement only if it lowers
+                the loss by more than `epsilon`. The loss is the validation loss, or the training
+                loss if no rows are held out. With `patience` alone, `epsilon` is 0.
+            patience: Turns on early stopping. Training stops after this many epochs in a row
+                without an improvement. With `epsilon` alone, `patience` is 1. Each member of an
+                ensemble stops by itself.
+            restore_best: Whether to end on the weights and batch statistics of the epoch with the
+                lowest loss. The optimizer's moments are not restored.
+            reinitialize: Whether to start from a fresh network and a fresh optimizer. None follows
+                the constructor's `reinitialize`.
+            idx: In an ensemble, the member to train, or a list of members. None trains all.
+            per_member: In an ensemble, whether the targets start with an axis of members. None
+                tells that from their shapes. Pass True if they do and there are exactly as many
+                rows as members, because the shapes cannot tell then.
+            own_inputs: True gives each member of an ensemble its own data. Every array, including
+                `weights` and `mask`, then starts with (members, rows), and each member splits,
+                shuffles and resamples its own rows. With a list as `idx`, the first axis has an
+                entry for each listed member, or for each member of the ensemble. False says that
+                the first axis holds rows. That needs saying only while the ensemble does not know
+                its input shape and there are as many rows as members.
+            network_kwargs: Keyword arguments for each call of the network. Their values must be
+                hashable.
+            quiet: True hides the progress bar, and False shows it. None follows the constructor's
+                `quiet`.
 
-        `own_inputs=True` gives each member of an ensemble its own data. Every array, `weights` and
-        `mask` included, then starts with (members, rows), and each member splits, shuffles and
-        resamples its own rows. With a list as `idx`, that axis has an entry for each member of the
-        ensemble, or for each listed member. False says that the first axis holds rows, which needs
-        saying only while no input shape is known and there are as many rows as members.
+        Returns:
+            The losses by epoch. The model also keeps them as `history`.
 
-        `mask` is for padded sequences. It is shaped (rows, steps), in an ensemble also (members,
-        rows, steps), and is true for the steps that count. Every output and target must start with
-        (rows, steps), and a loss function must return a value for each step. The losses are means
-        over the real steps, each with its row's weight. A masked step's target may be anything,
-        even NaN. Its inputs reach the network as they are, so they must be finite.
+        Raises:
+            ValueError: An argument is invalid, or the data does not fit the network. For example,
+                the arrays differ in length, a value is NaN or infinite, a dict has other keys, or a
+                target is not shaped like its output. No weight has changed then.
+            TypeError: There are too few arrays, or an array does not hold real numbers.
+            IndexError: `idx` names a member that the ensemble does not have.
+            SpecError: A schedule has `steps: auto`, and `n_epochs` has no limit or the fit would
+                end inside the warm-up.
+            NonFiniteError: A gradient was NaN or infinite under `on_nonfinite: raise`, or
+                `max_skips` times in a row.
 
-        Floats are cast to the network's dtype. `weights` has a number >= 0 for each sample, and a
-        batch of zero weights makes no step. A last batch of one row joins the one before it if the
-        network has buffers. `restore_best` also restores batch statistics, but not the optimizer's
-        moments. Validation uses the training weights. The values of `network_kwargs` must be
-        hashable. Data that does not fit raises before any weight changes.
-
-        Under `accumulate`, the last update takes the mean of the gradients that are left. Under
-        `moving_average.overwrite_on_finalize`, the weights end as their average, and with
-        `restore_best` as the average after the best epoch.
+        Examples:
+            >>> import numpy as np, optiframe, torch
+            >>> x = np.linspace(-1, 1, 20)[:, None]
+            >>> model = optiframe.Approximator(lambda: torch.nn.Linear(1, 1), batch_size=8)
+            >>> history = model.fit(x, 2 * x, n_epochs=3, validation_split=0.2)
+            >>> history.loss.shape, history.validation_loss.shape
+            ((3,), (3,))
         """
         stops = epsilon is not None or patience is not None
         if n_epochs is not None or not stops:
@@ -282,14 +342,28 @@ class Approximator:
         batched: bool | None = None,
         network_kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        """The outputs in evaluation mode, for one sample or a batch.
+        """Run the network in evaluation mode, on one sample or on a batch.
 
-        An input is an array or a dict of them. NumPy gives NumPy; if any array is the framework's
-        tensor, so are the outputs, and they are differentiable. `averaged` uses the optimizer's
-        averaged weights and buffers.
+        Calling the model, as in `model(x)`, does the same.
 
-        An input is one sample if it has one axis fewer than a batch, as known from `input_shape` or
-        the first fit. Before either, a vector of floats is one sample. `batched` settles it.
+        Args:
+            *inputs: The network's inputs. Each is an array, a tensor or a dict of them.
+            averaged: Whether to use the optimizer's averaged weights and buffers.
+            batched: True says that the inputs are a batch, and False that they are one sample. With
+                None, they are one sample if they have one axis fewer than a batch has, as known
+                from `input_shape` or the first fit. While neither is known, a vector of floats is
+                one sample.
+            network_kwargs: Keyword arguments for the network. Their values must be hashable.
+
+        Returns:
+            The network's outputs, which for one sample have no axis of rows. NumPy inputs give
+            NumPy outputs. If any input is a tensor of the network's framework, the outputs are
+            tensors too, and they are differentiable.
+
+        Raises:
+            ValueError: The inputs differ in length, or their keys or shapes do not fit the model.
+            TypeError: An input does not hold real numbers.
+            SpecError: `averaged` is true, but the optimizer keeps no average.
         """
         return self.outputs(inputs, None, "all", averaged, batched, network_kwargs)
 
@@ -377,10 +451,31 @@ class Approximator:
         own_inputs: bool | None = None,
         network_kwargs: Mapping[str, Any] | None = None,
     ) -> np.ndarray:
-        """The Jacobian with respect to the flat weights, as (outputs, weights).
+        """Compute the Jacobian of the outputs with respect to the weights.
 
-        A batch adds a leading axis of samples, and an ensemble one of members before that. The
-        inputs and `batched` are as in `predict`, and `idx` and `own_inputs` as in an ensemble's.
+        The network runs in evaluation mode. The weights are in the order of `get_weights`.
+
+        Args:
+            *inputs: The network's inputs, as in `predict`.
+            batched: Whether the inputs are a batch or one sample, as in `predict`.
+            idx: In an ensemble, one member or a list of members. None is all members.
+            own_inputs: In an ensemble, whether each member has its own inputs, as in
+                `Ensemble.predict`.
+            network_kwargs: Keyword arguments for the network. Their values must be hashable.
+
+        Returns:
+            An array shaped (outputs, weights) for one sample, and (rows, outputs, weights) for a
+            batch. An ensemble puts an axis of members first, unless `idx` is a single member.
+
+        Raises:
+            ValueError: The inputs differ in length, or their keys or shapes do not fit the model.
+            IndexError: `idx` names a member that the ensemble does not have.
+
+        Examples:
+            >>> import numpy as np, optiframe, torch
+            >>> model = optiframe.Approximator(lambda: torch.nn.Linear(2, 1))
+            >>> model.diff(np.array([3.0, 4.0]))  # For the two weights, and then for the bias.
+            array([[3., 4., 1.]], dtype=float32)
         """
         given = Inputs.read(inputs, own_inputs)
         entries = member_axis.entries(given, idx, self.n_models)
@@ -400,25 +495,55 @@ class Approximator:
 
     @property
     def network(self) -> Any:
-        """The network that is trained. A linen module holds no weights: see `parameters`."""
+        """The network that is trained, as `make_network` returned it.
+
+        A linen module holds no weights, so read those with `parameters`. An `Ensemble` has no
+        `network`. Use its `parameters` or `member` instead.
+
+        Raises:
+            RuntimeError: The network has no weights yet, because it has not seen an input.
+        """
         return self.runner.parts.network
 
     @property
     def optimizer(self) -> Optimizer:
+        """The `optiframe.Optimizer` that trains the network, for example to read its `metrics`.
+
+        Raises:
+            RuntimeError: The network has no weights yet, because it has not seen an input.
+        """
         return self.runner.optimizer
 
     @property
     def hyperparams(self) -> Hyperparams:
-        """The optimizer's real-valued settings, to read and to write."""
+        """The optimizer's real-valued settings, as a mapping that you can read and write.
+
+        This is `optimizer.hyperparams`, which [Settings](../settings.md) describes. In an ensemble,
+        a setting takes one value, or one value for each member.
+
+        Raises:
+            RuntimeError: The network has no weights yet, because it has not seen an input.
+        """
         return self.optimizer.hyperparams
 
     @property
     def loss_fit(self) -> Any:
-        """The training loss of the last epoch, per member in an ensemble; NaN before a fit."""
+        """The training loss of the last epoch that was trained, or NaN before the first fit.
+
+        An ensemble gives an array with the loss of each member.
+        """
         return self._loss_fit.copy() if self.n_models else float(self._loss_fit[0])
 
     def set_learning_rate(self, rate: Any) -> None:
-        """Replace the nominal rate, or give each member its own. A schedule keeps its shape."""
+        """Change the learning rate for the updates that follow.
+
+        Args:
+            rate: The new rate. If the spec has a schedule, `rate` is the schedule's new peak, and
+                the schedule keeps its shape. An ensemble also takes a rate for each member.
+
+        Raises:
+            ValueError: The rate is negative, NaN or infinite.
+        """
         if np.ndim(rate) and self.n_models:
             self.hyperparams["lr"] = rate
             return
@@ -427,20 +552,45 @@ class Approximator:
             self._built.optimizer.lr = rate
 
     def parameters(self) -> list[Any]:
-        """The framework's parameters, in the flat weights' order. An ensemble's are stacked."""
+        """Return the network's parameters as the framework's own tensors, variables or arrays.
+
+        Returns:
+            The parameters, in the order of `get_weights`. In an ensemble, each parameter starts
+            with an axis of members.
+
+        Raises:
+            RuntimeError: The network has no weights yet, because it has not seen an input.
+        """
         return self.runner.exposed()
 
     @property
     def weights_size(self) -> int:
-        """The number of weights in one network, frozen ones included."""
+        """The number of weights in one network, including the frozen ones.
+
+        Raises:
+            RuntimeError: The network has no weights yet, because it has not seen an input.
+        """
         return sum(math.prod(info.shape) for info in self.runner.parts.infos)
 
     def get_weights(self, *, averaged: bool = False, idx: Members = None) -> np.ndarray:
-        """A flat copy, laid out alike on every framework; one row per member in an ensemble.
+        """Return a copy of all weights as one flat vector, laid out alike on every framework.
 
-        It lists the parameters, frozen ones too, in the order of their declaration (in linen, of
-        their first use), and each kernel as (outputs, inputs, *window). It holds no batch
-        statistics.
+        The vector lists the parameters in the order of their declaration, or in linen in the order
+        of their first use. Each kernel is laid out as `(outputs, inputs, *window)`. The vector
+        includes frozen parameters, but no buffers such as batch statistics.
+
+        Args:
+            averaged: Whether to return the optimizer's averaged weights.
+            idx: In an ensemble, one member or a list of members. None is all members.
+
+        Returns:
+            A NumPy vector of length `weights_size`. An ensemble gives a row for each member, unless
+            `idx` is a single member.
+
+        Raises:
+            RuntimeError: The network has no weights yet, because it has not seen an input.
+            SpecError: `averaged` is true, but the optimizer keeps no average.
+            IndexError: `idx` names a member that the ensemble does not have.
         """
         runner, rows = self.runner, self._several(idx) or self._member(idx)
         params = runner.params
@@ -450,7 +600,27 @@ class Approximator:
         return flat if rows is None else flat[rows]
 
     def set_weights(self, weights: Any, *, idx: Members = None) -> None:
-        """The inverse of `get_weights`. Lookahead and the average restart from the new weights."""
+        """Replace all weights with those in a flat vector.
+
+        Lookahead's slow weights and the moving average restart from the new weights. The
+        optimizer's moments and the network's buffers stay as they are.
+
+        Args:
+            weights: The weights, in the shape and order that `get_weights` gives for this `idx`.
+            idx: In an ensemble, the member to set, or a list of members. None is all members.
+
+        Raises:
+            ValueError: `weights` has another shape, or holds a value that is NaN or infinite.
+            RuntimeError: The network has no weights yet, because it has not seen an input.
+            IndexError: `idx` names a member that the ensemble does not have.
+
+        Examples:
+            >>> import numpy as np, optiframe, torch
+            >>> model = optiframe.Approximator(lambda: torch.nn.Linear(2, 1))
+            >>> model.set_weights([1.0, 2.0, 0.5])  # The two weights, and then the bias.
+            >>> model.predict(np.array([1.0, 1.0]))
+            array([3.5], dtype=float32)
+        """
         runner, chosen = self.runner, self._chosen(idx)
         flat = checks.as_dtype(checks.numeric("weights", weights), runner.dtype)
         whole = (self.n_models, self.weights_size) if self.n_models else (self.weights_size,)
@@ -467,7 +637,18 @@ class Approximator:
         life.resync(runner.optimizer.driver.storage, chosen)
 
     def reinitialize(self, *, idx: Members = None) -> None:
-        """Take the weights and buffers of a fresh network, and reset the optimizer."""
+        """Take the weights and buffers of a fresh network, and reset the optimizer's state.
+
+        Settings that you wrote with `hyperparams` or `set_learning_rate` stay.
+
+        Args:
+            idx: In an ensemble, the member to reset, or a list of members. None is all members.
+
+        Raises:
+            ValueError: `make_network` returns the same network again, or one with other shapes.
+            RuntimeError: The network has no weights yet, because it has not seen an input.
+            IndexError: `idx` names a member that the ensemble does not have.
+        """
         runner, chosen = self.runner, self._chosen(idx)
         fresh: list[Parts] = []
         for member in np.flatnonzero(chosen).tolist():
@@ -495,7 +676,17 @@ class Approximator:
         return every >= 0 if idx is None else np.isin(every, member_indices(idx, self.n_models))
 
     def save(self, path: file.PathLike) -> None:
-        """Write the weights, buffers, optimizer and random state as one safetensors file."""
+        """Write the weights, buffers, optimizer state and random state to one safetensors file.
+
+        The file does not hold the network's code, so `load` needs a model that was made alike.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            RuntimeError: The network has no weights yet, or the call is inside the optimizer's
+                `averaged()`.
+        """
         file.write(path, _KIND, self._export(), {})
 
     def load(
@@ -505,9 +696,33 @@ class Approximator:
         names: Names | None = None,
         flatten: Flatten | None = None,
     ) -> None:
-        """Continue from a file that `save` wrote. A file that does not fit changes nothing.
+        """Continue from a file that `save` wrote.
 
-        `names` and `flatten` are as in `Optimizer.load_state_dict`.
+        Make this model with the same arguments as the saved one. The network may be an equal one on
+        another framework, as long as its buffers correspond to the saved buffers.
+
+        Args:
+            path: The file to read.
+            names: A dict from the saved name of a parameter or layer to its name here, for those
+                that optiframe cannot pair by itself. `"in_order"` accepts a pairing by position.
+                [Checkpoints](../checkpoints.md#how-parameters-are-matched) has the rules.
+            flatten: For a layer that follows a flattened feature map, the map's saved shape and the
+                order of its axes here, as in `Optimizer.load_state_dict`.
+
+        Raises:
+            CheckpointError: The file is damaged, or it holds a model with other parameters, buffers
+                or input keys, or with another number of members. Nothing has changed then.
+            FileNotFoundError: There is no such file.
+
+        Examples:
+            >>> import optiframe, torch
+            >>> model = optiframe.Approximator(lambda: torch.nn.Linear(1, 1))
+            >>> model.set_weights([2.0, 1.0])
+            >>> model.save("model.safetensors")
+            >>> loaded = optiframe.Approximator(lambda: torch.nn.Linear(1, 1))
+            >>> loaded.load("model.safetensors")
+            >>> loaded.get_weights()
+            array([2., 1.], dtype=float32)
         """
         try:
             self._import(file.read(path, _KIND)[0], names, flatten)

@@ -18,18 +18,46 @@ class _AnyRankApproximator(Approximator):
 
 
 class MushroomApproximator:
-    """Pass this class wherever MushroomRL takes `TorchApproximator`, with the same parameters.
+    """A replacement for MushroomRL's `TorchApproximator` that trains with any optiframe spec.
 
-    `optimizer` is a spec, or MushroomRL's `{"class": ..., "params": ...}`. `model` is the
-    `Approximator` inside. Other keywords go to `network`, as in MushroomRL.
+    Pass this class wherever MushroomRL takes `TorchApproximator`, with the same parameters.
+    [The guide](../approximators.md#mushroomrl) has an example with DQN, and lists what differs.
 
-    It differs from MushroomRL's in these points:
+    Args:
+        input_shape: The shape of one input sample, or a list of shapes for several inputs.
+        output_shape: The shape of one output sample.
+        network: The class of a torch module. It is called as `network(input_shape, output_shape,
+            use_cuda=use_cuda, dropout=dropout, **params)`.
+        optimizer: A [spec](../spec.md), or MushroomRL's `{"class": ..., "params": ...}`. None is
+            for a model that only predicts.
+        loss: The name of a loss or a function, as in `Approximator`. None is for a model that only
+            predicts.
+        batch_size: The number of rows in a batch. 0 trains on all rows in one batch.
+        n_fit_targets: How many of the arrays that `fit` gets are targets.
+        use_cuda: Whether to move the network to the GPU.
+        reinitialize: Whether every `fit` starts from a fresh network and a fresh optimizer. The
+            fresh network's `weights_init` is called if it has one.
+        dropout: A flag that is only passed on to `network`. Whatever it says, `fit` runs in
+            training mode, and everything else runs in evaluation mode.
+        quiet: Whether to hide the progress bar of `fit`.
+        **params: Further keyword arguments for `network`.
 
-    - `fit` runs in training mode and everything else in evaluation mode, whatever `dropout` says.
-    - `reinitialize` builds a fresh network, calls its `weights_init` if it has one, and resets the
-      optimizer.
-    - `loss_fit` is the mean over samples, not over batches.
-    - A batch of one keeps its axis even if the network squeezes it.
+    Attributes:
+        model: The `Approximator` inside, which has the optimizer, `save` and `load`.
+
+    Raises:
+        SpecError: The optimizer is invalid, or optiframe cannot read its class.
+        ValueError: `loss` is an unknown name, or `batch_size` or `n_fit_targets` is invalid.
+
+    Examples:
+        >>> import numpy as np, torch
+        >>> from optiframe.approximators import MushroomApproximator
+        >>> def network(input_shape, output_shape, **_):
+        ...     return torch.nn.Linear(input_shape[0], output_shape[0])
+        >>> model = MushroomApproximator((2,), (3,), network, optimizer="adam", loss="mse")
+        >>> model.fit(np.ones((4, 2)), np.zeros((4, 3)))
+        >>> model.predict(np.ones((4, 2))).shape, model.diff(np.ones(2)).shape
+        ((4, 3), (9, 3))
     """
 
     def __init__(
@@ -68,7 +96,17 @@ class MushroomApproximator:
         )
 
     def predict(self, *args: Any, output_tensor: bool = False, **kwargs: Any) -> Any:
-        """NumPy arrays, or with `output_tensor` differentiable tensors."""
+        """Run the network in evaluation mode, on one sample or on a batch.
+
+        Args:
+            *args: The network's inputs.
+            output_tensor: Whether to return differentiable tensors instead of NumPy arrays.
+            **kwargs: Keyword arguments for the network. Their values must be hashable.
+
+        Returns:
+            The network's outputs. A batch of one row keeps its axis even if the network squeezes
+            that axis away.
+        """
         if not output_tensor:
             args = tuple(numeric(f"input {i}", x) for i, x in enumerate(args))
         batched = np.ndim(args[0]) > self._sample_rank
@@ -84,7 +122,25 @@ class MushroomApproximator:
         validation_split: float = 1.0,
         **kwargs: Any,
     ) -> None:
-        """`validation_split` is the share of the rows that is trained on."""
+        """Train the network on arrays of inputs and targets.
+
+        Args:
+            *args: The inputs, followed by `n_fit_targets` targets, with one row for each sample.
+            n_epochs: The largest number of passes over the data. None is 1 pass, or no limit if
+                `epsilon` is given.
+            weights: A number >= 0 for each row, by which the row counts in the mean loss.
+            epsilon: Turns on early stopping. An epoch counts as an improvement only if it lowers
+                the loss by more than `epsilon`.
+            patience: With `epsilon`, training stops after this many epochs in a row without an
+                improvement.
+            validation_split: The share of the rows that is trained on, as in MushroomRL. The other
+                rows are held out. In `Approximator.fit`, this argument is the held-out share.
+            **kwargs: Keyword arguments for the network. Their values must be hashable.
+
+        Raises:
+            ValueError: The model was made without `optimizer` or `loss`, `validation_split` is not
+                above 0 and at most 1, or the data does not fit the network.
+        """
         if not self._can_fit:
             raise ValueError("fit needs the parameters optimizer and loss")
         if not 0 < validation_split <= 1:
@@ -104,30 +160,56 @@ class MushroomApproximator:
         )
 
     def diff(self, *args: Any, **kwargs: Any) -> np.ndarray:
-        """The Jacobian as (weights, outputs); several samples add a leading axis."""
+        """Compute the Jacobian of the outputs with respect to the weights.
+
+        Args:
+            *args: The network's inputs, as one sample or a batch.
+            **kwargs: Keyword arguments for the network. Their values must be hashable.
+
+        Returns:
+            An array shaped (weights, outputs), as in MushroomRL. Several samples give the shape
+            (rows, weights, outputs).
+        """
         batch = [np.atleast_2d(x) for x in args]
         jacobian = self.model.diff(*batch, batched=True, network_kwargs=kwargs).swapaxes(1, 2)
         return jacobian[0] if len(jacobian) == 1 else jacobian
 
     def get_weights(self) -> np.ndarray:
+        """Return a copy of all weights.
+
+        Returns:
+            A flat NumPy vector of length `weights_size`.
+        """
         return self.model.get_weights()
 
     def set_weights(self, weights: Any) -> None:
+        """Replace all weights.
+
+        Args:
+            weights: A flat vector in the order of `get_weights`.
+
+        Raises:
+            ValueError: `weights` has another shape, or holds a value that is NaN or infinite.
+        """
         self.model.set_weights(weights)
 
     def reset(self) -> None:
+        """Take the weights and buffers of a fresh network, and reset the optimizer's state."""
         self.model.reinitialize()
 
     @property
     def network(self) -> Any:
+        """The torch module that is trained."""
         return self.model.network
 
     @property
     def weights_size(self) -> int:
+        """The number of weights in the network."""
         return self.model.weights_size
 
     @property
     def loss_fit(self) -> float | None:
+        """The last epoch's training loss as a mean over samples, or None before the first fit."""
         return None if self.model.history is None else self.model.loss_fit
 
 

@@ -20,15 +20,19 @@ from optiframe.state import averaging, life, run_length
 
 @dataclasses.dataclass(frozen=True)
 class History:
-    """The losses of one fit, by epoch.
+    """The losses of one call of `fit`, by epoch.
 
-    An ensemble adds an axis of members, with NaN where a member did not train.
+    Attributes:
+        loss: The mean training loss of each epoch, shaped (epochs,). For an ensemble the shape is
+            (epochs, members), with NaN where a member had stopped or was left out by `idx`.
+        validation_loss: The loss on the held-out rows after each epoch, shaped like `loss`. It is
+            None if the fit had no `validation_split`.
+        n_epochs: How many epochs ran. For an ensemble it is an array with each member's count.
     """
 
     loss: np.ndarray
     validation_loss: np.ndarray | None
     n_epochs: Any
-    """How many epochs ran; for an ensemble, one count per member."""
 
 
 @dataclasses.dataclass(frozen=True)
