@@ -50,9 +50,19 @@ def _by_key(observations: Mapping[Any, Any], path: str = "") -> dict[str, Any]:
 
 
 class Batch(NamedTuple):
-    """Windows in the environment's own units. Each array starts with the axes (window, step).
+    """Windows of consecutive steps, as `DecisionTransformer.update` and `predict` take them.
 
-    Timesteps count from 1. `masks` is true at real steps; what the padding holds is never read.
+    `Episodes.sample` and `Episodes.windows` make batches, and you may also make one from your own
+    arrays. Every array starts with the axes (windows, steps), and is in the environment's units.
+
+    Attributes:
+        observations: The observation at each step, as an array, or as a tuple or dict of arrays.
+        actions: The action at each step, which is an integer or a vector of floats.
+        returns_to_go: The undiscounted sum of the rewards from each step to the end of its episode,
+            including the step's own reward.
+        timesteps: Each step's place in its episode, counted from 1.
+        masks: True at the real steps, and false at the padding. The values that the other arrays
+            hold at the padding are never read.
     """
 
     observations: Observations

@@ -46,16 +46,30 @@ class Settings(Options, frozen=True, kw_only=True):
 
 
 class Config(Settings, frozen=True, kw_only=True):
-    """All that a network is built from: the model's arguments and the data's shapes."""
+    """The settings and shapes that a Decision Transformer's network is built from.
+
+    The model makes its `Config` when it first sees data. You get it as `model.config`, and as the
+    argument of your own `network` function. It cannot be changed.
+
+    Besides the attributes below, a `Config` has each argument of `DecisionTransformer` under the
+    same name, such as `context_size` and `width`. The exceptions are `backend`, `optimizer`, `lr`,
+    `network` and `device`.
+
+    Attributes:
+        observation_shapes: A tuple with the shape of each array in one observation. It has one
+            entry if an observation is a single array.
+        observation_keys: The sorted keys of dict observations, in the order of
+            `observation_shapes`. It is empty for other observations.
+        is_tuple: Whether an observation is a tuple of arrays.
+        discrete: Whether the actions are discrete.
+        action_size: The number of discrete actions, or the length of a continuous action.
+    """
 
     observation_shapes: tuple[tuple[Period, ...], ...]
-    """One shape for each part of an observation."""
     is_tuple: bool
     discrete: bool
     action_size: Period
-    """The number of discrete actions, or the length of a continuous one."""
     observation_keys: tuple[str, ...] = ()
-    """The keys of dict observations, in the order of the shapes."""
 
     @property
     def form(self) -> Form:

@@ -30,12 +30,39 @@ _TUPLE_HINT = " Give tuple observations as a tuple with one array for each part.
 
 
 class Episodes:
-    """Episodes, each a dict of `observations`, `actions` and `rewards` with one row per step.
+    """Recorded episodes for a `DecisionTransformer` to learn from.
 
-    d3rlpy's episodes, which have these as attributes, are read too. Observations are an array, or
-    a tuple or dict of arrays. Actions that are whole numbers from 0 are discrete unless `discrete`
-    is false, and `n_actions` says how many there are if the data lacks the last one. The arrays
-    are copied.
+    The arrays are copied. `len(data)` is the number of episodes.
+
+    Args:
+        episodes: The episodes. Each is a dict of `observations`, `actions` and `rewards`, with one
+            row for each step, so leave out the observation that follows the last action. An object
+            with those three attributes, such as d3rlpy's episode, works too. The observations are
+            an array, a tuple or dict of arrays, or a list with a dict for each step. An action is
+            one integer, or a vector of floats.
+        n_actions: The number of discrete actions. None is the largest action in the data plus 1, so
+            give the number if the data lacks the last action.
+        discrete: Whether the actions are discrete. With None, integers are discrete, and floats are
+            continuous unless each action is one whole number >= 0. Such floats are read as
+            discrete, with a warning unless `n_actions` is given.
+
+    Attributes:
+        returns: An array with each episode's return, which is the undiscounted sum of its rewards.
+
+    Raises:
+        ValueError: There are no episodes, an episode lacks a key, its arrays differ in length, a
+            value is NaN or infinite, or the episodes differ in shape. It is also raised if the
+            actions contradict `n_actions` or `discrete`.
+        TypeError: `episodes` is a single dict, or an episode is not a dict. For flat arrays, use
+            `from_arrays`.
+
+    Examples:
+        >>> import optiframe
+        >>> long = {"observations": [[0.0], [1.0]], "actions": [0, 1], "rewards": [1, 2]}
+        >>> short = {"observations": [[0.5]], "actions": [1], "rewards": [5]}
+        >>> data = optiframe.Episodes([long, short])
+        >>> len(data), data.returns
+        (2, array([3., 5.]))
     """
 
     def __init__(
@@ -78,7 +105,34 @@ class Episodes:
         n_actions: int | None = None,
         discrete: bool | None = None,
     ) -> "Episodes":
-        """Split flat arrays after each terminal or timeout. Steps left over are an episode too."""
+        """Split flat arrays of steps into episodes.
+
+        An episode ends after each terminal or timeout. Any steps after the last one form an episode
+        too.
+
+        Args:
+            observations: An array with one row for each step, or a tuple or dict of such arrays.
+            actions: One integer, or one vector of floats, for each step.
+            rewards: One number for each step.
+            terminals: A flag for each step, which is true if the episode terminated there.
+            timeouts: A flag for each step, which is true if the episode was cut off there. None
+                means that no episode was cut off.
+            n_actions: The number of discrete actions, as in `Episodes`.
+            discrete: Whether the actions are discrete, as in `Episodes`.
+
+        Returns:
+            The episodes.
+
+        Raises:
+            ValueError: The arrays differ in length, a value is NaN or infinite, or a flag is
+                neither 0 nor 1.
+
+        Examples:
+            >>> import optiframe
+            >>> observations, actions, rewards = [[0.0], [1.0], [0.5]], [0, 1, 1], [1, 2, 5]
+            >>> optiframe.Episodes.from_arrays(observations, actions, rewards, terminals=[0, 1, 1])
+            <Episodes: 2 episodes, 3 steps, returns 3 to 5>
+        """
         episode = dict(zip(_KEYS, (observations, actions, rewards), strict=True))
         observations, actions, rewards = _columns(episode, "the arrays")
         ends = _flags(terminals, "terminals", len(rewards))
@@ -98,7 +152,20 @@ class Episodes:
 
     @classmethod
     def from_minari(cls, dataset: Any) -> "Episodes":
-        """Read a `minari.MinariDataset`, or the local dataset with this id."""
+        """Read the episodes of a Minari dataset.
+
+        The dataset's action space says whether the actions are discrete, and how many there are.
+        The observation that follows each episode's last action is left out.
+
+        Args:
+            dataset: A `minari.MinariDataset`, or the id of a dataset that is stored locally.
+
+        Returns:
+            The episodes.
+
+        Raises:
+            ImportError: `dataset` is an id, and `minari` is not installed.
+        """
         if isinstance(dataset, str):
             import minari
 
@@ -110,7 +177,22 @@ class Episodes:
 
     @classmethod
     def from_d3rlpy(cls, dataset: Any) -> "Episodes":
-        """Read a d3rlpy `ReplayBuffer` or `MDPDataset`, or the file of its `dump`."""
+        """Read the episodes of a d3rlpy replay buffer.
+
+        The buffer says whether the actions are discrete, and how many there are.
+
+        Args:
+            dataset: A d3rlpy `ReplayBuffer` or `MDPDataset`, or the path of a file that its `dump`
+                wrote.
+
+        Returns:
+            The episodes.
+
+        Raises:
+            TypeError: `dataset` is neither a buffer nor a path. Pass a list of d3rlpy's episodes to
+                `Episodes` instead.
+            ImportError: `dataset` is a path, and `d3rlpy` is not installed.
+        """
         if isinstance(dataset, (str, os.PathLike)):
             from d3rlpy.dataset import InfiniteBuffer, ReplayBuffer
 
@@ -137,12 +219,49 @@ class Episodes:
     def sample(
         self, batch_size: int, context_size: int, seed: int | np.random.Generator | None = None
     ) -> Batch:
-        """Windows that end at steps drawn uniformly from all episodes."""
+        """Draw a random batch of windows, each of which is a run of steps from one episode.
+
+        Each window ends at a step that is drawn uniformly from all steps of all episodes.
+
+        Args:
+            batch_size: The number of windows.
+            context_size: The number of steps in each window.
+            seed: A seed or a NumPy generator. The same seed gives the same batch, so pass one
+                generator to all the calls of a loop. None draws a different batch each time.
+
+        Returns:
+            The windows. A window that reaches back past its episode's start is padded with zeros on
+            the left.
+
+        Raises:
+            ValueError: `context_size` is below 1.
+        """
         ends = np.random.default_rng(seed).integers(len(self.actions), size=batch_size)
         return self.windows(ends, context_size)
 
     def windows(self, ends: Any, context_size: int) -> Batch:
-        """The windows that end at these rows, zero-padded on the left at an episode's start."""
+        """Return the windows that end at the given steps.
+
+        Args:
+            ends: A list or array with the index of each window's last step. The indices count from
+                0 through all the episodes, in their order.
+            context_size: The number of steps in each window.
+
+        Returns:
+            The windows. A window that reaches back past its episode's start is padded with zeros on
+            the left.
+
+        Raises:
+            ValueError: `context_size` is below 1.
+            IndexError: An index is beyond the last step.
+
+        Examples:
+            >>> import optiframe
+            >>> episode = {"observations": [[0.0], [1.0]], "actions": [0, 1], "rewards": [1, 2]}
+            >>> batch = optiframe.Episodes([episode]).windows([1], context_size=3)
+            >>> batch.masks.tolist(), batch.timesteps.tolist(), batch.returns_to_go.tolist()
+            ([[False, True, True]], [[0, 1, 2]], [[0.0, 3.0, 2.0]])
+        """
         if context_size < 1:
             raise ValueError(f"context_size: got {context_size!r}, expected a whole number >= 1")
         ends, offsets = np.asarray(ends)[:, None], np.arange(1 - context_size, 1)

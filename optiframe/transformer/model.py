@@ -24,33 +24,79 @@ from optiframe.transformer.trainer import Trainer, check_action_range
 
 
 class DecisionTransformer:
-    """Learns from recorded episodes to act so that a given return follows.
+    """A model that learns from recorded episodes to act so that a return of your choice follows.
 
-    The network is made when the model first sees data, in `fit` or `build`. Without `optimizer`
-    it trains with the GPT recipe, whose peak rate is `lr`. `network(config)` may return a network
-    of your own.
+    The network is made when the model first sees data, in `fit` or `build`. The scalers are fitted
+    on that data too, so everything that you pass or get is in the environment's units.
+    [Decision Transformer](../decision-transformer.md) is the guide.
 
-    - `optimizer`: any spec. Schedules in `tokens` or `timesteps` count a batch's real steps. The
-      recipe is AdamW with betas (0.9, 0.95), a decay of 0.1 that spares biases, norms and
-      embeddings, and clipping at norm 1. Its rate warms up over 5% of the first `fit` and follows a
-      cosine to a tenth of the peak, where it stays.
-    - `width`, `layers`, `heads`: pre-norm blocks with an MLP of four times the width.
-    - `max_timestep`: the longest episode in the data; rollouts stop counting there.
-    - `encoder_convolutions`: (filters, kernel size, stride) for each layer, without padding, or
-      "nature". `image_channels` is "first" or "last"; by default, the shorter end.
-    - `encoder_units`: hidden layers that read the flattened observation.
-    - `activation`: "relu" or "gelu". `embedding_activation`: "tanh" or None.
-    - `position_encoding`: "timestep", or "global" for the window's last timestep plus the place in
-      the window.
-    - `observation_scaler`: "standard", "min_max", "pixel" or None, or one for each part, as a list
-      for a tuple and a dict for a dict. `action_scaler` may be None if continuous actions lie
-      within tanh's range. `reward_scale` by default gives the returns-to-go a root mean square of
-      1.
-    - `dtype`: "float64" needs x64 mode on JAX, and TensorFlow under Keras.
-    - `seed`: decides the initial weights and batches, alike on every backend, and the dropout.
-    - `device`: a torch device. Under torchrun, "cuda" is the rank's own GPU.
+    Args:
+        backend: The framework to train on: `"torch"`, `"keras"` or `"jax"`.
+        optimizer: The optimizer's [spec](../spec.md). None is the GPT recipe: AdamW with betas
+            (0.9, 0.95), clipping at norm 1, and a weight decay of 0.1 that spares biases, norms and
+            embeddings. In your own spec, a schedule with the unit `tokens` or `timesteps` counts
+            the real steps of each batch.
+        lr: The peak learning rate of the GPT recipe. None is 6e-4. The rate warms up over 5% of the
+            first `fit`, follows a cosine down to a tenth of the peak, and stays there. With
+            `optimizer`, put the rate in the spec instead.
+        context_size: The number of steps in a window, which is how much of an episode the model
+            sees at once.
+        width: The size of each token's embedding.
+        layers: The number of transformer blocks. They are pre-norm blocks, with an MLP of four
+            times the width.
+        heads: The number of attention heads. It must divide `width`.
+        batch_size: The number of windows in each batch of `fit`. Under torchrun, it is the total
+            over all ranks.
+        max_timestep: The largest timestep that has an embedding. No episode in the data may be
+            longer. When the model acts in a longer episode, the timestep stays at this value.
+        encoder_units: The sizes of hidden layers that read the flattened observation before it is
+            embedded.
+        encoder_convolutions: Convolutions for images, as a list with (filters, kernel size, stride)
+            for each layer. They use no padding. `"nature"` is the three layers of the Nature DQN.
+            Each array of an observation that has three axes gets convolutions of its own.
+        image_channels: Whether an image's axis of channels is `"first"` or `"last"`. None takes the
+            shorter of those two axes.
+        activation: `"relu"` or `"gelu"`, for the MLPs, the convolutions and the encoder's layers.
+        embedding_activation: `"tanh"` to apply tanh to the tokens' embeddings, or None.
+        position_encoding: `"timestep"` adds the embedding of each step's own timestep. `"global"`
+            adds the embedding of the window's last timestep, and one of the place in the window.
+        attention_dropout: The dropout rate of the attention weights.
+        residual_dropout: The dropout rate of the output of each attention layer and each MLP.
+        embedding_dropout: The dropout rate of the embedded tokens.
+        observation_scaler: `"standard"` scales each feature to a mean of 0 and a standard deviation
+            of 1. `"min_max"` scales it to [-1, 1], `"pixel"` divides it by 255, and None leaves it
+            as it is. For a scaler for each array, give a list if observations are tuples, and a
+            dict if they are dicts.
+        action_scaler: `"min_max"` scales continuous actions to [-1, 1], which is the range of the
+            network's tanh. None is for actions that lie in that range already.
+        reward_scale: The factor by which returns-to-go are multiplied for the network. None picks
+            the factor that gives the data's returns-to-go a root mean square of 1.
+        dtype: `"float32"` or `"float64"`. For float64, JAX needs its x64 mode, and Keras needs its
+            TensorFlow backend.
+        seed: Decides the built-in network's initial weights and the batches, which are the same on
+            every backend. It also decides the dropout.
+        network: A function that takes a `Config` and returns
+            [a network of your own](../decision-transformer.md#your-own-network), or None for the
+            built-in network. On Keras and JAX, copying or pickling the model calls the function
+            again, so it must make new layers each time.
+        device: A torch device, or None for the CPU. Under torchrun, `"cuda"` is the rank's own GPU.
+            Keras and JAX use their default device, and take only None.
 
-    A copy or pickle on Keras or JAX calls `network` again, so that must make new layers each time.
+    Raises:
+        SpecError: A setting or the spec is invalid, both `optimizer` and `lr` are given, or a
+            schedule has the unit `episodes`.
+        ValueError: The backend is unknown, or cannot train networks.
+        ImportError: The backend's framework is not installed.
+
+    Examples:
+        >>> import optiframe
+        >>> episode = {"observations": [[0.0], [1.0]], "actions": [0, 1], "rewards": [1, 1]}
+        >>> data = optiframe.Episodes([episode])
+        >>> model = optiframe.DecisionTransformer(lr=0.01, context_size=2, width=8, layers=1)
+        >>> history = model.fit(data, n_steps=30, show_progress=False)
+        >>> policy = model.as_stateful_wrapper(target_return=2, action_sampler="greedy")
+        >>> policy.predict([0.0]), policy.predict([1.0], reward=1)
+        (0, 1)
     """
 
     def __init__(
@@ -105,7 +151,7 @@ class DecisionTransformer:
 
     @property
     def step(self) -> int:
-        """Batches trained on so far."""
+        """The number of batches that the model has been trained on, by `fit` and by `update`."""
         return self._trainer.step
 
     @step.setter
@@ -114,21 +160,48 @@ class DecisionTransformer:
 
     @property
     def config(self) -> Config:
+        """The model's settings together with the shapes of its data, as a `Config`.
+
+        Raises:
+            RuntimeError: The model has seen no data yet. Call `fit` or `build` first.
+        """
         return self._trainer.built.config
 
     @property
     def network(self) -> Any:
-        """The torch module or Keras model; on JAX, a copy of the NNX module."""
+        """The torch module or Keras model that is trained. On JAX, it is a copy of the NNX module.
+
+        Raises:
+            RuntimeError: The model has seen no data yet. Call `fit` or `build` first.
+        """
         return self._trainer.built.learner.view()
 
     @property
     def optimizer(self) -> Optimizer:
+        """The `optiframe.Optimizer` that trains the network, for example to read its `metrics`.
+
+        Raises:
+            RuntimeError: The model has seen no data yet. Call `fit` or `build` first.
+        """
         return self._trainer.built.learner.optimizer
 
     def build(self, data: Episodes, n_steps: int | None = None) -> None:
-        """Fit the scalers and make the network.
+        """Fit the scalers and make the network, for a training loop of your own.
 
-        The default optimizer spans `n_steps`, and so does a schedule with `steps: auto`.
+        `fit` builds the model by itself. Call `build` only if you train with `update`.
+
+        Args:
+            data: The episodes that decide the scalers and the shapes of observations and actions.
+            n_steps: The number of batches that you will train on, which is the length of the
+                schedule. It is required for the default optimizer and for a spec with
+                `steps: auto`. For any other spec it must be None.
+
+        Raises:
+            RuntimeError: The model is built already.
+            ValueError: `n_steps` is missing or has no use, or the data does not fit the settings.
+                For example, an episode is longer than `max_timestep`.
+            TypeError: `data` is not an `Episodes`.
+            SpecError: The spec needs the loss, as L-BFGS does.
         """
         trainer, n_steps = self._trainer, read(n_steps, Period | None, "n_steps")
         if trainer.held:
@@ -160,35 +233,115 @@ class DecisionTransformer:
         callback: Callable[["DecisionTransformer", int, int], Any] | None = None,
         show_progress: bool = True,
     ) -> list[dict[str, float]]:
-        """Train on exactly `n_steps` batches, and return one row of metrics for each epoch.
+        """Train on batches of windows that are sampled from recorded episodes.
 
-        With `resume`, go on from the last checkpoint in `folder`, if it has one, until the run
-        has had its `n_steps`. `callback(model, epoch, step)` follows every step, and
-        `logger(row)` every epoch. A damaged checkpoint is passed by, with a warning.
+        The data, the environment's spaces and the arguments are checked before the first step.
+        Under the spec's `accumulate`, the last update takes the mean of the gradients that are
+        left. Under `moving_average.overwrite_on_finalize`, the run ends on the averaged weights.
 
-        Under `accumulate`, the last update takes the mean of the gradients that are left. Under
-        `moving_average.overwrite_on_finalize`, the weights end as their average. `folder` then also
-        gets `unfinished_<step>.safetensors`, the state from before, for a longer run to go on from.
+        Args:
+            data: The episodes to learn from.
+            n_steps: The number of batches to train on. A resumed run counts the batches that it has
+                had already.
+            n_steps_per_epoch: The number of batches in an epoch. Each epoch ends with an evaluation
+                and a row of metrics. The last epoch may be shorter.
+            eval_env: A Gymnasium environment or vector environment to play in after each epoch, as
+                `evaluate` does. None skips the evaluation.
+            eval_target_return: The return to ask the model for in `eval_env`, or a list of returns.
+                It is required with `eval_env`.
+            eval_episodes: The number of episodes to play for each target.
+            eval_action_sampler: How the evaluation chooses actions, as in `as_stateful_wrapper`.
+            eval_averaged: Whether the evaluation uses the optimizer's averaged weights.
+            folder: A folder for the run's settings, metrics and checkpoints, or None to write
+                nothing. [The guide](../decision-transformer.md#logs-and-checkpoints) lists the
+                files.
+            checkpoint_interval: The number of batches between two checkpoints in `folder`. None is
+                once for each epoch. A checkpoint is also written at the end.
+            resume: Whether to go on from the last checkpoint in `folder`, if it has one. A damaged
+                checkpoint is passed over with a warning, and the one before it is used.
+            tensorboard: Whether to write the metrics and timings to `folder` as TensorBoard events
+                too. It needs the `tensorboard` package.
+            logger: A function that is called as `logger(row)` with each epoch's metrics.
+            callback: A function that is called as `callback(model, epoch, step)` after each batch.
+                `epoch` counts from 1, and `step` is the model's `step`.
+            show_progress: Whether to show a progress bar.
 
-        `eval_env` is played after each epoch, as by `evaluate` with the other `eval_` arguments.
-        Checkpoints come every `checkpoint_interval` steps, by default each epoch, and at the end.
-        `folder` gets `config.json`; `metrics.csv`, with each epoch's mean `loss` and `return`, its
-        last `lr` and `grad_norm`, and the updates `skipped` so far; `timings.csv`;
-        `checkpoint_<step>.safetensors`; and with `tensorboard`, both tables as events. The data,
-        the environment's spaces and these arguments are checked before the first step.
+        Returns:
+            A dict of metrics for each epoch, including the epochs from before a resume. It has
+            `epoch`, `step`, the mean `loss`, the last update's `lr` and `grad_norm`, and the number
+            of updates `skipped` so far. `time_sample`, `time_update`, `time_evaluate` and
+            `time_total` are in seconds. With `eval_env`, `return` is the mean return for the first
+            target, and a list of targets adds a key such as `return@50` for each.
+
+        Raises:
+            ValueError: The data or the environment does not fit the model, or an argument lacks the
+                `eval_env`, `eval_target_return` or `folder` that it needs.
+            TypeError: `data` is not an `Episodes`, or `eval_env` is not a Gymnasium environment.
+            FileExistsError: `folder` holds a run already, and `resume` is false.
+            CheckpointError: The run in `folder` cannot be resumed. It had other data, settings or
+                another spec, it has had more than `n_steps` batches, or every checkpoint is
+                damaged.
+            SpecError: A count is not a whole number >= 1, or the spec needs the loss. It is also
+                raised for `eval_averaged` without an average, and for `folder` with a spec that
+                holds a Python function.
+            NonFiniteError: A gradient was NaN or infinite under `on_nonfinite: raise`, or
+                `max_skips` times in a row.
+
+        Examples:
+            >>> import optiframe
+            >>> episode = {"observations": [[0.0], [1.0]], "actions": [0, 1], "rewards": [1, 1]}
+            >>> data = optiframe.Episodes([episode])
+            >>> model = optiframe.DecisionTransformer(context_size=2, width=8, layers=1)
+            >>> history = model.fit(data, n_steps=5, n_steps_per_epoch=2, show_progress=False)
+            >>> [row["step"] for row in history]
+            [2, 4, 5]
         """
         arguments = locals()
         options = loop.FitOptions(**{name: arguments[name] for name in loop.FitOptions._fields})
         return loop.fit(self, self._trainer, data, options.checked())
 
     def update(self, batch: Batch) -> float:
-        """Train on one batch. Returns the mean loss of its real steps, from before the update."""
+        """Train on one batch, in a training loop of your own.
+
+        A step's loss is the cross-entropy for a discrete action. For a continuous action, it is the
+        squared error of the scaled action, summed over the action's components.
+
+        Args:
+            batch: The windows to train on, such as those from `Episodes.sample`. They may have at
+                most `context_size` steps. Under torchrun, pass the same batch on every rank.
+
+        Returns:
+            The mean loss of the batch's real steps, from before the update.
+
+        Raises:
+            RuntimeError: The model has seen no data yet. Call `build` first.
+            TypeError: `batch` is not a `Batch`.
+            ValueError: The batch does not fit the model. For example, an array has another shape, a
+                value is NaN, or a timestep or a discrete action is out of range.
+            NonFiniteError: A gradient was NaN or infinite under `on_nonfinite: raise`, or
+                `max_skips` times in a row.
+        """
         batch = checked(batch, self.config)
         check_action_range(self.config, batch.actions)
         return self._trainer.update(batch)
 
     def predict(self, batch: Batch) -> np.ndarray:
-        """For each step of each window, the action, or the logits of the discrete actions."""
+        """Predict the action at every step of every window in a batch.
+
+        To act in an environment one step at a time, use `as_stateful_wrapper` instead.
+
+        Args:
+            batch: The windows, which may have at most `context_size` steps.
+
+        Returns:
+            An array shaped (windows, steps, `action_size`). It holds continuous actions in the
+            environment's units, or the logits of discrete actions.
+
+        Raises:
+            RuntimeError: The model has seen no data yet. Call `fit` or `build` first.
+            TypeError: `batch` is not a `Batch`.
+            ValueError: The batch does not fit the model.
+        """
         outputs = self._trainer.predict(checked(batch, self.config))
         return outputs[:, -np.shape(batch.masks)[1] :]
 
@@ -199,10 +352,24 @@ class DecisionTransformer:
         *,
         averaged: bool = False,
     ) -> StatefulWrapper:
-        """A policy with `predict(observation, reward)` and `reset()`.
+        """Make a policy that acts one step at a time and remembers the episode so far.
 
-        The sampler is "identity" (the default for continuous actions), "softmax" (the default for
-        discrete ones), "greedy", or a function from the network's output to an action.
+        Args:
+            target_return: The return to ask the model for, in the environment's units.
+            action_sampler: How the network's output becomes an action. Discrete actions take
+                `"softmax"`, which draws one, or `"greedy"`, which takes the most likely one.
+                Continuous actions take `"identity"`. A function from one step's output to an
+                action, such as a `SoftmaxSampler`, works too. None is `"softmax"` or `"identity"`.
+            averaged: Whether to act with the optimizer's averaged weights.
+
+        Returns:
+            A policy with `predict(observation, reward)` and `reset()`. It always uses the model's
+            current weights.
+
+        Raises:
+            RuntimeError: The model has seen no data yet. Call `fit` or `build` first.
+            ValueError: The sampler does not suit the actions, or `target_return` is not finite.
+            SpecError: `averaged` is true, but the optimizer keeps no average.
         """
         sampler = make_sampler(action_sampler, self.config.discrete, self.config.seed)
         return StatefulWrapper(self._trainer, target_return, sampler, averaged)
@@ -217,10 +384,30 @@ class DecisionTransformer:
         averaged: bool = False,
         seed: int = 0,
     ) -> np.ndarray:
-        """The returns of episodes in a gymnasium environment, reset with `seed`, `seed + 1`...
+        """Play episodes in a Gymnasium environment, and return their returns.
 
-        It may be a vector environment, which gets the seed of each round's first episode. With a
-        list of targets, the result has a row for each.
+        Continuous actions are clipped to the environment's action space.
+
+        Args:
+            env: An environment from `gymnasium.make` or `gymnasium.make_vec`. A vector environment
+                plays in rounds whose episodes all start together.
+            target_return: The return to ask the model for, or a list of different returns.
+            n_episodes: The number of episodes to play for each target.
+            action_sampler: How the network's output becomes an action, as in `as_stateful_wrapper`.
+            averaged: Whether to act with the optimizer's averaged weights.
+            seed: The episodes are reset with `seed`, `seed + 1` and so on. A vector environment is
+                reset with the seed of each round's first episode.
+
+        Returns:
+            An array with the return of each episode. For a list of targets, the array has a row for
+            each target.
+
+        Raises:
+            RuntimeError: The model has seen no data yet. Call `fit` or `build` first.
+            TypeError: `env` is not a Gymnasium environment.
+            ValueError: The environment's spaces do not fit the data, or a target or the sampler is
+                invalid.
+            SpecError: `averaged` is true, but the optimizer keeps no average.
         """
         n_episodes, seed = read(n_episodes, Period, "n_episodes"), read(seed, Count, "seed")
         config, wanted = self.config, rollout.targets(target_return, "target_return")
@@ -236,10 +423,21 @@ class DecisionTransformer:
         return returns if rollout.is_several(target_return) else returns[0]
 
     def save_policy(self, path: str | os.PathLike[str], *, averaged: bool = False) -> None:
-        """Write `predict`, with its scalers, in a form that runs without optiframe.
+        """Export `predict` with its scalers, in a form that runs without optiframe.
 
-        That is a `.pt2` file of `torch.export`, a SavedModel's folder on TensorFlow, or a `.jax`
-        file of `jax.export`. It takes the fields of a `Batch` that is `context_size` steps long.
+        The exported function takes the five fields of a `Batch` that is `context_size` steps long.
+        [The guide](../decision-transformer.md#exporting) shows how to load and call it.
+
+        Args:
+            path: Where to write. On torch it is a `.pt2` file of `torch.export`, and on JAX a
+                `.jax` file of `jax.export`. On TensorFlow it is a SavedModel's folder, whose name
+                has no file extension. Keras takes the form of the framework that it runs on.
+            averaged: Whether to export the optimizer's averaged weights.
+
+        Raises:
+            RuntimeError: The model has seen no data yet. Call `fit` or `build` first.
+            ValueError: The extension of `path` is not the one for this backend.
+            SpecError: `averaged` is true, but the optimizer keeps no average.
         """
         with self._weights(averaged):
             exporting.write(path, self._trainer.built)
@@ -248,7 +446,17 @@ class DecisionTransformer:
         return self.optimizer.averaged() if averaged else contextlib.nullcontext()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the settings, scalers, weights and optimizer as one safetensors file."""
+        """Write the settings, scalers, weights and optimizer state to one safetensors file.
+
+        `load` reads the file on any backend.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            RuntimeError: The model has seen no data yet. Call `fit` or `build` first.
+            SpecError: The spec holds a Python function, which cannot be saved.
+        """
         saving.write(path, self._trainer.saved())
 
     @classmethod
@@ -262,10 +470,37 @@ class DecisionTransformer:
         names: Names | None = None,
         flatten: Flatten | None = None,
     ) -> "DecisionTransformer":
-        """Read a file of `save`, or a checkpoint, or the last whole checkpoint in a folder.
+        """Make a model from a saved file, on the backend that saved it or on another one.
 
-        `backend` defaults to the one that saved it. A network of your own must be passed again.
-        For a port of it, `names` and `flatten` are as in `Optimizer.load_state_dict`.
+        Args:
+            path: A file that `save` wrote, a checkpoint that `fit` wrote, or the `folder` of a run.
+                From a folder, the last checkpoint that is not damaged is read.
+            backend: `"torch"`, `"keras"` or `"jax"`. None is the backend that saved the file.
+            network: The function that makes your own network. It is required if the saved model had
+                one, and must be None otherwise.
+            device: A torch device, or None for the CPU. Keras and JAX take only None.
+            names: For a port of your own network, a dict from the saved name of a parameter or
+                layer to its name here. `"in_order"` accepts a pairing by position.
+                [Checkpoints](../checkpoints.md#how-parameters-are-matched) has the rules.
+            flatten: For a layer of your own network that follows a flattened feature map, the map's
+                saved shape and the order of its axes here, as in `Optimizer.load_state_dict`.
+
+        Returns:
+            The model, which can act or train on.
+
+        Raises:
+            CheckpointError: The file is damaged, is not a Decision Transformer's, or comes from a
+                newer release. It is also raised if `network` is missing or does not fit the file.
+            FileNotFoundError: There is no such file, or the folder holds no checkpoint.
+
+        Examples:
+            >>> import optiframe
+            >>> episode = {"observations": [[0.0], [1.0]], "actions": [0, 1], "rewards": [1, 1]}
+            >>> model = optiframe.DecisionTransformer(context_size=2, width=8, layers=1)
+            >>> history = model.fit(optiframe.Episodes([episode]), 2, show_progress=False)
+            >>> model.save("model.safetensors")
+            >>> optiframe.DecisionTransformer.load("model.safetensors").step
+            2
         """
         saved = saving.read(path)
         settings = {name: getattr(saved.config, name) for name in Settings.__struct_fields__}

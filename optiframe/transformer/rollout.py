@@ -26,7 +26,23 @@ Sampler = Callable[[np.ndarray], Any]
 
 
 class SoftmaxSampler:
-    """Draws a discrete action from softmax(logits / temperature), with its own generator."""
+    """An `action_sampler` that draws a discrete action from `softmax(logits / temperature)`.
+
+    Calling the sampler with one step's logits returns the index of the action.
+
+    Args:
+        temperature: A number above 0. A lower temperature favours the most likely action more.
+        seed: The seed of the sampler's own random generator. None gives other draws in each run.
+
+    Raises:
+        SpecError: `temperature` is not above 0.
+
+    Examples:
+        >>> import numpy as np
+        >>> from optiframe.transformer import SoftmaxSampler
+        >>> SoftmaxSampler(temperature=0.1, seed=0)(np.array([0.0, 5.0, 1.0]))
+        1
+    """
 
     def __init__(self, temperature: float = 1.0, seed: int | None = None) -> None:
         self.temperature = read(temperature, Positive, "temperature")
@@ -128,9 +144,15 @@ class Rollouts:
 
 
 class StatefulWrapper(Rollouts):
-    """A policy that remembers the episode so far. It reads the model's current weights.
+    """A policy that acts one step at a time and remembers the episode so far.
 
-    `target_return` may be set; it counts from the next `reset`.
+    `DecisionTransformer.as_stateful_wrapper` makes it. The policy keeps the last `context_size`
+    steps, and subtracts each reward from the return that is still to come. It always uses the
+    model's current weights.
+
+    Attributes:
+        target_return: The return to ask the model for. You may set it, and the new value applies
+            from the next `reset`.
     """
 
     def __init__(
@@ -141,11 +163,29 @@ class StatefulWrapper(Rollouts):
         self.reset()
 
     def reset(self) -> None:
-        """Start a new episode."""
+        """Forget the episode so far, and start a new one that aims at `target_return`.
+
+        Raises:
+            ValueError: `target_return` is not a finite number.
+        """
         self.start(finite(self.target_return, "target_return"), 1)
 
     def predict(self, observation: Any, reward: float = 0.0) -> Any:
-        """The next action, given the reward for the previous one; 0 at an episode's start."""
+        """Choose the next action, and add this step to the episode that the policy remembers.
+
+        Args:
+            observation: One observation, in the form and the units of the data's observations.
+            reward: The reward for the previous action. It is 0 at the start of an episode.
+
+        Returns:
+            An integer if the actions are discrete, and otherwise an array in the environment's
+            units.
+
+        Raises:
+            ValueError: The observation has other shapes or keys than the data's, a value is NaN or
+                infinite, or the sampler returned an invalid action. The step is not remembered
+                then.
+        """
         parts = observation_parts(observation, self._model.built.config)
         return self.act(parts, finite(reward, "reward"))[0]
 
