@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -456,7 +455,7 @@ class Optimizer(torch.optim.Optimizer):
             move_back()
             settle_buffers(state_dict)
             if old_bases := prepared.get(loading.OLD_BASES):
-                storage.before_next_step(functools.partial(resuming.rebase_schedulers, old_bases))
+                storage.rebase_schedulers(old_bases)
             storage.watch.countdown = 1  # The loaded run may be about to give up.
             storage.entries()
             storage.show_schedules()

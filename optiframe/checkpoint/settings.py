@@ -17,12 +17,15 @@ from optiframe.state.written import Settings, as_data
 Entry = Mapping[str, Any]
 
 
-def exported(plan: Plan, settings: Settings) -> dict[str, Any]:
+def exported(plan: Plan, settings: Settings, scheduler_start: float | None) -> dict[str, Any]:
     """The settings as saved: once for the state, and per parameter if there are several groups."""
     data = as_data(settings)
     rate = data.pop("lr", plan.nominal_lr)
     unwritten = np.all(np.float32(rate) == np.float32(plan.nominal_lr))
-    return {"written_lr": None if unwritten else rate, "hyperparams": data}
+    entry = {"written_lr": None if unwritten else rate, "hyperparams": data}
+    if scheduler_start:
+        entry["scheduler"] = {"start": scheduler_start, "rate": rate}
+    return entry
 
 
 def host_options(ours: Rule, spec: Rule) -> dict[str, Any]:
@@ -50,6 +53,24 @@ def imported(
         return hyperparams.checked(plan, every, storage.members)
     except SpecError as error:
         raise CheckpointError(f"a saved setting does not fit: {error}") from None
+
+
+def follow_schedulers(
+    storage: Storage, saved: Entry, entries: Sequence[Entry], every: Sequence[Settings]
+) -> dict[int, float]:
+    """Under a new rate, put into `every` the same share of each scheduler's new starting rate.
+
+    The result has the saved starting rates of those groups.
+    """
+    a_member_of = dict(zip(storage.plan.host_group_of, entries, strict=True))
+    old_starts = {}
+    for group, start in storage.scheduler_starts().items():
+        entry = a_member_of.get(group, {})
+        if then := (entry if "written_lr" in entry else saved).get("scheduler"):
+            rate = np.multiply(then["rate"], start / then["start"]).tolist()
+            every[group].update(_read(storage, {"written_lr": rate}, {}))
+            old_starts[group] = then["start"]
+    return old_starts
 
 
 def _read(storage: Storage, saved: Entry, old: Settings) -> Settings:

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -153,6 +153,13 @@ class Storage(abc.ABC):
     def first_settings(self) -> list[Settings]:
         """The settings that each host group was made with."""
         return [{}]
+
+    def scheduler_starts(self) -> dict[int, float]:
+        """For each host group whose rate a scheduler of the host's writes, its starting rate."""
+        return {}
+
+    def rebase_schedulers(self, old_starts: Mapping[int, float]) -> None:  # noqa: B027
+        """After a load, keep the host's schedulers from going back to these starting rates."""
 
     def proportions(self, key: str) -> list[float]:
         """Each host group's relative value of `key`, which is the rate or the decay."""

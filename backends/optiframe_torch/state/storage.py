@@ -1,11 +1,12 @@
 """A torch optimizer's state, which is all in its `state` and `param_groups`."""
 
+import functools
 import gc
 import itertools
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ from optiframe_torch.slots import as_tensor, fitted_slots, slot_shape, work_dtyp
 from optiframe_torch.state import lending
 from optiframe_torch.state.buffers import TorchBuffers
 from optiframe_torch.state.model import Model
-from optiframe_torch.state.param_groups import options
+from optiframe_torch.state.param_groups import options, schedulers
 from optiframe_torch.state.param_groups.groups import Groups
 from optiframe_torch.state.param_groups.names import Names
 from optiframe_torch.step import probe
@@ -460,6 +461,12 @@ class TorchStorage(Storage):
     def first_settings(self) -> list[Settings]:
         self._refresh()
         return self.groups.first
+
+    def scheduler_starts(self) -> dict[int, float]:
+        return schedulers.starts(self._optimizer.param_groups)
+
+    def rebase_schedulers(self, old_starts: Mapping[int, float]) -> None:
+        self.before_next_step(functools.partial(schedulers.rebase, old_starts))
 
     def proportions(self, key: str) -> list[float]:
         return self.groups.proportions(self._optimizer.param_groups, key)

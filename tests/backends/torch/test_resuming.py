@@ -6,11 +6,13 @@ import json
 import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim import lr_scheduler
 
-from optiframe import CheckpointError, OptiframeWarning, to_torch
+from optiframe import CheckpointError, OptiframeWarning, checkpoint, to_torch
 from optiframe_torch import Optimizer
 
 pytestmark = pytest.mark.filterwarnings("error::optiframe.OptiframeWarning")
@@ -185,35 +187,52 @@ def test_an_interrupt_in_eval_or_train_loses_no_weights(method):
         at += 1 + at // 16
 
 
-@pytest.mark.parametrize(
-    "schedule",
-    [
-        lambda x: torch.optim.lr_scheduler.LambdaLR(x, lambda n: 0.5**n),
-        lambda x: torch.optim.lr_scheduler.MultiStepLR(x, [2, 6], 0.5),
-        lambda x: torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(x, 7),
-    ],
-)
-def test_a_scheduler_goes_on_in_the_same_place_under_a_new_rate(schedule):
-    def start(optimizer):
-        optimizer.param_groups[0]["params"][0].grad = torch.ones(())
-        return optimizer, schedule(optimizer)
+SCHEDULERS = {
+    "lambda": lambda x, _: lr_scheduler.LambdaLR(x, lambda n: 0.5**n),
+    "steps": lambda x, _: lr_scheduler.MultiStepLR(x, [2, 6], 0.5),
+    "cosine": lambda x, _: lr_scheduler.CosineAnnealingLR(x, 10),
+    "restarts": lambda x, _: lr_scheduler.CosineAnnealingWarmRestarts(x, 7),
+    "cyclic": lambda x, rates: lr_scheduler.CyclicLR(
+        x, rates, [3 * rate for rate in rates], 3, cycle_momentum=False
+    ),
+    "one cycle": lambda x, rates: lr_scheduler.OneCycleLR(x, rates, 20, cycle_momentum=False),
+}
 
-    def rates(optimizer, scheduler, count):
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.parametrize("own_rates", [[], [0.5]], ids=["one group", "two groups"])
+@pytest.mark.parametrize("is_portable", [False, True], ids=["state dict", "portable"])
+def test_a_scheduler_goes_on_in_the_same_place_under_a_new_rate(
+    name, own_rates, is_portable, tmp_path
+):
+    def start(make, rate):
+        model = nn.ParameterList(weight() for _ in range(1 + len(own_rates)))
+        own = [{"params": [model[1]], "lr": each} for each in own_rates]
+        optimizer = make([{"params": [model[0]]}, *own], rate)
+        return model, optimizer, SCHEDULERS[name](optimizer, [rate, *own_rates])
+
+    def ours(groups, rate):
+        return to_torch({"name": "sgd", "lr": rate}, groups)
+
+    def rates(_, optimizer, scheduler, count):
         found = []
         for _ in range(count):
-            found.append(optimizer.param_groups[0]["lr"])
+            found.append([group["lr"] for group in optimizer.param_groups])
             optimizer.step()
             scheduler.step()
         return found
 
-    specs = ({"name": "sgd", "lr": rate} for rate in (1e-2, 1e-3))
-    old, new = (start(to_torch(spec, [nn.Parameter(torch.zeros(()))])) for spec in specs)
+    old, new = start(ours, 1e-2), start(ours, 1e-3)
     rates(*old, 5)
     with pytest.warns(OptiframeWarning, match="lr was 0.01 and is now 0.001"):
-        new[0].load_state_dict(old[0].state_dict())
-    new[1].load_state_dict(copy.deepcopy(old[1].state_dict()))
-    stock = start(torch.optim.SGD([nn.Parameter(torch.zeros(()))], 1e-3))
-    assert rates(*new, 4) == pytest.approx(rates(*stock, 9)[5:])
+        if is_portable:
+            checkpoint.save(tmp_path / "run", old[1], old[0])
+            checkpoint.load(tmp_path / "run", new[1], new[0])
+        else:
+            new[1].load_state_dict(old[1].state_dict())
+    new[2].load_state_dict(copy.deepcopy(old[2].state_dict()))
+    expected = rates(*start(torch.optim.SGD, 1e-3), 9)[5:]
+    np.testing.assert_allclose(rates(*new, 4), expected, rtol=1e-12)
 
 
 def test_earlier_state_opens_where_a_pattern_now_freezes_what_it_missed():

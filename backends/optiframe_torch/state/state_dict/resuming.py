@@ -4,14 +4,12 @@ A group's *basis* for a setting is the value that it was made with: its own, the
 the spec's. If the basis is unchanged, a value that was written during the run is kept.
 """
 
-import gc
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler
 
 from optiframe.base.fields import plain
 from optiframe.spec import Spec
@@ -133,18 +131,6 @@ class Resume:
 
 def has_spec(written: str | None) -> bool:
     return bool(written and "spec" in json.loads(written))
-
-
-def rebase_schedulers(old_bases: Mapping[int, float], optimizer: Any) -> None:
-    """Give schedulers the new starting rate, before the first step after a load. Their state loads
-    after ours and brings back the old rate, and an optimizer does not know its schedulers."""
-    groups = optimizer.param_groups
-    for scheduler in (x for x in gc.get_objects() if issubclass(type(x), LRScheduler)):
-        theirs: Any = getattr(vars(scheduler).get("optimizer"), "param_groups", ())
-        if theirs is groups and (bases := vars(scheduler).get("base_lrs")):
-            for number, old in old_bases.items():
-                if plain(bases[number]) == old:
-                    bases[number] = groups[number]["initial_lr"]
 
 
 def mark_shard(spec: Spec, ours: Groups, groups: Sequence[Group]) -> None:
