@@ -153,6 +153,7 @@ def test_a_skip_is_logged_and_names_its_tensor():
         {"weight_decay": 0.2},
         {"adam_beta2": 0.9},
         {"optim": "sgd"},
+        {"optim": "adamw_bnb_8bit"},
         {"gradient_accumulation_steps": 4},
         {"warmup_steps": 3},
         {"lr_scheduler_type": "polynomial"},
@@ -183,6 +184,16 @@ def test_a_spec_that_was_read_from_the_arguments_agrees_with_them():
     np.testing.assert_allclose(*(flat(x.model.parameters()) for x in (ours, stock)), atol=1e-5)
     with pytest.raises(SpecError, match="has an optimizer or a scheduler already"):
         attach(stock, "adamw")
+
+
+@pytest.mark.filterwarnings("ignore:optim. adamw_bnb_8bit is read")
+def test_an_8_bit_optim_agrees_with_a_spec_of_8_bits_and_no_other():
+    args = arguments("run", optim="adamw_bnb_8bit", max_steps=1)
+    trainer = transformers.Trainer(gpt2(), args, train_dataset=DATA)
+    with pytest.raises(SpecError, match=r"the spec has precision\.state: float32"):
+        attach(trainer, "adamw")
+    attach(trainer, optiframe.from_native(args)).train()
+    assert optiframe.unwrap(trainer.optimizer).spec.precision.state == "8bit"
 
 
 def test_the_average_outlasts_a_cast_but_not_a_resize():

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from optiframe.base.ops import NUMPY
-from optiframe.dialects.libraries.transformers import BY_A_METRIC
+from optiframe.dialects.libraries.transformers import BY_A_METRIC, EIGHT_BITS
 from optiframe.dialects.outgoing import changed
 from optiframe.errors import SpecError
 from optiframe.hosted import unwrap
@@ -120,12 +120,19 @@ def _check_arguments(args: Any, spec: Spec) -> None:
             hosting.require_same(f"the Trainer's {name}", given[name], key, ours)
     hosting.require_same_clip("the Trainer's max_grad_norm", given.get("max_grad_norm"), spec)
     _calls(args, spec)
-    if given.get("optim", spec.name).removesuffix("_fused").removesuffix("_torch") != spec.name:
-        raise hosting.given_twice(f"the Trainer's optim is {given['optim']}", f"name: {spec.name}")
+    _check_optim(given.get("optim", spec.name), spec)
     if given.get("optim_args"):
         raise hosting.given_twice("the Trainer has optim_args", "the rule's options")
     if given.get("lr_scheduler_type") in BY_A_METRIC:
         hosting.require_no_schedule(f"the Trainer's {given['lr_scheduler_type']}", spec)
+
+
+def _check_optim(optim: str, spec: Spec) -> None:
+    theirs, is_8bit = f"the Trainer's optim is {optim}", optim in EIGHT_BITS
+    if spec.name != ("adamw" if is_8bit else optim.removesuffix("_fused").removesuffix("_torch")):
+        raise hosting.given_twice(theirs, f"name: {spec.name}")
+    if is_8bit and spec.precision.state != "8bit":
+        raise hosting.given_twice(theirs, f"precision.state: {spec.precision.state}")
 
 
 def _calls(args: Any, spec: Spec) -> int:

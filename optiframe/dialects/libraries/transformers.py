@@ -44,10 +44,10 @@ UNDECAYED_NAMES = r"(?i)bias|layernorm|rmsnorm|(^|[._/])norm($|[./])"
 """The Trainer does not decay parameters with these names, nor any of an `nn.LayerNorm`."""
 UNDECAYED = ("norm", f"re:{UNDECAYED_NAMES}")
 _TORCHAO = "adamw_torch_8bit"
-_EIGHT_BITS = ("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", _TORCHAO)
+EIGHT_BITS = ("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", _TORCHAO)
 _ADAMW = (
     *("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused"),
-    *_EIGHT_BITS,
+    *EIGHT_BITS,
 )
 _WITH_ARGS = {
     "sgd": ("SGD", ("momentum", "dampening", "nesterov")),
@@ -206,7 +206,7 @@ def _optimizer(given: Data, old_key: str | None) -> Data:
         raise invalid("optim", name, f"one of {', '.join(known)}", hint)
     text = read(given["optim_args"] or "", str, "optim_args").replace(" ", "")
     pairs = dict(item.partition("=")[::2] for item in text.split(",") if item)
-    compact = {"precision": _eight_bits(name, pairs)} if name in _EIGHT_BITS else {}
+    compact = {"precision": _eight_bits(name, pairs)} if name in EIGHT_BITS else {}
     cls, passed = _WITH_ARGS.get(name, ("AdamW", ()))
     trainer = "the Trainer"
     if passed and old_key:
