@@ -233,7 +233,7 @@ def member_shape(name: str, shape: Sequence[int], members: int | None) -> tuple[
 def member_index(idx: Any, members: int | None) -> int:
     """Check a member's index, which may count from the end, and return it counted from 0."""
     if members is None:
-        raise ValueError("idx picks a member of an Ensemble, but this is a single network")
+        raise ValueError("only an ensemble has members to pick, and this is a single network")
     idx = idx.tolist() if hasattr(idx, "tolist") else idx
     if type(idx) is not int or idx < -members:
         raise ValueError(f"idx: got {idx!r}, expected a whole number >= {-members}")

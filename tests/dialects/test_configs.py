@@ -260,6 +260,7 @@ def test_a_mere_mistake_is_not_called_foreign(spec):
         ("optax", {"name": "adamw", "lr": 1, "mask": "bias"}, "^mask: .*exclude"),
         ("optax", {"name": "adam", "lr": 1, "mu_dtype": "float16"}, "^mu_dtype"),
         ("optax", {"name": "muon", "lr": 1, "adam_weight_decay": -1}, "^adam_weight_decay"),
+        ("optax", {"name": "muon", "lr": 1, "weight_decay": "x"}, "^weight_decay"),
         ("optax", {"name": "muon", "lr": 1, "ns_coeffs": "dion", "ns_steps": 4}, "^ns_steps"),
         ("optax", {"name": "muon", "lr": 1, "ns_coeffs": "polar_express"}, "^ns_coeffs"),
         ("keras", {"name": "Muon", "weight_decay": {"value": 1}, "adam_lr_ratio": 2}, "^adam_lr"),

@@ -26,7 +26,7 @@ def read_group(
     if not isinstance(decay := given["weight_decay"], Mapping):
         key = "adam_weight_decay"
         second = read(given[key] or 0.0, NonNegative, key) * decay_factor
-        if second != read(decay or 0.0, float, key):
+        if second != read(decay or 0.0, float, "weight_decay"):
             group["weight_decay"] = {"value": second, "mode": "decoupled"}
     if group:
         native.setdefault("groups", []).append({"match": match, "optional": True, **group})
