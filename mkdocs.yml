@@ -29,7 +29,6 @@ plugins:
             inherited_members: true
             line_length: 88
             members: false
-            members_order: source
             merge_init_into_class: true
             group_by_category: false
             separate_signature: true

@@ -1,11 +1,13 @@
 import inspect
 import re
 import runpy
+import subprocess
+import sys
 
 import pytest
 
 import optiframe
-from support import ROOT, pages
+from support import ROOT, docstrings, pages
 
 
 @pytest.mark.parametrize("page", pages.pages_with_code(), ids=lambda page: page.name)
@@ -15,6 +17,13 @@ def test_the_code_on_the_page_runs(page, tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     for language, _, _, text in pages.blocks(page):
         assert language != "text" or text.split() == printed.split()
+
+
+@pytest.mark.long
+def test_the_hogwild_script_makes_one_run(tmp_path):
+    ((_, title, _, code),) = pages.blocks(ROOT / "docs/hogwild.md")
+    (tmp_path / title).write_text(code)
+    assert subprocess.check_output([sys.executable, tmp_path / title], text=True) == "41 updates\n"
 
 
 def prose(page):
@@ -30,9 +39,12 @@ def test_links_lead_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
 
 
-def test_the_readme_leads_to_every_page():
+def test_every_page_is_in_the_sites_menu_and_in_a_table_of_pages():
     readme, *others = pages.PAGES
-    assert [x.name for x in others if f"(docs/{x.name})" not in readme.read_text()] == []
+    tables = readme.read_text() + (ROOT / "docs/api.md").read_text().replace("](", "](docs/")
+    menu = re.findall(r"\S+\.md$", (ROOT / "mkdocs.yml").read_text(), re.MULTILINE)
+    names = [page.relative_to(ROOT / "docs").as_posix() for page in others]
+    assert [x for x in names if x not in menu or f"(docs/{x})" not in tables] == []
 
 
 def test_the_generated_tables_are_up_to_date():
@@ -41,25 +53,21 @@ def test_the_generated_tables_are_up_to_date():
 
 
 def test_every_attribute_that_a_page_uses_is_in_the_api_reference():
-    import optiframe_jax.optimizer
-    import optiframe_keras
-    import optiframe_torch
-    from optiframe import approximators, parity, schedulers, transformer
-    from optiframe.compare.report import Comparison, Finding
-
-    modules = optiframe, approximators, parity, schedulers, transformer
-    classes = [getattr(x, name) for x in modules for name in x.__all__]
-    classes += [optiframe_torch.Optimizer, optiframe_keras.Optimizer, Comparison, Finding]
-    classes += [optiframe_jax.optimizer.Transformation]
-    on_rules_md = optiframe.Rule, optiframe.Ops
+    public = [name for name in docstrings.public() if not name.needs_hosts]
     ours = {
-        name
-        for cls in filter(inspect.isclass, classes)
+        member
+        for cls in filter(inspect.isclass, (name.value for name in public))
         for base in cls.__mro__
-        if base.__module__.startswith("optiframe") and not issubclass(base, on_rules_md)
-        for name in (*vars(base), *inspect.get_annotations(base))
+        if base.__module__.startswith("optiframe")
+        for member in (*vars(base), *inspect.get_annotations(base))
     }
-    used = {x for page in pages.PAGES for x in re.findall(r"[\w)\]]\.([a-z]\w+)", page.read_text())}
-    listed = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
+    code = (text for page in pages.PAGES for *_, text in pages.blocks(page))
+    used = {x for text in code for x in re.findall(r"[\w)\]]\.([a-z]\w+)", text)}
+    listed = {path.rpartition(".")[2] for name in public for path in name.paths()}
     of_others = {"apply", "beta", "decay", "epsilon", "layers"}  # As in `keras.layers`.
-    assert (ours & used) - listed == of_others
+    assert (ours & used) - listed - of_others == set()
+
+
+def test_every_exported_name_is_in_the_api_reference():
+    listed = {name.shown for name in docstrings.public()}
+    assert [x for x in optiframe.__all__ if f"optiframe.{x}" not in listed] == []

@@ -8,7 +8,6 @@ import sysconfig
 
 import pytest
 
-import optiframe
 from support import ROOT
 
 FRAMEWORKS = {
@@ -91,8 +90,3 @@ def test_a_wheel_runs_a_preset_outside_the_checkout(tmp_path):
     command = [sys.executable, "-S", "-m", "optiframe", "parity", "ppo", "--backend", "torch"]
     assert "OK" in subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
     assert (tmp_path / "site/optiframe/specs/schema.json").is_file()
-
-
-def test_every_exported_name_is_in_the_api_reference():
-    reference = (ROOT / "docs/api.md").read_text()
-    assert [name for name in optiframe.__all__ if f"`{name}" not in reference] == []

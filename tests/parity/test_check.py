@@ -15,7 +15,7 @@ from optiframe.rules import RULES, Rule, register_rule
 @pytest.mark.parametrize("name", ["muon", "soap", "adafactor", "lazyadam", "schedule_free_adamw"])
 @pytest.mark.long
 def test_rules_that_depend_on_layout_agree_on_a_real_network(name):
-    # SOAP divides rounding errors by eps along the blank pixels; see docs/spec.md.
+    # SOAP divides rounding errors by eps along the blank pixels, as its docstring says.
     spec = {"name": name, "eps": 1e-5} if name == "soap" else name
     assert len(optiframe.check_parity(spec, steps=25, tolerance=1e-8).differences) == 3
 

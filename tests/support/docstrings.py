@@ -19,6 +19,8 @@ SECTION = re.compile(r"^(\w+):\n((?:    .*\n|\n)+)", re.MULTILINE)
 
 class Public(NamedTuple):
     path: str
+    shown: str
+    """The name by which users reach it, where a package of that name hides it from mkdocstrings."""
     is_called: bool = True
     """False for a class that only optiframe constructs, such as a report."""
 
@@ -51,6 +53,10 @@ class Public(NamedTuple):
         is_ours = getattr(getattr(value, "fget", value), "__module__", "").startswith("optiframe")
         return is_ours and (callable(value) or isinstance(value, property))
 
+    def paths(self):
+        """Its own, and those of the attributes that its docstring lists."""
+        return [self.shown, *(f"{self.shown}.{name}" for name in self.items("Attributes"))]
+
     def section(self, title):
         return dict(SECTION.findall(self.docstring)).get(title, "")
 
@@ -62,8 +68,9 @@ def public():
     for page in PAGES:
         for path, settings in ENTRY.findall(page.read_text()):
             options = (yaml.safe_load(settings) or {}).get("options", {})
-            yield Public(path, options.get("merge_init_into_class", True))
-            yield from (Public(f"{path}.{name}") for name in options.get("members") or ())
+            shown = options.get("heading", path)
+            yield Public(path, shown, options.get("merge_init_into_class", True))
+            yield from (Public(f"{path}.{x}", f"{shown}.{x}") for x in options.get("members", ()))
 
 
 def gaps(name):

@@ -11,7 +11,6 @@ import importlib
 import inspect
 import json
 import pickle
-import re
 import sys
 from pathlib import Path
 
@@ -21,7 +20,7 @@ import optiframe
 import support
 from optiframe import checkpoint
 from optiframe.rules import RULES
-from support import networks, pages
+from support import docstrings, networks, pages
 from support import transformer as dt
 
 FOLDER = support.ROOT / "tests/data/release-1"
@@ -662,24 +661,11 @@ def _parameters(value):
 
 
 def documented_signatures():
-    """Those of `signatures` that docs/api.md shows, each in the row or section of its owner."""
-    text = (support.ROOT / "docs/api.md").read_text()
-    of_optimizers = text[text.index("## Optimizers") : text.index("## Other modules")]
-    rows = [row for row in text.replace(of_optimizers, "").splitlines() if row.startswith("| `")]
-    found, kept = signatures(), {}
-    for path, parameters in found.items():
-        owner, _, name = path.rpartition(".")
-        if owner.endswith(("Optimizer", "to_optax()")):
-            shown = of_optimizers
-        elif owner in found:
-            cls = owner.rpartition(".")[2]
-            shown = "".join(row for row in rows if re.search(rf"`{cls}[`(]", row))
-        else:
-            shown = "".join(row for row in rows if row.startswith(f"| `{owner}` |"))
-            shown = shown or text
-        if re.search(rf"`{name.removesuffix('()')}[`(]", shown):
-            kept[path] = parameters
-    return kept
+    """Those of `signatures` that the API reference shows."""
+    names = (name for name in docstrings.public() if not name.needs_hosts)
+    shown = {path for name in names for path in name.paths()}
+    shown = {x.replace("optiframe_jax.optimizer.Transformation", "to_optax()") for x in shown}
+    return {path: parameters for path, parameters in signatures().items() if path in shown}
 
 
 def programs(page):
