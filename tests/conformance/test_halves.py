@@ -179,7 +179,7 @@ def test_a_run_may_change_its_precision_with_a_warning(backend):
     )
     states = [each.state_dict(params=True) for each in (nearest, compensated)]
     for optimizer, saved in zip((compensated, nearest), states, strict=True):
-        with pytest.warns(optiframe.OptiframeWarning, match="precision was"):
+        with pytest.warns(optiframe.OptiframeWarning, match=r"precision\.weights was"):
             optimizer.load_state_dict(saved)
     assert steps_until_it_moves(compensated) == 5
     assert run(nearest, [{"w": [1]}] * 5)["w"] == 1.5

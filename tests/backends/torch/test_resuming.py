@@ -42,6 +42,7 @@ def test_another_spec_wins_with_one_warning(either_place):
     with pytest.warns(OptiframeWarning, match="another spec") as caught:
         second.load_state_dict(saved_after(first, 5))
     assert len(caught) == 1 and all(key in str(caught[0].message) for key in new)
+    assert "lr.peak was 0.01 and is now 0.0001; lr.steps was 10 and" in str(caught[0].message)
     second.step()
     assert second.metrics["lr"] == pytest.approx(9.95e-5)
     values = [second.hyperparams[key] for key in ("betas", "weight_decay", "clip_norm", "eps")]
