@@ -1,9 +1,5 @@
-"""Draws docs/images/performance.png from the torch table in docs/performance.md.
+"""Draws docs/images/performance.png from the torch table in docs/performance.md."""
 
-Each bar is the first ratio of a cell, which is that of the default settings.
-"""
-
-import re
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +10,14 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 def main():
-    table = (DOCS / "performance.md").read_text().partition("| torch | against |")[2]
-    rows = [line.split(" | ") for line in table.partition("\n\n")[0].splitlines()[2:]]
-    labels = [
-        f"{row[0].lstrip('| ')}\n({row[1].replace('its fastest', 'fastest')})" for row in rows
+    table = (DOCS / "performance.md").read_text().partition("| Spec | torch's own optimizer |")[2]
+    lines = [
+        line for line in table.partition("\n\n")[0].splitlines()[2:] if "unchecked" not in line
     ]
-    ratios = np.array([[float(re.match(r"[\d.]+", cell)[0]) for cell in row[2:]] for row in rows])
-    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    rows = [line.strip("| ").split(" | ") for line in lines]
+    labels = [f"{name}\n({peer.lower()})" for name, peer, *_ in rows]
+    ratios = np.array([row[2:] for row in rows], float)
+    figure = Figure(figsize=(12, 3.6), layout="constrained")
     axes = figure.subplots()
     for column, size in enumerate(MODELS):
         axes.bar(np.arange(len(rows)) + 0.27 * (column - 1), ratios[:, column], 0.27, label=size)

@@ -47,6 +47,13 @@ def test_every_page_is_in_the_sites_menu_and_in_a_table_of_pages():
     assert [x for x in names if x not in menu or f"(docs/{x})" not in tables] == []
 
 
+def test_the_readmes_figures_are_those_of_the_performance_page():
+    claims = prose(ROOT / "README.md").partition("## What you get")[2]
+    cells = re.findall(r"(?<=\| )[\d.%]+(?= \|)", (ROOT / "docs/performance.md").read_text())
+    figures = re.findall(r"\d+\.\d+%?", claims)
+    assert figures and [x for x in figures if x not in cells] == []
+
+
 def test_the_generated_tables_are_up_to_date():
     rewritten = runpy.run_path(ROOT / "docs/tables.py")["rewritten"]
     assert [x.name for x in pages.PAGES if rewritten(x.read_text()) != x.read_text()] == []
