@@ -410,6 +410,7 @@ class Optimizer(torch.optim.Optimizer):
             saving.as_plain_data(saved, self.storage, held)
 
         with self.storage.lock:
+            self.storage.settle_schedulers()
             buffers.saved(self.storage)
             held = self.storage.entries()
             with self.register_state_dict_post_hook(as_plain_data, prepend=True):
@@ -454,8 +455,7 @@ class Optimizer(torch.optim.Optimizer):
             load_as_torch(state_dict)
             move_back()
             settle_buffers(state_dict)
-            if old_bases := prepared.get(loading.OLD_BASES):
-                storage.rebase_schedulers(old_bases)
+            storage.rebase_schedulers(prepared.get(loading.OLD_BASES, {}))
             storage.watch.countdown = 1  # The loaded run may be about to give up.
             storage.entries()
             storage.show_schedules()

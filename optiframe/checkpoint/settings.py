@@ -10,22 +10,26 @@ from optiframe.base.fields import plain
 from optiframe.errors import CheckpointError, OptiframeWarning, SpecError
 from optiframe.plan.plan import Plan
 from optiframe.rules import Rule
-from optiframe.state import hyperparams
+from optiframe.state import hyperparams, resuming
 from optiframe.state.storage import Storage
 from optiframe.state.written import Settings, as_data
 
 Entry = Mapping[str, Any]
 
 
-def exported(plan: Plan, settings: Settings, scheduler_start: float | None) -> dict[str, Any]:
-    """The settings as saved: once for the state, and per parameter if there are several groups."""
-    data = as_data(settings)
-    rate = data.pop("lr", plan.nominal_lr)
-    unwritten = np.all(np.float32(rate) == np.float32(plan.nominal_lr))
-    entry = {"written_lr": None if unwritten else rate, "hyperparams": data}
-    if scheduler_start:
-        entry["scheduler"] = {"start": scheduler_start, "rate": rate}
-    return entry
+def exported(storage: Storage) -> list[dict[str, Any]]:
+    """Each host group's settings as saved. With several groups, each parameter gets its group's."""
+    nominal, starts, entries = storage.plan.nominal_lr, storage.scheduler_starts(), []
+    pairs = zip(storage.read_settings(), storage.first_settings(), strict=True)
+    for group, (data, first) in enumerate(map(as_data, pair) for pair in pairs):
+        rate = data.pop("lr", nominal)
+        unwritten = np.all(np.float32(rate) == np.float32(nominal))
+        entry = {"written_lr": None if unwritten else rate, "hyperparams": data}
+        entry["first_lr"] = first.get("lr", nominal)
+        if starts.get(group):
+            entry["scheduler"] = {"start": starts[group], "rate": rate}
+        entries.append(entry)
+    return entries
 
 
 def host_options(ours: Rule, spec: Rule) -> dict[str, Any]:
@@ -55,22 +59,41 @@ def imported(
         raise CheckpointError(f"a saved setting does not fit: {error}") from None
 
 
-def follow_schedulers(
-    storage: Storage, saved: Entry, entries: Sequence[Entry], every: Sequence[Settings]
-) -> dict[int, float]:
-    """Under a new rate, put into `every` the same share of each scheduler's new starting rate.
+def take_new_rates(
+    storage: Storage,
+    saved: Entry,
+    entries: Sequence[Entry],
+    changed: Set[str],
+    every: Sequence[Settings],
+    is_port: bool,
+) -> tuple[dict[str, str], dict[int, float]]:
+    """Put into `every` the rates of the groups that start from another rate than the saved ones.
 
-    The result has the saved starting rates of those groups.
+    The new rate is the spec's, or one that the group was made with. Under a host's scheduler, the
+    group goes on from the same share of it. The result has a sentence for each rate of a group's
+    own, and the saved schedulers' starting rates.
+
+    A port keeps a saved group's own rate, since other frameworks have no groups to give it in.
     """
-    a_member_of = dict(zip(storage.plan.host_group_of, entries, strict=True))
-    old_starts = {}
-    for group, start in storage.scheduler_starts().items():
-        entry = a_member_of.get(group, {})
-        if then := (entry if "written_lr" in entry else saved).get("scheduler"):
-            rate = np.multiply(then["rate"], start / then["start"]).tolist()
+    starts, sentences, old_starts = storage.scheduler_starts(), {}, {}
+    has_groups = any("written_lr" in entry for entry in entries)
+    unstated = None if is_port or "lr" in changed else storage.plan.nominal_lr
+    of_group = dict(zip(storage.plan.host_group_of[::-1], entries[::-1], strict=True))
+    for group, first in enumerate(map(as_data, storage.first_settings())):
+        then = of_group[group] if "written_lr" in of_group.get(group, {}) else saved
+        was, now = then.get("first_lr"), first.get("lr", unstated)
+        is_comparable = has_groups == (len(every) > 1) and None not in (was, now)
+        if is_comparable and np.any(np.float32(was) != np.float32(now)):
+            key = f"param_groups[{group}].lr" if has_groups else "lr"
+            sentences[key] = resuming.sentence(key, was, now)
+            every[group].update(_read(storage, {"written_lr": now}, {}))
+        elif "lr" not in changed:
+            continue
+        if group in starts and (scheduler := then.get("scheduler")):
+            rate = np.multiply(scheduler["rate"], starts[group] / scheduler["start"]).tolist()
             every[group].update(_read(storage, {"written_lr": rate}, {}))
-            old_starts[group] = then["start"]
-    return old_starts
+            old_starts[group] = scheduler["start"]
+    return sentences, old_starts
 
 
 def _read(storage: Storage, saved: Entry, old: Settings) -> Settings:

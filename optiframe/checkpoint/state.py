@@ -13,8 +13,8 @@ Slots are keyed by parameter name and held in the canonical layout.
 - `surroundings`: the arrays of an optax state that are not ours.
 - Plain data: the format, whether the roles are pinned, the spec (null if it has a Python callable)
   and its `summary`, the run's counters, the written settings, and each parameter's rule, role,
-  layout, counts, and its group's settings and `options`. Beside a rate that a torch scheduler
-  writes, `scheduler` has that scheduler's `start` and its current `rate`.
+  layout, counts, and its group's settings and `options`. With the settings go `first_lr`, the
+  rate that the group was made with, and under a torch scheduler its `start` and current `rate`.
 """
 
 import contextlib
@@ -58,8 +58,7 @@ def export_state(
     if with_params:
         life.require_training_weights(storage, "params=True")
     plan, snapshot, lead = storage.plan, life.snapshot(storage), storage.lead
-    starts, by_group = storage.scheduler_starts(), enumerate(storage.read_settings())
-    written = [settings.exported(plan, each, starts.get(group)) for group, each in by_group]
+    written = settings.exported(storage)
     options = [settings.host_options(rule.options, plan.spec.rule) for rule in plan.host_rules]
     params: dict[str, dict[str, Any]] = {}
     every = list(snapshot.slots)
@@ -221,15 +220,15 @@ def import_state(
         changes = _spec_changes(saved, plan.spec)
         of_groups = _host_option_changes(plan, others)
         written = settings.imported(storage, saved, others, changes.settings)
-        old_starts = {}
-        if "lr" in changes.settings:
-            old_starts = settings.follow_schedulers(storage, saved, others, written)
+        of_rates, old_starts = settings.take_new_rates(
+            storage, saved, others, changes.settings, written, saved["backend"] != backend
+        )
         around = surroundings.imported(saved, driver, changes.settings)
         averages = buffer_averages.imported(
             storage, saved, fitting.whole_pairs(), saved["backend"] == backend
         )
     rest.warn()
-    resuming.announce({**of_groups, **changes.sentences})
+    resuming.announce({**of_groups, **of_rates, **changes.sentences})
 
     def write() -> None:
         roles.take(storage, is_pinned)
@@ -246,8 +245,7 @@ def import_state(
         life.restore(storage, life.Snapshot(counters, [{} for _ in every], counts))
         buffers.restore(storage, averages)
         storage.write_settings(written)
-        if old_starts:
-            storage.rebase_schedulers(old_starts)
+        storage.rebase_schedulers(old_starts)
         driver.surroundings = around
 
     with storage.lock:

@@ -79,8 +79,8 @@ def changes(saved: Summary, spec: Spec) -> Changes:
 def sentence(key: str, was: Any, now: Any) -> str:
     """Of a block with the same keys as before, such as a schedule, name only those that differ."""
     if isinstance(was, dict) and isinstance(now, dict) and was.keys() == now.keys() and was != now:
-        differing = (name for name in now if was[name] != now[name])
-        return "; ".join(sentence(f"{key}.{name}", was[name], now[name]) for name in differing)
+        paths = {name: f"{key}.{name}".removesuffix(".value") for name in now}
+        return "; ".join(sentence(paths[x], was[x], now[x]) for x in now if was[x] != now[x])
     return f"{key} was {was} and is now {now}"
 
 

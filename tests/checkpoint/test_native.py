@@ -85,16 +85,22 @@ def test_legacy_keras_and_a_renamed_layer_whose_type_only_the_model_knows(path):
     np.testing.assert_allclose(model(x), to_numpy(expected), atol=1e-6)
 
 
-def test_torch_groups_keep_the_ratios_of_their_rates(path):
+def test_torch_groups_keep_their_written_rates_unless_they_are_made_with_others(path):
     def build(rate):
         net = torch.nn.Linear(1, 1)
         groups = [{"params": [net.weight], "lr": rate}, {"params": [net.bias], "lr": rate / 4}]
         return optiframe.to_torch("sgd", groups), net
 
-    checkpoint.save(path, *build(0.5))
+    optimizer, net = build(1.0)
+    optimizer.hyperparams["lr"] = 0.5
+    checkpoint.save(path, optimizer, net)
     optimizer, net = build(1.0)
     checkpoint.load(path, optimizer, net)
     assert [group["lr"] for group in optimizer.param_groups] == [0.5, 0.125]
+    optimizer, net = build(2.0)
+    with pytest.warns(optiframe.OptiframeWarning, match=r"\[1\].lr was 0.25 and is now 0.5"):
+        checkpoint.load(path, optimizer, net)
+    assert [group["lr"] for group in optimizer.param_groups] == [2, 0.5]
 
 
 def test_wrong_arguments_are_named(path):

@@ -1,6 +1,5 @@
 """A torch optimizer's state, which is all in its `state` and `param_groups`."""
 
-import functools
 import gc
 import itertools
 import operator
@@ -71,7 +70,8 @@ class TorchStorage(Storage):
         self.kept: Sequence[lending.Kept] = ()
         """Inside `averaged()`, the training weights."""
         self._hooks: list[Any] = []
-        self._before_step: list[Callable[[Any], None]] = []
+        self._old_starts: Mapping[int, float] = {}
+        """Between a load under a new rate and the next step, the saved schedulers' first rates."""
         self.saved_averages: list[weakref.ref[Tensor]] = []
         """The views of lent averages that state dicts hold."""
         self._last_written: list[Written] = []
@@ -170,8 +170,9 @@ class TorchStorage(Storage):
             if model.countdown and grads and not any(map(_IS, grads, _NONES)):
                 model.countdown -= 1
             else:
-                while self._before_step:
-                    self._before_step.pop()(self._optimizer)
+                if self._old_starts:
+                    self.settle_schedulers()
+                    plan, self._old_starts = self._refresh(), {}
                 model.check(params, grads)
                 if not self.peers and all(map(_IS, grads, _NONES)):
                     return
@@ -210,11 +211,6 @@ class TorchStorage(Storage):
 
     def forget_routes(self) -> None:
         self._executor.route = self._device_executor.route = None
-
-    def before_next_step(self, action: Callable[[Any], None]) -> None:
-        """Call `action(optimizer)` once. A hook of torch's could not remove itself."""
-        self._before_step.append(action)
-        self.model.countdown = 0
 
     def _only_asks_for_slots(self, plan: Plan, grads: Sequence[Any]) -> bool:
         """torch.distributed.checkpoint makes a new optimizer's slots by a step with zero gradients
@@ -463,10 +459,15 @@ class TorchStorage(Storage):
         return self.groups.first
 
     def scheduler_starts(self) -> dict[int, float]:
+        self.settle_schedulers()
         return schedulers.starts(self._optimizer.param_groups)
 
     def rebase_schedulers(self, old_starts: Mapping[int, float]) -> None:
-        self.before_next_step(functools.partial(schedulers.rebase, old_starts))
+        self._old_starts, self.model.countdown = old_starts, 0
+
+    def settle_schedulers(self) -> None:
+        if self._old_starts:
+            schedulers.rebase(self._old_starts, self._optimizer.param_groups)
 
     def proportions(self, key: str) -> list[float]:
         return self.groups.proportions(self._optimizer.param_groups, key)

@@ -188,52 +188,110 @@ def test_an_interrupt_in_eval_or_train_loses_no_weights(method):
         at += 1 + at // 16
 
 
+SGD = {"name": "sgd"}
 SCHEDULERS = {
     "lambda": lambda x, _: lr_scheduler.LambdaLR(x, lambda n: 0.5**n),
     "steps": lambda x, _: lr_scheduler.MultiStepLR(x, [2, 6], 0.5),
     "cosine": lambda x, _: lr_scheduler.CosineAnnealingLR(x, 10),
-    "restarts": lambda x, _: lr_scheduler.CosineAnnealingWarmRestarts(x, 7),
+    "floor": lambda x, _: lr_scheduler.CosineAnnealingLR(x, 10, eta_min=5e-4),
+    "restarts": lambda x, _: lr_scheduler.CosineAnnealingWarmRestarts(x, 7, eta_min=5e-4),
     "cyclic": lambda x, rates: lr_scheduler.CyclicLR(
         x, rates, [3 * rate for rate in rates], 3, cycle_momentum=False
     ),
     "one cycle": lambda x, rates: lr_scheduler.OneCycleLR(x, rates, 20, cycle_momentum=False),
 }
+BOTH_WAYS = pytest.mark.parametrize("is_portable", [False, True], ids=["state dict", "portable"])
 
 
-@pytest.mark.parametrize("name", SCHEDULERS)
-@pytest.mark.parametrize("own_rates", [[], [0.5]], ids=["one group", "two groups"])
-@pytest.mark.parametrize("is_portable", [False, True], ids=["state dict", "portable"])
-def test_a_scheduler_goes_on_in_the_same_place_under_a_new_rate(
-    name, own_rates, is_portable, tmp_path
-):
-    def start(make, rate):
-        model = nn.ParameterList(weight() for _ in range(1 + len(own_rates)))
-        own = [{"params": [model[1]], "lr": each} for each in own_rates]
-        optimizer = make([{"params": [model[0]]}, *own], rate)
-        return model, optimizer, SCHEDULERS[name](optimizer, [rate, *own_rates])
+class Run:
+    """An optimizer with a scheduler. A second group has a rate of its own."""
 
-    def ours(groups, rate):
-        return to_torch({"name": "sgd", "lr": rate}, groups)
+    def __init__(self, name, rate, *own_rates, make=None):
+        self.model = nn.ParameterList(weight() for _ in range(1 + len(own_rates)))
+        groups = [{"params": [self.model[0]]}]
+        groups += [{"params": [self.model[1]], "lr": each} for each in own_rates]
+        self.optimizer = make(groups, rate) if make else to_torch(SGD | {"lr": rate}, groups)
+        self.scheduler = SCHEDULERS[name](self.optimizer, [float(rate), *own_rates])
 
-    def rates(_, optimizer, scheduler, count):
+    def rates(self, count):
         found = []
         for _ in range(count):
-            found.append([group["lr"] for group in optimizer.param_groups])
-            optimizer.step()
-            scheduler.step()
+            self.optimizer.step()
+            found.append([float(group["lr"]) for group in self.optimizer.param_groups])
+            self.scheduler.step()
         return found
 
-    old, new = start(ours, 1e-2), start(ours, 1e-3)
-    rates(*old, 5)
-    with pytest.warns(OptiframeWarning, match="lr was 0.01 and is now 0.001"):
-        if is_portable:
-            checkpoint.save(tmp_path / "run", old[1], old[0])
-            checkpoint.load(tmp_path / "run", new[1], new[0])
+    def load(self, other, path):
+        if path:
+            checkpoint.save(path, other.optimizer, other.model)
+            checkpoint.load(path, self.optimizer, self.model)
         else:
-            new[1].load_state_dict(old[1].state_dict())
-    new[2].load_state_dict(copy.deepcopy(old[2].state_dict()))
-    expected = rates(*start(torch.optim.SGD, 1e-3), 9)[5:]
-    np.testing.assert_allclose(rates(*new, 4), expected, rtol=1e-12)
+            self.optimizer.load_state_dict(copy.deepcopy(other.optimizer.state_dict()))
+        self.scheduler.load_state_dict(copy.deepcopy(other.scheduler.state_dict()))
+
+
+def with_constructor(groups, rate):
+    return Optimizer(groups, rate, spec=SGD)
+
+
+def with_a_tensor(groups, rate):
+    return to_torch(SGD | {"lr": torch.tensor(rate)}, groups)
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.parametrize(
+    ("then", "now", "make"),
+    [
+        pytest.param([1e-2], [1e-3], None, id="the spec's"),
+        pytest.param([1e-2, 0.5], [1e-3, 0.5], None, id="beside a group's"),
+        pytest.param([1e-2, 0.5], [1e-2, 0.05], None, id="a group's"),
+        pytest.param([1e-2], [1e-3], with_constructor, id="the constructor's"),
+        pytest.param([1e-2], [1e-3], with_a_tensor, id="a tensor"),
+    ],
+)
+def test_a_scheduler_goes_on_in_the_same_place_under_a_new_rate(
+    name, then, now, make, is_portable, tmp_path
+):
+    old, new, again = (Run(name, *rates, make=make) for rates in (then, now, now))
+    old.rates(5)
+    with pytest.warns(OptiframeWarning, match=r"lr was 0\.\d+ and is now 0\.0") as caught:
+        new.load(old, is_portable and tmp_path / "run")
+    assert len(caught) == 1
+    expected = Run(name, *now, make=torch.optim.SGD).rates(9)[5:]
+    tolerance = 1e-6 if make is with_a_tensor else 1e-12
+    if len(now) > 1:  # A run that is saved again before its first step.
+        again.load(new, is_portable and tmp_path / "run")
+        np.testing.assert_allclose(again.rates(4), expected, rtol=tolerance)
+    np.testing.assert_allclose(new.rates(4), expected, rtol=tolerance)
+
+
+@BOTH_WAYS
+def test_the_first_step_applies_a_rate_that_was_put_back_above_its_floor(is_portable, tmp_path):
+    old, new = Run("floor", 1e-2), Run("floor", 1e-3)
+    old.rates(5)
+    with pytest.warns(OptiframeWarning, match="another spec"):
+        new.load(old, is_portable and tmp_path / "run")
+    new.rates(1)
+    assert 1 - new.model[0].item() == pytest.approx((1e-3 + 5e-4) / 2)
+
+
+@pytest.mark.parametrize("scheduled", [[0], [1], [0, 1]])
+def test_a_stock_state_dicts_rate_wins_with_a_warning_under_a_scheduler_too(scheduled):
+    both = torch.optim.SGD([weight()], 0.01), to_torch(SGD | {"lr": 0.002}, [weight()])
+    for number in scheduled:
+        lr_scheduler.StepLR(both[number], 2)
+    with pytest.warns(OptiframeWarning, match="lr is now 0.01, not 0.002"):
+        both[1].load_state_dict(saved_after(both[0], 1))
+
+
+def test_a_stock_optimizer_that_has_loaded_our_state_can_be_adopted():
+    model = nn.ParameterList([weight()])
+    (stock := torch.optim.Adam(model)).load_state_dict(saved_after(to_torch("adam", model), 3))
+    optimizer = to_torch({"name": "adam", "moving_average": True}, model)
+    checkpoint.adopt(stock, optimizer, model)
+    assert optimizer.metrics["step"] == 3
+    assert optimizer.state[model[0]]["exp_avg"].item() == pytest.approx(1 - 0.9**3)
 
 
 def test_earlier_state_opens_where_a_pattern_now_freezes_what_it_missed():

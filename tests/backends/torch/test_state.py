@@ -324,7 +324,10 @@ def grouped(rates):
 
 
 def test_each_groups_rate_is_saved_and_loads_during_a_warm_up(tmp_path):
-    checkpoint.save(tmp_path / "groups", *grouped([0.1, 0.001]))
+    optimizer, model = grouped([0.5, 0.05])
+    for group, rate in zip(optimizer.param_groups, [0.1, 0.001], strict=True):
+        group["lr"] = rate
+    checkpoint.save(tmp_path / "groups", optimizer, model)
     optimizer, model = grouped([0.5, 0.05])
     torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
     checkpoint.load(tmp_path / "groups", optimizer, model)

@@ -119,8 +119,8 @@ class StockStateDict:
                 group[key], self._kept[key] = live[key], resuming.sentence(key, theirs, ours)
             else:
                 self._replaced[key] = f"{key} is now {theirs}, not {ours}"
-        theirs, ours = (plain(x.get("initial_lr", x["lr"])) for x in (group, live))
-        if theirs != ours and "initial_lr" not in group and overrides.states_rate(spec):
+        theirs, ours = (plain(x.get("initial_lr", x["lr"])) for x in (saved, live))
+        if theirs != ours and not known.settings["lr"].is_scheduled and overrides.states_rate(spec):
             self._replaced["lr"] = f"lr is now {theirs}, not {ours}"
         return group
 
