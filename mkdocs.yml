@@ -24,9 +24,8 @@ plugins:
           paths: [., backends]
           options:
             allow_inspection: false  # The source is only read, so no framework is needed.
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
-            filters: []
-            inherited_members: true
             line_length: 88
             members: false
             merge_init_into_class: true

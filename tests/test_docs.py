@@ -48,10 +48,19 @@ def test_every_page_is_in_the_sites_menu_and_in_a_table_of_pages():
 
 
 def test_the_readmes_figures_are_those_of_the_performance_page():
-    claims = prose(ROOT / "README.md").partition("## What you get")[2]
-    cells = re.findall(r"(?<=\| )[\d.%]+(?= \|)", (ROOT / "docs/performance.md").read_text())
-    figures = re.findall(r"\d+\.\d+%?", claims)
-    assert figures and [x for x in figures if x not in cells] == []
+    page = (ROOT / "docs/performance.md").read_text()
+
+    def cells(start):
+        return re.search(rf"^\| {re.escape(start)} \| (.*) \|$", page, re.MULTILINE)[1].split(" | ")
+
+    chain = sorted(cells("The chain | Fused and foreach"))
+    on_jax = page.partition("| optax's rule or stage |")[2].partition("\n\n")[0]
+    assert re.findall(r"\d+\.\d+%?", prose(ROOT / "README.md").partition("## What you get")[2]) == [
+        *(chain[0], chain[-1], cells("optiframe, `8bit`")[0]),
+        *(cells(f"bfloat16 | {whose}'s AdamW")[-1] for whose in ("optiframe", "torch")),
+        *(cells(row)[-1] for row in ("AdamW | Fused", "Under XLA", "AdamW | optax")),
+        min(re.findall(r"\d\.\d+", on_jax)),
+    ]
 
 
 def test_the_generated_tables_are_up_to_date():

@@ -151,8 +151,8 @@ class Stage(Options, frozen=True):
         updates share one call.
 
         `t` and `lr` are Python numbers only on NumPy and on torch's CPU, outside an ensemble.
-        Elsewhere they are arrays, and `t` may be a vector over the parameters. So write `xp.where(t
-        > 1, a, b)` and `xp.sqrt(t)`, which work everywhere.
+        Elsewhere they are arrays, and `t` may be a vector over the parameters. So write
+        `xp.where(t > 1, a, b)` and `xp.sqrt(t)`, which work everywhere.
 
         Args:
             xp: The array operations.

@@ -64,13 +64,17 @@ class Public(NamedTuple):
         return set(re.findall(r"^    \**([\w.]+)[^:\n]*:", self.section(title), re.MULTILINE))
 
 
-def public():
+def entries():
     for page in PAGES:
         for path, settings in ENTRY.findall(page.read_text()):
-            options = (yaml.safe_load(settings) or {}).get("options", {})
-            shown = options.get("heading", path)
-            yield Public(path, shown, options.get("merge_init_into_class", True))
-            yield from (Public(f"{path}.{x}", f"{shown}.{x}") for x in options.get("members", ()))
+            yield path, (yaml.safe_load(settings) or {}).get("options", {})
+
+
+def public():
+    for path, options in entries():
+        shown = options.get("heading", path)
+        yield Public(path, shown, options.get("merge_init_into_class", True))
+        yield from (Public(f"{path}.{x}", f"{shown}.{x}") for x in options.get("members", ()))
 
 
 def gaps(name):
@@ -92,7 +96,9 @@ def gaps(name):
         return found
     signature = inspect.signature(function)
     arguments = {x for x in signature.parameters if x not in ("self", "cls") and x[0] != "_"}
+    is_open = any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
     found += [f"the argument {x}" for x in sorted(arguments - name.items("Args"))]
+    found += [f"no argument {x}" for x in sorted(name.items("Args") - arguments) if not is_open]
     has_result = signature.return_annotation not in (None, "None", signature.empty)
     if has_result and not (name.section("Returns") or name.section("Yields")):
         found.append("the result")

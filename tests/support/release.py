@@ -662,8 +662,14 @@ def _parameters(value):
 
 def documented_signatures():
     """Those of `signatures` that the API reference shows."""
-    names = (name for name in docstrings.public() if not name.needs_hosts)
+    names = [name for name in docstrings.public() if not name.needs_hosts]
     shown = {path for name in names for path in name.paths()}
+    classes = {name.shown: name.value for name in names if inspect.isclass(name.value)}
+    for owner, _, member in (path.rpartition(".") for path in [*shown]):
+        if owner in classes:  # A member is shown once, for all classes that have it from one base.
+            bases = (x for x in classes[owner].__mro__ if member in vars(x))
+            base = next(bases, classes[owner])
+            shown |= {f"{path}.{member}" for path, cls in classes.items() if issubclass(cls, base)}
     shown = {x.replace("optiframe_jax.optimizer.Transformation", "to_optax()") for x in shown}
     return {path: parameters for path, parameters in signatures().items() if path in shown}
 
