@@ -38,7 +38,8 @@ def test_the_new_spec_wins_where_it_differs_with_one_warning(backend, written, b
     with pytest.warns(OptiframeWarning) as caught:
         optimizer.load_state_dict(saved(OLD, written))
     (message,) = (str(x.message) for x in caught)
-    assert all(f"{key} was" in message for key in ("lr", "betas", "weight_decay", "clip_norm"))
+    keys = ("lr.peak", "lr.steps", "betas", "weight_decay", "clip_norm")
+    assert [key for key in keys if f"{key} was" not in message] == []
     run(optimizer, [{"w": 1}])
     assert optimizer.metrics["lr"] == pytest.approx(9.95e-5)
     found = [optimizer.hyperparams[key] for key in ("betas", "weight_decay", "clip_norm")]
