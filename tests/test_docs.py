@@ -77,11 +77,11 @@ def test_every_attribute_that_a_page_uses_is_in_the_api_reference():
         if base.__module__.startswith("optiframe")
         for member in (*vars(base), *inspect.get_annotations(base))
     }
-    code = (text for page in pages.PAGES for *_, text in pages.blocks(page))
-    used = {x for text in code for x in re.findall(r"[\w)\]]\.([a-z]\w+)", text)}
+    used = {x for page in pages.PAGES for x in re.findall(r"[\w)\]]\.([a-z]\w+)", page.read_text())}
     listed = {path.rpartition(".")[2] for name in public for path in name.paths()}
     of_others = {"apply", "beta", "decay", "epsilon", "layers"}  # As in `keras.layers`.
-    assert (ours & used) - listed - of_others == set()
+    of_others |= {"apply_gradients", "astype", "call"}  # flax's, NumPy's and `jax.export`'s.
+    assert (ours & used) - listed == of_others
 
 
 def test_every_exported_name_is_in_the_api_reference():
